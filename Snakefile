@@ -1,0 +1,33 @@
+"""Quantize a language model with GSQ. docs/pipeline.md explains the stages."""
+
+from gsqflow.runner.flow import open_flow
+
+flow = open_flow(workflow)
+
+
+wildcard_constraints:
+    key="[0-9a-f]{16}",
+    layer=r"\d+",
+
+
+rule all:
+    input:
+        flow.targets,
+    localrule: True
+
+
+include: "rules/prepare.smk"
+include: "rules/layers.smk"
+include: "rules/finish.smk"
+
+
+onstart:
+    flow.on_start()
+
+
+onsuccess:
+    flow.on_end(succeeded=True)
+
+
+onerror:
+    flow.on_end(succeeded=False)

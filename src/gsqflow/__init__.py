@@ -1,0 +1,1 @@
+"""Gumbel-Softmax Quantization of language models as a pipeline of files."""

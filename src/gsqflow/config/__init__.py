@@ -1,0 +1,1 @@
+"""The config: its keys and defaults, and how files become one."""

@@ -1,0 +1,1 @@
+"""Text, token windows and activations."""

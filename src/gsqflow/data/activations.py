@@ -1,0 +1,129 @@
+"""Hidden states on disk: one zarr array per stream, one chunk per sequence."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import torch
+import zarr
+from torch import Tensor
+from zarr.codecs import Crc32cCodec
+
+from gsqflow.device import block_precision, passes
+from gsqflow.errors import GsqflowError
+from gsqflow.files import locked
+
+FORMAT = 1
+ORIGINAL, QUANTIZED, TARGETS = "original.zarr", "quantized.zarr", "targets.zarr"
+_BFLOAT16_NAN = 0x7FC0
+
+
+class Stream:
+    """Hidden states of `[sequences, length, width]`."""
+
+    def __init__(self, path: Path, device: torch.device, writable: bool = False) -> None:
+        self.path, self._device = path, device
+        try:
+            self._array = zarr.open_array(path, mode="r+" if writable else "r")
+        except (OSError, ValueError) as error:
+            raise self._damaged(str(error)) from error
+        if self._array.attrs.get("format") != FORMAT:
+            raise self._damaged("it has an unknown format version")
+        self.dtype = torch.bfloat16 if self._array.attrs["dtype"] == "bfloat16" else torch.float32
+        self.shape: tuple[int, ...] = self._array.shape
+
+    @classmethod
+    def create(
+        cls, path: Path, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """Create a stream for a model of `dtype`. Half types take bfloat16, for its range."""
+        full = dtype == torch.float32
+        zarr.create_array(
+            path,
+            shape=tuple(shape),
+            chunks=(1, *shape[1:]),
+            # zarr has no bfloat16. Filling with NaN exposes a missing chunk.
+            dtype="float32" if full else "uint16",
+            fill_value=float("nan") if full else _BFLOAT16_NAN,
+            compressors=[Crc32cCodec()],
+            chunk_key_encoding={"name": "default", "separator": "."},
+            attributes={"format": FORMAT, "dtype": "float32" if full else "bfloat16"},
+            config={"write_empty_chunks": True},
+            overwrite=True,
+        )
+        return cls(path, device, writable=True)
+
+    def passes(self, sequences: Sequence[int] | None = None) -> list[Sequence[int]]:
+        """Split `sequences`, by default all, into batches."""
+        chosen = range(self.shape[0]) if sequences is None else sequences
+        return passes(chosen, self.shape[1], self._device)
+
+    def read(self, sequences: Sequence[int]) -> Tensor:
+        try:
+            stored = self._array.oindex[list(sequences)]
+        except ValueError as error:
+            raise self._damaged(f"a checksum failed among sequences {list(sequences)}") from error
+        hidden = torch.as_tensor(stored).view(self.dtype)
+        if hidden[:, 0, 0].isnan().any():
+            raise self._damaged(f"a chunk is missing among sequences {list(sequences)}")
+        return hidden.to(self._device).float()
+
+    def write(self, sequences: Sequence[int], hidden: Tensor) -> None:
+        """Write consecutive sequences."""
+        stored = hidden.to(self.dtype).cpu()
+        if not stored.float().sum().isfinite():
+            raise GsqflowError(
+                f"The hidden states for {self.path.name} hold NaN or infinite values, "
+                f"among sequences {list(sequences)}."
+            )
+        raw = stored.view(torch.uint16) if self.dtype == torch.bfloat16 else stored
+        self._array[sequences[0] : sequences[-1] + 1] = raw.numpy()
+
+    def transform_into(self, target: "Stream", function: Callable[[Tensor], Tensor]) -> None:
+        for sequences in self.passes():
+            with torch.no_grad(), block_precision(self._device):
+                target.write(sequences, function(self.read(sequences)))
+
+    def create_alike(self, path: Path) -> "Stream":
+        return Stream.create(path, self.shape, self.dtype, self._device)
+
+    def _damaged(self, reason: str) -> GsqflowError:
+        return GsqflowError(
+            f"{self.path} is damaged: {reason}. Delete {self.path.parent} and run again; "
+            "no layer is retrained."
+        )
+
+
+class ActivationSet:
+    """A layer's inputs on both streams, and its targets once some job has computed them."""
+
+    def __init__(self, folder: Path, device: torch.device, streams_differ: bool) -> None:
+        """Until a quantized layer has been passed, the streams are equal and stored once."""
+        self._device = device
+        self.streams_differ = streams_differ
+        self.original = Stream(folder / ORIGINAL, device)
+        self.quantized = Stream(folder / QUANTIZED, device) if streams_differ else self.original
+        self._targets_path = folder / TARGETS
+
+    @contextmanager
+    def writing_targets(self) -> Iterator[Stream | None]:
+        """Yield a stream to fill with the targets, or None if they exist already."""
+        with locked(self._targets_path.with_suffix(".lock")):
+            if self._targets_path.exists():
+                yield None
+                return
+            partial = self._targets_path.with_suffix(".partial")
+            try:
+                yield self.original.create_alike(partial)
+                partial.rename(self._targets_path)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def targets(self, block: Callable[[Tensor], Tensor]) -> Stream:
+        """Return the original block's outputs, computing them only if no job has yet."""
+        with self.writing_targets() as stream:
+            if stream is not None:
+                self.original.transform_into(stream, block)
+        return Stream(self._targets_path, self._device)

@@ -1,0 +1,1 @@
+"""Hugging Face models, one block at a time."""

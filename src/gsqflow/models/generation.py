@@ -1,0 +1,102 @@
+"""Text that the model writes itself, for calibration without a data set."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from gsqflow.device import free_bytes
+from gsqflow.models.adapter import BlockModel
+from gsqflow.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
+
+# All samples open alike, and calibrating on those openings ruins low-bit models.
+DROPPED_TOKENS = 16
+CACHE_BYTES = {"cpu": 1 << 30, "cuda": 16 << 30}
+
+
+class _PreallocatedLayer(DynamicLayer):
+    """A key-value cache written in place. The stock one is copied whole for every token."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self._capacity = capacity
+        self._buffers: list[Tensor] = []
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        stop = start + keys.shape[2]
+        if not self._buffers:
+            self.lazy_initialization(keys, values)
+            self._buffers = [
+                new.new_empty(*new.shape[:2], self._capacity, new.shape[3])
+                for new in (keys, values)
+            ]
+        for buffer, new in zip(self._buffers, (keys, values), strict=True):
+            buffer[:, :, start:stop] = new
+        self.keys, self.values = (buffer[:, :, :stop] for buffer in self._buffers)
+        return self.keys, self.values
+
+
+def fits_in_memory(model: BlockModel) -> bool:
+    return 4 * model.checkpoint.element_count() < free_bytes(model.device) / 2
+
+
+def generate_windows(
+    model: BlockModel,
+    start_token: int,
+    samples: range,
+    length: int,
+    seed: int,
+    report: Callable[[int, int], None],
+) -> Iterator[np.ndarray]:
+    """Yield one window per sample number: temperature 1, no top-k, straight through end tokens."""
+    steps = DROPPED_TOKENS + length
+    batches = np.array_split(samples, math.ceil(len(samples) / _batch_limit(model, steps)))
+    # Every token needs every block, so this is the one place that holds more than one.
+    resident = fits_in_memory(model)
+    if not resident:
+        logger.warning("The model doesn't fit in memory, so it is read anew for every token.")
+    with model.runnable(resident) as whole:
+        for number, batch in enumerate(batches):
+            streams = [np.random.default_rng(derive_seed(seed, int(sample))) for sample in batch]
+            draws = torch.tensor(np.stack([stream.random(steps) for stream in streams]))
+            columns = []
+            for column in _sample(whole, start_token, draws.to(model.device)):
+                columns.append(column)
+                report(number * steps + len(columns), len(batches) * steps)
+            yield from torch.cat(columns[DROPPED_TOKENS:], dim=1).cpu().numpy()
+
+
+@torch.no_grad()
+def _sample(model: Any, start_token: int, draws: Tensor) -> Iterator[Tensor]:
+    """Yield the next token of every row, chosen by uniform `draws` of `[rows, steps]`."""
+    cache = DynamicCache(config=model.config)
+    cache.layers = [
+        _PreallocatedLayer(draws.shape[1]) if type(layer) is DynamicLayer else layer
+        for layer in cache.layers
+    ]
+    tokens = torch.full((len(draws), 1), start_token, device=draws.device)
+    for draw in draws.T:
+        # No mask is passed, so a start token that doubles as padding is still attended to.
+        logits = model(input_ids=tokens, past_key_values=cache, use_cache=True).logits[:, -1]
+        # On the host, because CUDA has no deterministic cumulative sum.
+        cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
+        threshold = draw.cpu().float().unsqueeze(1) * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, threshold).to(draws.device)
+        yield tokens
+
+
+def _batch_limit(model: BlockModel, steps: int) -> int:
+    heads = model.config.num_attention_heads
+    head_width = getattr(model.config, "head_dim", None) or model.width // heads
+    cached_heads = getattr(model.config, "num_key_value_heads", None) or heads
+    bytes_per_sequence = 2 * 4 * len(model.blocks) * cached_heads * head_width * steps
+    return min(256, max(1, CACHE_BYTES[model.device.type] // bytes_per_sequence))

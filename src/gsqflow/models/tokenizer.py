@@ -1,0 +1,29 @@
+"""The model's tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from gsqflow.errors import GsqflowError
+
+
+def load_tokenizer(folder: Path) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise GsqflowError(f"{folder} has no usable tokenizer: {error}") from error
+    # Some tokenizer classes come up empty, rather than fail, when their files are missing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise GsqflowError(f"{folder} has no usable tokenizer: its vocabulary is empty.")
+    return tokenizer
+
+
+def start_token(tokenizer: Any) -> int:
+    """Return the token that precedes a document: the start token, or else the end token."""
+    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if token is not None:
+            return token
+    raise GsqflowError(
+        "The tokenizer has no start or end token to generate from. Use a text file as `source`."
+    )

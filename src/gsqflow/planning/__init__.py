@@ -1,0 +1,1 @@
+"""From a config to the jobs that still have to run. Free of torch."""

@@ -1,0 +1,99 @@
+"""Where a model's files are, and fetching them from the hub."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gsqflow.errors import GsqflowError
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "*tokens*.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+)
+# Copied into the export, but without effect on the quantized weights.
+EXTRA_FILES = (
+    "generation_config.json",
+    "*processor_config.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "LICENSE*",
+    "NOTICE*",
+    "USE_POLICY*",
+)
+
+
+def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).is_file():
+        raise GsqflowError(
+            f"{folder} has neither {WEIGHTS} nor {INDEX}. Only safetensors weights are read."
+        )
+    try:
+        names = sorted(set(json.loads((folder / INDEX).read_text("utf-8"))["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise GsqflowError(f"{folder / INDEX} is not a valid index: {error}") from error
+    for name in names:
+        if not (folder / name).is_file():
+            raise GsqflowError(f"{folder / name} is missing, though {INDEX} lists it.")
+    return [folder / name for name in names]
+
+
+def is_hub_id(model: str) -> bool:
+    if Path(model).is_dir():
+        return False
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or Path(model).exists():
+        raise GsqflowError(f"model: there is no folder {Path(model).absolute()}.")
+    return True
+
+
+def hub_snapshot(model: str, revision: str | None) -> Path:
+    """Return the model's folder in the hub's cache, fetching config.json at most."""
+    # Imported here, since a run on a local model shouldn't wait for it.
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    with _hub_errors(model):
+        cached = try_to_load_from_cache(model, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            cached = hf_hub_download(model, "config.json", revision=revision)
+    return Path(cached).parent
+
+
+def download(model: str, commit: str) -> None:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["config.json", "model*.safetensors", INDEX, *TOKENIZER_FILES, *EXTRA_FILES]
+    with _hub_errors(model):
+        snapshot_download(
+            model, revision=commit, allow_patterns=patterns, ignore_patterns="original/*"
+        )
+
+
+@contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        yield
+    except GatedRepoError as error:
+        raise GsqflowError(
+            f"{model} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from error
+    # The hub's client lets its HTTP library's errors through, and they share no base class.
+    except Exception as error:
+        reason = " ".join(str(error).split()[:40])
+        raise GsqflowError(
+            f"model: {model} is not a folder here, and can't be fetched from the hub: {reason}"
+        ) from error

@@ -1,0 +1,132 @@
+"""A config together with the identity of everything it names."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from gsqflow.config.schema import SELF, Config
+from gsqflow.errors import GsqflowError
+from gsqflow.files import digest_of, file_digest
+from gsqflow.planning import sources
+from gsqflow.planning.checks import check_fit, check_paths
+from gsqflow.planning.shape import ModelShape, read_shape
+
+UNREAD = "unread"
+SLOW_TO_HASH = 1 << 30
+
+
+class ModelSource(BaseModel):
+    folder: Path
+    revision: str | None  # the commit, for a hub model
+    digest: str  # of the weights, config and tokenizer
+    extras_digest: str  # of the files that are only copied into the export
+    shape: ModelShape
+
+
+class Fingerprint(BaseModel):
+    """A file's digest, trusted for as long as the file system reports no change."""
+
+    stat: tuple[int, int, int]  # size, and the times of the last write and the last change
+    sha256: str
+
+
+class Spec(BaseModel):
+    """All that a job needs to know. Jobs read it from the manifest, never from the config file."""
+
+    config: Config
+    model: ModelSource
+    files: dict[str, Fingerprint]  # local model and text files, by absolute path
+    workdir: Path  # what the config's relative paths start from
+
+    def text_path(self, source: str) -> Path:
+        return self.workdir / source
+
+    def text_digest(self, source: str) -> str:
+        return SELF if source == SELF else _digest(self.files, self.text_path(source))
+
+
+def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -> Spec:
+    """Identify the model and the text. Downloads no weights.
+
+    `read_contents=False` skips hashing, for a look at a run that has no results to match.
+    """
+    check_paths(config)
+    workdir = Path.cwd()
+    from_hub = sources.is_hub_id(config.model)
+    if from_hub:
+        folder = sources.hub_snapshot(config.model, _pinned_revision(config, previous))
+    elif config.revision:
+        raise GsqflowError(f"revision is for hub models, and {config.model} is a folder.")
+    else:
+        folder = workdir / config.model
+    shape = read_shape(folder)
+    check_fit(config, shape)
+
+    core_patterns = ("config.json", "*.safetensors", sources.INDEX, *sources.TOKENIZER_FILES)
+    core = [] if from_hub else sources.matching(folder, core_patterns)
+    extras = [] if from_hub else sources.matching(folder, sources.EXTRA_FILES)
+    texts = [workdir / text.source for text in (config.data, config.eval) if text.source != SELF]
+    known = previous.files if previous else {}
+    files = _fingerprints([*core, *extras, *texts], known) if read_contents else {}
+
+    def digest(paths: list[Path]) -> str:
+        if from_hub:
+            return folder.name
+        return digest_of({path.name: _digest(files, path) for path in paths})
+
+    model = ModelSource(
+        folder=folder,
+        revision=folder.name if from_hub else None,
+        digest=digest(core),
+        extras_digest=digest(extras),
+        shape=shape,
+    )
+    return Spec(config=config, model=model, files=files, workdir=workdir)
+
+
+def _pinned_revision(config: Config, previous: Spec | None) -> str | None:
+    """Stay on the commit that the output began with, or a push to the hub would void a run."""
+    asked = (config.model, config.revision)
+    if previous and (previous.config.model, previous.config.revision) == asked:
+        return previous.model.revision
+    return config.revision
+
+
+def _digest(files: dict[str, Fingerprint], path: Path) -> str:
+    return files[str(path)].sha256 if str(path) in files else UNREAD
+
+
+def _fingerprints(paths: list[Path], known: dict[str, Fingerprint]) -> dict[str, Fingerprint]:
+    def fingerprint(path: Path) -> Fingerprint:
+        try:
+            stat = _file_state(path)
+            if str(path) in known and known[str(path)].stat == stat:
+                return known[str(path)]
+            if stat[0] > SLOW_TO_HASH:
+                print(f"Reading {path} to identify it", file=sys.stderr)
+            return Fingerprint(stat=stat, sha256=file_digest(path))
+        except OSError as error:
+            raise GsqflowError(f"Can't read {path}: {error.strerror}.") from error
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(map(str, paths), pool.map(fingerprint, paths), strict=True))
+
+
+def check_unchanged(spec: Spec, reads_text: bool) -> None:
+    """Refuse to go on if a file was written since the run identified it."""
+    texts = {str(spec.text_path(text.source)) for text in (spec.config.data, spec.config.eval)}
+    for name, known in spec.files.items():
+        if name in texts and not reads_text:
+            continue
+        path = Path(name)
+        # Change times are left out: a chmod alters them, and so may a network file system.
+        untouched = path.is_file() and _file_state(path)[:2] == known.stat[:2]
+        if not untouched and not (path.is_file() and file_digest(path) == known.sha256):
+            raise GsqflowError(f"{path} changed during the run. Run again to use it as it is now.")
+
+
+def _file_state(path: Path) -> tuple[int, int, int]:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

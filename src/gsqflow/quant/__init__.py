@@ -1,0 +1,1 @@
+"""Tensor maths. Knows no paths, no Snakemake and no model family."""

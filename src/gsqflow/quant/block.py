@@ -1,0 +1,64 @@
+"""A block's quantized weights, and their layouts as named tensors."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gsqflow.quant.grid import QuantizedWeight
+from gsqflow.quant.packing import PACKED, PACKED_PARTS, pack_weight, unpack_weight
+
+
+@dataclass(frozen=True)
+class QuantizedBlock:
+    linears: dict[str, QuantizedWeight]  # by module name within the block
+    norms: dict[str, Tensor]  # by parameter name within the block, in the model's type
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Return the float32 parameters that stand in for the block's own."""
+        dense = {f"{name}.weight": weight.dequantize() for name, weight in self.linears.items()}
+        return dense | {name: norm.float() for name, norm in self.norms.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self.norms)
+        for name, weight in self.linears.items():
+            tensors |= {f"{name}.codes": weight.codes, f"{name}.scales": weight.scales}
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
+        linears = {
+            name: QuantizedWeight(tensors[f"{name}.codes"], tensors[f"{name}.scales"])
+            for name in _modules_with(tensors, "codes")
+        }
+        return cls(linears, _norms(tensors))
+
+    def packed(self, bits: int) -> dict[str, Tensor]:
+        tensors = dict(self.norms)
+        for name, weight in self.linears.items():
+            parts = pack_weight(weight, bits)
+            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        return tensors
+
+    @classmethod
+    def from_packed(cls, tensors: dict[str, Tensor]) -> Self:
+        linears = {
+            name: unpack_weight({part: tensors[f"{name}.{part}"] for part in PACKED_PARTS})
+            for name in _modules_with(tensors, PACKED)
+        }
+        return cls(linears, _norms(tensors))
+
+    def flipped_share(self, start: "QuantizedBlock") -> float:
+        """Return the share of codes that differ from those of `start`."""
+        flips = [weight.codes != start.linears[name].codes for name, weight in self.linears.items()]
+        flipped = sum(int(torch.count_nonzero(flip)) for flip in flips)
+        return flipped / sum(flip.numel() for flip in flips)
+
+
+def _modules_with(tensors: dict[str, Tensor], part: str) -> list[str]:
+    return sorted(key.removesuffix(f".{part}") for key in tensors if key.endswith(f".{part}"))
+
+
+def _norms(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensors[key] for key in sorted(tensors) if key.endswith(".weight")}

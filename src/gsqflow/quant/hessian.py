@@ -1,0 +1,47 @@
+"""Second moments of a linear's input, on the quantized and the original stream."""
+
+import torch
+from torch import Tensor
+
+OUTLIER_NORM = 4.0  # in medians; longer tokens are scaled down to this length
+MEDIAN_SEQUENCES = 32
+
+
+class InputStatistics:
+    """Accumulates `H = mean(u'u)` and `D = mean((u_original - u)'u)` over weighted tokens.
+
+    A few tokens, such as attention sinks, have norms in the thousands and would own `H`.
+    """
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._hessian = torch.zeros(width, width, device=device)
+        self._drift = torch.zeros(width, width, device=device)
+        self._norms = torch.empty(0, device=device)
+        self._sequences = 0
+        self.tokens = 0
+
+    def add(self, quantized: Tensor, original: Tensor | None) -> None:
+        """Add `[sequences, ..., width]` inputs. Without `original`, the streams are equal."""
+        inputs = quantized.flatten(0, -2).float()
+        norms = inputs.norm(dim=1)
+        # A running median settles within a batch, and spares a first pass over the data.
+        if self._sequences < MEDIAN_SEQUENCES:
+            self._norms = torch.cat([self._norms, norms])
+        limit = OUTLIER_NORM * self._norms.median()
+        weights = torch.where(norms > limit, limit / norms, 1.0).unsqueeze(1)
+
+        weighted = inputs * weights
+        self._hessian.addmm_(weighted.T, weighted)
+        if original is not None:
+            difference = (original.flatten(0, -2).float() - inputs).mul_(weights)
+            self._drift.addmm_(difference.T, weighted)
+        self._sequences += len(quantized)
+        self.tokens += len(inputs)
+
+    @property
+    def hessian(self) -> Tensor:
+        return self._hessian / self.tokens
+
+    @property
+    def drift(self) -> Tensor:
+        return self._drift / self.tokens

@@ -1,0 +1,43 @@
+"""Codes at their true bit width, in the `pack-quantized` layout of compressed-tensors."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gsqflow.quant.grid import Grid, QuantizedWeight
+
+PACKED, SCALE, SHAPE = PACKED_PARTS = ("weight_packed", "weight_scale", "weight_shape")
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """Write each row, a multiple of 32 long, as a little-endian bit stream in int32 words."""
+    unsigned = (codes.cpu() - Grid(bits).low).numpy().astype(np.uint8)
+    # Eight codes fill `bits` whole bytes.
+    octets = unsigned.reshape(-1, 8)
+    stream = np.zeros(len(octets), "<u4")
+    for position in range(8):
+        stream |= octets[:, position].astype("<u4") << (position * bits)
+    used = np.ascontiguousarray(stream.view(np.uint8).reshape(-1, 4)[:, :bits])
+    return torch.from_numpy(used.reshape(len(codes), -1).view("<i4"))
+
+
+def unpack_codes(packed: Tensor, bits: int) -> Tensor:
+    used = packed.cpu().numpy().view(np.uint8).reshape(-1, bits)
+    stream = np.pad(used, ((0, 0), (0, 4 - bits))).view("<u4")[:, 0]
+    octets = np.empty((len(stream), 8), np.int8)
+    for position in range(8):
+        octets[:, position] = (stream >> (position * bits)) & ((1 << bits) - 1)
+    return (torch.from_numpy(octets).view(len(packed), -1) + Grid(bits).low).to(packed.device)
+
+
+def pack_weight(weight: QuantizedWeight, bits: int) -> dict[str, Tensor]:
+    return {
+        PACKED: pack_codes(weight.codes, bits),
+        SCALE: weight.scales,
+        SHAPE: torch.tensor(weight.codes.shape),
+    }
+
+
+def unpack_weight(parts: dict[str, Tensor]) -> QuantizedWeight:
+    bits = 32 * parts[PACKED].shape[1] // int(parts[SHAPE][1])
+    return QuantizedWeight(unpack_codes(parts[PACKED], bits), parts[SCALE])

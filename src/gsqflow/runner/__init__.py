@@ -1,0 +1,1 @@
+"""Running jobs and reporting on them. Importing it never imports torch."""

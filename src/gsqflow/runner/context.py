@@ -1,0 +1,110 @@
+"""What a stage script is given."""
+
+import math
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gsqflow.data.activations import ActivationSet
+from gsqflow.models.adapter import BlockModel
+from gsqflow.planning.jobs import Job
+from gsqflow.planning.spec import Spec
+from gsqflow.runner.signals import StopSignals
+from gsqflow.store.layout import Layout
+from gsqflow.store.records import Record, Usage
+from gsqflow.store.results import Results
+from gsqflow.store.status import JobStatus
+from gsqflow.tensor_files import load_tensors, save_tensors
+
+Figures = dict[str, Any]
+SECONDS_BETWEEN_REPORTS = 1.0
+
+
+class Context:
+    """A stage reads its inputs through this, writes into `folder` and returns its figures."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        job: Job,
+        layout: Layout,
+        status: JobStatus,
+        device: torch.device,
+        signals: StopSignals,
+    ) -> None:
+        self.spec, self.config, self.job, self.layout = spec, spec.config, job, layout
+        self.settings, self.device, self.signals = job.settings, device, signals
+        self.folder = layout.scratch(job)
+        self.earlier_seconds = 0.0  # spent by attempts whose checkpoint this one resumes
+        self._status = status
+        self._results = Results(layout)
+        self._verified: set[str] = set()
+        self._models: list[BlockModel] = []
+        self._started = self._last_report = time.monotonic()
+        self._first_report: tuple[float, int] | None = None
+        self.input_digests = {
+            upstream.name: self._results.require(upstream, verify=False)[1].digest
+            for upstream in (*job.depends, *job.reads.values())
+        }
+
+    @property
+    def layer(self) -> int:
+        assert self.job.layer is not None
+        return self.job.layer
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started + self.earlier_seconds
+
+    def model(self, folder: Path | None = None) -> BlockModel:
+        """Open the original model, or the one in `folder`."""
+        self._models.append(BlockModel(folder or self.spec.model.folder, self.device))
+        return self._models[-1]
+
+    def input(self, role: str) -> Path:
+        """Return the folder of a result that the job reads, checked against its record."""
+        folder, _ = self._results.require(self.job.reads[role], verify=role not in self._verified)
+        self._verified.add(role)
+        return folder
+
+    def record(self, role: str) -> Record:
+        return self._results.require(self.job.reads[role], verify=False)[1]
+
+    def load(self, role: str, name: str) -> dict[str, Tensor]:
+        return load_tensors(self.input(role) / name, self.device)
+
+    def save(self, name: str, tensors: dict[str, Tensor]) -> None:
+        save_tensors(self.folder / name, tensors)
+
+    def activations(self) -> ActivationSet:
+        streams_differ = self.record("activations").figures["streams"] == 2
+        return ActivationSet(self.input("activations"), self.device, streams_differ)
+
+    def report(self, done: int, total: int, loss: float | None = None) -> None:
+        """Tell whoever is watching how far the job has come."""
+        now = time.monotonic()
+        since, done_before = self._first_report = self._first_report or (now, done)
+        if now - self._last_report < SECONDS_BETWEEN_REPORTS or done == done_before:
+            return
+        self._last_report = now
+        self._status.done, self._status.total = done, total
+        self._status.loss = loss if loss is not None and math.isfinite(loss) else None
+        self._status.seconds_left = (now - since) / (done - done_before) * (total - done)
+        self._status.save(self.layout, self.job)
+
+    def usage(self) -> Usage:
+        on_gpu = self.device.type == "cuda"
+        unit = 1 if sys.platform == "darwin" else 1024
+        return Usage(
+            seconds=round(self.seconds, 3),
+            loading_seconds=round(sum(model.loading_seconds for model in self._models), 3),
+            peak_memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
+            peak_gpu_memory=torch.cuda.max_memory_allocated() if on_gpu else 0,
+            device=torch.cuda.get_device_name() if on_gpu else "cpu",
+            threads=torch.get_num_threads(),
+        )

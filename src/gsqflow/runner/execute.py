@@ -1,0 +1,169 @@
+"""The life of one job: lock, run its stage script, publish, and report how that went."""
+
+import argparse
+import errno
+import logging
+import os
+import runpy
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+
+from gsqflow.device import choose_device
+from gsqflow.errors import GsqflowError
+from gsqflow.files import locked, remove, write_json
+from gsqflow.planning.jobs import Job
+from gsqflow.planning.plan import Plan
+from gsqflow.planning.spec import check_unchanged
+from gsqflow.runner.context import Context
+from gsqflow.runner.gpus import claim_gpu
+from gsqflow.runner.signals import Stopped, StopSignals
+from gsqflow.store.layout import RECORD, Layout
+from gsqflow.store.manifest import Manifest, now, require_manifest
+from gsqflow.store.records import Record
+from gsqflow.store.results import Results, describe_files
+from gsqflow.store.status import JobStatus
+
+logger = logging.getLogger("gsqflow")
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def execute(arguments: list[str]) -> int:
+    """Run one job in this process, and return its exit code."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("script", type=Path)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--key", required=True)
+    parser.add_argument("--threads", type=int, required=True)
+    options = parser.parse_args(arguments)
+
+    layout = Layout(options.output)
+    manifest = require_manifest(layout)
+    job = _job_with_key(manifest, options.key)
+    if job is None:
+        print(f"Job {options.key} belongs to a config that has been replaced.", file=sys.stderr)
+        return 1
+    torch.set_num_threads(options.threads)
+    status = JobStatus(key=job.key, attempt=manifest.attempts[-1].number)
+    signals = StopSignals()
+    _log_to(layout.log(job))
+    logger.info("Attempt %d of the run, key %s, settings %s", status.attempt, job.key, job.settings)
+
+    with ExitStack() as stack:
+        try:
+            signals.install()
+            # A job of a killed run may still be at work here; its result is then taken over.
+            stack.enter_context(locked(layout.lock(f"{job.name}-{job.key}")))
+            stack.callback(remove, layout.scratch(job))
+            status.save(layout, job)
+            on_gpu = job.uses_gpu and manifest.config.device != "cpu"
+            if on_gpu:
+                stack.enter_context(claim_gpu(layout))
+            device = choose_device(manifest.config.device if on_gpu else "cpu")
+            _produce(
+                Context(manifest, job, layout, status, device, signals), options.script, status
+            )
+        except Stopped:
+            logger.info("Stopped by a signal")
+            status.state = "stopped"
+        except Exception as error:
+            logger.exception("Failed")
+            status.state, status.error = "failed", _cause(error, layout)
+    try:
+        status.save(layout, job)
+    except OSError:
+        print(f"{job.name}: {status.error or status.state}", file=sys.__stdout__)
+    return 0 if status.succeeded else 1
+
+
+def _produce(context: Context, script: Path, status: JobStatus) -> None:
+    job, layout = context.job, context.layout
+    results = Results(layout)
+    if standing := _standing_result(context, results):
+        logger.info("The inputs are unchanged, so the result stands")
+        results.present(job, standing)
+        status.state = "unchanged"
+        return
+
+    check_unchanged(context.spec, job.stage == "tokenize")
+    remove(context.folder)
+    context.folder.mkdir(parents=True)
+    warnings = _Warnings()
+    logger.addHandler(warnings)
+    figures = runpy.run_path(str(script))["run"](context)
+    record = Record(
+        name=job.name,
+        stage=job.stage,
+        layer=job.layer,
+        key=job.key,
+        settings=job.settings,
+        inputs=context.input_digests,
+        files={} if job.makes_activations else describe_files(context.folder),
+        figures=figures,
+        warnings=warnings.messages,
+        usage=context.usage(),
+        attempt=status.attempt,
+        finished=now(),
+    )
+    write_json(context.folder / RECORD, record.model_dump(mode="json"))
+    with context.signals.deferred():
+        latest = require_manifest(layout)
+        if latest.attempts[-1].number == status.attempt or _job_with_key(latest, job.key):
+            results.install(job, context.folder)
+            results.present(job, record, fresh=True)
+        else:
+            results.move_aside(context.folder, layout.parked(job.name, job.key))
+        layout.checkpoint(job).unlink(missing_ok=True)
+        status.state, status.usage = "finished", record.usage
+    logger.info("Finished in %.1f s: %s", record.usage.seconds, figures)
+
+
+def _standing_result(context: Context, results: Results) -> Record | None:
+    """Return the job's earlier result if it is whole and was made from these very bytes."""
+    if found := results.find(context.job):
+        folder, record = found
+        names = [upstream.name for upstream in context.job.depends]
+        same = all(record.inputs.get(name) == context.input_digests[name] for name in names)
+        if (
+            same
+            and folder == context.layout.folder(context.job)
+            and not record.damage(folder, True)
+        ):
+            return record
+    return None
+
+
+def _job_with_key(manifest: Manifest, key: str) -> Job | None:
+    return next((job for job in Plan(manifest).jobs.values() if job.key == key), None)
+
+
+def _log_to(path: Path) -> None:
+    """Send stderr to the log, so that it also gets what native code says as it crashes."""
+    with suppress(OSError):  # on a full disk the job's own error is the one to show
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as log:
+            os.dup2(log.fileno(), sys.stderr.fileno())
+    logging.raiseExceptions = False
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+
+
+def _cause(error: Exception, layout: Layout) -> str:
+    if isinstance(error, GsqflowError):
+        return str(error)
+    # safetensors reports a full disk in an error type of its own.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        return f"The disk that holds {layout.root} is full. Free some space and run again."
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,23 @@
+"""The table that ends a run."""
+
+from pathlib import Path
+from typing import Any
+
+from gsqflow import display
+
+
+def print_summary(metrics: dict[str, Any], model: Path) -> None:
+    table = display.table("", "original", "quantized")
+    sizes = (metrics["base_model_bytes"], metrics["model_bytes"])
+    table.add_row("Size", *map(display.size, sizes))
+    table.add_row("Bits per quantized weight", "", f"{metrics['bits_per_weight']:.3f}")
+    table.add_row("Layers quantized", "", f"{metrics['quantized_layers']} of {metrics['layers']}")
+    table.add_row("Perplexity", f"{metrics['base_perplexity']:.2f}", f"{metrics['perplexity']:.2f}")
+    table.add_row("KL to the original", "", f"{metrics['kl']:.4f}")
+    table.add_row("Top-1 agreement", "", f"{metrics['top1_agreement']:.1%}")
+    console = display.console()
+    console.print()
+    console.print(table)
+    windows = f"{metrics['windows']} windows of {metrics['length']} tokens"
+    console.print(f"Measured on {metrics['text']}: {windows}, unseen in calibration.")
+    console.print(f"The model is in {model}")

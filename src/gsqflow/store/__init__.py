@@ -1,0 +1,1 @@
+"""The output folder: results, their records and the manifest. Free of torch."""

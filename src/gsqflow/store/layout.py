@@ -1,0 +1,77 @@
+"""Every path inside an output folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gsqflow.planning.jobs import Job
+
+RECORD = "result.json"
+# Entries of a stage's result that also appear at the top of the output folder.
+SHOWN = {"export": ("model", "layers.csv"), "evaluate": ("metrics.json",)}
+RESULT_FOLDERS = ("preflight", "tokens/*", "layers/*/*", "export", "evaluate")
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.root / "manifest.json"
+
+    @property
+    def activations(self) -> Path:
+        return self.root / "activations"
+
+    @property
+    def superseded(self) -> Path:
+        return self.root / "superseded"
+
+    @property
+    def work(self) -> Path:
+        return self.root / ".work"
+
+    @property
+    def run_lock(self) -> Path:
+        return self.work / "locks" / "run"
+
+    @property
+    def own_names(self) -> set[str]:
+        """The names at the top level whose contents a run may move or delete."""
+        shown = {name for names in SHOWN.values() for name in names}
+        results = {pattern.split("/")[0] for pattern in RESULT_FOLDERS}
+        return shown | results | {self.activations.name, self.superseded.name, self.manifest.name}
+
+    def folder(self, job: Job) -> Path:
+        if job.makes_activations:
+            return self.activations / f"{job.feeds_layer:03d}-{job.key}"
+        return self.root / job.name
+
+    def stamp(self, job: Job) -> Path:
+        """The job's one declared output. Snakemake may delete it, so it holds nothing dear."""
+        return self.folder(job) if job.makes_activations else self.folder(job) / f"{job.key}.done"
+
+    def parked(self, name: str, key: str) -> Path:
+        return self.superseded / f"{_flat(name)}-{key}"
+
+    def scratch(self, job: Job) -> Path:
+        return self.work / "scratch" / f"{_flat(job.name)}-{job.key}"
+
+    def checkpoint(self, job: Job) -> Path:
+        return self.work / "checkpoints" / f"{_flat(job.name)}-{job.key}.safetensors"
+
+    def lock(self, name: str) -> Path:
+        return self.work / "locks" / _flat(name)
+
+    def attempt_mark(self, attempt: int) -> Path:
+        return self.work / "attempts" / str(attempt)
+
+    def log(self, job: Job) -> Path:
+        return self.root / "logs" / f"{job.name}.log"
+
+    def status(self, job: Job) -> Path:
+        return self.root / "logs" / f"{job.name}.json"
+
+
+def _flat(name: str) -> str:
+    return name.replace("/", "-")

@@ -1,0 +1,117 @@
+"""manifest.json: the frozen spec of the latest attempt, and the history of all attempts."""
+
+import json
+import platform
+import subprocess
+import sys
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from gsqflow.errors import GsqflowError
+from gsqflow.files import write_json
+from gsqflow.planning.plan import Plan
+from gsqflow.planning.spec import Spec
+from gsqflow.store.layout import Layout
+from gsqflow.store.records import read_versioned
+
+FORMAT = 1
+PACKAGES = ("gsqflow", "torch", "transformers", "tokenizers", "compressed-tensors", "safetensors", "numpy", "zarr", "snakemake")  # fmt: skip
+
+AttemptStatus = Literal["running", "finished", "failed", "interrupted"]
+
+
+class Attempt(BaseModel):
+    number: int
+    status: AttemptStatus
+    signature: str
+    started: str
+    ended: str | None = None
+    host: str
+    command: list[str]
+    versions: dict[str, str]
+    git_commit: str | None
+
+
+class Manifest(Spec):
+    format: int = FORMAT
+    signature: str
+    versions: dict[str, str]
+    git_commit: str | None
+    attempts: list[Attempt]
+
+    def save(self, layout: Layout) -> None:
+        write_json(layout.manifest, self.model_dump(mode="json"))
+
+    def end_attempt(self, layout: Layout, status: AttemptStatus) -> None:
+        self.attempts[-1].status, self.attempts[-1].ended = status, now()
+        self.save(layout)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def read_manifest(layout: Layout) -> Manifest | None:
+    try:
+        return Manifest.model_validate(read_versioned(layout.manifest, FORMAT))
+    except ValidationError:
+        return None
+
+
+def require_manifest(layout: Layout) -> Manifest:
+    manifest = read_manifest(layout)
+    if manifest is None:
+        raise GsqflowError(f"{layout.manifest} is missing or damaged. A run writes it anew.")
+    return manifest
+
+
+def next_attempt(layout: Layout) -> int:
+    manifest = read_manifest(layout)
+    return manifest.attempts[-1].number + 1 if manifest else 1
+
+
+def begin_attempt(plan: Plan, layout: Layout, number: int) -> Manifest:
+    previous = read_manifest(layout)
+    attempts = previous.attempts if previous else []
+    for attempt in attempts:
+        if attempt.status == "running":
+            attempt.status = "interrupted"
+    versions = {"python": platform.python_version()} | {n: metadata.version(n) for n in PACKAGES}
+    commit = _git_commit()
+    attempt = Attempt(
+        number=number,
+        status="running",
+        signature=plan.signature,
+        started=now(),
+        host=platform.node(),
+        command=sys.argv,
+        versions=versions,
+        git_commit=commit,
+    )
+    manifest = Manifest(
+        **dict(plan.spec),
+        signature=plan.signature,
+        versions=versions,
+        git_commit=commit,
+        attempts=[*attempts, attempt],
+    )
+    manifest.save(layout)
+    return manifest
+
+
+def _git_commit() -> str | None:
+    """Return gsqflow's commit: that of its checkout, or the one it was installed from."""
+    checkout = Path(__file__).parents[3]
+    if (checkout / ".git").exists():
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        try:
+            described = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+        except FileNotFoundError:
+            return None
+        return described.stdout.strip() or None
+    origin = json.loads(metadata.distribution("gsqflow").read_text("direct_url.json") or "{}")
+    return origin.get("vcs_info", {}).get("commit_id")

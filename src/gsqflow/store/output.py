@@ -1,0 +1,46 @@
+"""Opening the output folder that a config names."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from gsqflow.config.schema import Config
+from gsqflow.errors import GsqflowError
+from gsqflow.files import locked
+from gsqflow.planning.plan import Plan
+from gsqflow.planning.spec import resolve
+from gsqflow.store.layout import Layout
+from gsqflow.store.manifest import read_manifest
+from gsqflow.store.worklist import Worklist
+
+
+def survey(config: Config, look_only: bool = False, thorough: bool = False) -> Worklist:
+    """Plan the config and compare that with its output folder. Writes nothing there."""
+    layout = Layout(config.output_folder)
+    if layout.root.exists() and not layout.root.is_dir():
+        raise GsqflowError(f"output: {layout.root} is a file.")
+    manifest = read_manifest(layout)
+    foreign = sorted(name for name in layout.own_names if (layout.root / name).exists())
+    if foreign and manifest is None and not layout.work.exists():
+        raise GsqflowError(
+            f"output: {layout.root} holds {', '.join(foreign)}, which gsqflow didn't write. "
+            "Choose another folder."
+        )
+    spec = resolve(config, manifest, read_contents=bool(foreign) or not look_only)
+    return Worklist(Plan(spec), layout, thorough)
+
+
+@contextmanager
+def exclusive(layout: Layout) -> Iterator[None]:
+    """Hold the output folder against other runs, for as long as this process lives at most."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(layout.run_lock, wait=False))
+        except BlockingIOError:
+            raise GsqflowError(
+                f"Another run is using {layout.root}. Wait for it to end, or stop it."
+            ) from None
+        except OSError as error:
+            raise GsqflowError(
+                f"output: can't write to {layout.root}: {error.strerror}."
+            ) from error
+        yield

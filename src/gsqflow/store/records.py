@@ -1,0 +1,85 @@
+"""result.json: what a result is, what it was made from, and how to tell that it is whole."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from gsqflow.errors import GsqflowError
+from gsqflow.files import digest_of, file_digest
+from gsqflow.store.layout import RECORD
+
+FORMAT = 1
+
+
+class FileEntry(BaseModel):
+    size: int
+    sha256: str
+
+
+class Usage(BaseModel):
+    seconds: float
+    loading_seconds: float  # the part spent building models and reading their weights
+    peak_memory: int
+    peak_gpu_memory: int
+    device: str
+    threads: int
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    name: str
+    stage: str
+    layer: int | None
+    key: str
+    settings: dict[str, Any]
+    inputs: dict[str, str]  # the digests of the results that were really used, by name
+    files: dict[str, FileEntry]  # none for activations, whose chunks carry checksums
+    figures: dict[str, Any]
+    warnings: list[str]
+    usage: Usage
+    attempt: int
+    finished: str
+
+    @property
+    def digest(self) -> str:
+        files = {name: entry.sha256 for name, entry in self.files.items()}
+        return digest_of(files or [self.key, self.inputs])
+
+    def damage(self, folder: Path, thorough: bool) -> str | None:
+        """Name the first file that is missing or changed. Only `thorough` reads the files."""
+        for name, entry in self.files.items():
+            path = folder / name
+            if not path.is_file():
+                return f"{path} is missing"
+            if (size := path.stat().st_size) != entry.size:
+                return f"{path} has {size} bytes, but {entry.size} were written"
+            if thorough and file_digest(path) != entry.sha256:
+                return f"{path} was altered after it was written"
+        return None
+
+
+def read_record(folder: Path) -> Record | None:
+    """Return the folder's record, or None if it has no readable one."""
+    values = read_versioned(folder / RECORD, FORMAT)
+    try:
+        return Record.model_validate(values)
+    except ValidationError:
+        return None
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any] | None:
+    """Read one of our JSON files, refusing one from a later gsqflow before anything moves it."""
+    try:
+        values = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    if not isinstance(values, dict) or not isinstance(values.get("format"), int):
+        return None
+    if values["format"] > newest:
+        raise GsqflowError(
+            f"{path} has format {values['format']}, and this gsqflow reads up to {newest}. "
+            "Upgrade gsqflow."
+        )
+    return values

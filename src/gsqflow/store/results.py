@@ -1,0 +1,128 @@
+"""Publishing results, and moving them between their stable paths and `superseded/`.
+
+A result is a folder. It appears by one rename, and is never deleted by a run.
+"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from gsqflow.errors import GsqflowError
+from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, replacing
+from gsqflow.planning.jobs import Job
+from gsqflow.store.layout import RESULT_FOLDERS, SHOWN, Layout
+from gsqflow.store.records import FileEntry, Record, read_record
+
+# Smaller files are shown as copies, so that editing one leaves the result intact.
+LINK_FROM_BYTES = 1 << 25
+
+
+def describe_files(folder: Path) -> dict[str, FileEntry]:
+    """Flush and hash a new result's files."""
+    entries = {}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        flush_to_disk(path)
+        entry = FileEntry(size=path.stat().st_size, sha256=file_digest(path))
+        entries[path.relative_to(folder).as_posix()] = entry
+    return entries
+
+
+class Results:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    def find(self, job: Job) -> tuple[Path, Record] | None:
+        """Return the result that has the job's key, in place or superseded."""
+        for folder in (self.layout.folder(job), self.layout.parked(job.name, job.key)):
+            record = read_record(folder)
+            if record and record.key == job.key:
+                return folder, record
+        return None
+
+    def require(self, job: Job, verify: bool = True) -> tuple[Path, Record]:
+        """Return the job's result, once every byte of it has been checked."""
+        found = self.find(job)
+        if found is None:
+            raise GsqflowError(
+                f"{self.layout.folder(job)} holds no result. Run the pipeline again."
+            )
+        folder, record = found
+        if verify and (damage := record.damage(folder, thorough=True)):
+            raise GsqflowError(f"{damage}. Delete {folder} and run again to recompute it.")
+        return found
+
+    def in_place(self) -> list[Path]:
+        folders = (path for pattern in RESULT_FOLDERS for path in self.layout.root.glob(pattern))
+        return sorted(folder for folder in folders if folder.is_dir())
+
+    def install(self, job: Job, finished: Path) -> None:
+        """Make the folder `finished` the job's current result."""
+        folder = self.layout.folder(job)
+        if job.makes_activations:
+            remove(folder)
+        elif folder.exists():
+            self.park(folder, replaced=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        finished.rename(folder)
+
+    def park(self, folder: Path, replaced: bool = False) -> None:
+        """Move a result out of its stable path. A `replaced` one is never brought back."""
+        for stamp in folder.glob("*.done"):
+            stamp.unlink()
+        if not any(folder.iterdir()):
+            folder.rmdir()
+            return
+        record = read_record(folder)
+        if record:
+            self._unshow(record)
+        key = record.key if record else "unrecorded"
+        name = folder.relative_to(self.layout.root).as_posix()
+        self.move_aside(folder, self.layout.parked(name, f"{key}-replaced" if replaced else key))
+
+    def move_aside(self, folder: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        remove(target)
+        folder.rename(target)
+        with suppress(OSError):
+            folder.parent.rmdir()
+
+    def is_presented(self, job: Job, record: Record) -> bool:
+        shown = (self.layout.root / name for name in _shown_files(record))
+        return self.layout.stamp(job).exists() and all(path.exists() for path in shown)
+
+    def present(self, job: Job, record: Record, fresh: bool = False) -> None:
+        """Stamp a result, and put what users look for at the top of the output folder.
+
+        A `fresh` result first clears away what one that was deleted by hand left there.
+        """
+        if fresh:
+            self._clear_leftovers(record)
+        for name, entry in _shown_files(record).items():
+            if not (self.layout.root / name).exists():
+                put = link_or_copy if entry.size >= LINK_FROM_BYTES else shutil.copyfile
+                with replacing(self.layout.root / name, durable=False) as partial:
+                    put(self.layout.folder(job) / name, partial)
+        if not self.layout.stamp(job).exists():
+            self.layout.stamp(job).touch()
+
+    def _unshow(self, record: Record) -> None:
+        for name, entry in _shown_files(record).items():
+            path = self.layout.root / name
+            if path.is_file() and file_digest(path) == entry.sha256:
+                path.unlink()
+        self._clear_leftovers(record)
+
+    def _clear_leftovers(self, record: Record) -> None:
+        """Keep what no result accounts for, such as a user's edits, under `superseded/`."""
+        for name in SHOWN.get(record.stage, ()):
+            path = self.layout.root / name
+            if path.is_file() or any(file.is_file() for file in path.rglob("*")):
+                stamp = path.stat().st_mtime_ns
+                self.move_aside(path, self.layout.parked(name, f"leftover-{stamp}"))
+            else:
+                remove(path)
+
+
+def _shown_files(record: Record) -> dict[str, FileEntry]:
+    shown = SHOWN.get(record.stage, ())
+    return {name: entry for name, entry in record.files.items() if name.split("/")[0] in shown}

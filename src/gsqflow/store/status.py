@@ -1,0 +1,49 @@
+"""A job's live status: a small file beside its log, which works across a cluster too."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from gsqflow.files import write_json
+from gsqflow.planning.jobs import Job
+from gsqflow.store.layout import Layout
+from gsqflow.store.records import Usage, read_versioned
+
+FORMAT = 1
+
+
+class JobStatus(BaseModel):
+    format: int = FORMAT
+    key: str
+    attempt: int
+    # "unchanged": its inputs were recomputed to the same bytes, so its result still stands.
+    state: Literal["running", "finished", "unchanged", "failed", "stopped"] = "running"
+    done: int = 0
+    total: int = 0
+    loss: float | None = None
+    seconds_left: float | None = None
+    error: str | None = None
+    usage: Usage | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.state in ("finished", "unchanged")
+
+    def describe(self) -> str:
+        if self.state != "running" or not self.total:
+            return self.state
+        if self.loss is None:
+            return f"{self.done / self.total:.0%}"
+        return f"step {self.done} of {self.total}, loss {self.loss:.4g}"
+
+    def save(self, layout: Layout, job: Job) -> None:
+        write_json(layout.status(job), self.model_dump(mode="json"), durable=False)
+
+
+def read_status(layout: Layout, job: Job, attempt: int) -> JobStatus | None:
+    """Return the job's status in the given attempt, if it has started."""
+    try:
+        status = JobStatus.model_validate(read_versioned(layout.status(job), FORMAT))
+    except (ValidationError, OSError):
+        return None
+    return status if (status.key, status.attempt) == (job.key, attempt) else None

@@ -1,0 +1,80 @@
+"""Which jobs of a plan must run, judged by the records on disk and never by file times."""
+
+from pathlib import Path
+
+from gsqflow.files import remove
+from gsqflow.planning.jobs import Job
+from gsqflow.planning.plan import Plan
+from gsqflow.store.layout import Layout
+from gsqflow.store.records import Record, read_record
+from gsqflow.store.results import Results
+
+
+class Worklist:
+    def __init__(self, plan: Plan, layout: Layout, thorough: bool = False) -> None:
+        self.plan, self.layout = plan, layout
+        self._results = Results(layout)
+        self._found = {
+            job: found for job in plan.jobs.values() if (found := self._results.find(job))
+        }
+        self.finished: dict[Job, Record] = {}
+        self.damage: dict[Job, str] = {}
+        digests: dict[Job, str] = {}
+        for job, (folder, record) in self._found.items():
+            if damage := record.damage(folder, thorough):
+                self.damage[job] = damage
+            elif all(
+                up in digests and digests[up] == record.inputs.get(up.name) for up in job.depends
+            ):
+                self.finished[job] = record
+                digests[job] = record.digest
+
+        # Activations are made only for a job that reads them, or because the config keeps them.
+        self._needed = {job for job in plan.jobs.values() if self.is_lasting(job)}
+        for job in reversed(plan.jobs.values()):
+            if job in self._needed and job not in self.finished:
+                self._needed.update(job.reads.values())
+        self.pending = [
+            job for job in plan.jobs.values() if job in self._needed and job not in self.finished
+        ]
+
+    def is_lasting(self, job: Job) -> bool:
+        return not job.makes_activations or self.plan.config.keeps_inputs_of(job.feeds_layer)
+
+    def is_stamped(self, job: Job) -> bool:
+        return job in self.finished and self.layout.stamp(job).exists()
+
+    def is_tidy(self) -> bool:
+        """Whether the stable paths show the finished results, and nothing else."""
+        return not self._stale_folders() and all(
+            self._results.is_presented(job, record) for job, record in self.finished.items()
+        )
+
+    def unused_activations(self) -> list[Path]:
+        wanted = {self.layout.folder(job) for job in self._needed if job in self.finished}
+        return sorted(set(self.layout.activations.glob("*")) - wanted)
+
+    def tidy(self) -> None:
+        """Park the results of other configs, and bring back those of this one."""
+        for folder in self._stale_folders():
+            self._results.park(folder)
+        for folder in self.unused_activations():
+            remove(folder)
+        for job, (folder, record) in self._found.items():
+            if job.makes_activations:
+                continue
+            moved = folder != self.layout.folder(job)
+            if moved:
+                self._results.install(job, folder)
+            if job in self.finished:
+                self._results.present(job, record, fresh=moved)
+            else:
+                self.layout.stamp(job).unlink(missing_ok=True)
+
+    def _stale_folders(self) -> list[Path]:
+        keys = {self.layout.folder(job): job.key for job in self.plan.jobs.values()}
+        return [
+            folder
+            for folder in self._results.in_place()
+            if (record := read_record(folder)) and record.key != keys.get(folder)
+        ]
