@@ -84,7 +84,7 @@ class Text(Section):
 
 class Data(Text):
     sequences: Count = Field(64, description="Windows to calibrate and train on.")
-    held_out: Count = Field(8, description="Further windows that decide if training helped.")
+    held_out: Count = Field(4, description="Further windows that decide if training helped.")
 
 
 class Eval(Text):

@@ -1,5 +1,6 @@
 """Text that the model writes itself, for calibration without a data set."""
 
+import inspect
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # All samples open alike, and calibrating on those openings ruins low-bit models.
 DROPPED_TOKENS = 16
-CACHE_BYTES = {"cpu": 1 << 30, "cuda": 16 << 30}
+CACHE_BYTES = {"cpu": 1700 << 20, "cuda": 16 << 30}
 
 
 class _PreallocatedLayer(DynamicLayer):
@@ -84,9 +85,11 @@ def _sample(model: Any, start_token: int, draws: Tensor) -> Iterator[Tensor]:
         for layer in cache.layers
     ]
     tokens = torch.full((len(draws), 1), start_token, device=draws.device)
+    # transformers renamed this argument within the versions that we support.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for draw in draws.T:
         # No mask is passed, so a start token that doubles as padding is still attended to.
-        logits = model(input_ids=tokens, past_key_values=cache, use_cache=True).logits[:, -1]
+        logits = model(input_ids=tokens, use_cache=True, **{name: cache}).logits[:, -1]
         # On the host, because CUDA has no deterministic cumulative sum.
         cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
         threshold = draw.cpu().float().unsqueeze(1) * cumulative[:, -1:]

@@ -24,6 +24,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import disable_progress_bar
 
 from gsqflow.errors import GsqflowError
+from gsqflow.kernels.cpu_linear import speed_up_linears
 from gsqflow.models.checkpoint import Checkpoint
 
 
@@ -117,4 +118,6 @@ def _build(folder: Path, device: torch.device) -> nn.Module:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
+    if device.type == "cpu":
+        speed_up_linears(model)
     return model.eval()

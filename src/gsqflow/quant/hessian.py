@@ -1,10 +1,13 @@
 """Second moments of a linear's input, on the quantized and the original stream."""
 
+import math
+
 import torch
 from torch import Tensor
 
 OUTLIER_NORM = 4.0  # in medians; longer tokens are scaled down to this length
 MEDIAN_SEQUENCES = 32
+BANDS = 6
 
 
 class InputStatistics:
@@ -31,7 +34,11 @@ class InputStatistics:
         weights = torch.where(norms > limit, limit / norms, 1.0).unsqueeze(1)
 
         weighted = inputs * weights
-        self._hessian.addmm_(weighted.T, weighted)
+        # H is symmetric, so only the bands that reach its upper triangle are computed.
+        band = math.ceil(inputs.shape[1] / BANDS)
+        for start in range(0, inputs.shape[1], band):
+            right = weighted[:, start:]
+            self._hessian[start : start + band, start:].addmm_(right[:, :band].T, right)
         if original is not None:
             difference = (original.flatten(0, -2).float() - inputs).mul_(weights)
             self._drift.addmm_(difference.T, weighted)
@@ -40,7 +47,7 @@ class InputStatistics:
 
     @property
     def hessian(self) -> Tensor:
-        return self._hessian / self.tokens
+        return (self._hessian.triu() + self._hessian.triu(1).T) / self.tokens
 
     @property
     def drift(self) -> Tensor:

@@ -22,4 +22,4 @@ def seconds_left(
     if "gumbel" not in typical:
         return None
     total = sum(left.get(job) or typical.get(job.stage, 0) for job in remaining)
-    return total / max(1, len(running))
+    return total / max(1, len(running)) if total > 1 else None

@@ -1,0 +1,1 @@
+"""Faster routes to results that plain PyTorch also gives."""
