@@ -14,10 +14,7 @@ def run(job: Context) -> Figures:
     model, target = job.model(), job.folder / "model"
     export_hf(model, schemes, lambda layer: job.load(str(layer), PACKED), target)
 
-    rows = [
-        {"layer": layer} | scheme.model_dump() | job.record(str(layer)).figures
-        for layer, scheme in schemes.items()
-    ]
+    rows = [{"layer": layer} | job.record(str(layer)).figures for layer in schemes]
     with (job.folder / "layers.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()

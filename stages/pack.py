@@ -16,4 +16,5 @@ def run(job: Context) -> Figures:
         for name, tensor in tensors.items()
         if name.endswith(PACKED_PARTS) and not name.endswith(SHAPE)
     )
-    return {"weights": weights, "packed_bytes": size} | job.record("gumbel").figures
+    layout = job.config.recipe(job.layer).quant.model_dump()
+    return layout | {"weights": weights, "packed_bytes": size} | job.record("gumbel").figures

@@ -1,36 +1,118 @@
 """The `gsqflow` command."""
 
+import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gsqflow import display
+from gsqflow.commands import clean as cleaning
+from gsqflow.commands import plan as planning
+from gsqflow.commands import rerun as rerunning
+from gsqflow.commands import status as watching
+from gsqflow.commands.selection import STAGES, select
 from gsqflow.config.loading import load_config
-from gsqflow.errors import GsqflowError
 from gsqflow.runner.launch import launch
+from gsqflow.store.output import exclusive, look_at
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Shrink a language model to a few bits a weight.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
 
 PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
-
-
-@app.callback()
-def describe() -> None:
-    """Shrink a language model to a few bits a weight."""
+Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
+Source = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file or an output folder.")]
+Layer = Annotated[int | None, typer.Option(help="A layer's number, from 0.")]
+Stage = Annotated[str | None, typer.Option(help=f"One of {', '.join(STAGES)}.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-n", help="Change nothing.")]
 
 
 @app.command(context_settings=PASS_FLAGS_ON)
-def run(config: ConfigFile, context: typer.Context) -> None:
+def run(config: Config, context: typer.Context) -> None:
     """Run the pipeline, or go on with it. Further flags go to Snakemake."""
     launch(config, context.args)
 
 
+@app.command(context_settings=PASS_FLAGS_ON)
+def rerun(
+    config: Config,
+    context: typer.Context,
+    layer: Layer = None,
+    stage: Stage = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Recompute a layer or a stage, retraining no other layer. Further flags go to Snakemake."""
+    load_config([config])  # unlike the commands that only look, this one takes no folder
+    work = look_at(config)
+    jobs = rerunning.existing(work, select(work.plan, layer, stage))
+    if dry_run:
+        display.console().print(f"Would recompute {', '.join(job.name for job in jobs)}.")
+        return
+    rerunning.set_aside(work, jobs)
+    launch(config, context.args)
+
+
+@app.command()
+def plan(config: Source, as_json: AsJson = False) -> None:
+    """Estimate jobs, disk, memory and the final size, without downloading weights."""
+    _print(planning.gather(look_at(config)), planning.show, as_json)
+
+
+@app.command()
+def status(
+    config: Source,
+    verify: Annotated[bool, typer.Option(help="Check every byte; exit 1 on damage.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show which stages of which layers are done, with losses and the time left."""
+    work = look_at(config, thorough=verify)
+    _print(watching.gather(work), watching.show, as_json)
+    if verify and work.damage:
+        raise typer.Exit(1)
+
+
+@app.command()
+def inspect(
+    config: Source, layer: Layer = None, stage: Stage = None, as_json: AsJson = False
+) -> None:
+    """Explain a result: activations, Hessians, codes, the loss curve."""
+    from gsqflow.commands import inspect as inspecting  # imports torch
+
+    _print(inspecting.gather(look_at(config), layer, stage), inspecting.show, as_json)
+
+
+@app.command()
+def clean(config: Source, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+    """Delete superseded results and whatever else the config no longer uses."""
+    work = look_at(config)
+    entries = cleaning.gather(work)
+    if entries and not dry_run:
+        with exclusive(work.layout):
+            in_place = sum(entry["in_place"] for entry in entries)
+            if in_place and sys.stdin.isatty():
+                question = (
+                    f"The config changed since its last run. Delete {in_place} of its results?"
+                )
+                typer.confirm(question, abort=True, err=True)
+            cleaning.delete(work, entries)
+    verb = "Would remove" if dry_run else "Removed"
+    _print(entries, lambda rows: cleaning.show(rows, verb), as_json)
+
+
+def _print(data: Any, show: Callable[[Any], None], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(data, indent=2))
+    else:
+        show(data)
+
+
 def main() -> None:
-    try:
+    with display.plain_errors():
         app()
-    except GsqflowError as error:
-        display.console(stderr=True).print(f"Error: {error}", style="red")
-        sys.exit(1)

@@ -118,3 +118,13 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
                 raise
             logger.warning("%s can't be locked: never start two runs on this output.", path)
         yield
+
+
+def is_locked(path: Path) -> bool:
+    """Test a lock without creating or writing anything."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -70,14 +70,14 @@ def generate_windows(
             streams = [np.random.default_rng(derive_seed(seed, int(sample))) for sample in batch]
             draws = torch.tensor(np.stack([stream.random(steps) for stream in streams]))
             columns = []
-            for column in _sample(whole, start_token, draws.to(model.device)):
+            for column in sample_tokens(whole, start_token, draws.to(model.device)):
                 columns.append(column)
                 report(number * steps + len(columns), len(batches) * steps)
             yield from torch.cat(columns[DROPPED_TOKENS:], dim=1).cpu().numpy()
 
 
 @torch.no_grad()
-def _sample(model: Any, start_token: int, draws: Tensor) -> Iterator[Tensor]:
+def sample_tokens(model: Any, start_token: int, draws: Tensor) -> Iterator[Tensor]:
     """Yield the next token of every row, chosen by uniform `draws` of `[rows, steps]`."""
     cache = DynamicCache(config=model.config)
     cache.layers = [

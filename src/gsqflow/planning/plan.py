@@ -3,6 +3,7 @@
 from typing import Any
 
 from gsqflow.config.schema import Recipe, Text
+from gsqflow.errors import GsqflowError
 from gsqflow.planning.jobs import Job, layer_job_name, make_job
 from gsqflow.planning.spec import Spec
 
@@ -38,7 +39,18 @@ class Plan:
         return self.jobs["evaluate"].key
 
     def at(self, layer: int, stage: str) -> Job:
+        if layer_job_name(layer, stage) not in self.jobs:
+            raise GsqflowError(
+                f"There is no {stage} job for layer {layer}. "
+                f"This config quantizes layers {self.layers[0]} to {self.layers[-1]}."
+            )
         return self.jobs[layer_job_name(layer, stage)]
+
+    def inputs_of(self, layer: int) -> Job:
+        """Return the job that makes the layer's input activations."""
+        if layer not in range(self.layers.stop):
+            raise GsqflowError(f"This config has activations for layers 0 to {self.layers[-1]}.")
+        return self.at(layer - 1, "propagate") if layer else self.jobs["capture"]
 
     def _add(self, job: Job) -> Job:
         self.jobs[job.name] = job

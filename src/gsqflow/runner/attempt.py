@@ -1,7 +1,6 @@
 """One attempt at a run: what happens before its first job and after its last."""
 
 import os
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,18 +8,15 @@ from gsqflow import display
 from gsqflow.errors import GsqflowError
 from gsqflow.files import remove
 from gsqflow.planning import sources
-from gsqflow.planning.estimates import Estimates
 from gsqflow.runner.gpus import SHARED_GPUS
 from gsqflow.runner.progress import Progress
 from gsqflow.runner.server import fork_server
 from gsqflow.runner.summary import print_summary
+from gsqflow.store.disk import disk_needs
 from gsqflow.store.manifest import begin_attempt, next_attempt
 from gsqflow.store.output import exclusive
 from gsqflow.store.records import read_record
 from gsqflow.store.worklist import Worklist
-
-# Estimates are rough, so only a run that needs clearly more than there is gets refused.
-DISK_MARGIN = 0.8
 
 
 class Attempt:
@@ -41,7 +37,7 @@ class Attempt:
                     f"Another run has just used {layout.root}. Start this one again."
                 )
             if work.pending:
-                check_disk(work)
+                _check_disk(work)
                 if local_gpus is not None:
                     os.environ[SHARED_GPUS] = " ".join(local_gpus)
                     held.enter_context(fork_server(stages, spec.model.shape.family))
@@ -80,18 +76,11 @@ class Attempt:
             self._manifest.end_attempt(self._layout, "interrupted" if interrupted else "failed")
 
 
-def free_disk(folder: Path) -> int:
-    existing = next(
-        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
-    )
-    return shutil.disk_usage(existing).free
-
-
-def check_disk(work: Worklist) -> None:
-    needed, free = Estimates(work.plan).disk_bytes(work.pending), free_disk(work.layout.root)
-    if DISK_MARGIN * needed > free:
+def _check_disk(work: Worklist) -> None:
+    disk = disk_needs(work)
+    if not disk.fits:
         raise GsqflowError(
-            f"This run needs about {display.size(needed)} more in {work.layout.root}, and "
-            f"{display.size(free)} is free. Choose another `output`, use fewer or shorter "
+            f"This run needs about {display.size(disk.needed)} more in {work.layout.root}, and "
+            f"{display.size(disk.free)} is free. Choose another `output`, use fewer or shorter "
             "sequences, or free space; `gsqflow plan` shows what takes it."
         )

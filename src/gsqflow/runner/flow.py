@@ -56,8 +56,9 @@ class Rules:
             return shlex.quote(str(value)).replace("{", "{{").replace("}", "}}")
 
         return (
-            f"{quoted(sys.executable)} -P -m gsqflow.runner.client {quoted(self._stages)}/{{rule}}.py "
-            f"--output={quoted(self._layout.root)} --key {{wildcards.key}} --threads {self.threads}"
+            f"{quoted(sys.executable)} -P -m gsqflow.runner.client "
+            f"{quoted(self._stages)}/{{rule}}.py --output={quoted(self._layout.root)} "
+            f"--key {{wildcards.key}} --threads {self.threads}"
         )
 
     @property

@@ -19,6 +19,7 @@ def launch(config: Path, flags: list[str]) -> NoReturn:
     """Become Snakemake, so that signals and the exit code need no passing on."""
     folder = workflow_folder()
     command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(folder / "Snakefile")]
+    command += ["--workflow-profile", str(folder / "profiles" / "default")]
     environment = os.environ | {CONFIG_VARIABLE: str(config.absolute())}
     sys.stdout.flush()
     os.execve(sys.executable, [*command, *_with_shipped_profiles(flags, folder)], environment)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from typing import Any
 
 from rich.live import Live
 from rich.text import Text
@@ -9,7 +10,7 @@ from rich.text import Text
 from gsqflow import display
 from gsqflow.planning.jobs import Job
 from gsqflow.runner.timing import seconds_left
-from gsqflow.store.records import Record, read_record
+from gsqflow.store.records import read_record
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.worklist import Worklist
 
@@ -72,7 +73,8 @@ class Progress:
         for job in self._work.pending:
             if job not in waiting or any(upstream in waiting for upstream in job.upstream):
                 continue
-            if status := read_status(self._work.layout, job, self._attempt):
+            status = read_status(self._work.layout, job)
+            if status and status.attempt == self._attempt:
                 statuses[job] = status
                 if status.succeeded:
                     waiting.remove(job)
@@ -100,7 +102,7 @@ class Progress:
         record = read_record(self._work.layout.folder(job))
         parts = [f"{self.label(job):<33}{display.duration(status.usage.seconds):>7}"]
         if record and job.stage == "gumbel":
-            parts += [describe_losses(record), self._time_left()]
+            parts += [f"held-out loss {describe_losses(record.figures)}", self._time_left()]
         self._print("  ".join(parts).rstrip())
         for warning in record.warnings if record else ():
             self._print(f"  warning: {warning}", "yellow")
@@ -120,8 +122,8 @@ class Progress:
         self._last_line = time.monotonic()
 
 
-def describe_losses(record: Record) -> str:
-    start, trained = record.figures["gptq_loss"], record.figures["trained_loss"]
-    if record.figures["kept"] == "gptq":
-        return f"held-out loss {start:.4g}, GPTQ kept"
-    return f"held-out loss {start:.4g} -> {trained:.4g}"
+def describe_losses(figures: dict[str, Any]) -> str:
+    start, trained = figures["gptq_loss"], figures["trained_loss"]
+    if figures["kept"] == "gptq":
+        return f"{start:.4g}, GPTQ kept"
+    return f"{start:.4g} -> {trained:.4g}"

@@ -28,6 +28,15 @@ class Layout:
         return self.root / "superseded"
 
     @property
+    def leftovers(self) -> Path:
+        return self.root / "leftovers"
+
+    @property
+    def disposable(self) -> tuple[Path, ...]:
+        """The folders in which only a key says whether an entry is still of use."""
+        return self.superseded, self.work / "scratch", self.work / "checkpoints"
+
+    @property
     def work(self) -> Path:
         return self.root / ".work"
 

@@ -19,7 +19,17 @@ from gsqflow.store.layout import Layout
 from gsqflow.store.records import read_versioned
 
 FORMAT = 1
-PACKAGES = ("gsqflow", "torch", "transformers", "tokenizers", "compressed-tensors", "safetensors", "numpy", "zarr", "snakemake")  # fmt: skip
+PACKAGES = (
+    "gsqflow",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "compressed-tensors",
+    "safetensors",
+    "numpy",
+    "zarr",
+    "snakemake",
+)
 
 AttemptStatus = Literal["running", "finished", "failed", "interrupted"]
 

@@ -1,15 +1,18 @@
 """Opening the output folder that a config names."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
+from gsqflow.config.loading import load_config
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.files import locked
+from gsqflow.files import is_locked, locked
 from gsqflow.planning.plan import Plan
 from gsqflow.planning.spec import resolve
 from gsqflow.store.layout import Layout
-from gsqflow.store.manifest import read_manifest
+from gsqflow.store.manifest import read_manifest, require_manifest
 from gsqflow.store.worklist import Worklist
 
 
@@ -29,11 +32,24 @@ def survey(config: Config, look_only: bool = False, thorough: bool = False) -> W
     return Worklist(Plan(spec), layout, thorough)
 
 
+def look_at(path: Path, thorough: bool = False) -> Worklist:
+    """Survey a config file, or an output folder as its last attempt was configured."""
+    if path.is_dir():
+        return Worklist(Plan(require_manifest(Layout(path))), Layout(path), thorough)
+    return survey(load_config([path]), look_only=True, thorough=thorough)
+
+
+def is_in_use(layout: Layout) -> bool:
+    return is_locked(layout.run_lock)
+
+
 @contextmanager
 def exclusive(layout: Layout) -> Iterator[None]:
     """Hold the output folder against other runs, for as long as this process lives at most."""
     with ExitStack() as stack:
         try:
+            if is_in_use(layout):
+                time.sleep(0.2)  # `gsqflow status` holds the lock for an instant, to test it
             stack.enter_context(locked(layout.run_lock, wait=False))
         except BlockingIOError:
             raise GsqflowError(

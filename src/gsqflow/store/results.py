@@ -74,7 +74,7 @@ class Results:
             return
         record = read_record(folder)
         if record:
-            self._unshow(record)
+            self.unshow(record)
         key = record.key if record else "unrecorded"
         name = folder.relative_to(self.layout.root).as_posix()
         self.move_aside(folder, self.layout.parked(name, f"{key}-replaced" if replaced else key))
@@ -83,7 +83,7 @@ class Results:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove(target)
         folder.rename(target)
-        with suppress(OSError):
+        with suppress(OSError):  # a layer's folder goes with its last result
             folder.parent.rmdir()
 
     def is_presented(self, job: Job, record: Record) -> bool:
@@ -105,7 +105,7 @@ class Results:
         if not self.layout.stamp(job).exists():
             self.layout.stamp(job).touch()
 
-    def _unshow(self, record: Record) -> None:
+    def unshow(self, record: Record) -> None:
         for name, entry in _shown_files(record).items():
             path = self.layout.root / name
             if path.is_file() and file_digest(path) == entry.sha256:
@@ -113,12 +113,12 @@ class Results:
         self._clear_leftovers(record)
 
     def _clear_leftovers(self, record: Record) -> None:
-        """Keep what no result accounts for, such as a user's edits, under `superseded/`."""
+        """Keep what no result accounts for, such as a user's edits, under `leftovers/`."""
         for name in SHOWN.get(record.stage, ()):
             path = self.layout.root / name
             if path.is_file() or any(file.is_file() for file in path.rglob("*")):
                 stamp = path.stat().st_mtime_ns
-                self.move_aside(path, self.layout.parked(name, f"leftover-{stamp}"))
+                self.move_aside(path, self.layout.leftovers / str(stamp) / name)
             else:
                 remove(path)
 

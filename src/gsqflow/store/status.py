@@ -40,10 +40,10 @@ class JobStatus(BaseModel):
         write_json(layout.status(job), self.model_dump(mode="json"), durable=False)
 
 
-def read_status(layout: Layout, job: Job, attempt: int) -> JobStatus | None:
-    """Return the job's status in the given attempt, if it has started."""
+def read_status(layout: Layout, job: Job) -> JobStatus | None:
+    """Return the job's status from the last attempt that started it."""
     try:
         status = JobStatus.model_validate(read_versioned(layout.status(job), FORMAT))
     except (ValidationError, OSError):
         return None
-    return status if (status.key, status.attempt) == (job.key, attempt) else None
+    return status if status.key == job.key else None

@@ -13,9 +13,9 @@ from gsqflow.store.results import Results
 class Worklist:
     def __init__(self, plan: Plan, layout: Layout, thorough: bool = False) -> None:
         self.plan, self.layout = plan, layout
-        self._results = Results(layout)
+        self.results = Results(layout)
         self._found = {
-            job: found for job in plan.jobs.values() if (found := self._results.find(job))
+            job: found for job in plan.jobs.values() if (found := self.results.find(job))
         }
         self.finished: dict[Job, Record] = {}
         self.damage: dict[Job, str] = {}
@@ -46,8 +46,8 @@ class Worklist:
 
     def is_tidy(self) -> bool:
         """Whether the stable paths show the finished results, and nothing else."""
-        return not self._stale_folders() and all(
-            self._results.is_presented(job, record) for job, record in self.finished.items()
+        return not self.stale_folders() and all(
+            self.results.is_presented(job, record) for job, record in self.finished.items()
         )
 
     def unused_activations(self) -> list[Path]:
@@ -56,8 +56,8 @@ class Worklist:
 
     def tidy(self) -> None:
         """Park the results of other configs, and bring back those of this one."""
-        for folder in self._stale_folders():
-            self._results.park(folder)
+        for folder in self.stale_folders():
+            self.results.park(folder)
         for folder in self.unused_activations():
             remove(folder)
         for job, (folder, record) in self._found.items():
@@ -65,16 +65,16 @@ class Worklist:
                 continue
             moved = folder != self.layout.folder(job)
             if moved:
-                self._results.install(job, folder)
+                self.results.install(job, folder)
             if job in self.finished:
-                self._results.present(job, record, fresh=moved)
+                self.results.present(job, record, fresh=moved)
             else:
                 self.layout.stamp(job).unlink(missing_ok=True)
 
-    def _stale_folders(self) -> list[Path]:
+    def stale_folders(self) -> list[Path]:
         keys = {self.layout.folder(job): job.key for job in self.plan.jobs.values()}
         return [
             folder
-            for folder in self._results.in_place()
+            for folder in self.results.in_place()
             if (record := read_record(folder)) and record.key != keys.get(folder)
         ]

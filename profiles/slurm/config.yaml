@@ -1,0 +1,6 @@
+# The partition, the account and the size of requests are keys of the run's config: docs/slurm.md.
+executor: slurm
+jobs: 64
+retries: 2 # each with twice the memory and time
+slurm-requeue: true
+latency-wait: 60

@@ -1,0 +1,103 @@
+"""A run's results as tensors and pandas frames. Start from `gsqflow.open_run`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from gsqflow.data.activations import ActivationSet, Stream
+from gsqflow.errors import GsqflowError
+from gsqflow.planning.jobs import Job
+from gsqflow.quant.block import QuantizedBlock
+from gsqflow.store.records import Record
+from gsqflow.store.worklist import Worklist
+from gsqflow.tensor_files import load_tensors
+
+
+class Run:
+    """A snapshot of the results. Files are checked against their records as they are opened."""
+
+    def __init__(self, work: Worklist) -> None:
+        self._plan, self._finished = work.plan, work.finished
+        self._results = work.results
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.job_record(self._plan.jobs["evaluate"]).figures
+
+    def jobs(self) -> pd.DataFrame:
+        """One row per finished job, with its time and memory."""
+        rows = [
+            {"name": job.name, "stage": job.stage, "layer": job.layer} | record.usage.model_dump()
+            for job, record in self._finished.items()
+        ]
+        return pd.DataFrame(rows)
+
+    def layers(self) -> pd.DataFrame:
+        """One row per packed layer, with the columns of layers.csv."""
+        rows = [
+            {"layer": job.layer} | record.figures
+            for job, record in self._finished.items()
+            if job.stage == "pack"
+        ]
+        return pd.DataFrame(rows)
+
+    def losses(self, layer: int) -> pd.DataFrame:
+        """The training loss at each step, counted from 1."""
+        losses = self.tensors(layer, "gumbel")["training_loss"]
+        return pd.DataFrame({"step": range(1, len(losses) + 1), "loss": losses.numpy()})
+
+    def record(self, layer: int, stage: str) -> Record:
+        return self.job_record(self._plan.at(layer, stage))
+
+    def job_record(self, job: Job) -> Record:
+        if job not in self._finished:
+            self._results.require(job)  # names the damage, if that is the reason
+            raise GsqflowError(f"{job.name} is out of date. Run the pipeline again.")
+        return self._finished[job]
+
+    def tensors(self, layer: int, stage: str) -> dict[str, Tensor]:
+        """Every tensor in the result of `hessian`, `gptq`, `gumbel` or `pack`, as stored."""
+        return self._load(self._plan.at(layer, stage))
+
+    def block(self, layer: int, stage: str = "pack") -> QuantizedBlock:
+        """The codes, scales and norm weights after `gptq`, `gumbel` or `pack`."""
+        if stage not in ("gptq", "gumbel", "pack"):
+            raise GsqflowError(f"{stage} has no weights; gptq, gumbel and pack do.")
+        read = QuantizedBlock.from_packed if stage == "pack" else QuantizedBlock.from_tensors
+        return read(self.tensors(layer, stage))
+
+    def tokens(self, split: str = "calibration") -> Tensor:
+        """The `calibration` or `evaluation` windows."""
+        if f"tokens/{split}" not in self._plan.jobs:
+            raise GsqflowError(f"The splits are calibration and evaluation, not {split}.")
+        return self._load(self._plan.jobs[f"tokens/{split}"])["tokens"]
+
+    def stream(self, layer: int, name: str = "quantized") -> Stream:
+        """A layer's inputs on the `quantized` or `original` stream, read on demand."""
+        job = self._plan.inputs_of(layer)
+        if job not in self._finished:
+            raise GsqflowError(
+                f"Layer {layer}'s inputs aren't on disk. Set `keep_activations: all` and run "
+                "again to rebuild them; no layer is retrained."
+            )
+        if name not in ("quantized", "original"):
+            raise GsqflowError(f"The streams are quantized and original, not {name}.")
+        folder, record = self._results.require(job)
+        differ = record.figures["streams"] == 2
+        return getattr(ActivationSet(folder, torch.device("cpu"), differ), name)
+
+    def activations(
+        self, layer: int, name: str = "quantized", sequences: Sequence[int] | None = None
+    ) -> Tensor:
+        """A layer's inputs as `[sequences, length, width]`, by default all of them."""
+        stream = self.stream(layer, name)
+        return stream.read(range(stream.shape[0]) if sequences is None else sequences)
+
+    def _load(self, job: Job) -> dict[str, Tensor]:
+        self.job_record(job)
+        folder, record = self._results.require(job)
+        files = [load_tensors(folder / name) for name in record.files]
+        return {name: tensor for tensors in files for name, tensor in tensors.items()}

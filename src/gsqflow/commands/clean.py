@@ -1,0 +1,47 @@
+"""`gsqflow clean`: delete what the config no longer uses."""
+
+from pathlib import Path
+from typing import Any
+
+from gsqflow import display
+from gsqflow.files import remove, size_on_disk
+from gsqflow.store.records import read_record
+from gsqflow.store.worklist import Worklist
+
+
+def gather(work: Worklist) -> list[dict[str, Any]]:
+    layout, jobs = work.layout, work.plan.jobs.values()
+    used = {found[0] for job in jobs if (found := work.results.find(job))}
+    for job in work.pending:
+        used |= {layout.checkpoint(job), layout.scratch(job)}
+    stale = work.stale_folders()
+    paths = [
+        *stale,
+        *work.unused_activations(),
+        *(
+            path
+            for folder in layout.disposable
+            for path in sorted(folder.glob("*"))
+            if path not in used
+        ),
+    ]
+    return [
+        {"path": str(path), "bytes": size_on_disk(path), "in_place": path in stale}
+        for path in paths
+    ]
+
+
+def delete(work: Worklist, entries: list[dict[str, Any]]) -> None:
+    for entry in entries:
+        path = Path(entry["path"])
+        if entry["in_place"] and (record := read_record(path)):
+            work.results.unshow(record)
+        remove(path)
+
+
+def show(entries: list[dict[str, Any]], verb: str) -> None:
+    console = display.console()
+    for entry in entries:
+        console.print(f"{display.size(entry['bytes']):>8}  {entry['path']}")
+    total = display.size(sum(entry["bytes"] for entry in entries))
+    console.print(f"{verb} {total}." if entries else "Nothing to remove.")

@@ -1,0 +1,127 @@
+"""`gsqflow inspect`: what a result holds."""
+
+import math
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from gsqflow import display
+from gsqflow.api import Run
+from gsqflow.commands.selection import select
+from gsqflow.planning.jobs import Job
+from gsqflow.quant.diagnostics import describe_activations, describe_codes, describe_hessian
+from gsqflow.quant.grid import Grid
+from gsqflow.store.worklist import Worklist
+
+SAMPLED_SEQUENCES = 32
+CURVE_POINTS = 60
+BARS = "▁▂▃▄▅▆▇█"
+
+
+def gather(work: Worklist, layer: int | None, stage: str | None) -> list[dict[str, Any]]:
+    jobs = select(work.plan, layer, stage)
+    if layer is not None and stage is None:
+        # A whole layer shows what it has so far, its inputs included.
+        present = [
+            job
+            for job in (work.plan.inputs_of(layer), *jobs)
+            if job in work.finished or job in work.damage
+        ]
+        jobs = present or jobs
+    run = Run(work)
+    return [_explain(run, work, job) for job in jobs]
+
+
+def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
+    details: dict[str, Any] = {}
+    if job.makes_activations:
+        streams = {name: run.stream(job.feeds_layer, name) for name in ("original", "quantized")}
+        details["streams"] = {
+            name: {"shape": list(stream.shape)}
+            | describe_activations(
+                map(stream.read, stream.passes(range(stream.shape[0])[:SAMPLED_SEQUENCES]))
+            )
+            for name, stream in streams.items()
+        }
+    elif job.stage == "tokenize":
+        tokens = run.tokens(job.settings["split"])
+        details["distinct_tokens"] = len(tokens.unique())
+    elif job.layer is not None:
+        details = _explain_layer(run, work, job, job.layer)
+    record = run.job_record(job)
+    folder, _ = work.results.require(job, verify=not details)
+    return {"path": str(folder), "record": record.model_dump(), "details": details}
+
+
+def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, Any]:
+    if job.stage == "hessian":
+        tensors, damping = (
+            run.tensors(layer, "hessian"),
+            work.plan.config.recipe(layer).gptq.damping,
+        )
+        return {
+            "inputs": {
+                " ".join(names): describe_hessian(tensors[f"{names[0]}.hessian"], damping)
+                for names in run.job_record(job).figures["shared_inputs"]
+            }
+        }
+    grid, block = Grid(job.settings["bits"]), run.block(layer, job.stage)
+    linears = {name: describe_codes(weight, grid) for name, weight in block.linears.items()}
+    if job.stage != "gumbel":
+        return {"linears": linears}
+    for name, start in run.block(layer, "gptq").linears.items():
+        flips = start.codes != block.linears[name].codes
+        linears[name]["flipped_share"] = int(flips.count_nonzero()) / flips.numel()
+    curve = [loss if math.isfinite(loss) else None for loss in run.losses(layer)["loss"]]
+    return {"linears": linears, "loss_curve": curve}
+
+
+def show(results: list[dict[str, Any]]) -> None:
+    console = display.console()
+    for result in results:
+        record, usage = result["record"], result["record"]["usage"]
+        console.print(result["path"], style="bold")
+        stored = sum(entry["size"] for entry in record["files"].values())
+        console.print(
+            f"  made in {display.duration(usage['seconds'])} on {usage['device']}, "
+            f"with a peak of {display.size(usage['peak_memory'])}"
+            + (f"; its files take {display.size(stored)}" if stored else "")
+        )
+        for title in ("settings", "figures", "warnings"):
+            if record[title]:
+                console.print(f"  {title}: {_cell(record[title])}")
+        for title, detail in result["details"].items():
+            _show_detail(console, title, detail)
+        console.print()
+
+
+def _show_detail(console: Console, title: str, detail: Any) -> None:
+    if title == "loss_curve":
+        if losses := [loss for loss in detail if loss is not None]:
+            parts = np.array_split(losses, min(CURVE_POINTS, len(losses)))
+            curve = _bars([part.mean() - min(losses) for part in parts])
+            console.print(f"  training loss: {losses[0]:.4g} {curve} {losses[-1]:.4g}")
+    elif isinstance(detail, dict):
+        for name, figures in detail.items():
+            console.print(f"  {name}\n    {_cell(figures)}")
+    else:
+        console.print(f"  {_cell({title: detail})}")
+
+
+def _cell(value: Any, name: str = "") -> str:
+    if name == "histogram":
+        codes = list(value)
+        return f"{codes[0]} {_bars(list(value.values()))} {codes[-1]}"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_cell(item, key)}" for key, item in value.items())
+    if isinstance(value, list):
+        return f"[{', '.join(map(_cell, value))}]"
+    if isinstance(value, float):
+        return f"{value:.2%}" if name.endswith("share") else f"{value:.4g}"
+    return "none" if value is None else str(value)
+
+
+def _bars(heights: list[float]) -> str:
+    top = max(heights) or 1
+    return "".join(BARS[round(height / top * (len(BARS) - 1))] for height in heights)

@@ -1,0 +1,66 @@
+"""`gsqflow plan`: what a run will take, before anything is downloaded."""
+
+from typing import Any
+
+from gsqflow import display
+from gsqflow.planning.estimates import Estimates
+from gsqflow.planning.jobs import STAGE_VERSIONS
+from gsqflow.store.disk import disk_needs
+from gsqflow.store.worklist import Worklist
+
+
+def gather(work: Worklist) -> dict[str, Any]:
+    estimates = Estimates(work.plan)
+    stages = []
+    for stage in STAGE_VERSIONS:
+        if jobs := [job for job in work.plan.jobs.values() if job.stage == stage]:
+            pending = [job for job in work.pending if job.stage == stage]
+            stages.append(
+                {
+                    "stage": stage,
+                    "jobs": len(jobs),
+                    "to_run": len(pending),
+                    "disk_bytes": sum(map(estimates.result_bytes, pending)),
+                    "memory_bytes": max(map(estimates.memory_bytes, jobs)),
+                }
+            )
+    disk = disk_needs(work)
+    return {
+        "model": work.plan.config.model,
+        "output": str(work.layout.root),
+        "layers": work.plan.spec.model.shape.layers,
+        "quantized_layers": len(work.plan.layers),
+        "stages": stages,
+        "jobs_to_run": len(work.pending),
+        "activation_bytes": estimates.activation_bytes(work.pending),
+        "disk_bytes": disk.needed,
+        "free_bytes": disk.free,
+        "fits": disk.fits,
+        "memory_bytes": max(stage["memory_bytes"] for stage in stages),
+        "base_model_bytes": estimates.base_model_bytes,
+        "model_bytes": estimates.model_bytes,
+        "bits_per_weight": estimates.bits_per_weight,
+    }
+
+
+def show(plan: dict[str, Any]) -> None:
+    size, console = display.size, display.console()
+    console.print(
+        f"{plan['model']} -> {plan['output']}: "
+        f"{plan['quantized_layers']} of {plan['layers']} layers, "
+        f"{plan['jobs_to_run']} jobs to run\n"
+    )
+    table = display.table("stage", "jobs", "to run", "new on disk", "memory of a job")
+    for row in plan["stages"]:
+        disk = size(row["disk_bytes"]) if row["disk_bytes"] else ""
+        counts = str(row["jobs"]), str(row["to_run"])
+        table.add_row(row["stage"], *counts, disk, size(row["memory_bytes"]))
+    table.add_row("activations at their peak", "", "", size(plan["activation_bytes"]), "")
+    console.print(table)
+    verdict = "" if plan["fits"] else ", so the run would be refused"
+    console.print(
+        f"\nDisk: {size(plan['disk_bytes'])} needed, {size(plan['free_bytes'])} free{verdict}\n"
+        f"Model: {size(plan['base_model_bytes'])} -> {size(plan['model_bytes'])}, "
+        f"{plan['bits_per_weight']:.3f} bits per quantized weight\n"
+        "These are projections from the model's config.json."
+    )

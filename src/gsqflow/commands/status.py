@@ -1,0 +1,113 @@
+"""`gsqflow status`: a grid of layers by stages."""
+
+from typing import Any
+
+from gsqflow import display
+from gsqflow.planning.jobs import LAYER_STAGES, Job
+from gsqflow.runner.progress import describe_losses
+from gsqflow.runner.timing import seconds_left
+from gsqflow.store.manifest import read_manifest
+from gsqflow.store.output import is_in_use
+from gsqflow.store.status import JobStatus, read_status
+from gsqflow.store.worklist import Worklist
+
+GRID_STAGES = (*LAYER_STAGES, "propagate")
+
+
+def gather(work: Worklist) -> dict[str, Any]:
+    manifest, active = read_manifest(work.layout), is_in_use(work.layout)
+    attempt = manifest.attempts[-1].number if manifest else 0
+    statuses = {
+        job: status for job in work.plan.jobs.values() if (status := read_status(work.layout, job))
+    }
+    # A result's record outlasts its status, and deleted activations leave only a status.
+    seconds = {job: status.usage.seconds for job, status in statuses.items() if status.usage}
+    seconds |= {job: record.usage.seconds for job, record in work.finished.items()}
+    latest = {job: status for job, status in statuses.items() if status.attempt == attempt}
+    pending = set(work.pending)
+    jobs = [
+        _describe(work, job, job in pending, latest.get(job), seconds.get(job), active)
+        for job in work.plan.jobs.values()
+    ]
+    running = {
+        job: latest[job]
+        for job, row in zip(work.plan.jobs.values(), jobs, strict=True)
+        if row["state"] == "running"
+    }
+    if not pending:
+        state = "finished"
+    else:
+        state = "running" if active else "stopped" if manifest else "not started"
+    scored = work.finished.get(work.plan.jobs["evaluate"])
+    return {
+        "output": str(work.layout.root),
+        "state": state,
+        "jobs_left": len(pending),
+        "seconds_left": seconds_left(work.pending, seconds, running),
+        "jobs": jobs,
+        "metrics": scored.figures if scored else None,
+    }
+
+
+def _describe(
+    work: Worklist,
+    job: Job,
+    pending: bool,
+    status: JobStatus | None,
+    seconds: float | None,
+    active: bool,
+) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": job.name, "stage": job.stage, "layer": job.layer}
+    if not pending:
+        record = work.finished.get(job)
+        figures, warnings = (record.figures, record.warnings) if record else ({}, [])
+        return row | {"state": "done", "seconds": seconds, "figures": figures, "warnings": warnings}
+    if job in work.damage:
+        return row | {"state": "damaged", "error": work.damage[job]}
+    if status is None or status.succeeded:
+        return row | {"state": "waiting"}
+    if status.state == "running" and active:
+        return row | {"state": "running", "progress": status.describe()}
+    state = "failed" if status.state == "failed" else "stopped"
+    return row | {"state": state, "error": status.error, "log": str(work.layout.log(job))}
+
+
+def show(status: dict[str, Any]) -> None:
+    console = display.console()
+    by_layer: dict[int, dict[str, Any]] = {}
+    others = display.table("", "")
+    for row in status["jobs"]:
+        if row["layer"] is None:
+            others.add_row(row["name"], _cell(row))
+        else:
+            by_layer.setdefault(row["layer"], {})[row["stage"]] = row
+    grid = display.table("layer", *GRID_STAGES, "held-out loss")
+    for layer, rows in by_layer.items():
+        figures = rows.get("gumbel", {}).get("figures")
+        cells = [_cell(rows[stage]) if stage in rows else "" for stage in GRID_STAGES]
+        grid.add_row(f"{layer:03d}", *cells, describe_losses(figures) if figures else "")
+    for part in (grid, "", others, ""):
+        console.print(part)
+    for row in status["jobs"]:
+        for note in (row.get("progress"), row.get("error"), *row.get("warnings", ())):
+            if note:
+                console.print(f"{row['name']}: {note}")
+        if row["state"] == "failed":
+            console.print(f"Its log: {row['log']}")
+    line = f"{status['output']}: {status['state']}"
+    if status["jobs_left"]:
+        line += f", {status['jobs_left']} jobs left"
+    if status["seconds_left"]:
+        line += f", about {display.duration(status['seconds_left'])}"
+    if metrics := status["metrics"]:
+        line += (
+            f", perplexity {metrics['base_perplexity']:.2f} -> {metrics['perplexity']:.2f} "
+            f"on {metrics['text']}"
+        )
+    console.print(line)
+
+
+def _cell(row: dict[str, Any]) -> str:
+    if row.get("seconds") is not None:
+        return display.duration(row["seconds"])
+    return "." if row["state"] == "waiting" else row["state"]

@@ -1,0 +1,34 @@
+import os
+
+# Before anything imports the libraries that read them.
+os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
+
+import pytest
+import torch
+from support.project import Project
+
+from gsqflow.files import locked
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def baseline(tmp_path_factory, worker_id):
+    """One uninterrupted run, shared by all test processes. Don't change it."""
+    shared = tmp_path_factory.getbasetemp()
+    folder = (shared if worker_id == "master" else shared.parent) / "baseline"
+    project, printed = Project(folder), folder / "printed.txt"
+    with locked(folder.with_suffix(".lock")):
+        if not printed.exists():
+            printed.write_text(Project.create(folder).snakemake("--cores", "1"))
+    project.printed = printed.read_text()
+    return project
+
+
+@pytest.fixture
+def finished(baseline, tmp_path):
+    """A copy of the baseline to change."""
+    return baseline.copy(tmp_path / "copy")

@@ -1,0 +1,100 @@
+import pytest
+import torch
+
+from gsqflow.quant.gptq import correct_drift, factorize, gptq, search_scales
+from gsqflow.quant.grid import Grid
+from gsqflow.quant.hessian import InputStatistics
+
+CPU = torch.device("cpu")
+
+
+def correlated(tokens, width):
+    mixing = torch.eye(width) + 0.1 * torch.randn(width, width)
+    return torch.randn(tokens, width) @ mixing * (0.5 + torch.rand(width))
+
+
+def damped(hessian):
+    return hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(len(hessian))
+
+
+def naive_gptq(weight, hessian, scales, grid):
+    """One column at a time with an explicit inverse: no Cholesky factor, no blocks."""
+    weight, inverse = weight.double().clone(), damped(hessian).inverse()
+    scales = scales.double().repeat_interleave(weight.shape[1] // scales.shape[1], dim=1)
+    codes = torch.zeros_like(weight)
+    for j in hessian.diagonal().argsort(descending=True).tolist():
+        codes[:, j] = (weight[:, j] / scales[:, j]).round().clamp(grid.low, grid.high)
+        error = weight[:, j] - codes[:, j] * scales[:, j]
+        weight -= torch.outer(error, inverse[j]) / inverse[j, j]
+        inverse = inverse - torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
+    return codes.to(torch.int8)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_blocked_gptq_matches_the_naive_one(bits):
+    weight, inputs = torch.randn(12, 288), correlated(1000, 288)
+    hessian, grid = inputs.T @ inputs, Grid(bits)
+    result = gptq(weight, factorize(hessian, 0.01), grid, 32, torch.bfloat16)
+    assert torch.equal(result.weight.codes, naive_gptq(weight, hessian, result.weight.scales, grid))
+    assert (result.unrounded - result.weight.codes).abs().max() <= 0.5
+
+
+def test_scale_search_matches_brute_force():
+    weight, importance, grid = torch.randn(5, 64), torch.rand(64), Grid(2)
+    scales = search_scales(weight, importance, grid, 32, torch.float32)
+    assert (scales < 0).any() and (scales > 0).any()
+    for row, group in [(row, group) for row in range(5) for group in range(2)]:
+        values, weights = weight[row].view(2, 32)[group], importance.view(2, 32)[group]
+        tried = [
+            sign * (1 - 0.79 * step / 39) * 2 * values.abs().max() / 3
+            for sign in (1, -1)
+            for step in range(40)
+        ]
+        errors = [(((values / s).round().clamp(-2, 1) * s - values) ** 2 @ weights) for s in tried]
+        torch.testing.assert_close(scales[row, group], tried[errors.index(min(errors))])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_zero_and_tiny_groups_get_usable_scales(dtype):
+    weight, inputs = torch.randn(4, 64), correlated(200, 64)
+    weight[0, :32], weight[1] = 0, 1e-12 * weight[1]
+    result = gptq(weight, factorize(inputs.T @ inputs, 0.01), Grid(3), 32, dtype)
+    assert result.weight.scales.ne(0).all() and result.unrounded.isfinite().all()
+    assert result.weight.dequantize()[0, :32].abs().max() < 1e-6
+
+
+def test_an_indefinite_hessian_is_damped_more():
+    hessian = torch.eye(32)
+    hessian[0, 0] = -0.05
+    assert factorize(hessian, 0.01).damping == pytest.approx(0.1)
+
+
+def test_an_empty_hessian_means_rounding_to_nearest():
+    weight, curvature = torch.randn(4, 32), factorize(torch.zeros(32, 32), 0.01)
+    result = gptq(weight, curvature, Grid(3), 32, torch.float32).weight
+    assert curvature.damping is None
+    assert torch.equal(result.codes, (weight / result.scales).round().clamp(-4, 3).to(torch.int8))
+
+
+def test_full_drift_correction_is_the_least_squares_fit():
+    original, weight = correlated(500, 32), torch.randn(6, 32)
+    quantized = original + 0.3 * torch.randn_like(original)
+    curvature = factorize(quantized.T @ quantized, 1e-9)
+    corrected = correct_drift(weight, (original - quantized).T @ quantized, curvature, 1.0)
+    expected = torch.linalg.lstsq(quantized, original @ weight.T).solution.T
+    torch.testing.assert_close(corrected, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("width", [5, 37, 96])
+def test_statistics_match_their_definition(width):
+    original = torch.randn(3, 11, width)
+    quantized = original + 0.1 * torch.randn_like(original)
+    quantized[0, 0] *= 1000
+    statistics = InputStatistics(width, CPU)
+    statistics.add(quantized, original)
+    norms = quantized.norm(dim=-1)
+    weights = (4 * norms.median() / norms).clamp(max=1) ** 2 / 33
+    hessian = torch.einsum("st,sti,stj->ij", weights, quantized, quantized)
+    drift = torch.einsum("st,sti,stj->ij", weights, original - quantized, quantized)
+    torch.testing.assert_close(statistics.hessian, hessian)
+    torch.testing.assert_close(statistics.drift, drift)

@@ -1,0 +1,151 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.tiny import VOCABULARY, make_model
+from transformers import AutoModelForCausalLM
+
+from gsqflow.errors import GsqflowError
+from gsqflow.models import generation
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.preflight import check_replay, check_structure
+from gsqflow.models.tokenizer import load_tokenizer
+
+CPU = torch.device("cpu")
+MIXED_ATTENTION = {
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+FAMILIES = {
+    "llama": {"family": "llama", "tie_word_embeddings": True},
+    "llama, sharded, with biases": {
+        "shard": "50KB",
+        "attention_bias": True,
+        "dtype": torch.float16,
+    },
+    "qwen3": {"family": "qwen3", "use_sliding_window": True, **MIXED_ATTENTION},
+    "gemma3": {"family": "gemma3_text", "final_logit_softcapping": 2.0, **MIXED_ATTENTION},
+}
+
+
+def stock(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def rewrite(folder, change):
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_chained_blocks_match_the_full_forward_pass(family, tmp_path):
+    folder, tokens = make_model(tmp_path, **FAMILIES[family]), torch.randint(VOCABULARY, (3, 24))
+    model = BlockModel(folder, CPU)
+    hidden = model.final_hidden(tokens)
+    with model.ends():
+        torch.testing.assert_close(
+            model.logits(hidden), stock(folder)(tokens).logits, atol=1e-4, rtol=1e-4
+        )
+    assert check_replay(model) < 1e-5
+
+
+def test_only_the_block_in_use_is_in_memory(tmp_path):
+    model = BlockModel(make_model(tmp_path), CPU)
+
+    def loaded():
+        return {name for name, value in model.model.named_parameters() if not value.is_meta}
+
+    with model.block(1) as block:
+        _, inputs = block.trace(torch.randn(1, 8, 64))
+        assert loaded() == {f"model.layers.1.{name}" for name, _ in block.module.named_parameters()}
+    assert not loaded()
+    assert [[name.split(".")[1][0] for name in names] for names in inputs] == [
+        ["q", "k", "v"],
+        ["o"],
+        ["g", "u"],
+        ["d"],
+    ]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("resident", [True, False])
+@torch.no_grad()
+def test_generation_matches_sampling_without_a_cache(family, resident, tmp_path):
+    folder, draws = make_model(tmp_path, **FAMILIES[family]), torch.rand(3, 12)
+    reference, expected = stock(folder), torch.zeros(3, 1, dtype=torch.long)
+    for draw in draws.T:
+        cumulative = reference(expected).logits[:, -1].softmax(-1).cumsum(-1)
+        expected = torch.cat([expected, (cumulative < draw[:, None]).sum(-1, keepdim=True)], 1)
+    with BlockModel(folder, CPU).runnable(resident) as model:
+        actual = torch.cat(list(generation.sample_tokens(model, 0, draws)), 1)
+    assert torch.equal(actual, expected[:, 1:])
+
+
+def test_a_generated_window_depends_on_its_number_and_not_on_its_batch(tmp_path, monkeypatch):
+    model = BlockModel(make_model(tmp_path), CPU)
+
+    def windows(samples):
+        made = generation.generate_windows(model, 0, samples, 20, 5, lambda *_: None)
+        return [window.tolist() for window in made]
+
+    together = windows(range(4))
+    monkeypatch.setitem(generation.CACHE_BYTES, "cpu", 1)
+    assert windows(range(2, 4)) == together[2:]
+    assert {len(window) for window in together} == {20} and together[0] != together[1]
+
+
+def test_a_model_that_does_more_than_chain_its_blocks_is_refused(tmp_path):
+    model = BlockModel(make_model(tmp_path), CPU)
+    model.blocks[1].register_forward_pre_hook(lambda _, args: (args[0] + 1,))
+    with pytest.raises(GsqflowError, match="can't be run one block at a time"):
+        check_replay(model)
+
+
+def test_experts_are_refused(tmp_path):
+    model = BlockModel(make_model(tmp_path, "mixtral", num_local_experts=2), CPU)
+    with pytest.raises(GsqflowError, match="outside a plain linear"):
+        check_structure(model, {0: 32})
+
+
+def test_a_group_size_must_divide_every_linear(tmp_path):
+    model = BlockModel(make_model(tmp_path, head_dim=8, intermediate_size=128), CPU)
+    with pytest.raises(GsqflowError, match=r"o_proj, 32\. Sizes that fit: 32\."):
+        check_structure(model, {0: 64})
+
+
+NAME = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda tensors: tensors[NAME][0].fill_(torch.nan),
+            r"Layer 1's mlp\.up_proj\.weight holds NaN",
+        ),
+        (lambda tensors: tensors.pop(NAME), f"lack {NAME}"),
+        (lambda tensors: tensors.update({NAME: torch.zeros(3, 3)}), f"{NAME} has the shape"),
+    ],
+)
+def test_bad_weights_are_named(change, message, tmp_path):
+    rewrite(make_model(tmp_path), change)
+    with pytest.raises(GsqflowError, match=message):
+        check_replay(BlockModel(tmp_path, CPU))
+
+
+def test_bad_files_are_named(tmp_path):
+    make_model(tmp_path, shard="50KB")
+    first, second = sorted(tmp_path.glob("*.safetensors"))[:2]
+    first.write_bytes(first.read_bytes()[:-9])
+    with pytest.raises(GsqflowError, match=f"{first.name} is not a readable"):
+        BlockModel(tmp_path, CPU)
+    second.unlink()
+    with pytest.raises(GsqflowError, match=f"{second.name} is missing"):
+        BlockModel(tmp_path, CPU)
+    for path in tmp_path.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(GsqflowError, match="no usable tokenizer"):
+        load_tokenizer(tmp_path)

@@ -1,0 +1,84 @@
+import re
+
+import pytest
+from support.project import CHECKOUT
+
+from gsqflow.config.loading import load_config
+from gsqflow.config.schema import Config, Gumbel
+from gsqflow.errors import GsqflowError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, overrides=None, encoding="utf-8"):
+        (tmp_path / "c.yaml").write_bytes(f"model: m\n{text}".encode(encoding))
+        return load_config([tmp_path / "c.yaml"], overrides)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gumble: {steps: 1}", "gumble: unknown key; did you mean gumbel?"),
+        ("quant: {bit: 2}", "did you mean quant.bits?"),
+        ("bits: 2", "did you mean quant.bits?"),
+        ("layers: {7: {gumbel: {step: 1}}}", "did you mean layers.7.gumbel.steps?"),
+        ("layers: {7: {steps: 1}}", "did you mean layers.7.gumbel.steps?"),
+        ("layers: {last: {}}", "layers.last: should be a valid integer"),
+        ("data: {zzz: 1}", "the keys here are source,"),
+        ("quant: {bits: 5}", "quant.bits: should be 2, 3 or 4; got 5"),
+        ("quant: 3", "quant: expected keys and values below it"),
+        ("gumbel: {steps: yes}", "gumbel.steps: expected a number"),
+        ("gumbel: {steps: -1}", "gumbel.steps: should be greater than or equal to 0"),
+        ("gumbel: {logit_rate: .nan}", "gumbel.logit_rate: should be a finite number"),
+        ("gumbel: {tau: 4}", "gumbel.tau: expected two positive numbers"),
+        ("data: {length: 8}", "data.length: should be greater than or equal to 16"),
+        ("max_activation_sets: 1", "max_activation_sets: should be greater than or equal to 2"),
+        ("keep_activations: some", "keep_activations: expected false, all, or a number"),
+        ("output: $NO_SUCH_VARIABLE/x", "environment variable that isn't set"),
+        ("seed: 1\nseed: 2", "line 3: `seed` is given twice"),
+        ("data:\n\tlength: 64", "c.yaml, line 3"),
+    ],
+)
+def test_mistakes_are_explained(load, text, message):
+    with pytest.raises(GsqflowError, match=re.escape(message)):
+        load(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_spelling_does_not_matter(load, encoding):
+    clean = load("quant: {bits: 2}\ngumbel: {logit_rate: 0.0001}\nlayers: {10: {quant: {bits: 4}}}")
+    typed = 'quant: {bits: "2"}\r\ngumbel: {logit_rate: 1e-4}\r\neval:\r\nexport: hf\r\n'
+    assert load(typed + "layers: {010: {quant: {bits: 4}}}", encoding=encoding) == clean
+
+
+def test_command_line_values_merge_deeply(load):
+    overrides = {"quant": {"bits": "4"}, "layers": {"7": {"gumbel": {"steps": "9"}}}}
+    config = load("quant: {group_size: 32}\nlayers: {7: {gumbel: {batch: 5}}}", overrides)
+    recipe = config.recipe(7)
+    assert (recipe.quant.bits, recipe.quant.group_size) == (4, 32)
+    assert (recipe.gumbel.steps, recipe.gumbel.batch) == (9, 5)
+    assert config.recipe(6).gumbel == Gumbel()
+    assert Config.model_validate(config.model_dump()).model_dump() == config.model_dump()
+
+
+def test_the_output_is_named_after_the_model_and_the_bits():
+    assert str(Config(model="org/Name-1.5B").output_folder) == "results/Name-1.5B-3bit"
+
+
+@pytest.mark.parametrize(
+    ("bits", "steps", "rates"),
+    [(2, 40, (1e-4, 2e-3)), (2, 100, (2e-4, 2e-3)), (2, 5000, (1e-4, 1e-3)), (3, 40, (7e-5, 1e-3))],
+)
+def test_rates_follow_bits_and_steps(bits, steps, rates):
+    settings = Gumbel(steps=steps).resolved(bits)
+    assert (settings["logit_rate"], settings["scale_rate"]) == rates
+
+
+def test_the_manual_lists_every_key():
+    manual = (CHECKOUT / "docs" / "config.md").read_text()
+    for name, field in Config.model_fields.items():
+        keys = [f"{name}.{key}" for key in getattr(type(field.default), "model_fields", ())]
+        for key in keys or [name]:
+            assert f"`{key}`" in manual

@@ -1,0 +1,135 @@
+import json
+import random
+
+import pytest
+from support.project import FINISH, LAYER_STAGES, layer_jobs
+from support.tiny import SIZES
+
+from gsqflow.config.schema import Config
+from gsqflow.errors import GsqflowError
+from gsqflow.planning.plan import Plan
+from gsqflow.planning.spec import resolve
+from gsqflow.store.output import survey
+
+ALL = range(4)
+TOKENS = {"tokens/calibration", "tokens/evaluation"}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m").mkdir()
+    describe_model(tmp_path)
+    for name in ("a.txt", "b.txt", "m/model.safetensors", "m/generation_config.json"):
+        (tmp_path / name).write_text(name)
+    return tmp_path
+
+
+def describe_model(folder, **changes):
+    values = SIZES | {"model_type": "llama", "num_hidden_layers": 4, "intermediate_size": 128}
+    (folder / "m" / "config.json").write_text(
+        json.dumps(values | {"max_position_embeddings": 512} | changes)
+    )
+
+
+def keys(**changes):
+    config = Config.model_validate({"model": "m", "data": {"source": "a.txt"}} | changes)
+    jobs = Plan(resolve(config, None)).jobs.values()
+    return {job.name: job.key for job in jobs if not job.makes_activations}
+
+
+def differing(before, after):
+    return {name for name in after if after[name] != before.get(name)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"output": "x", "threads": 3, "device": "cpu", "keep_activations": 2}, set()),
+        ({"gumbel": {"logit_rate": 7e-5}, "layers": {1: {}}, "hessian": {"sequences": 99}}, set()),
+        ({"eval": {"windows": 3}}, {"tokens/evaluation", "evaluate"}),
+        ({"max_layers": 2}, FINISH | {"preflight"}),
+        ({"seed": 1}, TOKENS | layer_jobs(ALL) | FINISH),
+        (
+            {"gumbel": {"steps": 9}},
+            layer_jobs([0], LAYER_STAGES[2:]) | layer_jobs([1, 2, 3]) | FINISH,
+        ),
+        (
+            {"quant": {"bits": 2}},
+            layer_jobs([0], LAYER_STAGES[1:]) | layer_jobs([1, 2, 3]) | FINISH,
+        ),
+        ({"schedule": "parallel"}, layer_jobs([1, 2, 3]) | FINISH),
+    ],
+)
+def test_a_setting_changes_only_what_follows_from_it(changes, expected):
+    assert differing(keys(), keys(**changes)) == expected
+
+
+def test_an_override_reaches_the_later_layers_unless_it_keeps_them():
+    source = random.Random(0)
+    sections = {"hessian": {"sequences": 5}, "gptq": {"damping": 0.1}, "gumbel": {"batch": 7}}
+    for _ in range(30):
+        layer, stage = source.choice(ALL), source.choice(list(sections))
+        keep, schedule = source.random() < 0.5, source.choice(["sequential", "parallel"])
+        override = {layer: {stage: sections[stage], "keep_later": keep}}
+        later = () if keep or schedule == "parallel" else ALL[layer + 1 :]
+        expected = layer_jobs([layer], LAYER_STAGES[LAYER_STAGES.index(stage) :]) | layer_jobs(
+            later
+        )
+        changed = differing(keys(schedule=schedule), keys(schedule=schedule, layers=override))
+        assert changed == expected | FINISH
+
+
+def test_contents_count_and_names_do_not(folder):
+    before = keys()
+    (folder / "a.txt").rename("moved.txt")
+    assert keys(data={"source": "moved.txt"}) == before
+    assert differing(before, keys(data={"source": "b.txt"})) == set(before) - {"preflight"}
+    (folder / "m" / "generation_config.json").write_text("{}")
+    assert differing(before, keys(data={"source": "moved.txt"})) == FINISH
+    (folder / "m" / "model.safetensors").write_text("other")
+    assert differing(before, keys(data={"source": "moved.txt"})) == set(before)
+
+
+def test_keys_are_stable_across_releases():
+    """If this fails, users' finished results would be recomputed after an upgrade."""
+    assert keys()["evaluate"] == "PINNED"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"quant": {"group_size": 128}}, "Sizes that fit: 32, 64"),
+        ({"layers": {4: {}}}, "layers are 0 to 3"),
+        ({"start_layer": 4}, "layers are 0 to 3"),
+        ({"eval": {"length": 513}}, "takes 512 tokens"),
+        ({"data": {"source": "missing.txt"}}, "there is no file"),
+        ({"data": {"source": "c4"}}, "must be `self`, a .txt or a .jsonl file"),
+        ({"model": "./missing"}, "there is no folder"),
+        ({"model": "no/such-model"}, "can't be fetched from the hub"),
+        ({"output": "a.txt"}, "is a file"),
+        ({"output": "{x}"}, "braces"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused_at_planning(changes, message):
+    with pytest.raises(GsqflowError, match=message):
+        survey(Config.model_validate({"model": "m"} | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_local_experts": 8}, "mixture of experts"),
+        ({"quantization_config": {"a": 1}}, "already"),
+    ],
+)
+def test_an_unsupported_model_is_refused_at_planning(changes, message, folder):
+    describe_model(folder, **changes)
+    with pytest.raises(GsqflowError, match=message):
+        keys()
+
+
+def test_a_folder_with_someone_elses_model_is_not_taken_over(folder):
+    (folder / "model").mkdir()
+    with pytest.raises(GsqflowError, match="didn't write"):
+        survey(Config(model="m", output="."))

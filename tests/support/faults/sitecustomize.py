@@ -1,0 +1,47 @@
+"""Puts faults into real runs from outside, through Python's audit events.
+
+TEST_FAULT holds {"action": ..., "path": REGEX, "after": N, "file": PATH}. The action is taken
+when a path that matches is renamed, other than the first N times in that process.
+"""
+
+import errno
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+FAULT = json.loads(os.environ["TEST_FAULT"])
+matches = 0
+
+
+def pause():
+    """Wait for as long as the file exists, unless that has happened already."""
+    marker, spent = Path(FAULT["file"]), Path(FAULT["file"] + ".spent")
+    if not spent.exists():
+        spent.touch()
+        marker.write_text(str(os.getpid()))
+        while marker.exists():
+            time.sleep(0.02)
+
+
+def act(source, target):
+    if FAULT["action"] == "pause":
+        pause()
+    elif FAULT["action"] == "disk_full":
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    elif FAULT["action"] == "count_siblings":
+        with Path(FAULT["file"]).open("a") as file:
+            print(len({*Path(target).parent.iterdir(), Path(target)}), file=file)
+
+
+def audit(event, arguments):
+    global matches
+    if event == "os.rename" and re.search(FAULT["path"], f"{arguments[0]} -> {arguments[1]}"):
+        matches += 1
+        if matches > FAULT.get("after", 0):
+            act(*arguments[:2])
+
+
+sys.addaudithook(audit)

@@ -1,0 +1,144 @@
+"""Real runs, stopped at chosen moments and started again with the same command."""
+
+import os
+import re
+import signal
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+from support.project import Project
+
+EVERY_STEP = {"checkpoint_minutes": 1e-9}
+STEPS = list(range(1, 13))
+
+
+def publishing(name):
+    """The moment when a job's files are written, and about to become its result."""
+    return {"path": rf"scratch/{name.replace('/', '-')}-\w+ -> "}
+
+
+# Five steps into layer 1's training, with the sixth checkpoint written but not yet in place.
+MID_TRAINING = {"path": r"checkpoints/layers-001-gumbel", "after": 5}
+# Layer 0's training is published, but Snakemake doesn't know yet.
+JUST_TRAINED = {"path": r"scratch/layers-000-gumbel|logs/layers/000/gumbel\.json$", "after": 3}
+MOMENTS = [
+    publishing("preflight"),
+    publishing("tokens/calibration"),
+    publishing("capture"),
+    publishing("layers/000/hessian"),
+    publishing("layers/000/gptq"),
+    JUST_TRAINED,
+    publishing("layers/000/pack"),
+    publishing("layers/000/propagate"),
+    MID_TRAINING,
+    publishing("layers/002/gumbel"),
+    publishing("export"),
+    publishing("evaluate"),
+]
+
+
+@contextmanager
+def paused(project, moment):
+    """Start a run and yield it, with the process of the job that has reached `moment`."""
+    marker = project.folder / f"pause-{time.monotonic_ns()}"
+    run = project.start(fault=moment | {"action": "pause", "file": str(marker)})
+    try:
+        deadline = time.monotonic() + 300
+        while not (marker.exists() and marker.read_text()):
+            assert run.poll() is None, run.communicate()[0]
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        yield run, int(marker.read_text())
+    except BaseException:
+        with suppress(ProcessLookupError):
+            os.killpg(run.pid, signal.SIGKILL)
+        raise
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+def steps_taken(project, layer):
+    log = (project.output / f"logs/layers/{layer:03d}/gumbel.log").read_text()
+    return [int(step) for step in re.findall(r"Step (\d+) of", log)]
+
+
+@pytest.mark.parametrize("victim", ["process group", "snakemake alone"])
+def test_kill_9_at_every_stage_loses_nothing(victim, baseline, tmp_path):
+    project = Project.create(tmp_path, **EVERY_STEP)
+    for moment in MOMENTS:
+        with paused(project, moment) as (run, _):
+            (os.killpg if victim == "process group" else os.kill)(run.pid, signal.SIGKILL)
+            run.wait()
+    project.run()
+    assert project.export() == baseline.export()
+    assert project.read("metrics.json") == baseline.read("metrics.json")
+    assert steps_taken(project, 0) == steps_taken(project, 2) == STEPS
+    # The step whose checkpoint was cut short is the only work that may be done twice.
+    assert steps_taken(project, 1) == (sorted([*STEPS, 6]) if victim == "process group" else STEPS)
+    assert {attempt["status"] for attempt in project.attempts()[: len(MOMENTS) - 1]} == {
+        "interrupted"
+    }
+    assert not list(project.output.glob("activations/*")) + list(
+        project.output.glob(".work/checkpoints/*")
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_a_checkpoint_between_intervals(number, tmp_path):
+    project = Project.create(tmp_path, max_layers=1, gumbel={"steps": 400})
+    log = project.output / "logs/layers/000/gumbel.log"
+    run = project.start()
+    while not (log.exists() and "Step 3 of" in log.read_text()):
+        assert run.poll() is None, run.communicate()[0]
+        time.sleep(0.005)
+    os.killpg(run.pid, number)
+    printed = run.communicate(timeout=120)[0]
+    assert "The same command goes on" in printed and "Traceback" not in printed
+    assert project.attempts()[-1]["status"] == "interrupted"
+    assert len(steps_taken(project, 0)) < 400
+    project.run()
+    assert steps_taken(project, 0) == list(range(1, 401))
+
+
+def test_a_second_run_is_refused_and_a_killed_job_is_reported(baseline, tmp_path):
+    project = Project.create(tmp_path, **EVERY_STEP)
+    with paused(project, MID_TRAINING) as (run, job):
+        assert "Another run is using" in project.gsqflow("run", ok=False)
+        assert "Another run is using" in project.gsqflow("rerun", "--layer", "0", ok=False)
+        assert re.search(r"001 .* running .*: running, ", project.gsqflow("status"), re.DOTALL)
+        os.kill(job, signal.SIGKILL)
+        assert "layer 001 (2 of 3) gumbel was killed" in run.communicate(timeout=120)[0]
+
+    checkpoint = next(project.output.glob(".work/checkpoints/layers*"))
+    data = checkpoint.read_bytes()
+    checkpoint.write_bytes(data[:-999] + bytes([data[-999] ^ 1]) + data[-998:])
+    project.run()
+    assert f"{checkpoint.name} is damaged" in project.printed
+    assert project.export() == baseline.export()
+
+
+def test_a_full_disk_and_then_a_changed_config(baseline, tmp_path):
+    project = Project.create(tmp_path, gumbel={"batch": 3}, **EVERY_STEP)
+    assert "is full" in project.gsqflow(
+        "run", ok=False, fault=MID_TRAINING | {"action": "disk_full"}
+    )
+    project.configure(**EVERY_STEP)
+    assert "is full" in project.gsqflow(
+        "run", ok=False, fault=MID_TRAINING | {"action": "disk_full"}
+    )
+    project.run()
+    assert project.export() == baseline.export()
+    assert steps_taken(project, 1) == STEPS[:6] + STEPS[:6] + STEPS[5:]
+
+
+def test_edits_during_a_run_are_ignored_or_caught(baseline, tmp_path):
+    project = Project.create(tmp_path)
+    with paused(project, publishing("capture")) as (run, _):
+        project.configure(quant={"bits": 4})
+    assert run.communicate(timeout=300) and run.returncode == 0
+    assert project.export() == baseline.export()
+
+    with paused(project, publishing("layers/000/gptq")) as (run, _):
+        (tmp_path / "model/config.json").write_text("{}")
+    assert "config.json changed during the run" in run.communicate(timeout=300)[0]
