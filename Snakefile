@@ -1,4 +1,4 @@
-"""Quantize a language model with GSQ. docs/pipeline.md explains the stages."""
+# Quantize a language model with GSQ. docs/pipeline.md explains the stages.
 
 from gsqflow.runner.flow import open_flow
 

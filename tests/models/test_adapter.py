@@ -98,8 +98,13 @@ def test_a_generated_window_depends_on_its_number_and_not_on_its_batch(tmp_path,
 
 
 def test_a_model_that_does_more_than_chain_its_blocks_is_refused(tmp_path):
+    class LastBlockFirst(torch.nn.ModuleList):
+        def __getitem__(self, index):
+            found = list(self)[index]
+            return found[::-1] if isinstance(index, slice) else found
+
     model = BlockModel(make_model(tmp_path), CPU)
-    model.blocks[1].register_forward_pre_hook(lambda _, args: (args[0] + 1,))
+    model.blocks.__class__ = LastBlockFirst
     with pytest.raises(GsqflowError, match="can't be run one block at a time"):
         check_replay(model)
 

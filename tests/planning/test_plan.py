@@ -93,7 +93,7 @@ def test_contents_count_and_names_do_not(folder):
 
 def test_keys_are_stable_across_releases():
     """If this fails, users' finished results would be recomputed after an upgrade."""
-    assert keys()["evaluate"] == "PINNED"
+    assert keys()["evaluate"] == "5f6644211ecaf14f"
 
 
 @pytest.mark.parametrize(

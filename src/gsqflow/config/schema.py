@@ -68,7 +68,7 @@ class Section(BaseModel):
 class Text(Section):
     source: Location = Field(SELF, description="`self`, or a .txt or .jsonl file.")
     text_field: str = Field("text", description="The field with the text, in a .jsonl file.")
-    length: Count = Field(512, ge=16, description="Tokens in a window.")
+    length: int = Field(512, ge=16, description="Tokens in a window.")
 
     @property
     def kind(self) -> str:
@@ -170,7 +170,7 @@ class Config(Recipe):
     schedule: Literal["sequential", "parallel"] = Field(
         "sequential", description="parallel: calibrate on the original model's activations."
     )
-    max_activation_sets: Count = Field(4, ge=2, description="With `parallel`: sets on disk.")
+    max_activation_sets: int = Field(4, ge=2, description="With `parallel`: sets on disk.")
     keep_activations: bool | Literal["all"] | Count = Field(
         False, description="Keep the inputs of all layers, or of every Nth."
     )

@@ -1,0 +1,86 @@
+"""Time a whole run by stage, with its overhead and peak memory: pipeline.py CONFIG [FLAG...]
+
+Flags go to Snakemake. The output folder must be new, and the model already downloaded.
+"""
+
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from gsqflow import display
+from gsqflow.config.loading import load_config
+from gsqflow.errors import GsqflowError
+from gsqflow.store.output import look_at
+from gsqflow.store.records import Usage
+from gsqflow.store.status import read_status
+
+SAMPLE_SECONDS = 1.0
+
+
+def memory_of(root: psutil.Process) -> int:
+    """Add up a process tree, counting shared pages once where the system tells them apart."""
+    total = 0
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.Error):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.rss)
+    return total
+
+
+def timed_run(config: Path, flags: list[str]) -> tuple[float, int]:
+    """Return the run's seconds, and the most memory seen in all its processes together."""
+    started, peak = time.monotonic(), 0
+    run = subprocess.Popen([Path(sys.executable).with_name("gsqflow"), "run", config, *flags])
+    while run.poll() is None:
+        peak = max(peak, memory_of(psutil.Process(run.pid)))
+        with suppress(subprocess.TimeoutExpired):
+            run.wait(SAMPLE_SECONDS)
+    if run.returncode:
+        raise GsqflowError("The run failed.")
+    return time.monotonic() - started, peak
+
+
+def usage_by_stage(output: Path) -> dict[str, list[Usage]]:
+    work, stages = look_at(output), defaultdict(list)
+    for job in work.plan.jobs.values():
+        if (status := read_status(work.layout, job)) and status.usage:
+            stages[job.stage].append(status.usage)
+    return stages
+
+
+def report(stages: dict[str, list[Usage]], seconds: float, peak: int) -> None:
+    table = display.table("", "jobs", "seconds", "share", "peak memory")
+
+    def add(name: str, taken: float, jobs: str = "", memory: str = "") -> float:
+        table.add_row(name, jobs, f"{taken:.1f}", f"{taken / seconds:.1%}", memory)
+        return taken
+
+    accounted = 0.0
+    for stage, jobs in stages.items():
+        computing = sum(job.seconds - job.loading_seconds for job in jobs)
+        memory = display.size(max(job.peak_memory for job in jobs))
+        accounted += add(stage, computing, str(len(jobs)), memory)
+    accounted += add("model loading", sum(j.loading_seconds for js in stages.values() for j in js))
+    add("Snakemake and imports", seconds - accounted)
+    add("whole run", seconds, str(sum(map(len, stages.values()))), display.size(peak))
+    display.console().print(table)
+
+
+def main(config: Path, flags: list[str]) -> None:
+    output = load_config([config]).output_folder
+    if output.exists():
+        raise GsqflowError(f"{output} exists, so the run would skip work. Move it away first.")
+    seconds, peak = timed_run(config, flags)
+    report(usage_by_stage(output), seconds, peak)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    with display.plain_errors():
+        main(Path(sys.argv[1]), sys.argv[2:])
