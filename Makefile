@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint benchmark
+.PHONY: setup demo test lint benchmark schema
 
 setup: $(READY)
 
@@ -26,4 +26,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 benchmark: $(READY)
-	$(BIN)/python benchmarks/pipeline.py config/config.yaml
+	$(BIN)/python benchmarks/pipeline.py results/demo $(MAKE) demo
+
+schema: $(READY)
+	$(BIN)/python -c 'import json; from gsqflow.config.schema import Config; print(json.dumps(Config.model_json_schema(), indent=2))' > config/schema.json

@@ -1,6 +1,6 @@
-"""Time a whole run by stage, with its overhead and peak memory: pipeline.py CONFIG [FLAG...]
+"""Time a whole run by stage, with its overhead and peak memory: pipeline.py OUTPUT COMMAND...
 
-Flags go to Snakemake. The output folder must be new, and the model already downloaded.
+COMMAND must run one job at a time into the new folder OUTPUT. Download the model first.
 """
 
 import subprocess
@@ -13,13 +13,12 @@ from pathlib import Path
 import psutil
 
 from gsqflow import display
-from gsqflow.config.loading import load_config
 from gsqflow.errors import GsqflowError
 from gsqflow.store.output import look_at
 from gsqflow.store.records import Usage
 from gsqflow.store.status import read_status
 
-SAMPLE_SECONDS = 1.0
+SAMPLE_SECONDS = 5.0  # sampling takes time from the run; each job also records its exact peak
 
 
 def memory_of(root: psutil.Process) -> int:
@@ -32,10 +31,10 @@ def memory_of(root: psutil.Process) -> int:
     return total
 
 
-def timed_run(config: Path, flags: list[str]) -> tuple[float, int]:
+def timed_run(command: list[str]) -> tuple[float, int]:
     """Return the run's seconds, and the most memory seen in all its processes together."""
     started, peak = time.monotonic(), 0
-    run = subprocess.Popen([Path(sys.executable).with_name("gsqflow"), "run", config, *flags])
+    run = subprocess.Popen(command)
     while run.poll() is None:
         peak = max(peak, memory_of(psutil.Process(run.pid)))
         with suppress(subprocess.TimeoutExpired):
@@ -71,16 +70,15 @@ def report(stages: dict[str, list[Usage]], seconds: float, peak: int) -> None:
     display.console().print(table)
 
 
-def main(config: Path, flags: list[str]) -> None:
-    output = load_config([config]).output_folder
+def main(output: Path, command: list[str]) -> None:
     if output.exists():
         raise GsqflowError(f"{output} exists, so the run would skip work. Move it away first.")
-    seconds, peak = timed_run(config, flags)
+    seconds, peak = timed_run(command)
     report(usage_by_stage(output), seconds, peak)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
+    if len(sys.argv) < 3:
         sys.exit(__doc__)
     with display.plain_errors():
         main(Path(sys.argv[1]), sys.argv[2:])

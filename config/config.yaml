@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The demo. A config states only what differs from the defaults: see docs/config.md.
 model: HuggingFaceTB/SmolLM2-135M
 output: results/demo

@@ -17,7 +17,8 @@ logger = logging.getLogger("gsqflow.gptq")
 def run(job: Context) -> Figures:
     settings, model = job.settings, job.model()
     statistics = job.load("hessian", STATISTICS)
-    linears, unrounded, dampings = {}, {}, {}
+    linears, unrounded = {}, {}
+    dampings: dict[str, float | None] = {}
     with model.block(job.layer) as block:
         for names in job.record("hessian").figures["shared_inputs"]:
             curvature = factorize(statistics[f"{names[0]}.hessian"], settings["damping"])

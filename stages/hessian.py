@@ -24,7 +24,7 @@ def run(job: Context) -> Figures:
                 outputs, inputs = block.trace(original.read(sequences))
                 drifted = None
                 if used and activations.streams_differ:
-                    drifted = block.trace(quantized.read(sequences))[1]
+                    drifted = block.inputs(quantized.read(sequences))
             if targets is not None:
                 targets.write(sequences, outputs)
             for names, values in inputs.items() if used else ():
@@ -37,7 +37,7 @@ def run(job: Context) -> Figures:
                     statistics[names].add(drifted[names].reshape(clean.shape)[:used], clean[:used])
             job.report(sequences[-1] + 1, original.shape[0])
 
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for names, sums in statistics.items():
         tensors |= {f"{names[0]}.hessian": sums.hessian, f"{names[0]}.drift": sums.drift}
     for name, tensor in tensors.items():

@@ -3,4 +3,5 @@ executor: slurm
 jobs: 64
 retries: 2 # each with twice the memory and time
 slurm-requeue: true
+slurm-pass-command-as-script: true # keeps paths out of a second round of shell quoting
 latency-wait: 60

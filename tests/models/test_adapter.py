@@ -52,6 +52,12 @@ def test_chained_blocks_match_the_full_forward_pass(family, tmp_path):
     assert check_replay(model) < 1e-5
 
 
+def test_stopping_early_gives_the_same_inputs(tmp_path):
+    hidden = torch.randn(2, 8, 64)
+    with BlockModel(make_model(tmp_path), CPU).block(1) as block:
+        torch.testing.assert_close(block.inputs(hidden), block.trace(hidden)[1], rtol=0, atol=0)
+
+
 def test_only_the_block_in_use_is_in_memory(tmp_path):
     model = BlockModel(make_model(tmp_path), CPU)
 

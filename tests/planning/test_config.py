@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -74,6 +75,11 @@ def test_the_output_is_named_after_the_model_and_the_bits():
 def test_rates_follow_bits_and_steps(bits, steps, rates):
     settings = Gumbel(steps=steps).resolved(bits)
     assert (settings["logit_rate"], settings["scale_rate"]) == rates
+
+
+def test_the_schema_for_editors_is_current():
+    stored = json.loads((CHECKOUT / "config" / "schema.json").read_text())
+    assert stored == Config.model_json_schema(), "run `make schema`"
 
 
 def test_the_manual_lists_every_key():

@@ -11,7 +11,7 @@ from gsqflow.store.worklist import Worklist
 
 def gather(work: Worklist) -> dict[str, Any]:
     estimates = Estimates(work.plan)
-    stages = []
+    stages: list[dict[str, Any]] = []
     for stage in STAGE_VERSIONS:
         if jobs := [job for job in work.plan.jobs.values() if job.stage == stage]:
             pending = [job for job in work.pending if job.stage == stage]

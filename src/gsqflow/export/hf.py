@@ -65,7 +65,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], target: Path) -> None:
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
     count = len(shard_keys)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, keys in enumerate(shard_keys):
         name = WEIGHTS if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
         (target / str(number)).rename(target / name)

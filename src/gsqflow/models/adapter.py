@@ -15,12 +15,8 @@ from torch import Tensor, nn
 
 from gsqflow.device import passes
 from gsqflow.errors import GsqflowError
-from gsqflow.models.block import Arguments, Block
+from gsqflow.models.block import Arguments, Block, Reached
 from gsqflow.models.skeleton import Skeleton
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the block that was asked for."""
 
 
 class BlockModel:
@@ -28,7 +24,7 @@ class BlockModel:
         self.folder, self.device = folder, device
         self._skeleton = Skeleton(folder, device)
         self.checkpoint = self._skeleton.checkpoint
-        self.model: Any = self._skeleton.model
+        self.model = self._skeleton.model
         self.config = self.model.config.get_text_config()
         self.blocks_name, self.blocks = _find_blocks(self.model, self.config.num_hidden_layers)
         self.width: int = self.model.get_input_embeddings().embedding_dim
@@ -120,10 +116,10 @@ class BlockModel:
             if layer < last:
                 return hidden_states
             calls.append((hidden_states, (args, kwargs)))
-            raise _Reached
+            raise Reached
 
         # With a live cache, replays would attend to the keys and values of earlier calls.
-        with self._stubbed(record), suppress(_Reached):
+        with self._stubbed(record), suppress(Reached):
             self.model(**inputs, use_cache=False)
         return calls[0]
 

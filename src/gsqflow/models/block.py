@@ -1,6 +1,7 @@
 """One loaded transformer block, callable on its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,12 @@ from torch import Tensor, nn
 
 # What the model passes to a block besides its hidden states.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# Each distinct input, under the names of the linears that read it.
+Inputs = dict[tuple[str, ...], Tensor]
+
+
+class Reached(Exception):
+    """Ends a forward pass that has come as far as was asked."""
 
 
 def find_linears(module: nn.Module) -> dict[str, nn.Linear]:
@@ -36,20 +43,35 @@ class Block:
         output = torch.func.functional_call(self.module, parameters or {}, (hidden, *args), kwargs)
         return output.float()
 
-    def trace(self, hidden: Tensor) -> tuple[Tensor, dict[tuple[str, ...], Tensor]]:
-        """Run the block, and also return each distinct input under the linears that read it."""
-        readers: dict[int, tuple[Tensor, list[str]]] = {}
+    def trace(self, hidden: Tensor) -> tuple[Tensor, Inputs]:
+        """Run the block, and also return its linears' inputs."""
+        with self._recording(stop_early=False) as inputs:
+            output = self(hidden)
+        return output, inputs
+
+    def inputs(self, hidden: Tensor) -> Inputs:
+        """Return the linears' inputs, without running the last linear."""
+        with self._recording(stop_early=True) as inputs, suppress(Reached):
+            self(hidden)
+        return inputs
+
+    @contextmanager
+    def _recording(self, stop_early: bool) -> Iterator[Inputs]:
+        inputs: Inputs = {}
 
         def note(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
-            readers.setdefault(id(args[0]), (args[0], []))[1].append(name)
+            readers = next((names for names, seen in inputs.items() if seen is args[0]), ())
+            inputs.pop(readers, None)
+            inputs[*readers, name] = args[0]
+            if stop_early and sum(map(len, inputs)) == len(self.linears):
+                raise Reached
 
         hooks = [
             linear.register_forward_pre_hook(partial(note, name))
             for name, linear in self.linears.items()
         ]
         try:
-            output = self(hidden)
+            yield inputs
         finally:
             for hook in hooks:
                 hook.remove()
-        return output, {tuple(names): tensor for tensor, names in readers.values()}

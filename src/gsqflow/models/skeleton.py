@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
@@ -102,7 +103,7 @@ class Skeleton:
         setattr(self.model.get_submodule(module), leaf, parameter)
 
 
-def _build(folder: Path, device: torch.device) -> nn.Module:
+def _build(folder: Path, device: torch.device) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # Under torch.device("meta") the rotary buffers, which no checkpoint holds, would be lost.

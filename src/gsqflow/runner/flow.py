@@ -131,6 +131,8 @@ class Flow(Rules):
         if not self._local:
             # Or the cores of this machine would cap those that a cluster job asks for.
             workflow.global_resources["_cores"] = self.threads
+            # Or each node would parse the config file, and fail on one that is being edited.
+            workflow.config_settings.configfiles = []
 
     def inputs(self, wildcards: Any) -> list[str]:
         """A finished job has no inputs, so nothing can make Snakemake repeat it.

@@ -66,7 +66,7 @@ def serve(listener: socket.socket, stages: Path, family: str) -> None:
     if not _preload(stages, family):
         return
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the supervisors
-    while LIFELINE not in select.select([listener, LIFELINE], [], [])[0]:
+    while LIFELINE not in select.select([listener.fileno(), LIFELINE], [], [])[0]:
         with listener.accept()[0] as connection:
             _fork(lambda: _supervise(listener, connection))
     with suppress(OSError):  # the run was killed, and couldn't do this
@@ -113,7 +113,7 @@ def _supervise(listener: socket.socket, connection: socket.socket) -> int:
     ended, alive = os.pipe()
     job = _fork(run_job)
     os.close(alive)
-    if ended not in select.select([ended, connection, LIFELINE], [], [])[0]:
+    if ended not in select.select([ended, connection.fileno(), LIFELINE], [], [])[0]:
         os.kill(job, signal.SIGTERM)
     code = os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
     with suppress(OSError):
