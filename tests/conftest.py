@@ -10,6 +10,11 @@ from support.project import Project
 from gsqflow.files import locked
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest test first, so that the others run beside it."""
+    items.sort(key=lambda item: item.path.name != "test_slurm.py")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -23,7 +23,7 @@ mkdir /run/munge
 
 for gpu in a b; do
   mknod "/run/gpu-$gpu" c 1 3
-  echo "Name=gpu File=/run/gpu-$gpu" >>/etc/slurm/gres.conf
+  echo "Name=gpu Type=fake File=/run/gpu-$gpu" >>/etc/slurm/gres.conf
 done
 cat >/etc/slurm/slurm.conf <<END
 ClusterName=test
@@ -40,8 +40,9 @@ SelectTypeParameters=CR_CPU_Memory
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 AuthInfo=cred_expire=5
+MinJobAge=3600
 GresTypes=gpu
-NodeName=$node NodeAddr=127.0.0.1 CPUs=4 RealMemory=32000 Gres=gpu:2
+NodeName=$node NodeAddr=127.0.0.1 CPUs=4 RealMemory=32000 Gres=gpu:fake:2
 PartitionName=plain Nodes=$node Default=YES
 PartitionName=accelerated Nodes=$node
 END

@@ -141,6 +141,20 @@ def test_a_dry_run_needs_only_config_json_and_no_torch(layers, tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "threads"),
+    [
+        (["--cores", "3"], 3),
+        (["-j", "1"], 1),
+        (["--cores", "1", "--config", "threads=5"], 5),
+        (["--profile", "slurm"], 8),
+    ],
+)
+def test_the_threads_of_a_job(flags, threads, tmp_path):
+    printed = Project.create(tmp_path, threads=None).gsqflow("run", "-n", "-p", *flags)
+    assert set(re.findall(r"--key \w+ --threads (\d+)", printed)) == {str(threads)}
+
+
 def test_a_run_that_cannot_fit_its_disk_is_refused(tmp_path):
     project = Project.create(tmp_path, data={"sequences": 10**13})
     assert "is free" in project.gsqflow("run", ok=False)

@@ -137,6 +137,19 @@ def test_a_truncated_result_is_named_and_recomputed(finished, baseline):
     )
 
 
+def test_damaged_weights_in_the_model_folder_are_named_and_replaced(finished, baseline):
+    os.truncate(finished.output / "model/model.safetensors", 100)
+    assert finished.run() == {"export"}
+    assert "model/model.safetensors has 100 bytes" in finished.printed
+    assert finished.export() == baseline.export()
+
+    flip_last_byte(finished.output / "model/model.safetensors")
+    shutil.rmtree(finished.output / "model")
+    assert finished.run() == {"export"}
+    assert "export/model/model.safetensors was altered" in finished.printed
+    assert finished.export() == baseline.export()
+
+
 def test_an_altered_result_is_named_and_never_used(finished):
     flip_last_byte(finished.output / "layers/000/gumbel/weights.safetensors")
     message = "layers/000/gumbel/weights.safetensors was altered"

@@ -11,13 +11,10 @@ import pytest
 from support.moments import EVERY_STEP, MID_TRAINING, STEPS, paused, steps_taken
 from support.project import BIN, CHECKOUT, Project
 
-# The test cluster has no accounting database.
-FLAGS = [
-    "--slurm-status-command=squeue",
-    "--slurm-no-account",
-    "--slurm-init-seconds-before-status-checks=2",
-    "--seconds-between-status-checks=2",
-]
+# The test cluster has no accounting database. Each further check comes ten seconds later than the
+# last, so a shorter first wait only makes the second one miss the job's end.
+FLAGS = ["--slurm-status-command=squeue", "--slurm-init-seconds-before-status-checks=4"]
+ONE_LAYER = {"start_layer": 1, "max_layers": 1}  # every rule, in the fewest jobs
 
 
 class Cluster:
@@ -57,11 +54,11 @@ def megabytes(job):
 
 
 def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, finished, tmp_path):
-    finished.configure(max_layers=2)
+    finished.configure(**ONE_LAYER)
     finished.run()
 
-    partitions = {"partition": "plain", "gpu_partition": "accelerated"}
-    project = Project.create(tmp_path, device="auto", max_layers=2, slurm=partitions, **EVERY_STEP)
+    slurm = {"partition": "plain", "gpu_partition": "accelerated", "gpu_model": "fake"}
+    project = Project.create(tmp_path, device="auto", slurm=slurm, **ONE_LAYER, **EVERY_STEP)
     # What `snakemake --profile slurm` finds in the checkout.
     for name in ("Snakefile", "rules", "stages", "profiles"):
         copy = shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy
@@ -82,13 +79,13 @@ def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, fini
     assert project.export() == finished.export()
     assert project.read("metrics.json") == finished.read("metrics.json")
     assert steps_taken(project, 1) == STEPS
-    assert [job["Restarts"] for job in cluster.jobs("gumbel")] == ["0", "1"]
+    assert [job["Restarts"] for job in cluster.jobs("gumbel")] == ["1"]
     first, retry = cluster.jobs("export")
     assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1)
     assert megabytes(retry) == pytest.approx(2 * megabytes(first), abs=1)
     for rule in ("capture", "hessian", "gptq", "gumbel", "propagate", "evaluate"):
         asked = {(job["Partition"], job["TresPerJob"]) for job in cluster.jobs(rule)}
-        assert asked == {("accelerated", "gres:gpu:1")}
+        assert asked == {("accelerated", "gres:gpu:fake:1")}
     for rule in ("preflight", "tokenize", "pack", "export"):
         asked = {(job["Partition"], job.get("TresPerJob")) for job in cluster.jobs(rule)}
         assert asked == {("plain", None)}

@@ -94,6 +94,8 @@ def show(status: dict[str, Any]) -> None:
                 console.print(f"{row['name']}: {note}")
         if row["state"] == "failed":
             console.print(f"Its log: {row['log']}")
+        elif row["state"] == "damaged":
+            console.print(f"Delete {status['output']}/{row['name']} and run again to recompute it.")
     line = f"{status['output']}: {status['state']}"
     if status["jobs_left"]:
         line += f", {status['jobs_left']} jobs left"

@@ -145,6 +145,7 @@ class Override(Recipe):
 class Slurm(Section):
     partition: str | None = Field(None, description="For jobs without a GPU.")
     gpu_partition: str | None = Field(None, description="For jobs with one; else `partition`.")
+    gpu_model: str | None = Field(None, description="The type of GPU to ask for, such as h100.")
     account: str | None = Field(None, description="The account to charge.")
     memory_factor: Positive = Field(1.0, description="Multiplies each job's memory request.")
     time_factor: Positive = Field(1.0, description="Multiplies each job's time request.")

@@ -134,11 +134,8 @@ def _standing_result(context: Context, results: Results) -> Record | None:
         folder, record = found
         names = [upstream.name for upstream in context.job.depends]
         same = all(record.inputs.get(name) == context.input_digests[name] for name in names)
-        if (
-            same
-            and folder == context.layout.folder(context.job)
-            and not record.damage(folder, True)
-        ):
+        in_place = folder == context.layout.folder(context.job)
+        if same and in_place and not results.damage(context.job, folder, record, thorough=True):
             return record
     return None
 

@@ -7,6 +7,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,15 @@ class Rules:
         self._jobs = {job.key: job for job in plan.jobs.values()}
         self._estimates = Estimates(plan)
         self._stages = Path(workflow.basedir) / "stages"
-        self._local = workflow.is_main_process and workflow.resource_settings.nodes is None
-        self._gpus = visible_gpus() if self._local and self._config.device != "cpu" else []
+
+    @property
+    def _local(self) -> bool:
+        """Known only once the Snakefile has been read."""
+        return self._workflow.is_main_process and self._workflow.local_exec
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        return visible_gpus() if self._local and self._config.device != "cpu" else []
 
     def path(self, pattern: str) -> str:
         return str(self._layout.root / pattern)
@@ -58,15 +66,16 @@ class Rules:
         return (
             f"{quoted(sys.executable)} -P -m gsqflow.runner.client "
             f"{quoted(self._stages)}/{{rule}}.py --output={quoted(self._layout.root)} "
-            f"--key {{wildcards.key}} --threads {self.threads}"
+            "--key {wildcards.key} --threads {threads}"
         )
 
-    @property
-    def threads(self) -> int:
+    def threads(self, wildcards: Any) -> int:
         """Jobs that can't each have a GPU take all cores: the count is part of the bytes."""
         if not self._local:
             return self._config.threads or CLUSTER_THREADS
-        cores = self._workflow.resource_settings.cores or 1
+        # The profile sets --cores, which keeps Snakemake from reading -j as its alias.
+        settings = self._workflow.resource_settings
+        cores = min(filter(None, (settings.cores, settings.nodes)), default=1)
         return self._config.threads or max(1, cores // max(1, len(self._gpus)))
 
     @property
@@ -84,7 +93,7 @@ class Rules:
             return math.ceil(1.25 * needed / 1e6 * slurm.memory_factor * 2 ** (attempt - 1))
 
         def minutes(wildcards: Any, attempt: int) -> int:
-            seconds = self._estimates.seconds(self._jobs[wildcards.key], self.threads)
+            seconds = self._estimates.seconds(self._jobs[wildcards.key], self.threads(wildcards))
             return math.ceil(
                 (LEAST_MINUTES + seconds / 60) * slurm.time_factor * 2 ** (attempt - 1)
             )
@@ -94,6 +103,7 @@ class Rules:
 
         return {
             "gpu": gpu,
+            "gpu_model": lambda wildcards: slurm.gpu_model if gpu(wildcards) else None,
             "mem_mb": memory,
             "runtime": minutes,
             "slurm_partition": partition,
@@ -101,6 +111,7 @@ class Rules:
         }
 
     def inputs(self, wildcards: Any) -> list[str]:
+        self._lift_core_limit(wildcards)
         return []
 
     def targets(self, wildcards: Any) -> list[str]:
@@ -111,6 +122,12 @@ class Rules:
 
     def on_end(self, succeeded: bool) -> None:
         """Nothing: the main process reports."""
+
+    def _lift_core_limit(self, wildcards: Any) -> None:
+        """Or Snakemake would cut a job's threads down to this machine's cores."""
+        self._workflow.global_resources["_cores"] = max(
+            self._workflow.resource_settings.cores or 1, self.threads(wildcards)
+        )
 
 
 class Flow(Rules):
@@ -128,11 +145,8 @@ class Flow(Rules):
         self._mark = str(self._layout.attempt_mark(self._attempt.number))
         self._interrupted = False
         self._config_file = paths[0]
-        if not self._local:
-            # Or the cores of this machine would cap those that a cluster job asks for.
-            workflow.global_resources["_cores"] = self.threads
-            # Or each node would parse the config file, and fail on one that is being edited.
-            workflow.config_settings.configfiles = []
+        # Or each compute node would parse the config file, and fail on one that is being edited.
+        workflow.config_settings.configfiles = []
 
     def inputs(self, wildcards: Any) -> list[str]:
         """A finished job has no inputs, so nothing can make Snakemake repeat it.
@@ -140,6 +154,7 @@ class Flow(Rules):
         Any other waits for this attempt's mark, so nothing can make Snakemake skip it.
         """
         self._refuse_forcing()
+        self._lift_core_limit(wildcards)
         job = self._jobs.get(wildcards.key)
         if job not in self._pending:
             return []

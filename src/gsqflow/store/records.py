@@ -47,17 +47,18 @@ class Record(BaseModel):
         files = {name: entry.sha256 for name, entry in self.files.items()}
         return digest_of(files or [self.key, self.inputs])
 
-    def damage(self, folder: Path, thorough: bool) -> str | None:
-        """Name the first file that is missing or changed. Only `thorough` reads the files."""
-        for name, entry in self.files.items():
-            path = folder / name
-            if not path.is_file():
-                return f"{path} is missing"
-            if (size := path.stat().st_size) != entry.size:
-                return f"{path} has {size} bytes, but {entry.size} were written"
-            if thorough and file_digest(path) != entry.sha256:
-                return f"{path} was altered after it was written"
-        return None
+
+def find_damage(folder: Path, files: dict[str, FileEntry], thorough: bool) -> str | None:
+    """Name the first file that is missing or changed. Only `thorough` reads the files."""
+    for name, entry in files.items():
+        path = folder / name
+        if not path.is_file():
+            return f"{path} is missing"
+        if (size := path.stat().st_size) != entry.size:
+            return f"{path} has {size} bytes, but {entry.size} were written"
+        if thorough and file_digest(path) != entry.sha256:
+            return f"{path} was altered after it was written"
+    return None
 
 
 def read_record(folder: Path) -> Record | None:

@@ -11,10 +11,10 @@ from gsqflow.errors import GsqflowError
 from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, replacing
 from gsqflow.planning.jobs import Job
 from gsqflow.store.layout import RESULT_FOLDERS, SHOWN, Layout
-from gsqflow.store.records import FileEntry, Record, read_record
+from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
-# Smaller files are shown as copies, so that editing one leaves the result intact.
-LINK_FROM_BYTES = 1 << 25
+# Shown as hard links. Other files are shown as copies, which users are free to edit.
+WEIGHTS_SUFFIX = ".safetensors"
 
 
 def describe_files(folder: Path) -> dict[str, FileEntry]:
@@ -47,9 +47,19 @@ class Results:
                 f"{self.layout.folder(job)} holds no result. Run the pipeline again."
             )
         folder, record = found
-        if verify and (damage := record.damage(folder, thorough=True)):
+        if verify and (damage := find_damage(folder, record.files, thorough=True)):
             raise GsqflowError(f"{damage}. Delete {folder} and run again to recompute it.")
         return found
+
+    def damage(self, job: Job, folder: Path, record: Record, thorough: bool) -> str | None:
+        """Name a damaged file of a result, or of the weights that are shown for it."""
+        root, shown = self.layout.root, _shown_files(record)
+        weights = {name: entry for name, entry in shown.items() if name.endswith(WEIGHTS_SUFFIX)}
+        in_place = folder == self.layout.folder(job)
+        present = {name: weights[name] for name in weights if in_place and (root / name).exists()}
+        # No job reads weights that are about to be shown, so this is their only check.
+        own = find_damage(folder, record.files, thorough or present != weights)
+        return own or find_damage(root, present, thorough)
 
     def in_place(self) -> list[Path]:
         folders = (path for pattern in RESULT_FOLDERS for path in self.layout.root.glob(pattern))
@@ -97,9 +107,9 @@ class Results:
         """
         if fresh:
             self._clear_leftovers(record)
-        for name, entry in _shown_files(record).items():
+        for name in _shown_files(record):
             if not (self.layout.root / name).exists():
-                put = link_or_copy if entry.size >= LINK_FROM_BYTES else shutil.copyfile
+                put = link_or_copy if name.endswith(WEIGHTS_SUFFIX) else shutil.copyfile
                 with replacing(self.layout.root / name, durable=False) as partial:
                     put(self.layout.folder(job) / name, partial)
         if not self.layout.stamp(job).exists():

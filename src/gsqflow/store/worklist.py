@@ -21,7 +21,7 @@ class Worklist:
         self.damage: dict[Job, str] = {}
         digests: dict[Job, str] = {}
         for job, (folder, record) in self._found.items():
-            if damage := record.damage(folder, thorough):
+            if damage := self.results.damage(job, folder, record, thorough):
                 self.damage[job] = damage
             elif all(
                 up in digests and digests[up] == record.inputs.get(up.name) for up in job.depends
