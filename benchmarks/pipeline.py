@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from gsqflow import display
 from gsqflow.errors import GsqflowError
@@ -29,6 +30,15 @@ def memory_of(root: psutil.Process) -> int:
             memory = process.memory_full_info()
             total += getattr(memory, "pss", memory.rss)
     return total
+
+
+def matmul_gflops(seconds: float = 3.0) -> float:
+    """Shared machines vary by the hour, so a time means little without this."""
+    matrix, started, count = torch.randn(1024, 1024), time.monotonic(), 0
+    while (taken := time.monotonic() - started) < seconds:
+        matrix @ matrix
+        count += 1
+    return count * 2 * 1024**3 / taken / 1e9
 
 
 def timed_run(command: list[str]) -> tuple[float, int]:
@@ -73,8 +83,10 @@ def report(stages: dict[str, list[Usage]], seconds: float, peak: int) -> None:
 def main(output: Path, command: list[str]) -> None:
     if output.exists():
         raise GsqflowError(f"{output} exists, so the run would skip work. Move it away first.")
+    before = matmul_gflops()
     seconds, peak = timed_run(command)
     report(usage_by_stage(output), seconds, peak)
+    print(f"float32 matmuls: {before:.0f} GFLOP/s before the run, {matmul_gflops():.0f} after")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 # The demo. A config states only what differs from the defaults: see docs/config.md.
 model: HuggingFaceTB/SmolLM2-135M
 output: results/demo
-data: {source: self, sequences: 64, length: 512}
+# Many short windows are quicker to generate than a few long ones, and open with more kinds of token.
+data: {source: self, sequences: 128, held_out: 8, length: 256}
 quant: {bits: 3, group_size: 64}
-gumbel: {steps: 40, batch: 2}
+gumbel: {steps: 40, batch: 4}
 eval: {source: self, windows: 16, length: 512}

@@ -81,6 +81,16 @@ def test_codes_start_at_gptq_and_never_leave_the_grid(bits):
     assert (trained.hard().min(), trained.hard().max()) == (grid.low, grid.high)
 
 
+def test_a_weights_noise_is_independent_between_candidates_chunks_and_steps():
+    shape, draws = torch.Size((3, 1000)), []
+    for step in range(2000):
+        noise = GumbelNoise(step, CPU)
+        draws.append(torch.cat([noise.draw(shape)[:, 7], noise.draw(shape)[:, 7]]))
+    series = torch.stack(draws)
+    with_next_step = torch.cat([series[:-1], series[1:]], dim=1)
+    assert (with_next_step.T.corrcoef() - torch.eye(12)).abs().max() < 0.1
+
+
 def test_noise_is_standard_gumbel_and_seeded():
     shape = torch.Size([3, 100_001])
     noise = GumbelNoise(1, CPU).draw(shape)

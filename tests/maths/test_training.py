@@ -97,5 +97,8 @@ def test_the_cpu_linear_matches_torch(shape, outputs):
     upstream = torch.randn(*shape[:-1], outputs)
     ours, theirs = linear(*arguments), torch.nn.functional.linear(*arguments)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        for _ in range(2):  # the second call meets a repacked weight
+            torch.testing.assert_close(linear(*arguments), theirs, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(result, arguments, upstream) for result in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import zarr
 
 from gsqflow.data.activations import ORIGINAL, ActivationSet, Stream
 from gsqflow.errors import GsqflowError
@@ -19,6 +20,15 @@ def test_streams_round_trip(dtype, tmp_path):
     stream, hidden = written(tmp_path, dtype)
     expected = hidden if dtype == torch.float32 else hidden.bfloat16().float()
     assert torch.equal(Stream(stream.path, CPU).read([3, 0]), expected[[3, 0]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_zarr_reads_our_chunks_and_we_read_its(dtype, tmp_path):
+    stream, hidden = written(tmp_path, dtype)
+    array = zarr.open_array(stream.path, mode="r+")
+    assert torch.equal(torch.from_numpy(array[:]).view(dtype), hidden.to(dtype))
+    array[0] = array[3]
+    assert torch.equal(stream.read([0, -1]), hidden.to(dtype).float()[[3, 3]])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

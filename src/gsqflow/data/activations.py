@@ -1,4 +1,8 @@
-"""Hidden states on disk: one zarr array per stream, one chunk per sequence."""
+"""Hidden states on disk: one zarr array per stream, one chunk per sequence.
+
+zarr keeps the metadata. Chunks are read and written directly, because its worker threads compete
+with torch's and take several times as long.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -6,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+import google_crc32c
 import numpy as np
 import torch
 import zarr
@@ -19,21 +24,30 @@ from gsqflow.files import locked
 FORMAT = 1
 ORIGINAL, QUANTIZED, TARGETS = "original.zarr", "quantized.zarr", "targets.zarr"
 _BFLOAT16_NAN = 0x7FC0
+_CHECKSUM_BYTES = 4
+
+
+def _as_bytes(hidden: Tensor) -> np.ndarray:
+    return hidden.flatten(1).contiguous().view(torch.uint8).numpy()
+
+
+def _checksum(data: bytes) -> bytes:
+    return google_crc32c.value(data).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 class Stream:
     """Hidden states of `[sequences, length, width]`."""
 
-    def __init__(self, path: Path, device: torch.device, writable: bool = False) -> None:
+    def __init__(self, path: Path, device: torch.device) -> None:
         self.path, self._device = path, device
         try:
-            self._array = zarr.open_array(path, mode="r+" if writable else "r")
+            array = zarr.open_array(path, mode="r")
         except (OSError, ValueError) as error:
             raise self._damaged(str(error)) from error
-        if self._array.attrs.get("format") != FORMAT:
+        if array.attrs.get("format") != FORMAT:
             raise self._damaged("it has an unknown format version")
-        self.dtype = torch.bfloat16 if self._array.attrs["dtype"] == "bfloat16" else torch.float32
-        self.shape: tuple[int, ...] = self._array.shape
+        self.dtype = torch.bfloat16 if array.attrs["dtype"] == "bfloat16" else torch.float32
+        self.shape: tuple[int, ...] = array.shape
 
     @classmethod
     def create(
@@ -45,16 +59,15 @@ class Stream:
             path,
             shape=tuple(shape),
             chunks=(1, *shape[1:]),
-            # zarr has no bfloat16. Filling with NaN exposes a missing chunk.
+            # zarr has no bfloat16. To other readers, a missing chunk shows as NaN.
             dtype="float32" if full else "uint16",
             fill_value=float("nan") if full else _BFLOAT16_NAN,
             compressors=[Crc32cCodec()],
             chunk_key_encoding={"name": "default", "separator": "."},
             attributes={"format": FORMAT, "dtype": "float32" if full else "bfloat16"},
-            config={"write_empty_chunks": True},
             overwrite=True,
         )
-        return cls(path, device, writable=True)
+        return cls(path, device)
 
     def passes(self, sequences: Sequence[int] | None = None) -> list[Sequence[int]]:
         """Split `sequences`, by default all, into batches."""
@@ -62,26 +75,28 @@ class Stream:
         return passes(chosen, self.shape[1], self._device)
 
     def read(self, sequences: Sequence[int]) -> Tensor:
-        try:
-            # Twice as fast as indexing with the whole list.
-            stored = np.stack([self._array[sequence] for sequence in sequences])
-        except ValueError as error:
-            raise self._damaged(f"a checksum failed among sequences {list(sequences)}") from error
-        hidden = torch.as_tensor(stored).view(self.dtype)
-        if hidden[:, 0, 0].isnan().any():
-            raise self._damaged(f"a chunk is missing among sequences {list(sequences)}")
-        return hidden.to(self._device).float()
+        stored = torch.empty(len(sequences), *self.shape[1:], dtype=self.dtype)
+        for sequence, target in zip(sequences, _as_bytes(stored), strict=True):
+            try:
+                chunk = self._chunk(sequence).read_bytes()
+            except FileNotFoundError:
+                raise self._damaged(f"the chunk of sequence {sequence} is missing") from None
+            data, checksum = chunk[:-_CHECKSUM_BYTES], chunk[-_CHECKSUM_BYTES:]
+            if len(data) != len(target) or checksum != _checksum(data):
+                raise self._damaged(f"the checksum of sequence {sequence} failed")
+            target[:] = np.frombuffer(data, np.uint8)
+        return stored.to(self._device).float()
 
     def write(self, sequences: Sequence[int], hidden: Tensor) -> None:
-        """Write consecutive sequences."""
         stored = hidden.to(self.dtype).cpu()
         if not stored.float().sum().isfinite():
             raise GsqflowError(
                 f"The hidden states for {self.path.name} hold NaN or infinite values, "
                 f"among sequences {list(sequences)}."
             )
-        raw = stored.view(torch.uint16) if self.dtype == torch.bfloat16 else stored
-        self._array[sequences[0] : sequences[-1] + 1] = raw.numpy()
+        for sequence, row in zip(sequences, _as_bytes(stored), strict=True):
+            data = row.tobytes()
+            self._chunk(sequence).write_bytes(data + _checksum(data))
 
     def transform_into(self, target: "Stream", function: Callable[[Tensor], Tensor]) -> None:
         for sequences in self.passes():
@@ -90,6 +105,10 @@ class Stream:
 
     def create_alike(self, path: Path) -> "Stream":
         return Stream.create(path, self.shape, self.dtype, self._device)
+
+    def _chunk(self, sequence: int) -> Path:
+        # A range counts from the end, and refuses a sequence that isn't there, as a list does.
+        return self.path / f"c.{range(self.shape[0])[sequence]}.0.0"
 
     def _damaged(self, reason: str) -> GsqflowError:
         return GsqflowError(

@@ -8,18 +8,34 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-FEW_ROWS = 128
+FEW_ROWS = 256
+_PACKED = WeakIdKeyDictionary()
+
+
+def _as_image(rows: Tensor) -> Tensor:
+    return rows.contiguous().view(1, len(rows), 1, -1).permute(0, 3, 1, 2)
+
+
+def _as_rows(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).reshape(-1, image.shape[1])
 
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.T`."""
-    # A convolution repacks its kernel on every call, so with few rows those are the kernel.
-    if len(left) < min(FEW_ROWS, len(right)):
-        return _times_transposed(right, left).T.contiguous()
-    image = left.contiguous().view(1, len(left), 1, -1).permute(0, 3, 1, 2)
-    product = nn.functional.conv2d(image, right[:, :, None, None])
-    return product.permute(0, 2, 3, 1).reshape(len(left), -1)
+    return _as_rows(nn.functional.conv2d(_as_image(left), right[:, :, None, None]))
+
+
+def _times_packed(rows: Tensor, weight: Tensor) -> Tensor:
+    """Return `rows @ weight.T`, repacking a weight only once for as long as it lives."""
+    geometry = [0, 0], [1, 1], [1, 1], 1  # padding, stride, dilation, groups
+    if weight not in _PACKED:
+        # The layout is chosen for a fixed shape, so that no earlier call decides the rounding.
+        kernel, shape = weight[:, :, None, None], [1, weight.shape[1], FEW_ROWS, 1]
+        _PACKED[weight] = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, shape)
+    convolve = torch.ops.mkldnn._convolution_pointwise
+    return _as_rows(convolve(_as_image(rows), _PACKED[weight], None, *geometry, "none", [], ""))
 
 
 class _Linear(torch.autograd.Function):
@@ -40,7 +56,10 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), weight)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    # Generation and scoring meet the same frozen weights again and again, a few rows at a time.
+    repeated = len(rows) <= FEW_ROWS and not torch.is_grad_enabled()
+    outputs = (_times_packed if repeated else _Linear.apply)(rows, weight)
     return (outputs if bias is None else outputs + bias).view(*inputs.shape[:-1], -1)
 
 

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from gsqflow.device import free_bytes
+from gsqflow.kernels.cpu_linear import FEW_ROWS
 from gsqflow.models.adapter import BlockModel
 from gsqflow.seeds import derive_seed
 
@@ -47,7 +48,9 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 def fits_in_memory(model: BlockModel) -> bool:
-    return 4 * model.checkpoint.element_count() < free_bytes(model.device) / 2
+    # float32 weights; a CPU also holds them repacked.
+    needed = (8 if model.device.type == "cpu" else 4) * model.checkpoint.element_count()
+    return needed + CACHE_BYTES[model.device.type] < free_bytes(model.device)
 
 
 def generate_windows(
@@ -102,4 +105,7 @@ def _batch_limit(model: BlockModel, steps: int) -> int:
     head_width = getattr(model.config, "head_dim", None) or model.width // heads
     cached_heads = getattr(model.config, "num_key_value_heads", None) or heads
     bytes_per_sequence = 2 * 4 * len(model.blocks) * cached_heads * head_width * steps
-    return min(256, max(1, CACHE_BYTES[model.device.type] // bytes_per_sequence))
+    return min(
+        FEW_ROWS,
+        max(1, CACHE_BYTES[model.device.type] // bytes_per_sequence),
+    )

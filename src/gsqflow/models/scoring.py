@@ -10,7 +10,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.models.adapter import BlockModel
 
 HIDDEN_BYTES = 1 << 29  # per model; further windows take another round through the blocks
-POSITIONS_PER_SLICE = 256  # bounds the logits, which are far wider than the hidden states
+POSITIONS_PER_SLICE = 128  # bounds the logits, which are far wider than the hidden states
 
 
 @torch.no_grad()

@@ -76,8 +76,8 @@ class Estimates:
         hidden = 4 * tokens * (12 * self._shape.width + 6 * self._mlp)
         generating = job.stage == "tokenize" and job.uses_gpu
         needs = {
-            "preflight": block + tables,
-            "tokenize": 6 * self._model_weights + GIB if generating else 32 * self._tokens,
+            "preflight": 2 * (block + tables),
+            "tokenize": 8 * self._model_weights + 2 * GIB if generating else 32 * self._tokens,
             "capture": tables + 12 * self._tokens,
             "hessian": block + 16 * self._hessian_entries + hidden,
             "gptq": 5 * block + 8 * self._hessian_entries + 40 * self._mlp**2,
@@ -85,7 +85,7 @@ class Estimates:
             "pack": block,
             "propagate": 2 * block + hidden,
             "export": min(2 * self.model_bytes, 4 * GIB) + tables,
-            "evaluate": 2 * (block + tables) + hidden + GIB,
+            "evaluate": 2 * block + 3 * tables + hidden + GIB,
         }
         return PROCESS_BYTES + needs[job.stage]
 
