@@ -40,6 +40,8 @@ def load(tmp_path):
         ("output: $NO_SUCH_VARIABLE/x", "environment variable that isn't set"),
         ("seed: 1\nseed: 2", "line 3: `seed` is given twice"),
         ("data:\n\tlength: 64", "c.yaml, line 3"),
+        ("seed:\u00a01\nthreads: 2", "line 2: retype the no-break space"),
+        ("data:\n\u00a0\u00a0length: 64", "line 3: retype the no-break space"),
     ],
 )
 def test_mistakes_are_explained(load, text, message):

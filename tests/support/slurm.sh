@@ -42,7 +42,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 AuthInfo=cred_expire=5
 MinJobAge=3600
 GresTypes=gpu
-NodeName=$node NodeAddr=127.0.0.1 CPUs=4 RealMemory=32000 Gres=gpu:fake:2
+NodeName=$node NodeAddr=127.0.0.1 CPUs=8 RealMemory=32000 Gres=gpu:fake:2
 PartitionName=plain Nodes=$node Default=YES
 PartitionName=accelerated Nodes=$node
 END

@@ -147,7 +147,6 @@ def test_a_dry_run_needs_only_config_json_and_no_torch(layers, tmp_path):
         (["--cores", "3"], 3),
         (["-j", "1"], 1),
         (["--cores", "1", "--config", "threads=5"], 5),
-        (["--profile", "slurm"], 8),
     ],
 )
 def test_the_threads_of_a_job(flags, threads, tmp_path):

@@ -54,11 +54,13 @@ def megabytes(job):
 
 
 def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, finished, tmp_path):
-    finished.configure(**ONE_LAYER)
+    finished.configure(threads=8, **ONE_LAYER)  # what a job takes on a cluster
     finished.run()
 
     slurm = {"partition": "plain", "gpu_partition": "accelerated", "gpu_model": "fake"}
-    project = Project.create(tmp_path, device="auto", slurm=slurm, **ONE_LAYER, **EVERY_STEP)
+    project = Project.create(
+        tmp_path, device="auto", threads=None, slurm=slurm, **ONE_LAYER, **EVERY_STEP
+    )
     # What `snakemake --profile slurm` finds in the checkout.
     for name in ("Snakefile", "rules", "stages", "profiles"):
         copy = shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy
@@ -80,6 +82,8 @@ def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, fini
     assert project.read("metrics.json") == finished.read("metrics.json")
     assert steps_taken(project, 1) == STEPS
     assert [job["Restarts"] for job in cluster.jobs("gumbel")] == ["1"]
+    assert cluster.jobs("gumbel")[0]["CPUs/Task"] == "8"
+    assert project.read("layers/001/gumbel/result.json")["usage"]["threads"] == 8
     first, retry = cluster.jobs("export")
     assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1)
     assert megabytes(retry) == pytest.approx(2 * megabytes(first), abs=1)

@@ -56,7 +56,12 @@ def load_config(paths: Sequence[Path], overrides: Mapping[str, Any] | None = Non
 def _read(path: Path) -> Mapping[str, Any]:
     try:
         with open_text(path) as file:
-            values = yaml.load(file, _Loader)
+            text = file.read()
+        # Text pasted from a web page. YAML would blame another line, or take it for part of a key.
+        if pasted := re.search(r"^[^#\n]*: *\u00a0|^ *\u00a0", text, re.MULTILINE):
+            line = text.count("\n", 0, pasted.end()) + 1
+            raise GsqflowError(f"{path}, line {line}: retype the no-break space as a plain one.")
+        values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise GsqflowError(f"{path}, line {line}: {error.problem}.") from None
