@@ -2,8 +2,9 @@
 
 import torch
 
-from gsqflow.data.activations import ORIGINAL, Stream
+from gsqflow.data.activations import Stream
 from gsqflow.runner.context import Context, Figures
+from gsqflow.store.layout import ORIGINAL
 from gsqflow.tensor_files import TOKENS
 
 

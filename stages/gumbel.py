@@ -73,10 +73,11 @@ def train(
     if state := checkpoints.load():
         trainer.restore(state)
         logger.info("Resuming after step %d", trainer.steps_done)
-    with job.signals.deferred():
-        while trainer.steps_done < schedule.steps:
-            loss = trainer.step(objective, job.config.data.sequences)
-            logger.info("Step %d of %d: loss %.6g", trainer.steps_done, schedule.steps, loss)
-            job.report(trainer.steps_done, schedule.steps, loss)
-            checkpoints.after_step(trainer.state())
+    # A signal now ends in a checkpoint or, after the last step, in the finished result.
+    job.signals.defer()
+    while trainer.steps_done < schedule.steps:
+        loss = trainer.step(objective, job.config.data.sequences)
+        logger.info("Step %d of %d: loss %.6g", trainer.steps_done, schedule.steps, loss)
+        job.report(trainer.steps_done, schedule.steps, loss)
+        checkpoints.after_step(trainer.state())
     return trainer.result(), trainer.losses

@@ -1,9 +1,9 @@
 """Make the next layer's inputs: the packed layer's outputs, and the original layer's."""
 
-from gsqflow.data.activations import ORIGINAL, QUANTIZED
 from gsqflow.files import link_tree
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.runner.context import Context, Figures
+from gsqflow.store.layout import ORIGINAL, QUANTIZED
 from gsqflow.tensor_files import PACKED
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gsqflow.data.activations import ActivationSet, Stream
 from gsqflow.errors import GsqflowError
-from gsqflow.planning.jobs import Job
+from gsqflow.planning.jobs import LAYER_STAGES, Job
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.store.records import Record
 from gsqflow.store.worklist import Worklist
@@ -21,7 +21,7 @@ class Run:
 
     def __init__(self, work: Worklist) -> None:
         self._plan, self._finished = work.plan, work.finished
-        self._results = work.results
+        self._results, self._damage = work.results, work.damage
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -60,6 +60,8 @@ class Run:
 
     def tensors(self, layer: int, stage: str) -> dict[str, Tensor]:
         """Every tensor in the result of `hessian`, `gptq`, `gumbel` or `pack`, as stored."""
+        if stage not in LAYER_STAGES:
+            raise GsqflowError(f"{stage} has no tensors; {', '.join(LAYER_STAGES)} do.")
         return self._load(self._plan.at(layer, stage))
 
     def block(self, layer: int, stage: str = "pack") -> QuantizedBlock:
@@ -78,6 +80,8 @@ class Run:
     def stream(self, layer: int, name: str = "quantized") -> Stream:
         """A layer's inputs on the `quantized` or `original` stream, read on demand."""
         job = self._plan.inputs_of(layer)
+        if job in self._damage:
+            raise GsqflowError(f"{self._damage[job]}. Run the pipeline again to rebuild it.")
         if job not in self._finished:
             raise GsqflowError(
                 f"Layer {layer}'s inputs aren't on disk. Set `keep_activations: all` and run "

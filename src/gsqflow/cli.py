@@ -1,7 +1,6 @@
 """The `gsqflow` command."""
 
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,8 +12,8 @@ from gsqflow.commands import clean as cleaning
 from gsqflow.commands import plan as planning
 from gsqflow.commands import rerun as rerunning
 from gsqflow.commands import status as watching
-from gsqflow.commands.selection import STAGES, select
-from gsqflow.config.loading import load_config
+from gsqflow.commands.selection import STAGES
+from gsqflow.errors import GsqflowError
 from gsqflow.runner.launch import launch
 from gsqflow.store.output import exclusive, look_at
 
@@ -49,14 +48,8 @@ def rerun(
     dry_run: DryRun = False,
 ) -> None:
     """Recompute a layer or a stage, retraining no other layer. Further flags go to Snakemake."""
-    load_config([config])  # unlike the commands that only look, this one takes no folder
-    work = look_at(config)
-    jobs = rerunning.existing(work, select(work.plan, layer, stage))
-    if dry_run:
-        display.console().print(f"Would recompute {', '.join(job.name for job in jobs)}.")
-        return
-    rerunning.set_aside(work, jobs)
-    launch(config, context.args)
+    rerunning.request(layer, stage)
+    launch(config, [*context.args, *(["--dry-run", "--quiet", "rules"] if dry_run else [])])
 
 
 @app.command()
@@ -73,8 +66,9 @@ def status(
 ) -> None:
     """Show which stages of which layers are done, with losses and the time left."""
     work = look_at(config, thorough=verify)
-    _print(watching.gather(work), watching.show, as_json)
-    if verify and work.damage:
+    gathered = watching.gather(work)
+    _print(gathered, watching.show, as_json)
+    if verify and (work.damage or gathered["edited"]):
         raise typer.Exit(1)
 
 
@@ -89,18 +83,24 @@ def inspect(
 
 
 @app.command()
-def clean(config: Source, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+def clean(
+    config: Source,
+    dry_run: DryRun = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete the last run's results too.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Delete superseded results and whatever else the config no longer uses."""
     work = look_at(config)
     entries = cleaning.gather(work)
     if entries and not dry_run:
         with exclusive(work.layout):
             in_place = sum(entry["in_place"] for entry in entries)
-            if in_place and sys.stdin.isatty():
-                question = (
-                    f"The config changed since its last run. Delete {in_place} of its results?"
+            if in_place and not yes:
+                raise GsqflowError(
+                    f"{config} differs from the last run's config, so this would delete {in_place} "
+                    f"of that run's results. Add --yes to do so, or keep them by giving "
+                    f"{work.layout.root} in place of the config."
                 )
-                typer.confirm(question, abort=True, err=True)
             cleaning.delete(work, entries)
     verb = "Would remove" if dry_run else "Removed"
     _print(entries, lambda rows: cleaning.show(rows, verb), as_json)

@@ -2,8 +2,10 @@ import pytest
 import torch
 import zarr
 
-from gsqflow.data.activations import ORIGINAL, ActivationSet, Stream
+from gsqflow.data.activations import ActivationSet, Stream
 from gsqflow.errors import GsqflowError
+from gsqflow.store.chunks import find_chunk_damage
+from gsqflow.store.layout import ORIGINAL
 
 CPU = torch.device("cpu")
 
@@ -35,6 +37,7 @@ def test_zarr_reads_our_chunks_and_we_read_its(dtype, tmp_path):
 @pytest.mark.parametrize("damage", ["missing", "empty", "cut", "altered"])
 def test_a_damaged_chunk_is_never_used(damage, dtype, tmp_path):
     stream, _ = written(tmp_path, dtype)
+    assert find_chunk_damage(stream.path, thorough=True) is None
     chunk = stream.path / "c.2.0.0"
     data = chunk.read_bytes()
     chunk.unlink()
@@ -43,6 +46,7 @@ def test_a_damaged_chunk_is_never_used(damage, dtype, tmp_path):
         chunk.write_bytes({"empty": b"", "cut": data[:-6], "altered": altered}[damage])
     with pytest.raises(GsqflowError, match=f"{ORIGINAL} is damaged"):
         stream.read([2])
+    assert str(chunk) in find_chunk_damage(stream.path, thorough=damage == "altered")
 
 
 def test_non_finite_states_are_not_written(tmp_path):

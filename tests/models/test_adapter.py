@@ -103,6 +103,15 @@ def test_a_generated_window_depends_on_its_number_and_not_on_its_batch(tmp_path,
     assert {len(window) for window in together} == {20} and together[0] != together[1]
 
 
+def test_generation_holds_the_model_where_it_and_its_real_cache_fit(tmp_path, monkeypatch, caplog):
+    model, made = BlockModel(make_model(tmp_path), CPU), []
+    for free in (10**7, 10**5):
+        monkeypatch.setattr(generation, "free_bytes", lambda _, free=free: free)
+        made.append(next(generation.generate_windows(model, 0, range(2), 8, 5, lambda *_: None)))
+        assert ("read anew" in caplog.text) == (free == 10**5)
+    assert made[0].tolist() == made[1].tolist()
+
+
 def test_a_model_that_does_more_than_chain_its_blocks_is_refused(tmp_path):
     class LastBlockFirst(torch.nn.ModuleList):
         def __getitem__(self, index):

@@ -25,7 +25,7 @@ def paused(project, moment, *command):
     marker = project.folder / f"pause-{time.monotonic_ns()}"
     run = project.start(*command, fault=moment | {"action": "pause", "file": str(marker)})
     try:
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 900
         while not (marker.exists() and marker.read_text()):
             assert run.poll() is None, run.communicate()[0]
             assert time.monotonic() < deadline

@@ -65,6 +65,14 @@ def test_a_signal_saves_a_checkpoint_between_intervals(number, tmp_path):
     assert steps_taken(project, 0) == list(range(1, 401))
 
 
+def test_a_signal_after_the_last_step_lets_the_training_finish(finished):
+    finished.configure(layers={2: {"gumbel": {"batch": 3}}})
+    with paused(finished, {"path": r"scratch/layers-002-gumbel-\w+/result\.json$"}) as (run, job):
+        os.kill(job, signal.SIGTERM)
+    run.communicate(timeout=120)
+    assert finished.read("layers/002/gumbel/result.json")["settings"]["batch"] == 3
+
+
 def test_a_second_run_is_refused_and_a_killed_job_is_reported(baseline, tmp_path):
     project = Project.create(tmp_path, **EVERY_STEP)
     with paused(project, MID_TRAINING) as (run, job):

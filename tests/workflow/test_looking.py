@@ -91,6 +91,13 @@ def test_inspect_explains_kept_activations(finished):
     assert stream["max"] == gsqflow.open_run(finished.output).activations(1).max()
     assert "loudest_channels" in call(*arguments)
 
+    chunk = next(finished.output.glob("activations/001-*/quantized.zarr/c.3.0.0"))
+    whole = chunk.read_bytes()
+    chunk.write_bytes(whole[:9])
+    assert finished.run() == {"layers/000/propagate"}
+    assert "c.3.0.0 was altered" in finished.printed
+    assert chunk.read_bytes() == whole
+
 
 def test_outliers_are_found():
     hidden = torch.randn(4, 25, 16)

@@ -26,6 +26,9 @@ def test_rerun_of_a_stage(finished, baseline):
 def test_rerun_of_a_layer(finished, baseline):
     before = contents(finished.output)
     assert "Would recompute layers/002/hessian" in finished.gsqflow("rerun", "--layer", "2", "-n")
+    assert "--stge" in finished.gsqflow("rerun", "--layer", "2", "--stge", "gptq", ok=False)
+    elsewhere = "--layer", "2", "--config", "output=elsewhere"
+    assert "has no result" in finished.gsqflow("rerun", *elsewhere, ok=False)
     assert contents(finished.output) == before
     assert finished.run("--layer", "2", command="rerun") == replay(2) | layer_jobs([2])
     assert finished.export() == baseline.export()
@@ -121,6 +124,7 @@ def test_touching_and_moving_invalidate_nothing(finished, baseline):
 def test_a_users_files_in_the_model_folder_survive_a_new_export(finished):
     (finished.output / "model/README.md").write_text("mine")
     (finished.output / "model/generation_config.json").write_text("edited")
+    assert "generation_config.json differs" in finished.gsqflow("status", "--verify", ok=False)
     finished.configure(max_layers=2)
     assert finished.run() == FINISH | {"preflight"}
     assert sorted(contents(finished.output / "leftovers").values()) == [b"edited", b"mine"]
@@ -163,6 +167,15 @@ def test_results_of_a_later_format_are_left_alone(finished):
     record.write_text(json.dumps({"format": 99}))
     assert "Upgrade gsqflow" in finished.gsqflow("run", ok=False)
     assert record.exists()
+
+
+def test_clean_spares_the_last_runs_results_unless_told(finished):
+    finished.configure(seed=1)
+    before = contents(finished.output)
+    assert "Add --yes" in finished.gsqflow("clean", ok=False)
+    assert contents(finished.output) == before
+    finished.gsqflow("clean", "--yes")
+    assert not list(finished.output.rglob("*.safetensors"))
 
 
 def test_clean_removes_only_what_the_config_no_longer_uses(finished):

@@ -33,6 +33,7 @@ def gather(work: Worklist) -> dict[str, Any]:
         "stages": stages,
         "jobs_to_run": len(work.pending),
         "activation_bytes": estimates.activation_bytes(work.pending),
+        "checkpoint_bytes": estimates.checkpoint_bytes(work.pending),
         "disk_bytes": disk.needed,
         "free_bytes": disk.free,
         "fits": disk.fits,
@@ -56,11 +57,13 @@ def show(plan: dict[str, Any]) -> None:
         counts = str(row["jobs"]), str(row["to_run"])
         table.add_row(row["stage"], *counts, disk, size(row["memory_bytes"]))
     table.add_row("activations at their peak", "", "", size(plan["activation_bytes"]), "")
+    table.add_row("checkpoints at their peak", "", "", size(plan["checkpoint_bytes"]), "")
     console.print(table)
     verdict = "" if plan["fits"] else ", so the run would be refused"
     console.print(
         f"\nDisk: {size(plan['disk_bytes'])} needed, {size(plan['free_bytes'])} free{verdict}\n"
         f"Model: {size(plan['base_model_bytes'])} -> {size(plan['model_bytes'])}, "
         f"{plan['bits_per_weight']:.3f} bits per quantized weight\n"
-        "These are projections from the model's config.json."
+        "These are projections from the model's config.json. "
+        "A job that has a GPU needs most of its memory there."
     )

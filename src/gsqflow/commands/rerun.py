@@ -1,16 +1,31 @@
-"""`gsqflow rerun`: set results aside, so that the next run recomputes them."""
+"""`gsqflow rerun`: which results a run is to recompute.
 
+The run itself sets them aside as it starts, so a mistyped flag or a dry run loses nothing.
+"""
+
+import json
+import os
+
+from gsqflow.commands.selection import select
 from gsqflow.errors import GsqflowError
-from gsqflow.files import remove
 from gsqflow.planning.jobs import Job
-from gsqflow.store.output import exclusive
 from gsqflow.store.worklist import Worklist
 
+_VARIABLE = "GSQFLOW_RERUN"
 
-def existing(work: Worklist, jobs: list[Job]) -> list[Job]:
-    """Refuse a rerun of nothing: after a change to the config, it would start a whole new run."""
+
+def request(layer: int | None, stage: str | None) -> None:
+    """Leave word for the Snakemake process that this one becomes."""
+    os.environ[_VARIABLE] = json.dumps([layer, stage])
+
+
+def requested(work: Worklist) -> list[Job]:
+    if _VARIABLE not in os.environ:
+        return []
+    jobs = select(work.plan, *json.loads(os.environ[_VARIABLE]))
     if found := [job for job in jobs if work.results.find(job)]:
         return found
+    # After a change to the config, a rerun of nothing would start a whole new run.
     if jobs[0].makes_activations:
         raise GsqflowError(
             f"Layer {jobs[0].feeds_layer}'s inputs aren't on disk. They are rebuilt whenever a "
@@ -20,13 +35,3 @@ def existing(work: Worklist, jobs: list[Job]) -> list[Job]:
         f"{jobs[0].name} has no result for this config in {work.layout.root}. "
         "`gsqflow run` computes whatever is missing."
     )
-
-
-def set_aside(work: Worklist, jobs: list[Job]) -> None:
-    with exclusive(work.layout):
-        work.tidy()
-        for job in jobs:
-            if job.makes_activations:
-                remove(work.layout.folder(job))
-            else:
-                work.results.park(work.layout.folder(job), replaced=True)

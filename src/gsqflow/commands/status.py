@@ -45,6 +45,12 @@ def gather(work: Worklist) -> dict[str, Any]:
         "jobs_left": len(pending),
         "seconds_left": seconds_left(work.pending, seconds, running),
         "jobs": jobs,
+        "edited": [
+            str(path)
+            for job, record in work.finished.items()
+            if work.is_stamped(job)
+            for path in work.results.edited(record)
+        ],
         "metrics": scored.figures if scored else None,
     }
 
@@ -58,12 +64,13 @@ def _describe(
     active: bool,
 ) -> dict[str, Any]:
     row: dict[str, Any] = {"name": job.name, "stage": job.stage, "layer": job.layer}
+    if job in work.damage:
+        folder = str(work.layout.folder(job))
+        return row | {"state": "damaged", "error": work.damage[job], "folder": folder}
     if not pending:
         record = work.finished.get(job)
         figures, warnings = (record.figures, record.warnings) if record else ({}, [])
         return row | {"state": "done", "seconds": seconds, "figures": figures, "warnings": warnings}
-    if job in work.damage:
-        return row | {"state": "damaged", "error": work.damage[job]}
     if status is None or status.succeeded:
         return row | {"state": "waiting"}
     if status.state == "running" and active:
@@ -95,7 +102,9 @@ def show(status: dict[str, Any]) -> None:
         if row["state"] == "failed":
             console.print(f"Its log: {row['log']}")
         elif row["state"] == "damaged":
-            console.print(f"Delete {status['output']}/{row['name']} and run again to recompute it.")
+            console.print(f"Delete {row['folder']} and run again to recompute it.")
+    for path in status["edited"]:
+        console.print(f"{path} differs from what was written. Delete it and run to restore it.")
     line = f"{status['output']}: {status['state']}"
     if status["jobs_left"]:
         line += f", {status['jobs_left']} jobs left"

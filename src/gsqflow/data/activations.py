@@ -1,8 +1,4 @@
-"""Hidden states on disk: one zarr array per stream, one chunk per sequence.
-
-zarr keeps the metadata. Chunks are read and written directly, because its worker threads compete
-with torch's and take several times as long.
-"""
+"""Hidden states on disk: one zarr array per stream, one chunk per sequence."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
-import google_crc32c
 import numpy as np
 import torch
 import zarr
@@ -20,19 +15,15 @@ from zarr.codecs import Crc32cCodec
 from gsqflow.device import block_precision, passes
 from gsqflow.errors import GsqflowError
 from gsqflow.files import locked
+from gsqflow.store.chunks import read_chunk, write_chunk
+from gsqflow.store.layout import ORIGINAL, QUANTIZED, TARGETS
 
 FORMAT = 1
-ORIGINAL, QUANTIZED, TARGETS = "original.zarr", "quantized.zarr", "targets.zarr"
 _BFLOAT16_NAN = 0x7FC0
-_CHECKSUM_BYTES = 4
 
 
 def _as_bytes(hidden: Tensor) -> np.ndarray:
     return hidden.flatten(1).contiguous().view(torch.uint8).numpy()
-
-
-def _checksum(data: bytes) -> bytes:
-    return google_crc32c.value(data).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 class Stream:
@@ -77,13 +68,10 @@ class Stream:
     def read(self, sequences: Sequence[int]) -> Tensor:
         stored = torch.empty(len(sequences), *self.shape[1:], dtype=self.dtype)
         for sequence, target in zip(sequences, _as_bytes(stored), strict=True):
-            try:
-                chunk = self._chunk(sequence).read_bytes()
-            except FileNotFoundError:
-                raise self._damaged(f"the chunk of sequence {sequence} is missing") from None
-            data, checksum = chunk[:-_CHECKSUM_BYTES], chunk[-_CHECKSUM_BYTES:]
-            if len(data) != len(target) or checksum != _checksum(data):
-                raise self._damaged(f"the checksum of sequence {sequence} failed")
+            # The range counts from the end, and refuses a sequence that isn't there.
+            data = read_chunk(self.path, range(self.shape[0])[sequence], len(target))
+            if data is None:
+                raise self._damaged(f"the chunk of sequence {sequence} is missing or altered")
             target[:] = np.frombuffer(data, np.uint8)
         return stored.to(self._device).float()
 
@@ -95,8 +83,7 @@ class Stream:
                 f"among sequences {list(sequences)}."
             )
         for sequence, row in zip(sequences, _as_bytes(stored), strict=True):
-            data = row.tobytes()
-            self._chunk(sequence).write_bytes(data + _checksum(data))
+            write_chunk(self.path, sequence, row.tobytes())
 
     def transform_into(self, target: "Stream", function: Callable[[Tensor], Tensor]) -> None:
         for sequences in self.passes():
@@ -105,10 +92,6 @@ class Stream:
 
     def create_alike(self, path: Path) -> "Stream":
         return Stream.create(path, self.shape, self.dtype, self._device)
-
-    def _chunk(self, sequence: int) -> Path:
-        # A range counts from the end, and refuses a sequence that isn't there, as a list does.
-        return self.path / f"c.{range(self.shape[0])[sequence]}.0.0"
 
     def _damaged(self, reason: str) -> GsqflowError:
         return GsqflowError(

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 # All samples open alike, and calibrating on those openings ruins low-bit models.
 DROPPED_TOKENS = 16
-CACHE_BYTES = {"cpu": 1700 << 20, "cuda": 16 << 30}
+CACHE_BYTES = {"cpu": 1700 << 20, "cuda": 8 << 30}
 
 
 class _PreallocatedLayer(DynamicLayer):
@@ -47,10 +47,10 @@ class _PreallocatedLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def fits_in_memory(model: BlockModel) -> bool:
+def _fits_in_memory(model: BlockModel, cache_bytes: int) -> bool:
     # float32 weights; a CPU also holds them repacked.
     needed = (8 if model.device.type == "cpu" else 4) * model.checkpoint.element_count()
-    return needed + CACHE_BYTES[model.device.type] < free_bytes(model.device)
+    return needed + cache_bytes < free_bytes(model.device)
 
 
 def generate_windows(
@@ -63,11 +63,16 @@ def generate_windows(
 ) -> Iterator[np.ndarray]:
     """Yield one window per sample number: temperature 1, no top-k, straight through end tokens."""
     steps = DROPPED_TOKENS + length
-    batches = np.array_split(samples, math.ceil(len(samples) / _batch_limit(model, steps)))
+    sample_bytes = steps * _cache_bytes_per_token(model)
+    limit = min(FEW_ROWS, max(1, CACHE_BYTES[model.device.type] // sample_bytes))
+    batches = np.array_split(samples, math.ceil(len(samples) / limit))
     # Every token needs every block, so this is the one place that holds more than one.
-    resident = fits_in_memory(model)
+    resident = _fits_in_memory(model, len(batches[0]) * sample_bytes)
     if not resident:
-        logger.warning("The model doesn't fit in memory, so it is read anew for every token.")
+        logger.warning(
+            "The model doesn't fit in memory, so it is read anew for every token. "
+            "A text file as `source` would be far quicker."
+        )
     with model.runnable(resident) as whole:
         for number, batch in enumerate(batches):
             streams = [np.random.default_rng(derive_seed(seed, int(sample))) for sample in batch]
@@ -100,12 +105,8 @@ def sample_tokens(model: Any, start_token: int, draws: Tensor) -> Iterator[Tenso
         yield tokens
 
 
-def _batch_limit(model: BlockModel, steps: int) -> int:
+def _cache_bytes_per_token(model: BlockModel) -> int:
     heads = model.config.num_attention_heads
     head_width = getattr(model.config, "head_dim", None) or model.width // heads
     cached_heads = getattr(model.config, "num_key_value_heads", None) or heads
-    bytes_per_sequence = 2 * 4 * len(model.blocks) * cached_heads * head_width * steps
-    return min(
-        FEW_ROWS,
-        max(1, CACHE_BYTES[model.device.type] // bytes_per_sequence),
-    )
+    return 2 * 4 * len(model.blocks) * cached_heads * head_width

@@ -7,6 +7,8 @@ from gsqflow.planning.plan import Plan
 
 GIB = 1 << 30
 PROCESS_BYTES = GIB  # Python with torch and transformers
+CUDA_BYTES = 3 * GIB  # what its libraries add to that
+CHECKPOINT_BYTES_PER_WEIGHT = 32  # up to four logits and their momenta
 # Slow on purpose: these set time limits, and a limit that is too short kills the job.
 GPU_FLOPS, THREAD_FLOPS, DISK_BYTES_PER_SECOND = 2e13, 1e10, 5e7
 SECONDS_PER_GENERATED_TOKEN = 0.1
@@ -66,8 +68,25 @@ class Estimates:
             streams = min(2 * len(made), 4 + 3 * kept)
         return streams * self._stream_bytes if made else 0
 
+    def checkpoint_bytes(self, jobs: Collection[Job]) -> int:
+        """A layer in training has one checkpoint, and a second while that is being replaced."""
+        training = sum(job.stage == "gumbel" and job.settings["steps"] > 0 for job in jobs)
+        together = self._config.max_activation_sets if self._config.schedule == "parallel" else 1
+        return min(training, together) * 2 * CHECKPOINT_BYTES_PER_WEIGHT * self.block_weights
+
     def disk_bytes(self, jobs: Collection[Job]) -> int:
-        return sum(map(self.result_bytes, jobs)) + self.activation_bytes(jobs)
+        passing = self.activation_bytes(jobs) + self.checkpoint_bytes(jobs)
+        return sum(map(self.result_bytes, jobs)) + passing
+
+    def host_memory_bytes(self, job: Job) -> int:
+        """The job's peak outside its GPU, if it has one: what it loads or saves in one piece."""
+        if not job.uses_gpu or self._config.device == "cpu":
+            return self.memory_bytes(job)
+        smaller = {
+            "tokenize": PROCESS_BYTES + self.base_model_bytes,
+            "gumbel": PROCESS_BYTES + 2 * CHECKPOINT_BYTES_PER_WEIGHT * self.block_weights,
+        }
+        return CUDA_BYTES + smaller.get(job.stage, self.memory_bytes(job))
 
     def memory_bytes(self, job: Job) -> int:
         """The job's peak if it computes on the CPU. With a GPU, most of it is on the GPU."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from gsqflow.config.schema import Recipe, Text
 from gsqflow.errors import GsqflowError
-from gsqflow.planning.jobs import Job, layer_job_name, make_job
+from gsqflow.planning.jobs import LAYER_STAGES, Job, layer_job_name, make_job
 from gsqflow.planning.spec import Spec
 
 
@@ -39,6 +39,8 @@ class Plan:
         return self.jobs["evaluate"].key
 
     def at(self, layer: int, stage: str) -> Job:
+        if stage not in (*LAYER_STAGES, "propagate"):
+            raise GsqflowError(f"A layer has no stage {stage}.")
         if layer_job_name(layer, stage) not in self.jobs:
             raise GsqflowError(
                 f"There is no {stage} job for layer {layer}. "

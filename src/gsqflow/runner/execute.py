@@ -30,12 +30,15 @@ logger = logging.getLogger("gsqflow")
 
 
 class _Warnings(logging.Handler):
-    def __init__(self) -> None:
+    """Puts warnings in the job's status, so that they show while it runs."""
+
+    def __init__(self, context: Context, status: JobStatus) -> None:
         super().__init__(logging.WARNING)
-        self.messages: list[str] = []
+        self._context, self._status = context, status
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
+        self._status.warnings.append(record.getMessage())
+        self._status.save(self._context.layout, self._context.job)
 
 
 def execute(arguments: list[str]) -> int:
@@ -98,8 +101,7 @@ def _produce(context: Context, script: Path, status: JobStatus) -> None:
     check_unchanged(context.spec, job.stage == "tokenize")
     remove(context.folder)
     context.folder.mkdir(parents=True)
-    warnings = _Warnings()
-    logger.addHandler(warnings)
+    logger.addHandler(_Warnings(context, status))
     figures = runpy.run_path(str(script))["run"](context)
     record = Record(
         name=job.name,
@@ -110,21 +112,21 @@ def _produce(context: Context, script: Path, status: JobStatus) -> None:
         inputs=context.input_digests,
         files={} if job.makes_activations else describe_files(context.folder),
         figures=figures,
-        warnings=warnings.messages,
+        warnings=status.warnings,
         usage=context.usage(),
         attempt=status.attempt,
         finished=now(),
     )
     write_json(context.folder / RECORD, record.model_dump(mode="json"))
-    with context.signals.deferred():
-        latest = require_manifest(layout)
-        if latest.attempts[-1].number == status.attempt or _job_with_key(latest, job.key):
-            results.install(job, context.folder)
-            results.present(job, record, fresh=True)
-        else:
-            results.move_aside(context.folder, layout.parked(job.name, job.key))
-        layout.checkpoint(job).unlink(missing_ok=True)
-        status.state, status.usage = "finished", record.usage
+    context.signals.defer()
+    latest = require_manifest(layout)
+    if latest.attempts[-1].number == status.attempt or _job_with_key(latest, job.key):
+        results.install(job, context.folder)
+        results.present(job, record, fresh=True)
+    else:
+        results.move_aside(context.folder, layout.parked(job.name, job.key))
+    layout.checkpoint(job).unlink(missing_ok=True)
+    status.state, status.usage = "finished", record.usage
     logger.info("Finished in %.1f s: %s", record.usage.seconds, figures)
 
 

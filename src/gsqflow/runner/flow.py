@@ -11,8 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gsqflow.commands import rerun
 from gsqflow.config.loading import load_config
-from gsqflow.display import exit_with, plain_errors
+from gsqflow.display import console, exit_with, plain_errors
 from gsqflow.planning.estimates import Estimates
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.plan import Plan
@@ -22,6 +23,7 @@ from gsqflow.runner.launch import CONFIG_VARIABLE
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.output import survey
+from gsqflow.store.worklist import Worklist
 
 # Tells the Snakefile on a compute node which manifest to follow in place of the config file.
 OUTPUT_VARIABLE = "GSQFLOW_OUTPUT"
@@ -89,7 +91,7 @@ class Rules:
             )
 
         def memory(wildcards: Any, attempt: int) -> int:
-            needed = self._estimates.memory_bytes(self._jobs[wildcards.key])
+            needed = self._estimates.host_memory_bytes(self._jobs[wildcards.key])
             return math.ceil(1.25 * needed / 1e6 * slurm.memory_factor * 2 ** (attempt - 1))
 
         def minutes(wildcards: Any, attempt: int) -> int:
@@ -139,6 +141,10 @@ class Flow(Rules):
         paths = list(map(Path, files)) or [Path(workflow.basedir) / "config" / "config.yaml"]
         config = load_config(paths, workflow.config_settings.config)
         self._work = survey(config, look_only=workflow.output_settings.dryrun)
+        if redo := rerun.requested(self._work):
+            self._work = Worklist(self._work.plan, self._work.layout, redo=redo)
+            verb = "Would recompute" if workflow.output_settings.dryrun else "Recomputing"
+            console(stderr=True).print(f"{verb} {', '.join(job.name for job in redo)}.")
         super().__init__(workflow, self._work.plan, self._work.layout)
         self._pending = set(self._work.pending)
         self._attempt = Attempt(self._work)

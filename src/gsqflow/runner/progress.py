@@ -83,6 +83,10 @@ class Progress:
     def _poll(self) -> None:
         self._statuses = self._read_statuses()
         for job, status in self._statuses.items():
+            for warning in status.warnings:
+                if (job, warning) not in self._reported:
+                    self._reported.add((job, warning))
+                    self._print(f"{self.label(job)}: {warning}", "yellow")
             if status.succeeded:
                 del self._remaining[job]
                 self._report_success(job, status)
@@ -104,8 +108,6 @@ class Progress:
         if record and job.stage == "gumbel":
             parts += [f"held-out loss {describe_losses(record.figures)}", self._time_left()]
         self._print("  ".join(parts).rstrip())
-        for warning in record.warnings if record else ():
-            self._print(f"  warning: {warning}", "yellow")
 
     def _running_line(self, job: Job, status: JobStatus) -> str:
         parts = [f"{self.label(job):<33}{status.describe():>7}"]

@@ -1,8 +1,6 @@
 """Ctrl-C and SIGTERM, as an exception that training can put off until it has saved."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -20,14 +18,9 @@ class StopSignals:
         for number in STOP_SIGNALS:
             signal.signal(number, self._handle)
 
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        """Inside, a signal only sets `received`. Acting on that is up to the caller."""
+    def defer(self) -> None:
+        """From now on a signal only sets `received`. Acting on that is up to the caller."""
         self._deferred = True
-        try:
-            yield
-        finally:
-            self._deferred = False
 
     def _handle(self, *_: object) -> None:
         # Only the first one raises, or a second could break into the clean-up.

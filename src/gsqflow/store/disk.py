@@ -24,8 +24,9 @@ class DiskNeeds:
 def disk_needs(work: Worklist) -> DiskNeeds:
     root = work.layout.root.absolute()
     existing = next(path for path in (root, *root.parents) if path.exists())
-    # The sets that a resumed run starts from are part of its peak, and are there already.
+    # The sets and checkpoints that a resumed run starts from are part of its peak.
     passing = [job for job in work.finished if not work.is_lasting(job)]
     freed = {*work.unused_activations(), *map(work.layout.folder, passing)}
+    freed |= {path for job in work.pending if (path := work.layout.checkpoint(job)).exists()}
     free = shutil.disk_usage(existing).free + sum(map(size_on_disk, freed))
     return DiskNeeds(Estimates(work.plan).disk_bytes(work.pending), free)

@@ -6,6 +6,7 @@ from pathlib import Path
 from gsqflow.planning.jobs import Job
 
 RECORD = "result.json"
+ORIGINAL, QUANTIZED, TARGETS = "original.zarr", "quantized.zarr", "targets.zarr"
 # Entries of a stage's result that also appear at the top of the output folder.
 SHOWN = {"export": ("model", "layers.csv"), "evaluate": ("metrics.json",)}
 RESULT_FOLDERS = ("preflight", "tokens/*", "layers/*/*", "export", "evaluate")

@@ -10,7 +10,8 @@ from pathlib import Path
 from gsqflow.errors import GsqflowError
 from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, replacing
 from gsqflow.planning.jobs import Job
-from gsqflow.store.layout import RESULT_FOLDERS, SHOWN, Layout
+from gsqflow.store.chunks import find_chunk_damage
+from gsqflow.store.layout import ORIGINAL, QUANTIZED, RESULT_FOLDERS, SHOWN, TARGETS, Layout
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
 # Shown as hard links. Other files are shown as copies, which users are free to edit.
@@ -53,6 +54,10 @@ class Results:
 
     def damage(self, job: Job, folder: Path, record: Record, thorough: bool) -> str | None:
         """Name a damaged file of a result, or of the weights that are shown for it."""
+        if job.makes_activations:
+            names = (ORIGINAL, QUANTIZED)[: record.figures["streams"]]
+            arrays = [*(folder / name for name in names), *folder.glob(TARGETS)]
+            return next(filter(None, (find_chunk_damage(path, thorough) for path in arrays)), None)
         root, shown = self.layout.root, _shown_files(record)
         weights = {name: entry for name, entry in shown.items() if name.endswith(WEIGHTS_SUFFIX)}
         in_place = folder == self.layout.folder(job)
@@ -60,6 +65,15 @@ class Results:
         # No job reads weights that are about to be shown, so this is their only check.
         own = find_damage(folder, record.files, thorough or present != weights)
         return own or find_damage(root, present, thorough)
+
+    def edited(self, record: Record) -> list[Path]:
+        """Return the shown copies that no longer match the result."""
+        copies = {
+            self.layout.root / name: entry.sha256
+            for name, entry in _shown_files(record).items()
+            if not name.endswith(WEIGHTS_SUFFIX)
+        }
+        return [path for path in copies if path.is_file() and file_digest(path) != copies[path]]
 
     def in_place(self) -> list[Path]:
         folders = (path for pattern in RESULT_FOLDERS for path in self.layout.root.glob(pattern))
@@ -110,7 +124,7 @@ class Results:
         for name in _shown_files(record):
             if not (self.layout.root / name).exists():
                 put = link_or_copy if name.endswith(WEIGHTS_SUFFIX) else shutil.copyfile
-                with replacing(self.layout.root / name, durable=False) as partial:
+                with replacing(self.layout.root / name) as partial:
                     put(self.layout.folder(job) / name, partial)
         if not self.layout.stamp(job).exists():
             self.layout.stamp(job).touch()

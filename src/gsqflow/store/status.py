@@ -23,6 +23,7 @@ class JobStatus(BaseModel):
     loss: float | None = None
     seconds_left: float | None = None
     error: str | None = None
+    warnings: list[str] = []
     usage: Usage | None = None
 
     @property

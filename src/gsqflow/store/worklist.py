@@ -1,5 +1,6 @@
 """Which jobs of a plan must run, judged by the records on disk and never by file times."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from gsqflow.files import remove
@@ -11,8 +12,10 @@ from gsqflow.store.results import Results
 
 
 class Worklist:
-    def __init__(self, plan: Plan, layout: Layout, thorough: bool = False) -> None:
-        self.plan, self.layout = plan, layout
+    def __init__(
+        self, plan: Plan, layout: Layout, thorough: bool = False, redo: Collection[Job] = ()
+    ) -> None:
+        self.plan, self.layout, self._redo = plan, layout, redo
         self.results = Results(layout)
         self._found = {
             job: found for job in plan.jobs.values() if (found := self.results.find(job))
@@ -23,7 +26,7 @@ class Worklist:
         for job, (folder, record) in self._found.items():
             if damage := self.results.damage(job, folder, record, thorough):
                 self.damage[job] = damage
-            elif all(
+            elif job not in redo and all(
                 up in digests and digests[up] == record.inputs.get(up.name) for up in job.depends
             ):
                 self.finished[job] = record
@@ -68,6 +71,8 @@ class Worklist:
                 self.results.install(job, folder)
             if job in self.finished:
                 self.results.present(job, record, fresh=moved)
+            elif job in self._redo:
+                self.results.park(self.layout.folder(job), replaced=True)
             else:
                 self.layout.stamp(job).unlink(missing_ok=True)
 
