@@ -1,7 +1,7 @@
 """One attempt at a run: what happens before its first job and after its last."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gsqflow import display
@@ -73,7 +73,8 @@ class Attempt:
                     style="red",
                 )
             self._console.print("Finished work is kept. The same command goes on from here.")
-            self._manifest.end_attempt(self._layout, "interrupted" if interrupted else "failed")
+            with suppress(OSError):  # a full disk; the next attempt then closes this one
+                self._manifest.end_attempt(self._layout, "interrupted" if interrupted else "failed")
 
 
 def _check_disk(work: Worklist) -> None:
