@@ -104,6 +104,12 @@ def test_a_full_disk_and_then_a_changed_config(baseline, tmp_path):
     assert steps_taken(project, 1) == STEPS[:6] + STEPS[:6] + STEPS[5:]
 
 
+def test_a_disk_too_full_for_the_manifest_is_still_explained(tmp_path):
+    fault = {"action": "disk_full", "path": r"manifest\.json$|scratch/preflight", "after": 1}
+    printed = Project.create(tmp_path).gsqflow("run", ok=False, fault=fault)
+    assert "is full" in printed and "OSError" not in printed
+
+
 def test_edits_during_a_run_are_ignored_or_caught(baseline, tmp_path):
     project = Project.create(tmp_path)
     with paused(project, publishing("capture")) as (run, _):
