@@ -16,8 +16,9 @@ $(READY): requirements.txt pyproject.toml
 demo: $(READY)
 	$(BIN)/snakemake --cores all
 
+# Three processes for two cores, since the Slurm test mostly waits.
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

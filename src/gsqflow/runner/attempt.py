@@ -66,6 +66,7 @@ class Attempt:
                 if scored := read_record(self._layout.folder(self._work.plan.jobs["evaluate"])):
                     print_summary(scored.figures, self._layout.root / "model")
                 return
+            interrupted = interrupted or self.progress.was_stopped()
             for job in () if interrupted else self.progress.unfinished():
                 self._console.print(
                     f"\n{self.progress.label(job)} was killed, most often for lack of memory or "

@@ -46,6 +46,11 @@ class Progress:
     def has_failures(self) -> bool:
         return any(status.state == "failed" for status in self._read_statuses().values())
 
+    def was_stopped(self) -> bool:
+        """Whether a signal reached a job. In a script's background, Snakemake ignores Ctrl-C."""
+        states = {status.state for status in self._statuses.values()}
+        return "stopped" in states and "failed" not in states
+
     def unfinished(self) -> list[Job]:
         """The jobs that never said how they ended, as when the system kills one."""
         return list(self._running())
