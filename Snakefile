@@ -8,6 +8,7 @@ flow = open_flow(workflow)
 wildcard_constraints:
     key="[0-9a-f]{16}",
     layer=r"\d+",
+    shard=r"\d+",
 
 
 rule all:
@@ -18,6 +19,7 @@ rule all:
 
 include: "rules/prepare.smk"
 include: "rules/layers.smk"
+include: "rules/experts.smk"
 include: "rules/finish.smk"
 
 

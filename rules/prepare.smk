@@ -31,6 +31,22 @@ rule tokenize:
         flow.command
 
 
+ruleorder: tokenize_streamed > tokenize
+
+
+rule tokenize_streamed:
+    """The same from a hub data set. It runs here, since compute nodes may have no network."""
+    input:
+        flow.inputs,
+    output:
+        flow.path("tokens/{split}/{key}.done"),
+    wildcard_constraints:
+        key=flow.streaming_keys,
+    localrule: True
+    shell:
+        flow.command_for("tokenize")
+
+
 rule capture:
     """Store the first layer's inputs."""
     input:

@@ -2,7 +2,8 @@
 
 import torch
 
-from gsqflow.data.activations import Stream
+from gsqflow.data.activations import StateStream
+from gsqflow.models.block import find_linears
 from gsqflow.runner.context import Context, Figures
 from gsqflow.store.layout import ORIGINAL
 from gsqflow.tensor_files import TOKENS
@@ -12,11 +13,11 @@ from gsqflow.tensor_files import TOKENS
 def run(job: Context) -> Figures:
     tokens = job.load("tokens", TOKENS)["tokens"].long()
     model = job.model()
-    dtype = model.stored_dtype(0, next(iter(dict(model.blocks[0].named_parameters()))))
+    dtype = model.stored_dtype(0, f"{next(iter(find_linears(model.blocks[0])))}.weight")
     with model.ends():
-        shape = (*tokens.shape, model.embed(tokens[:1]).shape[-1])
-        stream = Stream.create(job.folder / ORIGINAL, shape, dtype, job.device)
+        shape = (len(tokens), *model.embed(tokens[:1]).hidden.shape[1:])
+        stream = StateStream.create(job.folder / ORIGINAL, shape, dtype, job.device)
         for sequences in stream.passes():
-            stream.write(sequences, model.embed(tokens[list(sequences)]))
+            stream.write_states(sequences, model.embed(tokens[list(sequences)]), "The embedding")
             job.report(sequences[-1] + 1, len(tokens))
     return {"streams": 1}

@@ -1,30 +1,51 @@
-"""Assemble the packed layers into a model folder, and tabulate the layers."""
+"""Assemble the packed layers into model folders, read those back, and tabulate the layers."""
 
-import csv
+import logging
 
+from gsqflow.export.dense import export_dense
 from gsqflow.export.hf import export_hf
+from gsqflow.export.layers import PackedLayer
+from gsqflow.export.stock import stock_misreading
+from gsqflow.export.tables import expert_rows, layer_rows, write_table
+from gsqflow.export.verification import check_own_reading
 from gsqflow.files import size_on_disk
+from gsqflow.planning.loaders import ROUTES
 from gsqflow.planning.sources import weight_files
 from gsqflow.runner.context import Context, Figures
-from gsqflow.tensor_files import PACKED
+from gsqflow.store.layout import export_folders
+
+logger = logging.getLogger("gsqflow.export")
+
+EXPORTERS = {"hf": export_hf, "dense": export_dense}
 
 
 def run(job: Context) -> Figures:
-    schemes = {int(layer): job.config.recipe(int(layer)).quant for layer in job.job.reads}
-    model, target = job.model(), job.folder / "model"
-    export_hf(model, schemes, lambda layer: job.load(str(layer), PACKED), target)
+    model = job.model()
+    layers = [PackedLayer(model, job.config, int(role), job.pack(role)) for role in job.job.reads]
+    folders, stock = export_folders(job.config.export), {}
+    for name, folder in folders.items():
+        EXPORTERS[name](model, layers, job.folder / folder)
+        export = job.model(job.folder / folder)
+        check_own_reading(export, layers)
+        problem, checked = stock_misreading(export, layers)
+        stock[folder] = {"problem": problem, "layers": checked}
+        if problem:
+            logger.warning("Stock transformers misreads %s/: %s. %s", folder, problem, ROUTES)
 
-    rows = [{"layer": layer} | job.record(str(layer)).figures for layer in schemes]
-    with (job.folder / "layers.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    figures = {layer.number: job.record(str(layer.number)).figures for layer in layers}
+    rows = layer_rows(figures)
+    write_table(job.folder / "layers.csv", rows)
+    if experts := expert_rows(figures):
+        write_table(job.folder / "experts.csv", experts)
     weights = sum(row["weights"] for row in rows)
     return {
         "bits_per_weight": 8 * sum(row["packed_bytes"] for row in rows) / weights,
         "quantized_weights": weights,
         "quantized_layers": len(rows),
         "layers": len(model.blocks),
-        "model_bytes": sum(map(size_on_disk, weight_files(target))),
+        "model_bytes": sum(
+            map(size_on_disk, weight_files(job.folder / next(iter(folders.values()))))
+        ),
         "base_model_bytes": sum(map(size_on_disk, weight_files(model.folder))),
+        "stock_loader": stock,
     }

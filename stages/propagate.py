@@ -1,20 +1,32 @@
 """Make the next layer's inputs: the packed layer's outputs, and the original layer's."""
 
+from functools import partial
+
 from gsqflow.files import link_tree
-from gsqflow.quant.block import QuantizedBlock
+from gsqflow.models.experts import packed_experts
 from gsqflow.runner.context import Context, Figures
 from gsqflow.store.layout import ORIGINAL, QUANTIZED
-from gsqflow.tensor_files import PACKED
 
 
 def run(job: Context) -> Figures:
     activations = job.activations()
     with job.model().block(job.layer) as block:
-        link_tree(activations.targets(block).path, job.folder / ORIGINAL)
-        if "pack" not in job.job.reads:
+        link_tree(activations.targets(block.run).path, job.folder / ORIGINAL)
+        if "pack" in job.job.reads:
+            pack, read_experts = job.pack("pack"), None
+            module = block.experts.local_name if block.experts else None
+            if module and job.schemes([module]):
+                read_experts = packed_experts(pack, module, job.device)
+            names = (name for name in pack.keys if not name.startswith(f"{module}."))
+            parameters = {name: pack.read(name, device=job.device).float() for name in names}
+            quantized = partial(block.run, parameters=parameters, read_experts=read_experts)
+        elif activations.streams_differ:
+            quantized = partial(block.run)
+        else:
             return {"streams": 1}
-        parameters = QuantizedBlock.from_packed(job.load("pack", PACKED)).parameters()
         inputs = activations.quantized
         outputs = inputs.create_alike(job.folder / QUANTIZED)
-        inputs.transform_into(outputs, lambda hidden: block(hidden, parameters))
+        inputs.transform_into(
+            outputs, job.layer, quantized, f"Layer {job.layer}'s quantized output"
+        )
     return {"streams": 2}

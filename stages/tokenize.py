@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
 from gsqflow.config.schema import SELF, Text
-from gsqflow.data.text import read_pieces
-from gsqflow.data.windows import cut_windows, sample_windows, unseen_windows
+from gsqflow.data.corpus import Corpus
+from gsqflow.data.splits import apportion, documents_of, unseen_windows
+from gsqflow.data.windows import Window, opening_tokens
 from gsqflow.errors import GsqflowError
 from gsqflow.models.generation import generate_windows
 from gsqflow.models.tokenizer import load_tokenizer, start_token
+from gsqflow.planning.texts import text_name
 from gsqflow.runner.context import Context, Figures
 from gsqflow.seeds import derive_seed
 from gsqflow.tensor_files import TOKENS
@@ -21,36 +24,71 @@ GENERATION_ROUNDS = 4  # further rounds replace windows that repeat calibration 
 
 def run(job: Context) -> Figures:
     seed = derive_seed(job.config.seed, "tokenize", job.settings["split"])
-    text: Text
-    if job.settings["split"] == "calibration":
-        text = data = job.config.data
-        count, purpose = data.sequences + data.held_out, "data.sequences and data.held_out need"
-        windows = sample_windows(source_windows(job, text, count, seed, 1), count, seed)
-    else:
-        text, count = job.config.eval, job.config.eval.windows
-        purpose = "leaving out what calibration uses; eval.windows needs"
-        seen = job.load("calibration", TOKENS)["tokens"].cpu().numpy()
-        candidates = source_windows(job, text, count, seed, GENERATION_ROUNDS)
-        unseen = unseen_windows(candidates, text.length, seen, consecutive=text.kind != SELF)
-        windows = list(islice(unseen, count))
-    if len(windows) < count:
+    tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
+    calibrating = job.settings["split"] == "calibration"
+    text = job.config.data if calibrating else job.config.eval
+    windows = (calibration if calibrating else evaluation)(job, tokenizer, seed)
+    tokens = np.stack([window.tokens for window in windows]).astype(np.int32)
+    documents = torch.tensor(sorted(documents_of(windows)), dtype=torch.int64)
+    job.save(TOKENS, {"tokens": torch.from_numpy(tokens), "documents": documents})
+    return {"text": text_name(text), "windows": len(windows), "length": text.length}
+
+
+def calibration(job: Context, tokenizer: Any, seed: int) -> list[Window]:
+    data = job.config.data
+    if data.source == SELF:
+        count = data.sequences + data.held_out
+        return shuffled(list(generated(job, tokenizer, data, range(count), seed)), seed)
+    training: list[Window] = []
+    held_out: list[Window] = []
+    weights = [part.weight for part in data.parts]
+    shares = zip(apportion(data.sequences, weights), apportion(data.held_out, weights), strict=True)
+    for number, (part, counts) in enumerate(zip(data.parts, shares, strict=True)):
+        corpus = Corpus(job.spec, part, tokenizer, data.length)
+        trained, held = corpus.calibration(*counts, derive_seed(seed, number))
+        need = f"data.sequences and data.held_out need {sum(counts)}"
+        check_enough(part.source, len(trained) + len(held), sum(counts), data.length, need)
+        training += trained
+        held_out += held
+    return shuffled(training, seed) + held_out
+
+
+def evaluation(job: Context, tokenizer: Any, seed: int) -> list[Window]:
+    text, calibrated = job.config.eval, job.load("calibration", TOKENS)
+    seen = calibrated["tokens"].cpu().numpy()
+    used = set(calibrated["documents"].tolist()) if "documents" in calibrated else set()
+    windows: list[Window] = []
+    counts = apportion(text.windows, [part.weight for part in text.parts])
+    for part, count in zip(text.parts, counts, strict=True):
+        if part.source == SELF:
+            rounds = (range(n * count, (n + 1) * count) for n in range(GENERATION_ROUNDS))
+            made = (
+                each for batch in rounds for each in generated(job, tokenizer, text, batch, seed)
+            )
+            found = list(islice(unseen_windows(made, text.length, seen, consecutive=False), count))
+        else:
+            found = Corpus(job.spec, part, tokenizer, text.length).evaluation(count, seen, used)
+        need = f"leaving out what calibration uses; eval.windows needs {count}"
+        check_enough(part.source, len(found), count, text.length, need)
+        windows += found
+    return windows
+
+
+def generated(
+    job: Context, tokenizer: Any, text: Text, samples: range, seed: int
+) -> Iterator[Window]:
+    opening = np.array(opening_tokens(tokenizer), np.int32)
+    start, length = start_token(tokenizer), text.length - len(opening)
+    for tokens in generate_windows(job.model(), start, samples, length, seed, job.report):
+        yield Window(np.concatenate([opening, tokens]), opening=len(opening))
+
+
+def shuffled(windows: list[Window], seed: int) -> list[Window]:
+    return [windows[index] for index in np.random.default_rng(seed).permutation(len(windows))]
+
+
+def check_enough(source: str, found: int, wanted: int, length: int, need: str) -> None:
+    if found < wanted:
         raise GsqflowError(
-            f"Too little text: {text.source} gives {len(windows)} windows of {text.length} "
-            f"tokens, {purpose} {count}."
+            f"Too little text: {source} gives {found} windows of {length} tokens, {need}."
         )
-    job.save(TOKENS, {"tokens": torch.from_numpy(np.stack(windows).astype(np.int32))})
-    return {"text": text.name, "windows": count, "length": text.length}
-
-
-def source_windows(
-    job: Context, text: Text, count: int, seed: int, rounds: int
-) -> Iterator[np.ndarray]:
-    tokenizer = load_tokenizer(job.spec.model.folder)
-    if text.kind != SELF:
-        pieces = read_pieces(job.spec.text_path(text.source), text.text_field)
-        yield from cut_windows(pieces, tokenizer, text.length)
-        return
-    model, start = job.model(), start_token(tokenizer)
-    for first in range(0, rounds * count, count):
-        samples = range(first, first + count)
-        yield from generate_windows(model, start, samples, text.length, seed, job.report)

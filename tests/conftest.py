@@ -1,7 +1,9 @@
 import os
+import tempfile
 
 # Before anything imports the libraries that read them.
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
+os.environ["HF_HOME"] = (_CACHES := tempfile.TemporaryDirectory(prefix="gsqflow-tests-")).name
 
 import pytest
 import torch

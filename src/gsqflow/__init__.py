@@ -3,6 +3,7 @@
 TYPE_CHECKING = False  # every job imports this package first, so it imports nothing
 if TYPE_CHECKING:
     from os import PathLike
+    from typing import Any
 
     from gsqflow.api import Run
 
@@ -15,3 +16,21 @@ def open_run(path: "str | PathLike[str]") -> "Run":
     from gsqflow.store.output import look_at
 
     return Run(look_at(Path(path)))
+
+
+def load(
+    path: "str | PathLike[str]",
+    dtype: "Any" = None,
+    trust_remote_code: bool = False,
+    **options: "Any",
+) -> "Any":
+    """Load an export as a transformers model with dequantized weights.
+
+    `path` is a model folder, an output folder or a hub id. `options`, such as `device_map`, go
+    to `from_pretrained`.
+    """
+    from os import fspath
+
+    from gsqflow.models.loading import load_model
+
+    return load_model(fspath(path), dtype, trust_remote_code, **options)

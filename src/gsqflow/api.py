@@ -7,8 +7,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gsqflow.data.activations import ActivationSet, Stream
+from gsqflow.data.activations import ActivationSet
+from gsqflow.data.stream import Stream
 from gsqflow.errors import GsqflowError
+from gsqflow.export.tables import expert_rows, layer_rows
 from gsqflow.planning.jobs import LAYER_STAGES, Job
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.store.records import Record
@@ -37,20 +39,22 @@ class Run:
 
     def layers(self) -> pd.DataFrame:
         """One row per packed layer, with the columns of layers.csv."""
-        rows = [
-            {"layer": job.layer} | record.figures
-            for job, record in self._finished.items()
-            if job.stage == "pack"
-        ]
-        return pd.DataFrame(rows)
+        return pd.DataFrame(layer_rows(self._pack_figures()))
 
-    def losses(self, layer: int) -> pd.DataFrame:
-        """The training loss at each step, counted from 1."""
-        losses = self.tensors(layer, "gumbel")["training_loss"]
+    def experts(self) -> pd.DataFrame:
+        """One row per packed expert, with the number of tokens that its Hessians came from."""
+        return pd.DataFrame(
+            expert_rows(self._pack_figures()), columns=["layer", "expert", "tokens"]
+        )
+
+    def losses(self, layer: int, shard: int | None = None) -> pd.DataFrame:
+        """The training loss at each step, counted from 1, of the layer or one of its shards."""
+        stage = "gumbel" if shard is None else "expert_gumbel"
+        losses = self.tensors(layer, stage, shard)["training_loss"]
         return pd.DataFrame({"step": range(1, len(losses) + 1), "loss": losses.numpy()})
 
-    def record(self, layer: int, stage: str) -> Record:
-        return self.job_record(self._plan.at(layer, stage))
+    def record(self, layer: int, stage: str, shard: int | None = None) -> Record:
+        return self.job_record(self._plan.at(layer, stage, shard))
 
     def job_record(self, job: Job) -> Record:
         if job not in self._finished:
@@ -58,18 +62,18 @@ class Run:
             raise GsqflowError(f"{job.name} is out of date. Run the pipeline again.")
         return self._finished[job]
 
-    def tensors(self, layer: int, stage: str) -> dict[str, Tensor]:
-        """Every tensor in the result of `hessian`, `gptq`, `gumbel` or `pack`, as stored."""
+    def tensors(self, layer: int, stage: str, shard: int | None = None) -> dict[str, Tensor]:
+        """Every tensor in the result of one of a layer's stages, as stored."""
         if stage not in LAYER_STAGES:
             raise GsqflowError(f"{stage} has no tensors; {', '.join(LAYER_STAGES)} do.")
-        return self._load(self._plan.at(layer, stage))
+        return self._load(self._plan.at(layer, stage, shard))
 
-    def block(self, layer: int, stage: str = "pack") -> QuantizedBlock:
-        """The codes, scales and norm weights after `gptq`, `gumbel` or `pack`."""
-        if stage not in ("gptq", "gumbel", "pack"):
-            raise GsqflowError(f"{stage} has no weights; gptq, gumbel and pack do.")
+    def block(self, layer: int, stage: str = "pack", shard: int | None = None) -> QuantizedBlock:
+        """The codes, scales and norm weights after any of a layer's stages but `hessian`."""
+        if stage not in LAYER_STAGES[1:]:
+            raise GsqflowError(f"{stage} has no weights; {', '.join(LAYER_STAGES[1:])} do.")
         read = QuantizedBlock.from_packed if stage == "pack" else QuantizedBlock.from_tensors
-        return read(self.tensors(layer, stage))
+        return read(self.tensors(layer, stage, shard))
 
     def tokens(self, split: str = "calibration") -> Tensor:
         """The `calibration` or `evaluation` windows."""
@@ -91,7 +95,7 @@ class Run:
             raise GsqflowError(f"The streams are quantized and original, not {name}.")
         folder, record = self._results.require(job)
         differ = record.figures["streams"] == 2
-        return getattr(ActivationSet(folder, torch.device("cpu"), differ), name)
+        return getattr(ActivationSet(folder, layer, torch.device("cpu"), differ), name)
 
     def activations(
         self, layer: int, name: str = "quantized", sequences: Sequence[int] | None = None
@@ -99,6 +103,10 @@ class Run:
         """A layer's inputs as `[sequences, length, width]`, by default all of them."""
         stream = self.stream(layer, name)
         return stream.read(range(stream.shape[0]) if sequences is None else sequences)
+
+    def _pack_figures(self) -> dict[int, dict[str, Any]]:
+        packs = {layer: self._plan.at(layer, "pack") for layer in self._plan.layers}
+        return {n: self._finished[job].figures for n, job in packs.items() if job in self._finished}
 
     def _load(self, job: Job) -> dict[str, Tensor]:
         self.job_record(job)

@@ -29,6 +29,7 @@ Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML f
 Source = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file or an output folder.")]
 Layer = Annotated[int | None, typer.Option(help="A layer's number, from 0.")]
 Stage = Annotated[str | None, typer.Option(help=f"One of {', '.join(STAGES)}.")]
+Shard = Annotated[int | None, typer.Option(help="One shard of a layer's experts, from 0.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-n", help="Change nothing.")]
 
@@ -45,10 +46,11 @@ def rerun(
     context: typer.Context,
     layer: Layer = None,
     stage: Stage = None,
+    shard: Shard = None,
     dry_run: DryRun = False,
 ) -> None:
     """Recompute a layer or a stage, retraining no other layer. Further flags go to Snakemake."""
-    rerunning.request(layer, stage)
+    rerunning.request(layer, stage, shard)
     launch(config, [*context.args, *(["--dry-run", "--quiet", "rules"] if dry_run else [])])
 
 
@@ -74,12 +76,16 @@ def status(
 
 @app.command()
 def inspect(
-    config: Source, layer: Layer = None, stage: Stage = None, as_json: AsJson = False
+    config: Source,
+    layer: Layer = None,
+    stage: Stage = None,
+    shard: Shard = None,
+    as_json: AsJson = False,
 ) -> None:
     """Explain a result: activations, Hessians, codes, the loss curve."""
     from gsqflow.commands import inspect as inspecting  # imports torch
 
-    _print(inspecting.gather(look_at(config), layer, stage), inspecting.show, as_json)
+    _print(inspecting.gather(look_at(config), layer, stage, shard), inspecting.show, as_json)
 
 
 @app.command()
@@ -94,6 +100,8 @@ def clean(
     entries = cleaning.gather(work)
     if entries and not dry_run:
         with exclusive(work.layout):
+            work = look_at(config)  # a run may have ended since
+            entries = cleaning.gather(work)
             in_place = sum(entry["in_place"] for entry in entries)
             if in_place and not yes:
                 raise GsqflowError(

@@ -3,11 +3,13 @@
 import codecs
 import errno
 import fcntl
+import gzip
 import hashlib
 import json
 import logging
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,25 +29,26 @@ _BYTE_ORDER_MARKS = {
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a user's text file: UTF-8, or whatever its byte-order mark says."""
+    """Open a user's text file, gzipped or not: UTF-8, or whatever its byte-order mark says."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with path.open("rb") as raw:
+        with opener(path, "rb") as raw:
             head = raw.read(4)
-    except OSError as error:
-        raise GsqflowError(f"Can't read {path}: {error.strerror}.") from error
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
-    encoding = next(marked, "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in head:
-        raise GsqflowError(f"{path}, line 1: this is not UTF-8 text. Save the file as UTF-8.")
-    try:
-        with path.open(encoding=encoding) as file:
+        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
+        encoding = next(marked, "utf-8-sig")
+        if encoding == "utf-8-sig" and b"\0" in head:
+            raise GsqflowError(f"{path}, line 1: this is not UTF-8 text. Save the file as UTF-8.")
+        with opener(path, "rt", encoding=encoding) as file:
             yield file
     except UnicodeDecodeError as error:
-        with path.open(encoding=encoding, errors="replace") as file:
+        with opener(path, "rt", encoding=encoding, errors="replace") as file:
             line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
         raise GsqflowError(
             f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8."
         ) from error
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise GsqflowError(f"Can't read {path}: {reason}.") from error
 
 
 def file_digest(path: Path) -> str:

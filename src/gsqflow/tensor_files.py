@@ -14,6 +14,10 @@ LOSSES = "losses.safetensors"
 PACKED = "packed.safetensors"
 
 
+def packed_shard(shard: int) -> str:
+    return f"experts-{shard:03d}.safetensors"
+
+
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.touch()
     mode = path.stat().st_mode

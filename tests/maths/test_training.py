@@ -5,10 +5,10 @@ from gsqflow.kernels.cpu_linear import linear
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.quant.gptq import factorize, gptq
 from gsqflow.quant.grid import Grid
-from gsqflow.quant.loss import NormalizedError
-from gsqflow.quant.training import BlockTrainer, Schedule, batch_at, mean_loss
+from gsqflow.quant.loss import NormalizedError, channel_power
+from gsqflow.quant.training import BlockTrainer, LinearStart, Schedule, batch_at, mean_loss
 
-SCHEDULE = Schedule(60, 4, 2e-4, 2e-3, (500, 1000), (4, 0.5))
+SCHEDULE = Schedule(60, 4, 2e-3, (500, 1000), (4, 0.5))
 
 
 def problem(bits=2):
@@ -24,7 +24,8 @@ def problem(bits=2):
             yield (outputs - inputs[sequence] @ weight.T).square().mean() / len(batch)
 
     def trainer():
-        return BlockTrainer(block, {"linear": start.unrounded}, Grid(bits), SCHEDULE, seed=1)
+        linears = {"linear": LinearStart(start.unrounded, Grid(bits), 2e-4, 2e-3)}
+        return BlockTrainer(block, linears, SCHEDULE, seed=1)
 
     return block, objective, trainer
 
@@ -86,7 +87,9 @@ def test_the_loss_matches_its_definition():
     power = targets.square().mean(-1, keepdim=True)
     channel_rms = (targets / power.sqrt()).square().mean((0, 1)).sqrt()
     expected = ((outputs - targets) ** 2 / power / channel_rms).mean()
-    torch.testing.assert_close(NormalizedError(targets.split(3))(outputs, targets), expected)
+    torch.testing.assert_close(
+        NormalizedError(map(channel_power, targets.split(3)))(outputs, targets), expected
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 32), (2, 9, 33), (3, 100, 64)])

@@ -1,13 +1,14 @@
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from support.tiny import VOCABULARY, make_model
+from support.families import make_family
+from support.tiny import VOCABULARY, make_model, rewrite
 from transformers import AutoModelForCausalLM
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models import generation
 from gsqflow.models.adapter import BlockModel
-from gsqflow.models.preflight import check_replay, check_structure
+from gsqflow.models.preflight import check_replay
+from gsqflow.models.states import States
 from gsqflow.models.tokenizer import load_tokenizer
 
 CPU = torch.device("cpu")
@@ -31,12 +32,12 @@ def stock(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def rewrite(folder, change):
-    tensors = {
-        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
-    }
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
+def sampled_without_a_cache(model, draws):
+    tokens = torch.zeros(len(draws), 1, dtype=torch.long)
+    for draw in draws.T:
+        cumulative = model(input_ids=tokens).logits[:, -1].softmax(-1).cumsum(-1)
+        tokens = torch.cat([tokens, (cumulative < draw[:, None]).sum(-1, keepdim=True)], 1)
+    return tokens[:, 1:]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,7 +54,7 @@ def test_chained_blocks_match_the_full_forward_pass(family, tmp_path):
 
 
 def test_stopping_early_gives_the_same_inputs(tmp_path):
-    hidden = torch.randn(2, 8, 64)
+    hidden = States(torch.randn(2, 8, 64))
     with BlockModel(make_model(tmp_path), CPU).block(1) as block:
         torch.testing.assert_close(block.inputs(hidden), block.trace(hidden)[1], rtol=0, atol=0)
 
@@ -65,7 +66,7 @@ def test_only_the_block_in_use_is_in_memory(tmp_path):
         return {name for name, value in model.model.named_parameters() if not value.is_meta}
 
     with model.block(1) as block:
-        _, inputs = block.trace(torch.randn(1, 8, 64))
+        _, inputs = block.trace(States(torch.randn(1, 8, 64)))
         assert loaded() == {f"model.layers.1.{name}" for name, _ in block.module.named_parameters()}
     assert not loaded()
     assert [[name.split(".")[1][0] for name in names] for names in inputs] == [
@@ -81,13 +82,9 @@ def test_only_the_block_in_use_is_in_memory(tmp_path):
 @torch.no_grad()
 def test_generation_matches_sampling_without_a_cache(family, resident, tmp_path):
     folder, draws = make_model(tmp_path, **FAMILIES[family]), torch.rand(3, 12)
-    reference, expected = stock(folder), torch.zeros(3, 1, dtype=torch.long)
-    for draw in draws.T:
-        cumulative = reference(expected).logits[:, -1].softmax(-1).cumsum(-1)
-        expected = torch.cat([expected, (cumulative < draw[:, None]).sum(-1, keepdim=True)], 1)
     with BlockModel(folder, CPU).runnable(resident) as model:
         actual = torch.cat(list(generation.sample_tokens(model, 0, draws)), 1)
-    assert torch.equal(actual, expected[:, 1:])
+    assert torch.equal(actual, sampled_without_a_cache(stock(folder), draws))
 
 
 def test_a_generated_window_depends_on_its_number_and_not_on_its_batch(tmp_path, monkeypatch):
@@ -124,16 +121,26 @@ def test_a_model_that_does_more_than_chain_its_blocks_is_refused(tmp_path):
         check_replay(model)
 
 
-def test_experts_are_refused(tmp_path):
-    model = BlockModel(make_model(tmp_path, "mixtral", num_local_experts=2), CPU)
-    with pytest.raises(GsqflowError, match="outside a plain linear"):
-        check_structure(model, {0: 32})
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize("resident", [True, False])
+@torch.no_grad()
+def test_generation_works_with_experts_and_other_caches(family, resident, tmp_path):
+    reference, draws = make_family(tmp_path, family, torch.float32), torch.rand(2, 6)
+    with BlockModel(tmp_path, CPU).runnable(resident) as model:
+        actual = torch.cat(list(generation.sample_tokens(model, 0, draws)), 1)
+    assert torch.equal(actual, sampled_without_a_cache(reference, draws))
 
 
-def test_a_group_size_must_divide_every_linear(tmp_path):
-    model = BlockModel(make_model(tmp_path, head_dim=8, intermediate_size=128), CPU)
-    with pytest.raises(GsqflowError, match=r"o_proj, 32\. Sizes that fit: 32\."):
-        check_structure(model, {0: 64})
+def test_a_block_that_leaves_hidden_state_for_the_next_is_refused(tmp_path):
+    model, notes = BlockModel(make_model(tmp_path), CPU), []
+
+    def counting(_module, _args, output):
+        notes.append(None)
+        return output * (1 + len(notes))
+
+    model.blocks[1].mlp.register_forward_hook(counting)
+    with pytest.raises(GsqflowError, match="layer 1's outputs differ by"):
+        check_replay(model)
 
 
 NAME = "model.layers.1.mlp.up_proj.weight"

@@ -5,6 +5,7 @@ import pytest
 from support.project import CHECKOUT
 
 from gsqflow.config.loading import load_config
+from gsqflow.config.patterns import concerns, matches
 from gsqflow.config.schema import Config, Gumbel
 from gsqflow.errors import GsqflowError
 
@@ -27,7 +28,7 @@ def load(tmp_path):
         ("layers: {7: {gumbel: {step: 1}}}", "did you mean layers.7.gumbel.steps?"),
         ("layers: {7: {steps: 1}}", "did you mean layers.7.gumbel.steps?"),
         ("layers: {last: {}}", "layers.last: should be a valid integer"),
-        ("data: {zzz: 1}", "the keys here are source,"),
+        ("data: {zzz: 1}", "the keys here are text_field,"),
         ("quant: {bits: 5}", "quant.bits: should be 2, 3 or 4; got 5"),
         ("quant: 3", "quant: expected keys and values below it"),
         ("gumbel: {steps: yes}", "gumbel.steps: expected a number"),
@@ -38,6 +39,14 @@ def load(tmp_path):
         ("max_activation_sets: 1", "max_activation_sets: should be greater than or equal to 2"),
         ("keep_activations: some", "keep_activations: expected false, all, or a number"),
         ("output: $NO_SUCH_VARIABLE/x", "environment variable that isn't set"),
+        ("include: [{pattern: mlp, bit: 2}]", "did you mean include.0.bits?"),
+        ("include: {mlp: 7}", "include.0.bits: should be 2, 3 or 4; got 7"),
+        ("exclude: ['re:(']", "exclude.0: not a regular expression"),
+        ("exclude: [*.mlp]", "Put quotes around a value that starts with `*`"),
+        ("quant: {exclude: mlp}", "did you mean exclude?"),
+        ("data: {source: [{source: a, wieght: 2}]}", "did you mean data.source.0.weight?"),
+        ("data: {source: {c4: -1}}", "data.source.0.weight: should be greater than 0"),
+        ("data: {source: [{weight: 2}]}", "data.source.0.source: required"),
         ("seed: 1\nseed: 2", "line 3: `seed` is given twice"),
         ("data:\n\tlength: 64", "c.yaml, line 3"),
         ("seed:\u00a01\nthreads: 2", "line 2: retype the no-break space"),
@@ -90,3 +99,29 @@ def test_the_manual_lists_every_key():
         keys = [f"{name}.{key}" for key in getattr(type(field.default), "model_fields", ())]
         for key in keys or [name]:
             assert f"`{key}`" in manual
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("mlp", [True, True, True, False]),
+        ("experts", [False, True, False, False]),
+        ("mlp.experts.*", [False, True, False, False]),
+        ("*_proj", [True, False, True, True]),
+        ("layers.1", [True, True, False, False]),
+        ("layers.1?", [False, False, True, True]),
+        ("model.language_model.layers.1.mlp.up_proj.weight", [True, False, False, False]),
+        ("model.layers.*.self_attn", [False, False, False, True]),
+        (r"re:^model\.layers\.\d\..*proj$", [True, False, False, False]),
+    ],
+)
+def test_patterns_match_whole_parts_of_names(pattern, expected):
+    names = [
+        (1, "mlp.up_proj"),
+        (1, "mlp.experts"),
+        (11, "mlp.shared_experts.up_proj"),
+        (12, "self_attn.q_proj"),
+    ]
+    (pattern,) = Config(model="m", exclude=pattern).exclude
+    assert [matches(pattern, *name) for name in names] == expected
+    assert all(concerns(pattern, layer) for layer, name in names if matches(pattern, layer, name))

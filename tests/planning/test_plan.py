@@ -59,6 +59,7 @@ def differing(before, after):
             layer_jobs([0], LAYER_STAGES[1:]) | layer_jobs([1, 2, 3]) | FINISH,
         ),
         ({"schedule": "parallel"}, layer_jobs([1, 2, 3]) | FINISH),
+        ({"exclude": "layers.2.mlp"}, layer_jobs([2, 3]) | FINISH | {"preflight"}),
     ],
 )
 def test_a_setting_changes_only_what_follows_from_it(changes, expected):
@@ -104,7 +105,19 @@ def test_keys_are_stable_across_releases():
         ({"start_layer": 4}, "layers are 0 to 3"),
         ({"eval": {"length": 513}}, "takes 512 tokens"),
         ({"data": {"source": "missing.txt"}}, "there is no file"),
-        ({"data": {"source": "c4"}}, "must be `self`, a .txt or a .jsonl file"),
+        ({"data": {"source": "c5"}}, "is no file, folder or preset"),
+        ({"data": {"source": "*.csv"}}, "no file matches"),
+        ({"data": {"source": "m/model.safetensors"}}, "is none of .txt"),
+        ({"data": {"source": "a.txt", "split": "test"}}, "are for data sets"),
+        ({"eval": {"source": ["self", "a.txt"]}}, "eval.source: `self` can't be part of a mixture"),
+        ({"exclude": "down_porj"}, "`down_porj` matches nothing .* mlp.down_proj"),
+        ({"include": "layers.4"}, "`layers.4` matches nothing"),
+        ({"include": "mlp", "exclude": "*_proj"}, "leave nothing to quantize"),
+        (
+            {"include": [{"pattern": "o_proj", "group_size": 128}]},
+            "o_proj, 64. Sizes that fit: 32, 64",
+        ),
+        ({"experts": {"shards": 2}}, "a layer has no experts"),
         ({"model": "./missing"}, "there is no folder"),
         ({"model": "no/such-model"}, "can't be fetched from the hub"),
         ({"output": "a.txt"}, "is a file"),
@@ -116,17 +129,54 @@ def test_a_config_that_cannot_work_is_refused_at_planning(changes, message):
         survey(Config.model_validate({"model": "m"} | changes))
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"num_local_experts": 8}, "mixture of experts"),
-        ({"quantization_config": {"a": 1}}, "already"),
-    ],
-)
-def test_an_unsupported_model_is_refused_at_planning(changes, message, folder):
-    describe_model(folder, **changes)
-    with pytest.raises(GsqflowError, match=message):
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 10, "moe_intermediate_size": 96}
+
+
+def test_a_group_size_must_divide_the_experts_too(folder):
+    describe_model(folder, **MIXTURE)
+    with pytest.raises(GsqflowError, match=r"experts' down_proj, 96\. Sizes that fit: 32\."):
         keys()
+    assert keys(exclude="experts") and keys(include=["*", {"pattern": "experts", "group_size": 32}])
+
+
+def test_shards_cover_the_experts_and_follow_the_rest_of_their_layer(folder):
+    describe_model(folder, **MIXTURE | {"moe_intermediate_size": 64})
+    for shards in range(1, 11):
+        config = Config.model_validate({"model": "m", "experts": {"shards": shards}})
+        parts = [job.experts for job in Plan(resolve(config, None)).all_at(2, "expert_gumbel")]
+        assert [expert for part in parts for expert in part] == list(range(10))
+        assert len(parts) == shards and max(map(len, parts)) - min(map(len, parts)) <= 1
+    before = keys(experts={"shards": 2})
+    assert len(set(before.values())) == len(before)
+    last = {name for name in before if name.startswith("layers/003")}
+    changed = differing(before, keys(experts={"shards": 2}, layers={3: {"gumbel": {"steps": 9}}}))
+    assert changed == last - layer_jobs([3], ["hessian", "gptq"]) | FINISH
+    assert not differing(before, keys(experts={"shards": 5})) & layer_jobs([0], LAYER_STAGES[:3])
+
+
+def test_the_bits_of_a_pattern_reach_the_keys(folder):
+    def changed(**gumbel):
+        return differing(
+            keys(include={"*": 3, "mlp": 2}), keys(include={"*": 3, "mlp": 2}, gumbel=gumbel)
+        )
+
+    assert changed(logit_rate=7e-5)  # the default at 3 bits, but not at 2
+    wider = differing(keys(include={"mlp": 2}), keys(include={"mlp": 4}))
+    assert wider & layer_jobs([0]) == layer_jobs([0], LAYER_STAGES[1:])
+
+
+def test_a_multimodal_config_may_leave_out_its_defaults(folder):
+    text = {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+    }
+    (folder / "m/config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    assert resolve(Config(model="m"), None).model.shape.linears(0)["self_attn.q_proj"] == (
+        2048,
+        2560,
+    )
 
 
 def test_a_folder_with_someone_elses_model_is_not_taken_over(folder):

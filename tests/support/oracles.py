@@ -1,5 +1,7 @@
 """What stock transformers makes of an export, with none of our code."""
 
+import re
+
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -17,3 +19,27 @@ def stock_scores(export, source, windows):
         "kl": float(torch.distributions.kl_divergence(expected, actual).mean()),
         "top1_agreement": float((actual.mode == expected.mode).float().mean()),
     }
+
+
+def dense_weight(weight):
+    """Each code times its group's scale, in plain terms."""
+    group = weight.codes.shape[1] // weight.scales.shape[1]
+    return weight.codes.float() * weight.scales.float().repeat_interleave(group, dim=1)
+
+
+@torch.no_grad()
+def with_packed_layers(model, run):
+    """Put a run's packed layers into a transformers model, with none of our export code."""
+    for layer in run.layers()["layer"]:
+        block, packed = model.get_decoder().layers[layer], run.block(layer)
+        for name, norm in packed.norms.items():
+            block.get_parameter(name).copy_(norm)
+        for name, weight in packed.linears.items():
+            if expert := re.fullmatch(r"(.*experts)\.(\d+)\.(gate|up|down)_proj", name):
+                experts, number = block.get_submodule(expert[1]), int(expert[2])
+                gate, up = experts.gate_up_proj[number].chunk(2)
+                place = {"gate": gate, "up": up, "down": experts.down_proj[number]}[expert[3]]
+            else:
+                place = block.get_submodule(name).weight
+            place.copy_(dense_weight(weight))
+    return model

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 END = "<|end|>"
@@ -26,26 +27,49 @@ SIZES = {
 }
 
 
-def make_tokenizer():
+def make_tokenizer(start=None):
     """One token per byte, so that tests can count tokens without it."""
     symbols = [END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END)
+    if start:  # a symbol that it puts before each text
+        marks = [(start, symbols.index(start))]
+        tokenizer.post_processor = processors.TemplateProcessing(f"{start} $A", None, marks)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=start or END, eos_token=END
+    )
+
+
+def roughen(model):
+    """Or gains of one and biases of zero would hide mistakes."""
+    for tensor in model.state_dict().values():
+        if tensor.ndim == 1:
+            tensor += 0.1 * torch.randn_like(tensor)
+    return model
 
 
 def make_model(folder, family="llama", layers=3, dtype=torch.bfloat16, shard="1GB", **changes):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **(SIZES | {"num_hidden_layers": layers} | changes))
-    model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # or gains of one and biases of zero would hide mistakes
-                parameter += 0.1 * torch.randn_like(parameter)
+    model = roughen(AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def read_weights(folder):
+    shards = sorted(folder.glob("*.safetensors"))
+    return {name: each.clone() for path in shards for name, each in load_file(path).items()}
+
+
+def rewrite(folder, change):
+    """Change a model's tensors, and save them in one file."""
+    tensors = read_weights(folder)
+    change(tensors)
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
 
 
 def make_text(seed, words):

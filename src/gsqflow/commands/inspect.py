@@ -9,7 +9,9 @@ from rich.console import Console
 from gsqflow import display
 from gsqflow.api import Run
 from gsqflow.commands.selection import select
-from gsqflow.planning.jobs import Job
+from gsqflow.errors import GsqflowError
+from gsqflow.planning.choice import scheme_of
+from gsqflow.planning.jobs import TRAINING_STAGES, Job
 from gsqflow.quant.diagnostics import describe_activations, describe_codes, describe_hessian
 from gsqflow.quant.grid import Grid
 from gsqflow.store.worklist import Worklist
@@ -19,8 +21,10 @@ CURVE_POINTS = 60
 BARS = "▁▂▃▄▅▆▇█"
 
 
-def gather(work: Worklist, layer: int | None, stage: str | None) -> list[dict[str, Any]]:
-    jobs = select(work.plan, layer, stage)
+def gather(
+    work: Worklist, layer: int | None, stage: str | None, shard: int | None
+) -> list[dict[str, Any]]:
+    jobs = select(work.plan, layer, stage, shard)
     if layer is not None and stage is None:
         # A whole layer shows what it has so far, its inputs included.
         present = [
@@ -35,6 +39,8 @@ def gather(work: Worklist, layer: int | None, stage: str | None) -> list[dict[st
 
 def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     details: dict[str, Any] = {}
+    if job.stage == "route":
+        raise GsqflowError("Routed tokens aren't kept. `--stage expert_gptq` counts each expert's.")
     if job.makes_activations:
         streams = {name: run.stream(job.feeds_layer, name) for name in ("original", "quantized")}
         details["streams"] = {
@@ -66,15 +72,26 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
                 for names in run.job_record(job).figures["shared_inputs"]
             }
         }
-    grid, block = Grid(job.settings["bits"]), run.block(layer, job.stage)
-    linears = {name: describe_codes(weight, grid) for name, weight in block.linears.items()}
-    if job.stage != "gumbel":
+    block = run.block(layer, job.stage, job.shard)
+    linears = {
+        name: describe_codes(weight, _grid(work, job, layer, name))
+        for name, weight in block.linears.items()
+    }
+    if job.stage not in TRAINING_STAGES:
         return {"linears": linears}
-    for name, start in run.block(layer, "gptq").linears.items():
+    for name, start in run.block(layer, job.reads["gptq"].stage, job.shard).linears.items():
         flips = start.codes != block.linears[name].codes
         linears[name]["flipped_share"] = int(flips.count_nonzero()) / flips.numel()
-    curve = [loss if math.isfinite(loss) else None for loss in run.losses(layer)["loss"]]
-    return {"linears": linears, "loss_curve": curve}
+    losses = run.losses(layer, job.shard)["loss"]
+    return {"linears": linears, "loss_curve": [x if math.isfinite(x) else None for x in losses]}
+
+
+def _grid(work: Worklist, job: Job, layer: int, name: str) -> Grid:
+    experts = work.plan.spec.model.shape.experts_of(layer)
+    is_expert = experts and (job.shard is not None or name.startswith(f"{experts.module}."))
+    scheme = scheme_of(work.plan.config, layer, experts.module if experts and is_expert else name)
+    assert scheme
+    return Grid(scheme.bits)
 
 
 def show(results: list[dict[str, Any]]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from gsqflow import display
 from gsqflow.planning.estimates import Estimates
 from gsqflow.planning.jobs import STAGE_VERSIONS
+from gsqflow.planning.loaders import stock_loader_notice
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.worklist import Worklist
 
@@ -38,9 +39,10 @@ def gather(work: Worklist) -> dict[str, Any]:
         "free_bytes": disk.free,
         "fits": disk.fits,
         "memory_bytes": max(stage["memory_bytes"] for stage in stages),
-        "base_model_bytes": estimates.base_model_bytes,
-        "model_bytes": estimates.model_bytes,
-        "bits_per_weight": estimates.bits_per_weight,
+        "base_model_bytes": estimates.sizes.base_model_bytes,
+        "model_bytes": estimates.sizes.model_bytes,
+        "bits_per_weight": estimates.sizes.bits_per_weight,
+        "notice": stock_loader_notice(work.plan),
     }
 
 
@@ -67,3 +69,5 @@ def show(plan: dict[str, Any]) -> None:
         "These are projections from the model's config.json. "
         "A job that has a GPU needs most of its memory there."
     )
+    if plan["notice"]:
+        console.print(plan["notice"], style="yellow")

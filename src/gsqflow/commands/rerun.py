@@ -14,9 +14,9 @@ from gsqflow.store.worklist import Worklist
 _VARIABLE = "GSQFLOW_RERUN"
 
 
-def request(layer: int | None, stage: str | None) -> None:
+def request(layer: int | None, stage: str | None, shard: int | None) -> None:
     """Leave word for the Snakemake process that this one becomes."""
-    os.environ[_VARIABLE] = json.dumps([layer, stage])
+    os.environ[_VARIABLE] = json.dumps([layer, stage, shard])
 
 
 def requested(work: Worklist) -> list[Job]:
@@ -26,6 +26,10 @@ def requested(work: Worklist) -> list[Job]:
     if found := [job for job in jobs if work.results.find(job)]:
         return found
     # After a change to the config, a rerun of nothing would start a whole new run.
+    if jobs[0].stage == "route":
+        raise GsqflowError(
+            "Routed tokens aren't kept. They are rebuilt whenever a shard needs them."
+        )
     if jobs[0].makes_activations:
         raise GsqflowError(
             f"Layer {jobs[0].feeds_layer}'s inputs aren't on disk. They are rebuilt whenever a "

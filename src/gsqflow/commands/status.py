@@ -3,7 +3,7 @@
 from typing import Any
 
 from gsqflow import display
-from gsqflow.planning.jobs import LAYER_STAGES, Job
+from gsqflow.planning.jobs import STAGE_VERSIONS, Job
 from gsqflow.runner.progress import describe_losses
 from gsqflow.runner.timing import seconds_left
 from gsqflow.store.manifest import read_manifest
@@ -11,7 +11,7 @@ from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.worklist import Worklist
 
-GRID_STAGES = (*LAYER_STAGES, "propagate")
+STATES_BY_URGENCY = ("failed", "damaged", "stopped", "running", "waiting")
 
 
 def gather(work: Worklist) -> dict[str, Any]:
@@ -81,18 +81,18 @@ def _describe(
 
 def show(status: dict[str, Any]) -> None:
     console = display.console()
-    by_layer: dict[int, dict[str, Any]] = {}
+    by_layer: dict[int, dict[str, list[dict[str, Any]]]] = {}
     others = display.table("", "")
     for row in status["jobs"]:
         if row["layer"] is None:
-            others.add_row(row["name"], _cell(row))
+            others.add_row(row["name"], _cell([row]))
         else:
-            by_layer.setdefault(row["layer"], {})[row["stage"]] = row
-    grid = display.table("layer", *GRID_STAGES, "held-out loss")
+            by_layer.setdefault(row["layer"], {}).setdefault(row["stage"], []).append(row)
+    stages = [stage for stage in STAGE_VERSIONS if any(stage in rows for rows in by_layer.values())]
+    grid = display.table("layer", *stages, "held-out loss")
     for layer, rows in by_layer.items():
-        figures = rows.get("gumbel", {}).get("figures")
-        cells = [_cell(rows[stage]) if stage in rows else "" for stage in GRID_STAGES]
-        grid.add_row(f"{layer:03d}", *cells, describe_losses(figures) if figures else "")
+        cells = [_cell(rows[stage]) if stage in rows else "" for stage in stages]
+        grid.add_row(f"{layer:03d}", *cells, _losses(rows))
     for part in (grid, "", others, ""):
         console.print(part)
     for row in status["jobs"]:
@@ -118,7 +118,19 @@ def show(status: dict[str, Any]) -> None:
     console.print(line)
 
 
-def _cell(row: dict[str, Any]) -> str:
-    if row.get("seconds") is not None:
-        return display.duration(row["seconds"])
-    return "." if row["state"] == "waiting" else row["state"]
+def _cell(rows: list[dict[str, Any]]) -> str:
+    """Sum up a stage's jobs, of which there are several where it runs in shards."""
+    states = [row["state"] for row in rows]
+    if all(row.get("seconds") is not None for row in rows):
+        return display.duration(sum(row["seconds"] for row in rows))
+    state = next((state for state in STATES_BY_URGENCY if state in states), "done")
+    done = f" {states.count('done')}/{len(rows)}" if len(rows) > 1 and "done" in states else ""
+    return ("." if state == "waiting" and not done else state) + done
+
+
+def _losses(rows: dict[str, list[dict[str, Any]]]) -> str:
+    linears, pack = (rows.get(stage, [{}])[0].get("figures") or {} for stage in ("gumbel", "pack"))
+    parts = [describe_losses(linears)] if linears else []
+    if "expert_loss" in pack:
+        parts.append(f"experts {pack['expert_gptq_loss']:.4g} -> {pack['expert_loss']:.4g}")
+    return ", ".join(parts)

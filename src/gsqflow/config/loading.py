@@ -10,9 +10,13 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from gsqflow.config.schema import Config, Override, Section
+from gsqflow.config.schema import Config, Include, Override, Section, Source
 from gsqflow.errors import GsqflowError
 from gsqflow.files import open_text
+
+# The keys whose values are numbered entries, and what an entry holds.
+ENTRIES: dict[str, type[Section]] = {"layers": Override, "include": Include, "source": Source}
+LISTS = ("layers", "include", "exclude", "mixture")  # as pydantic names them
 
 
 class _Loader(yaml.SafeLoader):
@@ -64,7 +68,9 @@ def _read(path: Path) -> Mapping[str, Any]:
         values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise GsqflowError(f"{path}, line {line}: {error.problem}.") from None
+        starred = "alias" in f"{error.context} {error.problem}"
+        hint = " Put quotes around a value that starts with `*`." if starred else ""
+        raise GsqflowError(f"{path}, line {line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise GsqflowError(f"{path} is not YAML: {error}") from None
     if not isinstance(values, dict):
@@ -93,12 +99,14 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 def _place(detail: ErrorDetails) -> str:
     """Return the dotted key, without the names that pydantic adds for union members."""
-    parts = [str(part) for part in detail["loc"]]
-    if detail["type"] == "extra_forbidden":
-        return ".".join(parts)
-    names = {key.rpartition(".")[2] for key in (*_keys(Config), *_keys(Override))}
+    parts = detail["loc"]
+    sections: list[type[Section]] = [Config, *ENTRIES.values()]
+    names = {key.rpartition(".")[2] for section in sections for key in _keys(section)}
+    mistyped = len(parts) - 1 if detail["type"] == "extra_forbidden" else None
     return ".".join(
-        part for index, part in enumerate(parts) if part in names or parts[:index] == ["layers"]
+        str(part)
+        for index, part in enumerate(parts)
+        if part in names or index == mistyped or (index and parts[index - 1] in LISTS)
     )
 
 
@@ -108,6 +116,8 @@ def _explain(detail: ErrorDetails) -> str:
         return _explain_unknown(place)
     if detail["type"] == "missing" and place == "model":
         return "required: a hub id or a folder"
+    if detail["type"] == "missing" and not place.endswith(("kappa", "tau")):
+        return "required"
     if place == "keep_activations":
         expected = "expected false, all, or a number N for every Nth layer"
     elif place.endswith(("kappa", "tau")):
@@ -120,8 +130,8 @@ def _explain(detail: ErrorDetails) -> str:
 
 
 def _explain_unknown(place: str) -> str:
-    layer = re.match(r"layers\.\d+\.", place)
-    known = list(_keys(Override, layer[0]) if layer else _keys(Config))
+    entry = re.match(rf".*\b({'|'.join(ENTRIES)})\.\d+\.", place)
+    known = list(_keys(ENTRIES[entry[1]], entry[0]) if entry else _keys(Config))
     parent, _, name = place.rpartition(".")
     siblings = {key.rpartition(".")[2]: key for key in known if key.rpartition(".")[0] == parent}
     elsewhere = [key for key in known if key.rpartition(".")[2] == name]

@@ -1,133 +1,110 @@
-"""Hidden states on disk: one zarr array per stream, one chunk per sequence."""
+"""A layer's inputs and targets on disk."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
 
-import numpy as np
 import torch
 import zarr
 from torch import Tensor
-from zarr.codecs import Crc32cCodec
 
-from gsqflow.device import block_precision, passes
-from gsqflow.errors import GsqflowError
-from gsqflow.files import locked
-from gsqflow.store.chunks import read_chunk, write_chunk
-from gsqflow.store.layout import ORIGINAL, QUANTIZED, TARGETS
+from gsqflow.data.stream import Stream
+from gsqflow.device import block_precision
+from gsqflow.files import link_tree, locked
+from gsqflow.models.states import States, is_read_by, outlasts
+from gsqflow.store.chunks import side_arrays
+from gsqflow.store.layout import ORIGINAL, QUANTIZED, SIDE, TARGETS
 
-FORMAT = 1
-_BFLOAT16_NAN = 0x7FC0
-
-
-def _as_bytes(hidden: Tensor) -> np.ndarray:
-    return hidden.flatten(1).contiguous().view(torch.uint8).numpy()
+Run = Callable[[Iterable[States]], Iterable[States]]  # a block, from batches to batches
 
 
-class Stream:
-    """Hidden states of `[sequences, length, width]`."""
+class StateStream(Stream):
+    """Hidden states, with whatever else goes with them in arrays of its own."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        self.path, self._device = path, device
-        try:
-            array = zarr.open_array(path, mode="r")
-        except (OSError, ValueError) as error:
-            raise self._damaged(str(error)) from error
-        if array.attrs.get("format") != FORMAT:
-            raise self._damaged("it has an unknown format version")
-        self.dtype = torch.bfloat16 if array.attrs["dtype"] == "bfloat16" else torch.float32
-        self.shape: tuple[int, ...] = array.shape
+        super().__init__(path, device)
+        self.side = {name: Stream(each, device) for name, each in side_arrays(path).items()}
 
-    @classmethod
-    def create(
-        cls, path: Path, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> Self:
-        """Create a stream for a model of `dtype`. Half types take bfloat16, for its range."""
-        full = dtype == torch.float32
-        zarr.create_array(
-            path,
-            shape=tuple(shape),
-            chunks=(1, *shape[1:]),
-            # zarr has no bfloat16. To other readers, a missing chunk shows as NaN.
-            dtype="float32" if full else "uint16",
-            fill_value=float("nan") if full else _BFLOAT16_NAN,
-            compressors=[Crc32cCodec()],
-            chunk_key_encoding={"name": "default", "separator": "."},
-            attributes={"format": FORMAT, "dtype": "float32" if full else "bfloat16"},
-            overwrite=True,
-        )
-        return cls(path, device)
+    def create_alike(self, path: Path) -> "StateStream":
+        return StateStream.create(path, self.shape, self.dtype, self.device)
 
-    def passes(self, sequences: Sequence[int] | None = None) -> list[Sequence[int]]:
-        """Split `sequences`, by default all, into batches."""
-        chosen = range(self.shape[0]) if sequences is None else sequences
-        return passes(chosen, self.shape[1], self._device)
+    def read_states(self, sequences: Sequence[int], layer: int) -> States:
+        wanted = (name for name in self.side if is_read_by(name, layer))
+        return States(self.read(sequences), {n: self.side[n].read(sequences) for n in wanted})
 
-    def read(self, sequences: Sequence[int]) -> Tensor:
-        stored = torch.empty(len(sequences), *self.shape[1:], dtype=self.dtype)
-        for sequence, target in zip(sequences, _as_bytes(stored), strict=True):
-            # The range counts from the end, and refuses a sequence that isn't there.
-            data = read_chunk(self.path, range(self.shape[0])[sequence], len(target))
-            if data is None:
-                raise self._damaged(f"the chunk of sequence {sequence} is missing or altered")
-            target[:] = np.frombuffer(data, np.uint8)
-        return stored.to(self._device).float()
+    def write_states(self, sequences: Sequence[int], states: States, name: str) -> None:
+        self.write(sequences, states.hidden, name)
+        # Integers, such as the tokens themselves, would be rounded by a half type.
+        for exact in (False, True):
+            side = {n: v for n, v in states.side.items() if v.is_floating_point() != exact}
+            self.write_side(sequences, side, name, exact)
 
-    def write(self, sequences: Sequence[int], hidden: Tensor) -> None:
-        stored = hidden.to(self.dtype).cpu()
-        if not stored.float().sum().isfinite():
-            raise GsqflowError(
-                f"The hidden states for {self.path.name} hold NaN or infinite values, "
-                f"among sequences {list(sequences)}."
-            )
-        for sequence, row in zip(sequences, _as_bytes(stored), strict=True):
-            write_chunk(self.path, sequence, row.tobytes())
+    def write_side(
+        self, sequences: Sequence[int], side: dict[str, Tensor], name: str, exact: bool
+    ) -> None:
+        for part, values in side.items():
+            if part not in self.side:
+                shape = self.shape[0], *values.shape[1:]
+                dtype = torch.float32 if exact else self.dtype
+                self._add_side(Stream.create(self.path / SIDE / part, shape, dtype, self.device))
+            self.side[part].write(sequences, values, f"{name} ({part})")
 
-    def transform_into(self, target: "Stream", function: Callable[[Tensor], Tensor]) -> None:
-        for sequences in self.passes():
-            with torch.no_grad(), block_precision(self._device):
-                target.write(sequences, function(self.read(sequences)))
+    def transform_into(self, target: "StateStream", layer: int, run: Run, name: str) -> None:
+        """Fill `target` with the next layer's inputs."""
+        with torch.no_grad(), block_precision(self.device):
+            outputs = run(self.read_states(sequences, layer) for sequences in self.passes())
+            for sequences, states in zip(self.passes(), outputs, strict=True):
+                target.write_states(sequences, states, name)
+        self.pass_side_on(target, layer)
 
-    def create_alike(self, path: Path) -> "Stream":
-        return Stream.create(path, self.shape, self.dtype, self._device)
+    def pass_side_on(self, target: "StateStream", layer: int) -> None:
+        """Link what later layers need, and this one didn't replace, into `target`."""
+        for name, stream in self.side.items():
+            if outlasts(name, layer) and name not in target.side:
+                link_tree(stream.path, target.path / SIDE / name)
+                target._add_side(Stream(target.path / SIDE / name, self.device))
 
-    def _damaged(self, reason: str) -> GsqflowError:
-        return GsqflowError(
-            f"{self.path} is damaged: {reason}. Delete {self.path.parent} and run again; "
-            "no layer is retrained."
-        )
+    def _add_side(self, stream: Stream) -> None:
+        self.side[stream.path.name] = stream
+        zarr.open_array(self.path, mode="r+").attrs[SIDE] = sorted(self.side)
 
 
 class ActivationSet:
     """A layer's inputs on both streams, and its targets once some job has computed them."""
 
-    def __init__(self, folder: Path, device: torch.device, streams_differ: bool) -> None:
+    def __init__(
+        self, folder: Path, layer: int, device: torch.device, streams_differ: bool
+    ) -> None:
         """Until a quantized layer has been passed, the streams are equal and stored once."""
-        self._device = device
+        self._folder, self._layer, self._device = folder, layer, device
         self.streams_differ = streams_differ
-        self.original = Stream(folder / ORIGINAL, device)
-        self.quantized = Stream(folder / QUANTIZED, device) if streams_differ else self.original
-        self._targets_path = folder / TARGETS
+        self.original = StateStream(folder / ORIGINAL, device)
+        self.quantized = (
+            StateStream(folder / QUANTIZED, device) if streams_differ else self.original
+        )
+        self.targets_name = f"Layer {layer}'s original output"
 
     @contextmanager
-    def writing_targets(self) -> Iterator[Stream | None]:
+    def writing_targets(self, array: str = TARGETS) -> Iterator[StateStream | None]:
         """Yield a stream to fill with the targets, or None if they exist already."""
-        with locked(self._targets_path.with_suffix(".lock")):
-            if self._targets_path.exists():
+        path = self._folder / array
+        with locked(path.with_suffix(".lock")):
+            if path.exists():
                 yield None
                 return
-            partial = self._targets_path.with_suffix(".partial")
+            partial = path.with_suffix(".partial")
             try:
-                yield self.original.create_alike(partial)
-                partial.rename(self._targets_path)
+                stream = self.original.create_alike(partial)
+                yield stream
+                self.original.pass_side_on(stream, self._layer)
+                partial.rename(path)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def targets(self, block: Callable[[Tensor], Tensor]) -> Stream:
+    def targets(self, run: Run, array: str = TARGETS) -> StateStream:
         """Return the original block's outputs, computing them only if no job has yet."""
-        with self.writing_targets() as stream:
+        with self.writing_targets(array) as stream:
             if stream is not None:
-                self.original.transform_into(stream, block)
-        return Stream(self._targets_path, self._device)
+                self.original.transform_into(stream, self._layer, run, self.targets_name)
+        return StateStream(self._folder / array, self._device)

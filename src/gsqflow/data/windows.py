@@ -1,75 +1,52 @@
-"""Cutting text into windows of tokens, and keeping evaluation apart from calibration."""
+"""Cutting passages into windows of tokens."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gsqflow.data.text import Piece
-
-# A run of this many tokens in common counts as shared text; shorter ones are common phrases.
-SHARED_RUN = 32
-_HASH_BASE = np.uint64(0x9E3779B97F4A7C15)
+from gsqflow.data.documents import Passage
 
 
-def cut_windows(pieces: Iterable[Piece], tokenizer: Any, length: int) -> Iterator[np.ndarray]:
-    """Join documents with the end token and cut them up, without padding."""
-    separator = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    tokens: list[int] = []
-    for number, piece in enumerate(pieces):
-        ids = tokenizer(
-            piece.text, add_special_tokens=piece.opens_document, verbose=False
-        ).input_ids
-        tokens += separator + ids if number and piece.opens_document else ids
-        whole = len(tokens) - len(tokens) % length
-        yield from np.array(tokens[:whole], np.int32).reshape(-1, length)
-        del tokens[:whole]
+@dataclass(frozen=True, eq=False)
+class Window:
+    tokens: np.ndarray
+    documents: frozenset[int] = frozenset()
+    opening: int = 0  # how many of its tokens were put before the text
 
 
-def sample_windows(windows: Iterable[np.ndarray], count: int, seed: int) -> list[np.ndarray]:
-    """Return up to `count` windows, drawn evenly and shuffled, holding no more in memory."""
-    random = np.random.default_rng(seed)
-    chosen: list[np.ndarray] = []
-    for seen, window in enumerate(windows):
-        if seen < count:
-            chosen.append(window.copy())
-        elif (slot := random.integers(seen + 1)) < count:
-            chosen[slot] = window.copy()
-    return [chosen[index] for index in random.permutation(len(chosen))]
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """Return what the tokenizer puts before a text: its start token, or nothing."""
+    marked, plain = (tokenizer("a", add_special_tokens=add).input_ids for add in (True, False))
+    return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
 
-def unseen_windows(
-    windows: Iterable[np.ndarray], length: int, seen: np.ndarray, consecutive: bool
-) -> Iterator[np.ndarray]:
-    """Yield the windows that no run of tokens from the rows of `seen` touches.
+def cut_windows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Iterator[Window]:
+    """Join documents with the end token and cut them up, without padding.
 
-    A run may straddle `consecutive` windows, so those are looked at with their neighbours' edges.
+    Each window opens as the model's inputs do, since models park attention on that first token.
     """
-    run = min(SHARED_RUN, length, seen.shape[1])
-    known = np.unique(_run_hashes(seen, run))
-    for window, context in _with_edges(windows, run - 1 if consecutive else 0):
-        hashes = _run_hashes(context, run)
-        if not np.any(known[np.searchsorted(known, hashes) % len(known)] == hashes):
-            yield window
-
-
-def _with_edges(
-    windows: Iterable[np.ndarray], edge: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Pair each window with itself extended by `edge` tokens, at most a window, on both sides."""
-    if not edge:
-        yield from ((window, window) for window in windows)
-        return
-    before = nothing = np.empty(0, np.int32)
-    for window, after in pairwise(chain(windows, [nothing])):
-        yield window, np.concatenate([before[-edge:], window, after[:edge]])
-        before = window
-
-
-def _run_hashes(tokens: np.ndarray, run: int) -> np.ndarray:
-    count = max(0, tokens.shape[-1] - run + 1)
-    hashes = np.zeros((*tokens.shape[:-1], count), np.uint64)
-    for offset in range(run):
-        hashes = hashes * _HASH_BASE + tokens[..., offset : offset + count].astype(np.uint64)
-    return hashes
+    usual, end, start = opening_tokens(tokenizer), tokenizer.eos_token_id, tokenizer.bos_token_id
+    tokens: list[int] = []
+    documents: set[int] = set()
+    opening, added, last = usual, 0, list[int]()
+    for passage in passages:
+        # A chat template writes its own start token, even where the tokenizer adds none.
+        marks = passage.opens and not passage.is_chat
+        ids = tokenizer(passage.text, add_special_tokens=marks, verbose=False).input_ids
+        if passage.opens:
+            opening = [start] if passage.is_chat and ids[:1] == [start] else usual
+            if last and end is not None and end not in last:
+                ids = [end, *ids]
+        last, position = ids[-2 if passage.is_chat else -1 :], 0
+        while position < len(ids):
+            if not tokens and ids[position : position + len(opening)] != opening:
+                tokens, added = list(opening), len(opening)
+            taken = ids[position : position + length - len(tokens)]
+            tokens += taken
+            position += len(taken)
+            documents.add(passage.document)
+            if len(tokens) == length:
+                yield Window(np.array(tokens, np.int32), frozenset(documents), added)
+                tokens, documents, added = [], set(), 0

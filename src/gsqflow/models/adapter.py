@@ -5,8 +5,8 @@ model's own forward pass with the blocks stubbed out.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,16 @@ from torch import Tensor, nn
 
 from gsqflow.device import passes
 from gsqflow.errors import GsqflowError
-from gsqflow.models.block import Arguments, Block, Reached
+from gsqflow.models.block import Block, Reached, forwarding
+from gsqflow.models.experts import Experts
 from gsqflow.models.skeleton import Skeleton
+from gsqflow.models.states import Arguments, States, differing, input_name
 
 
 class BlockModel:
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self.folder, self.device = folder, device
-        self._skeleton = Skeleton(folder, device)
+    def __init__(self, folder: Path, device: torch.device, trust_remote_code: bool = False) -> None:
+        self.folder, self.device, self.trust_remote_code = folder, device, trust_remote_code
+        self._skeleton = Skeleton(folder, device, trust_remote_code)
         self.checkpoint = self._skeleton.checkpoint
         self.model = self._skeleton.model
         self.config = self.model.config.get_text_config()
@@ -33,27 +35,52 @@ class BlockModel:
     def loading_seconds(self) -> float:
         return self._skeleton.loading_seconds
 
+    def prefix(self, layer: int) -> str:
+        return f"{self.blocks_name}.{layer}."
+
     def source_key(self, layer: int, name: str) -> str:
         """Return the checkpoint's key for a parameter of a block."""
-        full_name = f"{self.blocks_name}.{layer}.{name}"
+        full_name = self.prefix(layer) + name
         if full_name not in self._skeleton.source_keys:
             raise GsqflowError(
-                f"{full_name} is split or fused as it loads, so it can't be exported."
+                f"The model's weight files lack {full_name}, or hold it split or fused, in which "
+                "form it can't be exported."
             )
         return self._skeleton.source_keys[full_name]
+
+    def block_keys(self, layer: int) -> list[str]:
+        return self._skeleton.loadable_keys(self.prefix(layer))
 
     def stored_dtype(self, layer: int, name: str) -> torch.dtype:
         return self.checkpoint.dtype(self.source_key(layer, name))
 
+    def experts(self, layer: int) -> Experts | None:
+        prefix = self.prefix(layer)
+        found = [each for name, each in self._skeleton.experts.items() if name.startswith(prefix)]
+        if len(found) > 1:
+            raise GsqflowError(
+                f"Layer {layer} has several sets of experts, which is not supported."
+            )
+        return next(iter(found), None)
+
     @contextmanager
     def block(self, layer: int) -> Iterator[Block]:
-        """Hold one block's weights in memory."""
+        """Hold one block's weights in memory, other than its routed experts."""
         with self._block_weights(layer):
-            yield Block(self.blocks[layer], cache(partial(self._arguments, layer)))
+            arguments = cache(partial(self._arguments, layer))
+            yield Block(layer, self.blocks[layer], arguments, self.experts(layer))
 
     def ends(self) -> AbstractContextManager[None]:
-        """Hold everything but the blocks in memory, as `embed` and `logits` need."""
-        return self._skeleton.loaded(self._is_outside_blocks)
+        """Hold all of the language model but its blocks in memory, as `embed` needs."""
+        return self._skeleton.loaded(self._is_end)
+
+    @contextmanager
+    def head(self) -> Iterator[None]:
+        """Hold what `logits` needs: the ends, without any further tables of tokens."""
+        usual = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
+        further = [name for name, table in self._tables.items() if table not in usual]
+        with self._skeleton.hollow(further), self.ends():
+            yield
 
     @contextmanager
     def runnable(self, resident: bool) -> Iterator[Any]:
@@ -64,74 +91,135 @@ class BlockModel:
             with self._block_weights(layer):
                 return type(block).forward(block, *args, **kwargs)
 
-        if resident:
-            with self._skeleton.loaded(lambda _: True):
-                yield self.model
-        else:
-            with self.ends(), self._stubbed(load_and_run):
-                yield self.model
+        with ExitStack() as stack:
+            stack.enter_context(self.ends())
+            if resident:
+                stack.enter_context(self._skeleton.loaded(self._is_in_a_block))
+            else:
+                stack.enter_context(self._stubbed(load_and_run))
+            for experts in filter(None, map(self.experts, range(len(self.blocks)))):
+                stack.enter_context(
+                    experts.holding(range(experts.count))
+                    if resident
+                    else forwarding(experts.module, experts.own_forward)
+                )
+            yield self.model
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Return the first block's input."""
-        return self._run_until(0, input_ids=tokens.to(self.device))[0]
+    def embed(self, tokens: Tensor) -> States:
+        """Return the first block's input, with all else that blocks get from the tokens."""
+        last = max((layer for layer, _ in self._token_arguments), default=0)
+        calls = self._calls(last, tokens.to(self.device))
+        side = {input_name(n, slot): calls[n][1][slot] for n, slot in self._token_arguments}
+        return States(calls[0][0], side)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits for the last block's output."""
         tokens = torch.zeros(hidden.shape[:2], dtype=torch.long, device=self.device)
-        with self._stubbed(lambda *_, **__: hidden):
+        output = (hidden,) if self._returns_tuples else hidden
+        with self._stubbed(lambda *_, **__: output):
             return self.model(input_ids=tokens, use_cache=False).logits
 
     def final_hidden(self, tokens: Tensor) -> Tensor:
         """Return the last block's output, loading one block at a time."""
         with self.ends():
-            hidden = self.embed(tokens)
+            rows = passes(range(len(tokens)), tokens.shape[1], self.device)
+            batches = [self.embed(tokens[list(each)]) for each in rows]
         for layer in range(len(self.blocks)):
             with self.block(layer) as block:
-                for rows in passes(range(len(tokens)), tokens.shape[1], self.device):
-                    hidden[list(rows)] = block(hidden[list(rows)])
-        return hidden
+                for number, outputs in enumerate(block.run(batches)):
+                    batches[number] = batches[number].after(layer, outputs)
+        return torch.cat([states.hidden for states in batches])
 
-    def _is_outside_blocks(self, name: str) -> bool:
-        return not name.startswith(f"{self.blocks_name}.")
+    def _is_in_a_block(self, name: str) -> bool:
+        return name.startswith(f"{self.blocks_name}.")
+
+    def _is_end(self, name: str) -> bool:
+        return name.startswith(self._text_parts) and not self._is_in_a_block(name)
 
     def _block_weights(self, layer: int) -> AbstractContextManager[None]:
-        return self._skeleton.loaded(lambda name: name.startswith(f"{self.blocks_name}.{layer}."))
+        return self._skeleton.loaded(lambda name: name.startswith(self.prefix(layer)))
+
+    @cached_property
+    def _text_parts(self) -> tuple[str, ...]:
+        """The prefixes of what text passes through: everything, unless there are other towers."""
+        if self.config is self.model.config:
+            return ("",)
+        parts = (self.model.get_decoder(), self.model.get_output_embeddings())
+        return tuple(f"{name}." for name, part in self.model.named_modules() if part in parts)
+
+    @cached_property
+    def _tables(self) -> dict[str, nn.Module]:
+        """The modules with a row for about every token, by the names of their weights."""
+        return {
+            f"{name}.weight": module
+            for name, module in self.model.named_modules()
+            if self._is_end(f"{name}.")
+            and (
+                module is self.model.get_output_embeddings()
+                or (
+                    isinstance(module, nn.Embedding)
+                    and 2 * module.num_embeddings > self.config.vocab_size
+                )
+            )
+        }
+
+    @cached_property
+    def _token_arguments(self) -> list[tuple[int, int | str]]:
+        """The blocks' arguments that depend on the tokens. Needs the ends in memory."""
+        probes = torch.arange(self.config.vocab_size // 2, device=self.device)[-8:].view(2, 1, -1)
+        first, second = (self._calls(len(self.blocks) - 1, tokens) for tokens in probes)
+        return [
+            (n, slot) for n in range(len(first)) for slot in differing(first[n][1], second[n][1])
+        ]
+
+    @cached_property
+    def _returns_tuples(self) -> bool:
+        """Older code takes the first item of a block's output, which would cut a tensor short."""
+        seen: list[Tensor] = []
+
+        def note(_layer: int, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+            seen.append(hidden_states)
+            if len(seen) > 1:
+                raise Reached
+            return hidden_states
+
+        with self._stubbed(note), suppress(Reached):
+            self.model(
+                input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.device), use_cache=False
+            )
+        return seen[-1].ndim < seen[0].ndim
 
     def _arguments(self, layer: int, shape: torch.Size) -> Arguments:
         """Record this very layer's arguments: masks and rotary tables differ between layers."""
-        tables = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
-        large = tuple(f"{name}." for name, part in self.model.named_modules() if part in tables)
-        with (
-            torch.no_grad(),
-            self._skeleton.loaded(
-                lambda name: self._is_outside_blocks(name) and not name.startswith(large)
-            ),
-        ):
-            return self._run_until(layer, inputs_embeds=torch.zeros(shape, device=self.device))[1]
+        with torch.no_grad(), self._skeleton.hollow(self._tables), self.ends():
+            return self._calls(layer, torch.zeros(shape, dtype=torch.long, device=self.device))[-1][
+                1
+            ]
 
-    def _run_until(self, last: int, **inputs: Tensor) -> tuple[Tensor, Arguments]:
+    def _calls(self, last: int, tokens: Tensor) -> list[tuple[Tensor, Arguments]]:
+        """Return what the model passes to each block up to `last`, if blocks change nothing."""
         calls: list[tuple[Tensor, Arguments]] = []
+        tuples = self._returns_tuples
 
-        def record(layer: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if layer < last:
-                return hidden_states
-            calls.append((hidden_states, (args, kwargs)))
-            raise Reached
+        def record(layer: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if layer != len(calls):
+                raise ValueError(f"block {layer} runs in the place of block {len(calls)}")
+            calls.append((hidden_states, dict([*enumerate(args), *kwargs.items()])))
+            if layer == last:
+                raise Reached
+            return (hidden_states,) if tuples else hidden_states
 
         # With a live cache, replays would attend to the keys and values of earlier calls.
         with self._stubbed(record), suppress(Reached):
-            self.model(**inputs, use_cache=False)
-        return calls[0]
+            self.model(input_ids=tokens, use_cache=False)
+        return calls
 
     @contextmanager
     def _stubbed(self, forward: Callable[..., Any]) -> Iterator[None]:
-        for layer, block in enumerate(self.blocks):
-            block.forward = partial(forward, layer)
-        try:
+        with ExitStack() as stack:
+            for layer, block in enumerate(self.blocks):
+                stack.enter_context(forwarding(block, partial(forward, layer)))
             yield
-        finally:
-            for block in self.blocks:
-                del block.forward
 
 
 def _find_blocks(model: Any, count: int) -> tuple[str, nn.ModuleList]:

@@ -1,59 +1,154 @@
 """One loaded transformer block, callable on its own."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
-# What the model passes to a block besides its hidden states.
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from gsqflow.models.experts import Experts, ReadExperts, is_experts
+from gsqflow.models.states import Arguments, States, filled, left_behind
+from gsqflow.quant.experts import Dispatch, routed_output
+
 # Each distinct input, under the names of the linears that read it.
 Inputs = dict[tuple[str, ...], Tensor]
+Parameters = dict[str, Tensor]
+ROUTER_NAMES = {"router", "gate", "shared_expert_gate"}
+BATCHES_PER_ROUND = 8  # for which a block's experts are read once
 
 
 class Reached(Exception):
     """Ends a forward pass that has come as far as was asked."""
 
 
-def find_linears(module: nn.Module) -> dict[str, nn.Linear]:
-    return {name: child for name, child in module.named_modules() if isinstance(child, nn.Linear)}
+@dataclass(frozen=True)
+class Routing:
+    """What a block hands to its routed experts."""
+
+    inputs: Tensor  # [tokens, width]
+    chosen: Tensor  # [tokens, choices]: the experts' numbers
+    gates: Tensor  # and their weights
+
+
+def router_names(block: nn.Module) -> set[str]:
+    """Return the modules that choose or weigh experts, with all that is inside them."""
+    if not any(map(is_experts, block.modules())):
+        return set()
+    return {name for name, _ in block.named_modules() if ROUTER_NAMES & set(name.split("."))}
+
+
+def find_linears(block: nn.Module) -> dict[str, nn.Linear]:
+    """Return the linears that may be quantized, which routers may not."""
+    routers = router_names(block)
+    return {
+        name: child
+        for name, child in block.named_modules()
+        if isinstance(child, nn.Linear) and name not in routers
+    }
+
+
+def find_norms(block: nn.Module) -> Parameters:
+    """Return the gains to train: every `weight` of one dimension, but none beside a router."""
+    if any(map(is_experts, block.modules())):
+        return {}
+    named = block.named_parameters()
+    return {name: gain for name, gain in named if gain.ndim == 1 and name.endswith(".weight")}
+
+
+@contextmanager
+def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Have `forward` run in place of the module's own."""
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
 
 
 class Block:
-    def __init__(self, module: nn.Module, arguments: Callable[[torch.Size], Arguments]) -> None:
-        self.module = module
-        self.linears = find_linears(module)
+    """Only `run` computes routed experts. For all other methods they put out zeros."""
+
+    def __init__(
+        self,
+        layer: int,
+        module: nn.Module,
+        arguments: Callable[[torch.Size], Arguments],
+        experts: Experts | None,
+    ) -> None:
+        self.layer, self.module, self.experts = layer, module, experts
+        self.linears, self.norms = find_linears(module), find_norms(module)
         self._arguments = arguments
 
-    @property
-    def norms(self) -> dict[str, Tensor]:
-        """The gains of the normalization layers: every `weight` with one dimension."""
-        return {
-            name: parameter
-            for name, parameter in self.module.named_parameters()
-            if parameter.ndim == 1 and name.endswith(".weight")
-        }
-
-    def __call__(self, hidden: Tensor, parameters: dict[str, Tensor] | None = None) -> Tensor:
+    def __call__(self, states: States, parameters: Parameters | None = None) -> States:
         """Run the block, with `parameters` standing in for those of the same names."""
-        args, kwargs = self._arguments(hidden.shape)
-        output = torch.func.functional_call(self.module, parameters or {}, (hidden, *args), kwargs)
-        return output.float()
+        return self._call(states, parameters, lambda inputs, *_: torch.zeros_like(inputs))
 
-    def trace(self, hidden: Tensor) -> tuple[Tensor, Inputs]:
+    def run(
+        self,
+        batches: Iterable[States],
+        parameters: Parameters | None = None,
+        read_experts: ReadExperts | None = None,
+    ) -> Iterator[States]:
+        """Run the whole block on each batch, holding one slice of its experts at a time."""
+        if not (experts := self.experts):
+            yield from (self(states, parameters) for states in batches)
+            return
+        waiting = iter(batches)
+        while taken := list(islice(waiting, BATCHES_PER_ROUND)):
+            routings = [self.routing(states, parameters) for states in taken]
+            totals = [torch.zeros_like(each.inputs, dtype=torch.float32) for each in routings]
+            for numbers in experts.slices:
+                stacks = (read_experts or experts.read)(numbers)
+                for routing, total in zip(routings, totals, strict=True):
+                    dispatch = Dispatch.of(routing.chosen, routing.gates, numbers)
+                    if len(dispatch.tokens):
+                        inputs = routing.inputs[dispatch.tokens]
+                        total[dispatch.tokens] += routed_output(
+                            inputs, dispatch, stacks, experts.activate
+                        )
+                del stacks
+            for states, total in zip(taken, totals, strict=True):
+                yield self._call(states, parameters, lambda *_, total=total: total)
+
+    def routing(self, states: States, parameters: Parameters | None = None) -> Routing:
+        """Run the block as far as its routed experts."""
+        found: list[Routing] = []
+
+        def note(inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+            found.append(Routing(inputs, chosen, gates))
+            raise Reached
+
+        with suppress(Reached):
+            self._call(states, parameters, note)
+        return found[0]
+
+    def trace(self, states: States) -> tuple[States, Inputs]:
         """Run the block, and also return its linears' inputs."""
         with self._recording(stop_early=False) as inputs:
-            output = self(hidden)
+            output = self(states)
         return output, inputs
 
-    def inputs(self, hidden: Tensor) -> Inputs:
+    def inputs(self, states: States) -> Inputs:
         """Return the linears' inputs, without running the last linear."""
         with self._recording(stop_early=True) as inputs, suppress(Reached):
-            self(hidden)
+            self(states)
         return inputs
+
+    def _call(
+        self, states: States, parameters: Parameters | None, routed: Callable[..., Tensor]
+    ) -> States:
+        template = self._arguments(states.hidden.shape[:2])
+        arguments = filled(template, self.layer, states.side)
+        args = [value for slot, value in arguments.items() if isinstance(slot, int)]
+        kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
+        with forwarding(self.experts.module, routed) if self.experts else nullcontext():
+            output = functional_call(self.module, parameters or {}, (states.hidden, *args), kwargs)
+        return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 
     @contextmanager
     def _recording(self, stop_early: bool) -> Iterator[Inputs]:
@@ -75,3 +170,7 @@ class Block:
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+def hidden_of(output: Tensor | tuple[Any, ...]) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output

@@ -49,7 +49,7 @@ class _PreallocatedLayer(DynamicLayer):
 
 def _fits_in_memory(model: BlockModel, cache_bytes: int) -> bool:
     # float32 weights; a CPU also holds them repacked.
-    needed = (8 if model.device.type == "cpu" else 4) * model.checkpoint.element_count()
+    needed = (8 if model.device.type == "cpu" else 4) * model.checkpoint.weight_count()
     return needed + cache_bytes < free_bytes(model.device)
 
 
@@ -106,7 +106,7 @@ def sample_tokens(model: Any, start_token: int, draws: Tensor) -> Iterator[Tenso
 
 
 def _cache_bytes_per_token(model: BlockModel) -> int:
-    heads = model.config.num_attention_heads
-    head_width = getattr(model.config, "head_dim", None) or model.width // heads
-    cached_heads = getattr(model.config, "num_key_value_heads", None) or heads
-    return 2 * 4 * len(model.blocks) * cached_heads * head_width
+    values = model.config.to_dict()  # some configs refuse attributes that vary by layer
+    heads = values["num_attention_heads"]
+    head_width = values.get("head_dim") or model.width // heads
+    return 2 * 4 * len(model.blocks) * (values.get("num_key_value_heads") or heads) * head_width

@@ -1,33 +1,20 @@
 """Proof, before any training, that a model can be quantized block by block."""
 
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.adapter import BlockModel
-from gsqflow.models.block import Block, find_linears
-from gsqflow.planning.checks import check_group_size
+from gsqflow.models.block import Block, hidden_of
+from gsqflow.models.states import States
+from gsqflow.quant.experts import Stacks
 
 PROBE_SHAPE = (2, 16)
-TOLERANCE = 1e-3  # of the largest logit
-
-
-def check_structure(model: BlockModel, group_sizes: dict[int, int]) -> None:
-    """Refuse layers whose matrices we can't quantize or export. Reads no weights."""
-    family = model.config.model_type
-    for layer, group_size in group_sizes.items():
-        block = model.blocks[layer]
-        linears = find_linears(block)
-        for name, parameter in block.named_parameters():
-            # A depthwise convolution is stored as [channels, 1, kernel], and stays as it is.
-            is_matrix = parameter.ndim > 1 and parameter.shape[1] > 1
-            if is_matrix and name.removesuffix(".weight") not in linears:
-                raise GsqflowError(
-                    f"{family} models are not supported: layer {layer} holds {name} outside a "
-                    "plain linear, as mixtures of experts and GPT-2 do."
-                )
-        widths = {f"layer {layer}'s {name}": each.in_features for name, each in linears.items()}
-        check_group_size(group_size, widths)
+TOLERANCE = 1e-3  # of a token's largest value
 
 
 @torch.no_grad()
@@ -35,44 +22,79 @@ def check_replay(model: BlockModel) -> float:
     """Compare block-by-block replay with the model's own forward pass; return their distance."""
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.config.vocab_size, PROBE_SHAPE, generator=generator)
-    with model.runnable(resident=False) as whole:
-        expected = whole(input_ids=tokens.to(model.device), use_cache=False).logits
     refusal = f"{model.config.model_type} models can't be run one block at a time"
     try:
-        actual = _replay(model, tokens)
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise GsqflowError(f"{refusal}: {error}") from error
-    distance = float((actual - expected).abs().max() / expected.abs().max())
-    if not distance <= TOLERANCE:
-        raise GsqflowError(f"{refusal}: the logits differ by {distance:.1%} from the model's own.")
-    return distance
+        distances = _replay(model, tokens, *_own_pass(model, tokens))
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
+        raise GsqflowError(f"{refusal}: {type(error).__name__}: {error}") from error
+    for place, distance in distances.items():
+        if not distance <= TOLERANCE:
+            raise GsqflowError(f"{refusal}: {place} differ by {distance:.1%} from the model's own.")
+    return max(distances.values())
 
 
-def _replay(model: BlockModel, tokens: Tensor) -> Tensor:
+def _own_pass(model: BlockModel, tokens: Tensor) -> tuple[dict[int, Tensor], Tensor]:
+    """Return each block's output and the logits, from the model's own code."""
+    outputs: dict[int, Tensor] = {}
+
+    def note(layer: int, _block: Any, _args: Any, output: Any) -> None:
+        outputs[layer] = hidden_of(output).clone()
+
+    hooks = [each.register_forward_hook(partial(note, n)) for n, each in enumerate(model.blocks)]
+    try:
+        with model.runnable(resident=False) as whole:
+            return outputs, whole(input_ids=tokens.to(model.device), use_cache=False).logits
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _replay(
+    model: BlockModel, tokens: Tensor, outputs: dict[int, Tensor], logits: Tensor
+) -> dict[str, float]:
+    """Each block starts from the model's own states, or rounding could tip a router's choice."""
+    distances = {}
     with model.ends():
-        _check_finite(model.model, "The model")
-        hidden = model.embed(tokens)
+        _check_finite(model.model.named_parameters(), "The model")
+        states = model.embed(tokens)
     for layer in range(len(model.blocks)):
         with model.block(layer) as block:
-            _check_finite(block.module, f"Layer {layer}")
-            hidden, inputs = block.trace(hidden)
-            _check_exportable(model, layer, block, [name for names in inputs for name in names])
-    with model.ends():
-        return model.logits(hidden)
+            _check_finite(block.module.named_parameters(), f"Layer {layer}")
+            _check_linears_run_once(block, states)
+            (actual,) = block.run([states], read_experts=partial(_finite_experts, block))
+        if not outputs[layer].isfinite().all():
+            raise GsqflowError(f"Layer {layer}'s output overflows to NaN or infinite values.")
+        distances[f"layer {layer}'s outputs"] = _distance(actual.hidden, outputs[layer])
+        states = states.after(layer, States(outputs[layer], actual.side))
+    with model.head():
+        return distances | {"the logits": _distance(model.logits(states.hidden), logits)}
 
 
-def _check_finite(module: torch.nn.Module, owner: str) -> None:
-    for name, parameter in module.named_parameters():
-        if not parameter.is_meta and not parameter.isfinite().all():
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    largest = expected.abs().amax(-1, keepdim=True).clamp_min(1e-12)
+    return float(((actual - expected).abs() / largest).max())
+
+
+def _finite_experts(block: Block, numbers: range) -> Stacks:
+    assert block.experts
+    stacks = block.experts.read(numbers)
+    for name, stack in stacks.items():
+        named = ((f"{name} of expert {n}", w) for n, w in zip(numbers, stack, strict=True))
+        _check_finite(named, f"Layer {block.layer}")
+    return stacks
+
+
+def _check_finite(tensors: Iterable[tuple[str, Tensor]], owner: str) -> None:
+    for name, tensor in tensors:
+        if not tensor.is_meta and not tensor.isfinite().all():
             raise GsqflowError(f"{owner}'s {name} holds NaN or infinite values.")
 
 
-def _check_exportable(model: BlockModel, layer: int, block: Block, calls: list[str]) -> None:
+def _check_linears_run_once(block: Block, states: States) -> None:
+    calls = [name for names in block.trace(states)[1] for name in names]
     for name in block.linears:
         if calls.count(name) != 1:
             raise GsqflowError(
-                f"Layer {layer}'s {name} runs {calls.count(name)} times in a forward pass; "
+                f"Layer {block.layer}'s {name} runs {calls.count(name)} times in a forward pass; "
                 "only linears that run once are supported."
             )
-    for name in [*(f"{linear}.weight" for linear in block.linears), *block.norms]:
-        model.stored_dtype(layer, name)

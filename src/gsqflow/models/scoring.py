@@ -22,7 +22,7 @@ def score(
     scored = 0
     for tokens in windows.split(max(1, HIDDEN_BYTES // (4 * length * original.width))):
         actual, expected = quantized.final_hidden(tokens), original.final_hidden(tokens)
-        with quantized.ends(), original.ends():
+        with quantized.head(), original.head():
             for row, window in enumerate(tokens.to(original.device)):
                 for start in range(0, length, POSITIONS_PER_SLICE):
                     stop = start + POSITIONS_PER_SLICE

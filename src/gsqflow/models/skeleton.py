@@ -3,16 +3,16 @@
 All use of transformers' private loading functions is in this module.
 """
 
+import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -20,48 +20,86 @@ from transformers.core_model_loading import (
     convert_and_load_state_dict_in_model,
     rename_source_key,
 )
-from transformers.initialization import no_init_weights
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import disable_progress_bar
 
 from gsqflow.errors import GsqflowError
 from gsqflow.kernels.cpu_linear import speed_up_linears
+from gsqflow.models.building import build_empty
 from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.experts import Experts, is_experts
+from gsqflow.quant.experts import DOWN, GATE_UP, PROJECTIONS
+
+_EXPERT_LINEAR = re.compile(r"(?P<module>.*)\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
+# The conversions that merely stack experts' linears, as (operation, dimension).
+_STACKING = {GATE_UP: [("MergeModulelist", 0), ("Concatenate", 1)], DOWN: [("MergeModulelist", 0)]}
+
+
+def no_dispatch() -> AbstractContextManager[Any]:
+    """Have `from_pretrained` leave a partly empty model as it is, and not ready it for running."""
+    return patch("transformers.modeling_utils.accelerate_dispatch")
 
 
 class Skeleton:
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        trust_remote_code: bool = False,
+        all_towers: bool = False,
+    ) -> None:
         started = time.monotonic()
         disable_progress_bar()
-        self.checkpoint = Checkpoint(folder)
+        self.checkpoint = Checkpoint.of_model(folder)
         self._device = device
-        self.model = _build(folder, device)
+        self.model = build_empty(folder, trust_remote_code, all_towers)
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        if device.type == "cpu":
+            speed_up_linears(self.model)
+        self.experts = {
+            name: Experts(name, module, self.checkpoint, device)
+            for name, module in self.model.named_modules()
+            if is_experts(module)
+        }
+
         self._names = self.model.state_dict()
         self._mapping = get_model_conversion_mapping(self.model)
-        renamings = [rule for rule in self._mapping if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in self._mapping if isinstance(rule, WeightConverter)]
-
+        self._renamings = [rule for rule in self._mapping if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in self._mapping if isinstance(rule, WeightConverter)]
         self._targets: dict[str, str] = {}  # checkpoint key -> the model's name for it
         self.source_keys: dict[str, str] = {}  # the reverse, for tensors that load unconverted
-        prefix = self.model.base_model_prefix
         for key in self.checkpoint.keys:
-            name, converter = rename_source_key(key, renamings, converters, prefix, self._names)
-            if name not in self._names and key in self._names:
-                name, converter = key, None
-            if name in self._names:
-                self._targets[key] = name
-                if converter is None:
-                    self.source_keys[name] = key
+            self._route(key)
         self.loading_seconds = time.monotonic() - started
+
+    def loadable_keys(self, prefix: str = "") -> list[str]:
+        """Return the checkpoint's keys for the names below `prefix`, other than for experts."""
+        return [key for key, name in self._targets.items() if name.startswith(prefix)]
+
+    @contextmanager
+    def hollow(self, names: Iterable[str]) -> Iterator[None]:
+        """Stand zeros that take no memory in for these parameters, unless they are loaded."""
+        named = {name: self.model.get_parameter(name) for name in names}
+        empty = {name: parameter for name, parameter in named.items() if parameter.is_meta}
+        try:
+            for name, parameter in empty.items():
+                zeros = torch.zeros((), device=self._device).expand(parameter.shape)
+                self._assign(name, nn.Parameter(zeros, requires_grad=False))
+            yield
+        finally:
+            for name, parameter in empty.items():
+                self._assign(name, parameter)
 
     @contextmanager
     def loaded(self, wanted: Callable[[str], bool]) -> Iterator[None]:
-        """Hold the tensors whose names are `wanted` in memory, in float32."""
+        """Hold the tensors whose names are `wanted` in memory, in float32, except experts."""
         started = time.monotonic()
         empty = {
             name: parameter
             for name, parameter in self.model.named_parameters(remove_duplicate=False)
-            if parameter.is_meta and wanted(name)
+            if parameter.is_meta and wanted(name) and name.rpartition(".")[0] not in self.experts
         }
         try:
             self._load(
@@ -75,9 +113,51 @@ class Skeleton:
             for name, parameter in empty.items():
                 self._assign(name, parameter)
 
+    def _rename(self, key: str) -> tuple[str, str | None]:
+        """Return the model's name for a key, and the pattern of the converter that takes it."""
+        prefix = self.model.base_model_prefix
+        name, pattern = rename_source_key(
+            key, self._renamings, self._converters, prefix, self._names
+        )
+        return (key, None) if name not in self._names and key in self._names else (name, pattern)
+
+    def _route(self, key: str) -> None:
+        name, pattern = self._rename(key)
+        module, _, stack = name.rpartition(".")
+        if module in self.experts and stack in PROJECTIONS:
+            self._route_experts(key, self.experts[module], stack, pattern)
+        elif name in self._names:
+            self._targets[key] = name
+            if pattern is None:
+                self.source_keys[name] = key
+        # Our exports hold experts one linear at a time, even where transformers expects stacks.
+        elif linear := _EXPERT_LINEAR.fullmatch(key):
+            module = self._rename(f"{linear['module']}.{DOWN}")[0].rpartition(".")[0]
+            if module in self.experts:
+                self.experts[module].linear_keys[int(linear["expert"]), linear["projection"]] = key
+
+    def _route_experts(self, key: str, experts: Experts, stack: str, pattern: str | None) -> None:
+        """A conversion that isn't known here leaves the key out, so reading it is refused."""
+        if pattern is None:
+            experts.stack_keys[stack] = key
+            return
+        converter = next(rule for rule in self._converters if pattern in rule.source_patterns)
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        if steps == _STACKING[stack] and (linear := _EXPERT_LINEAR.fullmatch(key)):
+            projection = PROJECTIONS[stack][converter.source_patterns.index(pattern)]
+            experts.linear_keys[int(linear["expert"]), projection] = key
+        elif steps == [("Transpose", None)] and getattr(
+            converter.operations[0], "check_dims", False
+        ):
+            experts.stack_keys[stack] = key
+            if self.checkpoint.shape(key) != list(experts.shapes[stack]):
+                experts.transposed.add(stack)
+
     def _load(self, wanted: Callable[[str], bool]) -> None:
         tensors = {
-            key: self.checkpoint.read(key) for key, name in self._targets.items() if wanted(name)
+            key: self.checkpoint.read(key, device=self._device)
+            for key, name in self._targets.items()
+            if wanted(name)
         }
         settings = LoadStateDictConfig(
             device_map={"": self._device}, dtype=torch.float32, weight_mapping=self._mapping
@@ -101,24 +181,3 @@ class Skeleton:
     def _assign(self, name: str, parameter: nn.Parameter) -> None:
         module, _, leaf = name.rpartition(".")
         setattr(self.model.get_submodule(module), leaf, parameter)
-
-
-def _build(folder: Path, device: torch.device) -> Any:
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        # Under torch.device("meta") the rotary buffers, which no checkpoint holds, would be lost.
-        with init_empty_weights(include_buffers=False), no_init_weights():
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=False
-            )
-    except ValueError as error:
-        reason = str(error).splitlines()[0]
-        raise GsqflowError(
-            f"transformers can't build {folder} as a causal language model: {reason}"
-        ) from error
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
-    if device.type == "cpu":
-        speed_up_linears(model)
-    return model.eval()

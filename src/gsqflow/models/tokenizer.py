@@ -8,10 +8,15 @@ from transformers import AutoTokenizer
 from gsqflow.errors import GsqflowError
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, KeyError) as error:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, KeyError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise GsqflowError(
+                f"The tokenizer needs the code that ships with the model. If you trust {folder}, "
+                "set `trust_remote_code: true`."
+            ) from error
         raise GsqflowError(f"{folder} has no usable tokenizer: {error}") from error
     # Some tokenizer classes come up empty, rather than fail, when their files are missing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):

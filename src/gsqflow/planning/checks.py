@@ -1,23 +1,13 @@
 """Checks of a config against its model, made before any job starts."""
 
-from pathlib import Path
-
-from gsqflow.config.schema import GROUP_SIZES, SELF, Config
+from gsqflow.config.schema import Config, Quant
+from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
+from gsqflow.planning.choice import choose_layers
 from gsqflow.planning.shape import ModelShape
 
-TEXT_SUFFIXES = (".txt", ".jsonl")
 
-
-def check_paths(config: Config) -> None:
-    for key, text in (("data", config.data), ("eval", config.eval)):
-        if text.source == SELF:
-            continue
-        path = Path(text.source)
-        if text.kind not in TEXT_SUFFIXES:
-            raise GsqflowError(f"{key}.source must be `self`, a .txt or a .jsonl file; got {path}.")
-        if not path.is_file():
-            raise GsqflowError(f"{key}.source: there is no file {path.absolute()}.")
+def check_output(config: Config) -> None:
     # Snakemake would take them for wildcards.
     if set("{}") & set(str(config.output_folder)):
         raise GsqflowError(f"output: {config.output_folder} must not contain braces.")
@@ -35,16 +25,32 @@ def check_fit(config: Config, shape: ModelShape) -> None:
             raise GsqflowError(
                 f"{key}.length is {text.length}, but the model takes {shape.positions} tokens."
             )
-    widths = {"the hidden size": shape.width, "the MLP": shape.mlp_width or shape.width}
-    for layer in config.quantized_layers(shape.layers):
-        check_group_size(config.recipe(layer).quant.group_size, widths)
+    count = shape.experts.count if shape.experts else 0
+    if (config.experts.shards or 0) > count:
+        raise GsqflowError(
+            f"experts.shards is {config.experts.shards}, but a layer has {count or 'no'} experts."
+        )
+    for layer, choice in choose_layers(config, shape).items():
+        inputs = {name: (shape.linears(layer)[name][1], q) for name, q in choice.linears.items()}
+        if choice.experts and shape.experts:
+            inputs["experts' gate_proj"] = shape.width, choice.experts
+            inputs["experts' down_proj"] = shape.experts.width, choice.experts
+        check_group_sizes(layer, inputs)
 
 
-def check_group_size(group_size: int, widths: dict[str, int]) -> None:
-    for name, width in widths.items():
-        if width % group_size:
-            fitting = [size for size in GROUP_SIZES if not any(w % size for w in widths.values())]
+def check_group_sizes(layer: int, inputs: dict[str, tuple[int, Quant]]) -> None:
+    """Check each matrix's input width against its scheme."""
+    for name, (width, scheme) in inputs.items():
+        if width % scheme.group_size:
+            fitting = [
+                size for size in GROUP_SIZES if not any(w % size for w, _ in inputs.values())
+            ]
             raise GsqflowError(
-                f"quant.group_size {group_size} doesn't divide the width of {name}, {width}. "
-                f"Sizes that fit: {', '.join(map(str, fitting)) or 'none'}."
+                f"A group_size of {scheme.group_size} doesn't divide the input width of layer "
+                f"{layer}'s {name}, {width}. "
+                + (
+                    f"Sizes that fit: {', '.join(map(str, fitting))}."
+                    if fitting
+                    else "No one size fits this layer: leave that matrix out with `exclude`."
+                )
             )

@@ -1,78 +1,80 @@
 """Disk, memory and time that a plan will need, projected from config.json alone."""
 
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass
 
-from gsqflow.planning.jobs import Job
+from gsqflow.planning.jobs import TRAINING_STAGES, Job
 from gsqflow.planning.plan import Plan
+from gsqflow.planning.sizes import Sizes
 
 GIB = 1 << 30
 PROCESS_BYTES = GIB  # Python with torch and transformers
 CUDA_BYTES = 3 * GIB  # what its libraries add to that
 CHECKPOINT_BYTES_PER_WEIGHT = 32  # up to four logits and their momenta
+# A job that runs a whole layer holds no more of its experts than this at once, or else one.
+SLICE_WEIGHTS = 1 << 26
 # Slow on purpose: these set time limits, and a limit that is too short kills the job.
 GPU_FLOPS, THREAD_FLOPS, DISK_BYTES_PER_SECOND = 2e13, 1e10, 5e7
 SECONDS_PER_GENERATED_TOKEN = 0.1
+# Endings of the linears that need no Hessian of their own.
+_SHARE_AN_EARLIER_INPUT = ("k_proj", "v_proj", "up_proj", "_with_mqa", "_z", "proj_a", "proj_b")
+
+
+@dataclass(frozen=True)
+class _Load:
+    """What a job's costs follow from."""
+
+    held: int  # weights in memory at once
+    quantized: int
+    per_token: int  # weights that a token meets
+    hessian_entries: int
+    widest: int  # of the inputs
 
 
 class Estimates:
-    """Assumes blocks of attention and a gated MLP."""
-
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._config = plan, plan.config
-        self._shape = shape = plan.spec.model.shape
-        self._mlp = shape.mlp_width or 4 * shape.width
-        self.block_weights = shape.width * (
-            2 * (shape.query_width + shape.key_width) + 3 * self._mlp
-        )
-        self._table_weights = shape.vocabulary * shape.width * (1 if shape.tied else 2)
-        self._model_weights = shape.layers * self.block_weights + self._table_weights
-        self._hessian_entries = 2 * shape.width**2 + shape.query_width**2 + self._mlp**2
+        self._config, self._shape = plan.config, plan.spec.model.shape
+        self.sizes = Sizes(plan)
         data = self._config.data
         self._tokens = (data.sequences + data.held_out) * data.length
-        self._stream_bytes = self._tokens * shape.width * shape.bytes_per_weight
-
-    @property
-    def base_model_bytes(self) -> int:
-        return self._model_weights * self._shape.bytes_per_weight
-
-    @property
-    def model_bytes(self) -> int:
-        dense = len(self._plan.layers) * self.block_weights * self._shape.bytes_per_weight
-        return self.base_model_bytes - dense + sum(map(self._packed_bytes, self._plan.layers))
-
-    @property
-    def bits_per_weight(self) -> float:
-        packed = sum(map(self._packed_bytes, self._plan.layers))
-        return 8 * packed / (len(self._plan.layers) * self.block_weights)
+        self._stream_bytes = self._tokens * self._shape.width * self._shape.bytes_per_weight
+        self._largest = max(range(self._shape.layers), key=self._block_weights)
 
     def result_bytes(self, job: Job) -> int:
         """The size of a lasting result. Activations are counted by `activation_bytes`."""
-        if job.layer is None:
-            return self.model_bytes if job.stage == "export" else 0
-        scales = self._scale_bytes(job.layer)
+        if job.stage == "export":
+            sizes = {"hf": self.sizes.model_bytes, "dense": self.sizes.base_model_bytes}
+            return sum(sizes[name] for name in set(self._config.export))
+        load, scales = self._load(job), self.sizes.scale_bytes(self.sizes.quantized_by(job))
         return {
-            "hessian": 8 * self._hessian_entries,
-            "gptq": 3 * self.block_weights + scales,
-            "gumbel": self.block_weights + scales,
-            "pack": self._packed_bytes(job.layer),
-        }.get(job.stage, 0)
+            "hessian": 8 * load.hessian_entries,
+            "gptq": 3 * load.quantized + scales,
+            "gumbel": load.quantized + scales,
+            "pack": self.sizes.packed_bytes(job),
+        }.get(job.stage.removeprefix("expert_"), 0)
 
     def activation_bytes(self, jobs: Collection[Job]) -> int:
         """The most that activations take at once while `jobs` run."""
-        made = [job for job in jobs if job.makes_activations]
+        made = [job for job in jobs if job.makes_activations and job.stage != "route"]
         kept = sum(self._config.keeps_inputs_of(job.feeds_layer) for job in made)
         # A set's targets are the next set's original stream, and are stored once.
         if self._config.schedule == "parallel":
             streams = min(len(made) + 1, self._config.max_activation_sets + 1 + 2 * kept)
         else:
             streams = min(2 * len(made), 4 + 3 * kept)
-        return streams * self._stream_bytes if made else 0
+        # Experts add their inputs on both streams, and the targets of the rest of the block.
+        routed = min(self._layers_at_once, sum(job.stage == "route" for job in jobs))
+        return (streams * bool(made) + 3 * routed) * self._stream_bytes
 
     def checkpoint_bytes(self, jobs: Collection[Job]) -> int:
-        """A layer in training has one checkpoint, and a second while that is being replaced."""
-        training = sum(job.stage == "gumbel" and job.settings["steps"] > 0 for job in jobs)
-        together = self._config.max_activation_sets if self._config.schedule == "parallel" else 1
-        return min(training, together) * 2 * CHECKPOINT_BYTES_PER_WEIGHT * self.block_weights
+        """A job in training has one checkpoint, and a second while that is being replaced."""
+        together: Counter[tuple[int | None, str]] = Counter()
+        for job in jobs:
+            if job.stage in TRAINING_STAGES and job.settings["steps"]:
+                together[job.layer, job.stage] += self._load(job).quantized
+        weights = sum(count for _, count in together.most_common(self._layers_at_once))
+        return 2 * CHECKPOINT_BYTES_PER_WEIGHT * weights
 
     def disk_bytes(self, jobs: Collection[Job]) -> int:
         passing = self.activation_bytes(jobs) + self.checkpoint_bytes(jobs)
@@ -83,55 +85,66 @@ class Estimates:
         if not job.uses_gpu or self._config.device == "cpu":
             return self.memory_bytes(job)
         smaller = {
-            "tokenize": PROCESS_BYTES + self.base_model_bytes,
-            "gumbel": PROCESS_BYTES + 2 * CHECKPOINT_BYTES_PER_WEIGHT * self.block_weights,
+            "tokenize": PROCESS_BYTES + self.sizes.base_model_bytes,
+            "gumbel": PROCESS_BYTES + 2 * CHECKPOINT_BYTES_PER_WEIGHT * self._load(job).quantized,
         }
-        return CUDA_BYTES + smaller.get(job.stage, self.memory_bytes(job))
+        return CUDA_BYTES + smaller.get(job.stage.removeprefix("expert_"), self.memory_bytes(job))
 
     def memory_bytes(self, job: Job) -> int:
         """The job's peak if it computes on the CPU. With a GPU, most of it is on the GPU."""
-        block, tables = 6 * self.block_weights, 6 * self._table_weights
+        load = self._load(job)
+        block, tables = 6 * load.held, 6 * self.sizes.table_weights
         tokens = max(1024, self._config.data.length)
-        hidden = 4 * tokens * (12 * self._shape.width + 6 * self._mlp)
+        hidden = 4 * tokens * (12 * self._shape.width + 6 * load.widest)
+        solving = 5 * block + 8 * load.hessian_entries + 40 * load.widest**2
+        training = 84 * load.quantized + block + hidden
         generating = job.stage == "tokenize" and job.uses_gpu
         needs = {
             "preflight": 2 * (block + tables),
-            "tokenize": 8 * self._model_weights + 2 * GIB if generating else 32 * self._tokens,
+            "tokenize": 8 * self.sizes.model_weights + 2 * GIB if generating else 64 * self._tokens,
             "capture": tables + 12 * self._tokens,
-            "hessian": block + 16 * self._hessian_entries + hidden,
-            "gptq": 5 * block + 8 * self._hessian_entries + 40 * self._mlp**2,
-            "gumbel": 90 * self.block_weights + hidden,
-            "pack": block,
+            "hessian": block + 16 * load.hessian_entries + hidden,
+            "gptq": solving,
+            "gumbel": training,
+            "route": 2 * block + hidden,
+            "expert_gptq": solving + 4 * load.hessian_entries + hidden,
+            "expert_gumbel": training,
+            "pack": block
+            + 4 * max((self._load(up).quantized for up in job.reads.values()), default=0),
             "propagate": 2 * block + hidden,
-            "export": min(2 * self.model_bytes, 4 * GIB) + tables,
+            "export": 2 * (block + tables),
             "evaluate": 2 * block + 3 * tables + hidden + GIB,
         }
         return PROCESS_BYTES + needs[job.stage]
 
     def seconds(self, job: Job, threads: int) -> float:
         """A generous time for the job."""
-        forward = 2 * self.block_weights + 2 * self._config.data.length * self._shape.query_width
+        load, sizes, stream = self._load(job), self.sizes, self._stream_bytes
+        forward = 2 * load.per_token + 2 * self._config.data.length * self._shape.width
         scored = self._config.eval.windows * self._config.eval.length
         trained = (
             job.settings.get("steps", 0) * job.settings.get("batch", 0) * self._config.data.length
         )
         written = scored if job.settings.get("split") == "evaluation" else self._tokens
         generated = written if job.stage == "tokenize" and job.uses_gpu else 0
+        solving = 100 * load.widest * load.hessian_entries
+        training = forward * (5 * trained + self._tokens), 2 * stream * (1 + trained / self._tokens)
+        routed = sizes.routed_weights(job.layer or 0)
         # Operations, and bytes read or written.
         work, traffic = {
-            "preflight": (0, 2 * self.base_model_bytes),
-            "tokenize": (2 * self._model_weights * generated, self.base_model_bytes),
-            "capture": (0, self._stream_bytes),
-            "hessian": (4 * forward * self._tokens, 3 * self._stream_bytes),
-            "gptq": (100 * self._mlp**3, 8 * self._hessian_entries),
-            "gumbel": (
-                forward * (4 * trained + self._tokens),
-                2 * self._stream_bytes * (1 + trained / self._tokens),
-            ),
-            "pack": (0, 2 * self.block_weights),
-            "propagate": (2 * forward * self._tokens, 4 * self._stream_bytes),
-            "export": (0, 4 * self.model_bytes),
-            "evaluate": (8 * self._model_weights * scored, 4 * self.base_model_bytes),
+            "preflight": (0, 2 * sizes.base_model_bytes),
+            "tokenize": (2 * sizes.model_weights * generated, sizes.base_model_bytes),
+            "capture": (0, stream),
+            "hessian": (4 * forward * self._tokens, 3 * stream),
+            "gptq": (solving, 8 * load.hessian_entries),
+            "gumbel": training,
+            "route": (2 * forward * self._tokens, 4 * stream),
+            "expert_gptq": (solving + 8 * forward * self._tokens, 2 * stream),
+            "expert_gumbel": training,
+            "pack": (0, 2 * load.quantized),
+            "propagate": (4 * forward * self._tokens, 4 * stream + 8 * routed),
+            "export": (0, 4 * self.result_bytes(job)),
+            "evaluate": (8 * sizes.model_weights * scored, 4 * sizes.base_model_bytes),
         }[job.stage]
         on_gpu = job.uses_gpu and self._config.device != "cpu"
         speed = GPU_FLOPS if on_gpu else THREAD_FLOPS * threads
@@ -139,10 +152,35 @@ class Estimates:
         waiting = SECONDS_PER_GENERATED_TOKEN * generated / 32
         return work / speed + traffic / DISK_BYTES_PER_SECOND + waiting
 
-    def _scale_bytes(self, layer: int) -> int:
-        group_size = self._config.recipe(layer).quant.group_size
-        return self.block_weights // group_size * self._shape.bytes_per_weight
+    @property
+    def _layers_at_once(self) -> int:
+        return self._config.max_activation_sets if self._config.schedule == "parallel" else 1
 
-    def _packed_bytes(self, layer: int) -> int:
-        bits = self._config.recipe(layer).quant.bits
-        return self.block_weights * bits // 8 + self._scale_bytes(layer)
+    def _block_weights(self, layer: int) -> int:
+        """The most of a block that is in memory, counting a slice of experts as it is read."""
+        sliced = min(
+            self.sizes.routed_weights(layer), max(SLICE_WEIGHTS, self._shape.expert_weights)
+        )
+        return self.sizes.linear_weights(layer) + 2 * sliced
+
+    def _load(self, job: Job) -> _Load:
+        shape, layer = self._shape, self._largest if job.layer is None else job.layer
+        quantized = sum(count for count, _ in self.sizes.quantized_by(job))
+        active = self.sizes.routed_weights(layer, active=True)
+        if job.shard is not None and shape.experts:
+            count, widths = len(job.experts), (shape.width, shape.experts.width)
+            entries = count * sum(width**2 for width in widths)
+            share = active * count // shape.experts.count
+            return _Load(quantized, quantized, share, entries, max(widths))
+        inputs = {name: columns for name, (_, columns) in shape.linears(layer).items()}
+        return _Load(
+            held=self._block_weights(layer),
+            quantized=quantized,
+            per_token=self.sizes.linear_weights(layer) + active,
+            hessian_entries=sum(
+                width**2
+                for name, width in inputs.items()
+                if not name.endswith(_SHARE_AN_EARLIER_INPUT)
+            ),
+            widest=max(inputs.values()),
+        )

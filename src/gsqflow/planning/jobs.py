@@ -14,13 +14,19 @@ STAGE_VERSIONS = {
     "hessian": 1,
     "gptq": 1,
     "gumbel": 1,
+    "route": 1,
+    "expert_gptq": 1,
+    "expert_gumbel": 1,
     "pack": 1,
     "propagate": 1,
     "export": 1,
     "evaluate": 1,
 }
-LAYER_STAGES = ("hessian", "gptq", "gumbel", "pack")
-GPU_STAGES = ("capture", "hessian", "gptq", "gumbel", "propagate", "evaluate")
+SHARD_STAGES = ("expert_gptq", "expert_gumbel")
+LAYER_STAGES = ("hessian", "gptq", "gumbel", *SHARD_STAGES, "pack")  # whose results last
+TRAINING_STAGES = ("gumbel", "expert_gumbel")
+ACTIVATION_STAGES = ("capture", "route", "propagate")
+CPU_STAGES = ("preflight", "tokenize", "pack", "export")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +36,7 @@ class Job:
     key: str
     settings: dict[str, Any]
     layer: int | None = None
+    shard: int | None = None
     reads: dict[str, "Job"] = field(default_factory=dict, repr=False)
     after: tuple["Job", ...] = field(default=(), repr=False)  # only wait for these
     # The results whose change makes this one stale. A layer's results don't list earlier
@@ -38,16 +45,26 @@ class Job:
 
     @property
     def makes_activations(self) -> bool:
-        return self.stage in ("capture", "propagate")
+        return self.stage in ACTIVATION_STAGES
 
     @property
     def uses_gpu(self) -> bool:
-        return self.stage in GPU_STAGES or self.settings.get("kind") == SELF
+        return self.stage not in CPU_STAGES or self.settings.get("kind") == SELF
+
+    @property
+    def hub_sources(self) -> list[dict[str, Any]]:
+        """The data sets that a `tokenize` job streams, for which it needs the network."""
+        return [part for part in self.settings.get("parts", ()) if not part["files"]]
+
+    @property
+    def experts(self) -> range:
+        """The experts of a shard's job."""
+        return range(*self.settings["experts"])
 
     @property
     def feeds_layer(self) -> int:
-        """The layer whose inputs a `capture` or `propagate` job makes."""
-        return 0 if self.layer is None else self.layer + 1
+        """The layer for which a job makes activations."""
+        return 0 if self.layer is None else self.layer + (self.stage == "propagate")
 
     @property
     def upstream(self) -> tuple["Job", ...]:
@@ -60,6 +77,7 @@ def make_job(
     settings: dict[str, Any],
     *,
     layer: int | None = None,
+    shard: int | None = None,
     reads: dict[str, Job] | None = None,
     after: tuple[Job, ...] = (),
     lineage: str | None = None,
@@ -67,14 +85,13 @@ def make_job(
     """Key a job by its settings and by what it reads, or by `lineage` in place of that."""
     reads = reads or {}
     depends = [job for job in reads.values() if not job.makes_activations]
-    if stage == "propagate":
+    passes_on = stage in ACTIVATION_STAGES and "activations" in reads
+    if passes_on:
         depends = [*reads["activations"].depends, *depends]
-    upstream = lineage or [
-        job.key for job in reads.values() if stage == "propagate" or job in depends
-    ]
+    upstream = lineage or [job.key for job in reads.values() if passes_on or job in depends]
     key = digest_of(stage, STAGE_VERSIONS[stage], layer, settings, upstream)
-    return Job(name, stage, key, settings, layer, reads, after, tuple(depends))
+    return Job(name, stage, key, settings, layer, shard, reads, after, tuple(depends))
 
 
-def layer_job_name(layer: int, stage: str) -> str:
-    return f"layers/{layer:03d}/{stage}"
+def layer_job_name(layer: int, stage: str, shard: int | None = None) -> str:
+    return f"layers/{layer:03d}/{stage}" + ("" if shard is None else f"-{shard:03d}")

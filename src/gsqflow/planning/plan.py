@@ -1,21 +1,27 @@
 """The graph of all jobs for a spec."""
 
-from typing import Any
-
-from gsqflow.config.schema import Recipe, Text
+from gsqflow.config.schema import Text
 from gsqflow.errors import GsqflowError
+from gsqflow.planning.choice import choose_layers
 from gsqflow.planning.jobs import LAYER_STAGES, Job, layer_job_name, make_job
+from gsqflow.planning.layer_jobs import LayerJobs
 from gsqflow.planning.spec import Spec
+from gsqflow.planning.text_keys import text_settings
+from gsqflow.planning.texts import text_name
 
 
 class Plan:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.config = spec, spec.config
-        self.layers = self.config.quantized_layers(spec.model.shape.layers)
+        self.choices = choose_layers(self.config, spec.model.shape)
+        self.layers = list(self.choices)
         self.jobs: dict[str, Job] = {}  # by name, each after all that it needs
 
+        # Settings at their defaults are left out, so that adding one changes no earlier key.
+        trust = self.config.model_dump(include={"trust_remote_code"}, exclude_defaults=True)
+        patterns = self.config.model_dump(include={"include", "exclude"}, exclude_defaults=True)
         group_sizes = {str(n): self.config.recipe(n).quant.group_size for n in self.layers}
-        checks = {"model": spec.model.digest, "group_sizes": group_sizes}
+        checks = {"model": spec.model.digest, "group_sizes": group_sizes} | patterns | trust
         preflight = self._add(make_job("preflight", "preflight", checks))
         calibration = self._add_tokens("calibration", self.config.data, {}, preflight)
         evaluation = self._add_tokens(
@@ -27,30 +33,48 @@ class Plan:
         )
         packs = self._add_layers(self._add(capture), preflight)
 
-        formats = {"formats": self.config.export, "extras": spec.model.extras_digest}
+        formats = {"formats": self.config.export, "extras": spec.model.extras_digest} | trust
         export = self._add(make_job("export", "export", formats, reads=packs))
         # The text's name is a setting here, because metrics.json states it.
+        naming = {"text": text_name(self.config.eval)}
         reads = {"export": export, "tokens": evaluation}
-        self._add(make_job("evaluate", "evaluate", {"text": self.config.eval.name}, reads=reads))
+        self._add(make_job("evaluate", "evaluate", naming, reads=reads))
 
     @property
     def signature(self) -> str:
         """One key for everything that decides the run's results."""
         return self.jobs["evaluate"].key
 
-    def at(self, layer: int, stage: str) -> Job:
-        if stage not in (*LAYER_STAGES, "propagate"):
+    def all_at(self, layer: int, stage: str | None = None, shard: int | None = None) -> list[Job]:
+        """Return a layer's jobs of one stage, or of all whose results last."""
+        if stage not in (*LAYER_STAGES, "route", "propagate", None):
             raise GsqflowError(f"A layer has no stage {stage}.")
-        if layer_job_name(layer, stage) not in self.jobs:
-            raise GsqflowError(
-                f"There is no {stage} job for layer {layer}. "
-                f"This config quantizes layers {self.layers[0]} to {self.layers[-1]}."
+        own = [job for job in self.jobs.values() if job.layer == layer]
+        jobs = [job for job in own if job.stage in ((stage,) if stage else LAYER_STAGES)]
+        if not jobs:
+            reason = (
+                f"Its stages are {', '.join(dict.fromkeys(job.stage for job in own))}."
+                if layer in self.layers
+                else f"This config quantizes layers {_spans(self.layers)}."
             )
-        return self.jobs[layer_job_name(layer, stage)]
+            raise GsqflowError(f"There is no {stage or 'such'} job for layer {layer}. {reason}")
+        if shard is None:
+            return jobs
+        shards = sorted({job.shard for job in jobs if job.shard is not None})
+        if shard not in shards:
+            reason = f"has the shards {_spans(shards)}" if shards else "has no shards"
+            raise GsqflowError(f"{' '.join(filter(None, [f'Layer {layer}', stage]))} {reason}.")
+        return [job for job in jobs if job.shard == shard]
+
+    def at(self, layer: int, stage: str, shard: int | None = None) -> Job:
+        job, *others = self.all_at(layer, stage, shard)
+        if others:
+            raise GsqflowError(f"{stage} runs in shards: give a shard from 0 to {len(others)}.")
+        return job
 
     def inputs_of(self, layer: int) -> Job:
         """Return the job that makes the layer's input activations."""
-        if layer not in range(self.layers.stop):
+        if layer not in range(self.layers[-1] + 1):
             raise GsqflowError(f"This config has activations for layers 0 to {self.layers[-1]}.")
         return self.at(layer - 1, "propagate") if layer else self.jobs["capture"]
 
@@ -59,34 +83,26 @@ class Plan:
         return job
 
     def _add_tokens(self, split: str, text: Text, reads: dict[str, Job], preflight: Job) -> Job:
-        settings = text.model_dump() | {
-            "source": self.spec.text_digest(text.source),
-            "kind": text.kind,
-            "split": split,
-            "model": self.spec.model.digest,
-            "seed": self.config.seed,
-        }
-        if text.kind != ".jsonl":
-            del settings["text_field"]
+        settings = text_settings(self.spec, text)
+        settings |= {"split": split, "model": self.spec.model.digest, "seed": self.config.seed}
         job = make_job(f"tokens/{split}", "tokenize", settings, reads=reads, after=(preflight,))
         return self._add(job)
 
     def _add_layers(self, activations: Job, preflight: Job) -> dict[str, Job]:
         sequential = self.config.schedule == "sequential"
-        lineage = activations.key  # stands for the earlier layers in a layer's keys
+        lineage = activations.key
         packs: dict[str, Job] = {}
-        for layer in range(self.layers.stop):
+        for layer in range(self.layers[-1] + 1):
             reads = {"activations": activations}
-            if layer in self.layers:
+            if choice := self.choices.get(layer):
                 recipe = self.config.recipe(layer)
-                jobs = self._layer_jobs(layer, recipe, lineage, activations, preflight)
-                pack = packs[str(layer)] = [self._add(job) for job in jobs][-1]
+                own = LayerJobs(self.spec, layer, choice, lineage, activations, preflight)
+                pack = packs[str(layer)] = [self._add(job) for job in own.under(recipe)][-1]
                 if sequential:
                     reads["pack"] = pack
-                    if getattr(recipe, "keep_later", False):
-                        jobs = self._layer_jobs(layer, self.config, lineage, activations, preflight)
-                    lineage = jobs[-1].key
-            if layer + 1 < self.layers.stop:
+                    spared = getattr(recipe, "keep_later", False)
+                    lineage = (own.under(self.config)[-1] if spared else pack).key
+            if layer < self.layers[-1]:
                 # A new set of activations waits until an old one's last reader has finished.
                 oldest = packs.get(str(layer + 1 - self.config.max_activation_sets))
                 after = (oldest,) if oldest and not sequential else ()
@@ -96,24 +112,8 @@ class Plan:
                 )
         return packs
 
-    def _layer_jobs(
-        self, layer: int, recipe: Recipe, lineage: str, activations: Job, preflight: Job
-    ) -> list[Job]:
-        def job(stage: str, settings: dict[str, Any], **reads: Job) -> Job:
-            return make_job(
-                layer_job_name(layer, stage),
-                stage,
-                settings,
-                layer=layer,
-                reads=reads,
-                after=(preflight,),
-                lineage=lineage if stage == "hessian" else None,
-            )
 
-        bits = {"bits": recipe.quant.bits}
-        sequences = min(recipe.hessian.sequences, self.config.data.sequences)
-        hessian = job("hessian", {"sequences": sequences}, activations=activations)
-        gptq = job("gptq", recipe.quant.model_dump() | recipe.gptq.model_dump(), hessian=hessian)
-        training = bits | recipe.gumbel.resolved(recipe.quant.bits)
-        gumbel = job("gumbel", training, gptq=gptq, activations=activations)
-        return [hessian, gptq, gumbel, job("pack", bits, gumbel=gumbel)]
+def _spans(numbers: list[int]) -> str:
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(f"{a} to {b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))

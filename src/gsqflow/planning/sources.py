@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,7 +18,8 @@ TOKENIZER_FILES = (
     "*.model",
     "*.tiktoken",
 )
-# Copied into the export, but without effect on the quantized weights.
+CODE_FILES = ("*.py",)  # fetched and copied only with `trust_remote_code`
+# Copied into the export. Only the chat template can affect the quantized weights.
 EXTRA_FILES = (
     "generation_config.json",
     "*processor_config.json",
@@ -30,7 +31,7 @@ EXTRA_FILES = (
 )
 
 
-def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
@@ -64,36 +65,51 @@ def hub_snapshot(model: str, revision: str | None) -> Path:
     # Imported here, since a run on a local model shouldn't wait for it.
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    with _hub_errors(model):
+    with hub_errors("model", model):
         cached = try_to_load_from_cache(model, "config.json", revision=revision)
         if not isinstance(cached, str):
             cached = hf_hub_download(model, "config.json", revision=revision)
     return Path(cached).parent
 
 
-def download(model: str, commit: str) -> None:
+def download(model: str, commit: str, with_code: bool) -> None:
     from huggingface_hub import snapshot_download
 
     patterns = ["config.json", "model*.safetensors", INDEX, *TOKENIZER_FILES, *EXTRA_FILES]
-    with _hub_errors(model):
+    patterns += CODE_FILES if with_code else ()
+    with hub_errors("model", model):
         snapshot_download(
             model, revision=commit, allow_patterns=patterns, ignore_patterns="original/*"
         )
 
 
+def check_dataset(name: str, revision: str | None) -> None:
+    from huggingface_hub import HfApi
+
+    with hub_errors("source", name):
+        HfApi().dataset_info(name, revision=revision)
+
+
 @contextmanager
-def _hub_errors(model: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError
+def hub_errors(key: str, name: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
         yield
+    except GsqflowError:
+        raise
     except GatedRepoError as error:
         raise GsqflowError(
-            f"{model} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise GsqflowError(
+            f"{key}: {name} is not a folder here, and the hub doesn't know it. Check the name; "
+            "if it is private, run `hf auth login`."
         ) from error
     # The hub's client lets its HTTP library's errors through, and they share no base class.
     except Exception as error:
         reason = " ".join(str(error).split()[:40])
         raise GsqflowError(
-            f"model: {model} is not a folder here, and can't be fetched from the hub: {reason}"
+            f"{key}: {name} is not a folder here, and can't be fetched from the hub: {reason}"
         ) from error

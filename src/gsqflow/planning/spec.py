@@ -3,15 +3,18 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from gsqflow.config.schema import SELF, Config
+from gsqflow.data.documents import first_column
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of, file_digest
 from gsqflow.planning import sources
-from gsqflow.planning.checks import check_fit, check_paths
+from gsqflow.planning.checks import check_fit, check_output
 from gsqflow.planning.shape import ModelShape, read_shape
+from gsqflow.planning.texts import find_files, location
 
 UNREAD = "unread"
 SLOW_TO_HASH = 1 << 30
@@ -21,7 +24,8 @@ class ModelSource(BaseModel):
     folder: Path
     revision: str | None  # the commit, for a hub model
     digest: str  # of the weights, config and tokenizer
-    extras_digest: str  # of the files that are only copied into the export
+    extras_digest: str  # of the files that are copied into the export
+    template_digest: str | None = None  # of the chat template, which is among those
     shape: ModelShape
 
 
@@ -39,12 +43,23 @@ class Spec(BaseModel):
     model: ModelSource
     files: dict[str, Fingerprint]  # local model and text files, by absolute path
     workdir: Path  # what the config's relative paths start from
+    text_files: dict[str, list[str]]  # by source; none for a hub data set
+    chats: list[str] = []  # the sources whose first file holds conversations
 
-    def text_path(self, source: str) -> Path:
-        return self.workdir / source
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, values: Any) -> Any:
+        """In its manifests, each source is one file."""
+        if isinstance(values, dict) and values.get("format") == 1:
+            names = {values["config"][key]["source"] for key in ("data", "eval")} - {SELF}
+            return {"text_files": {name: [name] for name in names}} | values
+        return values
 
-    def text_digest(self, source: str) -> str:
-        return SELF if source == SELF else _digest(self.files, self.text_path(source))
+    def text_paths(self, source: str) -> list[Path]:
+        return [self.workdir / name for name in self.text_files[source]]
+
+    def text_digests(self, source: str) -> list[str]:
+        return [_digest(self.files, path) for path in self.text_paths(source)]
 
 
 def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -> Spec:
@@ -52,7 +67,9 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
 
     `read_contents=False` skips hashing, for a look at a run that has no results to match.
     """
-    check_paths(config)
+    check_output(config)
+    text_files = find_files("data", config.data) | find_files("eval", config.eval)
+    chats = _conversations(config, text_files)
     workdir = Path.cwd()
     from_hub = sources.is_hub_id(config.model)
     if from_hub:
@@ -64,10 +81,12 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
     shape = read_shape(folder)
     check_fit(config, shape)
 
-    core_patterns = ("config.json", "*.safetensors", sources.INDEX, *sources.TOKENIZER_FILES)
+    core_patterns = ["config.json", "*.safetensors", sources.INDEX, *sources.TOKENIZER_FILES]
+    if config.trust_remote_code:
+        core_patterns += sources.CODE_FILES
     core = [] if from_hub else sources.matching(folder, core_patterns)
     extras = [] if from_hub else sources.matching(folder, sources.EXTRA_FILES)
-    texts = [workdir / text.source for text in (config.data, config.eval) if text.source != SELF]
+    texts = [workdir / name for names in text_files.values() for name in names]
     known = previous.files if previous else {}
     files = _fingerprints([*core, *extras, *texts], known) if read_contents else {}
 
@@ -81,9 +100,23 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
         revision=folder.name if from_hub else None,
         digest=digest(core),
         extras_digest=digest(extras),
+        template_digest=digest([path for path in extras if "chat_template" in path.name]),
         shape=shape,
     )
-    return Spec(config=config, model=model, files=files, workdir=workdir)
+    return Spec(
+        config=config, model=model, files=files, workdir=workdir, text_files=text_files, chats=chats
+    )
+
+
+def _conversations(config: Config, text_files: dict[str, list[str]]) -> list[str]:
+    """Look at each source's first record, which also finds a wrong column before any job starts."""
+    chats = set()
+    for part in (*config.data.parts, *config.eval.parts):
+        names = text_files.get(part.source)
+        if names and not Path(location(part.source)).is_dir():
+            column = first_column(Path(names[0]), part.text_field)
+            chats |= {part.source} if column and column.is_chat else set()
+    return sorted(chats)
 
 
 def _pinned_revision(config: Config, previous: Spec | None) -> str | None:
@@ -116,7 +149,7 @@ def _fingerprints(paths: list[Path], known: dict[str, Fingerprint]) -> dict[str,
 
 def check_unchanged(spec: Spec, reads_text: bool) -> None:
     """Refuse to go on if a file was written since the run identified it."""
-    texts = {str(spec.text_path(text.source)) for text in (spec.config.data, spec.config.eval)}
+    texts = {str(path) for source in spec.text_files for path in spec.text_paths(source)}
     for name, known in spec.files.items():
         if name in texts and not reads_text:
             continue

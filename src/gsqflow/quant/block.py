@@ -1,5 +1,6 @@
 """A block's quantized weights, and their layouts as named tensors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,10 +35,10 @@ class QuantizedBlock:
         }
         return cls(linears, _norms(tensors))
 
-    def packed(self, bits: int) -> dict[str, Tensor]:
+    def packed(self, bits: Mapping[str, int]) -> dict[str, Tensor]:
         tensors = dict(self.norms)
         for name, weight in self.linears.items():
-            parts = pack_weight(weight, bits)
+            parts = pack_weight(weight, bits[name])
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
         return tensors
 

@@ -1,5 +1,6 @@
 """GPTQ with searched, signed scales and columns taken in order of importance."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,13 @@ class Curvature:
 class GptqResult:
     weight: QuantizedWeight
     unrounded: Tensor  # each value over its scale, just before it was rounded
+
+
+def remedy(curvature: Curvature, damping: float) -> str | None:
+    """Say what was done about a singular Hessian, if it was one."""
+    if curvature.damping == damping:
+        return None
+    return f"damped by {curvature.damping:g}" if curvature.damping else "not used"
 
 
 def factorize(hessian: Tensor, damping: float) -> Curvature:
@@ -85,27 +93,60 @@ def gptq(
     weight: Tensor, curvature: Curvature, grid: Grid, group_size: int, scale_dtype: torch.dtype
 ) -> GptqResult:
     """Round `weight` column by column, passing each column's error on to the later ones."""
-    order, restore = curvature.order, curvature.order.argsort()
-    diagonal = curvature.factor.diagonal()
-    importance = (diagonal.min() / diagonal).square().float()[restore]
-    scales = search_scales(weight, importance, grid, group_size, scale_dtype)
+    return gptq_together([weight], [curvature], grid, group_size, scale_dtype)[0]
 
-    # Transposed, so that the column at hand is contiguous.
-    columns = weight.T[order].contiguous()
-    column_scales = scales.float().T[order // group_size].contiguous()
-    spread = (curvature.factor / diagonal.unsqueeze(1)).float()
-    unrounded = torch.empty_like(columns)
-    for start in range(0, len(order), COLUMNS_PER_BLOCK):
-        stop = min(start + COLUMNS_PER_BLOCK, len(order))
-        errors = torch.empty_like(columns[start:stop])
+
+def gptq_together(
+    weights: Sequence[Tensor],
+    curvatures: Sequence[Curvature],
+    grid: Grid,
+    group_size: int,
+    scale_dtype: torch.dtype,
+) -> list[GptqResult]:
+    """Solve matrices of one shape, such as experts, in a single loop over their columns."""
+    scales, columns, column_scales, spreads = [], [], [], []
+    for weight, curvature in zip(weights, curvatures, strict=True):
+        order, diagonal = curvature.order, curvature.factor.diagonal()
+        importance = (diagonal.min() / diagonal).square().float()[order.argsort()]
+        scales.append(search_scales(weight, importance, grid, group_size, scale_dtype))
+        # Transposed, so that the column at hand is contiguous.
+        columns.append(weight.T[order].contiguous())
+        column_scales.append(scales[-1].float().T[order // group_size].contiguous())
+        spreads.append((curvature.factor / diagonal.unsqueeze(1)).float().T)
+    solved = _round_columns(_stacked(columns), _stacked(column_scales), _stacked(spreads), grid)
+
+    results = []
+    for values, curvature, own_scales in zip(solved, curvatures, scales, strict=True):
+        unrounded = values[curvature.order.argsort()].T.contiguous()
+        quantized = QuantizedWeight(grid.nearest(unrounded).to(torch.int8), own_scales)
+        results.append(GptqResult(quantized, unrounded.clamp_(grid.low - 0.5, grid.high + 0.5)))
+    return results
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    """Stack, without a copy of a lone matrix, which may be very large."""
+    return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(tensors)
+
+
+def _round_columns(columns: Tensor, scales: Tensor, spread: Tensor, grid: Grid) -> Tensor:
+    """Return `[matrices, columns, rows]` values over their scales, each just before its rounding.
+
+    `spread[:, j, i]` is the share of column i's error that column j makes up for.
+    """
+    unrounded, count = torch.empty_like(columns), columns.shape[1]
+    for start in range(0, count, COLUMNS_PER_BLOCK):
+        stop = min(start + COLUMNS_PER_BLOCK, count)
+        errors = torch.empty_like(columns[:, start:stop])
         for index in range(start, stop):
-            column = columns[index] - spread[start:index, index] @ errors[: index - start]
-            unrounded[index] = column / column_scales[index]
-            errors[index - start] = column - grid.nearest(unrounded[index]) * column_scales[index]
-        columns[stop:].addmm_(spread[start:stop, stop:].T, errors, alpha=-1)
+            owed = _times(spread[:, index, start:index], errors[:, : index - start])
+            column = columns[:, index] - owed
+            unrounded[:, index] = column / scales[:, index]
+            errors[:, index - start] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
+        columns[:, stop:].baddbmm_(spread[:, stop:, start:stop], errors, alpha=-1)
+    return unrounded
 
-    unrounded = unrounded[restore].T.contiguous()
-    codes = grid.nearest(unrounded).to(torch.int8)
-    return GptqResult(
-        QuantizedWeight(codes, scales), unrounded.clamp_(grid.low - 0.5, grid.high + 0.5)
-    )
+
+def _times(vectors: Tensor, matrices: Tensor) -> Tensor:
+    if len(vectors) == 1:  # a matrix-vector product is quicker than a batch of one
+        return vectors[0] @ matrices[0]
+    return (vectors.unsqueeze(1) @ matrices).squeeze(1)

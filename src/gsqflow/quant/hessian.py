@@ -4,35 +4,45 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grouped_mm
+
+from gsqflow.quant.experts import Dispatch
 
 OUTLIER_NORM = 4.0  # in medians; longer tokens are scaled down to this length
 MEDIAN_SEQUENCES = 32
 BANDS = 6
 
 
-class InputStatistics:
-    """Accumulates `H = mean(u'u)` and `D = mean((u_original - u)'u)` over weighted tokens.
+class _TokenWeights:
+    """A few tokens, such as attention sinks, have norms in the thousands and would own `H`."""
 
-    A few tokens, such as attention sinks, have norms in the thousands and would own `H`.
-    """
+    def __init__(self, device: torch.device) -> None:
+        self._norms = torch.empty(0, device=device)
+        self._sequences = 0
+
+    def __call__(self, inputs: Tensor, sequences: int) -> Tensor:
+        norms = inputs.norm(dim=1)
+        # A running median settles within a batch, and spares a first pass over the data.
+        if self._sequences < MEDIAN_SEQUENCES:
+            self._norms = torch.cat([self._norms, norms])
+        self._sequences += sequences
+        limit = OUTLIER_NORM * self._norms.median()
+        return torch.where(norms > limit, limit / norms, 1.0).unsqueeze(1)
+
+
+class InputStatistics:
+    """Accumulates `H = mean(u'u)` and `D = mean((u_original - u)'u)` over weighted tokens."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self._hessian = torch.zeros(width, width, device=device)
         self._drift = torch.zeros(width, width, device=device)
-        self._norms = torch.empty(0, device=device)
-        self._sequences = 0
+        self._weigh = _TokenWeights(device)
         self.tokens = 0
 
     def add(self, quantized: Tensor, original: Tensor | None) -> None:
         """Add `[sequences, ..., width]` inputs. Without `original`, the streams are equal."""
         inputs = quantized.flatten(0, -2).float()
-        norms = inputs.norm(dim=1)
-        # A running median settles within a batch, and spares a first pass over the data.
-        if self._sequences < MEDIAN_SEQUENCES:
-            self._norms = torch.cat([self._norms, norms])
-        limit = OUTLIER_NORM * self._norms.median()
-        weights = torch.where(norms > limit, limit / norms, 1.0).unsqueeze(1)
-
+        weights = self._weigh(inputs, len(quantized))
         weighted = inputs * weights
         # H is symmetric, so only the bands that reach its upper triangle are computed.
         band = math.ceil(inputs.shape[1] / BANDS)
@@ -42,7 +52,6 @@ class InputStatistics:
         if original is not None:
             difference = (original.flatten(0, -2).float() - inputs).mul_(weights)
             self._drift.addmm_(difference.T, weighted)
-        self._sequences += len(quantized)
         self.tokens += len(inputs)
 
     @property
@@ -52,3 +61,24 @@ class InputStatistics:
     @property
     def drift(self) -> Tensor:
         return self._drift / self.tokens
+
+
+class ExpertStatistics:
+    """The same as sums, for each expert over its own tokens, which also count by their gates."""
+
+    def __init__(self, experts: int, width: int, device: torch.device) -> None:
+        self.hessians = torch.zeros(experts, width, width, device=device)
+        self.drifts = torch.zeros_like(self.hessians)
+        self._weigh = _TokenWeights(device)
+
+    def add(
+        self, quantized: Tensor, original: Tensor | None, dispatch: Dispatch, sequences: int
+    ) -> None:
+        """Add inputs with one row for each of the dispatch's pairs."""
+        inputs = quantized.float()
+        weights = self._weigh(inputs, sequences) * dispatch.gates
+        weighted = inputs * weights
+        self.hessians += grouped_mm(weighted.T, weighted, offs=dispatch.ends)
+        if original is not None:
+            difference = (original.float() - inputs).mul_(weights)
+            self.drifts += grouped_mm(difference.T, weighted, offs=dispatch.ends)

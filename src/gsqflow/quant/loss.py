@@ -1,4 +1,4 @@
-"""The block's training loss."""
+"""The training loss."""
 
 from collections.abc import Iterable
 
@@ -6,20 +6,28 @@ import torch
 from torch import Tensor
 
 EPSILON = 1e-12
+CHANNEL_SEQUENCES = 32  # enough to measure how loud each channel is
 
 
-def _token_power(targets: Tensor) -> Tensor:
-    return targets.square().mean(-1, keepdim=True).clamp_min(EPSILON)
+def token_power(states: Tensor) -> Tensor:
+    return states.square().mean(-1, keepdim=True).clamp_min(EPSILON)
+
+
+def channel_power(states: Tensor) -> Tensor:
+    """Return each sequence's mean square by channel, with all its tokens equally loud."""
+    return (states.square() / token_power(states)).mean(1)
 
 
 class NormalizedError:
     """Squared error in which neither a loud token nor a loud channel dominates."""
 
-    def __init__(self, targets: Iterable[Tensor]) -> None:
-        """Measure the channels' loudness on `[sequences, length, width]` batches."""
-        power = torch.cat([(batch.square() / _token_power(batch)).mean(1) for batch in targets])
+    def __init__(self, channel_powers: Iterable[Tensor]) -> None:
+        power = torch.cat(list(channel_powers))
         self._channel_weights = power.mean(0).clamp_min(EPSILON).rsqrt()
 
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        weights = self._channel_weights / _token_power(targets)
+    def __call__(
+        self, outputs: Tensor, targets: Tensor, background: Tensor | float = 0.0
+    ) -> Tensor:
+        """`background` is the power of what the targets are added to, if they are only a part."""
+        weights = self._channel_weights / (token_power(targets) + background)
         return ((outputs - targets).square() * weights).mean()

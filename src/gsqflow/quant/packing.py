@@ -22,12 +22,13 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_codes(packed: Tensor, bits: int) -> Tensor:
-    used = packed.cpu().numpy().view(np.uint8).reshape(-1, bits)
-    stream = np.pad(used, ((0, 0), (0, 4 - bits))).view("<u4")[:, 0]
-    octets = np.empty((len(stream), 8), np.int8)
+    """Return each row's codes, on the device that holds `packed`."""
+    used = packed.contiguous().view(torch.uint8).reshape(-1, bits)
+    stream = torch.nn.functional.pad(used, (0, 4 - bits)).view(torch.int32)[:, 0]
+    octets = torch.empty(len(stream), 8, dtype=torch.int8, device=packed.device)
     for position in range(8):
-        octets[:, position] = (stream >> (position * bits)) & ((1 << bits) - 1)
-    return (torch.from_numpy(octets).view(len(packed), -1) + Grid(bits).low).to(packed.device)
+        octets[:, position] = (stream >> (position * bits)).bitwise_and_((1 << bits) - 1)
+    return octets.view(len(packed), -1).add_(Grid(bits).low)
 
 
 def pack_weight(weight: QuantizedWeight, bits: int) -> dict[str, Tensor]:

@@ -21,11 +21,20 @@ Objective = Callable[[dict[str, Tensor], Sequence[int]], Iterable[Tensor]]
 
 
 @dataclass(frozen=True)
+class LinearStart:
+    """What training needs to know of a linear besides its codes and scales."""
+
+    unrounded: Tensor
+    grid: Grid
+    logit_rate: float
+    scale_rate: float
+
+
+@dataclass(frozen=True)
 class Schedule:
     steps: int
     batch: int
-    logit_rate: float
-    scale_rate: float
+    norm_rate: float
     kappa: tuple[float, float]
     tau: tuple[float, float]
 
@@ -57,19 +66,19 @@ class BlockTrainer:
     def __init__(
         self,
         start: QuantizedBlock,
-        unrounded: dict[str, Tensor],
-        grid: Grid,
+        linears: dict[str, LinearStart],
         schedule: Schedule,
         seed: int,
     ) -> None:
         self._start, self._schedule, self._seed = start, schedule, seed
+        self._rates = {name: (each.logit_rate, each.scale_rate) for name, each in linears.items()}
         self._codes = {
-            name: GumbelCodes(weight.codes, unrounded[name], grid)
+            name: GumbelCodes(weight.codes, linears[name].unrounded, linears[name].grid)
             for name, weight in start.linears.items()
         }
         self._scales = {name: RelativeParameter(w.scales) for name, w in start.linears.items()}
         self._norms = {name: RelativeParameter(norm) for name, norm in start.norms.items()}
-        self._device = next(iter(unrounded.values())).device
+        self._device = next(iter(start.linears.values())).codes.device
         self.losses = torch.zeros(schedule.steps, device=self._device)
         self.steps_done = 0
 
@@ -90,16 +99,14 @@ class BlockTrainer:
             term.backward()
             self.losses[step] += term.detach()
 
-        scale_rate = rate_share * self._schedule.scale_rate
         for name, codes in self._codes.items():
             gradient = _gradient(parameters[f"{name}.weight"])
-            codes.update(
-                scale_groups(gradient, scales[name]), rate_share * self._schedule.logit_rate
-            )
+            logit_rate, scale_rate = (rate_share * rate for rate in self._rates[name])
+            codes.update(scale_groups(gradient, scales[name]), logit_rate)
             by_scale = soft[name].mul_(gradient).view(*scales[name].shape, -1).sum(-1)
             self._scales[name].update(by_scale, scale_rate)
         for name, norm in self._norms.items():
-            norm.update(_gradient(parameters[name]), scale_rate)
+            norm.update(_gradient(parameters[name]), rate_share * self._schedule.norm_rate)
         self.steps_done += 1
         return float(self.losses[step])
 

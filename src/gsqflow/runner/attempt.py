@@ -8,6 +8,7 @@ from gsqflow import display
 from gsqflow.errors import GsqflowError
 from gsqflow.files import remove
 from gsqflow.planning import sources
+from gsqflow.planning.texts import location
 from gsqflow.runner.gpus import SHARED_GPUS
 from gsqflow.runner.progress import Progress
 from gsqflow.runner.server import fork_server
@@ -41,9 +42,11 @@ class Attempt:
                 if local_gpus is not None:
                     os.environ[SHARED_GPUS] = " ".join(local_gpus)
                     held.enter_context(fork_server(stages, spec.model.shape.family))
+                for part in (part for job in work.pending for part in job.hub_sources):
+                    sources.check_dataset(location(part["source"]), part["revision"])
                 # Here and not in a job, because compute nodes may have no network.
-                if spec.model.revision:
-                    sources.download(spec.config.model, spec.model.revision)
+                if revision := spec.model.revision:
+                    sources.download(spec.config.model, revision, spec.config.trust_remote_code)
                 sources.weight_files(spec.model.folder)
             self._manifest = begin_attempt(work.plan, layout, self.number)
             for damage in work.damage.values():
@@ -64,7 +67,7 @@ class Attempt:
             if succeeded:
                 self._manifest.end_attempt(self._layout, "finished")
                 if scored := read_record(self._layout.folder(self._work.plan.jobs["evaluate"])):
-                    print_summary(scored.figures, self._layout.root / "model")
+                    print_summary(scored.figures, self._layout.root)
                 return
             interrupted = interrupted or self.progress.was_stopped()
             for job in () if interrupted else self.progress.unfinished():

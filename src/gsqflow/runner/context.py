@@ -4,14 +4,20 @@ import math
 import resource
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gsqflow.config.schema import Quant
 from gsqflow.data.activations import ActivationSet
+from gsqflow.data.routed import RoutedTokens
 from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.experts import Experts
+from gsqflow.planning.choice import schemes_of
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.spec import Spec
 from gsqflow.runner.signals import StopSignals
@@ -63,8 +69,18 @@ class Context:
 
     def model(self, folder: Path | None = None) -> BlockModel:
         """Open the original model, or the one in `folder`."""
-        self._models.append(BlockModel(folder or self.spec.model.folder, self.device))
+        folder = folder or self.spec.model.folder
+        self._models.append(BlockModel(folder, self.device, self.config.trust_remote_code))
         return self._models[-1]
+
+    def experts(self) -> Experts:
+        experts = self.model().experts(self.layer)
+        assert experts
+        return experts
+
+    def schemes(self, modules: Iterable[str]) -> dict[str, Quant]:
+        """Return how the config quantizes each of these modules of the layer, if it does."""
+        return schemes_of(self.config, self.layer, modules)
 
     def input(self, role: str) -> Path:
         """Return the folder of a result that the job reads, checked against its record."""
@@ -83,7 +99,15 @@ class Context:
 
     def activations(self) -> ActivationSet:
         streams_differ = self.record("activations").figures["streams"] == 2
-        return ActivationSet(self.input("activations"), self.device, streams_differ)
+        return ActivationSet(self.input("activations"), self.layer, self.device, streams_differ)
+
+    def routed(self) -> RoutedTokens:
+        streams_differ = self.record("routed").figures["streams"] == 2
+        return RoutedTokens.open(self.input("routed"), self.device, streams_differ)
+
+    def pack(self, role: str) -> Checkpoint:
+        """Open a packed layer, whose tensors are read as they are needed."""
+        return Checkpoint(self.input(role) / name for name in self.record(role).files)
 
     def report(self, done: int, total: int, loss: float | None = None) -> None:
         """Tell whoever is watching how far the job has come."""

@@ -73,9 +73,7 @@ def execute(arguments: list[str]) -> int:
             if on_gpu:
                 stack.enter_context(claim_gpu(layout))
             device = choose_device(manifest.config.device if on_gpu else "cpu")
-            _produce(
-                Context(manifest, job, layout, status, device, signals), options.script, status
-            )
+            produce(Context(manifest, job, layout, status, device, signals), options.script, status)
         except Stopped:
             logger.info("Stopped by a signal")
             status.state = "stopped"
@@ -89,7 +87,8 @@ def execute(arguments: list[str]) -> int:
     return 0 if status.succeeded else 1
 
 
-def _produce(context: Context, script: Path, status: JobStatus) -> None:
+def produce(context: Context, script: Path, status: JobStatus) -> None:
+    """Run the job's stage script and publish its result, unless an earlier one stands."""
     job, layout = context.job, context.layout
     results = Results(layout)
     if standing := _standing_result(context, results):

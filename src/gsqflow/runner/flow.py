@@ -16,6 +16,7 @@ from gsqflow.config.loading import load_config
 from gsqflow.display import console, exit_with, plain_errors
 from gsqflow.planning.estimates import Estimates
 from gsqflow.planning.jobs import Job
+from gsqflow.planning.loaders import stock_loader_notice
 from gsqflow.planning.plan import Plan
 from gsqflow.runner.attempt import Attempt
 from gsqflow.runner.gpus import visible_gpus
@@ -61,13 +62,21 @@ class Rules:
         return str(self._layout.root / pattern)
 
     @property
+    def streaming_keys(self) -> str:
+        """A pattern for the keys of the jobs that read from the hub."""
+        return "|".join(key for key, job in self._jobs.items() if job.hub_sources) or "none"
+
+    @property
     def command(self) -> str:
+        return self.command_for("{rule}")
+
+    def command_for(self, stage: str) -> str:
         def quoted(value: object) -> str:
             return shlex.quote(str(value)).replace("{", "{{").replace("}", "}}")
 
         return (
             f"{quoted(sys.executable)} -P -m gsqflow.runner.client "
-            f"{quoted(self._stages)}/{{rule}}.py --output={quoted(self._layout.root)} "
+            f"{quoted(self._stages)}/{stage}.py --output={quoted(self._layout.root)} "
             "--key {wildcards.key} --threads {threads}"
         )
 
@@ -145,6 +154,8 @@ class Flow(Rules):
             self._work = Worklist(self._work.plan, self._work.layout, redo=redo)
             verb = "Would recompute" if workflow.output_settings.dryrun else "Recomputing"
             console(stderr=True).print(f"{verb} {', '.join(job.name for job in redo)}.")
+        if self._work.pending and (notice := stock_loader_notice(self._work.plan)):
+            console(stderr=True).print(notice, style="yellow")
         super().__init__(workflow, self._work.plan, self._work.layout)
         self._pending = set(self._work.pending)
         self._attempt = Attempt(self._work)

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.text import Text
 
 from gsqflow import display
-from gsqflow.planning.jobs import Job
+from gsqflow.planning.jobs import TRAINING_STAGES, Job
 from gsqflow.runner.timing import seconds_left
 from gsqflow.store.records import read_record
 from gsqflow.store.status import JobStatus, read_status
@@ -27,6 +27,7 @@ class Progress:
         self._seconds = {job: record.usage.seconds for job, record in work.finished.items()}
         self._statuses: dict[Job, JobStatus] = {}
         self._reported: set[tuple[Job, str | None]] = set()
+        self._label_width = max((len(self.label(job)) + 2 for job in work.pending), default=0)
         self._last_line = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -60,7 +61,7 @@ class Progress:
         if job.layer is None:
             return " ".join([job.stage, job.settings.get("split", "")]).strip()
         place = f" ({layers.index(job.layer) + 1} of {len(layers)})" if job.layer in layers else ""
-        return f"layer {job.layer:03d}{place} {job.stage}"
+        return f"layer {job.layer:03d}{place} {job.name.rpartition('/')[2]}"
 
     def _watch(self) -> None:
         while not self._stopping.wait(POLL_SECONDS):
@@ -105,17 +106,19 @@ class Progress:
 
     def _report_success(self, job: Job, status: JobStatus) -> None:
         if status.usage is None:
-            self._print(f"{self.label(job):<33} kept: its inputs are unchanged")
+            self._print(f"{self.label(job):<{self._label_width}} kept: its inputs are unchanged")
             return
         self._seconds[job] = status.usage.seconds
         record = read_record(self._work.layout.folder(job))
-        parts = [f"{self.label(job):<33}{display.duration(status.usage.seconds):>7}"]
-        if record and job.stage == "gumbel":
+        parts = [
+            f"{self.label(job):<{self._label_width}}{display.duration(status.usage.seconds):>7}"
+        ]
+        if record and job.stage in TRAINING_STAGES:
             parts += [f"held-out loss {describe_losses(record.figures)}", self._time_left()]
         self._print("  ".join(parts).rstrip())
 
     def _running_line(self, job: Job, status: JobStatus) -> str:
-        parts = [f"{self.label(job):<33}{status.describe():>7}"]
+        parts = [f"{self.label(job):<{self._label_width}}{status.describe():>7}"]
         if status.seconds_left:
             parts.append(f"{display.duration(status.seconds_left)} to go")
         return "  ".join([*parts, self._time_left() if job.layer is not None else ""]).rstrip()

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow import display
+from gsqflow.planning.loaders import ROUTES
+from gsqflow.store.layout import EXPORT_FOLDERS
 
 
-def print_summary(metrics: dict[str, Any], model: Path) -> None:
+def print_summary(metrics: dict[str, Any], output: Path) -> None:
     table = display.table("", "original", "quantized")
     sizes = (metrics["base_model_bytes"], metrics["model_bytes"])
     table.add_row("Size", *map(display.size, sizes))
@@ -20,4 +22,8 @@ def print_summary(metrics: dict[str, Any], model: Path) -> None:
     console.print(table)
     windows = f"{metrics['windows']} windows of {metrics['length']} tokens"
     console.print(f"Measured on {metrics['text']}: {windows}, unseen in calibration.")
-    console.print(f"The model is in {model}")
+    for folder, stock in metrics.get("stock_loader", {"model": {}}).items():
+        kind = "A dequantized copy" if folder == EXPORT_FOLDERS["dense"] else "The model"
+        console.print(f"{kind} is in {output / folder}")
+        if stock.get("problem"):
+            console.print(f"Stock transformers misreads it. {ROUTES}", style="yellow")

@@ -9,22 +9,34 @@ from pathlib import Path
 
 import google_crc32c
 
+from gsqflow.store.layout import SIDE
+
 _CHECKSUM_BYTES = 4
 _ITEM_BYTES = {"uint16": 2, "float32": 4}
 
 
-def write_chunk(array: Path, sequence: int, data: bytes) -> None:
-    _path(array, sequence).write_bytes(data + _checksum(data))
+def chunk_path(array: Path, sequence: int, dimensions: int) -> Path:
+    return array / f"c.{sequence}{'.0' * (dimensions - 1)}"
 
 
-def read_chunk(array: Path, sequence: int, size: int) -> bytes | None:
+def write_chunk(path: Path, data: bytes) -> None:
+    path.write_bytes(data + _checksum(data))
+
+
+def read_chunk(path: Path, size: int) -> bytes | None:
     """Return the chunk's `size` bytes, or None if it is missing or damaged."""
     try:
-        chunk = _path(array, sequence).read_bytes()
+        chunk = path.read_bytes()
     except FileNotFoundError:
         return None
     data = chunk[:size]
     return data if len(data) == size and chunk[size:] == _checksum(data) else None
+
+
+def side_arrays(array: Path) -> dict[str, Path]:
+    """Return the arrays that go with this one. Its metadata lists them, so a loss is noticed."""
+    attributes = json.loads((array / "zarr.json").read_bytes())["attributes"]
+    return {name: array / SIDE / name for name in attributes.get(SIDE, ())}
 
 
 def find_chunk_damage(array: Path, thorough: bool) -> str | None:
@@ -34,19 +46,16 @@ def find_chunk_damage(array: Path, thorough: bool) -> str | None:
         sequences, *rest = metadata["shape"]
         size = math.prod(rest) * _ITEM_BYTES[metadata["data_type"]]
         for sequence in range(sequences):
-            path = _path(array, sequence)
+            path = chunk_path(array, sequence, 1 + len(rest))
             whole = path.stat().st_size == size + _CHECKSUM_BYTES
-            if not whole or (thorough and read_chunk(array, sequence, size) is None):
+            if not whole or (thorough and read_chunk(path, size) is None):
                 return f"{path} was altered after it was written"
+        sides = side_arrays(array).values()
     except FileNotFoundError as error:
         return f"{error.filename} is missing"
     except (ValueError, KeyError, TypeError):
         return f"{array / 'zarr.json'} was altered after it was written"
-    return None
-
-
-def _path(array: Path, sequence: int) -> Path:
-    return array / f"c.{sequence}.0.0"
+    return next(filter(None, (find_chunk_damage(side, thorough) for side in sides)), None)
 
 
 def _checksum(data: bytes) -> bytes:

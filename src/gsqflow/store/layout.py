@@ -1,5 +1,6 @@
 """Every path inside an output folder."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,9 +8,20 @@ from gsqflow.planning.jobs import Job
 
 RECORD = "result.json"
 ORIGINAL, QUANTIZED, TARGETS = "original.zarr", "quantized.zarr", "targets.zarr"
+LINEAR_TARGETS = "linear_targets.zarr"  # of a block whose routed experts put out nothing
+SIDE = "side"  # within an array: the further arrays that go with it
+EXPORT_FOLDERS = {"hf": "model", "dense": "model-dense"}
 # Entries of a stage's result that also appear at the top of the output folder.
-SHOWN = {"export": ("model", "layers.csv"), "evaluate": ("metrics.json",)}
+SHOWN = {
+    "export": (*EXPORT_FOLDERS.values(), "layers.csv", "experts.csv"),
+    "evaluate": ("metrics.json",),
+}
 RESULT_FOLDERS = ("preflight", "tokens/*", "layers/*/*", "export", "evaluate")
+
+
+def export_folders(formats: Collection[str]) -> dict[str, str]:
+    """Return the folder of each format. The first is the one that is scored."""
+    return {name: folder for name, folder in EXPORT_FOLDERS.items() if name in formats}
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,8 @@ class Layout:
 
     def folder(self, job: Job) -> Path:
         if job.makes_activations:
-            return self.activations / f"{job.feeds_layer:03d}-{job.key}"
+            kind = "-routed" if job.stage == "route" else ""
+            return self.activations / f"{job.feeds_layer:03d}{kind}-{job.key}"
         return self.root / job.name
 
     def stamp(self, job: Job) -> Path:

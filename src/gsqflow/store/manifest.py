@@ -18,7 +18,7 @@ from gsqflow.planning.spec import Spec
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import read_versioned
 
-FORMAT = 1
+FORMAT = 2
 PACKAGES = (
     "gsqflow",
     "torch",
@@ -26,6 +26,7 @@ PACKAGES = (
     "tokenizers",
     "compressed-tensors",
     "safetensors",
+    "datasets",
     "numpy",
     "zarr",
     "snakemake",

@@ -11,7 +11,15 @@ from gsqflow.errors import GsqflowError
 from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, replacing
 from gsqflow.planning.jobs import Job
 from gsqflow.store.chunks import find_chunk_damage
-from gsqflow.store.layout import ORIGINAL, QUANTIZED, RESULT_FOLDERS, SHOWN, TARGETS, Layout
+from gsqflow.store.layout import (
+    LINEAR_TARGETS,
+    ORIGINAL,
+    QUANTIZED,
+    RESULT_FOLDERS,
+    SHOWN,
+    TARGETS,
+    Layout,
+)
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
 # Shown as hard links. Other files are shown as copies, which users are free to edit.
@@ -55,9 +63,7 @@ class Results:
     def damage(self, job: Job, folder: Path, record: Record, thorough: bool) -> str | None:
         """Name a damaged file of a result, or of the weights that are shown for it."""
         if job.makes_activations:
-            names = (ORIGINAL, QUANTIZED)[: record.figures["streams"]]
-            arrays = [*(folder / name for name in names), *folder.glob(TARGETS)]
-            return next(filter(None, (find_chunk_damage(path, thorough) for path in arrays)), None)
+            return _activation_damage(folder, record, thorough)
         root, shown = self.layout.root, _shown_files(record)
         weights = {name: entry for name, entry in shown.items() if name.endswith(WEIGHTS_SUFFIX)}
         in_place = folder == self.layout.folder(job)
@@ -145,6 +151,12 @@ class Results:
                 self.move_aside(path, self.layout.leftovers / str(stamp) / name)
             else:
                 remove(path)
+
+
+def _activation_damage(folder: Path, record: Record, thorough: bool) -> str | None:
+    inputs = [folder / name for name in (ORIGINAL, QUANTIZED)[: record.figures["streams"]]]
+    arrays = [*inputs, *folder.glob(TARGETS), *folder.glob(LINEAR_TARGETS)]
+    return next(filter(None, (find_chunk_damage(path, thorough) for path in arrays)), None)
 
 
 def _shown_files(record: Record) -> dict[str, FileEntry]:

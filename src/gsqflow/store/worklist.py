@@ -42,7 +42,8 @@ class Worklist:
         ]
 
     def is_lasting(self, job: Job) -> bool:
-        return not job.makes_activations or self.plan.config.keeps_inputs_of(job.feeds_layer)
+        kept = job.stage != "route" and self.plan.config.keeps_inputs_of(job.feeds_layer)
+        return kept or not job.makes_activations
 
     def is_stamped(self, job: Job) -> bool:
         return job in self.finished and self.layout.stamp(job).exists()

@@ -1,0 +1,106 @@
+"""Time a dry run of each recipe in config/, on a config.json with its model's published sizes."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
+
+from gsqflow import display
+from gsqflow.commands.plan import gather
+from gsqflow.store.output import look_at
+
+RECIPES = Path(__file__).parents[1] / "config"
+_LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3.1-8b": _LLAMA
+    | {
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+    },
+    "llama-3.1-70b": _LLAMA
+    | {
+        "num_hidden_layers": 80,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_attention_heads": 64,
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "vocab_size": 151936,
+    },
+    "kimi-k2.5": {
+        "model_type": "kimi_k25",
+        "text_config": {
+            "model_type": "kimi_k2",
+            "num_hidden_layers": 61,
+            "first_k_dense_replace": 1,
+            "hidden_size": 7168,
+            "intermediate_size": 18432,
+            "num_attention_heads": 64,
+            "q_lora_rank": 1536,
+            "kv_lora_rank": 512,
+            "qk_nope_head_dim": 128,
+            "qk_rope_head_dim": 64,
+            "v_head_dim": 128,
+            "n_routed_experts": 384,
+            "n_shared_experts": 1,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 2048,
+            "vocab_size": 163840,
+        },
+    },
+}
+
+
+def stand_in(name: str, folder: Path, **changes: Any) -> Path:
+    """Return a copy of the recipe whose model is a folder with only a config.json."""
+    (folder / "model").mkdir(exist_ok=True)
+    (folder / "model/config.json").write_text(
+        json.dumps(SHAPES[name] | {"tie_word_embeddings": False})
+    )
+    recipe = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
+    paths = {"model": str(folder / "model"), "output": str(folder / "output")}
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe | paths | changes))
+    return folder / "recipe.yaml"
+
+
+def main() -> None:
+    table = display.table("recipe", "jobs", "dry run", "model", "disk", "memory of a job")
+    runs: list[tuple[str, dict[str, Any]]] = [(name, {}) for name in SHAPES]
+    for name, changes in [*runs, ("kimi-k2.5", {"include": []})]:
+        with TemporaryDirectory() as folder:
+            recipe, started = stand_in(name, Path(folder), **changes), time.monotonic()
+            command: list[str | Path] = [
+                Path(sys.executable).with_name("gsqflow"),
+                "run",
+                recipe,
+                "--dry-run",
+            ]
+            subprocess.run(command, cwd=folder, check=True, capture_output=True)
+            taken, plan = time.monotonic() - started, gather(look_at(recipe))
+        table.add_row(
+            name + (", all linears" if changes else ""),
+            str(plan["jobs_to_run"]),
+            f"{taken:.1f} s",
+            *(display.size(plan[key]) for key in ("model_bytes", "disk_bytes", "memory_bytes")),
+        )
+    display.console().print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+# yaml-language-server: $schema=schema.json
+# Planned, but not yet run: see docs/models.md. A shard's training needs a GPU of 141 GB;
+# with 32 shards, one of 80 GB.
+model: moonshotai/Kimi-K2.5
+# Its tokenizer is code that ships with the model. Read that, then add `trust_remote_code: true`.
+include: [experts] # the source holds them in int4
+experts: {shards: 16}
+data:
+  source: {open_thoughts: 1, fineweb_edu: 1}
+  sequences: 4096
+  held_out: 32
+  length: 4096
+hessian: {sequences: 1024} # an expert sees one token in 48
+quant: {bits: 2, group_size: 128}
+gumbel: {steps: 640, batch: 64}
+eval: {source: wikitext2, windows: 32, length: 4096}

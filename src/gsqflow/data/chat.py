@@ -1,0 +1,97 @@
+"""Conversations as the model meets them: through its chat template, with their reasoning."""
+
+import json
+import re
+from typing import Any
+
+from gsqflow.errors import GsqflowError
+
+Message = dict[str, Any]
+
+SHAREGPT_FIELDS = {"from": "role", "value": "content"}
+SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"
+    ),
+    "observation": "tool",
+}
+# Each template looks for reasoning under one of these names, and data sets use them all.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_INLINE_REASONING = re.compile(
+    r"\s*(?:<think>|<\|begin_of_thought\|>)(.*?)(?:</think>|<\|end_of_thought\|>)\s*", re.DOTALL
+)
+_SOLUTION_MARKS = re.compile(r"^<\|begin_of_solution\|>\s*|\s*<\|end_of_solution\|>\s*$")
+
+
+def render_chat(tokenizer: Any, turns: list[Any], record: dict[str, Any]) -> str:
+    if not tokenizer.chat_template:
+        raise GsqflowError(
+            "this is a conversation, but the model has no chat template. Use plain text for it."
+        )
+    messages = [_message(turn) for turn in turns]
+    if not messages:
+        return ""
+    system = record.get("system")
+    if system and isinstance(system, str) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+
+    # Most templates drop the reasoning of earlier turns, and some drop all. Yet the model
+    # computes on those tokens as it writes them, so they are put back where a marker lands.
+    marked = [
+        message | dict.fromkeys(REASONING_FIELDS, _slot(number))
+        if "reasoning" in message
+        else message
+        for number, message in enumerate(messages)
+    ]
+    probe, dropped = _apply(tokenizer, marked), {}
+    for number, message in enumerate(messages):
+        if (reasoning := message.get("reasoning")) and _slot(number) not in probe:
+            dropped[_slot(number)] = f"<think>\n{reasoning}\n</think>\n\n"
+            message["content"] = _slot(number) + message["content"]
+    text = probe if marked == messages else _apply(tokenizer, messages)
+    for marker, reasoning in dropped.items():
+        text = text.replace(marker, reasoning)
+    return text
+
+
+def _slot(number: int) -> str:
+    return f"\ue000{number}\ue001"  # private-use characters, which no template alters
+
+
+def _apply(tokenizer: Any, messages: list[Message]) -> str:
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False)
+    # A template is a program, and can fail in any way.
+    except Exception as error:
+        if len(messages) > 1 and [each["role"] for each in messages[:2]] == ["system", "user"]:
+            system, first, *rest = messages  # some templates know no system role
+            joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
+            return _apply(tokenizer, [joined, *rest])
+        raise GsqflowError(
+            f"the model's chat template refuses this conversation: {error}"
+        ) from error
+
+
+def _message(turn: Any) -> Message:
+    # Tables give every message each field that any has, as a null.
+    fields = turn.items() if isinstance(turn, dict) else ()
+    given: Message = {
+        SHAREGPT_FIELDS.get(key) or key: value for key, value in fields if value is not None
+    }
+    role, content = given.get("role"), given.get("content", "" if "tool_calls" in given else None)
+    if isinstance(content, list):
+        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        content = "".join(part for part in parts if isinstance(part, str))
+    if not role or not isinstance(role, str) or not isinstance(content, str):
+        raise GsqflowError(
+            'a message needs "role" and "content", or "from" and "value"; '
+            f"got {json.dumps(turn, default=str)[:60]}."
+        )
+    role = SHAREGPT_ROLES.get(role.lower(), role.lower())
+    reasoning = next(filter(None, [given.pop(name, "") for name in REASONING_FIELDS]), "")
+    if role == "assistant" and (inline := _INLINE_REASONING.match(content)):
+        reasoning, content = inline[1], _SOLUTION_MARKS.sub("", content[inline.end() :])
+    if reasoning := str(reasoning).strip():
+        given |= dict.fromkeys(REASONING_FIELDS, reasoning)
+    return given | {"role": role, "content": content}

@@ -1,0 +1,35 @@
+"""A dequantized copy: the source's keys, shapes and types, with our weights."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from gsqflow.export.folder import entry_of, write_folder
+from gsqflow.export.layers import PackedLayer
+from gsqflow.export.writer import Entry, dense_entry
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import CPU
+from gsqflow.models.experts import Experts, packed_experts
+
+
+def export_dense(model: BlockModel, layers: Sequence[PackedLayer], target: Path) -> None:
+    write_folder(model, layers, (each for layer in layers for each in _entries(layer)), {}, target)
+
+
+def _entries(layer: PackedLayer) -> Iterator[Entry]:
+    source, experts = layer.model.checkpoint, layer.experts
+    stacked = experts is not None and bool(experts.stack_keys)
+    for name, key in (layer.other_keys | ({} if stacked else layer.expert_keys)).items():
+        yield entry_of(key, layer.tensors, name, like=source)
+    if experts:
+        for stack, key in experts.stack_keys.items():
+            read = partial(_stack, layer, experts, stack)
+            yield dense_entry(key, source.dtype(key), source.shape(key), read)
+
+
+def _stack(layer: PackedLayer, experts: Experts, stack: str) -> Iterator[Tensor]:
+    for numbers in experts.slices:
+        weights = packed_experts(layer.tensors, experts.local_name, CPU)(numbers)[stack]
+        yield weights.mT if stack in experts.transposed else weights

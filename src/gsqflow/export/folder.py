@@ -1,0 +1,49 @@
+"""What all exported model folders share: the tensors and files that are carried over."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from gsqflow.export.layers import PackedLayer
+from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
+from gsqflow.files import write_json
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.building import dense_values
+from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.planning.sources import CODE_FILES, EXTRA_FILES, TOKENIZER_FILES, matching
+
+
+def write_folder(
+    model: BlockModel,
+    layers: Sequence[PackedLayer],
+    entries: Iterable[Entry],
+    settings: dict[str, Any],
+    target: Path,
+) -> None:
+    """Write `model` with `entries` for the layers' tensors, and `settings` in its config."""
+    target.mkdir()
+    carried = (entry_of(key, model.checkpoint, key) for key in carried_keys(model, layers))
+    write_weights(chain(entries, carried), target)
+    write_json(target / "config.json", dense_values(model.folder) | settings)
+    patterns = TOKENIZER_FILES + EXTRA_FILES + (CODE_FILES if model.trust_remote_code else ())
+    for path in matching(model.folder, patterns):
+        copy = target / path.relative_to(model.folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def carried_keys(model: BlockModel, layers: Sequence[PackedLayer]) -> Iterator[str]:
+    replaced = set().union(*(layer.replaced for layer in layers))
+    return (key for key in model.checkpoint.keys if key not in replaced)
+
+
+def entry_of(
+    key: str, checkpoint: Checkpoint, source: str, like: Checkpoint | None = None
+) -> Entry:
+    """Return a tensor as it is stored or, if quantized, dense in the type it has in `like`."""
+    if source not in checkpoint.quantized:
+        return stored_entry(key, checkpoint, source)
+    dtype = (like or checkpoint).dtype(key)
+    return dense_entry(key, dtype, checkpoint.shape(source), lambda: [checkpoint.read(source)])

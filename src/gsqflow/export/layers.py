@@ -1,0 +1,61 @@
+"""A packed layer, and where its tensors belong among the source's keys."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from gsqflow.config.schema import Config, Quant
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.experts import Experts, expert_name
+from gsqflow.planning.choice import scheme_of
+from gsqflow.quant.experts import PROJECTIONS
+
+
+@dataclass(frozen=True)
+class PackedLayer:
+    model: BlockModel
+    config: Config
+    number: int
+    tensors: Checkpoint  # by name within the block
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        """The layer's routed experts, if they are quantized."""
+        experts = self.model.experts(self.number)
+        return experts if experts and self.scheme(experts.local_name) else None
+
+    @cached_property
+    def expert_keys(self) -> dict[str, str]:
+        """The export's key for each expert's linears, by their keys in the packed layer."""
+        if not (experts := self.experts):
+            return {}
+        # A source that stacks its experts has no keys for them, so they go below its block's.
+        marker = f".{self.number}."
+        block = experts.keys[0].partition(marker)[0] + marker
+        names = {
+            (expert, projection): f"{expert_name(experts.local_name, expert, projection)}.weight"
+            for expert in range(experts.count)
+            for projections in PROJECTIONS.values()
+            for projection in projections
+        }
+        return {name: experts.linear_keys.get(place, block + name) for place, name in names.items()}
+
+    @cached_property
+    def other_keys(self) -> dict[str, str]:
+        """The same for the other linears, and for the norms."""
+        names = (name for name in self.tensors.keys if name not in self.expert_keys)
+        return {name: self.model.source_key(self.number, name) for name in names}
+
+    @property
+    def linears(self) -> list[str]:
+        """The quantized linears that are no experts', in the block's order."""
+        names = (name for name, _ in self.model.blocks[self.number].named_modules())
+        return [name for name in names if f"{name}.weight" in self.tensors.quantized]
+
+    @property
+    def replaced(self) -> set[str]:
+        """The source's keys that this layer stands in for."""
+        return {*self.other_keys.values(), *(self.experts.keys if self.experts else ())}
+
+    def scheme(self, module: str) -> Quant | None:
+        return scheme_of(self.config, self.number, module)

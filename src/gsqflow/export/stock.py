@@ -1,0 +1,135 @@
+"""Giving a slice of an export to stock transformers, and comparing what it loads."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from compressed_tensors.compressors import decompress_module
+from transformers import CONFIG_MAPPING, AutoConfig
+from transformers.utils import logging as transformers_logging
+
+from gsqflow.export.layers import PackedLayer
+from gsqflow.export.verification import is_same
+from gsqflow.export.writer import Entry, stored_entry, write_weights
+from gsqflow.files import link_or_copy, write_json
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.building import auto_class
+from gsqflow.models.skeleton import no_dispatch
+from gsqflow.planning.projection import EXPERT_COUNTS
+from gsqflow.planning.shape import read_model_config
+
+# The stock loader gets a few layers in all, and no more of them at once than this many weights.
+STOCK_WEIGHTS = 1 << 22
+STOCK_ROUNDS = 4
+
+
+def stock_misreading(
+    export: BlockModel, layers: Sequence[PackedLayer]
+) -> tuple[str | None, list[int]]:
+    """Return what stock transformers gets wrong, if anything, and the layers that it was given."""
+    checked: list[int] = []
+    for numbers in _rounds(export, layers):
+        checked += numbers
+        try:
+            with _slice_of(export, numbers) as folder:
+                loaded = _load_stock(export, folder, numbers)
+                problem = next(_differences(export, loaded, numbers), None)
+        # Whatever makes the loader fail, the export is whole, and must not be lost over it.
+        except Exception as error:
+            problem = (
+                f"loading fails with {type(error).__name__}: {' '.join(str(error).split()[:30])}"
+            )
+        if problem:
+            return problem, sorted(checked)
+    return None, sorted(checked)
+
+
+def _rounds(export: BlockModel, layers: Sequence[PackedLayer]) -> list[list[int]]:
+    """Batch the layers to load: one of each kind in any case, then others while there is room."""
+    packed = {layer.number: layer for layer in layers}
+    kinds: dict[Any, int] = {}
+    for number, block in enumerate(export.blocks):
+        layer, experts = packed.get(number), export.experts(number)
+        names = [*layer.linears, *([experts.local_name] if experts else [])] if layer else []
+        schemes = tuple(str(layer and layer.scheme(name)) for name in names)
+        kinds.setdefault((tuple(dict(block.named_parameters())), tuple(names), schemes), number)
+    largest = max(sum(each.numel() for each in block.parameters()) for block in export.blocks)
+    size = max(1, STOCK_WEIGHTS // largest)
+    order = list(dict.fromkeys([*kinds.values(), *reversed(range(len(export.blocks)))]))
+    order = order[: max(len(kinds), STOCK_ROUNDS * size)]
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+@contextmanager
+def _slice_of(export: BlockModel, numbers: list[int]) -> Iterator[Path]:
+    """Yield a copy of the export with only these layers, and one slice of their experts."""
+    config, checkpoint = read_model_config(export.folder), export.checkpoint
+    entries: list[Entry] = []
+    for number in numbers:
+        experts, plain = export.experts(number), export.block_keys(number)
+        kept = experts.slices[0] if experts else range(0)
+        if experts:
+            plain += [key for (expert, _), key in experts.linear_keys.items() if expert in kept]
+            entries += [_cut(export, key, kept) for key in experts.stack_keys.values()]
+            for section in (config, config.get("text_config") or {}):
+                section |= {key: len(kept) for key in EXPERT_COUNTS if section.get(key)}
+        entries += [stored_entry(k, checkpoint, k) for key in plain for k in checkpoint.parts(key)]
+    with TemporaryDirectory(dir=export.folder.parent) as name:
+        folder = Path(name)
+        write_weights(entries, folder)
+        write_json(folder / "config.json", config, durable=False)
+        for path in export.folder.glob("*.py"):
+            link_or_copy(path, folder / path.name)
+        yield folder
+
+
+def _cut(export: BlockModel, key: str, rows: range) -> Entry:
+    stored = export.checkpoint.stored[key]
+    shape = [len(rows), *stored.shape[1:]]
+    return Entry(key, stored.dtype, shape, lambda: [export.checkpoint.read_stored(key, rows)])
+
+
+def _load_stock(export: BlockModel, folder: Path, numbers: list[int]) -> Any:
+    """Load the way users do, but leave all other modules empty."""
+    remote = (
+        export.trust_remote_code and read_model_config(folder)["model_type"] not in CONFIG_MAPPING
+    )
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=remote)
+    wanted = {export.prefix(number).rstrip("."): "cpu" for number in numbers}
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()  # it would list every tensor that was left out
+    try:
+        with no_dispatch():
+            return auto_class(config).from_pretrained(
+                folder,
+                device_map={"": "meta"} | wanted,
+                ignore_mismatched_sizes=True,  # routers, where the experts are cut
+                use_kernels=False,  # which would be fetched from the hub
+                trust_remote_code=remote,
+            )
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
+def _differences(export: BlockModel, loaded: Any, numbers: list[int]) -> Iterator[str]:
+    for number in numbers:
+        prefix = export.prefix(number)
+        with export.block(number) as block:
+            expected = {f"{name}.weight": linear.weight for name, linear in block.linears.items()}
+            expected |= block.norms
+            if experts := block.experts:
+                stacks = experts.read(experts.slices[0])
+                expected |= {f"{experts.local_name}.{name}": each for name, each in stacks.items()}
+            for name, weights in expected.items():
+                module, _, leaf = f"{prefix}{name}".rpartition(".")
+                if not is_same(getattr(_unpacked(loaded.get_submodule(module)), leaf), weights):
+                    yield f"layer {number}'s {name} loads with other values"
+
+
+def _unpacked(module: Any) -> Any:
+    """Do for one module what the first forward pass does for all."""
+    if hasattr(module, "weight_packed"):
+        decompress_module(module)
+    return module

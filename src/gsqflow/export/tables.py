@@ -1,0 +1,32 @@
+"""layers.csv and experts.csv, from the figures of each layer's `pack`."""
+
+import csv
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+TOKENS = "expert_tokens"
+
+
+def layer_rows(figures: Mapping[int, Row]) -> list[Row]:
+    return [
+        {"layer": layer} | {name: value for name, value in own.items() if name != TOKENS}
+        for layer, own in figures.items()
+    ]
+
+
+def expert_rows(figures: Mapping[int, Row]) -> list[Row]:
+    return [
+        {"layer": layer, "expert": expert, "tokens": tokens}
+        for layer, own in figures.items()
+        for expert, tokens in enumerate(own.get(TOKENS, ()))
+    ]
+
+
+def write_table(path: Path, rows: list[Row]) -> None:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)

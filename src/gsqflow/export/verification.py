@@ -1,0 +1,44 @@
+"""Reading an export back, and comparing it with the packed layers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gsqflow.errors import GsqflowError
+from gsqflow.export.layers import PackedLayer
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import CPU
+from gsqflow.models.experts import packed_experts
+from gsqflow.quant.grid import SMALLEST_SCALE
+
+ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
+
+
+def check_own_reading(export: BlockModel, layers: Sequence[PackedLayer]) -> None:
+    """Compare every layer, as `gsqflow.load` and the evaluation read it."""
+    for layer in layers:
+        for name in layer.other_keys:
+            actual = export.checkpoint.read(export.source_key(layer.number, name))
+            _require_same(actual, layer.tensors.read(name), export, layer, name)
+        if layer.experts and (experts := export.experts(layer.number)):
+            for numbers in experts.slices:
+                expected = packed_experts(layer.tensors, experts.local_name, CPU)(numbers)
+                for stack, actual in experts.read(numbers).items():
+                    _require_same(actual, expected[stack], export, layer, f"experts' {stack}")
+
+
+def is_same(actual: Tensor, expected: Tensor) -> bool:
+    return actual.shape == expected.shape and torch.allclose(
+        actual.float(), expected.float(), rtol=ROUNDING, atol=SMALLEST_SCALE
+    )
+
+
+def _require_same(
+    actual: Tensor, expected: Tensor, export: BlockModel, layer: PackedLayer, name: str
+) -> None:
+    if not is_same(actual, expected):
+        raise GsqflowError(
+            f"Layer {layer.number}'s {name} in the new {export.folder.name}/ differs from the "
+            "packed layer, so the export is discarded. The layers are kept."
+        )

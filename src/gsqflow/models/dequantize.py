@@ -1,0 +1,44 @@
+"""Dense weights from quantized tensors: ours, compressed-tensors' integers, and FP8."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gsqflow.errors import GsqflowError
+from gsqflow.quant.packing import PACKED, SHAPE, unpack_codes
+
+# What a checkpoint may store in place of, or beside, the tensor whose key these are appended to.
+PACKED_SUFFIX, SHAPE_SUFFIX = (part.removeprefix("weight") for part in (PACKED, SHAPE))
+SCALE_SUFFIXES = ("_scale", "_scale_inv")  # the second is DeepSeek's name, and multiplies too
+ZERO_SUFFIX = "_zero_point"
+SUFFIXES = ("", PACKED_SUFFIX, SHAPE_SUFFIX, ZERO_SUFFIX, *SCALE_SUFFIXES)
+
+
+def dequantize(key: str, parts: dict[str, Tensor], block: list[int] | None) -> Tensor:
+    """Return float32 weights. `parts` are by suffix, and `block` is a scale's reach, if stated."""
+    scales = next(parts[suffix] for suffix in SCALE_SUFFIXES if suffix in parts).float()
+    if PACKED_SUFFIX in parts:
+        rows, columns = parts[SHAPE_SUFFIX].tolist()
+        bits = 32 * parts[PACKED_SUFFIX].shape[1] // columns
+        values = unpack_codes(parts[PACKED_SUFFIX], bits)[:, :columns].float()
+        if ZERO_SUFFIX in parts:  # packed down its columns
+            zeros = unpack_codes(parts[ZERO_SUFFIX].T, bits)[:, :rows].T
+            values -= _spread(key, zeros.float(), values.shape, None)
+    else:
+        values = parts[""].float()
+    return values.mul_(_spread(key, scales, values.shape, block))
+
+
+def _spread(key: str, scales: Tensor, shape: torch.Size, block: list[int] | None) -> Tensor:
+    """Repeat each scale over the weights that it covers."""
+    scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
+    for axis, stated in zip((-2, -1), block or (0, 0), strict=True):
+        size, count = shape[axis], scales.shape[axis]
+        if count in (1, size):
+            continue
+        reach = stated if stated and count == math.ceil(size / stated) else size // count
+        if not reach or count != math.ceil(size / reach):
+            raise GsqflowError(f"{key} is {list(shape)}, which its scales don't divide.")
+        scales = scales.repeat_interleave(reach, axis).narrow(axis, 0, size)
+    return scales

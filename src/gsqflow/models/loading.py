@@ -1,0 +1,56 @@
+"""`gsqflow.load`: an export as a transformers model, whatever stock loading would make of it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from gsqflow.errors import GsqflowError
+from gsqflow.models.checkpoint import CPU
+from gsqflow.models.skeleton import Skeleton
+from gsqflow.planning import sources
+from gsqflow.planning.shape import dtype_name, read_model_config
+from gsqflow.store.layout import EXPORT_FOLDERS
+
+
+def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any) -> Any:
+    folder = _folder(source, trust_remote_code)
+    name = dtype_name(read_model_config(folder)) if dtype in (None, "auto") else dtype
+    dtype = getattr(torch, name) if isinstance(name, str) else name
+    skeleton = Skeleton(folder, CPU, trust_remote_code, all_towers=True)
+    checkpoint = skeleton.checkpoint
+
+    weights: dict[str, torch.Tensor] = {}
+    for experts in skeleton.experts.values():
+        stacks = {stack: torch.empty(shape, dtype=dtype) for stack, shape in experts.shapes.items()}
+        for numbers in experts.slices:
+            for stack, values in experts.read(numbers).items():
+                stacks[stack][numbers.start : numbers.stop] = values
+        weights |= {f"{experts.name}.{stack}": values for stack, values in stacks.items()}
+    for key in skeleton.loadable_keys():
+        tensor = checkpoint.read(key)
+        weights[key] = tensor.to(dtype) if key in checkpoint.quantized else tensor
+
+    model, report = type(skeleton.model).from_pretrained(
+        None,
+        config=skeleton.model.config,
+        state_dict=weights,
+        dtype=dtype,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise GsqflowError(f"The weight files in {folder} lack {missing[0]}.")
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model
+
+
+def _folder(source: str, with_code: bool) -> Path:
+    if not sources.is_hub_id(source):
+        inside = (Path(source) / name for name in ("", *EXPORT_FOLDERS.values()))
+        return next((each for each in inside if (each / "config.json").exists()), Path(source))
+    folder = sources.hub_snapshot(source, None)
+    sources.download(source, folder.name, with_code)
+    return folder

@@ -1,0 +1,29 @@
+"""What stock transformers is known to misread, so that users hear of it before a run."""
+
+from gsqflow.planning.plan import Plan
+
+# Their experts are stored as one tensor, for which transformers has no packed form.
+FUSED_EXPERTS = ("granitemoe", "gemma4", "qwen3_vl_moe")
+ROUTES = "Load it with `gsqflow.load`, or add `dense` to `export` for a dequantized copy."
+
+
+def stock_loader_problem(plan: Plan) -> str | None:
+    shape = plan.spec.model.shape
+    if "hf" not in plan.config.export or not shape.experts:
+        return None
+    schemes = [plan.choices[n].experts if n in plan.choices else None for n in shape.experts.layers]
+    if shape.text_family.startswith(FUSED_EXPERTS):
+        return f"it can't unpack {shape.text_family}'s experts" if any(schemes) else None
+    if not all(schemes):
+        return "once anything is packed, it expects all routed experts to be"
+    if any(scheme != schemes[0] for scheme in schemes):
+        return "it takes one layer's bits and group size for the experts of all"
+    return None
+
+
+def stock_loader_notice(plan: Plan) -> str | None:
+    problem = stock_loader_problem(plan)
+    return (
+        problem
+        and f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
+    )

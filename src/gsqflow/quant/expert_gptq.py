@@ -1,0 +1,51 @@
+"""GPTQ for a stack of experts, each under its own Hessian."""
+
+import torch
+from torch import Tensor
+
+from gsqflow.quant.gptq import (
+    Curvature,
+    GptqResult,
+    correct_drift,
+    factorize,
+    gptq_together,
+    remedy,
+)
+from gsqflow.quant.grid import Grid, QuantizedWeight
+from gsqflow.quant.hessian import ExpertStatistics
+
+ENTRIES_SOLVED_TOGETHER = 1 << 25  # of Hessians, whose factors are held in float64
+# A Hessian from few tokens is mostly noise. The damping grows by this, times inputs per token.
+SCARCITY_DAMPING = 0.1
+
+
+def solve_stack(
+    stack: Tensor,
+    statistics: ExpertStatistics,
+    tokens: list[int],
+    grid: Grid,
+    group_size: int,
+    scale_dtype: torch.dtype,
+    damping: float,
+    drift_share: float,
+) -> tuple[GptqResult, list[str | None]]:
+    """Also return what was done about each singular Hessian. An idle expert rounds to nearest."""
+    width = stack.shape[-1]
+    together = max(1, ENTRIES_SOLVED_TOGETHER // width**2)
+    results: list[GptqResult] = []
+    remedies: list[str | None] = []
+    for start in range(0, len(stack), together):
+        curvatures: list[Curvature] = []
+        targets = []
+        for expert in range(start, min(start + together, len(stack))):
+            own = damping + SCARCITY_DAMPING * width / max(1, tokens[expert])
+            curvature = factorize(statistics.hessians[expert], own)
+            curvatures.append(curvature)
+            remedies.append(remedy(curvature, own) if tokens[expert] else None)
+            drift = statistics.drifts[expert]
+            targets.append(correct_drift(stack[expert], drift, curvature, drift_share))
+        results += gptq_together(targets, curvatures, grid, group_size, scale_dtype)
+    codes = torch.stack([result.weight.codes for result in results])
+    scales = torch.stack([result.weight.scales for result in results])
+    unrounded = torch.stack([result.unrounded for result in results])
+    return GptqResult(QuantizedWeight(codes, scales), unrounded), remedies

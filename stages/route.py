@@ -1,0 +1,33 @@
+"""Store what a layer hands to its routed experts, behind its quantized attention."""
+
+import torch
+
+from gsqflow.data.routed import RoutedTokens
+from gsqflow.device import block_precision
+from gsqflow.quant.block import QuantizedBlock
+from gsqflow.quant.experts import GATE_UP
+from gsqflow.runner.context import Context, Figures
+from gsqflow.tensor_files import WEIGHTS
+
+
+@torch.no_grad()
+def run(job: Context) -> Figures:
+    activations, parameters = job.activations(), None
+    if "gumbel" in job.job.reads:
+        parameters = QuantizedBlock.from_tensors(job.load("gumbel", WEIGHTS)).parameters()
+    differ = activations.streams_differ or parameters is not None
+    with job.model().block(job.layer) as block:
+        assert block.experts
+        width = block.experts.shapes[GATE_UP][-1]
+        routed = RoutedTokens.create(job.folder, activations.original, width, differ)
+        for sequences in activations.original.passes():
+            states = activations.original.read_states(sequences, job.layer)
+            with block_precision(job.device):
+                original = quantized = block.routing(states)
+                if differ:
+                    drifted = activations.quantized.read_states(sequences, job.layer)
+                    quantized = block.routing(drifted, parameters)
+            name = f"The input of layer {job.layer}'s experts"
+            routed.write(sequences, states.hidden, original, quantized, name)
+            job.report(sequences[-1] + 1, routed.sequences)
+    return {"streams": 1 + differ}

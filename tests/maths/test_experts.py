@@ -1,0 +1,94 @@
+import random
+
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from gsqflow.quant.expert_gptq import solve_stack
+from gsqflow.quant.experts import DOWN, GATE_UP, Dispatch, routed_output
+from gsqflow.quant.gptq import factorize, gptq, gptq_together
+from gsqflow.quant.grid import Grid
+from gsqflow.quant.hessian import ExpertStatistics
+
+
+def swiglu(gate_up):
+    gate, up = gate_up.chunk(2, -1)
+    return silu(gate) * up
+
+
+def routing(tokens, experts, choices):
+    gates, chosen = torch.randn(tokens, experts).softmax(-1).topk(choices)
+    return chosen, gates
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_shards_add_up_to_a_loop_over_tokens_and_so_do_their_gradients(seed):
+    torch.manual_seed(seed)
+    source = random.Random(seed)
+    tokens, count = source.randint(1, 20), source.randint(3, 9)
+    inputs, (chosen, gates) = torch.randn(tokens, 16), routing(tokens, count, source.randint(1, 3))
+    stacks = {GATE_UP: torch.randn(count, 16, 16), DOWN: torch.randn(count, 16, 8)}
+    gate_up, down = (stack.requires_grad_() for stack in stacks.values())
+    expected = torch.stack(
+        [
+            sum(g * down[e] @ swiglu(gate_up[e] @ x) for e, g in zip(numbers, weights, strict=True))
+            for x, numbers, weights in zip(inputs, chosen, gates, strict=True)
+        ]
+    )
+    actual, edge = torch.zeros_like(inputs), source.randint(1, count - 1)
+    for shard in (range(edge), range(edge, count)):
+        dispatch = Dispatch.of(chosen, gates, shard)
+        assert dispatch.counts.tolist() == [int((chosen == expert).sum()) for expert in shard]
+        if len(dispatch.tokens):
+            own = {name: stack[shard.start : shard.stop] for name, stack in stacks.items()}
+            actual[dispatch.tokens] += routed_output(inputs[dispatch.tokens], dispatch, own, swiglu)
+    upstream = torch.randn_like(inputs)
+    gradients = [torch.autograd.grad(x, (gate_up, down), upstream) for x in (actual, expected)]
+    torch.testing.assert_close(
+        [actual, *gradients[0]], [expected, *gradients[1]], atol=1e-4, rtol=1e-4
+    )
+
+
+def statistics_of(inputs, clean, chosen, gates, experts):
+    statistics = ExpertStatistics(len(experts), inputs.shape[1], torch.device("cpu"))
+    for rows in torch.arange(len(inputs)).chunk(2):
+        dispatch = Dispatch.of(chosen[rows], gates[rows], experts)
+        pairs = rows[dispatch.tokens][dispatch.rows]
+        statistics.add(inputs[pairs], clean[pairs], dispatch, 1)
+    return statistics
+
+
+def test_each_hessian_comes_from_its_experts_tokens_weighted_by_their_gates():
+    inputs, clean, (chosen, gates) = torch.randn(50, 32), torch.randn(50, 32), routing(50, 6, 2)
+    statistics = statistics_of(inputs, clean, chosen, gates, range(2, 5))
+    for place, expert in enumerate(range(2, 5)):
+        weights = (gates * (chosen == expert)).sum(1, keepdim=True)
+        weighted = weights * inputs
+        torch.testing.assert_close(statistics.hessians[place], weighted.T @ weighted)
+        torch.testing.assert_close(
+            statistics.drifts[place], (weights * (clean - inputs)).T @ weighted
+        )
+
+
+def test_matrices_solved_together_get_the_codes_they_get_alone():
+    weights, inputs = torch.randn(3, 8, 160), torch.randn(3, 400, 160) * torch.rand(3, 1, 160)
+    curvatures = [factorize(each.T @ each, 0.01) for each in inputs]
+    together = gptq_together(list(weights), curvatures, Grid(3), 32, torch.bfloat16)
+    for result, weight, curvature in zip(together, weights, curvatures, strict=True):
+        alone = gptq(weight, curvature, Grid(3), 32, torch.bfloat16)
+        assert torch.equal(result.weight.codes, alone.weight.codes)
+
+
+def test_an_expert_with_no_tokens_is_rounded_to_nearest():
+    inputs, stack = torch.randn(60, 32) @ torch.randn(32, 32), torch.randn(2, 8, 32)
+    chosen, gates = torch.zeros(60, 1, dtype=torch.long), torch.ones(60, 1)
+    statistics = statistics_of(inputs, inputs, chosen, gates, range(2))
+    result, remedies = solve_stack(
+        stack, statistics, [60, 0], Grid(3), 32, torch.float32, 0.01, 0.5
+    )
+    nearest = (stack / result.weight.scales).round().clamp(-4, 3)
+    assert [torch.equal(result.weight.codes[n].float(), nearest[n]) for n in (0, 1)] == [
+        False,
+        True,
+    ]
+    assert remedies == [None, None]

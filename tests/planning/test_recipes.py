@@ -1,0 +1,36 @@
+"""The recipes in config/, planned for their models' published sizes."""
+
+import pytest
+from recipes import RECIPES, SHAPES, stand_in
+
+from gsqflow.commands.plan import gather
+from gsqflow.store.output import look_at
+
+# The published counts of weights. Kimi's leaves out the vision tower.
+WEIGHTS = {
+    "llama-3.1-8b": 8.03e9,
+    "llama-3.1-70b": 70.6e9,
+    "qwen3-30b-a3b": 30.5e9,
+    "kimi-k2.5": 1.026e12,
+}
+
+
+def test_every_recipe_is_covered():
+    assert {path.stem for path in RECIPES.glob("*.yaml")} == {"config", *SHAPES}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_recipe_plans_its_model_and_loads_in_stock_transformers(name, tmp_path):
+    plan = gather(look_at(stand_in(name, tmp_path)))
+    assert plan["base_model_bytes"] / 2 == pytest.approx(WEIGHTS[name], rel=0.003)
+    assert (plan["bits_per_weight"], plan["notice"]) == (2.125, None)
+    assert plan["memory_bytes"] < 141e9
+
+
+def test_a_shards_memory_falls_with_the_number_of_shards(tmp_path):
+    few, many = (
+        gather(look_at(stand_in("kimi-k2.5", tmp_path, experts={"shards": n}))) for n in (16, 32)
+    )
+    jobs = {row["stage"]: row["jobs"] for row in few["stages"]}
+    assert (jobs["expert_gumbel"], jobs["route"], "gumbel" in jobs) == (60 * 16, 60, False)
+    assert many["memory_bytes"] < min(0.55 * few["memory_bytes"], 80e9)

@@ -1,0 +1,55 @@
+"""The real plan and stage scripts, run in this process: far quicker than through Snakemake."""
+
+import logging
+from contextlib import chdir
+
+import torch
+
+import gsqflow
+from gsqflow.config.loading import load_config
+from gsqflow.runner.context import Context
+from gsqflow.runner.execute import produce
+from gsqflow.runner.signals import StopSignals
+from gsqflow.store.manifest import begin_attempt, next_attempt
+from gsqflow.store.output import survey
+from gsqflow.store.status import JobStatus
+from support.project import CHECKOUT, Project
+from support.tiny import make_jsonl, make_text
+
+
+class Direct(Project):
+    @classmethod
+    def around(cls, folder, **changes):
+        """Add text and a config to a folder that holds `model/`."""
+        make_jsonl(folder / "calibration.jsonl")
+        (folder / "evaluation.txt").write_text(make_text("evaluation", 100))
+        project = cls(folder)
+        project.configure(**{"gumbel": {"steps": 2}} | changes)
+        return project
+
+    def survey(self):
+        with chdir(self.folder):
+            return survey(load_config([self.config]))
+
+    def finish(self, until="evaluate"):
+        """Run the pending jobs up to the one named, and return the opened run."""
+        work, handlers = self.survey(), logging.getLogger("gsqflow").handlers
+        names = list(work.plan.jobs)
+        self.computed = set()
+        with chdir(self.folder):
+            number = next_attempt(work.layout)
+            manifest = begin_attempt(work.plan, work.layout, number)
+            work.tidy()
+            for job in work.pending:
+                if names.index(job.name) > names.index(until):
+                    break
+                status, before = JobStatus(key=job.key, attempt=number), list(handlers)
+                context = Context(
+                    manifest, job, work.layout, status, torch.device("cpu"), StopSignals()
+                )
+                try:
+                    produce(context, CHECKOUT / "stages" / f"{job.stage}.py", status)
+                finally:
+                    handlers[:] = before
+                self.computed |= {job.name} if status.state == "finished" else set()
+        return gsqflow.open_run(self.output)

@@ -1,0 +1,145 @@
+"""A tiny random model of each family, with every feature that sets its real ones apart."""
+
+import json
+
+import torch
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+
+from support.tiny import SIZES, make_tokenizer, roughen
+
+SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+ROUTED = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
+}
+QWEN3_5_MOE = QWEN3_5 | ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": SIZES["vocab_size"],
+    "final_logit_softcapping": 5.0,
+    "pad_token_id": 0,
+}
+GEMMA4_MOE = SLIDING | {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+}
+DEEPSEEK = ROUTED | {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+    "head_dim": 8,
+}
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+    "num_position_embeddings": 16,
+}
+
+# Name -> model type, the language model's settings, and those around it if it is multimodal.
+FAMILIES = {
+    "llama": ("llama", {"tie_word_embeddings": True}, None),
+    "qwen3": ("qwen3", SLIDING | {"use_sliding_window": True}, None),
+    "qwen3_moe": ("qwen3_moe", ROUTED | {"num_experts": 4}, None),
+    "qwen3_5": ("qwen3_5", QWEN3_5, {"vision_config": QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5_MOE, {"vision_config": QWEN_TOWER}),
+    "gemma3": (
+        "gemma3",
+        SLIDING,
+        {"vision_config": TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
+    ),
+    "gemma4": ("gemma4", GEMMA4, {}),
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE, None),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK, None),
+    "kimi_k2": ("deepseek_v3", DEEPSEEK | {"n_group": 1, "q_lora_rank": None}, None),
+    "kimi_k25": (
+        "kimi_k25",
+        DEEPSEEK,
+        {
+            "vision_config": TOWER | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+            "projection_hidden_size": 32,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4}, None),
+    "granitemoe": ("granitemoe", {"num_local_experts": 4, "residual_multiplier": 0.5}, None),
+}
+
+
+def make_family(folder, name, dtype=torch.bfloat16, shard="100KB", **changes):
+    """Save the model under the keys of the family's published checkpoints, and return it."""
+    model_type, text, around = FAMILIES[name]
+    text = SIZES | {"num_hidden_layers": 2} | text | changes
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        model_type, **(text if around is None else around | {"text_config": text})
+    )
+    model = roughen(stock_class(config).from_config(config)).to(dtype)
+    model.save_pretrained(folder, max_shard_size=shard)
+    make_tokenizer().save_pretrained(folder)
+    if name.startswith("kimi"):
+        edit_config(
+            folder, lambda values: values.get("text_config", values).update(model_type="kimi_k2")
+        )
+    return model.float().eval()
+
+
+def stock_class(config):
+    multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(
+        config, "text_config"
+    )
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+
+
+def stock_load(folder, dtype=torch.float32):
+    model, report = stock_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=dtype, output_loading_info=True
+    )
+    assert not any(report[kind] for kind in ("missing_keys", "mismatched_keys"))
+    assert all(key.startswith("mtp.") for key in report["unexpected_keys"])
+    return model
+
+
+def edit_config(folder, change):
+    values = json.loads((folder / "config.json").read_text())
+    change(values)
+    (folder / "config.json").write_text(json.dumps(values))

@@ -1,0 +1,67 @@
+import pytest
+from support.tiny import make_tokenizer
+
+from gsqflow.data.chat import render_chat
+from gsqflow.errors import GsqflowError
+
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+# As Qwen3 does: reasoning has its own field, and only the last turn shows it.
+LAST_TURN = (
+    "{% for m in messages %}[{{ m.role }}]{% if loop.last and m.reasoning_content %}"
+    "({{ m.reasoning_content }}){% endif %}{{ m.content }}{% endfor %}"
+)
+# As DeepSeek-R1 does: reasoning is cut from every turn.
+CUTTING = "{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{% endfor %}"
+NO_SYSTEM = "{% if messages[0].role != 'user' %}{{ raise_exception('no such role') }}{% endif %}"
+
+
+def render(template, turns, **record):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = template
+    return render_chat(tokenizer, turns, record)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"role": "assistant", "content": "A", "reasoning_content": "why"},
+        {
+            "role": "assistant",
+            "content": [{"type": "text", "text": "A"}],
+            "thinking": "why",
+            "name": None,
+        },
+        {"from": "gpt", "value": "<think>\nwhy\n</think>\n\nA"},
+        {
+            "from": "assistant",
+            "value": "<|begin_of_thought|>\n\nwhy\n\n<|end_of_thought|>\n\n"
+            "<|begin_of_solution|>\n\nA\n\n<|end_of_solution|>",
+        },
+    ],
+)
+def test_reasoning_survives_every_template(answer):
+    turns, inline = [{"from": "human", "value": "Q"}, answer], "<think>\nwhy\n</think>\n\nA"
+    assert render(LAST_TURN, turns, system="S") == "[system]S[user]Q[assistant](why)A"
+    assert render(LAST_TURN, 2 * turns) == f"[user]Q[assistant]{inline}[user]Q[assistant](why)A"
+    for template in (PLAIN, CUTTING):
+        assert render(template, turns) == f"[user]Q[assistant]{inline}"
+
+
+def test_a_system_prompt_joins_the_first_turn_where_the_template_has_no_such_role():
+    assert (
+        render(NO_SYSTEM + PLAIN, [{"role": "user", "content": "Q"}], system="S") == "[user]S\n\nQ"
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "turn", "message"),
+    [
+        (None, {"role": "user", "content": "Q"}, "has no chat template"),
+        (PLAIN, {"speaker": "me", "says": "Q"}, 'needs "role" and "content"'),
+        (PLAIN, {"role": "user", "says": "Q"}, 'needs "role" and "content"'),
+        (NO_SYSTEM, {"role": "tool", "content": "Q"}, "refuses this conversation: no such role"),
+    ],
+)
+def test_what_cannot_be_rendered_is_explained(template, turn, message):
+    with pytest.raises(GsqflowError, match=message):
+        render(template, [turn])
