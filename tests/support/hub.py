@@ -1,34 +1,65 @@
-"""A stand-in for the hub on the loopback interface, which refuses as the real one does."""
+"""A stand-in for the hub on the loopback interface. It has one data set, and refuses the rest."""
 
+import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+DATASET, COMMIT = "someone/text", "a" * 40
 
-class _Refusing(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "/gated" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", "0")
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        listing = [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]
+        name = path.rpartition("/")[2]
+        if DATASET not in path:
+            self.reply(401, error="GatedRepo" if "/gated" in path else "RepoNotFound")
+        elif "/resolve/" in path and name in files:
+            self.reply(200, files[name])
+        elif "/resolve/" in path or ("/tree/" in path and name not in (COMMIT, "main")):
+            self.reply(404, error="EntryNotFound")
+        else:
+            listed = "/tree/" in path or "/paths-info/" in path
+            self.reply(
+                200, json.dumps(listing if listed else {"id": DATASET, "sha": COMMIT}).encode()
+            )
+
+    do_HEAD = do_POST = do_GET
+
+    def reply(self, code, body=b"", error=""):
+        self.send_response(code)
+        if code == 200 and (span := self.headers.get("Range")):
+            first, last = span.removeprefix("bytes=").split("-")
+            body = body[int(first) : int(last) + 1 if last else None]
+        headers = {
+            "X-Error-Code": error,
+            "Content-Length": len(body),
+            "X-Repo-Commit": COMMIT,
+            "ETag": "e",
+        }
+        for header in headers.items():
+            self.send_header(*header)
         self.end_headers()
-
-    do_GET = do_HEAD
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
 
 
 @contextmanager
-def refusing_hub():
+def local_hub(files=None):
     """Yield the environment that points the hub's clients at it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Refusing) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.files = files or {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            address = f"http://127.0.0.1:{server.server_port}"
             yield {
-                "HF_ENDPOINT": address,
+                "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
                 "HF_HUB_OFFLINE": "0",
-                "NO_PROXY": "127.0.0.1",
+                "HF_HUB_DISABLE_TELEMETRY": "1",
+                "HF_UPDATE_DOWNLOAD_COUNTS": "0",
                 "no_proxy": "127.0.0.1",
             }
         finally:

@@ -47,9 +47,9 @@ def test_shards_run_side_by_side_survive_a_kill_and_can_be_redone_alone(tmp_path
     assert len(shown["details"]["loss_curve"]) == 6
 
 
-def test_a_dry_run_of_61_layers_in_16_shards_streams_its_text_locally(tmp_path):
+def test_a_dry_run_of_61_layers_in_16_shards_has_every_job(tmp_path):
     recipe = stand_in("kimi-k2.5", tmp_path, include=[])
     printed = Project(tmp_path).call(BIN / "gsqflow", "run", recipe, "-n")
     assert printed.count("rule expert_gumbel:") == 60 * 16
     assert printed.count("rule pack:") == 61
-    assert printed.count("localrule tokenize_streamed:") == 2 and "rule tokenize:" not in printed
+    assert printed.count("rule tokenize_streamed:") == 2 and "rule tokenize:" not in printed

@@ -15,6 +15,7 @@ def dataset_records(path: str, part: Source, purpose: str, seed: int | None) -> 
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.USE_PARQUET_EXPORT = False  # a second host, which streaming has no need of
     subset = part.subset or (PRESETS[part.source].subset if part.source in PRESETS else None)
     try:
         splits = datasets.load_dataset(path, subset, revision=part.revision, streaming=True)

@@ -16,7 +16,7 @@ from gsqflow.quant.hessian import ExpertStatistics
 
 ENTRIES_SOLVED_TOGETHER = 1 << 25  # of Hessians, whose factors are held in float64
 # A Hessian from few tokens is mostly noise. The damping grows by this, times inputs per token.
-SCARCITY_DAMPING = 0.1
+SCARCITY_DAMPING = 0.3
 
 
 def solve_stack(
