@@ -25,7 +25,7 @@ logger = logging.getLogger("gsqflow.gptq")
 @torch.no_grad()
 def run(job: Context) -> Figures:
     settings, numbers, experts = job.settings, job.job.experts, job.experts()
-    stacks = experts.read(numbers)
+    stacks = experts.read_finite(numbers, f"Layer {job.layer}")
     statistics, tokens = take_statistics(job, experts, stacks)
     if idle := [number for number, count in zip(numbers, tokens, strict=True) if not count]:
         logger.warning(

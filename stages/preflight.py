@@ -4,10 +4,19 @@ from gsqflow.models.preflight import check_replay
 from gsqflow.models.structure import check_structure
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.runner.context import Context, Figures
+from gsqflow.store.records import read_record
 
 
 def run(job: Context) -> Figures:
     model = job.model()
     check_structure(model, job.config, job.spec.model.shape)
     load_tokenizer(model.folder, job.config.trust_remote_code)
+    # The replay depends on the model alone, so that of an earlier config stands.
+    for record in map(read_record, job.layout.superseded.glob("preflight-*")):
+        if (
+            record
+            and record.settings["model"] == job.settings["model"]
+            and record.key != job.job.key
+        ):
+            return record.figures
     return {"replay_error": check_replay(model)}

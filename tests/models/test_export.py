@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.direct import Direct
-from support.families import make_family, stock_load
+from support.families import edit_config, make_family, stock_load
 from support.oracles import stock_scores, with_packed_layers
 from support.tiny import VOCABULARY, make_model, read_weights, rewrite
+from transformers import AutoConfig
 
 import gsqflow
 from gsqflow.errors import GsqflowError
@@ -214,3 +215,14 @@ def test_scores_match_stock_transformers_however_the_work_is_split(tmp_path, mon
         BlockModel(target, CPU), BlockModel(source, CPU), windows, lambda *_: None
     )
     assert scores == pytest.approx(stock_scores(target, source, windows), rel=1e-4)
+
+
+def test_code_that_is_not_copied_is_not_named(tmp_path):
+    classes = {"auto_map": {"AutoConfig": "own.Config"}}
+    edit_config(make_model(tmp_path / "model", layers=1), lambda values: values.update(classes))
+    project = Direct.around(tmp_path, **UNTRAINED)
+    project.finish()
+    assert AutoConfig.from_pretrained(project.output / "model", trust_remote_code=True).vocab_size
+    assert gsqflow.load(project.output, torch_dtype=torch.float32).dtype == torch.float32
+    with pytest.raises(GsqflowError, match="dtype must be"):
+        gsqflow.load(project.output, dtype="bf16")

@@ -246,3 +246,28 @@ def test_very_short_training_is_never_worse_than_its_start(steps, tmp_path):
         assert figures["trained_loss"] > figures["gptq_loss"] and figures["kept"] == "gptq"
         start, kept = (run.block(0, stage + name, shard).tensors() for name in ("gptq", "gumbel"))
         torch.testing.assert_close(kept, start, rtol=0, atol=0)
+
+
+def test_the_replay_is_not_repeated_for_the_same_model(tmp_path, monkeypatch):
+    make_model(tmp_path / "model")
+    Direct.around(tmp_path, max_layers=1).finish(until="preflight")
+    monkeypatch.setattr("gsqflow.models.preflight.check_replay", lambda _: pytest.fail("repeated"))
+    project = Direct.around(tmp_path, max_layers=2)
+    project.finish(until="preflight")
+    assert project.computed == {"preflight"}
+    make_model(tmp_path / "model", layers=4)
+    with pytest.raises(pytest.fail.Exception):
+        project.finish(until="preflight")
+
+
+def test_an_expert_that_the_first_check_leaves_out_is_named_by_its_shard(tmp_path, monkeypatch):
+    monkeypatch.setattr("gsqflow.models.experts.SLICE_WEIGHTS", 1)
+    make_family(tmp_path / "model", "qwen3_moe")
+    rewrite(
+        tmp_path / "model",
+        lambda t: t["model.layers.0.mlp.experts.3.up_proj.weight"].fill_(torch.nan),
+    )
+    project = Direct.around(tmp_path)
+    with pytest.raises(GsqflowError, match="Layer 0's gate_up_proj of expert 3 holds NaN"):
+        project.finish()
+    assert project.survey().pending[0].stage == "expert_gptq"

@@ -59,6 +59,7 @@ def differing(before, after):
             layer_jobs([0], LAYER_STAGES[1:]) | layer_jobs([1, 2, 3]) | FINISH,
         ),
         ({"schedule": "parallel"}, layer_jobs([1, 2, 3]) | FINISH),
+        ({"exclude": ["layers.4.mlp.gate"]}, {"preflight"}),
         ({"exclude": "layers.2.mlp"}, layer_jobs([2, 3]) | FINISH | {"preflight"}),
     ],
 )
@@ -79,6 +80,12 @@ def test_an_override_reaches_the_later_layers_unless_it_keeps_them():
         )
         changed = differing(keys(schedule=schedule), keys(schedule=schedule, layers=override))
         assert changed == expected | FINISH
+
+
+def test_excluding_what_is_never_quantized_changes_nothing():
+    names = ["lm_head", "re:.*mlp.gate$", "mtp.layers.0", "model.vision_tower.*.layers.*.self_attn"]
+    config = Config.model_validate({"model": "m", "exclude": names})
+    assert [len(each.linears) for each in Plan(resolve(config, None)).choices.values()] == 4 * [7]
 
 
 def test_contents_count_and_names_do_not(folder):

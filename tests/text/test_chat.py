@@ -65,3 +65,7 @@ def test_a_system_prompt_joins_the_first_turn_where_the_template_has_no_such_rol
 def test_what_cannot_be_rendered_is_explained(template, turn, message):
     with pytest.raises(GsqflowError, match=message):
         render(template, [turn])
+
+
+def test_the_date_in_a_template_is_fixed():
+    assert render("{{ strftime_now('%F') }}", [{"role": "user", "content": "Q"}]) == "2025-01-01"

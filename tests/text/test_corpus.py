@@ -184,3 +184,33 @@ def test_too_few_documents_to_keep_apart_give_a_warning(project):
     write(project.folder / "two.jsonl", [{"text": make_text(n, 54)} for n in range(2)])
     windows(project, {"source": "two.jsonl"})
     assert "too few documents" in project.read("tokens/calibration/result.json")["warnings"][0]
+
+
+def test_a_common_system_prompt_is_not_shared_text(project):
+    system = {"role": "system", "content": "You are careful, and you answer briefly."}
+    for letter in "AB":
+        turns = (
+            [system, {"role": "user", "content": f"{n % 7} {letter}{n}: so?"}] for n in range(99)
+        )
+        write(project.folder / f"{letter}.jsonl", [{"messages": each} for each in turns])
+    _, evaluation = windows(
+        project, {"source": "A.jsonl", "length": 128}, {"source": "B.jsonl", "length": 128}
+    )
+    assert "0 B0: so?" in evaluation[0]
+
+
+def test_a_plain_folder_is_read_as_its_files(project):
+    (project.folder / "notes").mkdir()
+    (project.folder / "notes/picture.png").write_bytes(b"\xff")
+    for number, row in enumerate(rows("A")):
+        (project.folder / f"notes/test-{number}.txt").write_text(
+            row["text"].replace(" ", "\n"), "utf-16"
+        )
+    assert windows(project, {"source": "notes"}) == windows(project, {"source": "notes/*.txt"})
+
+
+def test_a_guessed_column_is_reported(project):
+    write(project.folder / "a.jsonl", [row | {"parts": [1]} for row in rows("A", column="url")])
+    windows(project, {"source": "a.jsonl"})
+    (warning,) = project.read("tokens/calibration/result.json")["warnings"]
+    assert 'a.jsonl, line 1: "url" is taken for the text' in warning

@@ -35,6 +35,8 @@ def as_table(rows, delimiter):
 WRITERS = {
     "a.jsonl": lambda rows: "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
     "blank lines.JSONL": lambda rows: "\n\n  \n".join(["", *map(json.dumps, rows), ""]),
+    "joined.jsonl": lambda rows: "\n\ufeff".join(map(json.dumps, rows)),
+    "wrapped.json": lambda rows: json.dumps({"version": "1", "data": rows}),
     "array.json": lambda rows: json.dumps(rows, indent=2),
     "strings.json": lambda rows: json.dumps([row["body"] for row in rows]),
     "lines.json.gz": lambda rows: "\n".join(map(json.dumps, rows)),

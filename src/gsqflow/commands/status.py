@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from rich.table import Table
+
 from gsqflow import display
-from gsqflow.planning.jobs import STAGE_VERSIONS, Job
+from gsqflow.planning.jobs import SHARD_STAGES, Job
 from gsqflow.runner.progress import describe_losses
 from gsqflow.runner.timing import seconds_left
 from gsqflow.store.manifest import read_manifest
@@ -11,6 +13,11 @@ from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.worklist import Worklist
 
+# The stages of each grid, and the one whose losses it shows.
+GRIDS = {
+    ("hessian", "gptq", "gumbel", "pack", "propagate"): "gumbel",
+    ("route", *SHARD_STAGES): "expert_gumbel",
+}
 STATES_BY_URGENCY = ("failed", "damaged", "stopped", "running", "waiting")
 
 
@@ -88,13 +95,10 @@ def show(status: dict[str, Any]) -> None:
             others.add_row(row["name"], _cell([row]))
         else:
             by_layer.setdefault(row["layer"], {}).setdefault(row["stage"], []).append(row)
-    stages = [stage for stage in STAGE_VERSIONS if any(stage in rows for rows in by_layer.values())]
-    grid = display.table("layer", *stages, "held-out loss")
-    for layer, rows in by_layer.items():
-        cells = [_cell(rows[stage]) if stage in rows else "" for stage in stages]
-        grid.add_row(f"{layer:03d}", *cells, _losses(rows))
-    for part in (grid, "", others, ""):
+    grids = (_grid(by_layer, stages, losses) for stages, losses in GRIDS.items())
+    for part in (*(grid for grid in grids if grid.rows), others):
         console.print(part)
+        console.print()
     for row in status["jobs"]:
         for note in (row.get("progress"), row.get("error"), *row.get("warnings", ())):
             if note:
@@ -128,9 +132,27 @@ def _cell(rows: list[dict[str, Any]]) -> str:
     return ("." if state == "waiting" and not done else state) + done
 
 
-def _losses(rows: dict[str, list[dict[str, Any]]]) -> str:
-    linears, pack = (rows.get(stage, [{}])[0].get("figures") or {} for stage in ("gumbel", "pack"))
-    parts = [describe_losses(linears)] if linears else []
-    if "expert_loss" in pack:
-        parts.append(f"experts {pack['expert_gptq_loss']:.4g} -> {pack['expert_loss']:.4g}")
-    return ", ".join(parts)
+def _grid(
+    by_layer: dict[int, dict[str, list[dict[str, Any]]]], stages: tuple[str, ...], trained: str
+) -> Table:
+    grid = display.table("layer", *stages, "held-out loss")
+    for layer, rows in by_layer.items():
+        if rows.keys() & stages:
+            cells = [_cell(rows[stage]) if stage in rows else "" for stage in stages]
+            grid.add_row(f"{layer:03d}", *cells, _losses(rows.get(trained, [])))
+    return grid
+
+
+def _losses(rows: list[dict[str, Any]]) -> str:
+    """Describe a training job's losses, or their sums over the shards once all are done."""
+    figures = [row.get("figures") for row in rows]
+    if not figures or not all(figures):
+        return ""
+    done: list[Any] = figures
+    return describe_losses(
+        {
+            "gptq_loss": sum(each["gptq_loss"] for each in done),
+            "trained_loss": sum(each[f"{each['kept']}_loss"] for each in done),
+            "kept": "trained" if any(each["kept"] == "trained" for each in done) else "gptq",
+        }
+    )

@@ -4,17 +4,21 @@ import re
 from fnmatch import fnmatchcase
 
 REGEX = "re:"
+# Other quantizers need these excluded, so their lists may be pasted here.
+NEVER_QUANTIZED = re.compile(
+    r"lm_head|embed|norm|router|gate(?!_)|vis(ion|ual)|audio|projector|mtp"
+)
 
 
 def normalized(pattern: str) -> str:
-    """Drop what a name copied from a checkpoint has before `layers` and after the module."""
+    """Drop what a name copied from a checkpoint has around that of a block's module."""
     if pattern.startswith(REGEX):
         try:
             re.compile(pattern.removeprefix(REGEX))
         except re.error as error:
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
-    return re.sub(r"^.*\.(?=layers\.)|(\.weight|\.\*)+$", "", pattern.strip())
+    return re.sub(r"^(model\.|language_model\.)+|(\.weight|\.\*)+$", "", pattern.strip())
 
 
 def full_name(layer: int, module: str) -> str:

@@ -2,12 +2,14 @@
 
 import json
 import re
+from datetime import date
 from typing import Any
 
 from gsqflow.errors import GsqflowError
 
 Message = dict[str, Any]
 
+TODAY = date(2025, 1, 1)  # for templates that state it, or the tokens would change every day
 SHAREGPT_FIELDS = {"from": "role", "value": "content"}
 SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -21,6 +23,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _INLINE_REASONING = re.compile(
     r"\s*(?:<think>|<\|begin_of_thought\|>)(.*?)(?:</think>|<\|end_of_thought\|>)\s*", re.DOTALL
 )
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SOLUTION_MARKS = re.compile(r"^<\|begin_of_solution\|>\s*|\s*<\|end_of_solution\|>\s*$")
 
 
@@ -60,8 +63,11 @@ def _slot(number: int) -> str:
 
 
 def _apply(tokenizer: Any, messages: list[Message]) -> str:
+    template = _DATE_CALL.sub(
+        lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template()
+    )
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
     # A template is a program, and can fail in any way.
     except Exception as error:
         if len(messages) > 1 and [each["role"] for each in messages[:2]] == ["system", "user"]:

@@ -16,7 +16,7 @@ from gsqflow.data.documents import Passage
 from gsqflow.data.splits import documents_of, sample_passages, split_windows, unseen_windows
 from gsqflow.data.windows import Window, cut_windows
 from gsqflow.planning.spec import Spec
-from gsqflow.planning.texts import PRESETS, location
+from gsqflow.planning.texts import PRESETS, is_dataset_folder, location
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +33,9 @@ class Corpus:
         self._part, self._tokenizer, self._length = part, tokenizer, length
         self._paths = spec.text_paths(part.source)
         folder = spec.workdir / location(part.source)
-        self._dataset = (
-            str(folder) if folder.is_dir() else None if self._paths else location(part.source)
-        )
+        self._dataset = None if self._paths else location(part.source)
+        if is_dataset_folder(folder):
+            self._dataset = str(folder)
 
     def calibration(
         self, training: int, held_out: int, seed: int

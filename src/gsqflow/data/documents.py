@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any, TextIO
 from gsqflow.data.files import Records, format_of, read_records
 from gsqflow.errors import GsqflowError
 from gsqflow.files import open_text
+
+logger = logging.getLogger(__name__)
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 TEXT_COLUMNS = ("text", "content", "document", "body")
@@ -92,7 +95,12 @@ def _cut(parts: Iterable[str], is_chat: bool = False) -> Iterator[Passage]:
 
 
 def _texts(records: Records, field: str | None, render: Render) -> Iterator[tuple[str, bool]]:
-    for place, record, column in _with_column(records, field):
+    for number, (place, record, column) in enumerate(_with_column(records, field)):
+        usual = column.name.lower() in (*TEXT_COLUMNS, *CHAT_COLUMNS)
+        if not (number or field or usual) and len(record) > 1:
+            logger.warning(
+                '%s: "%s" is taken for the text. `text_field` names another.', place, column.name
+            )
         value = record[column.name]
         try:
             text = render(_turns(value), record) if column.is_chat and value else value

@@ -14,7 +14,8 @@ from gsqflow.files import open_text
 Records = Iterator[tuple[str, Any]]
 READ_CHARACTERS = 1 << 20
 PARQUET_ROWS = 256
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
+MARK = "\ufeff"  # of byte order, which files that were joined have in their midst
+_BETWEEN_VALUES = re.compile(rf"[\s,{MARK}]*")
 
 
 def format_of(path: Path) -> str | None:
@@ -34,9 +35,9 @@ def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
 def _json_lines(path: Path) -> Records:
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
-            if line.strip():
+            if line.strip().lstrip(MARK):
                 try:
-                    yield f"{path}, line {number}", json.loads(line)
+                    yield f"{path}, line {number}", json.loads(line.lstrip(MARK))
                 except json.JSONDecodeError as error:
                     raise GsqflowError(
                         f"{path}, line {number}: not valid JSON ({error.msg}). "
@@ -69,8 +70,15 @@ def _json(path: Path) -> Records:
                     return
                 line += text.count("\n", start, error.pos)
                 raise GsqflowError(f"{path}, line {line}: not valid JSON ({error.msg}).") from error
-            yield f"{path}, line {line}", value
+            for record in [value] if in_array else _unwrapped(value):
+                yield f"{path}, line {line}", record
             opened, line, start = True, line + text.count("\n", start, end), end
+
+
+def _unwrapped(value: Any) -> list[Any]:
+    """Return the records in `{"data": [...]}`, or else the value itself."""
+    inner = value.get("data") if isinstance(value, dict) and "text" not in value else None
+    return inner if isinstance(inner, list) else [value]
 
 
 def _table(path: Path) -> Records:

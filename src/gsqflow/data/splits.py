@@ -12,6 +12,8 @@ from gsqflow.data.windows import Window
 
 # A run of this many tokens in common counts as shared text; shorter ones are common phrases.
 SHARED_RUN = 32
+# A run that calibration holds this often, and in a tenth of its windows, is a prompt or a template.
+BOILERPLATE_REPEATS = 4
 # Held-out windows from all over a text may cost this share of it; else they come from one place.
 MOST_SET_ASIDE = 0.2
 _HASH_BASE = np.uint64(0x9E3779B97F4A7C15)
@@ -66,11 +68,23 @@ def unseen_windows(
     A run may straddle `consecutive` windows, so those are looked at with their neighbours' edges.
     """
     run = min(SHARED_RUN, length - 1, seen.shape[1] - 1)  # one token may be an added start token
-    known = np.unique(_run_hashes(seen, run))
+    known = _distinctive_runs(seen, run)
     for window, contexts in _with_edges(windows, run - 1 if consecutive else 0):
         hashes = np.concatenate([_run_hashes(context, run) for context in contexts])
-        if not np.any(known[np.searchsorted(known, hashes) % len(known)] == hashes):
+        if np.array_equal(known.searchsorted(hashes, "left"), known.searchsorted(hashes, "right")):
             yield window
+
+
+def _distinctive_runs(seen: np.ndarray, run: int) -> np.ndarray:
+    """Return the sorted hashes of runs, except those that touch boilerplate."""
+    hashes = _run_hashes(seen, run)
+    values, counts = np.unique(hashes, return_counts=True)
+    common = np.isin(hashes, values[counts >= max(BOILERPLATE_REPEATS, len(seen) // 10)])
+    touching = common.copy()
+    for offset in range(1, run):
+        touching[:, offset:] |= common[:, :-offset]
+        touching[:, :-offset] |= common[:, offset:]
+    return np.unique(hashes[~touching])
 
 
 def _with_edges(windows: Iterable[Window], edge: int) -> Iterator[tuple[Window, list[np.ndarray]]]:

@@ -26,7 +26,11 @@ def write_folder(
     target.mkdir()
     carried = (entry_of(key, model.checkpoint, key) for key in carried_keys(model, layers))
     write_weights(chain(entries, carried), target)
-    write_json(target / "config.json", dense_values(model.folder) | settings)
+    config = dense_values(model.folder) | settings
+    if not model.trust_remote_code:  # the code that this names isn't copied
+        for section in (config, config.get("text_config") or {}):
+            section.pop("auto_map", None)
+    write_json(target / "config.json", config)
     patterns = TOKENIZER_FILES + EXTRA_FILES + (CODE_FILES if model.trust_remote_code else ())
     for path in matching(model.folder, patterns):
         copy = target / path.relative_to(model.folder)

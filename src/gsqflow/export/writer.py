@@ -13,11 +13,11 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
-from gsqflow.models.checkpoint import FLOAT_TYPES, Checkpoint
+from gsqflow.models.checkpoint import TYPES, Checkpoint
 from gsqflow.planning.sources import INDEX, WEIGHTS
 
 SHARD_BYTES = 2 << 30
-_TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Entry:
 
     @property
     def item_bytes(self) -> int:
-        return int("".join(filter(str.isdecimal, self.dtype.split("_")[0])) or 8) // 8
+        return TYPES[self.dtype].itemsize
 
     @property
     def size(self) -> int:

@@ -1,10 +1,11 @@
 """Lazy access to the tensors in safetensors files, dense or quantized."""
 
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,6 +23,15 @@ from gsqflow.planning.shape import dtype_name, read_model_config, text_values
 from gsqflow.planning.sources import weight_files
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+TYPES = FLOAT_TYPES | {
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
 # A quantized source's settings for activations and caches, which mean nothing without it.
 RUNTIME_PARTS = (".input_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale")
 CPU = torch.device("cpu")
@@ -32,6 +42,8 @@ class Stored:
     path: Path
     dtype: str  # as safetensors names it
     shape: list[int]
+    start: int
+    size: int
 
 
 class Checkpoint:
@@ -47,10 +59,7 @@ class Checkpoint:
         self._dtype, self._block = dtype, block
         self.stored: dict[str, Stored] = {}
         for path in paths:
-            with _open(path) as file:
-                for key in file.keys():  # noqa: SIM118
-                    tensor = file.get_slice(key)
-                    self.stored[key] = Stored(path, tensor.get_dtype(), tensor.get_shape())
+            self.stored |= _read_header(path)
         self.quantized = {
             plain
             for key, stored in self.stored.items()
@@ -91,11 +100,19 @@ class Checkpoint:
         return [key + suffix for suffix in suffixes if key + suffix in self.stored]
 
     def read_stored(self, key: str, rows: range | None = None) -> Tensor:
-        # Opened for each read: a mapping that stayed open would keep every page read resident.
-        with _open(self.stored[key].path) as file:
-            if rows is None or not self.stored[key].shape:
-                return file.get_tensor(key)
-            return file.get_slice(key)[rows.start : rows.stop]
+        """Read by offset. The library would parse the header again, or keep the pages mapped."""
+        stored = self.stored[key]
+        shape, start, size = stored.shape, stored.start, stored.size
+        if rows is not None and shape:
+            row = size // shape[0]
+            count = len(range(shape[0])[rows.start : rows.stop])
+            shape, start, size = [count, *shape[1:]], start + rows.start * row, count * row
+        data = torch.empty(size, dtype=torch.uint8)
+        with stored.path.open("rb") as file:
+            file.seek(start)
+            if file.readinto(data.numpy().data) != size:
+                raise GsqflowError(f"{stored.path} was cut short while it was being read.")
+        return data.view(TYPES[stored.dtype]).view(shape)
 
     def dtype(self, key: str) -> torch.dtype:
         if key in self.quantized:
@@ -114,8 +131,18 @@ class Checkpoint:
         return sum(math.prod(self.shape(key)) for key in self.keys)
 
 
-def _open(path: Path) -> Any:
+def _read_header(path: Path) -> dict[str, Stored]:
     try:
-        return safe_open(path, "pt")
+        with safe_open(path, "pt"), path.open("rb") as file:  # the first checks the whole layout
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
     except (SafetensorError, OSError) as error:
         raise GsqflowError(f"{path} is not a readable safetensors file: {error}") from error
+    header.pop("__metadata__", None)
+    tensors = {}
+    for key, entry in header.items():
+        if entry["dtype"] not in TYPES:
+            raise GsqflowError(f"{path} holds {key} as {entry['dtype']}, which can't be read.")
+        start, end = entry["data_offsets"]
+        tensors[key] = Stored(path, entry["dtype"], entry["shape"], 8 + length + start, end - start)
+    return tensors

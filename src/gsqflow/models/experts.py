@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -75,11 +77,26 @@ class Experts:
     def dtype(self) -> torch.dtype:
         return self._checkpoint.dtype(self.stack_keys.get(GATE_UP) or self._key(0, "gate_proj"))
 
-    @property
+    @cached_property
     def slices(self) -> list[range]:
         """Ranges of experts that are small enough to hold beside a block."""
         size = max(1, SLICE_WEIGHTS * self.count // sum(s.numel() for s in self.shapes.values()))
         return [range(start, min(start + size, self.count)) for start in range(0, self.count, size)]
+
+    def check_complete(self) -> None:
+        """Refuse missing experts without reading any."""
+        for expert in () if self.stack_keys else range(self.count):
+            for projection in chain(*PROJECTIONS.values()):
+                self._key(expert, projection)
+
+    def read_finite(self, experts: range, owner: str) -> Stacks:
+        stacks = self.read(experts)
+        for name, stack in stacks.items():
+            for place in (~stack.isfinite().flatten(1).all(1)).nonzero()[:, 0].tolist():
+                raise GsqflowError(
+                    f"{owner}'s {name} of expert {experts[place]} holds NaN or infinite values."
+                )
+        return stacks
 
     def read(self, experts: range) -> Stacks:
         if self.stack_keys:

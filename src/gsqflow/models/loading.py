@@ -16,8 +16,7 @@ from gsqflow.store.layout import EXPORT_FOLDERS
 
 def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any) -> Any:
     folder = _folder(source, trust_remote_code)
-    name = dtype_name(read_model_config(folder)) if dtype in (None, "auto") else dtype
-    dtype = getattr(torch, name) if isinstance(name, str) else name
+    dtype = _dtype(dtype or options.pop("torch_dtype", None), folder)
     skeleton = Skeleton(folder, CPU, trust_remote_code, all_towers=True)
     checkpoint = skeleton.checkpoint
 
@@ -45,6 +44,14 @@ def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any)
     if (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
+
+
+def _dtype(asked: Any, folder: Path) -> torch.dtype:
+    name = dtype_name(read_model_config(folder)) if asked in (None, "auto") else asked
+    dtype = getattr(torch, name, None) if isinstance(name, str) else name
+    if not isinstance(dtype, torch.dtype):
+        raise GsqflowError(f"dtype must be auto, bfloat16, float16 or float32; got {asked!r}.")
+    return dtype
 
 
 def _folder(source: str, with_code: bool) -> Path:

@@ -11,17 +11,23 @@ from gsqflow.errors import GsqflowError
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block, hidden_of
 from gsqflow.models.states import States
-from gsqflow.quant.experts import Stacks
 
 PROBE_SHAPE = (2, 16)
+EXPERT_SLICES = 2  # both passes leave further experts out, which in a large model would take hours
 TOLERANCE = 1e-3  # of a token's largest value
 
 
 @torch.no_grad()
 def check_replay(model: BlockModel) -> float:
-    """Compare block-by-block replay with the model's own forward pass; return their distance."""
+    """Compare block-by-block replay with the model's own forward pass; return their distance.
+
+    The model is of no further use, since it is left with only some of its experts.
+    """
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.config.vocab_size, PROBE_SHAPE, generator=generator)
+    for experts in filter(None, map(model.experts, range(len(model.blocks)))):
+        experts.check_complete()
+        experts.slices = experts.slices[:EXPERT_SLICES]
     refusal = f"{model.config.model_type} models can't be run one block at a time"
     try:
         distances = _replay(model, tokens, *_own_pass(model, tokens))
@@ -61,7 +67,9 @@ def _replay(
         with model.block(layer) as block:
             _check_finite(block.module.named_parameters(), f"Layer {layer}")
             _check_linears_run_once(block, states)
-            (actual,) = block.run([states], read_experts=partial(_finite_experts, block))
+            experts = block.experts
+            read = partial(experts.read_finite, owner=f"Layer {layer}") if experts else None
+            (actual,) = block.run([states], read_experts=read)
         if not outputs[layer].isfinite().all():
             raise GsqflowError(f"Layer {layer}'s output overflows to NaN or infinite values.")
         distances[f"layer {layer}'s outputs"] = _distance(actual.hidden, outputs[layer])
@@ -73,15 +81,6 @@ def _replay(
 def _distance(actual: Tensor, expected: Tensor) -> float:
     largest = expected.abs().amax(-1, keepdim=True).clamp_min(1e-12)
     return float(((actual - expected).abs() / largest).max())
-
-
-def _finite_experts(block: Block, numbers: range) -> Stacks:
-    assert block.experts
-    stacks = block.experts.read(numbers)
-    for name, stack in stacks.items():
-        named = ((f"{name} of expert {n}", w) for n, w in zip(numbers, stack, strict=True))
-        _check_finite(named, f"Layer {block.layer}")
-    return stacks
 
 
 def _check_finite(tensors: Iterable[tuple[str, Tensor]], owner: str) -> None:

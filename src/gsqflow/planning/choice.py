@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
 
-from gsqflow.config.patterns import concerns, full_name, matches
+from gsqflow.config.patterns import NEVER_QUANTIZED, concerns, full_name, matches
 from gsqflow.config.schema import Config, Quant
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.projection import LISTED
@@ -79,7 +79,10 @@ def projected_names(shape: ModelShape) -> dict[int, list[str]]:
 
 def check_patterns(config: Config, names: Mapping[int, Collection[str]]) -> None:
     """Refuse a pattern that matches nothing, given each layer's modules."""
-    patterns = {"include": [rule.pattern for rule in config.include], "exclude": config.exclude}
+    patterns = {
+        "include": [rule.pattern for rule in config.include],
+        "exclude": [pattern for pattern in config.exclude if not NEVER_QUANTIZED.search(pattern)],
+    }
     for key, listed in patterns.items():
         for pattern in listed:
             if not _is_matched(pattern, names):

@@ -129,7 +129,7 @@ class Estimates:
         generated = written if job.stage == "tokenize" and job.uses_gpu else 0
         solving = 100 * load.widest * load.hessian_entries
         training = forward * (5 * trained + self._tokens), 2 * stream * (1 + trained / self._tokens)
-        routed = sizes.routed_weights(job.layer or 0)
+        routed = sizes.routed_weights(job.layer or 0)  # read once from disk, then from the cache
         # Operations, and bytes read or written.
         work, traffic = {
             "preflight": (0, 2 * sizes.base_model_bytes),
@@ -142,7 +142,10 @@ class Estimates:
             "expert_gptq": (solving + 8 * forward * self._tokens, 2 * stream),
             "expert_gumbel": training,
             "pack": (0, 2 * load.quantized),
-            "propagate": (4 * forward * self._tokens, 4 * stream + 8 * routed),
+            "propagate": (
+                4 * forward * self._tokens,
+                4 * stream + routed * (8 + self._tokens / 1e6),
+            ),
             "export": (0, 4 * self.result_bytes(job)),
             "evaluate": (8 * sizes.model_weights * scored, 4 * sizes.base_model_bytes),
         }[job.stage]

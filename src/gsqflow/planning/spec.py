@@ -14,7 +14,7 @@ from gsqflow.files import digest_of, file_digest
 from gsqflow.planning import sources
 from gsqflow.planning.checks import check_fit, check_output
 from gsqflow.planning.shape import ModelShape, read_shape
-from gsqflow.planning.texts import find_files, location
+from gsqflow.planning.texts import find_files, is_dataset_folder, location
 
 UNREAD = "unread"
 SLOW_TO_HASH = 1 << 30
@@ -113,7 +113,7 @@ def _conversations(config: Config, text_files: dict[str, list[str]]) -> list[str
     chats = set()
     for part in (*config.data.parts, *config.eval.parts):
         names = text_files.get(part.source)
-        if names and not Path(location(part.source)).is_dir():
+        if names and not is_dataset_folder(Path(location(part.source))):
             column = first_column(Path(names[0]), part.text_field)
             chats |= {part.source} if column and column.is_chat else set()
     return sorted(chats)

@@ -23,6 +23,7 @@ PRESETS = {
     "open_thoughts": Preset("open-thoughts/OpenThoughts-114k", "default"),
     "wikitext2": Preset("Salesforce/wikitext", "wikitext-2-raw-v1", rows_are_lines=True),
 }
+_SPLIT_NAME = re.compile(r"(^|[/._-])(train|test|validation)[/._-]")
 
 
 def location(source: str) -> str:
@@ -51,13 +52,28 @@ def find_files(key: str, text: Text) -> dict[str, list[str]]:
     return found
 
 
+def is_dataset_folder(path: Path) -> bool:
+    """Whether a folder is laid out as on the hub, with a card or splits, and not just of files."""
+    if not path.is_dir():
+        return False
+    card = path / "README.md"
+    has_card = card.is_file() and card.read_bytes().startswith(b"---")
+    tables = (file for file in _visible_files(path) if format_of(file) != ".txt")
+    return has_card or any(_SPLIT_NAME.search(str(file)) for file in tables)
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    inside = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    return [file for file in inside if not any(part.startswith(".") for part in file.parts)]
+
+
 def _files_of(part: Source) -> list[str]:
     if part.source == SELF:
         raise GsqflowError("`self` can't be part of a mixture.")
     path = Path(location(part.source))
+    dataset = is_dataset_folder(path)
     if path.is_dir():
-        inside = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
-        names = [str(path / file) for file in inside if not re.search(r"(^|/)\.", str(file))]
+        names = [str(path / file) for file in _visible_files(path) if dataset or format_of(file)]
     elif path.is_file():
         names = [part.source]
     elif _is_hub_id(location(part.source)):
@@ -67,7 +83,7 @@ def _files_of(part: Source) -> list[str]:
         names = [name for name in found if Path(name).is_file()]
     if not names:
         raise GsqflowError(_explain_missing(part.source))
-    if not path.is_dir():
+    if not dataset:
         for name in names:
             if format_of(Path(name)) is None:
                 raise GsqflowError(f"{name} is none of {', '.join(SUFFIXES)}, gzipped or not.")
@@ -87,7 +103,7 @@ def _is_hub_id(source: str) -> bool:
 def _explain_missing(source: str) -> str:
     path = Path(source)
     if path.is_dir():
-        return f"the folder {path.absolute()} is empty."
+        return f"the folder {path.absolute()} holds none of {', '.join(SUFFIXES)}."
     if glob.has_magic(source):
         return f"no file matches {path.absolute()}."
     if path.suffix or "/" in source:
