@@ -41,7 +41,13 @@ def run(job: Context) -> Figures:
             )
         scheme = Grid(settings["bits"]), settings["group_size"], experts.dtype
         result, remedies = solve_stack(
-            stack, own, tokens, *scheme, settings["damping"], settings["drift_correction"]
+            stack,
+            own,
+            tokens,
+            *scheme,
+            settings["damping"],
+            settings["drift_correction"],
+            job.fused,
         )
         linears[name], unrounded[name] = result.weight, result.unrounded.half()
         for number, remedy in zip(numbers, remedies, strict=True):

@@ -38,7 +38,7 @@ def run(job: Context) -> Figures:
                 weights = [block.linears[name].weight for name in group]
                 drift, share = statistics[f"{names[0]}.drift"], settings["drift_correction"]
                 target = correct_drift(torch.cat(weights), drift, curvature, share)
-                result, start = gptq(target, curvature, *layout), 0
+                result, start = gptq(target, curvature, *layout, job.fused), 0
                 for name, weight in zip(group, weights, strict=True):
                     rows = slice(start, start := start + len(weight))
                     codes, scales = result.weight.codes[rows], result.weight.scales[rows]

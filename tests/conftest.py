@@ -1,8 +1,10 @@
 import os
+import sys
 import tempfile
 
 # Before anything imports the libraries that read them.
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
+os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HOME"] = (_CACHES := tempfile.TemporaryDirectory(prefix="gsqflow-tests-")).name
 
 import pytest
@@ -10,6 +12,8 @@ import torch
 from support.project import Project
 
 from gsqflow.files import locked
+
+collect_ignore = [] if sys.platform == "linux" else ["kernels"]  # as is Triton
 
 
 def pytest_collection_modifyitems(items):

@@ -11,21 +11,53 @@ from gsqflow.errors import GsqflowError
 
 # Fixed, not measured at run time: the batching decides the rounding, and so the bytes.
 TOKENS_PER_PASS = {"cpu": 1024, "cuda": 16384}
+MOST_PASS_BYTES = 12 << 30
+BYTES_PER_WIDTH = 4  # each input and output of a linear in bfloat16, and as much again beside it
 
 
-def choose_device(setting: str) -> torch.device:
+def choose_device(setting: str, index: int = 0) -> torch.device:
     if setting == "cpu" or not torch.cuda.is_available():
         if setting == "cuda":
             raise GsqflowError("The config says `device: cuda`, but torch finds no CUDA device.")
         return torch.device("cpu")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-    return torch.device("cuda")
+    # That would also fill every new tensor with NaN, which doubles the kernels' writes.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def matmul_type(device: torch.device) -> torch.dtype:
+    """A CPU is several times faster in float32."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
 def block_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Run matmuls in bfloat16 on a GPU. A CPU is several times faster in float32."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+    """Run matmuls in the device's type. A cache of converted weights can't be part of a graph."""
+    half = matmul_type(device) == torch.bfloat16
+    return torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False)
+
+
+def pass_bytes(device: torch.device) -> int:
+    """Return the memory for a training pass's activations. It is fixed for a kind of GPU."""
+    return min(MOST_PASS_BYTES, torch.cuda.get_device_properties(device).total_memory // 6)
+
+
+def micro_batch(batch: int, length: int, widths: float, device: torch.device) -> int:
+    """Return the sequences in a training pass, given the summed widths that a token meets."""
+    if device.type == "cpu":
+        return max(1, TOKENS_PER_PASS["cpu"] // length)
+    return even_size(batch, int(pass_bytes(device) / (BYTES_PER_WIDTH * widths * length)))
+
+
+def even_size(count: int, limit: int) -> int:
+    """Return a size up to `limit` that divides `count`, unless that would halve it.
+
+    Passes of one shape are compiled once.
+    """
+    limit = max(1, min(limit, count))
+    return next((size for size in range(limit, limit // 2, -1) if count % size == 0), limit)
 
 
 def passes(sequences: Sequence[int], length: int, device: torch.device) -> list[Sequence[int]]:

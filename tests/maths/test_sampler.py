@@ -1,30 +1,16 @@
 import pytest
 import torch
 from lion_pytorch import Lion
+from support.steps import FixedNoise, distance_from_gumbel, start, step_with
 
 from gsqflow.quant import chunks
 from gsqflow.quant.grid import Grid
-from gsqflow.quant.lion import RelativeParameter, lion_step
-from gsqflow.quant.sampler import GumbelCodes, GumbelNoise, relax
+from gsqflow.quant.lion import RelativeParameter, lion_step, round_stochastically
+from gsqflow.quant.noise import GumbelNoise
+from gsqflow.quant.sampler import PlainCodes, relax
 
 CPU = torch.device("cpu")
-
-
-class FixedNoise:
-    """Hands out the columns of one tensor, however they are asked for."""
-
-    def __init__(self, values):
-        self.values, self.used = values, 0
-
-    def draw(self, shape):
-        self.used += shape[1]
-        return self.values[:, self.used - shape[1] : self.used]
-
-
-def start(bits, shape=(7, 33)):
-    grid = Grid(bits)
-    unrounded = torch.empty(shape).uniform_(grid.low - 0.5, grid.high + 0.5)
-    return grid, grid.nearest(unrounded).to(torch.int8), unrounded
+ONES = torch.ones(7)
 
 
 @pytest.mark.parametrize(("kappa", "tau"), [(500, 4), (1000, 0.5)])
@@ -42,8 +28,8 @@ def test_derivatives_match_autograd_in_float64(kappa, tau):
 @pytest.mark.parametrize("bits", [2, 3, 4])
 def test_chunked_training_matches_autograd_and_lion_pytorch(bits, monkeypatch):
     monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
-    grid, codes, unrounded = start(bits)
-    ours = GumbelCodes(codes, unrounded, grid)
+    codes, unrounded, grid = start(Grid(bits))
+    ours = PlainCodes(codes, unrounded, grid)
 
     if bits == 2:
         candidates = torch.arange(-2.0, 2)[:, None].expand(4, codes.numel()).double()
@@ -61,8 +47,9 @@ def test_chunked_training_matches_autograd_and_lion_pytorch(bits, monkeypatch):
         optimizer.zero_grad()
         (expected * upstream).sum().backward()
         optimizer.step()
-        torch.testing.assert_close(ours.sample(FixedNoise(noise), 100, 4), expected.float())
-        ours.update(upstream, 1e-4)
+        step = step_with(FixedNoise(noise))
+        torch.testing.assert_close(ours.sample(ONES, step, torch.float32), expected.float())
+        ours.update(upstream, ONES, step, 1e-4)
     torch.testing.assert_close(ours.logits[valid], logits[valid].float(), atol=1e-7, rtol=1e-5)
     momentum = optimizer.state[logits]["exp_avg"].float()
     torch.testing.assert_close(ours.momentum, momentum, atol=1e-5, rtol=1e-4)
@@ -70,13 +57,14 @@ def test_chunked_training_matches_autograd_and_lion_pytorch(bits, monkeypatch):
 
 @pytest.mark.parametrize("bits", [2, 3, 4])
 def test_codes_start_at_gptq_and_never_leave_the_grid(bits):
-    grid, codes, unrounded = start(bits)
-    trained = GumbelCodes(codes, unrounded, grid)
+    codes, unrounded, grid = start(Grid(bits))
+    trained = PlainCodes(codes, unrounded, grid)
     assert torch.equal(trained.hard(), codes)
     outward = -(codes + 0.5).sign()
-    for step in range(30):
-        trained.sample(GumbelNoise(step, CPU), 100, 4)
-        trained.update(outward, 1e-2)
+    for number in range(30):
+        step = step_with(GumbelNoise(number, CPU))
+        trained.sample(ONES, step, torch.float32)
+        trained.update(outward, ONES, step, 1e-2)
     assert not torch.equal(trained.hard(), codes)
     assert (trained.hard().min(), trained.hard().max()) == (grid.low, grid.high)
 
@@ -94,9 +82,7 @@ def test_a_weights_noise_is_independent_between_candidates_chunks_and_steps():
 def test_noise_is_standard_gumbel_and_seeded():
     shape = torch.Size([3, 100_001])
     noise = GumbelNoise(1, CPU).draw(shape)
-    ordered = noise.flatten().double().sort().values
-    distance = ((-(-ordered).exp()).exp() - torch.linspace(0, 1, len(ordered))).abs().max()
-    assert distance < 1.95 / len(ordered) ** 0.5  # Kolmogorov-Smirnov at 0.1%
+    assert distance_from_gumbel(noise) < 1.95
     assert torch.equal(noise, GumbelNoise(1, CPU).draw(shape))
     assert not torch.equal(noise, GumbelNoise(2, CPU).draw(shape))
 
@@ -117,3 +103,12 @@ def test_relative_steps_scale_with_the_starting_magnitude():
     for _ in range(2):
         parameter.update(torch.tensor([1.0, 1.0]), 0.1)
     torch.testing.assert_close(parameter.value, torch.tensor([1.6, -4.8]))
+
+
+@pytest.mark.parametrize("value", [0.25 + 1e-4, -0.25 + 1e-5, 3e-3])
+def test_stochastic_rounding_has_no_bias(value):
+    noise = GumbelNoise(0, CPU).draw(torch.Size([400_000]))
+    rounded = round_stochastically(torch.full_like(noise, value), noise).double()
+    assert len(rounded.unique()) == 2
+    assert abs(rounded.mean() - value) < 4 * rounded.std() / len(rounded) ** 0.5
+    assert round_stochastically(torch.full_like(noise, -torch.inf), noise).eq(-torch.inf).all()

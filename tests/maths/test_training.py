@@ -1,72 +1,129 @@
+from dataclasses import replace
+from itertools import product
+
 import pytest
 import torch
+from support.steps import needs_triton
 
+from gsqflow.device import even_size
 from gsqflow.kernels.cpu_linear import linear
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.quant.gptq import factorize, gptq
 from gsqflow.quant.grid import Grid
 from gsqflow.quant.loss import NormalizedError, channel_power
-from gsqflow.quant.training import BlockTrainer, LinearStart, Schedule, batch_at, mean_loss
+from gsqflow.quant.step import Schedule, batch_at
+from gsqflow.quant.team import Team
+from gsqflow.quant.trained_linear import Engine, LinearStart
+from gsqflow.quant.training import BlockTrainer, mean_loss
 
-SCHEDULE = Schedule(60, 4, 2e-3, (500, 1000), (4, 0.5))
+SCHEDULE = Schedule(60, 4, 2e-3, (500, 1000), (4, 0.5), sequences=8, seed=1)
+FUSED = {"fused": True, "state": torch.bfloat16}
 
 
-def problem(bits=2):
+class Toy:
     """A normed linear that starts from rounding to nearest, on correlated inputs."""
-    weight, gain = torch.randn(16, 64), torch.ones(64)
-    inputs = torch.randn(12, 32, 8) @ torch.randn(8, 64)
-    start = gptq(weight, factorize(torch.eye(64), 0.01), Grid(bits), 32, torch.float32)
-    block = QuantizedBlock({"linear": start.weight}, {"norm.weight": gain})
 
-    def objective(parameters, batch):
-        for sequence in batch:
-            outputs = inputs[sequence] * parameters["norm.weight"] @ parameters["linear.weight"].T
-            yield (outputs - inputs[sequence] @ weight.T).square().mean() / len(batch)
+    is_static = True
 
-    def trainer():
-        linears = {"linear": LinearStart(start.unrounded, Grid(bits), 2e-4, 2e-3)}
-        return BlockTrainer(block, linears, SCHEDULE, seed=1)
+    def __init__(self, bits=2, micro_batch=1):
+        self.weight, self.micro_batch = torch.randn(16, 64), micro_batch
+        self.inputs = torch.randn(12, 32, 8) @ torch.randn(8, 64)
+        start = gptq(self.weight, factorize(torch.eye(64), 0.01), Grid(bits), 32, torch.float32)
+        self.start = QuantizedBlock({"linear": start.weight}, {"norm.weight": torch.ones(64)})
+        self.linears = {"linear": LinearStart(start.unrounded, Grid(bits), 2e-4, 2e-3)}
 
-    return block, objective, trainer
+    def expect(self, batches):
+        self.expected = list(batches)
+
+    def __call__(self, parameters, _sequences, on_device):
+        inputs = self.inputs[on_device]
+        outputs = inputs * parameters["norm.weight"] @ parameters["linear.weight"].T
+        return (outputs - inputs @ self.weight.T).square().mean()
+
+    def trainer(self, schedule=SCHEDULE, **engine):
+        return BlockTrainer(self.start, self.linears, self, schedule, Engine(**engine))
 
 
-def train(trainer, objective, until):
+def train(trainer, until):
     while trainer.steps_done < until:
-        trainer.step(objective, 8)
+        trainer.step()
     return trainer
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4])
-def test_training_moves_everything_and_lowers_the_held_out_loss(bits):
-    start, objective, trainer = problem(bits)
-    trained = train(trainer(), objective, 60).result()
-    held_out = range(8, 12)
-    assert mean_loss(objective, trained, held_out) < 0.5 * mean_loss(objective, start, held_out)
+@pytest.mark.parametrize(
+    ("bits", "engine"),
+    [
+        (2, {}),
+        (3, {}),
+        (4, {}),
+        (2, {"state": torch.bfloat16}),
+        pytest.param(3, FUSED, marks=needs_triton),
+    ],
+)
+def test_training_moves_everything_and_lowers_the_held_out_loss(bits, engine):
+    toy, held_out = Toy(bits), range(8, 12)
+    trained = train(toy.trainer(**engine), 60).result()
+    assert mean_loss(toy, trained, held_out) < 0.5 * mean_loss(toy, toy.start, held_out)
     for name, tensor in trained.tensors().items():
-        assert not torch.equal(tensor, start.tensors()[name]), name
+        assert not torch.equal(tensor, toy.start.tensors()[name]), name
 
 
-def test_the_scales_get_the_gradient_that_autograd_gives():
-    start, _, trainer = problem()
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=needs_triton)])
+def test_the_scales_get_the_gradient_that_autograd_gives(fused):
     direction, seen = torch.randn(16, 64), {}
 
-    def objective(parameters, _batch):
-        seen["weight"] = parameters["linear.weight"].detach().clone()
-        yield (parameters["linear.weight"] * direction).sum()
+    class Linear(Toy):
+        def __call__(self, parameters, *_):
+            seen["weight"] = parameters["linear.weight"].detach().clone()
+            return (parameters["linear.weight"] * direction).sum()
 
-    state = train(trainer(), objective, 1).state()
-    scales = start.linears["linear"].scales.clone().requires_grad_()
+    toy = Linear()
+    state = train(toy.trainer(fused=fused), 1).state()
+    scales = toy.start.linears["linear"].scales.clone().requires_grad_()
     soft = seen["weight"] / scales.detach().repeat_interleave(32, 1)
     (soft * scales.repeat_interleave(32, 1) * direction).sum().backward()
     torch.testing.assert_close(state["linear.momentum"], 0.05 * scales.grad)
 
 
-def test_a_restored_trainer_ends_in_the_same_state():
-    _, objective, trainer = problem(3)
-    resumed = trainer()
-    resumed.restore(train(trainer(), objective, 7).state())
-    expected = train(trainer(), objective, 15).state()
-    torch.testing.assert_close(train(resumed, objective, 15).state(), expected, rtol=0, atol=0)
+@pytest.mark.parametrize("engine", [{}, pytest.param(FUSED, marks=needs_triton)])
+def test_a_restored_trainer_ends_in_the_same_state(engine):
+    toy = Toy(3)
+    resumed = toy.trainer(**engine)
+    resumed.restore(train(toy.trainer(**engine), 3).state())
+    assert toy.expected == [[n] for step in range(3, 60) for n in batch_at(step, 4, 8, 1)]
+    expected = train(toy.trainer(**engine), 6).state()
+    torch.testing.assert_close(train(resumed, 6).state(), expected, rtol=0, atol=0)
+
+
+def test_uneven_micro_batches_give_the_whole_batchs_loss_and_gradient():
+    toy, states = Toy(), []
+    for toy.micro_batch in (7, 3, 2):
+        states.append(train(toy.trainer(replace(SCHEDULE, batch=7)), 1).state())
+    for state in states[1:]:
+        for name in ("losses", "linear.logit_momentum", "linear.momentum", "norm.weight.momentum"):
+            torch.testing.assert_close(state[name], states[0][name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("count", "limit", "size"), [(64, 9, 8), (64, 200, 64), (7, 4, 4), (6, 0, 1)]
+)
+def test_micro_batches_are_even_where_that_costs_little(count, limit, size):
+    assert even_size(count, limit) == size
+
+
+def test_a_teams_shares_cover_everything_once():
+    for count, size in product(range(9), range(1, 6)):
+        assert [n for rank in range(size) for n in Team(rank, size).share(count)] == list(
+            range(count)
+        )
+
+
+def test_a_process_holds_only_its_share_of_the_state():
+    def held(team):
+        trainer = Toy().trainer(team=team)
+        return trainer._linears["linear"]._codes.logits.untyped_storage().nbytes()
+
+    assert 4 * held(Team(1, 4)) == held(Team()) == 4 * 4 * 16 * 64
 
 
 def test_the_schedule_runs_from_end_to_end():

@@ -54,12 +54,12 @@ def megabytes(job):
 
 
 def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, finished, tmp_path):
-    finished.configure(threads=8, **ONE_LAYER)  # what a job takes on a cluster
+    finished.configure(threads=8, gpus=2, **ONE_LAYER)  # what a job takes on a cluster
     finished.run()
 
     slurm = {"partition": "plain", "gpu_partition": "accelerated", "gpu_model": "fake"}
     project = Project.create(
-        tmp_path, device="auto", threads=None, slurm=slurm, **ONE_LAYER, **EVERY_STEP
+        tmp_path, device="auto", threads=None, gpus=2, slurm=slurm, **ONE_LAYER, **EVERY_STEP
     )
     # What `snakemake --profile slurm` finds in the checkout.
     for name in ("Snakefile", "rules", "stages", "profiles"):
@@ -83,13 +83,13 @@ def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, fini
     assert steps_taken(project, 1) == STEPS
     assert [job["Restarts"] for job in cluster.jobs("gumbel")] == ["1"]
     assert cluster.jobs("gumbel")[0]["CPUs/Task"] == "8"
-    assert project.read("layers/001/gumbel/result.json")["usage"]["threads"] == 8
+    assert project.read("layers/001/gumbel/result.json")["usage"]["threads"] == 4  # in each process
     first, retry = cluster.jobs("export")
     assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1)
     assert megabytes(retry) == pytest.approx(2 * megabytes(first), abs=1)
     for rule in ("capture", "hessian", "gptq", "gumbel", "propagate", "evaluate"):
         asked = {(job["Partition"], job["TresPerJob"]) for job in cluster.jobs(rule)}
-        assert asked == {("accelerated", "gres:gpu:fake:1")}
+        assert asked == {("accelerated", f"gres:gpu:fake:{2 if rule == 'gumbel' else 1}")}
     for rule in ("preflight", "tokenize", "pack", "export"):
         asked = {(job["Partition"], job.get("TresPerJob")) for job in cluster.jobs(rule)}
         assert asked == {("plain", None)}

@@ -120,6 +120,8 @@ def _explain(detail: ErrorDetails) -> str:
         return "required"
     if place == "keep_activations":
         expected = "expected false, all, or a number N for every Nth layer"
+    elif place in ("cuda.compile", "cuda.graphs"):
+        expected = "expected true, false or auto"
     elif place.endswith(("kappa", "tau")):
         expected = "expected two positive numbers, as in [4, 0.5]"
     elif detail["type"] in ("model_type", "dict_type"):

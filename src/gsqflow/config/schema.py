@@ -126,12 +126,17 @@ class Gumbel(Section):
         (500.0, 1000.0), description="Logit gain, from and to."
     )
     tau: tuple[Positive, Positive] = Field((4.0, 0.5), description="Temperature, from and to.")
+    state: Literal["float32", "bfloat16"] = Field(
+        "float32", description="The type of the logits and their momenta."
+    )
 
     def resolved(self, bits: int) -> dict[str, Any]:
         """Return the settings, with missing rates taken from the nearest measured run."""
         nearest = min(RATES[bits], key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
         logit_rate, scale_rate = RATES[bits][nearest]
-        return self.model_dump(mode="json") | {
+        # The default state is left out, since released keys were made without it.
+        left_out = {"state"} if self.state == "float32" else None
+        return self.model_dump(mode="json", exclude=left_out) | {
             "logit_rate": self.logit_rate or logit_rate,
             "scale_rate": self.scale_rate or scale_rate,
         }
@@ -148,6 +153,14 @@ class Recipe(Section):
 
 class Override(Recipe):
     keep_later: bool = Field(False, description="Redo this layer alone, not the later ones.")
+
+
+class Cuda(Section):
+    kernels: Literal["auto", "triton", "plain"] = Field(
+        "auto", description="auto: Triton if it can run."
+    )
+    compile: bool | Literal["auto"] = Field("auto", description="auto: for long training.")
+    graphs: bool | Literal["auto"] = Field("auto", description="auto: for short steps.")
 
 
 class Slurm(Section):
@@ -167,6 +180,8 @@ class Config(Recipe):
     seed: Index = Field(0, description="Every random stream derives from it.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA, else CPU.")
     threads: Count | None = Field(None, description="CPU threads of a job.")
+    gpus: Count = Field(1, description="GPUs that train one layer or shard together.")
+    cuda: Cuda = Cuda()
     data: Data = Data()
     eval: Eval = Eval()
     export: Annotated[list[Literal["hf", "dense"]], BeforeValidator(as_list)] = Field(

@@ -26,6 +26,8 @@ class ShardBatch:
     quantized: Tensor  # the inputs of the dispatch's tokens
     original: Tensor
     power: Tensor  # of those tokens in the residual stream, to which the experts add
+    chosen: Tensor  # and the router's choices for them
+    gates: Tensor
 
 
 class RoutedTokens:
@@ -35,6 +37,12 @@ class RoutedTokens:
         self._original, self._quantized = original, quantized
         self.streams_differ = quantized is not None
         self.sequences, self.length = original.shape[:2]
+        self.dtype = original.dtype
+
+    @property
+    def choices(self) -> int:
+        """The number of experts that each token goes to."""
+        return self._original.side[CHOSEN].shape[-1]
 
     @classmethod
     def open(cls, folder: Path, device: torch.device, streams_differ: bool) -> Self:
@@ -89,7 +97,15 @@ class RoutedTokens:
                 quantized = (
                     self._rows(self._quantized, taken, tokens) if self._quantized else original
                 )
-                yield ShardBatch(taken, dispatch, quantized, original, power[tokens])
+                yield ShardBatch(
+                    taken,
+                    dispatch,
+                    quantized,
+                    original,
+                    power[tokens],
+                    chosen[tokens].long(),
+                    gates[tokens],
+                )
 
     def _rows(self, stream: StateStream, sequences: Sequence[int], tokens: Tensor) -> Tensor:
         parts = []

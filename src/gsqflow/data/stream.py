@@ -1,5 +1,6 @@
 """A tensor for each sequence, on disk: one zarr array, one chunk per sequence."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -36,6 +37,7 @@ class Stream:
             raise self._damaged("it has an unknown format version")
         self.dtype = torch.bfloat16 if array.attrs["dtype"] == "bfloat16" else torch.float32
         self.shape: tuple[int, ...] = array.shape
+        self._verified: set[int] = set()
 
     @classmethod
     def create(
@@ -57,19 +59,28 @@ class Stream:
         )
         return cls(path, device)
 
+    @property
+    def sequence_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
     def passes(self, sequences: Sequence[int] | None = None) -> list[Sequence[int]]:
         """Split `sequences`, by default all, into batches."""
         chosen = range(self.shape[0]) if sequences is None else sequences
         return passes(chosen, self.shape[1], self.device)
 
     def read(self, sequences: Sequence[int]) -> Tensor:
-        stored = torch.empty(len(sequences), *self.shape[1:], dtype=self.dtype)
+        return self.read_stored(sequences).to(self.device, non_blocking=True).float()
+
+    def read_stored(self, sequences: Sequence[int]) -> Tensor:
+        """Return the sequences on the host, as stored, and pinned if they are bound for a GPU."""
+        pinned = self.device.type == "cuda"
+        stored = torch.empty(len(sequences), *self.shape[1:], dtype=self.dtype, pin_memory=pinned)
         for sequence, target in zip(sequences, _as_bytes(stored), strict=True):
-            data = read_chunk(self._chunk(sequence), len(target))
-            if data is None:
+            # Once is enough: a checksum holds the interpreter lock, which training needs.
+            if not read_chunk(self._chunk(sequence), target, verify=sequence not in self._verified):
                 raise self._damaged(f"the chunk of sequence {sequence} is missing or altered")
-            target[:] = np.frombuffer(data, np.uint8)
-        return stored.to(self.device).float()
+            self._verified.add(sequence)
+        return stored
 
     def read_rows(self, sequence: int, rows: Tensor, sums: Tensor) -> Tensor:
         """Read only some tokens of a sequence, checked against their `row_sums`."""
@@ -89,13 +100,13 @@ class Stream:
 
     def write(self, sequences: Sequence[int], values: Tensor, name: str) -> None:
         """`name` says what the values are, should they not be finite."""
-        stored = values.to(self.dtype).cpu()
-        if not stored.float().sum().isfinite():
+        stored = values.to(self.dtype)
+        if not stored.sum(dtype=torch.float32).isfinite():
             raise GsqflowError(
                 f"{name} holds NaN or infinite values, among sequences {list(sequences)}."
             )
-        for sequence, row in zip(sequences, _as_bytes(stored), strict=True):
-            write_chunk(self._chunk(sequence), row.tobytes())
+        for sequence, row in zip(sequences, _as_bytes(stored.cpu()), strict=True):
+            write_chunk(self._chunk(sequence), row)
 
     def _chunk(self, sequence: int) -> Path:
         # The range counts from the end, and refuses a sequence that isn't there.

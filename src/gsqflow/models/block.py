@@ -83,10 +83,15 @@ class Block:
         self.layer, self.module, self.experts = layer, module, experts
         self.linears, self.norms = find_linears(module), find_norms(module)
         self._arguments = arguments
+        self._training_call: Callable[..., Any] = functional_call
+
+    def compile_training(self) -> None:
+        """Compile the calls that need gradients. The few others aren't worth it."""
+        self._training_call = torch.compile(_call_module, dynamic=False)
 
     def __call__(self, states: States, parameters: Parameters | None = None) -> States:
         """Run the block, with `parameters` standing in for those of the same names."""
-        return self._call(states, parameters, lambda inputs, *_: torch.zeros_like(inputs))
+        return self._call(states, parameters, _no_output)
 
     def run(
         self,
@@ -146,8 +151,9 @@ class Block:
         arguments = filled(template, self.layer, states.side)
         args = [value for slot, value in arguments.items() if isinstance(slot, int)]
         kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
+        call = self._training_call if torch.is_grad_enabled() else functional_call
         with forwarding(self.experts.module, routed) if self.experts else nullcontext():
-            output = functional_call(self.module, parameters or {}, (states.hidden, *args), kwargs)
+            output = call(self.module, parameters or {}, (states.hidden, *args), kwargs)
         return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 
     @contextmanager
@@ -170,6 +176,15 @@ class Block:
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+def _no_output(inputs: Tensor, *_: Tensor) -> Tensor:
+    return torch.zeros_like(inputs)
+
+
+def _call_module(module: nn.Module, parameters: Parameters, args: Any, kwargs: Any) -> Any:
+    """A frame of our own for the compiler to start from: it skips those inside torch."""
+    return functional_call(module, parameters, args, kwargs)
 
 
 def hidden_of(output: Tensor | tuple[Any, ...]) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gsqflow.config.schema import SELF
+from gsqflow.config.schema import SELF, Config
 from gsqflow.files import digest_of
 
 # Raise a stage's number when its results change in meaning, so that old ones aren't reused.
@@ -50,6 +50,10 @@ class Job:
     @property
     def uses_gpu(self) -> bool:
         return self.stage not in CPU_STAGES or self.settings.get("kind") == SELF
+
+    def processes(self, config: Config) -> int:
+        """How many processes do the job, each with a GPU if it uses any."""
+        return config.gpus if self.stage in TRAINING_STAGES and self.settings["steps"] else 1
 
     @property
     def hub_sources(self) -> list[dict[str, Any]]:

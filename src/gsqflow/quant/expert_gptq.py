@@ -14,7 +14,8 @@ from gsqflow.quant.gptq import (
 from gsqflow.quant.grid import Grid, QuantizedWeight
 from gsqflow.quant.hessian import ExpertStatistics
 
-ENTRIES_SOLVED_TOGETHER = 1 << 25  # of Hessians, whose factors are held in float64
+# Of Hessians, whose factors are held in float64.
+ENTRIES_SOLVED_TOGETHER = {"cpu": 1 << 25, "cuda": 1 << 28}
 # A Hessian from few tokens is mostly noise. The damping grows by this, times inputs per token.
 SCARCITY_DAMPING = 0.3
 
@@ -28,10 +29,11 @@ def solve_stack(
     scale_dtype: torch.dtype,
     damping: float,
     drift_share: float,
+    fused: bool = False,
 ) -> tuple[GptqResult, list[str | None]]:
     """Also return what was done about each singular Hessian. An idle expert rounds to nearest."""
     width = stack.shape[-1]
-    together = max(1, ENTRIES_SOLVED_TOGETHER // width**2)
+    together = max(1, ENTRIES_SOLVED_TOGETHER[stack.device.type] // width**2)
     results: list[GptqResult] = []
     remedies: list[str | None] = []
     for start in range(0, len(stack), together):
@@ -44,7 +46,7 @@ def solve_stack(
             remedies.append(remedy(curvature, own) if tokens[expert] else None)
             drift = statistics.drifts[expert]
             targets.append(correct_drift(stack[expert], drift, curvature, drift_share))
-        results += gptq_together(targets, curvatures, grid, group_size, scale_dtype)
+        results += gptq_together(targets, curvatures, grid, group_size, scale_dtype, fused)
     codes = torch.stack([result.weight.codes for result in results])
     scales = torch.stack([result.weight.scales for result in results])
     unrounded = torch.stack([result.unrounded for result in results])

@@ -64,5 +64,7 @@ def routed_output(
 ) -> Tensor:
     """Return, for each of the dispatch's tokens, the gated sum of its experts' outputs."""
     hidden = stack_inputs(inputs, dispatch, stacks[GATE_UP], activate)[DOWN]
-    outputs = grouped_linear(hidden * dispatch.gates, stacks[DOWN], dispatch).float()
+    outputs = grouped_linear(
+        hidden * dispatch.gates.to(hidden.dtype), stacks[DOWN], dispatch
+    ).float()
     return outputs.new_zeros(len(inputs), outputs.shape[1]).index_add_(0, dispatch.rows, outputs)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -62,38 +64,53 @@ def correct_drift(weight: Tensor, drift: Tensor, curvature: Curvature, share: fl
 
 
 def search_scales(
-    weight: Tensor, importance: Tensor, grid: Grid, group_size: int, dtype: torch.dtype
+    weight: Tensor,
+    importance: Tensor,
+    grid: Grid,
+    group_size: int,
+    dtype: torch.dtype,
+    fused: bool = False,
 ) -> Tensor:
     """Return each group's scale with the least squared error, weighted by column `importance`."""
     groups = weight.reshape(len(weight), -1, group_size)
     importance = importance.view(-1, group_size)
     best = torch.empty(groups.shape[:2], dtype=dtype, device=weight.device)
     factors = torch.tensor(SHRINK_FACTORS, device=weight.device)
-    factors = torch.cat([factors, -factors]).view(-1, 1, 1, 1)
+    factors = torch.cat([factors, -factors]).view(-1, 1, 1)
     for rows in cache_sized(len(weight), weight.device, weight.shape[1]):
-        values = groups[rows]
-        widest = 2 * values.abs().amax(-1, keepdim=True) / (grid.high - grid.low)
+        widest = 2 * groups[rows].abs().amax(-1) / (grid.high - grid.low)
         candidates = storable_scales(factors * widest, dtype).float()
-        errors = torch.stack(
-            [
-                grid.nearest(values / scale)
-                .mul_(scale)
-                .sub_(values)
-                .square_()
-                .mul_(importance)
-                .sum(-1)
-                for scale in candidates
-            ]
-        )
-        best[rows] = candidates.squeeze(-1).gather(0, errors.argmin(0, keepdim=True))[0].to(dtype)
+        if fused:
+            best[rows] = _kernels().best_scales(
+                groups[rows], importance, candidates, grid.low, grid.high
+            )
+        else:
+            best[rows] = _best_scales(groups[rows], importance, candidates, grid)
     return best
 
 
+def _best_scales(groups: Tensor, importance: Tensor, candidates: Tensor, grid: Grid) -> Tensor:
+    errors = [
+        grid.nearest(groups / scale).mul_(scale).sub_(groups).square_().mul_(importance).sum(-1)
+        for scale in candidates.unsqueeze(-1)
+    ]
+    return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+
+
+def _kernels() -> ModuleType:
+    return import_module("gsqflow.kernels.gptq")  # late, since Triton may be absent
+
+
 def gptq(
-    weight: Tensor, curvature: Curvature, grid: Grid, group_size: int, scale_dtype: torch.dtype
+    weight: Tensor,
+    curvature: Curvature,
+    grid: Grid,
+    group_size: int,
+    scale_dtype: torch.dtype,
+    fused: bool = False,
 ) -> GptqResult:
     """Round `weight` column by column, passing each column's error on to the later ones."""
-    return gptq_together([weight], [curvature], grid, group_size, scale_dtype)[0]
+    return gptq_together([weight], [curvature], grid, group_size, scale_dtype, fused)[0]
 
 
 def gptq_together(
@@ -102,18 +119,21 @@ def gptq_together(
     grid: Grid,
     group_size: int,
     scale_dtype: torch.dtype,
+    fused: bool = False,
 ) -> list[GptqResult]:
     """Solve matrices of one shape, such as experts, in a single loop over their columns."""
     scales, columns, column_scales, spreads = [], [], [], []
     for weight, curvature in zip(weights, curvatures, strict=True):
         order, diagonal = curvature.order, curvature.factor.diagonal()
         importance = (diagonal.min() / diagonal).square().float()[order.argsort()]
-        scales.append(search_scales(weight, importance, grid, group_size, scale_dtype))
+        scales.append(search_scales(weight, importance, grid, group_size, scale_dtype, fused))
         # Transposed, so that the column at hand is contiguous.
         columns.append(weight.T[order].contiguous())
         column_scales.append(scales[-1].float().T[order // group_size].contiguous())
         spreads.append((curvature.factor / diagonal.unsqueeze(1)).float().T)
-    solved = _round_columns(_stacked(columns), _stacked(column_scales), _stacked(spreads), grid)
+    solved = _round_columns(
+        _stacked(columns), _stacked(column_scales), _stacked(spreads), grid, fused
+    )
 
     results = []
     for values, curvature, own_scales in zip(solved, curvatures, scales, strict=True):
@@ -128,22 +148,35 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(tensors)
 
 
-def _round_columns(columns: Tensor, scales: Tensor, spread: Tensor, grid: Grid) -> Tensor:
+def _round_columns(
+    columns: Tensor, scales: Tensor, spread: Tensor, grid: Grid, fused: bool
+) -> Tensor:
     """Return `[matrices, columns, rows]` values over their scales, each just before its rounding.
 
     `spread[:, j, i]` is the share of column i's error that column j makes up for.
     """
     unrounded, count = torch.empty_like(columns), columns.shape[1]
     for start in range(0, count, COLUMNS_PER_BLOCK):
-        stop = min(start + COLUMNS_PER_BLOCK, count)
-        errors = torch.empty_like(columns[:, start:stop])
-        for index in range(start, stop):
-            owed = _times(spread[:, index, start:index], errors[:, : index - start])
-            column = columns[:, index] - owed
-            unrounded[:, index] = column / scales[:, index]
-            errors[:, index - start] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
+        block = range(start, stop := min(start + COLUMNS_PER_BLOCK, count))
+        if fused:
+            errors = _kernels().round_block(
+                unrounded, columns, scales, spread, block, grid.low, grid.high
+            )
+        else:
+            errors = _round_block(unrounded, columns, scales, spread, block, grid)
         columns[:, stop:].baddbmm_(spread[:, stop:, start:stop], errors, alpha=-1)
     return unrounded
+
+
+def _round_block(
+    unrounded: Tensor, columns: Tensor, scales: Tensor, spread: Tensor, block: range, grid: Grid
+) -> Tensor:
+    errors = torch.empty_like(columns[:, block.start : block.stop])
+    for done, index in enumerate(block):
+        column = columns[:, index] - _times(spread[:, index, block.start : index], errors[:, :done])
+        unrounded[:, index] = column / scales[:, index]
+        errors[:, done] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
+    return errors
 
 
 def _times(vectors: Tensor, matrices: Tensor) -> Tensor:

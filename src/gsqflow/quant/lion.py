@@ -4,15 +4,30 @@ import torch
 from torch import Tensor
 
 BETAS = (0.9, 0.95)
+_GOLDEN_RATIO = -1640531535  # 2^32 over it, as an int32: a product's high bits mix all the others
+
+
+def _direction(momentum: Tensor, gradient: Tensor) -> Tensor:
+    """Return the sign of the step, and update `momentum` in place."""
+    direction = torch.lerp(gradient, momentum, BETAS[0]).sign_()
+    momentum.lerp_(gradient, 1 - BETAS[1])
+    return direction
 
 
 def lion_step(
     parameter: Tensor, momentum: Tensor, gradient: Tensor, rate: float, weight_decay: float = 0.0
 ) -> None:
     """Update `parameter` and `momentum` in place."""
-    direction = torch.lerp(gradient, momentum, BETAS[0]).sign_()
-    parameter.mul_(1 - rate * weight_decay).add_(direction, alpha=-rate)
-    momentum.lerp_(gradient, 1 - BETAS[1])
+    parameter.mul_(1 - rate * weight_decay).add_(_direction(momentum, gradient), alpha=-rate)
+
+
+def round_stochastically(values: Tensor, noise: Tensor) -> Tensor:
+    """Round float32 to bfloat16 without bias, or steps below half its spacing would be lost.
+
+    The random bits are hashed from `noise`, any random float32 values.
+    """
+    dither = (noise.view(torch.int32) * _GOLDEN_RATIO >> 16) & 0xFFFF
+    return ((values.view(torch.int32) + dither) & -0x10000).view(torch.float32).bfloat16()
 
 
 class RelativeParameter:
@@ -20,12 +35,13 @@ class RelativeParameter:
 
     def __init__(self, start: Tensor) -> None:
         self._start = start.float()
+        self._magnitude = self._start.abs()
         self.change = torch.zeros_like(self._start)
         self.momentum = torch.zeros_like(self._start)
 
     @property
     def value(self) -> Tensor:
-        return torch.addcmul(self._start, self._start.abs(), self.change)
+        return torch.addcmul(self._start, self._magnitude, self.change)
 
-    def update(self, gradient: Tensor, rate: float) -> None:
-        lion_step(self.change, self.momentum, gradient, rate)
+    def update(self, gradient: Tensor, rate: float | Tensor) -> None:
+        self.change.sub_(_direction(self.momentum, gradient).mul_(rate))

@@ -29,5 +29,6 @@ class NormalizedError:
         self, outputs: Tensor, targets: Tensor, background: Tensor | float = 0.0
     ) -> Tensor:
         """`background` is the power of what the targets are added to, if they are only a part."""
+        targets = targets.float()
         weights = self._channel_weights / (token_power(targets) + background)
         return ((outputs - targets).square() * weights).mean()

@@ -1,143 +1,168 @@
 """Joint training of one block's codes, scales and norm weights."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.grid import Grid, QuantizedWeight, scale_groups, storable_scales
 from gsqflow.quant.lion import RelativeParameter
-from gsqflow.quant.sampler import GumbelCodes, GumbelNoise
-from gsqflow.seeds import derive_seed
+from gsqflow.quant.replay import Replayed
+from gsqflow.quant.step import Schedule, Step
+from gsqflow.quant.trained_linear import Engine, LinearStart, TrainedLinear
 
-FINAL_RATE_SHARE = 0.1
-
-# Given stand-in parameters and sequence numbers, yields terms that add up to their mean loss.
-Objective = Callable[[dict[str, Tensor], Sequence[int]], Iterable[Tensor]]
+Parameters = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class LinearStart:
-    """What training needs to know of a linear besides its codes and scales."""
+class Objective(Protocol):
+    micro_batch: int  # the most sequences in one call
+    is_static: bool  # whether every call launches the same kernels, and reads only `on_device`
 
-    unrounded: Tensor
-    grid: Grid
-    logit_rate: float
-    scale_rate: float
+    def expect(self, batches: Iterable[Sequence[int]]) -> None:
+        """Take note of the calls to come, so that their data can be loaded ahead."""
 
-
-@dataclass(frozen=True)
-class Schedule:
-    steps: int
-    batch: int
-    norm_rate: float
-    kappa: tuple[float, float]
-    tau: tuple[float, float]
-
-    def at(self, step: int) -> tuple[float, float, float]:
-        """Return kappa, tau and the share of the full rates."""
-        done = step / max(1, self.steps - 1)
-        kappa, tau = (start + (end - start) * done for start, end in (self.kappa, self.tau))
-        cosine = (1 + math.cos(math.pi * done)) / 2
-        return kappa, tau, FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * cosine
+    def __call__(
+        self, parameters: Parameters, sequences: Sequence[int], on_device: Tensor
+    ) -> Tensor:
+        """Return the mean loss of some sequences, whose numbers are also `on_device`."""
 
 
-def batch_at(step: int, batch: int, sequences: int, seed: int) -> list[int]:
-    """Return a step's sequences. Each epoch is a fresh shuffle, found from the step alone."""
-    first_epoch, offset = divmod(step * batch, sequences)
-    epochs = range(first_epoch, first_epoch + math.ceil((offset + batch) / sequences))
-    orders = [
-        np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(sequences)
-        for epoch in epochs
-    ]
-    return np.concatenate(orders)[offset : offset + batch].tolist()
+def micro_batches(count: int, limit: int) -> list[slice]:
+    return [slice(start, min(start + limit, count)) for start in range(0, count, limit)]
+
+
+def _terms(
+    objective: Objective,
+    parameters: Parameters,
+    batch: Sequence[int],
+    on_device: Tensor,
+    total: int,
+) -> Iterator[Tensor]:
+    """Yield terms that add up to the batch's part of the mean over `total` sequences."""
+    for part in micro_batches(len(batch), objective.micro_batch):
+        yield objective(parameters, batch[part], on_device[part]) * len(batch[part]) / total
 
 
 @torch.no_grad()
 def mean_loss(objective: Objective, block: QuantizedBlock, sequences: Sequence[int]) -> float:
-    return sum(float(term) for term in objective(block.parameters(), sequences))
+    parameters = block.parameters()
+    on_device = torch.tensor(sequences, device=next(iter(parameters.values())).device)
+    return sum(map(float, _terms(objective, parameters, sequences, on_device, len(sequences))))
 
 
 class BlockTrainer:
+    """With a team, each process takes a share of the batch, and holds a share of the state."""
+
     def __init__(
         self,
         start: QuantizedBlock,
         linears: dict[str, LinearStart],
+        objective: Objective,
         schedule: Schedule,
-        seed: int,
+        engine: Engine,
     ) -> None:
-        self._start, self._schedule, self._seed = start, schedule, seed
-        self._rates = {name: (each.logit_rate, each.scale_rate) for name, each in linears.items()}
-        self._codes = {
-            name: GumbelCodes(weight.codes, linears[name].unrounded, linears[name].grid)
-            for name, weight in start.linears.items()
+        self._start, self._objective, self._schedule, self._engine = (
+            start,
+            objective,
+            schedule,
+            engine,
+        )
+        firsts = accumulate((weight.codes.numel() for weight in start.linears.values()), initial=0)
+        self._linears = {
+            name: TrainedLinear(weight, linears[name], engine, first)
+            for (name, weight), first in zip(start.linears.items(), firsts, strict=False)
         }
-        self._scales = {name: RelativeParameter(w.scales) for name, w in start.linears.items()}
         self._norms = {name: RelativeParameter(norm) for name, norm in start.norms.items()}
-        self._device = next(iter(start.linears.values())).codes.device
-        self.losses = torch.zeros(schedule.steps, device=self._device)
+        device = next(iter(start.linears.values())).codes.device
+        self._step = Step(schedule, engine.team, device)
+        self._loss = torch.zeros((), device=device)
+        self.losses = torch.zeros(schedule.steps, device=device)
         self.steps_done = 0
+        replayable = (
+            engine.graphs and engine.fused and objective.is_static and engine.team.size == 1
+        )
+        self._run = Replayed(self._compute) if replayable else self._compute
+        self._announce()
 
-    def step(self, objective: Objective, sequences: int) -> float:
-        """Take the next step on the first `sequences` sequences, and return its loss."""
-        step = self.steps_done
-        kappa, tau, rate_share = self._schedule.at(step)
-        noise = GumbelNoise(derive_seed(self._seed, "noise", step), self._device)
-        soft = {name: codes.sample(noise, kappa, tau) for name, codes in self._codes.items()}
-        scales = {name: scale.value for name, scale in self._scales.items()}
-        parameters = {f"{name}.weight": scale_groups(soft[name], scales[name]) for name in soft}
-        parameters |= {name: norm.value for name, norm in self._norms.items()}
-        for parameter in parameters.values():
-            parameter.requires_grad_()
-
-        batch = batch_at(step, self._schedule.batch, sequences, self._seed)
-        for term in objective(parameters, batch):
-            term.backward()
-            self.losses[step] += term.detach()
-
-        for name, codes in self._codes.items():
-            gradient = _gradient(parameters[f"{name}.weight"])
-            logit_rate, scale_rate = (rate_share * rate for rate in self._rates[name])
-            codes.update(scale_groups(gradient, scales[name]), logit_rate)
-            by_scale = soft[name].mul_(gradient).view(*scales[name].shape, -1).sum(-1)
-            self._scales[name].update(by_scale, scale_rate)
-        for name, norm in self._norms.items():
-            norm.update(_gradient(parameters[name]), rate_share * self._schedule.norm_rate)
+    def step(self) -> None:
+        """Launch the next step. Nothing here waits for the device; the loss lands in `losses`."""
+        self._step.move_to(self.steps_done)
+        self._run()
+        self.losses[self.steps_done] = self._loss
         self.steps_done += 1
-        return float(self.losses[step])
 
     def result(self) -> QuantizedBlock:
         """Return the hard codes, with scales and norms rounded as they will be stored."""
-        linears = {
-            name: QuantizedWeight(
-                self._codes[name].hard(),
-                storable_scales(self._scales[name].value, weight.scales.dtype),
-            )
-            for name, weight in self._start.linears.items()
-        }
+        linears = {name: linear.result() for name, linear in self._linears.items()}
         norms = {
             name: self._norms[name].value.to(norm.dtype) for name, norm in self._start.norms.items()
         }
         return QuantizedBlock(linears, norms)
 
     def state(self) -> dict[str, Tensor]:
-        """Return all that a step changes. Noise, data order and rates follow from the step."""
+        """Return all that a step changes. Noise, data order and rates follow from the step.
+
+        The whole team must call this, and only its leader gets the linears' state.
+        """
         state = {"steps_done": torch.tensor(self.steps_done), "losses": self.losses}
-        for name, codes in self._codes.items():
-            state |= {f"{name}.logits": codes.logits, f"{name}.logit_momentum": codes.momentum}
-        for name, relative in (self._scales | self._norms).items():
-            state |= {f"{name}.change": relative.change, f"{name}.momentum": relative.momentum}
+        for name, linear in self._linears.items():
+            for part, tensor in linear.state():
+                if self._engine.team.leads:
+                    state[f"{name}.{part}"] = tensor.cpu()
+        for name, norm in self._norms.items():
+            state |= {f"{name}.change": norm.change, f"{name}.momentum": norm.momentum}
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state().items():
-            tensor.copy_(state[name])
+        for name, linear in self._linears.items():
+            linear.restore(state, f"{name}.")
+        for name, norm in self._norms.items():
+            norm.change.copy_(state[f"{name}.change"])
+            norm.momentum.copy_(state[f"{name}.momentum"])
+        self.losses.copy_(state["losses"])
         self.steps_done = int(state["steps_done"])
+        self._announce()
 
+    def _announce(self) -> None:
+        limit, coming = self._objective.micro_batch, self._step.batches[self.steps_done :]
+        self._objective.expect(
+            batch[part] for batch in coming for part in micro_batches(len(batch), limit)
+        )
 
-def _gradient(parameter: Tensor) -> Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    def _compute(self) -> None:
+        step, team = self._step, self._engine.team
+        parameters = {f"{name}.weight": each.sample(step) for name, each in self._linears.items()}
+        parameters |= {name: norm.value for name, norm in self._norms.items()}
+        gradients = self._gradients(parameters)
+        # A recorded step would keep a plain number for ever.
+        rate_share = step.values[2] if self._engine.fused else step.rate_share
+        for name, linear in self._linears.items():
+            linear.update(gradients.pop(f"{name}.weight"), step, rate_share)
+        for name, norm in self._norms.items():
+            norm.update(team.sum(gradients[name]), rate_share * self._schedule.norm_rate)
+        team.sum(self._loss)
+
+    def _gradients(self, parameters: Parameters) -> Parameters:
+        step, leaves = self._step, [each.requires_grad_() for each in parameters.values()]
+        # A sum is taken in float32. A lone gradient can stay in the weights' type.
+        summed = len(step.batch) > self._objective.micro_batch or self._engine.team.size > 1
+        sums: Parameters = {}
+        self._loss.zero_()
+        for term in _terms(
+            self._objective, parameters, step.batch, step.batch_on_device, self._schedule.batch
+        ):
+            self._loss += term.detach()
+            found = (
+                torch.autograd.grad(term, leaves, allow_unused=True) if term.requires_grad else ()
+            )
+            for name, gradient in zip(parameters, found, strict=False):
+                if gradient is not None and name in sums:
+                    sums[name] += gradient
+                elif gradient is not None:
+                    sums[name] = gradient.float().contiguous() if summed else gradient
+        return {
+            name: sums[name] if name in sums else torch.zeros_like(leaf, dtype=torch.float32)
+            for name, leaf in parameters.items()
+        }

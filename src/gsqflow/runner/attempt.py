@@ -39,6 +39,10 @@ class Attempt:
                 )
             if work.pending:
                 _check_disk(work)
+                if local_gpus and len(local_gpus) < spec.config.gpus:
+                    raise GsqflowError(
+                        f"gpus is {spec.config.gpus}, but this machine shows {len(local_gpus)}."
+                    )
                 if local_gpus is not None:
                     os.environ[SHARED_GPUS] = " ".join(local_gpus)
                     held.enter_context(fork_server(stages, spec.model.shape.family))

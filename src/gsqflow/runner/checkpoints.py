@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 
 import torch
 from safetensors import SafetensorError
@@ -41,18 +42,21 @@ class Checkpoints:
         self._saved_at = self._job.seconds
         return state
 
-    def after_step(self, state: dict[str, Tensor]) -> None:
-        """Save if it is time to. Save and stop if a signal has come."""
-        stopping = self._job.signals.received
-        due = self._job.seconds - self._saved_at >= 60 * self._job.config.checkpoint_minutes
+    def after_step(self, gather: Callable[[], dict[str, Tensor]]) -> None:
+        """Save if it is time to. Save and stop if a signal has come, to any of the team."""
+        job = self._job
+        due = job.seconds - self._saved_at >= 60 * job.config.checkpoint_minutes
+        due, stopping = job.team.any(due, job.signals.received)
         if due or stopping:
-            state = state | {
+            state = gather() | {
                 "format": torch.tensor(FORMAT),
-                "seconds": torch.tensor(self._job.seconds),
+                "seconds": torch.tensor(job.seconds),
             }
-            with replacing(self._path) as partial:
-                save_tensors(partial, state | {"checksum": self._checksum(state)})
-            self._saved_at = self._job.seconds
+            if job.team.leads:
+                with replacing(self._path) as partial:
+                    save_tensors(partial, state | {"checksum": self._checksum(state)})
+            job.team.any(True)  # a process that left now would have the leader killed
+            self._saved_at = job.seconds
             logger.info("Saved a checkpoint")
         if stopping:
             raise Stopped
@@ -60,5 +64,5 @@ class Checkpoints:
     def _checksum(self, state: dict[str, Tensor]) -> Tensor:
         checksum = hashlib.sha256(digest_of(FORMAT, self._job.input_digests).encode())
         for name in sorted(state):
-            checksum.update(state[name].cpu().numpy().data)
+            checksum.update(state[name].cpu().flatten().view(torch.uint8).numpy().data)
         return torch.tensor(list(checksum.digest()), dtype=torch.uint8)

@@ -5,6 +5,7 @@ import resource
 import sys
 import time
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from torch import Tensor
 from gsqflow.config.schema import Quant
 from gsqflow.data.activations import ActivationSet
 from gsqflow.data.routed import RoutedTokens
+from gsqflow.kernels.choice import uses_triton
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.experts import Experts
 from gsqflow.planning.choice import schemes_of
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.spec import Spec
+from gsqflow.quant.team import ALONE, Team
 from gsqflow.runner.signals import StopSignals
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Record, Usage
@@ -42,7 +45,9 @@ class Context:
         status: JobStatus,
         device: torch.device,
         signals: StopSignals,
+        team: Team = ALONE,
     ) -> None:
+        self.team = team  # only its leader writes
         self.spec, self.config, self.job, self.layout = spec, spec.config, job, layout
         self.settings, self.device, self.signals = job.settings, device, signals
         self.folder = layout.scratch(job)
@@ -66,6 +71,11 @@ class Context:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started + self.earlier_seconds
+
+    @cached_property
+    def fused(self) -> bool:
+        """Whether to use the Triton kernels."""
+        return uses_triton(self.config.cuda.kernels, self.device)
 
     def model(self, folder: Path | None = None) -> BlockModel:
         """Open the original model, or the one in `folder`."""
@@ -95,7 +105,8 @@ class Context:
         return load_tensors(self.input(role) / name, self.device)
 
     def save(self, name: str, tensors: dict[str, Tensor]) -> None:
-        save_tensors(self.folder / name, tensors)
+        if self.team.leads:
+            save_tensors(self.folder / name, tensors)
 
     def activations(self) -> ActivationSet:
         streams_differ = self.record("activations").figures["streams"] == 2
@@ -111,6 +122,8 @@ class Context:
 
     def report(self, done: int, total: int, loss: float | None = None) -> None:
         """Tell whoever is watching how far the job has come."""
+        if not self.team.leads:
+            return
         now = time.monotonic()
         since, done_before = self._first_report = self._first_report or (now, done)
         if now - self._last_report < SECONDS_BETWEEN_REPORTS or done == done_before:

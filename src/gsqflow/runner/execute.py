@@ -1,25 +1,24 @@
 """The life of one job: lock, run its stage script, publish, and report how that went."""
 
 import argparse
-import errno
 import logging
-import os
 import runpy
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
 from gsqflow.device import choose_device
-from gsqflow.errors import GsqflowError
 from gsqflow.files import locked, remove, write_json
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.plan import Plan
 from gsqflow.planning.spec import check_unchanged
 from gsqflow.runner.context import Context
-from gsqflow.runner.gpus import claim_gpu
+from gsqflow.runner.gpus import claim_gpus
+from gsqflow.runner.logs import Warnings, cause_of, log_to
 from gsqflow.runner.signals import Stopped, StopSignals
+from gsqflow.runner.torchrun import run_team
 from gsqflow.store.layout import RECORD, Layout
 from gsqflow.store.manifest import Manifest, now, require_manifest
 from gsqflow.store.records import Record
@@ -27,18 +26,6 @@ from gsqflow.store.results import Results, describe_files
 from gsqflow.store.status import JobStatus
 
 logger = logging.getLogger("gsqflow")
-
-
-class _Warnings(logging.Handler):
-    """Puts warnings in the job's status, so that they show while it runs."""
-
-    def __init__(self, context: Context, status: JobStatus) -> None:
-        super().__init__(logging.WARNING)
-        self._context, self._status = context, status
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._status.warnings.append(record.getMessage())
-        self._status.save(self._context.layout, self._context.job)
 
 
 def execute(arguments: list[str]) -> int:
@@ -52,14 +39,14 @@ def execute(arguments: list[str]) -> int:
 
     layout = Layout(options.output)
     manifest = require_manifest(layout)
-    job = _job_with_key(manifest, options.key)
+    job = job_with_key(manifest, options.key)
     if job is None:
         print(f"Job {options.key} belongs to a config that has been replaced.", file=sys.stderr)
         return 1
     torch.set_num_threads(options.threads)
     status = JobStatus(key=job.key, attempt=manifest.attempts[-1].number)
     signals = StopSignals()
-    _log_to(layout.log(job))
+    log_to(layout.log(job))
     logger.info("Attempt %d of the run, key %s, settings %s", status.attempt, job.key, job.settings)
 
     with ExitStack() as stack:
@@ -70,16 +57,18 @@ def execute(arguments: list[str]) -> int:
             stack.callback(remove, layout.scratch(job))
             status.save(layout, job)
             on_gpu = job.uses_gpu and manifest.config.device != "cpu"
+            processes = job.processes(manifest.config)
             if on_gpu:
-                stack.enter_context(claim_gpu(layout))
-            device = choose_device(manifest.config.device if on_gpu else "cpu")
+                stack.enter_context(claim_gpus(layout, processes))
+            # A team's processes choose their own, and this one must not take a GPU's memory.
+            device = choose_device(manifest.config.device if on_gpu and processes == 1 else "cpu")
             produce(Context(manifest, job, layout, status, device, signals), options.script, status)
         except Stopped:
             logger.info("Stopped by a signal")
             status.state = "stopped"
         except Exception as error:
             logger.exception("Failed")
-            status.state, status.error = "failed", _cause(error, layout)
+            status.state, status.error = "failed", cause_of(error, layout)
     try:
         status.save(layout, job)
     except OSError:
@@ -100,8 +89,11 @@ def produce(context: Context, script: Path, status: JobStatus) -> None:
     check_unchanged(context.spec, job.stage == "tokenize")
     remove(context.folder)
     context.folder.mkdir(parents=True)
-    logger.addHandler(_Warnings(context, status))
-    figures = runpy.run_path(str(script))["run"](context)
+    if job.processes(context.config) > 1:
+        figures, usage = run_team(context, script, status)
+    else:
+        logger.addHandler(Warnings(status, lambda: status.save(layout, job)))
+        figures, usage = runpy.run_path(str(script))["run"](context), context.usage()
     record = Record(
         name=job.name,
         stage=job.stage,
@@ -112,14 +104,14 @@ def produce(context: Context, script: Path, status: JobStatus) -> None:
         files={} if job.makes_activations else describe_files(context.folder),
         figures=figures,
         warnings=status.warnings,
-        usage=context.usage(),
+        usage=usage,
         attempt=status.attempt,
         finished=now(),
     )
     write_json(context.folder / RECORD, record.model_dump(mode="json"))
     context.signals.defer()
     latest = require_manifest(layout)
-    if latest.attempts[-1].number == status.attempt or _job_with_key(latest, job.key):
+    if latest.attempts[-1].number == status.attempt or job_with_key(latest, job.key):
         results.install(job, context.folder)
         results.present(job, record, fresh=True)
     else:
@@ -141,27 +133,5 @@ def _standing_result(context: Context, results: Results) -> Record | None:
     return None
 
 
-def _job_with_key(manifest: Manifest, key: str) -> Job | None:
+def job_with_key(manifest: Manifest, key: str) -> Job | None:
     return next((job for job in Plan(manifest).jobs.values() if job.key == key), None)
-
-
-def _log_to(path: Path) -> None:
-    """Send stderr to the log, so that it also gets what native code says as it crashes."""
-    with suppress(OSError):  # on a full disk the job's own error is the one to show
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a") as log:
-            os.dup2(log.fileno(), sys.stderr.fileno())
-    logging.raiseExceptions = False
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-
-
-def _cause(error: Exception, layout: Layout) -> str:
-    if isinstance(error, GsqflowError):
-        return str(error)
-    # safetensors reports a full disk in an error type of its own.
-    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
-        return f"The disk that holds {layout.root} is full. Free some space and run again."
-    return f"{type(error).__name__}: {error}"

@@ -84,10 +84,13 @@ class Rules:
         """Jobs that can't each have a GPU take all cores: the count is part of the bytes."""
         if not self._local:
             return self._config.threads or CLUSTER_THREADS
+        job = self._jobs.get(wildcards.key)
+        processes = job.processes(self._config) if job else 1
         # The profile sets --cores, which keeps Snakemake from reading -j as its alias.
         settings = self._workflow.resource_settings
         cores = min(filter(None, (settings.cores, settings.nodes)), default=1)
-        return self._config.threads or max(1, cores // max(1, len(self._gpus)))
+        share = cores * processes // len(self._gpus) if self._gpus else cores
+        return self._config.threads or max(1, share)
 
     @property
     def resources(self) -> dict[str, Callable[..., Any]]:
@@ -95,9 +98,9 @@ class Rules:
         slurm = self._config.slurm
 
         def gpu(wildcards: Any) -> int | None:
-            return (
-                1 if self._jobs[wildcards.key].uses_gpu and self._config.device != "cpu" else None
-            )
+            job = self._jobs[wildcards.key]
+            on_gpu = job.uses_gpu and self._config.device != "cpu"
+            return job.processes(self._config) if on_gpu else None
 
         def memory(wildcards: Any, attempt: int) -> int:
             needed = self._estimates.host_memory_bytes(self._jobs[wildcards.key])

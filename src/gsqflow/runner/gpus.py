@@ -27,16 +27,21 @@ def visible_gpus() -> list[str]:
 
 
 @contextmanager
-def claim_gpu(layout: Layout) -> Iterator[None]:
-    """Wait for a GPU that no other job holds, and hide the rest from this process."""
+def claim_gpus(layout: Layout, count: int) -> Iterator[None]:
+    """Wait for `count` GPUs that no other job holds, and hide the rest from this process."""
+    gpus = os.environ.get(SHARED_GPUS, "").split()
     with ExitStack() as stack:
-        gpus = os.environ.get(SHARED_GPUS, "").split()
-        for number, gpu in cycle(enumerate(gpus)):
-            try:
-                stack.enter_context(locked(layout.lock(f"gpu-{number}"), wait=False))
-            except BlockingIOError:
-                time.sleep(0.1)
-            else:
-                os.environ[VISIBLE] = gpu
-                break
+        claimed: dict[int, str] = {}
+        # One job gathers at a time, or two could each hold half of what both need.
+        with locked(layout.lock("gpus")):
+            for number, gpu in cycle(enumerate(gpus)):
+                if number not in claimed:
+                    try:
+                        stack.enter_context(locked(layout.lock(f"gpu-{number}"), wait=False))
+                        claimed[number] = gpu
+                    except BlockingIOError:
+                        time.sleep(0.1 / len(gpus))
+                if len(claimed) == min(count, len(gpus)):
+                    os.environ[VISIBLE] = ",".join(claimed[each] for each in sorted(claimed))
+                    break
         yield

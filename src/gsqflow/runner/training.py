@@ -2,39 +2,68 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
 from gsqflow.config.schema import Gumbel
 from gsqflow.errors import GsqflowError
+from gsqflow.objectives.workspace import Workspace
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.quant.grid import Grid
-from gsqflow.quant.training import BlockTrainer, LinearStart, Objective, Schedule, mean_loss
+from gsqflow.quant.step import Schedule
+from gsqflow.quant.trained_linear import LinearStart
+from gsqflow.quant.training import BlockTrainer, Objective, mean_loss
 from gsqflow.runner.checkpoints import Checkpoints
 from gsqflow.runner.context import Context, Figures
+from gsqflow.runner.tuning import tune
 from gsqflow.seeds import derive_seed
 from gsqflow.tensor_files import LOSSES, UNROUNDED, WEIGHTS
 
 logger = logging.getLogger("gsqflow.gumbel")
 
+STEPS_IN_FLIGHT = 2  # launched and not yet done; more would only delay a stop
+
 
 def improve(
-    job: Context, start: QuantizedBlock, bits: Mapping[str, int], objective: Objective
+    job: Context,
+    start: QuantizedBlock,
+    bits: Mapping[str, int],
+    build: Callable[[Workspace], Objective],
 ) -> Figures:
     """Train, and save the result if its held-out loss is below that of `start`, else `start`."""
-    data = job.config.data
+    data, gumbel, schedule = job.config.data, job.config.recipe(job.layer).gumbel, _schedule(job)
     held_out = range(data.sequences, data.sequences + data.held_out)
-    gptq_loss = mean_loss(objective, start, held_out)
-    if not math.isfinite(gptq_loss):
-        raise GsqflowError(f"Layer {job.layer}'s output holds NaN or infinite values after GPTQ.")
+    weights = sum(weight.codes.numel() for weight in start.linears.values())
     trained, losses, trained_loss = start, torch.zeros(0), math.nan
-    if job.settings["steps"]:
-        trained, losses = _train(job, start, bits, objective)
-        trained_loss = mean_loss(objective, trained, held_out)
-        if not math.isfinite(trained_loss):
-            logger.warning("Training diverged, so the GPTQ result is kept. Lower the rates.")
+    with TemporaryDirectory(dir=job.folder) as folder:
+        engine, workspace = tune(job, schedule, weights, held_out, Path(folder))
+        objective = build(workspace)
+        gptq_loss = mean_loss(objective, start, held_out)
+        if not math.isfinite(gptq_loss):
+            raise GsqflowError(
+                f"Layer {job.layer}'s output holds NaN or infinite values after GPTQ."
+            )
+        if schedule.steps:
+            logger.info(
+                "%s, micro-batches of %d, compiled: %s",
+                engine,
+                objective.micro_batch,
+                workspace.compiled,
+            )
+            trainer = BlockTrainer(
+                start, _linear_starts(job, bits, gumbel), objective, schedule, engine
+            )
+            _train(job, trainer, schedule.steps)
+            trained, losses = trainer.result(), trainer.losses
+            del trainer
+            trained_loss = mean_loss(objective, trained, held_out)
+            if not math.isfinite(trained_loss):
+                logger.warning("Training diverged, so the GPTQ result is kept. Lower the rates.")
 
     improved = trained_loss < gptq_loss
     job.save(WEIGHTS, (trained if improved else start).tensors())
@@ -47,35 +76,64 @@ def improve(
     }
 
 
-def _train(
-    job: Context, start: QuantizedBlock, bits: Mapping[str, int], objective: Objective
-) -> tuple[QuantizedBlock, Tensor]:
+def _schedule(job: Context) -> Schedule:
     gumbel = job.config.recipe(job.layer).gumbel
-    schedule = Schedule(
-        gumbel.steps, gumbel.batch, job.settings["scale_rate"], gumbel.kappa, gumbel.tau
-    )
-    linears = {
-        name: _linear_start(unrounded, bits[name], gumbel)
-        for name, unrounded in job.load("gptq", UNROUNDED).items()
-    }
     shard = () if job.job.shard is None else (job.job.experts.start,)
-    seed = derive_seed(job.config.seed, job.layer, job.job.stage, *shard)
-    trainer = BlockTrainer(start, linears, schedule, seed)
-    del linears
-    checkpoints = Checkpoints(job)
+    return Schedule(
+        steps=gumbel.steps,
+        batch=gumbel.batch,
+        norm_rate=job.settings["scale_rate"],
+        kappa=gumbel.kappa,
+        tau=gumbel.tau,
+        sequences=job.config.data.sequences,
+        seed=derive_seed(job.config.seed, job.layer, job.job.stage, *shard),
+    )
+
+
+def _linear_starts(job: Context, bits: Mapping[str, int], gumbel: Gumbel) -> dict[str, LinearStart]:
+    starts = {}
+    for name, unrounded in job.load("gptq", UNROUNDED).items():
+        rates = gumbel.resolved(bits[name])
+        starts[name] = LinearStart(
+            unrounded, Grid(bits[name]), rates["logit_rate"], rates["scale_rate"]
+        )
+    return starts
+
+
+def _train(job: Context, trainer: BlockTrainer, steps: int) -> None:
+    checkpoints, reports = Checkpoints(job), _LossReports(job, trainer.losses)
     if state := checkpoints.load():
         trainer.restore(state)
         logger.info("Resuming after step %d", trainer.steps_done)
+    del state
     # A signal now ends in a checkpoint or, after the last step, in the finished result.
     job.signals.defer()
-    while trainer.steps_done < schedule.steps:
-        loss = trainer.step(objective, job.config.data.sequences)
-        logger.info("Step %d of %d: loss %.6g", trainer.steps_done, schedule.steps, loss)
-        job.report(trainer.steps_done, schedule.steps, loss)
-        checkpoints.after_step(trainer.state())
-    return trainer.result(), trainer.losses
+    try:
+        while trainer.steps_done < steps:
+            trainer.step()
+            reports.add(trainer.steps_done)
+            checkpoints.after_step(trainer.state)
+    finally:
+        reports.catch_up(0)
 
 
-def _linear_start(unrounded: Tensor, bits: int, gumbel: Gumbel) -> LinearStart:
-    settings = gumbel.resolved(bits)
-    return LinearStart(unrounded, Grid(bits), settings["logit_rate"], settings["scale_rate"])
+class _LossReports:
+    """Reports each step's loss once a GPU has come that far, so that it never stands idle."""
+
+    def __init__(self, job: Context, losses: Tensor) -> None:
+        self._job, self._losses = job, losses
+        self._waiting: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
+
+    def add(self, done: int) -> None:
+        loss = self._losses[done - 1].to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if self._losses.is_cuda else None
+        self._waiting.append((done, loss, copied))
+        self.catch_up(STEPS_IN_FLIGHT if copied else 0)
+
+    def catch_up(self, in_flight: int) -> None:
+        while len(self._waiting) > in_flight:
+            done, loss, copied = self._waiting.popleft()
+            if copied:
+                copied.synchronize()
+            logger.info("Step %d of %d: loss %.6g", done, len(self._losses), float(loss))
+            self._job.report(done, len(self._losses), float(loss))

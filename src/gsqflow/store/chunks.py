@@ -8,6 +8,7 @@ import math
 from pathlib import Path
 
 import google_crc32c
+import numpy as np
 
 from gsqflow.store.layout import SIDE
 
@@ -19,18 +20,19 @@ def chunk_path(array: Path, sequence: int, dimensions: int) -> Path:
     return array / f"c.{sequence}{'.0' * (dimensions - 1)}"
 
 
-def write_chunk(path: Path, data: bytes) -> None:
-    path.write_bytes(data + _checksum(data))
+def write_chunk(path: Path, data: np.ndarray) -> None:
+    with path.open("wb") as file:
+        file.writelines([data.data, _checksum(data)])
 
 
-def read_chunk(path: Path, size: int) -> bytes | None:
-    """Return the chunk's `size` bytes, or None if it is missing or damaged."""
+def read_chunk(path: Path, target: np.ndarray, verify: bool = True) -> bool:
+    """Fill the bytes of `target`. Return whether the chunk was there and whole."""
     try:
-        chunk = path.read_bytes()
+        with path.open("rb") as file:
+            size, rest = file.readinto(target.data), file.read()
     except FileNotFoundError:
-        return None
-    data = chunk[:size]
-    return data if len(data) == size and chunk[size:] == _checksum(data) else None
+        return False
+    return size == len(target) and (not verify or rest == _checksum(target))
 
 
 def side_arrays(array: Path) -> dict[str, Path]:
@@ -48,7 +50,7 @@ def find_chunk_damage(array: Path, thorough: bool) -> str | None:
         for sequence in range(sequences):
             path = chunk_path(array, sequence, 1 + len(rest))
             whole = path.stat().st_size == size + _CHECKSUM_BYTES
-            if not whole or (thorough and read_chunk(path, size) is None):
+            if not whole or (thorough and not read_chunk(path, np.empty(size, np.uint8))):
                 return f"{path} was altered after it was written"
         sides = side_arrays(array).values()
     except FileNotFoundError as error:
@@ -58,5 +60,5 @@ def find_chunk_damage(array: Path, thorough: bool) -> str | None:
     return next(filter(None, (find_chunk_damage(side, thorough) for side in sides)), None)
 
 
-def _checksum(data: bytes) -> bytes:
+def _checksum(data: np.ndarray) -> bytes:
     return google_crc32c.value(data).to_bytes(_CHECKSUM_BYTES, "little")

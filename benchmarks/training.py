@@ -1,0 +1,262 @@
+"""Time training and GPTQ beside plain PyTorch and the matmul limit: training.py [--small]
+
+The layers are shaped like those of Llama-3.1-8B and Qwen3-30B-A3B, at 2 bits. That needs a GPU of
+80 GB and 10 GB in TMPDIR. `--small` runs the same code on tiny layers, and a CPU will do with
+TRITON_INTERPRET=1: it shows that the benchmark works, and its times mean nothing.
+"""
+
+import gc
+import hashlib
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, replace
+from multiprocessing.queues import SimpleQueue
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import torch.distributed as distributed
+from workloads import BLOCK, EXPERTS, FULL, GRID, MLP, SMALL, Workloads
+
+from gsqflow import display
+from gsqflow.device import choose_device, matmul_type
+from gsqflow.kernels.choice import triton_obstacle
+from gsqflow.quant.expert_gptq import solve_stack
+from gsqflow.quant.gptq import correct_drift, factorize, gptq
+from gsqflow.quant.hessian import ExpertStatistics
+from gsqflow.quant.step import Step
+from gsqflow.quant.team import ALONE, Team
+from gsqflow.quant.trained_linear import Engine, TrainedLinear
+from gsqflow.runner.torchrun import ENVIRONMENT
+
+SAME_BYTES = "Two runs give the same bytes, however their steps are fed and launched"
+
+
+@dataclass(frozen=True)
+class Steps:
+    seconds: float
+    peak_bytes: int  # on a GPU
+    digest: str
+    loss: float
+
+
+def seconds(
+    function: Callable[[], object], device: torch.device, warm_up: int = 1, repeats: int = 1
+) -> float:
+    """Return the mean time of calls in a row, with no wait between them, as in training."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    for _ in range(warm_up):
+        function()
+    started = now()
+    for _ in range(repeats):
+        function()
+    return (now() - started) / repeats
+
+
+def matmul_rate(work: Workloads) -> float:
+    """Return operations a second on the MLP's shapes, run for long enough to heat the chip."""
+    weight = next(iter(work.weights(MLP).values())).to(matmul_type(work.device))
+    rows = torch.randn(8 * work.sizes.length, weight.shape[1], device=work.device).to(weight.dtype)
+    times = [
+        seconds(lambda: rows @ weight.T, work.device, repeats=100)
+        for _ in range(work.sizes.repeats)
+    ]
+    return 2 * len(rows) * weight.numel() / statistics.median(times)
+
+
+def fast(work: Workloads, team: Team = ALONE) -> Engine:
+    return Engine(fused=True, state=torch.bfloat16, weights=matmul_type(work.device), team=team)
+
+
+def time_steps(
+    work: Workloads, part: str, engine: Engine, resident: bool = True, compiled: bool = True
+) -> Steps:
+    on_gpu = work.device.type == "cuda"
+    gc.collect()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    # Streaming loads ahead, so it is only timed fairly while further steps are to come.
+    with work.trainer(
+        part, work.sizes.warm_up + 2 * work.sizes.repeats, engine, resident, compiled and on_gpu
+    ) as trainer:
+        taken = seconds(trainer.step, work.device, work.sizes.warm_up, work.sizes.repeats)
+        digest = hashlib.sha256()
+        for tensor in trainer.result().tensors().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        loss = float(trainer.losses[: trainer.steps_done].mean())
+    return Steps(
+        taken, torch.cuda.max_memory_allocated() if on_gpu else 0, digest.hexdigest(), loss
+    )
+
+
+def time_sampling(work: Workloads, part: str, engine: Engine) -> float:
+    """Time all of a step but its objective: sampling, the gradient by the logits, and Lion."""
+    weights, starts = work.start(part)
+    linears = [TrainedLinear(weights[name], starts[name], engine, 0) for name in weights]
+    gradients = [torch.randn_like(each.codes, dtype=engine.weights) for each in weights.values()]
+    step = Step(work.schedule(1), ALONE, work.device)
+
+    def run() -> None:
+        for linear, gradient in zip(linears, gradients, strict=True):
+            linear.sample(step)
+            linear.update(gradient, step, step.values[2])
+
+    return seconds(run, work.device, repeats=work.sizes.repeats)
+
+
+def time_gptq(work: Workloads, part: str, fused: bool) -> float:
+    """Time all that follows the Hessians: factorizing, the drift, the scales and the codes."""
+    weights, group_size = work.weights(part), work.sizes.group_size
+    if part == MLP:
+        gate, up, down = (weights[f"mlp.{name}_proj"] for name in ("gate", "up", "down"))
+        weights = {"gate_up": torch.cat([gate, up]), "down": down}
+    sums = {}
+    for name, weight in weights.items():
+        count, width = len(weight) if part == EXPERTS else 1, weight.shape[-1]
+        inputs = torch.randn(count, 2 * width, width, device=work.device)
+        sums[name] = ExpertStatistics(count, width, work.device)
+        sums[name].hessians += inputs.mT @ inputs
+
+    def run() -> None:
+        for name, weight in weights.items():
+            scheme, own = (GRID, group_size, torch.bfloat16), sums[name]
+            if part == EXPERTS:
+                solve_stack(weight, own, len(weight) * [10**6], *scheme, 0.01, 0.5, fused)
+            else:
+                curvature = factorize(own.hessians[0], 0.01)
+                gptq(
+                    correct_drift(weight, own.drifts[0], curvature, 0.5), curvature, *scheme, fused
+                )
+
+    return seconds(run, work.device)
+
+
+def time_team(work: Workloads, size: int) -> Steps:
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    torch.multiprocessing.spawn(_member, (work, size, results), size)
+    return Steps(*results.get())
+
+
+def _member(
+    rank: int, work: Workloads, size: int, results: "SimpleQueue[tuple[float, int, str, float]]"
+) -> None:
+    work = replace(work, device=choose_device(work.device.type, rank))
+    store = distributed.FileStore(str(work.folder / "store"), size)
+    backend = "cpu:gloo,cuda:nccl" if work.device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    steps = time_steps(work, BLOCK, fast(work, Team(rank, size)), resident=False)
+    if rank == 0:
+        results.put(astuple(steps))
+    distributed.destroy_process_group()
+
+
+def measure(work: Workloads) -> dict[str, bool]:
+    """Print the times, and return for each target whether it was met."""
+    work.prepare()
+    rate, ours = matmul_rate(work), fast(work)
+    plain = Engine(weights=ours.weights)
+    table = display.table("milliseconds", "plain PyTorch", "gsqflow", "matmul limit", "peak memory")
+
+    def add(
+        name: str, slow: float | None, quick: float, limit: float | None = None, peak: int = 0
+    ) -> None:
+        times = ("" if each is None else f"{1000 * each:,.1f}" for each in (slow, quick, limit))
+        table.add_row(name, *times, display.size(peak) if peak else "")
+        print(f"Timed {name}", file=sys.stderr)
+
+    limits = {part: work.operations(part) / rate for part in (MLP, EXPERTS, BLOCK)}
+    slow, held, streamed, sampling, solving = {}, {}, {}, {}, {}
+    for part, limit in limits.items():
+        slow[part] = time_steps(work, part, plain, compiled=False)
+        held[part], streamed[part] = (time_steps(work, part, ours, each) for each in (True, False))
+        add(f"{part}: a step", slow[part].seconds, held[part].seconds, limit, held[part].peak_bytes)
+        add(
+            f"{part}: a step, streamed",
+            None,
+            streamed[part].seconds,
+            limit,
+            streamed[part].peak_bytes,
+        )
+        if part != BLOCK:
+            sampling[part], solving[part] = (
+                time_sampling(work, part, ours),
+                time_gptq(work, part, True),
+            )
+            add(
+                f"{part}: sampling, gradient and Lion",
+                time_sampling(work, part, plain),
+                sampling[part],
+            )
+            add(f"{part}: GPTQ", time_gptq(work, part, False), solving[part])
+    default = time_steps(work, BLOCK, replace(ours, state=torch.float32), resident=False)
+    add("block: streamed, float32 state", None, default.seconds, limits[BLOCK], default.peak_bytes)
+
+    short, digests = replace(work, sizes=replace(work.sizes, batch=1)), set()
+    for graphs in (False, True) if work.device.type == "cuda" else (False,):
+        steps = time_steps(short, BLOCK, replace(ours, graphs=graphs), compiled=False)
+        add(
+            f"block: one sequence{', as a graph' * graphs}",
+            None,
+            steps.seconds,
+            short.operations(BLOCK) / rate,
+        )
+        digests.add(steps.digest)
+    if (size := torch.cuda.device_count() if work.device.type == "cuda" else 2) > 1:
+        team = time_team(work, size)
+        add(
+            f"block: streamed, in {size} processes",
+            None,
+            team.seconds,
+            limits[BLOCK] / size,
+            team.peak_bytes,
+        )
+
+    display.console().print(table)
+    name = torch.cuda.get_device_name() if work.device.type == "cuda" else "a CPU"
+    print(f"On {name}, with torch {torch.__version__}. Matmuls ran at {rate / 1e12:.3g} TFLOP/s.")
+    return {
+        "An MLP step takes at most 1.2 times its matmul limit": held[MLP].seconds
+        <= 1.2 * limits[MLP],
+        "Its sampling, gradient and Lion take at most 5 ms": sampling[MLP] <= 0.005,
+        "Its GPTQ takes at most 2 s": solving[MLP] <= 2,
+        "Streaming adds at most 10%": streamed[MLP].seconds <= 1.1 * held[MLP].seconds,
+        "A whole block trains in under 40 GB": default.peak_bytes < 40e9,
+        "The kernels' losses are within 3% of the plain path's, whose noise differs": all(
+            abs(held[part].loss / slow[part].loss - 1) < 0.03 for part in limits
+        ),
+        SAME_BYTES: all(held[part].digest == streamed[part].digest for part in limits)
+        and len(digests) == 1,
+    }
+
+
+def report(targets: dict[str, bool]) -> int:
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED':<7}{target}")
+    return int(not all(targets.values()))
+
+
+def main(small: bool) -> int:
+    device = choose_device("auto")
+    if device.type == "cpu" and not small:
+        sys.exit("The full sizes need a CUDA GPU, and torch finds none. Try --small.")
+    if reason := triton_obstacle(device):
+        sys.exit(f"Triton can't be timed: {reason}.")
+    os.environ.update(ENVIRONMENT)
+    with TemporaryDirectory() as folder:
+        targets = measure(Workloads(SMALL if small else FULL, Path(folder), device))
+    return report({SAME_BYTES: targets[SAME_BYTES]} if small else targets)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] not in ([], ["--small"]):
+        sys.exit(__doc__)
+    with display.plain_errors():
+        sys.exit(main(small=bool(sys.argv[1:])))

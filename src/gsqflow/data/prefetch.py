@@ -1,0 +1,64 @@
+"""Loading batches onto a GPU in other threads, while it computes the earlier ones."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Load = Callable[[Sequence[int]], Tensors]
+# One thread reads about 5 GB/s from the page cache. A CPU needs its cores for the step itself.
+BATCHES_AHEAD = {"cpu": 0, "cuda": 4}
+
+
+class Prefetcher:
+    def __init__(self, load: Load, device: torch.device) -> None:
+        """`load` returns the tensors of some sequences, on the host."""
+        self._load, self._device, self._ahead = load, device, BATCHES_AHEAD[device.type]
+        self._pool = ThreadPoolExecutor(max(1, self._ahead))
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._coming: Iterator[Sequence[int]] = iter(())
+        self._loading: deque[tuple[list[int], Future[Tensors]]] = deque()
+
+    def expect(self, batches: Iterable[Sequence[int]]) -> None:
+        self._coming = iter(batches)
+        self._loading.clear()
+        self._top_up()
+
+    def __call__(self, sequences: Sequence[int]) -> Tensors:
+        """Return the tensors on the device. A batch that wasn't expected is loaded now."""
+        if self._loading and self._loading[0][0] == list(sequences):
+            tensors = self._loading.popleft()[1].result()
+            self._top_up()
+        else:
+            tensors = self._fetch(sequences, None)
+        if self._copies:
+            for tensor in tensors.values():  # or its memory could be reused while still being read
+                tensor.record_stream(torch.cuda.current_stream(self._device))
+        return tensors
+
+    def _top_up(self) -> None:
+        for sequences in islice(self._coming, self._ahead - len(self._loading)):
+            reached = (
+                torch.cuda.current_stream(self._device).record_event() if self._copies else None
+            )
+            self._loading.append(
+                (list(sequences), self._pool.submit(self._fetch, sequences, reached))
+            )
+
+    def _fetch(self, sequences: Sequence[int], reached: torch.cuda.Event | None) -> Tensors:
+        if self._copies is None:
+            return self._load(sequences)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._copies):
+            # The host launches far ahead of the GPU. Loading at its pace would fill the memory.
+            if reached is not None:
+                reached.synchronize()
+            pinned = {name: tensor.pin_memory() for name, tensor in self._load(sequences).items()}
+            tensors = {
+                name: each.to(self._device, non_blocking=True) for name, each in pinned.items()
+            }
+            self._copies.record_event().synchronize()
+        return tensors

@@ -1,0 +1,224 @@
+"""Triton kernels for the Gumbel relaxation: one samples weights, and one trains their logits.
+
+Noise is a function of the step's seed and a weight's number, so the second kernel draws it
+again, and neither noise nor logit gradients are ever stored. Nothing is added atomically.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra import libdevice
+
+WEIGHTS_PER_PROGRAM = 512
+LONGEST_SEGMENT = 128
+_PHILOX_ROUNDS = tl.constexpr(7)  # the fewest that pass the BigCrush tests
+_LN2 = tl.constexpr(math.log(2))
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def tile(program, count, SEGMENT: tl.constexpr, SEGMENTS: tl.constexpr):
+    """Return a program's segments, which each lie within one group, and their weights."""
+    segments = program.to(tl.int64) * SEGMENTS + tl.arange(0, SEGMENTS)
+    index = segments[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
+    return segments, index, index < count
+
+
+@triton.jit
+def _log2(values):
+    """The GPU's own approximation: exact logarithms would nearly double the instructions."""
+    if _INTERPRETED:
+        return tl.log2(values)
+    else:
+        return libdevice.fast_log2f(values)
+
+
+@triton.jit
+def _gumbel(word):
+    # 23 bits are the most for which float32 keeps the uniform value strictly below 1.
+    uniform = ((word.to(tl.uint32, bitcast=True) >> 9).to(tl.float32) + 0.5) * 2.0**-23
+    # The least true value is restored, since the approximation could give zero there.
+    return -_LN2 * _log2(tl.maximum(-_LN2 * _log2(uniform), 2.0**-24))
+
+
+@triton.jit
+def gumbel_noise(seed, number):
+    first, second, third, fourth = tl.randint4x(seed, number, _PHILOX_ROUNDS)
+    return _gumbel(first), _gumbel(second), _gumbel(third), _gumbel(fourth)
+
+
+@triton.jit
+def _logit(logits, index, inside, count, CANDIDATE: tl.constexpr, CANDIDATES: tl.constexpr):
+    if CANDIDATE < CANDIDATES:
+        plane = tl.full((), CANDIDATE, tl.int64) * count
+        logit = tl.load(logits + plane + index, inside, 0.0).to(tl.float32)
+    else:
+        logit = tl.full(index.shape, float("-inf"), tl.float32)
+    return logit
+
+
+@triton.jit
+def _softmax(a, b, c, d, tau):
+    top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
+    cooling = 1.0 / (_LN2 * tau)
+    a, b = tl.exp2((a - top) * cooling), tl.exp2((b - top) * cooling)
+    c, d = tl.exp2((c - top) * cooling), tl.exp2((d - top) * cooling)
+    share = 1.0 / (a + b + c + d)
+    return a * share, b * share, c * share, d * share
+
+
+@triton.jit
+def _code(
+    origins, index, inside, place, LOW: tl.constexpr, SPACING: tl.constexpr, SHIFTED: tl.constexpr
+):
+    """Return the soft code at a fractional `place` among the candidates."""
+    code = LOW + SPACING * place
+    if SHIFTED:
+        code += tl.load(origins + index, inside, 0).to(tl.float32)
+    return code
+
+
+@triton.jit
+def sample_kernel(
+    weights, logits, origins, scales, values, seed, first, count, segments_per_group,
+    CANDIDATES: tl.constexpr, LOW: tl.constexpr, SPACING: tl.constexpr, SHIFTED: tl.constexpr,
+    SEGMENT: tl.constexpr, SEGMENTS: tl.constexpr,
+):  # fmt: skip
+    segments, index, inside = tile(tl.program_id(0), count, SEGMENT, SEGMENTS)
+    kappa, tau = tl.load(values), tl.load(values + 1)
+    n0, n1, n2, n3 = gumbel_noise(tl.load(seed), index + first)
+    _, p1, p2, p3 = _softmax(
+        n0 + kappa * _logit(logits, index, inside, count, 0, CANDIDATES),
+        n1 + kappa * _logit(logits, index, inside, count, 1, CANDIDATES),
+        n2 + kappa * _logit(logits, index, inside, count, 2, CANDIDATES),
+        n3 + kappa * _logit(logits, index, inside, count, 3, CANDIDATES),
+        tau,
+    )
+    code = _code(origins, index, inside, p1 + 2 * p2 + 3 * p3, LOW, SPACING, SHIFTED)
+    scale = tl.load(scales + segments // segments_per_group, segments * SEGMENT < count, 0.0)
+    tl.store(weights + index, code * scale[:, None], inside)
+
+
+@triton.jit
+def _lion(
+    logits, momenta, index, inside, count, logit, gradient, noise, rate,
+    BETA1: tl.constexpr, BETA2: tl.constexpr, DECAY: tl.constexpr,
+    CANDIDATE: tl.constexpr, CANDIDATES: tl.constexpr,
+):  # fmt: skip
+    if CANDIDATE < CANDIDATES:
+        place = tl.full((), CANDIDATE, tl.int64) * count + index
+        momentum = tl.load(momenta + place, inside, 0.0).to(tl.float32)
+        blend = BETA1 * momentum + (1 - BETA1) * gradient
+        step = tl.where(blend > 0, rate, tl.where(blend < 0, -rate, 0.0))
+        logit = logit * (1 - rate * DECAY) - step
+        if logits.dtype.element_ty == tl.bfloat16:  # as `round_stochastically` does
+            dither = (noise.to(tl.int32, bitcast=True) * -1640531535 >> 16) & 0xFFFF
+            bits = (logit.to(tl.int32, bitcast=True) + dither) & -0x10000
+            logit = bits.to(tl.float32, bitcast=True)
+        tl.store(logits + place, logit, inside)
+        tl.store(momenta + place, BETA2 * momentum + (1 - BETA2) * gradient, inside)
+
+
+@triton.jit
+def update_kernel(
+    sums, gradients, momenta, rate,
+    logits, origins, scales, values, seed, first, count, segments_per_group,
+    CANDIDATES: tl.constexpr, LOW: tl.constexpr, SPACING: tl.constexpr, SHIFTED: tl.constexpr,
+    SEGMENT: tl.constexpr, SEGMENTS: tl.constexpr,
+    BETA1: tl.constexpr, BETA2: tl.constexpr, DECAY: tl.constexpr,
+):  # fmt: skip
+    segments, index, inside = tile(tl.program_id(0), count, SEGMENT, SEGMENTS)
+    kappa, tau, rate = tl.load(values), tl.load(values + 1), rate * tl.load(values + 2)
+    n0, n1, n2, n3 = gumbel_noise(tl.load(seed), index + first)
+    l0 = _logit(logits, index, inside, count, 0, CANDIDATES)
+    l1 = _logit(logits, index, inside, count, 1, CANDIDATES)
+    l2 = _logit(logits, index, inside, count, 2, CANDIDATES)
+    l3 = _logit(logits, index, inside, count, 3, CANDIDATES)
+    p0, p1, p2, p3 = _softmax(
+        n0 + kappa * l0, n1 + kappa * l1, n2 + kappa * l2, n3 + kappa * l3, tau
+    )
+    place = p1 + 2 * p2 + 3 * p3
+
+    gradient = tl.load(gradients + index, inside, 0.0).to(tl.float32)
+    code = _code(origins, index, inside, place, LOW, SPACING, SHIFTED)
+    used = segments * SEGMENT < count
+    tl.store(sums + segments, tl.sum(code * gradient, 1), used)
+
+    scale = tl.load(scales + segments // segments_per_group, used, 0.0)
+    pull = gradient * (scale * (SPACING * kappa / tau))[:, None]
+    g0, g1 = pull * p0 * -place, pull * p1 * (1 - place)
+    g2, g3 = pull * p2 * (2 - place), pull * p3 * (3 - place)
+    _lion(
+        logits, momenta, index, inside, count, l0, g0, n0, rate, BETA1, BETA2, DECAY, 0, CANDIDATES
+    )
+    _lion(
+        logits, momenta, index, inside, count, l1, g1, n1, rate, BETA1, BETA2, DECAY, 1, CANDIDATES
+    )
+    _lion(
+        logits, momenta, index, inside, count, l2, g2, n2, rate, BETA1, BETA2, DECAY, 2, CANDIDATES
+    )
+    _lion(
+        logits, momenta, index, inside, count, l3, g3, n3, rate, BETA1, BETA2, DECAY, 3, CANDIDATES
+    )
+
+
+@dataclass(frozen=True)
+class Relaxation:
+    """The kernels' view of some whole groups of weights."""
+
+    logits: Tensor  # [candidates, weights]
+    origins: Tensor | None  # the codes that the candidates are shifts from
+    candidates: range
+    group_size: int
+    first: int  # the number of the first weight, for its noise
+
+    def sample(self, scales: Tensor, values: Tensor, seed: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return soft weights. `values` holds kappa, tau and the share of the full rate."""
+        weights = self.logits.new_empty(len(scales), self.group_size, dtype=dtype)
+        self._launch(sample_kernel, [weights], scales, values, seed)
+        return weights
+
+    def update(
+        self,
+        gradient: Tensor,
+        momentum: Tensor,
+        scales: Tensor,
+        values: Tensor,
+        seed: Tensor,
+        rate: float,
+        lion: tuple[float, float, float],
+    ) -> Tensor:
+        """Take a Lion step with two betas and a decay, and return the scales' gradient."""
+        sums = scales.new_empty(len(scales), self.group_size // self._segment)
+        own = [sums, gradient.contiguous(), momentum, rate]
+        self._launch(update_kernel, own, scales, values, seed, *lion)
+        return sums.sum(1) if sums.shape[1] > 1 else sums[:, 0]
+
+    @property
+    def _segment(self) -> int:
+        return math.gcd(self.group_size, LONGEST_SEGMENT)
+
+    def _launch(
+        self,
+        kernel: Any,
+        own: list[Any],
+        scales: Tensor,
+        values: Tensor,
+        seed: Tensor,
+        *last: float,
+    ) -> None:
+        count, segment = self.logits.shape[1], self._segment
+        shifted = self.origins is not None
+        if count:
+            kernel[(triton.cdiv(count, WEIGHTS_PER_PROGRAM),)](
+                *own,
+                *(self.logits, self.origins if shifted else self.logits, scales, values, seed),
+                *(self.first, count, self.group_size // segment),
+                *(len(self.candidates), self.candidates.start, self.candidates.step, shifted),
+                *(segment, WEIGHTS_PER_PROGRAM // segment, *last),
+            )

@@ -1,0 +1,107 @@
+"""The error of a block's output, from the quantized stream to the original's targets."""
+
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from gsqflow.data.activations import StateStream
+from gsqflow.data.prefetch import Prefetcher, Tensors
+from gsqflow.data.stream import Stream
+from gsqflow.device import block_precision, matmul_type, micro_batch
+from gsqflow.models.block import Block
+from gsqflow.models.frozen import FrozenPart
+from gsqflow.models.states import States, is_read_by
+from gsqflow.objectives.workspace import Workspace
+from gsqflow.quant.loss import CHANNEL_SEQUENCES, NormalizedError, channel_power
+
+INPUTS, TARGETS, FROZEN = "inputs", "targets", "frozen"
+
+
+class BlockObjective:
+    def __init__(
+        self,
+        block: Block,
+        trained: Collection[str],
+        inputs: StateStream,
+        targets: Stream,
+        training: int,
+        workspace: Workspace,
+    ) -> None:
+        """`trained` names the linears, and the first `training` sequences aren't held out."""
+        self._block, self._device = block, workspace.device
+        measured = targets.passes(range(training)[:CHANNEL_SEQUENCES])
+        self._error = NormalizedError(map(channel_power, map(targets.read, measured)))
+        self._training_error = (
+            torch.compile(self._error, dynamic=False) if workspace.compiled else self._error
+        )
+        if workspace.compiled:
+            block.compile_training()
+
+        self._side = [name for name in inputs.side if is_read_by(name, block.layer)]
+        self._streams: dict[str, Stream] = {INPUTS: inputs, TARGETS: targets}
+        self._streams |= {name: inputs.side[name] for name in self._side}
+        self._frozen = self._freeze(trained, inputs, workspace)
+        # Autocast would convert these anew for every call.
+        self._constants = {
+            f"{name}.weight": linear.weight.to(matmul_type(self._device))
+            for name, linear in block.linears.items()
+            if name not in trained and not (self._frozen and self._frozen.holds(name))
+        }
+
+        widths = sum(each.in_features + each.out_features for each in block.linears.values())
+        self.micro_batch = micro_batch(workspace.batch, inputs.shape[1], widths, self._device)
+        size = inputs.shape[0] * sum(stream.sequence_bytes for stream in self._streams.values())
+        self.is_static = size <= workspace.room
+        self._tables = self._read_tables(workspace.sequences) if self.is_static else {}
+        self._feed = Prefetcher(self._read, self._device)
+
+    def expect(self, batches: Iterable[Sequence[int]]) -> None:
+        if not self.is_static:
+            self._feed.expect(batches)
+
+    def __call__(self, parameters: Tensors, sequences: Sequence[int], on_device: Tensor) -> Tensor:
+        if self.is_static:
+            data = {name: table.index_select(0, on_device) for name, table in self._tables.items()}
+        else:
+            data = self._feed(sequences)
+        states = States(data[INPUTS].float(), {name: data[name].float() for name in self._side})
+        parameters = self._constants | parameters
+        with (
+            block_precision(self._device),
+            self._frozen.skipped() if self._frozen else nullcontext(),
+        ):
+            if self._frozen:
+                parameters[self._frozen.output_name] = data[FROZEN].to(matmul_type(self._device))
+            outputs = self._block(states, parameters).hidden
+        error = self._training_error if torch.is_grad_enabled() else self._error
+        return error(outputs, data[TARGETS])
+
+    def _read(self, sequences: Sequence[int]) -> Tensors:
+        return {name: stream.read_stored(sequences) for name, stream in self._streams.items()}
+
+    def _read_tables(self, sequences: Sequence[int]) -> Tensors:
+        tables = {
+            name: torch.empty(stream.shape, dtype=stream.dtype, device=self._device)
+            for name, stream in self._streams.items()
+        }
+        for sequence in sequences:
+            for name, values in self._read([sequence]).items():
+                tables[name][sequence].copy_(values[0], non_blocking=True)
+        return tables
+
+    @torch.no_grad()
+    def _freeze(
+        self, trained: Collection[str], inputs: StateStream, workspace: Workspace
+    ) -> FrozenPart | None:
+        """Compute once a part that runs before every trained linear, such as dense attention."""
+        layer = self._block.layer
+        with block_precision(self._device):
+            example = inputs.read_states(workspace.sequences[:1], layer)
+            if frozen := FrozenPart.find(self._block, trained, example):
+                stream = self._streams[FROZEN] = inputs.create_alike(workspace.folder / FROZEN)
+                for sequences in inputs.passes(workspace.sequences):
+                    outputs = frozen.output(inputs.read_states(sequences, layer))
+                    stream.write(sequences, outputs, f"The output of layer {layer}'s {frozen.name}")
+        return frozen

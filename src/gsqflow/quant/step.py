@@ -1,0 +1,79 @@
+"""What changes from one training step to the next."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gsqflow.quant.noise import GumbelNoise
+from gsqflow.quant.team import Team
+from gsqflow.seeds import derive_seed
+
+FINAL_RATE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    batch: int
+    norm_rate: float
+    kappa: tuple[float, float]
+    tau: tuple[float, float]
+    sequences: int  # to train on
+    seed: int
+
+    def at(self, step: int) -> tuple[float, float, float]:
+        """Return kappa, tau and the share of the full rates."""
+        done = step / max(1, self.steps - 1)
+        kappa, tau = (start + (end - start) * done for start, end in (self.kappa, self.tau))
+        cosine = (1 + math.cos(math.pi * done)) / 2
+        return kappa, tau, FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * cosine
+
+    def batches(self, team: Team) -> list[list[int]]:
+        """Return this process's sequences for each step."""
+        own = team.share(self.batch)
+        whole = (
+            batch_at(step, self.batch, self.sequences, self.seed) for step in range(self.steps)
+        )
+        return [batch[own.start : own.stop] for batch in whole]
+
+
+def batch_at(step: int, batch: int, sequences: int, seed: int) -> list[int]:
+    """Return a step's sequences. Each epoch is a fresh shuffle, found from the step alone."""
+    first_epoch, offset = divmod(step * batch, sequences)
+    epochs = range(first_epoch, first_epoch + math.ceil((offset + batch) / sequences))
+    orders = [
+        np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(sequences)
+        for epoch in epochs
+    ]
+    return np.concatenate(orders)[offset : offset + batch].tolist()
+
+
+class Step:
+    """The current step's settings, as numbers and in tensors that stay where they are.
+
+    The tensors are filled from tables on the device, so a step needs no copy from the host, and
+    one that was recorded as a CUDA graph can be replayed as any other.
+    """
+
+    def __init__(self, schedule: Schedule, team: Team, device: torch.device) -> None:
+        self._schedule, self._device = schedule, device
+        steps = range(schedule.steps)
+        self.batches = schedule.batches(team)
+        self._seeds = [derive_seed(schedule.seed, "noise", step) for step in steps]
+        self._tables = (
+            torch.tensor([schedule.at(step) for step in steps], device=device),
+            torch.tensor(self._seeds, device=device).unsqueeze(1),
+            torch.tensor(self.batches, dtype=torch.long, device=device),
+        )
+        self.values, self.seed, self.batch_on_device = (table[0].clone() for table in self._tables)
+        self.move_to(0)
+
+    def move_to(self, number: int) -> None:
+        self.kappa, self.tau, self.rate_share = self._schedule.at(number)
+        self.batch = self.batches[number]
+        self.noise = GumbelNoise(self._seeds[number], self._device)
+        tensors = self.values, self.seed, self.batch_on_device
+        for tensor, table in zip(tensors, self._tables, strict=True):
+            tensor.copy_(table[number])

@@ -1,0 +1,49 @@
+"""A job's log, and the messages that a person sees of it."""
+
+import errno
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from gsqflow.errors import GsqflowError
+from gsqflow.store.layout import Layout
+from gsqflow.store.status import JobStatus
+
+logger = logging.getLogger("gsqflow")
+
+
+class Warnings(logging.Handler):
+    """Puts warnings in the job's status, so that they show while it runs."""
+
+    def __init__(self, status: JobStatus, save: Callable[[], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._status, self._save = status, save
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._status.warnings.append(record.getMessage())
+        self._save()
+
+
+def log_to(path: Path) -> None:
+    """Send stderr to the log, so that it also gets what native code says as it crashes."""
+    with suppress(OSError):  # on a full disk the job's own error is the one to show
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as log:
+            os.dup2(log.fileno(), sys.stderr.fileno())
+    logging.raiseExceptions = False
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+
+
+def cause_of(error: Exception, layout: Layout) -> str:
+    if isinstance(error, GsqflowError):
+        return str(error)
+    # safetensors reports a full disk in an error type of its own.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        return f"The disk that holds {layout.root} is full. Free some space and run again."
+    return f"{type(error).__name__}: {error}"

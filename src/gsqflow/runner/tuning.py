@@ -1,0 +1,42 @@
+"""Choosing how a job trains, from its size and its device."""
+
+from pathlib import Path
+
+import torch
+
+from gsqflow.device import free_bytes, matmul_type, pass_bytes
+from gsqflow.objectives.workspace import Workspace
+from gsqflow.quant.step import Schedule
+from gsqflow.quant.trained_linear import Engine
+from gsqflow.runner.context import Context
+
+# Both are projections. Below the first, a step on a Hopper GPU takes under about 30 ms, of which
+# launches are a large part. Above the second, training takes minutes and repays a compilation.
+MOST_GRAPH_OPERATIONS = 2e13
+LEAST_COMPILED_OPERATIONS = 5e16
+# Sampled weights, their gradients and sums, the original and the result; and a team's to share.
+WHOLE_BYTES_PER_WEIGHT, SHARED_BYTES_PER_WEIGHT = 24, 64
+
+
+def tune(
+    job: Context, schedule: Schedule, weights: int, held_out: range, folder: Path
+) -> tuple[Engine, Workspace]:
+    settings, device, team = job.config.cuda, job.device, job.team
+    fused = bool(schedule.steps) and job.fused
+    state, length = job.config.recipe(job.layer).gumbel.state, job.config.data.length
+    on_gpu, batches = device.type == "cuda", schedule.batches(team)
+    operations = 6 * weights * length * schedule.batch / team.size
+    short = operations < MOST_GRAPH_OPERATIONS
+    long = on_gpu and fused and operations * schedule.steps > LEAST_COMPILED_OPERATIONS
+    graphs = on_gpu and (short if settings.graphs == "auto" else settings.graphs)
+    engine = Engine(fused, graphs, getattr(torch, state), matmul_type(device), team)
+
+    room = 0  # a CPU has the page cache
+    if on_gpu and batches:
+        per_weight = WHOLE_BYTES_PER_WEIGHT + SHARED_BYTES_PER_WEIGHT // team.size
+        room = free_bytes(device) - per_weight * weights - 2 * pass_bytes(device)
+    sequences = sorted({*held_out, *(sequence for batch in batches for sequence in batch)})
+    compiled = long if settings.compile == "auto" else settings.compile
+    return engine, Workspace(
+        device, sequences, len(team.share(schedule.batch)), folder, room, compiled
+    )

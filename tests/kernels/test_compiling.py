@@ -1,0 +1,41 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.project import CHECKOUT
+
+from gsqflow.errors import GsqflowError
+from gsqflow.kernels import choice
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_for_a_gpu_and_adds_nothing_atomically(architecture, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "support.compile_kernels", str(architecture)]
+    done = subprocess.run(
+        command, cwd=CHECKOUT / "tests", env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout)
+    names = ["sample_kernel", "update_kernel"] * 2 + ["scale_kernel", "column_kernel"]
+    assert [each["name"] for each in kernels] == names
+    for each in kernels:
+        assert (
+            each["target"].startswith(f"sm_{architecture}") and each["bytes"] and not each["atomic"]
+        )
+
+
+def test_without_triton_a_gpu_takes_the_plain_path_with_a_notice(monkeypatch, caplog):
+    gpu = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setenv("CC", "cc")
+    assert choice.uses_triton("auto", gpu) and not choice.uses_triton("plain", gpu)
+    assert not choice.uses_triton("auto", torch.device("cpu")) and not caplog.text
+    monkeypatch.setattr(choice, "find_spec", lambda _: None)
+    assert not choice.uses_triton("auto", gpu)
+    assert "plain PyTorch path is used, because Triton isn't installed" in caplog.text
+    with pytest.raises(GsqflowError, match="Triton isn't installed"):
+        choice.uses_triton("triton", gpu)

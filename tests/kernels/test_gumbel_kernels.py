@@ -1,0 +1,122 @@
+"""The Triton kernels against the plain path, in Triton's interpreter."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support.steps import FixedNoise, distance_from_gumbel, start, step_with
+
+from gsqflow.kernels.gumbel import gumbel_noise, tile, update_kernel
+from gsqflow.quant import chunks
+from gsqflow.quant.grid import Grid
+from gsqflow.quant.sampler import FusedCodes, PlainCodes
+
+
+@triton.jit
+def _noise_kernel(noise, seed, first, COUNT: tl.constexpr):
+    index = tl.arange(0, COUNT).to(tl.int64)
+    n0, n1, n2, n3 = gumbel_noise(tl.load(seed), index + first)
+    tl.store(noise + index, n0)
+    tl.store(noise + COUNT + index, n1)
+    tl.store(noise + 2 * COUNT + index, n2)
+    tl.store(noise + 3 * COUNT + index, n3)
+
+
+def kernel_noise(seed, count, first=0):
+    noise = torch.empty(4, triton.next_power_of_2(count))
+    _noise_kernel[(1,)](noise, torch.tensor([seed]), first, noise.shape[1])
+    return noise[:, :count]
+
+
+@pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 1), (7, 33), (5, 96), (21, 32), (9, 64), (5, 128), (3, 384)])
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shape, state):
+    first, begun = 2**33 + 5, start(Grid(bits), shape)
+    plain, fused = (kind(*begun, state=state, first=first) for kind in (PlainCodes, FusedCodes))
+    scales, half = torch.randn(shape[0]), state == torch.bfloat16
+    plain.momentum.normal_()
+    for kappa, tau, share in ((500, 4, 1.0), (1000, 0.5, 0.1)):
+        fused.logits.copy_(plain.logits)
+        fused.momentum.copy_(plain.momentum)
+        seed, gradient = 2**62 + kappa, torch.randn(shape).to(state)
+        noise = kernel_noise(seed, gradient.numel(), first)[: len(plain.logits)]
+        step = step_with(FixedNoise(noise), kappa, tau, share, seed)
+        weights = [each.sample(scales, step, state) for each in (fused, plain)]
+        torch.testing.assert_close(*weights, atol=1e-4, rtol=2**-7 if half else 1e-5)
+        by_scale = [each.update(gradient, scales, step, 1e-4) for each in (fused, plain)]
+        torch.testing.assert_close(*by_scale, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            fused.momentum, plain.momentum, atol=1e-3, rtol=2**-7 if half else 1e-4
+        )
+        if half:  # rounding in float32 tips about one stochastic rounding in 65,536
+            assert (fused.logits != plain.logits).sum() <= 1
+        else:
+            torch.testing.assert_close(fused.logits, plain.logits, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [PlainCodes, FusedCodes])
+def test_a_share_of_the_groups_gets_the_weights_that_it_gets_in_the_whole(kind, monkeypatch):
+    monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
+    begun, scales, noise = start(Grid(3), (7, 32)), torch.randn(7), torch.randn(3, 7 * 32)
+    whole, *parts = (
+        kind(*begun, own).sample(
+            scales[own.start : own.stop], step_with(FixedNoise(noise)), torch.float32
+        )
+        for own in (range(7), range(4), range(4, 7), range(7, 7))
+    )
+    torch.testing.assert_close(torch.cat(parts), whole)
+
+
+def test_the_noise_is_standard_gumbel_and_independent():
+    count, seed = 1 << 16, 2**40 + 1
+    noise = kernel_noise(seed, count + 1)
+    assert max(map(distance_from_gumbel, (noise, *noise))) < 1.95
+    others = [
+        noise[:, 1:],  # the next weight
+        kernel_noise(seed + 1, count),
+        kernel_noise(seed + 2**32, count),
+        kernel_noise(seed, count, first=2**32),
+    ]
+    correlations = torch.cat([noise[:, :-1], *others]).corrcoef() - torch.eye(20)
+    assert correlations.abs().max() < 4.5 / count**0.5
+
+
+def test_small_steps_add_up_in_bfloat16():
+    codes = FusedCodes(*start(Grid(2), (8, 128)), state=torch.bfloat16)
+    codes.logits.fill_(0.25)  # where bfloat16's spacing is ten to twenty such steps
+    codes.momentum.fill_(1.0)
+    for seed in range(20):
+        codes.update(torch.zeros(8, 128), torch.ones(8), step_with(None, seed=seed), 1e-4)
+    assert 0.25 - codes.logits.float().mean() == pytest.approx(20 * 1.25e-4, rel=0.05)
+
+
+@triton.jit
+def _tile_kernel(indexes, program, count):
+    _, index, inside = tile(tl.load(program), count, 4, 2)
+    tl.store(indexes + tl.arange(0, 2)[:, None] * 4 + tl.arange(0, 4)[None, :], index, inside)
+
+
+def test_a_programs_indexes_go_past_32_bits():
+    indexes = torch.zeros(8, dtype=torch.long)
+    _tile_kernel[(1,)](indexes, torch.tensor([2**30], dtype=torch.int32), 2**33 + 5)
+    assert indexes.tolist() == [2**33 + n for n in range(5)] + 3 * [0]
+
+
+def test_logits_past_32_bits_are_read_and_written(tmp_path):
+    """One program runs on a matrix of 2^30 weights, whose state lies in a sparse file."""
+    count, small = 2**30, FusedCodes(*start(Grid(2), (4, 128)))
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(32 * count)
+    logits, momenta = torch.from_file(str(tmp_path / "sparse"), True, 8 * count).view(2, 4, count)
+    logits[:, :512] = small.logits
+    step, gradient, scales = step_with(None), torch.randn(4, 128), torch.randn(4)
+    update_kernel[(1,)](
+        *(torch.empty(4), gradient, momenta, 1e-4, logits, logits, scales, step.values, step.seed),
+        *(0, count, 1, 4, -2, 1, False, 128, 4, 0.9, 0.95, 1.0),
+    )
+    small.update(gradient, scales, step, 1e-4)
+    assert torch.equal(logits[:, :512], small.logits) and torch.equal(
+        momenta[:, :512], small.momentum
+    )
+    (tmp_path / "sparse").unlink()

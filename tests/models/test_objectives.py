@@ -1,0 +1,173 @@
+"""What a GPU does differently, as far as a CPU can do it too."""
+
+import threading
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from support.direct import Direct
+from support.families import make_family
+from support.oracles import with_packed_layers
+from support.steps import needs_triton
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gsqflow import device
+from gsqflow.data import prefetch
+from gsqflow.objectives import block, experts
+from gsqflow.quant.training import BlockTrainer
+from gsqflow.runner import training, tuning
+
+CPU = torch.device("cpu")
+WAITING = ("_local_scalar_dense", "nonzero", "unique", "masked_select", "bincount", "equal")
+
+
+def with_room(monkeypatch, room):
+    def tune(*arguments):
+        engine, workspace = tuning.tune(*arguments)
+        return engine, replace(workspace, room=room)
+
+    monkeypatch.setattr(training, "tune", tune)
+
+
+def results(folder, family, **changes):
+    make_family(folder / "model", family)
+    project = Direct.around(folder, **{"gumbel": {"steps": 3, "batch": 5}} | changes)
+    last = project.survey().plan.layers[-1]
+    run = project.finish(until=f"layers/{last:03d}/pack")
+    trained = run.jobs().query("stage in ('gumbel', 'expert_gumbel')")["name"]
+    return {name: project.read(f"{name}/result.json") for name in trained}
+
+
+def files(records):
+    return {name: (record["files"], record["figures"]) for name, record in records.items()}
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_moe"])
+def test_resident_streamed_and_prefetched_data_give_the_same_bytes(family, tmp_path, monkeypatch):
+    monkeypatch.setitem(device.TOKENS_PER_PASS, "cpu", 64)
+    expected = files(results(tmp_path / "streamed", family, start_layer=1, max_layers=2))
+    monkeypatch.setitem(prefetch.BATCHES_AHEAD, "cpu", 3)
+    for room in (50_000, 10**9):  # the first holds only some of the experts' sequences
+        with_room(monkeypatch, room)
+        assert files(results(tmp_path / str(room), family, start_layer=1, max_layers=2)) == expected
+
+
+def test_batches_are_loaded_ahead_in_other_threads_and_no_further(monkeypatch):
+    monkeypatch.setitem(prefetch.BATCHES_AHEAD, "cpu", 2)
+    threads, loaded = {}, threading.Semaphore(0)
+
+    def load(sequences):
+        threads[sequences[0]] = threading.current_thread()
+        loaded.release()
+        if sequences[0] == 2:
+            raise OSError("damaged")
+        return {"n": torch.tensor(sequences)}
+
+    feed = prefetch.Prefetcher(load, CPU)
+    feed.expect([n] for n in range(9))
+    assert [int(feed([n])["n"]) for n in (0, 99, 1)] == [0, 99, 1]
+    assert all(loaded.acquire(timeout=60) for _ in range(5)) and set(threads) == {0, 1, 2, 3, 99}
+    assert [n for n, thread in threads.items() if thread is threading.main_thread()] == [99]
+    with pytest.raises(OSError, match="damaged"):
+        feed([2])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp_path, monkeypatch):
+    model, calls = make_family(tmp_path / "model", family, torch.float32), []
+    attend = torch.nn.functional.scaled_dot_product_attention
+    project = Direct.around(tmp_path, include="mlp", max_layers=1, gumbel={"steps": 40, "batch": 4})
+    project.finish(until="layers/000/gptq")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            torch.nn.functional,
+            "scaled_dot_product_attention",
+            lambda q, *a, **k: calls.append(len(q)) or attend(q, *a, **k),
+        )
+        run = project.finish(until="layers/000/pack")
+    assert sum(calls) == 20 + 2  # each sequence, and two looks at the first
+
+    with torch.no_grad():
+        target = model(input_ids=run.tokens().long(), output_hidden_states=True).hidden_states[1]
+        actual = with_packed_layers(model, run)(
+            input_ids=run.tokens().long(), output_hidden_states=True
+        )
+    power = target.square().mean(-1, keepdim=True)
+    channels = (target.square() / power)[:16].mean((0, 1)).sqrt()
+    expected = ((actual.hidden_states[1] - target).square() / power / channels)[16:].mean()
+    figures = run.record(0, "gumbel").figures
+    assert figures["kept"] == "trained" and figures["trained_loss"] == pytest.approx(
+        float(expected), rel=1e-3
+    )
+
+
+class Recorder(TorchDispatchMode):
+    """Notes each operation with its plain arguments, which a CUDA graph would keep for ever."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        self.calls.append((str(function), [each for each in args if isinstance(each, int | float)]))
+        return function(*args, **kwargs or {})
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("family", "include"), [("llama", []), ("llama", "mlp"), ("deepseek_v3", "shared_experts")]
+)
+def test_a_step_never_waits_for_the_device_and_can_be_replayed(
+    family, include, tmp_path, monkeypatch
+):
+    steps, compute = [], BlockTrainer._compute
+
+    def recorded(trainer):
+        with Recorder() as recorder:
+            compute(trainer)
+        steps.append(recorder.calls)
+
+    monkeypatch.setattr(BlockTrainer, "_compute", recorded)
+    with_room(monkeypatch, 10**9)
+    results(tmp_path, family, include=include, max_layers=1, cuda={"kernels": "triton"})
+    assert len(steps) == 3 and len(steps[1]) > 100 and steps[1] == steps[2]
+    assert not [name for name, _ in steps[1] if any(each in name for each in WAITING)]
+
+
+@needs_triton
+def test_the_triton_kernels_and_bfloat16_serve_the_stages(tmp_path, monkeypatch):
+    changes = {"max_layers": 1, "quant": {"bits": 3}, "include": ["o_proj", "experts"]}
+    expected = results(tmp_path / "plain", "qwen3_moe", **changes)
+    for module in (device, block, experts, tuning):
+        monkeypatch.setattr(module, "matmul_type", lambda _: torch.bfloat16)
+    monkeypatch.setattr("gsqflow.models.skeleton.speed_up_linears", lambda _: None)
+    changes |= {
+        "cuda": {"kernels": "triton"},
+        "gumbel": {"steps": 3, "batch": 5, "state": "bfloat16"},
+    }
+    for name, record in results(tmp_path / "fused", "qwen3_moe", **changes).items():
+        assert record["key"] != expected[name]["key"]
+        for loss in ("gptq_loss", "trained_loss"):
+            assert record["figures"][loss] == pytest.approx(
+                expected[name]["figures"][loss], rel=0.15
+            )
+
+
+@pytest.mark.parametrize("include", [[], "mlp"])
+def test_a_step_compiles_whole_and_only_once(include, tmp_path, monkeypatch):
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr("gsqflow.models.skeleton.speed_up_linears", lambda _: None)
+    expected = results(tmp_path / "eager", "llama", include=include, max_layers=1)
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    actual = results(
+        tmp_path / "compiled", "llama", include=include, max_layers=1, cuda={"compile": True}
+    )
+    assert len(graphs) == 2  # the block and the loss
+    assert files(actual) == files(expected)

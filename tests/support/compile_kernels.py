@@ -1,0 +1,57 @@
+"""Compile the kernels for GPUs, without one, as the product launches them. Prints JSON.
+
+This is a script, since the tests' own process has Triton's interpreter turned on.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from gsqflow.quant.gptq import factorize, gptq
+from gsqflow.quant.grid import Grid
+from gsqflow.quant.sampler import FusedCodes
+from support.steps import start, step_with
+
+compiled = []
+
+
+def compile_in_place_of_running(kernel, *arguments, **_):
+    named = dict(zip(kernel.arg_names, arguments, strict=True))
+    declared = {each.name for each in kernel.params if each.is_constexpr}
+    # As a launch does: a 1 becomes a constant, and multiples of 16 are marked.
+    constants = {n: v for n, v in named.items() if n in declared or (type(v) is int and v == 1)}
+    signature = {n: "constexpr" if n in constants else mangle_type(v) for n, v in named.items()}
+    aligned = {
+        (place,): [["tt.divisibility", 16]]
+        for place, (name, value) in enumerate(named.items())
+        if name not in constants
+        and (torch.is_tensor(value) or (type(value) is int and not value % 16))
+    }
+    source = ASTSource(kernel, signature, constants, aligned)
+    result = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32))
+    ptx = result.asm["ptx"]
+    compiled.append(
+        {
+            "name": result.name,
+            "target": re.search(r"\.target (\w+)", ptx)[1],
+            "bytes": len(result.asm["cubin"]),
+            "atomic": bool(re.search(r"\b(atom|red)\.", ptx)),
+        }
+    )
+
+
+JITFunction.run = compile_in_place_of_running
+for bits, size, dtype in ((2, 128, torch.bfloat16), (3, 33, torch.float32)):
+    codes, scales = (
+        FusedCodes(*start(Grid(bits), (4, size)), state=dtype, first=2**33),
+        torch.ones(4),
+    )
+    codes.update(codes.sample(scales, step_with(None), dtype), scales, step_with(None), 1e-4)
+gptq(torch.randn(16, 128), factorize(torch.eye(128), 0.01), Grid(2), 64, torch.bfloat16, True)
+print(json.dumps(compiled))

@@ -1,0 +1,43 @@
+"""Training steps with noise of a test's choosing."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
+
+
+class FixedNoise:
+    """Hands out the columns of one tensor, however they are asked for."""
+
+    def __init__(self, values):
+        self.values, self.used = values, 0
+
+    def draw(self, shape):
+        self.used += shape[1]
+        return self.values[:, self.used - shape[1] : self.used]
+
+
+def step_with(noise, kappa=100, tau=4, rate_share=1.0, seed=0):
+    return SimpleNamespace(
+        noise=noise,
+        kappa=kappa,
+        tau=tau,
+        rate_share=rate_share,
+        values=torch.tensor([kappa, tau, rate_share], dtype=torch.float32),
+        seed=torch.tensor([seed]),
+    )
+
+
+def start(grid, shape=(7, 33)):
+    unrounded = torch.empty(shape).uniform_(grid.low - 0.5, grid.high + 0.5)
+    return grid.nearest(unrounded).to(torch.int8), unrounded, grid
+
+
+def distance_from_gumbel(noise):
+    """The Kolmogorov-Smirnov statistic, which stays below 1.95 in 999 of 1,000 samples."""
+    ordered = noise.flatten().double().sort().values
+    gaps = (-(-ordered).exp()).exp() - torch.linspace(0, 1, len(ordered))
+    return float(gaps.abs().max()) * len(ordered) ** 0.5
