@@ -43,7 +43,7 @@ def _gumbel(word):
     # 23 bits are the most for which float32 keeps the uniform value strictly below 1.
     uniform = ((word.to(tl.uint32, bitcast=True) >> 9).to(tl.float32) + 0.5) * 2.0**-23
     # The least true value is restored, since the approximation could give zero there.
-    return -_LN2 * _log2(tl.maximum(-_LN2 * _log2(uniform), 2.0**-24))
+    return -_log2(tl.maximum(-_log2(uniform) * _LN2, 2.0**-24)) * _LN2
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def _logit(logits, index, inside, count, CANDIDATE: tl.constexpr, CANDIDATES: tl
 @triton.jit
 def _softmax(a, b, c, d, tau):
     top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
-    cooling = 1.0 / (_LN2 * tau)
+    cooling = 1.0 / (tau * _LN2)
     a, b = tl.exp2((a - top) * cooling), tl.exp2((b - top) * cooling)
     c, d = tl.exp2((c - top) * cooling), tl.exp2((d - top) * cooling)
     share = 1.0 / (a + b + c + d)
