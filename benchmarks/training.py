@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 import torch.distributed as distributed
-from workloads import BLOCK, EXPERTS, FULL, GRID, MLP, SMALL, Workloads
+from workloads import BLOCK, EXPERTS, FULL, GRID, MLP, NORMED_MLP, SMALL, Workloads
 
 from gsqflow import display
 from gsqflow.device import choose_device, matmul_type
@@ -101,7 +101,7 @@ def time_sampling(work: Workloads, part: str, engine: Engine) -> float:
     """Time all of a step but its objective: sampling, the gradient by the logits, and Lion."""
     weights, starts = work.start(part)
     linears = [TrainedLinear(weights[name], starts[name], engine, 0) for name in weights]
-    gradients = [torch.randn_like(each.codes, dtype=engine.weights) for each in weights.values()]
+    gradients = [torch.randn_like(each.codes, dtype=torch.float32) for each in weights.values()]
     step = Step(work.schedule(1), ALONE, work.device)
 
     def run() -> None:
@@ -172,7 +172,7 @@ def measure(work: Workloads) -> dict[str, bool]:
         table.add_row(name, *times, display.size(peak) if peak else "")
         print(f"Timed {name}", file=sys.stderr)
 
-    limits = {part: work.operations(part) / rate for part in (MLP, EXPERTS, BLOCK)}
+    limits = {part: work.operations(part) / rate for part in (MLP, NORMED_MLP, EXPERTS, BLOCK)}
     slow, held, streamed, sampling, solving = {}, {}, {}, {}, {}
     for part, limit in limits.items():
         slow[part] = time_steps(work, part, plain, compiled=False)
@@ -185,7 +185,7 @@ def measure(work: Workloads) -> dict[str, bool]:
             limit,
             streamed[part].peak_bytes,
         )
-        if part != BLOCK:
+        if part in (MLP, EXPERTS):
             sampling[part], solving[part] = (
                 time_sampling(work, part, ours),
                 time_gptq(work, part, True),
@@ -223,8 +223,9 @@ def measure(work: Workloads) -> dict[str, bool]:
     name = torch.cuda.get_device_name() if work.device.type == "cuda" else "a CPU"
     print(f"On {name}, with torch {torch.__version__}. Matmuls ran at {rate / 1e12:.3g} TFLOP/s.")
     return {
-        "An MLP step takes at most 1.2 times its matmul limit": held[MLP].seconds
-        <= 1.2 * limits[MLP],
+        "An MLP step takes at most 1.2 times its matmul limit": all(
+            held[part].seconds <= 1.2 * limits[part] for part in (MLP, NORMED_MLP)
+        ),
         "Its sampling, gradient and Lion take at most 5 ms": sampling[MLP] <= 0.005,
         "Its GPTQ takes at most 2 s": solving[MLP] <= 2,
         "Streaming adds at most 10%": streamed[MLP].seconds <= 1.1 * held[MLP].seconds,

@@ -28,7 +28,7 @@ from gsqflow.quant.trained_linear import Engine, LinearStart
 from gsqflow.quant.training import BlockTrainer, Objective
 
 GRID = Grid(2)
-MLP, BLOCK, EXPERTS = "MLP", "block", "experts"
+MLP, NORMED_MLP, BLOCK, EXPERTS = "MLP", "MLP and its norm", "block", "experts"
 EXPERT_SHARDS = 4  # as in the recipe; one of them is timed
 
 
@@ -133,7 +133,9 @@ class Workloads:
                     StateStream(self.folder / n, self.device) for n in ("inputs", "targets")
                 )
                 objective = BlockObjective(block, weights, inputs, targets, batch, workspace)
-            norms = {name: norm.data.bfloat16() for name, norm in block.norms.items()}
+            norms = {
+                name: norm.data.bfloat16() for name, norm in block.norms.items() if part != MLP
+            }
             yield BlockTrainer(
                 QuantizedBlock(weights, norms), starts, objective, self.schedule(steps), engine
             )
@@ -145,6 +147,8 @@ class Workloads:
         if part == EXPERTS:  # nothing before them is trained, so their inputs need no gradient
             pairs = tokens * self.sizes.sparse["num_experts_per_tok"] / EXPERT_SHARDS
             return pairs * (4 * math.prod(shapes[GATE_UP][1:]) + 6 * math.prod(shapes[DOWN][1:]))
+        if part == MLP:  # as for the experts: seven matmuls, where training the norm takes nine
+            return tokens * 14 * next(iter(shapes.values())).numel()
         # Causal attention: two half matmuls forward, and five backward.
         attention = 7 * self.sizes.length * self.sizes.dense["hidden_size"] if part == BLOCK else 0
         return tokens * (6 * sum(shape.numel() for shape in shapes.values()) + attention)

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
-# Planned, but not yet run: see docs/models.md. A shard's training needs a GPU of 141 GB;
-# with 32 shards, one of 80 GB.
+# Planned, but not yet run: see docs/models.md. If a shard's training is too large for your
+# GPUs, use more shards.
 model: moonshotai/Kimi-K2.5
 # Its tokenizer is code that ships with the model. Read that, then add `trust_remote_code: true`.
 include: [experts] # the source holds them in int4

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# Planned, but not yet run: see docs/models.md. A block's training needs a GPU of 141 GB.
+# Planned, but not yet run: see docs/models.md. If a block's training is too large for one GPU, set `gpus`.
 model: meta-llama/Llama-3.1-70B-Instruct
 data: {source: fineweb_edu, sequences: 4096, held_out: 32, length: 4096}
 quant: {bits: 2, group_size: 128}

@@ -11,12 +11,10 @@ def run(job: Context) -> Figures:
     model = job.model()
     check_structure(model, job.config, job.spec.model.shape)
     load_tokenizer(model.folder, job.config.trust_remote_code)
-    # The replay depends on the model alone, so that of an earlier config stands.
-    for record in map(read_record, job.layout.superseded.glob("preflight-*")):
-        if (
-            record
-            and record.settings["model"] == job.settings["model"]
-            and record.key != job.job.key
-        ):
-            return record.figures
+    # The replay depends on the model alone, so that of another config stands. One with this
+    # very key was set aside by `gsqflow rerun`.
+    records = filter(None, map(read_record, job.layout.superseded.glob("preflight-*")))
+    earlier = [record for record in records if record.settings["model"] == job.settings["model"]]
+    if earlier and all(record.key != job.job.key for record in earlier):
+        return earlier[0].figures
     return {"replay_error": check_replay(model)}

@@ -1,7 +1,7 @@
 """Choosing the device, and how much to give it at once."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import psutil
@@ -12,7 +12,7 @@ from gsqflow.errors import GsqflowError
 # Fixed, not measured at run time: the batching decides the rounding, and so the bytes.
 TOKENS_PER_PASS = {"cpu": 1024, "cuda": 16384}
 MOST_PASS_BYTES = 12 << 30
-BYTES_PER_WIDTH = 4  # each input and output of a linear in bfloat16, and as much again beside it
+PEAK_OVER_SAVED = 1.25  # for the gradients that exist beside the saved activations
 
 
 def choose_device(setting: str, index: int = 0) -> torch.device:
@@ -44,11 +44,13 @@ def pass_bytes(device: torch.device) -> int:
     return min(MOST_PASS_BYTES, torch.cuda.get_device_properties(device).total_memory // 6)
 
 
-def micro_batch(batch: int, length: int, widths: float, device: torch.device) -> int:
-    """Return the sequences in a training pass, given the summed widths that a token meets."""
+def micro_batch(
+    batch: int, length: int, saved_bytes: Callable[[], float], device: torch.device
+) -> int:
+    """Return the sequences in a training pass, given what one saves for the backward pass."""
     if device.type == "cpu":
         return max(1, TOKENS_PER_PASS["cpu"] // length)
-    return even_size(batch, int(pass_bytes(device) / (BYTES_PER_WIDTH * widths * length)))
+    return even_size(batch, int(pass_bytes(device) / (PEAK_OVER_SAVED * saved_bytes())))
 
 
 def even_size(count: int, limit: int) -> int:
@@ -64,6 +66,20 @@ def passes(sequences: Sequence[int], length: int, device: torch.device) -> list[
     """Split sequence numbers into the batches that go through a block together."""
     size = max(1, TOKENS_PER_PASS[device.type] // length)
     return [sequences[start : start + size] for start in range(0, len(sequences), size)]
+
+
+def mark(device: torch.device) -> torch.cuda.Event | None:
+    """Mark this point in a GPU's current stream. A thread that waits for it sleeps."""
+    if device.type != "cuda":
+        return None
+    event = torch.cuda.Event(blocking=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def wait_for(event: torch.cuda.Event | None) -> None:
+    if event is not None:
+        event.synchronize()
 
 
 def free_bytes(device: torch.device) -> int:

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gsqflow import device
 from gsqflow.data import prefetch
+from gsqflow.models.adapter import BlockModel
 from gsqflow.objectives import block, experts
 from gsqflow.quant.training import BlockTrainer
 from gsqflow.runner import training, tuning
@@ -171,3 +172,28 @@ def test_a_step_compiles_whole_and_only_once(include, tmp_path, monkeypatch):
     )
     assert len(graphs) == 2  # the block and the loss
     assert files(actual) == files(expected)
+
+
+def test_routers_choose_in_float32_under_autocast(tmp_path):
+    make_family(tmp_path, "kimi_k2", n_routed_experts=64, num_hidden_layers=2)
+    with BlockModel(tmp_path, CPU).block(1) as loaded:
+        router, hidden = loaded.module.mlp.gate, torch.randn(500, 64).bfloat16()
+        expected = router(hidden.float())
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.testing.assert_close(router(hidden), expected, rtol=0, atol=0)
+
+
+def test_the_measured_activations_grow_with_the_sequence_and_leave_out_the_weights(
+    tmp_path, monkeypatch
+):
+    measured = []
+
+    def measuring(batch, _length, saved_bytes, _device):
+        measured.append(saved_bytes())
+        return batch
+
+    monkeypatch.setattr(block, "micro_batch", measuring)
+    for length in (16, 32):
+        results(tmp_path / str(length), "llama", max_layers=1, data={"length": length})
+    assert measured[1] == pytest.approx(2 * measured[0], rel=0.02)
+    assert measured[0] > 16 * 4 * (3 * 96 + 4 * 64)  # the MLP's and the attention's rows alone

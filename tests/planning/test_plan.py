@@ -124,6 +124,7 @@ def test_keys_are_stable_across_releases():
             {"include": [{"pattern": "o_proj", "group_size": 128}]},
             "o_proj, 64. Sizes that fit: 32, 64",
         ),
+        ({"gpus": 3}, "batch of 2 would leave some without a sequence"),
         ({"experts": {"shards": 2}}, "a layer has no experts"),
         ({"model": "./missing"}, "there is no folder"),
         ({"model": "no/such-model"}, "can't be fetched from the hub"),

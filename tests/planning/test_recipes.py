@@ -4,6 +4,7 @@ import pytest
 from recipes import RECIPES, SHAPES, stand_in
 
 from gsqflow.commands.plan import gather
+from gsqflow.planning.estimates import Estimates
 from gsqflow.store.output import look_at
 
 # The published counts of weights. Kimi's leaves out the vision tower.
@@ -34,3 +35,14 @@ def test_a_shards_memory_falls_with_the_number_of_shards(tmp_path):
     jobs = {row["stage"]: row["jobs"] for row in few["stages"]}
     assert (jobs["expert_gumbel"], jobs["route"], "gumbel" in jobs) == (60 * 16, 60, False)
     assert many["memory_bytes"] < min(0.55 * few["memory_bytes"], 80e9)
+
+
+def test_each_process_of_a_team_adds_to_the_requests(tmp_path):
+    def needs(gpus):
+        plan = look_at(stand_in("llama-3.1-8b", tmp_path, gpus=gpus, include="mlp")).plan
+        estimates, job = Estimates(plan), plan.at(0, "gumbel")
+        return estimates.host_memory_bytes(job), estimates.cache_bytes(job)
+
+    (memory, cache), (team_memory, team_cache) = needs(1), needs(8)
+    assert team_memory > memory + 7 * 4e9
+    assert team_cache == 8 * cache == 8 * (4096 + 32) * 4096 * 4096 * 2

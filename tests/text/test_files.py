@@ -114,6 +114,7 @@ FINE = b'{"text": "fine"}\n'
         ),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is unbalanced"),
         ("a.csv", b"My export\nid,text\n1,a\n", "first row must be its header"),
+        ("a.csv", b"```csv\nid,text\n1,a\n```\n", "first row must be its header"),
         ("a.parquet", FINE, "is not a readable Parquet file"),
     ],
 )

@@ -35,6 +35,7 @@ def gather(work: Worklist) -> dict[str, Any]:
         "jobs_to_run": len(work.pending),
         "activation_bytes": estimates.activation_bytes(work.pending),
         "checkpoint_bytes": estimates.checkpoint_bytes(work.pending),
+        "cache_bytes": max(map(estimates.cache_bytes, work.pending), default=0),
         "disk_bytes": disk.needed,
         "free_bytes": disk.free,
         "fits": disk.fits,
@@ -60,6 +61,8 @@ def show(plan: dict[str, Any]) -> None:
         table.add_row(row["stage"], *counts, disk, size(row["memory_bytes"]))
     table.add_row("activations at their peak", "", "", size(plan["activation_bytes"]), "")
     table.add_row("checkpoints at their peak", "", "", size(plan["checkpoint_bytes"]), "")
+    if plan["cache_bytes"]:
+        table.add_row("one training job's cache", "", "", size(plan["cache_bytes"]), "")
     console.print(table)
     verdict = "" if plan["fits"] else ", so the run would be refused"
     console.print(

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,7 +98,7 @@ def _cut(parts: Iterable[str], is_chat: bool = False) -> Iterator[Passage]:
 def _texts(records: Records, field: str | None, render: Render) -> Iterator[tuple[str, bool]]:
     for number, (place, record, column) in enumerate(_with_column(records, field)):
         usual = column.name.lower() in (*TEXT_COLUMNS, *CHAT_COLUMNS)
-        if not (number or field or usual) and len(record) > 1:
+        if not (number or field or usual):
             logger.warning(
                 '%s: "%s" is taken for the text. `text_field` names another.', place, column.name
             )
@@ -143,8 +144,8 @@ def _find_column(record: dict[str, Any], place: str) -> str:
         if usual in names:
             return usual if usual in record else names[usual]
     fitting = [name for name, value in record.items() if isinstance(value, str) or _is_chat(value)]
-    # A lone name with spaces is more likely a title, or the first row of a file without a header.
-    if len(fitting) == 1 and " " not in fitting[0]:
+    # Anything but a word is more likely a title, or the first row of a file without a header.
+    if len(fitting) == 1 and re.fullmatch(r"\w[\w.-]*", fitting[0]):
         return fitting[0]
     shown = ", ".join(f'"{name[:40]}"' for name in record) or "none"
     raise GsqflowError(

@@ -8,6 +8,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from gsqflow.device import mark, wait_for
+
 Tensors = dict[str, Tensor]
 Load = Callable[[Sequence[int]], Tensors]
 # One thread reads about 5 GB/s from the page cache. A CPU needs its cores for the step itself.
@@ -35,30 +37,25 @@ class Prefetcher:
             self._top_up()
         else:
             tensors = self._fetch(sequences, None)
-        if self._copies:
+        if self._copies is not None:
             for tensor in tensors.values():  # or its memory could be reused while still being read
                 tensor.record_stream(torch.cuda.current_stream(self._device))
         return tensors
 
     def _top_up(self) -> None:
         for sequences in islice(self._coming, self._ahead - len(self._loading)):
-            reached = (
-                torch.cuda.current_stream(self._device).record_event() if self._copies else None
-            )
-            self._loading.append(
-                (list(sequences), self._pool.submit(self._fetch, sequences, reached))
-            )
+            fetching = self._pool.submit(self._fetch, sequences, mark(self._device))
+            self._loading.append((list(sequences), fetching))
 
     def _fetch(self, sequences: Sequence[int], reached: torch.cuda.Event | None) -> Tensors:
         if self._copies is None:
             return self._load(sequences)
         with torch.cuda.device(self._device), torch.cuda.stream(self._copies):
             # The host launches far ahead of the GPU. Loading at its pace would fill the memory.
-            if reached is not None:
-                reached.synchronize()
+            wait_for(reached)
             pinned = {name: tensor.pin_memory() for name, tensor in self._load(sequences).items()}
             tensors = {
                 name: each.to(self._device, non_blocking=True) for name, each in pinned.items()
             }
-            self._copies.record_event().synchronize()
+            wait_for(mark(self._device))
         return tensors

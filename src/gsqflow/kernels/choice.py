@@ -3,7 +3,9 @@
 import logging
 import os
 import shutil
+import sysconfig
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -33,6 +35,10 @@ def triton_obstacle(device: torch.device) -> str | None:
         return None if interpreted else "on a CPU it only runs with TRITON_INTERPRET=1"
     if torch.cuda.get_device_capability(device) < OLDEST_GPU:
         return "the GPU is older than Ampere"
-    # Triton builds its launchers with a C compiler, which compute nodes often lack.
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return None if compiler else "Triton needs a C compiler, and there is none"
+    # Triton builds its launchers itself, for which compute nodes often lack the means.
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and there is none"
+    includes = (sysconfig.get_path("include", scheme) for scheme in sysconfig.get_scheme_names())
+    if not any((Path(folder) / "Python.h").exists() for folder in includes):
+        return "Triton needs Python's C headers, which python3-dev has"
+    return None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gsqflow.device import passes
 from gsqflow.errors import GsqflowError
-from gsqflow.models.block import Block, Reached, forwarding
+from gsqflow.models.block import Block, Reached, exempt_routers, forwarding
 from gsqflow.models.experts import Experts
 from gsqflow.models.skeleton import Skeleton
 from gsqflow.models.states import Arguments, States, differing, input_name
@@ -30,6 +30,8 @@ class BlockModel:
         self.config = self.model.config.get_text_config()
         self.blocks_name, self.blocks = _find_blocks(self.model, self.config.num_hidden_layers)
         self.width: int = self.model.get_input_embeddings().embedding_dim
+        for block in self.blocks:
+            exempt_routers(block, device)
 
     @property
     def loading_seconds(self) -> float:
@@ -122,7 +124,9 @@ class BlockModel:
     def final_hidden(self, tokens: Tensor) -> Tensor:
         """Return the last block's output, loading one block at a time."""
         with self.ends():
-            rows = passes(range(len(tokens)), tokens.shape[1], self.device)
+            # In float32 a GPU may hold all attention scores at once, so it gets fewer tokens.
+            length = tokens.shape[1] * (4 if self.device.type == "cuda" else 1)
+            rows = passes(range(len(tokens)), length, self.device)
             batches = [self.embed(tokens[list(each)]) for each in rows]
         for layer in range(len(self.blocks)):
             with self.block(layer) as block:

@@ -42,6 +42,18 @@ def router_names(block: nn.Module) -> set[str]:
     return {name for name, _ in block.named_modules() if ROUTER_NAMES & set(name.split("."))}
 
 
+def exempt_routers(block: nn.Module, device: torch.device) -> None:
+    """Keep routers out of autocast: their scores lie so close that bfloat16 would reorder them."""
+
+    def in_float32(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        floats = (x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
+        with torch.autocast(device.type, enabled=False):
+            return forward(*floats, **kwargs)
+
+    for router in map(block.get_submodule, router_names(block)):
+        router.forward = partial(in_float32, router.forward)
+
+
 def find_linears(block: nn.Module) -> dict[str, nn.Linear]:
     """Return the linears that may be quantized, which routers may not."""
     routers = router_names(block)

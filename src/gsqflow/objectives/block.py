@@ -1,7 +1,8 @@
 """The error of a block's output, from the quantized stream to the original's targets."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,12 +34,6 @@ class BlockObjective:
         self._block, self._device = block, workspace.device
         measured = targets.passes(range(training)[:CHANNEL_SEQUENCES])
         self._error = NormalizedError(map(channel_power, map(targets.read, measured)))
-        self._training_error = (
-            torch.compile(self._error, dynamic=False) if workspace.compiled else self._error
-        )
-        if workspace.compiled:
-            block.compile_training()
-
         self._side = [name for name in inputs.side if is_read_by(name, block.layer)]
         self._streams: dict[str, Stream] = {INPUTS: inputs, TARGETS: targets}
         self._streams |= {name: inputs.side[name] for name in self._side}
@@ -50,12 +45,48 @@ class BlockObjective:
             if name not in trained and not (self._frozen and self._frozen.holds(name))
         }
 
-        widths = sum(each.in_features + each.out_features for each in block.linears.values())
-        self.micro_batch = micro_batch(workspace.batch, inputs.shape[1], widths, self._device)
         size = inputs.shape[0] * sum(stream.sequence_bytes for stream in self._streams.values())
         self.is_static = size <= workspace.room
         self._tables = self._read_tables(workspace.sequences) if self.is_static else {}
         self._feed = Prefetcher(self._read, self._device)
+
+        self._training_error: Callable[..., Tensor] = self._error
+        saved = partial(self.saved_bytes, trained, workspace.sequences[0])
+        self.micro_batch = micro_batch(workspace.batch, inputs.shape[1], saved, self._device)
+        self._compiled = workspace.compiled
+        if workspace.compiled:
+            self._training_error = torch.compile(self._error, dynamic=False)
+            block.compile_training()
+
+    def saved_bytes(self, trained: Collection[str], sequence: int) -> int:
+        """Measure the activations that one sequence keeps for the backward pass."""
+        dtype = matmul_type(self._device)
+        parameters = {
+            f"{name}.weight": self._block.linears[name].weight.to(dtype) for name in trained
+        }
+        parameters = {
+            n: each.detach().requires_grad_()
+            for n, each in (parameters | self._block.norms).items()
+        }
+        saved: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda each: each):
+            self(parameters, [sequence], torch.tensor([sequence], device=self._device))
+        for weight in (self._constants | parameters).values():
+            saved.pop(weight.untyped_storage().data_ptr(), None)
+        return sum(saved.values())
+
+    def describe(self) -> str:
+        parts = {
+            "data on the device" if self.is_static else "streamed data": True,
+            "compiled": self._compiled,
+            f"{self._frozen and self._frozen.name} computed once": self._frozen is not None,
+        }
+        return ", ".join(part for part, holds in parts.items() if holds)
 
     def expect(self, batches: Iterable[Sequence[int]]) -> None:
         if not self.is_static:

@@ -49,10 +49,13 @@ class ExpertObjective:
         width, inner = experts.shapes[DOWN][1:]
         # The shard's experts that a token meets, allowing for twice an even router's share.
         met = min(routed.choices, 2 * routed.choices * len(numbers) / experts.count)
-        self.micro_batch = micro_batch(
-            workspace.batch, routed.length, met * (3 * width + 3 * inner), self._device
-        )
+        # Each pair saves about three rows of each width in bfloat16, and the loss more in float32.
+        saved = routed.length * (6 * met * (width + inner) + 12 * min(1, met) * width)
+        self.micro_batch = micro_batch(workspace.batch, routed.length, lambda: saved, self._device)
         self._feed = Prefetcher(self._read, self._device)
+
+    def describe(self) -> str:
+        return f"{len(self._held)} sequences on the device and {len(self._stored)} streamed"
 
     def expect(self, batches: Iterable[Sequence[int]]) -> None:
         self._feed.expect(batches)

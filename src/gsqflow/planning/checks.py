@@ -31,6 +31,12 @@ def check_fit(config: Config, shape: ModelShape) -> None:
             f"experts.shards is {config.experts.shards}, but a layer has {count or 'no'} experts."
         )
     for layer, choice in choose_layers(config, shape).items():
+        gumbel = config.recipe(layer).gumbel
+        if gumbel.steps and gumbel.batch < config.gpus:
+            raise GsqflowError(
+                f"gpus is {config.gpus}, but layer {layer}'s gumbel.batch of {gumbel.batch} would "
+                "leave some without a sequence."
+            )
         inputs = {name: (shape.linears(layer)[name][1], q) for name, q in choice.linears.items()}
         if choice.experts and shape.experts:
             inputs["experts' gate_proj"] = shape.width, choice.experts

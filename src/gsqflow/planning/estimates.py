@@ -11,6 +11,7 @@ from gsqflow.planning.sizes import Sizes
 GIB = 1 << 30
 PROCESS_BYTES = GIB  # Python with torch and transformers
 CUDA_BYTES = 3 * GIB  # what its libraries add to that
+PINNED_BYTES = 3 * GIB  # for batches on their way to a GPU
 CHECKPOINT_BYTES_PER_WEIGHT = 32  # up to four logits and their momenta
 # A job that runs a whole layer holds no more of its experts than this at once, or else one.
 SLICE_WEIGHTS = 1 << 26
@@ -35,7 +36,7 @@ class _Load:
 class Estimates:
     def __init__(self, plan: Plan) -> None:
         self._config, self._shape = plan.config, plan.spec.model.shape
-        self.sizes = Sizes(plan)
+        self.sizes, self._choices = Sizes(plan), plan.choices
         data = self._config.data
         self._tokens = (data.sequences + data.held_out) * data.length
         self._stream_bytes = self._tokens * self._shape.width * self._shape.bytes_per_weight
@@ -76,19 +77,33 @@ class Estimates:
         weights = sum(count for _, count in together.most_common(self._layers_at_once))
         return 2 * CHECKPOINT_BYTES_PER_WEIGHT * weights
 
+    def cache_bytes(self, job: Job) -> int:
+        """What a training job computes once and may keep on disk, in each of its processes."""
+        if job.stage not in TRAINING_STAGES or job.layer is None:
+            return 0
+        if job.shard is not None and (experts := self._shape.experts):
+            streams = 2 * min(1.0, experts.active * len(job.experts) / experts.count)
+        else:  # the output of attention, if that stays dense
+            streams = not any("attn" in name for name in self._choices[job.layer].linears)
+        return int(streams * self._stream_bytes) * job.processes(self._config)
+
     def disk_bytes(self, jobs: Collection[Job]) -> int:
         passing = self.activation_bytes(jobs) + self.checkpoint_bytes(jobs)
-        return sum(map(self.result_bytes, jobs)) + passing
+        cached = max(map(self.cache_bytes, jobs), default=0)
+        return sum(map(self.result_bytes, jobs)) + passing + cached
 
     def host_memory_bytes(self, job: Job) -> int:
-        """The job's peak outside its GPU, if it has one: what it loads or saves in one piece."""
+        """The job's peak outside its GPUs, if it has any: what it loads or saves in one piece."""
+        processes, load = job.processes(self._config), self._load(job)
+        launchers = 2 * PROCESS_BYTES * (processes > 1)
         if not job.uses_gpu or self._config.device == "cpu":
-            return self.memory_bytes(job)
-        smaller = {
-            "tokenize": PROCESS_BYTES + self.sizes.base_model_bytes,
-            "gumbel": PROCESS_BYTES + 2 * CHECKPOINT_BYTES_PER_WEIGHT * self._load(job).quantized,
-        }
-        return CUDA_BYTES + smaller.get(job.stage.removeprefix("expert_"), self.memory_bytes(job))
+            others = (processes - 1) * (PROCESS_BYTES + 24 * load.held)
+            return self.memory_bytes(job) + others + launchers
+        if job.stage in TRAINING_STAGES:
+            each = PROCESS_BYTES + CUDA_BYTES + PINNED_BYTES
+            return processes * each + launchers + 2 * CHECKPOINT_BYTES_PER_WEIGHT * load.quantized
+        generating = PROCESS_BYTES + self.sizes.base_model_bytes
+        return CUDA_BYTES + (generating if job.stage == "tokenize" else self.memory_bytes(job))
 
     def memory_bytes(self, job: Job) -> int:
         """The job's peak if it computes on the CPU. With a GPU, most of it is on the GPU."""

@@ -1,5 +1,6 @@
 """Gumbel noise for the plain path."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,12 @@ class GumbelNoise:
         self._device = device
         # torch's CPU generator is serial and several times slower than numpy's raw bits.
         self._host = np.random.SFC64(seed)
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._seed = seed
         self._pool = torch.empty(0)
+
+    @cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self._device).manual_seed(self._seed)
 
     def draw(self, shape: torch.Size) -> Tensor:
         count = shape.numel()

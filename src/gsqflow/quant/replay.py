@@ -1,45 +1,64 @@
 """Replaying a step as a CUDA graph, for blocks so small that launching kernels takes longest."""
 
 import logging
+import warnings
 from collections.abc import Callable
 
 import torch
 
-logger = logging.getLogger(__name__)
+from gsqflow.errors import GsqflowError
 
-EAGER_STEPS = 2  # in which kernels compile and libraries set up, as they can't while recording
+logger = logging.getLogger(__name__)
 
 
 class Replayed:
-    """Runs a function that always launches the same kernels on the same tensors."""
+    """Runs a function that always launches the same kernels on the same tensors.
 
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function, self._calls = function, 0
+    In the first call kernels compile and libraries set up. The second shows whether the function
+    waits for the device, which can't be recorded. The third is recorded, and replayed from then on.
+    """
+
+    def __init__(self) -> None:
+        self._calls, self._waits = 0, False
         self._stream = torch.cuda.Stream()
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self) -> None:
-        if self._calls == EAGER_STEPS:
-            self._graph = self._record()
+    def __call__(self, function: Callable[[], None]) -> None:
         self._calls += 1
+        if self._calls == 3 and not self._waits:
+            self._graph = self._record(function)
         if self._graph:
             self._graph.replay()
             return
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            self._function()
+            if self._calls == 2:
+                self._waits = _waits_for_the_device(function)
+            else:
+                function()
         torch.cuda.current_stream().wait_stream(self._stream)
 
-    def _record(self) -> torch.cuda.CUDAGraph | None:
-        """Recording runs nothing, so the step can be taken as usual if it fails."""
+    def _record(self, function: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         try:
-            # The outer context restores the stream, which a failed recording doesn't.
-            with torch.cuda.stream(self._stream), torch.cuda.graph(graph, stream=self._stream):
-                self._function()
-        except RuntimeError as error:
-            logger.warning(
-                "Steps run one kernel at a time, since they can't be recorded: %s", error
-            )
-            return None
+            with torch.cuda.graph(graph, stream=self._stream):
+                function()
+        except RuntimeError as error:  # after which the allocator can't be trusted
+            raise GsqflowError(
+                f"A step can't be recorded as a CUDA graph: set `cuda.graphs: false`. {error}"
+            ) from error
         return graph
+
+
+def _waits_for_the_device(function: Callable[[], None]) -> bool:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = any("called a synchronizing" in str(each.message) for each in caught)
+    if waits:
+        logger.warning("This block waits for the GPU, so its steps aren't replayed as a graph.")
+    return waits

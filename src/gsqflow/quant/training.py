@@ -20,6 +20,9 @@ class Objective(Protocol):
     micro_batch: int  # the most sequences in one call
     is_static: bool  # whether every call launches the same kernels, and reads only `on_device`
 
+    def describe(self) -> str:
+        """Say for the log how the objective is computed."""
+
     def expect(self, batches: Iterable[Sequence[int]]) -> None:
         """Take note of the calls to come, so that their data can be loaded ahead."""
 
@@ -83,13 +86,23 @@ class BlockTrainer:
         replayable = (
             engine.graphs and engine.fused and objective.is_static and engine.team.size == 1
         )
-        self._run = Replayed(self._compute) if replayable else self._compute
+        self._replayed = Replayed() if replayable else None
         self._announce()
+
+    def describe(self) -> str:
+        return (
+            f"{'Triton kernels' if self._engine.fused else 'plain PyTorch'}, "
+            f"micro-batches of {self._objective.micro_batch}, {self._objective.describe()}, "
+            f"{'a' if self._replayed else 'no'} CUDA graph"
+        )
 
     def step(self) -> None:
         """Launch the next step. Nothing here waits for the device; the loss lands in `losses`."""
         self._step.move_to(self.steps_done)
-        self._run()
+        if self._replayed:
+            self._replayed(self._compute)
+        else:
+            self._compute()
         self.losses[self.steps_done] = self._loss
         self.steps_done += 1
 

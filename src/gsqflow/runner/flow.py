@@ -28,7 +28,7 @@ from gsqflow.store.worklist import Worklist
 
 # Tells the Snakefile on a compute node which manifest to follow in place of the config file.
 OUTPUT_VARIABLE = "GSQFLOW_OUTPUT"
-CLUSTER_THREADS = 8
+CLUSTER_THREADS, THREADS_PER_GPU = 8, 4
 LEAST_MINUTES = 15
 
 
@@ -82,10 +82,10 @@ class Rules:
 
     def threads(self, wildcards: Any) -> int:
         """Jobs that can't each have a GPU take all cores: the count is part of the bytes."""
-        if not self._local:
-            return self._config.threads or CLUSTER_THREADS
         job = self._jobs.get(wildcards.key)
         processes = job.processes(self._config) if job else 1
+        if not self._local:
+            return self._config.threads or max(CLUSTER_THREADS, THREADS_PER_GPU * processes)
         # The profile sets --cores, which keeps Snakemake from reading -j as its alias.
         settings = self._workflow.resource_settings
         cores = min(filter(None, (settings.cores, settings.nodes)), default=1)

@@ -23,8 +23,9 @@ class Warnings(logging.Handler):
         self._status, self._save = status, save
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._status.warnings.append(record.getMessage())
-        self._save()
+        if record.levelno == logging.WARNING:  # an error has a field of its own
+            self._status.warnings.append(record.getMessage())
+            self._save()
 
 
 def log_to(path: Path) -> None:

@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gsqflow.runner.client import SOCKET_VARIABLE
+from gsqflow.runner.gpus import SHARED_GPUS
 from gsqflow.runner.signals import STOP_SIGNALS
 
 # The server's stdin is a pipe from the run. It closes when the run ends, however it ends.
@@ -86,6 +87,11 @@ def _preload(stages: Path, family: str) -> bool:
         runpy.run_path(str(script))
     with suppress(KeyError):  # the first job explains an unknown family
         MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[family]]
+    if os.environ.get(SHARED_GPUS):
+        with suppress(ImportError):  # each job would hash Triton's files, for most of a second
+            from triton.runtime.cache import triton_key
+
+            triton_key()
     # Collections in a fork would otherwise walk, and so copy, every page of the imports.
     gc.freeze()
     gc.enable()

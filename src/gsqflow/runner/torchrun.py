@@ -59,7 +59,8 @@ def run_team(job: Context, script: Path, status: JobStatus) -> tuple[Figures, Us
 
     if done := next((outcome for outcome in outcomes if "figures" in outcome), None):
         status.warnings += done["warnings"]
-        return done["figures"], Usage.model_validate(done["usage"])
+        seconds = round(job.seconds + done["earlier_seconds"], 3)  # with the processes' start
+        return done["figures"], Usage.model_validate(done["usage"] | {"seconds": seconds})
     if job.signals.received or any(outcome.get("stopped") for outcome in outcomes):
         raise Stopped
     errors = (outcome["error"] for outcome in outcomes if "error" in outcome)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.config.schema import Gumbel
+from gsqflow.device import mark, wait_for
 from gsqflow.errors import GsqflowError
 from gsqflow.objectives.workspace import Workspace
 from gsqflow.quant.block import QuantizedBlock
@@ -49,15 +50,10 @@ def improve(
                 f"Layer {job.layer}'s output holds NaN or infinite values after GPTQ."
             )
         if schedule.steps:
-            logger.info(
-                "%s, micro-batches of %d, compiled: %s",
-                engine,
-                objective.micro_batch,
-                workspace.compiled,
-            )
             trainer = BlockTrainer(
                 start, _linear_starts(job, bits, gumbel), objective, schedule, engine
             )
+            logger.info("Training with %s", trainer.describe())
             _train(job, trainer, schedule.steps)
             trained, losses = trainer.result(), trainer.losses
             del trainer
@@ -108,6 +104,7 @@ def _train(job: Context, trainer: BlockTrainer, steps: int) -> None:
     del state
     # A signal now ends in a checkpoint or, after the last step, in the finished result.
     job.signals.defer()
+    job.team.any(True)  # fails if a process has just stopped, where a GPU's collective would hang
     try:
         while trainer.steps_done < steps:
             trainer.step()
@@ -126,14 +123,13 @@ class _LossReports:
 
     def add(self, done: int) -> None:
         loss = self._losses[done - 1].to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream().record_event() if self._losses.is_cuda else None
+        copied = mark(self._losses.device)
         self._waiting.append((done, loss, copied))
-        self.catch_up(STEPS_IN_FLIGHT if copied else 0)
+        self.catch_up(0 if copied is None else STEPS_IN_FLIGHT)
 
     def catch_up(self, in_flight: int) -> None:
         while len(self._waiting) > in_flight:
             done, loss, copied = self._waiting.popleft()
-            if copied:
-                copied.synchronize()
+            wait_for(copied)
             logger.info("Step %d of %d: loss %.6g", done, len(self._losses), float(loss))
             self._job.report(done, len(self._losses), float(loss))

@@ -37,6 +37,8 @@ def tune(
         room = free_bytes(device) - per_weight * weights - 2 * pass_bytes(device)
     sequences = sorted({*held_out, *(sequence for batch in batches for sequence in batch)})
     compiled = long if settings.compile == "auto" else settings.compile
+    if compiled and settings.compile == "auto":
+        torch._dynamo.config.suppress_errors = True  # what can't be compiled runs as it is
     return engine, Workspace(
         device, sequences, len(team.share(schedule.batch)), folder, room, compiled
     )

@@ -64,6 +64,7 @@ def work(script: Path, layout: Layout, key: str, team: Team, meeting: Path) -> d
     outcome = {
         "figures": figures,
         "warnings": status.warnings,
+        "earlier_seconds": context.earlier_seconds,
         "usage": context.usage().model_dump(),
     }
     return outcome if team.leads else {}
