@@ -7,13 +7,14 @@ from functools import partial
 import pytest
 import torch
 from support.direct import Direct
-from support.families import make_family
+from support.families import FAMILIES, make_family
 from support.oracles import with_packed_layers
 from support.steps import needs_triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gsqflow import device
 from gsqflow.data import prefetch
+from gsqflow.models import frozen
 from gsqflow.models.adapter import BlockModel
 from gsqflow.objectives import block, experts
 from gsqflow.quant.training import BlockTrainer
@@ -74,8 +75,10 @@ def test_batches_are_loaded_ahead_in_other_threads_and_no_further(monkeypatch):
         feed([2])
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4"])
+@pytest.mark.parametrize("family", ["llama", "gemma4", "cohere"])
 def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp_path, monkeypatch):
+    # In Cohere's blocks, one norm feeds both the attention and the MLP.
+    monkeypatch.setitem(FAMILIES, "cohere", ("cohere", {}, None))
     model, calls = make_family(tmp_path / "model", family, torch.float32), []
     attend = torch.nn.functional.scaled_dot_product_attention
     project = Direct.around(tmp_path, include="mlp", max_layers=1, gumbel={"steps": 40, "batch": 4})
@@ -140,7 +143,7 @@ def test_a_step_never_waits_for_the_device_and_can_be_replayed(
 def test_the_triton_kernels_and_bfloat16_serve_the_stages(tmp_path, monkeypatch):
     changes = {"max_layers": 1, "quant": {"bits": 3}, "include": ["o_proj", "experts"]}
     expected = results(tmp_path / "plain", "qwen3_moe", **changes)
-    for module in (device, block, experts, tuning):
+    for module in (device, block, experts, tuning, frozen):
         monkeypatch.setattr(module, "matmul_type", lambda _: torch.bfloat16)
     monkeypatch.setattr("gsqflow.models.skeleton.speed_up_linears", lambda _: None)
     changes |= {

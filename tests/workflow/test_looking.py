@@ -132,11 +132,11 @@ def test_jobs_that_run_together_get_different_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv(gpus.SHARED_GPUS, " ".join(gpus.visible_gpus()))
     claimed = []
     with ExitStack() as first:
-        first.enter_context(gpus.claim_gpu(Layout(tmp_path)))
+        first.enter_context(gpus.claim_gpus(Layout(tmp_path), 1))
         claimed.append(os.environ[gpus.VISIBLE])
-        with gpus.claim_gpu(Layout(tmp_path)):
+        with gpus.claim_gpus(Layout(tmp_path), 1):
             claimed.append(os.environ[gpus.VISIBLE])
             first.close()
-            with gpus.claim_gpu(Layout(tmp_path)):
+            with gpus.claim_gpus(Layout(tmp_path), 1):
                 claimed.append(os.environ[gpus.VISIBLE])
     assert claimed == ["3", "5", "3"]

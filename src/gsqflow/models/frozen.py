@@ -1,24 +1,24 @@
 """A part of a block that training can't affect, so that its output is needed only once."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from gsqflow.models.block import Block, Reached, forwarding, hidden_of
+from gsqflow.device import matmul_type
+from gsqflow.models.block import Block, Parameters, Reached, forwarding, hidden_of
 from gsqflow.models.states import States
 
 _OUTPUT = "frozen_output"
 
 
 class FrozenPart:
-    """While it is `skipped`, its output is passed to the block as the parameter `output_name`."""
-
     def __init__(self, block: Block, name: str) -> None:
-        self._block, self.name, self.output_name = block, name, f"{name}.{_OUTPUT}"
+        self._block, self.name = block, name
         self._module = block.module.get_submodule(name)
+        self.norms: set[str] = set()  # that run before it ends, and so must stay as they are
         self._rest: tuple[None, ...] | None = None  # what follows in its output, if that is a tuple
 
     @classmethod
@@ -28,9 +28,16 @@ class FrozenPart:
             return None
         first = next(iter(block.inputs(example)))[0]
         part = cls(block, first.partition(".")[0])
-        if any(map(part.holds, trained)) or part.output(example).shape != example.hidden.shape:
+        if any(map(part.holds, trained)):
             return None
-        return part
+        with ExitStack() as hooks:
+            for name in block.norms:
+                norm = block.module.get_submodule(name.removesuffix(".weight"))
+                hooks.enter_context(
+                    norm.register_forward_hook(lambda *_, n=name: part.norms.add(n))
+                )
+            output = part.output(example)
+        return part if output.shape == example.hidden.shape else None
 
     def holds(self, name: str) -> bool:
         return name.partition(".")[0] == self.name
@@ -47,12 +54,15 @@ class FrozenPart:
             self._block(states)
         return outputs[0]
 
-    @contextmanager
-    def skipped(self) -> Iterator[None]:
+    def run_rest(self, states: States, parameters: Parameters, output: Tensor) -> Tensor:
+        """Run the block with `output` in this part's place."""
+        parameters = {name: each for name, each in parameters.items() if name not in self.norms}
+        # Passed as a parameter, so that a compiled block takes it for an input.
+        parameters[f"{self.name}.{_OUTPUT}"] = output.to(matmul_type(output.device))
         self._module.register_buffer(_OUTPUT, torch.empty(0), persistent=False)
         try:
             with forwarding(self._module, self._stand_in):
-                yield
+                return self._block(states, parameters).hidden
         finally:
             delattr(self._module, _OUTPUT)
 

@@ -1,7 +1,6 @@
 """The error of a block's output, from the quantized stream to the original's targets."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -98,14 +97,11 @@ class BlockObjective:
         else:
             data = self._feed(sequences)
         states = States(data[INPUTS].float(), {name: data[name].float() for name in self._side})
-        parameters = self._constants | parameters
-        with (
-            block_precision(self._device),
-            self._frozen.skipped() if self._frozen else nullcontext(),
-        ):
+        with block_precision(self._device):
             if self._frozen:
-                parameters[self._frozen.output_name] = data[FROZEN].to(matmul_type(self._device))
-            outputs = self._block(states, parameters).hidden
+                outputs = self._frozen.run_rest(states, self._constants | parameters, data[FROZEN])
+            else:
+                outputs = self._block(states, self._constants | parameters).hidden
         error = self._training_error if torch.is_grad_enabled() else self._error
         return error(outputs, data[TARGETS])
 
