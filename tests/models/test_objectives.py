@@ -81,7 +81,8 @@ def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp
     monkeypatch.setitem(FAMILIES, "cohere", ("cohere", {}, None))
     model, calls = make_family(tmp_path / "model", family, torch.float32), []
     attend = torch.nn.functional.scaled_dot_product_attention
-    project = Direct.around(tmp_path, include="mlp", max_layers=1, gumbel={"steps": 40, "batch": 4})
+    gumbel = {"steps": 30, "batch": 4, "tau": [0.5, 0.5], "logit_rate": 2e-5}
+    project = Direct.around(tmp_path, include="mlp", max_layers=1, gumbel=gumbel)
     project.finish(until="layers/000/gptq")
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -100,6 +101,8 @@ def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp
     power = target.square().mean(-1, keepdim=True)
     channels = (target.square() / power)[:16].mean((0, 1)).sqrt()
     expected = ((actual.hidden_states[1] - target).square() / power / channels)[16:].mean()
+    norms = (run.block(0, stage).norms["input_layernorm.weight"] for stage in ("gptq", "gumbel"))
+    assert torch.equal(*norms)
     figures = run.record(0, "gumbel").figures
     assert figures["kept"] == "trained" and figures["trained_loss"] == pytest.approx(
         float(expected), rel=1e-3
