@@ -76,7 +76,7 @@ def peaks(more_text: int, more_layers: int) -> dict[str, int]:
             "--cores",
             "1",
         ]
-        subprocess.run(command, cwd=folder, check=True)
+        subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
         stages = usage_by_stage(folder / "output")
     by_stage = {stage: max(job.peak_memory for job in jobs) for stage, jobs in stages.items()}
     return by_stage | {"the run": max(by_stage.values())}

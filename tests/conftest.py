@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -19,6 +20,10 @@ collect_ignore = [] if sys.platform == "linux" else ["kernels"]  # as is Triton
 def pytest_collection_modifyitems(items):
     """Start the longest test first, so that the others run beside it."""
     items.sort(key=lambda item: item.path.name != "test_slurm.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # as the fork server does, or each collection would walk all the imports
 
 
 @pytest.fixture(autouse=True)

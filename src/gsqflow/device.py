@@ -1,5 +1,7 @@
 """Choosing the device, and how much to give it at once."""
 
+import ctypes
+import gc
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -86,3 +88,10 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available
+
+
+def release_host_memory() -> None:
+    """Hand freed memory back. Between layers, glibc's heap would otherwise grow with its gaps."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -10,6 +10,7 @@ from compressed_tensors.compressors import decompress_module
 from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.utils import logging as transformers_logging
 
+from gsqflow.device import release_host_memory
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.verification import is_same
 from gsqflow.export.writer import Entry, stored_entry, write_weights
@@ -32,18 +33,20 @@ def stock_misreading(
     checked: list[int] = []
     for numbers in _rounds(export, layers):
         checked += numbers
-        try:
-            with _slice_of(export, numbers) as folder:
-                loaded = _load_stock(export, folder, numbers)
-                problem = next(_differences(export, loaded, numbers), None)
-        # Whatever makes the loader fail, the export is whole, and must not be lost over it.
-        except Exception as error:
-            problem = (
-                f"loading fails with {type(error).__name__}: {' '.join(str(error).split()[:30])}"
-            )
-        if problem:
+        release_host_memory()
+        if problem := _misreading(export, numbers):
             return problem, sorted(checked)
     return None, sorted(checked)
+
+
+def _misreading(export: BlockModel, numbers: list[int]) -> str | None:
+    with _slice_of(export, numbers) as folder:
+        try:
+            return next(_differences(export, _load_stock(export, folder, numbers), numbers), None)
+        # Whatever makes the loader fail, the export is whole, and must not be lost over it.
+        except Exception as error:
+            reason = " ".join(str(error).split()[:30])
+            return f"loading fails with {type(error).__name__}: {reason}"
 
 
 def _rounds(export: BlockModel, layers: Sequence[PackedLayer]) -> list[list[int]]:

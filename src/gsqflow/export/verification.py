@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
 from gsqflow.export.layers import PackedLayer
 from gsqflow.models.adapter import BlockModel
@@ -18,6 +19,7 @@ ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 def check_own_reading(export: BlockModel, layers: Sequence[PackedLayer]) -> None:
     """Compare every layer, as `gsqflow.load` and the evaluation read it."""
     for layer in layers:
+        release_host_memory()
         for name in layer.other_keys:
             actual = export.checkpoint.read(export.source_key(layer.number, name))
             _require_same(actual, layer.tensors.read(name), export, layer, name)
