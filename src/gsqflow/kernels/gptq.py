@@ -52,7 +52,7 @@ def column_kernel(
     inside = present[None, :] & (row < rows)[:, None]
     values = tl.load(columns + (first + place)[None, :] * rows + row[:, None], inside, 0.0)
     for index in range(BLOCK):
-        used = (row < rows) & (start + index < count)
+        used = row < tl.where(start + index < count, rows, 0)
         column = tl.sum(tl.where(place[None, :] == index, values, 0.0), 1)
         scale = tl.load(scales + (first + index) * rows + row, used, 1.0)
         value = tl.div_rn(column, scale)
