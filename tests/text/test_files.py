@@ -105,7 +105,7 @@ FINE = b'{"text": "fine"}\n'
         ("a.jsonl", b'{"q": "a", "r": "b"}', "line 1: can't tell which column .* `text_field`"),
         ("a.json", b"[" + FINE + b",\n{'text': 1}]", "line 3: not valid JSON"),
         ("a.json", b"[" + FINE + b"," + FINE, "line 3: not valid JSON"),
-        ("a.json.gz", gzip.compress(FINE * 9)[:-9], "Can't read"),
+        ("a.json.gz", gzip.compress(FINE * 9, mtime=0)[:-9], "Can't read"),
         ("a.json.gz", FINE, "Not a gzipped file"),
         (
             "a.csv",
