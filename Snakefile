@@ -9,6 +9,8 @@ wildcard_constraints:
     key="[0-9a-f]{16}",
     layer=r"\d+",
     shard=r"\d+",
+    phase="(-[a-z]+)?",
+    variant=flow.variant_pattern,
 
 
 rule all:
@@ -18,6 +20,7 @@ rule all:
 
 
 include: "rules/prepare.smk"
+include: "rules/budget.smk"
 include: "rules/layers.smk"
 include: "rules/experts.smk"
 include: "rules/finish.smk"

@@ -25,8 +25,9 @@ from gsqflow import display
 from gsqflow.device import choose_device, matmul_type
 from gsqflow.kernels.choice import triton_obstacle
 from gsqflow.quant.expert_gptq import solve_stack
-from gsqflow.quant.gptq import correct_drift, factorize, gptq
+from gsqflow.quant.gptq import Solver, correct_drift, factorize, gptq
 from gsqflow.quant.hessian import ExpertStatistics
+from gsqflow.quant.scales import Scheme
 from gsqflow.quant.step import Step
 from gsqflow.quant.team import ALONE, Team
 from gsqflow.quant.trained_linear import Engine, TrainedLinear
@@ -107,7 +108,7 @@ def time_sampling(work: Workloads, part: str, engine: Engine) -> float:
     def run() -> None:
         for linear, gradient in zip(linears, gradients, strict=True):
             linear.sample(step)
-            linear.update(gradient, step, step.values[2])
+            linear.update(linear.own_share(gradient), step, step.values[2])
 
     return seconds(run, work.device, repeats=work.sizes.repeats)
 
@@ -127,14 +128,14 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
 
     def run() -> None:
         for name, weight in weights.items():
-            scheme, own = (GRID, group_size, torch.bfloat16), sums[name]
+            scheme, solver = Scheme(GRID, group_size, torch.bfloat16), Solver(fused=fused)
+            own = sums[name]
             if part == EXPERTS:
-                solve_stack(weight, own, len(weight) * [10**6], *scheme, 0.01, 0.5, fused)
+                solve_stack(weight, own, len(weight) * [10**6], scheme, solver, 0.01, 0.5)
             else:
                 curvature = factorize(own.hessians[0], 0.01)
-                gptq(
-                    correct_drift(weight, own.drifts[0], curvature, 0.5), curvature, *scheme, fused
-                )
+                target = correct_drift(weight, own.drifts[0], curvature, 0.5)
+                gptq(target, curvature, scheme, solver)
 
     return seconds(run, work.device)
 

@@ -3,7 +3,7 @@ rule hessian:
     input:
         flow.inputs,
     output:
-        flow.path("layers/{layer}/hessian/{key}.done"),
+        flow.path("layers/{layer}/hessian{phase}/{key}.done"),
     threads: flow.threads
     resources:
         **flow.resources,
@@ -16,7 +16,7 @@ rule gptq:
     input:
         flow.inputs,
     output:
-        flow.path("layers/{layer}/gptq/{key}.done"),
+        flow.path("layers/{layer}/gptq{phase}/{key}.done"),
     threads: flow.threads
     resources:
         **flow.resources,
@@ -29,7 +29,7 @@ rule gumbel:
     input:
         flow.inputs,
     output:
-        flow.path("layers/{layer}/gumbel/{key}.done"),
+        flow.path("layers/{layer}/gumbel{phase}/{key}.done"),
     threads: flow.threads
     resources:
         **flow.resources,

@@ -14,9 +14,9 @@ from gsqflow.models.experts import Experts
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.quant.expert_gptq import solve_stack
 from gsqflow.quant.experts import GATE_UP, Stacks, stack_inputs
-from gsqflow.quant.grid import Grid
 from gsqflow.quant.hessian import ExpertStatistics
 from gsqflow.runner.context import Context, Figures
+from gsqflow.runner.starts import as_configured, scheme_for, solver_for
 from gsqflow.tensor_files import UNROUNDED, WEIGHTS
 
 logger = logging.getLogger("gsqflow.gptq")
@@ -24,7 +24,8 @@ logger = logging.getLogger("gsqflow.gptq")
 
 @torch.no_grad()
 def run(job: Context) -> Figures:
-    settings, numbers, experts = job.settings, job.job.experts, job.experts()
+    settings, numbers, experts = job.recipe.gptq, job.job.experts, job.experts()
+    quant = job.schemes([experts.local_name])[experts.local_name]
     stacks = experts.read_finite(numbers, f"Layer {job.layer}")
     statistics, tokens = take_statistics(job, experts, stacks)
     if idle := [number for number, count in zip(numbers, tokens, strict=True) if not count]:
@@ -39,16 +40,19 @@ def run(job: Context) -> Figures:
             raise GsqflowError(
                 f"The Hessian of layer {job.layer}'s experts' {name} holds NaN or infinite values."
             )
-        scheme = Grid(settings["bits"]), settings["group_size"], experts.dtype
+        scheme = scheme_for(quant, stack.shape[-1], experts.dtype)
+        # An expert without tokens is rounded to nearest.
+        counted = tokens if job.recipe.init == "gptq" else [0] * len(tokens)
         result, remedies = solve_stack(
             stack,
             own,
-            tokens,
-            *scheme,
-            settings["damping"],
-            settings["drift_correction"],
-            job.fused,
+            counted,
+            scheme,
+            solver_for(job),
+            settings.damping,
+            settings.drift_correction,
         )
+        result = as_configured(job, name, result, scheme.grid)
         linears[name], unrounded[name] = result.weight, result.unrounded.half()
         for number, remedy in zip(numbers, remedies, strict=True):
             if remedy:
@@ -65,7 +69,9 @@ def take_statistics(
 ) -> tuple[dict[str, ExpertStatistics], list[int]]:
     numbers, routed, count = job.job.experts, job.routed(), job.settings["sequences"]
     statistics = {
-        name: ExpertStatistics(len(numbers), stack.shape[-1], job.device)
+        name: ExpertStatistics(
+            len(numbers), stack.shape[-1], job.device, job.recipe.hessian.limit_outliers
+        )
         for name, stack in stacks.items()
     }
     tokens = torch.zeros(len(numbers), dtype=torch.long, device=job.device)

@@ -3,15 +3,15 @@
 from functools import partial
 
 from gsqflow.objectives.experts import ExpertObjective
-from gsqflow.quant.block import QuantizedBlock
 from gsqflow.runner.context import Context, Figures
 from gsqflow.runner.training import improve
 from gsqflow.tensor_files import WEIGHTS
 
 
 def run(job: Context) -> Figures:
-    start = QuantizedBlock.from_tensors(job.load("gptq", WEIGHTS))
-    experts, training = job.experts(), job.config.data.sequences
+    start, experts, training = job.weights("gptq"), job.experts(), job.config.data.sequences
     objective = partial(ExpertObjective, experts, job.job.experts, job.routed(), training)
-    figures = improve(job, start, dict.fromkeys(start.linears, job.settings["bits"]), objective)
+    scheme = job.schemes([experts.local_name])[experts.local_name]
+    trained, figures = improve(job, start, dict.fromkeys(start.linears, scheme), objective)
+    job.save(WEIGHTS, trained.tensors())
     return figures | {"module": experts.local_name, "tokens": job.record("gptq").figures["tokens"]}

@@ -38,8 +38,11 @@ def run(job: Context) -> Figures:
     if experts := expert_rows(figures):
         write_table(job.folder / "experts.csv", experts)
     weights = sum(row["weights"] for row in rows)
+    # Layers that were packed before there was a narrower grid don't state it.
+    least_bytes = sum(row.get("least_bytes") or row["packed_bytes"] for row in rows)
     return {
         "bits_per_weight": 8 * sum(row["packed_bytes"] for row in rows) / weights,
+        "least_bits_per_weight": 8 * least_bytes / weights,
         "quantized_weights": weights,
         "quantized_layers": len(rows),
         "layers": len(model.blocks),

@@ -1,24 +1,65 @@
-"""Train a layer's linears, other than its routed experts, on the block's output."""
+"""Train a layer's linears, other than its routed experts: all at once, or those of one phase."""
 
+from collections.abc import Collection
 from functools import partial
 
+import torch
+
+from gsqflow.config.groups import MLP, QK, VO, phase_of
+from gsqflow.device import block_precision
+from gsqflow.models.block import Block
+from gsqflow.models.statistics import BlockStatistics
 from gsqflow.objectives.block import BlockObjective
+from gsqflow.objectives.hessian import HessianObjective, LinearTarget
 from gsqflow.quant.block import QuantizedBlock
+from gsqflow.quant.gptq import correct_drift
 from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.training import improve
-from gsqflow.store.layout import LINEAR_TARGETS, TARGETS
-from gsqflow.tensor_files import WEIGHTS
+from gsqflow.runner.starts import curvature_for
+from gsqflow.runner.training import held_out_windows, improve
+from gsqflow.store.layout import ATTENTION_TARGETS, LINEAR_TARGETS, TARGETS
+from gsqflow.tensor_files import STATISTICS, WEIGHTS
 
 
 def run(job: Context) -> Figures:
-    start = QuantizedBlock.from_tensors(job.load("gptq", WEIGHTS))
-    activations, training = job.activations(), job.config.data.sequences
-    bits = {name: scheme.bits for name, scheme in job.schemes(start.linears).items()}
+    found, earlier, phase = job.weights("gptq"), job.weights("earlier"), job.job.phase
+    schemes, training = job.schemes(found.linears), job.config.data.sequences
+    start = QuantizedBlock({n: found.linears[n] for n in schemes}, found.norms | earlier.norms)
+    activations = job.activations()
     with job.model().block(job.layer) as block:
-        targets = activations.targets(
-            partial(map, block), LINEAR_TARGETS if block.experts else TARGETS
-        )
-        objective = partial(
-            BlockObjective, block, start.linears, activations.quantized, targets, training
-        )
-        return improve(job, start, bits, objective)
+        if phase == QK:
+            objective = partial(HessianObjective, linear_targets(job, block, schemes), training)
+            trained, figures = improve(job, start, schemes, objective)
+        else:
+            # Without its MLP, a block puts out its input plus the attention's output.
+            silent = [name for name in block.linears if phase == VO and phase_of(name) == MLP]
+            array = ATTENTION_TARGETS if silent else LINEAR_TARGETS if block.experts else TARGETS
+            with block.silencing(silent):
+                targets = activations.targets(partial(map, block), array)
+                with block.holding(earlier.parameters()):
+                    arguments = block, schemes, activations.quantized, targets, training
+                    trained, figures = improve(
+                        job, start, schemes, partial(BlockObjective, *arguments)
+                    )
+    job.save(WEIGHTS, (earlier | trained).tensors())
+    return figures
+
+
+@torch.no_grad()
+def linear_targets(job: Context, block: Block, linears: Collection[str]) -> dict[str, LinearTarget]:
+    """Return what GPTQ aimed at, with the Hessians of the training and the held-out windows."""
+    stream = job.activations().quantized
+    held_out = BlockStatistics(linears, job.device, job.recipe.hessian.limit_outliers)
+    for sequences in stream.passes(held_out_windows(job)):
+        with block_precision(job.device):
+            inputs = block.inputs(stream.read_states(sequences, job.layer))
+        held_out.add(inputs, None, len(sequences), len(sequences))
+    unseen, seen = held_out.tensors(job.layer), job.load("hessian", STATISTICS)
+    targets = {}
+    for names in job.record("hessian").figures["shared_inputs"]:
+        if own := [name for name in names if name in linears]:
+            hessian, drift = seen[f"{names[0]}.hessian"], seen[f"{names[0]}.drift"]
+            curvature, share = curvature_for(job, names, hessian), job.recipe.gptq.drift_correction
+            for name in own:
+                weight = correct_drift(block.linears[name].weight, drift, curvature, share)
+                targets[name] = LinearTarget(weight, hessian, unseen[f"{own[0]}.hessian"])
+    return targets

@@ -1,5 +1,6 @@
 """Pack a layer's codes at their true bit width: a file for its linears, and one for each shard."""
 
+import math
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -10,14 +11,16 @@ from gsqflow.quant.experts import PROJECTIONS
 from gsqflow.quant.grid import QuantizedWeight
 from gsqflow.quant.packing import PACKED_PARTS, SHAPE
 from gsqflow.runner.context import Context, Figures
-from gsqflow.tensor_files import PACKED, WEIGHTS, packed_shard
+from gsqflow.tensor_files import PACKED, packed_shard
+from gsqflow.widths import information_bits
 
 
 def run(job: Context) -> Figures:
-    figures = job.config.recipe(job.layer).quant.model_dump() | {"weights": 0, "packed_bytes": 0}
+    figures = job.recipe.quant.model_dump(include={"bits", "group_size"})
+    figures |= {"weights": 0, "packed_bytes": 0, "least_bytes": 0}
     shards = []
     for role, trained in job.job.reads.items():
-        block, record = QuantizedBlock.from_tensors(job.load(role, WEIGHTS)), job.record(role)
+        block, record = job.weights(role), job.record(role)
         if trained.shard is None:
             bits = {name: scheme.bits for name, scheme in job.schemes(block.linears).items()}
             figures |= record.figures
@@ -29,6 +32,11 @@ def run(job: Context) -> Figures:
         job.save(PACKED if trained.shard is None else packed_shard(trained.shard), tensors)
         figures["weights"] += sum(weight.codes.numel() for weight in block.linears.values())
         figures["packed_bytes"] += packed_bytes(tensors)
+        figures["least_bytes"] += sum(
+            math.ceil(weight.codes.numel() * information_bits(bits[name]) / 8)
+            + weight.scales.nbytes
+            for name, weight in block.linears.items()
+        )
     return figures | (expert_figures(shards) if shards else {})
 
 

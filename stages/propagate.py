@@ -9,9 +9,10 @@ from gsqflow.store.layout import ORIGINAL, QUANTIZED
 
 
 def run(job: Context) -> Figures:
-    activations = job.activations()
+    activations, two_streams = job.activations(), "streams" not in job.settings
     with job.model().block(job.layer) as block:
-        link_tree(activations.targets(block.run).path, job.folder / ORIGINAL)
+        if two_streams:
+            link_tree(activations.targets(block.run).path, job.folder / ORIGINAL)
         if "pack" in job.job.reads:
             pack, read_experts = job.pack("pack"), None
             module = block.experts.local_name if block.experts else None
@@ -25,8 +26,8 @@ def run(job: Context) -> Figures:
         else:
             return {"streams": 1}
         inputs = activations.quantized
-        outputs = inputs.create_alike(job.folder / QUANTIZED)
+        outputs = inputs.create_alike(job.folder / (QUANTIZED if two_streams else ORIGINAL))
         inputs.transform_into(
             outputs, job.layer, quantized, f"Layer {job.layer}'s quantized output"
         )
-    return {"streams": 2}
+    return {"streams": 1 + two_streams}

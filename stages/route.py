@@ -4,18 +4,14 @@ import torch
 
 from gsqflow.data.routed import RoutedTokens
 from gsqflow.device import block_precision
-from gsqflow.quant.block import QuantizedBlock
 from gsqflow.quant.experts import GATE_UP
 from gsqflow.runner.context import Context, Figures
-from gsqflow.tensor_files import WEIGHTS
 
 
 @torch.no_grad()
 def run(job: Context) -> Figures:
-    activations, parameters = job.activations(), None
-    if "gumbel" in job.job.reads:
-        parameters = QuantizedBlock.from_tensors(job.load("gumbel", WEIGHTS)).parameters()
-    differ = activations.streams_differ or parameters is not None
+    activations, parameters = job.activations(), job.weights("gumbel").parameters()
+    differ = activations.streams_differ or bool(parameters)
     with job.model().block(job.layer) as block:
         assert block.experts
         width = block.experts.shapes[GATE_UP][-1]

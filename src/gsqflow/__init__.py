@@ -8,14 +8,14 @@ if TYPE_CHECKING:
     from gsqflow.api import Run
 
 
-def open_run(path: "str | PathLike[str]") -> "Run":
-    """Open a run's results, given its output folder or its config file."""
+def open_run(path: "str | PathLike[str]", variant: str | None = None) -> "Run":
+    """Open a run's results, given its output folder or its config file, and a sweep's variant."""
     from pathlib import Path
 
     from gsqflow.api import Run
     from gsqflow.store.output import look_at
 
-    return Run(look_at(Path(path)))
+    return Run(look_at(Path(path), variant=variant))
 
 
 def load(

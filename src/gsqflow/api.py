@@ -7,6 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from gsqflow.config import allocation_file
+from gsqflow.config.schema import Config
 from gsqflow.data.activations import ActivationSet
 from gsqflow.data.stream import Stream
 from gsqflow.errors import GsqflowError
@@ -29,6 +31,15 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         return self.job_record(self._plan.jobs["evaluate"]).figures
 
+    @property
+    def config(self) -> Config:
+        """The run's config, with the bits that `target_bits` chose in `allocation`."""
+        job = self._plan.jobs.get("allocate")
+        if job is None or job not in self._finished:
+            return self._plan.config
+        path = self._results.require(job)[0] / allocation_file.NAME
+        return self._plan.config.with_allocation(allocation_file.read_allocation(path))
+
     def jobs(self) -> pd.DataFrame:
         """One row per finished job, with its time and memory."""
         rows = [
@@ -47,14 +58,25 @@ class Run:
             expert_rows(self._pack_figures()), columns=["layer", "expert", "tokens"]
         )
 
-    def losses(self, layer: int, shard: int | None = None) -> pd.DataFrame:
+    def losses(
+        self, layer: int, shard: int | None = None, phase: str | None = None
+    ) -> pd.DataFrame:
         """The training loss at each step, counted from 1, of the layer or one of its shards."""
-        stage = "gumbel" if shard is None else "expert_gumbel"
-        losses = self.tensors(layer, stage, shard)["training_loss"]
+        losses = self._training(layer, shard, phase)["training_loss"]
         return pd.DataFrame({"step": range(1, len(losses) + 1), "loss": losses.numpy()})
 
-    def record(self, layer: int, stage: str, shard: int | None = None) -> Record:
-        return self.job_record(self._plan.at(layer, stage, shard))
+    def held_out_losses(
+        self, layer: int, shard: int | None = None, phase: str | None = None
+    ) -> pd.DataFrame:
+        """The held-out loss of a soft draw and of the hard codes, at intervals of training."""
+        rows = self._training(layer, shard, phase).get("held_out_loss", torch.zeros(0, 3))
+        frame = pd.DataFrame(rows.double().numpy(), columns=["step", "soft", "hard"])
+        return frame.astype({"step": int})
+
+    def record(
+        self, layer: int, stage: str, shard: int | None = None, phase: str | None = None
+    ) -> Record:
+        return self.job_record(self._plan.at(layer, stage, shard, phase))
 
     def job_record(self, job: Job) -> Record:
         if job not in self._finished:
@@ -62,24 +84,34 @@ class Run:
             raise GsqflowError(f"{job.name} is out of date. Run the pipeline again.")
         return self._finished[job]
 
-    def tensors(self, layer: int, stage: str, shard: int | None = None) -> dict[str, Tensor]:
+    def tensors(
+        self, layer: int, stage: str, shard: int | None = None, phase: str | None = None
+    ) -> dict[str, Tensor]:
         """Every tensor in the result of one of a layer's stages, as stored."""
         if stage not in LAYER_STAGES:
             raise GsqflowError(f"{stage} has no tensors; {', '.join(LAYER_STAGES)} do.")
-        return self._load(self._plan.at(layer, stage, shard))
+        return self._load(self._plan.at(layer, stage, shard, phase))
 
-    def block(self, layer: int, stage: str = "pack", shard: int | None = None) -> QuantizedBlock:
+    def block(
+        self, layer: int, stage: str = "pack", shard: int | None = None, phase: str | None = None
+    ) -> QuantizedBlock:
         """The codes, scales and norm weights after any of a layer's stages but `hessian`."""
         if stage not in LAYER_STAGES[1:]:
             raise GsqflowError(f"{stage} has no weights; {', '.join(LAYER_STAGES[1:])} do.")
         read = QuantizedBlock.from_packed if stage == "pack" else QuantizedBlock.from_tensors
-        return read(self.tensors(layer, stage, shard))
+        return read(self.tensors(layer, stage, shard, phase))
 
     def tokens(self, split: str = "calibration") -> Tensor:
         """The `calibration` or `evaluation` windows."""
         if f"tokens/{split}" not in self._plan.jobs:
             raise GsqflowError(f"The splits are calibration and evaluation, not {split}.")
         return self._load(self._plan.jobs[f"tokens/{split}"])["tokens"]
+
+    def streams(self, layer: int) -> tuple[str, ...]:
+        """With `streams: 1`, the original stream ends at the first quantized layer."""
+        behind_a_pack = any(job.stage == "pack" for job in self._plan.inputs_of(layer).depends)
+        one = self._plan.config.streams == 1 and behind_a_pack
+        return ("quantized",) if one else ("original", "quantized")
 
     def stream(self, layer: int, name: str = "quantized") -> Stream:
         """A layer's inputs on the `quantized` or `original` stream, read on demand."""
@@ -91,8 +123,8 @@ class Run:
                 f"Layer {layer}'s inputs aren't on disk. Set `keep_activations: all` and run "
                 "again to rebuild them; no layer is retrained."
             )
-        if name not in ("quantized", "original"):
-            raise GsqflowError(f"The streams are quantized and original, not {name}.")
+        if name not in self.streams(layer):
+            raise GsqflowError(f"The streams are {' and '.join(self.streams(layer))}, not {name}.")
         folder, record = self._results.require(job)
         differ = record.figures["streams"] == 2
         return getattr(ActivationSet(folder, layer, torch.device("cpu"), differ), name)
@@ -103,6 +135,9 @@ class Run:
         """A layer's inputs as `[sequences, length, width]`, by default all of them."""
         stream = self.stream(layer, name)
         return stream.read(range(stream.shape[0]) if sequences is None else sequences)
+
+    def _training(self, layer: int, shard: int | None, phase: str | None) -> dict[str, Tensor]:
+        return self.tensors(layer, "gumbel" if shard is None else "expert_gumbel", shard, phase)
 
     def _pack_figures(self) -> dict[int, dict[str, Any]]:
         packs = {layer: self._plan.at(layer, "pack") for layer in self._plan.layers}

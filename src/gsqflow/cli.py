@@ -12,10 +12,11 @@ from gsqflow.commands import clean as cleaning
 from gsqflow.commands import plan as planning
 from gsqflow.commands import rerun as rerunning
 from gsqflow.commands import status as watching
-from gsqflow.commands.selection import STAGES
+from gsqflow.commands.selection import STAGES, Selection
+from gsqflow.config.groups import PHASES
 from gsqflow.errors import GsqflowError
 from gsqflow.runner.launch import launch
-from gsqflow.store.output import exclusive, look_at
+from gsqflow.store.output import exclusive, look_at, look_at_all
 
 app = typer.Typer(
     help="Shrink a language model to a few bits a weight.",
@@ -30,6 +31,8 @@ Source = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file or a
 Layer = Annotated[int | None, typer.Option(help="A layer's number, from 0.")]
 Stage = Annotated[str | None, typer.Option(help=f"One of {', '.join(STAGES)}.")]
 Shard = Annotated[int | None, typer.Option(help="One shard of a layer's experts, from 0.")]
+Phase = Annotated[str | None, typer.Option(help=f"Of a staged layer: {', '.join(PHASES)}.")]
+Variant = Annotated[str | None, typer.Option(help="One of a sweep's variants.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-n", help="Change nothing.")]
 
@@ -47,30 +50,34 @@ def rerun(
     layer: Layer = None,
     stage: Stage = None,
     shard: Shard = None,
+    phase: Phase = None,
+    variant: Variant = None,
     dry_run: DryRun = False,
 ) -> None:
     """Recompute a layer or a stage, retraining no other layer. Further flags go to Snakemake."""
-    rerunning.request(layer, stage, shard)
+    rerunning.request(Selection(layer, stage, shard, phase), variant)
     launch(config, [*context.args, *(["--dry-run", "--quiet", "rules"] if dry_run else [])])
 
 
 @app.command()
-def plan(config: Source, as_json: AsJson = False) -> None:
+def plan(config: Source, variant: Variant = None, as_json: AsJson = False) -> None:
     """Estimate jobs, disk, memory and the final size, without downloading weights."""
-    _print(planning.gather(look_at(config)), planning.show, as_json)
+    works = look_at_all(config, False, variant)
+    _print_each({n: planning.gather(w) for n, w in works.items()}, variant, planning.show, as_json)
 
 
 @app.command()
 def status(
     config: Source,
     verify: Annotated[bool, typer.Option(help="Check every byte; exit 1 on damage.")] = False,
+    variant: Variant = None,
     as_json: AsJson = False,
 ) -> None:
     """Show which stages of which layers are done, with losses and the time left."""
-    work = look_at(config, thorough=verify)
-    gathered = watching.gather(work)
-    _print(gathered, watching.show, as_json)
-    if verify and (work.damage or gathered["edited"]):
+    works = look_at_all(config, verify, variant)
+    gathered = {name: watching.gather(work) for name, work in works.items()}
+    _print_each(gathered, variant, watching.show, as_json)
+    if verify and any(works[name].damage or gathered[name]["edited"] for name in works):
         raise typer.Exit(1)
 
 
@@ -80,12 +87,15 @@ def inspect(
     layer: Layer = None,
     stage: Stage = None,
     shard: Shard = None,
+    phase: Phase = None,
+    variant: Variant = None,
     as_json: AsJson = False,
 ) -> None:
     """Explain a result: activations, Hessians, codes, the loss curve."""
     from gsqflow.commands import inspect as inspecting  # imports torch
 
-    _print(inspecting.gather(look_at(config), layer, stage, shard), inspecting.show, as_json)
+    work, selection = look_at(config, variant=variant), Selection(layer, stage, shard, phase)
+    _print(inspecting.gather(work, selection), inspecting.show, as_json)
 
 
 @app.command()
@@ -93,14 +103,15 @@ def clean(
     config: Source,
     dry_run: DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", help="Delete the last run's results too.")] = False,
+    variant: Variant = None,
     as_json: AsJson = False,
 ) -> None:
     """Delete superseded results and whatever else the config no longer uses."""
-    work = look_at(config)
+    work = look_at(config, variant=variant)
     entries = cleaning.gather(work)
     if entries and not dry_run:
         with exclusive(work.layout):
-            work = look_at(config)  # a run may have ended since
+            work = look_at(config, variant=variant)  # a run may have ended since
             entries = cleaning.gather(work)
             in_place = sum(entry["in_place"] for entry in entries)
             if in_place and not yes:
@@ -119,6 +130,20 @@ def _print(data: Any, show: Callable[[Any], None], as_json: bool) -> None:
         print(json.dumps(data, indent=2))
     else:
         show(data)
+
+
+def _print_each(
+    by_variant: dict[str, Any], named: str | None, show: Callable[[Any], None], as_json: bool
+) -> None:
+    """A whole sweep's JSON has an entry for each variant."""
+    if (named or "") in by_variant:
+        _print(by_variant[named or ""], show, as_json)
+    elif as_json:
+        _print(by_variant, show, as_json)
+    else:
+        for data in by_variant.values():
+            show(data)
+            print()
 
 
 def main() -> None:

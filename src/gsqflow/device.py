@@ -13,6 +13,7 @@ from gsqflow.errors import GsqflowError
 
 # Fixed, not measured at run time: the batching decides the rounding, and so the bytes.
 TOKENS_PER_PASS = {"cpu": 1024, "cuda": 16384}
+_MATMUL_TYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 MOST_PASS_BYTES = 12 << 30
 PEAK_OVER_SAVED = 1.25  # for the gradients that exist beside the saved activations
 
@@ -30,9 +31,18 @@ def choose_device(setting: str, index: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
+def set_cpu_precision(name: str) -> None:
+    """Set the type of this process's matmuls on the CPU."""
+    _MATMUL_TYPES["cpu"] = getattr(torch, name)
+
+
 def matmul_type(device: torch.device) -> torch.dtype:
-    """A CPU is several times faster in float32."""
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return _MATMUL_TYPES[device.type]
+
+
+def statistics_type(device: torch.device) -> torch.dtype:
+    """A GPU is quick enough in float32."""
+    return matmul_type(device) if device.type == "cpu" else torch.float32
 
 
 def block_precision(device: torch.device) -> AbstractContextManager[object]:

@@ -93,8 +93,9 @@ def link_or_copy(source: Path | str, target: Path | str) -> None:
         shutil.copyfile(source, target)
 
 
-def link_tree(source: Path, target: Path) -> None:
-    shutil.copytree(source, target, copy_function=link_or_copy)
+def link_tree(source: Path, target: Path, leave_out: tuple[str, ...] = ()) -> None:
+    ignore = shutil.ignore_patterns(*leave_out)
+    shutil.copytree(source, target, copy_function=link_or_copy, ignore=ignore)
 
 
 def remove(path: Path) -> None:

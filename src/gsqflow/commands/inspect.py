@@ -8,7 +8,9 @@ from rich.console import Console
 
 from gsqflow import display
 from gsqflow.api import Run
-from gsqflow.commands.selection import select
+from gsqflow.commands.selection import Selection, select
+from gsqflow.config.groups import in_part
+from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.choice import scheme_of
 from gsqflow.planning.jobs import TRAINING_STAGES, Job
@@ -21,11 +23,9 @@ CURVE_POINTS = 60
 BARS = "▁▂▃▄▅▆▇█"
 
 
-def gather(
-    work: Worklist, layer: int | None, stage: str | None, shard: int | None
-) -> list[dict[str, Any]]:
-    jobs = select(work.plan, layer, stage, shard)
-    if layer is not None and stage is None:
+def gather(work: Worklist, selection: Selection) -> list[dict[str, Any]]:
+    jobs, layer = select(work.plan, selection), selection.layer
+    if layer is not None and selection.stage is None:
         # A whole layer shows what it has so far, its inputs included.
         present = [
             job
@@ -42,7 +42,7 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     if job.stage == "route":
         raise GsqflowError("Routed tokens aren't kept. `--stage expert_gptq` counts each expert's.")
     if job.makes_activations:
-        streams = {name: run.stream(job.feeds_layer, name) for name in ("original", "quantized")}
+        streams = {name: run.stream(job.feeds_layer, name) for name in run.streams(job.feeds_layer)}
         details["streams"] = {
             name: {"shape": list(stream.shape)}
             | describe_activations(
@@ -53,7 +53,7 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     elif job.stage == "tokenize":
         tokens = run.tokens(job.settings["split"])
         details["distinct_tokens"] = len(tokens.unique())
-    elif job.layer is not None:
+    elif job.layer is not None and job.stage != "probe":
         details = _explain_layer(run, work, job, job.layer)
     record = run.job_record(job)
     folder, _ = work.results.require(job, verify=not details)
@@ -63,7 +63,7 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
 def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, Any]:
     if job.stage == "hessian":
         tensors, damping = (
-            run.tensors(layer, "hessian"),
+            run.tensors(layer, "hessian", phase=job.phase),
             work.plan.config.recipe(layer).gptq.damping,
         )
         return {
@@ -72,24 +72,39 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
                 for names in run.job_record(job).figures["shared_inputs"]
             }
         }
-    block = run.block(layer, job.stage, job.shard)
+    block, config = run.block(layer, job.stage, job.shard, job.phase), run.config
     linears = {
-        name: describe_codes(weight, _grid(work, job, layer, name))
+        name: describe_codes(weight, _grid(work, config, job, name))
         for name, weight in block.linears.items()
     }
     if job.stage not in TRAINING_STAGES:
         return {"linears": linears}
-    for name, start in run.block(layer, job.reads["gptq"].stage, job.shard).linears.items():
-        flips = start.codes != block.linears[name].codes
+    starts = run.block(layer, job.reads["gptq"].stage, job.shard, job.phase).linears
+    for name in (name for name in starts if in_part(name, job.phase)):
+        flips = starts[name].codes != block.linears[name].codes
         linears[name]["flipped_share"] = int(flips.count_nonzero()) / flips.numel()
-    losses = run.losses(layer, job.shard)["loss"]
-    return {"linears": linears, "loss_curve": [x if math.isfinite(x) else None for x in losses]}
+    losses = run.losses(layer, job.shard, job.phase)["loss"]
+    held_out = run.held_out_losses(layer, job.shard, job.phase).itertuples(index=False)
+    return {
+        "linears": linears,
+        "loss_curve": list(map(_finite, losses)),
+        "held_out": {
+            f"held-out loss after {step} steps": {"soft": _finite(soft), "hard": _finite(hard)}
+            for step, soft, hard in held_out
+        },
+    }
 
 
-def _grid(work: Worklist, job: Job, layer: int, name: str) -> Grid:
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _grid(work: Worklist, config: Config, job: Job, name: str) -> Grid:
+    layer = job.layer
+    assert layer is not None
     experts = work.plan.spec.model.shape.experts_of(layer)
     is_expert = experts and (job.shard is not None or name.startswith(f"{experts.module}."))
-    scheme = scheme_of(work.plan.config, layer, experts.module if experts and is_expert else name)
+    scheme = scheme_of(config, layer, experts.module if experts and is_expert else name)
     assert scheme
     return Grid(scheme.bits)
 

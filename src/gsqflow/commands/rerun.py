@@ -6,7 +6,9 @@ The run itself sets them aside as it starts, so a mistyped flag or a dry run los
 import json
 import os
 
-from gsqflow.commands.selection import select
+from gsqflow.commands.selection import Selection, select
+from gsqflow.config.variants import pick
+from gsqflow.display import console
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.jobs import Job
 from gsqflow.store.worklist import Worklist
@@ -14,15 +16,25 @@ from gsqflow.store.worklist import Worklist
 _VARIABLE = "GSQFLOW_RERUN"
 
 
-def request(layer: int | None, stage: str | None, shard: int | None) -> None:
+def request(selection: Selection, variant: str | None) -> None:
     """Leave word for the Snakemake process that this one becomes."""
-    os.environ[_VARIABLE] = json.dumps([layer, stage, shard])
+    os.environ[_VARIABLE] = json.dumps([variant, *selection])
 
 
-def requested(work: Worklist) -> list[Job]:
+def as_requested(works: dict[str, Worklist], dry_run: bool) -> dict[str, Worklist]:
+    """Return the worklists with the requested results, if any, counted as pending."""
     if _VARIABLE not in os.environ:
-        return []
-    jobs = select(work.plan, *json.loads(os.environ[_VARIABLE]))
+        return works
+    variant, *selection = json.loads(os.environ[_VARIABLE])
+    work = pick(works, variant)
+    redo = _to_redo(work, Selection(*selection))
+    verb = "Would recompute" if dry_run else "Recomputing"
+    console(stderr=True).print(f"{verb} {', '.join(job.name for job in redo)}.")
+    return works | {variant or "": Worklist(work.plan, work.layout, redo=redo)}
+
+
+def _to_redo(work: Worklist, selection: Selection) -> list[Job]:
+    jobs = select(work.plan, selection)
     if found := [job for job in jobs if work.results.find(job)]:
         return found
     # After a change to the config, a rerun of nothing would start a whole new run.

@@ -15,7 +15,7 @@ from gsqflow.store.worklist import Worklist
 
 # The stages of each grid, and the one whose losses it shows.
 GRIDS = {
-    ("hessian", "gptq", "gumbel", "pack", "propagate"): "gumbel",
+    ("probe", "hessian", "gptq", "gumbel", "pack", "propagate"): "gumbel",
     ("route", *SHARD_STAGES): "expert_gumbel",
 }
 STATES_BY_URGENCY = ("failed", "damaged", "stopped", "running", "waiting")
@@ -27,9 +27,7 @@ def gather(work: Worklist) -> dict[str, Any]:
     statuses = {
         job: status for job in work.plan.jobs.values() if (status := read_status(work.layout, job))
     }
-    # A result's record outlasts its status, and deleted activations leave only a status.
-    seconds = {job: status.usage.seconds for job, status in statuses.items() if status.usage}
-    seconds |= {job: record.usage.seconds for job, record in work.finished.items()}
+    seconds = work.seconds()
     latest = {job: status for job, status in statuses.items() if status.attempt == attempt}
     pending = set(work.pending)
     jobs = [
@@ -71,6 +69,7 @@ def _describe(
     active: bool,
 ) -> dict[str, Any]:
     row: dict[str, Any] = {"name": job.name, "stage": job.stage, "layer": job.layer}
+    row["phase"] = job.phase
     if job in work.damage:
         folder = str(work.layout.folder(job))
         return row | {"state": "damaged", "error": work.damage[job], "folder": folder}
@@ -123,7 +122,7 @@ def show(status: dict[str, Any]) -> None:
 
 
 def _cell(rows: list[dict[str, Any]]) -> str:
-    """Sum up a stage's jobs, of which there are several where it runs in shards."""
+    """Sum up a stage's jobs, of which there are several where it runs in shards or phases."""
     states = [row["state"] for row in rows]
     if all(row.get("seconds") is not None for row in rows):
         return display.duration(sum(row["seconds"] for row in rows))
@@ -135,6 +134,8 @@ def _cell(rows: list[dict[str, Any]]) -> str:
 def _grid(
     by_layer: dict[int, dict[str, list[dict[str, Any]]]], stages: tuple[str, ...], trained: str
 ) -> Table:
+    if not any("probe" in rows for rows in by_layer.values()):
+        stages = tuple(stage for stage in stages if stage != "probe")
     grid = display.table("layer", *stages, "held-out loss")
     for layer, rows in by_layer.items():
         if rows.keys() & stages:
@@ -144,8 +145,8 @@ def _grid(
 
 
 def _losses(rows: list[dict[str, Any]]) -> str:
-    """Describe a training job's losses, or their sums over the shards once all are done."""
-    figures = [row.get("figures") for row in rows]
+    """Describe the last phase's losses, or the sums over the shards once all are done."""
+    figures = [row.get("figures") for row in rows if row["phase"] == rows[-1]["phase"]]
     if not figures or not all(figures):
         return ""
     done: list[Any] = figures

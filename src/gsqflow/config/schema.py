@@ -1,11 +1,11 @@
-"""Every config key, with its type and default."""
+"""Every config key, with its type and default. Those of the method are in recipe.py."""
 
-import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Discriminator,
@@ -14,37 +14,26 @@ from pydantic import (
     model_validator,
 )
 
+from gsqflow.config.recipe import PRESETS, Recipe
 from gsqflow.config.values import (
     Bits,
     Count,
     GroupSize,
     Index,
     Location,
+    OneOrTwo,
     Pattern,
     Positive,
-    Share,
+    Section,
+    WholeBits,
     as_entries,
     as_list,
+    by_name,
+    merged,
 )
+from gsqflow.widths import TERNARY
 
 SELF = "self"
-
-# Bits -> steps -> logit rate and relative scale rate. Higher rates ruin short runs.
-RATES = {
-    2: {40: (1e-4, 2e-3), 100: (2e-4, 2e-3), 640: (1e-4, 1e-3)},
-    3: {100: (7e-5, 1e-3), 640: (7e-5, 5e-4)},
-    4: {40: (7e-5, 5e-4)},
-}
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_empty(cls, value: Any) -> Any:
-        """A section whose keys are all commented out reads as null."""
-        return {} if value is None else value
 
 
 class Reading(Section):
@@ -93,11 +82,6 @@ class Eval(Text):
     windows: Count = Field(16, description="Windows to score.")
 
 
-class Quant(Section):
-    bits: Bits = Field(3, description="Bits in a code.")
-    group_size: GroupSize = Field(64, description="Inputs of a row that share a scale.")
-
-
 class Include(Section):
     pattern: Pattern = Field(description="A glob such as `mlp`, or `re:` and a regular expression.")
     bits: Bits | None = Field(None, description="By default the layer's.")
@@ -108,47 +92,17 @@ class Experts(Section):
     shards: Count | None = Field(None, description="Jobs that a layer's experts are split into.")
 
 
-class Hessian(Section):
-    sequences: Count = Field(128, description="The most windows to take statistics from.")
+class Probe(Section):
+    """How `target_bits` measures what each width costs."""
 
-
-class Gptq(Section):
-    damping: Positive = Field(0.01, description="Added to the diagonal, as a share of its mean.")
-    drift_correction: Share = Field(0.5, description="How much of earlier layers' error to undo.")
-
-
-class Gumbel(Section):
-    steps: Index = Field(40, description="Training steps. 0 keeps the GPTQ result.")
-    batch: Count = Field(2, description="Windows in a step.")
-    logit_rate: Positive | None = Field(None, description="By default set by bits and steps.")
-    scale_rate: Positive | None = Field(None, description="Relative; by default as above.")
-    kappa: tuple[Positive, Positive] = Field(
-        (500.0, 1000.0), description="Logit gain, from and to."
+    bits: Annotated[list[WholeBits], AfterValidator(lambda each: sorted(set(each)))] = Field(
+        [2, 3, 4], min_length=2, description="The widths to choose among."
     )
-    tau: tuple[Positive, Positive] = Field((4.0, 0.5), description="Temperature, from and to.")
-    state: Literal["float32", "bfloat16"] = Field(
-        "float32", description="The type of the logits and their momenta."
-    )
-
-    def resolved(self, bits: int) -> dict[str, Any]:
-        """Return the settings, with missing rates taken from the nearest measured run."""
-        nearest = min(RATES[bits], key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
-        logit_rate, scale_rate = RATES[bits][nearest]
-        # The default state is left out, since released keys were made without it.
-        left_out = {"state"} if self.state == "float32" else None
-        return self.model_dump(mode="json", exclude=left_out) | {
-            "logit_rate": self.logit_rate or logit_rate,
-            "scale_rate": self.scale_rate or scale_rate,
-        }
+    sequences: Count = Field(16, description="The most windows for the probes' Hessians.")
+    windows: Count = Field(2, description="The most held-out windows to measure the KL on.")
 
 
-class Recipe(Section):
-    """The settings that a layer may override."""
-
-    quant: Quant = Quant()
-    hessian: Hessian = Hessian()
-    gptq: Gptq = Gptq()
-    gumbel: Gumbel = Gumbel()
+Allocation = dict[Index, dict[str, Bits]]
 
 
 class Override(Recipe):
@@ -173,6 +127,8 @@ class Slurm(Section):
 
 
 class Config(Recipe):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     model: Location = Field(description="A hub id or a folder.")
     revision: str | None = Field(None, description="A branch, tag or commit of a hub model.")
     trust_remote_code: bool = Field(False, description="Run the code that ships with the model.")
@@ -180,8 +136,26 @@ class Config(Recipe):
     seed: Index = Field(0, description="Every random stream derives from it.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA, else CPU.")
     threads: Count | None = Field(None, description="CPU threads of a job.")
+    cpu_precision: Literal["float32", "bfloat16"] = Field(
+        "float32", description="The type of a CPU's matmuls in calibration and training."
+    )
     gpus: Count = Field(1, description="GPUs that train one layer or shard together.")
     cuda: Cuda = Cuda()
+    recipe_name: Literal["default", "paper"] = Field(
+        "default", alias="recipe", description="A preset, which any other key overrides."
+    )
+    streams: OneOrTwo = Field(2, description="1: targets come from the quantized stream.")
+    target_bits: Positive | None = Field(
+        None, description="The mean bits of a code to stay within."
+    )
+    probe: Probe = Probe()
+    allocation: Annotated[
+        Annotated[Location | None, Tag("file")] | Annotated[Allocation, Tag("table")],
+        Discriminator(lambda value: "table" if isinstance(value, dict) else "file"),
+    ] = Field(None, description="Bits by layer and group: a file, or its `bits` table.")
+    variants: Annotated[dict[str, dict[str, Any] | None], BeforeValidator(by_name)] = Field(
+        {}, description="Changes to this config by name, each run beside the others."
+    )
     data: Data = Data()
     eval: Eval = Eval()
     export: Annotated[list[Literal["hf", "dense"]], BeforeValidator(as_list)] = Field(
@@ -207,20 +181,52 @@ class Config(Recipe):
         False, description="Keep the inputs of all layers, or of every Nth."
     )
     checkpoint_minutes: Positive = Field(10.0, description="Time between training checkpoints.")
+    validation_steps: Count = Field(100, description="Steps between logged held-out losses.")
     slurm: Slurm = Slurm()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, values: Any) -> Any:
+        name = values.get("recipe") if isinstance(values, Mapping) else None
+        if not isinstance(name, str) or name not in PRESETS:
+            return values
+        stated = {k: v for k, v in values.items() if v is not None or k not in PRESETS[name]}
+        return merged(PRESETS[name], stated)
 
     @model_validator(mode="after")
     def _complete_overrides(self) -> Self:
         for override in self.layers.values():
+            stated = override.model_dump(exclude_unset=True)
+            if "steps" in stated.get("gumbel", ()):
+                stated["gumbel"]["epochs"] = None
             for name in Recipe.model_fields:
-                changes = getattr(override, name).model_dump(exclude_unset=True)
-                setattr(override, name, getattr(self, name).model_copy(update=changes))
+                own = getattr(self, name)
+                if isinstance(own, Section):
+                    setattr(override, name, own.model_copy(update=stated.get(name)))
+                else:
+                    setattr(override, name, stated.get(name, own))
+        recipes: list[Recipe] = [self, *self.layers.values()]
+        for recipe in recipes:
+            recipe.gumbel = recipe.gumbel.in_steps(self.data.sequences)
         return self
 
     @property
     def output_folder(self) -> Path:
         model_name = Path(self.model).resolve().name
-        return Path(self.output or f"results/{model_name}-{self.quant.bits}bit")
+        bits = f"{self.target_bits:g}" if self.target_bits else self.quant.bits
+        size = "sweep" if self.variants else bits if bits == TERNARY else f"{bits}bit"
+        return Path(self.output or f"results/{model_name}-{size}")
+
+    @property
+    def allocated(self) -> Allocation:
+        """The table, once planning has put it in the place of a file's name."""
+        return self.allocation if isinstance(self.allocation, dict) else {}
+
+    def with_allocation(self, more: Allocation) -> Self:
+        """Return this config with bits for further groups."""
+        layers = sorted({*more, *self.allocated})
+        table = {layer: more.get(layer, {}) | self.allocated.get(layer, {}) for layer in layers}
+        return self.model_copy(update={"allocation": table})
 
     def recipe(self, layer: int) -> Recipe:
         return self.layers.get(layer, self)

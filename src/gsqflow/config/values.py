@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from gsqflow.config.patterns import normalized
 
-_GroupSizes = Literal[32, 64, 128]
-GROUP_SIZES: tuple[int, ...] = get_args(_GroupSizes)
+GROUP_SIZES = (32, 64, 128)
+ROW = "row"  # the group size for one scale a row
 
 
 def _not_boolean(value: Any) -> Any:
@@ -20,6 +20,7 @@ def _not_boolean(value: Any) -> Any:
 
 def _digits(value: Any) -> Any:
     """Values from `--config` arrive as text, which pydantic won't match to an integer choice."""
+    _not_boolean(value)  # true would pass for 1
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
@@ -32,6 +33,29 @@ def _expanded(path: str) -> str:
 
 def as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def by_name(value: Any) -> Any:
+    """Read a list whose entries each have a `name` as the mapping that it stands for."""
+    if not isinstance(value, list):
+        return value or {}
+    named = [each for each in value if isinstance(each, Mapping) and "name" in each]
+    entries = {str(each["name"]): {k: v for k, v in each.items() if k != "name"} for each in named}
+    if len(entries) < len(value):
+        raise ValueError("each entry of the list needs a `name` of its own")
+    return entries
+
+
+def merged(base: Mapping[Any, Any], changes: Mapping[Any, Any]) -> dict[str, Any]:
+    """Merge deeply. Keys become text, so that layer 7 and layer "007" are one layer."""
+    result = dict(base)
+    for key, value in changes.items():
+        name = str(int(key)) if isinstance(key, str) and key.isdecimal() else str(key)
+        if isinstance(value, Mapping):
+            below = result.get(name)
+            value = merged(below if isinstance(below, Mapping) else {}, value)
+        result[name] = value
+    return result
 
 
 def as_entries(name: str, amount: str) -> Callable[[Any], Any]:
@@ -53,11 +77,23 @@ def as_entries(name: str, amount: str) -> Callable[[Any], Any]:
     return read
 
 
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_empty(cls, value: Any) -> Any:
+        """A section whose keys are all commented out reads as null."""
+        return {} if value is None else value
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_expanded)]
-Bits = Annotated[Literal[2, 3, 4], BeforeValidator(_digits)]
-GroupSize = Annotated[_GroupSizes, BeforeValidator(_digits)]
+Bits = Annotated[Literal[1, "ternary", 2, 3, 4], BeforeValidator(_digits)]
+OneOrTwo = Annotated[Literal[1, 2], BeforeValidator(_digits)]
+WholeBits = Annotated[Literal[2, 3, 4], BeforeValidator(_digits)]
+GroupSize = Annotated[Literal[32, 64, 128, "row"], BeforeValidator(_digits)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(normalized)]

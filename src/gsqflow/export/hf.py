@@ -10,12 +10,15 @@ from compressed_tensors import __version__ as compressed_tensors_version
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from torch import nn
 
+from gsqflow.config.values import ROW
 from gsqflow.export.folder import carried_keys, write_folder
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.writer import Entry, stored_entry
 from gsqflow.models.adapter import BlockModel
 from gsqflow.quant.packing import PACKED_PARTS
+from gsqflow.widths import stored_bits
 
+Layout = tuple[int, int | str]  # stored bits, and the group size
 FORMAT = "pack-quantized"
 
 
@@ -37,7 +40,11 @@ def _describe(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[str, Any
         f"group_{number}": QuantizationScheme(
             targets=patterns,
             weights=QuantizationArgs(
-                num_bits=bits, type="int", symmetric=True, strategy="group", group_size=group_size
+                num_bits=bits,
+                type="int",
+                symmetric=True,
+                strategy="channel" if group_size == ROW else "group",
+                group_size=None if group_size == ROW else group_size,
             ),
             format=FORMAT,
         )
@@ -54,7 +61,7 @@ def _describe(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[str, Any
     return config.model_dump(mode="json") | {"version": compressed_tensors_version}
 
 
-def _targets(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[tuple[int, int], list[str]]:
+def _targets(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[Layout, list[str]]:
     """Match by suffix, since each serving engine prefixes the blocks' names in its own way."""
     # Routed experts go first: transformers gives them the first scheme whose targets say "experts".
     modules = [
@@ -65,11 +72,11 @@ def _targets(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[tuple[int
         ),
         *((layer, name, re.escape(name)) for layer in layers for name in layer.linears),
     ]
-    owners: dict[tuple[int, int], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    owners: dict[Layout, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for layer, name, pattern in modules:
         scheme = layer.scheme(name)
         assert scheme
-        owners[scheme.bits, scheme.group_size][pattern].append(str(layer.number))
+        owners[stored_bits(scheme.bits), scheme.group_size][pattern].append(str(layer.number))
     blocks = re.escape(model.blocks_name.rpartition(".")[2])
     return {
         scheme: [

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from gsqflow.config.schema import Config, Quant
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Config
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.experts import Experts, expert_name

@@ -64,7 +64,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
-    return linear(inputs, module.weight, module.bias)
+    in_float32 = not torch.is_autocast_enabled("cpu")
+    return (linear if in_float32 else nn.functional.linear)(inputs, module.weight, module.bias)
 
 
 def speed_up_linears(model: nn.Module) -> None:

@@ -1,5 +1,7 @@
 """Triton kernels for GPTQ: the search for scales, and the loop over one block of columns."""
 
+from typing import Protocol
+
 import torch
 import triton
 import triton.language as tl
@@ -8,16 +10,25 @@ from torch import Tensor
 WEIGHTS_PER_PROGRAM = 2048
 
 
+class HasCodes(Protocol):
+    @property
+    def codes(self) -> range: ...
+
+
 @triton.jit
-def _nearest(values, LOW: tl.constexpr, HIGH: tl.constexpr):
-    # Adding 1.5 * 2^23 leaves no bits for a fraction, so it rounds half to even, as torch does.
-    return (tl.minimum(tl.maximum(values, LOW), HIGH) + 12582912.0) - 12582912.0
+def _nearest(values, LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr):
+    if SIGNS:
+        return tl.where(values < 0, -1.0, 1.0)
+    else:
+        # Adding 1.5 * 2^23 leaves no bits for a fraction, so it rounds half to even, as torch does.
+        return (tl.minimum(tl.maximum(values, LOW), HIGH) + 12582912.0) - 12582912.0
 
 
 @triton.jit
 def scale_kernel(
     best, weights, importance, candidates, groups, groups_per_row,
-    CANDIDATES: tl.constexpr, GROUP: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
+    CANDIDATES: tl.constexpr, GROUP: tl.constexpr, POWER: tl.constexpr,
+    LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
@@ -31,8 +42,11 @@ def scale_kernel(
     least = tl.full((GROUPS,), float("inf"), tl.float32)
     for _ in range(CANDIDATES):
         scale = tl.load(places, used, 1.0)
-        miss = _nearest(values / scale[:, None], LOW, HIGH) * scale[:, None] - values
-        error = tl.sum(miss * miss * stress, 1)
+        miss = _nearest(values / scale[:, None], LOW, HIGH, SIGNS) * scale[:, None] - values
+        cost = miss * miss
+        if POWER != 2:
+            cost = tl.exp2(tl.log2(tl.maximum(cost, 1e-30)) * (POWER / 2))
+        error = tl.sum(cost * stress, 1)
         chosen = tl.where(error < least, scale, chosen)
         least = tl.minimum(error, least)
         places += groups
@@ -42,7 +56,8 @@ def scale_kernel(
 @triton.jit
 def column_kernel(
     unrounded, errors, columns, scales, spread, start, count, rows,
-    LOW: tl.constexpr, HIGH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Rows are independent, so each program takes a few of them through all the block's columns."""
     matrix = tl.program_id(1).to(tl.int64)
@@ -56,15 +71,19 @@ def column_kernel(
         column = tl.sum(tl.where(place[None, :] == index, values, 0.0), 1)
         scale = tl.load(scales + (first + index) * rows + row, used, 1.0)
         value = tl.div_rn(column, scale)
-        error = column - _nearest(value, LOW, HIGH) * scale
+        error = column - _nearest(value, LOW, HIGH, SIGNS) * scale
         tl.store(unrounded + (first + index) * rows + row, value, used)
         tl.store(errors + (matrix * BLOCK + index) * rows + row, error, used)
         shares = tl.load(spread + (matrix * BLOCK + index) * BLOCK + place)
         values -= error[:, None] * shares[None, :]
 
 
+def _rounding(grid: HasCodes) -> tuple[float, float, bool]:
+    return float(grid.codes[0]), float(grid.codes[-1]), 0 not in grid.codes
+
+
 def best_scales(
-    groups: Tensor, importance: Tensor, candidates: Tensor, low: int, high: int
+    groups: Tensor, importance: Tensor, candidates: Tensor, grid: HasCodes, power: float
 ) -> Tensor:
     """Choose among `[candidates, rows, groups]` scales for `[rows, groups, size]` weights."""
     best = candidates.new_empty(groups.shape[:2])
@@ -73,7 +92,7 @@ def best_scales(
     tensors = (tensor.contiguous() for tensor in (groups, importance, candidates))
     scale_kernel[(triton.cdiv(best.numel(), each),)](
         best, *tensors, best.numel(), best.shape[1],
-        len(candidates), groups.shape[2], float(low), float(high), width, each,
+        len(candidates), groups.shape[2], power, *_rounding(grid), width, each,
     )  # fmt: skip
     return best
 
@@ -84,8 +103,7 @@ def round_block(
     scales: Tensor,
     spread: Tensor,
     block: range,
-    low: int,
-    high: int,
+    grid: HasCodes,
 ) -> Tensor:
     """Fill `unrounded` for a block of `[matrices, columns, rows]`, and return its errors."""
     matrices, count, rows = columns.shape
@@ -97,6 +115,6 @@ def round_block(
     each = max(1, WEIGHTS_PER_PROGRAM // size)
     column_kernel[(triton.cdiv(rows, each), matrices)](
         unrounded, errors, columns, scales, shares, block.start, count, rows,
-        float(low), float(high), size, each,
+        *_rounding(grid), size, each,
     )  # fmt: skip
     return errors[:, : len(block)]

@@ -17,6 +17,7 @@ from triton.language.extra import libdevice
 WEIGHTS_PER_PROGRAM = 512
 LONGEST_SEGMENT = 128
 _PHILOX_ROUNDS = tl.constexpr(7)  # the fewest that pass the BigCrush tests
+_FIFTH_NUMBERS = tl.constexpr(1 << 60)  # far from those of any weight
 _LN2 = tl.constexpr(math.log(2))
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -53,6 +54,14 @@ def gumbel_noise(seed, number):
 
 
 @triton.jit
+def fifth_noise(seed, number, CANDIDATES: tl.constexpr):
+    if CANDIDATES > 4:
+        return _gumbel(tl.randint(seed, number + _FIFTH_NUMBERS, _PHILOX_ROUNDS))
+    else:
+        return tl.zeros(number.shape, tl.float32)
+
+
+@triton.jit
 def _logit(logits, index, inside, count, CANDIDATE: tl.constexpr, CANDIDATES: tl.constexpr):
     if CANDIDATE < CANDIDATES:
         plane = tl.full((), CANDIDATE, tl.int64) * count
@@ -63,13 +72,22 @@ def _logit(logits, index, inside, count, CANDIDATE: tl.constexpr, CANDIDATES: tl
 
 
 @triton.jit
-def _softmax(a, b, c, d, tau):
+def _softmax(a, b, c, d, e, tau, CANDIDATES: tl.constexpr):
     top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
+    if CANDIDATES > 4:
+        top = tl.maximum(top, e)
     cooling = 1.0 / (tau * _LN2)
     a, b = tl.exp2((a - top) * cooling), tl.exp2((b - top) * cooling)
     c, d = tl.exp2((c - top) * cooling), tl.exp2((d - top) * cooling)
-    share = 1.0 / (a + b + c + d)
-    return a * share, b * share, c * share, d * share
+    total = a + b + c + d
+    if CANDIDATES > 4:
+        e = tl.exp2((e - top) * cooling)
+        total += e
+    share = 1.0 / total
+    place = b * share + 2 * (c * share) + 3 * (d * share)
+    if CANDIDATES > 4:
+        place += 4 * (e * share)
+    return a * share, b * share, c * share, d * share, e * share, place
 
 
 @triton.jit
@@ -92,14 +110,17 @@ def sample_kernel(
     segments, index, inside = tile(tl.program_id(0), count, SEGMENT, SEGMENTS)
     kappa, tau = tl.load(values), tl.load(values + 1)
     n0, n1, n2, n3 = gumbel_noise(tl.load(seed), index + first)
-    _, p1, p2, p3 = _softmax(
+    n4 = fifth_noise(tl.load(seed), index + first, CANDIDATES)
+    place = _softmax(
         n0 + kappa * _logit(logits, index, inside, count, 0, CANDIDATES),
         n1 + kappa * _logit(logits, index, inside, count, 1, CANDIDATES),
         n2 + kappa * _logit(logits, index, inside, count, 2, CANDIDATES),
         n3 + kappa * _logit(logits, index, inside, count, 3, CANDIDATES),
+        n4 + kappa * _logit(logits, index, inside, count, 4, CANDIDATES),
         tau,
-    )
-    code = _code(origins, index, inside, p1 + 2 * p2 + 3 * p3, LOW, SPACING, SHIFTED)
+        CANDIDATES,
+    )[5]
+    code = _code(origins, index, inside, place, LOW, SPACING, SHIFTED)
     scale = tl.load(scales + segments // segments_per_group, segments * SEGMENT < count, 0.0)
     tl.store(weights + index, code * scale[:, None], inside)
 
@@ -113,15 +134,18 @@ def _lion(
     if CANDIDATE < CANDIDATES:
         place = tl.full((), CANDIDATE, tl.int64) * count + index
         momentum = tl.load(momenta + place, inside, 0.0).to(tl.float32)
-        blend = BETA1 * momentum + (1 - BETA1) * gradient
-        step = tl.where(blend > 0, rate, tl.where(blend < 0, -rate, 0.0))
-        logit = logit * (1 - rate * DECAY) - step
-        if logits.dtype.element_ty == tl.bfloat16:  # as `round_stochastically` does
-            dither = (noise.to(tl.int32, bitcast=True) * -1640531535 >> 16) & 0xFFFF
-            bits = (logit.to(tl.int32, bitcast=True) + dither) & -0x10000
-            logit = bits.to(tl.float32, bitcast=True)
-        tl.store(logits + place, logit, inside)
-        tl.store(momenta + place, BETA2 * momentum + (1 - BETA2) * gradient, inside)
+        if BETA1 is None:  # no step is taken, and `momenta` are sums of gradients
+            tl.store(momenta + place, momentum + gradient, inside)
+        else:
+            blend = BETA1 * momentum + (1 - BETA1) * gradient
+            step = tl.where(blend > 0, rate, tl.where(blend < 0, -rate, 0.0))
+            logit = logit * (1 - rate * DECAY) - step
+            if logits.dtype.element_ty == tl.bfloat16:  # as `round_stochastically` does
+                dither = (noise.to(tl.int32, bitcast=True) * -1640531535 >> 16) & 0xFFFF
+                bits = (logit.to(tl.int32, bitcast=True) + dither) & -0x10000
+                logit = bits.to(tl.float32, bitcast=True)
+            tl.store(logits + place, logit, inside)
+            tl.store(momenta + place, BETA2 * momentum + (1 - BETA2) * gradient, inside)
 
 
 @triton.jit
@@ -139,10 +163,12 @@ def update_kernel(
     l1 = _logit(logits, index, inside, count, 1, CANDIDATES)
     l2 = _logit(logits, index, inside, count, 2, CANDIDATES)
     l3 = _logit(logits, index, inside, count, 3, CANDIDATES)
-    p0, p1, p2, p3 = _softmax(
-        n0 + kappa * l0, n1 + kappa * l1, n2 + kappa * l2, n3 + kappa * l3, tau
-    )
-    place = p1 + 2 * p2 + 3 * p3
+    l4 = _logit(logits, index, inside, count, 4, CANDIDATES)
+    n4 = fifth_noise(tl.load(seed), index + first, CANDIDATES)
+    p0, p1, p2, p3, p4, place = _softmax(
+        n0 + kappa * l0, n1 + kappa * l1, n2 + kappa * l2, n3 + kappa * l3, n4 + kappa * l4,
+        tau, CANDIDATES,
+    )  # fmt: skip
 
     gradient = tl.load(gradients + index, inside, 0.0).to(tl.float32)
     code = _code(origins, index, inside, place, LOW, SPACING, SHIFTED)
@@ -152,7 +178,7 @@ def update_kernel(
     scale = tl.load(scales + segments // segments_per_group, used, 0.0)
     pull = gradient * (scale * (SPACING * kappa / tau))[:, None]
     g0, g1 = pull * p0 * -place, pull * p1 * (1 - place)
-    g2, g3 = pull * p2 * (2 - place), pull * p3 * (3 - place)
+    g2, g3, g4 = pull * p2 * (2 - place), pull * p3 * (3 - place), pull * p4 * (4 - place)
     _lion(
         logits, momenta, index, inside, count, l0, g0, n0, rate, BETA1, BETA2, DECAY, 0, CANDIDATES
     )
@@ -164,6 +190,9 @@ def update_kernel(
     )
     _lion(
         logits, momenta, index, inside, count, l3, g3, n3, rate, BETA1, BETA2, DECAY, 3, CANDIDATES
+    )
+    _lion(
+        logits, momenta, index, inside, count, l4, g4, n4, rate, BETA1, BETA2, DECAY, 4, CANDIDATES
     )
 
 
@@ -191,12 +220,15 @@ class Relaxation:
         values: Tensor,
         seed: Tensor,
         rate: float,
-        lion: tuple[float, float, float],
+        lion: tuple[float, float, float] | None,
     ) -> Tensor:
-        """Take a Lion step with two betas and a decay, and return the scales' gradient."""
+        """Take a Lion step with two betas and a decay, and return the scales' gradient.
+
+        Without `lion`, only add the logits' gradient to `momentum`.
+        """
         sums = scales.new_empty(len(scales), self.group_size // self._segment)
         own = [sums, gradient.contiguous(), momentum, rate]
-        self._launch(update_kernel, own, scales, values, seed, *lion)
+        self._launch(update_kernel, own, scales, values, seed, *(lion or (None,) * 3))
         return sums.sum(1) if sums.shape[1] > 1 else sums[:, 0]
 
     @property
@@ -210,7 +242,7 @@ class Relaxation:
         scales: Tensor,
         values: Tensor,
         seed: Tensor,
-        *last: float,
+        *last: float | None,
     ) -> None:
         count, segment = self.logits.shape[1], self._segment
         shifted = self.origins is not None

@@ -121,17 +121,24 @@ class BlockModel:
         with self._stubbed(lambda *_, **__: output):
             return self.model(input_ids=tokens, use_cache=False).logits
 
-    def final_hidden(self, tokens: Tensor) -> Tensor:
-        """Return the last block's output, loading one block at a time."""
+    def embed_in_batches(self, tokens: Tensor) -> list[States]:
         with self.ends():
             # In float32 a GPU may hold all attention scores at once, so it gets fewer tokens.
             length = tokens.shape[1] * (4 if self.device.type == "cuda" else 1)
             rows = passes(range(len(tokens)), length, self.device)
-            batches = [self.embed(tokens[list(each)]) for each in rows]
-        for layer in range(len(self.blocks)):
+            return [self.embed(tokens[list(each)]) for each in rows]
+
+    def advance(self, batches: list[States], layers: range) -> None:
+        """Take the batches through these layers in place, loading one block at a time."""
+        for layer in layers:
             with self.block(layer) as block:
                 for number, outputs in enumerate(block.run(batches)):
                     batches[number] = batches[number].after(layer, outputs)
+
+    def final_hidden(self, tokens: Tensor) -> Tensor:
+        """Return the last block's output."""
+        batches = self.embed_in_batches(tokens)
+        self.advance(batches, range(len(self.blocks)))
         return torch.cat([states.hidden for states in batches])
 
     def _is_in_a_block(self, name: str) -> bool:

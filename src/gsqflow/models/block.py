@@ -1,7 +1,7 @@
 """One loaded transformer block, callable on its own."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -75,11 +75,14 @@ def find_norms(block: nn.Module) -> Parameters:
 @contextmanager
 def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """Have `forward` run in place of the module's own."""
+    own = vars(module).get("forward")
     module.forward = forward
     try:
         yield
     finally:
         del module.forward
+        if own:
+            module.forward = own
 
 
 class Block:
@@ -144,6 +147,25 @@ class Block:
             self._call(states, parameters, note)
         return found[0]
 
+    @contextmanager
+    def silencing(self, linears: Iterable[str]) -> Iterator[None]:
+        """Have these linears put out zeros, at no cost."""
+        with ExitStack() as stack:
+            for linear in map(self.linears.__getitem__, linears):
+                stack.enter_context(forwarding(linear, partial(_zeros, linear.out_features)))
+            yield
+
+    @contextmanager
+    def holding(self, parameters: Parameters) -> Iterator[None]:
+        """Have `parameters` stand in for the block's own, in every call."""
+        own = {name: self.module.get_parameter(name) for name in parameters}
+        fixed = {name: nn.Parameter(each, requires_grad=False) for name, each in parameters.items()}
+        try:
+            self._assign(fixed)
+            yield
+        finally:
+            self._assign(own)
+
     def trace(self, states: States) -> tuple[States, Inputs]:
         """Run the block, and also return its linears' inputs."""
         with self._recording(stop_early=False) as inputs:
@@ -155,6 +177,12 @@ class Block:
         with self._recording(stop_early=True) as inputs, suppress(Reached):
             self(states)
         return inputs
+
+    def _assign(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        for name, parameter in parameters.items():
+            owner, _, leaf = name.rpartition(".")
+            setattr(self.module.get_submodule(owner), leaf, parameter)
+        self.norms = find_norms(self.module)
 
     def _call(
         self, states: States, parameters: Parameters | None, routed: Callable[..., Tensor]
@@ -192,6 +220,10 @@ class Block:
 
 def _no_output(inputs: Tensor, *_: Tensor) -> Tensor:
     return torch.zeros_like(inputs)
+
+
+def _zeros(outputs: int, inputs: Tensor) -> Tensor:
+    return inputs.new_zeros(*inputs.shape[:-1], outputs)
 
 
 def _call_module(module: nn.Module, parameters: Parameters, args: Any, kwargs: Any) -> Any:

@@ -1,9 +1,11 @@
 """Checks of a plan, which was made from config.json, against the model's real modules."""
 
+from gsqflow.config.groups import phases_of
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears, find_norms, router_names
+from gsqflow.planning.budget import check_allocation
 from gsqflow.planning.checks import check_group_sizes
 from gsqflow.planning.choice import check_patterns, choose_layers, scheme_of, schemes_of
 from gsqflow.planning.shape import ModelShape
@@ -19,6 +21,7 @@ def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> Non
         n: [*find_linears(model.blocks[n]), *others[n], *_experts_names(shape, n)] for n in layers
     }
     check_patterns(config, names)
+    check_allocation(config, names)
 
     choices = choose_layers(config, shape)
     last = max(choices) if config.max_layers else layers[-1]
@@ -36,6 +39,12 @@ def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> Non
                 f"From config.json alone, the plan misjudged whether `include` and `exclude` leave "
                 f"layer {layer} a linear to quantize. To skip a layer, exclude `layers.{layer}`; "
                 "to choose linears, name them in `include`."
+            )
+        staged = schemes and config.recipe(layer).phases == "staged"
+        if staged and phases_of(schemes) != phases_of(choices[layer].linears):
+            raise GsqflowError(
+                f"Layer {layer}'s linears, {', '.join(schemes)}, don't fall into the phases that "
+                "were planned from config.json. Set `phases: joint`."
             )
         check_group_sizes(
             layer, {name: (linears[name].in_features, q) for name, q in schemes.items()}

@@ -14,7 +14,7 @@ from gsqflow.models.block import Block
 from gsqflow.models.frozen import FrozenPart
 from gsqflow.models.states import States, is_read_by
 from gsqflow.objectives.workspace import Workspace
-from gsqflow.quant.loss import CHANNEL_SEQUENCES, NormalizedError, channel_power
+from gsqflow.quant.loss import CHANNEL_SEQUENCES, NormalizedError, channel_power, plain_error
 
 INPUTS, TARGETS, FROZEN = "inputs", "targets", "frozen"
 
@@ -32,7 +32,8 @@ class BlockObjective:
         """`trained` names the linears, and the first `training` sequences aren't held out."""
         self._block, self._device = block, workspace.device
         measured = targets.passes(range(training)[:CHANNEL_SEQUENCES])
-        self._error = NormalizedError(map(channel_power, map(targets.read, measured)))
+        powers = map(channel_power, map(targets.read, measured))
+        self._error = NormalizedError(powers) if workspace.normalized else plain_error
         self._side = [name for name in inputs.side if is_read_by(name, block.layer)]
         self._streams: dict[str, Stream] = {INPUTS: inputs, TARGETS: targets}
         self._streams |= {name: inputs.side[name] for name in self._side}

@@ -1,7 +1,8 @@
 """Checks of a config against its model, made before any job starts."""
 
-from gsqflow.config.schema import Config, Quant
-from gsqflow.config.values import GROUP_SIZES
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Config
+from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.choice import choose_layers
 from gsqflow.planning.shape import ModelShape
@@ -37,6 +38,15 @@ def check_fit(config: Config, shape: ModelShape) -> None:
                 f"gpus is {config.gpus}, but layer {layer}'s gumbel.batch of {gumbel.batch} would "
                 "leave some without a sequence."
             )
+        if gumbel.steps and gumbel.batch // gumbel.draws < config.gpus:
+            raise GsqflowError(
+                f"gpus is {config.gpus}, but layer {layer}'s gumbel.noise_batch splits its batch "
+                f"into parts of {gumbel.batch // gumbel.draws}, leaving some without a sequence."
+            )
+        if gumbel.steps and gumbel.warmup >= gumbel.steps:
+            raise GsqflowError(
+                f"Layer {layer}'s gumbel.warmup of {gumbel.warmup} takes all {gumbel.steps} steps."
+            )
         inputs = {name: (shape.linears(layer)[name][1], q) for name, q in choice.linears.items()}
         if choice.experts and shape.experts:
             inputs["experts' gate_proj"] = shape.width, choice.experts
@@ -47,13 +57,16 @@ def check_fit(config: Config, shape: ModelShape) -> None:
 def check_group_sizes(layer: int, inputs: dict[str, tuple[int, Quant]]) -> None:
     """Check each matrix's input width against its scheme."""
     for name, (width, scheme) in inputs.items():
-        if width % scheme.group_size:
+        # A row's codes fill whole 32-bit words.
+        if width % (GROUP_SIZES[0] if scheme.group_size == ROW else int(scheme.group_size)):
             fitting = [
                 size for size in GROUP_SIZES if not any(w % size for w, _ in inputs.values())
             ]
+            problem = f"A group_size of {scheme.group_size} doesn't divide"
+            if scheme.group_size == ROW:
+                problem = "Rows are packed in runs of 32 codes, which don't divide"
             raise GsqflowError(
-                f"A group_size of {scheme.group_size} doesn't divide the input width of layer "
-                f"{layer}'s {name}, {width}. "
+                f"{problem} the input width of layer {layer}'s {name}, {width}. "
                 + (
                     f"Sizes that fit: {', '.join(map(str, fitting))}."
                     if fitting

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
 
+from gsqflow.config.groups import group_of
 from gsqflow.config.patterns import NEVER_QUANTIZED, concerns, full_name, matches
-from gsqflow.config.schema import Config, Quant
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Config, Include
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.projection import LISTED
 from gsqflow.planning.shape import ModelShape
@@ -26,10 +28,16 @@ def scheme_of(config: Config, layer: int, module: str, quant: Quant | None = Non
     quant = quant or config.recipe(layer).quant
     if any(matches(pattern, layer, module) for pattern in config.exclude):
         return None
-    for rule in reversed(config.include):
-        if matches(rule.pattern, layer, module):
-            return quant.model_copy(update=rule.model_dump(exclude={"pattern"}, exclude_none=True))
-    return None if config.include else quant
+    if rule := last_rule(config, layer, module):
+        quant = quant.model_copy(update=rule.model_dump(exclude={"pattern"}, exclude_none=True))
+    elif config.include:
+        return None
+    bits = config.allocated.get(layer, {}).get(group_of(module))
+    return quant.model_copy(update={"bits": bits}) if bits else quant
+
+
+def last_rule(config: Config, layer: int, module: str) -> Include | None:
+    return next((r for r in reversed(config.include) if matches(r.pattern, layer, module)), None)
 
 
 def schemes_of(config: Config, layer: int, modules: Iterable[str]) -> dict[str, Quant]:
@@ -42,6 +50,7 @@ def pattern_settings(config: Config, layer: int, with_bits: bool) -> dict[str, A
     settings = {
         "include": [rule.model_dump() if with_bits else rule.pattern for rule in rules],
         "exclude": sorted({pattern for pattern in config.exclude if concerns(pattern, layer)}),
+        "allocation": with_bits and config.allocated.get(layer),
     }
     return {key: value for key, value in settings.items() if value}
 

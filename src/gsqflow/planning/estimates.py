@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from gsqflow.config.groups import MLP, VO, grouped, phase_of
 from gsqflow.planning.jobs import TRAINING_STAGES, Job
 from gsqflow.planning.plan import Plan
 from gsqflow.planning.sizes import Sizes
@@ -66,14 +67,15 @@ class Estimates:
             streams = min(2 * len(made), 4 + 3 * kept)
         # Experts add their inputs on both streams, and the targets of the rest of the block.
         routed = min(self._layers_at_once, sum(job.stage == "route" for job in jobs))
-        return (streams * bool(made) + 3 * routed) * self._stream_bytes
+        staged = min(self._layers_at_once, sum(job.phase == VO for job in jobs))  # their targets
+        return (streams * bool(made) + 3 * routed + staged) * self._stream_bytes
 
     def checkpoint_bytes(self, jobs: Collection[Job]) -> int:
         """A job in training has one checkpoint, and a second while that is being replaced."""
-        together: Counter[tuple[int | None, str]] = Counter()
+        together: Counter[tuple[int | None, str, str | None]] = Counter()
         for job in jobs:
             if job.stage in TRAINING_STAGES and job.settings["steps"]:
-                together[job.layer, job.stage] += self._load(job).quantized
+                together[job.layer, job.stage, job.phase] += self._load(job).quantized
         weights = sum(count for _, count in together.most_common(self._layers_at_once))
         return 2 * CHECKPOINT_BYTES_PER_WEIGHT * weights
 
@@ -83,8 +85,9 @@ class Estimates:
             return 0
         if job.shard is not None and (experts := self._shape.experts):
             streams = 2 * min(1.0, experts.active * len(job.experts) / experts.count)
-        else:  # the output of attention, if that stays dense
-            streams = not any("attn" in name for name in self._choices[job.layer].linears)
+        else:  # the output of attention, if that is not trained
+            linears = self._choices[job.layer].linears
+            streams = job.phase == MLP or all(phase_of(name) == MLP for name in linears)
         return int(streams * self._stream_bytes) * job.processes(self._config)
 
     def disk_bytes(self, jobs: Collection[Job]) -> int:
@@ -112,11 +115,16 @@ class Estimates:
         tokens = max(1024, self._config.data.length)
         hidden = 4 * tokens * (12 * self._shape.width + 6 * load.widest)
         solving = 5 * block + 8 * load.hessian_entries + 40 * load.widest**2
-        training = 84 * load.quantized + block + hidden
+        # A fifth candidate, and the sums of several draws' gradients.
+        further = 12 * (job.settings.get("shifts") == 2) + 20 * ("noise_batch" in job.settings)
+        training = (84 + further) * load.quantized + block + hidden
         generating = job.stage == "tokenize" and job.uses_gpu
+        probes = 4 * self._shape.width * self._probed_tokens(job)
         needs = {
             "preflight": 2 * (block + tables),
             "tokenize": 8 * self.sizes.model_weights + 2 * GIB if generating else 64 * self._tokens,
+            "probe": solving + 2 * tables + hidden + 12 * load.quantized + probes,
+            "allocate": 0,
             "capture": tables + 12 * self._tokens,
             "hessian": block + 16 * load.hessian_entries + hidden,
             "gptq": solving,
@@ -149,6 +157,11 @@ class Estimates:
         work, traffic = {
             "preflight": (0, 2 * sizes.base_model_bytes),
             "tokenize": (2 * sizes.model_weights * generated, sizes.base_model_bytes),
+            "probe": (
+                3 * (solving + sizes.model_weights * self._probed_tokens(job)),
+                4 * sizes.base_model_bytes,
+            ),
+            "allocate": (0, 0),
             "capture": (0, stream),
             "hessian": (4 * forward * self._tokens, 3 * stream),
             "gptq": (solving, 8 * load.hessian_entries),
@@ -170,6 +183,16 @@ class Estimates:
         waiting = SECONDS_PER_GENERATED_TOKEN * generated / 32
         return work / speed + traffic / DISK_BYTES_PER_SECOND + waiting
 
+    def _probed_tokens(self, job: Job) -> int:
+        """The tokens that a probe takes through the model, counting each of its trials."""
+        if job.stage != "probe" or job.layer is None:
+            return 0
+        trials = 1 + len(grouped(self._choices[job.layer].linears)) * len(
+            job.settings["candidates"]
+        )
+        windows = job.settings["sequences"] + trials * job.settings["windows"]
+        return windows * self._config.data.length
+
     @property
     def _layers_at_once(self) -> int:
         return self._config.max_activation_sets if self._config.schedule == "parallel" else 1
@@ -183,7 +206,7 @@ class Estimates:
 
     def _load(self, job: Job) -> _Load:
         shape, layer = self._shape, self._largest if job.layer is None else job.layer
-        quantized = sum(count for count, _ in self.sizes.quantized_by(job))
+        quantized = sum(part.weights for part in self.sizes.quantized_by(job))
         active = self.sizes.routed_weights(layer, active=True)
         if job.shard is not None and shape.experts:
             count, widths = len(job.experts), (shape.width, shape.experts.width)

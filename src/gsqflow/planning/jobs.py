@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gsqflow.config.groups import QK
 from gsqflow.config.schema import SELF, Config
 from gsqflow.files import digest_of
 
@@ -10,6 +11,8 @@ from gsqflow.files import digest_of
 STAGE_VERSIONS = {
     "preflight": 1,
     "tokenize": 1,
+    "probe": 1,
+    "allocate": 1,
     "capture": 1,
     "hessian": 1,
     "gptq": 1,
@@ -24,9 +27,10 @@ STAGE_VERSIONS = {
 }
 SHARD_STAGES = ("expert_gptq", "expert_gumbel")
 LAYER_STAGES = ("hessian", "gptq", "gumbel", *SHARD_STAGES, "pack")  # whose results last
+PER_LAYER_STAGES = (*LAYER_STAGES, "probe", "route", "propagate")
 TRAINING_STAGES = ("gumbel", "expert_gumbel")
 ACTIVATION_STAGES = ("capture", "route", "propagate")
-CPU_STAGES = ("preflight", "tokenize", "pack", "export")
+CPU_STAGES = ("preflight", "tokenize", "allocate", "pack", "export")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +42,7 @@ class Job:
     layer: int | None = None
     shard: int | None = None
     reads: dict[str, "Job"] = field(default_factory=dict, repr=False)
-    after: tuple["Job", ...] = field(default=(), repr=False)  # only wait for these
+    after: tuple["Job", ...] = field(default=(), repr=False)  # waited for, and not among `reads`
     # The results whose change makes this one stale. A layer's results don't list earlier
     # layers here, which is what lets one layer be recomputed without retraining the rest.
     depends: tuple["Job", ...] = field(default=(), repr=False)
@@ -53,7 +57,18 @@ class Job:
 
     def processes(self, config: Config) -> int:
         """How many processes do the job, each with a GPU if it uses any."""
-        return config.gpus if self.stage in TRAINING_STAGES and self.settings["steps"] else 1
+        on_windows = self.stage in TRAINING_STAGES and self.settings["steps"] and self.phase != QK
+        return config.gpus if on_windows else 1
+
+    @property
+    def phase(self) -> str | None:
+        """The part of a staged layer that the job works on."""
+        return self.settings.get("phase")
+
+    @property
+    def allocation(self) -> "Job | None":
+        """The job that chooses this one's bits, if one does."""
+        return next((job for job in self.after if job.stage == "allocate"), None)
 
     @property
     def hub_sources(self) -> list[dict[str, Any]]:
@@ -93,9 +108,15 @@ def make_job(
     if passes_on:
         depends = [*reads["activations"].depends, *depends]
     upstream = lineage or [job.key for job in reads.values() if passes_on or job in depends]
-    key = digest_of(stage, STAGE_VERSIONS[stage], layer, settings, upstream)
+    chosen_by = [job for job in after if job.stage == "allocate"]
+    key = digest_of(
+        stage, STAGE_VERSIONS[stage], layer, settings, upstream, *(job.key for job in chosen_by)
+    )
+    depends += chosen_by
     return Job(name, stage, key, settings, layer, shard, reads, after, tuple(depends))
 
 
-def layer_job_name(layer: int, stage: str, shard: int | None = None) -> str:
-    return f"layers/{layer:03d}/{stage}" + ("" if shard is None else f"-{shard:03d}")
+def layer_job_name(layer: int, stage: str, part: int | str | None = None) -> str:
+    """`part` is a shard's number, or a phase other than the layer's last."""
+    suffix = "" if part is None else f"-{part:03d}" if isinstance(part, int) else f"-{part}"
+    return f"layers/{layer:03d}/{stage}{suffix}"

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gsqflow.config.schema import Quant, Recipe
+from gsqflow.config.groups import ATTENTION, MLP, QK, phases_of
+from gsqflow.config.recipe import Gumbel, Quant, Recipe
 from gsqflow.planning.choice import LayerChoice, expert_shards, pattern_settings, scheme_of
 from gsqflow.planning.jobs import Job, layer_job_name, make_job
 from gsqflow.planning.spec import Spec
@@ -17,6 +18,7 @@ class LayerJobs:
     lineage: str  # stands for the earlier layers in this one's keys
     activations: Job
     preflight: Job
+    allocate: Job | None
 
     def under(self, recipe: Recipe) -> list[Job]:
         """Return the jobs in order. The last is `pack`."""
@@ -29,58 +31,100 @@ class LayerJobs:
         return [*jobs, self._job("pack", {"bits": recipe.quant.bits}, trained | shards)]
 
     def _linear_jobs(self, recipe: Recipe) -> list[Job]:
-        config, activations = self.spec.config, {"activations": self.activations}
-        taking = self._sequences(recipe) | pattern_settings(config, self.layer, with_bits=False)
-        hessian = self._job("hessian", taking, activations, lineage=self.lineage)
+        """Each phase hands on all that is trained so far, so the last one holds the whole layer.
 
+        That one has the names that a joint layer's jobs have.
+        """
+        phases = phases_of(self.choice.linears) if recipe.phases == "staged" else [None]
+        parts = {phase: phase and (MLP if phase == MLP else ATTENTION) for phase in phases}
+        jobs: list[Job] = []
+        earlier: dict[str, Job] = {}
+        for part in dict.fromkeys(parts.values()):
+            suffix = None if part == parts[phases[-1]] else part
+            start = self._start_jobs(recipe, part, suffix, earlier)
+            jobs += start.values()
+            for phase in (phase for phase in phases if parts[phase] == part):
+                reads = start if phase == QK else {"gptq": start["gptq"]}
+                reads = reads | {"activations": self.activations} | earlier
+                suffix = None if phase == phases[-1] else phase
+                jobs.append(self._job("gumbel", self._training(recipe, phase), reads, suffix))
+                earlier = {"earlier": jobs[-1]}
+        return jobs
+
+    def _start_jobs(
+        self, recipe: Recipe, part: str | None, suffix: str | None, earlier: dict[str, Job]
+    ) -> dict[str, Job]:
+        config, own = self.spec.config, {"phase": part} if part else {}
+        jobs, lineage = {}, earlier["earlier"].key if earlier else self.lineage
+        if recipe.init == "gptq" or part == ATTENTION:
+            taking = self._statistics(recipe) | pattern_settings(
+                config, self.layer, with_bits=False
+            )
+            reads = {"activations": self.activations} | earlier
+            jobs["hessian"] = self._job("hessian", taking | own, reads, suffix, lineage)
         patterns = pattern_settings(config, self.layer, with_bits=True)
-        solving = recipe.quant.model_dump() | recipe.gptq.model_dump() | patterns
-        gptq = self._job("gptq", solving, {"hessian": hessian})
+        solving = _solving(recipe, recipe.quant) | patterns | own
+        return jobs | {
+            "gptq": self._job("gptq", solving, dict(jobs), suffix, None if jobs else lineage)
+        }
 
-        training = _training(recipe, recipe.quant.bits)
-        # Default rates differ by bits, so those of a pattern's bits are settings too.
-        widths = {rule["bits"] for rule in patterns.get("include", ())} - {None, recipe.quant.bits}
-        training |= {f"{bits}_bit": recipe.gumbel.resolved(bits) for bits in sorted(widths)}
-        return [hessian, gptq, self._job("gumbel", training, {"gptq": gptq} | activations)]
+    def _training(self, recipe: Recipe, phase: str | None) -> dict[str, Any]:
+        config, bits = self.spec.config, recipe.quant.bits
+        gumbel = recipe.gumbel.on_hessian() if phase == QK else recipe.gumbel
+        # Default rates differ by bits, so those of the layer's other widths are settings too.
+        patterns = pattern_settings(config, self.layer, with_bits=True)
+        widths = {rule["bits"] for rule in patterns.get("include", ())}
+        widths |= {*patterns.get("allocation", {}).values()}
+        widths |= {*config.probe.bits} if self.allocate else set()
+        others = sorted(widths - {None, bits}, key=str)
+        settings = _training(gumbel, bits) | {f"{n}_bit": gumbel.resolved(n) for n in others}
+        return settings | ({"phase": phase} if phase else {})
 
     def _expert_jobs(self, recipe: Recipe, scheme: Quant, trained: dict[str, Job]) -> list[Job]:
         route = self._job("route", {}, {"activations": self.activations} | trained)
         lineage = trained["gumbel"].key if trained else self.lineage
-        solving = self._sequences(recipe) | scheme.model_dump() | recipe.gptq.model_dump()
+        solving = self._statistics(recipe) | _solving(recipe, scheme)
         starts, results = [], []
         for shard, experts in enumerate(expert_shards(self.spec.config, self.spec.model.shape)):
             own = {"experts": [experts.start, experts.stop]}
             # A shard reads `gumbel` only through its tokens, but is stale once that changes.
             reads = {"routed": route} | trained
             starts.append(self._job("expert_gptq", own | solving, reads, shard, lineage))
-            training = own | _training(recipe, scheme.bits)
+            training = own | _training(recipe.gumbel, scheme.bits)
             results.append(
                 self._job("expert_gumbel", training, {"gptq": starts[-1]} | reads, shard)
             )
         return [route, *starts, *results]
 
-    def _sequences(self, recipe: Recipe) -> dict[str, Any]:
-        return {"sequences": min(recipe.hessian.sequences, self.spec.config.data.sequences)}
+    def _statistics(self, recipe: Recipe) -> dict[str, Any]:
+        sequences = min(recipe.hessian.sequences, self.spec.config.data.sequences)
+        return recipe.hessian.keyed() | {"sequences": sequences}
 
     def _job(
         self,
         stage: str,
         settings: dict[str, Any],
         reads: dict[str, Job],
-        shard: int | None = None,
+        part: int | str | None = None,
         lineage: str | None = None,
     ) -> Job:
+        allocate = self.allocate if stage in ("gptq", "gumbel", "pack") else None
         return make_job(
-            layer_job_name(self.layer, stage, shard),
+            layer_job_name(self.layer, stage, part),
             stage,
             settings,
             layer=self.layer,
-            shard=shard,
+            shard=part if isinstance(part, int) else None,
             reads=reads,
-            after=(self.preflight,),
+            after=(self.preflight, allocate) if allocate else (self.preflight,),
             lineage=lineage,
         )
 
 
-def _training(recipe: Recipe, bits: int) -> dict[str, Any]:
-    return {"bits": bits} | recipe.gumbel.resolved(bits)
+def _solving(recipe: Recipe, scheme: Quant) -> dict[str, Any]:
+    init = {} if recipe.init == "gptq" else {"init": recipe.init}
+    return scheme.keyed() | recipe.gptq.keyed() | init
+
+
+def _training(gumbel: Gumbel, bits: int | str) -> dict[str, Any]:
+    return {"bits": bits} | gumbel.resolved(bits)

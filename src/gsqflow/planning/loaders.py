@@ -1,6 +1,7 @@
 """What stock transformers is known to misread, so that users hear of it before a run."""
 
 from gsqflow.planning.plan import Plan
+from gsqflow.widths import stored_bits
 
 # Their experts are stored as one tensor, for which transformers has no packed form.
 FUSED_EXPERTS = ("granitemoe", "gemma4", "qwen3_vl_moe")
@@ -16,7 +17,7 @@ def stock_loader_problem(plan: Plan) -> str | None:
         return f"it can't unpack {shape.text_family}'s experts" if any(schemes) else None
     if not all(schemes):
         return "once anything is packed, it expects all routed experts to be"
-    if any(scheme != schemes[0] for scheme in schemes):
+    if len({(stored_bits(each.bits), each.group_size) for each in schemes if each}) > 1:
         return "it takes one layer's bits and group size for the experts of all"
     return None
 

@@ -1,9 +1,12 @@
 """The graph of all jobs for a spec."""
 
+from gsqflow.config.groups import ATTENTION, QK, VO
 from gsqflow.config.schema import Text
 from gsqflow.errors import GsqflowError
-from gsqflow.planning.choice import choose_layers
-from gsqflow.planning.jobs import LAYER_STAGES, Job, layer_job_name, make_job
+from gsqflow.files import digest_of
+from gsqflow.planning.budget import has_free_groups
+from gsqflow.planning.choice import choose_layers, pattern_settings
+from gsqflow.planning.jobs import LAYER_STAGES, PER_LAYER_STAGES, Job, layer_job_name, make_job
 from gsqflow.planning.layer_jobs import LayerJobs
 from gsqflow.planning.spec import Spec
 from gsqflow.planning.text_keys import text_settings
@@ -22,19 +25,27 @@ class Plan:
         patterns = self.config.model_dump(include={"include", "exclude"}, exclude_defaults=True)
         group_sizes = {str(n): self.config.recipe(n).quant.group_size for n in self.layers}
         checks = {"model": spec.model.digest, "group_sizes": group_sizes} | patterns | trust
+        if staged := [n for n in self.layers if self.config.recipe(n).phases == "staged"]:
+            checks["staged"] = staged
+        if self.config.allocated:
+            checks["allocated"] = sorted(
+                {n for each in self.config.allocated.values() for n in each}
+            )
         preflight = self._add(make_job("preflight", "preflight", checks))
         calibration = self._add_tokens("calibration", self.config.data, {}, preflight)
         evaluation = self._add_tokens(
             "evaluation", self.config.eval, {"calibration": calibration}, preflight
         )
         # Waiting for the evaluation text finds its faults now, and not days later.
+        allocate = self._add_allocation(calibration, evaluation)
         capture = make_job(
             "capture", "capture", {}, reads={"tokens": calibration}, after=(evaluation,)
         )
-        packs = self._add_layers(self._add(capture), preflight)
+        packs = self._add_layers(self._add(capture), preflight, allocate)
 
         formats = {"formats": self.config.export, "extras": spec.model.extras_digest} | trust
-        export = self._add(make_job("export", "export", formats, reads=packs))
+        after = (allocate,) if allocate else ()
+        export = self._add(make_job("export", "export", formats, reads=packs, after=after))
         # The text's name is a setting here, because metrics.json states it.
         naming = {"text": text_name(self.config.eval)}
         reads = {"export": export, "tokens": evaluation}
@@ -45,9 +56,15 @@ class Plan:
         """One key for everything that decides the run's results."""
         return self.jobs["evaluate"].key
 
-    def all_at(self, layer: int, stage: str | None = None, shard: int | None = None) -> list[Job]:
+    def all_at(
+        self,
+        layer: int,
+        stage: str | None = None,
+        shard: int | None = None,
+        phase: str | None = None,
+    ) -> list[Job]:
         """Return a layer's jobs of one stage, or of all whose results last."""
-        if stage not in (*LAYER_STAGES, "route", "propagate", None):
+        if stage not in (*PER_LAYER_STAGES, None):
             raise GsqflowError(f"A layer has no stage {stage}.")
         own = [job for job in self.jobs.values() if job.layer == layer]
         jobs = [job for job in own if job.stage in ((stage,) if stage else LAYER_STAGES)]
@@ -58,6 +75,8 @@ class Plan:
                 else f"This config quantizes layers {_spans(self.layers)}."
             )
             raise GsqflowError(f"There is no {stage or 'such'} job for layer {layer}. {reason}")
+        if phase is not None:
+            jobs = _in_phase(jobs, phase)
         if shard is None:
             return jobs
         shards = sorted({job.shard for job in jobs if job.shard is not None})
@@ -66,9 +85,10 @@ class Plan:
             raise GsqflowError(f"{' '.join(filter(None, [f'Layer {layer}', stage]))} {reason}.")
         return [job for job in jobs if job.shard == shard]
 
-    def at(self, layer: int, stage: str, shard: int | None = None) -> Job:
-        job, *others = self.all_at(layer, stage, shard)
-        if others:
+    def at(self, layer: int, stage: str, shard: int | None = None, phase: str | None = None) -> Job:
+        """Return one job. Of a staged layer's, that is by default the last."""
+        *others, job = self.all_at(layer, stage, shard, phase)
+        if others and job.shard is not None:
             raise GsqflowError(f"{stage} runs in shards: give a shard from 0 to {len(others)}.")
         return job
 
@@ -88,29 +108,69 @@ class Plan:
         job = make_job(f"tokens/{split}", "tokenize", settings, reads=reads, after=(preflight,))
         return self._add(job)
 
-    def _add_layers(self, activations: Job, preflight: Job) -> dict[str, Job]:
+    def _add_allocation(self, calibration: Job, evaluation: Job) -> Job | None:
+        """Add a probe for each layer, and the job that chooses bits from what they measure."""
+        config, data = self.config, self.config.data
+        linears = {n: choice.linears for n, choice in self.choices.items() if choice.linears}
+        if not config.target_bits or not any(
+            has_free_groups(config, *each) for each in linears.items()
+        ):
+            return None
+        probes = {}
+        for layer in linears:
+            recipe = config.recipe(layer)
+            settings = {
+                "candidates": config.probe.bits,
+                "sequences": min(config.probe.sequences, data.sequences),
+                "windows": min(config.probe.windows, data.held_out),
+                "fixed": recipe.quant.bits if recipe.quant.bits != config.quant.bits else None,
+                "limit_outliers": recipe.hessian.limit_outliers,
+                **recipe.quant.model_dump(exclude={"bits"}),
+                **recipe.gptq.keyed(),
+                **pattern_settings(config, layer, with_bits=True),
+            }
+            name, reads = layer_job_name(layer, "probe"), {"tokens": calibration}
+            probe = make_job(name, "probe", settings, layer=layer, reads=reads, after=(evaluation,))
+            probes[str(layer)] = self._add(probe)
+        experts = {str(n): each.experts.bits for n, each in self.choices.items() if each.experts}
+        settings = {"target_bits": config.target_bits, "expert_bits": experts}
+        return self._add(make_job("allocate", "allocate", settings, reads=probes))
+
+    def _add_layers(self, activations: Job, preflight: Job, allocate: Job | None) -> dict[str, Job]:
         sequential = self.config.schedule == "sequential"
+        one_stream = {"streams": 1} if sequential and self.config.streams == 1 else {}
         lineage = activations.key
         packs: dict[str, Job] = {}
         for layer in range(self.layers[-1] + 1):
             reads = {"activations": activations}
             if choice := self.choices.get(layer):
                 recipe = self.config.recipe(layer)
-                own = LayerJobs(self.spec, layer, choice, lineage, activations, preflight)
+                own = LayerJobs(self.spec, layer, choice, lineage, activations, preflight, allocate)
                 pack = packs[str(layer)] = [self._add(job) for job in own.under(recipe)][-1]
                 if sequential:
                     reads["pack"] = pack
                     spared = getattr(recipe, "keep_later", False)
                     lineage = (own.under(self.config)[-1] if spared else pack).key
+                    lineage = digest_of(lineage, one_stream) if one_stream else lineage
             if layer < self.layers[-1]:
                 # A new set of activations waits until an old one's last reader has finished.
                 oldest = packs.get(str(layer + 1 - self.config.max_activation_sets))
                 after = (oldest,) if oldest and not sequential else ()
                 name = layer_job_name(layer, "propagate")
+                settings = one_stream if "pack" in reads else {}
                 activations = self._add(
-                    make_job(name, "propagate", {}, layer=layer, reads=reads, after=after)
+                    make_job(name, "propagate", settings, layer=layer, reads=reads, after=after)
                 )
         return packs
+
+
+def _in_phase(jobs: list[Job], phase: str) -> list[Job]:
+    parts = (phase, ATTENTION) if phase in (QK, VO) else (phase,)
+    if found := [job for job in jobs if job.phase in parts]:
+        return found
+    phases = ", ".join(dict.fromkeys(job.phase for job in jobs if job.phase))
+    reason = f"The phases here are {phases}." if phases else "These jobs don't run in phases."
+    raise GsqflowError(f"Layer {jobs[0].layer} has no such job in a phase {phase}. {reason}")
 
 
 def _spans(numbers: list[int]) -> str:

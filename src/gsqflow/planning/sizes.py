@@ -1,8 +1,21 @@
 """Counts of weights, and the size of the result, projected from config.json alone."""
 
-from gsqflow.config.schema import Quant
+from dataclasses import dataclass
+
+from gsqflow.config.groups import in_part
+from gsqflow.config.recipe import Quant
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.plan import Plan
+from gsqflow.widths import stored_bits
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some weights under one scheme."""
+
+    weights: int
+    inputs: int
+    scheme: Quant
 
 
 class Sizes:
@@ -15,7 +28,10 @@ class Sizes:
         )
         self.base_model_bytes = self.model_weights * shape.bytes_per_weight
         chosen = [part for layer in plan.layers for part in self._chosen(layer)]
-        weights, packed = sum(count for count, _ in chosen), self._packed_bytes(chosen)
+        weights, packed = sum(part.weights for part in chosen), self._packed_bytes(chosen)
+        if "allocate" in plan.jobs and (target := plan.config.target_bits):
+            bits = min(target, plan.config.probe.bits[-1])
+            packed = int(weights * bits / 8) + self.scale_bytes(chosen)
         self.model_bytes = self.base_model_bytes - weights * shape.bytes_per_weight + packed
         self.bits_per_weight = 8 * packed / weights
 
@@ -30,25 +46,42 @@ class Sizes:
             return 0
         return (experts.active if active else experts.count) * self._shape.expert_weights
 
-    def quantized_by(self, job: Job) -> list[tuple[int, Quant]]:
-        """Return the weight count and the scheme of each part that a layer's job works on."""
+    def quantized_by(self, job: Job) -> list[Part]:
+        """Return what a layer's job works on."""
         if job.layer not in self._plan.choices:
             return []
-        choice = self._plan.choices[job.layer]
-        if job.shard is not None and choice.experts:
-            return [(len(job.experts) * self._shape.expert_weights, choice.experts)]
-        return self._chosen(job.layer)[: None if job.stage == "pack" else len(choice.linears)]
+        if job.shard is not None:
+            return self._experts(job.layer, len(job.experts))
+        return (
+            self._chosen(job.layer) if job.stage == "pack" else self._linears(job.layer, job.phase)
+        )
 
-    def scale_bytes(self, parts: list[tuple[int, Quant]]) -> int:
-        return sum(count // q.group_size for count, q in parts) * self._shape.bytes_per_weight
+    def scale_bytes(self, parts: list[Part]) -> int:
+        scales = sum(part.weights // part.scheme.group_within(part.inputs) for part in parts)
+        return scales * self._shape.bytes_per_weight
 
     def packed_bytes(self, job: Job) -> int:
         return self._packed_bytes(self.quantized_by(job))
 
-    def _packed_bytes(self, parts: list[tuple[int, Quant]]) -> int:
-        return sum(count * scheme.bits // 8 for count, scheme in parts) + self.scale_bytes(parts)
+    def _packed_bytes(self, parts: list[Part]) -> int:
+        codes = sum(part.weights * stored_bits(part.scheme.bits) // 8 for part in parts)
+        return codes + self.scale_bytes(parts)
 
-    def _chosen(self, layer: int) -> list[tuple[int, Quant]]:
-        choice, shapes = self._plan.choices[layer], self._shape.linears(layer)
-        parts = [(shapes[name][0] * shapes[name][1], q) for name, q in choice.linears.items()]
-        return [*parts, (self.routed_weights(layer), choice.experts)] if choice.experts else parts
+    def _chosen(self, layer: int) -> list[Part]:
+        experts = self._shape.experts.count if self._shape.experts else 0
+        return self._linears(layer, None) + self._experts(layer, experts)
+
+    def _linears(self, layer: int, phase: str | None) -> list[Part]:
+        shapes = self._shape.linears(layer)
+        return [
+            Part(shapes[name][0] * shapes[name][1], shapes[name][1], scheme)
+            for name, scheme in self._plan.choices[layer].linears.items()
+            if in_part(name, phase)
+        ]
+
+    def _experts(self, layer: int, count: int) -> list[Part]:
+        scheme, shape = self._plan.choices[layer].experts, self._shape
+        if not scheme or not shape.experts:
+            return []
+        each = count * shape.width * shape.experts.width
+        return [Part(2 * each, shape.width, scheme), Part(each, shape.experts.width, scheme)]

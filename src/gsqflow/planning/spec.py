@@ -12,6 +12,7 @@ from gsqflow.data.documents import first_column
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of, file_digest
 from gsqflow.planning import sources
+from gsqflow.planning.budget import settle_allocation
 from gsqflow.planning.checks import check_fit, check_output
 from gsqflow.planning.shape import ModelShape, read_shape
 from gsqflow.planning.texts import find_files, is_dataset_folder, location
@@ -80,6 +81,7 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
         folder = workdir / config.model
     shape = read_shape(folder)
     check_fit(config, shape)
+    config = settle_allocation(config, shape)
 
     core_patterns = ["config.json", "*.safetensors", sources.INDEX, *sources.TOKENIZER_FILES]
     if config.trust_remote_code:

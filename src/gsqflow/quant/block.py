@@ -9,12 +9,16 @@ from torch import Tensor
 
 from gsqflow.quant.grid import QuantizedWeight
 from gsqflow.quant.packing import PACKED, PACKED_PARTS, pack_weight, unpack_weight
+from gsqflow.widths import stored_bits
 
 
 @dataclass(frozen=True)
 class QuantizedBlock:
     linears: dict[str, QuantizedWeight]  # by module name within the block
     norms: dict[str, Tensor]  # by parameter name within the block, in the model's type
+
+    def __or__(self, other: "QuantizedBlock") -> "QuantizedBlock":
+        return QuantizedBlock(self.linears | other.linears, self.norms | other.norms)
 
     def parameters(self) -> dict[str, Tensor]:
         """Return the float32 parameters that stand in for the block's own."""
@@ -35,10 +39,10 @@ class QuantizedBlock:
         }
         return cls(linears, _norms(tensors))
 
-    def packed(self, bits: Mapping[str, int]) -> dict[str, Tensor]:
+    def packed(self, bits: Mapping[str, int | str]) -> dict[str, Tensor]:
         tensors = dict(self.norms)
         for name, weight in self.linears.items():
-            parts = pack_weight(weight, bits[name])
+            parts = pack_weight(weight, stored_bits(bits[name]))
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
         return tensors
 

@@ -49,11 +49,10 @@ def describe_hessian(hessian: Tensor, damping: float) -> dict[str, Any]:
 
 
 def describe_codes(weight: QuantizedWeight, grid: Grid) -> dict[str, Any]:
-    counts = torch.bincount((weight.codes - grid.low).flatten(), minlength=1 << grid.bits)
+    places = (weight.codes - grid.low).flatten() // grid.codes.step
+    counts = torch.bincount(places, minlength=len(grid.codes))
     return {
         "shape": list(weight.codes.shape),
         "negative_scale_share": float((weight.scales < 0).float().mean()),
-        "histogram": dict(
-            zip(map(str, range(grid.low, grid.high + 1)), counts.tolist(), strict=True)
-        ),
+        "histogram": dict(zip(map(str, grid.codes), counts.tolist(), strict=True)),
     }

@@ -6,13 +6,16 @@ from torch import Tensor
 from gsqflow.quant.gptq import (
     Curvature,
     GptqResult,
+    Solver,
     correct_drift,
     factorize,
+    flat_curvature,
     gptq_together,
     remedy,
 )
-from gsqflow.quant.grid import Grid, QuantizedWeight
+from gsqflow.quant.grid import QuantizedWeight
 from gsqflow.quant.hessian import ExpertStatistics
+from gsqflow.quant.scales import Scheme
 
 # Of Hessians, whose factors are held in float64.
 ENTRIES_SOLVED_TOGETHER = {"cpu": 1 << 25, "cuda": 1 << 28}
@@ -24,12 +27,10 @@ def solve_stack(
     stack: Tensor,
     statistics: ExpertStatistics,
     tokens: list[int],
-    grid: Grid,
-    group_size: int,
-    scale_dtype: torch.dtype,
+    scheme: Scheme,
+    solver: Solver,
     damping: float,
     drift_share: float,
-    fused: bool = False,
 ) -> tuple[GptqResult, list[str | None]]:
     """Also return what was done about each singular Hessian. An idle expert rounds to nearest."""
     width = stack.shape[-1]
@@ -41,12 +42,16 @@ def solve_stack(
         targets = []
         for expert in range(start, min(start + together, len(stack))):
             own = damping + SCARCITY_DAMPING * width / max(1, tokens[expert])
-            curvature = factorize(statistics.hessians[expert], own)
+            curvature = (
+                factorize(statistics.hessians[expert], own, solver.by_importance)
+                if tokens[expert]
+                else flat_curvature(width, stack.device)
+            )
             curvatures.append(curvature)
             remedies.append(remedy(curvature, own) if tokens[expert] else None)
             drift = statistics.drifts[expert]
             targets.append(correct_drift(stack[expert], drift, curvature, drift_share))
-        results += gptq_together(targets, curvatures, grid, group_size, scale_dtype, fused)
+        results += gptq_together(targets, curvatures, scheme, solver)
     codes = torch.stack([result.weight.codes for result in results])
     scales = torch.stack([result.weight.scales for result in results])
     unrounded = torch.stack([result.unrounded for result in results])

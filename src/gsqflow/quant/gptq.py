@@ -1,17 +1,14 @@
-"""GPTQ with searched, signed scales and columns taken in order of importance."""
+"""GPTQ: rounding column by column, with each error made up for by the later columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from gsqflow.quant.chunks import cache_sized
-from gsqflow.quant.grid import Grid, QuantizedWeight, storable_scales
+from gsqflow.quant.grid import Grid, QuantizedWeight
+from gsqflow.quant.scales import SEARCHES, ScaleSearch, Scheme, gptq_kernels, search_scales
 
-SHRINK_FACTORS = torch.linspace(1.0, 0.21, 40).tolist()
 DAMPING_STEPS = (1, 10, 100)
 COLUMNS_PER_BLOCK = 128
 
@@ -20,9 +17,19 @@ COLUMNS_PER_BLOCK = 128
 class Curvature:
     """A damped Hessian, in the form that the solver needs."""
 
-    order: Tensor  # columns by descending diagonal
+    order: Tensor  # in which the columns are rounded
     factor: Tensor  # float64 upper Cholesky factor of the inverse, in that order
     damping: float | None  # None: no damping helped, and the solver rounds to nearest
+
+
+@dataclass(frozen=True)
+class Solver:
+    """How codes and scales are found."""
+
+    search: ScaleSearch = SEARCHES["weighted"]
+    # Otherwise columns go in their own order, and scales are searched as their groups come up.
+    by_importance: bool = True
+    fused: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,17 @@ def remedy(curvature: Curvature, damping: float) -> str | None:
     return f"damped by {curvature.damping:g}" if curvature.damping else "not used"
 
 
-def factorize(hessian: Tensor, damping: float) -> Curvature:
+def flat_curvature(width: int, device: torch.device) -> Curvature:
+    """Under this, GPTQ rounds to nearest."""
+    identity = torch.eye(width, dtype=torch.float64, device=device)
+    return Curvature(torch.arange(width, device=device), identity, None)
+
+
+def factorize(hessian: Tensor, damping: float, by_importance: bool = True) -> Curvature:
     """Factorize `hessian`, raising the damping until that works."""
-    order = hessian.diagonal().argsort(descending=True, stable=True)
+    order = torch.arange(len(hessian), device=hessian.device)
+    if by_importance:
+        order = hessian.diagonal().argsort(descending=True, stable=True)
     for step in DAMPING_STEPS:
         damped = hessian[order][:, order].double()
         damped.diagonal().add_(step * damping * damped.diagonal().mean())
@@ -50,8 +65,7 @@ def factorize(hessian: Tensor, damping: float) -> Curvature:
         factor, failed = torch.linalg.cholesky_ex(torch.cholesky_inverse(lower), upper=True)
         if not failed and factor.isfinite().all():
             return Curvature(order, factor, step * damping)
-    identity = torch.eye(len(order), dtype=torch.float64, device=hessian.device)
-    return Curvature(order, identity, None)
+    return flat_curvature(len(hessian), hessian.device)
 
 
 def correct_drift(weight: Tensor, drift: Tensor, curvature: Curvature, share: float) -> Tensor:
@@ -63,84 +77,57 @@ def correct_drift(weight: Tensor, drift: Tensor, curvature: Curvature, share: fl
     return weight + share * step.float()[:, curvature.order.argsort()]
 
 
-def search_scales(
-    weight: Tensor,
-    importance: Tensor,
-    grid: Grid,
-    group_size: int,
-    dtype: torch.dtype,
-    fused: bool = False,
-) -> Tensor:
-    """Return each group's scale with the least squared error, weighted by column `importance`."""
-    groups = weight.reshape(len(weight), -1, group_size)
-    importance = importance.view(-1, group_size)
-    best = torch.empty(groups.shape[:2], dtype=dtype, device=weight.device)
-    factors = torch.tensor(SHRINK_FACTORS, device=weight.device)
-    factors = torch.cat([factors, -factors]).view(-1, 1, 1)
-    for rows in cache_sized(len(weight), weight.device, weight.shape[1]):
-        widest = 2 * groups[rows].abs().amax(-1) / (grid.high - grid.low)
-        candidates = storable_scales(factors * widest, dtype).float()
-        if fused:
-            best[rows] = _kernels().best_scales(
-                groups[rows], importance, candidates, grid.low, grid.high
-            )
-        else:
-            best[rows] = _best_scales(groups[rows], importance, candidates, grid)
-    return best
-
-
-def _best_scales(groups: Tensor, importance: Tensor, candidates: Tensor, grid: Grid) -> Tensor:
-    errors = [
-        grid.nearest(groups / scale).mul_(scale).sub_(groups).square_().mul_(importance).sum(-1)
-        for scale in candidates.unsqueeze(-1)
-    ]
-    return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
-
-
-def _kernels() -> ModuleType:
-    return import_module("gsqflow.kernels.gptq")  # late, since Triton may be absent
-
-
-def gptq(
-    weight: Tensor,
-    curvature: Curvature,
-    grid: Grid,
-    group_size: int,
-    scale_dtype: torch.dtype,
-    fused: bool = False,
-) -> GptqResult:
-    """Round `weight` column by column, passing each column's error on to the later ones."""
-    return gptq_together([weight], [curvature], grid, group_size, scale_dtype, fused)[0]
+def gptq(weight: Tensor, curvature: Curvature, scheme: Scheme, solver: Solver) -> GptqResult:
+    return gptq_together([weight], [curvature], scheme, solver)[0]
 
 
 def gptq_together(
-    weights: Sequence[Tensor],
-    curvatures: Sequence[Curvature],
-    grid: Grid,
-    group_size: int,
-    scale_dtype: torch.dtype,
-    fused: bool = False,
+    weights: Sequence[Tensor], curvatures: Sequence[Curvature], scheme: Scheme, solver: Solver
 ) -> list[GptqResult]:
     """Solve matrices of one shape, such as experts, in a single loop over their columns."""
-    scales, columns, column_scales, spreads = [], [], [], []
-    for weight, curvature in zip(weights, curvatures, strict=True):
-        order, diagonal = curvature.order, curvature.factor.diagonal()
-        importance = (diagonal.min() / diagonal).square().float()[order.argsort()]
-        scales.append(search_scales(weight, importance, grid, group_size, scale_dtype, fused))
-        # Transposed, so that the column at hand is contiguous.
-        columns.append(weight.T[order].contiguous())
-        column_scales.append(scales[-1].float().T[order // group_size].contiguous())
-        spreads.append((curvature.factor / diagonal.unsqueeze(1)).float().T)
-    solved = _round_columns(
-        _stacked(columns), _stacked(column_scales), _stacked(spreads), grid, fused
+    size, grid = scheme.group_size, scheme.grid
+    diagonals = [curvature.factor.diagonal() for curvature in curvatures]
+    orders = [curvature.order for curvature in curvatures]
+    importances = [
+        (diagonal.min() / diagonal).square().float()[order.argsort()]
+        for diagonal, order in zip(diagonals, orders, strict=True)
+    ]
+    # Transposed, so that the column at hand is contiguous.
+    columns = _stacked([w.T[order].contiguous() for w, order in zip(weights, orders, strict=True)])
+    spread = _stacked(
+        [(each.factor / each.factor.diagonal().unsqueeze(1)).float().T for each in curvatures]
     )
+    column_scales = torch.empty_like(columns)
 
+    def set_scales(block: range) -> None:
+        """Search the scales of the groups that begin in the block, or all at the first block."""
+        at_once = solver.by_importance or COLUMNS_PER_BLOCK % size
+        if at_once and block.start:
+            return
+        part = slice(None) if at_once else slice(block.start, block.stop)
+        for n, order in enumerate(orders):
+            values = weights[n] if at_once else columns[n, part].T
+            found = search_scales(values, importances[n][part], scheme, solver.search, solver.fused)
+            column_scales[n, part] = found.float().T[order[: values.shape[1]] // size]
+
+    solved = _round_columns(columns, column_scales, spread, grid, solver.fused, set_scales)
     results = []
-    for values, curvature, own_scales in zip(solved, curvatures, scales, strict=True):
-        unrounded = values[curvature.order.argsort()].T.contiguous()
-        quantized = QuantizedWeight(grid.nearest(unrounded).to(torch.int8), own_scales)
-        results.append(GptqResult(quantized, unrounded.clamp_(grid.low - 0.5, grid.high + 0.5)))
+    for values, scales, order in zip(solved, column_scales, orders, strict=True):
+        places = order.argsort()
+        unrounded = values[places].T.contiguous()
+        stored = scales[places[::size]].T.to(scheme.dtype).contiguous()
+        quantized = QuantizedWeight(grid.nearest(unrounded).to(torch.int8), stored)
+        results.append(GptqResult(quantized, grid.confine(unrounded)))
     return results
+
+
+def with_random_codes(start: GptqResult, grid: Grid, seed: int) -> GptqResult:
+    """Keep the scales, and draw every code with equal chances."""
+    codes, random = start.weight.codes, torch.Generator().manual_seed(seed)
+    places = len(grid.codes) * torch.rand(codes.shape, generator=random) - 0.5
+    unrounded = (grid.low + grid.codes.step * places).to(codes.device)
+    weight = QuantizedWeight(grid.nearest(unrounded).to(torch.int8), start.weight.scales)
+    return GptqResult(weight, unrounded)
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
@@ -149,21 +136,23 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
 
 
 def _round_columns(
-    columns: Tensor, scales: Tensor, spread: Tensor, grid: Grid, fused: bool
+    columns: Tensor,
+    scales: Tensor,
+    spread: Tensor,
+    grid: Grid,
+    fused: bool,
+    set_scales: Callable[[range], None],
 ) -> Tensor:
     """Return `[matrices, columns, rows]` values over their scales, each just before its rounding.
 
     `spread[:, j, i]` is the share of column i's error that column j makes up for.
     """
     unrounded, count = torch.empty_like(columns), columns.shape[1]
+    round_block = gptq_kernels().round_block if fused else _round_block
     for start in range(0, count, COLUMNS_PER_BLOCK):
         block = range(start, stop := min(start + COLUMNS_PER_BLOCK, count))
-        if fused:
-            errors = _kernels().round_block(
-                unrounded, columns, scales, spread, block, grid.low, grid.high
-            )
-        else:
-            errors = _round_block(unrounded, columns, scales, spread, block, grid)
+        set_scales(block)
+        errors = round_block(unrounded, columns, scales, spread, block, grid)
         columns[:, stop:].baddbmm_(spread[:, stop:, start:stop], errors, alpha=-1)
     return unrounded
 

@@ -16,11 +16,13 @@ BANDS = 6
 class _TokenWeights:
     """A few tokens, such as attention sinks, have norms in the thousands and would own `H`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._norms = torch.empty(0, device=device)
+    def __init__(self, device: torch.device, limited: bool) -> None:
+        self._norms, self._limited = torch.empty(0, device=device), limited
         self._sequences = 0
 
     def __call__(self, inputs: Tensor, sequences: int) -> Tensor:
+        if not self._limited:
+            return torch.ones_like(inputs[:, :1])
         norms = inputs.norm(dim=1)
         # A running median settles within a batch, and spares a first pass over the data.
         if self._sequences < MEDIAN_SEQUENCES:
@@ -30,28 +32,43 @@ class _TokenWeights:
         return torch.where(norms > limit, limit / norms, 1.0).unsqueeze(1)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
 class InputStatistics:
     """Accumulates `H = mean(u'u)` and `D = mean((u_original - u)'u)` over weighted tokens."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        width: int,
+        device: torch.device,
+        limit_outliers: bool = True,
+        products: torch.dtype = torch.float32,
+    ) -> None:
+        """Each batch is multiplied out in the type `products`, and added up in float32."""
+        self._products = products
         self._hessian = torch.zeros(width, width, device=device)
         self._drift = torch.zeros(width, width, device=device)
-        self._weigh = _TokenWeights(device)
+        self._weigh = _TokenWeights(device, limit_outliers)
         self.tokens = 0
 
     def add(self, quantized: Tensor, original: Tensor | None) -> None:
         """Add `[sequences, ..., width]` inputs. Without `original`, the streams are equal."""
         inputs = quantized.flatten(0, -2).float()
         weights = self._weigh(inputs, len(quantized))
-        weighted = inputs * weights
+        weighted = (inputs * weights).to(self._products)
         # H is symmetric, so only the bands that reach its upper triangle are computed.
         band = math.ceil(inputs.shape[1] / BANDS)
         for start in range(0, inputs.shape[1], band):
             right = weighted[:, start:]
-            self._hessian[start : start + band, start:].addmm_(right[:, :band].T, right)
+            _add_product(self._hessian[start : start + band, start:], right[:, :band].T, right)
         if original is not None:
             difference = (original.flatten(0, -2).float() - inputs).mul_(weights)
-            self._drift.addmm_(difference.T, weighted)
+            _add_product(self._drift, difference.to(self._products).T, weighted)
         self.tokens += len(inputs)
 
     @property
@@ -66,10 +83,12 @@ class InputStatistics:
 class ExpertStatistics:
     """The same as sums, for each expert over its own tokens, which also count by their gates."""
 
-    def __init__(self, experts: int, width: int, device: torch.device) -> None:
+    def __init__(
+        self, experts: int, width: int, device: torch.device, limit_outliers: bool = True
+    ) -> None:
         self.hessians = torch.zeros(experts, width, width, device=device)
         self.drifts = torch.zeros_like(self.hessians)
-        self._weigh = _TokenWeights(device)
+        self._weigh = _TokenWeights(device, limit_outliers)
 
     def add(
         self, quantized: Tensor, original: Tensor | None, dispatch: Dispatch, sequences: int

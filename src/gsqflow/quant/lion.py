@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 BETAS = (0.9, 0.95)
+LEAST_SHARE = 0.01  # of its start, for a value that must stay positive
 _GOLDEN_RATIO = -1640531535  # 2^32 over it, as an int32: a product's high bits mix all the others
 
 
@@ -30,12 +31,13 @@ def round_stochastically(values: Tensor, noise: Tensor) -> Tensor:
     return ((values.view(torch.int32) + dither) & -0x10000).view(torch.float32).bfloat16()
 
 
-class RelativeParameter:
-    """A tensor whose Lion steps are proportional to its starting magnitude."""
+class LionParameter:
+    """A tensor whose Lion steps are, if `relative`, proportional to its starting magnitude."""
 
-    def __init__(self, start: Tensor) -> None:
+    def __init__(self, start: Tensor, relative: bool = True, positive: bool = False) -> None:
         self._start = start.float()
-        self._magnitude = self._start.abs()
+        self._magnitude = self._start.abs() if relative else torch.ones_like(self._start)
+        self._least = (LEAST_SHARE - 1) * self._start / self._magnitude if positive else None
         self.change = torch.zeros_like(self._start)
         self.momentum = torch.zeros_like(self._start)
 
@@ -45,3 +47,5 @@ class RelativeParameter:
 
     def update(self, gradient: Tensor, rate: float | Tensor) -> None:
         self.change.sub_(_direction(self.momentum, gradient).mul_(rate))
+        if self._least is not None:
+            self.change.clamp_(min=self._least)

@@ -32,3 +32,7 @@ class NormalizedError:
         targets = targets.float()
         weights = self._channel_weights / (token_power(targets) + background)
         return ((outputs - targets).square() * weights).mean()
+
+
+def plain_error(outputs: Tensor, targets: Tensor, _background: Tensor | float = 0.0) -> Tensor:
+    return (outputs - targets.float()).square().mean()

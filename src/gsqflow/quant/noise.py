@@ -29,7 +29,8 @@ class GumbelNoise:
         return torch.Generator(self._device).manual_seed(self._seed)
 
     def draw(self, shape: torch.Size) -> Tensor:
-        count = shape.numel()
+        if not (count := shape.numel()):
+            return torch.empty(shape, device=self._device)
         if self._device.type != "cpu":
             options: dict[str, Any] = {"generator": self._generator, "device": self._device}
             return _gumbel(torch.randint(1 << NOISE_BITS, shape, **options))

@@ -1,6 +1,8 @@
 """Trainable codes: the Gumbel-Softmax relaxation and its hand-written gradient."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -8,15 +10,24 @@ import torch
 from torch import Tensor
 
 from gsqflow.quant.chunks import cache_sized
-from gsqflow.quant.grid import Grid
 from gsqflow.quant.lion import BETAS, lion_step, round_stochastically
+from gsqflow.quant.logits import Logits
 from gsqflow.quant.step import Step
 
 if TYPE_CHECKING:
     from gsqflow.kernels.gumbel import Relaxation
 
-PRIOR_STRENGTH = 0.03
 WEIGHT_DECAY = 1.0
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where some whole groups of weights lie, which decides their noise."""
+
+    group_size: int
+    whole: int  # weights in their matrix
+    start: int = 0  # within the matrix
+    first: int = 0  # the number of the matrix's first weight within the block
 
 
 def relax(
@@ -31,33 +42,12 @@ def relax(
 class GumbelCodes(ABC):
     """The logits of some groups of one matrix's codes, with their optimizer state."""
 
-    def __init__(
-        self,
-        codes: Tensor,
-        unrounded: Tensor,
-        grid: Grid,
-        groups: range | None = None,
-        state: torch.dtype = torch.float32,
-        first: int = 0,
-    ) -> None:
-        """Take `groups` of `[groups, size]` codes. `first` numbers them within the whole block."""
-        own = range(len(codes)) if groups is None else groups
-        self._size, self._whole_count = codes.shape[1], codes.numel()
-        self._start, self._first = own.start * self._size, first
-        codes, unrounded = (each[own.start : own.stop].flatten() for each in (codes, unrounded))
-        # A small grid is trained whole, a larger one as shifts from the starting code.
-        self._shifted = grid.high - grid.low >= 4
-        self._candidates = range(-1, 2) if self._shifted else range(grid.low, grid.high + 1)
-        self._shifts = torch.tensor(self._candidates, dtype=torch.float32, device=codes.device)
-        self._origin = codes if self._shifted else torch.zeros_like(codes)
-
-        candidates = self._origin + self._shifts.unsqueeze(1)
-        valid = (candidates >= grid.low) & (candidates <= grid.high)
-        logits = candidates.sub_(unrounded).square_().mul_(-PRIOR_STRENGTH)
-        logits -= (logits * valid).sum(0) / valid.sum(0)
-        # Minus infinity has probability zero, so no gradient, and no step moves it.
-        self.logits = logits.masked_fill_(~valid, -torch.inf).to(state)
+    def __init__(self, start: Logits, place: Place, state: torch.dtype = torch.float32) -> None:
+        self._place, self._candidates, self._origins = place, start.candidates, start.origins
+        self.logits = start.values.to(state)
         self.momentum = torch.zeros_like(self.logits)
+        self._values = torch.tensor(self._candidates, device=self.logits.device).float()
+        self._sums: Tensor | None = None  # of the gradients of a step's draws, if it has several
 
     @abstractmethod
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
@@ -67,48 +57,77 @@ class GumbelCodes(ABC):
     def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
         """Train the logits, given the gradient by this step's draw. Return that by the scales."""
 
+    @abstractmethod
+    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        """Add the logits' gradient to `sums`, and return that by the scales."""
+
+    def accumulate(self, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        """As `update`, for one of a step's several draws. The logits wait for `apply`."""
+        if self._sums is None:
+            self._sums = torch.zeros_like(self.logits, dtype=torch.float32)
+        return self._add_gradient(self._sums, gradient, scales, step)
+
+    def apply(self, step: Step, rate: float) -> None:
+        assert self._sums is not None
+        rounded = self.logits.dtype != torch.float32
+        for own, noise in self._chunks(step, with_noise=rounded):
+            self._step(own, self._sums[:, own], noise, step.rate_share * rate)
+        self._sums.zero_()
+
     def hard(self) -> Tensor:
-        best = self.logits.max(0).indices
-        return (self._origin + self._shifts[best]).to(torch.int8).view(-1, self._size)
+        codes = self._values[self.logits.max(0).indices]
+        codes = codes if self._origins is None else codes + self._origins
+        return codes.to(torch.int8).view(-1, self._place.group_size)
+
+    def _chunks(self, step: Step, with_noise: bool = True) -> Iterator[tuple[slice, Tensor]]:
+        """Split the weights into cache-sized chunks, each with fresh noise or an empty tensor."""
+        start, count = self._place.start, self.logits.shape[1]
+        planes = len(self._candidates) if with_noise else 0
+        # All of the matrix's noise is drawn, so that a weight's doesn't depend on who holds it.
+        for chunk in cache_sized(self._place.whole, self.logits.device):
+            noise = step.noise.draw(torch.Size([planes, chunk.stop - chunk.start]))
+            offset = chunk.start - start
+            own = slice(max(0, offset), min(count, chunk.stop - start))
+            if own.start < own.stop:
+                yield own, noise[:, own.start - offset : own.stop - offset]
+
+    def _step(self, own: slice, gradient: Tensor, noise: Tensor | None, rate: float) -> None:
+        logits, momentum = self.logits[:, own].float(), self.momentum[:, own].float()
+        lion_step(logits, momentum, gradient, rate, WEIGHT_DECAY)
+        if self.logits.dtype != torch.float32:  # then those were copies
+            assert noise is not None
+            self.logits[:, own] = round_stochastically(logits, noise)
+            self.momentum[:, own] = momentum
 
 
 class PlainCodes(GumbelCodes):
     """In PyTorch, a cache-sized chunk at a time. It keeps each draw's derivatives."""
 
-    _derivatives: Tensor | None = None
+    @cached_property
+    def _derivatives(self) -> Tensor:
+        return torch.empty_like(self.logits, dtype=torch.float32)
 
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
-        if self._derivatives is None:
-            self._derivatives = torch.empty_like(self.logits, dtype=torch.float32)
-        soft = self._origin.float()
+        soft = scales.new_empty(self.logits.shape[1])
         self._draws: list[tuple[slice, Tensor | None]] = []
-        # All of the matrix's noise is drawn, so that a weight's doesn't depend on who holds it.
-        for chunk in cache_sized(self._whole_count, soft.device):
-            noise = step.noise.draw(torch.Size([len(self._shifts), chunk.stop - chunk.start]))
-            offset = chunk.start - self._start
-            own = slice(max(0, offset), min(len(soft), chunk.stop - self._start))
-            if own.start < own.stop:
-                noise = noise[:, own.start - offset : own.stop - offset]
-                shift, self._derivatives[:, own] = relax(
-                    self.logits[:, own].float(), self._shifts, noise, step.kappa, step.tau
-                )
-                soft[own] += shift
-                self._draws.append((own, None if self.logits.dtype == torch.float32 else noise))
-        self._soft = soft.view(-1, self._size)
+        for own, noise in self._chunks(step):
+            soft[own], self._derivatives[:, own] = relax(
+                self.logits[:, own].float(), self._values, noise, step.kappa, step.tau
+            )
+            self._draws.append((own, None if self.logits.dtype == torch.float32 else noise))
+        if self._origins is not None:
+            soft += self._origins
+        self._soft = soft.view(-1, self._place.group_size)
         return (self._soft * scales.unsqueeze(1)).to(dtype)
 
     def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
-        assert self._derivatives is not None
         by_code = (gradient * scales.unsqueeze(1)).flatten()
         for own, noise in self._draws:
-            logits, momentum = self.logits[:, own].float(), self.momentum[:, own].float()
-            by_logit = self._derivatives[:, own] * by_code[own]
-            lion_step(logits, momentum, by_logit, step.rate_share * rate, WEIGHT_DECAY)
-            if noise is not None:  # the state is bfloat16, and those were copies
-                self.logits[:, own], self.momentum[:, own] = (
-                    round_stochastically(logits, noise),
-                    momentum,
-                )
+            self._step(own, self._derivatives[:, own] * by_code[own], noise, step.rate_share * rate)
+        return self._soft.mul_(gradient).sum(-1)
+
+    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        sums.addcmul_(self._derivatives, (gradient * scales.unsqueeze(1)).flatten())
         return self._soft.mul_(gradient).sum(-1)
 
 
@@ -119,10 +138,8 @@ class FusedCodes(GumbelCodes):
     def _kernels(self) -> "Relaxation":
         from gsqflow.kernels.gumbel import Relaxation  # late, since Triton may be absent
 
-        origins = self._origin if self._shifted else None
-        return Relaxation(
-            self.logits, origins, self._candidates, self._size, self._first + self._start
-        )
+        size, first = self._place.group_size, self._place.first + self._place.start
+        return Relaxation(self.logits, self._origins, self._candidates, size, first)
 
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
         return self._kernels.sample(scales, step.values, step.seed, dtype)
@@ -132,3 +149,6 @@ class FusedCodes(GumbelCodes):
         return self._kernels.update(
             gradient, self.momentum, scales, step.values, step.seed, rate, lion
         )
+
+    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        return self._kernels.update(gradient, sums, scales, step.values, step.seed, 0.0, None)

@@ -1,6 +1,7 @@
 """What changes from one training step to the next."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,12 @@ from gsqflow.quant.team import Team
 from gsqflow.seeds import derive_seed
 
 FINAL_RATE_SHARE = 0.1
+# From the share of the steps that is done, to how much of the way down is still to go.
+DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "constant": lambda _: 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -22,20 +29,28 @@ class Schedule:
     tau: tuple[float, float]
     sequences: int  # to train on
     seed: int
+    draws: int = 1  # of noise in a step, each for an equal part of the batch
+    decay: str = "cosine"
+    warmup: int = 0
+    clip: float | None = None
+
+    @property
+    def draw_batch(self) -> int:
+        return self.batch // self.draws
 
     def at(self, step: int) -> tuple[float, float, float]:
         """Return kappa, tau and the share of the full rates."""
         done = step / max(1, self.steps - 1)
         kappa, tau = (start + (end - start) * done for start, end in (self.kappa, self.tau))
-        cosine = (1 + math.cos(math.pi * done)) / 2
-        return kappa, tau, FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * cosine
+        if step < self.warmup:
+            return kappa, tau, (step + 1) / (self.warmup + 1)
+        left = DECAYS[self.decay]((step - self.warmup) / max(1, self.steps - 1 - self.warmup))
+        return kappa, tau, FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * left
 
     def batches(self, team: Team) -> list[list[int]]:
-        """Return this process's sequences for each step."""
-        own = team.share(self.batch)
-        whole = (
-            batch_at(step, self.batch, self.sequences, self.seed) for step in range(self.steps)
-        )
+        """Return this process's sequences for each draw of each step."""
+        own, draws = team.share(self.draw_batch), range(self.steps * self.draws)
+        whole = (batch_at(draw, self.draw_batch, self.sequences, self.seed) for draw in draws)
         return [batch[own.start : own.stop] for batch in whole]
 
 
@@ -59,19 +74,20 @@ class Step:
 
     def __init__(self, schedule: Schedule, team: Team, device: torch.device) -> None:
         self._schedule, self._device = schedule, device
-        steps = range(schedule.steps)
         self.batches = schedule.batches(team)
-        self._seeds = [derive_seed(schedule.seed, "noise", step) for step in steps]
+        draws = range(len(self.batches))
+        self._seeds = [derive_seed(schedule.seed, "noise", draw) for draw in draws]
         self._tables = (
-            torch.tensor([schedule.at(step) for step in steps], device=device),
+            torch.tensor([schedule.at(draw // schedule.draws) for draw in draws], device=device),
             torch.tensor(self._seeds, device=device).unsqueeze(1),
             torch.tensor(self.batches, dtype=torch.long, device=device),
         )
         self.values, self.seed, self.batch_on_device = (table[0].clone() for table in self._tables)
         self.move_to(0)
 
-    def move_to(self, number: int) -> None:
-        self.kappa, self.tau, self.rate_share = self._schedule.at(number)
+    def move_to(self, step: int, draw: int = 0) -> None:
+        self.kappa, self.tau, self.rate_share = self._schedule.at(step)
+        number = step * self._schedule.draws + draw
         self.batch = self.batches[number]
         self.noise = GumbelNoise(self._seeds[number], self._device)
         tensors = self.values, self.seed, self.batch_on_device

@@ -1,16 +1,20 @@
 """One linear in training: the codes and scales of this process's share of its groups."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from gsqflow.quant.grid import Grid, QuantizedWeight, storable_scales
-from gsqflow.quant.lion import RelativeParameter
-from gsqflow.quant.sampler import FusedCodes, GumbelCodes, PlainCodes
+from gsqflow.quant.lion import LionParameter
+from gsqflow.quant.logits import Prior, starting_logits
+from gsqflow.quant.sampler import FusedCodes, GumbelCodes, Place, PlainCodes
 from gsqflow.quant.step import Step
 from gsqflow.quant.team import ALONE, Team
+
+FACTOR_NUMBERS = 1 << 50  # keeps the noise of a weight's factors apart
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class LinearStart:
     grid: Grid
     logit_rate: float
     scale_rate: float
+    prior: Prior = field(default_factory=Prior)
+    relative: bool = True  # whether a scale's steps are in proportion to it
+    signed: bool = True  # whether a scale may be negative
 
 
 @dataclass(frozen=True)
@@ -42,28 +49,63 @@ class TrainedLinear:
         self._logit_rate, self._scale_rate = linear.logit_rate, linear.scale_rate
         self._groups = start.scales.numel()
         self._own = own = engine.team.share(self._groups)
-        codes, unrounded = (
-            each.reshape(self._groups, -1) for each in (start.codes, linear.unrounded)
+        self._size = size = start.codes.numel() // self._groups
+        choices = starting_logits(
+            start.codes.flatten(),
+            linear.unrounded.flatten(),
+            linear.grid,
+            linear.prior,
+            slice(own.start * size, own.stop * size),
         )
-        self._size = codes.shape[1]
         kind: type[GumbelCodes] = FusedCodes if engine.fused else PlainCodes
-        self._codes = kind(codes, unrounded, linear.grid, own, engine.state, first)
-        self._scales = RelativeParameter(start.scales.flatten()[own.start : own.stop])
+        place = Place(size, start.codes.numel(), own.start * size)
+        # The code is their product. There is one, or a mask and a sign.
+        self._factors = [
+            kind(logits, replace(place, first=first + n * FACTOR_NUMBERS), engine.state)
+            for n, logits in enumerate(choices)
+        ]
+        scales = start.scales.flatten()[own.start : own.stop]
+        self._scales = LionParameter(scales, linear.relative, positive=not linear.signed)
+        self._by_scale: Tensor | None = None
 
     def sample(self, step: Step) -> Tensor:
-        self._drawn_scales = self._scales.value
-        own = self._codes.sample(self._drawn_scales, step, self._engine.weights)
+        self._drawn_scales = scales = self._scales.value
+        if len(self._factors) == 1:
+            own = self._factors[0].sample(scales, step, self._engine.weights)
+        else:
+            ones = torch.ones_like(scales)
+            self._soft = [each.sample(ones, step, torch.float32) for each in self._factors]
+            own = (self._soft[0] * self._soft[1] * scales.unsqueeze(1)).to(self._engine.weights)
         return self._team.gather(own, self._groups).view(self._start.codes.shape)
 
-    def update(self, gradient: Tensor, step: Step, rate_share: float | Tensor) -> None:
-        own = self._team.sum_shares(gradient.reshape(self._groups, -1))
-        by_scale = self._codes.update(own, self._drawn_scales, step, self._logit_rate)
+    def own_share(self, gradient: Tensor) -> Tensor:
+        """Return the team's summed gradient for this process's groups."""
+        return self._team.sum_shares(gradient.reshape(self._groups, -1))
+
+    def update(self, own: Tensor, step: Step, rate_share: float | Tensor) -> None:
+        """Take a step, given the gradient of its only draw."""
+        # Every factor gives the same gradient by the scales.
+        for factor, gradient in self._by_factor(own):
+            by_scale = factor.update(gradient, self._drawn_scales, step, self._logit_rate)
         self._scales.update(by_scale, rate_share * self._scale_rate)
 
+    def accumulate(self, own: Tensor, step: Step) -> None:
+        """Add the gradient of one of a step's draws."""
+        for factor, gradient in self._by_factor(own):
+            by_scale = factor.accumulate(gradient, self._drawn_scales, step)
+        self._by_scale = by_scale if self._by_scale is None else self._by_scale + by_scale
+
+    def apply(self, step: Step) -> None:
+        """Take a step on the accumulated gradients."""
+        assert self._by_scale is not None
+        for factor in self._factors:
+            factor.apply(step, self._logit_rate)
+        self._scales.update(self._by_scale, step.rate_share * self._scale_rate)
+        self._by_scale = None
+
     def result(self) -> QuantizedWeight:
-        codes, scales = (
-            self._team.gather(x, self._groups) for x in (self._codes.hard(), self._scales.value)
-        )
+        hard = reduce(torch.mul, (factor.hard() for factor in self._factors))
+        codes, scales = (self._team.gather(x, self._groups) for x in (hard, self._scales.value))
         scales = storable_scales(scales, self._start.scales.dtype)
         return QuantizedWeight(codes.view_as(self._start.codes), scales.view_as(self._start.scales))
 
@@ -88,9 +130,17 @@ class TrainedLinear:
             )
             tensor.copy_(whole[self._own.start : self._own.stop])
 
+    def _by_factor(self, gradient: Tensor) -> Iterator[tuple[GumbelCodes, Tensor]]:
+        if len(self._factors) == 1:
+            yield self._factors[0], gradient
+        else:
+            yield from zip(self._factors, (gradient * x for x in self._soft[::-1]), strict=True)
+
     def _by_group(self) -> dict[str, Tensor]:
         """Return views of the state with groups first."""
-        planes = {"logits": self._codes.logits, "logit_momentum": self._codes.momentum}
+        planes: dict[str, Tensor] = {}
+        for prefix, codes in zip(("", "sign_"), self._factors, strict=False):
+            planes |= {f"{prefix}logits": codes.logits, f"{prefix}logit_momentum": codes.momentum}
         shape = len(self._own), self._size
         return {name: each.unflatten(1, shape).transpose(0, 1) for name, each in planes.items()} | {
             "change": self._scales.change,

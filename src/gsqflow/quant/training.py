@@ -1,14 +1,14 @@
 """Joint training of one block's codes, scales and norm weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
-from typing import Protocol
+from itertools import accumulate, chain
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.lion import RelativeParameter
+from gsqflow.quant.lion import LionParameter
 from gsqflow.quant.replay import Replayed
 from gsqflow.quant.step import Schedule, Step
 from gsqflow.quant.trained_linear import Engine, LinearStart, TrainedLinear
@@ -48,9 +48,12 @@ def _terms(
         yield objective(parameters, batch[part], on_device[part]) * len(batch[part]) / total
 
 
+def _sum_of_squares(tensors: Iterable[Tensor]) -> Any:
+    return sum(torch.linalg.vector_norm(each, dtype=torch.float32) ** 2 for each in tensors)
+
+
 @torch.no_grad()
-def mean_loss(objective: Objective, block: QuantizedBlock, sequences: Sequence[int]) -> float:
-    parameters = block.parameters()
+def mean_loss(objective: Objective, parameters: Parameters, sequences: Sequence[int]) -> float:
     on_device = torch.tensor(sequences, device=next(iter(parameters.values())).device)
     return sum(map(float, _terms(objective, parameters, sequences, on_device, len(sequences))))
 
@@ -77,15 +80,15 @@ class BlockTrainer:
             name: TrainedLinear(weight, linears[name], engine, first)
             for (name, weight), first in zip(start.linears.items(), firsts, strict=False)
         }
-        self._norms = {name: RelativeParameter(norm) for name, norm in start.norms.items()}
+        self._norms = {name: LionParameter(norm) for name, norm in start.norms.items()}
         device = next(iter(start.linears.values())).codes.device
         self._step = Step(schedule, engine.team, device)
         self._loss = torch.zeros((), device=device)
         self.losses = torch.zeros(schedule.steps, device=device)
         self.steps_done = 0
-        replayable = (
-            engine.graphs and engine.fused and objective.is_static and engine.team.size == 1
-        )
+        self.validations = torch.zeros(0, 3)  # a step's number, and its soft and hard loss
+        alone = engine.team.size == 1 and schedule.draws == 1
+        replayable = engine.graphs and engine.fused and objective.is_static and alone
         self._replayed = Replayed() if replayable else None
         self._announce()
 
@@ -106,6 +109,15 @@ class BlockTrainer:
         self.losses[self.steps_done] = self._loss
         self.steps_done += 1
 
+    def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
+        """Return and note the loss of a soft draw and of the hard codes. Training is unaffected."""
+        self._step.move_to(self.steps_done - 1)
+        soft = mean_loss(self._objective, self._sample(), sequences)
+        hard = mean_loss(self._objective, self.result().parameters(), sequences)
+        row = torch.tensor([[self.steps_done, soft, hard]])
+        self.validations = torch.cat([self.validations, row])
+        return soft, hard
+
     def result(self) -> QuantizedBlock:
         """Return the hard codes, with scales and norms rounded as they will be stored."""
         linears = {name: linear.result() for name, linear in self._linears.items()}
@@ -120,6 +132,7 @@ class BlockTrainer:
         The whole team must call this, and only its leader gets the linears' state.
         """
         state = {"steps_done": torch.tensor(self.steps_done), "losses": self.losses}
+        state["validations"] = self.validations
         for name, linear in self._linears.items():
             for part, tensor in linear.state():
                 if self._engine.team.leads:
@@ -135,34 +148,64 @@ class BlockTrainer:
             norm.change.copy_(state[f"{name}.change"])
             norm.momentum.copy_(state[f"{name}.momentum"])
         self.losses.copy_(state["losses"])
+        self.validations = state.get("validations", self.validations)
         self.steps_done = int(state["steps_done"])
         self._announce()
 
     def _announce(self) -> None:
-        limit, coming = self._objective.micro_batch, self._step.batches[self.steps_done :]
+        limit = self._objective.micro_batch
+        coming = self._step.batches[self.steps_done * self._schedule.draws :]
         self._objective.expect(
             batch[part] for batch in coming for part in micro_batches(len(batch), limit)
         )
 
+    def _sample(self) -> Parameters:
+        weights = {f"{n}.weight": linear.sample(self._step) for n, linear in self._linears.items()}
+        return weights | {name: norm.value for name, norm in self._norms.items()}
+
     def _compute(self) -> None:
-        step, team = self._step, self._engine.team
-        parameters = {f"{name}.weight": each.sample(step) for name, each in self._linears.items()}
-        parameters |= {name: norm.value for name, norm in self._norms.items()}
-        gradients = self._gradients(parameters)
+        step, draws = self._step, self._schedule.draws
         # A recorded step would keep a plain number for ever.
         rate_share = step.values[2] if self._engine.fused else step.rate_share
-        for name, linear in self._linears.items():
-            linear.update(gradients.pop(f"{name}.weight"), step, rate_share)
+        self._loss.zero_()
+        by_norm: Parameters = {}
+        for draw in range(draws):
+            if draw:
+                step.move_to(self.steps_done, draw)
+            for name, gradient in self._own_gradients():
+                if name in self._norms:
+                    by_norm[name] = by_norm[name] + gradient if draw else gradient
+                elif draws == 1:
+                    self._linears[name].update(gradient, step, rate_share)
+                else:
+                    self._linears[name].accumulate(gradient, step)
+        for linear in self._linears.values() if draws > 1 else ():
+            linear.apply(step)
         for name, norm in self._norms.items():
-            norm.update(team.sum(gradients[name]), rate_share * self._schedule.norm_rate)
-        team.sum(self._loss)
+            norm.update(by_norm[name], rate_share * self._schedule.norm_rate)
+        self._engine.team.sum(self._loss)
+
+    def _own_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """Draw weights, and yield the team's gradients for what this process trains."""
+        team, found = self._engine.team, self._gradients(self._sample())
+        norms = {name: team.sum(found.pop(name)) for name in self._norms}
+        shares = (
+            (n, each.own_share(found.pop(f"{n}.weight"))) for n, each in self._linears.items()
+        )
+        if self._schedule.clip is None:
+            yield from chain(shares, norms.items())
+            return
+        own = dict(shares)
+        total = team.sum(_sum_of_squares(own.values())) + _sum_of_squares(norms.values())
+        # A draw's gradient is its part of the batch's mean, so the limit is shared out too.
+        factor = (self._schedule.clip / self._schedule.draws / total.sqrt()).clamp_max(1)
+        yield from ((name, gradient * factor) for name, gradient in (own | norms).items())
 
     def _gradients(self, parameters: Parameters) -> Parameters:
         step, leaves = self._step, [each.requires_grad_() for each in parameters.values()]
         # A sum is taken in float32. A lone gradient can stay in the weights' type.
         summed = len(step.batch) > self._objective.micro_batch or self._engine.team.size > 1
         sums: Parameters = {}
-        self._loss.zero_()
         for term in _terms(
             self._objective, parameters, step.batch, step.batch_on_device, self._schedule.batch
         ):

@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsqflow.config.schema import Quant
+from gsqflow.config import allocation_file
+from gsqflow.config.groups import in_part
+from gsqflow.config.recipe import Quant, Recipe
 from gsqflow.data.activations import ActivationSet
 from gsqflow.data.routed import RoutedTokens
+from gsqflow.device import set_cpu_precision
 from gsqflow.kernels.choice import uses_triton
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
@@ -22,13 +25,14 @@ from gsqflow.models.experts import Experts
 from gsqflow.planning.choice import schemes_of
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.spec import Spec
+from gsqflow.quant.block import QuantizedBlock
 from gsqflow.quant.team import ALONE, Team
 from gsqflow.runner.signals import StopSignals
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Record, Usage
 from gsqflow.store.results import Results
 from gsqflow.store.status import JobStatus
-from gsqflow.tensor_files import load_tensors, save_tensors
+from gsqflow.tensor_files import WEIGHTS, load_tensors, save_tensors
 
 Figures = dict[str, Any]
 SECONDS_BETWEEN_REPORTS = 1.0
@@ -62,11 +66,19 @@ class Context:
             upstream.name: self._results.require(upstream, verify=False)[1].digest
             for upstream in (*job.depends, *job.reads.values())
         }
+        set_cpu_precision(self.config.cpu_precision)
+        if job.allocation:
+            path = self._results.require(job.allocation)[0] / allocation_file.NAME
+            self.config = self.config.with_allocation(allocation_file.read_allocation(path))
 
     @property
     def layer(self) -> int:
         assert self.job.layer is not None
         return self.job.layer
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.config.recipe(self.layer)
 
     @property
     def seconds(self) -> float:
@@ -89,8 +101,15 @@ class Context:
         return experts
 
     def schemes(self, modules: Iterable[str]) -> dict[str, Quant]:
-        """Return how the config quantizes each of these modules of the layer, if it does."""
-        return schemes_of(self.config, self.layer, modules)
+        """Return how each of these modules of the layer is quantized, if it is in this phase."""
+        own = (name for name in modules if in_part(name, self.job.phase))
+        return schemes_of(self.config, self.layer, own)
+
+    def weights(self, role: str) -> QuantizedBlock:
+        """Return the codes, scales and norms of a result: none, if the job reads no such one."""
+        return QuantizedBlock.from_tensors(
+            self.load(role, WEIGHTS) if role in self.job.reads else {}
+        )
 
     def input(self, role: str) -> Path:
         """Return the folder of a result that the job reads, checked against its record."""

@@ -23,6 +23,7 @@ from gsqflow.store.layout import RECORD, Layout
 from gsqflow.store.manifest import Manifest, now, require_manifest
 from gsqflow.store.records import Record
 from gsqflow.store.results import Results, describe_files
+from gsqflow.store.sharing import borrow
 from gsqflow.store.status import JobStatus
 
 logger = logging.getLogger("gsqflow")
@@ -59,7 +60,7 @@ def execute(arguments: list[str]) -> int:
             on_gpu = job.uses_gpu and manifest.config.device != "cpu"
             processes = job.processes(manifest.config)
             if on_gpu:
-                stack.enter_context(claim_gpus(layout, processes))
+                stack.enter_context(claim_gpus(layout.shared, processes))
             # A team's processes choose their own, and this one must not take a GPU's memory.
             device = choose_device(manifest.config.device if on_gpu and processes == 1 else "cpu")
             produce(Context(manifest, job, layout, status, device, signals), options.script, status)
@@ -88,13 +89,34 @@ def produce(context: Context, script: Path, status: JobStatus) -> None:
 
     check_unchanged(context.spec, job.stage == "tokenize")
     remove(context.folder)
+    if twin := borrow(job, layout, context.input_digests, context.folder):
+        logger.info("Another variant has this result")
+        record = twin.model_copy(update={"attempt": status.attempt})
+        status.warnings, status.shared = twin.warnings, True
+    else:
+        record = _compute(context, script, status)
+    write_json(context.folder / RECORD, record.model_dump(mode="json"))
+    context.signals.defer()
+    latest = require_manifest(layout)
+    if latest.attempts[-1].number == status.attempt or job_with_key(latest, job.key):
+        results.install(job, context.folder)
+        results.present(job, record, fresh=True)
+    else:
+        results.move_aside(context.folder, layout.parked(job.name, job.key))
+    layout.checkpoint(job).unlink(missing_ok=True)
+    status.state, status.usage = "finished", record.usage
+    logger.info("Finished in %.1f s: %s", record.usage.seconds, record.figures)
+
+
+def _compute(context: Context, script: Path, status: JobStatus) -> Record:
+    job = context.job
     context.folder.mkdir(parents=True)
     if job.processes(context.config) > 1:
         figures, usage = run_team(context, script, status)
     else:
-        logger.addHandler(Warnings(status, lambda: status.save(layout, job)))
+        logger.addHandler(Warnings(status, lambda: status.save(context.layout, job)))
         figures, usage = runpy.run_path(str(script))["run"](context), context.usage()
-    record = Record(
+    return Record(
         name=job.name,
         stage=job.stage,
         layer=job.layer,
@@ -108,17 +130,6 @@ def produce(context: Context, script: Path, status: JobStatus) -> None:
         attempt=status.attempt,
         finished=now(),
     )
-    write_json(context.folder / RECORD, record.model_dump(mode="json"))
-    context.signals.defer()
-    latest = require_manifest(layout)
-    if latest.attempts[-1].number == status.attempt or job_with_key(latest, job.key):
-        results.install(job, context.folder)
-        results.present(job, record, fresh=True)
-    else:
-        results.move_aside(context.folder, layout.parked(job.name, job.key))
-    layout.checkpoint(job).unlink(missing_ok=True)
-    status.state, status.usage = "finished", record.usage
-    logger.info("Finished in %.1f s: %s", record.usage.seconds, figures)
 
 
 def _standing_result(context: Context, results: Results) -> Record | None:

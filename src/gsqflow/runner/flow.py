@@ -1,147 +1,36 @@
-"""All that the Snakefile and its rules ask of the library."""
+"""What the Snakefile asks of the library: which jobs run, and what each waits for."""
 
 import atexit
 import logging
-import math
 import os
 import shlex
-import sys
-from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from gsqflow.commands import rerun
-from gsqflow.config.loading import load_config
+from gsqflow.config.variants import load_sweep
 from gsqflow.display import console, exit_with, plain_errors
-from gsqflow.planning.estimates import Estimates
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.loaders import stock_loader_notice
 from gsqflow.planning.plan import Plan
-from gsqflow.runner.attempt import Attempt
-from gsqflow.runner.gpus import visible_gpus
 from gsqflow.runner.launch import CONFIG_VARIABLE
-from gsqflow.store.layout import Layout
+from gsqflow.runner.rules import Rules, variant_of
+from gsqflow.runner.whole_run import WholeRun
 from gsqflow.store.manifest import require_manifest
-from gsqflow.store.output import survey
+from gsqflow.store.output import layouts_in, survey_all
 from gsqflow.store.worklist import Worklist
 
-# Tells the Snakefile on a compute node which manifest to follow in place of the config file.
+# Tells the Snakefile on a compute node which manifests to follow in place of the config file.
 OUTPUT_VARIABLE = "GSQFLOW_OUTPUT"
-CLUSTER_THREADS, THREADS_PER_GPU = 8, 4
-LEAST_MINUTES = 15
 
 
-def open_flow(workflow: Any) -> "Rules":
+def open_flow(workflow: Any) -> Rules:
     with plain_errors():
         if workflow.is_main_process:
             return Flow(workflow)
-        layout = Layout(Path(os.environ[OUTPUT_VARIABLE]))
-        return Rules(workflow, Plan(require_manifest(layout)), layout)
-
-
-class Rules:
-    """What rules are declared from. On a compute node, which runs one job, it is all there is."""
-
-    def __init__(self, workflow: Any, plan: Plan, layout: Layout) -> None:
-        self._workflow, self._config, self._layout = workflow, plan.config, layout
-        self._jobs = {job.key: job for job in plan.jobs.values()}
-        self._estimates = Estimates(plan)
-        self._stages = Path(workflow.basedir) / "stages"
-
-    @property
-    def _local(self) -> bool:
-        """Known only once the Snakefile has been read."""
-        return self._workflow.is_main_process and self._workflow.local_exec
-
-    @cached_property
-    def _gpus(self) -> list[str]:
-        return visible_gpus() if self._local and self._config.device != "cpu" else []
-
-    def path(self, pattern: str) -> str:
-        return str(self._layout.root / pattern)
-
-    @property
-    def streaming_keys(self) -> str:
-        """A pattern for the keys of the jobs that read from the hub."""
-        return "|".join(key for key, job in self._jobs.items() if job.hub_sources) or "none"
-
-    @property
-    def command(self) -> str:
-        return self.command_for("{rule}")
-
-    def command_for(self, stage: str) -> str:
-        def quoted(value: object) -> str:
-            return shlex.quote(str(value)).replace("{", "{{").replace("}", "}}")
-
-        return (
-            f"{quoted(sys.executable)} -P -m gsqflow.runner.client "
-            f"{quoted(self._stages)}/{stage}.py --output={quoted(self._layout.root)} "
-            "--key {wildcards.key} --threads {threads}"
-        )
-
-    def threads(self, wildcards: Any) -> int:
-        """Jobs that can't each have a GPU take all cores: the count is part of the bytes."""
-        job = self._jobs.get(wildcards.key)
-        processes = job.processes(self._config) if job else 1
-        if not self._local:
-            return self._config.threads or max(CLUSTER_THREADS, THREADS_PER_GPU * processes)
-        # The profile sets --cores, which keeps Snakemake from reading -j as its alias.
-        settings = self._workflow.resource_settings
-        cores = min(filter(None, (settings.cores, settings.nodes)), default=1)
-        share = cores * processes // len(self._gpus) if self._gpus else cores
-        return self._config.threads or max(1, share)
-
-    @property
-    def resources(self) -> dict[str, Callable[..., Any]]:
-        """What a job asks of a cluster. Memory and time double with each retry."""
-        slurm = self._config.slurm
-
-        def gpu(wildcards: Any) -> int | None:
-            job = self._jobs[wildcards.key]
-            on_gpu = job.uses_gpu and self._config.device != "cpu"
-            return job.processes(self._config) if on_gpu else None
-
-        def memory(wildcards: Any, attempt: int) -> int:
-            needed = self._estimates.host_memory_bytes(self._jobs[wildcards.key])
-            return math.ceil(1.25 * needed / 1e6 * slurm.memory_factor * 2 ** (attempt - 1))
-
-        def minutes(wildcards: Any, attempt: int) -> int:
-            seconds = self._estimates.seconds(self._jobs[wildcards.key], self.threads(wildcards))
-            return math.ceil(
-                (LEAST_MINUTES + seconds / 60) * slurm.time_factor * 2 ** (attempt - 1)
-            )
-
-        def partition(wildcards: Any) -> str | None:
-            return (slurm.gpu_partition if gpu(wildcards) else None) or slurm.partition
-
-        return {
-            "gpu": gpu,
-            "gpu_model": lambda wildcards: slurm.gpu_model if gpu(wildcards) else None,
-            "mem_mb": memory,
-            "runtime": minutes,
-            "slurm_partition": partition,
-            "slurm_account": lambda _: slurm.account,
-        }
-
-    def inputs(self, wildcards: Any) -> list[str]:
-        self._lift_core_limit(wildcards)
-        return []
-
-    def targets(self, wildcards: Any) -> list[str]:
-        return []
-
-    def on_start(self) -> None:
-        """Nothing: the main process has readied the output folder."""
-
-    def on_end(self, succeeded: bool) -> None:
-        """Nothing: the main process reports."""
-
-    def _lift_core_limit(self, wildcards: Any) -> None:
-        """Or Snakemake would cut a job's threads down to this machine's cores."""
-        self._workflow.global_resources["_cores"] = max(
-            self._workflow.resource_settings.cores or 1, self.threads(wildcards)
-        )
+        root = Path(os.environ[OUTPUT_VARIABLE])
+        plans = {name: Plan(require_manifest(each)) for name, each in layouts_in(root).items()}
+        return Rules(workflow, root, plans)
 
 
 class Flow(Rules):
@@ -151,18 +40,22 @@ class Flow(Rules):
         files = [os.environ[CONFIG_VARIABLE]] if CONFIG_VARIABLE in os.environ else []
         files += workflow.overwrite_configfiles
         paths = list(map(Path, files)) or [Path(workflow.basedir) / "config" / "config.yaml"]
-        config = load_config(paths, workflow.config_settings.config)
-        self._work = survey(config, look_only=workflow.output_settings.dryrun)
-        if redo := rerun.requested(self._work):
-            self._work = Worklist(self._work.plan, self._work.layout, redo=redo)
-            verb = "Would recompute" if workflow.output_settings.dryrun else "Recomputing"
-            console(stderr=True).print(f"{verb} {', '.join(job.name for job in redo)}.")
-        if self._work.pending and (notice := stock_loader_notice(self._work.plan)):
+        sweep, dry = (
+            load_sweep(paths, workflow.config_settings.config),
+            workflow.output_settings.dryrun,
+        )
+        self._works = rerun.as_requested(survey_all(sweep, look_only=dry), dry)
+        notices = (stock_loader_notice(work.plan) for work in self._works.values() if work.pending)
+        for notice in dict.fromkeys(filter(None, notices)):
             console(stderr=True).print(notice, style="yellow")
-        super().__init__(workflow, self._work.plan, self._work.layout)
-        self._pending = set(self._work.pending)
-        self._attempt = Attempt(self._work)
-        self._mark = str(self._layout.attempt_mark(self._attempt.number))
+        super().__init__(workflow, sweep.root, {n: work.plan for n, work in self._works.items()})
+        self._pending = {job for work in self._works.values() for job in work.pending}
+        # Of the jobs with one key, the first variant's computes, and the others take its result.
+        self._first_stamps: dict[str, str] = {}
+        for work in self._works.values():
+            for job in work.pending:
+                self._first_stamps.setdefault(job.key, str(work.layout.stamp(job)))
+        self._run = WholeRun(sweep.root, self._works)
         self._interrupted = False
         self._config_file = paths[0]
         # Or each compute node would parse the config file, and fail on one that is being edited.
@@ -175,22 +68,28 @@ class Flow(Rules):
         """
         self._refuse_forcing()
         self._lift_core_limit(wildcards)
-        job = self._jobs.get(wildcards.key)
-        if job not in self._pending:
+        job = self._job(wildcards)
+        if job is None or job not in self._pending:
             return []
-        return [self._mark, *self._stamps(job.upstream)]
+        name = variant_of(wildcards)
+        work, first = self._works[name], self._first_stamps[job.key]
+        twin = [] if first == str(work.layout.stamp(job)) else [first]
+        return [self._run.mark(name), *self._stamps(work, job.upstream), *twin]
 
     def targets(self, wildcards: Any) -> list[str]:
         """List jobs in order: Snakemake's recursion would overflow on one long chain."""
         self._refuse_forcing()
-        lasting = tuple(filter(self._work.is_lasting, self._jobs.values()))
-        mark = [] if not self._pending and self._work.is_tidy() else [self._mark]
-        return [*mark, *self._stamps(lasting)]
+        stamps = [
+            stamp
+            for work in self._works.values()
+            for stamp in self._stamps(work, tuple(filter(work.is_lasting, work.plan.jobs.values())))
+        ]
+        return [*self._run.marks(), *stamps]
 
     def on_start(self) -> None:
-        os.environ[OUTPUT_VARIABLE] = str(self._layout.root)
+        os.environ[OUTPUT_VARIABLE] = str(self._root)
         with plain_errors():
-            self._attempt.begin(self._stages, self._gpus if self._local else None)
+            self._run.begin(self._stages, self._gpus if self._local else None)
         atexit.register(self.on_end, succeeded=False)
         for handler in logging.getLogger("snakemake.logging").handlers:
             if handler.name == "DefaultStreamHandler":
@@ -198,12 +97,12 @@ class Flow(Rules):
 
     def on_end(self, succeeded: bool) -> None:
         atexit.unregister(self.on_end)
-        self._attempt.end(succeeded, self._interrupted)
+        self._run.end(succeeded, self._interrupted)
 
-    def _stamps(self, jobs: tuple[Job, ...]) -> list[str]:
+    def _stamps(self, work: Worklist, jobs: tuple[Job, ...]) -> list[str]:
         """Leave out finished results that `on_start` has yet to bring back."""
-        wanted = (job for job in jobs if job in self._pending or self._work.is_stamped(job))
-        return [str(self._layout.stamp(job)) for job in wanted]
+        wanted = (job for job in jobs if job in self._pending or work.is_stamped(job))
+        return [str(work.layout.stamp(job)) for job in wanted]
 
     def _is_news(self, record: logging.LogRecord) -> bool:
         """Keep Snakemake's account of each job off the terminal. Its own log file has it all."""
@@ -212,7 +111,7 @@ class Flow(Rules):
         settings = self._workflow.output_settings
         if settings.verbose or settings.printshellcmds:
             return True
-        explained = self._interrupted or self._attempt.progress.has_failures()
+        explained = self._interrupted or self._run.has_failures()
         return record.levelno >= logging.WARNING and not explained
 
     def _refuse_forcing(self) -> None:
@@ -222,5 +121,5 @@ class Flow(Rules):
             exit_with(
                 "Snakemake's -f, -F and -R don't recompute gsqflow's results. Use "
                 f"`gsqflow rerun {shlex.quote(str(self._config_file))} --layer N --stage STAGE`, "
-                f"or delete that stage's folder in {self._layout.root}."
+                f"or delete that stage's folder in {self._root}."
             )

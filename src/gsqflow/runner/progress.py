@@ -19,9 +19,12 @@ HEARTBEAT_SECONDS = 60  # between lines about a running job, where lines can't b
 
 
 class Progress:
-    def __init__(self, work: Worklist, attempt: int) -> None:
+    def __init__(self, work: Worklist, attempt: int, variant: str) -> None:
         self._work, self._attempt = work, attempt
+        self._prefix = f"{variant}: " if variant else ""
         self._console = display.console(stderr=True)
+        # A sweep's variants share the terminal, so none of them may redraw it.
+        self._redraws = self._console.is_terminal and not variant
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._remaining = dict.fromkeys(work.pending)
         self._seconds = {job: record.usage.seconds for job, record in work.finished.items()}
@@ -33,7 +36,7 @@ class Progress:
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def start(self) -> None:
-        if self._console.is_terminal:
+        if self._redraws:
             self._live.start()
         self._thread.start()
 
@@ -41,8 +44,12 @@ class Progress:
         self._stopping.set()
         self._thread.join()
         self._poll()
-        if self._console.is_terminal:
+        if self._redraws:
             self._live.stop()
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._remaining
 
     def has_failures(self) -> bool:
         return any(status.state == "failed" for status in self._read_statuses().values())
@@ -59,15 +66,15 @@ class Progress:
     def label(self, job: Job) -> str:
         layers = self._work.plan.layers
         if job.layer is None:
-            return " ".join([job.stage, job.settings.get("split", "")]).strip()
+            return self._prefix + " ".join([job.stage, job.settings.get("split", "")]).strip()
         place = f" ({layers.index(job.layer) + 1} of {len(layers)})" if job.layer in layers else ""
-        return f"layer {job.layer:03d}{place} {job.name.rpartition('/')[2]}"
+        return f"{self._prefix}layer {job.layer:03d}{place} {job.name.rpartition('/')[2]}"
 
     def _watch(self) -> None:
         while not self._stopping.wait(POLL_SECONDS):
             self._poll()
             lines = [self._running_line(job, status) for job, status in self._running().items()]
-            if self._console.is_terminal:
+            if self._redraws:
                 self._live.update(Text("\n".join(lines), "dim"), refresh=True)
             elif lines and time.monotonic() - self._last_line > HEARTBEAT_SECONDS:
                 self._print("\n".join(lines))
@@ -105,8 +112,11 @@ class Progress:
         return {job: status for job, status in self._statuses.items() if status.state == "running"}
 
     def _report_success(self, job: Job, status: JobStatus) -> None:
-        if status.usage is None:
-            self._print(f"{self.label(job):<{self._label_width}} kept: its inputs are unchanged")
+        if status.usage is None or status.shared:
+            how = (
+                "shared with another variant" if status.shared else "kept: its inputs are unchanged"
+            )
+            self._print(f"{self.label(job):<{self._label_width}} {how}")
             return
         self._seconds[job] = status.usage.seconds
         record = read_record(self._work.layout.folder(job))

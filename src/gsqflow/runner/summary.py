@@ -1,5 +1,6 @@
 """The table that ends a run."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ def print_summary(metrics: dict[str, Any], output: Path) -> None:
     sizes = (metrics["base_model_bytes"], metrics["model_bytes"])
     table.add_row("Size", *map(display.size, sizes))
     table.add_row("Bits per quantized weight", "", f"{metrics['bits_per_weight']:.3f}")
+    if (least := metrics.get("least_bits_per_weight", math.inf)) < metrics["bits_per_weight"]:
+        table.add_row("The same at the grid's own width", "", f"{least:.3f}")
     table.add_row("Layers quantized", "", f"{metrics['quantized_layers']} of {metrics['layers']}")
     table.add_row("Perplexity", f"{metrics['base_perplexity']:.2f}", f"{metrics['perplexity']:.2f}")
     table.add_row("KL to the original", "", f"{metrics['kl']:.4f}")

@@ -10,12 +10,14 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
-from gsqflow.config.schema import Gumbel
+from gsqflow.config.groups import QK
+from gsqflow.config.recipe import Gumbel, Quant
 from gsqflow.device import mark, wait_for
 from gsqflow.errors import GsqflowError
 from gsqflow.objectives.workspace import Workspace
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.quant.grid import Grid
+from gsqflow.quant.logits import Prior
 from gsqflow.quant.step import Schedule
 from gsqflow.quant.trained_linear import LinearStart
 from gsqflow.quant.training import BlockTrainer, Objective, mean_loss
@@ -23,7 +25,7 @@ from gsqflow.runner.checkpoints import Checkpoints
 from gsqflow.runner.context import Context, Figures
 from gsqflow.runner.tuning import tune
 from gsqflow.seeds import derive_seed
-from gsqflow.tensor_files import LOSSES, UNROUNDED, WEIGHTS
+from gsqflow.tensor_files import LOSSES, UNROUNDED
 
 logger = logging.getLogger("gsqflow.gumbel")
 
@@ -33,38 +35,42 @@ STEPS_IN_FLIGHT = 2  # launched and not yet done; more would only delay a stop
 def improve(
     job: Context,
     start: QuantizedBlock,
-    bits: Mapping[str, int],
+    schemes: Mapping[str, Quant],
     build: Callable[[Workspace], Objective],
-) -> Figures:
-    """Train, and save the result if its held-out loss is below that of `start`, else `start`."""
-    data, gumbel, schedule = job.config.data, job.config.recipe(job.layer).gumbel, _schedule(job)
-    held_out = range(data.sequences, data.sequences + data.held_out)
+) -> tuple[QuantizedBlock, Figures]:
+    """Train, and return the result if its held-out loss is below that of `start`, else `start`."""
+    gumbel = job.recipe.gumbel.on_hessian() if job.job.phase == QK else job.recipe.gumbel
+    schedule, held_out = _schedule(job, gumbel), held_out_windows(job)
     weights = sum(weight.codes.numel() for weight in start.linears.values())
-    trained, losses, trained_loss = start, torch.zeros(0), math.nan
+    trained, trained_loss = start, math.nan
+    losses, validations = torch.zeros(0), torch.zeros(0, 3)
     with TemporaryDirectory(dir=job.folder) as folder:
         engine, workspace = tune(job, schedule, weights, held_out, Path(folder))
         objective = build(workspace)
-        gptq_loss = mean_loss(objective, start, held_out)
+        gptq_loss = mean_loss(objective, start.parameters(), held_out)
         if not math.isfinite(gptq_loss):
             raise GsqflowError(
                 f"Layer {job.layer}'s output holds NaN or infinite values after GPTQ."
             )
         if schedule.steps:
+            moving = start if gumbel.train_norms else QuantizedBlock(start.linears, {})
             trainer = BlockTrainer(
-                start, _linear_starts(job, bits, gumbel), objective, schedule, engine
+                moving, _linear_starts(job, schemes, gumbel, schedule), objective, schedule, engine
             )
             logger.info("Training with %s", trainer.describe())
             _train(job, trainer, schedule.steps)
-            trained, losses = trainer.result(), trainer.losses
-            del trainer
-            trained_loss = mean_loss(objective, trained, held_out)
+            trained_loss = _validate(job, trainer)
+            trained, losses, validations = (
+                start | trainer.result(),
+                trainer.losses,
+                trainer.validations,
+            )
             if not math.isfinite(trained_loss):
                 logger.warning("Training diverged, so the GPTQ result is kept. Lower the rates.")
 
     improved = trained_loss < gptq_loss
-    job.save(WEIGHTS, (trained if improved else start).tensors())
-    job.save(LOSSES, {"training_loss": losses})
-    return {
+    job.save(LOSSES, {"training_loss": losses, "held_out_loss": validations})
+    return trained if improved else start, {
         "gptq_loss": gptq_loss,
         "trained_loss": trained_loss if math.isfinite(trained_loss) else None,
         "kept": "trained" if improved else "gptq",
@@ -72,9 +78,14 @@ def improve(
     }
 
 
-def _schedule(job: Context) -> Schedule:
-    gumbel = job.config.recipe(job.layer).gumbel
+def held_out_windows(job: Context) -> range:
+    data = job.config.data
+    return range(data.sequences, data.sequences + data.held_out)
+
+
+def _schedule(job: Context, gumbel: Gumbel) -> Schedule:
     shard = () if job.job.shard is None else (job.job.experts.start,)
+    phase = (job.job.phase,) if job.job.phase else ()
     return Schedule(
         steps=gumbel.steps,
         batch=gumbel.batch,
@@ -82,16 +93,34 @@ def _schedule(job: Context) -> Schedule:
         kappa=gumbel.kappa,
         tau=gumbel.tau,
         sequences=job.config.data.sequences,
-        seed=derive_seed(job.config.seed, job.layer, job.job.stage, *shard),
+        seed=derive_seed(job.config.seed, job.layer, job.job.stage, *shard, *phase),
+        draws=gumbel.draws,
+        decay=gumbel.decay,
+        warmup=gumbel.warmup,
+        clip=gumbel.clip,
     )
 
 
-def _linear_starts(job: Context, bits: Mapping[str, int], gumbel: Gumbel) -> dict[str, LinearStart]:
-    starts = {}
-    for name, unrounded in job.load("gptq", UNROUNDED).items():
-        rates = gumbel.resolved(bits[name])
+def _linear_starts(
+    job: Context, schemes: Mapping[str, Quant], gumbel: Gumbel, schedule: Schedule
+) -> dict[str, LinearStart]:
+    unrounded, starts = job.load("gptq", UNROUNDED), {}
+    for name, scheme in schemes.items():
+        rates = gumbel.resolved(scheme.bits)
+        prior = Prior(
+            random=gumbel.logits == "paper",
+            shifts=gumbel.shifts,
+            factored=gumbel.ternary == "mask_and_sign",
+            seed=derive_seed(schedule.seed, "logits", name),
+        )
         starts[name] = LinearStart(
-            unrounded, Grid(bits[name]), rates["logit_rate"], rates["scale_rate"]
+            unrounded[name],
+            Grid(scheme.bits),
+            rates["logit_rate"],
+            rates["scale_rate"],
+            prior,
+            relative=gumbel.scale_steps == "relative",
+            signed=scheme.scales == "signed",
         )
     return starts
 
@@ -109,9 +138,20 @@ def _train(job: Context, trainer: BlockTrainer, steps: int) -> None:
         while trainer.steps_done < steps:
             trainer.step()
             reports.add(trainer.steps_done)
+            if trainer.steps_done % job.config.validation_steps == 0 and trainer.steps_done < steps:
+                _validate(job, trainer)
             checkpoints.after_step(trainer.state)
     finally:
         reports.catch_up(0)
+
+
+def _validate(job: Context, trainer: BlockTrainer) -> float:
+    """Log both held-out losses, and return that of the hard codes."""
+    soft, hard = trainer.validate(held_out_windows(job))
+    logger.info(
+        "Held-out loss after %d steps: soft %.6g, hard %.6g", trainer.steps_done, soft, hard
+    )
+    return hard
 
 
 class _LossReports:

@@ -16,6 +16,7 @@ MOST_GRAPH_OPERATIONS = 2e13
 LEAST_COMPILED_OPERATIONS = 5e16
 # Sampled weights, their gradients and sums, the original and the result; and a team's to share.
 WHOLE_BYTES_PER_WEIGHT, SHARED_BYTES_PER_WEIGHT = 24, 64
+SUMS_BYTES_PER_WEIGHT = 20  # of the logits' gradients, where a step has several draws
 
 
 def tune(
@@ -23,22 +24,22 @@ def tune(
 ) -> tuple[Engine, Workspace]:
     settings, device, team = job.config.cuda, job.device, job.team
     fused = bool(schedule.steps) and job.fused
-    state, length = job.config.recipe(job.layer).gumbel.state, job.config.data.length
+    gumbel, length = job.recipe.gumbel, job.config.data.length
     on_gpu, batches = device.type == "cuda", schedule.batches(team)
     operations = 6 * weights * length * schedule.batch / team.size
     short = operations < MOST_GRAPH_OPERATIONS
     long = on_gpu and fused and operations * schedule.steps > LEAST_COMPILED_OPERATIONS
     graphs = on_gpu and (short if settings.graphs == "auto" else settings.graphs)
-    engine = Engine(fused, graphs, getattr(torch, state), matmul_type(device), team)
+    engine = Engine(fused, graphs, getattr(torch, gumbel.state), matmul_type(device), team)
 
     room = 0  # a CPU has the page cache
     if on_gpu and batches:
         per_weight = WHOLE_BYTES_PER_WEIGHT + SHARED_BYTES_PER_WEIGHT // team.size
+        per_weight += (schedule.draws > 1) * SUMS_BYTES_PER_WEIGHT // team.size
         room = free_bytes(device) - per_weight * weights - 2 * pass_bytes(device)
     sequences = sorted({*held_out, *(sequence for batch in batches for sequence in batch)})
     compiled = long if settings.compile == "auto" else settings.compile
     if compiled and settings.compile == "auto":
         torch._dynamo.config.suppress_errors = True  # what can't be compiled runs as it is
-    return engine, Workspace(
-        device, sequences, len(team.share(schedule.batch)), folder, room, compiled
-    )
+    batch, normalized = len(team.share(schedule.draw_batch)), gumbel.loss == "normalized"
+    return engine, Workspace(device, sequences, batch, folder, room, compiled, normalized)

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 from gsqflow.files import size_on_disk
 from gsqflow.planning.estimates import Estimates
@@ -21,12 +22,18 @@ class DiskNeeds:
         return MARGIN * self.needed <= self.free
 
 
-def disk_needs(work: Worklist) -> DiskNeeds:
-    root = work.layout.root.absolute()
+def disk_needs(*works: Worklist) -> DiskNeeds:
+    """Several are a sweep's variants, which may all run at once, and keep a shared result once."""
+    root = works[0].layout.root.absolute()
     existing = next(path for path in (root, *root.parents) if path.exists())
-    # The sets and checkpoints that a resumed run starts from are part of its peak.
-    passing = [job for job in work.finished if not work.is_lasting(job)]
-    freed = {*work.unused_activations(), *map(work.layout.folder, passing)}
-    freed |= {path for job in work.pending if (path := work.layout.checkpoint(job)).exists()}
-    free = shutil.disk_usage(existing).free + sum(map(size_on_disk, freed))
-    return DiskNeeds(Estimates(work.plan).disk_bytes(work.pending), free)
+    needed = 0
+    freed: set[Path] = set()
+    keys: set[str] = set()
+    for work in works:
+        # The sets and checkpoints that a resumed run starts from are part of its peak.
+        passing = [job for job in work.finished if not work.is_lasting(job)]
+        freed |= {*work.unused_activations(), *map(work.layout.folder, passing)}
+        freed |= {path for job in work.pending if (path := work.layout.checkpoint(job)).exists()}
+        needed += Estimates(work.plan).disk_bytes([j for j in work.pending if j.key not in keys])
+        keys |= {job.key for job in work.pending}
+    return DiskNeeds(needed, shutil.disk_usage(existing).free + sum(map(size_on_disk, freed)))

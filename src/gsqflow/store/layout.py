@@ -4,19 +4,24 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from gsqflow.config import allocation_file
+from gsqflow.config.variants import FOLDER as VARIANTS
 from gsqflow.planning.jobs import Job
 
 RECORD = "result.json"
+SWEEP_MARK = ".sweep"  # in the folder of a sweep's variants
 ORIGINAL, QUANTIZED, TARGETS = "original.zarr", "quantized.zarr", "targets.zarr"
 LINEAR_TARGETS = "linear_targets.zarr"  # of a block whose routed experts put out nothing
+ATTENTION_TARGETS = "attention_targets.zarr"  # of one whose whole MLP puts out nothing
 SIDE = "side"  # within an array: the further arrays that go with it
 EXPORT_FOLDERS = {"hf": "model", "dense": "model-dense"}
 # Entries of a stage's result that also appear at the top of the output folder.
 SHOWN = {
+    "allocate": (allocation_file.NAME,),
     "export": (*EXPORT_FOLDERS.values(), "layers.csv", "experts.csv"),
     "evaluate": ("metrics.json",),
 }
-RESULT_FOLDERS = ("preflight", "tokens/*", "layers/*/*", "export", "evaluate")
+RESULT_FOLDERS = ("preflight", "tokens/*", "layers/*/*", "allocate", "export", "evaluate")
 
 
 def export_folders(formats: Collection[str]) -> dict[str, str]:
@@ -64,6 +69,22 @@ class Layout:
         results = {pattern.split("/")[0] for pattern in RESULT_FOLDERS}
         return shown | results | {self.activations.name, self.superseded.name, self.manifest.name}
 
+    @property
+    def variant(self) -> str | None:
+        """The name of this output within a sweep, if it is part of one."""
+        root = self.root.absolute()
+        in_sweep = root.parent.name == VARIANTS and (root.parent / SWEEP_MARK).exists()
+        return root.name if in_sweep else None
+
+    @property
+    def shared(self) -> "Layout":
+        """The layout whose locks all outputs of a sweep go by."""
+        return Layout(self.root.absolute().parents[1]) if self.variant else self
+
+    def siblings(self) -> list["Layout"]:
+        folders = sorted(self.root.absolute().parent.iterdir()) if self.variant else []
+        return [Layout(each) for each in folders if each.is_dir() and each.name != self.variant]
+
     def folder(self, job: Job) -> Path:
         if job.makes_activations:
             kind = "-routed" if job.stage == "route" else ""
@@ -76,6 +97,10 @@ class Layout:
 
     def parked(self, name: str, key: str) -> Path:
         return self.superseded / f"{_flat(name)}-{key}"
+
+    def replaced(self, name: str, key: str) -> Path:
+        """Where a result goes that must never be brought back."""
+        return self.parked(name, f"{key}-replaced")
 
     def scratch(self, job: Job) -> Path:
         return self.work / "scratch" / f"{_flat(job.name)}-{job.key}"

@@ -4,16 +4,19 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
-from gsqflow.config.loading import load_config
 from gsqflow.config.schema import Config
+from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
 from gsqflow.errors import GsqflowError
 from gsqflow.files import is_locked, locked
 from gsqflow.planning.plan import Plan
 from gsqflow.planning.spec import resolve
-from gsqflow.store.layout import Layout
+from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.manifest import read_manifest, require_manifest
 from gsqflow.store.worklist import Worklist
+
+T = TypeVar("T")
 
 
 def survey(config: Config, look_only: bool = False, thorough: bool = False) -> Worklist:
@@ -21,6 +24,8 @@ def survey(config: Config, look_only: bool = False, thorough: bool = False) -> W
     layout = Layout(config.output_folder)
     if layout.root.exists() and not layout.root.is_dir():
         raise GsqflowError(f"output: {layout.root} is a file.")
+    if is_sweep(layout.root):
+        raise GsqflowError(f"output: {layout.root} holds a sweep. Choose another folder.")
     manifest = read_manifest(layout)
     foreign = sorted(name for name in layout.own_names if (layout.root / name).exists())
     if foreign and manifest is None and not layout.work.exists():
@@ -32,11 +37,49 @@ def survey(config: Config, look_only: bool = False, thorough: bool = False) -> W
     return Worklist(Plan(spec), layout, thorough)
 
 
-def look_at(path: Path, thorough: bool = False) -> Worklist:
+def survey_all(
+    sweep: Sweep, look_only: bool = False, thorough: bool = False
+) -> dict[str, Worklist]:
+    """Survey each variant, or under no name a config that has none."""
+    if sweep.has_variants and (sweep.root.is_file() or Layout(sweep.root).manifest.exists()):
+        raise GsqflowError(f"output: {sweep.root} is taken, and a sweep needs a folder of its own.")
+    works = {}
+    for name, config in sweep.configs.items():
+        try:
+            works[name] = survey(config, look_only, thorough)
+        except GsqflowError as error:
+            raise GsqflowError(f"Variant {name}: {error}" if name else str(error)) from error
+    return works
+
+
+def is_sweep(root: Path) -> bool:
+    return (root / FOLDER / SWEEP_MARK).exists()
+
+
+def layouts_in(root: Path) -> dict[str, Layout]:
+    """Return the variants that a sweep's folder holds, or any other folder under no name."""
+    inside = sorted(root.glob(f"{FOLDER}/*/manifest.json")) if is_sweep(root) else []
+    return {each.parent.name: Layout(each.parent) for each in inside} or {"": Layout(root)}
+
+
+def look_at(path: Path, thorough: bool = False, variant: str | None = None) -> Worklist:
     """Survey a config file, or an output folder as its last attempt was configured."""
-    if path.is_dir():
-        return Worklist(Plan(require_manifest(Layout(path))), Layout(path), thorough)
-    return survey(load_config([path]), look_only=True, thorough=thorough)
+    return pick(look_at_all(path, thorough, variant), variant)
+
+
+def look_at_all(path: Path, thorough: bool, variant: str | None) -> dict[str, Worklist]:
+    """The same for each variant of a sweep, or only for the one that is named."""
+
+    def chosen(variants: dict[str, T]) -> dict[str, T]:
+        return variants if variant is None else {variant: pick(variants, variant)}
+
+    if not path.is_dir():
+        sweep = load_sweep([path])
+        return survey_all(Sweep(sweep.root, chosen(sweep.configs)), True, thorough)
+    return {
+        name: Worklist(Plan(require_manifest(layout)), layout, thorough)
+        for name, layout in chosen(layouts_in(path)).items()
+    }
 
 
 def is_in_use(layout: Layout) -> bool:

@@ -12,7 +12,6 @@ from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, repl
 from gsqflow.planning.jobs import Job
 from gsqflow.store.chunks import find_chunk_damage
 from gsqflow.store.layout import (
-    LINEAR_TARGETS,
     ORIGINAL,
     QUANTIZED,
     RESULT_FOLDERS,
@@ -107,7 +106,8 @@ class Results:
             self.unshow(record)
         key = record.key if record else "unrecorded"
         name = folder.relative_to(self.layout.root).as_posix()
-        self.move_aside(folder, self.layout.parked(name, f"{key}-replaced" if replaced else key))
+        place = self.layout.replaced if replaced else self.layout.parked
+        self.move_aside(folder, place(name, key))
 
     def move_aside(self, folder: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -155,7 +155,7 @@ class Results:
 
 def _activation_damage(folder: Path, record: Record, thorough: bool) -> str | None:
     inputs = [folder / name for name in (ORIGINAL, QUANTIZED)[: record.figures["streams"]]]
-    arrays = [*inputs, *folder.glob(TARGETS), *folder.glob(LINEAR_TARGETS)]
+    arrays = [*inputs, *folder.glob(f"*{TARGETS}")]
     return next(filter(None, (find_chunk_damage(path, thorough) for path in arrays)), None)
 
 

@@ -25,6 +25,7 @@ class JobStatus(BaseModel):
     error: str | None = None
     warnings: list[str] = []
     usage: Usage | None = None
+    shared: bool = False  # whether another variant computed the result
 
     @property
     def succeeded(self) -> bool:

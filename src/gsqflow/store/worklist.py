@@ -9,6 +9,7 @@ from gsqflow.planning.plan import Plan
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Record, read_record
 from gsqflow.store.results import Results
+from gsqflow.store.status import read_status
 
 
 class Worklist:
@@ -44,6 +45,12 @@ class Worklist:
     def is_lasting(self, job: Job) -> bool:
         kept = job.stage != "route" and self.plan.config.keeps_inputs_of(job.feeds_layer)
         return kept or not job.makes_activations
+
+    def seconds(self) -> dict[Job, float]:
+        """How long jobs took. A record outlasts its status, and activations leave only a status."""
+        statuses = {job: read_status(self.layout, job) for job in self.plan.jobs.values()}
+        seconds = {job: each.usage.seconds for job, each in statuses.items() if each and each.usage}
+        return seconds | {job: record.usage.seconds for job, record in self.finished.items()}
 
     def is_stamped(self, job: Job) -> bool:
         return job in self.finished and self.layout.stamp(job).exists()

@@ -1,0 +1,192 @@
+"""The settings that decide how a layer is quantized, and the presets over them."""
+
+import math
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from gsqflow.config.values import (
+    ROW,
+    Bits,
+    Count,
+    GroupSize,
+    Index,
+    OneOrTwo,
+    Positive,
+    Section,
+    Share,
+)
+from gsqflow.widths import TERNARY
+
+# Bits -> steps -> logit rate and relative scale rate. Higher rates ruin short runs.
+_LOW_BIT_RATES = {40: (1e-4, 2e-3), 100: (2e-4, 2e-3), 640: (1e-4, 1e-3)}
+RATES: dict[int | str, dict[int, tuple[float, float]]] = {
+    1: _LOW_BIT_RATES,
+    TERNARY: _LOW_BIT_RATES,
+    2: _LOW_BIT_RATES,
+    3: {100: (7e-5, 1e-3), 640: (7e-5, 5e-4)},
+    4: {40: (7e-5, 5e-4)},
+}
+ABSOLUTE_SCALE_RATE = 5e-5
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "streams": 1,
+        "phases": "staged",
+        "hessian": {"sequences": 512, "limit_outliers": False},
+        "gptq": {
+            "damping": 0.01,
+            "drift_correction": 0,
+            "order": "column",
+            "scale_search": "paper",
+        },
+        "gumbel": {
+            "hessian_steps": 2000,
+            "noise_batch": 8,
+            "logits": "paper",
+            "shifts": 2,
+            "ternary": "mask_and_sign",
+            "loss": "plain",
+            "scale_steps": "absolute",
+            "train_norms": False,
+            "logit_rate": 1e-4,
+            "kappa": (100, 500),
+            "tau": (2, 0.05),
+        },
+    },
+}
+
+
+class Keyed(Section):
+    """Settings that go into the keys of jobs."""
+
+    # Any other is left out at its default, so that adding a setting changes no earlier key.
+    ALWAYS_KEYED: ClassVar[set[str]]
+
+    def keyed(self) -> dict[str, Any]:
+        always = self.model_dump(mode="json", include=self.ALWAYS_KEYED)
+        return always | self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Quant(Keyed):
+    ALWAYS_KEYED: ClassVar[set[str]] = {"bits", "group_size"}
+
+    bits: Bits = Field(3, description="Bits in a code, or `ternary`.")
+    group_size: GroupSize = Field(64, description="Inputs of a row that share a scale, or `row`.")
+    scales: Literal["signed", "positive"] = Field(
+        "signed", description="Whether a scale may be negative."
+    )
+
+    def group_within(self, inputs: int) -> int:
+        return inputs if self.group_size == ROW else int(self.group_size)
+
+
+class Hessian(Keyed):
+    ALWAYS_KEYED: ClassVar[set[str]] = {"sequences"}
+
+    sequences: Count = Field(128, description="The most windows to take statistics from.")
+    limit_outliers: bool = Field(True, description="Scale down tokens with very large inputs.")
+
+
+class Gptq(Keyed):
+    ALWAYS_KEYED: ClassVar[set[str]] = {"damping", "drift_correction"}
+
+    damping: Positive = Field(0.01, description="Added to the diagonal, as a share of its mean.")
+    drift_correction: Share = Field(0.5, description="How much of earlier layers' error to undo.")
+    order: Literal["importance", "column"] = Field(
+        "importance", description="The order in which columns are rounded."
+    )
+    scale_search: Literal["weighted", "paper"] = Field(
+        "weighted", description="How each group's scale is chosen."
+    )
+
+
+class Gumbel(Keyed):
+    ALWAYS_KEYED: ClassVar[set[str]] = {"steps", "batch", "kappa", "tau"}
+
+    steps: Index = Field(40, description="Training steps. 0 keeps the starting codes.")
+    epochs: Positive | None = Field(None, description="Passes over the windows, in place of steps.")
+    hessian_steps: Index | None = Field(
+        None, description="Steps of the staged q and k phase; by default `steps`."
+    )
+    batch: Count = Field(2, description="Windows in a step.")
+    noise_batch: Count | None = Field(
+        None, description="The most windows for one draw of noise; by default the batch."
+    )
+    logit_rate: Positive | None = Field(None, description="By default set by bits and steps.")
+    scale_rate: Positive | None = Field(None, description="By default as above.")
+    scale_steps: Literal["relative", "absolute"] = Field(
+        "relative", description="Whether a scale's steps are in proportion to it."
+    )
+    decay: Literal["cosine", "linear", "constant"] = Field(
+        "cosine", description="How the rates fall, to a tenth."
+    )
+    warmup: Index = Field(0, description="Steps in which the rates first rise.")
+    clip: Positive | None = Field(None, description="The largest norm of a step's gradient.")
+    kappa: tuple[Positive, Positive] = Field(
+        (500.0, 1000.0), description="Logit gain, from and to."
+    )
+    tau: tuple[Positive, Positive] = Field((4.0, 0.5), description="Temperature, from and to.")
+    logits: Literal["nearness", "paper"] = Field("nearness", description="How logits start.")
+    shifts: OneOrTwo = Field(1, description="How far a 3-bit or 4-bit code may move.")
+    ternary: Literal["three_logits", "mask_and_sign"] = Field(
+        "three_logits", description="How a ternary code is trained."
+    )
+    loss: Literal["normalized", "plain"] = Field(
+        "normalized", description="Whether loud tokens and channels count for less."
+    )
+    train_norms: bool = Field(True, description="Train the block's norm weights too.")
+    state: Literal["float32", "bfloat16"] = Field(
+        "float32", description="The type of the logits and their momenta."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_budget(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("epochs") is not None and "steps" in values:
+            raise ValueError("give `steps` or `epochs`, not both")
+        return values
+
+    def in_steps(self, sequences: int) -> Self:
+        """Return the same settings with a budget in epochs turned into steps."""
+        if self.epochs is None:
+            return self
+        steps = math.ceil(round(self.epochs * sequences / self.batch, 9))
+        return self.model_copy(update={"steps": steps, "epochs": None})
+
+    def on_hessian(self) -> Self:
+        """Return the settings of a phase that trains on a Hessian, and so on no windows."""
+        steps = self.steps and (self.steps if self.hessian_steps is None else self.hessian_steps)
+        unused = {"batch": 1, "noise_batch": None, "loss": "plain", "train_norms": False}
+        return self.model_copy(update={"steps": steps, "hessian_steps": None} | unused)
+
+    @property
+    def draws(self) -> int:
+        """The fewest equal parts of the batch that are within `noise_batch`."""
+        fewest = math.ceil(self.batch / (self.noise_batch or self.batch))
+        return next(count for count in range(fewest, self.batch + 1) if self.batch % count == 0)
+
+    def resolved(self, bits: int | str) -> dict[str, Any]:
+        """Return the settings, with missing rates taken from the nearest measured run."""
+        nearest = min(RATES[bits], key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
+        logit_rate, relative_rate = RATES[bits][nearest]
+        scale_rate = relative_rate if self.scale_steps == "relative" else ABSOLUTE_SCALE_RATE
+        settings = self.model_copy(update={"hessian_steps": None}).keyed()
+        return settings | {
+            "logit_rate": self.logit_rate or logit_rate,
+            "scale_rate": self.scale_rate or scale_rate,
+        }
+
+
+class Recipe(Section):
+    """The settings that a layer may override."""
+
+    quant: Quant = Quant()
+    init: Literal["gptq", "rtn", "random"] = Field("gptq", description="Where codes start.")
+    phases: Literal["joint", "staged"] = Field(
+        "joint", description="staged: train q and k, then v and o, then the MLP."
+    )
+    hessian: Hessian = Hessian()
+    gptq: Gptq = Gptq()
+    gumbel: Gumbel = Gumbel()

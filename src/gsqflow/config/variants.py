@@ -1,0 +1,57 @@
+"""A sweep: a config's `variants`, each a whole config with an output folder of its own."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gsqflow.config.loading import origin_of, read_values, validated, with_changes
+from gsqflow.config.schema import Config
+from gsqflow.errors import GsqflowError
+
+T = TypeVar("T")
+FOLDER = "variants"
+NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+# Results are shared by key, and these decide bytes or paths without being part of one.
+COMMON_KEYS = ("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    root: Path
+    configs: dict[str, Config]  # a config without variants is alone here, under no name
+
+    @property
+    def has_variants(self) -> bool:
+        return "" not in self.configs
+
+
+def pick(variants: Mapping[str, T], name: str | None) -> T:
+    if (name or "") in variants:
+        return variants[name or ""]
+    if "" in variants:
+        raise GsqflowError("This config has no variants; leave out --variant.")
+    raise GsqflowError(f"Choose one of the variants with --variant: {', '.join(variants)}.")
+
+
+def load_sweep(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Sweep:
+    values = read_values(paths, overrides)
+    base = validated(values, origin_of(paths))
+    if not base.variants:
+        return Sweep(base.output_folder, {"": base})
+    if len({name.lower() for name in base.variants}) < len(base.variants):
+        raise GsqflowError("variants: two names differ only in case, and would share a folder.")
+    configs = {}
+    for name, changes in base.variants.items():
+        if not re.fullmatch(NAME, name):
+            raise GsqflowError(
+                f"variants: `{name}` names a folder, so it takes up to 64 letters, digits, "
+                "and after the first also `.`, `_` and `-`."
+            )
+        if common := [key for key in COMMON_KEYS if key in (changes or {})]:
+            raise GsqflowError(f"variants.{name}: `{common[0]}` is the same for all variants.")
+        own = {"output": str(base.output_folder / FOLDER / name), "variants": {}}
+        origin = f"{origin_of(paths)}, with the changes of variant {name},"
+        configs[name] = validated(with_changes(values, changes or {}) | own, origin)
+    return Sweep(base.output_folder, configs)

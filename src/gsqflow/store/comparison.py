@@ -1,0 +1,73 @@
+"""sweep.csv: one row of size, quality and time for each variant."""
+
+import csv
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gsqflow import display
+from gsqflow.files import replacing
+from gsqflow.store.worklist import Worklist
+
+NAME = "sweep.csv"
+FORMAT = 1
+METRICS = ("bits_per_weight", "least_bits_per_weight", "model_bytes", "perplexity", "kl")
+Row = dict[str, Any]
+
+
+def comparison_rows(works: Mapping[str, Worklist]) -> list[Row]:
+    """A variant that isn't finished has no figures."""
+    return [_row(name, work) for name, work in works.items()]
+
+
+def _row(name: str, work: Worklist) -> Row:
+    config, scored = work.plan.config, work.finished.get(work.plan.jobs["evaluate"])
+    figures = scored.figures if scored else {}
+    usages = [record.usage for job, record in work.finished.items() if job.uses_gpu]
+    return {
+        "variant": name,
+        **{key: figures.get(key) for key in (*METRICS, "top1_agreement", "base_perplexity")},
+        "sequences": config.data.sequences,
+        "length": config.data.length,
+        "steps": config.gumbel.steps,
+        "batch": config.gumbel.batch,
+        "seconds": round(sum(work.seconds().values()), 1) if scored else None,
+        "device": " + ".join(sorted({usage.device for usage in usages})),
+        "threads": max((usage.threads for usage in usages), default=None),
+        "format": FORMAT,
+    }
+
+
+def is_written(root: Path, rows: list[Row]) -> bool:
+    return (root / NAME).is_file() and (root / NAME).read_bytes() == _as_csv(rows)
+
+
+def write_comparison(root: Path, rows: list[Row]) -> None:
+    with replacing(root / NAME) as partial:
+        partial.write_bytes(_as_csv(rows))
+
+
+def _as_csv(rows: list[Row]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode()
+
+
+def show_comparison(rows: list[Row]) -> None:
+    table = display.table("variant", "bits per weight", "size", "perplexity", "KL", "time")
+    for row in rows:
+        if row["kl"] is None:
+            table.add_row(row["variant"], "unfinished")
+            continue
+        table.add_row(
+            row["variant"],
+            f"{row['bits_per_weight']:.3f}",
+            display.size(row["model_bytes"]),
+            f"{row['perplexity']:.2f}",
+            f"{row['kl']:.4f}",
+            display.duration(row["seconds"]),
+        )
+    display.console().print(table)
