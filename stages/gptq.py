@@ -3,14 +3,14 @@
 import torch
 
 from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.gptq import correct_drift, flat_curvature
+from gsqflow.quant.gptq import flat_curvature
+from gsqflow.quant.grid import Grid
 from gsqflow.runner.context import Context, Figures
 from gsqflow.runner.starts import (
     as_configured,
+    corrected,
     curvature_for,
-    scheme_for,
     solve_linears,
-    solver_for,
 )
 from gsqflow.tensor_files import STATISTICS, UNROUNDED, WEIGHTS
 
@@ -27,26 +27,15 @@ def run(job: Context) -> Figures:
             job.record("hessian").figures["shared_inputs"] if by_gptq else [[n] for n in chosen]
         )
         for names in shared:
-            targets = {name: block.linears[name].weight for name in names}
-            width = block.linears[names[0]].in_features
             if by_gptq:
                 curvature = curvature_for(job, names, statistics[f"{names[0]}.hessian"])
-                drift, share = statistics[f"{names[0]}.drift"], job.recipe.gptq.drift_correction
-                joint = correct_drift(torch.cat(list(targets.values())), drift, curvature, share)
-                targets = dict(
-                    zip(names, joint.split([len(w) for w in targets.values()]), strict=True)
-                )
+                targets = corrected(job, block, names, statistics, curvature)
                 dampings |= dict.fromkeys(names, curvature.damping)
             else:
-                curvature = flat_curvature(width, job.device)
-            schemes = {
-                name: scheme_for(
-                    chosen[name], width, model.stored_dtype(job.layer, f"{name}.weight")
-                )
-                for name in names
-            }
-            for name, solved in solve_linears(targets, schemes, curvature, solver_for(job)).items():
-                start = as_configured(job, name, solved, schemes[name].grid)
+                curvature = flat_curvature(block.linears[names[0]].in_features, job.device)
+                targets = {name: block.linears[name].weight for name in names}
+            for name, solved in solve_linears(job, model, targets, chosen, curvature).items():
+                start = as_configured(job, name, solved, Grid(chosen[name].bits))
                 linears[name], unrounded[name] = start.weight, start.unrounded.half()
             job.report(len(linears), len(chosen))
         norms = {

@@ -12,9 +12,8 @@ from gsqflow.models.statistics import BlockStatistics
 from gsqflow.objectives.block import BlockObjective
 from gsqflow.objectives.hessian import HessianObjective, LinearTarget
 from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.gptq import correct_drift
 from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.starts import curvature_for
+from gsqflow.runner.starts import corrected, curvature_for
 from gsqflow.runner.training import held_out_windows, improve
 from gsqflow.store.layout import ATTENTION_TARGETS, LINEAR_TARGETS, TARGETS
 from gsqflow.tensor_files import STATISTICS, WEIGHTS
@@ -57,9 +56,8 @@ def linear_targets(job: Context, block: Block, linears: Collection[str]) -> dict
     targets = {}
     for names in job.record("hessian").figures["shared_inputs"]:
         if own := [name for name in names if name in linears]:
-            hessian, drift = seen[f"{names[0]}.hessian"], seen[f"{names[0]}.drift"]
-            curvature, share = curvature_for(job, names, hessian), job.recipe.gptq.drift_correction
+            hessian = seen[f"{names[0]}.hessian"]
+            weights = corrected(job, block, names, seen, curvature_for(job, names, hessian))
             for name in own:
-                weight = correct_drift(block.linears[name].weight, drift, curvature, share)
-                targets[name] = LinearTarget(weight, hessian, unseen[f"{own[0]}.hessian"])
+                targets[name] = LinearTarget(weights[name], hessian, unseen[f"{own[0]}.hessian"])
     return targets

@@ -4,13 +4,58 @@ import torch
 
 from gsqflow.device import block_precision
 from gsqflow.models.statistics import BlockStatistics
+from gsqflow.models.taps import Tap
 from gsqflow.runner.context import Context, Figures
+from gsqflow.runner.starts import corrected, curvature_for, solve_linears
 from gsqflow.store.layout import LINEAR_TARGETS, TARGETS
 from gsqflow.tensor_files import STATISTICS
 
 
 @torch.no_grad()
 def run(job: Context) -> Figures:
+    statistics = one_by_one(job) if "sequential" in job.settings else all_at_once(job)
+    job.save(STATISTICS, {n: t for each in statistics for n, t in each.tensors(job.layer).items()})
+    return {
+        "shared_inputs": [names for each in statistics for names in each.shared_inputs],
+        "tokens": job.settings["sequences"] * job.config.data.length,
+    }
+
+
+def one_by_one(job: Context) -> list[BlockStatistics]:
+    """Take a pass for each input, behind what GPTQ makes of the linears before it."""
+    activations, model, results = job.activations(), job.model(), []
+    original, quantized = activations.original, activations.quantized
+    passes = original.passes(range(job.settings["sequences"]))
+    done = job.weights("earlier").parameters()
+    with model.block(job.layer) as block:
+        chosen = job.schemes(block.linears)
+        with block_precision(job.device):
+            taps = Tap.all_of(block, original.read_states([0], job.layer))
+        taps = [tap for tap in taps if chosen.keys() & tap.readers]
+        for number, tap in enumerate(taps):
+            sums = BlockStatistics(chosen, job.device, job.recipe.hessian.limit_outliers)
+            for place, sequences in enumerate(passes, 1):
+                with block_precision(job.device):
+                    clean, stream = tap(original.read_states(sequences, job.layer))
+                    with block.holding(done):
+                        drifted, behind = tap(quantized.read_states(sequences, job.layer))
+                lag = None if stream is None or behind is None else stream - behind
+                count = len(sequences)
+                sums.add({tap.readers: clean}, {tap.readers: drifted}, count, count, lag)
+                job.report(number * len(passes) + place, len(taps) * len(passes))
+            results.append(sums)
+            if tap is not taps[-1]:
+                (names,), tensors = sums.shared_inputs, sums.tensors(job.layer)
+                curvature = curvature_for(job, names, tensors[f"{names[0]}.hessian"])
+                targets = corrected(job, block, names, tensors, curvature)
+                solved = solve_linears(job, model, targets, chosen, curvature)
+                done |= {
+                    f"{name}.weight": each.weight.dequantize() for name, each in solved.items()
+                }
+    return results
+
+
+def all_at_once(job: Context) -> list[BlockStatistics]:
     activations, count = job.activations(), job.settings["sequences"]
     original, quantized = activations.original, activations.quantized
     earlier = job.weights("earlier").parameters()
@@ -36,6 +81,4 @@ def run(job: Context) -> Figures:
             if used:
                 statistics.add(inputs, drifted, len(sequences), used)
             job.report(sequences[-1] + 1, original.shape[0])
-
-    job.save(STATISTICS, statistics.tensors(job.layer))
-    return {"shared_inputs": statistics.shared_inputs, "tokens": count * original.shape[1]}
+    return [statistics]

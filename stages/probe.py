@@ -15,7 +15,7 @@ from gsqflow.models.states import States
 from gsqflow.models.statistics import BlockStatistics
 from gsqflow.planning.budget import fixed_bits
 from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.starts import curvature_for, scheme_for, solve_linears, solver_for
+from gsqflow.runner.starts import curvature_for, solve_linears
 from gsqflow.tensor_files import TOKENS
 
 
@@ -92,15 +92,8 @@ def quantized(
             parameters: Parameters = {}
             for names, curvature in parts:
                 targets = {name: block.linears[name].weight for name in names}
-                schemes = {
-                    name: scheme_for(
-                        chosen[name].model_copy(update={"bits": bits}),
-                        weight.shape[1],
-                        model.stored_dtype(job.layer, f"{name}.weight"),
-                    )
-                    for name, weight in targets.items()
-                }
-                solved = solve_linears(targets, schemes, curvature, solver_for(job))
+                quants = {name: chosen[name].model_copy(update={"bits": bits}) for name in names}
+                solved = solve_linears(job, model, targets, quants, curvature)
                 parameters |= {
                     f"{n}.weight": each.weight.dequantize() for n, each in solved.items()
                 }

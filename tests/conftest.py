@@ -12,6 +12,7 @@ import pytest
 import torch
 from support.project import Project
 
+from gsqflow.device import set_cpu_precision
 from gsqflow.files import locked
 
 collect_ignore = [] if sys.platform == "linux" else ["kernels"]  # as is Triton
@@ -29,6 +30,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    set_cpu_precision("float32")  # which an earlier test's job may have changed
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,7 @@ def matmul_type(device: torch.device) -> torch.dtype:
     return _MATMUL_TYPES[device.type]
 
 
-def statistics_type(device: torch.device) -> torch.dtype:
+def drift_type(device: torch.device) -> torch.dtype:
     """A GPU is quick enough in float32."""
     return matmul_type(device) if device.type == "cpu" else torch.float32
 

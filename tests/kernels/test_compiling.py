@@ -20,7 +20,8 @@ def test_every_kernel_compiles_for_a_gpu_and_adds_nothing_atomically(architectur
     )
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    names = ["sample_kernel", "update_kernel"] * 2 + ["scale_kernel", "column_kernel"]
+    names = ["sample_kernel", "update_kernel"] * 2 + ["update_kernel"]
+    names += ["scale_kernel", "column_kernel"] * 2
     assert [each["name"] for each in kernels] == names
     for each in kernels:
         assert (

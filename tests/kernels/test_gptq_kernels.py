@@ -1,23 +1,36 @@
 import pytest
 import torch
 
-from gsqflow.quant.gptq import factorize, gptq_together, search_scales
+from gsqflow.quant.gptq import Solver, factorize, gptq_together
 from gsqflow.quant.grid import Grid
+from gsqflow.quant.scales import SEARCHES, Scheme, search_scales
 
 
-@pytest.mark.parametrize(("bits", "group"), [(2, 32), (3, 33), (4, 128)])
-def test_the_scale_search_matches_the_plain_one(bits, group):
+@pytest.mark.parametrize(
+    ("bits", "group", "search"),
+    [
+        (1, 160, "weighted"),
+        ("ternary", 64, "paper"),
+        (2, 32, "weighted"),
+        (3, 33, "weighted"),
+        (4, 128, "weighted"),
+    ],
+)
+def test_the_scale_search_matches_the_plain_one(bits, group, search):
     weight, importance = torch.randn(19, 3 * group), torch.rand(3 * group)
     weight[0] = 0
     fused, plain = (
-        search_scales(weight, importance, Grid(bits), group, torch.bfloat16, f)
+        search_scales(
+            weight, importance, Scheme(Grid(bits), group, torch.bfloat16), SEARCHES[search], f
+        )
         for f in (True, False)
     )
     assert torch.equal(fused, plain)
 
 
 @pytest.mark.parametrize(
-    ("bits", "shape", "group"), [(2, (2, 17, 160), 32), (3, (1, 3, 33), 33), (4, (2, 1, 128), 64)]
+    ("bits", "shape", "group"),
+    [(1, (1, 5, 64), 64), (2, (2, 17, 160), 32), (3, (1, 3, 33), 33), (4, (2, 1, 128), 64)],
 )
 def test_the_column_loop_matches_the_plain_one(bits, shape, group):
     weights, inputs = (
@@ -26,7 +39,9 @@ def test_the_column_loop_matches_the_plain_one(bits, shape, group):
     )
     curvatures = [factorize(each.T @ each, 0.01) for each in inputs]
     fused, plain = (
-        gptq_together(list(weights), curvatures, Grid(bits), group, torch.float16, f)
+        gptq_together(
+            list(weights), curvatures, Scheme(Grid(bits), group, torch.float16), Solver(fused=f)
+        )
         for f in (True, False)
     )
     for ours, theirs in zip(fused, plain, strict=True):

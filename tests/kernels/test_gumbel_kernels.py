@@ -4,9 +4,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support.steps import FixedNoise, distance_from_gumbel, start, step_with
+from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
-from gsqflow.kernels.gumbel import gumbel_noise, tile, update_kernel
+from gsqflow.kernels.gumbel import fifth_noise, gumbel_noise, tile, update_kernel
 from gsqflow.quant import chunks
 from gsqflow.quant.grid import Grid
 from gsqflow.quant.sampler import FusedCodes, PlainCodes
@@ -20,20 +20,26 @@ def _noise_kernel(noise, seed, first, COUNT: tl.constexpr):
     tl.store(noise + COUNT + index, n1)
     tl.store(noise + 2 * COUNT + index, n2)
     tl.store(noise + 3 * COUNT + index, n3)
+    tl.store(noise + 4 * COUNT + index, fifth_noise(tl.load(seed), index + first, 5))
 
 
 def kernel_noise(seed, count, first=0):
-    noise = torch.empty(4, triton.next_power_of_2(count))
+    noise = torch.empty(5, triton.next_power_of_2(count))
     _noise_kernel[(1,)](noise, torch.tensor([seed]), first, noise.shape[1])
     return noise[:, :count]
 
 
 @pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(1, 1), (7, 33), (5, 96), (21, 32), (9, 64), (5, 128), (3, 384)])
-@pytest.mark.parametrize("bits", [2, 3, 4])
-def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shape, state):
+@pytest.mark.parametrize(
+    ("bits", "shifts"), [(1, 1), ("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2)]
+)
+def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shifts, shape, state):
     first, begun = 2**33 + 5, start(Grid(bits), shape)
-    plain, fused = (kind(*begun, state=state, first=first) for kind in (PlainCodes, FusedCodes))
+    plain, fused = (
+        codes_of(kind, begun, state=state, first=first, shifts=shifts)
+        for kind in (PlainCodes, FusedCodes)
+    )
     scales, half = torch.randn(shape[0]), state == torch.bfloat16
     plain.momentum.normal_()
     for kappa, tau, share in ((500, 4, 1.0), (1000, 0.5, 0.1)):
@@ -60,12 +66,32 @@ def test_a_share_of_the_groups_gets_the_weights_that_it_gets_in_the_whole(kind, 
     monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
     begun, scales, noise = start(Grid(3), (7, 32)), torch.randn(7), torch.randn(3, 7 * 32)
     whole, *parts = (
-        kind(*begun, own).sample(
+        codes_of(kind, begun, own).sample(
             scales[own.start : own.stop], step_with(FixedNoise(noise)), torch.float32
         )
         for own in (range(7), range(4), range(4, 7), range(7, 7))
     )
     torch.testing.assert_close(torch.cat(parts), whole)
+
+
+def test_the_kernels_accumulate_as_the_plain_path_does():
+    begun, scales = start(Grid(3), (5, 96)), torch.randn(5)
+    plain, fused = (codes_of(kind, begun, shifts=2) for kind in (PlainCodes, FusedCodes))
+    for seed in range(3):
+        gradient, step = (
+            torch.randn(5, 96),
+            step_with(FixedNoise(kernel_noise(seed, 480)), seed=seed),
+        )
+        plain.sample(scales, step, torch.float32)
+        torch.testing.assert_close(
+            *(each.accumulate(gradient, scales, step) for each in (fused, plain)),
+            atol=1e-4,
+            rtol=1e-4,
+        )
+    for each in (plain, fused):
+        each.apply(step_with(FixedNoise(torch.empty(0, 480))), 1e-4)
+    torch.testing.assert_close(fused.momentum, plain.momentum, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(fused.logits, plain.logits, atol=1e-7, rtol=0)
 
 
 def test_the_noise_is_standard_gumbel_and_independent():
@@ -78,12 +104,12 @@ def test_the_noise_is_standard_gumbel_and_independent():
         kernel_noise(seed + 2**32, count),
         kernel_noise(seed, count, first=2**32),
     ]
-    correlations = torch.cat([noise[:, :-1], *others]).corrcoef() - torch.eye(20)
+    correlations = torch.cat([noise[:, :-1], *others]).corrcoef() - torch.eye(25)
     assert correlations.abs().max() < 4.5 / count**0.5
 
 
 def test_small_steps_add_up_in_bfloat16():
-    codes = FusedCodes(*start(Grid(2), (8, 128)), state=torch.bfloat16)
+    codes = codes_of(FusedCodes, start(Grid(2), (8, 128)), state=torch.bfloat16)
     codes.logits.fill_(0.25)  # where bfloat16's spacing is ten to twenty such steps
     codes.momentum.fill_(1.0)
     for seed in range(20):
@@ -105,7 +131,7 @@ def test_a_programs_indexes_go_past_32_bits():
 
 def test_logits_past_32_bits_are_read_and_written(tmp_path):
     """One program runs on a matrix of 2^30 weights, whose state lies in a sparse file."""
-    count, small = 2**30, FusedCodes(*start(Grid(2), (4, 128)))
+    count, small = 2**30, codes_of(FusedCodes, start(Grid(2), (4, 128)))
     with (tmp_path / "sparse").open("wb") as file:
         file.truncate(32 * count)
     logits, momenta = torch.from_file(str(tmp_path / "sparse"), True, 8 * count).view(2, 4, count)

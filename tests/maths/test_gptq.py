@@ -1,9 +1,18 @@
 import pytest
 import torch
+from support.oracles import CODES, nearest
 
-from gsqflow.quant.gptq import correct_drift, factorize, gptq, search_scales
+from gsqflow.quant.gptq import (
+    Solver,
+    correct_drift,
+    factorize,
+    flat_curvature,
+    gptq,
+    with_random_codes,
+)
 from gsqflow.quant.grid import Grid
 from gsqflow.quant.hessian import InputStatistics
+from gsqflow.quant.scales import SEARCHES, Scheme, search_scales
 
 CPU = torch.device("cpu")
 
@@ -23,25 +32,27 @@ def naive_gptq(weight, hessian, scales, grid):
     scales = scales.double().repeat_interleave(weight.shape[1] // scales.shape[1], dim=1)
     codes = torch.zeros_like(weight)
     for j in hessian.diagonal().argsort(descending=True).tolist():
-        codes[:, j] = (weight[:, j] / scales[:, j]).round().clamp(grid.low, grid.high)
+        codes[:, j] = nearest(weight[:, j] / scales[:, j], grid.bits)
         error = weight[:, j] - codes[:, j] * scales[:, j]
         weight -= torch.outer(error, inverse[j]) / inverse[j, j]
         inverse = inverse - torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
     return codes.to(torch.int8)
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4])
+@pytest.mark.parametrize("bits", CODES)
 def test_blocked_gptq_matches_the_naive_one(bits):
     weight, inputs = torch.randn(12, 288), correlated(1000, 288)
     hessian, grid = inputs.T @ inputs, Grid(bits)
-    result = gptq(weight, factorize(hessian, 0.01), grid, 32, torch.bfloat16)
+    result = gptq(weight, factorize(hessian, 0.01), Scheme(grid, 32, torch.bfloat16), Solver())
     assert torch.equal(result.weight.codes, naive_gptq(weight, hessian, result.weight.scales, grid))
-    assert (result.unrounded - result.weight.codes).abs().max() <= 0.5
+    assert (result.unrounded - result.weight.codes).abs().max() <= (1 if bits == 1 else 0.5)
 
 
 def test_scale_search_matches_brute_force():
     weight, importance, grid = torch.randn(5, 64), torch.rand(64), Grid(2)
-    scales = search_scales(weight, importance, grid, 32, torch.float32)
+    scales = search_scales(
+        weight, importance, Scheme(grid, 32, torch.float32), SEARCHES["weighted"]
+    )
     assert (scales < 0).any() and (scales > 0).any()
     for row, group in [(row, group) for row in range(5) for group in range(2)]:
         values, weights = weight[row].view(2, 32)[group], importance.view(2, 32)[group]
@@ -58,7 +69,7 @@ def test_scale_search_matches_brute_force():
 def test_zero_and_tiny_groups_get_usable_scales(dtype):
     weight, inputs = torch.randn(4, 64), correlated(200, 64)
     weight[0, :32], weight[1] = 0, 1e-12 * weight[1]
-    result = gptq(weight, factorize(inputs.T @ inputs, 0.01), Grid(3), 32, dtype)
+    result = gptq(weight, factorize(inputs.T @ inputs, 0.01), Scheme(Grid(3), 32, dtype), Solver())
     assert result.weight.scales.ne(0).all() and result.unrounded.isfinite().all()
     assert result.weight.dequantize()[0, :32].abs().max() < 1e-6
 
@@ -71,7 +82,7 @@ def test_an_indefinite_hessian_is_damped_more():
 
 def test_an_empty_hessian_means_rounding_to_nearest():
     weight, curvature = torch.randn(4, 32), factorize(torch.zeros(32, 32), 0.01)
-    result = gptq(weight, curvature, Grid(3), 32, torch.float32).weight
+    result = gptq(weight, curvature, Scheme(Grid(3), 32, torch.float32), Solver()).weight
     assert curvature.damping is None
     assert torch.equal(result.codes, (weight / result.scales).round().clamp(-4, 3).to(torch.int8))
 
@@ -98,3 +109,48 @@ def test_statistics_match_their_definition(width):
     drift = torch.einsum("st,sti,stj->ij", weights, original - quantized, quantized)
     torch.testing.assert_close(statistics.hessian, hessian)
     torch.testing.assert_close(statistics.drift, drift)
+
+
+def paper_scales(group, bits):
+    """The best of 80 shrink factors in both signs, by the error to the power of 2.4."""
+    widest = 2 * group.abs().amax(1, keepdim=True) / (CODES[bits][-1] - CODES[bits][0])
+    tried = torch.stack([sign * (1 - n / 100) * widest for sign in (1, -1) for n in range(80)])
+    errors = ((nearest(group / tried, bits) * tried - group).abs() ** 2.4).sum(-1)
+    return tried[errors.argmin(0), range(len(group)), 0]
+
+
+@pytest.mark.parametrize("bits", ["ternary", 2, 3])
+def test_the_papers_gptq_searches_each_group_as_the_earlier_columns_left_it(bits):
+    weight, inputs = torch.randn(6, 384), correlated(1000, 384)
+    hessian, solver = inputs.T @ inputs, Solver(SEARCHES["paper"], by_importance=False)
+    curvature = factorize(hessian, 0.01, by_importance=False)
+    result = gptq(weight, curvature, Scheme(Grid(bits), 128, torch.float32), solver)
+
+    left, inverse, expected = weight.double(), damped(hessian).inverse(), torch.empty(6, 384)
+    for j in range(384):
+        if j % 128 == 0:
+            scales = paper_scales(left[:, j : j + 128], bits)
+        expected[:, j] = nearest(left[:, j] / scales, bits) * scales
+        left = left - torch.outer(left[:, j] - expected[:, j], inverse[j]) / inverse[j, j]
+        inverse = inverse - torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
+    torch.testing.assert_close(result.weight.dequantize(), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [64, 2048])
+def test_a_one_bit_scale_is_near_the_mean_magnitude_even_beside_an_outlier(size):
+    weight = torch.randn(9, size)
+    weight[:, 0] = 12
+    scheme = Scheme(Grid(1), size, torch.float32)
+    scales = search_scales(weight, torch.ones(size), scheme, SEARCHES["weighted"])
+    torch.testing.assert_close(scales[:, 0], weight.abs().mean(1), rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("bits", CODES)
+def test_positive_scales_and_random_codes(bits):
+    weight, scheme = torch.randn(64, 256), Scheme(Grid(bits), 32, torch.bfloat16, signed=False)
+    start = gptq(weight, flat_curvature(256, CPU), scheme, Solver())
+    assert (start.weight.scales > 0).all()
+    drawn = with_random_codes(start, scheme.grid, seed=1)
+    codes, counts = drawn.weight.codes.unique(return_counts=True)
+    assert codes.tolist() == CODES[bits] and counts.min() > 0.8 * counts.max()
+    assert torch.equal(nearest(drawn.unrounded, bits), drawn.weight.codes.float())

@@ -6,9 +6,10 @@ from torch.nn.functional import silu
 
 from gsqflow.quant.expert_gptq import solve_stack
 from gsqflow.quant.experts import DOWN, GATE_UP, Dispatch, routed_output
-from gsqflow.quant.gptq import factorize, gptq, gptq_together
+from gsqflow.quant.gptq import Solver, factorize, gptq, gptq_together
 from gsqflow.quant.grid import Grid
 from gsqflow.quant.hessian import ExpertStatistics
+from gsqflow.quant.scales import Scheme
 
 
 def swiglu(gate_up):
@@ -73,9 +74,11 @@ def test_each_hessian_comes_from_its_experts_tokens_weighted_by_their_gates():
 def test_matrices_solved_together_get_the_codes_they_get_alone():
     weights, inputs = torch.randn(3, 8, 160), torch.randn(3, 400, 160) * torch.rand(3, 1, 160)
     curvatures = [factorize(each.T @ each, 0.01) for each in inputs]
-    together = gptq_together(list(weights), curvatures, Grid(3), 32, torch.bfloat16)
+    together = gptq_together(
+        list(weights), curvatures, Scheme(Grid(3), 32, torch.bfloat16), Solver()
+    )
     for result, weight, curvature in zip(together, weights, curvatures, strict=True):
-        alone = gptq(weight, curvature, Grid(3), 32, torch.bfloat16)
+        alone = gptq(weight, curvature, Scheme(Grid(3), 32, torch.bfloat16), Solver())
         assert torch.equal(result.weight.codes, alone.weight.codes)
 
 
@@ -84,7 +87,7 @@ def test_an_expert_with_no_tokens_is_rounded_to_nearest():
     chosen, gates = torch.zeros(60, 1, dtype=torch.long), torch.ones(60, 1)
     statistics = statistics_of(inputs, inputs, chosen, gates, range(2))
     result, remedies = solve_stack(
-        stack, statistics, [60, 0], Grid(3), 32, torch.float32, 0.01, 0.5
+        stack, statistics, [60, 0], Scheme(Grid(3), 32, torch.float32), Solver(), 0.01, 0.5
     )
     nearest = (stack / result.weight.scales).round().clamp(-4, 3)
     assert [torch.equal(result.weight.codes[n].float(), nearest[n]) for n in (0, 1)] == [

@@ -3,19 +3,21 @@ import random
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+from support.oracles import CODES
 
-from gsqflow.quant.grid import Grid, QuantizedWeight
-from gsqflow.quant.packing import pack_weight, unpack_weight
+from gsqflow.quant.block import QuantizedBlock
+from gsqflow.quant.grid import QuantizedWeight
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4])
-def test_packing_matches_compressed_tensors_and_round_trips(bits):
-    source, grid = random.Random(bits), Grid(bits)
+@pytest.mark.parametrize(("grid", "bits"), [(1, 2), ("ternary", 2), (2, 2), (3, 3), (4, 4)])
+def test_packing_matches_compressed_tensors_and_round_trips(grid, bits):
+    source, values = random.Random(grid), torch.tensor(CODES[grid], dtype=torch.int8)
     for _ in range(30):
         rows, groups = source.randint(1, 9), source.randint(1, 7)
-        codes = torch.randint(grid.low, grid.high + 1, (rows, 32 * groups), dtype=torch.int8)
-        parts = pack_weight(QuantizedWeight(codes, torch.randn(rows, groups)), bits)
-        assert parts["weight_packed"].nbytes * 8 == codes.numel() * bits
-        assert torch.equal(parts["weight_packed"], pack_to_int32(codes, bits))
-        assert torch.equal(unpack_from_int32(parts["weight_packed"], bits, codes.shape), codes)
-        assert torch.equal(unpack_weight(parts).codes, codes)
+        codes = values[torch.randint(len(values), (rows, 32 * groups))]
+        block = QuantizedBlock({"x": QuantizedWeight(codes, torch.randn(rows, groups))}, {})
+        parts = block.packed({"x": grid})
+        assert parts["x.weight_packed"].nbytes * 8 == codes.numel() * bits
+        assert torch.equal(parts["x.weight_packed"], pack_to_int32(codes, bits))
+        assert torch.equal(unpack_from_int32(parts["x.weight_packed"], bits, codes.shape), codes)
+        assert torch.equal(QuantizedBlock.from_packed(parts).linears["x"].codes, codes)

@@ -1,13 +1,16 @@
 import pytest
 import torch
 from lion_pytorch import Lion
-from support.steps import FixedNoise, distance_from_gumbel, start, step_with
+from support.oracles import CODES
+from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
 from gsqflow.quant import chunks
-from gsqflow.quant.grid import Grid
-from gsqflow.quant.lion import RelativeParameter, lion_step, round_stochastically
+from gsqflow.quant.grid import Grid, QuantizedWeight
+from gsqflow.quant.lion import LionParameter, lion_step, round_stochastically
+from gsqflow.quant.logits import Prior, starting_logits
 from gsqflow.quant.noise import GumbelNoise
 from gsqflow.quant.sampler import PlainCodes, relax
+from gsqflow.quant.trained_linear import Engine, LinearStart, TrainedLinear
 
 CPU = torch.device("cpu")
 ONES = torch.ones(7)
@@ -25,16 +28,16 @@ def test_derivatives_match_autograd_in_float64(kappa, tau):
     torch.testing.assert_close(derivatives, logits.grad)
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4])
-def test_chunked_training_matches_autograd_and_lion_pytorch(bits, monkeypatch):
+@pytest.mark.parametrize(("bits", "shifts"), [("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2)])
+def test_chunked_training_matches_autograd_and_lion_pytorch(bits, shifts, monkeypatch):
     monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
     codes, unrounded, grid = start(Grid(bits))
-    ours = PlainCodes(codes, unrounded, grid)
+    ours = codes_of(PlainCodes, (codes, unrounded, grid), shifts=shifts)
 
-    if bits == 2:
-        candidates = torch.arange(-2.0, 2)[:, None].expand(4, codes.numel()).double()
+    if bits in ("ternary", 2):
+        candidates = torch.tensor(CODES[bits])[:, None].expand(-1, codes.numel()).double()
     else:
-        candidates = codes.flatten() + torch.tensor([-1.0, 0, 1]).double()[:, None]
+        candidates = codes.flatten() + torch.arange(-shifts, shifts + 1).double()[:, None]
     valid = (candidates >= grid.low) & (candidates <= grid.high)
     logits = -0.03 * (candidates - unrounded.flatten()) ** 2
     logits = (logits - logits.where(valid, torch.nan).nanmean(0)).requires_grad_()
@@ -55,18 +58,19 @@ def test_chunked_training_matches_autograd_and_lion_pytorch(bits, monkeypatch):
     torch.testing.assert_close(ours.momentum, momentum, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4])
+@pytest.mark.parametrize("bits", CODES)
 def test_codes_start_at_gptq_and_never_leave_the_grid(bits):
     codes, unrounded, grid = start(Grid(bits))
-    trained = PlainCodes(codes, unrounded, grid)
+    trained = codes_of(PlainCodes, (codes, unrounded, grid))
     assert torch.equal(trained.hard(), codes)
-    outward = -(codes + 0.5).sign()
+    outward = (codes if bits == 1 else -(codes + 0.5)).float().sign()
     for number in range(30):
         step = step_with(GumbelNoise(number, CPU))
         trained.sample(ONES, step, torch.float32)
         trained.update(outward, ONES, step, 1e-2)
     assert not torch.equal(trained.hard(), codes)
     assert (trained.hard().min(), trained.hard().max()) == (grid.low, grid.high)
+    assert set(trained.hard().unique().tolist()) <= set(CODES[bits])
 
 
 def test_a_weights_noise_is_independent_between_candidates_chunks_and_steps():
@@ -99,7 +103,7 @@ def test_lion_matches_lion_pytorch():
 
 
 def test_relative_steps_scale_with_the_starting_magnitude():
-    parameter = RelativeParameter(torch.tensor([2.0, -4.0]))
+    parameter = LionParameter(torch.tensor([2.0, -4.0]))
     for _ in range(2):
         parameter.update(torch.tensor([1.0, 1.0]), 0.1)
     torch.testing.assert_close(parameter.value, torch.tensor([1.6, -4.8]))
@@ -112,3 +116,63 @@ def test_stochastic_rounding_has_no_bias(value):
     assert len(rounded.unique()) == 2
     assert abs(rounded.mean() - value) < 4 * rounded.std() / len(rounded) ** 0.5
     assert round_stochastically(torch.full_like(noise, -torch.inf), noise).eq(-torch.inf).all()
+
+
+def test_absolute_steps_and_values_that_stay_positive():
+    parameter = LionParameter(torch.tensor([2.0, 0.15]), relative=False, positive=True)
+    for _ in range(2):
+        parameter.update(torch.tensor([1.0, 1.0]), 0.1)
+    torch.testing.assert_close(parameter.value, torch.tensor([1.8, 0.0015]))
+
+
+@pytest.mark.parametrize("bits", [1, "ternary"])
+def test_binary_factors_train_as_the_papers_single_logits(bits):
+    """A sign is `2 sigmoid((2 kappa l + n) / tau) - 1`. A ternary code is a mask times one."""
+    codes, unrounded, grid = start(Grid(bits))
+    scales, prior = torch.rand(7, 1) + 0.5, Prior(random=True, factored=True)
+    begin = LinearStart(unrounded, grid, 1e-4, 0.0, prior)
+    ours = TrainedLinear(QuantizedWeight(codes, scales), begin, Engine(), 0)
+
+    def single_logits():
+        planes = [each for name, each in ours.state() if name.endswith("logits")]
+        assert all(torch.allclose(each[0], -each[1], atol=1e-9) for each in planes)
+        return torch.stack([each[1] for each in planes]).double()
+
+    logits = single_logits().requires_grad_()
+    optimizer = Lion([logits], lr=1e-4, betas=(0.9, 0.95), weight_decay=1.0)
+    for _ in range(5):
+        noise, upstream = torch.randn(2, logits.numel()), torch.randn(codes.shape)
+        chances = ((2 * 100 * logits + (noise[1] - noise[0]).view_as(logits)) / 4).sigmoid()
+        soft = (2 * chances[-1] - 1) * (chances[0] if bits == "ternary" else 1)
+        expected = soft.view(codes.shape) * scales
+        optimizer.zero_grad()
+        (expected * upstream).sum().backward()
+        optimizer.step()
+        step = step_with(FixedNoise(noise))
+        torch.testing.assert_close(ours.sample(step), expected.float())
+        ours.update(upstream, step, 1.0)
+    torch.testing.assert_close(single_logits(), logits.detach(), atol=1e-7, rtol=1e-5)
+    hard = logits[-1].sign() * (logits[0] > 0 if bits == "ternary" else 1)
+    assert torch.equal(ours.result().codes.flatten(), hard.to(torch.int8))
+
+
+@pytest.mark.parametrize(("bits", "strength"), [(1, 6), ("ternary", 3), (2, 6), (4, 6)])
+def test_the_papers_logits_are_a_hundredth_of_noise_plus_the_prior(bits, strength):
+    codes, unrounded, grid = (
+        x.flatten() if torch.is_tensor(x) else x for x in start(Grid(bits), (99, 99))
+    )
+    prior = Prior(random=True, shifts=2, factored=True)
+    found = starting_logits(codes, unrounded, grid, prior, slice(None))
+    if bits in (1, "ternary"):
+        values = torch.stack([each.values[1] for each in found])
+        expected = torch.stack([2.0 * codes.abs() - 1, unrounded.sign()][-len(found) :])
+    else:
+        values, candidates = found[0].values, torch.arange(-2.0, 2 + (bits > 2))[:, None]
+        reached = candidates + (codes if bits > 2 else 0 * codes)
+        assert torch.equal(values.isfinite(), (reached >= grid.low) & (reached <= grid.high))
+        expected = (-((reached - codes) ** 2) / 2).where(values.isfinite(), torch.nan)
+        expected -= expected.nanmean(0)
+    noise = (100 * values - strength * expected)[values.isfinite()]
+    assert abs(noise.mean()) < 0.04 and abs(noise.std() - 1) < 0.03
+    share = starting_logits(codes, unrounded, grid, prior, slice(99, 198))
+    torch.testing.assert_close(share[-1].values, found[-1].values[:, 99:198])

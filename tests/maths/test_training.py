@@ -8,9 +8,11 @@ from support.steps import needs_triton
 from gsqflow.device import even_size
 from gsqflow.kernels.cpu_linear import linear
 from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.gptq import factorize, gptq
+from gsqflow.quant.gptq import Solver, factorize, gptq
 from gsqflow.quant.grid import Grid
+from gsqflow.quant.logits import Prior
 from gsqflow.quant.loss import NormalizedError, channel_power
+from gsqflow.quant.scales import Scheme
 from gsqflow.quant.step import Schedule, batch_at
 from gsqflow.quant.team import Team
 from gsqflow.quant.trained_linear import Engine, LinearStart
@@ -28,7 +30,12 @@ class Toy:
     def __init__(self, bits=2, micro_batch=1):
         self.weight, self.micro_batch = torch.randn(16, 64), micro_batch
         self.inputs = torch.randn(12, 32, 8) @ torch.randn(8, 64)
-        start = gptq(self.weight, factorize(torch.eye(64), 0.01), Grid(bits), 32, torch.float32)
+        start = gptq(
+            self.weight,
+            factorize(torch.eye(64), 0.01),
+            Scheme(Grid(bits), 32, torch.float32),
+            Solver(),
+        )
         self.start = QuantizedBlock({"linear": start.weight}, {"norm.weight": torch.ones(64)})
         self.linears = {"linear": LinearStart(start.unrounded, Grid(bits), 2e-4, 2e-3)}
 
@@ -53,6 +60,8 @@ def train(trainer, until):
 @pytest.mark.parametrize(
     ("bits", "engine"),
     [
+        (1, {}),
+        ("ternary", {}),
         (2, {}),
         (3, {}),
         (4, {}),
@@ -63,7 +72,9 @@ def train(trainer, until):
 def test_training_moves_everything_and_lowers_the_held_out_loss(bits, engine):
     toy, held_out = Toy(bits), range(8, 12)
     trained = train(toy.trainer(**engine), 60).result()
-    assert mean_loss(toy, trained, held_out) < 0.5 * mean_loss(toy, toy.start, held_out)
+    assert mean_loss(toy, trained.parameters(), held_out) < 0.5 * mean_loss(
+        toy, toy.start.parameters(), held_out
+    )
     for name, tensor in trained.tensors().items():
         assert not torch.equal(tensor, toy.start.tensors()[name]), name
 
@@ -121,7 +132,7 @@ def test_a_teams_shares_cover_everything_once():
 def test_a_process_holds_only_its_share_of_the_state():
     def held(team):
         trainer = Toy().trainer(team=team)
-        return trainer._linears["linear"]._codes.logits.untyped_storage().nbytes()
+        return trainer._linears["linear"]._factors[0].logits.untyped_storage().nbytes()
 
     assert 4 * held(Team(1, 4)) == held(Team()) == 4 * 4 * 16 * 64
 
@@ -162,3 +173,78 @@ def test_the_cpu_linear_matches_torch(shape, outputs):
             torch.testing.assert_close(linear(*arguments), theirs, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(result, arguments, upstream) for result in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("decay", "shares"),
+    [
+        ("constant", [1 / 3, 2 / 3, 1, 1, 1, 1]),
+        ("linear", [1 / 3, 2 / 3, 1, 0.7, 0.4, 0.1]),
+        ("cosine", [1 / 3, 2 / 3, 1, 0.775, 0.325, 0.1]),
+    ],
+)
+def test_rates_warm_up_and_then_decay(decay, shares):
+    schedule = replace(SCHEDULE, steps=6, warmup=2, decay=decay)
+    assert [schedule.at(step)[2] for step in range(6)] == pytest.approx(shares)
+
+
+class Pulled(Toy):
+    """Each sequence pulls the weights in a fixed direction of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.pulls, self.seen = torch.randn(12, 16, 64), []
+
+    def __call__(self, parameters, sequences, _on_device):
+        self.seen.append((sequences[0], parameters["linear.weight"].detach().clone()))
+        return (parameters["linear.weight"] * self.pulls[sequences[0]]).sum()
+
+
+@pytest.mark.parametrize("engine", [{}, pytest.param(FUSED, marks=needs_triton)])
+def test_each_part_of_a_batch_gets_its_own_noise_and_their_gradients_add_up(engine):
+    toy = Pulled()
+    state = train(toy.trainer(replace(SCHEDULE, draws=2), **engine), 1).state()
+    sequences, weights = zip(*toy.seen, strict=True)
+    assert list(sequences) == batch_at(0, 4, 8, 1)
+    assert [torch.equal(weights[n], weights[n + 1]) for n in range(3)] == [True, False, True]
+    pulled = sum(weight * toy.pulls[sequence] for sequence, weight in toy.seen) / 4
+    expected = pulled.view(16, 2, 32).sum(-1) / toy.start.linears["linear"].scales
+    torch.testing.assert_close(state["linear.momentum"], 0.05 * expected)
+    assert state["linear.logit_momentum"].ne(0).all()
+
+
+def test_a_step_of_several_draws_is_one_lion_step_on_their_sum():
+    toy, schedule = Toy(), replace(SCHEDULE, draws=4, kappa=(1e9, 1e9), tau=(1e7, 1e7))
+    # At such a gain and temperature the noise has no effect.
+    several, one = (
+        train(toy.trainer(s), 3).state() for s in (schedule, replace(schedule, draws=1))
+    )
+    for name in ("losses", "linear.logit_momentum", "linear.momentum", "norm.weight.momentum"):
+        torch.testing.assert_close(several[name], one[name], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("clip", [0.5, 1e6])
+def test_clipping_scales_the_gradient_as_torch_does(clip):
+    toy = Pulled()
+    clipped, free = (train(toy.trainer(replace(SCHEDULE, clip=c)), 1).state() for c in (clip, None))
+    weight = torch.zeros(16, 64, requires_grad=True)
+    weight.grad = toy.pulls[batch_at(0, 4, 8, 1)].mean(0)
+    factor = weight.grad.norm() ** -1
+    torch.nn.utils.clip_grad_norm_([weight], clip)
+    for name in ("linear.momentum", "linear.logit_momentum"):
+        torch.testing.assert_close(clipped[name], free[name] * factor * weight.grad.norm())
+
+
+@pytest.mark.parametrize("draws", [1, 2])
+def test_validation_leaves_training_alone_and_survives_a_restore(draws):
+    toy, schedule = Toy("ternary"), replace(SCHEDULE, draws=draws)
+    toy.linears["linear"] = replace(toy.linears["linear"], prior=Prior(factored=True))
+    watched, resumed = train(toy.trainer(schedule), 3), toy.trainer(schedule)
+    soft, hard = watched.validate(range(8, 12))
+    assert soft != hard == mean_loss(toy, watched.result().parameters(), range(8, 12))
+    resumed.restore(watched.state())
+    expected = train(toy.trainer(schedule), 6).state() | {
+        "validations": torch.tensor([[3, soft, hard]])
+    }
+    for trainer in (watched, resumed):
+        torch.testing.assert_close(train(trainer, 6).state(), expected, rtol=0, atol=0)

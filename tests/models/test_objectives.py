@@ -14,9 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gsqflow import device
 from gsqflow.data import prefetch
-from gsqflow.models import frozen
 from gsqflow.models.adapter import BlockModel
-from gsqflow.objectives import block, experts
+from gsqflow.objectives import block
 from gsqflow.quant.training import BlockTrainer
 from gsqflow.runner import training, tuning
 
@@ -143,13 +142,11 @@ def test_a_step_never_waits_for_the_device_and_can_be_replayed(
 
 
 @needs_triton
-def test_the_triton_kernels_and_bfloat16_serve_the_stages(tmp_path, monkeypatch):
+def test_the_triton_kernels_and_bfloat16_serve_the_stages(tmp_path):
     changes = {"max_layers": 1, "quant": {"bits": 3}, "include": ["o_proj", "experts"]}
     expected = results(tmp_path / "plain", "qwen3_moe", **changes)
-    for module in (device, block, experts, tuning, frozen):
-        monkeypatch.setattr(module, "matmul_type", lambda _: torch.bfloat16)
-    monkeypatch.setattr("gsqflow.models.skeleton.speed_up_linears", lambda _: None)
     changes |= {
+        "cpu_precision": "bfloat16",
         "cuda": {"kernels": "triton"},
         "gumbel": {"steps": 3, "batch": 5, "state": "bfloat16"},
     }

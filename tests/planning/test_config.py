@@ -6,7 +6,8 @@ from support.project import CHECKOUT
 
 from gsqflow.config.loading import load_config
 from gsqflow.config.patterns import concerns, matches
-from gsqflow.config.schema import Config, Gumbel
+from gsqflow.config.recipe import Gumbel
+from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 
 
@@ -29,7 +30,15 @@ def load(tmp_path):
         ("layers: {7: {steps: 1}}", "did you mean layers.7.gumbel.steps?"),
         ("layers: {last: {}}", "layers.last: should be a valid integer"),
         ("data: {zzz: 1}", "the keys here are text_field,"),
-        ("quant: {bits: 5}", "quant.bits: should be 2, 3 or 4; got 5"),
+        ("quant: {bits: 5}", "quant.bits: should be 1, 'ternary', 2, 3 or 4; got 5"),
+        ("quant: {bits: true}", "quant.bits: expected a number"),
+        ("recipe: papr", "recipe: should be 'default'"),
+        ("recipes: paper", "did you mean recipe?"),
+        ("recipe: paper\ngumbel: 3", "gumbel: expected keys and values below it"),
+        ("gumbel: {steps: 3, epochs: 2}", "gumbel: give `steps` or `epochs`, not both"),
+        ("probe: {bits: [1, 2]}", "probe.bits: should be 2, 3 or 4; got 1"),
+        ("allocation: {0: {mlp.down_proj: 5}}", "allocation.0"),
+        ("variants: [{quant: {bits: 2}}]", "variants: each entry of the list needs a `name`"),
         ("quant: 3", "quant: expected keys and values below it"),
         ("gumbel: {steps: yes}", "gumbel.steps: expected a number"),
         ("gumbel: {steps: -1}", "gumbel.steps: should be greater than or equal to 0"),
@@ -40,7 +49,7 @@ def load(tmp_path):
         ("keep_activations: some", "keep_activations: expected false, all, or a number"),
         ("output: $NO_SUCH_VARIABLE/x", "environment variable that isn't set"),
         ("include: [{pattern: mlp, bit: 2}]", "did you mean include.0.bits?"),
-        ("include: {mlp: 7}", "include.0.bits: should be 2, 3 or 4; got 7"),
+        ("include: {mlp: 7}", "include.0.bits: should be 1, 'ternary', 2, 3 or 4; got 7"),
         ("exclude: ['re:(']", "exclude.0: not a regular expression"),
         ("exclude: [*.mlp]", "Put quotes around a value that starts with `*`"),
         ("quant: {exclude: mlp}", "did you mean exclude?"),
@@ -97,7 +106,7 @@ def test_the_manual_lists_every_key():
     manual = (CHECKOUT / "docs" / "config.md").read_text()
     for name, field in Config.model_fields.items():
         keys = [f"{name}.{key}" for key in getattr(type(field.default), "model_fields", ())]
-        for key in keys or [name]:
+        for key in keys or [field.alias or name]:
             assert f"`{key}`" in manual
 
 
@@ -125,3 +134,25 @@ def test_patterns_match_whole_parts_of_names(pattern, expected):
     (pattern,) = Config(model="m", exclude=pattern).exclude
     assert [matches(pattern, *name) for name in names] == expected
     assert all(concerns(pattern, layer) for layer, name in names if matches(pattern, layer, name))
+
+
+def test_a_recipe_is_nothing_but_its_options(load):
+    paper = load("recipe: paper\ngptq: {damping: 0.1}\nhessian:\nlayers: {3: {phases: joint}}")
+    assert (paper.streams, paper.gptq.order, paper.gptq.damping) == (1, "column", 0.1)
+    assert paper.hessian.sequences == 512 and paper.gumbel.resolved(2)["scale_rate"] == 5e-5
+    assert (paper.recipe(3).phases, paper.recipe(3).gumbel) == ("joint", paper.gumbel)
+    spelled_out = Config.model_validate(paper.model_dump() | {"recipe": "default"})
+    assert spelled_out.model_dump() | {"recipe": "paper"} == paper.model_dump()
+
+
+def test_a_budget_in_epochs_or_steps(load):
+    text = "data: {sequences: 100}\ngumbel: {epochs: 1.1, batch: 10}\n"
+    config = load(text + "layers: {1: {gumbel: {batch: 4}}, 2: {gumbel: {steps: 5}}}")
+    assert [config.recipe(layer).gumbel.steps for layer in range(3)] == [11, 28, 5]
+    assert load(text, {"gumbel": {"steps": 7}}).gumbel.steps == 7
+    assert Config.model_validate(config.model_dump()).model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize(("batch", "most", "draws"), [(64, 8, 8), (2, 8, 1), (10, 4, 5), (7, 6, 7)])
+def test_a_batch_is_split_evenly_among_its_draws(batch, most, draws):
+    assert Gumbel(batch=batch, noise_batch=most).draws == draws

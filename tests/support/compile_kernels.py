@@ -13,10 +13,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from gsqflow.quant.gptq import factorize, gptq
+from gsqflow.quant.gptq import Solver, factorize, gptq
 from gsqflow.quant.grid import Grid
 from gsqflow.quant.sampler import FusedCodes
-from support.steps import start, step_with
+from gsqflow.quant.scales import SEARCHES, Scheme
+from support.steps import codes_of, start, step_with
 
 compiled = []
 
@@ -48,10 +49,11 @@ def compile_in_place_of_running(kernel, *arguments, **_):
 
 JITFunction.run = compile_in_place_of_running
 for bits, size, dtype in ((2, 128, torch.bfloat16), (3, 33, torch.float32)):
-    codes, scales = (
-        FusedCodes(*start(Grid(bits), (4, size)), state=dtype, first=2**33),
-        torch.ones(4),
-    )
+    codes = codes_of(FusedCodes, start(Grid(bits), (4, size)), state=dtype, first=2**33, shifts=2)
+    scales = torch.ones(4)
     codes.update(codes.sample(scales, step_with(None), dtype), scales, step_with(None), 1e-4)
-gptq(torch.randn(16, 128), factorize(torch.eye(128), 0.01), Grid(2), 64, torch.bfloat16, True)
+codes.accumulate(torch.ones(4, 33), scales, step_with(None))
+for bits, search in ((2, "weighted"), (1, "paper")):
+    scheme, solver = Scheme(Grid(bits), 64, torch.bfloat16), Solver(SEARCHES[search], fused=True)
+    gptq(torch.randn(16, 128), factorize(torch.eye(128), 0.01), scheme, solver)
 print(json.dumps(compiled))

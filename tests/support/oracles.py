@@ -5,6 +5,19 @@ import re
 import torch
 from transformers import AutoModelForCausalLM
 
+CODES = {
+    1: [-1, 1],
+    "ternary": [-1, 0, 1],
+    2: [-2, -1, 0, 1],
+    3: [*range(-4, 4)],
+    4: [*range(-8, 8)],
+}
+
+
+def nearest(values, bits):
+    codes = torch.tensor(CODES[bits], dtype=values.dtype)
+    return codes[(values.unsqueeze(-1) - codes).abs().argmin(-1)]
+
 
 @torch.no_grad()
 def stock_scores(export, source, windows):

@@ -6,6 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gsqflow.quant.logits import Prior, starting_logits
+from gsqflow.quant.sampler import Place
+
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
 
@@ -34,6 +37,15 @@ def step_with(noise, kappa=100, tau=4, rate_share=1.0, seed=0):
 def start(grid, shape=(7, 33)):
     unrounded = torch.empty(shape).uniform_(grid.low - 0.5, grid.high + 0.5)
     return grid.nearest(unrounded).to(torch.int8), unrounded, grid
+
+
+def codes_of(kind, begun, own=None, state=torch.float32, first=0, **prior):
+    """Return trainable codes for `own` rows of what `start` made, each row being one group."""
+    codes, unrounded, grid = begun
+    own, size = range(len(codes)) if own is None else own, codes.shape[1]
+    part = slice(own.start * size, own.stop * size)
+    (logits,) = starting_logits(codes.flatten(), unrounded.flatten(), grid, Prior(**prior), part)
+    return kind(logits, Place(size, codes.numel(), part.start, first), state)
 
 
 def distance_from_gumbel(noise):

@@ -29,6 +29,12 @@ RATES: dict[int | str, dict[int, tuple[float, float]]] = {
 }
 ABSOLUTE_SCALE_RATE = 5e-5
 
+# What the default recipe changes below 3 bits.
+LOW_BIT_DEFAULTS: dict[str, dict[str, Any]] = {
+    "hessian": {"sequential": True},
+    "gptq": {"damping": 0.1},
+    "gumbel": {"logit_rate": 1e-4},
+}
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
@@ -86,13 +92,18 @@ class Hessian(Keyed):
     ALWAYS_KEYED: ClassVar[set[str]] = {"sequences"}
 
     sequences: Count = Field(128, description="The most windows to take statistics from.")
+    sequential: bool = Field(
+        False, description="Take each input behind the linears before it. On below 3 bits."
+    )
     limit_outliers: bool = Field(True, description="Scale down tokens with very large inputs.")
 
 
 class Gptq(Keyed):
     ALWAYS_KEYED: ClassVar[set[str]] = {"damping", "drift_correction"}
 
-    damping: Positive = Field(0.01, description="Added to the diagonal, as a share of its mean.")
+    damping: Positive = Field(
+        0.01, description="Added to the diagonal, as a share of its mean. 0.1 below 3 bits."
+    )
     drift_correction: Share = Field(0.5, description="How much of earlier layers' error to undo.")
     order: Literal["importance", "column"] = Field(
         "importance", description="The order in which columns are rounded."
@@ -190,3 +201,12 @@ class Recipe(Section):
     hessian: Hessian = Hessian()
     gptq: Gptq = Gptq()
     gumbel: Gumbel = Gumbel()
+
+    def with_low_bit_defaults(self) -> Self:
+        """Return a copy in which they stand for whatever the config left unsaid."""
+        sections = {}
+        for name, defaults in LOW_BIT_DEFAULTS.items():
+            section = getattr(self, name)
+            unsaid = {k: v for k, v in defaults.items() if k not in section.model_fields_set}
+            sections[name] = section.model_copy(update=unsaid)
+        return self.model_copy(update=sections)

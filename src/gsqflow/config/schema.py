@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -31,9 +31,10 @@ from gsqflow.config.values import (
     by_name,
     merged,
 )
-from gsqflow.widths import TERNARY
+from gsqflow.widths import TERNARY, stored_bits
 
 SELF = "self"
+AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
 
 class Reading(Section):
@@ -227,6 +228,19 @@ class Config(Recipe):
         layers = sorted({*more, *self.allocated})
         table = {layer: more.get(layer, {}) | self.allocated.get(layer, {}) for layer in layers}
         return self.model_copy(update={"allocation": table})
+
+    def with_defaults_by_bits(self) -> Self:
+        """Complete the default recipe, which differs for layers below 3 bits."""
+        if self.recipe_name != "default":
+            return self
+
+        def completed(recipe: AnyRecipe) -> AnyRecipe:
+            own = recipe.quant.bits != self.quant.bits or not self.target_bits
+            bits = stored_bits(recipe.quant.bits) if own else self.target_bits or 0
+            return recipe.with_low_bit_defaults() if bits < 3 else recipe
+
+        layers = {layer: completed(override) for layer, override in self.layers.items()}
+        return completed(self).model_copy(update={"layers": layers})
 
     def recipe(self, layer: int) -> Recipe:
         return self.layers.get(layer, self)

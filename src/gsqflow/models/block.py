@@ -1,6 +1,6 @@
 """One loaded transformer block, callable on its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -168,13 +168,13 @@ class Block:
 
     def trace(self, states: States) -> tuple[States, Inputs]:
         """Run the block, and also return its linears' inputs."""
-        with self._recording(stop_early=False) as inputs:
+        with self._recording(last=None) as inputs:
             output = self(states)
         return output, inputs
 
-    def inputs(self, states: States) -> Inputs:
-        """Return the linears' inputs, without running the last linear."""
-        with self._recording(stop_early=True) as inputs, suppress(Reached):
+    def inputs(self, states: States, last: Collection[str] | None = None) -> Inputs:
+        """Return the linears' inputs, running only until those of `last`, or of all, are known."""
+        with self._recording(last or self.linears) as inputs, suppress(Reached):
             self(states)
         return inputs
 
@@ -197,14 +197,14 @@ class Block:
         return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 
     @contextmanager
-    def _recording(self, stop_early: bool) -> Iterator[Inputs]:
+    def _recording(self, last: Collection[str] | None) -> Iterator[Inputs]:
         inputs: Inputs = {}
 
         def note(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
             readers = next((names for names, seen in inputs.items() if seen is args[0]), ())
             inputs.pop(readers, None)
             inputs[*readers, name] = args[0]
-            if stop_early and sum(map(len, inputs)) == len(self.linears):
+            if last and set(last) <= {each for names in inputs for each in names}:
                 raise Reached
 
         hooks = [

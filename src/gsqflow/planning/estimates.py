@@ -49,8 +49,9 @@ class Estimates:
             sizes = {"hf": self.sizes.model_bytes, "dense": self.sizes.base_model_bytes}
             return sum(sizes[name] for name in set(self._config.export))
         load, scales = self._load(job), self.sizes.scale_bytes(self.sizes.quantized_by(job))
+        lags = 4 * self._shape.width * (self._shape.width + load.widest)
         return {
-            "hessian": 8 * load.hessian_entries,
+            "hessian": 8 * load.hessian_entries + lags * ("sequential" in job.settings),
             "gptq": 3 * load.quantized + scales,
             "gumbel": load.quantized + scales,
             "pack": self.sizes.packed_bytes(job),
@@ -119,6 +120,7 @@ class Estimates:
         further = 12 * (job.settings.get("shifts") == 2) + 20 * ("noise_batch" in job.settings)
         training = (84 + further) * load.quantized + block + hidden
         generating = job.stage == "tokenize" and job.uses_gpu
+        sequential = "sequential" in job.settings
         probes = 4 * self._shape.width * self._probed_tokens(job)
         needs = {
             "preflight": 2 * (block + tables),
@@ -126,7 +128,7 @@ class Estimates:
             "probe": solving + 2 * tables + hidden + 12 * load.quantized + probes,
             "allocate": 0,
             "capture": tables + 12 * self._tokens,
-            "hessian": block + 16 * load.hessian_entries + hidden,
+            "hessian": (solving if sequential else block) + 16 * load.hessian_entries + hidden,
             "gptq": solving,
             "gumbel": training,
             "route": 2 * block + hidden,
@@ -152,6 +154,8 @@ class Estimates:
         generated = written if job.stage == "tokenize" and job.uses_gpu else 0
         solving = 100 * load.widest * load.hessian_entries
         training = forward * (5 * trained + self._tokens), 2 * stream * (1 + trained / self._tokens)
+        sequential = "sequential" in job.settings
+        passes = 3 if sequential else 1
         routed = sizes.routed_weights(job.layer or 0)  # read once from disk, then from the cache
         # Operations, and bytes read or written.
         work, traffic = {
@@ -163,7 +167,7 @@ class Estimates:
             ),
             "allocate": (0, 0),
             "capture": (0, stream),
-            "hessian": (4 * forward * self._tokens, 3 * stream),
+            "hessian": (4 * forward * self._tokens + solving * sequential, 3 * stream * passes),
             "gptq": (solving, 8 * load.hessian_entries),
             "gumbel": training,
             "route": (2 * forward * self._tokens, 4 * stream),

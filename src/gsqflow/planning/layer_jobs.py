@@ -56,14 +56,16 @@ class LayerJobs:
     ) -> dict[str, Job]:
         config, own = self.spec.config, {"phase": part} if part else {}
         jobs, lineage = {}, earlier["earlier"].key if earlier else self.lineage
+        patterns = pattern_settings(config, self.layer, with_bits=True)
+        solving = _solving(recipe, recipe.quant) | patterns | own
         if recipe.init == "gptq" or part == ATTENTION:
             taking = self._statistics(recipe) | pattern_settings(
                 config, self.layer, with_bits=False
             )
+            if recipe.hessian.sequential and recipe.init == "gptq":
+                taking |= solving | {"sequential": True}  # it solves as it goes
             reads = {"activations": self.activations} | earlier
             jobs["hessian"] = self._job("hessian", taking | own, reads, suffix, lineage)
-        patterns = pattern_settings(config, self.layer, with_bits=True)
-        solving = _solving(recipe, recipe.quant) | patterns | own
         return jobs | {
             "gptq": self._job("gptq", solving, dict(jobs), suffix, None if jobs else lineage)
         }
@@ -98,7 +100,8 @@ class LayerJobs:
 
     def _statistics(self, recipe: Recipe) -> dict[str, Any]:
         sequences = min(recipe.hessian.sequences, self.spec.config.data.sequences)
-        return recipe.hessian.keyed() | {"sequences": sequences}
+        alike = recipe.hessian.model_copy(update={"sequential": False, "sequences": sequences})
+        return alike.keyed()
 
     def _job(
         self,
@@ -108,7 +111,8 @@ class LayerJobs:
         part: int | str | None = None,
         lineage: str | None = None,
     ) -> Job:
-        allocate = self.allocate if stage in ("gptq", "gumbel", "pack") else None
+        needs_bits = stage in ("gptq", "gumbel", "pack") or "sequential" in settings
+        allocate = self.allocate if needs_bits else None
         return make_job(
             layer_job_name(self.layer, stage, part),
             stage,

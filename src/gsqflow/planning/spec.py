@@ -46,6 +46,15 @@ class Spec(BaseModel):
     workdir: Path  # what the config's relative paths start from
     text_files: dict[str, list[str]]  # by source; none for a hub data set
     chats: list[str] = []  # the sources whose first file holds conversations
+    # The output began before the default recipe differed by bits. It stays so, or its keys would
+    # change, until its config names a recipe.
+    uniform_defaults: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_2(cls, values: Any) -> Any:
+        earlier = isinstance(values, dict) and values.get("format") in (1, 2)
+        return values | {"uniform_defaults": True} if earlier else values
 
     @model_validator(mode="before")
     @classmethod
@@ -69,6 +78,9 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
     `read_contents=False` skips hashing, for a look at a run that has no results to match.
     """
     check_output(config)
+    named = "recipe_name" in config.model_fields_set
+    uniform_defaults = previous is not None and previous.uniform_defaults and not named
+    config = config if uniform_defaults else config.with_defaults_by_bits()
     text_files = find_files("data", config.data) | find_files("eval", config.eval)
     chats = _conversations(config, text_files)
     workdir = Path.cwd()
@@ -106,7 +118,13 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
         shape=shape,
     )
     return Spec(
-        config=config, model=model, files=files, workdir=workdir, text_files=text_files, chats=chats
+        config=config,
+        model=model,
+        files=files,
+        workdir=workdir,
+        text_files=text_files,
+        chats=chats,
+        uniform_defaults=uniform_defaults,
     )
 
 

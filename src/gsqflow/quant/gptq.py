@@ -68,12 +68,17 @@ def factorize(hessian: Tensor, damping: float, by_importance: bool = True) -> Cu
     return flat_curvature(len(hessian), hessian.device)
 
 
-def correct_drift(weight: Tensor, drift: Tensor, curvature: Curvature, share: float) -> Tensor:
-    """Move `weight` toward the one that maps quantized inputs to the original outputs."""
+def correct_drift(
+    weight: Tensor, drift: Tensor, curvature: Curvature, share: float, lag: Tensor | None = None
+) -> Tensor:
+    """Move `weight` toward the one that maps quantized inputs to the original outputs.
+
+    With `lag`, those outputs also make up for what the residual stream lacks.
+    """
     if curvature.damping is None:
         return weight
-    pull = (weight @ drift)[:, curvature.order].double()
-    step = pull @ curvature.factor.T @ curvature.factor
+    pull = weight @ drift if lag is None else weight @ drift + lag
+    step = pull[:, curvature.order].double() @ curvature.factor.T @ curvature.factor
     return weight + share * step.float()[:, curvature.order.argsort()]
 
 

@@ -32,13 +32,6 @@ class _TokenWeights:
         return torch.where(norms > limit, limit / norms, 1.0).unsqueeze(1)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right
-
-
 class InputStatistics:
     """Accumulates `H = mean(u'u)` and `D = mean((u_original - u)'u)` over weighted tokens."""
 
@@ -47,29 +40,47 @@ class InputStatistics:
         width: int,
         device: torch.device,
         limit_outliers: bool = True,
-        products: torch.dtype = torch.float32,
+        drift_type: torch.dtype = torch.float32,
     ) -> None:
-        """Each batch is multiplied out in the type `products`, and added up in float32."""
-        self._products = products
+        """`drift_type` is that of D's products. Rounding H's could make it indefinite."""
+        self._drift_type = drift_type
         self._hessian = torch.zeros(width, width, device=device)
         self._drift = torch.zeros(width, width, device=device)
+        self._lag: Tensor | None = None
         self._weigh = _TokenWeights(device, limit_outliers)
         self.tokens = 0
 
-    def add(self, quantized: Tensor, original: Tensor | None) -> None:
-        """Add `[sequences, ..., width]` inputs. Without `original`, the streams are equal."""
+    def add(self, quantized: Tensor, original: Tensor | None, lag: Tensor | None = None) -> None:
+        """Add `[sequences, ..., width]` inputs. Without `original`, the streams are equal.
+
+        `lag` is what the quantized residual stream lacks, where the linear's output is added to it.
+        """
         inputs = quantized.flatten(0, -2).float()
         weights = self._weigh(inputs, len(quantized))
-        weighted = (inputs * weights).to(self._products)
+        weighted = inputs * weights
         # H is symmetric, so only the bands that reach its upper triangle are computed.
         band = math.ceil(inputs.shape[1] / BANDS)
         for start in range(0, inputs.shape[1], band):
             right = weighted[:, start:]
-            _add_product(self._hessian[start : start + band, start:], right[:, :band].T, right)
+            self._hessian[start : start + band, start:].addmm_(right[:, :band].T, right)
         if original is not None:
             difference = (original.flatten(0, -2).float() - inputs).mul_(weights)
-            _add_product(self._drift, difference.to(self._products).T, weighted)
+            self._add_product(self._drift, difference, weighted)
+        if lag is not None:
+            if self._lag is None:
+                self._lag = inputs.new_zeros(lag.shape[-1], inputs.shape[1])
+            self._add_product(self._lag, lag.flatten(0, -2) * weights, weighted)
         self.tokens += len(inputs)
+
+    def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        if self._drift_type == torch.float32:
+            total.addmm_(left.T, right)
+        else:
+            total += left.to(self._drift_type).T @ right.to(self._drift_type)
+
+    @property
+    def lag(self) -> Tensor | None:
+        return None if self._lag is None else self._lag / self.tokens
 
     @property
     def hessian(self) -> Tensor:

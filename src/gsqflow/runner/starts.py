@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from gsqflow.config.recipe import Quant
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block import Block
 from gsqflow.quant.gptq import (
     Curvature,
     GptqResult,
     Solver,
+    correct_drift,
     factorize,
     gptq,
     remedy,
@@ -22,6 +25,7 @@ from gsqflow.quant.scales import SEARCHES, Scheme
 from gsqflow.runner.context import Context
 from gsqflow.seeds import derive_seed
 
+Tensors = dict[str, Tensor]
 logger = logging.getLogger("gsqflow.gptq")
 
 
@@ -42,19 +46,36 @@ def curvature_for(job: Context, names: Sequence[str], hessian: Tensor) -> Curvat
     return curvature
 
 
+def corrected(
+    job: Context, block: Block, names: Sequence[str], statistics: Tensors, curvature: Curvature
+) -> Tensors:
+    """Return the weights that GPTQ aims at, for linears that share an input."""
+    weights, share = (
+        [block.linears[name].weight for name in names],
+        job.recipe.gptq.drift_correction,
+    )
+    drift, lag = statistics[f"{names[0]}.drift"], statistics.get(f"{names[0]}.lag")
+    joint = correct_drift(torch.cat(weights), drift, curvature, share, lag)
+    return dict(zip(names, joint.split(list(map(len, weights))), strict=True))
+
+
 def solve_linears(
-    targets: Mapping[str, Tensor],
-    schemes: Mapping[str, Scheme],
+    job: Context,
+    model: BlockModel,
+    targets: Tensors,
+    quants: Mapping[str, Quant],
     curvature: Curvature,
-    solver: Solver,
 ) -> dict[str, GptqResult]:
     """Rows are independent, so linears with one input and scheme share a loop over columns."""
     alike = defaultdict(list)
-    for name, scheme in schemes.items():
-        alike[scheme].append(name)
+    for name, weight in targets.items():
+        dtype = model.stored_dtype(job.layer, f"{name}.weight")
+        alike[scheme_for(quants[name], weight.shape[1], dtype)].append(name)
     results = {}
     for scheme, names in alike.items():
-        joint = gptq(torch.cat([targets[name] for name in names]), curvature, scheme, solver)
+        joint = gptq(
+            torch.cat([targets[name] for name in names]), curvature, scheme, solver_for(job)
+        )
         rows = [len(targets[name]) for name in names]
         parts = (x.split(rows) for x in (joint.weight.codes, joint.weight.scales, joint.unrounded))
         for name, codes, scales, unrounded in zip(names, *parts, strict=True):

@@ -18,7 +18,7 @@ from gsqflow.planning.spec import Spec
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import read_versioned
 
-FORMAT = 2
+FORMAT = 3
 PACKAGES = (
     "gsqflow",
     "torch",

@@ -1,0 +1,18 @@
+# Quality against size: docs/figures.md. Run it in a folder that holds both text files.
+model: HuggingFaceTB/SmolLM2-135M
+output: results/quality
+threads: 1
+cpu_precision: bfloat16
+data: {source: calibration.jsonl, sequences: 128}
+hessian: {sequences: 64}
+gumbel: {steps: 100, batch: 2}
+eval: {source: wikitext2-test.txt, windows: 64}
+variants:
+  1-bit-start: {quant: {bits: 1}, gumbel: {steps: 0}}
+  1-bit: {quant: {bits: 1}}
+  ternary-start: {quant: {bits: ternary}, gumbel: {steps: 0}}
+  ternary: {quant: {bits: ternary}}
+  2-bit: {quant: {bits: 2}, hessian: {sequences: 128}}
+  target-2.5: {target_bits: 2.5}
+  # With `bits: 2`, its 3-bit layers get the same defaults as those of the variant above.
+  alternating: {quant: {bits: 2}, include: ["*", {'re:layers\.\d*[13579]\.': 3}]}
