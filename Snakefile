@@ -19,6 +19,13 @@ rule all:
     localrule: True
 
 
+rule allocation:
+    """Stop once `target_bits` has chosen the bits."""
+    input:
+        flow.allocations,
+    localrule: True
+
+
 include: "rules/prepare.smk"
 include: "rules/budget.smk"
 include: "rules/layers.smk"

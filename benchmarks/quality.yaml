@@ -2,9 +2,8 @@
 model: HuggingFaceTB/SmolLM2-135M
 output: results/quality
 threads: 1
-cpu_precision: bfloat16
 data: {source: calibration.jsonl, sequences: 128}
-hessian: {sequences: 64}
+hessian: {sequences: 32}
 gumbel: {steps: 100, batch: 2}
 eval: {source: wikitext2-test.txt, windows: 64}
 variants:

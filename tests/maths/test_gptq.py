@@ -154,3 +154,11 @@ def test_positive_scales_and_random_codes(bits):
     codes, counts = drawn.weight.codes.unique(return_counts=True)
     assert codes.tolist() == CODES[bits] and counts.min() > 0.8 * counts.max()
     assert torch.equal(nearest(drawn.unrounded, bits), drawn.weight.codes.float())
+
+
+def test_with_the_lag_the_fit_is_to_the_original_residual_stream():
+    inputs, weight, lag = correlated(500, 32), torch.randn(6, 32), torch.randn(500, 6)
+    curvature = factorize(inputs.T @ inputs, 1e-9)
+    corrected = correct_drift(weight, torch.zeros(32, 32), curvature, 1.0, lag.T @ inputs)
+    expected = torch.linalg.lstsq(inputs, inputs @ weight.T + lag).solution.T
+    torch.testing.assert_close(corrected, expected, atol=1e-3, rtol=1e-3)

@@ -166,7 +166,9 @@ def test_a_target_is_met_from_true_kls_and_its_allocation_can_be_reused(tmp_path
 
     # A run that quantizes one group alone, by GPTQ, is what its probe measured.
     project.configure(
-        include=["layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"], gumbel={"steps": 0}
+        include=["layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"],
+        gumbel={"steps": 0},
+        hessian={"sequential": False},
     )
     windows = project.finish().tokens().long()[16:18]
     expected = stock_scores(project.output / "model", tmp_path / "model", windows)["kl"]
@@ -179,3 +181,40 @@ def test_a_target_for_a_mixture_of_experts_loads_in_stock_transformers(tmp_path)
     run = project.finish()
     assert 2 < run.metrics["bits_per_weight"] - 1 <= 2.5
     assert_stock_loads_it(project, run, original)
+
+
+@torch.no_grad()
+def test_sequential_statistics_are_those_behind_the_gptq_result(tmp_path):
+    project = project_of(tmp_path, gumbel={"steps": 0}, hessian={"limit_outliers": False})
+    run = project.finish()
+    seen = []
+    for folder in (tmp_path / "model", project.output / "model"):
+        model, found = stock_load(folder), {}
+        block = model.model.layers[1]
+        for name in ("mlp.down_proj", "post_attention_layernorm"):
+            block.get_submodule(name).register_forward_pre_hook(
+                lambda _, args, name=name, found=found: found.update({name: args[0].flatten(0, 1)})
+            )
+        model(run.tokens().long()[:16])
+        seen.append((found["mlp.down_proj"], found["post_attention_layernorm"]))
+    (clean, stream), (drifted, behind) = seen
+    expected = {"hessian": drifted, "drift": clean - drifted, "lag": stream - behind}
+    tensors = run.tensors(1, "hessian")
+    for name, left in expected.items():
+        actual = tensors[f"mlp.down_proj.{name}"]
+        torch.testing.assert_close(actual, left.T @ drifted / len(left), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "lagging"),
+    [
+        ("qwen3_5", ["linear_attn.out_proj", "mlp.down_proj"]),
+        ("deepseek_v3", ["mlp.down_proj", "self_attn.o_proj"]),
+        ("gemma4", []),
+        ("granitemoe", []),
+    ],
+)
+def test_only_linears_that_add_to_the_stream_get_its_lag(family, lagging, tmp_path):
+    make_family(tmp_path / "model", family)
+    tensors = Direct.around(tmp_path).finish("layers/000/hessian").tensors(0, "hessian")
+    assert sorted(name[:-4] for name in tensors if name.endswith(".lag")) == lagging

@@ -156,3 +156,18 @@ def test_a_budget_in_epochs_or_steps(load):
 @pytest.mark.parametrize(("batch", "most", "draws"), [(64, 8, 8), (2, 8, 1), (10, 4, 5), (7, 6, 7)])
 def test_a_batch_is_split_evenly_among_its_draws(batch, most, draws):
     assert Gumbel(batch=batch, noise_batch=most).draws == draws
+
+
+@pytest.mark.parametrize(
+    ("text", "dampings"),
+    [
+        ("layers: {1: {quant: {bits: ternary}}}", [0.01, 0.1]),
+        ("quant: {bits: 2}\nlayers: {1: {quant: {bits: 4}}}", [0.1, 0.01]),
+        ("target_bits: 2.5\nlayers: {1: {gptq: {damping: 0.01}}}", [0.1, 0.01]),
+        ("quant: {bits: 2}\ngptq: {damping: 0.03}\nlayers: {1: {}}", [0.03, 0.03]),
+        ("quant: {bits: 2}\nrecipe: paper", [0.01, 0.01]),
+    ],
+)
+def test_defaults_follow_each_layers_bits_and_yield_to_what_is_stated(load, text, dampings):
+    config = load(text).with_defaults_by_bits()
+    assert [config.recipe(layer).gptq.damping for layer in (0, 1)] == dampings

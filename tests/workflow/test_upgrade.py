@@ -1,4 +1,4 @@
-"""A project as the release with format 1 left it: two layers, and the second one's inputs kept."""
+"""Projects as releases left them, with two layers. That of format 1 kept the second's inputs."""
 
 import shutil
 import tarfile
@@ -15,14 +15,18 @@ from gsqflow.commands import plan, status
 from gsqflow.store.output import look_at
 
 
+def unpacked(folder, version):
+    with tarfile.open(Path(__file__).parents[1] / f"support/format-{version}.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    project = Direct(folder)
+    project.output = folder / "output"
+    assert project.read("manifest.json")["format"] == version
+    return project
+
+
 @pytest.fixture
 def released(tmp_path):
-    with tarfile.open(Path(__file__).parents[1] / "support/format-1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    project = Direct(tmp_path)
-    project.output = tmp_path / "output"
-    assert project.read("manifest.json")["format"] == 1
-    return project
+    return unpacked(tmp_path, 1)
 
 
 def test_its_results_open_whole(released):
@@ -47,4 +51,20 @@ def test_a_run_goes_on_from_them_and_retrains_nothing(released):
     released.finish()
     assert {name for name in released.computed if "layers" in name} == {"layers/000/propagate"}
     assert_close(read_weights(released.output / "model"), before, rtol=0, atol=0)
-    assert released.read("manifest.json")["format"] == 2
+    assert released.read("manifest.json")["format"] == 3
+
+
+def test_a_2_bit_output_of_format_2_keeps_its_defaults_until_it_names_a_recipe(tmp_path):
+    project = unpacked(tmp_path, 2)
+    assert not project.survey().pending
+    run = gsqflow.open_run(project.output)
+    assert len(run.losses(1)) == 2 and run.held_out_losses(1).empty
+    before = read_weights(project.output / "model")
+    for name in ("export", "evaluate"):
+        shutil.rmtree(project.output / name)
+    assert project.finish().metrics["least_bits_per_weight"] == 2.5
+    assert project.computed == {"export", "evaluate"} and not project.survey().pending
+    assert_close(read_weights(project.output / "model"), before, rtol=0, atol=0)
+
+    project.config.write_text(project.config.read_text() + "recipe: default\n")
+    assert project.survey().plan.jobs["layers/000/gptq"].settings["damping"] == 0.1

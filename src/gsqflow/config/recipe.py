@@ -19,11 +19,10 @@ from gsqflow.config.values import (
 from gsqflow.widths import TERNARY
 
 # Bits -> steps -> logit rate and relative scale rate. Higher rates ruin short runs.
-_LOW_BIT_RATES = {40: (1e-4, 2e-3), 100: (2e-4, 2e-3), 640: (1e-4, 1e-3)}
 RATES: dict[int | str, dict[int, tuple[float, float]]] = {
-    1: _LOW_BIT_RATES,
-    TERNARY: _LOW_BIT_RATES,
-    2: _LOW_BIT_RATES,
+    1: {100: (2.5e-4, 4e-3), 640: (1e-4, 1e-3)},
+    TERNARY: {100: (2.5e-4, 2e-3), 640: (1e-4, 1e-3)},
+    2: {40: (1e-4, 2e-3), 100: (2e-4, 2e-3), 640: (1e-4, 1e-3)},
     3: {100: (7e-5, 1e-3), 640: (7e-5, 5e-4)},
     4: {40: (7e-5, 5e-4)},
 }
@@ -33,7 +32,6 @@ ABSOLUTE_SCALE_RATE = 5e-5
 LOW_BIT_DEFAULTS: dict[str, dict[str, Any]] = {
     "hessian": {"sequential": True},
     "gptq": {"damping": 0.1},
-    "gumbel": {"logit_rate": 1e-4},
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},

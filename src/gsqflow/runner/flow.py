@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import shlex
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,13 @@ class Flow(Rules):
             for stamp in self._stamps(work, tuple(filter(work.is_lasting, work.plan.jobs.values())))
         ]
         return [*self._run.marks(), *stamps]
+
+    def allocations(self, wildcards: Any) -> list[str]:
+        works = [work for work in self._works.values() if "allocate" in work.plan.jobs]
+        if not works:
+            exit_with("The target `allocation` needs a config in which `target_bits` has a choice.")
+        stamps = (self._stamps(work, (work.plan.jobs["allocate"],)) for work in works)
+        return [*self._run.marks(), *chain.from_iterable(stamps)]
 
     def on_start(self) -> None:
         os.environ[OUTPUT_VARIABLE] = str(self._root)

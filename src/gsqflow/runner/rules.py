@@ -131,6 +131,9 @@ class Rules:
     def targets(self, wildcards: Any) -> list[str]:
         return []
 
+    def allocations(self, wildcards: Any) -> list[str]:
+        return []
+
     def on_start(self) -> None:
         """Nothing: the main process has readied the output folder."""
 
