@@ -11,7 +11,7 @@ variants:
   1-bit: {quant: {bits: 1}}
   ternary-start: {quant: {bits: ternary}, gumbel: {steps: 0}}
   ternary: {quant: {bits: ternary}}
-  2-bit: {quant: {bits: 2}, hessian: {sequences: 128}}
+  2-bit: {quant: {bits: 2}}
   target-2.5: {target_bits: 2.5}
   # With `bits: 2`, its 3-bit layers get the same defaults as those of the variant above.
   alternating: {quant: {bits: 2}, include: ["*", {'re:layers\.\d*[13579]\.': 3}]}

@@ -81,7 +81,8 @@ def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp
     model, calls = make_family(tmp_path / "model", family, torch.float32), []
     attend = torch.nn.functional.scaled_dot_product_attention
     gumbel = {"steps": 30, "batch": 4, "tau": [0.5, 0.5], "logit_rate": 2e-5}
-    project = Direct.around(tmp_path, include="mlp", max_layers=1, gumbel=gumbel)
+    at_once = {"sequential": False}  # so that the targets are there before training
+    project = Direct.around(tmp_path, include="mlp", max_layers=1, gumbel=gumbel, hessian=at_once)
     project.finish(until="layers/000/gptq")
     with monkeypatch.context() as patch:
         patch.setattr(

@@ -14,8 +14,9 @@ from support.tiny import make_model
 from gsqflow.commands import inspect, plan, status
 from gsqflow.commands.selection import Selection
 from gsqflow.errors import GsqflowError
+from gsqflow.store.output import look_at
 
-PAPER = {"recipe": "paper", "gumbel": {"steps": 30, "hessian_steps": 30, "noise_batch": 2}}
+PAPER = {"recipe": "paper", "gumbel": {"steps": 200, "hessian_steps": 200, "noise_batch": 2}}
 
 
 def project_of(folder, layers=2, **changes):
@@ -54,7 +55,7 @@ def test_each_grid_goes_through_every_stage(family, bits, group_size, least, tmp
     assert stored == plan.gather(project.survey())["bits_per_weight"]
     saved = stored - run.metrics["least_bits_per_weight"]
     assert saved == pytest.approx(max(2, least) - least, abs=0.005)
-    (shown,) = inspect.gather(project.survey(), Selection(1, "pack"))
+    (shown,) = inspect.gather(look_at(project.output), Selection(1, "pack"))
     for linear in shown["details"]["linears"].values():
         assert list(map(int, linear["histogram"])) == CODES[bits]
 
@@ -81,7 +82,7 @@ def test_other_starts_with_positive_scales(family, init, tmp_path):
 
 @torch.no_grad()
 def test_each_phase_of_the_papers_recipe_lowers_the_loss_that_it_is_defined_by(tmp_path):
-    project = project_of(tmp_path, keep_activations="all", validation_steps=20, **PAPER)
+    project = project_of(tmp_path, keep_activations="all", validation_steps=150, **PAPER)
     with torch.enable_grad():
         run = project.finish()
     model, tokens = stock_load(tmp_path / "model"), run.tokens().long()
@@ -123,15 +124,15 @@ def test_each_phase_of_the_papers_recipe_lowers_the_loss_that_it_is_defined_by(t
         assert len(trained.linears) == count
         for name, weight in trained.linears.items():
             block.get_submodule(name).weight.copy_(dense_weight(weight))
-        loss = (trace()[phase] - targets[phase])[16:].square().mean()
+        loss = float((trace()[phase] - targets[phase])[16:].square().mean())
         assert figures["gptq_loss"] > figures["trained_loss"] == pytest.approx(loss, rel=1e-3)
         logged = run.held_out_losses(1, phase=phase)
-        assert list(logged["step"]) == [20, 30] and logged["hard"][1] == pytest.approx(
+        assert list(logged["step"]) == [150, 200] and logged["hard"][1] == pytest.approx(
             loss, rel=1e-3
         )
     for name, norm in run.block(1).norms.items():
         assert torch.equal(norm, block.get_parameter(name))
-    assert len(inspect.gather(project.survey(), Selection(1, "gumbel"))) == 3
+    assert len(inspect.gather(look_at(project.output), Selection(1, "gumbel"))) == 3
     status.show(status.gather(project.survey()))
 
 

@@ -86,8 +86,9 @@ def test_experts_that_get_no_tokens_are_rounded_and_reported(tmp_path):
     for expert in (5, 7):
         name = f"mlp.experts.{expert}.down_proj"
         weight = run.block(1).linears[name]
-        nearest = (source[f"{LAYER}.{name}.weight"].float() / weight.scales.float()).round()
-        assert torch.equal(weight.codes.float(), nearest.clamp(-2, 1))
+        values = source[f"{LAYER}.{name}.weight"].float() / weight.scales.float()
+        nearest = values.round().clamp(-2, 1)
+        assert torch.equal((weight.codes - values).abs(), (nearest - values).abs())  # ties apart
     assert run.metrics["stock_loader"]["model"]["problem"] is None
 
 
@@ -220,9 +221,11 @@ def test_an_overflow_stops_the_stage_that_met_it_and_earlier_layers_are_kept(tmp
         project.finish()
     # As if only some rare text overflowed, which the first check doesn't meet.
     monkeypatch.setattr("gsqflow.models.preflight.check_replay", lambda _: 0.0)
-    with pytest.raises(GsqflowError, match="Layer 1's original output holds NaN or infinite"):
-        project.finish()
-    assert project.survey().pending[0].name == "layers/001/hessian"
+    for sequential, tensor in ((True, "mlp.down_proj.hessian"), (False, "original output")):
+        project.configure(gumbel={"steps": 2}, hessian={"sequential": sequential})
+        with pytest.raises(GsqflowError, match=f"Layer 1's {tensor} holds NaN or infinite"):
+            project.finish()
+        assert project.survey().pending[0].name == "layers/001/hessian"
 
 
 def test_activations_beyond_float16s_range_do_no_harm(tmp_path):

@@ -94,7 +94,7 @@ def test_another_target_reuses_the_probes_and_an_edit_spares_earlier_layers(plan
 
     names = changed(plan(target_bits=2.5), plan(target_bits=3))
     assert {"allocate", "layers/000/gptq", "export"} <= names
-    assert not [name for name in names if "probe" in name or "000/hessian" in name]
+    assert not [name for name in names if "probe" in name]
     before, after = (
         plan(allocation={0: {"mlp.down_proj": 2}, 2: {"mlp.down_proj": n}}) for n in (2, 4)
     )

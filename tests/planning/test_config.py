@@ -25,7 +25,7 @@ def load(tmp_path):
     [
         ("gumble: {steps: 1}", "gumble: unknown key; did you mean gumbel?"),
         ("quant: {bit: 2}", "did you mean quant.bits?"),
-        ("bits: 2", "did you mean quant.bits?"),
+        ("bits: 2", "did you mean quant.bits or probe.bits?"),
         ("layers: {7: {gumbel: {step: 1}}}", "did you mean layers.7.gumbel.steps?"),
         ("layers: {7: {steps: 1}}", "did you mean layers.7.gumbel.steps?"),
         ("layers: {last: {}}", "layers.last: should be a valid integer"),

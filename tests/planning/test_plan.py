@@ -55,9 +55,10 @@ def differing(before, after):
             layer_jobs([0], LAYER_STAGES[2:]) | layer_jobs([1, 2, 3]) | FINISH,
         ),
         (
-            {"quant": {"bits": 2}},
+            {"quant": {"bits": 4}},
             layer_jobs([0], LAYER_STAGES[1:]) | layer_jobs([1, 2, 3]) | FINISH,
         ),
+        ({"quant": {"bits": 2}}, layer_jobs(ALL) | FINISH),  # whose Hessians are sequential
         ({"schedule": "parallel"}, layer_jobs([1, 2, 3]) | FINISH),
         ({"exclude": ["layers.4.mlp.gate"]}, {"preflight"}),
         ({"exclude": "layers.2.mlp"}, layer_jobs([2, 3]) | FINISH | {"preflight"}),

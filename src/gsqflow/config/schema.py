@@ -236,7 +236,8 @@ class Config(Recipe):
 
         def completed(recipe: AnyRecipe) -> AnyRecipe:
             own = recipe.quant.bits != self.quant.bits or not self.target_bits
-            bits = stored_bits(recipe.quant.bits) if own else self.target_bits or 0
+            # Whatever the target, so that another one can reuse the probes.
+            bits = stored_bits(recipe.quant.bits) if own else self.probe.bits[0]
             return recipe.with_low_bit_defaults() if bits < 3 else recipe
 
         layers = {layer: completed(override) for layer, override in self.layers.items()}
