@@ -30,6 +30,8 @@ include: "rules/prepare.smk"
 include: "rules/budget.smk"
 include: "rules/layers.smk"
 include: "rules/experts.smk"
+include: "rules/factors.smk"
+include: "rules/distill.smk"
 include: "rules/finish.smk"
 
 

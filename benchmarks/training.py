@@ -31,7 +31,7 @@ from gsqflow.quant.scales import Scheme
 from gsqflow.quant.step import Step
 from gsqflow.quant.team import ALONE, Team
 from gsqflow.quant.trained_linear import Engine, TrainedLinear
-from gsqflow.runner.torchrun import ENVIRONMENT
+from gsqflow.runner.launchers import ENVIRONMENT
 
 SAME_BYTES = "Two runs give the same bytes, however their steps are fed and launched"
 

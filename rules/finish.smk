@@ -1,5 +1,5 @@
 rule export:
-    """Assemble the model folder."""
+    """Assemble the exports."""
     input:
         flow.inputs,
     output:
@@ -17,6 +17,33 @@ rule evaluate:
         flow.inputs,
     output:
         flow.path("evaluate/{key}.done"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    shell:
+        flow.command
+
+
+rule score:
+    """Score the layers that are done, as soon as they are."""
+    input:
+        flow.inputs,
+    output:
+        flow.path("layers/{layer}/score/{key}.done"),
+    priority: 1
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    shell:
+        flow.command
+
+
+rule task:
+    """Score the export or the original on a benchmark."""
+    input:
+        flow.inputs,
+    output:
+        flow.path("tasks/{subject}/{task}/{key}.done"),
     threads: flow.threads
     resources:
         **flow.resources,

@@ -19,7 +19,7 @@ rule preflight:
 
 
 rule tokenize:
-    """Make the calibration or the evaluation windows."""
+    """Make the windows of calibration, evaluation or distillation."""
     input:
         flow.inputs,
     output:

@@ -1,19 +1,50 @@
-"""Score the exported files against the original model."""
+"""Score the exported files against the original model, and let both go on with a few prompts."""
+
+import logging
+
+from torch import Tensor
 
 from gsqflow.files import write_json
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.scoring import score
+from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.runner.context import Context, Figures
-from gsqflow.store.layout import export_folders
+from gsqflow.store.layout import SAMPLES
 from gsqflow.tensor_files import TOKENS
 
-METRICS_FORMAT = 1
+logger = logging.getLogger("gsqflow.evaluate")
+
+METRICS_FORMAT = SAMPLES_FORMAT = 1
+OPENINGS, OPENING_TOKENS, SAMPLE_TOKENS = 3, 16, 32
 
 
 def run(job: Context) -> Figures:
     windows = job.load("tokens", TOKENS)["tokens"].long()
-    folder = next(iter(export_folders(job.config.export).values()))
-    scores = score(job.model(job.input("export") / folder), job.model(), windows, job.report)
+    models = {"original": job.model(), "quantized": job.exported_model()}
+    scores = score(models["quantized"], models["original"], windows, job.report)
     text = {"text": job.settings["text"], "windows": len(windows), "length": windows.shape[1]}
     metrics = scores | text | job.record("export").figures
     write_json(job.folder / "metrics.json", {"format": METRICS_FORMAT} | metrics)
+    write_json(job.folder / SAMPLES, {"format": SAMPLES_FORMAT} | samples(job, models, windows))
     return metrics
+
+
+def samples(job: Context, models: dict[str, BlockModel], windows: Tensor) -> Figures:
+    if not fits_in_memory(models["original"]):
+        return {"samples": [], "left_out": "the model doesn't fit in the job's memory"}
+    tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
+    spread = windows[:: max(1, len(windows) // OPENINGS)][:OPENINGS]
+    prompts = [tokenizer(prompt).input_ids for prompt in job.config.eval.prompts]
+    prompts = prompts or spread[:, :OPENING_TOKENS].tolist()
+    rows = [{"prompt": tokenizer.decode(prompt, skip_special_tokens=True)} for prompt in prompts]
+    try:
+        for name, model in models.items():
+            with model.runnable(resident=True) as whole:
+                for row, prompt in zip(rows, prompts, strict=True):
+                    row[name] = complete(whole, tokenizer, prompt, SAMPLE_TOKENS)
+    # A model's own code may fail in any way, and that must not cost the scores.
+    except Exception as error:
+        logger.info("Generating samples failed", exc_info=True)
+        return {"samples": [], "left_out": f"generating failed with {type(error).__name__}"}
+    return {"samples": rows}

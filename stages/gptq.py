@@ -17,7 +17,7 @@ from gsqflow.tensor_files import STATISTICS, UNROUNDED, WEIGHTS
 
 @torch.no_grad()
 def run(job: Context) -> Figures:
-    model, by_gptq = job.model(), job.recipe.init == "gptq"
+    model, by_gptq = job.model(), job.recipe.solves
     statistics = job.load("hessian", STATISTICS) if by_gptq else {}
     linears, unrounded = {}, {}
     dampings: dict[str, float | None] = {}
@@ -38,9 +38,7 @@ def run(job: Context) -> Figures:
                 start = as_configured(job, name, solved, Grid(chosen[name].bits))
                 linears[name], unrounded[name] = start.weight, start.unrounded.half()
             job.report(len(linears), len(chosen))
-        norms = {
-            name: norm.to(model.stored_dtype(job.layer, name)) for name, norm in block.norms.items()
-        }
+        norms = {} if job.start_file else model.stored_norms(block)  # a file keeps its own
     job.save(WEIGHTS, QuantizedBlock(linears, norms).tensors())
     job.save(UNROUNDED, unrounded)
     return {"damping": dampings}

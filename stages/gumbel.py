@@ -34,13 +34,18 @@ def run(job: Context) -> Figures:
             array = ATTENTION_TARGETS if silent else LINEAR_TARGETS if block.experts else TARGETS
             with block.silencing(silent):
                 targets = activations.targets(partial(map, block), array)
-                with block.holding(earlier.parameters()):
+                with block.holding(earlier.parameters() | job.unrefined(block, schemes)):
                     arguments = block, schemes, activations.quantized, targets, training
-                    trained, figures = improve(
-                        job, start, schemes, partial(BlockObjective, *arguments)
-                    )
+                    build = partial(BlockObjective, *arguments)
+                    trained, figures = improve(job, start, schemes, build, in_file(job, schemes))
     job.save(WEIGHTS, (earlier | trained).tensors())
     return figures
+
+
+def in_file(job: Context, linears: Collection[str]) -> QuantizedBlock | None:
+    if not job.start_file:
+        return None
+    return QuantizedBlock({name: job.file_weight(name) for name in linears}, {})
 
 
 @torch.no_grad()

@@ -26,9 +26,9 @@ def one_by_one(job: Context) -> list[BlockStatistics]:
     activations, model, results = job.activations(), job.model(), []
     original, quantized = activations.original, activations.quantized
     passes = original.passes(range(job.settings["sequences"]))
-    done = job.weights("earlier").parameters()
     with model.block(job.layer) as block:
         chosen = job.schemes(block.linears)
+        done = job.weights("earlier").parameters() | job.unrefined(block, chosen)
         with block_precision(job.device):
             taps = Tap.all_of(block, original.read_states([0], job.layer))
         taps = [tap for tap in taps if chosen.keys() & tap.readers]
@@ -65,7 +65,9 @@ def all_at_once(job: Context) -> list[BlockStatistics]:
         activations.writing_targets(LINEAR_TARGETS if block.experts else TARGETS) as targets,
     ):
         limit_outliers = job.recipe.hessian.limit_outliers
-        statistics = BlockStatistics(job.schemes(block.linears), job.device, limit_outliers)
+        chosen = job.schemes(block.linears)
+        earlier |= job.unrefined(block, chosen)
+        statistics = BlockStatistics(chosen, job.device, limit_outliers)
         for sequences in original.passes():
             used = len([sequence for sequence in sequences if sequence < count])
             if not used and targets is None:

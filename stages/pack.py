@@ -1,42 +1,43 @@
 """Pack a layer's codes at their true bit width: a file for its linears, and one for each shard."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from torch import Tensor
-
+from gsqflow.config.recipe import Quant
+from gsqflow.config.values import ROW
+from gsqflow.gguf_file.types import TYPES
 from gsqflow.models.experts import expert_name
 from gsqflow.quant.block import QuantizedBlock
 from gsqflow.quant.experts import PROJECTIONS
+from gsqflow.quant.factors import FactoredBlock
 from gsqflow.quant.grid import QuantizedWeight
-from gsqflow.quant.packing import PACKED_PARTS, SHAPE
 from gsqflow.runner.context import Context, Figures
-from gsqflow.tensor_files import PACKED, packed_shard
-from gsqflow.widths import information_bits
+from gsqflow.tensor_files import PACKED, WEIGHTS, packed_shard
+from gsqflow.widths import Width, information_bits, stored_bits
 
 
 def run(job: Context) -> Figures:
-    figures = job.recipe.quant.model_dump(include={"bits", "group_size"})
+    quant = job.recipe.quant
+    figures: Figures = {"bits": quant.bits, "group_size": quant.group_within(0) or ROW}
+    if "factor_train" in job.job.reads:
+        return figures | pack_factors(job)
     figures |= {"weights": 0, "packed_bytes": 0, "least_bytes": 0}
     shards = []
     for role, trained in job.job.reads.items():
         block, record = job.weights(role), job.record(role)
         if trained.shard is None:
-            bits = {name: scheme.bits for name, scheme in job.schemes(block.linears).items()}
+            schemes = job.schemes(block.linears)
             figures |= record.figures
         else:
-            block = unstacked(block, record.figures["module"], trained.experts)
-            bits = dict.fromkeys(block.linears, trained.settings["bits"])
+            block = unstacked(block, module := record.figures["module"], trained.experts)
+            schemes = dict.fromkeys(block.linears, job.schemes([module])[module])
             shards.append(record.figures | {"bits": trained.settings["bits"]})
-        tensors = block.packed(bits)
+        tensors = block.packed({name: scheme.bits for name, scheme in schemes.items()})
         job.save(PACKED if trained.shard is None else packed_shard(trained.shard), tensors)
-        figures["weights"] += sum(weight.codes.numel() for weight in block.linears.values())
-        figures["packed_bytes"] += packed_bytes(tensors)
-        figures["least_bytes"] += sum(
-            math.ceil(weight.codes.numel() * information_bits(bits[name]) / 8)
-            + weight.scales.nbytes
-            for name, weight in block.linears.items()
-        )
+        figures["weights"] += block.weight_count
+        for name, weight in block.linears.items():
+            figures["packed_bytes"] += size_of(weight, schemes[name], stored_bits)
+            figures["least_bytes"] += size_of(weight, schemes[name], information_bits)
     return figures | (expert_figures(shards) if shards else {})
 
 
@@ -52,9 +53,20 @@ def unstacked(stacks: QuantizedBlock, module: str, experts: Iterable[int]) -> Qu
     return QuantizedBlock(linears, {})
 
 
-def packed_bytes(tensors: dict[str, Tensor]) -> int:
-    counted = (name for name in tensors if name.endswith(PACKED_PARTS) and not name.endswith(SHAPE))
-    return sum(tensors[name].nbytes for name in counted)
+def size_of(weight: QuantizedWeight, scheme: Quant, width: Callable[[Width], float]) -> int:
+    """A GGUF type counts as it is in that file."""
+    count = weight.codes.numel()
+    if scheme.format:
+        return TYPES[scheme.format].bytes_for(count)
+    return math.ceil(count * width(scheme.bits) / 8) + weight.scales.nbytes
+
+
+def pack_factors(job: Context) -> Figures:
+    block = FactoredBlock.from_tensors(job.load("factor_train", WEIGHTS))
+    job.save(PACKED, tensors := block.packed())
+    size = sum(tensor.nbytes for name, tensor in tensors.items() if name not in block.norms)
+    sizes = {"weights": block.weight_count, "packed_bytes": size, "least_bytes": size}
+    return {"group_size": None} | sizes | job.record("factor_train").figures
 
 
 def expert_figures(shards: list[Figures]) -> Figures:

@@ -1,8 +1,14 @@
 """Prove that the model can be quantized block by block, before anything costly starts."""
 
+from contextlib import chdir
+
+from gsqflow.gguf_file.checkpoint import check_same_model
+from gsqflow.gguf_file.vocabulary import Vocabulary
+from gsqflow.judging.harness import load_task
 from gsqflow.models.preflight import check_replay
 from gsqflow.models.structure import check_structure
 from gsqflow.models.tokenizer import load_tokenizer
+from gsqflow.planning.tasks import ANSWERS_TASK
 from gsqflow.runner.context import Context, Figures
 from gsqflow.store.records import read_record
 
@@ -10,7 +16,14 @@ from gsqflow.store.records import read_record
 def run(job: Context) -> Figures:
     model = job.model()
     check_structure(model, job.config, job.spec.model.shape)
-    load_tokenizer(model.folder, job.config.trust_remote_code)
+    tokenizer = load_tokenizer(model.folder, job.config.trust_remote_code)
+    if job.start_file:
+        check_same_model(job.start_file, model)
+    elif "gguf" in job.config.export:
+        Vocabulary(tokenizer)
+    with chdir(job.spec.workdir):
+        for name in job.spec.tasks.keys() - {ANSWERS_TASK}:
+            load_task(name, job.spec.task_file(name))
     # The replay depends on the model alone, so that of another config stands. One with this
     # very key was set aside by `gsqflow rerun`.
     records = filter(None, map(read_record, job.layout.superseded.glob("preflight-*")))

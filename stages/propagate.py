@@ -20,9 +20,10 @@ def run(job: Context) -> Figures:
                 read_experts = packed_experts(pack, module, job.device)
             names = (name for name in pack.keys if not name.startswith(f"{module}."))
             parameters = {name: pack.read(name, device=job.device).float() for name in names}
+            parameters |= job.unrefined(block, job.schemes(block.linears))
             quantized = partial(block.run, parameters=parameters, read_experts=read_experts)
         elif activations.streams_differ:
-            quantized = partial(block.run)
+            quantized = partial(block.run, parameters=job.unrefined(block, ()))
         else:
             return {"streams": 1}
         inputs = activations.quantized

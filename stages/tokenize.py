@@ -1,4 +1,4 @@
-"""Make the calibration windows, or the evaluation windows that share no text with them."""
+"""Make the windows of calibration, evaluation or distillation, keeping unseen text unseen."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gsqflow.config.schema import SELF, Text
+from gsqflow.config.text import SELF, Text
 from gsqflow.data.corpus import Corpus
 from gsqflow.data.splits import apportion, documents_of, unseen_windows
 from gsqflow.data.windows import Window, opening_tokens
 from gsqflow.errors import GsqflowError
+from gsqflow.export.writer import Entry, write_file
 from gsqflow.models.generation import generate_windows
 from gsqflow.models.tokenizer import load_tokenizer, start_token
 from gsqflow.planning.texts import text_name
@@ -25,6 +26,8 @@ GENERATION_ROUNDS = 4  # further rounds replace windows that repeat calibration 
 def run(job: Context) -> Figures:
     seed = derive_seed(job.config.seed, "tokenize", job.settings["split"])
     tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
+    if job.settings["split"] == "distillation":
+        return distillation(job, tokenizer, seed)
     calibrating = job.settings["split"] == "calibration"
     text = job.config.data if calibrating else job.config.eval
     windows = (calibration if calibrating else evaluation)(job, tokenizer, seed)
@@ -61,10 +64,7 @@ def evaluation(job: Context, tokenizer: Any, seed: int) -> list[Window]:
     counts = apportion(text.windows, [part.weight for part in text.parts])
     for part, count in zip(text.parts, counts, strict=True):
         if part.source == SELF:
-            rounds = (range(n * count, (n + 1) * count) for n in range(GENERATION_ROUNDS))
-            made = (
-                each for batch in rounds for each in generated(job, tokenizer, text, batch, seed)
-            )
+            made = generated_in_rounds(job, tokenizer, text, count, seed)
             found = list(islice(unseen_windows(made, text.length, seen, consecutive=False), count))
         else:
             found = Corpus(job.spec, part, tokenizer, text.length).evaluation(count, seen, used)
@@ -74,6 +74,36 @@ def evaluation(job: Context, tokenizer: Any, seed: int) -> list[Window]:
     return windows
 
 
+def distillation(job: Context, tokenizer: Any, seed: int) -> Figures:
+    """Stream windows to disk, so that memory sets no limit. Calibration's held-out ones follow."""
+    text = job.config.distill_text
+    assert text
+    held_out = job.load("calibration", TOKENS)["tokens"][-text.held_out :].cpu()
+    unseen = held_out.numpy(), job.load("evaluation", TOKENS)["tokens"].cpu().numpy()
+    counts = apportion(text.sequences, [part.weight for part in text.parts])
+
+    def rows() -> Iterator[torch.Tensor]:
+        for number, (part, count) in enumerate(zip(text.parts, counts, strict=True)):
+            if part.source == SELF:
+                windows = generated_in_rounds(job, tokenizer, text, count, seed)
+            else:
+                corpus = Corpus(job.spec, part, tokenizer, text.length)
+                windows = corpus.streamed(derive_seed(seed, number))
+            for seen in unseen:
+                windows = unseen_windows(windows, text.length, seen, part.source != SELF)
+            found = 0
+            for found, window in enumerate(islice(windows, count), 1):
+                job.report(sum(counts[:number]) + found, text.sequences)
+                yield torch.from_numpy(window.tokens.astype(np.int32))
+            need = f"leaving out what is held out or scored; distill.data.sequences needs {count}"
+            check_enough(part.source, found, count, text.length, need)
+        yield held_out
+
+    shape = [text.sequences + text.held_out, text.length]
+    write_file([Entry("tokens", "I32", shape, rows)], job.folder / TOKENS)
+    return {"text": text_name(text), "windows": shape[0], "length": text.length}
+
+
 def generated(
     job: Context, tokenizer: Any, text: Text, samples: range, seed: int
 ) -> Iterator[Window]:
@@ -81,6 +111,13 @@ def generated(
     start, length = start_token(tokenizer), text.length - len(opening)
     for tokens in generate_windows(job.model(), start, samples, length, seed, job.report):
         yield Window(np.concatenate([opening, tokens]), opening=len(opening))
+
+
+def generated_in_rounds(
+    job: Context, tokenizer: Any, text: Text, count: int, seed: int
+) -> Iterator[Window]:
+    for first in range(0, GENERATION_ROUNDS * count, count):
+        yield from generated(job, tokenizer, text, range(first, first + count), seed)
 
 
 def shuffled(windows: list[Window], seed: int) -> list[Window]:

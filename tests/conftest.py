@@ -5,7 +5,7 @@ import tempfile
 
 # Before anything imports the libraries that read them.
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
-os.environ["TRITON_INTERPRET"] = "1"
+os.environ |= {"TRITON_INTERPRET": "1", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 os.environ["HF_HOME"] = (_CACHES := tempfile.TemporaryDirectory(prefix="gsqflow-tests-")).name
 
 import pytest

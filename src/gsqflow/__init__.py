@@ -24,7 +24,7 @@ def load(
     trust_remote_code: bool = False,
     **options: "Any",
 ) -> "Any":
-    """Load an export as a transformers model with dequantized weights.
+    """Load an export as a transformers model, with dequantized weights or binary factors.
 
     `path` is a model folder, an output folder or a hub id. `options`, such as `device_map`, go
     to `from_pretrained`.

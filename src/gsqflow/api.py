@@ -1,6 +1,7 @@
 """A run's results as tensors and pandas frames. Start from `gsqflow.open_run`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -15,6 +16,9 @@ from gsqflow.errors import GsqflowError
 from gsqflow.export.tables import expert_rows, layer_rows
 from gsqflow.planning.jobs import LAYER_STAGES, Job
 from gsqflow.quant.block import QuantizedBlock
+from gsqflow.quant.factors import FactoredBlock
+from gsqflow.store.figures import TASK_COLUMNS, task_rows
+from gsqflow.store.layout import LOSSES, distilled_folder
 from gsqflow.store.records import Record
 from gsqflow.store.worklist import Worklist
 from gsqflow.tensor_files import load_tensors
@@ -58,6 +62,18 @@ class Run:
             expert_rows(self._pack_figures()), columns=["layer", "expert", "tokens"]
         )
 
+    def tasks(self) -> pd.DataFrame:
+        """One row per metric of each task, with the scores of the original and of the export."""
+        return pd.DataFrame(task_rows(self._finished), columns=TASK_COLUMNS)
+
+    def distillation(self) -> pd.DataFrame:
+        """The training loss at each step, and the held-out loss where it was taken."""
+        tensors = load_tensors(self._folder(self._distill_job) / LOSSES)
+        training = dict(enumerate(tensors["training_loss"].tolist(), 1))
+        held_out = {int(step): loss for step, loss in tensors["held_out_loss"].tolist()}
+        frame = pd.DataFrame({"loss": training, "held_out": held_out}).sort_index()
+        return frame.rename_axis("step").reset_index()
+
     def losses(
         self, layer: int, shard: int | None = None, phase: str | None = None
     ) -> pd.DataFrame:
@@ -94,17 +110,25 @@ class Run:
 
     def block(
         self, layer: int, stage: str = "pack", shard: int | None = None, phase: str | None = None
-    ) -> QuantizedBlock:
-        """The codes, scales and norm weights after any of a layer's stages but `hessian`."""
-        if stage not in LAYER_STAGES[1:]:
-            raise GsqflowError(f"{stage} has no weights; {', '.join(LAYER_STAGES[1:])} do.")
-        read = QuantizedBlock.from_packed if stage == "pack" else QuantizedBlock.from_tensors
-        return read(self.tensors(layer, stage, shard, phase))
+    ) -> QuantizedBlock | FactoredBlock:
+        """The weights after any of a layer's stages but `hessian`, or after `distill`."""
+        if stage not in (stages := (*LAYER_STAGES[1:], "distill")):
+            raise GsqflowError(f"{stage} has no weights; {', '.join(stages)} do.")
+        kind = FactoredBlock if self._plan.config.quant.is_factored else QuantizedBlock
+        if stage == "distill" and self.job_record(self._distill_job).figures["kept"] == "distilled":
+            self._plan.at(layer, "pack")  # refuses a layer that isn't quantized
+            return kind.from_packed(self._load(self._distill_job, distilled_folder(layer)))
+        if stage in ("pack", "distill"):
+            return kind.from_packed(self.tensors(layer, "pack", shard, phase))
+        return kind.from_tensors(self.tensors(layer, stage, shard, phase))
 
     def tokens(self, split: str = "calibration") -> Tensor:
-        """The `calibration` or `evaluation` windows."""
+        """The `calibration`, `evaluation` or `distillation` windows."""
         if f"tokens/{split}" not in self._plan.jobs:
-            raise GsqflowError(f"The splits are calibration and evaluation, not {split}.")
+            splits = (
+                job.settings["split"] for job in self._plan.jobs.values() if job.stage == "tokenize"
+            )
+            raise GsqflowError(f"The splits are {' and '.join(splits)}, not {split}.")
         return self._load(self._plan.jobs[f"tokens/{split}"])["tokens"]
 
     def streams(self, layer: int) -> tuple[str, ...]:
@@ -137,14 +161,24 @@ class Run:
         return stream.read(range(stream.shape[0]) if sequences is None else sequences)
 
     def _training(self, layer: int, shard: int | None, phase: str | None) -> dict[str, Tensor]:
-        return self.tensors(layer, "gumbel" if shard is None else "expert_gumbel", shard, phase)
+        own = "factor_train" if self._plan.config.quant.is_factored else "gumbel"
+        return self.tensors(layer, own if shard is None else "expert_gumbel", shard, phase)
+
+    @property
+    def _distill_job(self) -> Job:
+        if "distill" not in self._plan.jobs:
+            raise GsqflowError("This config has no distill job.")
+        return self._plan.jobs["distill"]
 
     def _pack_figures(self) -> dict[int, dict[str, Any]]:
         packs = {layer: self._plan.at(layer, "pack") for layer in self._plan.layers}
         return {n: self._finished[job].figures for n, job in packs.items() if job in self._finished}
 
-    def _load(self, job: Job) -> dict[str, Tensor]:
+    def _folder(self, job: Job) -> Path:
         self.job_record(job)
-        folder, record = self._results.require(job)
-        files = [load_tensors(folder / name) for name in record.files]
+        return self._results.require(job)[0]
+
+    def _load(self, job: Job, within: str = "") -> dict[str, Tensor]:
+        folder, names = self._folder(job), self.job_record(job).files
+        files = [load_tensors(folder / name) for name in names if name.startswith(within)]
         return {name: tensor for tensors in files for name, tensor in tensors.items()}

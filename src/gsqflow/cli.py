@@ -99,6 +99,20 @@ def inspect(
 
 
 @app.command()
+def report(config: Source, variant: Variant = None) -> None:
+    """Write report.html and the model card from the results so far. A run ends with this too."""
+    from gsqflow.report.writing import write_report  # imports matplotlib
+
+    for work in look_at_all(config, False, variant).values():
+        if not work.layout.manifest.exists():
+            raise GsqflowError(f"No run has begun in {work.layout.root}.")
+        try:
+            print(write_report(work))
+        except OSError as error:
+            raise GsqflowError(f"Can't write to {work.layout.root}: {error.strerror}.") from error
+
+
+@app.command()
 def clean(
     config: Source,
     dry_run: DryRun = False,

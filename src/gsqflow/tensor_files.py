@@ -10,7 +10,6 @@ TOKENS = "tokens.safetensors"
 STATISTICS = "statistics.safetensors"
 WEIGHTS = "weights.safetensors"
 UNROUNDED = "unrounded.safetensors"
-LOSSES = "losses.safetensors"
 PACKED = "packed.safetensors"
 
 

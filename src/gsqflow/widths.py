@@ -3,7 +3,8 @@
 import math
 
 TERNARY = "ternary"
-_CODES: dict[int | str, range] = {
+Width = float | str  # 1, ternary, 2, 3 or 4; a fraction only for binary factors
+_CODES: dict[Width, range] = {
     1: range(-1, 2, 2),
     TERNARY: range(-1, 2),
     2: range(-2, 2),
@@ -12,15 +13,20 @@ _CODES: dict[int | str, range] = {
 }
 
 
-def grid_codes(bits: int | str) -> range:
+def grid_codes(bits: Width) -> range:
     return _CODES[bits]
 
 
-def stored_bits(bits: int | str) -> int:
+def stored_bits(bits: Width) -> int:
     """compressed-tensors has no ternary type, and its single bit means -1 or 0."""
     return 2 if bits in (1, TERNARY) else int(bits)
 
 
-def information_bits(bits: int | str) -> float:
+def information_bits(bits: Width) -> float:
     """The least that a code could be stored in."""
     return math.log2(len(_CODES[bits]))
+
+
+def nominal_bits(bits: Width) -> float:
+    """For comparing widths of any kind."""
+    return information_bits(bits) if isinstance(bits, str) else bits

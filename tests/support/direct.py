@@ -31,7 +31,7 @@ class Direct(Project):
         with chdir(self.folder):
             return survey(load_config([self.config]))
 
-    def finish(self, until="evaluate"):
+    def finish(self, until=None):
         """Run the pending jobs up to the one named, and return the opened run."""
         work, handlers = self.survey(), logging.getLogger("gsqflow").handlers
         names = list(work.plan.jobs)
@@ -41,7 +41,7 @@ class Direct(Project):
             manifest = begin_attempt(work.plan, work.layout, number)
             work.tidy()
             for job in work.pending:
-                if names.index(job.name) > names.index(until):
+                if until and names.index(job.name) > names.index(until):
                     break
                 status, before = JobStatus(key=job.key, attempt=number), list(handlers)
                 context = Context(

@@ -129,4 +129,5 @@ class Project:
         return json.loads((self.output / name).read_text())
 
     def export(self):
-        return contents(self.output / "model")
+        """The card is left out: it follows from the scores too."""
+        return {n: data for n, data in contents(self.output / "model").items() if n != "README.md"}

@@ -1,6 +1,5 @@
 """The workflow through a real Slurm, which support/slurm.sh starts for each test."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import time
 import psutil
 import pytest
 from support.moments import EVERY_STEP, MID_TRAINING, STEPS, paused, steps_taken
+from support.needs import lacking
 from support.project import BIN, CHECKOUT, Project
 
 # The test cluster has no accounting database. Each further check comes ten seconds later than the
@@ -39,8 +39,7 @@ def cluster(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as daemons:
         if daemons.stdout.readline() != "ready\n":
-            give_up = pytest.fail if os.environ.get("GSQFLOW_REQUIRE_SLURM") else pytest.skip
-            give_up(f"Slurm can't start here: {daemons.stderr.read().strip()}")
+            lacking(f"Slurm can't start here: {daemons.stderr.read().strip()}")
         yield Cluster(psutil.Process(daemons.pid).children()[0].pid, tmp_path)
 
 

@@ -12,9 +12,16 @@ from gsqflow.commands.selection import Selection, select
 from gsqflow.config.groups import in_part
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.planning.choice import scheme_of
-from gsqflow.planning.jobs import TRAINING_STAGES, Job
-from gsqflow.quant.diagnostics import describe_activations, describe_codes, describe_hessian
+from gsqflow.planning.choice import scheme_of_linear
+from gsqflow.planning.jobs import LAYER_STAGES, TRAINING_STAGES, Job
+from gsqflow.quant.block import QuantizedBlock
+from gsqflow.quant.diagnostics import (
+    describe_activations,
+    describe_codes,
+    describe_factors,
+    describe_hessian,
+)
+from gsqflow.quant.factors import FactoredBlock
 from gsqflow.quant.grid import Grid
 from gsqflow.store.worklist import Worklist
 
@@ -53,7 +60,12 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     elif job.stage == "tokenize":
         tokens = run.tokens(job.settings["split"])
         details["distinct_tokens"] = len(tokens.unique())
-    elif job.layer is not None and job.stage != "probe":
+    elif job.stage == "distill":
+        curve = run.distillation()
+        checks = curve.dropna(subset="held_out").itertuples()
+        details["loss_curve"] = list(map(_finite, curve["loss"][1:]))
+        details["held_out"] = {f"held-out loss after {c.step} steps": c.held_out for c in checks}
+    elif job.layer is not None and job.stage in LAYER_STAGES:
         details = _explain_layer(run, work, job, job.layer)
     record = run.job_record(job)
     folder, _ = work.results.require(job, verify=not details)
@@ -73,16 +85,22 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
             }
         }
     block, config = run.block(layer, job.stage, job.shard, job.phase), run.config
-    linears = {
-        name: describe_codes(weight, _grid(work, config, job, name))
-        for name, weight in block.linears.items()
-    }
+    if isinstance(block, FactoredBlock):
+        linears = {name: describe_factors(factors) for name, factors in block.linears.items()}
+    else:
+        linears = {
+            name: describe_codes(weight, _grid(work, config, job, name))
+            for name, weight in block.linears.items()
+        }
     if job.stage not in TRAINING_STAGES:
         return {"linears": linears}
-    starts = run.block(layer, job.reads["gptq"].stage, job.shard, job.phase).linears
-    for name in (name for name in starts if in_part(name, job.phase)):
-        flips = starts[name].codes != block.linears[name].codes
-        linears[name]["flipped_share"] = int(flips.count_nonzero()) / flips.numel()
+    if isinstance(block, QuantizedBlock):
+        start = QuantizedBlock.from_tensors(
+            run.tensors(layer, job.reads["gptq"].stage, job.shard, job.phase)
+        )
+        for name in (name for name in start.linears if in_part(name, job.phase)):
+            flips = start.linears[name].codes != block.linears[name].codes
+            linears[name]["flipped_share"] = int(flips.count_nonzero()) / flips.numel()
     losses = run.losses(layer, job.shard, job.phase)["loss"]
     held_out = run.held_out_losses(layer, job.shard, job.phase).itertuples(index=False)
     return {
@@ -100,13 +118,10 @@ def _finite(value: float) -> float | None:
 
 
 def _grid(work: Worklist, config: Config, job: Job, name: str) -> Grid:
-    layer = job.layer
-    assert layer is not None
-    experts = work.plan.spec.model.shape.experts_of(layer)
-    is_expert = experts and (job.shard is not None or name.startswith(f"{experts.module}."))
-    scheme = scheme_of(config, layer, experts.module if experts and is_expert else name)
-    assert scheme
-    return Grid(scheme.bits)
+    assert job.layer is not None
+    if job.shard is not None:
+        return Grid(job.settings["bits"])
+    return Grid(scheme_of_linear(config, work.plan.spec.model.shape, job.layer, name).bits)
 
 
 def show(results: list[dict[str, Any]]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from gsqflow import display
 from gsqflow.planning.estimates import Estimates
 from gsqflow.planning.jobs import STAGE_VERSIONS
-from gsqflow.planning.loaders import stock_loader_notice
+from gsqflow.planning.loaders import notices
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.worklist import Worklist
 
@@ -43,7 +43,7 @@ def gather(work: Worklist) -> dict[str, Any]:
         "base_model_bytes": estimates.sizes.base_model_bytes,
         "model_bytes": estimates.sizes.model_bytes,
         "bits_per_weight": estimates.sizes.bits_per_weight,
-        "notice": stock_loader_notice(work.plan),
+        "notice": "\n".join(notices(work.plan)) or None,
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from rich.table import Table
 
 from gsqflow import display
-from gsqflow.planning.jobs import SHARD_STAGES, Job
+from gsqflow.planning.jobs import FACTOR_STAGES, SHARD_STAGES, TRAINING_STAGES, Job
 from gsqflow.runner.progress import describe_losses
 from gsqflow.runner.timing import seconds_left
 from gsqflow.store.manifest import read_manifest
@@ -13,11 +13,10 @@ from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.worklist import Worklist
 
-# The stages of each grid, and the one whose losses it shows.
-GRIDS = {
-    ("probe", "hessian", "gptq", "gumbel", "pack", "propagate"): "gumbel",
-    ("route", *SHARD_STAGES): "expert_gumbel",
-}
+GRIDS = (
+    ("probe", "hessian", "gptq", "gumbel", *FACTOR_STAGES, "pack", "propagate", "score"),
+    ("route", *SHARD_STAGES),
+)
 STATES_BY_URGENCY = ("failed", "damaged", "stopped", "running", "waiting")
 
 
@@ -94,7 +93,7 @@ def show(status: dict[str, Any]) -> None:
             others.add_row(row["name"], _cell([row]))
         else:
             by_layer.setdefault(row["layer"], {}).setdefault(row["stage"], []).append(row)
-    grids = (_grid(by_layer, stages, losses) for stages, losses in GRIDS.items())
+    grids = (_grid(by_layer, stages) for stages in GRIDS)
     for part in (*(grid for grid in grids if grid.rows), others):
         console.print(part)
         console.print()
@@ -131,11 +130,9 @@ def _cell(rows: list[dict[str, Any]]) -> str:
     return ("." if state == "waiting" and not done else state) + done
 
 
-def _grid(
-    by_layer: dict[int, dict[str, list[dict[str, Any]]]], stages: tuple[str, ...], trained: str
-) -> Table:
-    if not any("probe" in rows for rows in by_layer.values()):
-        stages = tuple(stage for stage in stages if stage != "probe")
+def _grid(by_layer: dict[int, dict[str, list[dict[str, Any]]]], usual: tuple[str, ...]) -> Table:
+    stages = [stage for stage in usual if any(stage in rows for rows in by_layer.values())]
+    trained = next((stage for stage in stages if stage in TRAINING_STAGES), "")
     grid = display.table("layer", *stages, "held-out loss")
     for layer, rows in by_layer.items():
         if rows.keys() & stages:
@@ -154,6 +151,7 @@ def _losses(rows: list[dict[str, Any]]) -> str:
         {
             "gptq_loss": sum(each["gptq_loss"] for each in done),
             "trained_loss": sum(each[f"{each['kept']}_loss"] for each in done),
-            "kept": "trained" if any(each["kept"] == "trained" for each in done) else "gptq",
+            "kept": next((each["kept"] for each in done if each["kept"] != "gptq"), "gptq"),
+            "file_loss": done[0].get("file_loss"),
         }
     )

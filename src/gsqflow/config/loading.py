@@ -10,14 +10,20 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from gsqflow.config.schema import Config, Include, Override, Source
+from gsqflow.config.evaluation import Server
+from gsqflow.config.recipe import FileStart
+from gsqflow.config.schema import Config, Include, Override
+from gsqflow.config.text import Source
 from gsqflow.config.values import Section, merged
 from gsqflow.config.yaml_files import read_yaml
 from gsqflow.errors import GsqflowError
 
 # The keys whose values are numbered entries, and what an entry holds.
 ENTRIES: dict[str, type[Section]] = {"layers": Override, "include": Include, "source": Source}
-LISTS = ("layers", "include", "exclude", "mixture", "table", "variants")  # as pydantic names them
+# The sections that have no default.
+OPTIONAL: dict[str, type[Section]] = {"init": FileStart, "server": Server, "base_server": Server}
+# As pydantic names them.
+LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats")
 BUDGETS = {"steps", "epochs"}
 
 
@@ -59,6 +65,8 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
         yield prefix + (field.alias or name)
         if isinstance(field.default, Section):
             yield from _keys(type(field.default), f"{prefix}{name}.")
+        elif name in OPTIONAL:
+            yield from _keys(OPTIONAL[name], f"{prefix}{name}.")
 
 
 def _place(detail: ErrorDetails) -> str:
@@ -86,6 +94,8 @@ def _explain(detail: ErrorDetails) -> str:
         expected = "expected false, all, or a number N for every Nth layer"
     elif place in ("cuda.compile", "cuda.graphs"):
         expected = "expected true, false or auto"
+    elif place.endswith("quant.bits"):
+        expected = "should be 1, 'ternary', 2, 3 or 4, or from 0.1 to 1 with `method: littlebit`"
     elif place.endswith(("kappa", "tau")):
         expected = "expected two positive numbers, as in [4, 0.5]"
     elif detail["type"] in ("model_type", "dict_type"):

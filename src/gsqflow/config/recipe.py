@@ -1,25 +1,29 @@
 """The settings that decide how a layer is quantized, and the presets over them."""
 
 import math
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from gsqflow.config.values import (
     ROW,
-    Bits,
+    BitsOrFraction,
     Count,
     GroupSize,
     Index,
+    Location,
     OneOrTwo,
     Positive,
     Section,
     Share,
 )
-from gsqflow.widths import TERNARY
+from gsqflow.gguf_file.types import TYPES, smallest_type
+from gsqflow.ranks import KEY_AND_VALUE, rank_for
+from gsqflow.widths import TERNARY, Width
 
 # Bits -> steps -> logit rate and relative scale rate. Higher rates ruin short runs.
-RATES: dict[int | str, dict[int, tuple[float, float]]] = {
+RATES: dict[Width, dict[int, tuple[float, float]]] = {
     1: {100: (2.5e-4, 4e-3), 640: (1e-4, 1e-3)},
     TERNARY: {100: (2.5e-4, 2e-3), 640: (1e-4, 1e-3)},
     2: {40: (1e-4, 2e-3), 100: (2e-4, 2e-3), 640: (1e-4, 1e-3)},
@@ -27,6 +31,14 @@ RATES: dict[int | str, dict[int, tuple[float, float]]] = {
     4: {40: (7e-5, 5e-4)},
 }
 ABSOLUTE_SCALE_RATE = 5e-5
+FACTOR_RATES = (3e-3, 1e-2)  # Adam's, for latent signs and for relative scales
+LITTLEBIT = "littlebit"
+FORMAT_BITS: dict[str, Any] = {"q2_k": 2, "q3_k": 3, "q4_0": 4}
+K_FORMATS = ("q2_k", "q3_k")
+Format = Annotated[
+    Literal["q2_k", "q3_k", "q4_0"],
+    BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value),
+]
 
 # What the default recipe changes below 3 bits.
 LOW_BIT_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -76,14 +88,63 @@ class Keyed(Section):
 class Quant(Keyed):
     ALWAYS_KEYED: ClassVar[set[str]] = {"bits", "group_size"}
 
-    bits: Bits = Field(3, description="Bits in a code, or `ternary`.")
+    bits: BitsOrFraction = Field(
+        3, description="Bits in a code, or `ternary`; 0.1 to 1 a weight for littlebit."
+    )
     group_size: GroupSize = Field(64, description="Inputs of a row that share a scale, or `row`.")
     scales: Literal["signed", "positive"] = Field(
         "signed", description="Whether a scale may be negative."
     )
+    scale_type: Literal["model", "float16"] = Field("model", description="How scales are stored.")
+    format: Format | None = Field(None, description="A GGUF type, which sets bits and groups.")
+    method: Literal["gsq", "littlebit"] = Field(
+        "gsq", description="littlebit: binary low-rank factors."
+    )
+    residual: bool = Field(True, description="littlebit: a second path for what the first leaves.")
+    kv_factor: Positive = Field(1.0, description="littlebit: multiplies the rank of k and v.")
+    sign_gradient: Literal["smooth", "straight"] = Field(
+        "smooth", description="littlebit: what stands for the gradient of a sign."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bits_of_format(cls, values: Any) -> Any:
+        name = str(values.get("format")).lower() if isinstance(values, Mapping) else None
+        return {"bits": FORMAT_BITS[name], **values} if name in FORMAT_BITS else values
+
+    @property
+    def is_factored(self) -> bool:
+        return self.method == LITTLEBIT
 
     def group_within(self, inputs: int) -> int:
+        """Return the weights that share a stored scale."""
+        if self.format:
+            return TYPES[self.format].block
         return inputs if self.group_size == ROW else int(self.group_size)
+
+    @property
+    def paths(self) -> int:
+        return 1 + self.residual
+
+    def rank(self, linear: str, outputs: int, inputs: int) -> int:
+        factor = self.kv_factor if linear.endswith(KEY_AND_VALUE) else 1.0
+        return rank_for(outputs, inputs, float(self.bits), self.paths, factor)
+
+    def gguf_type(self, inputs: int, avoid: Collection[str]) -> str:
+        return self.format or smallest_type(self.bits, self.group_within(inputs), avoid)
+
+    def in_format(self, name: str) -> Self:
+        return self.model_copy(update={"format": name, "bits": FORMAT_BITS[name]})
+
+
+class FileStart(Section):
+    gguf: Location = Field(description="A quantized GGUF file of the model, to refine.")
+
+
+Start = Annotated[
+    Annotated[Literal["gptq", "rtn", "random"], Tag("one")] | Annotated[FileStart, Tag("file")],
+    Discriminator(lambda value: "file" if isinstance(value, Mapping | FileStart) else "one"),
+]
 
 
 class Hessian(Keyed):
@@ -176,7 +237,15 @@ class Gumbel(Keyed):
         fewest = math.ceil(self.batch / (self.noise_batch or self.batch))
         return next(count for count in range(fewest, self.batch + 1) if self.batch % count == 0)
 
-    def resolved(self, bits: int | str) -> dict[str, Any]:
+    def for_factors(self) -> dict[str, Any]:
+        """Return the settings that the training of binary factors goes by."""
+        used = {"steps", "batch", "decay", "warmup", "clip", "loss", "train_norms"}
+        return self.model_dump(mode="json", include=used) | {
+            "logit_rate": self.logit_rate or FACTOR_RATES[0],
+            "scale_rate": self.scale_rate or FACTOR_RATES[1],
+        }
+
+    def resolved(self, bits: Width) -> dict[str, Any]:
         """Return the settings, with missing rates taken from the nearest measured run."""
         nearest = min(RATES[bits], key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
         logit_rate, relative_rate = RATES[bits][nearest]
@@ -192,13 +261,18 @@ class Recipe(Section):
     """The settings that a layer may override."""
 
     quant: Quant = Quant()
-    init: Literal["gptq", "rtn", "random"] = Field("gptq", description="Where codes start.")
+    init: Start = Field("gptq", description="Where codes start.")
     phases: Literal["joint", "staged"] = Field(
         "joint", description="staged: train q and k, then v and o, then the MLP."
     )
     hessian: Hessian = Hessian()
     gptq: Gptq = Gptq()
     gumbel: Gumbel = Gumbel()
+
+    @property
+    def solves(self) -> bool:
+        """Whether GPTQ finds the starting codes. Under a file's scales, it does."""
+        return self.init not in ("rtn", "random")
 
     def with_low_bit_defaults(self) -> Self:
         """Return a copy in which they stand for whatever the config left unsaid."""

@@ -1,4 +1,4 @@
-"""Every config key, with its type and default. Those of the method are in recipe.py."""
+"""Every config key, with its type and default. The larger sections have modules of their own."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from gsqflow.config.recipe import PRESETS, Recipe
+from gsqflow.config.distill import Distill
+from gsqflow.config.evaluation import Eval
+from gsqflow.config.recipe import PRESETS, FileStart, Format, Recipe
+from gsqflow.config.text import Data, Text
 from gsqflow.config.values import (
     Bits,
     Count,
@@ -31,56 +34,9 @@ from gsqflow.config.values import (
     by_name,
     merged,
 )
-from gsqflow.widths import TERNARY, stored_bits
+from gsqflow.widths import TERNARY, nominal_bits
 
-SELF = "self"
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
-
-
-class Reading(Section):
-    """How a source of text is read."""
-
-    text_field: str | None = Field(None, description="The column with the text; else it is found.")
-    subset: str | None = Field(None, description="A data set's configuration, such as `en`.")
-    split: str | None = Field(None, description="A data set's split.")
-    revision: str | None = Field(None, description="A branch, tag or commit of a hub data set.")
-
-
-class Source(Reading):
-    source: Location = Field(description="A preset, a hub id, a folder, a file or a glob.")
-    weight: Positive = Field(1.0, description="Its share of the windows, relative to the others.")
-
-
-Mixture = Annotated[
-    list[Source], Field(min_length=1), BeforeValidator(as_entries("source", "weight"))
-]
-Sources = Annotated[
-    Annotated[Location, Tag("one")] | Annotated[Mixture, Tag("mixture")],
-    Discriminator(lambda value: "mixture" if isinstance(value, list | dict) else "one"),
-]
-
-
-class Text(Reading):
-    source: Sources = Field(
-        SELF, description="`self`, a preset, a hub id, a folder, a file, a glob, or a mixture."
-    )
-    length: int = Field(512, ge=16, description="Tokens in a window.")
-
-    @property
-    def parts(self) -> list[Source]:
-        """Each source, with this section's settings where it has none of its own."""
-        shared = self.model_dump(include=set(Reading.model_fields))
-        entries = [Source(source=self.source)] if isinstance(self.source, str) else self.source
-        return [Source(**shared | entry.model_dump(exclude_none=True)) for entry in entries]
-
-
-class Data(Text):
-    sequences: Count = Field(64, description="Windows to calibrate and train on.")
-    held_out: Count = Field(4, description="Further windows that decide if training helped.")
-
-
-class Eval(Text):
-    windows: Count = Field(16, description="Windows to score.")
 
 
 class Include(Section):
@@ -116,6 +72,19 @@ class Cuda(Section):
     )
     compile: bool | Literal["auto"] = Field("auto", description="auto: for long training.")
     graphs: bool | Literal["auto"] = Field("auto", description="auto: for short steps.")
+
+
+class Gguf(Section):
+    avoid: Annotated[list[Literal["q1_0", "tq1_0", "q2_0"]], BeforeValidator(as_list)] = Field(
+        [], description="Types that your llama.cpp lacks. The next larger one is written."
+    )
+
+
+class Wandb(Section):
+    project: str | None = Field(None, description="Setting it turns logging on.")
+    entity: str | None = Field(None, description="The team; by default yours.")
+    name: str | None = Field(None, description="By default that of the output folder.")
+    mode: Literal["online", "offline"] = Field("online", description="offline: `wandb sync` later.")
 
 
 class Slurm(Section):
@@ -159,9 +128,15 @@ class Config(Recipe):
     )
     data: Data = Data()
     eval: Eval = Eval()
-    export: Annotated[list[Literal["hf", "dense"]], BeforeValidator(as_list)] = Field(
-        ["hf"], min_length=1, description="Formats to write."
+    export: Annotated[list[Literal["hf", "dense", "gguf"]], BeforeValidator(as_list)] = Field(
+        ["hf"], min_length=1, description="Formats to write; `gguf` with a GGUF format or file."
     )
+    gguf: Gguf = Gguf()
+    formats: dict[Index, dict[str, Format | None]] = Field(
+        {}, description="GGUF types by layer and linear; null leaves one out. Planning adds to it."
+    )
+    distill: Distill = Distill()
+    wandb: Wandb = Wandb()
     layers: Annotated[dict[Index, Override], BeforeValidator(lambda value: value or {})] = Field(
         {}, description="Overrides by layer number, from 0."
     )
@@ -202,20 +177,48 @@ class Config(Recipe):
                 stated["gumbel"]["epochs"] = None
             for name in Recipe.model_fields:
                 own = getattr(self, name)
-                if isinstance(own, Section):
+                if isinstance(own, Section) and name != "init":
                     setattr(override, name, own.model_copy(update=stated.get(name)))
-                else:
-                    setattr(override, name, stated.get(name, own))
+                elif name not in stated:
+                    setattr(override, name, own)
         recipes: list[Recipe] = [self, *self.layers.values()]
         for recipe in recipes:
             recipe.gumbel = recipe.gumbel.in_steps(self.data.sequences)
+        in_formats = self.start_file or self.formats or any(each.quant.format for each in recipes)
+        if in_formats and "export" not in self.model_fields_set:
+            self.export = ["gguf"]
         return self
+
+    @property
+    def start_file(self) -> str | None:
+        """The GGUF file that the run refines, if it does."""
+        return self.init.gguf if isinstance(self.init, FileStart) else None
+
+    @property
+    def distill_processes(self) -> int:
+        return self.distill.gpus or self.gpus
+
+    @property
+    def distill_text(self) -> Data | None:
+        """The distillation's own text, unless it takes the calibration windows."""
+        own = self.distill.data.model_dump(exclude_none=True)
+        if not (self.distill.steps and own):
+            return None
+        usual = self.data.model_dump(include={"length", "held_out"} if "source" in own else None)
+        return Data(**usual | {"sequences": self.distill.steps * self.distill.batch} | own)
+
+    @property
+    def texts(self) -> dict[str, Text]:
+        """Every text of the run, by its section."""
+        own = {"distill.data": text} if (text := self.distill_text) else {}
+        return {"data": self.data, "eval": self.eval, **own}
 
     @property
     def output_folder(self) -> Path:
         model_name = Path(self.model).resolve().name
         bits = f"{self.target_bits:g}" if self.target_bits else self.quant.bits
         size = "sweep" if self.variants else bits if bits == TERNARY else f"{bits}bit"
+        size = "refined" if self.start_file and not self.variants else size
         return Path(self.output or f"results/{model_name}-{size}")
 
     @property
@@ -237,7 +240,7 @@ class Config(Recipe):
         def completed(recipe: AnyRecipe) -> AnyRecipe:
             own = recipe.quant.bits != self.quant.bits or not self.target_bits
             # Whatever the target, so that another one can reuse the probes.
-            bits = stored_bits(recipe.quant.bits) if own else self.probe.bits[0]
+            bits = nominal_bits(recipe.quant.bits) if own else self.probe.bits[0]
             return recipe.with_low_bit_defaults() if bits < 3 else recipe
 
         layers = {layer: completed(override) for layer, override in self.layers.items()}

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from gsqflow.config.patterns import normalized
 
 GROUP_SIZES = (32, 64, 128)
+LEAST_FACTOR_BITS = 0.1
 ROW = "row"  # the group size for one scale a row
 
 
@@ -22,6 +23,14 @@ def _digits(value: Any) -> Any:
     """Values from `--config` arrive as text, which pydantic won't match to an integer choice."""
     _not_boolean(value)  # true would pass for 1
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+
+
+def _number(value: Any) -> Any:
+    try:
+        number = float(_not_boolean(value))
+    except (TypeError, ValueError):
+        return _digits(value)
+    return int(number) if number.is_integer() else number
 
 
 def _expanded(path: str) -> str:
@@ -90,9 +99,13 @@ class Section(BaseModel):
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
+NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_expanded)]
 Bits = Annotated[Literal[1, "ternary", 2, 3, 4], BeforeValidator(_digits)]
+BitsOrFraction = Annotated[
+    Bits | Annotated[float, Field(ge=LEAST_FACTOR_BITS, lt=1)], BeforeValidator(_number)
+]
 OneOrTwo = Annotated[Literal[1, 2], BeforeValidator(_digits)]
 WholeBits = Annotated[Literal[2, 3, 4], BeforeValidator(_digits)]
 GroupSize = Annotated[Literal[32, 64, 128, "row"], BeforeValidator(_digits)]

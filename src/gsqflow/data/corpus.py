@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gsqflow.config.schema import Source
+from gsqflow.config.text import Source
 from gsqflow.data import documents
 from gsqflow.data.chat import render_chat
 from gsqflow.data.datasets import dataset_records
@@ -54,6 +54,10 @@ class Corpus:
         if shared and len(trained) == training and len(documents_of(windows)) > 1:
             self._warn_of_sharing("training and held-out")
         return trained, held
+
+    def streamed(self, seed: int) -> Iterator[Window]:
+        """Yield windows as they are read: a file's in order, and a data set's shuffled."""
+        return cut_windows(self._passages("calibration", seed), self._tokenizer, self._length)
 
     def evaluation(self, count: int, seen: np.ndarray, used: Collection[int]) -> list[Window]:
         """Return the first windows that share no text with `seen`, nor any `used` document."""

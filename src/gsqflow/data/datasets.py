@@ -1,6 +1,6 @@
 """The records of a data set, streamed from the hub or from a folder laid out like one there."""
 
-from gsqflow.config.schema import Source
+from gsqflow.config.text import Source
 from gsqflow.data.files import Records, without_nulls
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.texts import PRESETS

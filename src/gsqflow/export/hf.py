@@ -1,4 +1,4 @@
-"""A compressed-tensors folder, in the `pack-quantized` format."""
+"""A compressed-tensors folder, in the `pack-quantized` format, or one of binary factors."""
 
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ from gsqflow.export.folder import carried_keys, write_folder
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.writer import Entry, stored_entry
 from gsqflow.models.adapter import BlockModel
-from gsqflow.quant.packing import PACKED_PARTS
+from gsqflow.models.checkpoint import FACTOR_FORMAT, FACTOR_METHOD
 from gsqflow.widths import stored_bits
 
 Layout = tuple[int, int | str]  # stored bits, and the group size
@@ -24,14 +24,16 @@ FORMAT = "pack-quantized"
 
 def export_hf(model: BlockModel, layers: Sequence[PackedLayer], target: Path) -> None:
     entries = (each for layer in layers for each in _entries(layer))
-    write_folder(model, layers, entries, {"quantization_config": _describe(model, layers)}, target)
+    factored = any(layer.tensors.factored for layer in layers)
+    ours = {"quant_method": FACTOR_METHOD, "format_version": FACTOR_FORMAT}
+    description = ours if factored else _describe(model, layers)
+    write_folder(model, layers, entries, {"quantization_config": description}, target)
 
 
 def _entries(layer: PackedLayer) -> Iterator[Entry]:
     for name, key in (layer.other_keys | layer.expert_keys).items():
-        for part in PACKED_PARTS if name in layer.tensors.quantized else ("weight",):
-            stored = name.removesuffix("weight") + part
-            yield stored_entry(key.removesuffix("weight") + part, layer.tensors, stored)
+        for stored in layer.tensors.parts(name):
+            yield stored_entry(key + stored.removeprefix(name), layer.tensors, stored)
 
 
 def _describe(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[str, Any]:
@@ -76,7 +78,8 @@ def _targets(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[Layout, l
     for layer, name, pattern in modules:
         scheme = layer.scheme(name)
         assert scheme
-        owners[stored_bits(scheme.bits), scheme.group_size][pattern].append(str(layer.number))
+        size = scheme.group_within(0) or ROW
+        owners[stored_bits(scheme.bits), size][pattern].append(str(layer.number))
     blocks = re.escape(model.blocks_name.rpartition(".")[2])
     return {
         scheme: [

@@ -1,12 +1,13 @@
 """A packed layer, and where its tensors belong among the source's keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.checkpoint import Checkpoint, Overlay
 from gsqflow.models.experts import Experts, expert_name
 from gsqflow.planning.choice import scheme_of
 from gsqflow.quant.experts import PROJECTIONS
@@ -60,3 +61,13 @@ class PackedLayer:
 
     def scheme(self, module: str) -> Quant | None:
         return scheme_of(self.config, self.number, module)
+
+
+def with_layers(base: Checkpoint, layers: Sequence[PackedLayer]) -> Checkpoint:
+    """Return what an export of these layers would hold, without writing one."""
+    added = {
+        key: (layer.tensors, name)
+        for layer in layers
+        for name, key in (layer.other_keys | layer.expert_keys).items()
+    }
+    return Overlay(base, set().union(*(layer.replaced for layer in layers)), added)

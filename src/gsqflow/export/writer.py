@@ -65,18 +65,18 @@ def write_weights(entries: Iterable[Entry], folder: Path) -> None:
         shards[-1].append(entry)
         room -= entry.size
     if len(shards) == 1:
-        _write_shard(shards[0], folder / WEIGHTS)
+        write_file(shards[0], folder / WEIGHTS)
         return
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        _write_shard(shard, folder / name)
+        write_file(shard, folder / name)
         weight_map |= {entry.key: name for entry in shard}
     total = sum(entry.size for shard in shards for entry in shard)
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_shard(entries: list[Entry], path: Path) -> None:
+def write_file(entries: list[Entry], path: Path) -> None:
     # Wider types go first, which keeps every tensor aligned.
     ordered = sorted(entries, key=lambda entry: (-entry.item_bytes, entry.dtype, entry.key))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

@@ -15,18 +15,25 @@ from torch import Tensor, nn
 
 from gsqflow.device import passes
 from gsqflow.errors import GsqflowError
-from gsqflow.models.block import Block, Reached, exempt_routers, forwarding
+from gsqflow.models.block import Block, Reached, exempt_routers, find_linears, forwarding
+from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.experts import Experts
 from gsqflow.models.skeleton import Skeleton
 from gsqflow.models.states import Arguments, States, differing, input_name
 
 
 class BlockModel:
-    def __init__(self, folder: Path, device: torch.device, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        trust_remote_code: bool = False,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
         self.folder, self.device, self.trust_remote_code = folder, device, trust_remote_code
-        self._skeleton = Skeleton(folder, device, trust_remote_code)
+        self._skeleton = Skeleton(folder, device, trust_remote_code, checkpoint=checkpoint)
         self.checkpoint = self._skeleton.checkpoint
-        self.model = self._skeleton.model
+        self.model, self.source_keys = self._skeleton.model, self._skeleton.source_keys
         self.config = self.model.config.get_text_config()
         self.blocks_name, self.blocks = _find_blocks(self.model, self.config.num_hidden_layers)
         self.width: int = self.model.get_input_embeddings().embedding_dim
@@ -43,18 +50,25 @@ class BlockModel:
     def source_key(self, layer: int, name: str) -> str:
         """Return the checkpoint's key for a parameter of a block."""
         full_name = self.prefix(layer) + name
-        if full_name not in self._skeleton.source_keys:
+        if full_name not in self.source_keys:
             raise GsqflowError(
                 f"The model's weight files lack {full_name}, or hold it split or fused, in which "
                 "form it can't be exported."
             )
-        return self._skeleton.source_keys[full_name]
+        return self.source_keys[full_name]
 
     def block_keys(self, layer: int) -> list[str]:
         return self._skeleton.loadable_keys(self.prefix(layer))
 
     def stored_dtype(self, layer: int, name: str) -> torch.dtype:
         return self.checkpoint.dtype(self.source_key(layer, name))
+
+    def stored_norms(self, block: Block) -> dict[str, Tensor]:
+        return {n: norm.to(self.stored_dtype(block.layer, n)) for n, norm in block.norms.items()}
+
+    @property
+    def weight_type(self) -> torch.dtype:
+        return self.stored_dtype(0, f"{next(iter(find_linears(self.blocks[0])))}.weight")
 
     def experts(self, layer: int) -> Experts | None:
         prefix = self.prefix(layer)

@@ -1,7 +1,7 @@
 """One loaded transformer block, callable on its own."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,6 +14,7 @@ from torch.func import functional_call
 from gsqflow.models.experts import Experts, ReadExperts, is_experts
 from gsqflow.models.states import Arguments, States, filled, left_behind
 from gsqflow.quant.experts import Dispatch, routed_output
+from gsqflow.quant.factors import THIN_IN, THIN_OUT
 
 # Each distinct input, under the names of the linears that read it.
 Inputs = dict[tuple[str, ...], Tensor]
@@ -192,8 +193,15 @@ class Block:
         args = [value for slot, value in arguments.items() if isinstance(slot, int)]
         kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
         call = self._training_call if torch.is_grad_enabled() else functional_call
-        with forwarding(self.experts.module, routed) if self.experts else nullcontext():
-            output = call(self.module, parameters or {}, (states.hidden, *args), kwargs)
+        parameters = dict(parameters or {})
+        with ExitStack() as stack:
+            if self.experts:
+                stack.enter_context(forwarding(self.experts.module, routed))
+            for name, linear in self.linears.items():
+                if f"{name}.{THIN_IN}" in parameters:
+                    thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))
+                    stack.enter_context(forwarding(linear, partial(_low_rank, linear, *thin)))
+            output = call(self.module, parameters, (states.hidden, *args), kwargs)
         return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 
     @contextmanager
@@ -220,6 +228,10 @@ class Block:
 
 def _no_output(inputs: Tensor, *_: Tensor) -> Tensor:
     return torch.zeros_like(inputs)
+
+
+def _low_rank(linear: nn.Linear, first: Tensor, second: Tensor, inputs: Tensor) -> Tensor:
+    return nn.functional.linear(nn.functional.linear(inputs, first), second, linear.bias)
 
 
 def _zeros(outputs: int, inputs: Tensor) -> Tensor:

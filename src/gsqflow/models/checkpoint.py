@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.dequantize import (
+    FACTOR_SUFFIXES,
     PACKED_SUFFIX,
     SCALE_SUFFIXES,
     SHAPE_SUFFIX,
@@ -35,6 +36,7 @@ TYPES = FLOAT_TYPES | {
 # A quantized source's settings for activations and caches, which mean nothing without it.
 RUNTIME_PARTS = (".input_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale")
 CPU = torch.device("cpu")
+FACTOR_METHOD, FACTOR_FORMAT = "gsqflow-littlebit", 1  # in the config of a model of binary factors
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,11 @@ class Checkpoint:
         self.stored: dict[str, Stored] = {}
         for path in paths:
             self.stored |= _read_header(path)
-        self.quantized = {
+        middle = FACTOR_SUFFIXES["middle"]
+        self.factored = {
+            k.removesuffix(middle) for k in self.stored if k.endswith(f".weight{middle}")
+        }
+        self.quantized = self.factored | {
             plain
             for key, stored in self.stored.items()
             if key.endswith(PACKED_SUFFIX) or stored.dtype.startswith("F8") or stored.dtype == "I8"
@@ -76,6 +82,10 @@ class Checkpoint:
     def of_model(cls, folder: Path) -> Self:
         config = read_model_config(folder)
         quantization = text_values(config).get("quantization_config") or {}
+        if quantization.get("quant_method") == FACTOR_METHOD and (
+            quantization.get("format_version", 0) > FACTOR_FORMAT
+        ):
+            raise GsqflowError(f"{folder} was written by a later gsqflow. Upgrade gsqflow.")
         schemes = (
             each.get("weights") or {} for each in quantization.get("config_groups", {}).values()
         )
@@ -93,6 +103,10 @@ class Checkpoint:
             return self.read_stored(key, rows).to(device)
         parts = {p.removeprefix(key): self.read_stored(p, rows).to(device) for p in self.parts(key)}
         return dequantize(key, parts, self._block)
+
+    def read_parts(self, key: str) -> dict[str, Tensor]:
+        """Read what is stored for a tensor, by the last part of each key."""
+        return {part.rpartition(".")[2]: self.read_stored(part) for part in self.parts(key)}
 
     def parts(self, key: str) -> list[str]:
         """Return the keys of what is stored for a tensor."""
@@ -123,12 +137,38 @@ class Checkpoint:
         return FLOAT_TYPES[name]
 
     def shape(self, key: str) -> list[int]:
+        if key in self.factored:
+            return [
+                self.stored[key + FACTOR_SUFFIXES[part]].shape[1] for part in ("rows", "columns")
+            ]
         if key in self.stored:
             return self.stored[key].shape
         return self.read_stored(key + SHAPE_SUFFIX).tolist()
 
     def weight_count(self) -> int:
         return sum(math.prod(self.shape(key)) for key in self.keys)
+
+
+class Overlay(Checkpoint):
+    """A checkpoint with some of its tensors taken from others."""
+
+    def __init__(
+        self,
+        base: Checkpoint,
+        removed: Collection[str],
+        added: Mapping[str, tuple[Checkpoint, str]],
+    ) -> None:
+        super().__init__([])
+        self._sources = {key: (base, key) for key in base.keys if key not in removed} | {**added}
+        self.keys = sorted(self._sources)
+
+    def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
+        checkpoint, name = self._sources[key]
+        return checkpoint.read(name, rows, device)
+
+    def shape(self, key: str) -> list[int]:
+        checkpoint, name = self._sources[key]
+        return checkpoint.shape(name)
 
 
 def _read_header(path: Path) -> dict[str, Stored]:

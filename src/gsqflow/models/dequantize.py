@@ -6,17 +6,29 @@ import torch
 from torch import Tensor
 
 from gsqflow.errors import GsqflowError
-from gsqflow.quant.packing import PACKED, SHAPE, unpack_codes
+from gsqflow.quant.factors import STORED, Factors
+from gsqflow.quant.grid import BLOCK_PARTS
+from gsqflow.quant.packing import PACKED, SHAPE, unpack_codes, unpack_weight
 
 # What a checkpoint may store in place of, or beside, the tensor whose key these are appended to.
 PACKED_SUFFIX, SHAPE_SUFFIX = (part.removeprefix("weight") for part in (PACKED, SHAPE))
 SCALE_SUFFIXES = ("_scale", "_scale_inv")  # the second is DeepSeek's name, and multiplies too
 ZERO_SUFFIX = "_zero_point"
-SUFFIXES = ("", PACKED_SUFFIX, SHAPE_SUFFIX, ZERO_SUFFIX, *SCALE_SUFFIXES)
+FACTOR_SUFFIXES = {part: name.removeprefix("weight") for part, name in STORED.items()}
+SUFFIXES = (
+    *FACTOR_SUFFIXES.values(),  # of which the first is none at all
+    *(PACKED_SUFFIX, SHAPE_SUFFIX, ZERO_SUFFIX, *SCALE_SUFFIXES),
+    *(f"_{part}" for part in BLOCK_PARTS),
+)
 
 
 def dequantize(key: str, parts: dict[str, Tensor], block: list[int] | None) -> Tensor:
     """Return float32 weights. `parts` are by suffix, and `block` is a scale's reach, if stated."""
+    named = {f"weight{suffix}": tensor for suffix, tensor in parts.items()}
+    if STORED["middle"] in named:
+        return Factors.from_packed(named).dequantize()
+    if "weight_multipliers" in named:
+        return unpack_weight(named).dequantize()
     scales = next(parts[suffix] for suffix in SCALE_SUFFIXES if suffix in parts).float()
     if PACKED_SUFFIX in parts:
         rows, columns = parts[SHAPE_SUFFIX].tolist()

@@ -35,13 +35,14 @@ def read_stacks(
     checkpoint: Checkpoint, key_of: Callable[[int, str], str], experts: range, device: torch.device
 ) -> Stacks:
     """Stack experts that are stored one linear at a time."""
+    return stacks_from(lambda *place: checkpoint.read(key_of(*place), device=device), experts)
 
-    def matrix(expert: int, projections: tuple[str, ...]) -> Tensor:
-        return torch.cat([checkpoint.read(key_of(expert, p), device=device) for p in projections])
 
+def stacks_from(weight_of: Callable[[int, str], Tensor], experts: range) -> Stacks:
+    """`weight_of` is given an expert's number and the name of one of its linears."""
     return {
-        stack: torch.stack([matrix(expert, projections) for expert in experts]).float()
-        for stack, projections in PROJECTIONS.items()
+        stack: torch.stack([torch.cat([weight_of(n, p) for p in names]) for n in experts]).float()
+        for stack, names in PROJECTIONS.items()
     }
 
 

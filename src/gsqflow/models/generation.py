@@ -1,4 +1,4 @@
-"""Text that the model writes itself, for calibration without a data set."""
+"""Text that a model writes: for calibration without a data set, and to be judged by."""
 
 import inspect
 import logging
@@ -15,6 +15,7 @@ from transformers.cache_utils import DynamicLayer
 from gsqflow.device import free_bytes
 from gsqflow.kernels.cpu_linear import FEW_ROWS
 from gsqflow.models.adapter import BlockModel
+from gsqflow.models.tokenizer import end_tokens
 from gsqflow.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class _PreallocatedLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def _fits_in_memory(model: BlockModel, cache_bytes: int) -> bool:
+def fits_in_memory(model: BlockModel, cache_bytes: int = 0) -> bool:
     # float32 weights; a CPU also holds them repacked.
     needed = (8 if model.device.type == "cpu" else 4) * model.checkpoint.weight_count()
     return needed + cache_bytes < free_bytes(model.device)
@@ -67,7 +68,7 @@ def generate_windows(
     limit = min(FEW_ROWS, max(1, CACHE_BYTES[model.device.type] // sample_bytes))
     batches = np.array_split(samples, math.ceil(len(samples) / limit))
     # Every token needs every block, so this is the one place that holds more than one.
-    resident = _fits_in_memory(model, len(batches[0]) * sample_bytes)
+    resident = fits_in_memory(model, len(batches[0]) * sample_bytes)
     if not resident:
         logger.warning(
             "The model doesn't fit in memory, so it is read anew for every token. "
@@ -87,22 +88,42 @@ def generate_windows(
 @torch.no_grad()
 def sample_tokens(model: Any, start_token: int, draws: Tensor) -> Iterator[Tensor]:
     """Yield the next token of every row, chosen by uniform `draws` of `[rows, steps]`."""
-    cache = DynamicCache(config=model.config)
-    cache.layers = [
-        _PreallocatedLayer(draws.shape[1]) if type(layer) is DynamicLayer else layer
-        for layer in cache.layers
-    ]
+    advance = _decoder(model, draws.shape[1])
     tokens = torch.full((len(draws), 1), start_token, device=draws.device)
-    # transformers renamed this argument within the versions that we support.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for draw in draws.T:
-        # No mask is passed, so a start token that doubles as padding is still attended to.
-        logits = model(input_ids=tokens, use_cache=True, **{name: cache}).logits[:, -1]
+        logits = advance(tokens)
         # On the host, because CUDA has no deterministic cumulative sum.
         cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
         threshold = draw.cpu().float().unsqueeze(1) * cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, threshold).to(draws.device)
         yield tokens
+
+
+@torch.no_grad()
+def complete(model: Any, tokenizer: Any, prompt: list[int], limit: int, stop: str = "") -> str:
+    """Return the likeliest text after `prompt`, up to an end token or a `stop` within it."""
+    device = model.get_input_embeddings().weight.device
+    advance, ends = _decoder(model, len(prompt) + limit), end_tokens(tokenizer)
+    written: list[int] = []
+    while len(written) < limit and not (stop and stop in tokenizer.decode(written).lstrip()):
+        token = int(advance(torch.tensor([written[-1:] or prompt], device=device)).argmax())
+        if token in ends:
+            break
+        written.append(token)
+    return tokenizer.decode(written, skip_special_tokens=True)
+
+
+def _decoder(model: Any, capacity: int) -> Callable[[Tensor], Tensor]:
+    """Return a function from each row's further tokens to the logits that follow them."""
+    cache = DynamicCache(config=model.config)
+    cache.layers = [
+        _PreallocatedLayer(capacity) if type(layer) is DynamicLayer else layer
+        for layer in cache.layers
+    ]
+    # transformers renamed this argument within the versions that we support.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    # No mask is passed, so a start token that doubles as padding is still attended to.
+    return lambda tokens: model(input_ids=tokens, use_cache=True, **{name: cache}).logits[:, -1]
 
 
 def _cache_bytes_per_token(model: BlockModel) -> int:

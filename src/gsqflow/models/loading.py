@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.checkpoint import CPU
+from gsqflow.models.factored import placeholder, put_factors
 from gsqflow.models.skeleton import Skeleton
 from gsqflow.planning import sources
 from gsqflow.planning.shape import dtype_name, read_model_config
@@ -28,8 +29,13 @@ def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any)
                 stacks[stack][numbers.start : numbers.stop] = values
         weights |= {f"{experts.name}.{stack}": values for stack, values in stacks.items()}
     for key in skeleton.loadable_keys():
-        tensor = checkpoint.read(key)
-        weights[key] = tensor.to(dtype) if key in checkpoint.quantized else tensor
+        if key in checkpoint.factored:
+            weights[key] = placeholder(checkpoint.shape(key), dtype)
+        else:
+            tensor = checkpoint.read(key)
+            weights[key] = tensor.to(dtype) if key in checkpoint.quantized else tensor
+    # Moving a placeholder to another device would fill it in.
+    device = _one_device(options.pop("device_map", None)) if checkpoint.factored else None
 
     model, report = type(skeleton.model).from_pretrained(
         None,
@@ -41,9 +47,21 @@ def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any)
     )
     if missing := sorted(report["missing_keys"]):
         raise GsqflowError(f"The weight files in {folder} lack {missing[0]}.")
+    for name, key in skeleton.source_keys.items():
+        if key in checkpoint.factored:
+            put_factors(model, name, checkpoint.read_parts(key))
     if (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model
+    return model if device is None else model.to(device)
+
+
+def _one_device(device_map: Any) -> torch.device | None:
+    if device_map == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return None if device_map is None else torch.device(device_map)
+    except (TypeError, RuntimeError):
+        raise GsqflowError("For binary factors, device_map must be `auto` or one device.") from None
 
 
 def _dtype(asked: Any, folder: Path) -> torch.dtype:

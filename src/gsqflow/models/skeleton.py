@@ -47,10 +47,12 @@ class Skeleton:
         device: torch.device,
         trust_remote_code: bool = False,
         all_towers: bool = False,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
+        """`checkpoint` stands in for the folder's weights."""
         started = time.monotonic()
         disable_progress_bar()
-        self.checkpoint = Checkpoint.of_model(folder)
+        self.checkpoint = checkpoint or Checkpoint.of_model(folder)
         self._device = device
         self.model = build_empty(folder, trust_remote_code, all_towers)
         for module in self.model.modules():

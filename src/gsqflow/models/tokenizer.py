@@ -1,5 +1,6 @@
 """The model's tokenizer."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -32,3 +33,11 @@ def start_token(tokenizer: Any) -> int:
     raise GsqflowError(
         "The tokenizer has no start or end token to generate from. Use a text file as `source`."
     )
+
+
+def end_tokens(tokenizer: Any) -> list[int]:
+    """Return all that stop generation: the tokenizer's own, and those of its folder's settings."""
+    path = Path(tokenizer.name_or_path) / "generation_config.json"
+    stated = json.loads(path.read_text("utf-8")).get("eos_token_id") if path.is_file() else None
+    tokens = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+    return [token for token in dict.fromkeys(tokens) if token is not None]

@@ -12,14 +12,14 @@ from gsqflow.errors import GsqflowError
 from gsqflow.planning.choice import choose_layers, last_rule, projected_names, scheme_of
 from gsqflow.planning.projection import LISTED
 from gsqflow.planning.shape import ModelShape
-from gsqflow.widths import stored_bits
+from gsqflow.widths import Width, stored_bits
 
 
 def budget_bits(target: float, weights: int) -> int:
     return math.floor(Fraction(str(target)) * weights)
 
 
-def fixed_bits(config: Config, layer: int, modules: Collection[str]) -> int | str | None:
+def fixed_bits(config: Config, layer: int, modules: Collection[str]) -> Width | None:
     """Return a group's bits if the config sets them for any of its linears, and None if free."""
     for module in modules:
         rule = last_rule(config, layer, module)

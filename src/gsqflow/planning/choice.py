@@ -32,8 +32,19 @@ def scheme_of(config: Config, layer: int, module: str, quant: Quant | None = Non
         quant = quant.model_copy(update=rule.model_dump(exclude={"pattern"}, exclude_none=True))
     elif config.include:
         return None
+    if module in (formats := config.formats.get(layer, {})):
+        return quant.in_format(name) if (name := formats[module]) else None
     bits = config.allocated.get(layer, {}).get(group_of(module))
     return quant.model_copy(update={"bits": bits}) if bits else quant
+
+
+def scheme_of_linear(config: Config, shape: ModelShape, layer: int, name: str) -> Quant:
+    """Return the scheme of a linear in a packed layer, which may be one of an expert's."""
+    experts = shape.experts_of(layer)
+    is_routed = experts and name.startswith(f"{experts.module}.")
+    scheme = scheme_of(config, layer, experts.module if experts and is_routed else name)
+    assert scheme
+    return scheme
 
 
 def last_rule(config: Config, layer: int, module: str) -> Include | None:
@@ -50,6 +61,7 @@ def pattern_settings(config: Config, layer: int, with_bits: bool) -> dict[str, A
     settings = {
         "include": [rule.model_dump() if with_bits else rule.pattern for rule in rules],
         "exclude": sorted({pattern for pattern in config.exclude if concerns(pattern, layer)}),
+        "formats": config.formats.get(layer),
         "allocation": with_bits and config.allocated.get(layer),
     }
     return {key: value for key, value in settings.items() if value}
@@ -74,7 +86,14 @@ def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
     choices = ((layer, choice(layer)) for layer in range(config.start_layer, shape.layers))
     chosen = dict(islice(((n, c) for n, c in choices if c.linears or c.experts), config.max_layers))
     if not chosen:
-        raise GsqflowError("`include`, `exclude` and `start_layer` leave nothing to quantize.")
+        raise GsqflowError(
+            "`include`, `exclude` and `start_layer` leave nothing to quantize."
+            + (
+                " Of a GGUF file, only Q2_K, Q3_K and Q4_0 are refined."
+                if config.start_file
+                else ""
+            )
+        )
     return chosen
 
 

@@ -8,6 +8,7 @@ from gsqflow.config.groups import MLP, VO, grouped, phase_of
 from gsqflow.planning.jobs import TRAINING_STAGES, Job
 from gsqflow.planning.plan import Plan
 from gsqflow.planning.sizes import Sizes
+from gsqflow.planning.whole_model import WholeModelCosts
 
 GIB = 1 << 30
 PROCESS_BYTES = GIB  # Python with torch and transformers
@@ -38,6 +39,7 @@ class Estimates:
     def __init__(self, plan: Plan) -> None:
         self._config, self._shape = plan.config, plan.spec.model.shape
         self.sizes, self._choices = Sizes(plan), plan.choices
+        self._whole = WholeModelCosts(plan, self.sizes)
         data = self._config.data
         self._tokens = (data.sequences + data.held_out) * data.length
         self._stream_bytes = self._tokens * self._shape.width * self._shape.bytes_per_weight
@@ -46,14 +48,17 @@ class Estimates:
     def result_bytes(self, job: Job) -> int:
         """The size of a lasting result. Activations are counted by `activation_bytes`."""
         if job.stage == "export":
-            sizes = {"hf": self.sizes.model_bytes, "dense": self.sizes.base_model_bytes}
-            return sum(sizes[name] for name in set(self._config.export))
+            return sum(self.sizes.export_bytes[name] for name in set(self._config.export))
+        if job.stage in ("teacher", "distill"):
+            return self._whole.result_bytes(job)
         load, scales = self._load(job), self.sizes.scale_bytes(self.sizes.quantized_by(job))
         lags = 4 * self._shape.width * (self._shape.width + load.widest)
         return {
             "hessian": 8 * load.hessian_entries + lags * ("sequential" in job.settings),
             "gptq": 3 * load.quantized + scales,
             "gumbel": load.quantized + scales,
+            "factorize": 32 * self.sizes.packed_bytes(job),
+            "factor_train": 8 * self.sizes.packed_bytes(job),
             "pack": self.sizes.packed_bytes(job),
         }.get(job.stage.removeprefix("expert_"), 0)
 
@@ -78,7 +83,8 @@ class Estimates:
             if job.stage in TRAINING_STAGES and job.settings["steps"]:
                 together[job.layer, job.stage, job.phase] += self._load(job).quantized
         weights = sum(count for _, count in together.most_common(self._layers_at_once))
-        return 2 * CHECKPOINT_BYTES_PER_WEIGHT * weights
+        distilling = self._whole.checkpoint_bytes * any(job.stage == "distill" for job in jobs)
+        return 2 * max(CHECKPOINT_BYTES_PER_WEIGHT * weights, distilling)
 
     def cache_bytes(self, job: Job) -> int:
         """What a training job computes once and may keep on disk, in each of its processes."""
@@ -99,15 +105,22 @@ class Estimates:
     def host_memory_bytes(self, job: Job) -> int:
         """The job's peak outside its GPUs, if it has any: what it loads or saves in one piece."""
         processes, load = job.processes(self._config), self._load(job)
-        launchers = 2 * PROCESS_BYTES * (processes > 1)
+        launchers = 2 * PROCESS_BYTES * job.has_team(self._config)
+        if job.runs_elsewhere(self._config):
+            return launchers
         if not job.uses_gpu or self._config.device == "cpu":
             others = (processes - 1) * (PROCESS_BYTES + 24 * load.held)
             return self.memory_bytes(job) + others + launchers
+        if job.stage == "distill":
+            each = PROCESS_BYTES + CUDA_BYTES + 12 * load.held + 6 * self.sizes.table_weights
+            return processes * each + launchers + 2 * self._whole.checkpoint_bytes
         if job.stage in TRAINING_STAGES:
             each = PROCESS_BYTES + CUDA_BYTES + PINNED_BYTES
             return processes * each + launchers + 2 * CHECKPOINT_BYTES_PER_WEIGHT * load.quantized
         generating = PROCESS_BYTES + self.sizes.base_model_bytes
-        return CUDA_BYTES + (generating if job.stage == "tokenize" else self.memory_bytes(job))
+        return CUDA_BYTES + (
+            generating if job.stage in ("tokenize", "task") else self.memory_bytes(job)
+        )
 
     def memory_bytes(self, job: Job) -> int:
         """The job's peak if it computes on the CPU. With a GPU, most of it is on the GPU."""
@@ -122,6 +135,7 @@ class Estimates:
         generating = job.stage == "tokenize" and job.uses_gpu
         sequential = "sequential" in job.settings
         probes = 4 * self._shape.width * self._probed_tokens(job)
+        scoring = 2 * block + 3 * tables + hidden + GIB
         needs = {
             "preflight": 2 * (block + tables),
             "tokenize": 8 * self.sizes.model_weights + 2 * GIB if generating else 64 * self._tokens,
@@ -138,7 +152,13 @@ class Estimates:
             + 4 * max((self._load(up).quantized for up in job.reads.values()), default=0),
             "propagate": 2 * block + hidden,
             "export": 2 * (block + tables),
-            "evaluate": 2 * block + 3 * tables + hidden + GIB,
+            "evaluate": scoring,
+            "score": scoring,
+            "factorize": solving,
+            "factor_train": 48 * load.quantized + block + hidden,
+            "teacher": 2 * block + tables + hidden + GIB,
+            "distill": self._whole.memory_bytes + 4 * block + tables + hidden + GIB,
+            "task": 8 * self.sizes.model_weights + GIB if job.uses_gpu else 0,
         }
         return PROCESS_BYTES + needs[job.stage]
 
@@ -150,13 +170,15 @@ class Estimates:
         trained = (
             job.settings.get("steps", 0) * job.settings.get("batch", 0) * self._config.data.length
         )
-        written = scored if job.settings.get("split") == "evaluation" else self._tokens
+        by_split = {"evaluation": scored, "distillation": self._whole.tokens}
+        written = by_split.get(job.settings.get("split", ""), self._tokens)
         generated = written if job.stage == "tokenize" and job.uses_gpu else 0
         solving = 100 * load.widest * load.hessian_entries
         training = forward * (5 * trained + self._tokens), 2 * stream * (1 + trained / self._tokens)
         sequential = "sequential" in job.settings
         passes = 3 if sequential else 1
         routed = sizes.routed_weights(job.layer or 0)  # read once from disk, then from the cache
+        scoring = 8 * sizes.model_weights * scored, 4 * sizes.base_model_bytes
         # Operations, and bytes read or written.
         work, traffic = {
             "preflight": (0, 2 * sizes.base_model_bytes),
@@ -179,7 +201,11 @@ class Estimates:
                 4 * stream + routed * (8 + self._tokens / 1e6),
             ),
             "export": (0, 4 * self.result_bytes(job)),
-            "evaluate": (8 * sizes.model_weights * scored, 4 * sizes.base_model_bytes),
+            "evaluate": scoring,
+            "score": scoring,
+            "factorize": (2 * solving, stream),
+            "factor_train": training,
+            **{stage: self._whole.work(stage) for stage in ("teacher", "distill", "task")},
         }[job.stage]
         on_gpu = job.uses_gpu and self._config.device != "cpu"
         speed = GPU_FLOPS if on_gpu else THREAD_FLOPS * threads

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gsqflow.config.groups import QK
-from gsqflow.config.schema import SELF, Config
+from gsqflow.config.schema import Config
+from gsqflow.config.text import SELF
 from gsqflow.files import digest_of
 
 # Raise a stage's number when its results change in meaning, so that old ones aren't reused.
@@ -20,15 +21,23 @@ STAGE_VERSIONS = {
     "route": 1,
     "expert_gptq": 1,
     "expert_gumbel": 1,
+    "factorize": 1,
+    "factor_train": 1,
     "pack": 1,
     "propagate": 1,
+    "score": 1,
+    "teacher": 1,
+    "distill": 1,
     "export": 1,
     "evaluate": 1,
+    "task": 1,
 }
 SHARD_STAGES = ("expert_gptq", "expert_gumbel")
-LAYER_STAGES = ("hessian", "gptq", "gumbel", *SHARD_STAGES, "pack")  # whose results last
-PER_LAYER_STAGES = (*LAYER_STAGES, "probe", "route", "propagate")
-TRAINING_STAGES = ("gumbel", "expert_gumbel")
+FACTOR_STAGES = ("factorize", "factor_train")
+# Those whose results last.
+LAYER_STAGES = ("hessian", "gptq", "gumbel", *SHARD_STAGES, *FACTOR_STAGES, "pack")
+PER_LAYER_STAGES = (*LAYER_STAGES, "probe", "route", "propagate", "score")
+TRAINING_STAGES = ("gumbel", "expert_gumbel", "factor_train")  # of a layer
 ACTIVATION_STAGES = ("capture", "route", "propagate")
 CPU_STAGES = ("preflight", "tokenize", "allocate", "pack", "export")
 
@@ -53,12 +62,31 @@ class Job:
 
     @property
     def uses_gpu(self) -> bool:
+        if self.settings.get("server"):
+            return False
         return self.stage not in CPU_STAGES or self.settings.get("kind") == SELF
 
     def processes(self, config: Config) -> int:
         """How many processes do the job, each with a GPU if it uses any."""
+        if self.stage == "distill":
+            return config.distill_processes
         on_windows = self.stage in TRAINING_STAGES and self.settings["steps"] and self.phase != QK
         return config.gpus if on_windows else 1
+
+    def by_ray(self, config: Config) -> bool:
+        return self.stage == "distill" and config.distill.launcher == "ray"
+
+    def runs_elsewhere(self, config: Config) -> bool:
+        """Whether a Ray cluster does the work, while the job only waits."""
+        return self.by_ray(config) and bool(config.distill.ray_address)
+
+    def has_team(self, config: Config) -> bool:
+        return self.processes(config) > 1 or self.by_ray(config)
+
+    def gpus(self, config: Config) -> int:
+        """How many the job takes of its own machine's, if that has any."""
+        here = self.uses_gpu and config.device != "cpu" and not self.runs_elsewhere(config)
+        return self.processes(config) if here else 0
 
     @property
     def phase(self) -> str | None:

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from gsqflow.config.groups import ATTENTION, MLP, QK, phases_of
-from gsqflow.config.recipe import Gumbel, Quant, Recipe
+from gsqflow.config.recipe import FORMAT_BITS, Gumbel, Quant, Recipe
 from gsqflow.planning.choice import LayerChoice, expert_shards, pattern_settings, scheme_of
 from gsqflow.planning.jobs import Job, layer_job_name, make_job
 from gsqflow.planning.spec import Spec
+from gsqflow.widths import Width
+
+FACTOR_SEQUENCES = 8  # enough to measure how loud each input is
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class LayerJobs:
 
     def under(self, recipe: Recipe) -> list[Job]:
         """Return the jobs in order. The last is `pack`."""
+        if recipe.quant.is_factored:
+            return self._factor_jobs(recipe)
         jobs = self._linear_jobs(recipe) if self.choice.linears else []
         trained = {"gumbel": jobs[-1]} if jobs else {}
         config, experts = self.spec.config, self.spec.model.shape.experts_of(self.layer)
@@ -29,6 +34,16 @@ class LayerJobs:
             jobs += self._expert_jobs(recipe, scheme, trained)
         shards = {job.name: job for job in jobs if job.stage == "expert_gumbel"}
         return [*jobs, self._job("pack", {"bits": recipe.quant.bits}, trained | shards)]
+
+    def _factor_jobs(self, recipe: Recipe) -> list[Job]:
+        config, inputs = self.spec.config, {"activations": self.activations}
+        ranks = recipe.quant.model_dump(include={"bits", "residual", "kv_factor"})
+        windows = min(recipe.hessian.sequences, config.data.sequences, FACTOR_SEQUENCES)
+        settings = ranks | {"sequences": windows} | pattern_settings(config, self.layer, False)
+        start = self._job("factorize", settings, inputs, lineage=self.lineage)
+        training = recipe.gumbel.for_factors() | {"sign_gradient": recipe.quant.sign_gradient}
+        trained = self._job("factor_train", training, {"factorize": start} | inputs)
+        return [start, trained, self._job("pack", {}, {"factor_train": trained})]
 
     def _linear_jobs(self, recipe: Recipe) -> list[Job]:
         """Each phase hands on all that is trained so far, so the last one holds the whole layer.
@@ -58,11 +73,11 @@ class LayerJobs:
         jobs, lineage = {}, earlier["earlier"].key if earlier else self.lineage
         patterns = pattern_settings(config, self.layer, with_bits=True)
         solving = _solving(recipe, recipe.quant) | patterns | own
-        if recipe.init == "gptq" or part == ATTENTION:
+        if recipe.solves or part == ATTENTION:
             taking = self._statistics(recipe) | pattern_settings(
                 config, self.layer, with_bits=False
             )
-            if recipe.hessian.sequential and recipe.init == "gptq":
+            if recipe.hessian.sequential and recipe.solves:
                 taking |= solving | {"sequential": True}  # it solves as it goes
             reads = {"activations": self.activations} | earlier
             jobs["hessian"] = self._job("hessian", taking | own, reads, suffix, lineage)
@@ -77,6 +92,7 @@ class LayerJobs:
         patterns = pattern_settings(config, self.layer, with_bits=True)
         widths = {rule["bits"] for rule in patterns.get("include", ())}
         widths |= {*patterns.get("allocation", {}).values()}
+        widths |= {FORMAT_BITS.get(name) for name in patterns.get("formats", {}).values()}
         widths |= {*config.probe.bits} if self.allocate else set()
         others = sorted(widths - {None, bits}, key=str)
         settings = _training(gumbel, bits) | {f"{n}_bit": gumbel.resolved(n) for n in others}
@@ -126,9 +142,9 @@ class LayerJobs:
 
 
 def _solving(recipe: Recipe, scheme: Quant) -> dict[str, Any]:
-    init = {} if recipe.init == "gptq" else {"init": recipe.init}
+    init = {} if recipe.solves else {"init": recipe.init}
     return scheme.keyed() | recipe.gptq.keyed() | init
 
 
-def _training(gumbel: Gumbel, bits: int | str) -> dict[str, Any]:
+def _training(gumbel: Gumbel, bits: Width) -> dict[str, Any]:
     return {"bits": bits} | gumbel.resolved(bits)

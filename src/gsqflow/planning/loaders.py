@@ -1,5 +1,6 @@
-"""What stock transformers is known to misread, so that users hear of it before a run."""
+"""What loaders are known to misread or to lack, so that users hear of it before a run."""
 
+from gsqflow.planning.gguf_plan import gguf_notices
 from gsqflow.planning.plan import Plan
 from gsqflow.widths import stored_bits
 
@@ -22,9 +23,12 @@ def stock_loader_problem(plan: Plan) -> str | None:
     return None
 
 
-def stock_loader_notice(plan: Plan) -> str | None:
-    problem = stock_loader_problem(plan)
-    return (
-        problem
-        and f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
-    )
+def notices(plan: Plan) -> list[str]:
+    found = gguf_notices(plan.config, plan.spec.model.shape)
+    if plan.config.quant.is_factored and "hf" in plan.config.export:
+        found.append(f"Stock transformers can't load binary factors. {ROUTES}")
+    elif problem := stock_loader_problem(plan):
+        found.append(
+            f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
+        )
+    return found

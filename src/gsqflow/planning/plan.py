@@ -1,16 +1,16 @@
 """The graph of all jobs for a spec."""
 
 from gsqflow.config.groups import ATTENTION, QK, VO
-from gsqflow.config.schema import Text
+from gsqflow.config.text import Text
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of
 from gsqflow.planning.budget import has_free_groups
 from gsqflow.planning.choice import choose_layers, pattern_settings
+from gsqflow.planning.final_jobs import FinalJobs
 from gsqflow.planning.jobs import LAYER_STAGES, PER_LAYER_STAGES, Job, layer_job_name, make_job
 from gsqflow.planning.layer_jobs import LayerJobs
 from gsqflow.planning.spec import Spec
 from gsqflow.planning.text_keys import text_settings
-from gsqflow.planning.texts import text_name
 
 
 class Plan:
@@ -31,25 +31,28 @@ class Plan:
             checks["allocated"] = sorted(
                 {n for each in self.config.allocated.values() for n in each}
             )
+        start = self.config.start_file
+        refined = {"gguf": spec.digest_of_file(start)} if start else {}
+        further = {"tasks": spec.tasks, "exports_gguf": "gguf" in self.config.export}
+        checks |= refined | {key: value for key, value in further.items() if value}
         preflight = self._add(make_job("preflight", "preflight", checks))
         calibration = self._add_tokens("calibration", self.config.data, {}, preflight)
         evaluation = self._add_tokens(
             "evaluation", self.config.eval, {"calibration": calibration}, preflight
         )
-        # Waiting for the evaluation text finds its faults now, and not days later.
+        texts = {"calibration": calibration, "evaluation": evaluation}
+        own_text = self.config.distill_text
+        lessons = own_text and self._add_tokens("distillation", own_text, texts, preflight)
         allocate = self._add_allocation(calibration, evaluation)
+        # Waiting for the other texts finds their faults now, and not days later.
+        waits = (evaluation, lessons) if lessons else (evaluation,)
         capture = make_job(
-            "capture", "capture", {}, reads={"tokens": calibration}, after=(evaluation,)
+            "capture", "capture", refined, reads={"tokens": calibration}, after=waits
         )
         packs = self._add_layers(self._add(capture), preflight, allocate)
-
-        formats = {"formats": self.config.export, "extras": spec.model.extras_digest} | trust
-        after = (allocate,) if allocate else ()
-        export = self._add(make_job("export", "export", formats, reads=packs, after=after))
-        # The text's name is a setting here, because metrics.json states it.
-        naming = {"text": text_name(self.config.eval)}
-        reads = {"export": export, "tokens": evaluation}
-        self._add(make_job("evaluate", "evaluate", naming, reads=reads))
+        ending = FinalJobs(spec, self.choices, packs, evaluation, preflight, allocate)
+        for job in ending.all(lessons or calibration):
+            self._add(job)
 
     @property
     def signature(self) -> str:
@@ -105,7 +108,10 @@ class Plan:
     def _add_tokens(self, split: str, text: Text, reads: dict[str, Job], preflight: Job) -> Job:
         settings = text_settings(self.spec, text)
         settings |= {"split": split, "model": self.spec.model.digest, "seed": self.config.seed}
-        job = make_job(f"tokens/{split}", "tokenize", settings, reads=reads, after=(preflight,))
+        # Other evaluation text remakes these windows, and what follows only if they then differ.
+        lineage = reads["calibration"].key if split == "distillation" else None
+        name, after = f"tokens/{split}", (preflight,)
+        job = make_job(name, "tokenize", settings, reads=reads, after=after, lineage=lineage)
         return self._add(job)
 
     def _add_allocation(self, calibration: Job, evaluation: Job) -> Job | None:
@@ -125,7 +131,7 @@ class Plan:
                 "windows": min(config.probe.windows, data.held_out),
                 "fixed": recipe.quant.bits if recipe.quant.bits != config.quant.bits else None,
                 "limit_outliers": recipe.hessian.limit_outliers,
-                **recipe.quant.model_dump(exclude={"bits"}),
+                **{key: value for key, value in recipe.quant.keyed().items() if key != "bits"},
                 **recipe.gptq.keyed(),
                 **pattern_settings(config, layer, with_bits=True),
             }

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from gsqflow.config.groups import in_part
 from gsqflow.config.recipe import Quant
+from gsqflow.gguf_file.types import TYPES
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.plan import Plan
+from gsqflow.ranks import factor_bytes
 from gsqflow.widths import stored_bits
 
 
@@ -16,6 +18,7 @@ class Part:
     weights: int
     inputs: int
     scheme: Quant
+    name: str = ""
 
 
 class Sizes:
@@ -32,8 +35,17 @@ class Sizes:
         if "allocate" in plan.jobs and (target := plan.config.target_bits):
             bits = min(target, plan.config.probe.bits[-1])
             packed = int(weights * bits / 8) + self.scale_bytes(chosen)
-        self.model_bytes = self.base_model_bytes - weights * shape.bytes_per_weight + packed
-        self.bits_per_weight = 8 * packed / weights
+        config, sizes = plan.config, {"hf": packed}
+        if "gguf" in config.export:
+            sizes["gguf"] = sum(map(self._gguf_bytes, chosen))
+        dense = self.base_model_bytes - weights * shape.bytes_per_weight
+        self.export_bytes = {name: dense + size for name, size in sizes.items()}
+        self.export_bytes["dense"] = self.base_model_bytes
+        if start := plan.spec.start_file:
+            self.export_bytes["gguf"] = start.stat().st_size if start.exists() else 0
+        shown = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
+        self.model_bytes, self.packed_model_bytes = self.export_bytes[shown], packed
+        self.quantized_weights, self.bits_per_weight = weights, 8 * sizes[shown] / weights
 
     def linear_weights(self, layer: int) -> int:
         """The weights of a block other than its routed experts, quantized or not."""
@@ -57,15 +69,30 @@ class Sizes:
         )
 
     def scale_bytes(self, parts: list[Part]) -> int:
-        scales = sum(part.weights // part.scheme.group_within(part.inputs) for part in parts)
-        return scales * self._shape.bytes_per_weight
+        widths = {"model": self._shape.bytes_per_weight, "float16": 2}
+        return sum(
+            part.weights // part.scheme.group_within(part.inputs) * widths[part.scheme.scale_type]
+            for part in parts
+        )
 
     def packed_bytes(self, job: Job) -> int:
         return self._packed_bytes(self.quantized_by(job))
 
     def _packed_bytes(self, parts: list[Part]) -> int:
-        codes = sum(part.weights * stored_bits(part.scheme.bits) // 8 for part in parts)
-        return codes + self.scale_bytes(parts)
+        return sum(map(self._part_bytes, parts))
+
+    def _part_bytes(self, part: Part) -> int:
+        scheme, outputs = part.scheme, part.weights // part.inputs
+        if scheme.is_factored:
+            rank = scheme.rank(part.name, outputs, part.inputs)
+            return factor_bytes(outputs, part.inputs, rank, scheme.paths)
+        if scheme.format:
+            return self._gguf_bytes(part)
+        return part.weights * stored_bits(scheme.bits) // 8 + self.scale_bytes([part])
+
+    def _gguf_bytes(self, part: Part) -> int:
+        name = part.scheme.gguf_type(part.inputs, self._plan.config.gguf.avoid)
+        return TYPES[name].bytes_for(part.weights)
 
     def _chosen(self, layer: int) -> list[Part]:
         experts = self._shape.experts.count if self._shape.experts else 0
@@ -74,7 +101,7 @@ class Sizes:
     def _linears(self, layer: int, phase: str | None) -> list[Part]:
         shapes = self._shape.linears(layer)
         return [
-            Part(shapes[name][0] * shapes[name][1], shapes[name][1], scheme)
+            Part(shapes[name][0] * shapes[name][1], shapes[name][1], scheme, name)
             for name, scheme in self._plan.choices[layer].linears.items()
             if in_part(name, phase)
         ]

@@ -10,6 +10,7 @@ from gsqflow.errors import GsqflowError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODEL_CARD = "README.md"  # which states the licence
 TOKENIZER_FILES = (
     "tokenizer*",
     "*tokens*.json",
@@ -75,7 +76,14 @@ def hub_snapshot(model: str, revision: str | None) -> Path:
 def download(model: str, commit: str, with_code: bool) -> None:
     from huggingface_hub import snapshot_download
 
-    patterns = ["config.json", "model*.safetensors", INDEX, *TOKENIZER_FILES, *EXTRA_FILES]
+    patterns = [
+        "config.json",
+        "model*.safetensors",
+        INDEX,
+        *TOKENIZER_FILES,
+        *EXTRA_FILES,
+        MODEL_CARD,
+    ]
     patterns += CODE_FILES if with_code else ()
     with hub_errors("model", model):
         snapshot_download(

@@ -7,14 +7,18 @@ from typing import Any
 
 from pydantic import BaseModel, model_validator
 
-from gsqflow.config.schema import SELF, Config
+from gsqflow.config.schema import Config
+from gsqflow.config.text import SELF
 from gsqflow.data.documents import first_column
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of, file_digest
 from gsqflow.planning import sources
 from gsqflow.planning.budget import settle_allocation
 from gsqflow.planning.checks import check_fit, check_output
+from gsqflow.planning.gguf_plan import check_exports, settle_formats
+from gsqflow.planning.options import check_extras, check_options
 from gsqflow.planning.shape import ModelShape, read_shape
+from gsqflow.planning.tasks import find_tasks
 from gsqflow.planning.texts import find_files, is_dataset_folder, location
 
 UNREAD = "unread"
@@ -45,6 +49,7 @@ class Spec(BaseModel):
     files: dict[str, Fingerprint]  # local model and text files, by absolute path
     workdir: Path  # what the config's relative paths start from
     text_files: dict[str, list[str]]  # by source; none for a hub data set
+    tasks: dict[str, list[str]] = {}  # the local files of each, of which a built-in one has none
     chats: list[str] = []  # the sources whose first file holds conversations
     # The output began before the default recipe differed by bits. It stays so, or its keys would
     # change, until its config names a recipe.
@@ -68,6 +73,16 @@ class Spec(BaseModel):
     def text_paths(self, source: str) -> list[Path]:
         return [self.workdir / name for name in self.text_files[source]]
 
+    @property
+    def start_file(self) -> Path | None:
+        return self.workdir / name if (name := self.config.start_file) else None
+
+    def task_file(self, task: str) -> Path | None:
+        return next((self.workdir / name for name in self.tasks[task]), None)
+
+    def digest_of_file(self, name: str) -> str:
+        return _digest(self.files, self.workdir / name)
+
     def text_digests(self, source: str) -> list[str]:
         return [_digest(self.files, path) for path in self.text_paths(source)]
 
@@ -81,7 +96,10 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
     named = "recipe_name" in config.model_fields_set
     uniform_defaults = previous is not None and previous.uniform_defaults and not named
     config = config if uniform_defaults else config.with_defaults_by_bits()
-    text_files = find_files("data", config.data) | find_files("eval", config.eval)
+    check_extras(config)
+    found = (find_files(key, text) for key, text in config.texts.items())
+    text_files = {source: names for each in found for source, names in each.items()}
+    tasks = find_tasks(config.eval)
     chats = _conversations(config, text_files)
     workdir = Path.cwd()
     from_hub = sources.is_hub_id(config.model)
@@ -92,17 +110,21 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
     else:
         folder = workdir / config.model
     shape = read_shape(folder)
+    check_options(config, shape)
+    config = settle_formats(config, shape, folder)
     check_fit(config, shape)
     config = settle_allocation(config, shape)
+    check_exports(config, shape)
 
     core_patterns = ["config.json", "*.safetensors", sources.INDEX, *sources.TOKENIZER_FILES]
     if config.trust_remote_code:
         core_patterns += sources.CODE_FILES
     core = [] if from_hub else sources.matching(folder, core_patterns)
     extras = [] if from_hub else sources.matching(folder, sources.EXTRA_FILES)
-    texts = [workdir / name for names in text_files.values() for name in names]
+    texts = [workdir / name for names in (*text_files.values(), *tasks.values()) for name in names]
+    core_and_start = [*core, workdir / config.start_file] if config.start_file else core
     known = previous.files if previous else {}
-    files = _fingerprints([*core, *extras, *texts], known) if read_contents else {}
+    files = _fingerprints([*core_and_start, *extras, *texts], known) if read_contents else {}
 
     def digest(paths: list[Path]) -> str:
         if from_hub:
@@ -123,6 +145,7 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
         files=files,
         workdir=workdir,
         text_files=text_files,
+        tasks=tasks,
         chats=chats,
         uniform_defaults=uniform_defaults,
     )
@@ -131,7 +154,7 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
 def _conversations(config: Config, text_files: dict[str, list[str]]) -> list[str]:
     """Look at each source's first record, which also finds a wrong column before any job starts."""
     chats = set()
-    for part in (*config.data.parts, *config.eval.parts):
+    for part in (part for text in config.texts.values() for part in text.parts):
         names = text_files.get(part.source)
         if names and not is_dataset_folder(Path(location(part.source))):
             column = first_column(Path(names[0]), part.text_field)
@@ -170,6 +193,7 @@ def _fingerprints(paths: list[Path], known: dict[str, Fingerprint]) -> dict[str,
 def check_unchanged(spec: Spec, reads_text: bool) -> None:
     """Refuse to go on if a file was written since the run identified it."""
     texts = {str(path) for source in spec.text_files for path in spec.text_paths(source)}
+    texts |= {str(spec.workdir / name) for names in spec.tasks.values() for name in names}
     for name, known in spec.files.items():
         if name in texts and not reads_text:
             continue

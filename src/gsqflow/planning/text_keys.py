@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from gsqflow.config.schema import SELF, Source, Text
+from gsqflow.config.text import SELF, Text
 from gsqflow.data.files import format_of
 from gsqflow.planning.spec import Spec
 from gsqflow.planning.texts import PRESETS, location
 
+COUNTS = {"length", "sequences", "held_out", "windows"}
+
 
 def text_settings(spec: Spec, text: Text) -> dict[str, Any]:
-    counts, source = text.model_dump(exclude=set(Source.model_fields)), text.source
+    counts, source = text.model_dump(include=COUNTS), text.source
     if source == SELF:
         return counts | {"source": SELF, "kind": SELF}
     # One plain .txt or .jsonl file keeps the short form that released keys were made from.

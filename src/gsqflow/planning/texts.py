@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from gsqflow.config.schema import SELF, Source, Text
+from gsqflow.config.text import SELF, Source, Text
 from gsqflow.data.files import SUFFIXES, format_of
 from gsqflow.errors import GsqflowError
 

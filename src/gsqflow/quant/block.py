@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gsqflow.quant.grid import QuantizedWeight
-from gsqflow.quant.packing import PACKED, PACKED_PARTS, pack_weight, unpack_weight
-from gsqflow.widths import stored_bits
+from gsqflow.quant.packing import PACKED, pack_weight, parts_of, unpack_weight
+from gsqflow.widths import Width, stored_bits
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,10 @@ class QuantizedBlock:
     def __or__(self, other: "QuantizedBlock") -> "QuantizedBlock":
         return QuantizedBlock(self.linears | other.linears, self.norms | other.norms)
 
+    @property
+    def weight_count(self) -> int:
+        return sum(weight.codes.numel() for weight in self.linears.values())
+
     def parameters(self) -> dict[str, Tensor]:
         """Return the float32 parameters that stand in for the block's own."""
         dense = {f"{name}.weight": weight.dequantize() for name, weight in self.linears.items()}
@@ -28,18 +32,18 @@ class QuantizedBlock:
     def tensors(self) -> dict[str, Tensor]:
         tensors = dict(self.norms)
         for name, weight in self.linears.items():
-            tensors |= {f"{name}.codes": weight.codes, f"{name}.scales": weight.scales}
+            tensors |= {f"{name}.{part}": tensor for part, tensor in weight.parts().items()}
         return tensors
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
         linears = {
-            name: QuantizedWeight(tensors[f"{name}.codes"], tensors[f"{name}.scales"])
-            for name in _modules_with(tensors, "codes")
+            name: QuantizedWeight(**parts_of(tensors, name))
+            for name in modules_with(tensors, "codes")
         }
-        return cls(linears, _norms(tensors))
+        return cls(linears, norms_in(tensors))
 
-    def packed(self, bits: Mapping[str, int | str]) -> dict[str, Tensor]:
+    def packed(self, bits: Mapping[str, Width]) -> dict[str, Tensor]:
         tensors = dict(self.norms)
         for name, weight in self.linears.items():
             parts = pack_weight(weight, stored_bits(bits[name]))
@@ -49,10 +53,9 @@ class QuantizedBlock:
     @classmethod
     def from_packed(cls, tensors: dict[str, Tensor]) -> Self:
         linears = {
-            name: unpack_weight({part: tensors[f"{name}.{part}"] for part in PACKED_PARTS})
-            for name in _modules_with(tensors, PACKED)
+            name: unpack_weight(parts_of(tensors, name)) for name in modules_with(tensors, PACKED)
         }
-        return cls(linears, _norms(tensors))
+        return cls(linears, norms_in(tensors))
 
     def flipped_share(self, start: "QuantizedBlock") -> float:
         """Return the share of codes that differ from those of `start`."""
@@ -61,9 +64,10 @@ class QuantizedBlock:
         return flipped / sum(flip.numel() for flip in flips)
 
 
-def _modules_with(tensors: dict[str, Tensor], part: str) -> list[str]:
+def modules_with(tensors: dict[str, Tensor], part: str) -> list[str]:
     return sorted(key.removesuffix(f".{part}") for key in tensors if key.endswith(f".{part}"))
 
 
-def _norms(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: tensors[key] for key in sorted(tensors) if key.endswith(".weight")}
+def norms_in(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    weights = (key for key in sorted(tensors) if key.endswith(".weight"))
+    return {key: tensors[key] for key in weights if tensors[key].ndim == 1}

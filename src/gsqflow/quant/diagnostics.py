@@ -1,13 +1,16 @@
 """Figures that explain activations, Hessians and codes."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gsqflow.quant.factors import Factors
 from gsqflow.quant.grid import Grid, QuantizedWeight
 from gsqflow.quant.hessian import OUTLIER_NORM
+from gsqflow.ranks import factor_bytes
 
 LOUDEST_CHANNELS = 3
 
@@ -53,6 +56,12 @@ def describe_codes(weight: QuantizedWeight, grid: Grid) -> dict[str, Any]:
     counts = torch.bincount(places, minlength=len(grid.codes))
     return {
         "shape": list(weight.codes.shape),
-        "negative_scale_share": float((weight.scales < 0).float().mean()),
+        "negative_scale_share": float((weight.fine_scales < 0).float().mean()),
         "histogram": dict(zip(map(str, grid.codes), counts.tolist(), strict=True)),
     }
+
+
+def describe_factors(factors: Factors) -> dict[str, Any]:
+    paths, rank = factors.middle.shape
+    bits = 8 * factor_bytes(*factors.shape, rank, paths) / math.prod(factors.shape)
+    return {"shape": list(factors.shape), "paths": paths, "rank": rank, "bits_per_weight": bits}

@@ -1,7 +1,7 @@
 """GPTQ: rounding column by column, with each error made up for by the later columns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from gsqflow.quant.scales import SEARCHES, ScaleSearch, Scheme, gptq_kernels, se
 
 DAMPING_STEPS = (1, 10, 100)
 COLUMNS_PER_BLOCK = 128
+NEARLY_ZERO = 1e-20  # stands for a scale of zero, which can't be divided by
 
 
 @dataclass(frozen=True)
@@ -86,22 +87,41 @@ def gptq(weight: Tensor, curvature: Curvature, scheme: Scheme, solver: Solver) -
     return gptq_together([weight], [curvature], scheme, solver)[0]
 
 
+def gptq_under(
+    weight: Tensor, curvature: Curvature, given: QuantizedWeight, grid: Grid, fused: bool
+) -> GptqResult:
+    """Find new codes for the scales of `given`."""
+    scales, order = given.fine_scales, curvature.order
+    offsets = replace(given, codes=torch.zeros_like(given.codes)).dequantize()
+    scales = torch.where(scales == 0, NEARLY_ZERO, scales)
+    column_scales = scales.T[order // (weight.shape[1] // scales.shape[1])].unsqueeze(0)
+    columns = (weight - offsets).T[order].contiguous().unsqueeze(0)
+    spread = _spread(curvature).unsqueeze(0)
+    (values,) = _round_columns(columns, column_scales, spread, grid, fused, lambda _: None)
+    unrounded = grid.confine(values[order.argsort()].T.contiguous())
+    return GptqResult(replace(given, codes=grid.nearest(unrounded).to(torch.int8)), unrounded)
+
+
+def importance_of(curvature: Curvature) -> Tensor:
+    """Return how much each column's error costs, in the columns' own order."""
+    diagonal = curvature.factor.diagonal()
+    return (diagonal.min() / diagonal).square().float()[curvature.order.argsort()]
+
+
+def _spread(curvature: Curvature) -> Tensor:
+    return (curvature.factor / curvature.factor.diagonal().unsqueeze(1)).float().T
+
+
 def gptq_together(
     weights: Sequence[Tensor], curvatures: Sequence[Curvature], scheme: Scheme, solver: Solver
 ) -> list[GptqResult]:
     """Solve matrices of one shape, such as experts, in a single loop over their columns."""
     size, grid = scheme.group_size, scheme.grid
-    diagonals = [curvature.factor.diagonal() for curvature in curvatures]
     orders = [curvature.order for curvature in curvatures]
-    importances = [
-        (diagonal.min() / diagonal).square().float()[order.argsort()]
-        for diagonal, order in zip(diagonals, orders, strict=True)
-    ]
+    importances = list(map(importance_of, curvatures))
     # Transposed, so that the column at hand is contiguous.
     columns = _stacked([w.T[order].contiguous() for w, order in zip(weights, orders, strict=True)])
-    spread = _stacked(
-        [(each.factor / each.factor.diagonal().unsqueeze(1)).float().T for each in curvatures]
-    )
+    spread = _stacked(list(map(_spread, curvatures)))
     column_scales = torch.empty_like(columns)
 
     def set_scales(block: range) -> None:
@@ -131,7 +151,7 @@ def with_random_codes(start: GptqResult, grid: Grid, seed: int) -> GptqResult:
     codes, random = start.weight.codes, torch.Generator().manual_seed(seed)
     places = len(grid.codes) * torch.rand(codes.shape, generator=random) - 0.5
     unrounded = (grid.low + grid.codes.step * places).to(codes.device)
-    weight = QuantizedWeight(grid.nearest(unrounded).to(torch.int8), start.weight.scales)
+    weight = replace(start.weight, codes=grid.nearest(unrounded).to(torch.int8))
     return GptqResult(weight, unrounded)
 
 

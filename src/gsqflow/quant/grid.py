@@ -5,17 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gsqflow.widths import grid_codes
+from gsqflow.widths import Width, grid_codes
 
 # The least magnitude that float16, bfloat16 and float32 all hold.
 SMALLEST_SCALE = 2.0**-24
+LIFT = 2  # from a 2-bit code to one that counts from 0
+BLOCK_PARTS = ("multipliers", "mins", "min_scales")
 
 
 @dataclass(frozen=True)
 class Grid:
     """The codes of a width. From 2 bits on it is lopsided, so the sign of a scale matters."""
 
-    bits: int | str  # 1, "ternary", 2, 3 or 4
+    bits: Width  # 1, "ternary", 2, 3 or 4
 
     @property
     def codes(self) -> range:
@@ -46,10 +48,34 @@ class Grid:
 @dataclass(frozen=True)
 class QuantizedWeight:
     codes: Tensor  # int8, [outputs, inputs]
-    scales: Tensor  # in the model's type, [outputs, groups]
+    scales: Tensor  # as stored, [outputs, groups]
+    # In a K-quant, each 16 weights have an integer that multiplies their group's scale.
+    multipliers: Tensor | None = None
+    # Another tool's Q2_K counts codes from 0, and subtracts `min_scales` times integer `mins`.
+    mins: Tensor | None = None
+    min_scales: Tensor | None = None
+
+    def parts(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    @property
+    def fine_scales(self) -> Tensor:
+        """What multiplies the codes, in float32."""
+        if self.multipliers is None:
+            return self.scales.float()
+        return scale_groups(self.multipliers.float(), self.scales.float())
+
+    @property
+    def floors(self) -> Tensor | None:
+        if self.mins is None or self.min_scales is None:
+            return None
+        return scale_groups(self.mins.float(), self.min_scales.float())
 
     def dequantize(self) -> Tensor:
-        return scale_groups(self.codes.float(), self.scales.float())
+        if (floors := self.floors) is None:
+            return scale_groups(self.codes.float(), self.fine_scales)
+        raised = scale_groups(self.codes.float() + LIFT, self.fine_scales)
+        return (raised.view(*floors.shape, -1) - floors.unsqueeze(-1)).view_as(raised)
 
 
 def scale_groups(values: Tensor, scales: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """Codes at their true bit width, in the `pack-quantized` layout of compressed-tensors."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from gsqflow.quant.grid import Grid, QuantizedWeight
+from gsqflow.quant.grid import BLOCK_PARTS, Grid, QuantizedWeight
 
 PACKED, SCALE, SHAPE = PACKED_PARTS = ("weight_packed", "weight_scale", "weight_shape")
 
@@ -36,9 +38,16 @@ def pack_weight(weight: QuantizedWeight, bits: int) -> dict[str, Tensor]:
         PACKED: pack_codes(weight.codes, bits),
         SCALE: weight.scales,
         SHAPE: torch.tensor(weight.codes.shape),
-    }
+    } | {f"weight_{name}": each for name, each in weight.parts().items() if name in BLOCK_PARTS}
 
 
 def unpack_weight(parts: dict[str, Tensor]) -> QuantizedWeight:
     bits = 32 * parts[PACKED].shape[1] // int(parts[SHAPE][1])
-    return QuantizedWeight(unpack_codes(parts[PACKED], bits), parts[SCALE])
+    further = (parts.get(f"weight_{name}") for name in BLOCK_PARTS)
+    return QuantizedWeight(unpack_codes(parts[PACKED], bits), parts[SCALE], *further)
+
+
+def parts_of(tensors: Mapping[str, Tensor], linear: str) -> dict[str, Tensor]:
+    """Return the tensors below a linear's name, by the rest of theirs."""
+    prefix = f"{linear}."
+    return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}

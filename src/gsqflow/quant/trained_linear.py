@@ -7,7 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from gsqflow.quant.grid import Grid, QuantizedWeight, storable_scales
+from gsqflow.gguf_file.types import SUB_BLOCK
+from gsqflow.quant.grid import LIFT, Grid, QuantizedWeight, storable_scales
 from gsqflow.quant.lion import LionParameter
 from gsqflow.quant.logits import Prior, starting_logits
 from gsqflow.quant.sampler import FusedCodes, GumbelCodes, Place, PlainCodes
@@ -58,7 +59,12 @@ class TrainedLinear:
             slice(own.start * size, own.stop * size),
         )
         kind: type[GumbelCodes] = FusedCodes if engine.fused else PlainCodes
-        place = Place(size, start.codes.numel(), own.start * size)
+        self._multipliers, self._floors = (
+            None if each is None else each.reshape(self._groups, -1)[own.start : own.stop].float()
+            for each in (start.multipliers, start.floors)
+        )
+        self._fine_size = size if start.multipliers is None else SUB_BLOCK
+        place = Place(self._fine_size, start.codes.numel(), own.start * size)
         # The code is their product. There is one, or a mask and a sign.
         self._factors = [
             kind(logits, replace(place, first=first + n * FACTOR_NUMBERS), engine.state)
@@ -69,30 +75,38 @@ class TrainedLinear:
         self._by_scale: Tensor | None = None
 
     def sample(self, step: Step) -> Tensor:
-        self._drawn_scales = scales = self._scales.value
+        scales = self._scales.value
+        if self._multipliers is not None:
+            scales = (scales.unsqueeze(1) * self._multipliers).flatten()
+        self._drawn_scales = scales
         if len(self._factors) == 1:
             own = self._factors[0].sample(scales, step, self._engine.weights)
         else:
             ones = torch.ones_like(scales)
             self._soft = [each.sample(ones, step, torch.float32) for each in self._factors]
             own = (self._soft[0] * self._soft[1] * scales.unsqueeze(1)).to(self._engine.weights)
-        return self._team.gather(own, self._groups).view(self._start.codes.shape)
+        if self._floors is not None:
+            own = (own + (LIFT * scales - self._floors.flatten()).unsqueeze(1)).to(own.dtype)
+        return self._gathered(own)
 
     def own_share(self, gradient: Tensor) -> Tensor:
         """Return the team's summed gradient for this process's groups."""
-        return self._team.sum_shares(gradient.reshape(self._groups, -1))
+        return self._team.sum_shares(gradient.reshape(self._groups, -1)).reshape(
+            -1, self._fine_size
+        )
 
     def update(self, own: Tensor, step: Step, rate_share: float | Tensor) -> None:
         """Take a step, given the gradient of its only draw."""
         # Every factor gives the same gradient by the scales.
         for factor, gradient in self._by_factor(own):
             by_scale = factor.update(gradient, self._drawn_scales, step, self._logit_rate)
-        self._scales.update(by_scale, rate_share * self._scale_rate)
+        self._scales.update(self._by_stored_scale(by_scale, own), rate_share * self._scale_rate)
 
     def accumulate(self, own: Tensor, step: Step) -> None:
         """Add the gradient of one of a step's draws."""
         for factor, gradient in self._by_factor(own):
             by_scale = factor.accumulate(gradient, self._drawn_scales, step)
+        by_scale = self._by_stored_scale(by_scale, own)
         self._by_scale = by_scale if self._by_scale is None else self._by_scale + by_scale
 
     def apply(self, step: Step) -> None:
@@ -105,9 +119,9 @@ class TrainedLinear:
 
     def result(self) -> QuantizedWeight:
         hard = reduce(torch.mul, (factor.hard() for factor in self._factors))
-        codes, scales = (self._team.gather(x, self._groups) for x in (hard, self._scales.value))
+        scales = self._team.gather(self._scales.value, self._groups).view_as(self._start.scales)
         scales = storable_scales(scales, self._start.scales.dtype)
-        return QuantizedWeight(codes.view_as(self._start.codes), scales.view_as(self._start.scales))
+        return replace(self._start, codes=self._gathered(hard), scales=scales)
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the whole linear's state, which reads the same whatever the team's size."""
@@ -129,6 +143,18 @@ class TrainedLinear:
                 else saved.unflatten(1, (-1, self._size)).transpose(0, 1)
             )
             tensor.copy_(whole[self._own.start : self._own.stop])
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        whole = self._team.gather(own.view(-1, self._size), self._groups)
+        return whole.view(self._start.codes.shape)
+
+    def _by_stored_scale(self, by_scale: Tensor, by_weight: Tensor) -> Tensor:
+        """A K-quant's multipliers stay as they are, which keeps its block structure exact."""
+        if self._floors is not None:
+            by_scale = by_scale + LIFT * by_weight.sum(-1)
+        if self._multipliers is None:
+            return by_scale
+        return (by_scale.view_as(self._multipliers) * self._multipliers).sum(-1)
 
     def _by_factor(self, gradient: Tensor) -> Iterator[tuple[GumbelCodes, Tensor]]:
         if len(self._factors) == 1:

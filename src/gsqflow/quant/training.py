@@ -36,7 +36,12 @@ def micro_batches(count: int, limit: int) -> list[slice]:
     return [slice(start, min(start + limit, count)) for start in range(0, count, limit)]
 
 
-def _terms(
+def announce(objective: Objective, batches: Iterable[Sequence[int]]) -> None:
+    limit = objective.micro_batch
+    objective.expect(batch[part] for batch in batches for part in micro_batches(len(batch), limit))
+
+
+def loss_terms(
     objective: Objective,
     parameters: Parameters,
     batch: Sequence[int],
@@ -55,7 +60,7 @@ def _sum_of_squares(tensors: Iterable[Tensor]) -> Any:
 @torch.no_grad()
 def mean_loss(objective: Objective, parameters: Parameters, sequences: Sequence[int]) -> float:
     on_device = torch.tensor(sequences, device=next(iter(parameters.values())).device)
-    return sum(map(float, _terms(objective, parameters, sequences, on_device, len(sequences))))
+    return sum(map(float, loss_terms(objective, parameters, sequences, on_device, len(sequences))))
 
 
 class BlockTrainer:
@@ -153,11 +158,7 @@ class BlockTrainer:
         self._announce()
 
     def _announce(self) -> None:
-        limit = self._objective.micro_batch
-        coming = self._step.batches[self.steps_done * self._schedule.draws :]
-        self._objective.expect(
-            batch[part] for batch in coming for part in micro_batches(len(batch), limit)
-        )
+        announce(self._objective, self._step.batches[self.steps_done * self._schedule.draws :])
 
     def _sample(self) -> Parameters:
         weights = {f"{n}.weight": linear.sample(self._step) for n, linear in self._linears.items()}
@@ -206,7 +207,7 @@ class BlockTrainer:
         # A sum is taken in float32. A lone gradient can stay in the weights' type.
         summed = len(step.batch) > self._objective.micro_batch or self._engine.team.size > 1
         sums: Parameters = {}
-        for term in _terms(
+        for term in loss_terms(
             self._objective, parameters, step.batch, step.batch_on_device, self._schedule.batch
         ):
             self._loss += term.detach()

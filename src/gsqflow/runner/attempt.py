@@ -9,6 +9,7 @@ from gsqflow.files import remove
 from gsqflow.planning import sources
 from gsqflow.planning.texts import location
 from gsqflow.runner.progress import Progress
+from gsqflow.runner.tracking import Tracker
 from gsqflow.store.manifest import AttemptStatus, begin_attempt, next_attempt
 from gsqflow.store.output import exclusive
 from gsqflow.store.worklist import Worklist
@@ -18,7 +19,8 @@ class Attempt:
     def __init__(self, work: Worklist, variant: str) -> None:
         self._work, self._layout = work, work.layout
         self.number = next_attempt(work.layout)
-        self.progress = Progress(work, self.number, variant)
+        self._tracker = Tracker(work)
+        self.progress = Progress(work, self.number, variant, self._tracker.log)
         self._console = display.console(stderr=True)
 
     @contextmanager
@@ -53,6 +55,7 @@ class Attempt:
             f"{work.plan.config.model} -> {layout.root}: {len(work.pending)} jobs to run, "
             f"{len(work.finished)} finished earlier"
         )
+        self._tracker.start()
         self.progress.start()
 
     def end(self, succeeded: bool, interrupted: bool) -> None:
@@ -67,5 +70,6 @@ class Attempt:
                 f"time.\nIts log: {self._layout.log(job)}",
                 style="red",
             )
+        self._tracker.finish(status == "finished")
         with suppress(OSError):  # a full disk; the next attempt then closes this one
             self._manifest.end_attempt(self._layout, status)

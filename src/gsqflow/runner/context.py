@@ -18,17 +18,20 @@ from gsqflow.config.recipe import Quant, Recipe
 from gsqflow.data.activations import ActivationSet
 from gsqflow.data.routed import RoutedTokens
 from gsqflow.device import set_cpu_precision
+from gsqflow.gguf_file.checkpoint import GgufCheckpoint
 from gsqflow.kernels.choice import uses_triton
 from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block import Block
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.experts import Experts
 from gsqflow.planning.choice import schemes_of
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.spec import Spec
 from gsqflow.quant.block import QuantizedBlock
+from gsqflow.quant.grid import QuantizedWeight
 from gsqflow.quant.team import ALONE, Team
 from gsqflow.runner.signals import StopSignals
-from gsqflow.store.layout import Layout
+from gsqflow.store.layout import Layout, export_paths
 from gsqflow.store.records import Record, Usage
 from gsqflow.store.results import Results
 from gsqflow.store.status import JobStatus
@@ -89,11 +92,39 @@ class Context:
         """Whether to use the Triton kernels."""
         return uses_triton(self.config.cuda.kernels, self.device)
 
-    def model(self, folder: Path | None = None) -> BlockModel:
-        """Open the original model, or the one in `folder`."""
-        folder = folder or self.spec.model.folder
-        self._models.append(BlockModel(folder, self.device, self.config.trust_remote_code))
+    def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
+        """Open the original model, or the one in `folder`, or either with other weights."""
+        folder, trust = folder or self.spec.model.folder, self.config.trust_remote_code
+        self._models.append(BlockModel(folder, self.device, trust, checkpoint))
         return self._models[-1]
+
+    def exported_model(self) -> BlockModel:
+        """Open the export that is scored."""
+        path = self.input("export") / next(iter(export_paths(self.config.export).values()))
+        if path.is_dir():
+            return self.model(path)
+        return self.model(checkpoint=GgufCheckpoint(path, self.model()))
+
+    @cached_property
+    def start_file(self) -> GgufCheckpoint | None:
+        """The file that the run refines, if it does."""
+        path = self.spec.start_file
+        return GgufCheckpoint(path, self.model()) if path else None
+
+    def unrefined(self, block: Block, refined: Iterable[str]) -> dict[str, Tensor]:
+        """Return the block's parameters that stay as the file has them, if there is a file."""
+        if not self.start_file:
+            return {}
+        trained = {f"{name}.weight" for name in refined}
+        names = (name for name, _ in block.module.named_parameters() if name not in trained)
+        return {n: self.start_file.read(self._key_of(n), device=self.device) for n in names}
+
+    def file_weight(self, linear: str) -> QuantizedWeight:
+        assert self.start_file
+        return self.start_file.read_quantized(self._key_of(f"{linear}.weight"), self.device)
+
+    def _key_of(self, name: str) -> str:
+        return self._models[0].prefix(self.layer) + name
 
     def experts(self) -> Experts:
         experts = self.model().experts(self.layer)
@@ -125,6 +156,7 @@ class Context:
 
     def save(self, name: str, tensors: dict[str, Tensor]) -> None:
         if self.team.leads:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             save_tensors(self.folder / name, tensors)
 
     def activations(self) -> ActivationSet:
@@ -136,7 +168,7 @@ class Context:
         return RoutedTokens.open(self.input("routed"), self.device, streams_differ)
 
     def pack(self, role: str) -> Checkpoint:
-        """Open a packed layer, whose tensors are read as they are needed."""
+        """Open a packed layer, or any result, whose tensors are read as they are needed."""
         return Checkpoint(self.input(role) / name for name in self.record(role).files)
 
     def report(self, done: int, total: int, loss: float | None = None) -> None:

@@ -16,9 +16,9 @@ from gsqflow.planning.plan import Plan
 from gsqflow.planning.spec import check_unchanged
 from gsqflow.runner.context import Context
 from gsqflow.runner.gpus import claim_gpus
+from gsqflow.runner.launchers import run_team
 from gsqflow.runner.logs import Warnings, cause_of, log_to
 from gsqflow.runner.signals import Stopped, StopSignals
-from gsqflow.runner.torchrun import run_team
 from gsqflow.store.layout import RECORD, Layout
 from gsqflow.store.manifest import Manifest, now, require_manifest
 from gsqflow.store.records import Record
@@ -57,12 +57,11 @@ def execute(arguments: list[str]) -> int:
             stack.enter_context(locked(layout.lock(f"{job.name}-{job.key}")))
             stack.callback(remove, layout.scratch(job))
             status.save(layout, job)
-            on_gpu = job.uses_gpu and manifest.config.device != "cpu"
-            processes = job.processes(manifest.config)
-            if on_gpu:
-                stack.enter_context(claim_gpus(layout.shared, processes))
+            config = manifest.config
+            if gpus := job.gpus(config):
+                stack.enter_context(claim_gpus(layout.shared, gpus))
             # A team's processes choose their own, and this one must not take a GPU's memory.
-            device = choose_device(manifest.config.device if on_gpu and processes == 1 else "cpu")
+            device = choose_device(config.device if gpus and not job.has_team(config) else "cpu")
             produce(Context(manifest, job, layout, status, device, signals), options.script, status)
         except Stopped:
             logger.info("Stopped by a signal")
@@ -87,7 +86,7 @@ def produce(context: Context, script: Path, status: JobStatus) -> None:
         status.state = "unchanged"
         return
 
-    check_unchanged(context.spec, job.stage == "tokenize")
+    check_unchanged(context.spec, job.stage in ("tokenize", "task"))
     remove(context.folder)
     if twin := borrow(job, layout, context.input_digests, context.folder):
         logger.info("Another variant has this result")
@@ -111,7 +110,7 @@ def produce(context: Context, script: Path, status: JobStatus) -> None:
 def _compute(context: Context, script: Path, status: JobStatus) -> Record:
     job = context.job
     context.folder.mkdir(parents=True)
-    if job.processes(context.config) > 1:
+    if job.has_team(context.config):
         figures, usage = run_team(context, script, status)
     else:
         logger.addHandler(Warnings(status, lambda: status.save(context.layout, job)))

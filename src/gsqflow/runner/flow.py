@@ -12,7 +12,7 @@ from gsqflow.commands import rerun
 from gsqflow.config.variants import load_sweep
 from gsqflow.display import console, exit_with, plain_errors
 from gsqflow.planning.jobs import Job
-from gsqflow.planning.loaders import stock_loader_notice
+from gsqflow.planning.loaders import notices
 from gsqflow.planning.plan import Plan
 from gsqflow.runner.launch import CONFIG_VARIABLE
 from gsqflow.runner.rules import Rules, variant_of
@@ -46,8 +46,8 @@ class Flow(Rules):
             workflow.output_settings.dryrun,
         )
         self._works = rerun.as_requested(survey_all(sweep, look_only=dry), dry)
-        notices = (stock_loader_notice(work.plan) for work in self._works.values() if work.pending)
-        for notice in dict.fromkeys(filter(None, notices)):
+        busy = (work.plan for work in self._works.values() if work.pending)
+        for notice in dict.fromkeys(chain.from_iterable(map(notices, busy))):
             console(stderr=True).print(notice, style="yellow")
         super().__init__(workflow, sweep.root, {n: work.plan for n, work in self._works.items()})
         self._pending = {job for work in self._works.values() for job in work.pending}

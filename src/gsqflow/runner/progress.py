@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rich.live import Live
@@ -10,17 +11,21 @@ from rich.text import Text
 from gsqflow import display
 from gsqflow.planning.jobs import TRAINING_STAGES, Job
 from gsqflow.runner.timing import seconds_left
-from gsqflow.store.records import read_record
+from gsqflow.store.figures import loss_span
+from gsqflow.store.records import Record, read_record
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.worklist import Worklist
 
 POLL_SECONDS = 0.5
+KEPT = {"gptq": "GPTQ", "file": "the file's", "packed": "the packed model"}
 HEARTBEAT_SECONDS = 60  # between lines about a running job, where lines can't be redrawn
 
 
 class Progress:
-    def __init__(self, work: Worklist, attempt: int, variant: str) -> None:
-        self._work, self._attempt = work, attempt
+    def __init__(
+        self, work: Worklist, attempt: int, variant: str, on_result: Callable[[Job, Record], None]
+    ) -> None:
+        self._work, self._attempt, self._on_result = work, attempt, on_result
         self._prefix = f"{variant}: " if variant else ""
         self._console = display.console(stderr=True)
         # A sweep's variants share the terminal, so none of them may redraw it.
@@ -66,7 +71,8 @@ class Progress:
     def label(self, job: Job) -> str:
         layers = self._work.plan.layers
         if job.layer is None:
-            return self._prefix + " ".join([job.stage, job.settings.get("split", "")]).strip()
+            which = (job.settings.get(key) for key in ("split", "task", "subject"))
+            return self._prefix + " ".join([job.stage, *filter(None, which)])
         place = f" ({layers.index(job.layer) + 1} of {len(layers)})" if job.layer in layers else ""
         return f"{self._prefix}layer {job.layer:03d}{place} {job.name.rpartition('/')[2]}"
 
@@ -112,6 +118,8 @@ class Progress:
         return {job: status for job, status in self._statuses.items() if status.state == "running"}
 
     def _report_success(self, job: Job, status: JobStatus) -> None:
+        if record := read_record(self._work.layout.folder(job)):
+            self._on_result(job, record)
         if status.usage is None or status.shared:
             how = (
                 "shared with another variant" if status.shared else "kept: its inputs are unchanged"
@@ -119,12 +127,13 @@ class Progress:
             self._print(f"{self.label(job):<{self._label_width}} {how}")
             return
         self._seconds[job] = status.usage.seconds
-        record = read_record(self._work.layout.folder(job))
         parts = [
             f"{self.label(job):<{self._label_width}}{display.duration(status.usage.seconds):>7}"
         ]
-        if record and job.stage in TRAINING_STAGES:
+        if record and job.stage in (*TRAINING_STAGES, "distill"):
             parts += [f"held-out loss {describe_losses(record.figures)}", self._time_left()]
+        elif record and job.stage == "score":
+            parts.append(f"perplexity {record.figures['perplexity']:.2f}")
         self._print("  ".join(parts).rstrip())
 
     def _running_line(self, job: Job, status: JobStatus) -> str:
@@ -143,7 +152,9 @@ class Progress:
 
 
 def describe_losses(figures: dict[str, Any]) -> str:
-    start, trained = figures["gptq_loss"], figures["trained_loss"]
-    if figures["kept"] == "gptq":
-        return f"{start:.4g}, GPTQ kept"
-    return f"{start:.4g} -> {trained:.4g}"
+    start, end = loss_span(figures)
+    return (
+        f"{start:.4g}, {KEPT[figures['kept']]} kept"
+        if end == start
+        else f"{start:.4g} -> {end:.4g}"
+    )

@@ -77,7 +77,7 @@ class Rules:
         if (job := self._job(wildcards)) is None:
             return 1
         config = self._config(wildcards)
-        processes = job.processes(config)
+        processes = 1 if job.runs_elsewhere(config) else job.processes(config)
         if not self._local:
             return config.threads or max(CLUSTER_THREADS, THREADS_PER_GPU * processes)
         # The profile sets --cores, which keeps Snakemake from reading -j as its alias.
@@ -96,7 +96,7 @@ class Rules:
 
         def gpu(wildcards: Any) -> int | None:
             job, config, _ = parts(wildcards)
-            return job.processes(config) if job.uses_gpu and config.device != "cpu" else None
+            return job.gpus(config) or None
 
         def memory(wildcards: Any, attempt: int) -> int:
             job, config, estimates = parts(wildcards)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gsqflow.config.recipe import Quant
+from gsqflow.config.recipe import K_FORMATS, Quant
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block
 from gsqflow.quant.gptq import (
@@ -17,10 +17,13 @@ from gsqflow.quant.gptq import (
     correct_drift,
     factorize,
     gptq,
+    gptq_under,
+    importance_of,
     remedy,
     with_random_codes,
 )
 from gsqflow.quant.grid import Grid, QuantizedWeight
+from gsqflow.quant.k_scales import search_k_scales
 from gsqflow.quant.scales import SEARCHES, Scheme
 from gsqflow.runner.context import Context
 from gsqflow.seeds import derive_seed
@@ -30,6 +33,7 @@ logger = logging.getLogger("gsqflow.gptq")
 
 
 def scheme_for(quant: Quant, inputs: int, dtype: torch.dtype) -> Scheme:
+    dtype = torch.float16 if quant.format or quant.scale_type == "float16" else dtype
     return Scheme(Grid(quant.bits), quant.group_within(inputs), dtype, quant.scales == "signed")
 
 
@@ -67,15 +71,22 @@ def solve_linears(
     curvature: Curvature,
 ) -> dict[str, GptqResult]:
     """Rows are independent, so linears with one input and scheme share a loop over columns."""
-    alike = defaultdict(list)
+    alike, results, solver = defaultdict(list), {}, solver_for(job)
     for name, weight in targets.items():
         dtype = model.stored_dtype(job.layer, f"{name}.weight")
-        alike[scheme_for(quants[name], weight.shape[1], dtype)].append(name)
-    results = {}
+        scheme = scheme_for(quants[name], weight.shape[1], dtype)
+        if job.start_file:
+            given = job.file_weight(name)
+        elif quants[name].format in K_FORMATS:
+            given = search_k_scales(
+                weight, importance_of(curvature), scheme, solver.search, job.fused
+            )
+        else:
+            alike[scheme].append(name)
+            continue
+        results[name] = gptq_under(weight, curvature, given, scheme.grid, job.fused)
     for scheme, names in alike.items():
-        joint = gptq(
-            torch.cat([targets[name] for name in names]), curvature, scheme, solver_for(job)
-        )
+        joint = gptq(torch.cat([targets[name] for name in names]), curvature, scheme, solver)
         rows = [len(targets[name]) for name in names]
         parts = (x.split(rows) for x in (joint.weight.codes, joint.weight.scales, joint.unrounded))
         for name, codes, scales, unrounded in zip(names, *parts, strict=True):

@@ -1,32 +1,23 @@
 """The table that ends a run."""
 
-import math
-from pathlib import Path
-from typing import Any
-
 from gsqflow import display
 from gsqflow.planning.loaders import ROUTES
-from gsqflow.store.layout import EXPORT_FOLDERS
+from gsqflow.report.facts import measured_on, quality_rows
+from gsqflow.store.layout import export_paths
+from gsqflow.store.worklist import Worklist
+
+KINDS = {"hf": "The model", "dense": "A dequantized copy", "gguf": "The GGUF file"}
 
 
-def print_summary(metrics: dict[str, Any], output: Path) -> None:
-    table = display.table("", "original", "quantized")
-    sizes = (metrics["base_model_bytes"], metrics["model_bytes"])
-    table.add_row("Size", *map(display.size, sizes))
-    table.add_row("Bits per quantized weight", "", f"{metrics['bits_per_weight']:.3f}")
-    if (least := metrics.get("least_bits_per_weight", math.inf)) < metrics["bits_per_weight"]:
-        table.add_row("The same at the grid's own width", "", f"{least:.3f}")
-    table.add_row("Layers quantized", "", f"{metrics['quantized_layers']} of {metrics['layers']}")
-    table.add_row("Perplexity", f"{metrics['base_perplexity']:.2f}", f"{metrics['perplexity']:.2f}")
-    table.add_row("KL to the original", "", f"{metrics['kl']:.4f}")
-    table.add_row("Top-1 agreement", "", f"{metrics['top1_agreement']:.1%}")
-    console = display.console()
+def print_summary(work: Worklist) -> None:
+    metrics, output = work.finished[work.plan.jobs["evaluate"]].figures, work.layout.root
+    table, console = display.table("", "original", "quantized"), display.console()
+    for row in quality_rows(work):
+        table.add_row(*row)
     console.print()
     console.print(table)
-    windows = f"{metrics['windows']} windows of {metrics['length']} tokens"
-    console.print(f"Measured on {metrics['text']}: {windows}, unseen in calibration.")
-    for folder, stock in metrics.get("stock_loader", {"model": {}}).items():
-        kind = "A dequantized copy" if folder == EXPORT_FOLDERS["dense"] else "The model"
-        console.print(f"{kind} is in {output / folder}")
-        if stock.get("problem"):
+    console.print(measured_on(work))
+    for name, path in export_paths(work.plan.config.export).items():
+        console.print(f"{KINDS[name]} is in {output / path}")
+        if metrics.get("stock_loader", {}).get(path, {}).get("problem"):
             console.print(f"Stock transformers misreads it. {ROUTES}", style="yellow")

@@ -16,7 +16,6 @@ from gsqflow.store import comparison
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive
-from gsqflow.store.records import read_record
 from gsqflow.store.worklist import Worklist
 
 
@@ -69,21 +68,27 @@ class WholeRun:
             interrupted |= any(each.progress.was_stopped() for each in self._attempts.values())
             for attempt in self._attempts.values():
                 attempt.end(succeeded, interrupted)
+            self._works = {n: Worklist(work.plan, work.layout) for n, work in self._works.items()}
             if self._is_sweep:
                 self._compare()
-            elif succeeded:
-                work = self._works[""]
-                if scored := read_record(work.layout.folder(work.plan.jobs["evaluate"])):
-                    print_summary(scored.figures, self._root)
+            elif (work := self._works[""]).plan.jobs["evaluate"] in work.finished:
+                print_summary(work)
+            for name in self._attempts:
+                self._report(self._works[name])
             if not succeeded:
                 message = "Finished work is kept. The same command goes on from here."
                 display.console(stderr=True).print(message)
+
+    def _report(self, work: Worklist) -> None:
+        from gsqflow.report.writing import write_report  # late, for it imports matplotlib
+
+        with suppress(OSError):  # a full disk, which a job has then reported
+            display.console().print(f"The report is in {write_report(work)}")
 
     def _rows(self) -> list[comparison.Row]:
         return comparison.comparison_rows(self._works)
 
     def _compare(self) -> None:
-        self._works = {name: Worklist(work.plan, work.layout) for name, work in self._works.items()}
         rows = self._rows()
         display.console().print()
         comparison.show_comparison(rows)
@@ -99,6 +104,6 @@ class WholeRun:
                 f"{display.size(disk.free)} is free. Choose another `output`, use fewer or shorter "
                 "sequences, or free space; `gsqflow plan` shows what takes it."
             )
-        gpus = works[0].plan.config.gpus
+        gpus = max(job.gpus(work.plan.config) for work in works for job in work.pending)
         if local_gpus and len(local_gpus) < gpus:
             raise GsqflowError(f"gpus is {gpus}, but this machine shows {len(local_gpus)}.")

@@ -1,4 +1,4 @@
-"""One of the processes that torchrun starts for a job."""
+"""One of the processes that torchrun or Ray starts for a job."""
 
 import logging
 import os
@@ -6,7 +6,10 @@ import runpy
 import signal
 import sys
 import threading
+import time
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from select import select
 from typing import Any
@@ -20,9 +23,9 @@ from gsqflow.files import write_json
 from gsqflow.quant.team import Team
 from gsqflow.runner.context import Context
 from gsqflow.runner.execute import job_with_key
+from gsqflow.runner.launchers import OUTCOME, POLL_SECONDS, STOP
 from gsqflow.runner.logs import Warnings, cause_of, log_to
 from gsqflow.runner.signals import Stopped, StopSignals
-from gsqflow.runner.torchrun import OUTCOME, POLL_SECONDS, STOP
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.status import JobStatus
@@ -31,14 +34,25 @@ logger = logging.getLogger("gsqflow")
 
 # The others wait for as long as the leader takes to write a checkpoint.
 PATIENCE = timedelta(hours=2)
+BACKENDS = {False: "gloo", True: "cpu:gloo,cuda:nccl"}  # by whether there are GPUs
 
 
 def work(script: Path, layout: Layout, key: str, team: Team, meeting: Path) -> dict[str, Any]:
-    manifest, signals = require_manifest(layout), StopSignals()
+    """Ray has formed the process group and chosen the GPU by now. torchrun leaves that to us."""
+    manifest, signals, by_ray = (
+        require_manifest(layout),
+        StopSignals(),
+        distributed.is_initialized(),
+    )
     if (job := job_with_key(manifest, key)) is None:
         raise Stopped
-    signals.install()
-    threading.Thread(target=_watch, args=[meeting / STOP], daemon=True).start()
+    if by_ray:  # whose workers call this outside their main thread, where no signal arrives
+        stop = partial(setattr, signals, "received", True)
+    else:
+        signals.install()
+        stop = partial(os.kill, os.getpid(), signal.SIGTERM)
+        threading.Thread(target=end_with_the_job, daemon=True).start()
+    threading.Thread(target=_watch, args=[meeting / STOP, stop], daemon=True).start()
     status = JobStatus(key=key, attempt=manifest.attempts[-1].number)
     log_to(layout.log(job))
     if team.leads:
@@ -47,20 +61,15 @@ def work(script: Path, layout: Layout, key: str, team: Team, meeting: Path) -> d
         logger.setLevel(logging.ERROR)
 
     on_gpu = manifest.config.device != "cpu" and torch.cuda.is_available()
-    if on_gpu and torch.cuda.device_count() < team.size:
-        raise GsqflowError(f"gpus is {team.size}, but this job has {torch.cuda.device_count()}.")
-    device = choose_device(manifest.config.device, team.rank)
-    distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-        store=distributed.FileStore(str(meeting / "store"), team.size),
-        rank=team.rank,
-        world_size=team.size,
-        timeout=PATIENCE,
-    )
+    if by_ray:
+        device = choose_device(manifest.config.device, torch.cuda.current_device() if on_gpu else 0)
+    else:
+        device = _join(manifest.config.device, on_gpu, team, meeting)
     context = Context(manifest, job, layout, status, device, signals, team)
     figures = runpy.run_path(str(script))["run"](context)
     team.any(True)  # no process leaves while another still needs it
-    distributed.destroy_process_group()
+    if not by_ray:
+        distributed.destroy_process_group()
     outcome = {
         "figures": figures,
         "warnings": status.warnings,
@@ -70,17 +79,34 @@ def work(script: Path, layout: Layout, key: str, team: Team, meeting: Path) -> d
     return outcome if team.leads else {}
 
 
-def _watch(stop: Path) -> None:
-    """Pass a request to stop on as a signal, and end at once if the job's own process has gone."""
-    asked = False
-    while not select([sys.stdin], [], [], POLL_SECONDS)[0]:
-        if not asked and (asked := stop.exists()):
-            os.kill(os.getpid(), signal.SIGTERM)
+def _join(setting: str, on_gpu: bool, team: Team, meeting: Path) -> torch.device:
+    if on_gpu and torch.cuda.device_count() < team.size:
+        raise GsqflowError(f"gpus is {team.size}, but this job has {torch.cuda.device_count()}.")
+    device = choose_device(setting, team.rank)
+    distributed.init_process_group(
+        BACKENDS[on_gpu],
+        store=distributed.FileStore(str(meeting / "store"), team.size),
+        rank=team.rank,
+        world_size=team.size,
+        timeout=PATIENCE,
+    )
+    return device
+
+
+def _watch(request: Path, stop: Callable[[], None]) -> None:
+    while not request.exists():
+        time.sleep(POLL_SECONDS)
+    stop()
+
+
+def end_with_the_job() -> None:
+    """End at once when the job's own process has gone, which closes our standard input."""
+    select([sys.stdin], [], [])
     os._exit(1)
 
 
 def main(script: str, output: str, key: str, threads: str, folder: str) -> int:
-    team = Team(int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"]))
+    team = Team(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     layout, meeting = Layout(Path(output)), Path(folder)
     torch.set_num_threads(int(threads))
     try:

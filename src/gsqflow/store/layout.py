@@ -15,18 +15,32 @@ LINEAR_TARGETS = "linear_targets.zarr"  # of a block whose routed experts put ou
 ATTENTION_TARGETS = "attention_targets.zarr"  # of one whose whole MLP puts out nothing
 SIDE = "side"  # within an array: the further arrays that go with it
 EXPORT_FOLDERS = {"hf": "model", "dense": "model-dense"}
+GGUF_FILE, REPORT, CARD = "model.gguf", "report.html", "README.md"
+SAMPLES, ANSWERS, LOSSES = "samples.json", "answers.jsonl", "losses.safetensors"
 # Entries of a stage's result that also appear at the top of the output folder.
 SHOWN = {
     "allocate": (allocation_file.NAME,),
-    "export": (*EXPORT_FOLDERS.values(), "layers.csv", "experts.csv"),
+    "export": (*EXPORT_FOLDERS.values(), GGUF_FILE, "layers.csv", "experts.csv"),
     "evaluate": ("metrics.json",),
 }
-RESULT_FOLDERS = ("preflight", "tokens/*", "layers/*/*", "allocate", "export", "evaluate")
+RESULT_FOLDERS = (
+    *("preflight", "tokens/*", "layers/*/*", "allocate"),
+    *("teacher", "distill", "export", "evaluate", "tasks/*/*"),
+)
 
 
-def export_folders(formats: Collection[str]) -> dict[str, str]:
-    """Return the folder of each format. The first is the one that is scored."""
-    return {name: folder for name, folder in EXPORT_FOLDERS.items() if name in formats}
+def export_paths(formats: Collection[str]) -> dict[str, str]:
+    """Return the folder or file of each format. The first is the one that is scored."""
+    paths = {"hf": EXPORT_FOLDERS["hf"], "gguf": GGUF_FILE} | EXPORT_FOLDERS
+    return {name: path for name, path in paths.items() if name in formats}
+
+
+def teacher_array(layer: int) -> str:
+    return f"{layer:03d}.zarr"
+
+
+def distilled_folder(layer: int) -> str:
+    return f"layers/{layer:03d}"
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,10 @@ class Layout:
         return self.root / ".work"
 
     @property
+    def tracking(self) -> Path:
+        return self.root / "wandb"
+
+    @property
     def run_lock(self) -> Path:
         return self.work / "locks" / "run"
 
@@ -67,7 +85,8 @@ class Layout:
         """The names at the top level whose contents a run may move or delete."""
         shown = {name for names in SHOWN.values() for name in names}
         results = {pattern.split("/")[0] for pattern in RESULT_FOLDERS}
-        return shown | results | {self.activations.name, self.superseded.name, self.manifest.name}
+        others = {self.activations.name, self.superseded.name, self.manifest.name, REPORT}
+        return shown | results | others
 
     @property
     def variant(self) -> str | None:

@@ -12,6 +12,8 @@ from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, repl
 from gsqflow.planning.jobs import Job
 from gsqflow.store.chunks import find_chunk_damage
 from gsqflow.store.layout import (
+    CARD,
+    GGUF_FILE,
     ORIGINAL,
     QUANTIZED,
     RESULT_FOLDERS,
@@ -20,9 +22,10 @@ from gsqflow.store.layout import (
     Layout,
 )
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
+from gsqflow.store.sealed import is_as_written
 
 # Shown as hard links. Other files are shown as copies, which users are free to edit.
-WEIGHTS_SUFFIX = ".safetensors"
+WEIGHTS_SUFFIXES = (".safetensors", ".gguf")
 
 
 def describe_files(folder: Path) -> dict[str, FileEntry]:
@@ -64,7 +67,7 @@ class Results:
         if job.makes_activations:
             return _activation_damage(folder, record, thorough)
         root, shown = self.layout.root, _shown_files(record)
-        weights = {name: entry for name, entry in shown.items() if name.endswith(WEIGHTS_SUFFIX)}
+        weights = {name: entry for name, entry in shown.items() if name.endswith(WEIGHTS_SUFFIXES)}
         in_place = folder == self.layout.folder(job)
         present = {name: weights[name] for name in weights if in_place and (root / name).exists()}
         # No job reads weights that are about to be shown, so this is their only check.
@@ -76,7 +79,7 @@ class Results:
         copies = {
             self.layout.root / name: entry.sha256
             for name, entry in _shown_files(record).items()
-            if not name.endswith(WEIGHTS_SUFFIX)
+            if not name.endswith(WEIGHTS_SUFFIXES)
         }
         return [path for path in copies if path.is_file() and file_digest(path) != copies[path]]
 
@@ -129,7 +132,7 @@ class Results:
             self._clear_leftovers(record)
         for name in _shown_files(record):
             if not (self.layout.root / name).exists():
-                put = link_or_copy if name.endswith(WEIGHTS_SUFFIX) else shutil.copyfile
+                put = link_or_copy if name.endswith(WEIGHTS_SUFFIXES) else shutil.copyfile
                 with replacing(self.layout.root / name) as partial:
                     put(self.layout.folder(job) / name, partial)
         if not self.layout.stamp(job).exists():
@@ -146,6 +149,9 @@ class Results:
         """Keep what no result accounts for, such as a user's edits, under `leftovers/`."""
         for name in SHOWN.get(record.stage, ()):
             path = self.layout.root / name
+            card = path.with_name(CARD) if name == GGUF_FILE else path / CARD
+            if is_as_written(card):
+                card.unlink()
             if path.is_file() or any(file.is_file() for file in path.rglob("*")):
                 stamp = path.stat().st_mtime_ns
                 self.move_aside(path, self.layout.leftovers / str(stamp) / name)

@@ -7,7 +7,7 @@ from gsqflow.files import remove
 from gsqflow.planning.jobs import Job
 from gsqflow.planning.plan import Plan
 from gsqflow.store.layout import Layout
-from gsqflow.store.records import Record, read_record
+from gsqflow.store.records import Record, Usage, read_record
 from gsqflow.store.results import Results
 from gsqflow.store.status import read_status
 
@@ -46,11 +46,14 @@ class Worklist:
         kept = job.stage != "route" and self.plan.config.keeps_inputs_of(job.feeds_layer)
         return kept or not job.makes_activations
 
-    def seconds(self) -> dict[Job, float]:
-        """How long jobs took. A record outlasts its status, and activations leave only a status."""
+    def usages(self) -> dict[Job, Usage]:
+        """What jobs took. A record outlasts its status, and activations leave only a status."""
         statuses = {job: read_status(self.layout, job) for job in self.plan.jobs.values()}
-        seconds = {job: each.usage.seconds for job, each in statuses.items() if each and each.usage}
-        return seconds | {job: record.usage.seconds for job, record in self.finished.items()}
+        usages = {job: each.usage for job, each in statuses.items() if each and each.usage}
+        return usages | {job: record.usage for job, record in self.finished.items()}
+
+    def seconds(self) -> dict[Job, float]:
+        return {job: usage.seconds for job, usage in self.usages().items()}
 
     def is_stamped(self, job: Job) -> bool:
         return job in self.finished and self.layout.stamp(job).exists()

@@ -19,7 +19,7 @@ from gsqflow.store.status import JobStatus
 POLL_SECONDS = 0.2
 STOP, OUTCOME = "stop", "outcome"  # files in the folder through which the processes meet
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# The team is on one machine, so it meets through files and opens no port to the network.
+# For a team on one machine. Under torchrun it meets through files, and opens no outside port.
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "NCCL_SOCKET_IFNAME": LOOPBACK,
@@ -27,20 +27,31 @@ ENVIRONMENT = {
 }
 
 
+def _torchrun(count: int, meeting: Path) -> list[str]:
+    return [
+        *("torch.distributed.run", f"--nproc-per-node={count}"),
+        *("--nnodes=1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
+        *("--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting / 'launcher'}"),
+        *("--no-python", sys.executable, "-P", "-m", "gsqflow.runner.worker"),
+    ]
+
+
 def run_team(job: Context, script: Path, status: JobStatus) -> tuple[Figures, Usage]:
-    count = job.job.processes(job.config)
-    threads = max(1, torch.get_num_threads() // count)
+    count, remote = job.job.processes(job.config), job.job.runs_elsewhere(job.config)
+    by_ray = job.job.by_ray(job.config)
+    threads = max(1, torch.get_num_threads() // (1 if remote else count))
     job.signals.defer()
-    with TemporaryDirectory(prefix="gsqflow-") as name:
-        meeting = Path(name)
+    # Other machines see only the output folder.
+    with TemporaryDirectory(prefix="gsqflow-", dir=job.folder if by_ray else None) as name:
+        meeting = Path(name).absolute()
         command = [
-            *(sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={count}"),
-            *("--nnodes=1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
-            *("--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting / 'launcher'}"),
-            *("--no-python", sys.executable, "-P", "-m", "gsqflow.runner.worker"),
+            *(sys.executable, "-P", "-m"),
+            *(["gsqflow.runner.ray_driver"] if by_ray else _torchrun(count, meeting)),
             *map(str, (script, job.layout.root.absolute(), job.job.key, threads, meeting)),
         ]
-        environment = ENVIRONMENT | os.environ | {"OMP_NUM_THREADS": str(threads)}
+        environment = (
+            ({} if remote else ENVIRONMENT) | os.environ | {"OMP_NUM_THREADS": str(threads)}
+        )
         # The workers inherit this pipe, and end when it closes: when this process ends, however.
         with subprocess.Popen(
             command,

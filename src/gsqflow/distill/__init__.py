@@ -1,0 +1,1 @@
+"""Training the whole quantized model against the original."""

@@ -1,0 +1,145 @@
+"""The distillation loop, which is the same alone, under torchrun and under Ray."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gsqflow.config.distill import Distill
+from gsqflow.device import block_precision
+from gsqflow.distill.layers import Chain, whole
+from gsqflow.distill.loss import DistillationLoss
+from gsqflow.distill.schedule import rate_share
+from gsqflow.distill.weights import Draw
+from gsqflow.models.states import States
+from gsqflow.quant.adam import Adam
+from gsqflow.quant.step import Schedule, batch_at
+from gsqflow.quant.team import Team
+from gsqflow.quant.training import micro_batches
+from gsqflow.seeds import derive_seed
+
+logger = logging.getLogger("gsqflow.distill")
+
+# Given windows' numbers and their embeddings, returns the original's outputs.
+Teacher = Callable[[Sequence[int], States], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """The windows, which are read as they are needed, and what the original makes of them."""
+
+    tokens: Callable[[Sequence[int]], Tensor]
+    embed: Callable[[Tensor], States]
+    teacher: Teacher
+    held_out: range
+    micro_batch: int
+
+
+class Distiller:
+    def __init__(
+        self,
+        student: Chain,
+        loss: DistillationLoss,
+        lessons: Lessons,
+        settings: Distill,
+        schedule: Schedule,
+        team: Team,
+    ) -> None:
+        """`schedule` gives the order of the windows, the noise, and the rate of scales."""
+        self._student, self._loss, self._lessons = student, loss, lessons
+        self._settings, self._schedule, self._team = settings, schedule, team
+        named = dict(student.named_parameters())
+        rates = {".gains": schedule.norm_rate, ".latents": settings.code_rate}
+        self._adam = Adam(
+            [
+                (rate, {n: p for n, p in named.items() if n.endswith(end)})
+                for end, rate in rates.items()
+            ]
+        )
+        self._best = {name: each.detach().clone() for name, each in self._adam.parameters.items()}
+        self._device = next(iter(named.values())).device
+        self.losses = torch.zeros(settings.steps, device=self._device)
+        self.validations = torch.zeros(0, 2, dtype=torch.float64)  # a step's number and its loss
+        self.steps_done = 0
+
+    @property
+    def best(self) -> tuple[int, float]:
+        """The step with the least held-out loss, and that loss. Step 0 is the packed model."""
+        step, loss = self.validations[self.validations[:, 1].nan_to_num(math.inf).argmin()].tolist()
+        return int(step), loss
+
+    def step(self) -> None:
+        if not len(self.validations):
+            self.validate()
+        step, schedule = self.steps_done, self._schedule
+        batch = batch_at(step, schedule.batch, schedule.sequences, schedule.seed)
+        own = [batch[place] for place in self._team.share(len(batch))]
+        draw = Draw(derive_seed(schedule.seed, "noise", step), *schedule.at(step)[:2])
+        total = torch.zeros((), device=self._device)
+        for part in micro_batches(len(own), self._lessons.micro_batch):
+            # FSDP takes the mean of the processes' gradients.
+            loss = self._mean_loss(own[part], draw) * len(own[part]) / len(own)
+            loss.backward()
+            total += loss.detach()
+        self._adam.step(rate_share(self._settings, step), self._settings.clip)
+        self.losses[step] = self._team.sum(total) / self._team.size
+        self.steps_done += 1
+
+    @torch.no_grad()
+    def validate(self) -> None:
+        """Note the held-out loss for each token, of the model as it would be stored."""
+        windows, team = self._lessons.held_out, self._team
+        total = torch.zeros((), dtype=torch.float64)
+        # All processes take part in each pass, so one that has no window left repeats another.
+        for first in range(0, len(windows), team.size):
+            place = first + team.rank
+            loss = self._mean_loss([windows[place % len(windows)]], None)
+            total += float(loss) if place < len(windows) else 0.0
+        row = [self.steps_done, float(team.sum(total)) / len(windows)]
+        self.validations = torch.cat([self.validations, self.validations.new_tensor([row])])
+        logger.info("Held-out loss after %d steps: %.6g", *row)
+        if self.best[0] == self.steps_done:
+            for name, parameter in self._adam.parameters.items():
+                self._best[name].copy_(parameter)
+
+    @torch.no_grad()
+    def return_to_best(self) -> None:
+        for name, parameter in self._adam.parameters.items():
+            parameter.copy_(self._best[name])
+
+    @torch.no_grad()
+    def state(self) -> dict[str, Tensor]:
+        """Return the last and the best state to the leader. The whole team must call this."""
+        state = {"steps_done": torch.tensor(self.steps_done), "validations": self.validations}
+        for name, tensor in self._tensors().items():
+            gathered = whole(tensor.detach())
+            if self._team.leads and gathered is not None:
+                state[name] = gathered.cpu()
+        return state
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self._tensors().items():
+            if hasattr(tensor, "to_local"):
+                own = self._team.share(len(tensor))
+                tensor.to_local().copy_(state[name][own.start : own.stop])
+            else:
+                tensor.copy_(state[name])
+        self.validations, self.steps_done = state["validations"], int(state["steps_done"])
+
+    def _tensors(self) -> dict[str, Tensor]:
+        best = {f"{name}.best": tensor for name, tensor in self._best.items()}
+        return self._adam.tensors() | best | {"losses": self.losses}
+
+    def _mean_loss(self, windows: Sequence[int], draw: Draw | None) -> Tensor:
+        tokens = self._lessons.tokens(windows)
+        with block_precision(self._device):
+            with torch.no_grad():
+                states = self._lessons.embed(tokens)
+                targets = self._lessons.teacher(windows, states)
+            all_layers = bool(self._settings.losses.hidden)
+            outputs = self._student(states.hidden, states.side, draw, all_layers)
+            return self._loss(outputs, targets, tokens)

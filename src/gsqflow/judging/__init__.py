@@ -1,0 +1,1 @@
+"""Benchmarks: lm-eval's tasks, and a user's own questions."""

@@ -1,0 +1,45 @@
+"""Asking an OpenAI-compatible server."""
+
+import json
+import os
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from gsqflow.config.evaluation import Server
+from gsqflow.errors import GsqflowError
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+PATIENCE_SECONDS = 300
+
+
+def endpoint(server: Server, name: str) -> str:
+    return f"{server.url.rstrip('/')}/{name}"
+
+
+def reply(server: Server, prompt: str, as_chat: bool, limit: int) -> str:
+    """Return the likeliest continuation, or the answer to a user's message."""
+    chat = {
+        "messages": [{"role": "user", "content": prompt}],
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    asked = chat if as_chat else {"prompt": prompt}
+    body = asked | {"model": server.model, "max_tokens": limit, "temperature": 0}
+    url = endpoint(server, "chat/completions" if as_chat else "completions")
+    request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    if key := os.environ.get(KEY_VARIABLE):
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    try:
+        with urlopen(request, timeout=PATIENCE_SECONDS) as response:
+            choice: Any = json.load(response)["choices"][0]
+        return (choice["message"]["content"] if as_chat else choice["text"]) or ""
+    except HTTPError as error:
+        said = " ".join(error.read().decode(errors="replace").split()[:40])
+        raise GsqflowError(f"{url} answers {error.code}: {said}") from error
+    except OSError as error:
+        raise GsqflowError(
+            f"{url} can't be reached: {getattr(error, 'reason', error)}. Serve the model there as "
+            f"`{server.model}`, and run again. Everything else is kept."
+        ) from error
+    except (ValueError, LookupError, TypeError) as error:
+        raise GsqflowError(f"{url} doesn't answer as an OpenAI-compatible server does.") from error

@@ -1,0 +1,38 @@
+"""Adam, with all its state under names so that a checkpoint can hold it."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+BETAS = (0.9, 0.99)
+EPSILON = 1e-12  # the usual one exceeds the gradient of a mean loss by a single code
+
+
+class Adam:
+    def __init__(self, groups: Sequence[tuple[float, Mapping[str, Tensor]]]) -> None:
+        """`groups` pairs a rate with its parameters."""
+        self.parameters = {name: each for _, own in groups for name, each in own.items()}
+        self._rates = [rate for rate, own in groups if own]
+        settings = [{"params": list(own.values())} for _, own in groups if own]
+        # One tensor at a time, or a step would hold a further copy of all of them.
+        self._adam = torch.optim.Adam(settings, betas=BETAS, eps=EPSILON, foreach=False)
+        for parameter in self.parameters.values():
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[parameter] = moments | {"step": torch.tensor(0.0)}
+
+    def step(self, rate_share: float, clip: float | None) -> None:
+        if clip:
+            torch.nn.utils.clip_grad_norm_(self.parameters.values(), clip, foreach=False)
+        for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
+            group["lr"] = rate * rate_share
+        self._adam.step()
+        self._adam.zero_grad()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the parameters and their state themselves, to read or to overwrite."""
+        return self.parameters | {
+            f"{name}.{part}": tensor
+            for name, parameter in self.parameters.items()
+            for part, tensor in self._adam.state[parameter].items()
+        }

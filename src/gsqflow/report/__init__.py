@@ -1,0 +1,1 @@
+"""report.html and the model card, from whatever results there are. Free of torch."""

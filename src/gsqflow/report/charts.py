@@ -1,0 +1,121 @@
+"""The report's charts, as SVG."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from gsqflow.planning.jobs import TRAINING_STAGES, Job
+from gsqflow.store.figures import loss_curves, loss_span
+from gsqflow.store.worklist import Worklist
+
+BEFORE, AFTER = "#9aa3ad", "#1b6ac9"
+CURVE_POINTS, MOST_CURVES = 40, 128
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "gsqflow",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    address: str  # a data URL
+
+
+def charts(work: Worklist) -> Iterator[Chart]:
+    """Yield those for which there are results."""
+    packs, scores = (_by_layer(work, stage) for stage in ("pack", "score"))
+    errors = {layer: loss_span(each) for layer, each in packs.items() if "kept" in each}
+    routed = {
+        n: (p["expert_gptq_loss"], p["expert_loss"]) for n, p in packs.items() if "shards" in p
+    }
+    for title, spans in (
+        ("Held-out error by layer", errors),
+        ("The same of routed experts", routed),
+    ):
+        if spans:
+            yield _chart(title, "layer", _draw_errors, spans)
+    trained = [
+        job for job in work.finished if job.stage in TRAINING_STAGES and job.settings["steps"]
+    ]
+    if trained:
+        shown = trained[:: -(-len(trained) // MOST_CURVES)]
+        yield _chart("Training loss, as a share of its start", "step", _draw_curves, work, shown)
+    if packs:
+        bits = {layer: 8 * each["packed_bytes"] / each["weights"] for layer, each in packs.items()}
+        yield _chart("Bits per weight by layer", "layer", _draw_bits, bits)
+    if scores:
+        yield _chart("Perplexity as layers are quantized", "last layer", _draw_scores, scores)
+    if (job := work.plan.jobs.get("distill")) and job in work.finished:
+        yield _chart("Distillation loss", "step", _draw_distillation, _curves(work, job))
+
+
+def _by_layer(work: Worklist, stage: str) -> dict[Any, dict[str, Any]]:
+    return {job.layer: each.figures for job, each in work.finished.items() if job.stage == stage}
+
+
+def _curves(work: Worklist, job: Job) -> dict[str, Any]:
+    return loss_curves(work.results.require(job, verify=False)[0])
+
+
+def _chart(title: str, across: str, draw: Callable[..., None], *data: Any) -> Chart:
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(5, 2.6))
+        figure.subplots_adjust(left=0.13, right=0.97, bottom=0.17, top=0.95)
+        axes = figure.subplots()
+        draw(axes, *data)
+        axes.set_xlabel(across)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    return Chart(title, f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}")
+
+
+def _draw_errors(axes: Axes, spans: dict[int, tuple[float, float]]) -> None:
+    before, after = zip(*spans.values(), strict=True)
+    axes.plot(list(spans), before, ".-", color=BEFORE, label="before training")
+    axes.plot(list(spans), after, ".-", color=AFTER, label="after")
+    axes.set_ylim(bottom=0)
+    axes.legend()
+
+
+def _draw_curves(axes: Axes, work: Worklist, jobs: list[Job]) -> None:
+    layers = work.plan.layers
+    colours = matplotlib.cm.ScalarMappable(
+        matplotlib.colors.Normalize(layers[0], max(layers[-1], layers[0] + 1)), "viridis"
+    )
+    for job in jobs:
+        losses = _curves(work, job)["training_loss"]
+        parts = np.array_split(np.arange(len(losses)), min(CURVE_POINTS, len(losses)))
+        means = np.array([losses[part].mean() for part in parts])
+        steps, colour = [part[-1] + 1 for part in parts], colours.to_rgba(np.array(job.layer))
+        axes.plot(steps, means / (means[0] or 1), color=colour, linewidth=0.8)
+    axes.figure.colorbar(colours, ax=axes, label="layer", ticks=MaxNLocator(integer=True))
+
+
+def _draw_bits(axes: Axes, bits: dict[int, float]) -> None:
+    axes.bar(list(bits), list(bits.values()), color=AFTER)
+
+
+def _draw_scores(axes: Axes, scores: dict[int, dict[str, Any]]) -> None:
+    axes.axhline(next(iter(scores.values()))["base_perplexity"], color=BEFORE, label="original")
+    axes.plot(list(scores), [each["perplexity"] for each in scores.values()], ".-", color=AFTER)
+    axes.legend()
+
+
+def _draw_distillation(axes: Axes, curves: dict[str, Any]) -> None:
+    training = curves["training_loss"]
+    axes.plot(range(1, len(training) + 1), training, color=BEFORE, linewidth=0.8, label="training")
+    axes.plot(*curves["held_out_loss"].T, ".-", color=AFTER, label="held out")
+    axes.legend()

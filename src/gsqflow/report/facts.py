@@ -1,0 +1,127 @@
+"""What the report and the model card say."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import yaml
+
+from gsqflow import display
+from gsqflow.commands import status
+from gsqflow.config.recipe import Recipe
+from gsqflow.config.schema import Config
+from gsqflow.planning.jobs import STAGE_VERSIONS
+from gsqflow.planning.loaders import notices
+from gsqflow.planning.tasks import SUBJECTS
+from gsqflow.planning.texts import text_name
+from gsqflow.store.figures import describe_score, task_rows
+from gsqflow.store.layout import SAMPLES
+from gsqflow.store.worklist import Worklist
+
+Row = tuple[str, ...]
+
+
+def quality_rows(work: Worklist) -> list[Row]:
+    """Return a label, and the original's and the export's figure, for each that is known."""
+    rows: list[Row] = []
+    if export := work.finished.get(work.plan.jobs["export"]):
+        sizes = export.figures
+        rows.append(
+            ("Size", *(display.size(sizes[k]) for k in ("base_model_bytes", "model_bytes")))
+        )
+        rows.append(("Bits per quantized weight", "", f"{sizes['bits_per_weight']:.3f}"))
+        if (least := sizes.get("least_bits_per_weight")) and least < sizes["bits_per_weight"]:
+            rows.append(("The same at the grid's own width", "", f"{least:.3f}"))
+        if gguf := sizes.get("gguf"):
+            types = ", ".join(map(str.upper, gguf["types"]))
+            rows.append((f"As GGUF ({types})", "", display.size(gguf["model_bytes"])))
+        rows.append(("Layers quantized", "", f"{sizes['quantized_layers']} of {sizes['layers']}"))
+    if scored := work.finished.get(work.plan.jobs["evaluate"]):
+        scores = scored.figures
+        rows.append(
+            ("Perplexity", f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}")
+        )
+        rows.append(("KL to the original", "", f"{scores['kl']:.4f}"))
+        rows.append(("Top-1 agreement", "", f"{scores['top1_agreement']:.1%}"))
+    for row in task_rows(work.finished):
+        count = f", {row['questions']} questions" if row["questions"] else ""
+        label = f"{row['task']}: {row['metric']}{count}"
+        rows.append((label, *(describe_score(row, subject) for subject in SUBJECTS)))
+    return rows
+
+
+def measured_on(work: Worklist) -> str:
+    if not (scored := work.finished.get(work.plan.jobs["evaluate"])):
+        return ""
+    windows = f"{scored.figures['windows']} windows of {scored.figures['length']} tokens"
+    return f"Measured on {scored.figures['text']}: {windows}, unseen in calibration."
+
+
+def stage_rows(work: Worklist) -> list[Row]:
+    """Return each stage's jobs that are done, their time, and their peaks of memory."""
+    jobs, usages, pending = defaultdict(list), work.usages(), set(work.pending)
+    for job in work.plan.jobs.values():
+        jobs[job.stage].append(job)
+    rows: list[Row] = []
+    for stage in (stage for stage in STAGE_VERSIONS if stage in jobs):
+        used = [usages[job] for job in jobs[stage] if job in usages]
+        peaks = ([each.peak_memory for each in used], [each.peak_gpu_memory for each in used])
+        rows.append(
+            (
+                stage,
+                f"{sum(job not in pending for job in jobs[stage])} of {len(jobs[stage])}",
+                display.duration(sum(each.seconds for each in used)) if used else "",
+                *(display.size(max(peak)) if any(peak) else "" for peak in peaks),
+            )
+        )
+    return rows
+
+
+def remarks(work: Worklist) -> list[tuple[str, str]]:
+    """Return where each fallback, warning or error arose, and its text."""
+    found = [("plan", notice) for notice in notices(work.plan)]
+    for job, row in zip(work.plan.jobs.values(), status.gather(work)["jobs"], strict=True):
+        found += [(job.name, text) for text in (row.get("error"), *row.get("warnings", ())) if text]
+        kept = row.get("figures", {}).get("kept") if job.settings.get("steps") else None
+        if kept in ("gptq", "file"):
+            found.append((job.name, "Training didn't lower the held-out loss, and wasn't kept."))
+    return found
+
+
+def samples(work: Worklist) -> dict[str, Any]:
+    job = work.plan.jobs["evaluate"]
+    if job not in work.finished or SAMPLES not in work.finished[job].files:
+        return {}
+    return json.loads((work.results.require(job, verify=False)[0] / SAMPLES).read_text("utf-8"))
+
+
+def stated_config(config: Config) -> str:
+    """Return as YAML what differs from the defaults."""
+    return _as_yaml(config.model_dump(mode="json", exclude_defaults=True))
+
+
+def recipe_of(config: Config) -> str:
+    """The same for what shapes the weights, with names in place of this machine's paths."""
+    shaping = {*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill"}
+    shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule"}
+    values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
+    values["quant"] = config.quant.keyed()
+    values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
+        include={"steps", "batch"}
+    )
+    if config.start_file:
+        values["init"] = {"gguf": config.start_file.rpartition("/")[2]}
+        del values["quant"]
+    values.get("distill", {}).pop("ray_address", None)
+    for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):
+        if section is not None and text:
+            section["data"] = {
+                "source": text_name(text),
+                "sequences": text.sequences,
+                "length": text.length,
+            }
+    return _as_yaml(values)
+
+
+def _as_yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -1,0 +1,42 @@
+"""Putting the report and the model cards into the output folder."""
+
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from gsqflow.files import replacing
+from gsqflow.report import facts
+from gsqflow.report.card import card_of
+from gsqflow.report.charts import charts
+from gsqflow.store.layout import CARD, REPORT, export_paths
+from gsqflow.store.sealed import write_unless_edited
+from gsqflow.store.worklist import Worklist
+
+
+def write_report(work: Worklist) -> Path:
+    root = work.layout.root
+    if work.is_stamped(work.plan.jobs["export"]):
+        for name, path in export_paths(work.plan.config.export).items():
+            folder = root if name == "gguf" else root / path
+            write_unless_edited(folder / CARD, card_of(work, name))
+    with replacing(root / REPORT) as partial:
+        partial.write_text(_page(work), "utf-8", "replace")
+    return root / REPORT
+
+
+def _page(work: Worklist) -> str:
+    source = Path(__file__).with_name("page.html").read_text("utf-8")
+    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
+    generated = facts.samples(work)
+    return template.render(
+        model=work.plan.config.model,
+        jobs_left=len(work.pending),
+        quality=facts.quality_rows(work),
+        measured_on=facts.measured_on(work),
+        charts=list(charts(work)),
+        samples=[list(row.values()) for row in generated.get("samples", ())],
+        samples_left_out=generated.get("left_out"),
+        stages=facts.stage_rows(work),
+        remarks=facts.remarks(work),
+        config=facts.stated_config(work.plan.config),
+    )

@@ -1,0 +1,96 @@
+"""Score the export or the original on one of lm-eval's tasks, or on the user's questions."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+
+from gsqflow.config.evaluation import Server
+from gsqflow.device import block_precision
+from gsqflow.errors import GsqflowError
+from gsqflow.judging import harness
+from gsqflow.judging.questions import first_line, read_questions
+from gsqflow.judging.server import reply
+from gsqflow.models.generation import complete, fits_in_memory
+from gsqflow.models.tokenizer import load_tokenizer
+from gsqflow.planning.tasks import ANSWERS_TASK
+from gsqflow.runner.context import Context, Figures
+from gsqflow.store.layout import ANSWERS
+
+
+@torch.no_grad()
+def run(job: Context) -> Figures:
+    tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
+    server = Server(**job.settings["server"]) if job.settings["server"] else None
+    by_harness = job.settings["task"] != ANSWERS_TASK
+    with subject(job, server) as model:
+        return {"scores": (harness_scores if by_harness else answer_scores)(job, model, tokenizer)}
+
+
+@contextmanager
+def subject(job: Context, server: Server | None) -> Iterator[Any]:
+    """Yield the server once it has answered, or else the whole model."""
+    if server:
+        reply(server, "a", as_chat=False, limit=1)
+        yield server
+        return
+    model = job.exported_model() if "export" in job.job.reads else job.model()
+    if not fits_in_memory(model):
+        raise GsqflowError(
+            "Tasks need the whole model in memory, in float32, and it doesn't fit. Serve it, and "
+            "name the server in eval.server or eval.base_server."
+        )
+    with model.runnable(resident=True) as whole, block_precision(job.device):
+        yield whole
+
+
+def harness_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
+    name, spec = job.settings["task"], job.spec
+    if isinstance(model, Server):
+        trust = job.config.trust_remote_code
+        model = harness.served_model(model, spec.model.folder, spec.model.shape.positions, trust)
+    else:
+        model = harness.local_model(model, tokenizer)
+    with chdir(spec.workdir):  # where a task file's relative paths start
+        manager = harness.load_task(name, spec.task_file(name))
+        return harness.run_task(
+            model, manager, name, job.settings["few_shot"], job.settings["limit"]
+        )
+
+
+def answer_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
+    path = job.spec.workdir / job.spec.tasks[ANSWERS_TASK][0]
+    questions, right = list(islice(read_questions(path), job.settings["limit"])), 0
+    with (job.folder / ANSWERS).open("w", encoding="utf-8") as file:
+        for number, question in enumerate(questions, 1):
+            given = answer(model, tokenizer, question.text, job.settings["answer_tokens"])
+            right += (correct := question.is_answered_by(given))
+            row = {
+                "question": question.text,
+                "answers": question.answers,
+                "given": first_line(given),
+            }
+            print(json.dumps(row | {"correct": correct}), file=file)
+            job.report(number, len(questions))
+    count, share = len(questions), right / len(questions)
+    error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
+    score = {"task": ANSWERS_TASK, "metric": "exact_match", "value": share}
+    return [score | {"stderr": error, "questions": count}]
+
+
+def answer(model: Any, tokenizer: Any, question: str, limit: int) -> str:
+    as_chat = bool(tokenizer.chat_template)
+    prompt = question if as_chat else f"Question: {question}\nAnswer:"
+    if isinstance(model, Server):
+        return reply(model, prompt, as_chat, limit)
+    if as_chat:
+        turns = [{"role": "user", "content": question}]
+        # Where a template knows that switch, the first line would otherwise be a thought.
+        options = {"add_generation_prompt": True, "enable_thinking": False}
+        prompt = tokenizer.apply_chat_template(turns, tokenize=False, **options)
+    tokens = tokenizer(prompt, add_special_tokens=not as_chat).input_ids
+    return complete(model, tokenizer, tokens, limit, stop="\n")

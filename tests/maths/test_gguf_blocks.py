@@ -1,0 +1,155 @@
+"""GGUF's blocks and K-quant scales, against the gguf library and plain arithmetic."""
+
+import random
+from contextlib import suppress
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from support.oracles import CODES, dense_weight, nearest
+
+from gsqflow.errors import GsqflowError
+from gsqflow.gguf_file.blocks import decode, encode
+from gsqflow.gguf_file.header import read_header
+from gsqflow.gguf_file.types import TYPES, smallest_type
+from gsqflow.quant.gptq import factorize, flat_curvature, gptq_under
+from gsqflow.quant.grid import Grid, QuantizedWeight
+from gsqflow.quant.k_scales import search_k_scales
+from gsqflow.quant.logits import Prior
+from gsqflow.quant.scales import SEARCHES, Scheme
+from gsqflow.quant.step import Schedule, Step
+from gsqflow.quant.team import ALONE
+from gsqflow.quant.trained_linear import Engine, LinearStart, TrainedLinear
+
+CPU = torch.device("cpu")
+
+
+def read(data, name):
+    """Dequantize with the library or, for what it lacks, as ggml's C code does."""
+    if name not in ("q1_0", "q2_0"):
+        return torch.tensor(
+            gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType(TYPES[name].number))
+        )
+    blocks, values = data.numpy().reshape(-1, 18), []
+    for block in blocks:
+        scale, stream = (
+            float(block[:2].view("<f2")[0]),
+            int.from_bytes(block[2:].tobytes(), "little"),
+        )
+        if name == "q1_0":
+            values += [scale if stream >> n & 1 else -scale for n in range(128)]
+        else:
+            values += [((stream >> 2 * n & 3) - 1) * scale for n in range(64)]
+    return torch.tensor(values).view(len(data), -1)
+
+
+def random_blocks(name, rows=3):
+    data = torch.randint(256, (2 * rows, TYPES[name].size), dtype=torch.uint8)
+    place = {"q2_k": slice(-4, None), "q3_k": slice(-2, None), "q4_0": slice(2)}[name]
+    data[:, place] = torch.randn(2 * rows, data[:, place].shape[1] // 2).half().view(torch.uint8)
+    return data.view(rows, -1)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "avoid", "name"),
+    [
+        (1, 128, [], "q1_0"),
+        (1, 64, [], "q2_0"),
+        (1, 256, ["q1_0"], "tq1_0"),
+        ("ternary", 512, [], "tq1_0"),
+        ("ternary", 128, [], "q2_0"),
+        (2, 64, [], "q2_0"),
+        (2, 64, ["q2_0"], "q4_0"),
+        (2, 512, ["q2_0"], "q2_k"),
+        (2, 32, [], "q4_0"),
+        (3, 512, [], "q3_k"),
+        (3, 128, [], "q4_0"),
+        (4, 512, [], "q4_0"),
+    ],
+)
+def test_the_smallest_type_holds_our_weights_exactly(bits, group, avoid, name):
+    assert smallest_type(bits, group, avoid) == name
+    codes = torch.tensor(CODES[bits], dtype=torch.int8)[torch.randint(len(CODES[bits]), (5, 512))]
+    weight = QuantizedWeight(codes, torch.randn(5, 512 // group).bfloat16())
+    assert torch.equal(read(encode(weight, name), name), dense_weight(weight))
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_0"])
+def test_any_bytes_of_a_file_decode_to_their_weights_and_encode_to_themselves(name):
+    data = random_blocks(name, 50)
+    weight = decode(data, name)
+    assert torch.equal(weight.dequantize(), read(data, name))
+    assert torch.equal(encode(weight, name), data)
+
+
+@pytest.mark.parametrize(("name", "bits", "most_error"), [("q2_k", 2, 0.13), ("q3_k", 3, 0.03)])
+def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error):
+    weight, grid = torch.randn(8, 512), Grid(bits)
+    weight[0, :256], weight[1, :16] = 0, 0
+    scheme = Scheme(grid, 256, torch.float16)
+    given = search_k_scales(weight, torch.ones(512), scheme, SEARCHES["weighted"], False)
+    rounded = gptq_under(weight, flat_curvature(512, CPU), given, grid, False).weight
+    assert (rounded.dequantize() - weight).square().mean() < most_error
+    scales = given.fine_scales.repeat_interleave(16, 1)
+    assert torch.equal(
+        rounded.dequantize(), nearest((weight / scales).nan_to_num(0, 9, -9), bits) * scales
+    )
+    inputs = torch.randn(2000, 64) @ torch.randn(64, 512) + torch.randn(2000, 512)
+    solved = gptq_under(weight, factorize(inputs.T @ inputs, 0.01), given, grid, False).weight
+    errors = [
+        (inputs @ (each.dequantize() - weight).T).square().mean() for each in (solved, rounded)
+    ]
+    assert errors[0] < errors[1] / 2
+    assert torch.equal(read(encode(solved, name), name), solved.dequantize())
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("name", "bits"), [("q2_k", 2), ("q3_k", 3)])
+def test_a_blocks_scale_gets_its_true_gradient(name, bits, fused):
+    start, gradient = decode(random_blocks(name), name), torch.randn(3, 512)
+    linear = LinearStart(start.codes.float(), Grid(bits), 1e-9, 1e-2, Prior())
+    trained = TrainedLinear(start, linear, Engine(fused), 0)
+    step = Step(Schedule(1, 1, 0, (1e5, 1e5), (1, 1), 1, 0), ALONE, CPU)  # so sharp as to be hard
+    torch.testing.assert_close(trained.sample(step), start.dequantize(), atol=1e-4, rtol=1e-4)
+    trained.update(trained.own_share(gradient), step, 1.0)
+    scales = start.scales.float().requires_grad_()
+    (QuantizedWeight(**start.parts() | {"scales": scales}).dequantize() * gradient).sum().backward()
+    torch.testing.assert_close(
+        dict(trained.state())["momentum"], 0.05 * scales.grad, atol=1e-3, rtol=1e-3
+    )
+
+
+def test_a_header_reads_as_the_library_does_and_damage_is_a_clear_error(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "x.gguf", "llama")
+    writer.add_custom_alignment(64)
+    writer.add_array("nested", [["a", "bc"], ["é"]])
+    writer.add_float64("number", 0.5)
+    writer.add_tensor("plain", np.ones((3, 5), np.float32))
+    writer.add_tensor(
+        "blocks", random_blocks("q3_k").numpy(), raw_dtype=gguf.GGMLQuantizationType.Q3_K
+    )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    header = read_header(path)
+    assert header.values["number"] == 0.5
+    for tensor in gguf.GGUFReader(path).tensors:
+        expected = (
+            tensor.tensor_type,
+            tensor.shape.tolist()[::-1],
+            tensor.data_offset,
+            tensor.n_bytes,
+        )
+        assert tuple(vars(header.tensors[tensor.name]).values()) == expected
+
+    data, source = path.read_bytes(), random.Random(0)
+    for _ in range(300):
+        path.write_bytes(data[: source.randrange(len(data) - 64)])
+        with pytest.raises(GsqflowError, match=r"x\.gguf"):
+            read_header(path)
+        place = source.randrange(300)
+        path.write_bytes(data[:place] + source.randbytes(1) + data[place + 1 :])
+        with suppress(GsqflowError):  # any other error fails the test
+            read_header(path)

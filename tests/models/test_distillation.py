@@ -1,0 +1,179 @@
+"""Whole-model distillation, against stock transformers' models and torch's own optimizer."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from support.direct import Direct
+from support.families import make_family, stock_load
+from support.moments import EVERY_STEP
+from support.oracles import with_packed_layers
+from support.stopping import killed_after
+from support.tiny import make_jsonl, make_model
+from transformers import optimization
+
+from gsqflow.commands import inspect, plan
+from gsqflow.commands.selection import Selection
+from gsqflow.config.distill import Distill
+from gsqflow.distill.loss import LOGITS_PER_CHUNK
+from gsqflow.distill.schedule import rate_share
+from gsqflow.errors import GsqflowError
+from gsqflow.store.output import look_at
+
+ALL_LOSSES = {"kl": 1.0, "hidden": 0.3, "next_token": 0.5}
+UNTRAINED = {"gumbel": {"steps": 0}, "hessian": {"sequential": False}}
+
+
+def outputs_of(model, tokens):
+    layers = []
+    hooks = [
+        block.register_forward_hook(lambda _, __, output: layers.append(output))
+        for block in model.get_decoder().layers
+    ]
+    result = model(input_ids=tokens, labels=tokens, use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return result, layers
+
+
+def true_loss(student, teacher, tokens, kl=1.0, hidden=0.0, next_token=0.0):
+    ours, our_layers = outputs_of(student, tokens)
+    with torch.no_grad():
+        theirs, their_layers = outputs_of(teacher, tokens)
+    pair = (torch.distributions.Categorical(logits=each.logits) for each in (theirs, ours))
+    errors = sum((a - b).square().mean() for a, b in zip(our_layers, their_layers, strict=True))
+    return (
+        kl * torch.distributions.kl_divergence(*pair).mean()
+        + hidden * errors
+        + next_token * ours.loss
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "losses"),
+    [
+        ("llama", {"teacher": "cached"}, ALL_LOSSES),
+        ("qwen3_moe", {"train": "codes", "code_rate": 5e-3}, {}),
+        ("gemma4", {"activation_checkpointing": False}, {}),
+        ("deepseek_v3", {}, {"kl": 0.0, "next_token": 1.0}),
+    ],
+)
+def test_the_export_has_the_least_held_out_loss(family, changes, losses, tmp_path, monkeypatch):
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 257 * 50)
+    original = make_family(tmp_path / "model", family, torch.float32)
+    distill = {"steps": 8, "batch": 4, "validation_steps": 3, "losses": losses} | changes
+    project = Direct.around(tmp_path, distill=distill, **UNTRAINED)
+    assert plan.gather(project.survey())["disk_bytes"] > 0
+    run = project.finish()
+    checks, held_out = run.distillation().dropna(subset="held_out"), run.tokens().long()[16:]
+    assert list(checks["step"]) == [0, 3, 6, 8]
+    packed = with_packed_layers(stock_load(tmp_path / "model"), run)
+    with torch.no_grad():
+        before, after = (
+            float(true_loss(model, original, held_out, **losses))
+            for model in (packed, stock_load(project.output / "model"))
+        )
+    assert before == pytest.approx(checks["held_out"][0], rel=1e-4)
+    assert before > after == pytest.approx(checks["held_out"].min(), rel=1e-4)
+    flipped = run.block(1, "distill").flipped_share(run.block(1))
+    assert (flipped > 0) == ("train" in changes)
+    inspect.show(
+        json.loads(json.dumps(inspect.gather(look_at(project.output), Selection(stage="distill"))))
+    )
+
+
+def test_steps_are_those_of_adam_on_a_stock_model(tmp_path):
+    make_model(tmp_path / "model", layers=2, dtype=torch.float32)
+    distill = {"steps": 3, "batch": 16, "micro_batch": 5, "losses": ALL_LOSSES, "clip": 0.01}
+    distill |= {"warmup": 0, "decay": "constant", "rate": 2e-3}
+    run = Direct.around(tmp_path, distill=distill, start_layer=1, **UNTRAINED).finish("distill")
+    teacher, student = stock_load(tmp_path / "model"), stock_load(tmp_path / "model")
+    block, packed = student.model.layers[1], run.block(1)
+    starts = packed.norms | {f"{n}.weight": each.scales for n, each in packed.linears.items()}
+    gains = {name: torch.zeros_like(start, requires_grad=True) for name, start in starts.items()}
+    adam, losses = torch.optim.Adam(gains.values(), 2e-3, (0.9, 0.99), 1e-12), []
+    for _ in range(3):
+        for name, start in starts.items():
+            module, value = block.get_submodule(name[:-7]), start * (1 + gains[name])
+            del module.weight
+            weight = packed.linears.get(name[:-7])
+            module.weight = weight.codes * value.repeat_interleave(32, 1) if weight else value
+        adam.zero_grad()
+        losses.append(true_loss(student, teacher, run.tokens().long()[:16], **ALL_LOSSES))
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(gains.values(), 0.01)
+        adam.step()
+    assert list(run.distillation()["loss"][1:]) == pytest.approx(
+        [x.item() for x in losses], rel=1e-5
+    )
+    expected = starts["mlp.up_proj.weight"] * (1 + gains["mlp.up_proj.weight"])
+    torch.testing.assert_close(
+        run.block(1, "distill").linears["mlp.up_proj"].scales, expected, rtol=1e-4, atol=0
+    )
+
+
+def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(tmp_path, caplog):
+    make_model(tmp_path / "model", layers=2)
+    project = Direct.around(tmp_path, **UNTRAINED)
+    project.finish("export")
+    plain = project.export()
+    distill = {"steps": 7, "batch": 3, "train": "codes", "validation_steps": 2, "decay": "wsd"}
+    project.configure(distill=distill, **UNTRAINED, **EVERY_STEP)
+    curve = project.finish("export").distillation()
+    assert project.computed == {"distill", "export"} and (expected := project.export()) != plain
+    shutil.rmtree(project.output / "distill")
+    with killed_after("distill", 4):
+        project.finish()
+    with caplog.at_level("INFO", "gsqflow"):
+        assert project.finish("export").distillation().equals(curve)
+    assert "Resuming after step 4" in caplog.text and project.export() == expected
+
+    project.configure(distill={"steps": 2, "rate": 50}, **UNTRAINED)
+    project.finish("export")
+    assert project.read("distill/result.json")["figures"]["kept"] == "packed"
+    assert project.export() == plain
+
+
+def test_its_own_text_is_streamed_without_what_is_held_out_or_scored(tmp_path):
+    make_model(tmp_path / "model", layers=1)
+    lines = make_jsonl(tmp_path / "more.jsonl", seed=5).read_text()
+    distill = {"steps": 30, "batch": 5, "data": {"source": "both.jsonl"}}
+    project = Direct.around(tmp_path, distill=distill, **UNTRAINED)
+    scored = json.dumps({"text": (tmp_path / "evaluation.txt").read_text()})
+    (tmp_path / "both.jsonl").write_text(
+        f"{scored}\n{(tmp_path / 'calibration.jsonl').read_text()}{lines}"
+    )
+    run = project.finish("tokens/distillation")
+    windows, held_out = run.tokens("distillation"), run.tokens()[16:]
+    assert len(windows) == 154 and torch.equal(windows[150:], held_out)
+
+    def runs(rows):
+        return set(map(tuple, rows.unfold(1, 31, 1).flatten(0, 1).tolist()))
+
+    assert not runs(windows[:150]) & (runs(held_out) | runs(run.tokens("evaluation")))
+    key = project.survey().plan.jobs["distill"].key
+    project.configure(distill=distill, eval={"windows": 2}, **UNTRAINED)
+    assert project.survey().plan.jobs["distill"].key == key
+    project.configure(distill=distill | {"steps": 300}, **UNTRAINED)
+    with pytest.raises(GsqflowError, match=r"distill\.data\.sequences needs 1500"):
+        project.finish()
+    assert not any(name.startswith("layers") for name in project.computed)
+
+
+@pytest.mark.parametrize(
+    ("decay", "name", "options"),
+    [
+        ("linear", "linear", {}),
+        ("cosine", "cosine", {}),
+        ("constant", "constant_with_warmup", {}),
+        ("cosine_restarts", "cosine_with_restarts", {"num_cycles": 2}),
+        ("wsd", "warmup_stable_decay", {"num_decay_steps": 8, "decay_type": "linear"}),
+    ],
+)
+def test_rates_are_those_of_transformers(decay, name, options):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
+    (expected,) = optimization.get_scheduler(name, optimizer, 4, 44, options).lr_lambdas
+    shares = [rate_share(Distill(steps=44, warmup=4, decay=decay), step) for step in range(44)]
+    assert shares[:4] == [0.2, 0.4, 0.6, 0.8]  # theirs wastes a step at zero
+    assert shares[4:] == pytest.approx(list(map(expected, range(4, 44))))

@@ -1,0 +1,220 @@
+"""GGUF files through the real stages, read by the gguf library and run by llama.cpp."""
+
+import gguf
+import pytest
+import torch
+from support import llama_cpp
+from support.direct import Direct
+from support.families import edit_config, make_family, stock_load
+from support.llama_cpp import make_wide_model
+from support.tiny import make_text
+
+from gsqflow.commands import plan
+from gsqflow.errors import GsqflowError
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 1e3,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
+
+
+def around(folder, **changes):
+    (folder / "scored.txt").write_text(make_text("scored", 200))
+    quick = {"data": {"sequences": 8}, "hessian": {"sequential": False}, "eval": {"windows": 2}}
+    return Direct.around(folder, **quick | changes)
+
+
+def tensors_of(path):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+
+
+@torch.no_grad()
+def model_from(path, source):
+    """Put a file's tensors into the source model, with the library's code and none of ours."""
+    model, tensors = stock_load(source), tensors_of(path)
+    for name, parameter in model.named_parameters():
+        tensor = tensors[NAMES.get_name(name, (".weight", ".bias"))]
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if model.config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
+            values = values.view(-1, 16, 2, *values.shape[1:]).transpose(1, 2)
+        parameter.copy_(values.reshape(parameter.shape))
+    return model
+
+
+@torch.no_grad()
+def assert_it_holds_and_runs_our_weights(project, run):
+    path = project.output / "model.gguf"
+    model = model_from(path, project.folder / "model")
+    for layer in run.layers()["layer"]:
+        ours, theirs = (
+            run.block(layer, "distill" if run.config.distill.steps else "pack"),
+            model.model.layers[layer],
+        )
+        for name, expected in ours.parameters().items():
+            assert torch.equal(theirs.get_parameter(name), expected)
+    windows = run.tokens("evaluation").long()
+    assert run.metrics["perplexity"] == pytest.approx(
+        float(model(windows, labels=windows).loss.exp()), rel=1e-4
+    )
+
+    windows, actual = llama_cpp.log_chances(path, project.folder / "scored.txt")
+    expected = model(windows).logits.log_softmax(-1)[:, 32:-1]
+    # llama.cpp rounds activations to 8 bits. Another row order or rotation gives over 0.1.
+    assert (expected.exp() * (expected - actual)).sum(-1).mean().abs() < 0.005
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "changes", "types"),
+    [
+        (
+            "llama",
+            {"rope_parameters": LLAMA3, "attention_bias": True},
+            {"quant": {"bits": 4}, "export": "gguf"},
+            {"q4_0": 14},
+        ),
+        (
+            "llama",
+            {"tie_word_embeddings": True},
+            {"quant": {"format": "q2_k"}},
+            {"q2_k": 12, "q4_0": 2},
+        ),
+        (
+            "qwen3",
+            {"rope_parameters": YARN, "head_dim": 64},
+            {
+                "quant": {"format": "Q3_K", "bits": 3},
+                "distill": {"steps": 2, "batch": 2, "train": "codes"},
+            },
+            {"q3_k": 14},
+        ),
+        (
+            "llama",
+            {
+                "dtype": torch.float32,
+                "rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 2.0},
+            },
+            {
+                "quant": {"bits": "ternary", "group_size": "row", "scale_type": "float16"},
+                "export": "gguf",
+                "max_layers": 1,
+            },
+            {"tq1_0": 6, "q4_0": 1},
+        ),
+    ],
+    ids=["q4_0", "q2_k", "q3_k", "tq1_0"],
+)
+def test_llama_cpp_runs_exactly_our_weights(family, shape, changes, types, tmp_path):
+    make_wide_model(tmp_path / "model", family, **shape)
+    project = around(tmp_path, gguf={"avoid": "q2_0"}, **changes)
+    planned = plan.gather(project.survey())
+    run = project.finish()
+    assert run.metrics["gguf"]["types"] == types
+    assert run.metrics["bits_per_weight"] == planned["bits_per_weight"]
+    assert ("2 of 14 linears, 128 wide" in (planned["notice"] or "")) == ("q2_k" in types)
+    assert_it_holds_and_runs_our_weights(project, run)
+
+
+@pytest.mark.parametrize("splitter", ["llama-bpe", "qwen2", "smollm", "gpt-2", "sentencepiece"])
+def test_llama_cpp_gets_the_tokenizer_and_the_template(splitter, tmp_path):
+    tokenizer = make_wide_model(tmp_path / "model", splitter=splitter, layers=1)
+    project = around(tmp_path, export="gguf", init="rtn", gumbel={"steps": 0}, include="k_proj")
+    project.finish("export")
+    path, text = project.output / "model.gguf", f"in 2024 it's 123412, Ü 字!\n\n{make_text(1, 30)}"
+    assert llama_cpp.tokenize(path, text) == tokenizer(text).input_ids
+    assert gguf.GGUFReader(path).fields["tokenizer.chat_template"].contents() == llama_cpp.TEMPLATE
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q4_0"])
+def test_a_file_of_llama_quantize_is_refined_in_place(kind, tmp_path):
+    make_wide_model(tmp_path / "model")
+    project = around(
+        tmp_path,
+        export="gguf",
+        gumbel={"steps": 0},
+        quant={"bits": 4},
+        include="layers.1.mlp.up_proj",
+    )
+    project.finish("export")
+    start = tmp_path / "start.gguf"
+    llama_cpp.call(
+        "llama-quantize", "--allow-requantize", project.output / "model.gguf", start, kind, 1
+    )
+    project.configure(
+        init={"gguf": "start.gguf"},
+        exclude="layers.0.mlp.up_proj",
+        eval={"every": 1},
+        data={"sequences": 48},
+    )
+    run = project.finish()
+    refined = project.output / "model.gguf"
+    assert refined.stat().st_size == start.stat().st_size
+    before, after = tensors_of(start), tensors_of(refined)
+    first = min(tensor.data_offset for tensor in before.values())
+    assert refined.read_bytes()[:first] == start.read_bytes()[:first]
+    changed = {name for name in before if (before[name].data != after[name].data).any()}
+    fitting = {
+        n
+        for n, t in before.items()
+        if "blk" in n and t.tensor_type.name in ("Q2_K", "Q3_K", "Q4_0")
+    }
+    assert changed == fitting - {"blk.0.ffn_up.weight"}
+    assert_it_holds_and_runs_our_weights(project, run)
+
+    with torch.no_grad():
+        windows, original = run.tokens("evaluation").long(), stock_load(tmp_path / "model")
+        expected, actual = (
+            model(windows).logits.log_softmax(-1)
+            for model in (original, model_from(start, tmp_path / "model"))
+        )
+    started = float((expected.exp() * (expected - actual)).sum(-1).mean())
+    assert run.metrics["kl"] < run.record(0, "score").figures["kl"] < started
+
+
+def test_a_file_of_another_model_is_refused(tmp_path):
+    make_wide_model(tmp_path / "model", layers=1)
+    project = around(tmp_path, export="gguf", init="rtn", gumbel={"steps": 0}, include="k_proj")
+    project.finish("export")
+    (tmp_path / "start.gguf").write_bytes((project.output / "model.gguf").read_bytes())
+    project.configure(init={"gguf": "start.gguf"})
+    make_wide_model(tmp_path / "model", "qwen3", layers=1)
+    with pytest.raises(GsqflowError, match="lacks the model's|is of another model"):
+        project.finish("preflight")
+    make_wide_model(tmp_path / "model", layers=2)
+    with pytest.raises(GsqflowError, match=r"has no blk\.1\."):
+        project.survey()
+
+
+def test_what_gguf_cannot_hold_is_refused_before_any_layer(tmp_path):
+    make_family(tmp_path / "model", "qwen3_moe")
+    project = around(tmp_path, export="gguf")
+    with pytest.raises(GsqflowError, match="this one is qwen3_moe"):
+        project.survey()
+    make_wide_model(tmp_path / "model", splitter="unknown", layers=1)
+    with pytest.raises(GsqflowError, match="is none of these"):
+        project.finish("preflight")
+    for changes, message in [
+        ({"quant": {"format": "q2_k"}, "export": "hf"}, "hf has no K-quants"),
+        ({"quant": {"format": "q3_k"}}, "sets the bits"),
+        ({"quant": {"format": "q2_k"}, "target_bits": 3}, "can't go with target_bits"),
+        ({"formats": {0: {"mlp.dwon": "q2_k"}}}, "no layer 0 with a linear mlp.dwon"),
+        ({"init": {"gguf": "none.gguf"}}, "Can't read none.gguf"),
+        ({"init": {"gguf": "config.yaml"}}, "is not a GGUF file"),
+    ]:
+        project.configure(**changes)
+        with pytest.raises(GsqflowError, match=message):
+            project.survey()
+    project.configure(export="gguf")
+    edit_config(tmp_path / "model", lambda values: values.update(dtype="float32"))
+    with pytest.raises(GsqflowError, match="scale_type: float16"):
+        project.survey()

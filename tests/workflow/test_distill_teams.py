@@ -1,0 +1,58 @@
+"""Distillation by two CPU processes under FSDP, from each launcher."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+import torch
+from support.direct import Direct
+from support.families import make_family
+from support.moments import EVERY_STEP, paused
+from support.needs import lacking
+from support.project import BIN
+
+import gsqflow
+
+# Ray looks for its address and for cloud services, so it gets a network with only loopback.
+ALONE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+SETTINGS = {"gumbel": {"steps": 0}, "data": {"held_out": 3}, "hessian": {"sequential": False}}
+DISTILL = {"steps": 6, "batch": 4, "micro_batch": 1, "validation_steps": 2, "clip": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "family", "changes"),
+    [
+        ("torchrun", "qwen3_moe", {"train": "codes", "losses": {"hidden": 0.1}}),
+        ("ray", "llama", {"teacher": "cached"}),
+    ],
+)
+def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_path):
+    command = [*(ALONE if launcher == "ray" else []), BIN / "gsqflow", "run", "config.yaml"]
+    if launcher == "ray" and subprocess.run(["sh", "-c", '"$@"', "sh", *ALONE, "true"]).returncode:
+        lacking("A private network needs unshare and ip")
+    for name in ("one", "two"):
+        make_family(tmp_path / name / "model", family, torch.float32)
+    expected = Direct.around(tmp_path / "one", distill=DISTILL | changes, **SETTINGS).finish(
+        "distill"
+    )
+    team = DISTILL | changes | {"gpus": 2, "launcher": launcher}
+    project = Direct.around(tmp_path / "two", distill=team, **SETTINGS, **EVERY_STEP)
+    project.finish("layers/001/pack")
+
+    with paused(project, {"path": "checkpoints/distill", "after": 3}, *command) as (run, leader):
+        worker = psutil.Process(leader)
+        os.killpg(run.pid, signal.SIGKILL)
+        run.wait()
+        assert psutil.wait_procs([worker], timeout=300)[0]
+    project.call(*command)
+    assert "Resuming after step 3" in (project.output / "logs/distill.log").read_text()
+
+    actual = gsqflow.open_run(project.output)
+    curves = (torch.tensor(each.distillation().to_numpy()) for each in (actual, expected))
+    torch.testing.assert_close(*curves, rtol=1e-4, atol=0, equal_nan=True)
+    assert project.read("distill/result.json")["figures"]["kept"] == "distilled"
+    for layer in (0, 1):
+        blocks = (each.block(layer, "distill").tensors() for each in (actual, expected))
+        torch.testing.assert_close(*blocks, rtol=1e-3, atol=0)
