@@ -64,10 +64,8 @@ def test_the_start_fits_a_matrix_of_low_rank_and_favours_loud_inputs():
     assert error(even, 2).mean() < 0.75 * error(even, 1).mean() < 0.75 * 0.6
     loud = torch.cat([torch.full((8,), 100.0), even[8:]])
     assert error(loud, 1)[:, :8].mean() < error(even, 1)[:, :8].mean()
-    assert (
-        not factorize_weight(torch.zeros(32, 32), torch.zeros(32), 8, 2).dequantize().abs().max()
-        > 1e-9
-    )
+    nothing = factorize_weight(torch.zeros(32, 32), torch.zeros(32), 8, 2)
+    assert nothing.dequantize().abs().max() < 1e-5  # its scales have their least magnitude
 
 
 @pytest.mark.parametrize(

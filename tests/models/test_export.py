@@ -18,7 +18,7 @@ from gsqflow.export import stock, writer
 from gsqflow.models import scoring
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU, Checkpoint
-from gsqflow.planning.loaders import stock_loader_notice
+from gsqflow.planning.loaders import stock_loader_problem
 
 UNTRAINED = {"gumbel": {"steps": 0}}
 TOKENS = torch.randint(VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -78,7 +78,7 @@ def test_stock_transformers_loads_exactly_our_weights(options, changes, tmp_path
 def test_planning_foresees_what_the_stock_loader_misreads(family, changes, misread, tmp_path):
     original = make_family(tmp_path / "model", family, torch.float32)
     project = Direct.around(tmp_path, **UNTRAINED, **changes)
-    assert bool(stock_loader_notice(project.survey().plan)) == misread
+    assert bool(stock_loader_problem(project.survey().plan)) == misread
     run = project.finish()
     expected, close = with_packed_layers(original, run), {"atol": 1e-4, "rtol": 1e-4}
     assert_same_logits(gsqflow.load(project.output / "model"), expected, **close)
@@ -117,7 +117,7 @@ def test_an_export_that_differs_from_the_packed_layers_is_not_published(tmp_path
 def test_a_dense_export_alone_is_scored_and_is_within_rounding(tmp_path):
     original = make_family(tmp_path / "model", "granitemoe")
     project = Direct.around(tmp_path, export="dense")
-    assert stock_loader_notice(project.survey().plan) is None
+    assert stock_loader_problem(project.survey().plan) is None
     run = project.finish()
     assert not (project.output / "model").exists() and run.metrics["kl"] > 0
     expected = with_packed_layers(original, run).bfloat16().state_dict()

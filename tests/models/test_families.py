@@ -11,7 +11,7 @@ import gsqflow
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears
 from gsqflow.models.checkpoint import CPU, Checkpoint
-from gsqflow.planning.loaders import stock_loader_notice
+from gsqflow.planning.loaders import stock_loader_problem
 from gsqflow.planning.shape import read_shape
 
 MISREAD = ("granitemoe", "gemma4_moe")
@@ -48,7 +48,7 @@ def test_the_export_is_the_model_with_the_dequantized_weights(family, tmp_path):
         torch.testing.assert_close(run.activations(last, stream), expected, atol=1e-3, rtol=1e-3)
     stock = run.metrics["stock_loader"]
     assert stock["model-dense"] == {"problem": None, "layers": list(range(last + 1))}
-    predicted = stock_loader_notice(project.survey().plan)
+    predicted = stock_loader_problem(project.survey().plan)
     assert bool(stock["model"]["problem"]) == bool(predicted) == (family in MISREAD)
 
     source, dense = (

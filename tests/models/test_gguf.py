@@ -188,7 +188,7 @@ def test_a_file_of_another_model_is_refused(tmp_path):
     (tmp_path / "start.gguf").write_bytes((project.output / "model.gguf").read_bytes())
     project.configure(init={"gguf": "start.gguf"})
     make_wide_model(tmp_path / "model", "qwen3", layers=1)
-    with pytest.raises(GsqflowError, match="lacks the model's|is of another model"):
+    with pytest.raises(GsqflowError, match="lacks the model's"):
         project.finish("preflight")
     make_wide_model(tmp_path / "model", layers=2)
     with pytest.raises(GsqflowError, match=r"has no blk\.1\."):

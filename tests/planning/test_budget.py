@@ -9,7 +9,7 @@ from gsqflow.config.allocation_file import read_allocation, write_allocation
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.knapsack import cheapest_choice
-from gsqflow.planning.loaders import stock_loader_notice
+from gsqflow.planning.loaders import stock_loader_problem
 from gsqflow.planning.plan import Plan
 from gsqflow.planning.spec import resolve
 
@@ -84,7 +84,7 @@ def test_what_cannot_work_is_refused_at_planning(plan, changes, message):
 def test_the_experts_of_all_layers_get_one_width(plan, target, bits):
     planned = plan(SPARSE, target_bits=target)
     assert [choice.experts.bits for choice in planned.choices.values()] == [bits] * 3
-    assert not stock_loader_notice(planned)
+    assert not stock_loader_problem(planned)
 
 
 def test_another_target_reuses_the_probes_and_an_edit_spares_earlier_layers(plan):

@@ -35,7 +35,7 @@ def tokenize(gguf, text):
 
 
 def log_chances(gguf, text_file, length=64, chunks=2):
-    """Return the windows that llama.cpp scores, and its log-probabilities in their second halves."""
+    """Return the windows that llama.cpp scores, and the log-chances in their second halves."""
     dump = gguf.with_suffix(".logits")
     sizes = "-c", length, "-b", length, "--chunks", chunks, "-t", 1
     call("llama-perplexity", "-m", gguf, "-f", text_file, *sizes, "--save-all-logits", dump)

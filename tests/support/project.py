@@ -73,7 +73,7 @@ class Project:
 
     def start(self, *command, fault=None, **environment):
         faults = {
-            "PYTHONPATH": str(Path(__file__).parent / "faults"),
+            "PYTHONPATH": f"{Path(__file__).parent / 'faults'}:{CHECKOUT / 'src'}",
             "TEST_FAULT": json.dumps(fault),
         }
         return subprocess.Popen(

@@ -51,7 +51,7 @@ def export_gguf(
     if start:
         _refine(model, packed, types, start, path)
     else:
-        _write(model, packed, types, Path(config.model).name, path)
+        write_gguf(model, packed, types, Path(config.model).name, path)
     written = GgufCheckpoint(path, model)
     _verify(written, packed)
     places = [written.places[key] for key in types]
@@ -82,11 +82,15 @@ def _refine(
             file.write(_blocks(model, key, packed, type_name).tobytes())
 
 
-def _write(model: BlockModel, packed: Packed, types: dict[str, str], name: str, path: Path) -> None:
+def write_gguf(
+    model: BlockModel, packed: Packed, types: dict[str, str], name: str, path: Path
+) -> None:
+    """Tensors that have none of the `types` are written unquantized."""
     writer, source = GGUFWriter(path, model.config.model_type), model.checkpoint
     writer.add_name(name)
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    writer.add_file_type(TYPES[Counter(types.values()).most_common(1)[0][0]].file_type)
+    for commonest, _ in Counter(types.values()).most_common(1):
+        writer.add_file_type(TYPES[commonest].file_type)
     _describe(writer, model)
     tied = {"lm_head.weight"} if model.config.tie_word_embeddings else set()
     keys = {key: model.source_keys[key] for key in model.model.state_dict() if key not in tied}

@@ -89,7 +89,7 @@ def _terms(spec: Spec, licence: dict[str, Any]) -> str:
     if stated := licence.get("license_name") or licence.get("license"):
         return f"It is under the base model's licence, {_text(str(stated))}."
     if files := matching(spec.model.folder, ["LICENSE*"]):
-        return f"It is under the base model's licence, which is in that model's {_text(files[0].name)}."
+        return f"It is under the base model's licence: see its {_text(files[0].name)}."
     return "The base model's files state no licence. Find out its terms before you share this."
 
 

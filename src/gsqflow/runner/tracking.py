@@ -31,7 +31,7 @@ class Tracker:
         with self._never_failing():
             import wandb
 
-            fresh = {"format": FORMAT, "id": secrets.token_hex(8), "logged": []}
+            fresh: dict[str, Any] = {"format": FORMAT, "id": secrets.token_hex(8), "logged": []}
             self._state = json.loads(self._path.read_text()) if self._path.exists() else fresh
             write_json(self._path, self._state)
             settings = self._settings
