@@ -36,7 +36,7 @@ class Shapes(TorchDispatchMode):
 
 def test_the_export_has_the_size_asked_for_and_generates_from_its_factors(tmp_path):
     make_model(tmp_path / "model", layers=2, dtype=torch.float32, attention_bias=True, **WIDE)
-    distill = {"steps": 8, "batch": 4, "train": "codes", "code_rate": 3e-3}
+    distill = {"steps": 12, "batch": 16, "train": "codes", "code_rate": 2e-3, "rate": 1e-2}
     project = Direct.around(
         tmp_path, quant=FACTORS, gumbel={"steps": 20}, distill=distill, export=["hf", "dense"]
     )

@@ -69,7 +69,7 @@ class Project:
             key: CONFIG.get(key, {}) | value if isinstance(value, dict) else value
             for key, value in changes.items()
         }
-        self.config.write_text(yaml.safe_dump(values))
+        self.config.write_text(yaml.safe_dump(values, sort_keys=False))
 
     def start(self, *command, fault=None, **environment):
         faults = {

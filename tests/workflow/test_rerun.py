@@ -8,6 +8,7 @@ import pytest
 from support.project import FINISH, LAYER_STAGES, contents, layer_jobs, replay
 from support.tiny import make_jsonl, make_model
 
+SHARP = {"tau": [0.5, 0.5], "logit_rate": 2e-5}  # with which so few steps still beat GPTQ
 TRAINING = LAYER_STAGES[2:]
 
 
@@ -44,7 +45,7 @@ def test_deleted_folders_are_recomputed_and_nothing_else(finished, baseline):
 def test_a_recomputed_layer_with_other_bytes_reaches_the_export(finished, baseline):
     """As when it is recomputed on other hardware. Here the stored result is made to differ."""
     other = baseline.copy(finished.folder.parent / "other")
-    other.configure(layers={1: {"gumbel": {"steps": 3}, "keep_later": True}})
+    other.configure(layers={1: {"gumbel": SHARP, "keep_later": True}})
     other.run()
     record = other.read("layers/001/gumbel/result.json")
     record["key"] = finished.read("layers/001/gumbel/result.json")["key"]
@@ -66,7 +67,7 @@ def test_forcing_names_the_command_that_recomputes(flags, finished):
 
 
 def test_an_override_redoes_later_layers_and_undoing_it_is_free(finished, baseline):
-    finished.configure(layers={1: {"gumbel": {"steps": 5}}})
+    finished.configure(layers={1: {"gumbel": SHARP}})
     assert finished.run() == replay(2) | layer_jobs([1], TRAINING) | layer_jobs([2]) | FINISH
     changed = finished.export()
     assert changed != baseline.export()
@@ -77,14 +78,14 @@ def test_an_override_redoes_later_layers_and_undoing_it_is_free(finished, baseli
     assert finished.read("metrics.json") == baseline.read("metrics.json")
     assert contents(finished.output / "layers") == contents(baseline.output / "layers")
 
-    finished.configure(layers={1: {"gumbel": {"steps": 5}}})
+    finished.configure(layers={1: {"gumbel": SHARP}})
     assert finished.run() == set()
     assert finished.export() == changed
 
 
 def test_keep_later_redoes_one_layer(finished):
     finished.configure(layers={1: {"quant": {"bits": 4}, "keep_later": True}})
-    assert finished.run() == replay(1) | layer_jobs([1], LAYER_STAGES[1:]) | FINISH
+    assert finished.run() == replay(1) | layer_jobs([1]) | FINISH
     assert finished.read("metrics.json")["bits_per_weight"] == pytest.approx(8 / 3 + 0.5)
 
 

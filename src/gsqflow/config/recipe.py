@@ -31,7 +31,7 @@ RATES: dict[Width, dict[int, tuple[float, float]]] = {
     4: {40: (7e-5, 5e-4)},
 }
 ABSOLUTE_SCALE_RATE = 5e-5
-FACTOR_RATES = (3e-3, 1e-2)  # Adam's, for latent signs and for relative scales
+FACTOR_RATES = (1e-3, 1e-2)  # Adam's, for latent signs and for relative scales
 LITTLEBIT = "littlebit"
 FORMAT_BITS: dict[str, Any] = {"q2_k": 2, "q3_k": 3, "q4_0": 4}
 K_FORMATS = ("q2_k", "q3_k")
