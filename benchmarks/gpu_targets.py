@@ -24,6 +24,12 @@ RECIPE: dict[str, Any] = {
     "gumbel": {"steps": 640, "batch": 16},
     "eval": {"windows": 64, "length": 512},
 }
+PAPER = {
+    "recipe": "paper",
+    "gptq": {"damping": 0.1},
+    "gumbel": RECIPE["gumbel"] | {"logit_rate": 2e-4, "scale_rate": 1e-4},
+}
+AUTHORS_PERPLEXITY = 74.2  # of their code, with those settings
 
 
 def run_workflow(config: dict[str, Any], output: Path) -> tuple[float, float, bytes]:
@@ -50,7 +56,12 @@ def workflow_targets(
     # The first run also downloads the model and compiles the kernels, so the second is timed.
     with TemporaryDirectory() as folder:
         first, (taken, perplexity, weights) = (run_workflow(config, Path(folder) / n) for n in "ab")
+        distilled = run_workflow(config | {"distill": True}, Path(folder) / "b")[1]
+        paper = run_workflow(config | PAPER, Path(folder) / "paper")[1]
     return {
+        f"Distilled, it scores at most 37.5: {distilled:.2f}": distilled <= 37.5,
+        f"The paper's recipe is within 10%, or better: {paper:.2f}": paper
+        <= 1.1 * AUTHORS_PERPLEXITY,
         f"SmolLM2-135M takes at most 180 s: {taken:.0f} ({first[0]:.0f} the first time)": taken
         <= 180,
         f"It scores at most 42: {perplexity:.2f}": perplexity <= 42,

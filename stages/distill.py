@@ -1,7 +1,6 @@
 """Train the packed layers together against the original model, and write them anew."""
 
 import logging
-import math
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +10,7 @@ from gsqflow.data.stream import Stream
 from gsqflow.device import TOKENS_PER_PASS
 from gsqflow.distill.layers import Chain, Layer
 from gsqflow.distill.loss import DistillationLoss
-from gsqflow.distill.trainer import Distiller, Lessons, Teacher
+from gsqflow.distill.trainer import Distiller, Diverged, Lessons, Teacher
 from gsqflow.distill.weights import LayerWeights
 from gsqflow.errors import GsqflowError
 from gsqflow.models.adapter import BlockModel
@@ -53,22 +52,28 @@ def run(job: Context) -> Figures:
     )
     loss = DistillationLoss(model.logits, model.config.vocab_size, settings.losses)
     trainer = Distiller(student, loss, lessons, settings, schedule, job.team)
-    with model.ends():
-        take_steps(job, trainer, settings.validation_steps, trainer.validate)
-        trainer.validate()
+    rates = "distill.rate" + " or distill.code_rate" * (settings.train == "codes")
+    try:
+        with model.ends():
+            take_steps(job, trainer, settings.validation_steps, trainer.validate)
+            trainer.validate()
+    except Diverged:
+        if not trainer.steps_done:
+            raise GsqflowError("The packed model's held-out loss isn't finite.") from None
+        logger.warning("Distillation diverged by step %d. Lower %s.", trainer.steps_done, rates)
 
     (step, best), start = trainer.best, float(trainer.validations[0, 1])
-    if not math.isfinite(start):
-        raise GsqflowError("The packed model's held-out loss isn't finite.")
     if step:
         trainer.return_to_best()
         write_layers(job, student)
     else:
         logger.warning(
             "Distillation never lowered the held-out loss, so the packed layers are exported. "
-            "Try a lower distill.rate."
+            "Try a lower %s.",
+            rates,
         )
-    job.save(LOSSES, {"training_loss": trainer.losses, "held_out_loss": trainer.validations})
+    losses = trainer.losses[: trainer.steps_done]
+    job.save(LOSSES, {"training_loss": losses, "held_out_loss": trainer.validations})
     kept = "distilled" if step else "packed"
     return {"packed_loss": start, "distilled_loss": best, "best_step": step, "kept": kept}
 

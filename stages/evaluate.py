@@ -9,6 +9,7 @@ from gsqflow.models.adapter import BlockModel
 from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.scoring import score
 from gsqflow.models.tokenizer import load_tokenizer
+from gsqflow.planning.estimates import MOST_SAMPLED_WEIGHTS
 from gsqflow.runner.context import Context, Figures
 from gsqflow.store.layout import SAMPLES
 from gsqflow.tensor_files import TOKENS
@@ -23,6 +24,9 @@ def run(job: Context) -> Figures:
     windows = job.load("tokens", TOKENS)["tokens"].long()
     models = {"original": job.model(), "quantized": job.exported_model()}
     scores = score(models["quantized"], models["original"], windows, job.report)
+    if job.start_file:
+        start = score(job.model(checkpoint=job.start_file), models["original"], windows, job.report)
+        scores |= {f"start_{name}": start[name] for name in ("perplexity", "kl")}
     text = {"text": job.settings["text"], "windows": len(windows), "length": windows.shape[1]}
     metrics = scores | text | job.record("export").figures
     write_json(job.folder / "metrics.json", {"format": METRICS_FORMAT} | metrics)
@@ -31,8 +35,9 @@ def run(job: Context) -> Figures:
 
 
 def samples(job: Context, models: dict[str, BlockModel], windows: Tensor) -> Figures:
-    if not fits_in_memory(models["original"]):
-        return {"samples": [], "left_out": "the model doesn't fit in the job's memory"}
+    large = models["original"].checkpoint.weight_count() > MOST_SAMPLED_WEIGHTS
+    if (large and job.device.type == "cpu") or not fits_in_memory(models["original"]):
+        return {"samples": [], "left_out": "the model is too large to hold whole"}
     tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
     spread = windows[:: max(1, len(windows) // OPENINGS)][:OPENINGS]
     prompts = [tokenizer(prompt).input_ids for prompt in job.config.eval.prompts]

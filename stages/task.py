@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from gsqflow.config.evaluation import Server
-from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
 from gsqflow.judging import harness
 from gsqflow.judging.questions import first_line, read_questions
@@ -44,7 +43,7 @@ def subject(job: Context, server: Server | None) -> Iterator[Any]:
             "Tasks need the whole model in memory, in float32, and it doesn't fit. Serve it, and "
             "name the server in eval.server or eval.base_server."
         )
-    with model.runnable(resident=True) as whole, block_precision(job.device):
+    with model.runnable(resident=True) as whole:
         yield whole
 
 
@@ -56,10 +55,8 @@ def harness_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
     else:
         model = harness.local_model(model, tokenizer)
     with chdir(spec.workdir):  # where a task file's relative paths start
-        manager = harness.load_task(name, spec.task_file(name))
-        return harness.run_task(
-            model, manager, name, job.settings["few_shot"], job.settings["limit"]
-        )
+        few_shot, limit = job.settings["few_shot"], job.settings["limit"]
+        return harness.run_task(model, name, spec.task_file(name), few_shot, limit)
 
 
 def answer_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
@@ -67,7 +64,7 @@ def answer_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
     questions, right = list(islice(read_questions(path), job.settings["limit"])), 0
     with (job.folder / ANSWERS).open("w", encoding="utf-8") as file:
         for number, question in enumerate(questions, 1):
-            given = answer(model, tokenizer, question.text, job.settings["answer_tokens"])
+            given = answer(model, tokenizer, question.text, job.settings)
             right += (correct := question.is_answered_by(given))
             row = {
                 "question": question.text,
@@ -82,8 +79,8 @@ def answer_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
     return [score | {"stderr": error, "questions": count}]
 
 
-def answer(model: Any, tokenizer: Any, question: str, limit: int) -> str:
-    as_chat = bool(tokenizer.chat_template)
+def answer(model: Any, tokenizer: Any, question: str, settings: Figures) -> str:
+    as_chat, limit = bool(tokenizer.chat_template and settings["chat"]), settings["answer_tokens"]
     prompt = question if as_chat else f"Question: {question}\nAnswer:"
     if isinstance(model, Server):
         return reply(model, prompt, as_chat, limit)

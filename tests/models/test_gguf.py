@@ -7,7 +7,7 @@ from support import llama_cpp
 from support.direct import Direct
 from support.families import edit_config, make_family, stock_load
 from support.llama_cpp import make_wide_model
-from support.tiny import make_text
+from support.tiny import make_text, rewrite
 
 from gsqflow.commands import plan
 from gsqflow.errors import GsqflowError
@@ -178,6 +178,7 @@ def test_a_file_of_llama_quantize_is_refined_in_place(kind, tmp_path):
             for model in (original, model_from(start, tmp_path / "model"))
         )
     started = float((expected.exp() * (expected - actual)).sum(-1).mean())
+    assert run.metrics["start_kl"] == pytest.approx(started, rel=1e-3)
     assert run.metrics["kl"] < run.record(0, "score").figures["kl"] < started
 
 
@@ -187,6 +188,9 @@ def test_a_file_of_another_model_is_refused(tmp_path):
     project.finish("export")
     (tmp_path / "start.gguf").write_bytes((project.output / "model.gguf").read_bytes())
     project.configure(init={"gguf": "start.gguf"})
+    rewrite(tmp_path / "model", lambda tensors: tensors["model.norm.weight"].mul_(1.02))
+    project.finish("preflight")
+    assert "another fine-tune" in project.read("preflight/result.json")["warnings"][0]
     make_wide_model(tmp_path / "model", "qwen3", layers=1)
     with pytest.raises(GsqflowError, match="lacks the model's"):
         project.finish("preflight")

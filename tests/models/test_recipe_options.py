@@ -182,6 +182,8 @@ def test_a_target_for_a_mixture_of_experts_loads_in_stock_transformers(tmp_path)
     run = project.finish()
     assert 2 < run.metrics["bits_per_weight"] - 1 <= 2.5
     assert_stock_loads_it(project, run, original)
+    project.configure(target_bits=3.5, gumbel={"steps": 0})
+    assert not any(job.stage == "probe" for job in project.survey().pending)
 
 
 @torch.no_grad()

@@ -21,6 +21,13 @@ UNTRAINED = {"gumbel": {"steps": 0}, "quant": {"bits": 4}}
 def test_tasks_score_the_export_and_the_original_here_or_through_a_server(tmp_path, monkeypatch):
     original, tokenizer = stock_load(make_model(tmp_path / "model", layers=2)), make_tokenizer()
     tasks = write_tasks(tmp_path, original, tokenizer)
+    twin = (
+        (tmp_path / "tasks/pick.yaml")
+        .read_text()
+        .replace("doc_to_target: label", "doc_to_target: 0")
+    )
+    for name in ("a", "z"):
+        (tmp_path / f"tasks/{name}.yaml").write_text(twin)
     project = Direct.around(tmp_path, eval=tasks, **UNTRAINED)
     scores, export = (
         project.finish().tasks().set_index("task"),
@@ -105,10 +112,12 @@ def test_faults_in_tasks_are_found_before_any_layer(tmp_path):
     (tmp_path / "lost.yaml").write_text(
         "task: a\nx: !function b\ndataset_kwargs: {data_files: gone.json}"
     )
+    (tmp_path / "long.csv").write_text('question,answer\na,"b\nc"\n')
     (tmp_path / "empty.yaml").write_text("task: empty\n")
     for settings, message in [
         ({"answers": "bad.jsonl"}, "line 2: there is no field called answer"),
         ({"tasks": "lost.yaml"}, "gone.json, which isn't there"),
+        ({"answers": "long.csv"}, "line 2: an answer has several lines"),
         ({"tasks": "a; b"}, "can't be a task's name"),
         ({"tasks": "empty.yaml"}, "eval.tasks: "),
         ({"server": {"url": "http://127.0.0.1/v1", "model": "m"}}, "nothing to do"),

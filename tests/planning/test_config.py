@@ -171,3 +171,8 @@ def test_a_batch_is_split_evenly_among_its_draws(batch, most, draws):
 def test_defaults_follow_each_layers_bits_and_yield_to_what_is_stated(load, text, dampings):
     config = load(text).with_defaults_by_bits()
     assert [config.recipe(layer).gptq.damping for layer in (0, 1)] == dampings
+
+
+def test_a_variant_may_be_called_off(tmp_path):
+    (path := tmp_path / "c.yaml").write_text("model: m\nvariants: {off: , on: {distill: on}}")
+    assert load_config([path]).variants == {"off": None, "on": {"distill": True}}

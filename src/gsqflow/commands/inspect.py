@@ -64,7 +64,9 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
         curve = run.distillation()
         checks = curve.dropna(subset="held_out").itertuples()
         details["loss_curve"] = list(map(_finite, curve["loss"][1:]))
-        details["held_out"] = {f"held-out loss after {c.step} steps": c.held_out for c in checks}
+        details["held_out"] = {
+            f"held-out loss after {c.step} steps": _finite(c.held_out) for c in checks
+        }
     elif job.layer is not None and job.stage in LAYER_STAGES:
         details = _explain_layer(run, work, job, job.layer)
     record = run.job_record(job)

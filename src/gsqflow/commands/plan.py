@@ -42,6 +42,7 @@ def gather(work: Worklist) -> dict[str, Any]:
         "memory_bytes": max(stage["memory_bytes"] for stage in stages),
         "base_model_bytes": estimates.sizes.base_model_bytes,
         "model_bytes": estimates.sizes.model_bytes,
+        "export_bytes": {n: estimates.sizes.export_bytes[n] for n in work.plan.config.export},
         "bits_per_weight": estimates.sizes.bits_per_weight,
         "notice": "\n".join(notices(work.plan)) or None,
     }
@@ -65,10 +66,12 @@ def show(plan: dict[str, Any]) -> None:
         table.add_row("one training job's cache", "", "", size(plan["cache_bytes"]), "")
     console.print(table)
     verdict = "" if plan["fits"] else ", so the run would be refused"
+    exports = ", ".join(f"{name} {size(each)}" for name, each in plan["export_bytes"].items())
     console.print(
         f"\nDisk: {size(plan['disk_bytes'])} needed, {size(plan['free_bytes'])} free{verdict}\n"
         f"Model: {size(plan['base_model_bytes'])} -> {size(plan['model_bytes'])}, "
         f"{plan['bits_per_weight']:.3f} bits per quantized weight\n"
+        f"Exports: {exports}\n"
         "These are projections from the model's config.json. "
         "A job that has a GPU needs most of its memory there."
     )

@@ -78,5 +78,10 @@ class Distill(Section):
     def keyed(self, bits: float) -> dict[str, Any]:
         """Return the settings, with what was left unsaid filled in for codes of this width."""
         rate = self.rate or (LOW_BIT_RATE if bits < 3 else HIGH_BIT_RATE)
-        stated = self.model_dump(mode="json", exclude=UNKEYED)
+        used = {
+            "cycles": self.decay == "cosine_restarts",
+            "stable_share": self.decay == "wsd",
+            "code_rate": self.train == "codes",
+        }
+        stated = self.model_dump(mode="json", exclude=UNKEYED | {k for k in used if not used[k]})
         return stated | {"rate": rate, "warmup": self.warmup_steps}

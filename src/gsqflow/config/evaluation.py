@@ -27,6 +27,7 @@ class Eval(Text):
     few_shot: Index | None = Field(None, description="Examples in a prompt; by default the task's.")
     answers: Location | None = Field(None, description="A file of questions and their answers.")
     answer_tokens: Count = Field(64, description="The most tokens in a generated answer.")
+    chat: bool = Field(True, description="Ask these through the chat template, if there is one.")
     limit: Count | None = Field(None, description="The most questions of each task or file.")
     server: Server | None = Field(None, description="Runs the export's tasks and answers.")
     base_server: Server | None = Field(None, description="Runs those of the original model.")

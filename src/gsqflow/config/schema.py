@@ -49,11 +49,17 @@ class Experts(Section):
     shards: Count | None = Field(None, description="Jobs that a layer's experts are split into.")
 
 
+def _two_or_more(widths: list[int]) -> list[int]:
+    if len(set(widths)) < 2:
+        raise ValueError("expected at least two different widths")
+    return sorted(set(widths))
+
+
 class Probe(Section):
     """How `target_bits` measures what each width costs."""
 
-    bits: Annotated[list[WholeBits], AfterValidator(lambda each: sorted(set(each)))] = Field(
-        [2, 3, 4], min_length=2, description="The widths to choose among."
+    bits: Annotated[list[WholeBits], AfterValidator(_two_or_more)] = Field(
+        [2, 3, 4], description="The widths to choose among."
     )
     sequences: Count = Field(16, description="The most windows for the probes' Hessians.")
     windows: Count = Field(2, description="The most held-out windows to measure the KL on.")

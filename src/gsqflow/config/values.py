@@ -49,6 +49,8 @@ def by_name(value: Any) -> Any:
     if not isinstance(value, list):
         return value or {}
     named = [each for each in value if isinstance(each, Mapping) and "name" in each]
+    if any(isinstance(each["name"], bool) for each in named):
+        raise ValueError("put quotes around a name such as `on` or `off`")
     entries = {str(each["name"]): {k: v for k, v in each.items() if k != "name"} for each in named}
     if len(entries) < len(value):
         raise ValueError("each entry of the list needs a `name` of its own")

@@ -32,7 +32,9 @@ def pick(variants: Mapping[str, T], name: str | None) -> T:
         return variants[name or ""]
     if "" in variants:
         raise GsqflowError("This config has no variants; leave out --variant.")
-    raise GsqflowError(f"Choose one of the variants with --variant: {', '.join(variants)}.")
+    raise GsqflowError(
+        f"Choose one of the variants, with --variant or as an argument: {', '.join(variants)}."
+    )
 
 
 def load_sweep(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Sweep:

@@ -12,12 +12,13 @@ from gsqflow.files import open_text
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML without two silent surprises: a repeated key winning, and `010` meaning 8."""
+    """YAML without its surprises: a repeated key winning, `010` for 8, a key `off` for false."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key_node, _ in node.value:
             if isinstance(key_node, yaml.ScalarNode) and key_node.value != "<<":
+                key_node.tag = key_node.tag.replace(":bool", ":str")
                 key = self.construct_object(key_node)
                 if key in seen:
                     raise yaml.MarkedYAMLError(

@@ -18,8 +18,6 @@ from gsqflow.models.states import States
 from gsqflow.quant.team import Team
 from gsqflow.seeds import derive_seed
 
-NO_NOISE = Draw(0, 1.0, 1.0)  # for weights that have no latents
-
 
 class Layer(nn.Module):
     """Its codes stay packed, and become weights only for the length of a call."""
@@ -79,9 +77,7 @@ class Layer(nn.Module):
 
     def _run(self, hidden: Tensor, side: Tensors, draw: Draw | None) -> tuple[Tensor, Tensors]:
         stored, dense, gains, latents = self._split(self.frozen, self.gains, self.latents)
-        if draw is None:
-            stored, gains, latents = self._weights.packed(stored, gains, latents), {}, {}
-        own = replace(draw, seed=derive_seed(draw.seed, self.number)) if draw else NO_NOISE
+        own = draw and replace(draw, seed=derive_seed(draw.seed, self.number))
         parameters = dense | self._weights.parameters(stored, gains, latents, own)
         read_experts = None
         if experts := self._block.experts:

@@ -27,6 +27,10 @@ logger = logging.getLogger("gsqflow.distill")
 Teacher = Callable[[Sequence[int], States], list[Tensor]]
 
 
+class Diverged(Exception):
+    """The held-out loss isn't finite, so no further step could help."""
+
+
 @dataclass(frozen=True)
 class Lessons:
     """The windows, which are read as they are needed, and what the original makes of them."""
@@ -101,6 +105,8 @@ class Distiller:
         row = [self.steps_done, float(team.sum(total)) / len(windows)]
         self.validations = torch.cat([self.validations, self.validations.new_tensor([row])])
         logger.info("Held-out loss after %d steps: %.6g", *row)
+        if not math.isfinite(row[1]):
+            raise Diverged
         if self.best[0] == self.steps_done:
             for name, parameter in self._adam.parameters.items():
                 self._best[name].copy_(parameter)

@@ -16,11 +16,11 @@ from gsqflow.quant.factors import (
     Factors,
     trainable_signs,
 )
-from gsqflow.quant.grid import Grid, storable_scales
+from gsqflow.quant.grid import Grid, QuantizedWeight, storable_scales
 from gsqflow.quant.lion import LEAST_SHARE
 from gsqflow.quant.logits import Prior, starting_logits
 from gsqflow.quant.noise import GumbelNoise
-from gsqflow.quant.packing import PACKED, SCALE, pack_codes, parts_of, unpack_weight
+from gsqflow.quant.packing import PACKED, SCALE, SHAPE, pack_codes, parts_of, unpack_weight
 from gsqflow.quant.sampler import relax
 from gsqflow.seeds import derive_seed
 from gsqflow.widths import stored_bits
@@ -53,7 +53,7 @@ class _Relaxed(torch.autograd.Function):
 
 
 class LayerWeights:
-    """It holds no tensors. Its methods take the stored ones, `gains` and `latents`.
+    """It holds no weights. Its methods take the stored ones, `gains` and `latents`.
 
     A scale or norm weight is its stored value times one plus its gain. Latents are the logits of
     codes, or the values behind the signs of binary factors.
@@ -63,6 +63,8 @@ class LayerWeights:
         self._grids, self._sign_gradient = grids, sign_gradient
         self._coded = modules_with(stored, PACKED)
         self._factored = modules_with(stored, STORED["middle"])
+        # On the host, where reading them doesn't wait for a GPU.
+        self._shapes = {name: stored[f"{name}.{SHAPE}"].cpu() for name in self._coded}
         self._norms = list(norms_in(stored))
         self._choices: dict[str, tuple[range, bool]] = {}  # candidates, and whether they are shifts
 
@@ -82,41 +84,31 @@ class LayerWeights:
             latents |= {f"{name}.{n}": getattr(factors, n) * (LATENT_SIZE / 2) for n in SIGNS}
         return latents
 
-    def parameters(self, stored: Tensors, gains: Tensors, latents: Tensors, draw: Draw) -> Tensors:
-        """Return what stands in for the block's parameters in training."""
-        stored = stored | _scaled(stored, gains)
+    def parameters(
+        self, stored: Tensors, gains: Tensors, latents: Tensors, draw: Draw | None
+    ) -> Tensors:
+        """Return what stands in for the block's own: in training, or as it would be stored."""
+        stored = stored | (_scaled(stored, gains) if draw else self._rounded(stored, gains))
         parameters = {name: stored[name].float() for name in self._norms}
         for name in self._coded:
-            weight = unpack_weight(parts_of(stored, name))
+            weight = self._unpacked(stored, name)
             if name in latents:
-                own = replace(draw, seed=derive_seed(draw.seed, name))
-                soft = _Relaxed.apply(latents[name], self._candidates(name, weight.codes), own)
-                weight = replace(weight, codes=self._codes(name, soft, weight.codes))
+                weight = replace(weight, codes=self._codes(name, weight.codes, latents[name], draw))
             parameters[f"{name}.weight"] = weight.dequantize()
         for name in self._factored:
-            signs = {
-                n: trainable_signs(t, self._sign_gradient)
-                for n, t in parts_of(latents, name).items()
-            }
+            own = parts_of(latents, name)
+            signs = {part: trainable_signs(own[part], self._sign_gradient) for part in own}
             factors = replace(Factors.from_packed(parts_of(stored, name)), **signs)
             parameters |= factors.parameters(name)
         return parameters
 
     def packed(self, stored: Tensors, gains: Tensors, latents: Tensors) -> Tensors:
         """Return the layer as it would now be stored."""
-        result = dict(stored)
-        for name, values in _scaled(stored, gains).items():
-            dtype = stored[name].dtype
-            result[name] = (
-                values.to(dtype) if name in self._norms else storable_scales(values, dtype)
-            )
+        result = stored | self._rounded(stored, gains)
         for name in self._coded if latents else ():
-            old = unpack_weight(parts_of(stored, name)).codes
-            codes = self._codes(
-                name, self._candidates(name, old)[latents[name].max(0).indices], old
-            )
+            codes = self._codes(name, self._unpacked(stored, name).codes, latents[name], None)
             bits = stored_bits(self._grids[name].bits)
-            result[f"{name}.{PACKED}"] = pack_codes(codes.to(torch.int8), bits).to(old.device)
+            result[f"{name}.{PACKED}"] = pack_codes(codes.to(torch.int8), bits)
         for name in self._factored if latents else ():
             factors = replace(
                 Factors.from_packed(parts_of(result, name)), **parts_of(latents, name)
@@ -124,11 +116,28 @@ class LayerWeights:
             result |= {f"{name}.{part}": tensor for part, tensor in factors.packed().items()}
         return result
 
-    def _candidates(self, name: str, codes: Tensor) -> Tensor:
-        return torch.tensor(self._choices[name][0], dtype=torch.float32, device=codes.device)
+    def _unpacked(self, stored: Tensors, name: str) -> QuantizedWeight:
+        return unpack_weight(parts_of(stored, name) | {SHAPE: self._shapes[name]})
 
-    def _codes(self, name: str, chosen: Tensor, old: Tensor) -> Tensor:
-        return chosen.view(old.shape) + old if self._choices[name][1] else chosen.view(old.shape)
+    def _rounded(self, stored: Tensors, gains: Tensors) -> Tensors:
+        return {
+            name: (Tensor.to if name in self._norms else storable_scales)(each, stored[name].dtype)
+            for name, each in _scaled(stored, gains).items()
+        }
+
+    def _codes(self, name: str, old: Tensor, logits: Tensor, draw: Draw | None) -> Tensor:
+        """Return soft codes, or without a `draw` the likeliest."""
+        choices, are_shifts = self._choices[name]
+        candidates = torch.arange(
+            choices.start, choices.stop, choices.step, device=old.device
+        ).float()
+        if draw:
+            chosen = _Relaxed.apply(
+                logits, candidates, replace(draw, seed=derive_seed(draw.seed, name))
+            )
+        else:
+            chosen = candidates[logits.max(0).indices]
+        return chosen.view(old.shape) + old if are_shifts else chosen.view(old.shape)
 
 
 def _scaled(stored: Tensors, gains: Tensors) -> Tensors:

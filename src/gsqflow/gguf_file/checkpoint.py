@@ -1,5 +1,6 @@
 """A GGUF file's tensors, under the names and in the row order of transformers."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from gsqflow.gguf_file.types import TYPE_NAMES
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU, Checkpoint
 from gsqflow.quant.grid import QuantizedWeight
+
+logger = logging.getLogger(__name__)
 
 LEAST_LIKENESS = 0.7  # the cosine; even one bit a weight keeps 0.8
 
@@ -60,15 +63,23 @@ class GgufCheckpoint(Checkpoint):
 
 def check_same_model(file: GgufCheckpoint, model: BlockModel) -> None:
     """Refuse a file with other tensors or other weights, or with a type that can't be read."""
-    tried = set()
+    tried, same_norms = set(), True
     for key, stored in model.source_keys.items():
         if key == "lm_head.weight" and key not in file.places and model.config.tie_word_embeddings:
             continue
         if key not in file.places or file.shape(key) != model.checkpoint.shape(stored):
             raise GsqflowError(f"init.gguf: {file.path} lacks the model's {key}, in its shape.")
+        if len(file.shape(key)) == 1:
+            same_norms &= torch.allclose(file.read(key), model.checkpoint.read(stored).float())
         kind = file.places[key].type_number, re.sub(r"\d+", "", key)
         if kind not in tried and len(file.shape(key)) > 1:
             tried.add(kind)
             pair = file.read(key).flatten(), model.checkpoint.read(stored).float().flatten()
             if torch.cosine_similarity(*pair, dim=0) < LEAST_LIKENESS:
                 raise GsqflowError(f"init.gguf: {file.path} is of another model: {key} differs.")
+    if not same_norms:
+        logger.warning(
+            "The norm weights in %s aren't the model's. If it is of another fine-tune, stop now: "
+            "refining would undo that.",
+            file.path,
+        )

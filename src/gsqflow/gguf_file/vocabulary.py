@@ -62,7 +62,7 @@ class Vocabulary:
             if (number := getattr(tokenizer, f"{role}_token_id")) is not None:
                 getattr(writer, f"add_{role}_token_id")(number)
         if further := end_tokens(tokenizer)[1:]:
-            writer.add_eot_token_id(further[-1])
+            writer.add_eom_token_id(further[-1])  # which stops generation, and means no more
         marked = tokenizer("a").input_ids
         writer.add_add_bos_token(marked[0] == tokenizer.bos_token_id)
         writer.add_add_eos_token(marked[-1] == tokenizer.eos_token_id)

@@ -9,29 +9,28 @@ from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.judging.server import KEY_VARIABLE, endpoint
 
-BATCH = {"cpu": 4, "cuda": 16}
+BATCH = {"cpu": 4, "cuda": "auto"}  # lm-eval then finds the largest whose logits fit
+REQUEST_BATCH = 16
 
 
-def load_task(name: str, file: Path | None) -> Any:
-    """Return a task manager that has built the task once, which fetches its data."""
+def load_task(name: str, file: Path | None) -> tuple[Any, list[Any]]:
+    """Return a task manager, and what it builds for the task. That fetches the task's data."""
     from lm_eval.tasks import TaskManager
 
-    # Indexing the built-in tasks takes long, and one of them might share a file's name.
-    manager = TaskManager(
-        include_path=str(file.parent) if file else None, include_defaults=not file
-    )
-    if name not in manager.all_tasks:
+    # A file is loaded alone, or another one with its task's name might take its place.
+    manager = TaskManager(include_defaults=not file)
+    if not file and name not in manager.all_tasks:
         raise GsqflowError(
             f"eval.tasks: lm-eval knows no task {name}. `lm-eval ls tasks` lists them."
         )
     try:
-        manager.load([name])
+        manager.load(wanted := [str(file or name)])
     except Exception as error:  # of the task's own code, the data set's or the hub's
         reason = " ".join(str(error).split()[:40])
         raise GsqflowError(
             f"eval.tasks: {name} can't be loaded: {type(error).__name__}: {reason}"
         ) from error
-    return manager
+    return manager, wanted
 
 
 def local_model(model: Any, tokenizer: Any) -> Any:
@@ -50,20 +49,21 @@ def served_model(server: Server, folder: Path, positions: int | None, trust: boo
         tokenizer_backend="huggingface",
         trust_remote_code=trust,
         auth_token=os.environ.get(KEY_VARIABLE),
-        batch_size=BATCH["cuda"],
+        batch_size=REQUEST_BATCH,
         **({"max_length": positions} if positions else {}),
     )
 
 
 def run_task(
-    model: Any, manager: Any, name: str, few_shot: int | None, limit: int | None
+    model: Any, name: str, file: Path | None, few_shot: int | None, limit: int | None
 ) -> list[dict[str, Any]]:
     """Return a row for each metric, of the task and of any tasks within it."""
     from lm_eval import simple_evaluate
 
+    manager, wanted = load_task(name, file)
     outcome = simple_evaluate(
         model,
-        tasks=[name],
+        tasks=wanted,
         task_manager=manager,
         num_fewshot=few_shot,
         limit=limit,

@@ -47,8 +47,11 @@ def read_questions(path: Path) -> Iterator[Question]:
             isinstance(a, str | int | float) and plain(str(a)) for a in answers
         ):
             raise GsqflowError(f"{place}: expected an answer, or a list of them: text or numbers.")
+        texts = [str(a).removesuffix(".0") if isinstance(a, float) else str(a) for a in answers]
+        if any("\n" in text.strip() for text in texts):
+            raise GsqflowError(f"{place}: an answer has several lines, and only one is compared.")
         found = True
-        yield Question(question, list(map(str, answers)))
+        yield Question(question, texts)
     if not found:
         raise GsqflowError(f"eval.answers: {path} holds no questions.")
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import time
+from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -11,6 +13,7 @@ from gsqflow.errors import GsqflowError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 PATIENCE_SECONDS = 300
+BUSY, WAITS = (429, 502, 503, 504), (1, 4, 16)
 
 
 def endpoint(server: Server, name: str) -> str:
@@ -30,16 +33,26 @@ def reply(server: Server, prompt: str, as_chat: bool, limit: int) -> str:
     if key := os.environ.get(KEY_VARIABLE):
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
-        with urlopen(request, timeout=PATIENCE_SECONDS) as response:
-            choice: Any = json.load(response)["choices"][0]
+        choice = _send(request)["choices"][0]
         return (choice["message"]["content"] if as_chat else choice["text"]) or ""
     except HTTPError as error:
         said = " ".join(error.read().decode(errors="replace").split()[:40])
         raise GsqflowError(f"{url} answers {error.code}: {said}") from error
-    except OSError as error:
+    except (OSError, HTTPException) as error:
         raise GsqflowError(
             f"{url} can't be reached: {getattr(error, 'reason', error)}. Serve the model there as "
             f"`{server.model}`, and run again. Everything else is kept."
         ) from error
     except (ValueError, LookupError, TypeError) as error:
         raise GsqflowError(f"{url} doesn't answer as an OpenAI-compatible server does.") from error
+
+
+def _send(request: Request, waits: tuple[int, ...] = WAITS) -> Any:
+    try:
+        with urlopen(request, timeout=PATIENCE_SECONDS) as response:
+            return json.load(response)
+    except HTTPError as error:
+        if error.code not in BUSY or not waits:
+            raise
+    time.sleep(waits[0])
+    return _send(request, waits[1:])

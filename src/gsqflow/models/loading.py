@@ -56,6 +56,8 @@ def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any)
 
 
 def _one_device(device_map: Any) -> torch.device | None:
+    if isinstance(device_map, dict) and device_map.keys() == {""}:
+        device_map = device_map[""]
     if device_map == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

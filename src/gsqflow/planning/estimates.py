@@ -20,6 +20,7 @@ SLICE_WEIGHTS = 1 << 26
 # Slow on purpose: these set time limits, and a limit that is too short kills the job.
 GPU_FLOPS, THREAD_FLOPS, DISK_BYTES_PER_SECOND = 2e13, 1e10, 5e7
 SECONDS_PER_GENERATED_TOKEN = 0.1
+MOST_SAMPLED_WEIGHTS = 2e9  # for the report's samples on a CPU, which hold the whole model
 # Endings of the linears that need no Hessian of their own.
 _SHARE_AN_EARLIER_INPUT = ("k_proj", "v_proj", "up_proj", "_with_mqa", "_z", "proj_a", "proj_b")
 
@@ -135,7 +136,7 @@ class Estimates:
         generating = job.stage == "tokenize" and job.uses_gpu
         sequential = "sequential" in job.settings
         probes = 4 * self._shape.width * self._probed_tokens(job)
-        scoring = 2 * block + 3 * tables + hidden + GIB
+        scoring, weights = 2 * block + 3 * tables + hidden + GIB, self.sizes.model_weights
         needs = {
             "preflight": 2 * (block + tables),
             "tokenize": 8 * self.sizes.model_weights + 2 * GIB if generating else 64 * self._tokens,
@@ -152,13 +153,13 @@ class Estimates:
             + 4 * max((self._load(up).quantized for up in job.reads.values()), default=0),
             "propagate": 2 * block + hidden,
             "export": 2 * (block + tables),
-            "evaluate": scoring,
+            "evaluate": scoring + 8 * weights * (weights <= MOST_SAMPLED_WEIGHTS),
             "score": scoring,
             "factorize": solving,
             "factor_train": 48 * load.quantized + block + hidden,
             "teacher": 2 * block + tables + hidden + GIB,
             "distill": self._whole.memory_bytes + 4 * block + tables + hidden + GIB,
-            "task": 8 * self.sizes.model_weights + GIB if job.uses_gpu else 0,
+            "task": 8 * weights + GIB if job.uses_gpu else 0,
         }
         return PROCESS_BYTES + needs[job.stage]
 

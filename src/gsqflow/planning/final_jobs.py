@@ -19,7 +19,6 @@ class FinalJobs:
     choices: dict[int, LayerChoice]
     packs: dict[str, Job]  # by layer
     evaluation: Job  # the windows
-    preflight: Job
     allocate: Job | None
 
     def all(self, lessons: Job) -> list[Job]:
@@ -83,7 +82,7 @@ class FinalJobs:
         """The original's key holds nothing of the quantization, so it is scored once."""
         spec, own, is_original = self.spec, self.spec.config.eval, subject == ORIGINAL
         server = own.base_server if is_original else own.server
-        keys = {"limit", "answer_tokens" if task == ANSWERS_TASK else "few_shot"}
+        keys = {"limit", "answer_tokens", "chat"} if task == ANSWERS_TASK else {"limit", "few_shot"}
         settings = own.model_dump(include=keys) | {
             "task": task,
             "subject": subject,
@@ -91,7 +90,6 @@ class FinalJobs:
             "model": [spec.model.digest, spec.model.extras_digest],
             "server": server and server.model_dump(),
         }
-        # A server that isn't up fails its job, so all else comes first.
-        after = (evaluate if server else self.preflight,)
         reads = {} if is_original else {"export": export}
-        return make_job(f"tasks/{subject}/{task}", "task", settings, reads=reads, after=after)
+        # It fails if its server isn't up or the model doesn't fit, so all else comes first.
+        return make_job(f"tasks/{subject}/{task}", "task", settings, reads=reads, after=(evaluate,))

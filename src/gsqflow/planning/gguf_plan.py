@@ -65,6 +65,10 @@ def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
             "model.gguf holds Q2_0, which only a recent llama.cpp reads. `gguf: {avoid: q2_0}` "
             "writes the same weights in a larger type."
         )
+    if any(each.bits == 3 and each.gguf_type(width, ()) == FALLBACK for _, each, width in linears):
+        notices.append(
+            "In model.gguf, these 3-bit codes take 4.5 bits. `quant: {format: q3_k}` takes 3.44."
+        )
     return notices
 
 
@@ -158,4 +162,6 @@ def _in_file(config: Config, shape: ModelShape) -> Formats:
                 )
             kind = TYPE_NAMES.get(place.type_number)
             entries[name] = kind if kind in FORMAT_BITS else None
+    if not any(any(entries.values()) for entries in table.values()):
+        raise GsqflowError(f"init.gguf: {path} has no linear in Q2_K, Q3_K or Q4_0 to refine.")
     return table

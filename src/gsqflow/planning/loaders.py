@@ -1,11 +1,14 @@
 """What loaders are known to misread or to lack, so that users hear of it before a run."""
 
+from gsqflow import display
 from gsqflow.planning.gguf_plan import gguf_notices
 from gsqflow.planning.plan import Plan
+from gsqflow.planning.sizes import Sizes
 from gsqflow.widths import stored_bits
 
 # Their experts are stored as one tensor, for which transformers has no packed form.
 FUSED_EXPERTS = ("granitemoe", "gemma4", "qwen3_vl_moe")
+USUAL_MEMORY = 8e9
 ROUTES = "Load it with `gsqflow.load`, or add `dense` to `export` for a dequantized copy."
 
 
@@ -26,9 +29,20 @@ def stock_loader_problem(plan: Plan) -> str | None:
 def notices(plan: Plan) -> list[str]:
     found = gguf_notices(plan.config, plan.spec.model.shape)
     if plan.config.quant.is_factored and "hf" in plan.config.export:
-        found.append(f"Stock transformers can't load binary factors. {ROUTES}")
+        found.append("Stock transformers can't load binary factors. `gsqflow.load` does.")
     elif problem := stock_loader_problem(plan):
         found.append(
             f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
+        )
+    quant = plan.config.quant
+    if quant.is_factored and (bits := Sizes(plan).bits_per_weight) > 1.05 * float(quant.bits):
+        found.append(
+            f"With the least rank and kv_factor, these factors take {bits:.3f} bits a weight."
+        )
+    local = any(job.stage == "task" and job.uses_gpu for job in plan.jobs.values())
+    if local and (needed := 4 * Sizes(plan).model_weights) > USUAL_MEMORY:
+        found.append(
+            f"Tasks will hold the whole model: {display.size(needed)} on a GPU, and twice that on "
+            "a CPU. If you lack that, name servers in eval.server and eval.base_server."
         )
     return found

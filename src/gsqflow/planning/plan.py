@@ -33,7 +33,8 @@ class Plan:
             )
         start = self.config.start_file
         refined = {"gguf": spec.digest_of_file(start)} if start else {}
-        further = {"tasks": spec.tasks, "exports_gguf": "gguf" in self.config.export}
+        tasks = {name: list(map(spec.digest_of_file, files)) for name, files in spec.tasks.items()}
+        further = {"tasks": tasks, "exports_gguf": "gguf" in self.config.export}
         checks |= refined | {key: value for key, value in further.items() if value}
         preflight = self._add(make_job("preflight", "preflight", checks))
         calibration = self._add_tokens("calibration", self.config.data, {}, preflight)
@@ -50,7 +51,7 @@ class Plan:
             "capture", "capture", refined, reads={"tokens": calibration}, after=waits
         )
         packs = self._add_layers(self._add(capture), preflight, allocate)
-        ending = FinalJobs(spec, self.choices, packs, evaluation, preflight, allocate)
+        ending = FinalJobs(spec, self.choices, packs, evaluation, allocate)
         for job in ending.all(lessons or calibration):
             self._add(job)
 
@@ -122,7 +123,13 @@ class Plan:
             has_free_groups(config, *each) for each in linears.items()
         ):
             return None
-        probes = {}
+        # The routed experts' bits follow from the target, and no probe goes by them.
+        routed = self.spec.model.shape.experts
+        table = {
+            layer: {name: bits for name, bits in own.items() if not routed or name != routed.module}
+            for layer, own in config.allocated.items()
+        }
+        probed, probes = config.model_copy(update={"allocation": table}), {}
         for layer in linears:
             recipe = config.recipe(layer)
             settings = {
@@ -133,7 +140,7 @@ class Plan:
                 "limit_outliers": recipe.hessian.limit_outliers,
                 **{key: value for key, value in recipe.quant.keyed().items() if key != "bits"},
                 **recipe.gptq.keyed(),
-                **pattern_settings(config, layer, with_bits=True),
+                **pattern_settings(probed, layer, with_bits=True),
             }
             name, reads = layer_job_name(layer, "probe"), {"tokens": calibration}
             probe = make_job(name, "probe", settings, layer=layer, reads=reads, after=(evaluation,))

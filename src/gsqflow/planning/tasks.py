@@ -47,9 +47,11 @@ def _from_file(entry: str) -> tuple[str, list[str]]:
             values = yaml.load(file, yaml.BaseLoader)  # which passes over lm-eval's own tags
     except yaml.YAMLError as error:
         raise GsqflowError(f"eval.tasks: {path} is not YAML: {error}") from None
-    name = isinstance(values, dict) and (values.get("group") or values.get("task"))
+    name = isinstance(values, dict) and "group" not in values and values.get("task")
     if not isinstance(name, str):
-        raise GsqflowError(f"eval.tasks: {path} needs a line `task: NAME`.")
+        raise GsqflowError(
+            f"eval.tasks: {path} needs a line `task: NAME`. For a group, list its tasks."
+        )
     data: list[str] = []
     settings = values.get("dataset_kwargs")
     for pattern in _leaves(settings.get("data_files") if isinstance(settings, dict) else None):

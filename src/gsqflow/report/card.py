@@ -42,7 +42,7 @@ def card_of(work: Worklist, export: str) -> str:
         else ("Gumbel-Softmax Quantization (arXiv 2604.18556)")
     )
     commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
-    rows = [("", "original", "quantized"), *facts.quality_rows(work)]
+    rows = [("", "original", "quantized"), *facts.quality_rows(work, export)]
     lines = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
     overrides = " Some layers had settings of their own." if config.layers else ""
     recipe = facts.recipe_of(config)

@@ -15,33 +15,46 @@ from gsqflow.planning.loaders import notices
 from gsqflow.planning.tasks import SUBJECTS
 from gsqflow.planning.texts import text_name
 from gsqflow.store.figures import describe_score, task_rows
-from gsqflow.store.layout import SAMPLES
+from gsqflow.store.layout import SAMPLES, export_paths
 from gsqflow.store.worklist import Worklist
 
 Row = tuple[str, ...]
 
 
-def quality_rows(work: Worklist) -> list[Row]:
-    """Return a label, and the original's and the export's figure, for each that is known."""
+def size_rows(work: Worklist, export: str | None = None) -> list[Row]:
+    """Return the sizes of one export format, or by default of the one that is scored."""
+    if not (record := work.finished.get(work.plan.jobs["export"])):
+        return []
+    figures, scored = record.figures, next(iter(export_paths(work.plan.config.export)))
     rows: list[Row] = []
-    if export := work.finished.get(work.plan.jobs["export"]):
-        sizes = export.figures
-        rows.append(
-            ("Size", *(display.size(sizes[k]) for k in ("base_model_bytes", "model_bytes")))
-        )
-        rows.append(("Bits per quantized weight", "", f"{sizes['bits_per_weight']:.3f}"))
-        if (least := sizes.get("least_bits_per_weight")) and least < sizes["bits_per_weight"]:
+    if export != "dense":
+        own = figures | figures["gguf"] if export == "gguf" else figures
+        rows.append(("Size", *(display.size(own[k]) for k in ("base_model_bytes", "model_bytes"))))
+        rows.append(("Bits per quantized weight", "", f"{own['bits_per_weight']:.3f}"))
+        if (least := own.get("least_bits_per_weight")) and least < own["bits_per_weight"]:
             rows.append(("The same at the grid's own width", "", f"{least:.3f}"))
-        if gguf := sizes.get("gguf"):
-            types = ", ".join(map(str.upper, gguf["types"]))
-            rows.append((f"As GGUF ({types})", "", display.size(gguf["model_bytes"])))
-        rows.append(("Layers quantized", "", f"{sizes['quantized_layers']} of {sizes['layers']}"))
+    if (gguf := figures.get("gguf")) and export in (None, "gguf"):
+        rows.append(("GGUF types", "", ", ".join(map(str.upper, gguf["types"]))))
+        if (export or scored) != "gguf":
+            rows.append(("Size as GGUF", "", display.size(gguf["model_bytes"])))
+    return [
+        *rows,
+        ("Layers quantized", "", f"{figures['quantized_layers']} of {figures['layers']}"),
+    ]
+
+
+def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
+    """Return a label, and the original's and the export's figure, for each that is known."""
+    rows = size_rows(work, export)
     if scored := work.finished.get(work.plan.jobs["evaluate"]):
         scores = scored.figures
         rows.append(
             ("Perplexity", f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}")
         )
         rows.append(("KL to the original", "", f"{scores['kl']:.4f}"))
+        if "start_kl" in scores:
+            rows.append(("Perplexity before refining", "", f"{scores['start_perplexity']:.2f}"))
+            rows.append(("KL before refining", "", f"{scores['start_kl']:.4f}"))
         rows.append(("Top-1 agreement", "", f"{scores['top1_agreement']:.1%}"))
     for row in task_rows(work.finished):
         count = f", {row['questions']} questions" if row["questions"] else ""
@@ -103,9 +116,12 @@ def stated_config(config: Config) -> str:
 def recipe_of(config: Config) -> str:
     """The same for what shapes the weights, with names in place of this machine's paths."""
     shaping = {*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill"}
-    shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule"}
+    shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
+    shaping |= {"allocation"} if config.start_file else {"allocation", "formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
     values["quant"] = config.quant.keyed()
+    if config.quant.format or config.quant.is_factored:
+        del values["quant"]["group_size"]
     values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
         include={"steps", "batch"}
     )

@@ -31,10 +31,17 @@ class Tracker:
         with self._never_failing():
             import wandb
 
-            fresh: dict[str, Any] = {"format": FORMAT, "id": secrets.token_hex(8), "logged": []}
-            self._state = json.loads(self._path.read_text()) if self._path.exists() else fresh
-            write_json(self._path, self._state)
             settings = self._settings
+            place = settings.model_dump(exclude={"name"})
+            self._state = json.loads(self._path.read_text()) if self._path.exists() else {}
+            if self._state.get("place") != place:
+                self._state = {
+                    "format": FORMAT,
+                    "id": secrets.token_hex(8),
+                    "place": place,
+                    "logged": {},
+                }
+                write_json(self._path, self._state)
             self._run = wandb.init(
                 entity=settings.entity,
                 project=settings.project,
@@ -55,7 +62,7 @@ class Tracker:
     def log(self, job: Job, record: Record) -> None:
         if self._run is None or job.makes_activations:
             return
-        if (mark := f"{job.key} {record.digest}") in self._state["logged"]:
+        if self._state["logged"].get(job.name) == (mark := f"{job.key} {record.digest}"):
             return
         with self._never_failing():
             if LOSSES in record.files:
@@ -64,7 +71,7 @@ class Tracker:
                 for step, loss in enumerate(losses.tolist(), 1):
                     self._run.log({f"{job.name}/step": step, f"{job.name}/loss": loss})
             self._run.log(_figures(job, record))
-            self._state["logged"].append(mark)
+            self._state["logged"][job.name] = mark
             write_json(self._path, self._state, durable=False)
 
     def finish(self, succeeded: bool) -> None:

@@ -85,7 +85,7 @@ def train_or_keep(
         }
         if not math.isfinite(found["gptq"]):
             raise GsqflowError(
-                f"Layer {job.layer}'s output holds NaN or infinite values after GPTQ."
+                f"Layer {job.layer}'s output holds NaN or infinite values before training."
             )
         if schedule.steps:
             trainer = make_trainer(objective, schedule, engine)
@@ -95,7 +95,7 @@ def train_or_keep(
             results["trained"] = start | trainer.result()
             losses, validations = trainer.losses, trainer.validations
             if not math.isfinite(found["trained"]):
-                logger.warning("Training diverged, so the GPTQ result is kept. Lower the rates.")
+                logger.warning("Training diverged, so its start is kept. Lower the rates.")
 
     finite = {name: loss for name, loss in found.items() if math.isfinite(loss)}
     kept = min(finite, key=finite.__getitem__)
@@ -103,7 +103,7 @@ def train_or_keep(
     return results[kept], {
         **{f"{name}_loss": finite.get(name) for name in (*results, "trained")},
         "kept": kept,
-        "flipped_share": results[kept].flipped_share(rival or start),
+        "flipped_share": results[kept].flipped_share(start),
     }
 
 

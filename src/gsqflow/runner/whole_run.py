@@ -82,8 +82,11 @@ class WholeRun:
     def _report(self, work: Worklist) -> None:
         from gsqflow.report.writing import write_report  # late, for it imports matplotlib
 
-        with suppress(OSError):  # a full disk, which a job has then reported
+        try:
             display.console().print(f"The report is in {write_report(work)}")
+        except Exception as error:  # the results are whole, so the run has not failed
+            message = f"The report can't be written: {type(error).__name__}: {error}"
+            display.console(stderr=True).print(message, style="yellow")
 
     def _rows(self) -> list[comparison.Row]:
         return comparison.comparison_rows(self._works)

@@ -52,7 +52,7 @@ def work(script: Path, layout: Layout, key: str, team: Team, meeting: Path) -> d
         signals.install()
         stop = partial(os.kill, os.getpid(), signal.SIGTERM)
         threading.Thread(target=end_with_the_job, daemon=True).start()
-    threading.Thread(target=_watch, args=[meeting / STOP, stop], daemon=True).start()
+    on_request(meeting / STOP, stop)
     status = JobStatus(key=key, attempt=manifest.attempts[-1].number)
     log_to(layout.log(job))
     if team.leads:
@@ -93,10 +93,15 @@ def _join(setting: str, on_gpu: bool, team: Team, meeting: Path) -> torch.device
     return device
 
 
-def _watch(request: Path, stop: Callable[[], None]) -> None:
-    while not request.exists():
-        time.sleep(POLL_SECONDS)
-    stop()
+def on_request(file: Path, act: Callable[[], None]) -> None:
+    """Act, in a thread of its own, once the file appears."""
+
+    def watch() -> None:
+        while not file.exists():
+            time.sleep(POLL_SECONDS)
+        act()
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def end_with_the_job() -> None:

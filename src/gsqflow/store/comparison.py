@@ -32,6 +32,7 @@ def _row(name: str, work: Worklist) -> Row:
         "length": config.data.length,
         "steps": config.gumbel.steps,
         "batch": config.gumbel.batch,
+        "distill_steps": config.distill.steps,
         "seconds": round(sum(work.seconds().values()), 1) if scored else None,
         "device": " + ".join(sorted({usage.device for usage in usages})),
         "threads": max((usage.threads for usage in usages), default=None),
