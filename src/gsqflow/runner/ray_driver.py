@@ -24,9 +24,9 @@ STARTED = "started"
 def _work(settings: dict[str, Any]) -> None:
     from gsqflow.runner.worker import main  # by name, on the worker's own machine
 
-    script, *others, meeting = settings["arguments"]
+    script, output, key, threads, meeting = settings["arguments"]
     (Path(meeting) / STARTED).touch()
-    if main(str(workflow_folder() / "stages" / Path(script).name), *others, meeting):
+    if main(str(workflow_folder() / "stages" / Path(script).name), output, key, threads, meeting):
         raise RuntimeError("A process failed.")  # so that Ray ends the others
 
 
