@@ -36,7 +36,7 @@ class Shapes(TorchDispatchMode):
 
 def test_the_export_has_the_size_asked_for_and_generates_from_its_factors(tmp_path):
     make_model(tmp_path / "model", layers=2, dtype=torch.float32, attention_bias=True, **WIDE)
-    distill = {"steps": 12, "batch": 16, "train": "codes", "code_rate": 2e-3, "rate": 1e-2}
+    distill = {"steps": 12, "batch": 16, "train": "codes", "code_rate": 7e-4, "rate": 1e-2}
     project = Direct.around(
         tmp_path, quant=FACTORS, gumbel={"steps": 20}, distill=distill, export=["hf", "dense"]
     )
@@ -118,4 +118,4 @@ def test_routed_experts_stay_dense_and_clashes_are_refused(tmp_path):
     run = project.finish()
     windows = run.tokens("evaluation").long()
     loss = gsqflow.load(project.output, "float32")(input_ids=windows, labels=windows).loss
-    assert float(loss.exp()) == pytest.approx(run.metrics["perplexity"], rel=1e-3)
+    assert loss.exp().item() == pytest.approx(run.metrics["perplexity"], rel=1e-3)

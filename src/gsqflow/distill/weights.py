@@ -81,7 +81,7 @@ class LayerWeights:
             self._choices[name] = logits.candidates, logits.origins is not None
         for name in self._factored:
             factors = Factors.from_packed(parts_of(stored, name))
-            latents |= {f"{name}.{n}": getattr(factors, n) * (LATENT_SIZE / 2) for n in SIGNS}
+            latents |= {f"{name}.{n}": _spread(getattr(factors, n), f"{name}.{n}") for n in SIGNS}
         return latents
 
     def parameters(
@@ -138,6 +138,13 @@ class LayerWeights:
         else:
             chosen = candidates[logits.max(0).indices]
         return chosen.view(old.shape) + old if are_shifts else chosen.view(old.shape)
+
+
+def _spread(signs: Tensor, name: str) -> Tensor:
+    """Return latent values of unlike sizes. Equal ones would all flip in the same step."""
+    generator = torch.Generator().manual_seed(derive_seed(0, "latents", name))
+    sizes = torch.empty(signs.shape).uniform_(0.1, 1.9, generator=generator) * LATENT_SIZE
+    return signs * sizes.to(signs.device)
 
 
 def _scaled(stored: Tensors, gains: Tensors) -> Tensors:
