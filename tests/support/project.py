@@ -128,6 +128,12 @@ class Project:
     def read(self, name):
         return json.loads((self.output / name).read_text())
 
+    def trained_losses(self):
+        """Where a layer keeps its GPTQ result, only these show what its training came to."""
+        records = sorted(self.output.glob("layers/*/gumbel/result.json"))
+        assert records
+        return [json.loads(path.read_text())["figures"]["trained_loss"] for path in records]
+
     def export(self):
         """The card is left out: it follows from the scores too."""
         return {n: data for n, data in contents(self.output / "model").items() if n != "README.md"}

@@ -36,6 +36,7 @@ def test_kill_9_at_every_stage_loses_nothing(victim, baseline, tmp_path):
             run.wait()
     project.run()
     assert project.export() == baseline.export()
+    assert project.trained_losses() == baseline.trained_losses()
     assert project.read("metrics.json") == baseline.read("metrics.json")
     assert steps_taken(project, 0) == steps_taken(project, 2) == STEPS
     # The step whose checkpoint was cut short is the only work that may be done twice.
@@ -88,6 +89,7 @@ def test_a_second_run_is_refused_and_a_killed_job_is_reported(baseline, tmp_path
     project.run()
     assert f"{checkpoint.name} is damaged" in project.printed
     assert project.export() == baseline.export()
+    assert project.trained_losses() == baseline.trained_losses()
 
 
 def test_a_full_disk_and_then_a_changed_config(baseline, tmp_path):
@@ -101,6 +103,7 @@ def test_a_full_disk_and_then_a_changed_config(baseline, tmp_path):
     )
     project.run()
     assert project.export() == baseline.export()
+    assert project.trained_losses() == baseline.trained_losses()
     assert steps_taken(project, 1) == STEPS[:6] + STEPS[:6] + STEPS[5:]
 
 
@@ -116,6 +119,7 @@ def test_edits_during_a_run_are_ignored_or_caught(baseline, tmp_path):
         project.configure(quant={"bits": 4})
     assert run.communicate(timeout=300) and run.returncode == 0
     assert project.export() == baseline.export()
+    assert project.trained_losses() == baseline.trained_losses()
 
     with paused(project, publishing("layers/000/gptq")) as (run, _):
         (tmp_path / "model/config.json").write_text("{}")

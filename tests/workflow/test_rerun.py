@@ -8,7 +8,8 @@ import pytest
 from support.project import FINISH, LAYER_STAGES, contents, layer_jobs, replay
 from support.tiny import make_jsonl, make_model
 
-SHARP = {"tau": [0.5, 0.5], "logit_rate": 2e-5}  # with which so few steps still beat GPTQ
+# Only the scales move, with which so few steps still beat GPTQ.
+SHARP = {"tau": [0.01, 0.01], "kappa": [1e5, 1e5], "logit_rate": 1e-7}
 TRAINING = LAYER_STAGES[2:]
 
 

@@ -78,6 +78,7 @@ def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, fini
     assert run.returncode == 0, printed
 
     assert project.export() == finished.export()
+    assert project.trained_losses() == finished.trained_losses()
     assert project.read("metrics.json") == finished.read("metrics.json")
     assert steps_taken(project, 1) == STEPS
     assert [job["Restarts"] for job in cluster.jobs("gumbel")] == ["1"]

@@ -47,7 +47,8 @@ def test_a_sweep_shares_what_it_can_and_gives_the_bytes_of_separate_runs(tmp_pat
             float(row["kl"]) == metrics["kl"] and int(row["model_bytes"]) == metrics["model_bytes"]
         )
         assert float(row["seconds"]) > 0 and f"{metrics['kl']:.4f}" in printed
-    alone = Direct.create(tmp_path / "alone", layers=2, **VARIANTS["later"])
+    alone = Direct.create(tmp_path / "alone", layers=2)
+    alone.configure(**VARIANTS["later"])
     alone.finish()
     assert alone.export().items() < contents(project.output / "variants/later/model").items()
 

@@ -1,0 +1,14 @@
+# What the defaults below 3 bits gain on a model that they weren't chosen on: docs/figures.md.
+# Run it in a folder that holds calibration.jsonl.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+output: results/second_model
+threads: 1
+max_layers: 5
+data: {source: calibration.jsonl, sequences: 64, length: 256}
+hessian: {sequences: 32}
+quant: {bits: 2}
+gumbel: {steps: 60, batch: 2}
+eval: {source: calibration.jsonl, windows: 16, length: 256}
+variants:
+  default:
+  as-at-3-bits: {hessian: {sequential: false}, gptq: {damping: 0.01}}
