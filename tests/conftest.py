@@ -31,6 +31,7 @@ def pytest_collection_finish():
 def _seeded():
     torch.manual_seed(0)
     set_cpu_precision("float32")  # which an earlier test's job may have changed
+    torch.set_flush_denormal(False)
 
 
 @pytest.fixture(scope="session")

@@ -32,8 +32,10 @@ def choose_device(setting: str, index: int = 0) -> torch.device:
 
 
 def set_cpu_precision(name: str) -> None:
-    """Set the type of this process's matmuls on the CPU."""
+    """Set the type of this process's matmuls on the CPU, before its threads start."""
     _MATMUL_TYPES["cpu"] = getattr(torch, name)
+    # A sharp softmax is full of subnormal numbers, which slow Intel's matmuls many times over.
+    torch.set_flush_denormal(True)
 
 
 def matmul_type(device: torch.device) -> torch.dtype:

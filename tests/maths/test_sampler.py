@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from lion_pytorch import Lion
@@ -176,3 +179,15 @@ def test_the_papers_logits_are_a_hundredth_of_noise_plus_the_prior(bits, strengt
     assert abs(noise.mean()) < 0.04 and abs(noise.std() - 1) < 0.03
     share = starting_logits(codes, unrounded, grid, prior, slice(99, 198))
     torch.testing.assert_close(share[-1].values, found[-1].values[:, 99:198])
+
+
+def test_no_thread_of_a_job_computes_with_subnormal_numbers():
+    """In a process of its own, since threads keep the mode that they were started in."""
+    script = """
+import torch
+from gsqflow.device import set_cpu_precision
+torch.set_num_threads(2)
+set_cpu_precision("float32")
+print(int((torch.full((1 << 20,), 1e-30) * 1e-10).view(torch.int32).count_nonzero()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "0"
