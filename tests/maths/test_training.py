@@ -162,7 +162,9 @@ def test_the_loss_matches_its_definition():
 
 @pytest.mark.parametrize("shape", [(1, 1, 32), (2, 9, 33), (3, 100, 64)])
 @pytest.mark.parametrize("outputs", [1, 7, 200])
-def test_the_cpu_linear_matches_torch(shape, outputs):
+@pytest.mark.parametrize("one_layout", [False, True])
+def test_the_cpu_linear_matches_torch(shape, outputs, one_layout, monkeypatch):
+    monkeypatch.setattr("gsqflow.kernels.cpu_linear.ONE_LAYOUT", one_layout)
     sizes = shape, (outputs, shape[-1]), (outputs,)
     arguments = [torch.randn(size, requires_grad=True) for size in sizes]
     upstream = torch.randn(*shape[:-1], outputs)

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 FEW_ROWS = 256
+# With AVX-512, oneDNN wants other layouts for other numbers of rows. Converting a packed weight
+# then takes up to 200 times as long as the product.
+ONE_LAYOUT = torch.backends.cpu.get_cpu_capability() != "AVX512"
 _PACKED = WeakIdKeyDictionary()
 
 
@@ -58,8 +61,10 @@ class _Linear(torch.autograd.Function):
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
     # Generation and scoring meet the same frozen weights again and again, a few rows at a time.
-    repeated = len(rows) <= FEW_ROWS and not torch.is_grad_enabled()
-    outputs = (_times_packed if repeated else _Linear.apply)(rows, weight)
+    if len(rows) <= FEW_ROWS and not torch.is_grad_enabled():
+        outputs = _times_packed(rows, weight) if ONE_LAYOUT else rows @ weight.T
+    else:
+        outputs = _Linear.apply(rows, weight)
     return (outputs if bias is None else outputs + bias).view(*inputs.shape[:-1], -1)
 
 
