@@ -66,7 +66,8 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
 def measured_on(work: Worklist) -> str:
     if not (scored := work.finished.get(work.plan.jobs["evaluate"])):
         return ""
-    windows = f"{scored.figures['windows']} windows of {scored.figures['length']} tokens"
+    count, length = scored.figures["windows"], scored.figures["length"]
+    windows = f"{count} window{'' if count == 1 else 's'} of {length} tokens"
     return f"Measured on {scored.figures['text']}: {windows}, unseen in calibration."
 
 
