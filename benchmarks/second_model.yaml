@@ -3,12 +3,11 @@
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 output: results/second_model
 threads: 1
-max_layers: 5
-data: {source: calibration.jsonl, sequences: 64, length: 256}
-hessian: {sequences: 32}
+max_layers: 4
+data: {source: calibration.jsonl, sequences: 32, length: 256}
 quant: {bits: 2}
-gumbel: {steps: 60, batch: 2}
-eval: {source: calibration.jsonl, windows: 16, length: 256}
+gumbel: {steps: 40, batch: 2}
+eval: {source: calibration.jsonl, windows: 8, length: 256}
 variants:
   default:
   as-at-3-bits: {hessian: {sequential: false}, gptq: {damping: 0.01}}
