@@ -5,9 +5,10 @@ import re
 import signal
 import time
 
+import psutil
 import pytest
 from support.moments import EVERY_STEP, MID_TRAINING, STEPS, paused, publishing, steps_taken
-from support.project import Project
+from support.project import BIN, Project
 
 # Layer 0's training is published, but Snakemake doesn't know yet.
 JUST_TRAINED = {"path": r"scratch/layers-000-gumbel|logs/layers/000/gumbel\.json$", "after": 3}
@@ -124,3 +125,12 @@ def test_edits_during_a_run_are_ignored_or_caught(baseline, tmp_path):
     with paused(project, publishing("layers/000/gptq")) as (run, _):
         (tmp_path / "model/config.json").write_text("{}")
     assert "config.json changed during the run" in run.communicate(timeout=300)[0]
+
+
+def test_finished_jobs_leave_no_threads_behind(tmp_path):
+    project = Project.create(tmp_path, gumbel={"steps": 0})
+    command = BIN / "gsqflow", "run", project.config, "--cores", "1"
+    with paused(project, publishing("evaluate"), *command) as (run, _):
+        threads = psutil.Process(run.pid).num_threads()
+    assert run.communicate(timeout=300) and run.returncode == 0
+    assert threads < len(project.statuses())

@@ -23,6 +23,7 @@ from gsqflow.store.worklist import Worklist
 
 # Tells the Snakefile on a compute node which manifests to follow in place of the config file.
 OUTPUT_VARIABLE = "GSQFLOW_OUTPUT"
+DEFAULT_JOBS_PER_SECONDS = 100, 1  # Snakemake's --max-jobs-per-timespan
 
 
 def open_flow(workflow: Any) -> Rules:
@@ -99,6 +100,7 @@ class Flow(Rules):
         with plain_errors():
             self._run.begin(self._stages, self._gpus if self._local else None)
         atexit.register(self.on_end, succeeded=False)
+        self._drop_default_rate_limit()
         for handler in logging.getLogger("snakemake.logging").handlers:
             if handler.name == "DefaultStreamHandler":
                 handler.addFilter(self._is_news)
@@ -121,6 +123,12 @@ class Flow(Rules):
             return True
         explained = self._interrupted or self._run.has_failures()
         return record.levelno >= logging.WARNING and not explained
+
+    def _drop_default_rate_limit(self) -> None:
+        """Under a limit, each finished job leaves Snakemake another timer that fires for good."""
+        limit = self._workflow.scheduling_settings.max_jobs_per_timespan
+        if limit and (limit.max_jobs, limit.timespan) == DEFAULT_JOBS_PER_SECONDS:
+            self._workflow.scheduler.job_rate_limiter = None
 
     def _refuse_forcing(self) -> None:
         """Forcing would only stamp finished results again, and look as if it had worked."""
