@@ -129,6 +129,11 @@ def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(tmp_path,
         assert project.finish("export").distillation().equals(curve)
     assert "Resuming after step 4" in caplog.text and project.export() == expected
 
+    project.configure(distill={"steps": 2, "rate": 50}, **UNTRAINED)
+    project.finish("export")
+    assert project.read("distill/result.json")["figures"]["kept"] == "packed"
+    assert project.export() == plain
+
     project.configure(distill={"steps": 9, "rate": 1e30, "validation_steps": 3}, **UNTRAINED)
     assert project.finish("export").distillation()["step"].max() == 3
     record = project.read("distill/result.json")

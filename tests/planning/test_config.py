@@ -10,6 +10,10 @@ from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 
+WRONG_BITS = (
+    "quant.bits: should be 1, 'ternary', 2, 3 or 4, or from 0.1 to 1 with `method: littlebit`"
+)
+
 
 @pytest.fixture
 def load(tmp_path):
@@ -30,8 +34,8 @@ def load(tmp_path):
         ("layers: {7: {steps: 1}}", "did you mean layers.7.gumbel.steps?"),
         ("layers: {last: {}}", "layers.last: should be a valid integer"),
         ("data: {zzz: 1}", "the keys here are text_field,"),
-        ("quant: {bits: 5}", "3 or 4, or from 0.1 to 1 with `method: littlebit`; got 5"),
-        ("quant: {bits: true}", "quant.bits: should be 1, 'ternary', 2, 3 or 4, or from"),
+        ("quant: {bits: 5}", f"{WRONG_BITS}; got 5"),
+        ("quant: {bits: true}", f"{WRONG_BITS}; got True"),
         ("recipe: papr", "recipe: should be 'default'"),
         ("recipes: paper", "did you mean recipe?"),
         ("recipe: paper\ngumbel: 3", "gumbel: expected keys and values below it"),

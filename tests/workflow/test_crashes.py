@@ -128,9 +128,11 @@ def test_edits_during_a_run_are_ignored_or_caught(baseline, tmp_path):
 
 
 def test_finished_jobs_leave_no_threads_behind(tmp_path):
-    project = Project.create(tmp_path, gumbel={"steps": 0})
+    """Snakemake's timers pile up only while a job waits for a core, as in this sweep."""
+    project = Project.create(tmp_path, gumbel={"steps": 0}, variants={"a": {}, "b": {"seed": 1}})
     command = BIN / "gsqflow", "run", project.config, "--cores", "1"
-    with paused(project, publishing("evaluate"), *command) as (run, _):
+    with paused(project, publishing("export"), *command) as (run, _):
         threads = psutil.Process(run.pid).num_threads()
+        layer_jobs = len(list(project.output.glob("variants/*/layers/*/*/result.json")))
     assert run.communicate(timeout=300) and run.returncode == 0
-    assert threads < len(project.statuses())
+    assert threads < layer_jobs

@@ -125,7 +125,7 @@ class Flow(Rules):
         return record.levelno >= logging.WARNING and not explained
 
     def _drop_default_rate_limit(self) -> None:
-        """Under a limit, each finished job leaves Snakemake another timer that fires for good."""
+        """Under a limit, each finished job leaves a timer that fires for as long as jobs wait."""
         limit = self._workflow.scheduling_settings.max_jobs_per_timespan
         if limit and (limit.max_jobs, limit.timespan) == DEFAULT_JOBS_PER_SECONDS:
             self._workflow.scheduler.job_rate_limiter = None
