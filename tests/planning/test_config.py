@@ -177,6 +177,11 @@ def test_defaults_follow_each_layers_bits_and_yield_to_what_is_stated(load, text
     assert [config.recipe(layer).gptq.damping for layer in (0, 1)] == dampings
 
 
+def test_the_loss_is_robust_below_3_bits(load):
+    config = load("layers: {1: {quant: {bits: ternary}}}").with_defaults_by_bits()
+    assert [config.recipe(layer).gumbel.loss for layer in (0, 1)] == ["normalized", "robust"]
+
+
 def test_a_variant_may_be_called_off(tmp_path):
     (path := tmp_path / "c.yaml").write_text("model: m\nvariants: {off: , on: {distill: on}}")
     assert load_config([path]).variants == {"off": None, "on": {"distill": True}}

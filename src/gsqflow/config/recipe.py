@@ -44,6 +44,7 @@ Format = Annotated[
 LOW_BIT_DEFAULTS: dict[str, dict[str, Any]] = {
     "hessian": {"sequential": True},
     "gptq": {"damping": 0.1},
+    "gumbel": {"loss": "robust"},
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -203,8 +204,8 @@ class Gumbel(Keyed):
     ternary: Literal["three_logits", "mask_and_sign"] = Field(
         "three_logits", description="How a ternary code is trained."
     )
-    loss: Literal["normalized", "plain"] = Field(
-        "normalized", description="Whether loud tokens and channels count for less."
+    loss: Literal["normalized", "robust", "plain"] = Field(
+        "normalized", description="How a block's error is weighted. robust below 3 bits."
     )
     train_norms: bool = Field(True, description="Train the block's norm weights too.")
     state: Literal["float32", "bfloat16"] = Field(

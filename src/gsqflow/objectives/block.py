@@ -1,6 +1,6 @@
 """The error of a block's output, from the quantized stream to the original's targets."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -14,7 +14,7 @@ from gsqflow.models.block import Block
 from gsqflow.models.frozen import FrozenPart
 from gsqflow.models.states import States, is_read_by
 from gsqflow.objectives.workspace import Workspace
-from gsqflow.quant.loss import CHANNEL_SEQUENCES, NormalizedError, channel_power, plain_error
+from gsqflow.quant.loss import CHANNEL_SEQUENCES, channel_power, error_named
 
 INPUTS, TARGETS, FROZEN = "inputs", "targets", "frozen"
 
@@ -33,7 +33,7 @@ class BlockObjective:
         self._block, self._device = block, workspace.device
         measured = targets.passes(range(training)[:CHANNEL_SEQUENCES])
         powers = map(channel_power, map(targets.read, measured))
-        self._error = NormalizedError(powers) if workspace.normalized else plain_error
+        self._error = error_named(workspace.loss, powers)
         self._side = [name for name in inputs.side if is_read_by(name, block.layer)]
         self._streams: dict[str, Stream] = {INPUTS: inputs, TARGETS: targets}
         self._streams |= {name: inputs.side[name] for name in self._side}
@@ -50,7 +50,7 @@ class BlockObjective:
         self._tables = self._read_tables(workspace.sequences) if self.is_static else {}
         self._feed = Prefetcher(self._read, self._device)
 
-        self._training_error: Callable[..., Tensor] = self._error
+        self._training_error = self._error
         saved = partial(self.saved_bytes, trained, workspace.sequences[0])
         self.micro_batch = micro_batch(workspace.batch, inputs.shape[1], saved, self._device)
         self._compiled = workspace.compiled

@@ -13,7 +13,7 @@ from gsqflow.device import block_precision, matmul_type, micro_batch
 from gsqflow.models.experts import Experts
 from gsqflow.objectives.workspace import Workspace
 from gsqflow.quant.experts import DOWN, STACKS, Dispatch, routed_output
-from gsqflow.quant.loss import CHANNEL_SEQUENCES, NormalizedError, plain_error
+from gsqflow.quant.loss import CHANNEL_SEQUENCES, error_named
 from gsqflow.tensor_files import load_tensors, save_tensors
 
 ROWS = ("inputs", "targets", "power")  # for each token; these go to the device
@@ -36,7 +36,7 @@ class ExpertObjective:
         self._activate, self._numbers, self._length = experts.activate, numbers, routed.length
         self._device, self._folder = workspace.device, workspace.folder
         powers = routed.channel_powers(range(training)[:CHANNEL_SEQUENCES])
-        self._error = NormalizedError([powers]) if workspace.normalized else plain_error
+        self._error = error_named(workspace.loss, [powers])
         self._held: dict[int, Tensors] = {}
         self._stored: set[int] = set()
         room = workspace.room

@@ -15,4 +15,4 @@ class Workspace:
     folder: Path  # for what is computed once, and is too large for the device
     room: int  # bytes on the device for such data, and for activations
     compiled: bool
-    normalized: bool = True  # whether loud tokens and channels count for less
+    loss: str = "normalized"  # as `gumbel.loss` names it

@@ -41,5 +41,5 @@ def tune(
     compiled = long if settings.compile == "auto" else settings.compile
     if compiled and settings.compile == "auto":
         torch._dynamo.config.suppress_errors = True  # what can't be compiled runs as it is
-    batch, normalized = len(team.share(schedule.draw_batch)), gumbel.loss == "normalized"
-    return engine, Workspace(device, sequences, batch, folder, room, compiled, normalized)
+    batch = len(team.share(schedule.draw_batch))
+    return engine, Workspace(device, sequences, batch, folder, room, compiled, gumbel.loss)
