@@ -247,7 +247,8 @@ class Config(Recipe):
             own = recipe.quant.bits != self.quant.bits or not self.target_bits
             # Whatever the target, so that another one can reuse the probes.
             bits = nominal_bits(recipe.quant.bits) if own else self.probe.bits[0]
-            return recipe.with_low_bit_defaults() if bits < 3 else recipe
+            low = bits < 3 and not recipe.quant.is_factored
+            return recipe.with_low_bit_defaults() if low else recipe
 
         layers = {layer: completed(override) for layer, override in self.layers.items()}
         return completed(self).model_copy(update={"layers": layers})
