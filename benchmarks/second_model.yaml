@@ -3,11 +3,11 @@
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 output: results/second_model
 threads: 1
-max_layers: 4
+max_layers: 8
 data: {source: calibration.jsonl, sequences: 32, length: 256}
 quant: {bits: 2}
 gumbel: {steps: 40, batch: 2}
 eval: {source: calibration.jsonl, windows: 8, length: 256}
 variants:
   default:
-  as-at-3-bits: {hessian: {sequential: false}, gptq: {damping: 0.01}}
+  as-at-3-bits: {hessian: {sequential: false}, gptq: {damping: 0.01}, gumbel: {loss: normalized}}
