@@ -156,17 +156,6 @@ def test_positive_scales_and_random_codes(bits):
     assert torch.equal(nearest(drawn.unrounded, bits), drawn.weight.codes.float())
 
 
-def test_what_one_sink_lacks_does_not_own_the_lag():
-    inputs = torch.nn.functional.normalize(torch.randn(1, 101, 32), dim=-1)
-    cut = torch.nn.functional.normalize(torch.randn(1, 101, 6), dim=-1)
-    lag = cut.clone()
-    lag[0, 0] *= 5000
-    cut[0, 0] *= 4
-    statistics = InputStatistics(32, inputs.device)
-    statistics.add(inputs, None, lag)
-    torch.testing.assert_close(statistics.lag, cut[0].T @ inputs[0] / 101)
-
-
 def test_with_the_lag_the_fit_is_to_the_original_residual_stream():
     inputs, weight, lag = correlated(500, 32), torch.randn(6, 32), torch.randn(500, 6)
     curvature = factorize(inputs.T @ inputs, 1e-9)

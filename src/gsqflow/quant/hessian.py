@@ -48,8 +48,6 @@ class InputStatistics:
         self._drift = torch.zeros(width, width, device=device)
         self._lag: Tensor | None = None
         self._weigh = _TokenWeights(device, limit_outliers)
-        # What a sink lacks can't be made up for, and trying harms the tokens that resemble it.
-        self._weigh_lag = _TokenWeights(device, limit_outliers)
         self.tokens = 0
 
     def add(self, quantized: Tensor, original: Tensor | None, lag: Tensor | None = None) -> None:
@@ -71,9 +69,7 @@ class InputStatistics:
         if lag is not None:
             if self._lag is None:
                 self._lag = inputs.new_zeros(lag.shape[-1], inputs.shape[1])
-            lag = lag.flatten(0, -2).float()
-            lag = lag * self._weigh_lag(lag, len(quantized))
-            self._add_product(self._lag, lag * weights, weighted)
+            self._add_product(self._lag, lag.flatten(0, -2) * weights, weighted)
         self.tokens += len(inputs)
 
     def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
