@@ -100,7 +100,8 @@ def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp
         )
     power = target.square().mean(-1, keepdim=True)
     channels = (target.square() / power)[:16].mean((0, 1)).sqrt()
-    expected = ((actual.hidden_states[1] - target).square() / power / channels)[16:].mean()
+    by_token = ((actual.hidden_states[1] - target).square() / power / channels).mean(-1)
+    expected = torch.log(1 + by_token[16:]).mean()  # the robust loss, as these are 2-bit codes
     norms = (run.block(0, stage).norms["input_layernorm.weight"] for stage in ("gptq", "gumbel"))
     assert torch.equal(*norms)
     figures = run.record(0, "gumbel").figures

@@ -46,11 +46,12 @@ def test_a_shard_reads_only_its_own_experts_and_tokens(tmp_path, monkeypatch):
     assert [int(row["tokens"]) for row in table(project.output / "experts.csv")] == counts
 
 
-def test_a_shard_is_judged_on_its_router_weighted_output(tmp_path):
+@pytest.mark.parametrize("loss", ["normalized", "robust"])
+def test_a_shard_is_judged_on_its_router_weighted_output(tmp_path, loss):
     """The figure is recomputed with transformers' own experts module."""
     model = make_family(tmp_path / "model", "mixtral", torch.float32, num_hidden_layers=1)
     project = Direct.around(
-        tmp_path, experts={"shards": 2}, include="experts", gumbel={"steps": 100}
+        tmp_path, experts={"shards": 2}, include="experts", gumbel={"steps": 100, "loss": loss}
     )
     run, seen = project.finish(), []
     experts = model.model.layers[0].mlp.experts
@@ -66,9 +67,9 @@ def test_a_shard_is_judged_on_its_router_weighted_output(tmp_path):
     loudness = power[16:].flatten(0, 1) + target.square().mean(-1, keepdim=True)
     figures = run.record(0, "expert_gumbel", 1).figures
     assert figures["kept"] == "trained"
-    assert figures["trained_loss"] == pytest.approx(
-        float((error.square() / loudness / channels).mean()), rel=1e-3
-    )
+    by_token = (error.square() / loudness / channels).mean(-1)
+    expected = torch.log(1 + by_token) if loss == "robust" else by_token
+    assert figures["trained_loss"] == pytest.approx(float(expected.mean()), rel=1e-3)
 
 
 def test_experts_that_get_no_tokens_are_rounded_and_reported(tmp_path):
