@@ -90,7 +90,8 @@ def student_layer(job: Context, model: BlockModel, number: int) -> Layer:
     }
     weights = LayerWeights(stored, grids, job.config.recipe(number).quant.sign_gradient)
     codes, recompute = settings.train == "codes", settings.activation_checkpointing
-    return Layer(model, number, stored, weights, codes, recompute)
+    seed = derive_seed(job.config.seed, "distill", "latents", number)
+    return Layer(model, number, stored, weights, codes, recompute, seed)
 
 
 def teacher_of(job: Context, model: BlockModel) -> Teacher:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from gsqflow.distill.weights import LayerWeights
 from gsqflow.quant.factorization import factorize_weight
 from gsqflow.quant.factors import Factors, pack_signs, trainable_signs, unpack_signs
 from gsqflow.ranks import LEAST_RANK, factor_bytes, rank_for
@@ -80,3 +81,15 @@ def test_a_signs_gradient_is_that_of_its_stand_in(name, stand_in):
         torch.autograd.grad(y, latents, gradient)[0] for y in (signs, stand_in(latents))
     )
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_distilled_signs_start_as_stored_and_their_sizes_follow_the_seed():
+    signs = torch.randn(2, 1, 8, 16, generator=torch.Generator().manual_seed(0)).sign()
+    factors = Factors(*signs, torch.ones(1, 16), torch.ones(1, 8), torch.ones(1, 16))
+    stored = {f"up_proj.{name}": tensor for name, tensor in factors.packed().items()}
+    weights = LayerWeights(stored, {}, "straight")
+    first, again, other = (
+        torch.stack(list(weights.starting_latents(stored, seed).values())) for seed in (0, 0, 1)
+    )
+    assert torch.equal(first.sign(), signs) and torch.equal(other.sign(), signs)
+    assert torch.equal(first, again) and not torch.equal(first, other)

@@ -30,6 +30,7 @@ class Layer(nn.Module):
         weights: LayerWeights,
         train_codes: bool = False,
         recompute: bool = False,
+        seed: int = 0,
     ) -> None:
         """Without `stored` tensors, this is the original layer."""
         super().__init__()
@@ -47,7 +48,7 @@ class Layer(nn.Module):
         self._bytes = ByteBundle(stored | dense)
         self.frozen = nn.Parameter(self._bytes.join(stored | dense, model.device), False)
         gains = weights.starting_gains(stored)
-        latents = weights.starting_latents(stored) if train_codes else {}
+        latents = weights.starting_latents(stored, seed) if train_codes else {}
         self._layouts = Bundle(gains), Bundle(latents)
         self.gains, self.latents = (
             nn.Parameter(Bundle.join(each)) if each else None for each in (gains, latents)

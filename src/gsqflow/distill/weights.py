@@ -72,7 +72,7 @@ class LayerWeights:
         names = [*self._norms, *sorted(name for name in stored if name.endswith(SCALE_ENDINGS))]
         return {name: torch.zeros_like(stored[name], dtype=torch.float32) for name in names}
 
-    def starting_latents(self, stored: Tensors) -> Tensors:
+    def starting_latents(self, stored: Tensors, seed: int) -> Tensors:
         latents = {}
         for name in self._coded:
             codes = unpack_weight(parts_of(stored, name)).codes.flatten()
@@ -81,7 +81,9 @@ class LayerWeights:
             self._choices[name] = logits.candidates, logits.origins is not None
         for name in self._factored:
             factors = Factors.from_packed(parts_of(stored, name))
-            latents |= {f"{name}.{n}": _spread(getattr(factors, n), f"{name}.{n}") for n in SIGNS}
+            for part in SIGNS:
+                own_seed = derive_seed(seed, name, part)
+                latents[f"{name}.{part}"] = _spread(getattr(factors, part), own_seed)
         return latents
 
     def parameters(
@@ -140,9 +142,9 @@ class LayerWeights:
         return chosen.view(old.shape) + old if are_shifts else chosen.view(old.shape)
 
 
-def _spread(signs: Tensor, name: str) -> Tensor:
+def _spread(signs: Tensor, seed: int) -> Tensor:
     """Return latent values of unlike sizes. Equal ones would all flip in the same step."""
-    generator = torch.Generator().manual_seed(derive_seed(0, "latents", name))
+    generator = torch.Generator().manual_seed(seed)
     sizes = torch.empty(signs.shape).uniform_(0.1, 1.9, generator=generator) * LATENT_SIZE
     return signs * sizes.to(signs.device)
 
