@@ -3,7 +3,6 @@
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 output: results/second_model
 threads: 1
-max_layers: 8
 data: {source: calibration.jsonl, sequences: 32, length: 256}
 quant: {bits: 2}
 gumbel: {steps: 40, batch: 2}
