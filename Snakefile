@@ -1,6 +1,6 @@
 # Quantize a language model with GSQ. docs/pipeline.md explains the stages.
 
-from gsqflow.runner.flow import open_flow
+from gsqflow.driver.flow import open_flow
 
 flow = open_flow(workflow)
 

@@ -22,16 +22,16 @@ import torch.distributed as distributed
 from workloads import BLOCK, EXPERTS, FULL, GRID, MLP, NORMED_MLP, SMALL, Workloads
 
 from gsqflow import display
+from gsqflow.activations.hessian import ExpertStatistics
 from gsqflow.device import choose_device, matmul_type
-from gsqflow.kernels.choice import triton_obstacle
-from gsqflow.quant.expert_gptq import solve_stack
-from gsqflow.quant.gptq import Solver, correct_drift, factorize, gptq
-from gsqflow.quant.hessian import ExpertStatistics
-from gsqflow.quant.scales import Scheme
-from gsqflow.quant.step import Step
-from gsqflow.quant.team import ALONE, Team
-from gsqflow.quant.trained_linear import Engine, TrainedLinear
-from gsqflow.runner.launchers import ENVIRONMENT
+from gsqflow.formats.scale_search import Scheme
+from gsqflow.jobs.launchers import ENVIRONMENT
+from gsqflow.jobs.triton_support import triton_obstacle
+from gsqflow.methods.gptq.experts import solve_stack
+from gsqflow.methods.gptq.solver import Solver, correct_drift, factor_hessian, gptq
+from gsqflow.methods.gsq.trained_linear import Engine, TrainedLinear
+from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
+from gsqflow.training.schedule import Step
 
 SAME_BYTES = "Two runs give the same bytes, however their steps are fed and launched"
 
@@ -73,8 +73,13 @@ def matmul_rate(work: Workloads) -> float:
     return 2 * len(rows) * weight.numel() / statistics.median(times)
 
 
-def fast(work: Workloads, team: Team = ALONE) -> Engine:
-    return Engine(fused=True, state=torch.bfloat16, weights=matmul_type(work.device), team=team)
+def fast(work: Workloads, process_group: ProcessGroup = SINGLE_PROCESS) -> Engine:
+    return Engine(
+        fused=True,
+        state=torch.bfloat16,
+        weights=matmul_type(work.device),
+        process_group=process_group,
+    )
 
 
 def time_steps(
@@ -103,7 +108,7 @@ def time_sampling(work: Workloads, part: str, engine: Engine) -> float:
     weights, starts = work.start(part)
     linears = [TrainedLinear(weights[name], starts[name], engine, 0) for name in weights]
     gradients = [torch.randn_like(each.codes, dtype=torch.float32) for each in weights.values()]
-    step = Step(work.schedule(1), ALONE, work.device)
+    step = Step(work.schedule(1), SINGLE_PROCESS, work.device)
 
     def run() -> None:
         for linear, gradient in zip(linears, gradients, strict=True):
@@ -133,7 +138,7 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
             if part == EXPERTS:
                 solve_stack(weight, own, len(weight) * [10**6], scheme, solver, 0.01, 0.5)
             else:
-                curvature = factorize(own.hessians[0], 0.01)
+                curvature = factor_hessian(own.hessians[0], 0.01)
                 target = correct_drift(weight, own.drifts[0], curvature, 0.5)
                 gptq(target, curvature, scheme, solver)
 
@@ -153,7 +158,7 @@ def _member(
     store = distributed.FileStore(str(work.folder / "store"), size)
     backend = "cpu:gloo,cuda:nccl" if work.device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    steps = time_steps(work, BLOCK, fast(work, Team(rank, size)), resident=False)
+    steps = time_steps(work, BLOCK, fast(work, ProcessGroup(rank, size)), resident=False)
     if rank == 0:
         results.put(astuple(steps))
     distributed.destroy_process_group()
@@ -211,13 +216,13 @@ def measure(work: Workloads) -> dict[str, bool]:
         )
         digests.add(steps.digest)
     if (size := torch.cuda.device_count() if work.device.type == "cuda" else 2) > 1:
-        team = time_team(work, size)
+        process_group = time_team(work, size)
         add(
             f"block: streamed, in {size} processes",
             None,
-            team.seconds,
+            process_group.seconds,
             limits[BLOCK] / size,
-            team.peak_bytes,
+            process_group.peak_bytes,
         )
 
     display.console().print(table)

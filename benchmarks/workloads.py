@@ -13,19 +13,19 @@ from recipes import SHAPES
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from gsqflow.data.activations import StateStream
-from gsqflow.data.routed import RoutedTokens
+from gsqflow.activations.routed import RoutedTokens
+from gsqflow.activations.sets import StateStream
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.grid import Grid, QuantizedWeight, storable_scales
+from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
+from gsqflow.methods.gsq.trainer import BlockTrainer, Objective
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Routing
-from gsqflow.objectives.block import BlockObjective
-from gsqflow.objectives.experts import ExpertObjective
-from gsqflow.objectives.workspace import Workspace
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.experts import DOWN, GATE_UP
-from gsqflow.quant.grid import Grid, QuantizedWeight, storable_scales
-from gsqflow.quant.step import Schedule
-from gsqflow.quant.trained_linear import Engine, LinearStart
-from gsqflow.quant.training import BlockTrainer, Objective
+from gsqflow.models.routing import DOWN, GATE_UP
+from gsqflow.training.objectives.block import BlockObjective
+from gsqflow.training.objectives.experts import ExpertObjective
+from gsqflow.training.objectives.workspace import Workspace
+from gsqflow.training.schedule import Schedule
 
 GRID = Grid(2)
 MLP, NORMED_MLP, BLOCK, EXPERTS = "MLP", "MLP and its norm", "block", "experts"
@@ -97,7 +97,7 @@ class Workloads:
             linears = {name: linear.weight.data for name, linear in block.linears.items()}
         return {name: each for name, each in linears.items() if part == BLOCK or "mlp" in name}
 
-    def start(self, part: str) -> tuple[dict[str, QuantizedWeight], dict[str, LinearStart]]:
+    def start(self, part: str) -> tuple[dict[str, QuantizedWeight], dict[str, LinearInit]]:
         """Round to nearest, which trains at the same speed as any other start."""
         weights, starts = {}, {}
         for name, weight in self.weights(part).items():
@@ -105,7 +105,7 @@ class Workloads:
             scales = storable_scales(groups.abs().amax(-1) / -GRID.low, torch.bfloat16)
             unrounded = (groups / scales.unsqueeze(-1)).flatten(-2)
             weights[name] = QuantizedWeight(GRID.nearest(unrounded).to(torch.int8), scales)
-            starts[name] = LinearStart(unrounded.half(), GRID, 1e-4, 1e-3)
+            starts[name] = LinearInit(unrounded.half(), GRID, 1e-4, 1e-3)
         return weights, starts
 
     def schedule(self, steps: int) -> Schedule:
@@ -120,7 +120,7 @@ class Workloads:
         (weights, starts), batch = self.start(part), self.sizes.batch
         model = self._model("sparse" if part == EXPERTS else "dense")
         with model.block(0) as block, TemporaryDirectory(dir=self.folder) as folder:
-            own, room = len(engine.team.share(batch)), resident << 60
+            own, room = len(engine.process_group.share(batch)), resident << 60
             workspace = Workspace(self.device, range(batch), own, Path(folder), room, compiled)
             objective: Objective
             if block.experts:

@@ -5,13 +5,13 @@ from typing import Any
 
 from gsqflow.config import allocation_file
 from gsqflow.errors import GsqflowError
-from gsqflow.planning.budget import budget_bits
-from gsqflow.planning.knapsack import cheapest_choice
-from gsqflow.runner.context import Context, Figures
-from gsqflow.widths import stored_bits
+from gsqflow.formats.widths import stored_bits
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.allocation.knapsack import cheapest_choice
+from gsqflow.pipeline.budget import budget_bits
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     groups, target = all_groups(job), job.settings["target_bits"]
     # A group whose bits are fixed has one option, which costs nothing.
     costs = [
@@ -37,11 +37,11 @@ def run(job: Context) -> Figures:
     return {"mean_bits": sum(sizes) / weights, "summed_kl": sum(kls)}
 
 
-def all_groups(job: Context) -> dict[tuple[int, str], dict[str, Any]]:
+def all_groups(job: JobIO) -> dict[tuple[int, str], dict[str, Any]]:
     groups = {
         (int(layer), name): group
         for layer in job.job.reads
-        for name, group in job.record(layer).figures["groups"].items()
+        for name, group in job.record(layer).metrics["groups"].items()
     }
     shape = job.spec.model.shape
     for layer, bits in job.settings["expert_bits"].items():

@@ -2,14 +2,14 @@
 
 import torch
 
-from gsqflow.data.activations import StateStream
-from gsqflow.runner.context import Context, Figures
+from gsqflow.activations.sets import StateStream
+from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.store.layout import ORIGINAL, QUANTIZED
 from gsqflow.tensor_files import TOKENS
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     tokens = job.load("tokens", TOKENS)["tokens"].long()
     models = {ORIGINAL: job.model()}
     dtype = models[ORIGINAL].weight_type

@@ -6,32 +6,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gsqflow.data.stream import Stream
+from gsqflow.activations.stream import Stream
 from gsqflow.device import TOKENS_PER_PASS
-from gsqflow.distill.layers import Chain, Layer
-from gsqflow.distill.loss import DistillationLoss
-from gsqflow.distill.trainer import Distiller, Diverged, Lessons, Teacher
-from gsqflow.distill.weights import LayerWeights
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.block import modules_with
+from gsqflow.formats.grid import Grid
+from gsqflow.formats.packing import PACKED
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.distill.layers import Chain, Layer
+from gsqflow.methods.distill.loss import DistillationLoss
+from gsqflow.methods.distill.trainer import DistillationData, Distiller, Diverged, Teacher
+from gsqflow.methods.distill.weights import LayerWeights
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.states import States
-from gsqflow.planning.choice import scheme_of_linear
-from gsqflow.quant.block import modules_with
-from gsqflow.quant.grid import Grid
-from gsqflow.quant.packing import PACKED
-from gsqflow.quant.step import Schedule
-from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.steps import take_steps
+from gsqflow.pipeline.choice import scheme_of_linear
 from gsqflow.seeds import derive_seed
 from gsqflow.store.layout import LOSSES, distilled_folder, teacher_array
+from gsqflow.training.loop import take_steps
+from gsqflow.training.schedule import Schedule
 
 logger = logging.getLogger("gsqflow.distill")
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     settings, model = job.config.distill, job.model()
     layers = (student_layer(job, model, number) for number in range(len(model.blocks)))
-    student, tokens = Chain(layers, job.team, job.device), job.pack("tokens")
+    student, tokens = Chain(layers, job.process_group, job.device), job.pack("tokens")
     count, length = tokens.shape("tokens")
     training = count - job.config.data.held_out
 
@@ -40,7 +40,7 @@ def run(job: Context) -> Figures:
         return torch.cat(list(rows)).long()
 
     size = settings.micro_batch or max(1, TOKENS_PER_PASS[job.device.type] // 4 // length)
-    lessons = Lessons(read, model.embed, teacher_of(job, model), range(training, count), size)
+    data = DistillationData(read, model.embed, teacher_of(job, model), range(training, count), size)
     schedule = Schedule(
         steps=settings.steps,
         batch=settings.batch,
@@ -51,7 +51,7 @@ def run(job: Context) -> Figures:
         seed=derive_seed(job.config.seed, "distill"),
     )
     loss = DistillationLoss(model.logits, model.config.vocab_size, settings.losses)
-    trainer = Distiller(student, loss, lessons, settings, schedule, job.team)
+    trainer = Distiller(student, loss, data, settings, schedule, job.process_group)
     rates = "distill.rate" + " or distill.code_rate" * (settings.train == "codes")
     try:
         with model.ends():
@@ -78,7 +78,7 @@ def run(job: Context) -> Figures:
     return {"packed_loss": start, "distilled_loss": best, "best_step": step, "kept": kept}
 
 
-def student_layer(job: Context, model: BlockModel, number: int) -> Layer:
+def student_layer(job: JobIO, model: BlockModel, number: int) -> Layer:
     settings = job.config.distill
     stored: dict[str, Tensor] = {}
     if str(number) in job.job.reads:
@@ -94,7 +94,7 @@ def student_layer(job: Context, model: BlockModel, number: int) -> Layer:
     return Layer(model, number, stored, weights, codes, recompute, seed)
 
 
-def teacher_of(job: Context, model: BlockModel) -> Teacher:
+def teacher_of(job: JobIO, model: BlockModel) -> Teacher:
     losses, numbers = job.config.distill.losses, range(len(model.blocks))
     if not losses.needs_teacher:
         return lambda *_: []
@@ -103,7 +103,7 @@ def teacher_of(job: Context, model: BlockModel) -> Teacher:
         streams = [Stream(path, job.device) for path in paths if path.exists()]
         return lambda windows, _: [stream.read(windows) for stream in streams]
     layers = (Layer(model, number, {}, LayerWeights({}, {}, "")) for number in numbers)
-    original = Chain(layers, job.team, job.device)
+    original = Chain(layers, job.process_group, job.device)
 
     def teach(_: Sequence[int], states: States) -> list[Tensor]:
         return original(states.hidden, states.side, None, bool(losses.hidden))
@@ -111,7 +111,7 @@ def teacher_of(job: Context, model: BlockModel) -> Teacher:
     return teach
 
 
-def write_layers(job: Context, student: Chain) -> None:
+def write_layers(job: JobIO, student: Chain) -> None:
     """Write each layer in the files that its `pack` has."""
     for layer in student.layers:
         assert isinstance(layer, Layer)

@@ -4,13 +4,13 @@ import logging
 
 from torch import Tensor
 
+from gsqflow.evaluation.scoring import score
 from gsqflow.files import write_json
+from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.generation import complete, fits_in_memory
-from gsqflow.models.scoring import score
 from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.planning.estimates import MOST_SAMPLED_WEIGHTS
-from gsqflow.runner.context import Context, Figures
+from gsqflow.pipeline.estimates import MOST_SAMPLED_WEIGHTS
 from gsqflow.store.layout import SAMPLES
 from gsqflow.tensor_files import TOKENS
 
@@ -20,7 +20,7 @@ METRICS_FORMAT = SAMPLES_FORMAT = 1
 OPENINGS, OPENING_TOKENS, SAMPLE_TOKENS = 3, 16, 32
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     windows = job.load("tokens", TOKENS)["tokens"].long()
     models = {"original": job.model(), "quantized": job.exported_model()}
     scores = score(models["quantized"], models["original"], windows, job.report)
@@ -28,13 +28,13 @@ def run(job: Context) -> Figures:
         start = score(job.model(checkpoint=job.start_file), models["original"], windows, job.report)
         scores |= {f"start_{name}": start[name] for name in ("perplexity", "kl")}
     text = {"text": job.settings["text"], "windows": len(windows), "length": windows.shape[1]}
-    metrics = scores | text | job.record("export").figures
+    metrics = scores | text | job.record("export").metrics
     write_json(job.folder / "metrics.json", {"format": METRICS_FORMAT} | metrics)
     write_json(job.folder / SAMPLES, {"format": SAMPLES_FORMAT} | samples(job, models, windows))
     return metrics
 
 
-def samples(job: Context, models: dict[str, BlockModel], windows: Tensor) -> Figures:
+def samples(job: JobIO, models: dict[str, BlockModel], windows: Tensor) -> Metrics:
     large = models["original"].checkpoint.weight_count() > MOST_SAMPLED_WEIGHTS
     if (large and job.device.type == "cpu") or not fits_in_memory(models["original"]):
         return {"samples": [], "left_out": "the model is too large to hold whole"}

@@ -8,22 +8,22 @@ from functools import partial
 
 import torch
 
+from gsqflow.activations.hessian import ExpertStatistics
 from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.gptq.experts import solve_stack
+from gsqflow.methods.gptq.layer import as_configured, scheme_for, solver_for
 from gsqflow.models.experts import Experts
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.expert_gptq import solve_stack
-from gsqflow.quant.experts import GATE_UP, Stacks, stack_inputs
-from gsqflow.quant.hessian import ExpertStatistics
-from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.starts import as_configured, scheme_for, solver_for
+from gsqflow.models.routing import GATE_UP, Stacks, stack_inputs
 from gsqflow.tensor_files import UNROUNDED, WEIGHTS
 
 logger = logging.getLogger("gsqflow.gptq")
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     settings, numbers, experts = job.recipe.gptq, job.job.experts, job.experts()
     quant = job.schemes([experts.local_name])[experts.local_name]
     stacks = experts.read_finite(numbers, f"Layer {job.layer}")
@@ -65,7 +65,7 @@ def run(job: Context) -> Figures:
 
 
 def take_statistics(
-    job: Context, experts: Experts, stacks: Stacks
+    job: JobIO, experts: Experts, stacks: Stacks
 ) -> tuple[dict[str, ExpertStatistics], list[int]]:
     numbers, routed, count = job.job.experts, job.routed(), job.settings["sequences"]
     statistics = {

@@ -10,10 +10,10 @@ from gsqflow.export.stock import stock_misreading
 from gsqflow.export.tables import expert_rows, layer_rows, write_table
 from gsqflow.export.verification import check_own_reading
 from gsqflow.files import size_on_disk
+from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.planning.loaders import ROUTES
-from gsqflow.planning.sources import weight_files
-from gsqflow.runner.context import Context, Figures
+from gsqflow.models.sources import weight_files
+from gsqflow.pipeline.loaders import ROUTES
 from gsqflow.store.layout import distilled_folder, export_paths
 
 logger = logging.getLogger("gsqflow.export")
@@ -21,7 +21,7 @@ logger = logging.getLogger("gsqflow.export")
 EXPORTERS = {"hf": export_hf, "dense": export_dense}
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     model = job.model()
     numbers = [int(role) for role in job.job.reads if role.isdecimal()]
     layers = [PackedLayer(model, job.config, number, final_pack(job, number)) for number in numbers]
@@ -42,10 +42,10 @@ def run(job: Context) -> Figures:
         if problem:
             logger.warning("Stock transformers misreads %s/: %s. %s", path, problem, ROUTES)
 
-    figures = {layer.number: job.record(str(layer.number)).figures for layer in layers}
-    rows = layer_rows(figures)
+    metrics = {layer.number: job.record(str(layer.number)).metrics for layer in layers}
+    rows = layer_rows(metrics)
     write_table(job.folder / "layers.csv", rows)
-    if experts := expert_rows(figures):
+    if experts := expert_rows(metrics):
         write_table(job.folder / "experts.csv", experts)
     weights = sum(row["weights"] for row in rows)
     # Layers that were packed before there was a narrower grid don't state it.
@@ -63,8 +63,8 @@ def run(job: Context) -> Figures:
     } | ({"gguf": sizes["gguf"]} if "gguf" in sizes else {})
 
 
-def final_pack(job: Context, layer: int) -> Checkpoint:
+def final_pack(job: JobIO, layer: int) -> Checkpoint:
     """Return the distilled layer if there is one, and else the packed one."""
-    if "distill" in job.job.reads and job.record("distill").figures["kept"] == "distilled":
+    if "distill" in job.job.reads and job.record("distill").metrics["kept"] == "distilled":
         return Checkpoint(sorted((job.input("distill") / distilled_folder(layer)).iterdir()))
     return job.pack(str(layer))

@@ -2,16 +2,16 @@
 
 import torch
 
+from gsqflow.activations.statistics import BlockStatistics
 from gsqflow.device import block_precision
-from gsqflow.models.statistics import BlockStatistics
-from gsqflow.quant.factorization import factorize_weight
-from gsqflow.quant.factors import FactoredBlock
-from gsqflow.runner.context import Context, Figures
+from gsqflow.formats.binary_factors import FactoredBlock
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.littlebit.factorization import factorize_weight
 from gsqflow.tensor_files import WEIGHTS
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     model, stream, linears = job.model(), job.activations().quantized, {}
     with model.block(job.layer) as block:
         chosen = job.schemes(block.linears)

@@ -2,21 +2,21 @@
 
 import torch
 
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.gptq import flat_curvature
-from gsqflow.quant.grid import Grid
-from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.starts import (
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.grid import Grid
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.gptq.layer import (
     as_configured,
     corrected,
     curvature_for,
     solve_linears,
 )
+from gsqflow.methods.gptq.solver import flat_curvature
 from gsqflow.tensor_files import STATISTICS, UNROUNDED, WEIGHTS
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     model, by_gptq = job.model(), job.recipe.solves
     statistics = job.load("hessian", STATISTICS) if by_gptq else {}
     linears, unrounded = {}, {}
@@ -24,7 +24,7 @@ def run(job: Context) -> Figures:
     with model.block(job.layer) as block:
         chosen = job.schemes(block.linears)
         shared = (
-            job.record("hessian").figures["shared_inputs"] if by_gptq else [[n] for n in chosen]
+            job.record("hessian").metrics["shared_inputs"] if by_gptq else [[n] for n in chosen]
         )
         for names in shared:
             if by_gptq:

@@ -5,21 +5,21 @@ from functools import partial
 
 import torch
 
+from gsqflow.activations.statistics import BlockStatistics
 from gsqflow.config.groups import MLP, QK, VO, phase_of
 from gsqflow.device import block_precision
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.jobs.training import held_out_windows, improve
+from gsqflow.methods.gptq.layer import corrected, curvature_for
 from gsqflow.models.block import Block
-from gsqflow.models.statistics import BlockStatistics
-from gsqflow.objectives.block import BlockObjective
-from gsqflow.objectives.hessian import HessianObjective, LinearTarget
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.starts import corrected, curvature_for
-from gsqflow.runner.training import held_out_windows, improve
 from gsqflow.store.layout import ATTENTION_TARGETS, LINEAR_TARGETS, TARGETS
 from gsqflow.tensor_files import STATISTICS, WEIGHTS
+from gsqflow.training.objectives.block import BlockObjective
+from gsqflow.training.objectives.hessian import HessianObjective, LinearTarget
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     found, earlier, phase = job.weights("gptq"), job.weights("earlier"), job.job.phase
     schemes, training = job.schemes(found.linears), job.config.data.sequences
     start = QuantizedBlock({n: found.linears[n] for n in schemes}, found.norms | earlier.norms)
@@ -27,7 +27,7 @@ def run(job: Context) -> Figures:
     with job.model().block(job.layer) as block:
         if phase == QK:
             objective = partial(HessianObjective, linear_targets(job, block, schemes), training)
-            trained, figures = improve(job, start, schemes, objective)
+            trained, metrics = improve(job, start, schemes, objective)
         else:
             # Without its MLP, a block puts out its input plus the attention's output.
             silent = [name for name in block.linears if phase == VO and phase_of(name) == MLP]
@@ -37,19 +37,19 @@ def run(job: Context) -> Figures:
                 with block.holding(earlier.parameters() | job.unrefined(block, schemes)):
                     arguments = block, schemes, activations.quantized, targets, training
                     build = partial(BlockObjective, *arguments)
-                    trained, figures = improve(job, start, schemes, build, in_file(job, schemes))
+                    trained, metrics = improve(job, start, schemes, build, in_file(job, schemes))
     job.save(WEIGHTS, (earlier | trained).tensors())
-    return figures
+    return metrics
 
 
-def in_file(job: Context, linears: Collection[str]) -> QuantizedBlock | None:
+def in_file(job: JobIO, linears: Collection[str]) -> QuantizedBlock | None:
     if not job.start_file:
         return None
     return QuantizedBlock({name: job.file_weight(name) for name in linears}, {})
 
 
 @torch.no_grad()
-def linear_targets(job: Context, block: Block, linears: Collection[str]) -> dict[str, LinearTarget]:
+def linear_targets(job: JobIO, block: Block, linears: Collection[str]) -> dict[str, LinearTarget]:
     """Return what GPTQ aimed at, with the Hessians of the training and the held-out windows."""
     stream = job.activations().quantized
     held_out = BlockStatistics(linears, job.device, job.recipe.hessian.limit_outliers)
@@ -59,7 +59,7 @@ def linear_targets(job: Context, block: Block, linears: Collection[str]) -> dict
         held_out.add(inputs, None, len(sequences), len(sequences))
     unseen, seen = held_out.tensors(job.layer), job.load("hessian", STATISTICS)
     targets = {}
-    for names in job.record("hessian").figures["shared_inputs"]:
+    for names in job.record("hessian").metrics["shared_inputs"]:
         if own := [name for name in names if name in linears]:
             hessian = seen[f"{names[0]}.hessian"]
             weights = corrected(job, block, names, seen, curvature_for(job, names, hessian))

@@ -2,17 +2,17 @@
 
 import torch
 
+from gsqflow.activations.statistics import BlockStatistics
 from gsqflow.device import block_precision
-from gsqflow.models.statistics import BlockStatistics
-from gsqflow.models.taps import Tap
-from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.starts import corrected, curvature_for, solve_linears
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.gptq.layer import corrected, curvature_for, solve_linears
+from gsqflow.methods.gptq.taps import Tap
 from gsqflow.store.layout import LINEAR_TARGETS, TARGETS
 from gsqflow.tensor_files import STATISTICS
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     statistics = one_by_one(job) if "sequential" in job.settings else all_at_once(job)
     job.save(STATISTICS, {n: t for each in statistics for n, t in each.tensors(job.layer).items()})
     return {
@@ -21,7 +21,7 @@ def run(job: Context) -> Figures:
     }
 
 
-def one_by_one(job: Context) -> list[BlockStatistics]:
+def one_by_one(job: JobIO) -> list[BlockStatistics]:
     """Take a pass for each input, behind what GPTQ makes of the linears before it."""
     activations, model, results = job.activations(), job.model(), []
     original, quantized = activations.original, activations.quantized
@@ -55,7 +55,7 @@ def one_by_one(job: Context) -> list[BlockStatistics]:
     return results
 
 
-def all_at_once(job: Context) -> list[BlockStatistics]:
+def all_at_once(job: JobIO) -> list[BlockStatistics]:
     activations, count = job.activations(), job.settings["sequences"]
     original, quantized = activations.original, activations.quantized
     earlier = job.weights("earlier").parameters()

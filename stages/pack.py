@@ -5,40 +5,40 @@ from collections.abc import Callable, Iterable
 
 from gsqflow.config.recipe import Quant
 from gsqflow.config.values import ROW
-from gsqflow.gguf_file.types import TYPES
+from gsqflow.formats.binary_factors import FactoredBlock
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.grid import QuantizedWeight
+from gsqflow.formats.table import TYPES
+from gsqflow.formats.widths import Width, information_bits, stored_bits
+from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.experts import expert_name
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.experts import PROJECTIONS
-from gsqflow.quant.factors import FactoredBlock
-from gsqflow.quant.grid import QuantizedWeight
-from gsqflow.runner.context import Context, Figures
+from gsqflow.models.routing import PROJECTIONS
 from gsqflow.tensor_files import PACKED, WEIGHTS, packed_shard
-from gsqflow.widths import Width, information_bits, stored_bits
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     quant = job.recipe.quant
-    figures: Figures = {"bits": quant.bits, "group_size": quant.group_within(0) or ROW}
+    metrics: Metrics = {"bits": quant.bits, "group_size": quant.group_within(0) or ROW}
     if "factor_train" in job.job.reads:
-        return figures | pack_factors(job)
-    figures |= {"weights": 0, "packed_bytes": 0, "least_bytes": 0}
+        return metrics | pack_factors(job)
+    metrics |= {"weights": 0, "packed_bytes": 0, "least_bytes": 0}
     shards = []
     for role, trained in job.job.reads.items():
         block, record = job.weights(role), job.record(role)
         if trained.shard is None:
             schemes = job.schemes(block.linears)
-            figures |= record.figures
+            metrics |= record.metrics
         else:
-            block = unstacked(block, module := record.figures["module"], trained.experts)
+            block = unstacked(block, module := record.metrics["module"], trained.experts)
             schemes = dict.fromkeys(block.linears, job.schemes([module])[module])
-            shards.append(record.figures | {"bits": trained.settings["bits"]})
+            shards.append(record.metrics | {"bits": trained.settings["bits"]})
         tensors = block.packed({name: scheme.bits for name, scheme in schemes.items()})
         job.save(PACKED if trained.shard is None else packed_shard(trained.shard), tensors)
-        figures["weights"] += block.weight_count
+        metrics["weights"] += block.weight_count
         for name, weight in block.linears.items():
-            figures["packed_bytes"] += size_of(weight, schemes[name], stored_bits)
-            figures["least_bytes"] += size_of(weight, schemes[name], information_bits)
-    return figures | (expert_figures(shards) if shards else {})
+            metrics["packed_bytes"] += size_of(weight, schemes[name], stored_bits)
+            metrics["least_bytes"] += size_of(weight, schemes[name], information_bits)
+    return metrics | (expert_metrics(shards) if shards else {})
 
 
 def unstacked(stacks: QuantizedBlock, module: str, experts: Iterable[int]) -> QuantizedBlock:
@@ -61,15 +61,15 @@ def size_of(weight: QuantizedWeight, scheme: Quant, width: Callable[[Width], flo
     return math.ceil(count * width(scheme.bits) / 8) + weight.scales.nbytes
 
 
-def pack_factors(job: Context) -> Figures:
+def pack_factors(job: JobIO) -> Metrics:
     block = FactoredBlock.from_tensors(job.load("factor_train", WEIGHTS))
     job.save(PACKED, tensors := block.packed())
     size = sum(tensor.nbytes for name, tensor in tensors.items() if name not in block.norms)
     sizes = {"weights": block.weight_count, "packed_bytes": size, "least_bytes": size}
-    return {"group_size": None} | sizes | job.record("factor_train").figures
+    return {"group_size": None} | sizes | job.record("factor_train").metrics
 
 
-def expert_figures(shards: list[Figures]) -> Figures:
+def expert_metrics(shards: list[Metrics]) -> Metrics:
     return {
         "expert_bits": shards[0]["bits"],
         "expert_gptq_loss": sum(shard["gptq_loss"] for shard in shards),

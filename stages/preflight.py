@@ -2,18 +2,18 @@
 
 from contextlib import chdir
 
-from gsqflow.gguf_file.checkpoint import check_same_model
-from gsqflow.gguf_file.vocabulary import Vocabulary
-from gsqflow.judging.harness import load_task
+from gsqflow.evaluation.harness import load_task
+from gsqflow.evaluation.tasks import ANSWERS_TASK
+from gsqflow.export.gguf_vocabulary import Vocabulary
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.models.gguf.checkpoint import check_same_model
 from gsqflow.models.preflight import check_replay
 from gsqflow.models.structure import check_structure
 from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.planning.tasks import ANSWERS_TASK
-from gsqflow.runner.context import Context, Figures
 from gsqflow.store.records import read_record
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     model = job.model()
     check_structure(model, job.config, job.spec.model.shape)
     tokenizer = load_tokenizer(model.folder, job.config.trust_remote_code)
@@ -29,5 +29,5 @@ def run(job: Context) -> Figures:
     records = filter(None, map(read_record, job.layout.superseded.glob("preflight-*")))
     earlier = [record for record in records if record.settings["model"] == job.settings["model"]]
     if earlier and all(record.key != job.job.key for record in earlier):
-        return earlier[0].figures
+        return earlier[0].metrics
     return {"replay_error": check_replay(model)}

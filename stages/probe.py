@@ -5,22 +5,22 @@ from collections.abc import Iterator
 
 import torch
 
+from gsqflow.activations.statistics import BlockStatistics
 from gsqflow.config.groups import grouped
 from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.scoring import divergences
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.gptq.layer import curvature_for, solve_linears
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block, Parameters
-from gsqflow.models.scoring import divergences
 from gsqflow.models.states import States
-from gsqflow.models.statistics import BlockStatistics
-from gsqflow.planning.budget import fixed_bits
-from gsqflow.runner.context import Context, Figures
-from gsqflow.runner.starts import curvature_for, solve_linears
+from gsqflow.pipeline.budget import fixed_bits
 from gsqflow.tensor_files import TOKENS
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     model, settings, layer = job.model(), job.settings, job.layer
     tokens = job.load("tokens", TOKENS)["tokens"].long()
     held_out = tokens[job.config.data.sequences :][: settings["windows"]]
@@ -33,7 +33,7 @@ def run(job: Context) -> Figures:
     trials: list[tuple[str, int]] = []
     with model.block(layer) as block:
         groups = grouped(job.schemes(block.linears))
-        figures: Figures = {
+        metrics: Metrics = {
             name: {
                 "weights": sum(block.linears[linear].weight.numel() for linear in linears),
                 "bits": fixed_bits(job.config, layer, linears),
@@ -41,13 +41,13 @@ def run(job: Context) -> Figures:
             }
             for name, linears in groups.items()
         }
-        free = {name: linears for name, linears in groups.items() if not figures[name]["bits"]}
+        free = {name: linears for name, linears in groups.items() if not metrics[name]["bits"]}
         batches = outputs(job, block, unseen, {})
         for name, bits, parameters in quantized(job, model, block, free, seen):
             trials.append((name, bits))
             batches += outputs(job, block, unseen, parameters)
     if not trials:
-        return {"groups": figures}
+        return {"groups": metrics}
 
     for later in range(layer + 1, len(model.blocks)):
         with block_precision(job.device):
@@ -57,18 +57,18 @@ def run(job: Context) -> Figures:
     for (name, bits), kl in zip(trials, divergences(model, original, changed), strict=True):
         if not math.isfinite(kl):
             raise GsqflowError(f"With layer {layer}'s {name} at {bits} bits, the KL isn't finite.")
-        figures[name]["kl"][str(bits)] = kl
-    return {"groups": figures}
+        metrics[name]["kl"][str(bits)] = kl
+    return {"groups": metrics}
 
 
-def outputs(job: Context, block: Block, inputs: list[States], changed: Parameters) -> list[States]:
+def outputs(job: JobIO, block: Block, inputs: list[States], changed: Parameters) -> list[States]:
     with block_precision(job.device):
         results = zip(inputs, block.run(inputs, changed), strict=True)
         return [states.after(job.layer, made) for states, made in results]
 
 
 def quantized(
-    job: Context,
+    job: JobIO,
     model: BlockModel,
     block: Block,
     groups: dict[str, list[str]],

@@ -3,12 +3,12 @@
 from functools import partial
 
 from gsqflow.files import link_tree
+from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.experts import packed_experts
-from gsqflow.runner.context import Context, Figures
 from gsqflow.store.layout import ORIGINAL, QUANTIZED
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     activations, two_streams = job.activations(), "streams" not in job.settings
     with job.model().block(job.layer) as block:
         if two_streams:

@@ -2,14 +2,14 @@
 
 import torch
 
-from gsqflow.data.routed import RoutedTokens
+from gsqflow.activations.routed import RoutedTokens
 from gsqflow.device import block_precision
-from gsqflow.quant.experts import GATE_UP
-from gsqflow.runner.context import Context, Figures
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.models.routing import GATE_UP
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     activations, parameters = job.activations(), job.weights("gumbel").parameters()
     differ = activations.streams_differ or bool(parameters)
     with job.model().block(job.layer) as block:

@@ -11,18 +11,18 @@ import torch
 
 from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
-from gsqflow.judging import harness
-from gsqflow.judging.questions import first_line, read_questions
-from gsqflow.judging.server import reply
+from gsqflow.evaluation import harness
+from gsqflow.evaluation.questions import first_line, read_questions
+from gsqflow.evaluation.server import reply
+from gsqflow.evaluation.tasks import ANSWERS_TASK
+from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.planning.tasks import ANSWERS_TASK
-from gsqflow.runner.context import Context, Figures
 from gsqflow.store.layout import ANSWERS
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
     server = Server(**job.settings["server"]) if job.settings["server"] else None
     by_harness = job.settings["task"] != ANSWERS_TASK
@@ -31,7 +31,7 @@ def run(job: Context) -> Figures:
 
 
 @contextmanager
-def subject(job: Context, server: Server | None) -> Iterator[Any]:
+def subject(job: JobIO, server: Server | None) -> Iterator[Any]:
     """Yield the server once it has answered, or else the whole model."""
     if server:
         reply(server, "a", as_chat=False, limit=1)
@@ -47,7 +47,7 @@ def subject(job: Context, server: Server | None) -> Iterator[Any]:
         yield whole
 
 
-def harness_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
+def harness_scores(job: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
     name, spec = job.settings["task"], job.spec
     if isinstance(model, Server):
         trust = job.config.trust_remote_code
@@ -59,7 +59,7 @@ def harness_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
         return harness.run_task(model, name, spec.task_file(name), few_shot, limit)
 
 
-def answer_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
+def answer_scores(job: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
     path = job.spec.workdir / job.spec.tasks[ANSWERS_TASK][0]
     questions, right = list(islice(read_questions(path), job.settings["limit"])), 0
     with (job.folder / ANSWERS).open("w", encoding="utf-8") as file:
@@ -79,7 +79,7 @@ def answer_scores(job: Context, model: Any, tokenizer: Any) -> list[Figures]:
     return [score | {"stderr": error, "questions": count}]
 
 
-def answer(model: Any, tokenizer: Any, question: str, settings: Figures) -> str:
+def answer(model: Any, tokenizer: Any, question: str, settings: Metrics) -> str:
     as_chat, limit = bool(tokenizer.chat_template and settings["chat"]), settings["answer_tokens"]
     prompt = question if as_chat else f"Question: {question}\nAnswer:"
     if isinstance(model, Server):

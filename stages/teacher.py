@@ -2,15 +2,15 @@
 
 import torch
 
-from gsqflow.data.stream import Stream
+from gsqflow.activations.stream import Stream
 from gsqflow.device import block_precision
-from gsqflow.models.scoring import HIDDEN_BYTES
-from gsqflow.runner.context import Context, Figures
+from gsqflow.evaluation.scoring import HIDDEN_BYTES
+from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.store.layout import teacher_array
 
 
 @torch.no_grad()
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     model, tokens = job.model(), job.pack("tokens")
     (count, length), layers = tokens.shape("tokens"), range(len(model.blocks))
     shape, dtype = (count, length, model.width), model.weight_type

@@ -8,22 +8,22 @@ import numpy as np
 import torch
 
 from gsqflow.config.text import SELF, Text
-from gsqflow.data.corpus import Corpus
-from gsqflow.data.splits import apportion, documents_of, unseen_windows
-from gsqflow.data.windows import Window, opening_tokens
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
+from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.generation import generate_windows
 from gsqflow.models.tokenizer import load_tokenizer, start_token
-from gsqflow.planning.texts import text_name
-from gsqflow.runner.context import Context, Figures
 from gsqflow.seeds import derive_seed
 from gsqflow.tensor_files import TOKENS
+from gsqflow.text.corpus import Corpus
+from gsqflow.text.sources import text_name
+from gsqflow.text.splits import apportion, documents_of, unseen_windows
+from gsqflow.text.windows import Window, opening_tokens
 
 GENERATION_ROUNDS = 4  # further rounds replace windows that repeat calibration text
 
 
-def run(job: Context) -> Figures:
+def run(job: JobIO) -> Metrics:
     seed = derive_seed(job.config.seed, "tokenize", job.settings["split"])
     tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
     if job.settings["split"] == "distillation":
@@ -37,7 +37,7 @@ def run(job: Context) -> Figures:
     return {"text": text_name(text), "windows": len(windows), "length": text.length}
 
 
-def calibration(job: Context, tokenizer: Any, seed: int) -> list[Window]:
+def calibration(job: JobIO, tokenizer: Any, seed: int) -> list[Window]:
     data = job.config.data
     if data.source == SELF:
         count = data.sequences + data.held_out
@@ -56,7 +56,7 @@ def calibration(job: Context, tokenizer: Any, seed: int) -> list[Window]:
     return shuffled(training, seed) + held_out
 
 
-def evaluation(job: Context, tokenizer: Any, seed: int) -> list[Window]:
+def evaluation(job: JobIO, tokenizer: Any, seed: int) -> list[Window]:
     text, calibrated = job.config.eval, job.load("calibration", TOKENS)
     seen = calibrated["tokens"].cpu().numpy()
     used = set(calibrated["documents"].tolist()) if "documents" in calibrated else set()
@@ -74,7 +74,7 @@ def evaluation(job: Context, tokenizer: Any, seed: int) -> list[Window]:
     return windows
 
 
-def distillation(job: Context, tokenizer: Any, seed: int) -> Figures:
+def distillation(job: JobIO, tokenizer: Any, seed: int) -> Metrics:
     """Stream windows to disk, so that memory sets no limit. Calibration's held-out ones follow."""
     text = job.config.distill_text
     assert text
@@ -105,7 +105,7 @@ def distillation(job: Context, tokenizer: Any, seed: int) -> Figures:
 
 
 def generated(
-    job: Context, tokenizer: Any, text: Text, samples: range, seed: int
+    job: JobIO, tokenizer: Any, text: Text, samples: range, seed: int
 ) -> Iterator[Window]:
     opening = np.array(opening_tokens(tokenizer), np.int32)
     start, length = start_token(tokenizer), text.length - len(opening)
@@ -114,7 +114,7 @@ def generated(
 
 
 def generated_in_rounds(
-    job: Context, tokenizer: Any, text: Text, count: int, seed: int
+    job: JobIO, tokenizer: Any, text: Text, count: int, seed: int
 ) -> Iterator[Window]:
     for first in range(0, GENERATION_ROUNDS * count, count):
         yield from generated(job, tokenizer, text, range(first, first + count), seed)

@@ -31,6 +31,6 @@ def load(
     """
     from os import fspath
 
-    from gsqflow.models.loading import load_model
+    from gsqflow.export.loading import load_model
 
     return load_model(fspath(path), dtype, trust_remote_code, **options)

@@ -8,17 +8,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from gsqflow.activations.sets import ActivationSet
+from gsqflow.activations.stream import Stream
 from gsqflow.config import allocation_file
 from gsqflow.config.schema import Config
-from gsqflow.data.activations import ActivationSet
-from gsqflow.data.stream import Stream
 from gsqflow.errors import GsqflowError
 from gsqflow.export.tables import expert_rows, layer_rows
-from gsqflow.planning.jobs import LAYER_STAGES, Job
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.factors import FactoredBlock
-from gsqflow.store.figures import TASK_COLUMNS, task_rows
+from gsqflow.formats.binary_factors import FactoredBlock
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.pipeline.job import LAYER_STAGES, Job
 from gsqflow.store.layout import LOSSES, distilled_folder
+from gsqflow.store.metrics import TASK_COLUMNS, task_rows
 from gsqflow.store.records import Record
 from gsqflow.store.worklist import Worklist
 from gsqflow.tensor_files import load_tensors
@@ -33,7 +33,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return self.job_record(self._plan.jobs["evaluate"]).figures
+        return self.job_record(self._plan.jobs["evaluate"]).metrics
 
     @property
     def config(self) -> Config:
@@ -54,12 +54,12 @@ class Run:
 
     def layers(self) -> pd.DataFrame:
         """One row per packed layer, with the columns of layers.csv."""
-        return pd.DataFrame(layer_rows(self._pack_figures()))
+        return pd.DataFrame(layer_rows(self._pack_metrics()))
 
     def experts(self) -> pd.DataFrame:
         """One row per packed expert, with the number of tokens that its Hessians came from."""
         return pd.DataFrame(
-            expert_rows(self._pack_figures()), columns=["layer", "expert", "tokens"]
+            expert_rows(self._pack_metrics()), columns=["layer", "expert", "tokens"]
         )
 
     def tasks(self) -> pd.DataFrame:
@@ -115,7 +115,7 @@ class Run:
         if stage not in (stages := (*LAYER_STAGES[1:], "distill")):
             raise GsqflowError(f"{stage} has no weights; {', '.join(stages)} do.")
         kind = FactoredBlock if self._plan.config.quant.is_factored else QuantizedBlock
-        if stage == "distill" and self.job_record(self._distill_job).figures["kept"] == "distilled":
+        if stage == "distill" and self.job_record(self._distill_job).metrics["kept"] == "distilled":
             self._plan.at(layer, "pack")  # refuses a layer that isn't quantized
             return kind.from_packed(self._load(self._distill_job, distilled_folder(layer)))
         if stage in ("pack", "distill"):
@@ -150,7 +150,7 @@ class Run:
         if name not in self.streams(layer):
             raise GsqflowError(f"The streams are {' and '.join(self.streams(layer))}, not {name}.")
         folder, record = self._results.require(job)
-        differ = record.figures["streams"] == 2
+        differ = record.metrics["streams"] == 2
         return getattr(ActivationSet(folder, layer, torch.device("cpu"), differ), name)
 
     def activations(
@@ -170,9 +170,9 @@ class Run:
             raise GsqflowError("This config has no distill job.")
         return self._plan.jobs["distill"]
 
-    def _pack_figures(self) -> dict[int, dict[str, Any]]:
+    def _pack_metrics(self) -> dict[int, dict[str, Any]]:
         packs = {layer: self._plan.at(layer, "pack") for layer in self._plan.layers}
-        return {n: self._finished[job].figures for n, job in packs.items() if job in self._finished}
+        return {n: self._finished[job].metrics for n, job in packs.items() if job in self._finished}
 
     def _folder(self, job: Job) -> Path:
         self.job_record(job)

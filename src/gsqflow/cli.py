@@ -10,13 +10,14 @@ import typer
 from gsqflow import display
 from gsqflow.commands import clean as cleaning
 from gsqflow.commands import plan as planning
-from gsqflow.commands import rerun as rerunning
 from gsqflow.commands import status as watching
-from gsqflow.commands.selection import STAGES, Selection
 from gsqflow.config.groups import PHASES
+from gsqflow.driver import rerun as rerunning
+from gsqflow.driver.launch import launch
 from gsqflow.errors import GsqflowError
-from gsqflow.runner.launch import launch
+from gsqflow.pipeline.selection import STAGES, Selection
 from gsqflow.store.output import exclusive, look_at, look_at_all
+from gsqflow.store.overview import overview
 
 app = typer.Typer(
     help="Shrink a language model to a few bits a weight.",
@@ -38,7 +39,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-n", help="Chang
 
 
 @app.command(context_settings=PASS_FLAGS_ON)
-def run(config: Config, context: typer.Context) -> None:
+def run(config: Config, context: typer.JobIO) -> None:
     """Run the pipeline, or go on with it. Further flags go to Snakemake."""
     launch(config, context.args)
 
@@ -46,7 +47,7 @@ def run(config: Config, context: typer.Context) -> None:
 @app.command(context_settings=PASS_FLAGS_ON)
 def rerun(
     config: Config,
-    context: typer.Context,
+    context: typer.JobIO,
     layer: Layer = None,
     stage: Stage = None,
     shard: Shard = None,
@@ -75,7 +76,7 @@ def status(
 ) -> None:
     """Show which stages of which layers are done, with losses and the time left."""
     works = look_at_all(config, verify, variant)
-    gathered = {name: watching.gather(work) for name, work in works.items()}
+    gathered = {name: overview(work) for name, work in works.items()}
     _print_each(gathered, variant, watching.show, as_json)
     if verify and any(works[name].damage or gathered[name]["edited"] for name in works):
         raise typer.Exit(1)

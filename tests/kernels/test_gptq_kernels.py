@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from gsqflow.quant.gptq import Solver, factorize, gptq_together
-from gsqflow.quant.grid import Grid
-from gsqflow.quant.scales import SEARCHES, Scheme, search_scales
+from gsqflow.formats.grid import Grid
+from gsqflow.formats.scale_search import SEARCHES, Scheme, search_scales
+from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq_together
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_column_loop_matches_the_plain_one(bits, shape, group):
         torch.randn(shape),
         torch.randn(shape[0], 300, shape[2]) @ torch.rand(shape[2], shape[2]),
     )
-    curvatures = [factorize(each.T @ each, 0.01) for each in inputs]
+    curvatures = [factor_hessian(each.T @ each, 0.01) for each in inputs]
     fused, plain = (
         gptq_together(
             list(weights), curvatures, Scheme(Grid(bits), group, torch.float16), Solver(fused=f)

@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
-from gsqflow.kernels.gumbel import fifth_noise, gumbel_noise, tile, update_kernel
-from gsqflow.quant import chunks
-from gsqflow.quant.grid import Grid
-from gsqflow.quant.sampler import FusedCodes, PlainCodes
+from gsqflow.formats import chunks
+from gsqflow.formats.grid import Grid
+from gsqflow.methods.gsq.kernels import fifth_noise, gumbel_noise, tile, update_kernel
+from gsqflow.methods.gsq.sampler import FusedCodes, PlainCodes
 
 
 @triton.jit
@@ -50,8 +50,8 @@ def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shifts, sha
         step = step_with(FixedNoise(noise), kappa, tau, share, seed)
         weights = [each.sample(scales, step, state) for each in (fused, plain)]
         torch.testing.assert_close(*weights, atol=1e-4, rtol=2**-7 if half else 1e-5)
-        by_scale = [each.update(gradient, scales, step, 1e-4) for each in (fused, plain)]
-        torch.testing.assert_close(*by_scale, atol=1e-4, rtol=1e-4)
+        grad_scale = [each.update(gradient, scales, step, 1e-4) for each in (fused, plain)]
+        torch.testing.assert_close(*grad_scale, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(
             fused.momentum, plain.momentum, atol=1e-3, rtol=2**-7 if half else 1e-4
         )

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from gsqflow.distill.weights import LayerWeights
-from gsqflow.quant.factorization import factorize_weight
-from gsqflow.quant.factors import Factors, pack_signs, trainable_signs, unpack_signs
-from gsqflow.ranks import LEAST_RANK, factor_bytes, rank_for
+from gsqflow.formats.binary_factors import Factors, pack_signs, trainable_signs, unpack_signs
+from gsqflow.formats.ranks import LEAST_RANK, factor_bytes, rank_for
+from gsqflow.methods.distill.weights import LayerWeights
+from gsqflow.methods.littlebit.factorization import factorize_weight
 
 
 def test_signs_pack_as_numpy_packs_bits():
@@ -89,7 +89,7 @@ def test_distilled_signs_start_as_stored_and_their_sizes_follow_the_seed():
     stored = {f"up_proj.{name}": tensor for name, tensor in factors.packed().items()}
     weights = LayerWeights(stored, {}, "straight")
     first, again, other = (
-        torch.stack(list(weights.starting_latents(stored, seed).values())) for seed in (0, 0, 1)
+        torch.stack(list(weights.initial_latents(stored, seed).values())) for seed in (0, 0, 1)
     )
     assert torch.equal(first.sign(), signs) and torch.equal(other.sign(), signs)
     assert torch.equal(first, again) and not torch.equal(first, other)

@@ -10,17 +10,17 @@ import torch
 from support.oracles import CODES, dense_weight, nearest
 
 from gsqflow.errors import GsqflowError
-from gsqflow.gguf_file.blocks import decode, encode
-from gsqflow.gguf_file.header import read_header
-from gsqflow.gguf_file.types import TYPES, smallest_type
-from gsqflow.quant.gptq import factorize, flat_curvature, gptq_under
-from gsqflow.quant.grid import Grid, QuantizedWeight
-from gsqflow.quant.k_scales import search_k_scales
-from gsqflow.quant.logits import Prior
-from gsqflow.quant.scales import SEARCHES, Scheme
-from gsqflow.quant.step import Schedule, Step
-from gsqflow.quant.team import ALONE
-from gsqflow.quant.trained_linear import Engine, LinearStart, TrainedLinear
+from gsqflow.formats.gguf_blocks import decode, encode
+from gsqflow.formats.grid import Grid, QuantizedWeight
+from gsqflow.formats.k_quants import search_k_scales
+from gsqflow.formats.scale_search import SEARCHES, Scheme
+from gsqflow.formats.table import TYPES, smallest_type
+from gsqflow.methods.gptq.solver import factor_hessian, flat_curvature, gptq_under
+from gsqflow.methods.gsq.logits import Prior
+from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
+from gsqflow.models.gguf.header import read_header
+from gsqflow.training.process_group import SINGLE_PROCESS
+from gsqflow.training.schedule import Schedule, Step
 
 CPU = torch.device("cpu")
 
@@ -96,7 +96,7 @@ def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error)
         rounded.dequantize(), nearest((weight / scales).nan_to_num(0, 9, -9), bits) * scales
     )
     inputs = torch.randn(2000, 64) @ torch.randn(64, 512) + torch.randn(2000, 512)
-    solved = gptq_under(weight, factorize(inputs.T @ inputs, 0.01), given, grid, False).weight
+    solved = gptq_under(weight, factor_hessian(inputs.T @ inputs, 0.01), given, grid, False).weight
     errors = [
         (inputs @ (each.dequantize() - weight).T).square().mean() for each in (solved, rounded)
     ]
@@ -108,9 +108,11 @@ def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error)
 @pytest.mark.parametrize(("name", "bits"), [("q2_k", 2), ("q3_k", 3)])
 def test_a_blocks_scale_gets_its_true_gradient(name, bits, fused):
     start, gradient = decode(random_blocks(name), name), torch.randn(3, 512)
-    linear = LinearStart(start.codes.float(), Grid(bits), 1e-9, 1e-2, Prior())
+    linear = LinearInit(start.codes.float(), Grid(bits), 1e-9, 1e-2, Prior())
     trained = TrainedLinear(start, linear, Engine(fused), 0)
-    step = Step(Schedule(1, 1, 0, (1e5, 1e5), (1, 1), 1, 0), ALONE, CPU)  # so sharp as to be hard
+    step = Step(
+        Schedule(1, 1, 0, (1e5, 1e5), (1, 1), 1, 0), SINGLE_PROCESS, CPU
+    )  # so sharp as to be hard
     torch.testing.assert_close(trained.sample(step), start.dequantize(), atol=1e-4, rtol=1e-4)
     trained.update(trained.own_share(gradient), step, 1.0)
     scales = start.scales.float().requires_grad_()

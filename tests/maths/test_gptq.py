@@ -2,17 +2,17 @@ import pytest
 import torch
 from support.oracles import CODES, nearest
 
-from gsqflow.quant.gptq import (
+from gsqflow.activations.hessian import InputStatistics
+from gsqflow.formats.grid import Grid
+from gsqflow.formats.scale_search import SEARCHES, Scheme, search_scales
+from gsqflow.methods.gptq.solver import (
     Solver,
     correct_drift,
-    factorize,
+    factor_hessian,
     flat_curvature,
     gptq,
     with_random_codes,
 )
-from gsqflow.quant.grid import Grid
-from gsqflow.quant.hessian import InputStatistics
-from gsqflow.quant.scales import SEARCHES, Scheme, search_scales
 
 CPU = torch.device("cpu")
 
@@ -43,7 +43,7 @@ def naive_gptq(weight, hessian, scales, grid):
 def test_blocked_gptq_matches_the_naive_one(bits):
     weight, inputs = torch.randn(12, 288), correlated(1000, 288)
     hessian, grid = inputs.T @ inputs, Grid(bits)
-    result = gptq(weight, factorize(hessian, 0.01), Scheme(grid, 32, torch.bfloat16), Solver())
+    result = gptq(weight, factor_hessian(hessian, 0.01), Scheme(grid, 32, torch.bfloat16), Solver())
     assert torch.equal(result.weight.codes, naive_gptq(weight, hessian, result.weight.scales, grid))
     assert (result.unrounded - result.weight.codes).abs().max() <= (1 if bits == 1 else 0.5)
 
@@ -69,7 +69,9 @@ def test_scale_search_matches_brute_force():
 def test_zero_and_tiny_groups_get_usable_scales(dtype):
     weight, inputs = torch.randn(4, 64), correlated(200, 64)
     weight[0, :32], weight[1] = 0, 1e-12 * weight[1]
-    result = gptq(weight, factorize(inputs.T @ inputs, 0.01), Scheme(Grid(3), 32, dtype), Solver())
+    result = gptq(
+        weight, factor_hessian(inputs.T @ inputs, 0.01), Scheme(Grid(3), 32, dtype), Solver()
+    )
     assert result.weight.scales.ne(0).all() and result.unrounded.isfinite().all()
     assert result.weight.dequantize()[0, :32].abs().max() < 1e-6
 
@@ -77,11 +79,11 @@ def test_zero_and_tiny_groups_get_usable_scales(dtype):
 def test_an_indefinite_hessian_is_damped_more():
     hessian = torch.eye(32)
     hessian[0, 0] = -0.05
-    assert factorize(hessian, 0.01).damping == pytest.approx(0.1)
+    assert factor_hessian(hessian, 0.01).damping == pytest.approx(0.1)
 
 
 def test_an_empty_hessian_means_rounding_to_nearest():
-    weight, curvature = torch.randn(4, 32), factorize(torch.zeros(32, 32), 0.01)
+    weight, curvature = torch.randn(4, 32), factor_hessian(torch.zeros(32, 32), 0.01)
     result = gptq(weight, curvature, Scheme(Grid(3), 32, torch.float32), Solver()).weight
     assert curvature.damping is None
     assert torch.equal(result.codes, (weight / result.scales).round().clamp(-4, 3).to(torch.int8))
@@ -90,7 +92,7 @@ def test_an_empty_hessian_means_rounding_to_nearest():
 def test_full_drift_correction_is_the_least_squares_fit():
     original, weight = correlated(500, 32), torch.randn(6, 32)
     quantized = original + 0.3 * torch.randn_like(original)
-    curvature = factorize(quantized.T @ quantized, 1e-9)
+    curvature = factor_hessian(quantized.T @ quantized, 1e-9)
     corrected = correct_drift(weight, (original - quantized).T @ quantized, curvature, 1.0)
     expected = torch.linalg.lstsq(quantized, original @ weight.T).solution.T
     torch.testing.assert_close(corrected, expected, atol=1e-3, rtol=1e-3)
@@ -123,7 +125,7 @@ def paper_scales(group, bits):
 def test_the_papers_gptq_searches_each_group_as_the_earlier_columns_left_it(bits):
     weight, inputs = torch.randn(6, 384), correlated(1000, 384)
     hessian, solver = inputs.T @ inputs, Solver(SEARCHES["paper"], by_importance=False)
-    curvature = factorize(hessian, 0.01, by_importance=False)
+    curvature = factor_hessian(hessian, 0.01, by_importance=False)
     result = gptq(weight, curvature, Scheme(Grid(bits), 128, torch.float32), solver)
 
     left, inverse, expected = weight.double(), damped(hessian).inverse(), torch.empty(6, 384)
@@ -158,7 +160,7 @@ def test_positive_scales_and_random_codes(bits):
 
 def test_with_the_lag_the_fit_is_to_the_original_residual_stream():
     inputs, weight, lag = correlated(500, 32), torch.randn(6, 32), torch.randn(500, 6)
-    curvature = factorize(inputs.T @ inputs, 1e-9)
+    curvature = factor_hessian(inputs.T @ inputs, 1e-9)
     corrected = correct_drift(weight, torch.zeros(32, 32), curvature, 1.0, lag.T @ inputs)
     expected = torch.linalg.lstsq(inputs, inputs @ weight.T + lag).solution.T
     torch.testing.assert_close(corrected, expected, atol=1e-3, rtol=1e-3)

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from gsqflow.quant.expert_gptq import solve_stack
-from gsqflow.quant.experts import DOWN, GATE_UP, Dispatch, routed_output
-from gsqflow.quant.gptq import Solver, factorize, gptq, gptq_together
-from gsqflow.quant.grid import Grid
-from gsqflow.quant.hessian import ExpertStatistics
-from gsqflow.quant.scales import Scheme
+from gsqflow.activations.hessian import ExpertStatistics
+from gsqflow.formats.grid import Grid
+from gsqflow.formats.scale_search import Scheme
+from gsqflow.methods.gptq.experts import solve_stack
+from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq, gptq_together
+from gsqflow.models.routing import DOWN, GATE_UP, Dispatch, routed_output
 
 
 def swiglu(gate_up):
@@ -73,7 +73,7 @@ def test_each_hessian_comes_from_its_experts_tokens_weighted_by_their_gates():
 
 def test_matrices_solved_together_get_the_codes_they_get_alone():
     weights, inputs = torch.randn(3, 8, 160), torch.randn(3, 400, 160) * torch.rand(3, 1, 160)
-    curvatures = [factorize(each.T @ each, 0.01) for each in inputs]
+    curvatures = [factor_hessian(each.T @ each, 0.01) for each in inputs]
     together = gptq_together(
         list(weights), curvatures, Scheme(Grid(3), 32, torch.bfloat16), Solver()
     )

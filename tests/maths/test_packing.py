@@ -5,8 +5,8 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from support.oracles import CODES
 
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.grid import QuantizedWeight
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.grid import QuantizedWeight
 
 
 @pytest.mark.parametrize(("grid", "bits"), [(1, 2), ("ternary", 2), (2, 2), (3, 3), (4, 4)])

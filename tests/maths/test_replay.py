@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gsqflow.errors import GsqflowError
-from gsqflow.quant.replay import Replayed
+from gsqflow.training.cuda_graph import Replayed
 
 
 @pytest.fixture

@@ -7,13 +7,13 @@ from lion_pytorch import Lion
 from support.oracles import CODES
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
-from gsqflow.quant import chunks
-from gsqflow.quant.grid import Grid, QuantizedWeight
-from gsqflow.quant.lion import LionParameter, lion_step, round_stochastically
-from gsqflow.quant.logits import Prior, starting_logits
-from gsqflow.quant.noise import GumbelNoise
-from gsqflow.quant.sampler import PlainCodes, relax
-from gsqflow.quant.trained_linear import Engine, LinearStart, TrainedLinear
+from gsqflow.formats import chunks
+from gsqflow.formats.grid import Grid, QuantizedWeight
+from gsqflow.methods.gsq.logits import Prior, initial_logits
+from gsqflow.methods.gsq.noise import GumbelNoise
+from gsqflow.methods.gsq.sampler import PlainCodes, relax
+from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
+from gsqflow.training.lion import LionParameter, lion_step, round_stochastically
 
 CPU = torch.device("cpu")
 ONES = torch.ones(7)
@@ -133,7 +133,7 @@ def test_binary_factors_train_as_the_papers_single_logits(bits):
     """A sign is `2 sigmoid((2 kappa l + n) / tau) - 1`. A ternary code is a mask times one."""
     codes, unrounded, grid = start(Grid(bits))
     scales, prior = torch.rand(7, 1) + 0.5, Prior(random=True, factored=True)
-    begin = LinearStart(unrounded, grid, 1e-4, 0.0, prior)
+    begin = LinearInit(unrounded, grid, 1e-4, 0.0, prior)
     ours = TrainedLinear(QuantizedWeight(codes, scales), begin, Engine(), 0)
 
     def single_logits():
@@ -145,8 +145,8 @@ def test_binary_factors_train_as_the_papers_single_logits(bits):
     optimizer = Lion([logits], lr=1e-4, betas=(0.9, 0.95), weight_decay=1.0)
     for _ in range(5):
         noise, upstream = torch.randn(2, logits.numel()), torch.randn(codes.shape)
-        chances = ((2 * 100 * logits + (noise[1] - noise[0]).view_as(logits)) / 4).sigmoid()
-        soft = (2 * chances[-1] - 1) * (chances[0] if bits == "ternary" else 1)
+        probabilities = ((2 * 100 * logits + (noise[1] - noise[0]).view_as(logits)) / 4).sigmoid()
+        soft = (2 * probabilities[-1] - 1) * (probabilities[0] if bits == "ternary" else 1)
         expected = soft.view(codes.shape) * scales
         optimizer.zero_grad()
         (expected * upstream).sum().backward()
@@ -165,7 +165,7 @@ def test_the_papers_logits_are_a_hundredth_of_noise_plus_the_prior(bits, strengt
         x.flatten() if torch.is_tensor(x) else x for x in start(Grid(bits), (99, 99))
     )
     prior = Prior(random=True, shifts=2, factored=True)
-    found = starting_logits(codes, unrounded, grid, prior, slice(None))
+    found = initial_logits(codes, unrounded, grid, prior, slice(None))
     if bits in (1, "ternary"):
         values = torch.stack([each.values[1] for each in found])
         expected = torch.stack([2.0 * codes.abs() - 1, unrounded.sign()][-len(found) :])
@@ -177,7 +177,7 @@ def test_the_papers_logits_are_a_hundredth_of_noise_plus_the_prior(bits, strengt
         expected -= expected.nanmean(0)
     noise = (100 * values - strength * expected)[values.isfinite()]
     assert abs(noise.mean()) < 0.04 and abs(noise.std() - 1) < 0.03
-    share = starting_logits(codes, unrounded, grid, prior, slice(99, 198))
+    share = initial_logits(codes, unrounded, grid, prior, slice(99, 198))
     torch.testing.assert_close(share[-1].values, found[-1].values[:, 99:198])
 
 

@@ -6,17 +6,17 @@ import torch
 from support.steps import needs_triton
 
 from gsqflow.device import even_size
-from gsqflow.kernels.cpu_linear import linear
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.gptq import Solver, factorize, gptq
-from gsqflow.quant.grid import Grid
-from gsqflow.quant.logits import Prior
-from gsqflow.quant.loss import channel_power, error_named
-from gsqflow.quant.scales import Scheme
-from gsqflow.quant.step import Schedule, batch_at
-from gsqflow.quant.team import Team
-from gsqflow.quant.trained_linear import Engine, LinearStart
-from gsqflow.quant.training import BlockTrainer, mean_loss
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.grid import Grid
+from gsqflow.formats.scale_search import Scheme
+from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
+from gsqflow.methods.gsq.logits import Prior
+from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
+from gsqflow.methods.gsq.trainer import BlockTrainer, mean_loss
+from gsqflow.models.cpu_linear import linear
+from gsqflow.training.loss import channel_power, error_named
+from gsqflow.training.process_group import ProcessGroup
+from gsqflow.training.schedule import Schedule, batch_at
 
 SCHEDULE = Schedule(60, 4, 2e-3, (500, 1000), (4, 0.5), sequences=8, seed=1)
 FUSED = {"fused": True, "state": torch.bfloat16}
@@ -32,12 +32,12 @@ class Toy:
         self.inputs = torch.randn(12, 32, 8) @ torch.randn(8, 64)
         start = gptq(
             self.weight,
-            factorize(torch.eye(64), 0.01),
+            factor_hessian(torch.eye(64), 0.01),
             Scheme(Grid(bits), 32, torch.float32),
             Solver(),
         )
         self.start = QuantizedBlock({"linear": start.weight}, {"norm.weight": torch.ones(64)})
-        self.linears = {"linear": LinearStart(start.unrounded, Grid(bits), 2e-4, 2e-3)}
+        self.linears = {"linear": LinearInit(start.unrounded, Grid(bits), 2e-4, 2e-3)}
 
     def expect(self, batches):
         self.expected = list(batches)
@@ -124,7 +124,7 @@ def test_micro_batches_are_even_where_that_costs_little(count, limit, size):
 
 def test_a_teams_shares_cover_everything_once():
     for count, size in product(range(9), range(1, 6)):
-        assert [n for rank in range(size) for n in Team(rank, size).share(count)] == list(
+        assert [n for rank in range(size) for n in ProcessGroup(rank, size).share(count)] == list(
             range(count)
         )
 
@@ -134,7 +134,7 @@ def test_a_process_holds_only_its_share_of_the_state():
         trainer = Toy().trainer(team=team)
         return trainer._linears["linear"]._factors[0].logits.untyped_storage().nbytes()
 
-    assert 4 * held(Team(1, 4)) == held(Team()) == 4 * 4 * 16 * 64
+    assert 4 * held(ProcessGroup(1, 4)) == held(ProcessGroup()) == 4 * 4 * 16 * 64
 
 
 def test_the_schedule_runs_from_end_to_end():
@@ -180,7 +180,7 @@ def test_one_false_attention_sink_does_not_outweigh_the_true_ones(name, keeps_si
 @pytest.mark.parametrize("outputs", [1, 7, 200])
 @pytest.mark.parametrize("one_layout", [False, True])
 def test_the_cpu_linear_matches_torch(shape, outputs, one_layout, monkeypatch):
-    monkeypatch.setattr("gsqflow.kernels.cpu_linear.ONE_LAYOUT", one_layout)
+    monkeypatch.setattr("gsqflow.models.cpu_linear.ONE_LAYOUT", one_layout)
     sizes = shape, (outputs, shape[-1]), (outputs,)
     arguments = [torch.randn(size, requires_grad=True) for size in sizes]
     upstream = torch.randn(*shape[:-1], outputs)

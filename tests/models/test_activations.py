@@ -4,11 +4,11 @@ import pytest
 import torch
 import zarr
 
-from gsqflow.data.activations import ActivationSet, StateStream
-from gsqflow.data.stream import Stream
+from gsqflow.activations.chunks import find_chunk_damage
+from gsqflow.activations.sets import ActivationSet, StateStream
+from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
 from gsqflow.models.states import States
-from gsqflow.store.chunks import find_chunk_damage
 from gsqflow.store.layout import ORIGINAL
 
 CPU = torch.device("cpu")

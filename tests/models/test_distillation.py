@@ -14,11 +14,11 @@ from support.tiny import make_jsonl, make_model
 from transformers import optimization
 
 from gsqflow.commands import inspect, plan
-from gsqflow.commands.selection import Selection
 from gsqflow.config.distill import Distill
-from gsqflow.distill.loss import LOGITS_PER_CHUNK
-from gsqflow.distill.schedule import rate_share
 from gsqflow.errors import GsqflowError
+from gsqflow.methods.distill.loss import LOGITS_PER_CHUNK
+from gsqflow.methods.distill.schedule import rate_share
+from gsqflow.pipeline.selection import Selection
 from gsqflow.store.output import look_at
 
 ALL_LOSSES = {"kl": 1.0, "hidden": 0.3, "next_token": 0.5}

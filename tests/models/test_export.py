@@ -13,12 +13,12 @@ from transformers import AutoConfig
 
 import gsqflow
 from gsqflow.errors import GsqflowError
+from gsqflow.evaluation import scoring
 from gsqflow.export import folder as export_folder
 from gsqflow.export import stock, writer
-from gsqflow.models import scoring
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU, Checkpoint
-from gsqflow.planning.loaders import stock_loader_problem
+from gsqflow.pipeline.loaders import stock_loader_problem
 
 UNTRAINED = {"gumbel": {"steps": 0}}
 TOKENS = torch.randint(VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(0))

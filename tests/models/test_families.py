@@ -11,8 +11,8 @@ import gsqflow
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears
 from gsqflow.models.checkpoint import CPU, Checkpoint
-from gsqflow.planning.loaders import stock_loader_problem
-from gsqflow.planning.shape import read_shape
+from gsqflow.models.shape import read_shape
+from gsqflow.pipeline.loaders import stock_loader_problem
 
 MISREAD = ("granitemoe", "gemma4_moe")
 

@@ -15,9 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gsqflow
 from gsqflow.commands import inspect, plan, status
-from gsqflow.commands.selection import Selection
 from gsqflow.errors import GsqflowError
+from gsqflow.pipeline.selection import Selection
 from gsqflow.store.output import look_at
+from gsqflow.store.overview import overview
 
 WIDE = {"hidden_size": 192, "intermediate_size": 320, "head_dim": 48, "num_key_value_heads": 4}
 FACTORS = {"method": "littlebit", "bits": 0.55}
@@ -76,7 +77,7 @@ def test_the_export_has_the_size_asked_for_and_generates_from_its_factors(tmp_pa
         stock_load(project.output / "model")
 
     work = look_at(project.output)
-    status.show(status.gather(work))
+    status.show(overview(work))
     inspect.show(json.loads(json.dumps(inspect.gather(work, Selection(1)), allow_nan=False)))
     edit_config(
         project.output / "model", lambda v: v["quantization_config"].update(format_version=2)

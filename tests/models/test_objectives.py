@@ -13,11 +13,12 @@ from support.steps import needs_triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gsqflow import device
-from gsqflow.data import prefetch
+from gsqflow.activations import prefetch
+from gsqflow.jobs import training
+from gsqflow.methods.gsq import tuning
+from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.adapter import BlockModel
-from gsqflow.objectives import block
-from gsqflow.quant.training import BlockTrainer
-from gsqflow.runner import training, tuning
+from gsqflow.training.objectives import block
 
 CPU = torch.device("cpu")
 WAITING = ("_local_scalar_dense", "nonzero", "unique", "masked_select", "bincount", "equal")

@@ -12,9 +12,10 @@ from support.oracles import CODES, dense_weight, nearest, stock_scores, with_pac
 from support.tiny import make_model
 
 from gsqflow.commands import inspect, plan, status
-from gsqflow.commands.selection import Selection
 from gsqflow.errors import GsqflowError
+from gsqflow.pipeline.selection import Selection
 from gsqflow.store.output import look_at
+from gsqflow.store.overview import overview
 
 PAPER = {"recipe": "paper", "gumbel": {"steps": 200, "hessian_steps": 200, "noise_batch": 2}}
 
@@ -133,7 +134,7 @@ def test_each_phase_of_the_papers_recipe_lowers_the_loss_that_it_is_defined_by(t
     for name, norm in run.block(1).norms.items():
         assert torch.equal(norm, block.get_parameter(name))
     assert len(inspect.gather(look_at(project.output), Selection(1, "gumbel"))) == 3
-    status.show(status.gather(project.survey()))
+    status.show(overview(project.survey()))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "deepseek_v3"])

@@ -10,11 +10,11 @@ from support.families import make_family
 from support.oracles import dense_weight, with_packed_layers
 from support.tiny import make_model, read_weights, rewrite
 
-from gsqflow.data.stream import Stream
+from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
+from gsqflow.methods.gptq import solver as gptq
 from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.planning.sizes import Sizes
-from gsqflow.quant import gptq
+from gsqflow.pipeline.sizes import Sizes
 
 LAYER = "model.layers.1"
 

@@ -13,7 +13,7 @@ from support.tasks import continuations, picks, write_tasks
 from support.tiny import make_model, make_tokenizer
 
 from gsqflow.errors import GsqflowError
-from gsqflow.judging.questions import Question
+from gsqflow.evaluation.questions import Question
 
 UNTRAINED = {"gumbel": {"steps": 0}, "quant": {"bits": 4}}
 

@@ -8,10 +8,10 @@ from support.tiny import SIZES
 from gsqflow.config.allocation_file import read_allocation, write_allocation
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.planning.knapsack import cheapest_choice
-from gsqflow.planning.loaders import stock_loader_problem
-from gsqflow.planning.plan import Plan
-from gsqflow.planning.spec import resolve
+from gsqflow.methods.allocation.knapsack import cheapest_choice
+from gsqflow.pipeline.loaders import stock_loader_problem
+from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.spec import resolve
 
 SPARSE = {"model_type": "qwen3_moe", "num_experts": 32, "moe_intermediate_size": 64}
 

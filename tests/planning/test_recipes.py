@@ -4,7 +4,7 @@ import pytest
 from recipes import RECIPES, SHAPES, stand_in
 
 from gsqflow.commands.plan import gather
-from gsqflow.planning.estimates import Estimates
+from gsqflow.pipeline.estimates import Estimates
 from gsqflow.store.output import look_at
 
 # The published counts of weights. Kimi's leaves out the vision tower.

@@ -13,10 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from gsqflow.quant.gptq import Solver, factorize, gptq
-from gsqflow.quant.grid import Grid
-from gsqflow.quant.sampler import FusedCodes
-from gsqflow.quant.scales import SEARCHES, Scheme
+from gsqflow.formats.grid import Grid
+from gsqflow.formats.scale_search import SEARCHES, Scheme
+from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
+from gsqflow.methods.gsq.sampler import FusedCodes
 from support.steps import codes_of, start, step_with
 
 compiled = []
@@ -55,5 +55,5 @@ for bits, size, dtype in ((2, 128, torch.bfloat16), (3, 33, torch.float32)):
 codes.accumulate(torch.ones(4, 33), scales, step_with(None))
 for bits, search in ((2, "weighted"), (1, "paper")):
     scheme, solver = Scheme(Grid(bits), 64, torch.bfloat16), Solver(SEARCHES[search], fused=True)
-    gptq(torch.randn(16, 128), factorize(torch.eye(128), 0.01), scheme, solver)
+    gptq(torch.randn(16, 128), factor_hessian(torch.eye(128), 0.01), scheme, solver)
 print(json.dumps(compiled))

@@ -7,9 +7,9 @@ import torch
 
 import gsqflow
 from gsqflow.config.loading import load_config
-from gsqflow.runner.context import Context
-from gsqflow.runner.execute import produce
-from gsqflow.runner.signals import StopSignals
+from gsqflow.jobs.execute import produce
+from gsqflow.jobs.io import JobIO
+from gsqflow.jobs.signals import StopSignals
 from gsqflow.store.manifest import begin_attempt, next_attempt
 from gsqflow.store.output import survey
 from gsqflow.store.status import JobStatus
@@ -44,7 +44,7 @@ class Direct(Project):
                 if until and names.index(job.name) > names.index(until):
                     break
                 status, before = JobStatus(key=job.key, attempt=number), list(handlers)
-                context = Context(
+                context = JobIO(
                     manifest, job, work.layout, status, torch.device("cpu"), StopSignals()
                 )
                 try:

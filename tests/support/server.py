@@ -18,9 +18,13 @@ def greedy(model, tokenizer, tokens, limit):
 def _choice(model, tokenizer, body, prompt):
     tokens = tokenizer(prompt).input_ids if isinstance(prompt, str) else prompt
     text = greedy(model, tokenizer, tokens, body["max_tokens"])
-    chances = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
-    echoed = [None, *chances[range(len(tokens) - 1), tokens[1:]].tolist(), float(chances[-1].max())]
-    tops = [None, *({"top": value} for value in chances.amax(-1).tolist())]
+    probabilities = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    echoed = [
+        None,
+        *probabilities[range(len(tokens) - 1), tokens[1:]].tolist(),
+        float(probabilities[-1].max()),
+    ]
+    tops = [None, *({"top": value} for value in probabilities.amax(-1).tolist())]
     logprobs = {"token_logprobs": echoed, "top_logprobs": tops}
     return {"text": text, "message": {"content": text}, "logprobs": logprobs}
 

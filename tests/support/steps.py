@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gsqflow.quant.logits import Prior, starting_logits
-from gsqflow.quant.sampler import Place
+from gsqflow.methods.gsq.logits import Prior, initial_logits
+from gsqflow.methods.gsq.sampler import Place
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
@@ -44,7 +44,7 @@ def codes_of(kind, begun, own=None, state=torch.float32, first=0, **prior):
     codes, unrounded, grid = begun
     own, size = range(len(codes)) if own is None else own, codes.shape[1]
     part = slice(own.start * size, own.stop * size)
-    (logits,) = starting_logits(codes.flatten(), unrounded.flatten(), grid, Prior(**prior), part)
+    (logits,) = initial_logits(codes.flatten(), unrounded.flatten(), grid, Prior(**prior), part)
     return kind(logits, Place(size, codes.numel(), part.start, first), state)
 
 

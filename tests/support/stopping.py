@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gsqflow.runner.checkpoints import Checkpoints
+from gsqflow.jobs.checkpoints import Checkpoints
 
 
 class Killed(BaseException):

@@ -17,8 +17,8 @@ TOKENS = 3
 def picks(model, tokenizer):
     def chance(question, choice):
         tokens = torch.tensor(tokenizer(f"{question} {choice}").input_ids)
-        chances = model(tokens[None]).logits[0, :-1].log_softmax(-1)
-        return chances[range(len(chances)), tokens[1:]][-3:].sum()
+        probabilities = model(tokens[None]).logits[0, :-1].log_softmax(-1)
+        return probabilities[range(len(probabilities)), tokens[1:]][-3:].sum()
 
     return [max(range(4), key=lambda n: chance(question, CHOICES[n])) for question in QUESTIONS]
 

@@ -1,8 +1,8 @@
 import pytest
 from support.tiny import make_tokenizer
 
-from gsqflow.data.chat import render_chat
 from gsqflow.errors import GsqflowError
+from gsqflow.text.chat import render_chat
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 # As Qwen3 does: reasoning has its own field, and only the last turn shows it.

@@ -10,9 +10,9 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from gsqflow.data import files
-from gsqflow.data.documents import file_passages
 from gsqflow.errors import GsqflowError
+from gsqflow.text import files
+from gsqflow.text.documents import file_passages
 
 
 def texts(path, field=None, size=10**6):

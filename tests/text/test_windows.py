@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 from support.tiny import END, make_tokenizer
 
-from gsqflow.data.documents import Passage
-from gsqflow.data.splits import (
+from gsqflow.text.documents import Passage
+from gsqflow.text.splits import (
     apportion,
     documents_of,
     sample_passages,
     split_windows,
     unseen_windows,
 )
-from gsqflow.data.windows import Window, cut_windows
+from gsqflow.text.windows import Window, cut_windows
 
 
 def cut(tokenizer, length, *passages):

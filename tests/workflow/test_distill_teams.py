@@ -16,7 +16,15 @@ from support.project import BIN
 import gsqflow
 
 # Ray looks for its address and for cloud services, so it gets a network with only loopback.
-ALONE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+SINGLE_PROCESS = [
+    "unshare",
+    "--net",
+    "--map-root-user",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "sh",
+]
 SETTINGS = {"gumbel": {"steps": 0}, "data": {"held_out": 3}, "hessian": {"sequential": False}}
 DISTILL = {"steps": 6, "batch": 4, "micro_batch": 1, "validation_steps": 2, "clip": 0.01}
 
@@ -29,8 +37,16 @@ DISTILL = {"steps": 6, "batch": 4, "micro_batch": 1, "validation_steps": 2, "cli
     ],
 )
 def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_path):
-    command = [*(ALONE if launcher == "ray" else []), BIN / "gsqflow", "run", "config.yaml"]
-    if launcher == "ray" and subprocess.run(["sh", "-c", '"$@"', "sh", *ALONE, "true"]).returncode:
+    command = [
+        *(SINGLE_PROCESS if launcher == "ray" else []),
+        BIN / "gsqflow",
+        "run",
+        "config.yaml",
+    ]
+    if (
+        launcher == "ray"
+        and subprocess.run(["sh", "-c", '"$@"', "sh", *SINGLE_PROCESS, "true"]).returncode
+    ):
         lacking("A private network needs unshare and ip")
     for name in ("one", "two"):
         make_family(tmp_path / name / "model", family, torch.float32)

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import gsqflow
 from gsqflow.cli import app
+from gsqflow.commands.diagnostics import describe_activations
 from gsqflow.errors import GsqflowError
 from gsqflow.files import size_on_disk
-from gsqflow.quant.diagnostics import describe_activations
-from gsqflow.runner import gpus
+from gsqflow.jobs import gpus
 from gsqflow.store.layout import Layout
 
 

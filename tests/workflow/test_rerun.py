@@ -190,8 +190,8 @@ def test_clean_removes_only_what_the_config_no_longer_uses(finished):
         for entry in json.loads(finished.gsqflow("clean", "--dry-run", "--json"))
     ]
     assert contents(finished.output) == before
-    parked = ["evaluate", "export", "layers-002-gumbel", "layers-002-pack"]
-    assert listed == ["activations/001", *(f"superseded/{name}" for name in parked)]
+    superseded_path = ["evaluate", "export", "layers-002-gumbel", "layers-002-pack"]
+    assert listed == ["activations/001", *(f"superseded/{name}" for name in superseded_path)]
     finished.gsqflow("clean")
     gone = ("activations/001", "superseded/")
     assert contents(finished.output) == {k: v for k, v in before.items() if not k.startswith(gone)}

@@ -13,7 +13,7 @@ from support.families import make_family
 from support.moments import EVERY_STEP, paused, steps_taken
 
 import gsqflow
-from gsqflow.runner import gpus
+from gsqflow.jobs import gpus
 from gsqflow.store.layout import Layout
 
 # The batch is uneven, and the layer has both kinds of training.

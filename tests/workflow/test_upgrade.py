@@ -11,8 +11,9 @@ from support.tiny import read_weights
 from torch.testing import assert_close
 
 import gsqflow
-from gsqflow.commands import plan, status
+from gsqflow.commands import plan
 from gsqflow.store.output import look_at
+from gsqflow.store.overview import overview
 
 
 def unpacked(folder, version):
@@ -31,7 +32,7 @@ def released(tmp_path):
 
 def test_its_results_open_whole(released):
     work = look_at(released.output, thorough=True)
-    assert status.gather(work)["state"] == "finished" and not work.damage
+    assert overview(work)["state"] == "finished" and not work.damage
     assert plan.gather(work)["bits_per_weight"] == released.read("metrics.json")["bits_per_weight"]
     run = gsqflow.open_run(released.output)
     expected = stock_scores(

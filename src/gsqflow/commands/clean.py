@@ -35,7 +35,7 @@ def delete(work: Worklist, entries: list[dict[str, Any]]) -> None:
     for entry in entries:
         path = Path(entry["path"])
         if entry["in_place"] and (record := read_record(path)):
-            work.results.unshow(record)
+            work.results.unpublish(record)
         remove(path)
 
 

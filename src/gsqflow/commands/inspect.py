@@ -8,21 +8,21 @@ from rich.console import Console
 
 from gsqflow import display
 from gsqflow.api import Run
-from gsqflow.commands.selection import Selection, select
-from gsqflow.config.groups import in_part
-from gsqflow.config.schema import Config
-from gsqflow.errors import GsqflowError
-from gsqflow.planning.choice import scheme_of_linear
-from gsqflow.planning.jobs import LAYER_STAGES, TRAINING_STAGES, Job
-from gsqflow.quant.block import QuantizedBlock
-from gsqflow.quant.diagnostics import (
+from gsqflow.commands.diagnostics import (
     describe_activations,
     describe_codes,
     describe_factors,
     describe_hessian,
 )
-from gsqflow.quant.factors import FactoredBlock
-from gsqflow.quant.grid import Grid
+from gsqflow.config.groups import in_part
+from gsqflow.config.schema import Config
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.binary_factors import FactoredBlock
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.grid import Grid
+from gsqflow.pipeline.choice import scheme_of_linear
+from gsqflow.pipeline.job import LAYER_STAGES, TRAINING_STAGES, Job
+from gsqflow.pipeline.selection import Selection, select
 from gsqflow.store.worklist import Worklist
 
 SAMPLED_SEQUENCES = 32
@@ -83,7 +83,7 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
         return {
             "inputs": {
                 " ".join(names): describe_hessian(tensors[f"{names[0]}.hessian"], damping)
-                for names in run.job_record(job).figures["shared_inputs"]
+                for names in run.job_record(job).metrics["shared_inputs"]
             }
         }
     block, config = run.block(layer, job.stage, job.shard, job.phase), run.config
@@ -152,8 +152,8 @@ def _show_detail(console: Console, title: str, detail: Any) -> None:
             curve = _bars([part.mean() - min(losses) for part in parts])
             console.print(f"  training loss: {losses[0]:.4g} {curve} {losses[-1]:.4g}")
     elif isinstance(detail, dict):
-        for name, figures in detail.items():
-            console.print(f"  {name}\n    {_cell(figures)}")
+        for name, metrics in detail.items():
+            console.print(f"  {name}\n    {_cell(metrics)}")
     else:
         console.print(f"  {_cell({title: detail})}")
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from gsqflow import display
-from gsqflow.planning.estimates import Estimates
-from gsqflow.planning.jobs import STAGE_VERSIONS
-from gsqflow.planning.loaders import notices
+from gsqflow.pipeline.estimates import Estimates
+from gsqflow.pipeline.job import STAGE_VERSIONS
+from gsqflow.pipeline.loaders import notices
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.worklist import Worklist
 

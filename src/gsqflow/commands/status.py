@@ -5,83 +5,14 @@ from typing import Any
 from rich.table import Table
 
 from gsqflow import display
-from gsqflow.planning.jobs import FACTOR_STAGES, SHARD_STAGES, TRAINING_STAGES, Job
-from gsqflow.runner.progress import describe_losses
-from gsqflow.runner.timing import seconds_left
-from gsqflow.store.manifest import read_manifest
-from gsqflow.store.output import is_in_use
-from gsqflow.store.status import JobStatus, read_status
-from gsqflow.store.worklist import Worklist
+from gsqflow.pipeline.job import FACTOR_STAGES, SHARD_STAGES, TRAINING_STAGES
+from gsqflow.store.metrics import describe_losses
 
 GRIDS = (
     ("probe", "hessian", "gptq", "gumbel", *FACTOR_STAGES, "pack", "propagate", "score"),
     ("route", *SHARD_STAGES),
 )
 STATES_BY_URGENCY = ("failed", "damaged", "stopped", "running", "waiting")
-
-
-def gather(work: Worklist) -> dict[str, Any]:
-    manifest, active = read_manifest(work.layout), is_in_use(work.layout)
-    attempt = manifest.attempts[-1].number if manifest else 0
-    statuses = {
-        job: status for job in work.plan.jobs.values() if (status := read_status(work.layout, job))
-    }
-    seconds = work.seconds()
-    latest = {job: status for job, status in statuses.items() if status.attempt == attempt}
-    pending = set(work.pending)
-    jobs = [
-        _describe(work, job, job in pending, latest.get(job), seconds.get(job), active)
-        for job in work.plan.jobs.values()
-    ]
-    running = {
-        job: latest[job]
-        for job, row in zip(work.plan.jobs.values(), jobs, strict=True)
-        if row["state"] == "running"
-    }
-    if not pending:
-        state = "finished"
-    else:
-        state = "running" if active else "stopped" if manifest else "not started"
-    scored = work.finished.get(work.plan.jobs["evaluate"])
-    return {
-        "output": str(work.layout.root),
-        "state": state,
-        "jobs_left": len(pending),
-        "seconds_left": seconds_left(work.pending, seconds, running),
-        "jobs": jobs,
-        "edited": [
-            str(path)
-            for job, record in work.finished.items()
-            if work.is_stamped(job)
-            for path in work.results.edited(record)
-        ],
-        "metrics": scored.figures if scored else None,
-    }
-
-
-def _describe(
-    work: Worklist,
-    job: Job,
-    pending: bool,
-    status: JobStatus | None,
-    seconds: float | None,
-    active: bool,
-) -> dict[str, Any]:
-    row: dict[str, Any] = {"name": job.name, "stage": job.stage, "layer": job.layer}
-    row["phase"] = job.phase
-    if job in work.damage:
-        folder = str(work.layout.folder(job))
-        return row | {"state": "damaged", "error": work.damage[job], "folder": folder}
-    if not pending:
-        record = work.finished.get(job)
-        figures, warnings = (record.figures, record.warnings) if record else ({}, [])
-        return row | {"state": "done", "seconds": seconds, "figures": figures, "warnings": warnings}
-    if status is None or status.succeeded:
-        return row | {"state": "waiting"}
-    if status.state == "running" and active:
-        return row | {"state": "running", "progress": status.describe()}
-    state = "failed" if status.state == "failed" else "stopped"
-    return row | {"state": state, "error": status.error, "log": str(work.layout.log(job))}
 
 
 def show(status: dict[str, Any]) -> None:
@@ -143,10 +74,10 @@ def _grid(by_layer: dict[int, dict[str, list[dict[str, Any]]]], usual: tuple[str
 
 def _losses(rows: list[dict[str, Any]]) -> str:
     """Describe the last phase's losses, or the sums over the shards once all are done."""
-    figures = [row.get("figures") for row in rows if row["phase"] == rows[-1]["phase"]]
-    if not figures or not all(figures):
+    metrics = [row.get("figures") for row in rows if row["phase"] == rows[-1]["phase"]]
+    if not metrics or not all(metrics):
         return ""
-    done: list[Any] = figures
+    done: list[Any] = metrics
     return describe_losses(
         {
             "gptq_loss": sum(each["gptq_loss"] for each in done),

@@ -18,9 +18,9 @@ from gsqflow.config.values import (
     Section,
     Share,
 )
-from gsqflow.gguf_file.types import TYPES, smallest_type
-from gsqflow.ranks import KEY_AND_VALUE, rank_for
-from gsqflow.widths import TERNARY, Width
+from gsqflow.formats.ranks import KEY_AND_VALUE, rank_for
+from gsqflow.formats.table import TYPES, smallest_type
+from gsqflow.formats.widths import TERNARY, Width
 
 # Bits -> steps -> logit rate and relative scale rate. Higher rates ruin short runs.
 RATES: dict[Width, dict[int, tuple[float, float]]] = {

@@ -34,7 +34,7 @@ from gsqflow.config.values import (
     by_name,
     merged,
 )
-from gsqflow.widths import TERNARY, nominal_bits
+from gsqflow.formats.widths import TERNARY, nominal_bits
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 

@@ -12,7 +12,7 @@ from gsqflow.files import write_json
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.building import dense_values
 from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.planning.sources import CODE_FILES, EXTRA_FILES, TOKENIZER_FILES, matching
+from gsqflow.models.sources import CODE_FILES, EXTRA_FILES, TOKENIZER_FILES, matching
 
 
 def write_folder(

@@ -15,16 +15,16 @@ from torch import Tensor
 
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
+from gsqflow.export.gguf_vocabulary import Vocabulary
 from gsqflow.export.layers import PackedLayer
-from gsqflow.gguf_file.blocks import encode
-from gsqflow.gguf_file.checkpoint import GgufCheckpoint, in_file_order
-from gsqflow.gguf_file.names import gguf_name
-from gsqflow.gguf_file.types import TYPE_NAMES, TYPES
-from gsqflow.gguf_file.vocabulary import Vocabulary
+from gsqflow.formats.gguf_blocks import encode
+from gsqflow.formats.grid import SMALLEST_SCALE, QuantizedWeight
+from gsqflow.formats.packing import unpack_weight
+from gsqflow.formats.table import TYPE_NAMES, TYPES
 from gsqflow.models.adapter import BlockModel
+from gsqflow.models.gguf.checkpoint import GgufCheckpoint, in_file_order
+from gsqflow.models.gguf.names import gguf_name
 from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.quant.grid import SMALLEST_SCALE, QuantizedWeight
-from gsqflow.quant.packing import unpack_weight
 
 logger = logging.getLogger("gsqflow.export")
 

@@ -14,9 +14,9 @@ from gsqflow.config.values import ROW
 from gsqflow.export.folder import carried_keys, write_folder
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.writer import Entry, stored_entry
+from gsqflow.formats.widths import stored_bits
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import FACTOR_FORMAT, FACTOR_METHOD
-from gsqflow.widths import stored_bits
 
 Layout = tuple[int, int | str]  # stored bits, and the group size
 FORMAT = "pack-quantized"

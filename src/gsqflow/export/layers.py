@@ -9,8 +9,8 @@ from gsqflow.config.schema import Config
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint, Overlay
 from gsqflow.models.experts import Experts, expert_name
-from gsqflow.planning.choice import scheme_of
-from gsqflow.quant.experts import PROJECTIONS
+from gsqflow.models.routing import PROJECTIONS
+from gsqflow.pipeline.choice import scheme_of
 
 
 @dataclass(frozen=True)

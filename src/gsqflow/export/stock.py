@@ -17,9 +17,9 @@ from gsqflow.export.writer import Entry, stored_entry, write_weights
 from gsqflow.files import link_or_copy, write_json
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.building import auto_class
+from gsqflow.models.projection import EXPERT_COUNTS
+from gsqflow.models.shape import read_model_config
 from gsqflow.models.skeleton import no_dispatch
-from gsqflow.planning.projection import EXPERT_COUNTS
-from gsqflow.planning.shape import read_model_config
 
 # The stock loader gets a few layers in all, and no more of them at once than this many weights.
 STOCK_WEIGHTS = 1 << 22

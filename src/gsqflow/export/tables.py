@@ -9,17 +9,17 @@ Row = dict[str, Any]
 TOKENS = "expert_tokens"
 
 
-def layer_rows(figures: Mapping[int, Row]) -> list[Row]:
+def layer_rows(metrics: Mapping[int, Row]) -> list[Row]:
     return [
         {"layer": layer} | {name: value for name, value in own.items() if name != TOKENS}
-        for layer, own in figures.items()
+        for layer, own in metrics.items()
     ]
 
 
-def expert_rows(figures: Mapping[int, Row]) -> list[Row]:
+def expert_rows(metrics: Mapping[int, Row]) -> list[Row]:
     return [
         {"layer": layer, "expert": expert, "tokens": tokens}
-        for layer, own in figures.items()
+        for layer, own in metrics.items()
         for expert, tokens in enumerate(own.get(TOKENS, ()))
     ]
 

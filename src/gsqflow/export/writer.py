@@ -14,7 +14,7 @@ from torch import Tensor
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
 from gsqflow.models.checkpoint import TYPES, Checkpoint
-from gsqflow.planning.sources import INDEX, WEIGHTS
+from gsqflow.models.sources import INDEX, MODEL_FILE
 
 SHARD_BYTES = 2 << 30
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
@@ -65,7 +65,7 @@ def write_weights(entries: Iterable[Entry], folder: Path) -> None:
         shards[-1].append(entry)
         room -= entry.size
     if len(shards) == 1:
-        write_file(shards[0], folder / WEIGHTS)
+        write_file(shards[0], folder / MODEL_FILE)
         return
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):

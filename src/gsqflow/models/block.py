@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from gsqflow.formats.binary_factors import THIN_IN, THIN_OUT
 from gsqflow.models.experts import Experts, ReadExperts, is_experts
+from gsqflow.models.routing import Dispatch, routed_output
 from gsqflow.models.states import Arguments, States, filled, left_behind
-from gsqflow.quant.experts import Dispatch, routed_output
-from gsqflow.quant.factors import THIN_IN, THIN_OUT
 
 # Each distinct input, under the names of the linears that read it.
 Inputs = dict[tuple[str, ...], Tensor]

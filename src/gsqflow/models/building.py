@@ -16,7 +16,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from gsqflow.errors import GsqflowError
-from gsqflow.planning.shape import read_model_config
+from gsqflow.models.shape import read_model_config
 
 # Architectures that transformers has, under names that it doesn't know.
 ALIASES = {"kimi_k2": "deepseek_v3"}

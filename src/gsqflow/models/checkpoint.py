@@ -20,8 +20,8 @@ from gsqflow.models.dequantize import (
     SUFFIXES,
     dequantize,
 )
-from gsqflow.planning.shape import dtype_name, read_model_config, text_values
-from gsqflow.planning.sources import weight_files
+from gsqflow.models.shape import dtype_name, read_model_config, text_values
+from gsqflow.models.sources import weight_files
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 TYPES = FLOAT_TYPES | {

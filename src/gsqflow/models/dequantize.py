@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gsqflow.errors import GsqflowError
-from gsqflow.quant.factors import STORED, Factors
-from gsqflow.quant.grid import BLOCK_PARTS
-from gsqflow.quant.packing import PACKED, SHAPE, unpack_codes, unpack_weight
+from gsqflow.formats.binary_factors import STORED, Factors
+from gsqflow.formats.grid import BLOCK_PARTS
+from gsqflow.formats.packing import PACKED, SHAPE, unpack_codes, unpack_weight
 
 # What a checkpoint may store in place of, or beside, the tensor whose key these are appended to.
 PACKED_SUFFIX, SHAPE_SUFFIX = (part.removeprefix("weight") for part in (PACKED, SHAPE))

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.planning.estimates import SLICE_WEIGHTS
-from gsqflow.quant.experts import DOWN, GATE_UP, PROJECTIONS, STACKS, Activation, Stacks
+from gsqflow.models.routing import DOWN, GATE_UP, PROJECTIONS, STACKS, Activation, Stacks
+from gsqflow.pipeline.estimates import SLICE_WEIGHTS
 
 ReadExperts = Callable[[range], Stacks]
 

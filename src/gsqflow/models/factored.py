@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from gsqflow.quant.factors import STORED, Factors
+from gsqflow.formats.binary_factors import STORED, Factors
 
 
 class FactoredLinear(nn.Module):

@@ -13,8 +13,8 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from gsqflow.device import free_bytes
-from gsqflow.kernels.cpu_linear import FEW_ROWS
 from gsqflow.models.adapter import BlockModel
+from gsqflow.models.cpu_linear import FEW_ROWS
 from gsqflow.models.tokenizer import end_tokens
 from gsqflow.seeds import derive_seed
 

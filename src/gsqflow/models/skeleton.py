@@ -24,11 +24,11 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import disable_progress_bar
 
 from gsqflow.errors import GsqflowError
-from gsqflow.kernels.cpu_linear import speed_up_linears
 from gsqflow.models.building import build_empty
 from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.cpu_linear import speed_up_linears
 from gsqflow.models.experts import Experts, is_experts
-from gsqflow.quant.experts import DOWN, GATE_UP, PROJECTIONS
+from gsqflow.models.routing import DOWN, GATE_UP, PROJECTIONS
 
 _EXPERT_LINEAR = re.compile(r"(?P<module>.*)\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
 # The conversions that merely stack experts' linears, as (operation, dimension).

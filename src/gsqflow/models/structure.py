@@ -5,10 +5,10 @@ from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears, find_norms, router_names
-from gsqflow.planning.budget import check_allocation
-from gsqflow.planning.checks import check_group_sizes
-from gsqflow.planning.choice import check_patterns, choose_layers, scheme_of, schemes_of
-from gsqflow.planning.shape import ModelShape
+from gsqflow.models.shape import ModelShape
+from gsqflow.pipeline.budget import check_allocation
+from gsqflow.pipeline.checks import check_group_sizes
+from gsqflow.pipeline.choice import check_patterns, choose_layers, scheme_of, schemes_of
 
 
 def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> None:

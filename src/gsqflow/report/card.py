@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from gsqflow.planning.sources import MODEL_CARD, matching
-from gsqflow.planning.spec import Spec
+from gsqflow.models.sources import MODEL_CARD, matching
+from gsqflow.pipeline.spec import Spec
 from gsqflow.report import facts
 from gsqflow.store.layout import EXPORT_FOLDERS, GGUF_FILE
 from gsqflow.store.worklist import Worklist
@@ -98,7 +98,7 @@ def _loading(work: Worklist, export: str) -> str:
         return LLAMA_CPP
     if export == "dense":
         return f"These weights are dequantized, and so as large as the original's.\n\n{STOCK}"
-    stock = work.finished[work.plan.jobs["export"]].figures.get("stock_loader", {})
+    stock = work.finished[work.plan.jobs["export"]].metrics.get("stock_loader", {})
     if work.plan.config.quant.is_factored or stock.get(EXPORT_FOLDERS["hf"], {}).get("problem"):
         return OURS
     return f"This needs the compressed-tensors package.\n\n{STOCK}"

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gsqflow.planning.jobs import TRAINING_STAGES, Job
-from gsqflow.store.figures import loss_curves, loss_span
+from gsqflow.pipeline.job import TRAINING_STAGES, Job
+from gsqflow.store.metrics import loss_curves, loss_span
 from gsqflow.store.worklist import Worklist
 
 BEFORE, AFTER = "#9aa3ad", "#1b6ac9"
@@ -63,7 +63,7 @@ def charts(work: Worklist) -> Iterator[Chart]:
 
 
 def _by_layer(work: Worklist, stage: str) -> dict[Any, dict[str, Any]]:
-    return {job.layer: each.figures for job, each in work.finished.items() if job.stage == stage}
+    return {job.layer: each.metrics for job, each in work.finished.items() if job.stage == stage}
 
 
 def _curves(work: Worklist, job: Job) -> dict[str, Any]:

@@ -7,16 +7,16 @@ from typing import Any
 import yaml
 
 from gsqflow import display
-from gsqflow.commands import status
 from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import Config
-from gsqflow.planning.jobs import STAGE_VERSIONS
-from gsqflow.planning.loaders import notices
-from gsqflow.planning.tasks import SUBJECTS
-from gsqflow.planning.texts import text_name
-from gsqflow.store.figures import describe_score, task_rows
+from gsqflow.evaluation.tasks import SUBJECTS
+from gsqflow.pipeline.job import STAGE_VERSIONS
+from gsqflow.pipeline.loaders import notices
 from gsqflow.store.layout import SAMPLES, export_paths
+from gsqflow.store.metrics import describe_score, task_rows
+from gsqflow.store.overview import overview
 from gsqflow.store.worklist import Worklist
+from gsqflow.text.sources import text_name
 
 Row = tuple[str, ...]
 
@@ -25,21 +25,21 @@ def size_rows(work: Worklist, export: str | None = None) -> list[Row]:
     """Return the sizes of one export format, or by default of the one that is scored."""
     if not (record := work.finished.get(work.plan.jobs["export"])):
         return []
-    figures, scored = record.figures, next(iter(export_paths(work.plan.config.export)))
+    metrics, scored = record.metrics, next(iter(export_paths(work.plan.config.export)))
     rows: list[Row] = []
     if export != "dense":
-        own = figures | figures["gguf"] if export == "gguf" else figures
+        own = metrics | metrics["gguf"] if export == "gguf" else metrics
         rows.append(("Size", *(display.size(own[k]) for k in ("base_model_bytes", "model_bytes"))))
         rows.append(("Bits per quantized weight", "", f"{own['bits_per_weight']:.3f}"))
         if (least := own.get("least_bits_per_weight")) and least < own["bits_per_weight"]:
             rows.append(("The same at the grid's own width", "", f"{least:.3f}"))
-    if (gguf := figures.get("gguf")) and export in (None, "gguf"):
+    if (gguf := metrics.get("gguf")) and export in (None, "gguf"):
         rows.append(("GGUF types", "", ", ".join(map(str.upper, gguf["types"]))))
         if (export or scored) != "gguf":
             rows.append(("Size as GGUF", "", display.size(gguf["model_bytes"])))
     return [
         *rows,
-        ("Layers quantized", "", f"{figures['quantized_layers']} of {figures['layers']}"),
+        ("Layers quantized", "", f"{metrics['quantized_layers']} of {metrics['layers']}"),
     ]
 
 
@@ -47,7 +47,7 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
     """Return a label, and the original's and the export's figure, for each that is known."""
     rows = size_rows(work, export)
     if scored := work.finished.get(work.plan.jobs["evaluate"]):
-        scores = scored.figures
+        scores = scored.metrics
         rows.append(
             ("Perplexity", f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}")
         )
@@ -66,9 +66,9 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
 def measured_on(work: Worklist) -> str:
     if not (scored := work.finished.get(work.plan.jobs["evaluate"])):
         return ""
-    count, length = scored.figures["windows"], scored.figures["length"]
+    count, length = scored.metrics["windows"], scored.metrics["length"]
     windows = f"{count} window{'' if count == 1 else 's'} of {length} tokens"
-    return f"Measured on {scored.figures['text']}: {windows}, unseen in calibration."
+    return f"Measured on {scored.metrics['text']}: {windows}, unseen in calibration."
 
 
 def stage_rows(work: Worklist) -> list[Row]:
@@ -94,7 +94,7 @@ def stage_rows(work: Worklist) -> list[Row]:
 def remarks(work: Worklist) -> list[tuple[str, str]]:
     """Return where each fallback, warning or error arose, and its text."""
     found = [("plan", notice) for notice in notices(work.plan)]
-    for job, row in zip(work.plan.jobs.values(), status.gather(work)["jobs"], strict=True):
+    for job, row in zip(work.plan.jobs.values(), overview(work)["jobs"], strict=True):
         found += [(job.name, text) for text in (row.get("error"), *row.get("warnings", ())) if text]
         kept = row.get("figures", {}).get("kept") if job.settings.get("steps") else None
         if kept in ("gptq", "file"):

@@ -8,8 +8,8 @@ from gsqflow.files import replacing
 from gsqflow.report import facts
 from gsqflow.report.card import card_of
 from gsqflow.report.charts import charts
+from gsqflow.store.checksummed import write_unless_edited
 from gsqflow.store.layout import CARD, REPORT, export_paths
-from gsqflow.store.sealed import write_unless_edited
 from gsqflow.store.worklist import Worklist
 
 

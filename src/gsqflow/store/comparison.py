@@ -23,11 +23,11 @@ def comparison_rows(works: Mapping[str, Worklist]) -> list[Row]:
 
 def _row(name: str, work: Worklist) -> Row:
     config, scored = work.plan.config, work.finished.get(work.plan.jobs["evaluate"])
-    figures = scored.figures if scored else {}
+    metrics = scored.metrics if scored else {}
     usages = [record.usage for job, record in work.finished.items() if job.uses_gpu]
     return {
         "variant": name,
-        **{key: figures.get(key) for key in (*METRICS, "top1_agreement", "base_perplexity")},
+        **{key: metrics.get(key) for key in (*METRICS, "top1_agreement", "base_perplexity")},
         "sequences": config.data.sequences,
         "length": config.data.length,
         "steps": config.gumbel.steps,

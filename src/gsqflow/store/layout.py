@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gsqflow.config import allocation_file
 from gsqflow.config.variants import FOLDER as VARIANTS
-from gsqflow.planning.jobs import Job
+from gsqflow.pipeline.job import Job
 
 RECORD = "result.json"
 SWEEP_MARK = ".sweep"  # in the folder of a sweep's variants
@@ -18,7 +18,7 @@ EXPORT_FOLDERS = {"hf": "model", "dense": "model-dense"}
 GGUF_FILE, REPORT, CARD = "model.gguf", "report.html", "README.md"
 SAMPLES, ANSWERS, LOSSES = "samples.json", "answers.jsonl", "losses.safetensors"
 # Entries of a stage's result that also appear at the top of the output folder.
-SHOWN = {
+PUBLISHED = {
     "allocate": (allocation_file.NAME,),
     "export": (*EXPORT_FOLDERS.values(), GGUF_FILE, "layers.csv", "experts.csv"),
     "evaluate": ("metrics.json",),
@@ -83,10 +83,10 @@ class Layout:
     @property
     def own_names(self) -> set[str]:
         """The names at the top level whose contents a run may move or delete."""
-        shown = {name for names in SHOWN.values() for name in names}
+        published = {name for names in PUBLISHED.values() for name in names}
         results = {pattern.split("/")[0] for pattern in RESULT_FOLDERS}
         others = {self.activations.name, self.superseded.name, self.manifest.name, REPORT}
-        return shown | results | others
+        return published | results | others
 
     @property
     def variant(self) -> str | None:
@@ -114,12 +114,12 @@ class Layout:
         """The job's one declared output. Snakemake may delete it, so it holds nothing dear."""
         return self.folder(job) if job.makes_activations else self.folder(job) / f"{job.key}.done"
 
-    def parked(self, name: str, key: str) -> Path:
+    def superseded_path(self, name: str, key: str) -> Path:
         return self.superseded / f"{_flat(name)}-{key}"
 
     def replaced(self, name: str, key: str) -> Path:
         """Where a result goes that must never be brought back."""
-        return self.parked(name, f"{key}-replaced")
+        return self.superseded_path(name, f"{key}-replaced")
 
     def scratch(self, job: Job) -> Path:
         return self.work / "scratch" / f"{_flat(job.name)}-{job.key}"

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ValidationError
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
-from gsqflow.planning.plan import Plan
-from gsqflow.planning.spec import Spec
+from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.spec import Spec
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import read_versioned
 
@@ -35,7 +35,7 @@ PACKAGES = (
 AttemptStatus = Literal["running", "finished", "failed", "interrupted"]
 
 
-class Attempt(BaseModel):
+class AttemptRecord(BaseModel):
     number: int
     status: AttemptStatus
     signature: str
@@ -52,7 +52,7 @@ class Manifest(Spec):
     signature: str
     versions: dict[str, str]
     git_commit: str | None
-    attempts: list[Attempt]
+    attempts: list[AttemptRecord]
 
     def save(self, layout: Layout) -> None:
         write_json(layout.manifest, self.model_dump(mode="json"))
@@ -93,7 +93,7 @@ def begin_attempt(plan: Plan, layout: Layout, number: int) -> Manifest:
             attempt.status = "interrupted"
     versions = {"python": platform.python_version()} | {n: metadata.version(n) for n in PACKAGES}
     commit = _git_commit()
-    attempt = Attempt(
+    attempt = AttemptRecord(
         number=number,
         status="running",
         signature=plan.signature,

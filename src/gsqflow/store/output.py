@@ -10,8 +10,8 @@ from gsqflow.config.schema import Config
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
 from gsqflow.errors import GsqflowError
 from gsqflow.files import is_locked, locked
-from gsqflow.planning.plan import Plan
-from gsqflow.planning.spec import resolve
+from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.spec import resolve
 from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.manifest import read_manifest, require_manifest
 from gsqflow.store.worklist import Worklist

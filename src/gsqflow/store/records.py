@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of, file_digest
@@ -28,6 +28,8 @@ class Usage(BaseModel):
 
 
 class Record(BaseModel):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     format: int = FORMAT
     name: str
     stage: str
@@ -36,11 +38,16 @@ class Record(BaseModel):
     settings: dict[str, Any]
     inputs: dict[str, str]  # the digests of the results that were really used, by name
     files: dict[str, FileEntry]  # none for activations, whose chunks carry checksums
-    figures: dict[str, Any]
+    metrics: dict[str, Any] = Field(alias="figures")
     warnings: list[str]
     usage: Usage
     attempt: int
     finished: str
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """The metrics, under the name that result.json and the Python API give them."""
+        return self.metrics
 
     @property
     def digest(self) -> str:

@@ -7,22 +7,22 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from gsqflow.activations.chunks import find_chunk_damage
 from gsqflow.errors import GsqflowError
 from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, replacing
-from gsqflow.planning.jobs import Job
-from gsqflow.store.chunks import find_chunk_damage
+from gsqflow.pipeline.job import Job
+from gsqflow.store.checksummed import is_as_written
 from gsqflow.store.layout import (
     CARD,
     GGUF_FILE,
     ORIGINAL,
+    PUBLISHED,
     QUANTIZED,
     RESULT_FOLDERS,
-    SHOWN,
     TARGETS,
     Layout,
 )
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
-from gsqflow.store.sealed import is_as_written
 
 # Shown as hard links. Other files are shown as copies, which users are free to edit.
 WEIGHTS_SUFFIXES = (".safetensors", ".gguf")
@@ -44,7 +44,7 @@ class Results:
 
     def find(self, job: Job) -> tuple[Path, Record] | None:
         """Return the result that has the job's key, in place or superseded."""
-        for folder in (self.layout.folder(job), self.layout.parked(job.name, job.key)):
+        for folder in (self.layout.folder(job), self.layout.superseded_path(job.name, job.key)):
             record = read_record(folder)
             if record and record.key == job.key:
                 return folder, record
@@ -66,8 +66,10 @@ class Results:
         """Name a damaged file of a result, or of the weights that are shown for it."""
         if job.makes_activations:
             return _activation_damage(folder, record, thorough)
-        root, shown = self.layout.root, _shown_files(record)
-        weights = {name: entry for name, entry in shown.items() if name.endswith(WEIGHTS_SUFFIXES)}
+        root, published = self.layout.root, _published_files(record)
+        weights = {
+            name: entry for name, entry in published.items() if name.endswith(WEIGHTS_SUFFIXES)
+        }
         in_place = folder == self.layout.folder(job)
         present = {name: weights[name] for name in weights if in_place and (root / name).exists()}
         # No job reads weights that are about to be shown, so this is their only check.
@@ -78,7 +80,7 @@ class Results:
         """Return the shown copies that no longer match the result."""
         copies = {
             self.layout.root / name: entry.sha256
-            for name, entry in _shown_files(record).items()
+            for name, entry in _published_files(record).items()
             if not name.endswith(WEIGHTS_SUFFIXES)
         }
         return [path for path in copies if path.is_file() and file_digest(path) != copies[path]]
@@ -93,11 +95,11 @@ class Results:
         if job.makes_activations:
             remove(folder)
         elif folder.exists():
-            self.park(folder, replaced=True)
+            self.supersede(folder, replaced=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         finished.rename(folder)
 
-    def park(self, folder: Path, replaced: bool = False) -> None:
+    def supersede(self, folder: Path, replaced: bool = False) -> None:
         """Move a result out of its stable path. A `replaced` one is never brought back."""
         for stamp in folder.glob("*.done"):
             stamp.unlink()
@@ -106,10 +108,10 @@ class Results:
             return
         record = read_record(folder)
         if record:
-            self.unshow(record)
+            self.unpublish(record)
         key = record.key if record else "unrecorded"
         name = folder.relative_to(self.layout.root).as_posix()
-        place = self.layout.replaced if replaced else self.layout.parked
+        place = self.layout.replaced if replaced else self.layout.superseded_path
         self.move_aside(folder, place(name, key))
 
     def move_aside(self, folder: Path, target: Path) -> None:
@@ -119,18 +121,18 @@ class Results:
         with suppress(OSError):  # a layer's folder goes with its last result
             folder.parent.rmdir()
 
-    def is_presented(self, job: Job, record: Record) -> bool:
-        shown = (self.layout.root / name for name in _shown_files(record))
-        return self.layout.stamp(job).exists() and all(path.exists() for path in shown)
+    def is_published(self, job: Job, record: Record) -> bool:
+        published = (self.layout.root / name for name in _published_files(record))
+        return self.layout.stamp(job).exists() and all(path.exists() for path in published)
 
-    def present(self, job: Job, record: Record, fresh: bool = False) -> None:
+    def publish(self, job: Job, record: Record, fresh: bool = False) -> None:
         """Stamp a result, and put what users look for at the top of the output folder.
 
         A `fresh` result first clears away what one that was deleted by hand left there.
         """
         if fresh:
             self._clear_leftovers(record)
-        for name in _shown_files(record):
+        for name in _published_files(record):
             if not (self.layout.root / name).exists():
                 put = link_or_copy if name.endswith(WEIGHTS_SUFFIXES) else shutil.copyfile
                 with replacing(self.layout.root / name) as partial:
@@ -138,8 +140,8 @@ class Results:
         if not self.layout.stamp(job).exists():
             self.layout.stamp(job).touch()
 
-    def unshow(self, record: Record) -> None:
-        for name, entry in _shown_files(record).items():
+    def unpublish(self, record: Record) -> None:
+        for name, entry in _published_files(record).items():
             path = self.layout.root / name
             if path.is_file() and file_digest(path) == entry.sha256:
                 path.unlink()
@@ -147,7 +149,7 @@ class Results:
 
     def _clear_leftovers(self, record: Record) -> None:
         """Keep what no result accounts for, such as a user's edits, under `leftovers/`."""
-        for name in SHOWN.get(record.stage, ()):
+        for name in PUBLISHED.get(record.stage, ()):
             path = self.layout.root / name
             card = path.with_name(CARD) if name == GGUF_FILE else path / CARD
             if is_as_written(card):
@@ -160,11 +162,11 @@ class Results:
 
 
 def _activation_damage(folder: Path, record: Record, thorough: bool) -> str | None:
-    inputs = [folder / name for name in (ORIGINAL, QUANTIZED)[: record.figures["streams"]]]
+    inputs = [folder / name for name in (ORIGINAL, QUANTIZED)[: record.metrics["streams"]]]
     arrays = [*inputs, *folder.glob(f"*{TARGETS}")]
     return next(filter(None, (find_chunk_damage(path, thorough) for path in arrays)), None)
 
 
-def _shown_files(record: Record) -> dict[str, FileEntry]:
-    shown = SHOWN.get(record.stage, ())
-    return {name: entry for name, entry in record.files.items() if name.split("/")[0] in shown}
+def _published_files(record: Record) -> dict[str, FileEntry]:
+    published = PUBLISHED.get(record.stage, ())
+    return {name: entry for name, entry in record.files.items() if name.split("/")[0] in published}

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from gsqflow.files import remove
-from gsqflow.planning.jobs import Job
-from gsqflow.planning.plan import Plan
+from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.plan import Plan
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Record, Usage, read_record
 from gsqflow.store.results import Results
@@ -61,7 +61,7 @@ class Worklist:
     def is_tidy(self) -> bool:
         """Whether the stable paths show the finished results, and nothing else."""
         return not self.stale_folders() and all(
-            self.results.is_presented(job, record) for job, record in self.finished.items()
+            self.results.is_published(job, record) for job, record in self.finished.items()
         )
 
     def unused_activations(self) -> list[Path]:
@@ -71,7 +71,7 @@ class Worklist:
     def tidy(self) -> None:
         """Park the results of other configs, and bring back those of this one."""
         for folder in self.stale_folders():
-            self.results.park(folder)
+            self.results.supersede(folder)
         for folder in self.unused_activations():
             remove(folder)
         for job, (folder, record) in self._found.items():
@@ -81,9 +81,9 @@ class Worklist:
             if moved:
                 self.results.install(job, folder)
             if job in self.finished:
-                self.results.present(job, record, fresh=moved)
+                self.results.publish(job, record, fresh=moved)
             elif job in self._redo:
-                self.results.park(self.layout.folder(job), replaced=True)
+                self.results.supersede(self.layout.folder(job), replaced=True)
             else:
                 self.layout.stamp(job).unlink(missing_ok=True)
 

@@ -1,0 +1,1 @@
+"""What flows through a layer: its inputs on disk, and their statistics."""

@@ -1,0 +1,115 @@
+"""The inputs of a layer's routed experts on disk, from which each shard reads its own tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gsqflow.activations.sets import StateStream
+from gsqflow.models.block import Routing
+from gsqflow.models.routing import Dispatch
+from gsqflow.store.layout import ORIGINAL, QUANTIZED
+from gsqflow.training.loss import channel_power, token_power
+
+CHOSEN, GATES, POWER, CHANNELS, SUMS = "chosen", "gates", "token_power", "channel_power", "row_sums"
+
+
+@dataclass(frozen=True)
+class ShardBatch:
+    """The tokens of some sequences that are routed to a shard."""
+
+    sequences: Sequence[int]
+    dispatch: Dispatch
+    quantized: Tensor  # the inputs of the dispatch's tokens
+    original: Tensor
+    power: Tensor  # of those tokens in the residual stream, to which the experts add
+    chosen: Tensor  # and the router's choices for them
+    gates: Tensor
+
+
+class RoutedTokens:
+    """The routing is that of the quantized stream, which is what the finished model will have."""
+
+    def __init__(self, original: StateStream, quantized: StateStream | None) -> None:
+        self._original, self._quantized = original, quantized
+        self.streams_differ = quantized is not None
+        self.sequences, self.length = original.shape[:2]
+        self.dtype = original.dtype
+
+    @property
+    def choices(self) -> int:
+        """The number of experts that each token goes to."""
+        return self._original.side[CHOSEN].shape[-1]
+
+    @classmethod
+    def open(cls, folder: Path, device: torch.device, streams_differ: bool) -> Self:
+        quantized = StateStream(folder / QUANTIZED, device) if streams_differ else None
+        return cls(StateStream(folder / ORIGINAL, device), quantized)
+
+    @classmethod
+    def create(cls, folder: Path, like: StateStream, width: int, streams_differ: bool) -> Self:
+        def stream(name: str) -> StateStream:
+            return StateStream.create(
+                folder / name, (*like.shape[:2], width), like.dtype, like.device
+            )
+
+        return cls(stream(ORIGINAL), stream(QUANTIZED) if streams_differ else None)
+
+    def write(
+        self,
+        sequences: Sequence[int],
+        residual: Tensor,
+        original: Routing,
+        quantized: Routing,
+        name: str,
+    ) -> None:
+        def by_sequence(values: Tensor) -> Tensor:
+            return values.reshape(len(sequences), self.length, -1)
+
+        for stream, routing in ((self._original, original), (self._quantized, quantized)):
+            if stream:
+                stream.write(sequences, inputs := by_sequence(routing.inputs), name)
+                stream.write_side(sequences, {SUMS: stream.row_sums(inputs)}, name, exact=True)
+        side = {
+            CHOSEN: by_sequence(quantized.chosen),
+            GATES: by_sequence(quantized.gates),
+            POWER: token_power(residual),
+            CHANNELS: channel_power(residual),
+        }
+        self._original.write_side(sequences, side, name, exact=True)
+
+    def channel_powers(self, sequences: Sequence[int]) -> Tensor:
+        return self._original.side[CHANNELS].read(sequences)
+
+    def batches(self, sequences: Sequence[int], experts: range) -> Iterator[ShardBatch]:
+        """Yield the experts' tokens a pass at a time, leaving out passes that have none."""
+        for taken in self._original.passes(sequences):
+            chosen, gates, power = (
+                self._original.side[name].read(taken).flatten(0, 1)
+                for name in (CHOSEN, GATES, POWER)
+            )
+            dispatch = Dispatch.of(chosen.long(), gates, experts)
+            if len(tokens := dispatch.tokens):
+                original = self._rows(self._original, taken, tokens)
+                quantized = (
+                    self._rows(self._quantized, taken, tokens) if self._quantized else original
+                )
+                yield ShardBatch(
+                    taken,
+                    dispatch,
+                    quantized,
+                    original,
+                    power[tokens],
+                    chosen[tokens].long(),
+                    gates[tokens],
+                )
+
+    def _rows(self, stream: StateStream, sequences: Sequence[int], tokens: Tensor) -> Tensor:
+        parts = []
+        for place, sums in enumerate(stream.side[SUMS].read(sequences)):
+            if len(rows := tokens[tokens // self.length == place] % self.length):
+                parts.append(stream.read_rows(sequences[place], rows, sums[rows]))
+        return torch.cat(parts)

@@ -1,0 +1,60 @@
+"""The statistics of each distinct input of a block's linears."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from gsqflow.activations.hessian import InputStatistics
+from gsqflow.device import drift_type
+from gsqflow.errors import GsqflowError
+from gsqflow.models.block import Inputs
+
+
+class BlockStatistics:
+    def __init__(
+        self, linears: Collection[str], device: torch.device, limit_outliers: bool
+    ) -> None:
+        self._linears, self._device, self._limit_outliers = linears, device, limit_outliers
+        self._sums: dict[tuple[str, ...], InputStatistics] = {}
+
+    @property
+    def shared_inputs(self) -> list[tuple[str, ...]]:
+        return list(self._sums)
+
+    def add(
+        self,
+        inputs: Inputs,
+        drifted: Inputs | None,
+        sequences: int,
+        used: int,
+        lag: Tensor | None = None,
+    ) -> None:
+        """Add the first `used` of a batch's sequences. Without `drifted`, the streams are equal."""
+        for readers, values in inputs.items():
+            if not (names := tuple(name for name in readers if name in self._linears)):
+                continue
+            width, device = values.shape[-1], self._device
+            if names not in self._sums:
+                self._sums[names] = InputStatistics(
+                    width, device, self._limit_outliers, drift_type(device)
+                )
+            clean = values.reshape(sequences, -1, width)
+            if drifted is None:
+                self._sums[names].add(clean[:used], None)
+            else:
+                self._sums[names].add(
+                    drifted[readers].reshape(clean.shape)[:used], clean[:used], lag
+                )
+
+    def tensors(self, layer: int) -> dict[str, Tensor]:
+        """Return each input's matrices, under the first of the linears that read it."""
+        tensors: dict[str, Tensor] = {}
+        for names, sums in self._sums.items():
+            tensors |= {f"{names[0]}.hessian": sums.hessian, f"{names[0]}.drift": sums.drift}
+            if (lag := sums.lag) is not None:
+                tensors[f"{names[0]}.lag"] = lag
+        for name, tensor in tensors.items():
+            if not tensor.isfinite().all():
+                raise GsqflowError(f"Layer {layer}'s {name} holds NaN or infinite values.")
+        return tensors

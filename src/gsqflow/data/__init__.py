@@ -1,1 +1,0 @@
-"""Text, token windows and activations."""

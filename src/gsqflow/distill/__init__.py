@@ -1,1 +1,0 @@
-"""Training the whole quantized model against the original."""

@@ -1,0 +1,1 @@
+"""A whole run under Snakemake: its graph, its progress and its tracking."""

@@ -1,0 +1,75 @@
+"""One attempt at an output: what happens before its first job and after its last."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from gsqflow import display
+from gsqflow.driver.progress import Progress
+from gsqflow.driver.tracking import Tracker
+from gsqflow.errors import GsqflowError
+from gsqflow.files import remove
+from gsqflow.models import sources
+from gsqflow.store.manifest import AttemptStatus, begin_attempt, next_attempt
+from gsqflow.store.output import exclusive
+from gsqflow.store.worklist import Worklist
+from gsqflow.text.sources import location
+
+
+class Attempt:
+    def __init__(self, work: Worklist, variant: str) -> None:
+        self._work, self._layout = work, work.layout
+        self.number = next_attempt(work.layout)
+        self._tracker = Tracker(work)
+        self.progress = Progress(work, self.number, variant, self._tracker.log)
+        self._console = display.console(stderr=True)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        with exclusive(self._layout):
+            if next_attempt(self._layout) != self.number:
+                raise GsqflowError(
+                    f"Another run has just used {self._layout.root}. Start this one again."
+                )
+            yield
+
+    def fetch(self) -> None:
+        """Here and not in a job, because compute nodes may have no network."""
+        spec = self._work.plan.spec
+        if not self._work.pending:
+            return
+        for part in (part for job in self._work.pending for part in job.hub_sources):
+            sources.check_dataset(location(part["source"]), part["revision"])
+        if revision := spec.model.revision:
+            sources.download(spec.config.model, revision, spec.config.trust_remote_code)
+        sources.weight_files(spec.model.folder)
+
+    def begin(self) -> None:
+        """Ready the output folder."""
+        work, layout = self._work, self._layout
+        self._manifest = begin_attempt(work.plan, layout, self.number)
+        for damage in work.damage.values():
+            self._console.print(f"{damage}, so it won't be used.", style="yellow")
+        work.tidy()
+        remove(layout.attempt_mark(self.number).parent)
+        self._console.print(
+            f"{work.plan.config.model} -> {layout.root}: {len(work.pending)} jobs to run, "
+            f"{len(work.finished)} finished earlier"
+        )
+        self._tracker.start()
+        self.progress.start()
+
+    def end(self, succeeded: bool, interrupted: bool) -> None:
+        remove(self._layout.attempt_mark(self.number).parent)
+        status: AttemptStatus = "interrupted" if interrupted else "failed"
+        # Another variant's failure is not this one's.
+        if succeeded or (self._work.pending and self.progress.is_complete):
+            status = "finished"
+        for job in self.progress.unfinished() if status == "failed" else ():
+            self._console.print(
+                f"\n{self.progress.label(job)} was killed, most often for lack of memory or "
+                f"time.\nIts log: {self._layout.log(job)}",
+                style="red",
+            )
+        self._tracker.finish(status == "finished")
+        with suppress(OSError):  # a full disk; the next attempt then closes this one
+            self._manifest.end_attempt(self._layout, status)

@@ -1,0 +1,23 @@
+"""The table that ends a run."""
+
+from gsqflow import display
+from gsqflow.pipeline.loaders import ROUTES
+from gsqflow.report.facts import measured_on, quality_rows
+from gsqflow.store.layout import export_paths
+from gsqflow.store.worklist import Worklist
+
+KINDS = {"hf": "The model", "dense": "A dequantized copy", "gguf": "The GGUF file"}
+
+
+def print_summary(work: Worklist) -> None:
+    metrics, output = work.finished[work.plan.jobs["evaluate"]].metrics, work.layout.root
+    table, console = display.table("", "original", "quantized"), display.console()
+    for row in quality_rows(work):
+        table.add_row(*row)
+    console.print()
+    console.print(table)
+    console.print(measured_on(work))
+    for name, path in export_paths(work.plan.config.export).items():
+        console.print(f"{KINDS[name]} is in {output / path}")
+        if metrics.get("stock_loader", {}).get(path, {}).get("problem"):
+            console.print(f"Stock transformers misreads it. {ROUTES}", style="yellow")

@@ -1,0 +1,112 @@
+"""One Snakemake run: an attempt at each output that has work, and what those share."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from gsqflow import display
+from gsqflow.config.variants import FOLDER
+from gsqflow.driver.attempt import Attempt
+from gsqflow.driver.summary import print_summary
+from gsqflow.errors import GsqflowError
+from gsqflow.jobs.gpus import SHARED_GPUS
+from gsqflow.jobs.server import fork_server
+from gsqflow.store import comparison
+from gsqflow.store.disk import disk_needs
+from gsqflow.store.layout import SWEEP_MARK, Layout
+from gsqflow.store.output import exclusive
+from gsqflow.store.worklist import Worklist
+
+
+class WholeRun:
+    def __init__(self, root: Path, works: Mapping[str, Worklist]) -> None:
+        """`works` are by variant, and a run that has none is under no name."""
+        self._root, self._works, self._is_sweep = root, works, "" not in works
+        names = [name for name, work in works.items() if work.pending or not work.is_tidy()]
+        self._is_idle = not names and (
+            not self._is_sweep or comparison.is_written(root, self._rows())
+        )
+        # Snakemake calls on us only if it has a job, for which any attempt's mark will do.
+        self._attempts = {name: Attempt(works[name], name) for name in names or list(works)[:1]}
+        self._held = ExitStack()
+
+    def mark(self, name: str) -> str:
+        return str(self._works[name].layout.attempt_mark(self._attempts[name].number))
+
+    def marks(self) -> list[str]:
+        return [] if self._is_idle else list(map(self.mark, self._attempts))
+
+    def has_failures(self) -> bool:
+        return any(attempt.progress.has_failures() for attempt in self._attempts.values())
+
+    def begin(self, stages: Path, local_gpus: list[str] | None) -> None:
+        """Take the output folders and ready them. `local_gpus` is None if jobs run on a cluster."""
+        busy = [work for work in self._works.values() if work.pending]
+        with ExitStack() as held:
+            if self._is_sweep:
+                held.enter_context(exclusive(Layout(self._root)))
+                (self._root / FOLDER).mkdir(exist_ok=True)
+                (self._root / FOLDER / SWEEP_MARK).touch()
+            for attempt in self._attempts.values():
+                held.enter_context(attempt.holding())
+            if busy:
+                self._check_room(busy, local_gpus)
+                if local_gpus is not None:
+                    os.environ[SHARED_GPUS] = " ".join(local_gpus)
+                    held.enter_context(fork_server(stages, busy[0].plan.spec.model.shape.family))
+            for attempt in self._attempts.values():
+                attempt.fetch()
+            for attempt in self._attempts.values():
+                attempt.begin()
+            self._held = held.pop_all()
+
+    def end(self, succeeded: bool, interrupted: bool) -> None:
+        with self._held:
+            for attempt in self._attempts.values():
+                attempt.progress.stop()
+            interrupted |= any(each.progress.was_stopped() for each in self._attempts.values())
+            for attempt in self._attempts.values():
+                attempt.end(succeeded, interrupted)
+            self._works = {n: Worklist(work.plan, work.layout) for n, work in self._works.items()}
+            if self._is_sweep:
+                self._compare()
+            elif (work := self._works[""]).plan.jobs["evaluate"] in work.finished:
+                print_summary(work)
+            for name in self._attempts:
+                self._report(self._works[name])
+            if not succeeded:
+                message = "Finished work is kept. The same command goes on from here."
+                display.console(stderr=True).print(message)
+
+    def _report(self, work: Worklist) -> None:
+        from gsqflow.report.writing import write_report  # late, for it imports matplotlib
+
+        try:
+            display.console().print(f"The report is in {write_report(work)}")
+        except Exception as error:  # the results are whole, so the run has not failed
+            message = f"The report can't be written: {type(error).__name__}: {error}"
+            display.console(stderr=True).print(message, style="yellow")
+
+    def _rows(self) -> list[comparison.Row]:
+        return comparison.comparison_rows(self._works)
+
+    def _compare(self) -> None:
+        rows = self._rows()
+        display.console().print()
+        comparison.show_comparison(rows)
+        with suppress(OSError):  # a full disk, which a job has then reported
+            comparison.write_comparison(self._root, rows)
+            display.console().print(f"The table is in {self._root / comparison.NAME}")
+
+    def _check_room(self, works: list[Worklist], local_gpus: list[str] | None) -> None:
+        disk = disk_needs(*works)
+        if not disk.fits:
+            raise GsqflowError(
+                f"This run needs about {display.size(disk.needed)} more in {self._root}, and "
+                f"{display.size(disk.free)} is free. Choose another `output`, use fewer or shorter "
+                "sequences, or free space; `gsqflow plan` shows what takes it."
+            )
+        gpus = max(job.gpus(work.plan.config) for work in works for job in work.pending)
+        if local_gpus and len(local_gpus) < gpus:
+            raise GsqflowError(f"gpus is {gpus}, but this machine shows {len(local_gpus)}.")

@@ -1,0 +1,72 @@
+"""The tasks that `eval` names, and the local files that decide each."""
+
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gsqflow.config.evaluation import Eval
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.questions import read_questions
+from gsqflow.files import open_text
+
+ANSWERS_TASK = "answers"
+PRESETS = {"standard": ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "gsm8k")}
+NAME = r"\w[\w.-]*"
+SUBJECTS = ORIGINAL, QUANTIZED = ("original", "quantized")
+
+
+def find_tasks(settings: Eval) -> dict[str, list[str]]:
+    """Return each task's files, its definition first. A built-in task has none."""
+    tasks: dict[str, list[str]] = {}
+    for entry in (name for listed in settings.tasks for name in PRESETS.get(listed, [listed])):
+        name, files = _from_file(entry) if entry.endswith((".yaml", ".yml")) else (entry, [])
+        if not re.fullmatch(NAME, name, re.ASCII) or name == ANSWERS_TASK:
+            raise GsqflowError(
+                f"eval.tasks: `{name}` can't be a task's name, which takes letters, digits, `.`, "
+                f"`_` and `-`, and isn't `{ANSWERS_TASK}`. A task's file ends in .yaml."
+            )
+        if tasks.setdefault(name, files) != files:
+            raise GsqflowError(f"eval.tasks: two tasks are called {name}.")
+    if settings.answers:
+        for _ in read_questions(Path(settings.answers)):
+            pass  # finds a bad line now
+        tasks[ANSWERS_TASK] = [settings.answers]
+    return tasks
+
+
+def _from_file(entry: str) -> tuple[str, list[str]]:
+    path = Path(entry)
+    if path.suffix != ".yaml":
+        raise GsqflowError(f"eval.tasks: lm-eval reads only files that end in .yaml, not {path}.")
+    try:
+        with open_text(path) as file:
+            values = yaml.load(file, yaml.BaseLoader)  # which passes over lm-eval's own tags
+    except yaml.YAMLError as error:
+        raise GsqflowError(f"eval.tasks: {path} is not YAML: {error}") from None
+    name = isinstance(values, dict) and "group" not in values and values.get("task")
+    if not isinstance(name, str):
+        raise GsqflowError(
+            f"eval.tasks: {path} needs a line `task: NAME`. For a group, list its tasks."
+        )
+    data: list[str] = []
+    settings = values.get("dataset_kwargs")
+    for pattern in _leaves(settings.get("data_files") if isinstance(settings, dict) else None):
+        found = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 (may be absolute)
+        if not found and "://" not in pattern and "/" not in values.get("dataset_path", ""):
+            raise GsqflowError(
+                f"eval.tasks: {path} names {Path(pattern).absolute()}, which isn't there."
+            )
+        data += (each for each in found if Path(each).is_file())
+    return name, [entry, *dict.fromkeys(data)]
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif value:
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(inner)

@@ -1,0 +1,83 @@
+"""`gsqflow.load`: an export as a transformers model, whatever stock loading would make of it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from gsqflow.errors import GsqflowError
+from gsqflow.models import sources
+from gsqflow.models.checkpoint import CPU
+from gsqflow.models.factored import placeholder, put_factors
+from gsqflow.models.shape import dtype_name, read_model_config
+from gsqflow.models.skeleton import Skeleton
+from gsqflow.store.layout import EXPORT_FOLDERS
+
+
+def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any) -> Any:
+    folder = _folder(source, trust_remote_code)
+    dtype = _dtype(dtype or options.pop("torch_dtype", None), folder)
+    skeleton = Skeleton(folder, CPU, trust_remote_code, all_towers=True)
+    checkpoint = skeleton.checkpoint
+
+    weights: dict[str, torch.Tensor] = {}
+    for experts in skeleton.experts.values():
+        stacks = {stack: torch.empty(shape, dtype=dtype) for stack, shape in experts.shapes.items()}
+        for numbers in experts.slices:
+            for stack, values in experts.read(numbers).items():
+                stacks[stack][numbers.start : numbers.stop] = values
+        weights |= {f"{experts.name}.{stack}": values for stack, values in stacks.items()}
+    for key in skeleton.loadable_keys():
+        if key in checkpoint.factored:
+            weights[key] = placeholder(checkpoint.shape(key), dtype)
+        else:
+            tensor = checkpoint.read(key)
+            weights[key] = tensor.to(dtype) if key in checkpoint.quantized else tensor
+    # Moving a placeholder to another device would fill it in.
+    device = _one_device(options.pop("device_map", None)) if checkpoint.factored else None
+
+    model, report = type(skeleton.model).from_pretrained(
+        None,
+        config=skeleton.model.config,
+        state_dict=weights,
+        dtype=dtype,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise GsqflowError(f"The weight files in {folder} lack {missing[0]}.")
+    for name, key in skeleton.source_keys.items():
+        if key in checkpoint.factored:
+            put_factors(model, name, checkpoint.read_parts(key))
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model if device is None else model.to(device)
+
+
+def _one_device(device_map: Any) -> torch.device | None:
+    if isinstance(device_map, dict) and device_map.keys() == {""}:
+        device_map = device_map[""]
+    if device_map == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return None if device_map is None else torch.device(device_map)
+    except (TypeError, RuntimeError):
+        raise GsqflowError("For binary factors, device_map must be `auto` or one device.") from None
+
+
+def _dtype(asked: Any, folder: Path) -> torch.dtype:
+    name = dtype_name(read_model_config(folder)) if asked in (None, "auto") else asked
+    dtype = getattr(torch, name, None) if isinstance(name, str) else name
+    if not isinstance(dtype, torch.dtype):
+        raise GsqflowError(f"dtype must be auto, bfloat16, float16 or float32; got {asked!r}.")
+    return dtype
+
+
+def _folder(source: str, with_code: bool) -> Path:
+    if not sources.is_hub_id(source):
+        inside = (Path(source) / name for name in ("", *EXPORT_FOLDERS.values()))
+        return next((each for each in inside if (each / "config.json").exists()), Path(source))
+    folder = sources.hub_snapshot(source, None)
+    sources.download(source, folder.name, with_code)
+    return folder

@@ -1,0 +1,1 @@
+"""How a matrix is stored in few bits. `table`, `widths` and `ranks` are free of torch."""

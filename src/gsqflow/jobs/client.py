@@ -1,0 +1,42 @@
+"""The command behind every rule: has the fork server run a job, or runs it here.
+
+It starts once per job, so it imports as little as it can.
+"""
+
+import os
+import socket
+import sys
+
+SOCKET_VARIABLE = "GSQFLOW_SERVER"
+
+
+def run_on_server(address: str, arguments: list[str]) -> int | None:
+    """Return the job's exit code, or None if no server took the job."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(address)
+            connection.sendall(b"\0".join(map(os.fsencode, arguments)) + b"\0\0")
+            accepted = connection.recv(1)
+        except OSError:
+            return None
+        if not accepted:
+            return None
+        code = connection.recv(1)
+        return code[0] if code else 1
+
+
+def main() -> int:
+    address = os.environ.get(SOCKET_VARIABLE)
+    try:
+        code = run_on_server(address, sys.argv[1:]) if address else None
+    except KeyboardInterrupt:
+        return 1
+    if code is not None:
+        return code
+    from gsqflow.jobs.execute import execute
+
+    return execute(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

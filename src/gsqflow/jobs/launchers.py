@@ -1,0 +1,80 @@
+"""Running a stage in several processes. This one keeps the job's lock, and publishes the result."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from gsqflow.errors import GsqflowError
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.jobs.signals import Stopped
+from gsqflow.store.records import Usage
+from gsqflow.store.status import JobStatus
+
+POLL_SECONDS = 0.2
+STOP, OUTCOME = "stop", "outcome"  # files in the folder through which the processes meet
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# For a team on one machine. Under torchrun it meets through files, and opens no outside port.
+ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+}
+
+
+def _torchrun(count: int, meeting: Path) -> list[str]:
+    return [
+        *("torch.distributed.run", f"--nproc-per-node={count}"),
+        *("--nnodes=1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
+        *("--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting / 'launcher'}"),
+        *("--no-python", sys.executable, "-P", "-m", "gsqflow.jobs.worker"),
+    ]
+
+
+def run_distributed(job: JobIO, script: Path, status: JobStatus) -> tuple[Metrics, Usage]:
+    count, remote = job.job.processes(job.config), job.job.runs_elsewhere(job.config)
+    by_ray = job.job.by_ray(job.config)
+    threads = max(1, torch.get_num_threads() // (1 if remote else count))
+    job.signals.defer()
+    # Other machines see only the output folder.
+    with TemporaryDirectory(prefix="gsqflow-", dir=job.folder if by_ray else None) as name:
+        meeting = Path(name).absolute()
+        command = [
+            *(sys.executable, "-P", "-m"),
+            *(["gsqflow.jobs.ray_driver"] if by_ray else _torchrun(count, meeting)),
+            *map(str, (script, job.layout.root.absolute(), job.job.key, threads, meeting)),
+        ]
+        environment = (
+            ({} if remote else ENVIRONMENT) | os.environ | {"OMP_NUM_THREADS": str(threads)}
+        )
+        # The workers inherit this pipe, and end when it closes: when this process ends, however.
+        with subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=sys.stderr,
+            env=environment,
+            start_new_session=True,
+        ) as launcher:
+            while launcher.poll() is None:
+                if job.signals.received:
+                    (meeting / STOP).touch()
+                with suppress(subprocess.TimeoutExpired):
+                    launcher.wait(POLL_SECONDS)
+        written = sorted(meeting.glob(f"{OUTCOME}-*"), key=lambda path: path.stat().st_mtime_ns)
+        outcomes = [json.loads(path.read_text()) for path in written]
+
+    if done := next((outcome for outcome in outcomes if "metrics" in outcome), None):
+        status.warnings += done["warnings"]
+        seconds = round(job.seconds + done["earlier_seconds"], 3)  # with the processes' start
+        return done["metrics"], Usage.model_validate(done["usage"] | {"seconds": seconds})
+    if job.signals.received or any(outcome.get("stopped") for outcome in outcomes):
+        raise Stopped
+    errors = (outcome["error"] for outcome in outcomes if "error" in outcome)
+    raise GsqflowError(
+        next(errors, "One of its processes was killed, most often for lack of memory.")
+    )

@@ -1,0 +1,75 @@
+"""Starts a job's processes through Ray Train, on a cluster or on a private Ray of this machine."""
+
+import os
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gsqflow.files import write_json
+from gsqflow.jobs import worker
+from gsqflow.jobs.launchers import OUTCOME, STOP
+from gsqflow.jobs.scripts import workflow_folder
+from gsqflow.store.layout import Layout
+from gsqflow.store.manifest import require_manifest
+
+# At their usual low priority, the workers of a private Ray starve on a busy machine.
+ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_worker_niceness": "0"}
+STARTED = "started"
+
+
+def _work(settings: dict[str, Any]) -> None:
+    from gsqflow.jobs.worker import main  # by name, on the worker's own machine
+
+    script, output, key, threads, meeting = settings["arguments"]
+    (Path(meeting) / STARTED).touch()
+    if main(str(workflow_folder() / "stages" / Path(script).name), output, key, threads, meeting):
+        raise RuntimeError("A process failed.")  # so that Ray ends the others
+
+
+def _give_up_waiting(meeting: Path) -> None:
+    """Until Ray has found room for the workers, none of them can act on a request to stop."""
+    if not (meeting / STARTED).exists():
+        os._exit(0)
+
+
+def drive(script: str, output: str, key: str, threads: str, meeting: str) -> None:
+    os.environ.update(ENVIRONMENT | os.environ)
+    import ray
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    config = require_manifest(Layout(Path(output))).config
+    count, address = config.distill_processes, config.distill.ray_address
+    if address:
+        ray.init(address=address)
+        on_gpu = config.device != "cpu"  # even if it has none yet, as one that scales up
+    else:
+        gpus = torch.cuda.device_count() if config.device != "cpu" else 0
+        ray.init("local", num_cpus=count + 1, num_gpus=gpus, include_dashboard=False)
+        on_gpu = gpus > 0
+    TorchTrainer(
+        _work,
+        train_loop_config={"arguments": [script, output, key, threads, meeting]},
+        torch_config=TorchConfig(
+            worker.BACKENDS[on_gpu], timeout_s=int(worker.PATIENCE.total_seconds())
+        ),
+        scaling_config=ScalingConfig(num_workers=count, use_gpu=on_gpu),
+        run_config=RunConfig(name=f"gsqflow-{key}", storage_path=meeting),
+    ).fit()
+
+
+if __name__ == "__main__":
+    # Ray ends a driver's workers with it.
+    threading.Thread(target=worker.end_with_the_job, daemon=True).start()
+    folder = Path(sys.argv[-1])
+    worker.on_request(folder / STOP, partial(_give_up_waiting, folder))
+    try:
+        drive(*sys.argv[1:])
+    except Exception as error:  # Ray's own have no common class
+        reason = " ".join(str(error).split()[:40])
+        write_json(folder / f"{OUTCOME}-ray", {"error": f"Ray failed: {reason}"})
+        raise

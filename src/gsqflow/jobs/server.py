@@ -1,0 +1,146 @@
+"""A fork server: it imports torch and transformers once, and forks a process for each job.
+
+The server itself must only import. After one parallel tensor operation, forks would hang.
+"""
+
+import gc
+import os
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gsqflow.jobs.client import SOCKET_VARIABLE
+from gsqflow.jobs.gpus import SHARED_GPUS
+from gsqflow.jobs.signals import STOP_SIGNALS
+
+# The server's stdin is a pipe from the run. It closes when the run ends, however it ends.
+LIFELINE = 0
+ENVIRONMENT = {
+    # Asking whether there is a GPU must not initialize CUDA, which no fork survives.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # glibc otherwise returns each large tensor's pages, and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
+
+@contextmanager
+def fork_server(stages: Path, family: str) -> Iterator[None]:
+    """Start a server for the jobs of this process. They queue until its imports are done."""
+    with tempfile.TemporaryDirectory(prefix="gsqflow-") as private:
+        address = str(Path(private) / "socket")
+        with socket.socket(socket.AF_UNIX) as listener:
+            try:
+                listener.bind(address)
+            except OSError:  # such as a TMPDIR too long for a socket; jobs then run unaided
+                yield
+                return
+            listener.listen()
+            arguments = [str(listener.fileno()), str(stages), family]
+            server = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *arguments],
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
+                env=ENVIRONMENT | os.environ,
+            )
+        os.environ[SOCKET_VARIABLE] = address
+        try:
+            yield
+        finally:
+            del os.environ[SOCKET_VARIABLE]
+            server.kill()
+            server.communicate()
+
+
+def serve(listener: socket.socket, stages: Path, family: str) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    address = Path(listener.getsockname())
+    if not _preload(stages, family):
+        return
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the supervisors
+    while LIFELINE not in select.select([listener.fileno(), LIFELINE], [], [])[0]:
+        with listener.accept()[0] as connection:
+            _fork(lambda: _supervise(listener, connection))
+    with suppress(OSError):  # the run was killed, and couldn't do this
+        address.unlink()
+        address.parent.rmdir()
+
+
+def _preload(stages: Path, family: str) -> bool:
+    """Import what jobs need. Return whether a fork can then still use the GPU, if any."""
+    gc.disable()
+    import torch
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+
+    import gsqflow.jobs.execute  # noqa: F401
+
+    for script in stages.glob("*.py"):
+        runpy.run_path(str(script))
+    with suppress(KeyError):  # the first job explains an unknown family
+        MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[family]]
+    if os.environ.get(SHARED_GPUS):
+        with suppress(ImportError):  # each job would hash Triton's files, for most of a second
+            from triton.runtime.cache import triton_key
+
+            triton_key()
+    # Collections in a fork would otherwise walk, and so copy, every page of the imports.
+    gc.freeze()
+    gc.enable()
+    return os.waitpid(_fork(lambda: int(torch.cuda._is_in_bad_fork())), 0)[1] == 0
+
+
+def _supervise(listener: socket.socket, connection: socket.socket) -> int:
+    """Run a job in a child. Stop it if its client or the run goes away, and report its end."""
+    from gsqflow.jobs.execute import execute
+
+    listener.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    request = b""
+    while not request.endswith(b"\0\0"):
+        if not (received := connection.recv(1 << 16)):
+            return 1
+        request += received
+    connection.sendall(b"+")
+
+    def run_job() -> int:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        return execute([os.fsdecode(part) for part in request[:-2].split(b"\0")])
+
+    ended, alive = os.pipe()
+    job = _fork(run_job)
+    os.close(alive)
+    if ended not in select.select([ended, connection.fileno(), LIFELINE], [], [])[0]:
+        os.kill(job, signal.SIGTERM)
+    code = os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
+    with suppress(OSError):
+        connection.sendall(bytes([code if code >= 0 else 128 - code]))
+    return 0
+
+
+def _fork(function: Callable[[], int]) -> int:
+    if child := os.fork():
+        return child
+    code = 1
+    try:
+        code = function()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), sys.argv[3])

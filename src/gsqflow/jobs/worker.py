@@ -1,0 +1,134 @@
+"""One of the processes that torchrun or Ray starts for a job."""
+
+import logging
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from select import select
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+
+from gsqflow.device import choose_device
+from gsqflow.errors import GsqflowError
+from gsqflow.files import write_json
+from gsqflow.jobs.execute import job_with_key
+from gsqflow.jobs.io import JobIO
+from gsqflow.jobs.launchers import OUTCOME, POLL_SECONDS, STOP
+from gsqflow.jobs.logs import Warnings, cause_of, log_to
+from gsqflow.jobs.signals import Stopped, StopSignals
+from gsqflow.store.layout import Layout
+from gsqflow.store.manifest import require_manifest
+from gsqflow.store.status import JobStatus
+from gsqflow.training.process_group import ProcessGroup
+
+logger = logging.getLogger("gsqflow")
+
+# The others wait for as long as the leader takes to write a checkpoint.
+PATIENCE = timedelta(hours=2)
+BACKENDS = {False: "gloo", True: "cpu:gloo,cuda:nccl"}  # by whether there are GPUs
+
+
+def work(
+    script: Path, layout: Layout, key: str, process_group: ProcessGroup, meeting: Path
+) -> dict[str, Any]:
+    """Ray has formed the process group and chosen the GPU by now. torchrun leaves that to us."""
+    manifest, signals, by_ray = (
+        require_manifest(layout),
+        StopSignals(),
+        distributed.is_initialized(),
+    )
+    if (job := job_with_key(manifest, key)) is None:
+        raise Stopped
+    if by_ray:  # whose workers call this outside their main thread, where no signal arrives
+        stop = partial(setattr, signals, "received", True)
+    else:
+        signals.install()
+        stop = partial(os.kill, os.getpid(), signal.SIGTERM)
+        threading.Thread(target=end_with_the_job, daemon=True).start()
+    on_request(meeting / STOP, stop)
+    status = JobStatus(key=key, attempt=manifest.attempts[-1].number)
+    log_to(layout.log(job))
+    if process_group.is_rank_zero:
+        logger.addHandler(Warnings(status, lambda: status.save(layout, job)))
+    else:
+        logger.setLevel(logging.ERROR)
+
+    on_gpu = manifest.config.device != "cpu" and torch.cuda.is_available()
+    if by_ray:
+        device = choose_device(manifest.config.device, torch.cuda.current_device() if on_gpu else 0)
+    else:
+        device = _join(manifest.config.device, on_gpu, process_group, meeting)
+    context = JobIO(manifest, job, layout, status, device, signals, process_group)
+    metrics = runpy.run_path(str(script))["run"](context)
+    process_group.any(True)  # no process leaves while another still needs it
+    if not by_ray:
+        distributed.destroy_process_group()
+    outcome = {
+        "metrics": metrics,
+        "warnings": status.warnings,
+        "earlier_seconds": context.earlier_seconds,
+        "usage": context.usage().model_dump(),
+    }
+    return outcome if process_group.is_rank_zero else {}
+
+
+def _join(setting: str, on_gpu: bool, process_group: ProcessGroup, meeting: Path) -> torch.device:
+    if on_gpu and torch.cuda.device_count() < process_group.size:
+        raise GsqflowError(
+            f"gpus is {process_group.size}, but this job has {torch.cuda.device_count()}."
+        )
+    device = choose_device(setting, process_group.rank)
+    distributed.init_process_group(
+        BACKENDS[on_gpu],
+        store=distributed.FileStore(str(meeting / "store"), process_group.size),
+        rank=process_group.rank,
+        world_size=process_group.size,
+        timeout=PATIENCE,
+    )
+    return device
+
+
+def on_request(file: Path, act: Callable[[], None]) -> None:
+    """Act, in a thread of its own, once the file appears."""
+
+    def watch() -> None:
+        while not file.exists():
+            time.sleep(POLL_SECONDS)
+        act()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_the_job() -> None:
+    """End at once when the job's own process has gone, which closes our standard input."""
+    select([sys.stdin], [], [])
+    os._exit(1)
+
+
+def main(script: str, output: str, key: str, threads: str, folder: str) -> int:
+    process_group = ProcessGroup(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    layout, meeting = Layout(Path(output)), Path(folder)
+    torch.set_num_threads(int(threads))
+    try:
+        outcome, code = work(Path(script), layout, key, process_group, meeting), 0
+    except Stopped:
+        outcome, code = {"stopped": True}, 0
+    except Exception as error:
+        logger.exception("Process %d failed", process_group.rank)
+        outcome, code = {"error": cause_of(error, layout)}, 1
+    write_json(meeting / f"{OUTCOME}-{process_group.rank}", outcome, durable=False)
+    return code
+
+
+if __name__ == "__main__":
+    # Without the usual cleanup, which can wait for ever on a process that has failed.
+    os._exit(main(*sys.argv[1:]))

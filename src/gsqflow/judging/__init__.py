@@ -1,1 +1,0 @@
-"""Benchmarks: lm-eval's tasks, and a user's own questions."""

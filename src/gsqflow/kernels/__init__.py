@@ -1,1 +1,0 @@
-"""Faster routes to results that plain PyTorch also gives."""

@@ -1,0 +1,1 @@
+"""The algorithms. They run on tensors and blocks, and know no output folder."""

@@ -1,0 +1,1 @@
+"""The choice of bits for each group of linears within a budget."""

@@ -1,0 +1,1 @@
+"""Distillation of the whole quantized model from the original."""

@@ -1,0 +1,128 @@
+"""A whole model's blocks as modules that own their tensors, so that FSDP can shard them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gsqflow.device import matmul_type
+from gsqflow.methods.distill.bundle import Bundle, ByteBundle
+from gsqflow.methods.distill.weights import Draw, LayerWeights, Tensors
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.experts import expert_name, stacks_from
+from gsqflow.models.states import States
+from gsqflow.seeds import derive_seed
+from gsqflow.training.process_group import ProcessGroup
+
+
+class Layer(nn.Module):
+    """Its codes stay packed, and become weights only for the length of a call."""
+
+    def __init__(
+        self,
+        model: BlockModel,
+        number: int,
+        stored: Tensors,
+        weights: LayerWeights,
+        train_codes: bool = False,
+        recompute: bool = False,
+        seed: int = 0,
+    ) -> None:
+        """Without `stored` tensors, this is the original layer."""
+        super().__init__()
+        self.number, self._weights, self._recompute = number, weights, recompute
+        packed = {name.rpartition(".")[0] + ".weight" for name in stored}
+        with model.block(number) as block:
+            own = {n: p.data for n, p in block.module.named_parameters() if not p.is_meta}
+            narrow = {f"{name}.weight" for name in block.linears}
+            dense = {
+                name: tensor.to(matmul_type(model.device)) if name in narrow else tensor
+                for name, tensor in own.items()
+                if name not in packed
+            }
+        self._block, self._dense = block, list(dense)
+        self._bytes = ByteBundle(stored | dense)
+        self.frozen = nn.Parameter(self._bytes.join(stored | dense, model.device), False)
+        gains = weights.initial_gains(stored)
+        latents = weights.initial_latents(stored, seed) if train_codes else {}
+        self._layouts = Bundle(gains), Bundle(latents)
+        self.gains, self.latents = (
+            nn.Parameter(Bundle.join(each)) if each else None for each in (gains, latents)
+        )
+
+    def forward(self, hidden: Tensor, side: Tensors, draw: Draw | None) -> tuple[Tensor, Tensors]:
+        """Without a `draw`, run the layer as it would be stored."""
+        if self._recompute and torch.is_grad_enabled():
+            return checkpoint(self._run, hidden, side, draw, use_reentrant=False)
+        return self._run(hidden, side, draw)
+
+    @torch.no_grad()
+    def packed(self) -> Tensors:
+        """Return the layer's stored tensors as they now are. The whole team must call this."""
+        stored, _, gains, latents = self._split(
+            *map(whole, (self.frozen, self.gains, self.latents))
+        )
+        return {n: t.cpu().clone() for n, t in self._weights.packed(stored, gains, latents).items()}
+
+    def _split(
+        self, frozen: Tensor | None, gains: Tensor | None, latents: Tensor | None
+    ) -> tuple[Tensors, Tensors, Tensors, Tensors]:
+        assert frozen is not None
+        stored = self._bytes.split(frozen)
+        dense = {name: stored.pop(name) for name in self._dense}
+        return stored, dense, self._layouts[0].split(gains), self._layouts[1].split(latents)
+
+    def _run(self, hidden: Tensor, side: Tensors, draw: Draw | None) -> tuple[Tensor, Tensors]:
+        stored, dense, gains, latents = self._split(self.frozen, self.gains, self.latents)
+        own = draw and replace(draw, seed=derive_seed(draw.seed, self.number))
+        parameters = dense | self._weights.parameters(stored, gains, latents, own)
+        read_experts = None
+        if experts := self._block.experts:
+            names = [name for name in parameters if name.startswith(f"{experts.local_name}.")]
+            if routed := {name.removesuffix(".weight"): parameters.pop(name) for name in names}:
+                name_of = partial(expert_name, experts.local_name)
+                read_experts = partial(stacks_from, lambda *place: routed[name_of(*place)])
+        states = States(hidden, side)
+        (outputs,) = self._block.run([states], parameters, read_experts)
+        states = states.after(self.number, outputs)
+        return states.hidden, states.side
+
+
+class Chain(nn.Module):
+    def __init__(
+        self, layers: Iterable[Layer], process_group: ProcessGroup, device: torch.device
+    ) -> None:
+        """Each layer is sharded before the next is built, so no process ever holds the model."""
+        super().__init__()
+        shard = _sharding(process_group, device)
+        self.layers = nn.ModuleList(map(shard, layers))
+        shard(self)
+
+    def forward(
+        self, hidden: Tensor, side: Tensors, draw: Draw | None, all_layers: bool
+    ) -> list[Tensor]:
+        """Return the output of every layer, or of the last alone."""
+        outputs: list[Tensor] = []
+        for layer in self.layers:
+            hidden, side = layer(hidden, side, draw)
+            outputs = [*outputs, hidden] if all_layers else [hidden]
+        return outputs
+
+
+def _sharding(process_group: ProcessGroup, device: torch.device) -> Callable[[nn.Module], Any]:
+    if process_group.size == 1:
+        return lambda module: module
+    # Late, since these take seconds to import.
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    return partial(fully_shard, mesh=init_device_mesh(device.type, (process_group.size,)))
+
+
+def whole(tensor: Tensor | None) -> Tensor | None:
+    """Gather a tensor, if it is sharded."""
+    return tensor.full_tensor() if tensor is not None and hasattr(tensor, "full_tensor") else tensor

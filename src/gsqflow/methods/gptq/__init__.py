@@ -1,0 +1,1 @@
+"""GPTQ, which finds the initial codes and scales."""

@@ -1,0 +1,122 @@
+"""Triton kernels for GPTQ: the search for scales, and the loop over one block of columns."""
+
+from typing import Protocol
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+WEIGHTS_PER_PROGRAM = 2048
+
+
+class HasCodes(Protocol):
+    @property
+    def codes(self) -> range: ...
+
+
+@triton.jit
+def _nearest(values, LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr):
+    if SIGNS:
+        return tl.where(values < 0, -1.0, 1.0)
+    else:
+        # Adding 1.5 * 2^23 leaves no bits for a fraction, so it rounds half to even, as torch does.
+        return (tl.minimum(tl.maximum(values, LOW), HIGH) + 12582912.0) - 12582912.0
+
+
+@triton.jit
+def scale_kernel(
+    best, weights, importance, candidates, groups, groups_per_row,
+    CANDIDATES: tl.constexpr, GROUP: tl.constexpr, POWER: tl.constexpr,
+    LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    column = tl.arange(0, WIDTH)[None, :]
+    used = group < groups
+    inside = used[:, None] & (column < GROUP)
+    values = tl.load(weights + group[:, None] * GROUP + column, inside, 0.0)
+    cost_weights = tl.load(
+        importance + (group % groups_per_row)[:, None] * GROUP + column, inside, 0.0
+    )
+    places = candidates + group
+    chosen = tl.load(places, used, 1.0)
+    least = tl.full((GROUPS,), float("inf"), tl.float32)
+    for _ in range(CANDIDATES):
+        scale = tl.load(places, used, 1.0)
+        miss = _nearest(values / scale[:, None], LOW, HIGH, SIGNS) * scale[:, None] - values
+        cost = miss * miss
+        if POWER != 2:
+            cost = tl.exp2(tl.log2(tl.maximum(cost, 1e-30)) * (POWER / 2))
+        error = tl.sum(cost * cost_weights, 1)
+        chosen = tl.where(error < least, scale, chosen)
+        least = tl.minimum(error, least)
+        places += groups
+    tl.store(best + group, chosen, used)
+
+
+@triton.jit
+def column_kernel(
+    unrounded, errors, columns, scales, spread, start, count, rows,
+    LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Rows are independent, so each program takes a few of them through all the block's columns."""
+    matrix = tl.program_id(1).to(tl.int64)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    place = tl.arange(0, BLOCK)
+    first, present = matrix * count + start, start + place < count
+    inside = present[None, :] & (row < rows)[:, None]
+    values = tl.load(columns + (first + place)[None, :] * rows + row[:, None], inside, 0.0)
+    for index in range(BLOCK):
+        used = row < tl.where(start + index < count, rows, 0)
+        column = tl.sum(tl.where(place[None, :] == index, values, 0.0), 1)
+        scale = tl.load(scales + (first + index) * rows + row, used, 1.0)
+        value = tl.div_rn(column, scale)
+        error = column - _nearest(value, LOW, HIGH, SIGNS) * scale
+        tl.store(unrounded + (first + index) * rows + row, value, used)
+        tl.store(errors + (matrix * BLOCK + index) * rows + row, error, used)
+        shares = tl.load(spread + (matrix * BLOCK + index) * BLOCK + place)
+        values -= error[:, None] * shares[None, :]
+
+
+def _rounding(grid: HasCodes) -> tuple[float, float, bool]:
+    return float(grid.codes[0]), float(grid.codes[-1]), 0 not in grid.codes
+
+
+def best_scales(
+    groups: Tensor, importance: Tensor, candidates: Tensor, grid: HasCodes, power: float
+) -> Tensor:
+    """Choose among `[candidates, rows, groups]` scales for `[rows, groups, size]` weights."""
+    best = candidates.new_empty(groups.shape[:2])
+    width = triton.next_power_of_2(groups.shape[2])
+    each = max(1, WEIGHTS_PER_PROGRAM // width)
+    tensors = (tensor.contiguous() for tensor in (groups, importance, candidates))
+    scale_kernel[(triton.cdiv(best.numel(), each),)](
+        best, *tensors, best.numel(), best.shape[1],
+        len(candidates), groups.shape[2], power, *_rounding(grid), width, each,
+    )  # fmt: skip
+    return best
+
+
+def round_block(
+    unrounded: Tensor,
+    columns: Tensor,
+    scales: Tensor,
+    spread: Tensor,
+    block: range,
+    grid: HasCodes,
+) -> Tensor:
+    """Fill `unrounded` for a block of `[matrices, columns, rows]`, and return its errors."""
+    matrices, count, rows = columns.shape
+    size = triton.next_power_of_2(len(block))
+    assert len(block) == size or block.stop == count
+    errors = columns.new_empty(matrices, size, rows)
+    own = spread[:, block.start : block.stop, block.start : block.stop].mT
+    shares = torch.nn.functional.pad(own, (0, size - len(block), 0, size - len(block))).contiguous()
+    each = max(1, WEIGHTS_PER_PROGRAM // size)
+    column_kernel[(triton.cdiv(rows, each), matrices)](
+        unrounded, errors, columns, scales, shares, block.start, count, rows,
+        *_rounding(grid), size, each,
+    )  # fmt: skip
+    return errors[:, : len(block)]

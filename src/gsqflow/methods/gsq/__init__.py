@@ -1,0 +1,1 @@
+"""GSQ, which trains codes through the Gumbel-Softmax relaxation."""

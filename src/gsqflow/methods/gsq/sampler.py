@@ -1,0 +1,156 @@
+"""Trainable codes: the Gumbel-Softmax relaxation and its hand-written gradient."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from gsqflow.formats.chunks import cache_sized
+from gsqflow.methods.gsq.logits import Logits
+from gsqflow.training.lion import BETAS, lion_step, round_stochastically
+from gsqflow.training.schedule import Step
+
+if TYPE_CHECKING:
+    from gsqflow.methods.gsq.kernels import Relaxation
+
+WEIGHT_DECAY = 1.0
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where some whole groups of weights lie, which decides their noise."""
+
+    group_size: int
+    whole: int  # weights in their matrix
+    start: int = 0  # within the matrix
+    first: int = 0  # the number of the matrix's first weight within the block
+
+
+def relax(
+    logits: Tensor, candidates: Tensor, noise: Tensor, kappa: float, tau: float
+) -> tuple[Tensor, Tensor]:
+    """Return the soft codes `[n]` and their derivatives by the logits `[candidates, n]`."""
+    probabilities = torch.add(noise, logits, alpha=kappa).div_(tau).softmax(0)
+    soft = candidates @ probabilities
+    return soft, (candidates.unsqueeze(1) - soft).mul_(probabilities).mul_(kappa / tau)
+
+
+class GumbelCodes(ABC):
+    """The logits of some groups of one matrix's codes, with their optimizer state."""
+
+    def __init__(self, start: Logits, place: Place, state: torch.dtype = torch.float32) -> None:
+        self._place, self._candidates, self._origins = place, start.candidates, start.origins
+        self.logits = start.values.to(state)
+        self.momentum = torch.zeros_like(self.logits)
+        self._values = torch.tensor(self._candidates, device=self.logits.device).float()
+        self._sums: Tensor | None = None  # of the gradients of a step's draws, if it has several
+
+    @abstractmethod
+    def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
+        """Draw soft weights of `[groups, size]`, given a float32 scale for each group."""
+
+    @abstractmethod
+    def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
+        """Train the logits, given the gradient by this step's draw. Return that by the scales."""
+
+    @abstractmethod
+    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        """Add the logits' gradient to `sums`, and return that by the scales."""
+
+    def accumulate(self, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        """As `update`, for one of a step's several draws. The logits wait for `apply`."""
+        if self._sums is None:
+            self._sums = torch.zeros_like(self.logits, dtype=torch.float32)
+        return self._add_gradient(self._sums, gradient, scales, step)
+
+    def apply(self, step: Step, rate: float) -> None:
+        assert self._sums is not None
+        rounded = self.logits.dtype != torch.float32
+        for own, noise in self._chunks(step, with_noise=rounded):
+            self._step(own, self._sums[:, own], noise, step.rate_share * rate)
+        self._sums.zero_()
+
+    def hard(self) -> Tensor:
+        codes = self._values[self.logits.max(0).indices]
+        codes = codes if self._origins is None else codes + self._origins
+        return codes.to(torch.int8).view(-1, self._place.group_size)
+
+    def _chunks(self, step: Step, with_noise: bool = True) -> Iterator[tuple[slice, Tensor]]:
+        """Split the weights into cache-sized chunks, each with fresh noise or an empty tensor."""
+        start, count = self._place.start, self.logits.shape[1]
+        planes = len(self._candidates) if with_noise else 0
+        # All of the matrix's noise is drawn, so that a weight's doesn't depend on who holds it.
+        for chunk in cache_sized(self._place.whole, self.logits.device):
+            noise = step.noise.draw(torch.Size([planes, chunk.stop - chunk.start]))
+            offset = chunk.start - start
+            own = slice(max(0, offset), min(count, chunk.stop - start))
+            if own.start < own.stop:
+                yield own, noise[:, own.start - offset : own.stop - offset]
+
+    def _step(self, own: slice, gradient: Tensor, noise: Tensor | None, rate: float) -> None:
+        logits, momentum = self.logits[:, own].float(), self.momentum[:, own].float()
+        lion_step(logits, momentum, gradient, rate, WEIGHT_DECAY)
+        if self.logits.dtype != torch.float32:  # then those were copies
+            assert noise is not None
+            self.logits[:, own] = round_stochastically(logits, noise)
+            self.momentum[:, own] = momentum
+
+
+class PlainCodes(GumbelCodes):
+    """In PyTorch, a cache-sized chunk at a time. It keeps each draw's derivatives."""
+
+    @cached_property
+    def _derivatives(self) -> Tensor:
+        return torch.empty_like(self.logits, dtype=torch.float32)
+
+    def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
+        soft = scales.new_empty(self.logits.shape[1])
+        self._draws: list[tuple[slice, Tensor | None]] = []
+        for own, noise in self._chunks(step):
+            soft[own], self._derivatives[:, own] = relax(
+                self.logits[:, own].float(), self._values, noise, step.kappa, step.tau
+            )
+            self._draws.append((own, None if self.logits.dtype == torch.float32 else noise))
+        if self._origins is not None:
+            soft += self._origins
+        self._soft = soft.view(-1, self._place.group_size)
+        return (self._soft * scales.unsqueeze(1)).to(dtype)
+
+    def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
+        grad_code = (gradient * scales.unsqueeze(1)).flatten()
+        for own, noise in self._draws:
+            self._step(
+                own, self._derivatives[:, own] * grad_code[own], noise, step.rate_share * rate
+            )
+        return self._soft.mul_(gradient).sum(-1)
+
+    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        sums.addcmul_(self._derivatives, (gradient * scales.unsqueeze(1)).flatten())
+        return self._soft.mul_(gradient).sum(-1)
+
+
+class FusedCodes(GumbelCodes):
+    """In two Triton kernels, which keep nothing between them."""
+
+    @cached_property
+    def _kernels(self) -> "Relaxation":
+        from gsqflow.methods.gsq.kernels import Relaxation  # late, since Triton may be absent
+
+        size, first = self._place.group_size, self._place.first + self._place.start
+        return Relaxation(self.logits, self._origins, self._candidates, size, first)
+
+    def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
+        return self._kernels.sample(scales, step.values, step.seed, dtype)
+
+    def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
+        lion = (*BETAS, WEIGHT_DECAY)
+        return self._kernels.update(
+            gradient, self.momentum, scales, step.values, step.seed, rate, lion
+        )
+
+    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        return self._kernels.update(gradient, sums, scales, step.values, step.seed, 0.0, None)

@@ -1,0 +1,176 @@
+"""One linear in training: the codes and scales of this process's share of its groups."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from gsqflow.formats.grid import LIFT, Grid, QuantizedWeight, storable_scales
+from gsqflow.formats.table import SUB_BLOCK
+from gsqflow.methods.gsq.logits import Prior, initial_logits
+from gsqflow.methods.gsq.sampler import FusedCodes, GumbelCodes, Place, PlainCodes
+from gsqflow.training.lion import LionParameter
+from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
+from gsqflow.training.schedule import Step
+
+FACTOR_NUMBERS = 1 << 50  # keeps the noise of a weight's factors apart
+
+
+@dataclass(frozen=True)
+class LinearInit:
+    """What training needs to know of a linear besides its codes and scales."""
+
+    unrounded: Tensor
+    grid: Grid
+    logit_rate: float
+    scale_rate: float
+    prior: Prior = field(default_factory=Prior)
+    relative: bool = True  # whether a scale's steps are in proportion to it
+    signed: bool = True  # whether a scale may be negative
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How steps are computed."""
+
+    fused: bool = False
+    graphs: bool = False  # where the rest allows them
+    state: torch.dtype = torch.float32  # of logits and their momenta
+    weights: torch.dtype = torch.float32  # of the sampled weights
+    process_group: ProcessGroup = SINGLE_PROCESS
+
+
+class TrainedLinear:
+    def __init__(
+        self, start: QuantizedWeight, linear: LinearInit, engine: Engine, first: int
+    ) -> None:
+        self._start, self._engine, self._process_group = start, engine, engine.process_group
+        self._logit_rate, self._scale_rate = linear.logit_rate, linear.scale_rate
+        self._groups = start.scales.numel()
+        self._own = own = engine.process_group.share(self._groups)
+        self._size = size = start.codes.numel() // self._groups
+        choices = initial_logits(
+            start.codes.flatten(),
+            linear.unrounded.flatten(),
+            linear.grid,
+            linear.prior,
+            slice(own.start * size, own.stop * size),
+        )
+        kind: type[GumbelCodes] = FusedCodes if engine.fused else PlainCodes
+        self._multipliers, self._floors = (
+            None if each is None else each.reshape(self._groups, -1)[own.start : own.stop].float()
+            for each in (start.multipliers, start.floors)
+        )
+        self._fine_size = size if start.multipliers is None else SUB_BLOCK
+        place = Place(self._fine_size, start.codes.numel(), own.start * size)
+        # The code is their product. There is one, or a mask and a sign.
+        self._factors = [
+            kind(logits, replace(place, first=first + n * FACTOR_NUMBERS), engine.state)
+            for n, logits in enumerate(choices)
+        ]
+        scales = start.scales.flatten()[own.start : own.stop]
+        self._scales = LionParameter(scales, linear.relative, positive=not linear.signed)
+        self._grad_scale: Tensor | None = None
+
+    def sample(self, step: Step) -> Tensor:
+        scales = self._scales.value
+        if self._multipliers is not None:
+            scales = (scales.unsqueeze(1) * self._multipliers).flatten()
+        self._drawn_scales = scales
+        if len(self._factors) == 1:
+            own = self._factors[0].sample(scales, step, self._engine.weights)
+        else:
+            ones = torch.ones_like(scales)
+            self._soft = [each.sample(ones, step, torch.float32) for each in self._factors]
+            own = (self._soft[0] * self._soft[1] * scales.unsqueeze(1)).to(self._engine.weights)
+        if self._floors is not None:
+            own = (own + (LIFT * scales - self._floors.flatten()).unsqueeze(1)).to(own.dtype)
+        return self._gathered(own)
+
+    def own_share(self, gradient: Tensor) -> Tensor:
+        """Return the team's summed gradient for this process's groups."""
+        return self._process_group.sum_shares(gradient.reshape(self._groups, -1)).reshape(
+            -1, self._fine_size
+        )
+
+    def update(self, own: Tensor, step: Step, rate_share: float | Tensor) -> None:
+        """Take a step, given the gradient of its only draw."""
+        # Every factor gives the same gradient by the scales.
+        for factor, gradient in self._by_factor(own):
+            grad_scale = factor.update(gradient, self._drawn_scales, step, self._logit_rate)
+        self._scales.update(self._grad_stored_scale(grad_scale, own), rate_share * self._scale_rate)
+
+    def accumulate(self, own: Tensor, step: Step) -> None:
+        """Add the gradient of one of a step's draws."""
+        for factor, gradient in self._by_factor(own):
+            grad_scale = factor.accumulate(gradient, self._drawn_scales, step)
+        grad_scale = self._grad_stored_scale(grad_scale, own)
+        self._grad_scale = grad_scale if self._grad_scale is None else self._grad_scale + grad_scale
+
+    def apply(self, step: Step) -> None:
+        """Take a step on the accumulated gradients."""
+        assert self._grad_scale is not None
+        for factor in self._factors:
+            factor.apply(step, self._logit_rate)
+        self._scales.update(self._grad_scale, step.rate_share * self._scale_rate)
+        self._grad_scale = None
+
+    def result(self) -> QuantizedWeight:
+        hard = reduce(torch.mul, (factor.hard() for factor in self._factors))
+        scales = self._process_group.gather(self._scales.value, self._groups).view_as(
+            self._start.scales
+        )
+        scales = storable_scales(scales, self._start.scales.dtype)
+        return replace(self._start, codes=self._gathered(hard), scales=scales)
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the whole linear's state, which reads the same whatever the team's size."""
+        for name, tensor in self._by_group().items():
+            whole = self._process_group.gather(tensor, self._groups)
+            is_scale = whole.ndim == 1
+            yield (
+                name,
+                whole.view_as(self._start.scales) if is_scale else whole.transpose(0, 1).flatten(1),
+            )
+
+    def restore(self, state: dict[str, Tensor], prefix: str) -> None:
+        for name, tensor in self._by_group().items():
+            saved = state[prefix + name]
+            is_scale = tensor.ndim == 1
+            whole = (
+                saved.flatten()
+                if is_scale
+                else saved.unflatten(1, (-1, self._size)).transpose(0, 1)
+            )
+            tensor.copy_(whole[self._own.start : self._own.stop])
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        whole = self._process_group.gather(own.view(-1, self._size), self._groups)
+        return whole.view(self._start.codes.shape)
+
+    def _grad_stored_scale(self, grad_scale: Tensor, grad_weight: Tensor) -> Tensor:
+        """A K-quant's multipliers stay as they are, which keeps its block structure exact."""
+        if self._floors is not None:
+            grad_scale = grad_scale + LIFT * grad_weight.sum(-1)
+        if self._multipliers is None:
+            return grad_scale
+        return (grad_scale.view_as(self._multipliers) * self._multipliers).sum(-1)
+
+    def _by_factor(self, gradient: Tensor) -> Iterator[tuple[GumbelCodes, Tensor]]:
+        if len(self._factors) == 1:
+            yield self._factors[0], gradient
+        else:
+            yield from zip(self._factors, (gradient * x for x in self._soft[::-1]), strict=True)
+
+    def _by_group(self) -> dict[str, Tensor]:
+        """Return views of the state with groups first."""
+        planes: dict[str, Tensor] = {}
+        for prefix, codes in zip(("", "sign_"), self._factors, strict=False):
+            planes |= {f"{prefix}logits": codes.logits, f"{prefix}logit_momentum": codes.momentum}
+        shape = len(self._own), self._size
+        return {name: each.unflatten(1, shape).transpose(0, 1) for name, each in planes.items()} | {
+            "change": self._scales.change,
+            "momentum": self._scales.momentum,
+        }

@@ -1,0 +1,1 @@
+"""LittleBit, which finds and trains binary low-rank factors."""

@@ -1,0 +1,85 @@
+"""A GGUF file's tensors, under the names and in the row order of transformers."""
+
+import logging
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.gguf_blocks import decode, dequantize
+from gsqflow.formats.grid import QuantizedWeight
+from gsqflow.formats.table import TYPE_NAMES
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import CPU, Checkpoint
+from gsqflow.models.gguf.header import TensorPlace, read_header
+from gsqflow.models.gguf.names import gguf_name, row_order
+
+logger = logging.getLogger(__name__)
+
+LEAST_LIKENESS = 0.7  # the cosine; even one bit a weight keeps 0.8
+
+
+def in_file_order(model: BlockModel, name: str, rows: Tensor, undo: bool = False) -> Tensor:
+    order = row_order(model.config.model_type, name, len(rows), model.config.head_dim)
+    if order is None:
+        return rows
+    return rows[torch.tensor(order).argsort() if undo else torch.tensor(order)]
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, path: Path, original: BlockModel) -> None:
+        super().__init__([])
+        self.path, self._original, tensors = path, original, read_header(path).tensors
+        names = {key: gguf_name(key) for key in original.model.state_dict()}
+        self.places: dict[str, TensorPlace] = {
+            key: tensors[name] for key, name in names.items() if name in tensors
+        }
+        self.keys = sorted(self.places)
+
+    def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
+        try:
+            values = dequantize(self._rows(key), self.places[key].type_number)
+        except NotImplementedError as error:
+            raise GsqflowError(f"{self.path} holds {key} in a type that can't be read.") from error
+        return values.view(self.shape(key)).to(device)
+
+    def read_quantized(self, key: str, device: torch.device) -> QuantizedWeight:
+        weight = decode(self._rows(key), TYPE_NAMES[self.places[key].type_number])
+        return QuantizedWeight(**{name: part.to(device) for name, part in weight.parts().items()})
+
+    def shape(self, key: str) -> list[int]:
+        return self.places[key].shape
+
+    def _rows(self, key: str) -> Tensor:
+        place = self.places[key]
+        data = torch.empty(place.shape[0], place.size // place.shape[0], dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(place.start)
+            file.readinto(data.view(-1).numpy().data)
+        return in_file_order(self._original, gguf_name(key), data, undo=True)
+
+
+def check_same_model(file: GgufCheckpoint, model: BlockModel) -> None:
+    """Refuse a file with other tensors or other weights, or with a type that can't be read."""
+    tried, same_norms = set(), True
+    for key, stored in model.source_keys.items():
+        if key == "lm_head.weight" and key not in file.places and model.config.tie_word_embeddings:
+            continue
+        if key not in file.places or file.shape(key) != model.checkpoint.shape(stored):
+            raise GsqflowError(f"init.gguf: {file.path} lacks the model's {key}, in its shape.")
+        if len(file.shape(key)) == 1:
+            same_norms &= torch.allclose(file.read(key), model.checkpoint.read(stored).float())
+        kind = file.places[key].type_number, re.sub(r"\d+", "", key)
+        if kind not in tried and len(file.shape(key)) > 1:
+            tried.add(kind)
+            pair = file.read(key).flatten(), model.checkpoint.read(stored).float().flatten()
+            if torch.cosine_similarity(*pair, dim=0) < LEAST_LIKENESS:
+                raise GsqflowError(f"init.gguf: {file.path} is of another model: {key} differs.")
+    if not same_norms:
+        logger.warning(
+            "The norm weights in %s aren't the model's. If it is of another fine-tune, stop now: "
+            "refining would undo that.",
+            file.path,
+        )

@@ -1,0 +1,158 @@
+"""What a model's config.json says about its size."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, model_validator
+
+from gsqflow.errors import GsqflowError
+from gsqflow.models.projection import (
+    ExpertShape,
+    Linears,
+    Values,
+    project_experts,
+    project_linears,
+)
+
+_LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+# A multimodal checkpoint's `text_config` may leave out the defaults of its class.
+DEFAULTS: dict[str, Values] = {
+    "llama": _LLAMA | {"intermediate_size": 11008, "vocab_size": 32000},
+    "mistral": _LLAMA | {"intermediate_size": 14336, "vocab_size": 32000, "num_key_value_heads": 8},
+    "gemma3": _GEMMA | {"vocab_size": 262208},
+    "gemma4": _GEMMA | {"vocab_size": 262144, "hidden_size_per_layer_input": 256},
+}
+
+
+class ModelShape(BaseModel):
+    family: str
+    text_family: str  # that of the language model within a multimodal one
+    layers: int
+    width: int
+    vocabulary: int
+    positions: int | None
+    tied: bool
+    bytes_per_weight: int
+    kinds: list[Linears]  # each distinct block
+    kind_by_layer: list[int]
+    experts: ExpertShape | None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, values: Values) -> Values:
+        """Its manifests state a few widths, for blocks that are all alike."""
+        if "query_width" not in values:
+            return values
+        config = {
+            "hidden_size": values["width"],
+            "intermediate_size": values["mlp_width"],
+            "head_dim": 1,
+            "num_attention_heads": values["query_width"],
+            "num_key_value_heads": values["key_width"],
+        }
+        return values | {
+            "text_family": values["family"],
+            "kinds": [project_linears(config, "llama", 0, sparse=False)],
+            "kind_by_layer": [0] * values["layers"],
+            "experts": None,
+        }
+
+    def linears(self, layer: int) -> Linears:
+        return self.kinds[self.kind_by_layer[layer]]
+
+    def experts_of(self, layer: int) -> ExpertShape | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
+
+    @property
+    def expert_weights(self) -> int:
+        """The weights of one routed expert."""
+        return 3 * self.width * self.experts.width if self.experts else 0
+
+
+def read_model_config(folder: Path) -> Values:
+    path = folder / "config.json"
+    try:
+        values = json.loads(path.read_text("utf-8"))
+    except OSError as error:
+        raise GsqflowError(f"Can't read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise GsqflowError(f"{path} is not a valid model config: {error}") from error
+    if not isinstance(values, dict):
+        raise GsqflowError(f"{path} is not a valid model config: it holds no keys.")
+    return values
+
+
+def text_values(outer: Values) -> Values:
+    """Return the language model's settings, wherever in config.json they stand."""
+    return outer | (outer.get("text_config") or {})
+
+
+def dtype_name(outer: Values) -> str:
+    stated = (
+        each.get(key) for each in (text_values(outer), outer) for key in ("dtype", "torch_dtype")
+    )
+    return next(filter(None, stated), "bfloat16")
+
+
+def read_shape(folder: Path) -> ModelShape:
+    path, outer = folder / "config.json", read_model_config(folder)
+    try:
+        _check_quantization(folder, text_values(outer).get("quantization_config"))
+        return _shape(outer)
+    except KeyError as error:
+        raise GsqflowError(
+            f"{path} has no {error}; this kind of model is not supported."
+        ) from error
+    except (ValueError, TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise GsqflowError(f"{path} is not a valid model config: {error}") from error
+
+
+def _shape(outer: Values) -> ModelShape:
+    family = text_values(outer)["model_type"].removesuffix("_text")
+    config = DEFAULTS.get(family, {}) | text_values(outer)
+    experts = project_experts(config, family)
+    blocks = [
+        project_linears(config, family, layer, experts is not None and layer in experts.layers)
+        for layer in range(config["num_hidden_layers"])
+    ]
+    kinds = [block for layer, block in enumerate(blocks) if blocks.index(block) == layer]
+    return ModelShape(
+        family=outer["model_type"],
+        text_family=family,
+        layers=len(blocks),
+        width=config["hidden_size"],
+        vocabulary=config["vocab_size"],
+        positions=config.get("max_position_embeddings"),
+        tied=config.get("tie_word_embeddings", True),
+        bytes_per_weight=4 if dtype_name(outer) == "float32" else 2,
+        kinds=kinds,
+        kind_by_layer=[kinds.index(block) for block in blocks],
+        experts=experts,
+    )
+
+
+def _check_quantization(folder: Path, quantization: dict[str, Any] | None) -> None:
+    if not quantization or (method := quantization.get("quant_method")) == "fp8":
+        return
+    if method != "compressed-tensors":
+        problem = f"is already quantized, with {method or 'an unnamed method'}"
+    elif quantization.get("transform_config") or not all(
+        _is_readable(group.get("weights") or {}) for group in quantization["config_groups"].values()
+    ):
+        problem = "is already quantized, in a compressed-tensors scheme that can't be read"
+    else:
+        return
+    raise GsqflowError(
+        f"{folder} {problem}. Quantized sources must be FP8, or integers of up to 4 bits in "
+        "compressed-tensors without rotations or reordered groups. Start from the original model."
+    )
+
+
+def _is_readable(weights: Values) -> bool:
+    if weights.get("type") == "float":
+        return weights["num_bits"] == 8
+    reordered = weights.get("actorder") in ("group", "dynamic", True)
+    bits = (2, 3, 4) if weights.get("symmetric", True) else (4,)
+    return not weights or (weights["num_bits"] in bits and not reordered)

@@ -1,1 +1,0 @@
-"""What training minimizes, with the data for it kept where a step gets it quickest."""

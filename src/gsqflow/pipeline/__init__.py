@@ -1,0 +1,1 @@
+"""The stages, the graph of their jobs, keys and estimates. Free of torch."""

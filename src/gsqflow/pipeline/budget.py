@@ -1,0 +1,95 @@
+"""What `target_bits` and `allocation` leave to decide, settled as far as config.json allows."""
+
+import math
+from collections.abc import Collection, Mapping
+from fractions import Fraction
+from pathlib import Path
+
+from gsqflow.config import allocation_file
+from gsqflow.config.groups import group_of, grouped
+from gsqflow.config.schema import Config
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.widths import Width, stored_bits
+from gsqflow.models.projection import LISTED
+from gsqflow.models.shape import ModelShape
+from gsqflow.pipeline.choice import choose_layers, last_rule, projected_names, scheme_of
+
+
+def budget_bits(target: float, weights: int) -> int:
+    return math.floor(Fraction(str(target)) * weights)
+
+
+def fixed_bits(config: Config, layer: int, modules: Collection[str]) -> Width | None:
+    """Return a group's bits if the config sets them for any of its linears, and None if free."""
+    for module in modules:
+        rule = last_rule(config, layer, module)
+        stated = (
+            group_of(module) in config.allocated.get(layer, ())
+            or (rule and rule.bits)
+            or config.recipe(layer).quant.bits != config.quant.bits
+        )
+        if stated and (scheme := scheme_of(config, layer, module)):
+            return scheme.bits
+    return None
+
+
+def has_free_groups(config: Config, layer: int, modules: Collection[str]) -> bool:
+    groups = grouped(modules).values()
+    return any(fixed_bits(config, layer, group) is None for group in groups)
+
+
+def settle_allocation(config: Config, shape: ModelShape) -> Config:
+    """Read the allocation's file, give routed experts their bits, and check the budget."""
+    if isinstance(config.allocation, str):
+        path = Path(config.allocation)
+        if path.resolve().is_relative_to(config.output_folder.resolve()):
+            raise GsqflowError(
+                f"allocation: {path} lies in the output folder, where a run may replace it. "
+                "Copy it elsewhere, and name the copy."
+            )
+        config = config.model_copy(update={"allocation": allocation_file.read_allocation(path)})
+    if shape.text_family in LISTED:
+        check_allocation(config, projected_names(shape))
+    return _with_experts_bits(config, shape, config.target_bits) if config.target_bits else config
+
+
+def check_allocation(config: Config, names: Mapping[int, Collection[str]]) -> None:
+    """Refuse an entry that names nothing, given each layer's modules."""
+    for layer, entries in config.allocated.items():
+        if layer not in names:
+            raise GsqflowError(f"allocation: layer {layer}: the layers are 0 to {max(names)}.")
+        groups = grouped(names[layer])
+        for name in entries.keys() - groups.keys():
+            raise GsqflowError(
+                f"allocation: layer {layer} has no group {name}. It has {', '.join(groups)}."
+            )
+
+
+def _with_experts_bits(config: Config, shape: ModelShape, target: float) -> Config:
+    """Stock loaders need one width for the experts of all layers: they get the most that fits."""
+    weights = spent = free = 0
+    experts: dict[int, str] = {}
+    for layer, choice in choose_layers(config, shape).items():
+        sizes = {name: math.prod(shape.linears(layer)[name]) for name in choice.linears}
+        if choice.experts and shape.experts:
+            sizes[shape.experts.module] = shape.experts.count * shape.expert_weights
+        for name, group in grouped(sizes).items():
+            count = sum(sizes[module] for module in group)
+            weights += count
+            if bits := fixed_bits(config, layer, group):
+                spent += count * stored_bits(bits)
+            elif shape.experts and name == shape.experts.module:
+                experts[layer] = name
+            else:
+                free += count
+    routed = len(experts) * shape.expert_weights * (shape.experts.count if shape.experts else 0)
+    narrowest = config.probe.bits[0]
+    left = budget_bits(target, weights) - spent - narrowest * free
+    fitting = [bits for bits in config.probe.bits if bits * routed <= left]
+    if not fitting:
+        least = math.ceil(1000 * (spent + narrowest * (free + routed)) / weights) / 1000
+        raise GsqflowError(
+            f"target_bits is {target:g}, but the least that this config allows is {least:g}. It "
+            "counts stored codes without their scales, and 1-bit and ternary codes are stored in 2."
+        )
+    return config.with_allocation({n: {name: fitting[-1]} for n, name in experts.items()})

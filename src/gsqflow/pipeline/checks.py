@@ -1,0 +1,77 @@
+"""Checks of a config against its model, made before any job starts."""
+
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Config
+from gsqflow.config.values import GROUP_SIZES, ROW
+from gsqflow.errors import GsqflowError
+from gsqflow.models.shape import ModelShape
+from gsqflow.pipeline.choice import choose_layers
+
+
+def check_output(config: Config) -> None:
+    # Snakemake would take them for wildcards.
+    if set("{}") & set(str(config.output_folder)):
+        raise GsqflowError(f"output: {config.output_folder} must not contain braces.")
+
+
+def check_fit(config: Config, shape: ModelShape) -> None:
+    last = shape.layers - 1
+    if config.start_layer > last:
+        raise GsqflowError(f"start_layer is {config.start_layer}; the layers are 0 to {last}.")
+    for layer in config.layers:
+        if layer > last:
+            raise GsqflowError(f"layers.{layer}: the model's layers are 0 to {last}.")
+    for key, text in (("data", config.data), ("eval", config.eval)):
+        if shape.positions and text.length > shape.positions:
+            raise GsqflowError(
+                f"{key}.length is {text.length}, but the model takes {shape.positions} tokens."
+            )
+    count = shape.experts.count if shape.experts else 0
+    if (config.experts.shards or 0) > count:
+        raise GsqflowError(
+            f"experts.shards is {config.experts.shards}, but a layer has {count or 'no'} experts."
+        )
+    for layer, choice in choose_layers(config, shape).items():
+        gumbel = config.recipe(layer).gumbel
+        if gumbel.steps and gumbel.batch < config.gpus:
+            raise GsqflowError(
+                f"gpus is {config.gpus}, but layer {layer}'s gumbel.batch of {gumbel.batch} would "
+                "leave some without a sequence."
+            )
+        if gumbel.steps and gumbel.batch // gumbel.draws < config.gpus:
+            raise GsqflowError(
+                f"gpus is {config.gpus}, but layer {layer}'s gumbel.noise_batch splits its batch "
+                f"into parts of {gumbel.batch // gumbel.draws}, leaving some without a sequence."
+            )
+        if gumbel.steps and gumbel.warmup >= gumbel.steps:
+            raise GsqflowError(
+                f"Layer {layer}'s gumbel.warmup of {gumbel.warmup} takes all {gumbel.steps} steps."
+            )
+        inputs = {name: (shape.linears(layer)[name][1], q) for name, q in choice.linears.items()}
+        if choice.experts and shape.experts:
+            inputs["experts' gate_proj"] = shape.width, choice.experts
+            inputs["experts' down_proj"] = shape.experts.width, choice.experts
+        check_group_sizes(layer, inputs)
+
+
+def check_group_sizes(layer: int, inputs: dict[str, tuple[int, Quant]]) -> None:
+    """Check each matrix's input width against its scheme."""
+    for name, (width, scheme) in inputs.items():
+        # A row's codes fill whole 32-bit words.
+        if not scheme.is_factored and width % (scheme.group_within(0) or GROUP_SIZES[0]):
+            fitting = [
+                size for size in GROUP_SIZES if not any(w % size for w, _ in inputs.values())
+            ]
+            problem = f"A group_size of {scheme.group_size} doesn't divide"
+            if scheme.format:
+                problem, fitting = f"The blocks of {scheme.format} don't divide", []
+            elif scheme.group_size == ROW:
+                problem = "Rows are packed in runs of 32 codes, which don't divide"
+            raise GsqflowError(
+                f"{problem} the input width of layer {layer}'s {name}, {width}. "
+                + (
+                    f"Sizes that fit: {', '.join(map(str, fitting))}."
+                    if fitting
+                    else "No one size fits this layer: leave that matrix out with `exclude`."
+                )
+            )

@@ -1,0 +1,167 @@
+"""What a run in GGUF's types will hold, and whether it can, settled before any job starts."""
+
+from collections import Counter
+from pathlib import Path
+
+from gsqflow.config.recipe import FORMAT_BITS, K_FORMATS, Quant
+from gsqflow.config.schema import Config
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import TYPE_NAMES, TYPES
+from gsqflow.models.gguf.header import read_header
+from gsqflow.models.gguf.names import FAMILIES, ROPE_TYPES, weight_name
+from gsqflow.models.shape import ModelShape, read_model_config
+from gsqflow.pipeline.choice import choose_layers
+
+FALLBACK = "q4_0"  # for rows that aren't whole K-quant blocks
+Formats = dict[int, dict[str, str | None]]
+
+
+def settle_formats(config: Config, shape: ModelShape, folder: Path) -> Config:
+    """Fill in `formats` with the types of the file to refine, or with the fallbacks."""
+    recipes = [config, *config.layers.values()]
+    in_formats = config.start_file or config.formats or any(each.quant.format for each in recipes)
+    if in_formats or "gguf" in config.export:
+        _check_model(shape, folder)
+    if not in_formats:
+        return config
+    _check_settings(config, shape)
+    found = _in_file(config, shape) if config.start_file else _fallbacks(config, shape)
+    layers = sorted({*found, *config.formats})
+    table = {layer: config.formats.get(layer, {}) | found.get(layer, {}) for layer in layers}
+    return config.model_copy(update={"formats": table})
+
+
+def check_exports(config: Config, shape: ModelShape) -> None:
+    schemes = [each for _, each, _ in _linears(config, shape)]
+    if config.start_file and config.export != ["gguf"]:
+        raise GsqflowError("With init.gguf, the only `export` is gguf.")
+    if "hf" in config.export and any(each.format in K_FORMATS for each in schemes):
+        raise GsqflowError("export: hf has no K-quants. Export gguf, and dense if you like.")
+    inexact = any(not each.format and each.scale_type == "model" for each in schemes)
+    if "gguf" in config.export and shape.bytes_per_weight > 2 and inexact:
+        raise GsqflowError(
+            "export: gguf holds float16 scales, and would round those of this float32 model. "
+            "Set `quant: {scale_type: float16}`."
+        )
+
+
+def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
+    if "gguf" not in config.export or config.start_file:
+        return []
+    linears, notices = _linears(config, shape), []
+    wanted = (config.recipe(layer).quant.format in K_FORMATS for layer, _, _ in linears)
+    misfits = Counter(
+        width
+        for k, (_, each, width) in zip(wanted, linears, strict=True)
+        if k and width % TYPES["q2_k"].block and each.format == FALLBACK
+    )
+    if misfits:
+        notices.append(
+            f"K-quants need rows of whole 256s, so {misfits.total()} of {len(linears)} linears, "
+            f"{' or '.join(map(str, misfits))} wide, are trained and stored as Q4_0 (4.5 bits)."
+        )
+    if any(each.gguf_type(width, config.gguf.avoid) == "q2_0" for _, each, width in linears):
+        notices.append(
+            "model.gguf holds Q2_0, which only a recent llama.cpp reads. `gguf: {avoid: q2_0}` "
+            "writes the same weights in a larger type."
+        )
+    if any(each.bits == 3 and each.gguf_type(width, ()) == FALLBACK for _, each, width in linears):
+        notices.append(
+            "In model.gguf, these 3-bit codes take 4.5 bits. `quant: {format: q3_k}` takes 3.44."
+        )
+    return notices
+
+
+def _linears(config: Config, shape: ModelShape) -> list[tuple[int, Quant, int]]:
+    return [
+        (layer, scheme, shape.linears(layer)[name][1])
+        for layer, choice in choose_layers(config, shape).items()
+        for name, scheme in choice.linears.items()
+    ]
+
+
+def _check_model(shape: ModelShape, folder: Path) -> None:
+    if shape.family not in FAMILIES:
+        raise GsqflowError(
+            f"GGUF is written for {' and '.join(FAMILIES)} models, and this one is {shape.family}."
+        )
+    values = read_model_config(folder)
+    rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind not in ROPE_TYPES or rope.keys() & {"attention_factor", "mscale", "beta_fast"}:
+        raise GsqflowError(f"GGUF isn't written for this model's {kind} rotary embedding.")
+    if values.get("use_sliding_window") or values.get("hidden_act", "silu") != "silu":
+        raise GsqflowError(
+            f"llama.cpp runs {shape.family} models with full attention and SiLU, unlike this one."
+        )
+    if shape.family == "qwen3" and values.get("attention_bias"):
+        raise GsqflowError("llama.cpp runs qwen3 models without biases, unlike this one.")
+
+
+def _check_settings(config: Config, shape: ModelShape) -> None:
+    if (
+        config.target_bits
+        or config.allocation
+        or any(r.bits or r.group_size for r in config.include)
+    ):
+        raise GsqflowError(
+            "A GGUF type sets bits and groups, so it can't go with target_bits, allocation, or "
+            "bits in a pattern. Mix types with `formats` or `layers`."
+        )
+    for recipe in (config, *config.layers.values()):
+        quant = recipe.quant
+        if quant.format and quant.bits != FORMAT_BITS[quant.format]:
+            raise GsqflowError(
+                f"quant.format {quant.format} sets the bits. Leave out `bits: {quant.bits}`."
+            )
+        if quant.scales == "positive":
+            raise GsqflowError("GGUF's types have signed scales. Leave out quant.scales.")
+        if config.start_file and (quant.format or config.formats or recipe.phases == "staged"):
+            raise GsqflowError(
+                "init.gguf keeps the file's types and trains each block at once. Leave out "
+                "quant.format, formats and staged phases."
+            )
+    if config.start_file and config.distill.steps:
+        raise GsqflowError("A file that is refined can't be distilled. Leave out `distill`.")
+    for layer, entries in config.formats.items():
+        known = shape.linears(layer) if layer < shape.layers else {}
+        for name in entries.keys() - known.keys():
+            raise GsqflowError(f"formats: the model has no layer {layer} with a linear {name}.")
+
+
+def _fallbacks(config: Config, shape: ModelShape) -> Formats:
+    table: Formats = {}
+    for layer, choice in choose_layers(config, shape).items():
+        for name, scheme in choice.linears.items():
+            if scheme.format in K_FORMATS and shape.linears(layer)[name][1] % scheme.group_within(
+                0
+            ):
+                table.setdefault(layer, {})[name] = FALLBACK
+    return table
+
+
+def _in_file(config: Config, shape: ModelShape) -> Formats:
+    path = Path(config.start_file or "")
+    if path.resolve().is_relative_to(config.output_folder.resolve()):
+        raise GsqflowError(
+            f"init.gguf: {path} lies in the output folder, where a run may replace it."
+        )
+    header = read_header(path)
+    if header.values.get("split.count", 1) > 1:
+        raise GsqflowError(
+            f"init.gguf: {path} is one of several parts. Merge them with llama-gguf-split."
+        )
+    table: Formats = {layer: {} for layer in range(shape.layers)}
+    for layer, entries in table.items():
+        for name, sizes in shape.linears(layer).items():
+            place = header.tensors.get(weight_name(layer, name))
+            if place is None or place.shape != list(sizes):
+                raise GsqflowError(
+                    f"init.gguf: {path} is of another model: it has no {weight_name(layer, name)} "
+                    f"of {sizes[0]} x {sizes[1]}."
+                )
+            kind = TYPE_NAMES.get(place.type_number)
+            entries[name] = kind if kind in FORMAT_BITS else None
+    if not any(any(entries.values()) for entries in table.values()):
+        raise GsqflowError(f"init.gguf: {path} has no linear in Q2_K, Q3_K or Q4_0 to refine.")
+    return table

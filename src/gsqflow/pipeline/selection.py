@@ -1,0 +1,38 @@
+"""The jobs that `--layer`, `--stage`, `--shard` and `--phase` name."""
+
+from typing import NamedTuple
+
+from gsqflow.errors import GsqflowError
+from gsqflow.pipeline.job import PER_LAYER_STAGES, STAGE_VERSIONS, Job
+from gsqflow.pipeline.plan import Plan
+
+ACTIVATIONS = "activations"  # a layer's inputs, whichever job makes them
+STAGES = (*STAGE_VERSIONS, ACTIVATIONS)
+
+
+class Selection(NamedTuple):
+    layer: int | None = None
+    stage: str | None = None
+    shard: int | None = None
+    phase: str | None = None
+
+
+def select(plan: Plan, selection: Selection) -> list[Job]:
+    layer, stage, shard, phase = selection
+    if stage is not None and stage not in STAGES:
+        raise GsqflowError(f"There is no stage {stage}. The stages are {', '.join(STAGES)}.")
+    per_layer = stage in (*PER_LAYER_STAGES, ACTIVATIONS)
+    if layer is None:
+        if stage is None:
+            raise GsqflowError("Give --layer N, or --stage with a stage such as export.")
+        if per_layer or shard is not None or phase:
+            flag = f"--stage {stage}" if per_layer else "--phase" if phase else "--shard"
+            raise GsqflowError(f"{flag} needs --layer.")
+        if jobs := [job for job in plan.jobs.values() if job.stage == stage]:
+            return jobs
+        raise GsqflowError(f"This config has no {stage} job.")
+    if stage is not None and not per_layer:
+        raise GsqflowError(f"{stage} runs once for the whole model; leave out --layer.")
+    return (
+        [plan.inputs_of(layer)] if stage == ACTIVATIONS else plan.all_at(layer, stage, shard, phase)
+    )

@@ -1,0 +1,114 @@
+"""Counts of weights, and the size of the result, projected from config.json alone."""
+
+from dataclasses import dataclass
+
+from gsqflow.config.groups import in_part
+from gsqflow.config.recipe import Quant
+from gsqflow.formats.ranks import factor_bytes
+from gsqflow.formats.table import TYPES
+from gsqflow.formats.widths import stored_bits
+from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.plan import Plan
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some weights under one scheme."""
+
+    weights: int
+    inputs: int
+    scheme: Quant
+    name: str = ""
+
+
+class Sizes:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._shape = shape = plan.spec.model.shape
+        self.table_weights = shape.vocabulary * shape.width * (1 if shape.tied else 2)
+        self.model_weights = self.table_weights + sum(
+            self.linear_weights(layer) + self.routed_weights(layer) for layer in range(shape.layers)
+        )
+        self.base_model_bytes = self.model_weights * shape.bytes_per_weight
+        chosen = [part for layer in plan.layers for part in self._chosen(layer)]
+        weights, packed = sum(part.weights for part in chosen), self._packed_bytes(chosen)
+        if "allocate" in plan.jobs and (target := plan.config.target_bits):
+            bits = min(target, plan.config.probe.bits[-1])
+            packed = int(weights * bits / 8) + self.scale_bytes(chosen)
+        config, sizes = plan.config, {"hf": packed}
+        if "gguf" in config.export:
+            sizes["gguf"] = sum(map(self._gguf_bytes, chosen))
+        dense = self.base_model_bytes - weights * shape.bytes_per_weight
+        self.export_bytes = {name: dense + size for name, size in sizes.items()}
+        self.export_bytes["dense"] = self.base_model_bytes
+        if start := plan.spec.start_file:
+            self.export_bytes["gguf"] = start.stat().st_size if start.exists() else 0
+        shown = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
+        self.model_bytes, self.packed_model_bytes = self.export_bytes[shown], packed
+        self.quantized_weights, self.bits_per_weight = weights, 8 * sizes[shown] / weights
+
+    def linear_weights(self, layer: int) -> int:
+        """The weights of a block other than its routed experts, quantized or not."""
+        return sum(rows * columns for rows, columns in self._shape.linears(layer).values())
+
+    def routed_weights(self, layer: int, active: bool = False) -> int:
+        """The weights of a block's routed experts: all, or those that one token meets."""
+        experts = self._shape.experts_of(layer)
+        if experts is None:
+            return 0
+        return (experts.active if active else experts.count) * self._shape.expert_weights
+
+    def quantized_by(self, job: Job) -> list[Part]:
+        """Return what a layer's job works on."""
+        if job.layer not in self._plan.choices:
+            return []
+        if job.shard is not None:
+            return self._experts(job.layer, len(job.experts))
+        return (
+            self._chosen(job.layer) if job.stage == "pack" else self._linears(job.layer, job.phase)
+        )
+
+    def scale_bytes(self, parts: list[Part]) -> int:
+        widths = {"model": self._shape.bytes_per_weight, "float16": 2}
+        return sum(
+            part.weights // part.scheme.group_within(part.inputs) * widths[part.scheme.scale_type]
+            for part in parts
+        )
+
+    def packed_bytes(self, job: Job) -> int:
+        return self._packed_bytes(self.quantized_by(job))
+
+    def _packed_bytes(self, parts: list[Part]) -> int:
+        return sum(map(self._part_bytes, parts))
+
+    def _part_bytes(self, part: Part) -> int:
+        scheme, outputs = part.scheme, part.weights // part.inputs
+        if scheme.is_factored:
+            rank = scheme.rank(part.name, outputs, part.inputs)
+            return factor_bytes(outputs, part.inputs, rank, scheme.paths)
+        if scheme.format:
+            return self._gguf_bytes(part)
+        return part.weights * stored_bits(scheme.bits) // 8 + self.scale_bytes([part])
+
+    def _gguf_bytes(self, part: Part) -> int:
+        name = part.scheme.gguf_type(part.inputs, self._plan.config.gguf.avoid)
+        return TYPES[name].bytes_for(part.weights)
+
+    def _chosen(self, layer: int) -> list[Part]:
+        experts = self._shape.experts.count if self._shape.experts else 0
+        return self._linears(layer, None) + self._experts(layer, experts)
+
+    def _linears(self, layer: int, phase: str | None) -> list[Part]:
+        shapes = self._shape.linears(layer)
+        return [
+            Part(shapes[name][0] * shapes[name][1], shapes[name][1], scheme, name)
+            for name, scheme in self._plan.choices[layer].linears.items()
+            if in_part(name, phase)
+        ]
+
+    def _experts(self, layer: int, count: int) -> list[Part]:
+        scheme, shape = self._plan.choices[layer].experts, self._shape
+        if not scheme or not shape.experts:
+            return []
+        each = count * shape.width * shape.experts.width
+        return [Part(2 * each, shape.width, scheme), Part(each, shape.experts.width, scheme)]

@@ -1,1 +1,0 @@
-"""From a config to the jobs that still have to run. Free of torch."""

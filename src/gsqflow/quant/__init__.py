@@ -1,1 +1,0 @@
-"""Tensor maths. Knows no paths, no Snakemake and no model family."""

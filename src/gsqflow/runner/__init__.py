@@ -1,1 +1,0 @@
-"""Running jobs and reporting on them. Importing it never imports torch."""

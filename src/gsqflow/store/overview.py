@@ -1,0 +1,74 @@
+"""The state of each job of an output, as `gsqflow status` and the report show it."""
+
+from typing import Any
+
+from gsqflow.pipeline.job import Job
+from gsqflow.store.manifest import read_manifest
+from gsqflow.store.output import is_in_use
+from gsqflow.store.status import JobStatus, read_status
+from gsqflow.store.timing import seconds_left
+from gsqflow.store.worklist import Worklist
+
+
+def overview(work: Worklist) -> dict[str, Any]:
+    manifest, active = read_manifest(work.layout), is_in_use(work.layout)
+    attempt = manifest.attempts[-1].number if manifest else 0
+    statuses = {
+        job: status for job in work.plan.jobs.values() if (status := read_status(work.layout, job))
+    }
+    seconds = work.seconds()
+    latest = {job: status for job, status in statuses.items() if status.attempt == attempt}
+    pending = set(work.pending)
+    jobs = [
+        _describe(work, job, job in pending, latest.get(job), seconds.get(job), active)
+        for job in work.plan.jobs.values()
+    ]
+    running = {
+        job: latest[job]
+        for job, row in zip(work.plan.jobs.values(), jobs, strict=True)
+        if row["state"] == "running"
+    }
+    if not pending:
+        state = "finished"
+    else:
+        state = "running" if active else "stopped" if manifest else "not started"
+    scored = work.finished.get(work.plan.jobs["evaluate"])
+    return {
+        "output": str(work.layout.root),
+        "state": state,
+        "jobs_left": len(pending),
+        "seconds_left": seconds_left(work.pending, seconds, running),
+        "jobs": jobs,
+        "edited": [
+            str(path)
+            for job, record in work.finished.items()
+            if work.is_stamped(job)
+            for path in work.results.edited(record)
+        ],
+        "metrics": scored.metrics if scored else None,
+    }
+
+
+def _describe(
+    work: Worklist,
+    job: Job,
+    pending: bool,
+    status: JobStatus | None,
+    seconds: float | None,
+    active: bool,
+) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": job.name, "stage": job.stage, "layer": job.layer}
+    row["phase"] = job.phase
+    if job in work.damage:
+        folder = str(work.layout.folder(job))
+        return row | {"state": "damaged", "error": work.damage[job], "folder": folder}
+    if not pending:
+        record = work.finished.get(job)
+        metrics, warnings = (record.metrics, record.warnings) if record else ({}, [])
+        return row | {"state": "done", "seconds": seconds, "figures": metrics, "warnings": warnings}
+    if status is None or status.succeeded:
+        return row | {"state": "waiting"}
+    if status.state == "running" and active:
+        return row | {"state": "running", "progress": status.describe()}
+    state = "failed" if status.state == "failed" else "stopped"
+    return row | {"state": state, "error": status.error, "log": str(work.layout.log(job))}

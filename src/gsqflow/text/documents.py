@@ -1,0 +1,171 @@
+"""From records to documents: finding the column, which holds plain text or a conversation."""
+
+import hashlib
+import io
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from gsqflow.errors import GsqflowError
+from gsqflow.files import open_text
+from gsqflow.text.files import Records, format_of, read_records
+
+logger = logging.getLogger(__name__)
+
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
+TEXT_COLUMNS = ("text", "content", "document", "body")
+
+# Given a conversation's turns and the record around them, returns its text.
+Render = Callable[[list[Any], dict[str, Any]], str]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A document, or a part of a long one: a tokenizer needs 100 times the memory of its input."""
+
+    text: str
+    document: int  # a digest of its opening, which is the same wherever it is found
+    opens: bool = True
+    is_chat: bool = False
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    is_chat: bool
+
+
+def first_column(path: Path, field: str | None) -> Column | None:
+    """Return the column that the file's first record shows, if it has columns."""
+    if format_of(path) == ".txt":
+        return None
+    return next((column for _, _, column in _with_column(read_records(path), field)), None)
+
+
+def file_passages(path: Path, field: str | None, render: Render, size: int) -> Iterator[Passage]:
+    """Yield a file's text in order, in passages of about `size` characters at most."""
+    if format_of(path) == ".txt":
+        with open_text(path) as file:
+            yield from _cut(_parts(file, size))
+    else:
+        yield from record_passages(read_records(path), field, render, size)
+
+
+def record_passages(
+    records: Records, field: str | None, render: Render, size: int
+) -> Iterator[Passage]:
+    for text, is_chat in _texts(records, field, render):
+        yield from _cut(_parts(io.StringIO(text), size), is_chat)
+
+
+def joined_passages(
+    records: Records, field: str | None, render: Render, size: int
+) -> Iterator[Passage]:
+    """Read rows as the lines of one text, joined as published WikiText figures join them."""
+
+    def parts() -> Iterator[str]:
+        text = ""
+        for number, (line, _) in enumerate(_texts(records, field, render)):
+            text += f"\n\n{line}" if number else line
+            if len(text) >= size:
+                yield text
+                text = ""
+        yield text
+
+    return _cut(parts())
+
+
+def _parts(file: TextIO, size: int) -> Iterator[str]:
+    while text := file.read(size) + file.readline(size):
+        yield text
+
+
+def _cut(parts: Iterable[str], is_chat: bool = False) -> Iterator[Passage]:
+    document = None
+    for text in filter(None, parts):
+        opens = document is None
+        if document is None:
+            # Not of the whole part, whose size differs between calibration and evaluation.
+            digest = hashlib.blake2b(text[:8192].encode(), digest_size=8).digest()
+            document = int.from_bytes(digest, signed=True)
+        yield Passage(text, document, opens, is_chat)
+
+
+def _texts(records: Records, field: str | None, render: Render) -> Iterator[tuple[str, bool]]:
+    for number, (place, record, column) in enumerate(_with_column(records, field)):
+        usual = column.name.lower() in (*TEXT_COLUMNS, *CHAT_COLUMNS)
+        if not (number or field or usual):
+            logger.warning(
+                '%s: "%s" is taken for the text. `text_field` names another.', place, column.name
+            )
+        value = record[column.name]
+        try:
+            text = render(_turns(value), record) if column.is_chat and value else value
+        except GsqflowError as error:
+            raise GsqflowError(f"{place}: {error}") from error
+        # Scraped text holds halves of surrogate pairs, which tokenizers refuse.
+        yield (text or "").encode(errors="replace").decode(), column.is_chat
+
+
+def _with_column(
+    records: Records, field: str | None
+) -> Iterator[tuple[str, dict[str, Any], Column]]:
+    """Check each record against the column that the first one shows."""
+    column = None
+    for place, found in records:
+        bare = isinstance(found, str) or _is_chat(found)
+        record = {field or "text": found} if bare else found
+        if not isinstance(record, dict):
+            raise GsqflowError(
+                f'{place}: expected an object such as {{"{field or "text"}": "..."}}.'
+            )
+        name = column.name if column else field or _find_column(record, place)
+        if name not in record:
+            raise GsqflowError(
+                f'{place}: there is no "{name}" field, only {", ".join(record) or "none"}. '
+                "Name the one that holds the text with `text_field`."
+            )
+        value = record[name]
+        column = column or Column(name, _is_chat(value, name))
+        if not isinstance(value, str | list if column.is_chat else str):
+            shown = json.dumps(value, default=str)[:40]
+            expected = "a conversation" if column.is_chat else "text"
+            raise GsqflowError(f'{place}: "{name}" is {shown}, not {expected}.')
+        yield place, record, column
+
+
+def _find_column(record: dict[str, Any], place: str) -> str:
+    names = {name.lower(): name for name in reversed(record)}
+    for usual in (TEXT_COLUMNS[0], *CHAT_COLUMNS, *TEXT_COLUMNS[1:]):
+        if usual in names:
+            return usual if usual in record else names[usual]
+    fitting = [name for name, value in record.items() if isinstance(value, str) or _is_chat(value)]
+    # Anything but a word is more likely a title, or the first row of a file without a header.
+    if len(fitting) == 1 and re.fullmatch(r"\w[\w.-]*", fitting[0]):
+        return fitting[0]
+    shown = ", ".join(f'"{name[:40]}"' for name in record) or "none"
+    raise GsqflowError(
+        f"{place}: can't tell which column holds the text, among {shown}. Name it with "
+        "`text_field`. A table's first row must be its header."
+    )
+
+
+def _is_chat(value: Any, column: str = "") -> bool:
+    if isinstance(value, list):
+        return all(isinstance(turn, dict) for turn in value)
+    # A table can hold a conversation only as JSON in a cell.
+    return column.lower() in CHAT_COLUMNS and isinstance(value, str) and value[:1] in ("[", "")
+
+
+def _turns(value: str | list[Any]) -> list[Any]:
+    try:
+        turns = json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise GsqflowError(f"the conversation is not valid JSON ({error.msg}).") from error
+    if not isinstance(turns, list):
+        raise GsqflowError("a conversation must be a list of messages.")
+    return turns

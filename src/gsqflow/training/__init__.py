@@ -1,0 +1,1 @@
+"""What all trainers share: the loop, its state, schedules, objectives and optimizers."""

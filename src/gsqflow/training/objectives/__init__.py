@@ -1,0 +1,1 @@
+"""What a layer's training minimizes, and where its data is kept."""

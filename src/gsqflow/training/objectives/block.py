@@ -1,0 +1,135 @@
+"""The error of a block's output, from the quantized stream to the original's targets."""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gsqflow.activations.prefetch import Prefetcher, Tensors
+from gsqflow.activations.sets import StateStream
+from gsqflow.activations.stream import Stream
+from gsqflow.device import block_precision, matmul_type, micro_batch
+from gsqflow.models.block import Block
+from gsqflow.models.frozen import FrozenPart
+from gsqflow.models.states import States, is_read_by
+from gsqflow.training.loss import CHANNEL_SEQUENCES, channel_power, error_named
+from gsqflow.training.objectives.workspace import Workspace
+
+INPUTS, TARGETS, FROZEN = "inputs", "targets", "frozen"
+
+
+class BlockObjective:
+    def __init__(
+        self,
+        block: Block,
+        trained: Collection[str],
+        inputs: StateStream,
+        targets: Stream,
+        training: int,
+        workspace: Workspace,
+    ) -> None:
+        """`trained` names the linears, and the first `training` sequences aren't held out."""
+        self._block, self._device = block, workspace.device
+        measured = targets.passes(range(training)[:CHANNEL_SEQUENCES])
+        powers = map(channel_power, map(targets.read, measured))
+        self._error = error_named(workspace.loss, powers)
+        self._side = [name for name in inputs.side if is_read_by(name, block.layer)]
+        self._streams: dict[str, Stream] = {INPUTS: inputs, TARGETS: targets}
+        self._streams |= {name: inputs.side[name] for name in self._side}
+        self._frozen = self._freeze(trained, inputs, workspace)
+        # Autocast would convert these anew for every call.
+        self._constants = {
+            f"{name}.weight": linear.weight.to(matmul_type(self._device))
+            for name, linear in block.linears.items()
+            if name not in trained and not (self._frozen and self._frozen.holds(name))
+        }
+
+        size = inputs.shape[0] * sum(stream.sequence_bytes for stream in self._streams.values())
+        self.is_static = size <= workspace.room
+        self._tables = self._read_tables(workspace.sequences) if self.is_static else {}
+        self._feed = Prefetcher(self._read, self._device)
+
+        self._training_error = self._error
+        saved = partial(self.saved_bytes, trained, workspace.sequences[0])
+        self.micro_batch = micro_batch(workspace.batch, inputs.shape[1], saved, self._device)
+        self._compiled = workspace.compiled
+        if workspace.compiled:
+            self._training_error = torch.compile(self._error, dynamic=False)
+            block.compile_training()
+
+    def saved_bytes(self, trained: Collection[str], sequence: int) -> int:
+        """Measure the activations that one sequence keeps for the backward pass."""
+        dtype = matmul_type(self._device)
+        parameters = {
+            f"{name}.weight": self._block.linears[name].weight.to(dtype) for name in trained
+        }
+        parameters = {
+            n: each.detach().requires_grad_()
+            for n, each in (parameters | self._block.norms).items()
+        }
+        saved: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda each: each):
+            self(parameters, [sequence], torch.tensor([sequence], device=self._device))
+        for weight in (self._constants | parameters).values():
+            saved.pop(weight.untyped_storage().data_ptr(), None)
+        return sum(saved.values())
+
+    def describe(self) -> str:
+        parts = {
+            "data on the device" if self.is_static else "streamed data": True,
+            "compiled": self._compiled,
+            f"{self._frozen and self._frozen.name} computed once": self._frozen is not None,
+        }
+        return ", ".join(part for part, holds in parts.items() if holds)
+
+    def expect(self, batches: Iterable[Sequence[int]]) -> None:
+        if not self.is_static:
+            self._feed.expect(batches)
+
+    def __call__(self, parameters: Tensors, sequences: Sequence[int], on_device: Tensor) -> Tensor:
+        if self.is_static:
+            data = {name: table.index_select(0, on_device) for name, table in self._tables.items()}
+        else:
+            data = self._feed(sequences)
+        states = States(data[INPUTS].float(), {name: data[name].float() for name in self._side})
+        with block_precision(self._device):
+            if self._frozen:
+                outputs = self._frozen.run_rest(states, self._constants | parameters, data[FROZEN])
+            else:
+                outputs = self._block(states, self._constants | parameters).hidden
+        error = self._training_error if torch.is_grad_enabled() else self._error
+        return error(outputs, data[TARGETS])
+
+    def _read(self, sequences: Sequence[int]) -> Tensors:
+        return {name: stream.read_stored(sequences) for name, stream in self._streams.items()}
+
+    def _read_tables(self, sequences: Sequence[int]) -> Tensors:
+        tables = {
+            name: torch.empty(stream.shape, dtype=stream.dtype, device=self._device)
+            for name, stream in self._streams.items()
+        }
+        for sequence in sequences:
+            for name, values in self._read([sequence]).items():
+                tables[name][sequence].copy_(values[0], non_blocking=True)
+        return tables
+
+    @torch.no_grad()
+    def _freeze(
+        self, trained: Collection[str], inputs: StateStream, workspace: Workspace
+    ) -> FrozenPart | None:
+        """Compute once a part that runs before every trained linear, such as dense attention."""
+        layer = self._block.layer
+        with block_precision(self._device):
+            example = inputs.read_states(workspace.sequences[:1], layer)
+            if frozen := FrozenPart.find(self._block, trained, example):
+                stream = self._streams[FROZEN] = inputs.create_alike(workspace.folder / FROZEN)
+                for sequences in inputs.passes(workspace.sequences):
+                    outputs = frozen.output(inputs.read_states(sequences, layer))
+                    stream.write(sequences, outputs, f"The output of layer {layer}'s {frozen.name}")
+        return frozen

@@ -1,0 +1,115 @@
+"""The error of a shard's part of the router-weighted output."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gsqflow.activations.prefetch import Prefetcher, Tensors
+from gsqflow.activations.routed import RoutedTokens
+from gsqflow.device import block_precision, matmul_type, micro_batch
+from gsqflow.models.experts import Experts
+from gsqflow.models.routing import DOWN, STACKS, Dispatch, routed_output
+from gsqflow.tensor_files import load_tensors, save_tensors
+from gsqflow.training.loss import CHANNEL_SEQUENCES, error_named
+from gsqflow.training.objectives.workspace import Workspace
+
+ROWS = ("inputs", "targets", "power")  # for each token; these go to the device
+ROUTING = ("chosen", "gates")  # these stay on the host, which sorts the tokens without a wait
+
+
+class ExpertObjective:
+    """The targets are computed once. Sequences stay on the device for as long as there is room."""
+
+    is_static = False  # the number of tokens differs from step to step
+
+    def __init__(
+        self,
+        experts: Experts,
+        numbers: range,
+        routed: RoutedTokens,
+        training: int,
+        workspace: Workspace,
+    ) -> None:
+        self._activate, self._numbers, self._length = experts.activate, numbers, routed.length
+        self._device, self._folder = workspace.device, workspace.folder
+        powers = routed.channel_powers(range(training)[:CHANNEL_SEQUENCES])
+        self._error = error_named(workspace.loss, [powers])
+        self._held: dict[int, Tensors] = {}
+        self._stored: set[int] = set()
+        room = workspace.room
+        for sequence, example in self._examples(experts, routed, workspace.sequences):
+            room -= sum(example[name].nbytes for name in ROWS)
+            if room >= 0:
+                self._held[sequence] = {name: each.clone() for name, each in example.items()}
+            else:
+                save_tensors(self._path(sequence), example)
+                self._stored.add(sequence)
+        width, inner = experts.shapes[DOWN][1:]
+        # The shard's experts that a token meets, allowing for twice an even router's share.
+        met = min(routed.choices, 2 * routed.choices * len(numbers) / experts.count)
+        # Each pair saves about three rows of each width in bfloat16, and the loss more in float32.
+        saved = routed.length * (6 * met * (width + inner) + 12 * min(1, met) * width)
+        self.micro_batch = micro_batch(workspace.batch, routed.length, lambda: saved, self._device)
+        self._feed = Prefetcher(self._read, self._device)
+
+    def describe(self) -> str:
+        return f"{len(self._held)} sequences on the device and {len(self._stored)} streamed"
+
+    def expect(self, batches: Iterable[Sequence[int]]) -> None:
+        self._feed.expect(batches)
+
+    def __call__(self, parameters: Tensors, sequences: Sequence[int], on_device: Tensor) -> Tensor:
+        if not (data := self._feed(sequences)):
+            return torch.zeros((), device=self._device)
+        dispatch = Dispatch(*(data[field.name] for field in fields(Dispatch)))
+        inputs, targets, power = (
+            torch.cat(
+                [
+                    self._held[n][name] if n in self._held else data[f"{n}.{name}"]
+                    for n in self._with_tokens(sequences)
+                ]
+            )
+            for name in ROWS
+        )
+        stacks = {name: parameters[f"{name}.weight"] for name in STACKS}
+        with block_precision(self._device):
+            outputs = routed_output(inputs, dispatch, stacks, self._activate)
+        # The other tokens count as zeros, so that the shards' losses add up.
+        return self._error(outputs, targets, power) * len(outputs) / (len(sequences) * self._length)
+
+    def _with_tokens(self, sequences: Sequence[int]) -> list[int]:
+        return [number for number in sequences if number in self._held or number in self._stored]
+
+    def _path(self, sequence: int) -> Path:
+        return self._folder / f"{sequence}.safetensors"
+
+    def _read(self, sequences: Sequence[int]) -> Tensors:
+        if not (numbers := self._with_tokens(sequences)):
+            return {}
+        stored = {n: load_tensors(self._path(n)) for n in numbers if n in self._stored}
+        examples = [stored.get(number) or self._held[number] for number in numbers]
+        chosen, gates = (torch.cat([each[name] for each in examples]) for name in ROUTING)
+        rows = {f"{n}.{name}": each[name] for n, each in stored.items() for name in ROWS}
+        return vars(Dispatch.of(chosen, gates, self._numbers)) | rows
+
+    @torch.no_grad()
+    def _examples(
+        self, experts: Experts, routed: RoutedTokens, sequences: Sequence[int]
+    ) -> Iterator[tuple[int, Tensors]]:
+        dtype = matmul_type(self._device)
+        originals = {name: stack.to(dtype) for name, stack in experts.read(self._numbers).items()}
+        for batch in routed.batches(sequences, self._numbers):
+            with block_precision(self._device):
+                targets = routed_output(batch.original, batch.dispatch, originals, self._activate)
+            rows = batch.quantized.to(routed.dtype), targets.to(routed.dtype), batch.power
+            tensors = (*rows, batch.chosen.cpu(), batch.gates.cpu())
+            counts = (batch.dispatch.tokens // self._length).bincount(
+                minlength=len(batch.sequences)
+            )
+            parts = zip(*(tensor.split(counts.tolist()) for tensor in tensors), strict=True)
+            for sequence, own in zip(batch.sequences, parts, strict=True):
+                if len(own[0]):
+                    yield sequence, dict(zip((*ROWS, *ROUTING), own, strict=True))
