@@ -1,8 +1,9 @@
-# Quantize a language model with GSQ. docs/pipeline.md explains the stages.
+# Quantize a language model with GSQ. docs/pipeline.md explains the stages, and
+# docs/snakemake.md the targets, Snakemake's flags, and use as a module.
 
 from gsqflow.driver.flow import open_flow
 
-flow = open_flow(workflow)
+flow = open_flow(workflow, config)
 
 
 wildcard_constraints:
@@ -15,14 +16,15 @@ wildcard_constraints:
 
 rule all:
     input:
-        flow.targets,
+        jobs=flow.targets,
+        results=report(flow.reported, category="gsqflow"),
     localrule: True
 
 
 rule allocation:
     """Stop once `target_bits` has chosen the bits."""
     input:
-        flow.allocations,
+        allocate=flow.allocations,
     localrule: True
 
 
@@ -33,15 +35,4 @@ include: "rules/experts.smk"
 include: "rules/factors.smk"
 include: "rules/distill.smk"
 include: "rules/finish.smk"
-
-
-onstart:
-    flow.on_start()
-
-
-onsuccess:
-    flow.on_end(succeeded=True)
-
-
-onerror:
-    flow.on_end(succeeded=False)
+include: "rules/files.smk"

@@ -1,24 +1,36 @@
 rule teacher:
     """Store the original model's outputs."""
     input:
-        flow.inputs,
+        tokens=flow.reads("tokens"),
+        after=flow.waits_for,
     output:
         flow.path("teacher/{key}.done"),
+    log:
+        flow.log("teacher-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("teacher")
 
 
 rule distill:
     """Train the whole quantized model against the original."""
     input:
-        flow.inputs,
+        packs=flow.reads("packs"),
+        tokens=flow.reads("tokens"),
+        teacher=flow.reads("teacher"),
+        after=flow.waits_for,
     output:
         flow.path("distill/{key}.done"),
+    log:
+        flow.log("distill-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("distill")

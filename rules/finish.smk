@@ -1,51 +1,74 @@
 rule export:
     """Assemble the exports."""
     input:
-        flow.inputs,
+        packs=flow.reads("packs"),
+        distill=flow.reads("distill"),
+        after=flow.waits_for,
     output:
         flow.path("export/{key}.done"),
+    log:
+        flow.log("export-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("export")
 
 
 rule evaluate:
     """Score the exported files against the original model."""
     input:
-        flow.inputs,
+        export=flow.reads("export"),
+        tokens=flow.reads("tokens"),
+        after=flow.waits_for,
     output:
         flow.path("evaluate/{key}.done"),
+    log:
+        flow.log("evaluate-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("evaluate")
 
 
 rule score:
     """Score the layers that are done, as soon as they are."""
     input:
-        flow.inputs,
+        packs=flow.reads("packs"),
+        tokens=flow.reads("tokens"),
+        after=flow.waits_for,
     output:
         flow.path("layers/{layer}/score/{key}.done"),
+    log:
+        flow.log("score-{layer}-{key}"),
     priority: 1
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("score")
 
 
 rule task:
     """Score the export or the original on a benchmark."""
     input:
-        flow.inputs,
+        export=flow.reads("export"),
+        after=flow.waits_for,
     output:
         flow.path("tasks/{subject}/{task}/{key}.done"),
+    log:
+        flow.log("task-{subject}-{task}-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("task")

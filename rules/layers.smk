@@ -1,65 +1,96 @@
 rule hessian:
     """Take the statistics of a layer's inputs."""
     input:
-        flow.inputs,
+        activations=flow.reads("activations"),
+        earlier=flow.reads("earlier"),
+        after=flow.waits_for,
     output:
         flow.path("layers/{layer}/hessian{phase}/{key}.done"),
+    log:
+        flow.log("hessian{phase}-{layer}-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("hessian")
 
 
 rule gptq:
     """Find a layer's starting codes and scales."""
     input:
-        flow.inputs,
+        hessian=flow.reads("hessian"),
+        after=flow.waits_for,
     output:
         flow.path("layers/{layer}/gptq{phase}/{key}.done"),
+    log:
+        flow.log("gptq{phase}-{layer}-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("gptq")
 
 
 rule gumbel:
     """Train a layer's codes, scales and norm weights."""
     input:
-        flow.inputs,
+        hessian=flow.reads("hessian"),
+        gptq=flow.reads("gptq"),
+        activations=flow.reads("activations"),
+        earlier=flow.reads("earlier"),
+        after=flow.waits_for,
     output:
         flow.path("layers/{layer}/gumbel{phase}/{key}.done"),
+    log:
+        flow.log("gumbel{phase}-{layer}-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("gumbel")
 
 
 rule pack:
     """Pack a layer at its true bit width."""
     input:
-        flow.inputs,
+        linears=flow.reads("linears"),
+        shards=flow.reads("shards"),
+        after=flow.waits_for,
     output:
         flow.path("layers/{layer}/pack/{key}.done"),
+    log:
+        flow.log("pack-{layer}-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("pack")
 
 
 rule propagate:
     """Store a later layer's inputs, from those of the layer before it."""
     input:
-        flow.inputs,
+        activations=flow.reads("activations"),
+        pack=flow.reads("pack"),
+        after=flow.waits_for,
     output:
         temp(directory(flow.path("activations/{next_layer}-{key}"))),
+    log:
+        flow.log("propagate-{next_layer}-{key}"),
     wildcard_constraints:
         next_layer=r"(?!000)\d+",
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("propagate")

@@ -1,5 +1,5 @@
 rule begin:
-    """Mark this attempt. Every job that has to run waits for the mark."""
+    """Mark this attempt. Every job that has to run comes after the mark."""
     output:
         touch(flow.path(".work/attempts/{attempt}")),
     localrule: True
@@ -8,27 +8,37 @@ rule begin:
 rule preflight:
     """Check that the model can be quantized block by block."""
     input:
-        flow.inputs,
+        after=flow.waits_for,
     output:
         flow.path("preflight/{key}.done"),
+    log:
+        flow.log("preflight-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("preflight")
 
 
 rule tokenize:
     """Make the windows of calibration, evaluation or distillation."""
     input:
-        flow.inputs,
+        calibration=flow.reads("calibration"),
+        evaluation=flow.reads("evaluation"),
+        after=flow.waits_for,
     output:
         flow.path("tokens/{split}/{key}.done"),
+    log:
+        flow.log("tokenize-{split}-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("tokenize")
 
 
 ruleorder: tokenize_streamed > tokenize
@@ -37,24 +47,35 @@ ruleorder: tokenize_streamed > tokenize
 rule tokenize_streamed:
     """The same from a hub data set. It runs here, since compute nodes may have no network."""
     input:
-        flow.inputs,
+        calibration=flow.reads("calibration"),
+        evaluation=flow.reads("evaluation"),
+        after=flow.waits_for,
     output:
         flow.path("tokens/{split}/{key}.done"),
+    log:
+        flow.log("tokenize_streamed-{split}-{key}"),
     wildcard_constraints:
         key=flow.streaming_keys,
     localrule: True
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command_for("tokenize")
+        flow.command("tokenize")
 
 
 rule capture:
     """Store the first layer's inputs."""
     input:
-        flow.inputs,
+        tokens=flow.reads("tokens"),
+        after=flow.waits_for,
     output:
         temp(directory(flow.path("activations/000-{key}"))),
+    log:
+        flow.log("capture-{key}"),
     threads: flow.threads
     resources:
         **flow.resources,
+    params:
+        own_log=flow.own_log,
     shell:
-        flow.command
+        flow.command("capture")

@@ -8,6 +8,13 @@ if TYPE_CHECKING:
     from gsqflow.api import Run
 
 
+def snakefile() -> str:
+    """Return the path of the workflow's Snakefile, for a `module` in a Snakefile of your own."""
+    from gsqflow.jobs.scripts import workflow_folder
+
+    return str(workflow_folder() / "Snakefile")
+
+
 def open_run(path: "str | PathLike[str]", variant: str | None = None) -> "Run":
     """Open a run's results, given its output folder or its config file, and a sweep's variant."""
     from pathlib import Path

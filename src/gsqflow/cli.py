@@ -1,11 +1,14 @@
 """The `gsqflow` command."""
 
 import json
+import re
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from gsqflow import display
 from gsqflow.commands import clean as cleaning
@@ -14,6 +17,7 @@ from gsqflow.commands import status as watching
 from gsqflow.config.groups import PHASES
 from gsqflow.driver import rerun as rerunning
 from gsqflow.driver.launch import launch
+from gsqflow.driver.snakemake_internals import parse_config
 from gsqflow.errors import GsqflowError
 from gsqflow.pipeline.selection import STAGES, Selection
 from gsqflow.store.output import exclusive, look_at, look_at_all
@@ -36,53 +40,99 @@ Phase = Annotated[str | None, typer.Option(help=f"Of a staged layer: {', '.join(
 Variant = Annotated[str | None, typer.Option(help="One of a sweep's variants.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-n", help="Change nothing.")]
+OVERRIDE_FLAGS = ("--config", "-C")
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        *OVERRIDE_FLAGS,
+        metavar="KEY=VALUE...",
+        help="Override the file, as in Snakemake: --config seed=1 'quant={bits: 2}'.",
+    ),
+]
 
 
-@app.command(context_settings=PASS_FLAGS_ON)
-def run(config: Config, context: typer.JobIO) -> None:
-    """Run the pipeline, or go on with it. Further flags go to Snakemake."""
-    launch(config, context.args)
+class WithOverrides(TyperCommand):
+    """Lets one `--config` take several values, as Snakemake's does."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            follows_a_value = len(words) > 1 and words[-2] in OVERRIDE_FLAGS
+            if follows_a_value and re.match(r"\w[\w.-]*=", word):
+                words.append(OVERRIDE_FLAGS[0])
+            words.append(word)
+        return super().parse_args(ctx, words)
 
 
-@app.command(context_settings=PASS_FLAGS_ON)
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gsqflow {metadata.version('gsqflow')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(cls=WithOverrides, context_settings=PASS_FLAGS_ON)
+def run(config: Config, context: typer.Context, overrides: Overrides = None) -> None:
+    """Run the pipeline, or go on with it. Targets and further flags go to Snakemake."""
+    _launch(config, overrides, context.args)
+
+
+@app.command(cls=WithOverrides, context_settings=PASS_FLAGS_ON)
 def rerun(
     config: Config,
-    context: typer.JobIO,
+    context: typer.Context,
     layer: Layer = None,
     stage: Stage = None,
     shard: Shard = None,
     phase: Phase = None,
     variant: Variant = None,
     dry_run: DryRun = False,
+    overrides: Overrides = None,
 ) -> None:
     """Recompute a layer or a stage, retraining no other layer. Further flags go to Snakemake."""
     rerunning.request(Selection(layer, stage, shard, phase), variant)
-    launch(config, [*context.args, *(["--dry-run", "--quiet", "rules"] if dry_run else [])])
+    _launch(
+        config, overrides, [*context.args, *(["--dry-run", "--quiet", "rules"] if dry_run else [])]
+    )
 
 
-@app.command()
-def plan(config: Source, variant: Variant = None, as_json: AsJson = False) -> None:
+@app.command(cls=WithOverrides)
+def plan(
+    config: Source, variant: Variant = None, as_json: AsJson = False, overrides: Overrides = None
+) -> None:
     """Estimate jobs, disk, memory and the final size, without downloading weights."""
-    works = look_at_all(config, False, variant)
+    works = look_at_all(config, False, variant, _parsed(overrides))
     _print_each({n: planning.gather(w) for n, w in works.items()}, variant, planning.show, as_json)
 
 
-@app.command()
+@app.command(cls=WithOverrides)
 def status(
     config: Source,
     verify: Annotated[bool, typer.Option(help="Check every byte; exit 1 on damage.")] = False,
     variant: Variant = None,
     as_json: AsJson = False,
+    overrides: Overrides = None,
 ) -> None:
     """Show which stages of which layers are done, with losses and the time left."""
-    works = look_at_all(config, verify, variant)
+    works = look_at_all(config, verify, variant, _parsed(overrides))
     gathered = {name: overview(work) for name, work in works.items()}
     _print_each(gathered, variant, watching.show, as_json)
     if verify and any(works[name].damage or gathered[name]["edited"] for name in works):
         raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=WithOverrides)
 def inspect(
     config: Source,
     layer: Layer = None,
@@ -91,20 +141,22 @@ def inspect(
     phase: Phase = None,
     variant: Variant = None,
     as_json: AsJson = False,
+    overrides: Overrides = None,
 ) -> None:
     """Explain a result: activations, Hessians, codes, the loss curve."""
     from gsqflow.commands import inspect as inspecting  # imports torch
 
-    work, selection = look_at(config, variant=variant), Selection(layer, stage, shard, phase)
+    work = look_at(config, variant=variant, overrides=_parsed(overrides))
+    selection = Selection(layer, stage, shard, phase)
     _print(inspecting.gather(work, selection), inspecting.show, as_json)
 
 
-@app.command()
-def report(config: Source, variant: Variant = None) -> None:
+@app.command(cls=WithOverrides)
+def report(config: Source, variant: Variant = None, overrides: Overrides = None) -> None:
     """Write report.html and the model card from the results so far. A run ends with this too."""
     from gsqflow.report.writing import write_report  # imports matplotlib
 
-    for work in look_at_all(config, False, variant).values():
+    for work in look_at_all(config, False, variant, _parsed(overrides)).values():
         if not work.layout.manifest.exists():
             raise GsqflowError(f"No run has begun in {work.layout.root}.")
         try:
@@ -113,20 +165,22 @@ def report(config: Source, variant: Variant = None) -> None:
             raise GsqflowError(f"Can't write to {work.layout.root}: {error.strerror}.") from error
 
 
-@app.command()
+@app.command(cls=WithOverrides)
 def clean(
     config: Source,
     dry_run: DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", help="Delete the last run's results too.")] = False,
     variant: Variant = None,
     as_json: AsJson = False,
+    overrides: Overrides = None,
 ) -> None:
     """Delete superseded results and whatever else the config no longer uses."""
-    work = look_at(config, variant=variant)
+    values = _parsed(overrides)
+    work = look_at(config, variant=variant, overrides=values)
     entries = cleaning.gather(work)
     if entries and not dry_run:
         with exclusive(work.layout):
-            work = look_at(config, variant=variant)  # a run may have ended since
+            work = look_at(config, variant=variant, overrides=values)  # a run may have just ended
             entries = cleaning.gather(work)
             in_place = sum(entry["in_place"] for entry in entries)
             if in_place and not yes:
@@ -138,6 +192,17 @@ def clean(
             cleaning.delete(work, entries)
     verb = "Would remove" if dry_run else "Removed"
     _print(entries, lambda rows: cleaning.show(rows, verb), as_json)
+
+
+def _parsed(overrides: list[str] | None) -> dict[str, Any]:
+    return parse_config(overrides) if overrides else {}
+
+
+def _launch(config: Path, overrides: list[str] | None, flags: list[str]) -> None:
+    if config.is_dir():
+        raise GsqflowError(f"{config} is a folder, and a run needs its config file.")
+    _parsed(overrides)  # for our message on a malformed one
+    launch(config, overrides or [], flags)
 
 
 def _print(data: Any, show: Callable[[Any], None], as_json: bool) -> None:
@@ -164,3 +229,7 @@ def _print_each(
 def main() -> None:
     with display.plain_errors():
         app()
+
+
+if __name__ == "__main__":
+    main()

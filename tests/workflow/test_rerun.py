@@ -58,15 +58,6 @@ def test_a_recomputed_layer_with_other_bytes_reaches_the_export(finished, baseli
     assert finished.export() == other.export() != baseline.export()
 
 
-@pytest.mark.parametrize("flags", [["-R", "gumbel"], ["-R", "propagate"], ["-F"], ["-f", "STAMP"]])
-def test_forcing_names_the_command_that_recomputes(flags, finished):
-    stamp = next(finished.output.glob("layers/001/gumbel/*.done")).relative_to(finished.folder)
-    before = contents(finished.output)
-    printed = finished.snakemake(*(stamp if flag == "STAMP" else flag for flag in flags), ok=False)
-    assert "gsqflow rerun" in printed
-    assert contents(finished.output) == before
-
-
 def test_an_override_redoes_later_layers_and_undoing_it_is_free(finished, baseline):
     finished.configure(layers={1: {"gumbel": SHARP}})
     assert finished.run() == replay(2) | layer_jobs([1], TRAINING) | layer_jobs([2]) | FINISH

@@ -37,7 +37,7 @@ def read_values(paths: Sequence[Path], overrides: Mapping[str, Any] | None) -> d
 
 
 def origin_of(paths: Sequence[Path]) -> str:
-    return f"The config in {', '.join(map(str, paths))}"
+    return f"The config in {', '.join(map(str, paths))}" if paths else "gsqflow's config"
 
 
 def with_changes(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """One attempt at an output: what happens before its first job and after its last."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -9,6 +10,7 @@ from gsqflow.driver.tracking import Tracker
 from gsqflow.errors import GsqflowError
 from gsqflow.files import remove
 from gsqflow.models import sources
+from gsqflow.store.layout import RECORD
 from gsqflow.store.manifest import AttemptStatus, begin_attempt, next_attempt
 from gsqflow.store.output import exclusive
 from gsqflow.store.worklist import Worklist
@@ -16,11 +18,11 @@ from gsqflow.text.sources import location
 
 
 class Attempt:
-    def __init__(self, work: Worklist, variant: str) -> None:
+    def __init__(self, work: Worklist, variant: str, number: int, has_terminal: bool) -> None:
         self._work, self._layout = work, work.layout
-        self.number = next_attempt(work.layout)
+        self.number = number
         self._tracker = Tracker(work)
-        self.progress = Progress(work, self.number, variant, self._tracker.log)
+        self.progress = Progress(work, self.number, variant, self._tracker.log, has_terminal)
         self._console = display.console(stderr=True)
 
     @contextmanager
@@ -49,7 +51,13 @@ class Attempt:
         self._manifest = begin_attempt(work.plan, layout, self.number)
         for damage in work.damage.values():
             self._console.print(f"{damage}, so it won't be used.", style="yellow")
+        returning = [job for job in work.finished if not work.is_stamped(job)]
         work.tidy()
+        # A user's own rule goes by file times, and must see that these replace other results.
+        for job in returning:
+            for name in (RECORD, *work.finished[job].files):
+                with suppress(OSError):  # as for a file of another owner
+                    os.utime(layout.folder(job) / name)
         remove(layout.attempt_mark(self.number).parent)
         self._console.print(
             f"{work.plan.config.model} -> {layout.root}: {len(work.pending)} jobs to run, "
@@ -71,5 +79,9 @@ class Attempt:
                 style="red",
             )
         self._tracker.finish(status == "finished")
+        self._status = status
+
+    def close(self) -> None:
+        """Record how the attempt ended. Until then, its report doesn't count as up to date."""
         with suppress(OSError):  # a full disk; the next attempt then closes this one
-            self._manifest.end_attempt(self._layout, status)
+            self._manifest.end_attempt(self._layout, self._status)

@@ -1,141 +1,264 @@
 """What the Snakefile asks of the library: which jobs run, and what each waits for."""
 
 import atexit
-import logging
+import math
 import os
-import shlex
+import re
+import sys
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gsqflow.config.variants import load_sweep
+from gsqflow.config import allocation_file
+from gsqflow.config.schema import Config
+from gsqflow.config.variants import Sweep
 from gsqflow.display import console, exit_with, plain_errors
-from gsqflow.driver import rerun
-from gsqflow.driver.launch import CONFIG_VARIABLE
-from gsqflow.driver.rules import Rules, variant_of
-from gsqflow.driver.whole_run import WholeRun
+from gsqflow.driver import real_files, rerun
+from gsqflow.driver.configs import read_sweep
+from gsqflow.driver.graph import RunGraph, TrueGraph
+from gsqflow.driver.node import NodeRules
+from gsqflow.driver.rules import NO_MATCH, InputFunction, Rules, processes_here, variant_of
+from gsqflow.driver.snakemake_internals import Snakemake
+from gsqflow.driver.terminal import Terminal
+from gsqflow.driver.whole_run import WholeRun, is_compared
+from gsqflow.errors import GsqflowError
+from gsqflow.jobs.gpus import visible_gpus
+from gsqflow.pipeline.estimates import Estimates
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.loaders import notices
-from gsqflow.pipeline.plan import Plan
-from gsqflow.store.manifest import require_manifest
-from gsqflow.store.output import layouts_in, survey_all
-from gsqflow.store.worklist import Worklist
+from gsqflow.pipeline.stages import STAGES
+from gsqflow.store import comparison
+from gsqflow.store.layout import EXPORT_FOLDERS, REPORT
+from gsqflow.store.output import is_sweep, survey_all
 
-# Tells the Snakefile on a compute node which manifests to follow in place of the config file.
+# Tells the Snakefile on a compute node which output to follow in place of the config file.
 OUTPUT_VARIABLE = "GSQFLOW_OUTPUT"
-DEFAULT_JOBS_PER_SECONDS = 100, 1  # Snakemake's --max-jobs-per-timespan
+LEAST_MINUTES = 15
+FRAMES_PER_JOB = 3  # of Snakemake's recursion from a target to the first job
+REPORTED_SUFFIXES = (".json", ".csv", ".yaml")  # of the published files that `--report` holds
 
 
-def open_flow(workflow: Any) -> Rules:
+def open_flow(workflow: Any, config: dict[str, Any]) -> Rules:
+    snakemake = Snakemake(workflow)
     with plain_errors():
-        if workflow.is_main_process:
-            return Flow(workflow)
-        root = Path(os.environ[OUTPUT_VARIABLE])
-        plans = {name: Plan(require_manifest(each)) for name, each in layouts_in(root).items()}
-        return Rules(workflow, root, plans)
+        if not snakemake.is_main_process and not snakemake.is_module:
+            root = Path(os.environ[OUTPUT_VARIABLE])
+            return NodeRules(snakemake, root, is_sweep(root))
+        sweep = read_sweep(snakemake, config)
+        if not snakemake.is_main_process:
+            return NodeRules(snakemake, sweep.root, sweep.has_variants)
+        flows = snakemake.shared_state()
+        if sweep.root not in flows:
+            flows[sweep.root] = Flow(snakemake, sweep)
+        if flows[sweep.root].sweep != sweep:
+            raise GsqflowError(f"Two gsqflow modules write to {sweep.root}. Give each an `output`.")
+        return flows[sweep.root]
 
 
 class Flow(Rules):
     """The main process: decides which jobs run, and watches them."""
 
-    def __init__(self, workflow: Any) -> None:
-        files = [os.environ[CONFIG_VARIABLE]] if CONFIG_VARIABLE in os.environ else []
-        files += workflow.overwrite_configfiles
-        paths = list(map(Path, files)) or [Path(workflow.basedir) / "config" / "config.yaml"]
-        sweep, dry = (
-            load_sweep(paths, workflow.config_settings.config),
-            workflow.output_settings.dryrun,
-        )
-        self._works = rerun.as_requested(survey_all(sweep, look_only=dry), dry)
+    def __init__(self, snakemake: Snakemake, sweep: Sweep) -> None:
+        super().__init__(snakemake, sweep.root, sweep.has_variants)
+        self.sweep = sweep
+        # A dry run spares itself hashing the model, unless a target needs the true keys.
+        names_a_key = any(re.search(r"[0-9a-f]{16}(\.done)?$", word) for word in sys.argv[1:])
+        self._works = survey_all(sweep, look_only=snakemake.is_dry_run and not names_a_key)
+        self._jobs = {
+            (name, job.key): job
+            for name, work in self._works.items()
+            for job in work.plan.jobs.values()
+        }
+        self._estimates = {name: Estimates(work.plan) for name, work in self._works.items()}
+        streaming = (job.key for job in self._jobs.values() if job.hub_sources)
+        self.streaming_keys = "|".join(streaming) or NO_MATCH
+        self.file_pattern = real_files.file_pattern()
+        self._graphs: dict[str, RunGraph] = {}
+        self._first_stamps: dict[str, str] = {}
+        self._outputs: set[str] | None = None  # those that Snakemake will make, once it knows
+        self._run: WholeRun | None = None
+        self._terminal = Terminal(snakemake, lambda: bool(self._run and self._run.has_failures()))
+        snakemake.around_dag(self._before_dag, self._after_dag)
+        if not snakemake.is_module:
+            # Or each compute node would parse the file, and fail on one that is being edited.
+            snakemake.keep_config_files_from_jobs()
+            os.environ[OUTPUT_VARIABLE] = str(self._root)
+
+    def reads(self, role: str) -> InputFunction:
+        return lambda wildcards: self._graph(wildcards).reads(self._job(wildcards), role)
+
+    def waits_for(self, wildcards: Any) -> list[str]:
+        graph, job = self._graph(wildcards), self._job(wildcards)
+        if job not in graph.pending:
+            return graph.waits_for(job)
+        self._require_planned(graph.stamp(job))
+        self._snakemake.allow_threads(self.threads(wildcards))
+        first = self._first_stamps[job.key]
+        return [*graph.waits_for(job), *([] if first == graph.stamp(job) else [first])]
+
+    def targets(self, wildcards: Any) -> list[str]:
+        paths = [path for graph in self._graphs.values() for path in graph.everything()]
+        has_table = not self._is_sweep or is_compared(self._root, self._works)
+        if self._snakemake.runs_jobs and not has_table:  # the end of any attempt writes it
+            paths.append(next(iter(self._graphs.values())).mark)
+        return paths
+
+    def reported(self, wildcards: Any) -> list[str]:
+        if self._snakemake.runs_jobs:
+            return []
+        paths = []
+        for graph in self._graphs.values():
+            root = graph.work.layout.root
+            for job in graph.work.finished:
+                names = [n for n in job.declaration.published if n.endswith(REPORTED_SUFFIXES)]
+                if names and graph.is_in_place(job):
+                    paths += [root / name for name in names if (root / name).exists()]
+            if graph.has_current_report:
+                paths.append(root / REPORT)
+        if self._is_sweep and is_compared(self._root, self._works):
+            paths.append(self._root / comparison.NAME)
+        return list(map(str, paths))
+
+    def allocations(self, wildcards: Any) -> list[str]:
+        paths = []
+        for graph in self._graphs.values():
+            if job := real_files.job_of(graph.work.plan, allocation_file.NAME):
+                paths += graph.result_of(job)
+        if not paths:
+            exit_with("The target `allocation` needs a config in which `target_bits` has a choice.")
+        return paths
+
+    def file_inputs(self, wildcards: Any) -> list[str]:
+        graph = self._graph(wildcards)
+        with plain_errors():
+            job = real_files.require_job_of(graph.work, wildcards.file)
+        if not graph.is_in_place(job):
+            self._require_planned(graph.mark)
+        # A model's folder holds its card, which states the scores and is written with the report.
+        has_card = wildcards.file in EXPORT_FOLDERS.values()
+        return [*graph.result_of(job), *([str(graph.work.layout.root / REPORT)] * has_card)]
+
+    def report_inputs(self, wildcards: Any) -> list[str]:
+        graph = self._graph(wildcards)
+        path, forced = str(graph.work.layout.root / REPORT), self._snakemake.forced
+        is_forced = path in forced.files or self.report_command in forced.commands
+        if graph.has_current_report and not is_forced:
+            return graph.everything()
+        self._require_planned(graph.mark)
+        return [graph.mark, *graph.everything()]
+
+    def _before_dag(self) -> None:
+        snakemake = self._snakemake
+        commands = {self.command(stage): stage for stage in STAGES}
+        with plain_errors():
+            self._works = rerun.as_requested(self._works, snakemake, commands)
+        graph_type = RunGraph if snakemake.runs_jobs else TrueGraph
+        self._graphs = {name: graph_type(work) for name, work in self._works.items()}
+        for graph in self._graphs.values():
+            snakemake.force(graph.mark)
+            # Of the jobs with one key, the first variant's computes, and the others share.
+            for job in graph.work.pending:
+                self._first_stamps.setdefault(job.key, graph.stamp(job))
+            # A stamp that comes back with its result needs an attempt, and no job.
+            targets = snakemake.target_files
+            named = (job for job in graph.work.finished if graph.stamp(job) in targets)
+            if snakemake.runs_jobs and not all(map(graph.work.is_stamped, named)):
+                snakemake.add_target(graph.mark)
+        snakemake.leave_staleness_to_us([*commands, self.report_command])
+        snakemake.never_create_logs_in(self._root)
+        if not snakemake.only_touches:
+            snakemake.around_jobs(self._start, self._end)
+        if not snakemake.runs_jobs:
+            self._terminal.is_ours = False
+        sys.setrecursionlimit(sys.getrecursionlimit() + FRAMES_PER_JOB * len(self._jobs))
+
+    def _after_dag(self) -> None:
+        """Narrow the work to what the targets need, and say what that is."""
+        snakemake = self._snakemake
+        if not snakemake.runs_jobs:
+            return
+        self._outputs = snakemake.outputs_to_make()
+        if snakemake.has_nothing_to_do:
+            self._terminal.is_ours = False
+        for name, graph in self._graphs.items():
+            work = graph.work
+            kept = (
+                j for j in work.plan.jobs.values() if j.makes_activations and work.is_lasting(j)
+            )
+            snakemake.keep_temporary(map(graph.stamp, kept))
+            chosen = {job for job in work.pending if graph.stamp(job) in self._outputs}
+            self._works[name] = work.narrowed_to(chosen)
+        rerun.announce(self._works, snakemake.is_dry_run)
         busy = (work.plan for work in self._works.values() if work.pending)
         for notice in dict.fromkeys(chain.from_iterable(map(notices, busy))):
             console(stderr=True).print(notice, style="yellow")
-        super().__init__(workflow, sweep.root, {n: work.plan for n, work in self._works.items()})
-        self._pending = {job for work in self._works.values() for job in work.pending}
-        # Of the jobs with one key, the first variant's computes, and the others take its result.
-        self._first_stamps: dict[str, str] = {}
-        for work in self._works.values():
-            for job in work.pending:
-                self._first_stamps.setdefault(job.key, str(work.layout.stamp(job)))
-        self._run = WholeRun(sweep.root, self._works)
-        self._interrupted = False
-        self._config_file = paths[0]
-        # Or each compute node would parse the config file, and fail on one that is being edited.
-        workflow.config_settings.configfiles = []
 
-    def inputs(self, wildcards: Any) -> list[str]:
-        """A finished job has no inputs, so nothing can make Snakemake repeat it.
-
-        Any other waits for this attempt's mark, so nothing can make Snakemake skip it.
-        """
-        self._refuse_forcing()
-        self._lift_core_limit(wildcards)
-        job = self._job(wildcards)
-        if job is None or job not in self._pending:
-            return []
-        name = variant_of(wildcards)
-        work, first = self._works[name], self._first_stamps[job.key]
-        twin = [] if first == str(work.layout.stamp(job)) else [first]
-        return [self._run.mark(name), *self._stamps(work, job.upstream), *twin]
-
-    def targets(self, wildcards: Any) -> list[str]:
-        """List jobs in order: Snakemake's recursion would overflow on one long chain."""
-        self._refuse_forcing()
-        stamps = [
-            stamp
-            for work in self._works.values()
-            for stamp in self._stamps(work, tuple(filter(work.is_lasting, work.plan.jobs.values())))
+    def _start(self) -> None:
+        outputs = self._outputs or set()
+        attempts = {n: graph.attempt for n, graph in self._graphs.items() if graph.mark in outputs}
+        if not attempts:  # only a user's own rules have work
+            return
+        reported = [
+            n for n, work in self._works.items() if str(work.layout.root / REPORT) in outputs
         ]
-        return [*self._run.marks(), *stamps]
-
-    def allocations(self, wildcards: Any) -> list[str]:
-        works = [work for work in self._works.values() if "allocate" in work.plan.jobs]
-        if not works:
-            exit_with("The target `allocation` needs a config in which `target_bits` has a choice.")
-        stamps = (self._stamps(work, (work.plan.jobs["allocate"],)) for work in works)
-        return [*self._run.marks(), *chain.from_iterable(stamps)]
-
-    def on_start(self) -> None:
-        os.environ[OUTPUT_VARIABLE] = str(self._root)
+        run = WholeRun(self._root, self._works, attempts, reported, self._terminal.is_ours)
         with plain_errors():
-            self._run.begin(self._stages, self._gpus if self._local else None)
-        atexit.register(self.on_end, succeeded=False)
-        self._drop_default_rate_limit()
-        for handler in logging.getLogger("snakemake.logging").handlers:
-            if handler.name == "DefaultStreamHandler":
-                handler.addFilter(self._is_news)
+            run.begin(self._scripts, self._gpus if self._snakemake.runs_locally else None)
+        self._run = run
+        atexit.register(self._end, succeeded=False)
+        self._terminal.watch_signals()
+        self._snakemake.drop_default_rate_limit()
 
-    def on_end(self, succeeded: bool) -> None:
-        atexit.unregister(self.on_end)
-        self._run.end(succeeded, self._interrupted)
+    def _end(self, succeeded: bool) -> None:
+        atexit.unregister(self._end)
+        if self._run:
+            self._run.end(succeeded, self._terminal.was_interrupted)
 
-    def _stamps(self, work: Worklist, jobs: tuple[Job, ...]) -> list[str]:
-        """Leave out finished results that `on_start` has yet to bring back."""
-        wanted = (job for job in jobs if job in self._pending or work.is_stamped(job))
-        return [str(work.layout.stamp(job)) for job in wanted]
-
-    def _is_news(self, record: logging.LogRecord) -> bool:
-        """Keep Snakemake's account of each job off the terminal. Its own log file has it all."""
-        if "on user request" in str(record.msg) or "Will exit after" in str(record.msg):
-            self._interrupted = True
-        settings = self._workflow.output_settings
-        if settings.verbose or settings.printshellcmds:
-            return True
-        explained = self._interrupted or self._run.has_failures()
-        return record.levelno >= logging.WARNING and not explained
-
-    def _drop_default_rate_limit(self) -> None:
-        """Under a limit, each finished job leaves a timer that fires for as long as jobs wait."""
-        limit = self._workflow.scheduling_settings.max_jobs_per_timespan
-        if limit and (limit.max_jobs, limit.timespan) == DEFAULT_JOBS_PER_SECONDS:
-            self._workflow.scheduler.job_rate_limiter = None
-
-    def _refuse_forcing(self) -> None:
-        """Forcing would only stamp finished results again, and look as if it had worked."""
-        settings = self._workflow.dag_settings
-        if settings.forceall or settings.forcetargets or settings.forcerun:
+    def _require_planned(self, output: str) -> None:
+        """An attempt's jobs are fixed as it starts, but a user's checkpoint may ask for more."""
+        if self._outputs is not None and output not in self._outputs:
             exit_with(
-                "Snakemake's -f, -F and -R don't recompute gsqflow's results. Use "
-                f"`gsqflow rerun {shlex.quote(str(self._config_file))} --layer N --stage STAGE`, "
-                f"or delete that stage's folder in {self._root}."
+                f"A rule asks for more of {self._root} after a checkpoint. Name those files in "
+                "the input of your target rule too, so that gsqflow knows of them from the start."
             )
+
+    def _graph(self, wildcards: Any) -> RunGraph:
+        name = variant_of(wildcards)
+        if name not in self._graphs:
+            exit_with(f"There is no variant {name}. The variants are {', '.join(self._graphs)}.")
+        return self._graphs[name]
+
+    def _job(self, wildcards: Any) -> Job:
+        job = self._jobs.get((variant_of(wildcards), wildcards.key))
+        if job is None:
+            exit_with(f"This config has no job with the key {wildcards.key}: see `--summary`.")
+        return job
+
+    def _config(self, variant: str) -> Config:
+        return self._works[variant].plan.config
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        device = next(iter(self._works.values())).plan.config.device
+        return visible_gpus() if self._snakemake.runs_locally and device != "cpu" else []
+
+    def _threads(self, job: Job, config: Config) -> int:
+        """Jobs that can't each have a GPU take all cores: the count is part of the bytes."""
+        if not self._snakemake.runs_locally:
+            return super()._threads(job, config)
+        cores = self._snakemake.cores
+        share = cores * processes_here(job, config) // len(self._gpus) if self._gpus else cores
+        return config.threads or max(1, share)
+
+    def _megabytes(self, wildcards: Any, attempt: int) -> int:
+        """Memory and time double with each retry."""
+        name = variant_of(wildcards)
+        needed = 1.25 * self._estimates[name].host_memory_bytes(self._job(wildcards)) / 1e6
+        return math.ceil(needed * self._config(name).slurm.memory_factor * 2 ** (attempt - 1))
+
+    def _minutes(self, wildcards: Any, attempt: int) -> int:
+        name = variant_of(wildcards)
+        seconds = self._estimates[name].seconds(self._job(wildcards), self.threads(wildcards))
+        needed = LEAST_MINUTES + seconds / 60
+        return math.ceil(needed * self._config(name).slurm.time_factor * 2 ** (attempt - 1))

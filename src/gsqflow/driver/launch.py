@@ -2,8 +2,11 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
+
+import yaml
 
 from gsqflow.jobs.scripts import workflow_folder
 
@@ -11,14 +14,26 @@ from gsqflow.jobs.scripts import workflow_folder
 CONFIG_VARIABLE = "GSQFLOW_CONFIG"
 
 
-def launch(config: Path, flags: list[str]) -> NoReturn:
+def launch(config: Path, overrides: Sequence[str], flags: list[str]) -> NoReturn:
     """Become Snakemake, so that signals and the exit code need no passing on."""
     folder = workflow_folder()
-    command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(folder / "Snakefile")]
-    command += ["--workflow-profile", str(folder / "profiles" / "default")]
-    environment = os.environ | {CONFIG_VARIABLE: str(config.absolute())}
+    command = [sys.executable, "-P", "-m", "snakemake"]
+    if overrides:
+        command += ["--config", *overrides]
+    if not any(flag.startswith("--workflow-profile") for flag in flags):
+        command += _as_flags(folder / "profiles" / "default" / "config.yaml")
+    command += ["--snakefile", str(folder / "Snakefile"), *_with_shipped_profiles(flags, folder)]
     sys.stdout.flush()
-    os.execve(sys.executable, [*command, *_with_shipped_profiles(flags, folder)], environment)
+    os.execve(sys.executable, command, os.environ | {CONFIG_VARIABLE: str(config.absolute())})
+
+
+def _as_flags(profile: Path) -> list[str]:
+    """Spell out a profile, since Snakemake would open the run by announcing it."""
+    flags = ["--workflow-profile", "none"]
+    for name, value in yaml.safe_load(profile.read_text()).items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        flags += [f"--{name}", *map(str, values)]
+    return flags
 
 
 def _with_shipped_profiles(flags: list[str], folder: Path) -> list[str]:

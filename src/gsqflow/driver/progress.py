@@ -21,13 +21,18 @@ HEARTBEAT_SECONDS = 60  # between lines about a running job, where lines can't b
 
 class Progress:
     def __init__(
-        self, work: Worklist, attempt: int, variant: str, on_result: Callable[[Job, Record], None]
+        self,
+        work: Worklist,
+        attempt: int,
+        variant: str,
+        on_result: Callable[[Job, Record], None],
+        has_terminal: bool,
     ) -> None:
         self._work, self._attempt, self._on_result = work, attempt, on_result
         self._prefix = f"{variant}: " if variant else ""
         self._console = display.console(stderr=True)
-        # A sweep's variants share the terminal, so none of them may redraw it.
-        self._redraws = self._console.is_terminal and not variant
+        # Lines can't be redrawn where Snakemake or a sweep's other variants print too.
+        self._redraws = self._console.is_terminal and has_terminal and not variant
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._remaining = dict.fromkeys(work.pending)
         self._seconds = {job: record.usage.seconds for job, record in work.finished.items()}

@@ -1,19 +1,24 @@
-"""`gsqflow rerun`: which results a run is to recompute.
+"""Which results a run is to recompute: those that `gsqflow rerun`, `-R`, `-f` or `-F` name.
 
 The run itself sets them aside as it starts, so a mistyped flag or a dry run loses nothing.
 """
 
 import json
 import os
+from collections.abc import Mapping
+from pathlib import Path
 
 from gsqflow.config.variants import pick
 from gsqflow.display import console
+from gsqflow.driver.real_files import job_of
+from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.errors import GsqflowError
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.selection import Selection, select
 from gsqflow.store.worklist import Worklist
 
 _VARIABLE = "GSQFLOW_RERUN"
+MOST_NAMES = 8
 
 
 def request(selection: Selection, variant: str | None) -> None:
@@ -21,16 +26,57 @@ def request(selection: Selection, variant: str | None) -> None:
     os.environ[_VARIABLE] = json.dumps([variant, *selection])
 
 
-def as_requested(works: dict[str, Worklist], dry_run: bool) -> dict[str, Worklist]:
-    """Return the worklists with the requested results, if any, counted as pending."""
-    if _VARIABLE not in os.environ:
-        return works
-    variant, *selection = json.loads(os.environ[_VARIABLE])
-    work = pick(works, variant)
-    redo = _to_redo(work, Selection(*selection))
-    verb = "Would recompute" if dry_run else "Recomputing"
-    console(stderr=True).print(f"{verb} {', '.join(job.name for job in redo)}.")
-    return works | {variant or "": Worklist(work.plan, work.layout, redo=redo)}
+def as_requested(
+    works: Mapping[str, Worklist], snakemake: Snakemake, stages: Mapping[str, str]
+) -> dict[str, Worklist]:
+    """Return the worklists with all that the command line asks for counted as pending.
+
+    `stages` gives the stage of each rule's command.
+    """
+    redo = {name: _forced(work, snakemake, stages) for name, work in works.items()}
+    if _VARIABLE in os.environ:
+        variant, *selection = json.loads(os.environ[_VARIABLE])
+        jobs = _to_redo(pick(works, variant), Selection(*selection))
+        redo[variant or ""].update(jobs)
+    requested, targets = dict(works), snakemake.target_files
+    for name, work in works.items():
+        # Activations are otherwise made only for a job that reads them.
+        jobs = [job for job in work.plan.jobs.values() if job.makes_activations]
+        wanted = [job for job in jobs if str(work.layout.stamp(job)) in targets]
+        if redo[name] or wanted:
+            requested[name] = Worklist(work.plan, work.layout, redo=redo[name], wanted=wanted)
+    return requested
+
+
+def announce(works: Mapping[str, Worklist], dry_run: bool) -> None:
+    for variant, work in works.items():
+        names = [job.name for job in work.pending if job in work.redo]
+        if len(names) > MOST_NAMES:
+            names[MOST_NAMES - 1 :] = [f"and {len(names) - MOST_NAMES + 1} more"]
+        if names:
+            verb = "Would recompute" if dry_run else "Recomputing"
+            prefix = f"{variant}: " if variant else ""
+            console(stderr=True).print(f"{prefix}{verb} {', '.join(names)}.")
+
+
+def _forced(work: Worklist, snakemake: Snakemake, stages: Mapping[str, str]) -> set[Job]:
+    """Return the jobs that `-F`, `-R` or `-f` name, and that have a result to replace."""
+    if snakemake.only_touches:  # `--touch -F` recomputes nothing, so it may set nothing aside
+        return set()
+    commands, files = snakemake.forced
+    forced_stages = {stage for command, stage in stages.items() if command in commands}
+    root = work.layout.root
+    inside = (Path(file).relative_to(root) for file in files if Path(file).is_relative_to(root))
+    makers = {job_of(work.plan, path.as_posix()) for path in inside}
+    return {
+        job
+        for job in work.plan.jobs.values()
+        if snakemake.forces_all
+        or job.stage in forced_stages
+        or job in makers
+        or (files and str(work.layout.stamp(job)) in files)
+        if work.results.find(job)
+    }
 
 
 def _to_redo(work: Worklist, selection: Selection) -> list[Job]:

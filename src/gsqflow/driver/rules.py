@@ -1,22 +1,30 @@
-"""What Snakemake's rules are declared from: paths, commands and resources."""
+"""What Snakemake's rules are declared from: paths, commands, inputs and resources."""
 
-import math
 import shlex
 import sys
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gsqflow.config import variants
 from gsqflow.config.schema import Config
-from gsqflow.jobs.gpus import visible_gpus
-from gsqflow.pipeline.estimates import Estimates
+from gsqflow.driver.snakemake_internals import Snakemake
+from gsqflow.jobs.scripts import workflow_folder
 from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.plan import Plan
+from gsqflow.store.layout import Layout
 
 CLUSTER_THREADS, THREADS_PER_GPU = 8, 4
-LEAST_MINUTES = 15
+NO_MATCH = "(?!)"
+
+InputFunction = Callable[[Any], list[str]]
+
+
+def _quoted(value: object) -> str:
+    """Quote for the shell, and then for Snakemake's formatting of the command."""
+    return shlex.quote(str(value)).replace("{", "{{").replace("}", "}}")
+
+
+PYTHON = f"{_quoted(sys.executable)} -P"
 
 
 def variant_of(wildcards: Any) -> str:
@@ -24,130 +32,114 @@ def variant_of(wildcards: Any) -> str:
 
 
 class Rules:
-    """On a compute node, which runs one job, this is all there is."""
+    """All that the Snakefile asks for, with the answers of a process that has no DAG to build."""
 
     variant_pattern = variants.NAME
+    streaming_keys = NO_MATCH  # a pattern for the keys of the jobs that read from the hub
+    file_pattern = NO_MATCH  # one for the real files that are targets, within an output folder
 
-    def __init__(self, workflow: Any, root: Path, plans: Mapping[str, Plan]) -> None:
-        """`plans` are by variant, and a run that has none is under no name."""
-        self._workflow, self._root, self._plans = workflow, root, plans
-        self._is_sweep = "" not in plans
-        self._jobs = {(n, job.key): job for n, plan in plans.items() for job in plan.jobs.values()}
-        self._estimates = {name: Estimates(plan) for name, plan in plans.items()}
-        self._stages = Path(workflow.basedir) / "stages"
-
-    @property
-    def _local(self) -> bool:
-        """Known only once the Snakefile has been read."""
-        return self._workflow.is_main_process and self._workflow.local_exec
-
-    @cached_property
-    def _gpus(self) -> list[str]:
-        device = next(iter(self._plans.values())).config.device
-        return visible_gpus() if self._local and device != "cpu" else []
+    def __init__(self, snakemake: Snakemake, root: Path, is_sweep: bool) -> None:
+        self._snakemake, self._root, self._is_sweep = snakemake, root, is_sweep
+        beside = snakemake.folder / "stages"  # which is no folder if the Snakefile is a URL
+        self._scripts = beside if beside.is_dir() else workflow_folder() / "stages"
 
     def path(self, pattern: str) -> str:
-        return str(
-            self._root / (f"{variants.FOLDER}/{{variant}}" if self._is_sweep else "") / pattern
-        )
+        return str(self._layout("{variant}").root / pattern)
 
-    @property
-    def streaming_keys(self) -> str:
-        """A pattern for the keys of the jobs that read from the hub."""
-        return "|".join(job.key for job in self._jobs.values() if job.hub_sources) or "none"
+    def log(self, pattern: str) -> str:
+        """Snakemake deletes a log as its job starts, so it gets a link to the job's own log."""
+        return self.path(f".work/logs/{pattern}.log")
 
-    @property
-    def command(self) -> str:
-        return self.command_for("{rule}")
+    def own_log(self, wildcards: Any) -> str:
+        return str(self._layout(variant_of(wildcards)).log(self._job(wildcards)))
 
-    def command_for(self, stage: str) -> str:
-        def quoted(value: object) -> str:
-            return shlex.quote(str(value)).replace("{", "{{").replace("}", "}}")
-
-        # A variant's name holds nothing that a shell would act on.
-        variant = f"/{variants.FOLDER}/{{wildcards.variant}}" if self._is_sweep else ""
+    def command(self, stage: str) -> str:
+        script = _quoted(self._scripts / f"{stage}.py")
         return (
-            f"{quoted(sys.executable)} -P -m gsqflow.jobs.client "
-            f"{quoted(self._stages)}/{stage}.py --output={quoted(self._root)}{variant} "
-            "--key {wildcards.key} --threads {threads}"
+            f"{PYTHON} -m gsqflow.jobs.client {{log:q}} {{params.own_log:q}} "
+            f"{script} --output={self._quoted_output} --key {{wildcards.key}} --threads {{threads}}"
         )
+
+    @property
+    def report_command(self) -> str:
+        return f"{PYTHON} -m gsqflow.cli report -- {self._quoted_output} >{{log:q}}"
 
     def threads(self, wildcards: Any) -> int:
-        """Jobs that can't each have a GPU take all cores: the count is part of the bytes."""
-        if (job := self._job(wildcards)) is None:
-            return 1
-        config = self._config(wildcards)
-        processes = 1 if job.runs_elsewhere(config) else job.processes(config)
-        if not self._local:
-            return config.threads or max(CLUSTER_THREADS, THREADS_PER_GPU * processes)
-        # The profile sets --cores, which keeps Snakemake from reading -j as its alias.
-        settings = self._workflow.resource_settings
-        cores = min(filter(None, (settings.cores, settings.nodes)), default=1)
-        share = cores * processes // len(self._gpus) if self._gpus else cores
-        return config.threads or max(1, share)
+        return self._threads(self._job(wildcards), self._config(variant_of(wildcards)))
 
     @property
     def resources(self) -> dict[str, Callable[..., Any]]:
-        """What a job asks of a cluster. Memory and time double with each retry."""
-
-        def parts(wildcards: Any) -> tuple[Job, Config, Estimates]:
-            name = variant_of(wildcards)
-            return self._jobs[name, wildcards.key], self._config(wildcards), self._estimates[name]
+        """What a job asks of a cluster."""
 
         def gpu(wildcards: Any) -> int | None:
-            job, config, _ = parts(wildcards)
-            return job.gpus(config) or None
-
-        def memory(wildcards: Any, attempt: int) -> int:
-            job, config, estimates = parts(wildcards)
-            needed = 1.25 * estimates.host_memory_bytes(job) / 1e6
-            return math.ceil(needed * config.slurm.memory_factor * 2 ** (attempt - 1))
-
-        def minutes(wildcards: Any, attempt: int) -> int:
-            job, config, estimates = parts(wildcards)
-            needed = LEAST_MINUTES + estimates.seconds(job, self.threads(wildcards)) / 60
-            return math.ceil(needed * config.slurm.time_factor * 2 ** (attempt - 1))
+            return self._job(wildcards).gpus(self._config(variant_of(wildcards))) or None
 
         def partition(wildcards: Any) -> str | None:
-            slurm = self._config(wildcards).slurm
+            slurm = self._config(variant_of(wildcards)).slurm
             return (slurm.gpu_partition if gpu(wildcards) else None) or slurm.partition
 
         def gpu_model(wildcards: Any) -> str | None:
-            return self._config(wildcards).slurm.gpu_model if gpu(wildcards) else None
+            return self._config(variant_of(wildcards)).slurm.gpu_model if gpu(wildcards) else None
 
         return {
             "gpu": gpu,
             "gpu_model": gpu_model,
-            "mem_mb": memory,
-            "runtime": minutes,
+            "mem_mb": self._megabytes,
+            "runtime": self._minutes,
             "slurm_partition": partition,
-            "slurm_account": lambda wildcards: self._config(wildcards).slurm.account,
+            "slurm_account": lambda wildcards: self._config(variant_of(wildcards)).slurm.account,
         }
 
-    def inputs(self, wildcards: Any) -> list[str]:
-        self._lift_core_limit(wildcards)
+    def reads(self, role: str) -> InputFunction:
+        """The results that a job reads in one of its stage's roles."""
+        return lambda wildcards: []
+
+    def waits_for(self, wildcards: Any) -> list[str]:
+        """What else must be done before a job starts."""
         return []
 
     def targets(self, wildcards: Any) -> list[str]:
         return []
 
+    def reported(self, wildcards: Any) -> list[str]:
+        """The files for Snakemake's `--report`."""
+        return []
+
     def allocations(self, wildcards: Any) -> list[str]:
         return []
 
-    def on_start(self) -> None:
-        """Nothing: the main process has readied the output folder."""
+    def file_inputs(self, wildcards: Any) -> list[str]:
+        """What must be done before a real file is up to date."""
+        return []
 
-    def on_end(self, succeeded: bool) -> None:
-        """Nothing: the main process reports."""
+    def report_inputs(self, wildcards: Any) -> list[str]:
+        return []
 
-    def _job(self, wildcards: Any) -> Job | None:
-        return self._jobs.get((variant_of(wildcards), wildcards.key))
+    def _job(self, wildcards: Any) -> Job:
+        raise NotImplementedError
 
-    def _config(self, wildcards: Any) -> Config:
-        return self._plans[variant_of(wildcards)].config
+    def _config(self, variant: str) -> Config:
+        raise NotImplementedError
 
-    def _lift_core_limit(self, wildcards: Any) -> None:
-        """Or Snakemake would cut a job's threads down to this machine's cores."""
-        self._workflow.global_resources["_cores"] = max(
-            self._workflow.resource_settings.cores or 1, self.threads(wildcards)
-        )
+    def _threads(self, job: Job, config: Config) -> int:
+        """A job's threads on a cluster."""
+        return config.threads or max(CLUSTER_THREADS, THREADS_PER_GPU * processes_here(job, config))
+
+    def _megabytes(self, wildcards: Any, attempt: int) -> int | None:
+        return None
+
+    def _minutes(self, wildcards: Any, attempt: int) -> int | None:
+        return None
+
+    def _layout(self, variant: str) -> Layout:
+        return Layout(self._root / variants.FOLDER / variant if self._is_sweep else self._root)
+
+    @property
+    def _quoted_output(self) -> str:
+        # A variant's name holds nothing that a shell would act on.
+        variant = f"/{variants.FOLDER}/{{wildcards.variant}}" if self._is_sweep else ""
+        return _quoted(self._root) + variant
+
+
+def processes_here(job: Job, config: Config) -> int:
+    return 1 if job.runs_elsewhere(config) else job.processes(config)

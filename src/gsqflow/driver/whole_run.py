@@ -1,7 +1,7 @@
 """One Snakemake run: an attempt at each output that has work, and what those share."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -14,28 +14,36 @@ from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.server import fork_server
 from gsqflow.store import comparison
 from gsqflow.store.disk import disk_needs
-from gsqflow.store.layout import SWEEP_MARK, Layout
+from gsqflow.store.layout import REPORT, SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive
 from gsqflow.store.worklist import Worklist
 
 
+def is_compared(root: Path, works: Mapping[str, Worklist]) -> bool:
+    """Whether a sweep's table is up to date."""
+    return comparison.is_written(root, comparison.comparison_rows(works))
+
+
 class WholeRun:
-    def __init__(self, root: Path, works: Mapping[str, Worklist]) -> None:
-        """`works` are by variant, and a run that has none is under no name."""
+    def __init__(
+        self,
+        root: Path,
+        works: Mapping[str, Worklist],
+        attempts: Mapping[str, int],
+        reported: Collection[str],
+        has_terminal: bool,
+    ) -> None:
+        """All are by variant, and a run that has none is under no name.
+
+        `attempts` numbers those that begin, and `reported` have a job that writes their report.
+        """
         self._root, self._works, self._is_sweep = root, works, "" not in works
-        names = [name for name, work in works.items() if work.pending or not work.is_tidy()]
-        self._is_idle = not names and (
-            not self._is_sweep or comparison.is_written(root, self._rows())
-        )
-        # Snakemake calls on us only if it has a job, for which any attempt's mark will do.
-        self._attempts = {name: Attempt(works[name], name) for name in names or list(works)[:1]}
+        self._attempts = {
+            name: Attempt(works[name], name, number, has_terminal)
+            for name, number in attempts.items()
+        }
+        self._reported = reported
         self._held = ExitStack()
-
-    def mark(self, name: str) -> str:
-        return str(self._works[name].layout.attempt_mark(self._attempts[name].number))
-
-    def marks(self) -> list[str]:
-        return [] if self._is_idle else list(map(self.mark, self._attempts))
 
     def has_failures(self) -> bool:
         return any(attempt.progress.has_failures() for attempt in self._attempts.values())
@@ -73,26 +81,30 @@ class WholeRun:
                 self._compare()
             elif (work := self._works[""]).plan.jobs["evaluate"] in work.finished:
                 print_summary(work)
-            for name in self._attempts:
-                self._report(self._works[name])
+            for name, attempt in self._attempts.items():
+                # Writing it again would make stale whatever a user's rule has made from it.
+                self._report(self._works[name], is_written=succeeded and name in self._reported)
+                attempt.close()
             if not succeeded:
                 message = "Finished work is kept. The same command goes on from here."
                 display.console(stderr=True).print(message)
 
-    def _report(self, work: Worklist) -> None:
+    def _report(self, work: Worklist, is_written: bool) -> None:
         from gsqflow.report.writing import write_report  # late, for it imports matplotlib
 
+        path = work.layout.root / REPORT
         try:
-            display.console().print(f"The report is in {write_report(work)}")
+            display.console().print(
+                f"The report is in {path if is_written else write_report(work)}"
+            )
         except Exception as error:  # the results are whole, so the run has not failed
+            with suppress(OSError):
+                path.unlink()  # it tells of an earlier attempt
             message = f"The report can't be written: {type(error).__name__}: {error}"
             display.console(stderr=True).print(message, style="yellow")
 
-    def _rows(self) -> list[comparison.Row]:
-        return comparison.comparison_rows(self._works)
-
     def _compare(self) -> None:
-        rows = self._rows()
+        rows = comparison.comparison_rows(self._works)
         display.console().print()
         comparison.show_comparison(rows)
         with suppress(OSError):  # a full disk, which a job has then reported

@@ -6,6 +6,7 @@ It starts once per job, so it imports as little as it can.
 import os
 import socket
 import sys
+from contextlib import suppress
 
 SOCKET_VARIABLE = "GSQFLOW_SERVER"
 
@@ -25,17 +26,25 @@ def run_on_server(address: str, arguments: list[str]) -> int | None:
         return code[0] if code else 1
 
 
+def link_log(link: str, log: str) -> None:
+    """Point the log that Snakemake knows at the job's own, which outlasts each try."""
+    with suppress(OSError):  # a full disk, or a file system without links
+        os.symlink(os.path.relpath(log, os.path.dirname(link)), link)  # noqa: PTH120, PTH211
+
+
 def main() -> int:
+    link, log, *arguments = sys.argv[1:]
+    link_log(link, log)
     address = os.environ.get(SOCKET_VARIABLE)
     try:
-        code = run_on_server(address, sys.argv[1:]) if address else None
+        code = run_on_server(address, arguments) if address else None
     except KeyboardInterrupt:
         return 1
     if code is not None:
         return code
     from gsqflow.jobs.execute import execute
 
-    return execute(sys.argv[1:])
+    return execute(arguments)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Opening the output folder that a config names."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
@@ -62,20 +62,32 @@ def layouts_in(root: Path) -> dict[str, Layout]:
     return {each.parent.name: Layout(each.parent) for each in inside} or {"": Layout(root)}
 
 
-def look_at(path: Path, thorough: bool = False, variant: str | None = None) -> Worklist:
+def look_at(
+    path: Path,
+    thorough: bool = False,
+    variant: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Worklist:
     """Survey a config file, or an output folder as its last attempt was configured."""
-    return pick(look_at_all(path, thorough, variant), variant)
+    return pick(look_at_all(path, thorough, variant, overrides), variant)
 
 
-def look_at_all(path: Path, thorough: bool, variant: str | None) -> dict[str, Worklist]:
+def look_at_all(
+    path: Path, thorough: bool, variant: str | None, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Worklist]:
     """The same for each variant of a sweep, or only for the one that is named."""
 
     def chosen(variants: dict[str, T]) -> dict[str, T]:
         return variants if variant is None else {variant: pick(variants, variant)}
 
     if not path.is_dir():
-        sweep = load_sweep([path])
+        sweep = load_sweep([path], overrides)
         return survey_all(Sweep(sweep.root, chosen(sweep.configs)), True, thorough)
+    if overrides:
+        raise GsqflowError(
+            f"--config changes a config file, and {path} is an output folder, which is read as "
+            "its last run was configured. Give the config file, or leave out --config."
+        )
     return {
         name: Worklist(Plan(require_manifest(layout)), layout, thorough)
         for name, layout in chosen(layouts_in(path)).items()

@@ -1,6 +1,7 @@
 """Which jobs of a plan must run, judged by the records on disk and never by file times."""
 
 from collections.abc import Collection
+from copy import copy
 from pathlib import Path
 
 from gsqflow.files import remove
@@ -14,9 +15,15 @@ from gsqflow.store.status import read_status
 
 class Worklist:
     def __init__(
-        self, plan: Plan, layout: Layout, thorough: bool = False, redo: Collection[Job] = ()
+        self,
+        plan: Plan,
+        layout: Layout,
+        thorough: bool = False,
+        redo: Collection[Job] = (),
+        wanted: Collection[Job] = (),
     ) -> None:
-        self.plan, self.layout, self._redo = plan, layout, redo
+        """`redo` are results to recompute, and `wanted` activations to make for their own sake."""
+        self.plan, self.layout, self.redo, self._wanted = plan, layout, redo, wanted
         self.results = Results(layout)
         self._found = {
             job: found for job in plan.jobs.values() if (found := self.results.find(job))
@@ -34,13 +41,23 @@ class Worklist:
                 digests[job] = record.digest
 
         # Activations are made only for a job that reads them, or because the config keeps them.
-        self._needed = {job for job in plan.jobs.values() if self.is_lasting(job)}
+        self._needed = {job for job in plan.jobs.values() if self.is_lasting(job)} | {*wanted}
         for job in reversed(plan.jobs.values()):
             if job in self._needed and job not in self.finished:
                 self._needed.update(job.reads.values())
         self.pending = [
             job for job in plan.jobs.values() if job in self._needed and job not in self.finished
         ]
+
+    def narrowed_to(self, jobs: Collection[Job]) -> "Worklist":
+        """Return the worklist of a run that does only these pending jobs, and spares the rest."""
+        redo = {job for job in self.redo if job in jobs}
+        if len(redo) < len(self.redo):
+            work = Worklist(self.plan, self.layout, redo=redo, wanted=self._wanted)
+        else:
+            work = copy(self)
+        work.pending = [job for job in work.pending if job in jobs]
+        return work
 
     def is_lasting(self, job: Job) -> bool:
         kept = job.stage != "route" and self.plan.config.keeps_inputs_of(job.feeds_layer)
@@ -82,7 +99,7 @@ class Worklist:
                 self.results.install(job, folder)
             if job in self.finished:
                 self.results.publish(job, record, fresh=moved)
-            elif job in self._redo:
+            elif job in self.redo:
                 self.results.supersede(self.layout.folder(job), replaced=True)
             else:
                 self.layout.stamp(job).unlink(missing_ok=True)

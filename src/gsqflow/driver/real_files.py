@@ -1,0 +1,48 @@
+"""The files of results that work as targets, and the jobs that make them."""
+
+import re
+from collections.abc import Iterable
+
+from gsqflow.errors import GsqflowError
+from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.stages import STAGES
+from gsqflow.store.layout import EXPORT_FOLDERS, GGUF_FILE, RECORD, RESULT_FOLDERS, export_paths
+from gsqflow.store.worklist import Worklist
+
+
+def file_pattern() -> str:
+    """Match the paths that any config's results have, and no file of a user's own."""
+    folders = _any_of(RESULT_FOLDERS).replace(r"\*", "[^/]+")
+    files = _any_of([RECORD, *(name for stage in STAGES.values() for name in stage.files)])
+    published = _any_of(name for stage in STAGES.values() for name in stage.published)
+    return f"{folders}/{files}|{published}"
+
+
+def job_of(plan: Plan, file: str) -> Job | None:
+    """Return the job that would make `file`, which is a path within the output folder."""
+    for job in plan.jobs.values():
+        folder, _, name = file.partition(f"{job.name}/")
+        is_inside = not folder and name in (RECORD, *job.declaration.files)
+        if file in job.declaration.published or (is_inside and not job.makes_activations):
+            return job
+    return None
+
+
+def require_job_of(work: Worklist, file: str) -> Job:
+    """Refuse a file that the config doesn't make, for one on disk would be another config's."""
+    path, job = work.layout.root / file, job_of(work.plan, file)
+    if job is None:
+        raise GsqflowError(f"This config has no job that makes {path}.")
+    name = file.removeprefix(f"{job.name}/")
+    exports = export_paths(work.plan.config.export).values()
+    if name in (*EXPORT_FOLDERS.values(), GGUF_FILE) and name not in exports:
+        raise GsqflowError(f"This config doesn't make {path}: add its format to `export`.")
+    made = {each.split("/")[0] for each in work.finished[job].files} if job in work.finished else ()
+    if made and name not in (RECORD, *made):
+        raise GsqflowError(f"With this config, {job.name} makes no {name}.")
+    return job
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, sorted(set(names))))})"
