@@ -17,7 +17,7 @@ wildcard_constraints:
 rule all:
     input:
         jobs=flow.targets,
-        results=report(flow.reported, category="gsqflow"),
+        results=lambda wildcards: [report(f, category="gsqflow") for f in flow.reported(wildcards)],
     localrule: True
 
 

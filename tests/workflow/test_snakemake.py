@@ -129,6 +129,12 @@ def test_a_users_workflow_takes_results_from_the_module(finished):
     assert link.resolve() == finished.output / "logs/evaluate.log"
     assert "Nothing to be done" in run(eval={"windows": 3})
 
+    # After an undo, the result that comes back must look newer than what was made from the other.
+    finished.configure()
+    assert finished.run() == set()
+    returned, made = finished.output / "evaluate/metrics.json", gathered / "metrics.json"
+    assert returned.stat().st_mtime > made.stat().st_mtime
+
 
 def test_a_stamp_of_the_summary_is_a_target_of_a_dry_run(tmp_path):
     project = Project.create(tmp_path, variants={"a": {}, "b": {"seed": 1}}, export=["hf"])
