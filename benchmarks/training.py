@@ -24,14 +24,14 @@ from workloads import BLOCK, EXPERTS, FULL, GRID, MLP, NORMED_MLP, SMALL, Worklo
 from gsqflow import display
 from gsqflow.activations.hessian import ExpertStatistics
 from gsqflow.device import choose_device, matmul_type
-from gsqflow.formats.scale_search import Scheme
+from gsqflow.formats.uniform import Uniform
 from gsqflow.jobs.launchers import ENVIRONMENT
-from gsqflow.jobs.triton_support import triton_obstacle
 from gsqflow.methods.gptq.experts import solve_stack
 from gsqflow.methods.gptq.solver import Solver, correct_drift, factor_hessian, gptq
+from gsqflow.methods.gsq.step import Step
 from gsqflow.methods.gsq.trained_linear import Engine, TrainedLinear
 from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
-from gsqflow.training.schedule import Step
+from gsqflow.training.triton_support import triton_obstacle
 
 SAME_BYTES = "Two runs give the same bytes, however their steps are fed and launched"
 
@@ -93,11 +93,12 @@ def time_steps(
     with work.trainer(
         part, work.sizes.warm_up + 2 * work.sizes.repeats, engine, resident, compiled and on_gpu
     ) as trainer:
+        trainer.begin()
         taken = seconds(trainer.step, work.device, work.sizes.warm_up, work.sizes.repeats)
         digest = hashlib.sha256()
         for tensor in trainer.result().tensors().values():
             digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        loss = float(trainer.losses[: trainer.steps_done].mean())
+        loss = float(trainer.state.curves()["training_loss"].mean())
     return Steps(
         taken, torch.cuda.max_memory_allocated() if on_gpu else 0, digest.hexdigest(), loss
     )
@@ -133,7 +134,7 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
 
     def run() -> None:
         for name, weight in weights.items():
-            scheme, solver = Scheme(GRID, group_size, torch.bfloat16), Solver(fused=fused)
+            scheme, solver = Uniform(GRID, group_size, torch.bfloat16), Solver(fused=fused)
             own = sums[name]
             if part == EXPERTS:
                 solve_stack(weight, own, len(weight) * [10**6], scheme, solver, 0.01, 0.5)

@@ -16,18 +16,20 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.activations.sets import StateStream
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import Grid, QuantizedWeight, storable_scales
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.weight import QuantizedWeight, storable_scales
+from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
-from gsqflow.methods.gsq.trainer import BlockTrainer, Objective
+from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Routing
 from gsqflow.models.routing import DOWN, GATE_UP
+from gsqflow.training.objectives.base import Objective
 from gsqflow.training.objectives.block import BlockObjective
 from gsqflow.training.objectives.experts import ExpertObjective
 from gsqflow.training.objectives.workspace import Workspace
-from gsqflow.training.schedule import Schedule
 
-GRID = Grid(2)
+GRID = UniformGrid(2)
 MLP, NORMED_MLP, BLOCK, EXPERTS = "MLP", "MLP and its norm", "block", "experts"
 EXPERT_SHARDS = 4  # as in the recipe; one of them is timed
 
@@ -108,10 +110,9 @@ class Workloads:
             starts[name] = LinearInit(unrounded.half(), GRID, 1e-4, 1e-3)
         return weights, starts
 
-    def schedule(self, steps: int) -> Schedule:
-        return Schedule(
-            steps, self.sizes.batch, 1e-3, (500, 1000), (4, 0.5), self.sizes.batch, seed=0
-        )
+    def schedule(self, steps: int) -> GumbelSchedule:
+        batch = self.sizes.batch
+        return GumbelSchedule(steps, batch, 1e-3, batch, seed=0, kappa=(500, 1000), tau=(4, 0.5))
 
     @contextmanager
     def trainer(

@@ -1,122 +1,102 @@
 """Train the packed layers together against the original model, and write them anew."""
 
-import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gsqflow.activations.stream import Stream
+from gsqflow.config.distill import Losses
 from gsqflow.device import TOKENS_PER_PASS
-from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import modules_with
-from gsqflow.formats.grid import Grid
-from gsqflow.formats.packing import PACKED
+from gsqflow.formats.lookup import code_grid
+from gsqflow.formats.packing import CODES
+from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.distill.layers import Chain, Layer
-from gsqflow.methods.distill.loss import DistillationLoss
-from gsqflow.methods.distill.trainer import DistillationData, Distiller, Diverged, Teacher
+from gsqflow.methods.distill.model import distill, live_teacher
+from gsqflow.methods.distill.trainer import DistillationData, Teacher
 from gsqflow.methods.distill.weights import LayerWeights
+from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.adapter import BlockModel
-from gsqflow.models.states import States
-from gsqflow.pipeline.choice import scheme_of_linear
+from gsqflow.pipeline.result_files import LOSSES, distilled_folder, teacher_array
+from gsqflow.pipeline.stages.distill import DistillSettings
 from gsqflow.seeds import derive_seed
-from gsqflow.store.layout import LOSSES, distilled_folder, teacher_array
-from gsqflow.training.loop import take_steps
-from gsqflow.training.schedule import Schedule
-
-logger = logging.getLogger("gsqflow.distill")
 
 
-def run(job: JobIO) -> Metrics:
-    settings, model = job.config.distill, job.model()
-    layers = (student_layer(job, model, number) for number in range(len(model.blocks)))
-    student, tokens = Chain(layers, job.process_group, job.device), job.pack("tokens")
+def run(settings: DistillSettings, io: JobIO) -> Metrics:
+    own, model, runtime = settings.distill, io.model(), io.runtime
+    packs = dict(zip((layer.layer for layer in settings.layers), io.several("packs"), strict=True))
+    layers = (student_layer(settings, io, model, n, packs.get(n)) for n in range(len(model.blocks)))
+    student, tokens = Chain(layers, runtime.process_group, io.device), io.inputs["tokens"].open()
     count, length = tokens.shape("tokens")
-    training = count - job.config.data.held_out
+    held_out = range(count - settings.calibration.held_out, count)
 
     def read(windows: Sequence[int]) -> Tensor:
-        rows = (tokens.read("tokens", range(n, n + 1), job.device) for n in windows)
+        rows = (tokens.read("tokens", range(n, n + 1), io.device) for n in windows)
         return torch.cat(list(rows)).long()
 
-    size = settings.micro_batch or max(1, TOKENS_PER_PASS[job.device.type] // 4 // length)
-    data = DistillationData(read, model.embed, teacher_of(job, model), range(training, count), size)
-    schedule = Schedule(
-        steps=settings.steps,
-        batch=settings.batch,
-        norm_rate=job.settings["rate"],
-        kappa=job.config.gumbel.kappa,
-        tau=job.config.gumbel.tau,
-        sequences=training,
-        seed=derive_seed(job.config.seed, "distill"),
+    size = runtime.micro_batch or max(1, TOKENS_PER_PASS[io.device.type] // 4 // length)
+    data = DistillationData(read, model.embed, teacher_of(own.losses, io, model), held_out, size)
+    assert own.rate
+    schedule = GumbelSchedule(
+        steps=own.steps,
+        batch=own.batch,
+        norm_rate=own.rate,
+        sequences=held_out.start,
+        seed=derive_seed(settings.calibration.seed, "distill"),
+        kappa=settings.gumbel.kappa,
+        tau=settings.gumbel.tau,
     )
-    loss = DistillationLoss(model.logits, model.config.vocab_size, settings.losses)
-    trainer = Distiller(student, loss, data, settings, schedule, job.process_group)
-    rates = "distill.rate" + " or distill.code_rate" * (settings.train == "codes")
-    try:
-        with model.ends():
-            take_steps(job, trainer, settings.validation_steps, trainer.validate)
-            trainer.validate()
-    except Diverged:
-        if not trainer.steps_done:
-            raise GsqflowError("The packed model's held-out loss isn't finite.") from None
-        logger.warning("Distillation diverged by step %d. Lower %s.", trainer.steps_done, rates)
+    distilled = distill(model, student, data, own, schedule, runtime)
+    if distilled.improved:
+        write_layers(io, student, packs)
+    io.save(LOSSES, distilled.curves)
+    return distilled.metrics
 
-    (step, best), start = trainer.best, float(trainer.validations[0, 1])
-    if step:
-        trainer.return_to_best()
-        write_layers(job, student)
-    else:
-        logger.warning(
-            "Distillation never lowered the held-out loss, so the packed layers are exported. "
-            "Try a lower %s.",
-            rates,
+
+def student_layer(
+    settings: DistillSettings, io: JobIO, model: BlockModel, number: int, pack: Input | None
+) -> Layer:
+    if pack is None:
+        return Layer(
+            model,
+            number,
+            {},
+            LayerWeights({}, {}, ""),
+            recompute=io.runtime.activation_checkpointing,
         )
-    losses = trainer.losses[: trainer.steps_done]
-    job.save(LOSSES, {"training_loss": losses, "held_out_loss": trainer.validations})
-    kept = "distilled" if step else "packed"
-    return {"packed_loss": start, "distilled_loss": best, "best_step": step, "kept": kept}
+    stored = {key: each for name in pack.record.files for key, each in pack.load(name).items()}
+    schemes = next(each for each in settings.layers if each.layer == number).schemes(io.allocation)
+    module = experts.local_name if (experts := model.experts(number)) else None
+    grids = {n: code_grid(schemes.of_packed(n, module)) for n in modules_with(stored, CODES)}
+    return Layer(
+        model,
+        number,
+        stored,
+        LayerWeights(stored, grids, schemes.quant.sign_gradient),
+        train_codes=settings.distill.train == "codes",
+        recompute=io.runtime.activation_checkpointing,
+        seed=derive_seed(settings.calibration.seed, "distill", "latents", number),
+    )
 
 
-def student_layer(job: JobIO, model: BlockModel, number: int) -> Layer:
-    settings = job.config.distill
-    stored: dict[str, Tensor] = {}
-    if str(number) in job.job.reads:
-        for name in job.record(str(number)).files:
-            stored |= job.load(str(number), name)
-    grids = {
-        name: Grid(scheme_of_linear(job.config, job.spec.model.shape, number, name).bits)
-        for name in modules_with(stored, PACKED)
-    }
-    weights = LayerWeights(stored, grids, job.config.recipe(number).quant.sign_gradient)
-    codes, recompute = settings.train == "codes", settings.activation_checkpointing
-    seed = derive_seed(job.config.seed, "distill", "latents", number)
-    return Layer(model, number, stored, weights, codes, recompute, seed)
-
-
-def teacher_of(job: JobIO, model: BlockModel) -> Teacher:
-    losses, numbers = job.config.distill.losses, range(len(model.blocks))
+def teacher_of(losses: Losses, io: JobIO, model: BlockModel) -> Teacher:
     if not losses.needs_teacher:
         return lambda *_: []
-    if "teacher" in job.job.reads:
-        paths = (job.input("teacher") / teacher_array(number) for number in numbers)
-        streams = [Stream(path, job.device) for path in paths if path.exists()]
-        return lambda windows, _: [stream.read(windows) for stream in streams]
-    layers = (Layer(model, number, {}, LayerWeights({}, {}, "")) for number in numbers)
-    original = Chain(layers, job.process_group, job.device)
-
-    def teach(_: Sequence[int], states: States) -> list[Tensor]:
-        return original(states.hidden, states.side, None, bool(losses.hidden))
-
-    return teach
+    if "teacher" not in io.inputs:
+        return live_teacher(model, bool(losses.hidden), io.runtime)
+    paths = (io.inputs["teacher"].folder / teacher_array(n) for n in range(len(model.blocks)))
+    streams = [Stream(path, io.device) for path in paths if path.exists()]
+    return lambda windows, _: [stream.read(windows) for stream in streams]
 
 
-def write_layers(job: JobIO, student: Chain) -> None:
+def write_layers(io: JobIO, student: Chain, packs: dict[int, Input]) -> None:
     """Write each layer in the files that its `pack` has."""
-    for layer in student.layers:
+    for number, pack in packs.items():
+        layer = student.layers[number]
         assert isinstance(layer, Layer)
-        if (role := str(layer.number)) in job.job.reads:
-            tensors, stored = layer.packed(), job.pack(role).stored
-            for name in job.record(role).files:
-                own = {key: tensors[key] for key in stored if stored[key].path.name == name}
-                job.save(f"{distilled_folder(layer.number)}/{name}", own)
+        tensors, stored = layer.packed(), pack.open().stored
+        for name in pack.record.files:
+            own = {key: tensors[key] for key in stored if stored[key].path.name == name}
+            io.save(f"{distilled_folder(number)}/{name}", own)

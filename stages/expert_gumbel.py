@@ -2,16 +2,35 @@
 
 from functools import partial
 
+from gsqflow.formats.lookup import code_format
 from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.jobs.training import improve
-from gsqflow.tensor_files import WEIGHTS
+from gsqflow.methods.gsq.layer import train_codes
+from gsqflow.pipeline.result_files import LOSSES, UNROUNDED, WEIGHTS
+from gsqflow.pipeline.stages.experts import ExpertGumbelSettings
+from gsqflow.seeds import derive_seed
+from gsqflow.training.layer import LayerProblem
 from gsqflow.training.objectives.experts import ExpertObjective
 
 
-def run(job: JobIO) -> Metrics:
-    start, experts, training = job.weights("gptq"), job.experts(), job.config.data.sequences
-    objective = partial(ExpertObjective, experts, job.job.experts, job.routed(), training)
-    scheme = job.schemes([experts.local_name])[experts.local_name]
-    trained, metrics = improve(job, start, dict.fromkeys(start.linears, scheme), objective)
-    job.save(WEIGHTS, trained.tensors())
-    return metrics | {"module": experts.local_name, "tokens": job.record("gptq").metrics["tokens"]}
+def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
+    layer, numbers, text = settings.layer, range(*settings.experts), settings.calibration
+    solved, experts = io.inputs["gptq"], io.model().experts(layer)
+    assert experts
+    initial, routed = solved.weights(), io.inputs["routed"].routed()
+    objective = partial(ExpertObjective, experts, numbers, routed, text.sequences)
+    quant = settings.solving.quant
+    outcome = train_codes(
+        LayerProblem(layer, initial, objective, text.held_out_windows, text.length),
+        formats={
+            name: code_format(quant, each.shape[-1]) for name, each in initial.linears.items()
+        },
+        rates=dict.fromkeys(initial.linears, settings.rates(quant.bits)),
+        load_unrounded=partial(solved.load, UNROUNDED),
+        gumbel=settings.gumbel,
+        seed=derive_seed(text.seed, layer, "expert_gumbel", numbers.start),
+        runtime=io.runtime,
+    )
+    io.save(WEIGHTS, outcome.block.tensors())
+    io.save(LOSSES, outcome.curves)
+    shard = {"module": experts.local_name, "tokens": solved.metrics["tokens"]}
+    return outcome.metrics | shard

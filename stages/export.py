@@ -6,33 +6,43 @@ from gsqflow.export.dense import export_dense
 from gsqflow.export.gguf_model import export_gguf
 from gsqflow.export.hf import export_hf
 from gsqflow.export.layers import PackedLayer
+from gsqflow.export.paths import export_paths
 from gsqflow.export.stock import stock_misreading
 from gsqflow.export.tables import expert_rows, layer_rows, write_table
 from gsqflow.export.verification import check_own_reading
 from gsqflow.files import size_on_disk
+from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.sources import weight_files
 from gsqflow.pipeline.loaders import ROUTES
-from gsqflow.store.layout import distilled_folder, export_paths
+from gsqflow.pipeline.result_files import EXPERTS_TABLE, LAYERS_TABLE, distilled_folder
+from gsqflow.pipeline.stages.finish import ExportSettings
 
 logger = logging.getLogger("gsqflow.export")
 
 EXPORTERS = {"hf": export_hf, "dense": export_dense}
 
 
-def run(job: JobIO) -> Metrics:
-    model = job.model()
-    numbers = [int(role) for role in job.job.reads if role.isdecimal()]
-    layers = [PackedLayer(model, job.config, number, final_pack(job, number)) for number in numbers]
-    paths, sizes, stock = export_paths(job.config.export), {}, {}
+def run(settings: ExportSettings, io: JobIO) -> Metrics:
+    model = io.model()
+    packs = dict(zip((each.layer for each in settings.layers), io.several("packs"), strict=True))
+    layers = [
+        PackedLayer(
+            model, each.schemes(io.allocation), final_pack(io, each.layer, packs[each.layer])
+        )
+        for each in settings.layers
+    ]
+    paths, sizes, stock = export_paths(settings.formats), {}, {}
     for name, path in paths.items():
         if name == "gguf":
-            start = job.spec.start_file
-            sizes[name] = export_gguf(model, layers, job.config, start, job.folder / path)
+            gguf, baseline = settings.gguf, io.sources.baseline
+            sizes[name] = export_gguf(
+                model, layers, gguf.name, gguf.avoid, baseline, io.folder / path
+            )
             continue
-        EXPORTERS[name](model, layers, job.folder / path)
-        export = job.model(job.folder / path)
+        EXPORTERS[name](model, layers, io.folder / path)
+        export = io.model(io.folder / path)
         check_own_reading(export, layers)
         sizes[name] = {"model_bytes": sum(map(size_on_disk, weight_files(export.folder)))}
         if export.checkpoint.factored:  # which no stock loader is meant to read
@@ -42,11 +52,11 @@ def run(job: JobIO) -> Metrics:
         if problem:
             logger.warning("Stock transformers misreads %s/: %s. %s", path, problem, ROUTES)
 
-    metrics = {layer.number: job.record(str(layer.number)).metrics for layer in layers}
+    metrics = {layer: pack.metrics for layer, pack in packs.items()}
     rows = layer_rows(metrics)
-    write_table(job.folder / "layers.csv", rows)
+    write_table(io.folder / LAYERS_TABLE, rows)
     if experts := expert_rows(metrics):
-        write_table(job.folder / "experts.csv", experts)
+        write_table(io.folder / EXPERTS_TABLE, experts)
     weights = sum(row["weights"] for row in rows)
     # Layers that were packed before there was a narrower grid don't state it.
     least_bytes = sum(row.get("least_bytes") or row["packed_bytes"] for row in rows)
@@ -63,8 +73,8 @@ def run(job: JobIO) -> Metrics:
     } | ({"gguf": sizes["gguf"]} if "gguf" in sizes else {})
 
 
-def final_pack(job: JobIO, layer: int) -> Checkpoint:
+def final_pack(io: JobIO, layer: int, pack: Input) -> Checkpoint:
     """Return the distilled layer if there is one, and else the packed one."""
-    if "distill" in job.job.reads and job.record("distill").metrics["kept"] == "distilled":
-        return Checkpoint(sorted((job.input("distill") / distilled_folder(layer)).iterdir()))
-    return job.pack(str(layer))
+    if (distilled := io.inputs.get("distill")) and distilled.metrics["kept"] == "distilled":
+        return Checkpoint(sorted((distilled.folder / distilled_folder(layer)).iterdir()))
+    return pack.open()

@@ -1,44 +1,42 @@
-"""Find each linear's starting codes and scales."""
+"""Find each linear's initial codes and scales."""
 
 import torch
 
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import Grid
 from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.methods.gptq.layer import (
-    as_configured,
-    corrected,
-    curvature_for,
-    solve_linears,
-)
-from gsqflow.methods.gptq.solver import flat_curvature
-from gsqflow.tensor_files import STATISTICS, UNROUNDED, WEIGHTS
+from gsqflow.methods.gptq.layer import LayerSolver, code_formats
+from gsqflow.methods.gptq.solver import with_random_codes
+from gsqflow.pipeline.result_files import STATISTICS, UNROUNDED, WEIGHTS
+from gsqflow.pipeline.stages.layers import GptqSettings
+from gsqflow.seeds import derive_seed
 
 
 @torch.no_grad()
-def run(job: JobIO) -> Metrics:
-    model, by_gptq = job.model(), job.recipe.solves
-    statistics = job.load("hessian", STATISTICS) if by_gptq else {}
+def run(settings: GptqSettings, io: JobIO) -> Metrics:
+    model, layer, by_gptq = io.model(), settings.layer, settings.init == "gptq"
+    statistics = io.inputs["hessian"].load(STATISTICS) if by_gptq else {}
     linears, unrounded = {}, {}
     dampings: dict[str, float | None] = {}
-    with model.block(job.layer) as block:
-        chosen = job.schemes(block.linears)
+    with model.block(layer) as block:
+        schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
+        formats, given = code_formats(model, block, schemes), io.baseline.weights(layer, schemes)
+        solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused, given)
         shared = (
-            job.record("hessian").metrics["shared_inputs"] if by_gptq else [[n] for n in chosen]
+            io.inputs["hessian"].metrics["shared_inputs"] if by_gptq else [[n] for n in schemes]
         )
         for names in shared:
             if by_gptq:
-                curvature = curvature_for(job, names, statistics[f"{names[0]}.hessian"])
-                targets = corrected(job, block, names, statistics, curvature)
-                dampings |= dict.fromkeys(names, curvature.damping)
+                results, damping = solver.solve(names, statistics)
+                dampings |= dict.fromkeys(names, damping)
             else:
-                curvature = flat_curvature(block.linears[names[0]].in_features, job.device)
-                targets = {name: block.linears[name].weight for name in names}
-            for name, solved in solve_linears(job, model, targets, chosen, curvature).items():
-                start = as_configured(job, name, solved, Grid(chosen[name].bits))
-                linears[name], unrounded[name] = start.weight, start.unrounded.half()
-            job.report(len(linears), len(chosen))
-        norms = {} if job.start_file else model.stored_norms(block)  # a file keeps its own
-    job.save(WEIGHTS, QuantizedBlock(linears, norms).tensors())
-    job.save(UNROUNDED, unrounded)
+                results = {name: solver.round_to_nearest(name) for name in names}
+            for name, result in results.items():
+                if settings.init == "random":
+                    seed = derive_seed(settings.calibration.seed, layer, "init", name, 0)
+                    result = with_random_codes(result, formats[name].grid, seed)
+                linears[name], unrounded[name] = result.weight, result.unrounded.half()
+            io.report(len(linears), len(schemes))
+        norms = {} if given else model.stored_norms(block)  # a file keeps its own
+    io.save(WEIGHTS, QuantizedBlock(linears, norms).tensors())
+    io.save(UNROUNDED, unrounded)
     return {"damping": dampings}

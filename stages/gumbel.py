@@ -1,68 +1,81 @@
 """Train a layer's linears, other than its routed experts: all at once, or those of one phase."""
 
-from collections.abc import Collection
+from contextlib import ExitStack
 from functools import partial
 
 import torch
 
-from gsqflow.activations.statistics import BlockStatistics
+from gsqflow.activations.arrays import ATTENTION_TARGETS
+from gsqflow.activations.sets import targets_array
+from gsqflow.activations.statistics import input_statistics
 from gsqflow.config.groups import MLP, QK, VO, phase_of
-from gsqflow.device import block_precision
+from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.lookup import code_format
 from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.jobs.training import held_out_windows, improve
-from gsqflow.methods.gptq.layer import corrected, curvature_for
+from gsqflow.methods.gptq.layer import LayerSolver
+from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.models.block import Block
-from gsqflow.store.layout import ATTENTION_TARGETS, LINEAR_TARGETS, TARGETS
-from gsqflow.tensor_files import STATISTICS, WEIGHTS
+from gsqflow.pipeline.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
+from gsqflow.pipeline.stages.layers import GumbelSettings
+from gsqflow.seeds import derive_seed
+from gsqflow.training.layer import BuildObjective, LayerProblem
 from gsqflow.training.objectives.block import BlockObjective
 from gsqflow.training.objectives.hessian import HessianObjective, LinearTarget
 
 
-def run(job: JobIO) -> Metrics:
-    found, earlier, phase = job.weights("gptq"), job.weights("earlier"), job.job.phase
-    schemes, training = job.schemes(found.linears), job.config.data.sequences
-    start = QuantizedBlock({n: found.linears[n] for n in schemes}, found.norms | earlier.norms)
-    activations = job.activations()
-    with job.model().block(job.layer) as block:
+def run(settings: GumbelSettings, io: JobIO) -> Metrics:
+    layer, phase, text = settings.layer, settings.phase, settings.calibration
+    solved, earlier = io.weights("gptq"), io.weights("earlier")
+    schemes = settings.solving.schemes(io.allocation).chosen(solved.linears, phase)
+    initial = QuantizedBlock({n: solved.linears[n] for n in schemes}, solved.norms | earlier.norms)
+    formats = {name: code_format(schemes[name], w.shape[1]) for name, w in initial.linears.items()}
+    in_file = io.baseline.weights(layer, schemes)
+    with io.model().block(layer) as block, ExitStack() as held:
+        objective: BuildObjective
         if phase == QK:
-            objective = partial(HessianObjective, linear_targets(job, block, schemes), training)
-            trained, metrics = improve(job, start, schemes, objective)
+            targets = linear_targets(settings, io, block, formats)
+            objective = partial(HessianObjective, targets, text.sequences)
         else:
+            activations = io.inputs["activations"].activations()
             # Without its MLP, a block puts out its input plus the attention's output.
             silent = [name for name in block.linears if phase == VO and phase_of(name) == MLP]
-            array = ATTENTION_TARGETS if silent else LINEAR_TARGETS if block.experts else TARGETS
-            with block.silencing(silent):
-                targets = activations.targets(partial(map, block), array)
-                with block.holding(earlier.parameters() | job.unrefined(block, schemes)):
-                    arguments = block, schemes, activations.quantized, targets, training
-                    build = partial(BlockObjective, *arguments)
-                    trained, metrics = improve(job, start, schemes, build, in_file(job, schemes))
-    job.save(WEIGHTS, (earlier | trained).tensors())
-    return metrics
-
-
-def in_file(job: JobIO, linears: Collection[str]) -> QuantizedBlock | None:
-    if not job.start_file:
-        return None
-    return QuantizedBlock({name: job.file_weight(name) for name in linears}, {})
+            held.enter_context(block.silencing(silent))
+            array = ATTENTION_TARGETS if silent else targets_array(block)
+            streams = activations.quantized, activations.targets(partial(map, block), array)
+            held.enter_context(
+                block.holding(earlier.parameters() | io.baseline.fixed(block, schemes))
+            )
+            objective = partial(BlockObjective, block, schemes, *streams, text.sequences)
+        baseline = QuantizedBlock(in_file, {}) if in_file else None
+        outcome = train_codes(
+            LayerProblem(layer, initial, objective, text.held_out_windows, text.length, baseline),
+            formats=formats,
+            rates={name: settings.rates(scheme.bits) for name, scheme in schemes.items()},
+            load_unrounded=partial(io.inputs["gptq"].load, UNROUNDED),
+            gumbel=settings.gumbel,
+            seed=derive_seed(text.seed, layer, "gumbel", *([phase] if phase else [])),
+            runtime=io.runtime,
+        )
+    io.save(WEIGHTS, (earlier | outcome.block).tensors())
+    io.save(LOSSES, outcome.curves)
+    return outcome.metrics
 
 
 @torch.no_grad()
-def linear_targets(job: JobIO, block: Block, linears: Collection[str]) -> dict[str, LinearTarget]:
+def linear_targets(
+    settings: GumbelSettings, io: JobIO, block: Block, formats: dict[str, CodeFormat]
+) -> dict[str, LinearTarget]:
     """Return what GPTQ aimed at, with the Hessians of the training and the held-out windows."""
-    stream = job.activations().quantized
-    held_out = BlockStatistics(linears, job.device, job.recipe.hessian.limit_outliers)
-    for sequences in stream.passes(held_out_windows(job)):
-        with block_precision(job.device):
-            inputs = block.inputs(stream.read_states(sequences, job.layer))
-        held_out.add(inputs, None, len(sequences), len(sequences))
-    unseen, seen = held_out.tensors(job.layer), job.load("hessian", STATISTICS)
-    targets = {}
-    for names in job.record("hessian").metrics["shared_inputs"]:
-        if own := [name for name in names if name in linears]:
-            hessian = seen[f"{names[0]}.hessian"]
-            weights = corrected(job, block, names, seen, curvature_for(job, names, hessian))
-            for name in own:
-                targets[name] = LinearTarget(weights[name], hessian, unseen[f"{own[0]}.hessian"])
+    stream, taken = io.inputs["activations"].activations().quantized, io.inputs["hessian"]
+    batches = stream.batches(settings.calibration.held_out_windows, block.layer)
+    held_out = input_statistics(block, formats, batches, io.device, settings.limit_outliers)
+    unseen, seen = held_out.tensors(block.layer), taken.load(STATISTICS)
+    solver = LayerSolver(block.weights, formats, settings.solving.gptq)
+    targets: dict[str, LinearTarget] = {}
+    for names in taken.metrics["shared_inputs"]:
+        if own := [name for name in names if name in formats]:
+            weights = solver.targets(names, seen, solver.curvature(names, seen))
+            hessians = seen[f"{names[0]}.hessian"], unseen[f"{own[0]}.hessian"]
+            targets |= {name: LinearTarget(weights[name], *hessians) for name in own}
     return targets

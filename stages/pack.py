@@ -1,47 +1,52 @@
 """Pack a layer's codes at their true bit width: a file for its linears, and one for each shard."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Any
 
-from gsqflow.config.recipe import Quant
 from gsqflow.config.values import ROW
-from gsqflow.formats.binary_factors import FactoredBlock
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import QuantizedWeight
-from gsqflow.formats.table import TYPES
-from gsqflow.formats.widths import Width, information_bits, stored_bits
+from gsqflow.formats.lookup import weight_format
+from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.formats.widths import Width
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.experts import expert_name
 from gsqflow.models.routing import PROJECTIONS
-from gsqflow.tensor_files import PACKED, WEIGHTS, packed_shard
+from gsqflow.pipeline.result_files import PACKED, packed_shard
+from gsqflow.pipeline.stages.layers import PackSettings
 
 
-def run(job: JobIO) -> Metrics:
-    quant = job.recipe.quant
-    metrics: Metrics = {"bits": quant.bits, "group_size": quant.group_within(0) or ROW}
-    if "factor_train" in job.job.reads:
-        return metrics | pack_factors(job)
-    metrics |= {"weights": 0, "packed_bytes": 0, "least_bytes": 0}
-    shards = []
-    for role, trained in job.job.reads.items():
-        block, record = job.weights(role), job.record(role)
-        if trained.shard is None:
-            schemes = job.schemes(block.linears)
-            metrics |= record.metrics
-        else:
-            block = unstacked(block, module := record.metrics["module"], trained.experts)
-            schemes = dict.fromkeys(block.linears, job.schemes([module])[module])
-            shards.append(record.metrics | {"bits": trained.settings["bits"]})
-        tensors = block.packed({name: scheme.bits for name, scheme in schemes.items()})
-        job.save(PACKED if trained.shard is None else packed_shard(trained.shard), tensors)
-        metrics["weights"] += block.weight_count
-        for name, weight in block.linears.items():
-            metrics["packed_bytes"] += size_of(weight, schemes[name], stored_bits)
-            metrics["least_bytes"] += size_of(weight, schemes[name], information_bits)
-    return metrics | (expert_metrics(shards) if shards else {})
+def run(settings: PackSettings, io: JobIO) -> Metrics:
+    schemes = settings.stored.schemes(io.allocation)
+    sizes = {"weights": 0, "packed_bytes": 0, "least_bytes": 0}
+
+    def save(name: str, block: QuantizedBlock[Any], experts: str | None) -> None:
+        formats = {
+            linear: weight_format(schemes.of_packed(linear, experts), weight.shape[1])
+            for linear, weight in block.linears.items()
+        }
+        io.save(name, block.packed(formats))
+        sizes["weights"] += block.weight_count
+        for linear, weight in block.linears.items():
+            sizes["packed_bytes"] += formats[linear].size(weight)
+            sizes["least_bytes"] += formats[linear].least_size(weight)
+
+    training: Metrics = {}
+    if linears := io.inputs.get("linears"):
+        save(PACKED, linears.weights(), None)
+        training |= linears.metrics
+    if shards := io.several("shards"):
+        for number, shard in enumerate(shards):
+            module, experts = shard.metrics["module"], range(*shard.record.settings["experts"])
+            save(packed_shard(number), unstacked(shard.weights(), module, experts), module)
+        training |= expert_metrics(shards[0].record.settings["bits"], [s.metrics for s in shards])
+    quant = schemes.quant
+    group_size = None if quant.is_factored else quant.group_within(0) or ROW
+    return {"bits": settings.bits or quant.bits, "group_size": group_size} | sizes | training
 
 
-def unstacked(stacks: QuantizedBlock, module: str, experts: Iterable[int]) -> QuantizedBlock:
+def unstacked(
+    stacks: QuantizedBlock[QuantizedWeight], module: str, experts: Iterable[int]
+) -> QuantizedBlock[QuantizedWeight]:
     """Return each expert's linears under names of their own."""
     linears = {}
     for place, expert in enumerate(experts):
@@ -53,25 +58,9 @@ def unstacked(stacks: QuantizedBlock, module: str, experts: Iterable[int]) -> Qu
     return QuantizedBlock(linears, {})
 
 
-def size_of(weight: QuantizedWeight, scheme: Quant, width: Callable[[Width], float]) -> int:
-    """A GGUF type counts as it is in that file."""
-    count = weight.codes.numel()
-    if scheme.format:
-        return TYPES[scheme.format].bytes_for(count)
-    return math.ceil(count * width(scheme.bits) / 8) + weight.scales.nbytes
-
-
-def pack_factors(job: JobIO) -> Metrics:
-    block = FactoredBlock.from_tensors(job.load("factor_train", WEIGHTS))
-    job.save(PACKED, tensors := block.packed())
-    size = sum(tensor.nbytes for name, tensor in tensors.items() if name not in block.norms)
-    sizes = {"weights": block.weight_count, "packed_bytes": size, "least_bytes": size}
-    return {"group_size": None} | sizes | job.record("factor_train").metrics
-
-
-def expert_metrics(shards: list[Metrics]) -> Metrics:
+def expert_metrics(bits: Width, shards: list[Metrics]) -> Metrics:
     return {
-        "expert_bits": shards[0]["bits"],
+        "expert_bits": bits,
         "expert_gptq_loss": sum(shard["gptq_loss"] for shard in shards),
         "expert_loss": sum(shard[f"{shard['kept']}_loss"] for shard in shards),
         "shards": len(shards),

@@ -8,26 +8,22 @@ from gsqflow.export.gguf_vocabulary import Vocabulary
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.gguf.checkpoint import check_same_model
 from gsqflow.models.preflight import check_replay
-from gsqflow.models.structure import check_structure
-from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.store.records import read_record
+from gsqflow.pipeline.stages.prepare import PreflightSettings
 
 
-def run(job: JobIO) -> Metrics:
-    model = job.model()
-    check_structure(model, job.config, job.spec.model.shape)
-    tokenizer = load_tokenizer(model.folder, job.config.trust_remote_code)
-    if job.start_file:
-        check_same_model(job.start_file, model)
-    elif "gguf" in job.config.export:
+def run(settings: PreflightSettings, io: JobIO) -> Metrics:
+    model = io.model()
+    io.check_plan(model)
+    tokenizer = io.tokenizer()
+    if io.baseline.file:
+        check_same_model(io.baseline.file, model)
+    elif settings.exports_gguf:
         Vocabulary(tokenizer)
-    with chdir(job.spec.workdir):
-        for name in job.spec.tasks.keys() - {ANSWERS_TASK}:
-            load_task(name, job.spec.task_file(name))
-    # The replay depends on the model alone, so that of another config stands. One with this
-    # very key was set aside by `gsqflow rerun`.
-    records = filter(None, map(read_record, job.layout.superseded.glob("preflight-*")))
-    earlier = [record for record in records if record.settings["model"] == job.settings["model"]]
-    if earlier and all(record.key != job.job.key for record in earlier):
-        return earlier[0].metrics
+    with chdir(io.sources.workdir):
+        for name in settings.tasks.keys() - {ANSWERS_TASK}:
+            load_task(name, io.sources.task_files[name])
+    # The replay depends on the model alone, so that of another config stands.
+    for record in io.superseded():
+        if record.settings["model"] == settings.model:
+            return record.metrics
     return {"replay_error": check_replay(model)}

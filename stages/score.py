@@ -3,12 +3,14 @@
 from gsqflow.evaluation.scoring import score
 from gsqflow.export.layers import PackedLayer, with_layers
 from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.tensor_files import TOKENS
+from gsqflow.pipeline.settings import PackedLayers
 
 
-def run(job: JobIO) -> Metrics:
-    original, windows = job.model(), job.load("tokens", TOKENS)["tokens"].long()
-    roles = (role for role in job.job.reads if role.isdecimal())
-    layers = [PackedLayer(original, job.config, int(role), job.pack(role)) for role in roles]
-    partial = job.model(checkpoint=with_layers(job.start_file or original.checkpoint, layers))
-    return score(partial, original, windows, job.report)
+def run(settings: PackedLayers, io: JobIO) -> Metrics:
+    original = io.model()
+    layers = [
+        PackedLayer(original, each.schemes(io.allocation), pack.open())
+        for each, pack in zip(settings.layers, io.several("packs"), strict=True)
+    ]
+    so_far = io.model(checkpoint=with_layers(io.baseline.file or original.checkpoint, layers))
+    return score(so_far, original, io.inputs["tokens"].tokens(), io.report)

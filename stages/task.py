@@ -17,27 +17,26 @@ from gsqflow.evaluation.server import reply
 from gsqflow.evaluation.tasks import ANSWERS_TASK
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.generation import complete, fits_in_memory
-from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.store.layout import ANSWERS
+from gsqflow.pipeline.result_files import ANSWERS
+from gsqflow.pipeline.stages.finish import TaskSettings
 
 
 @torch.no_grad()
-def run(job: JobIO) -> Metrics:
-    tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
-    server = Server(**job.settings["server"]) if job.settings["server"] else None
-    by_harness = job.settings["task"] != ANSWERS_TASK
-    with subject(job, server) as model:
-        return {"scores": (harness_scores if by_harness else answer_scores)(job, model, tokenizer)}
+def run(settings: TaskSettings, io: JobIO) -> Metrics:
+    tokenizer = io.tokenizer()
+    scores = answer_scores if settings.task == ANSWERS_TASK else harness_scores
+    with subject(io, settings.server) as model:
+        return {"scores": scores(settings, io, model, tokenizer)}
 
 
 @contextmanager
-def subject(job: JobIO, server: Server | None) -> Iterator[Any]:
+def subject(io: JobIO, server: Server | None) -> Iterator[Any]:
     """Yield the server once it has answered, or else the whole model."""
     if server:
         reply(server, "a", as_chat=False, limit=1)
         yield server
         return
-    model = job.exported_model() if "export" in job.job.reads else job.model()
+    model = io.exported_model() if "export" in io.inputs else io.model()
     if not fits_in_memory(model):
         raise GsqflowError(
             "Tasks need the whole model in memory, in float32, and it doesn't fit. Serve it, and "
@@ -47,24 +46,25 @@ def subject(job: JobIO, server: Server | None) -> Iterator[Any]:
         yield whole
 
 
-def harness_scores(job: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
-    name, spec = job.settings["task"], job.spec
+def harness_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
+    name, sources = settings.task, io.sources
     if isinstance(model, Server):
-        trust = job.config.trust_remote_code
-        model = harness.served_model(model, spec.model.folder, spec.model.shape.positions, trust)
+        positions, trust = sources.shape.positions, sources.trust_remote_code
+        model = harness.served_model(model, sources.model, positions, trust)
     else:
         model = harness.local_model(model, tokenizer)
-    with chdir(spec.workdir):  # where a task file's relative paths start
-        few_shot, limit = job.settings["few_shot"], job.settings["limit"]
-        return harness.run_task(model, name, spec.task_file(name), few_shot, limit)
+    with chdir(sources.workdir):  # where a task file's relative paths start
+        file = sources.task_files[name]
+        return harness.run_task(model, name, file, settings.few_shot, settings.limit)
 
 
-def answer_scores(job: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
-    path = job.spec.workdir / job.spec.tasks[ANSWERS_TASK][0]
-    questions, right = list(islice(read_questions(path), job.settings["limit"])), 0
-    with (job.folder / ANSWERS).open("w", encoding="utf-8") as file:
+def answer_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
+    path = io.sources.task_files[ANSWERS_TASK]
+    assert path
+    questions, right = list(islice(read_questions(path), settings.limit)), 0
+    with (io.folder / ANSWERS).open("w", encoding="utf-8") as file:
         for number, question in enumerate(questions, 1):
-            given = answer(model, tokenizer, question.text, job.settings)
+            given = answer(model, tokenizer, question.text, settings)
             right += (correct := question.is_answered_by(given))
             row = {
                 "question": question.text,
@@ -72,15 +72,15 @@ def answer_scores(job: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
                 "given": first_line(given),
             }
             print(json.dumps(row | {"correct": correct}), file=file)
-            job.report(number, len(questions))
+            io.report(number, len(questions))
     count, share = len(questions), right / len(questions)
     error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
     score = {"task": ANSWERS_TASK, "metric": "exact_match", "value": share}
     return [score | {"stderr": error, "questions": count}]
 
 
-def answer(model: Any, tokenizer: Any, question: str, settings: Metrics) -> str:
-    as_chat, limit = bool(tokenizer.chat_template and settings["chat"]), settings["answer_tokens"]
+def answer(model: Any, tokenizer: Any, question: str, settings: TaskSettings) -> str:
+    as_chat, limit = bool(tokenizer.chat_template and settings.chat), settings.answer_tokens
     prompt = question if as_chat else f"Question: {question}\nAnswer:"
     if isinstance(model, Server):
         return reply(model, prompt, as_chat, limit)

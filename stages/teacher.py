@@ -6,27 +6,28 @@ from gsqflow.activations.stream import Stream
 from gsqflow.device import block_precision
 from gsqflow.evaluation.scoring import HIDDEN_BYTES
 from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.store.layout import teacher_array
+from gsqflow.pipeline.result_files import teacher_array
+from gsqflow.pipeline.stages.distill import TeacherSettings
 
 
 @torch.no_grad()
-def run(job: JobIO) -> Metrics:
-    model, tokens = job.model(), job.pack("tokens")
+def run(settings: TeacherSettings, io: JobIO) -> Metrics:
+    model, tokens = io.model(), io.inputs["tokens"].open()
     (count, length), layers = tokens.shape("tokens"), range(len(model.blocks))
     shape, dtype = (count, length, model.width), model.weight_type
     streams = {
-        layer: Stream.create(job.folder / teacher_array(layer), shape, dtype, job.device)
-        for layer in (layers if job.settings["all_layers"] else layers[-1:])
+        layer: Stream.create(io.folder / teacher_array(layer), shape, dtype, io.device)
+        for layer in (layers if settings.all_layers else layers[-1:])
     }
     size = max(1, HIDDEN_BYTES // (4 * length * model.width))
     for start in range(0, count, size):
         windows = range(start, min(start + size, count))
         batches = model.embed_in_batches(tokens.read("tokens", windows).long())
         for layer in layers:
-            with block_precision(job.device):
+            with block_precision(io.device):
                 model.advance(batches, range(layer, layer + 1))
             if layer in streams:
                 hidden = torch.cat([states.hidden for states in batches])
                 streams[layer].write(windows, hidden, f"Layer {layer}'s original output")
-            job.report(start * len(layers) + len(windows) * (layer + 1), count * len(layers))
+            io.report(start * len(layers) + len(windows) * (layer + 1), count * len(layers))
     return {"windows": count, "layers": len(streams)}

@@ -1,20 +1,24 @@
 """Make the windows of calibration, evaluation or distillation, keeping unseen text unseen."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from gsqflow.config.text import SELF, Text
+from gsqflow.config.text import SELF, Source, Text
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.generation import generate_windows
-from gsqflow.models.tokenizer import load_tokenizer, start_token
+from gsqflow.models.tokenizer import start_token
+from gsqflow.pipeline.result_files import TOKENS
+from gsqflow.pipeline.stages.prepare import TokenizeSettings
 from gsqflow.seeds import derive_seed
-from gsqflow.tensor_files import TOKENS
 from gsqflow.text.corpus import Corpus
 from gsqflow.text.sources import text_name
 from gsqflow.text.splits import apportion, documents_of, unseen_windows
@@ -23,109 +27,111 @@ from gsqflow.text.windows import Window, opening_tokens
 GENERATION_ROUNDS = 4  # further rounds replace windows that repeat calibration text
 
 
-def run(job: JobIO) -> Metrics:
-    seed = derive_seed(job.config.seed, "tokenize", job.settings["split"])
-    tokenizer = load_tokenizer(job.spec.model.folder, job.config.trust_remote_code)
-    if job.settings["split"] == "distillation":
-        return distillation(job, tokenizer, seed)
-    calibrating = job.settings["split"] == "calibration"
-    text = job.config.data if calibrating else job.config.eval
-    windows = (calibration if calibrating else evaluation)(job, tokenizer, seed)
-    tokens = np.stack([window.tokens for window in windows]).astype(np.int32)
-    documents = torch.tensor(sorted(documents_of(windows)), dtype=torch.int64)
-    job.save(TOKENS, {"tokens": torch.from_numpy(tokens), "documents": documents})
-    return {"text": text_name(text), "windows": len(windows), "length": text.length}
-
-
-def calibration(job: JobIO, tokenizer: Any, seed: int) -> list[Window]:
-    data = job.config.data
-    if data.source == SELF:
-        count = data.sequences + data.held_out
-        return shuffled(list(generated(job, tokenizer, data, range(count), seed)), seed)
-    training: list[Window] = []
-    held_out: list[Window] = []
-    weights = [part.weight for part in data.parts]
-    shares = zip(apportion(data.sequences, weights), apportion(data.held_out, weights), strict=True)
-    for number, (part, counts) in enumerate(zip(data.parts, shares, strict=True)):
-        corpus = Corpus(job.spec, part, tokenizer, data.length)
-        trained, held = corpus.calibration(*counts, derive_seed(seed, number))
-        need = f"data.sequences and data.held_out need {sum(counts)}"
-        check_enough(part.source, len(trained) + len(held), sum(counts), data.length, need)
-        training += trained
-        held_out += held
-    return shuffled(training, seed) + held_out
-
-
-def evaluation(job: JobIO, tokenizer: Any, seed: int) -> list[Window]:
-    text, calibrated = job.config.eval, job.load("calibration", TOKENS)
-    seen = calibrated["tokens"].cpu().numpy()
-    used = set(calibrated["documents"].tolist()) if "documents" in calibrated else set()
-    windows: list[Window] = []
-    counts = apportion(text.windows, [part.weight for part in text.parts])
-    for part, count in zip(text.parts, counts, strict=True):
-        if part.source == SELF:
-            made = generated_in_rounds(job, tokenizer, text, count, seed)
-            found = list(islice(unseen_windows(made, text.length, seen, consecutive=False), count))
+def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
+    split = settings.split
+    text = settings.text(io.sources.texts[split])
+    windows = Windows(text, io, io.tokenizer(), derive_seed(settings.seed, "tokenize", split))
+    if split == "distillation":
+        # These are streamed to disk, so that memory sets no limit.
+        count = settings.sequences + settings.held_out
+        rows = partial(windows.distillation, settings.sequences, settings.held_out)
+        write_file([Entry("tokens", "I32", [count, text.length], rows)], io.folder / TOKENS)
+    else:
+        if split == "calibration":
+            found = windows.calibration(settings.sequences, settings.held_out)
         else:
-            found = Corpus(job.spec, part, tokenizer, text.length).evaluation(count, seen, used)
-        need = f"leaving out what calibration uses; eval.windows needs {count}"
-        check_enough(part.source, len(found), count, text.length, need)
-        windows += found
-    return windows
+            found = windows.evaluation(settings.windows)
+        tokens, count = np.stack([window.tokens for window in found]).astype(np.int32), len(found)
+        documents = torch.tensor(sorted(documents_of(found)), dtype=torch.int64)
+        io.save(TOKENS, {"tokens": torch.from_numpy(tokens), "documents": documents})
+    return {"text": text_name(text), "windows": count, "length": text.length}
 
 
-def distillation(job: JobIO, tokenizer: Any, seed: int) -> Metrics:
-    """Stream windows to disk, so that memory sets no limit. Calibration's held-out ones follow."""
-    text = job.config.distill_text
-    assert text
-    held_out = job.load("calibration", TOKENS)["tokens"][-text.held_out :].cpu()
-    unseen = held_out.numpy(), job.load("evaluation", TOKENS)["tokens"].cpu().numpy()
-    counts = apportion(text.sequences, [part.weight for part in text.parts])
+@dataclass(frozen=True)
+class Windows:
+    text: Text
+    io: JobIO
+    tokenizer: Any
+    seed: int
 
-    def rows() -> Iterator[torch.Tensor]:
-        for number, (part, count) in enumerate(zip(text.parts, counts, strict=True)):
+    def calibration(self, sequences: int, held_out: int) -> list[Window]:
+        if self.text.source == SELF:
+            return self._shuffled(list(self._generated(range(sequences + held_out))))
+        training: list[Window] = []
+        unseen: list[Window] = []
+        shares = zip(self.text.parts, self._shares(sequences), self._shares(held_out), strict=True)
+        for number, (part, *counts) in enumerate(shares):
+            seed = derive_seed(self.seed, number)
+            trained, held = self._corpus(part).calibration(counts[0], counts[1], seed)
+            need = f"data.sequences and data.held_out need {sum(counts)}"
+            self._check_enough(part, len(trained) + len(held), sum(counts), need)
+            training += trained
+            unseen += held
+        return self._shuffled(training) + unseen
+
+    def evaluation(self, total: int) -> list[Window]:
+        calibrated = self.io.inputs["calibration"].load(TOKENS)
+        seen = calibrated["tokens"].cpu().numpy()
+        used = set(calibrated["documents"].tolist()) if "documents" in calibrated else set()
+        windows: list[Window] = []
+        for part, count in zip(self.text.parts, self._shares(total), strict=True):
             if part.source == SELF:
-                windows = generated_in_rounds(job, tokenizer, text, count, seed)
+                made = self._generated_in_rounds(count)
+                unseen = unseen_windows(made, self.text.length, seen, consecutive=False)
+                found = list(islice(unseen, count))
             else:
-                corpus = Corpus(job.spec, part, tokenizer, text.length)
-                windows = corpus.streamed(derive_seed(seed, number))
-            for seen in unseen:
-                windows = unseen_windows(windows, text.length, seen, part.source != SELF)
+                found = self._corpus(part).evaluation(count, seen, used)
+            need = f"leaving out what calibration uses; eval.windows needs {count}"
+            self._check_enough(part, len(found), count, need)
+            windows += found
+        return windows
+
+    def distillation(self, sequences: int, held_out: int) -> Iterator[Tensor]:
+        """Yield one window at a time, and then calibration's held-out ones."""
+        calibration, evaluation = (
+            self.io.inputs[split].load(TOKENS)["tokens"].cpu()
+            for split in ("calibration", "evaluation")
+        )
+        held, counts = calibration[-held_out:], self._shares(sequences)
+        for number, (part, count) in enumerate(zip(self.text.parts, counts, strict=True)):
+            if part.source == SELF:
+                windows = self._generated_in_rounds(count)
+            else:
+                windows = self._corpus(part).streamed(derive_seed(self.seed, number))
+            for seen in (held.numpy(), evaluation.numpy()):
+                windows = unseen_windows(windows, self.text.length, seen, part.source != SELF)
             found = 0
             for found, window in enumerate(islice(windows, count), 1):
-                job.report(sum(counts[:number]) + found, text.sequences)
+                self.io.report(sum(counts[:number]) + found, sequences)
                 yield torch.from_numpy(window.tokens.astype(np.int32))
             need = f"leaving out what is held out or scored; distill.data.sequences needs {count}"
-            check_enough(part.source, found, count, text.length, need)
-        yield held_out
+            self._check_enough(part, found, count, need)
+        yield held
 
-    shape = [text.sequences + text.held_out, text.length]
-    write_file([Entry("tokens", "I32", shape, rows)], job.folder / TOKENS)
-    return {"text": text_name(text), "windows": shape[0], "length": text.length}
+    def _shares(self, count: int) -> list[int]:
+        return apportion(count, [part.weight for part in self.text.parts])
 
+    def _corpus(self, part: Source) -> Corpus:
+        paths, workdir = self.io.sources.text_files[part.source], self.io.sources.workdir
+        return Corpus(part, paths, workdir, self.tokenizer, self.text.length)
 
-def generated(
-    job: JobIO, tokenizer: Any, text: Text, samples: range, seed: int
-) -> Iterator[Window]:
-    opening = np.array(opening_tokens(tokenizer), np.int32)
-    start, length = start_token(tokenizer), text.length - len(opening)
-    for tokens in generate_windows(job.model(), start, samples, length, seed, job.report):
-        yield Window(np.concatenate([opening, tokens]), opening=len(opening))
+    def _generated(self, samples: range) -> Iterator[Window]:
+        opening, model = np.array(opening_tokens(self.tokenizer), np.int32), self.io.model()
+        first, length = start_token(self.tokenizer), self.text.length - len(opening)
+        for tokens in generate_windows(model, first, samples, length, self.seed, self.io.report):
+            yield Window(np.concatenate([opening, tokens]), opening=len(opening))
 
+    def _generated_in_rounds(self, count: int) -> Iterator[Window]:
+        for first in range(0, GENERATION_ROUNDS * count, count):
+            yield from self._generated(range(first, first + count))
 
-def generated_in_rounds(
-    job: JobIO, tokenizer: Any, text: Text, count: int, seed: int
-) -> Iterator[Window]:
-    for first in range(0, GENERATION_ROUNDS * count, count):
-        yield from generated(job, tokenizer, text, range(first, first + count), seed)
+    def _shuffled(self, windows: list[Window]) -> list[Window]:
+        order = np.random.default_rng(self.seed).permutation(len(windows))
+        return [windows[index] for index in order]
 
-
-def shuffled(windows: list[Window], seed: int) -> list[Window]:
-    return [windows[index] for index in np.random.default_rng(seed).permutation(len(windows))]
-
-
-def check_enough(source: str, found: int, wanted: int, length: int, need: str) -> None:
-    if found < wanted:
-        raise GsqflowError(
-            f"Too little text: {source} gives {found} windows of {length} tokens, {need}."
-        )
+    def _check_enough(self, part: Source, found: int, wanted: int, need: str) -> None:
+        if found < wanted:
+            raise GsqflowError(
+                f"Too little text: {part.source} gives {found} windows of {self.text.length} "
+                f"tokens, {need}."
+            )

@@ -14,10 +14,11 @@ from gsqflow.config import allocation_file
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.export.tables import expert_rows, layer_rows
-from gsqflow.formats.binary_factors import FactoredBlock
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.pipeline.job import LAYER_STAGES, Job
-from gsqflow.store.layout import LOSSES, distilled_folder
+from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.methods import method_of
+from gsqflow.pipeline.result_files import LOSSES, distilled_folder
+from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.metrics import TASK_COLUMNS, task_rows
 from gsqflow.store.records import Record
 from gsqflow.store.worklist import Worklist
@@ -104,23 +105,26 @@ class Run:
         self, layer: int, stage: str, shard: int | None = None, phase: str | None = None
     ) -> dict[str, Tensor]:
         """Every tensor in the result of one of a layer's stages, as stored."""
-        if stage not in LAYER_STAGES:
-            raise GsqflowError(f"{stage} has no tensors; {', '.join(LAYER_STAGES)} do.")
+        stages = [name for name, each in STAGES.items() if each.holds_layer_tensors]
+        if stage not in stages:
+            raise GsqflowError(f"{stage} has no tensors; {', '.join(stages)} do.")
         return self._load(self._plan.at(layer, stage, shard, phase))
 
     def block(
         self, layer: int, stage: str = "pack", shard: int | None = None, phase: str | None = None
-    ) -> QuantizedBlock | FactoredBlock:
+    ) -> QuantizedBlock[Any]:
         """The weights after any of a layer's stages but `hessian`, or after `distill`."""
-        if stage not in (stages := (*LAYER_STAGES[1:], "distill")):
+        stages = [*(name for name, each in STAGES.items() if each.holds_layer_weights), "distill"]
+        if stage not in stages:
             raise GsqflowError(f"{stage} has no weights; {', '.join(stages)} do.")
-        kind = FactoredBlock if self._plan.config.quant.is_factored else QuantizedBlock
         if stage == "distill" and self.job_record(self._distill_job).metrics["kept"] == "distilled":
             self._plan.at(layer, "pack")  # refuses a layer that isn't quantized
-            return kind.from_packed(self._load(self._distill_job, distilled_folder(layer)))
+            return QuantizedBlock.from_packed(
+                self._load(self._distill_job, distilled_folder(layer))
+            )
         if stage in ("pack", "distill"):
-            return kind.from_packed(self.tensors(layer, "pack", shard, phase))
-        return kind.from_tensors(self.tensors(layer, stage, shard, phase))
+            return QuantizedBlock.from_packed(self.tensors(layer, "pack", shard, phase))
+        return QuantizedBlock.from_tensors(self.tensors(layer, stage, shard, phase))
 
     def tokens(self, split: str = "calibration") -> Tensor:
         """The `calibration`, `evaluation` or `distillation` windows."""
@@ -161,7 +165,7 @@ class Run:
         return stream.read(range(stream.shape[0]) if sequences is None else sequences)
 
     def _training(self, layer: int, shard: int | None, phase: str | None) -> dict[str, Tensor]:
-        own = "factor_train" if self._plan.config.quant.is_factored else "gumbel"
+        own = method_of(self._plan.config).training.name
         return self.tensors(layer, own if shard is None else "expert_gumbel", shard, phase)
 
     @property

@@ -15,7 +15,7 @@ from gsqflow.config.groups import PHASES
 from gsqflow.driver import rerun as rerunning
 from gsqflow.driver.launch import launch
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.selection import STAGES, Selection
+from gsqflow.pipeline.selection import SELECTABLE, Selection
 from gsqflow.store.output import exclusive, look_at, look_at_all
 from gsqflow.store.overview import overview
 
@@ -30,7 +30,7 @@ PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
 Source = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file or an output folder.")]
 Layer = Annotated[int | None, typer.Option(help="A layer's number, from 0.")]
-Stage = Annotated[str | None, typer.Option(help=f"One of {', '.join(STAGES)}.")]
+Stage = Annotated[str | None, typer.Option(help=f"One of {', '.join(SELECTABLE)}.")]
 Shard = Annotated[int | None, typer.Option(help="One shard of a layer's experts, from 0.")]
 Phase = Annotated[str | None, typer.Option(help=f"Of a staged layer: {', '.join(PHASES)}.")]
 Variant = Annotated[str | None, typer.Option(help="One of a sweep's variants.")]
@@ -39,7 +39,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-n", help="Chang
 
 
 @app.command(context_settings=PASS_FLAGS_ON)
-def run(config: Config, context: typer.JobIO) -> None:
+def run(config: Config, context: typer.Context) -> None:
     """Run the pipeline, or go on with it. Further flags go to Snakemake."""
     launch(config, context.args)
 
@@ -47,7 +47,7 @@ def run(config: Config, context: typer.JobIO) -> None:
 @app.command(context_settings=PASS_FLAGS_ON)
 def rerun(
     config: Config,
-    context: typer.JobIO,
+    context: typer.Context,
     layer: Layer = None,
     stage: Stage = None,
     shard: Shard = None,

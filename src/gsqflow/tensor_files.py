@@ -6,16 +6,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-TOKENS = "tokens.safetensors"
-STATISTICS = "statistics.safetensors"
-WEIGHTS = "weights.safetensors"
-UNROUNDED = "unrounded.safetensors"
-PACKED = "packed.safetensors"
-
-
-def packed_shard(shard: int) -> str:
-    return f"experts-{shard:03d}.safetensors"
-
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.touch()

@@ -8,7 +8,7 @@ import torch
 from support.project import CHECKOUT
 
 from gsqflow.errors import GsqflowError
-from gsqflow.jobs import triton_support as choice
+from gsqflow.training import triton_support as choice
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

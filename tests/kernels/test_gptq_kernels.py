@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from gsqflow.formats.grid import Grid
-from gsqflow.formats.scale_search import SEARCHES, Scheme, search_scales
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.scale_search import SEARCHES
+from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq_together
 
 
@@ -19,13 +20,10 @@ from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq_together
 def test_the_scale_search_matches_the_plain_one(bits, group, search):
     weight, importance = torch.randn(19, 3 * group), torch.rand(3 * group)
     weight[0] = 0
-    fused, plain = (
-        search_scales(
-            weight, importance, Scheme(Grid(bits), group, torch.bfloat16), SEARCHES[search], f
-        )
-        for f in (True, False)
-    )
-    assert torch.equal(fused, plain)
+    own = Uniform(UniformGrid(bits), group, torch.bfloat16)
+    searches = [Solver(SEARCHES[search], fused=f).search_for(own.grid) for f in (True, False)]
+    fused, plain = (own.search_scales(weight, importance, each).scales for each in searches)
+    assert searches[0].choose is not searches[1].choose and torch.equal(fused, plain)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +38,10 @@ def test_the_column_loop_matches_the_plain_one(bits, shape, group):
     curvatures = [factor_hessian(each.T @ each, 0.01) for each in inputs]
     fused, plain = (
         gptq_together(
-            list(weights), curvatures, Scheme(Grid(bits), group, torch.float16), Solver(fused=f)
+            list(weights),
+            curvatures,
+            Uniform(UniformGrid(bits), group, torch.float16),
+            Solver(fused=f),
         )
         for f in (True, False)
     )

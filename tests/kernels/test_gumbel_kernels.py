@@ -7,7 +7,7 @@ import triton.language as tl
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
 from gsqflow.formats import chunks
-from gsqflow.formats.grid import Grid
+from gsqflow.formats.grid import UniformGrid
 from gsqflow.methods.gsq.kernels import fifth_noise, gumbel_noise, tile, update_kernel
 from gsqflow.methods.gsq.sampler import FusedCodes, PlainCodes
 
@@ -35,7 +35,7 @@ def kernel_noise(seed, count, first=0):
     ("bits", "shifts"), [(1, 1), ("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2)]
 )
 def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shifts, shape, state):
-    first, begun = 2**33 + 5, start(Grid(bits), shape)
+    first, begun = 2**33 + 5, start(UniformGrid(bits), shape)
     plain, fused = (
         codes_of(kind, begun, state=state, first=first, shifts=shifts)
         for kind in (PlainCodes, FusedCodes)
@@ -64,7 +64,7 @@ def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shifts, sha
 @pytest.mark.parametrize("kind", [PlainCodes, FusedCodes])
 def test_a_share_of_the_groups_gets_the_weights_that_it_gets_in_the_whole(kind, monkeypatch):
     monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
-    begun, scales, noise = start(Grid(3), (7, 32)), torch.randn(7), torch.randn(3, 7 * 32)
+    begun, scales, noise = start(UniformGrid(3), (7, 32)), torch.randn(7), torch.randn(3, 7 * 32)
     whole, *parts = (
         codes_of(kind, begun, own).sample(
             scales[own.start : own.stop], step_with(FixedNoise(noise)), torch.float32
@@ -75,7 +75,7 @@ def test_a_share_of_the_groups_gets_the_weights_that_it_gets_in_the_whole(kind, 
 
 
 def test_the_kernels_accumulate_as_the_plain_path_does():
-    begun, scales = start(Grid(3), (5, 96)), torch.randn(5)
+    begun, scales = start(UniformGrid(3), (5, 96)), torch.randn(5)
     plain, fused = (codes_of(kind, begun, shifts=2) for kind in (PlainCodes, FusedCodes))
     for seed in range(3):
         gradient, step = (
@@ -109,7 +109,7 @@ def test_the_noise_is_standard_gumbel_and_independent():
 
 
 def test_small_steps_add_up_in_bfloat16():
-    codes = codes_of(FusedCodes, start(Grid(2), (8, 128)), state=torch.bfloat16)
+    codes = codes_of(FusedCodes, start(UniformGrid(2), (8, 128)), state=torch.bfloat16)
     codes.logits.fill_(0.25)  # where bfloat16's spacing is ten to twenty such steps
     codes.momentum.fill_(1.0)
     for seed in range(20):
@@ -131,7 +131,7 @@ def test_a_programs_indexes_go_past_32_bits():
 
 def test_logits_past_32_bits_are_read_and_written(tmp_path):
     """One program runs on a matrix of 2^30 weights, whose state lies in a sparse file."""
-    count, small = 2**30, codes_of(FusedCodes, start(Grid(2), (4, 128)))
+    count, small = 2**30, codes_of(FusedCodes, start(UniformGrid(2), (4, 128)))
     with (tmp_path / "sparse").open("wb") as file:
         file.truncate(32 * count)
     logits, momenta = torch.from_file(str(tmp_path / "sparse"), True, 8 * count).view(2, 4, count)

@@ -10,17 +10,17 @@ import torch
 from support.oracles import CODES, dense_weight, nearest
 
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.gguf_blocks import decode, encode
-from gsqflow.formats.grid import Grid, QuantizedWeight
-from gsqflow.formats.k_quants import search_k_scales
-from gsqflow.formats.scale_search import SEARCHES, Scheme
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.lookup import gguf_format
+from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.table import TYPES, smallest_type
-from gsqflow.methods.gptq.solver import factor_hessian, flat_curvature, gptq_under
+from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gptq.solver import Solver, factor_hessian, flat_curvature, gptq_under
 from gsqflow.methods.gsq.logits import Prior
+from gsqflow.methods.gsq.step import GumbelSchedule, Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 from gsqflow.models.gguf.header import read_header
 from gsqflow.training.process_group import SINGLE_PROCESS
-from gsqflow.training.schedule import Schedule, Step
 
 CPU = torch.device("cpu")
 
@@ -72,53 +72,56 @@ def test_the_smallest_type_holds_our_weights_exactly(bits, group, avoid, name):
     assert smallest_type(bits, group, avoid) == name
     codes = torch.tensor(CODES[bits], dtype=torch.int8)[torch.randint(len(CODES[bits]), (5, 512))]
     weight = QuantizedWeight(codes, torch.randn(5, 512 // group).bfloat16())
-    assert torch.equal(read(encode(weight, name), name), dense_weight(weight))
+    assert torch.equal(read(gguf_format(name).encode(weight), name), dense_weight(weight))
+    decoded = gguf_format(name).decode(gguf_format(name).encode(weight))
+    assert torch.equal(decoded.dequantize(), dense_weight(weight))
 
 
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_0"])
 def test_any_bytes_of_a_file_decode_to_their_weights_and_encode_to_themselves(name):
     data = random_blocks(name, 50)
-    weight = decode(data, name)
+    weight = gguf_format(name).decode(data)
     assert torch.equal(weight.dequantize(), read(data, name))
-    assert torch.equal(encode(weight, name), data)
+    assert torch.equal(gguf_format(name).encode(weight), data)
 
 
 @pytest.mark.parametrize(("name", "bits", "most_error"), [("q2_k", 2, 0.13), ("q3_k", 3, 0.03)])
 def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error):
-    weight, grid = torch.randn(8, 512), Grid(bits)
+    weight, grid = torch.randn(8, 512), UniformGrid(bits)
     weight[0, :256], weight[1, :16] = 0, 0
-    scheme = Scheme(grid, 256, torch.float16)
-    given = search_k_scales(weight, torch.ones(512), scheme, SEARCHES["weighted"], False)
-    rounded = gptq_under(weight, flat_curvature(512, CPU), given, grid, False).weight
+    given = gguf_format(name).search_scales(weight, torch.ones(512), SEARCHES["weighted"])
+    rounded = gptq_under(weight, flat_curvature(512, CPU), given, grid, Solver()).weight
     assert (rounded.dequantize() - weight).square().mean() < most_error
     scales = given.fine_scales.repeat_interleave(16, 1)
     assert torch.equal(
         rounded.dequantize(), nearest((weight / scales).nan_to_num(0, 9, -9), bits) * scales
     )
     inputs = torch.randn(2000, 64) @ torch.randn(64, 512) + torch.randn(2000, 512)
-    solved = gptq_under(weight, factor_hessian(inputs.T @ inputs, 0.01), given, grid, False).weight
+    solved = gptq_under(
+        weight, factor_hessian(inputs.T @ inputs, 0.01), given, grid, Solver()
+    ).weight
     errors = [
         (inputs @ (each.dequantize() - weight).T).square().mean() for each in (solved, rounded)
     ]
     assert errors[0] < errors[1] / 2
-    assert torch.equal(read(encode(solved, name), name), solved.dequantize())
+    assert torch.equal(read(gguf_format(name).encode(solved), name), solved.dequantize())
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("name", "bits"), [("q2_k", 2), ("q3_k", 3)])
 def test_a_blocks_scale_gets_its_true_gradient(name, bits, fused):
-    start, gradient = decode(random_blocks(name), name), torch.randn(3, 512)
-    linear = LinearInit(start.codes.float(), Grid(bits), 1e-9, 1e-2, Prior())
+    start, gradient = gguf_format(name).decode(random_blocks(name)), torch.randn(3, 512)
+    linear = LinearInit(start.codes.float(), UniformGrid(bits), 1e-9, 1e-2, Prior())
     trained = TrainedLinear(start, linear, Engine(fused), 0)
     step = Step(
-        Schedule(1, 1, 0, (1e5, 1e5), (1, 1), 1, 0), SINGLE_PROCESS, CPU
+        GumbelSchedule(1, 1, 0, 1, 0, kappa=(1e5, 1e5), tau=(1, 1)), SINGLE_PROCESS, CPU
     )  # so sharp as to be hard
     torch.testing.assert_close(trained.sample(step), start.dequantize(), atol=1e-4, rtol=1e-4)
     trained.update(trained.own_share(gradient), step, 1.0)
     scales = start.scales.float().requires_grad_()
     (QuantizedWeight(**start.parts() | {"scales": scales}).dequantize() * gradient).sum().backward()
     torch.testing.assert_close(
-        dict(trained.state())["momentum"], 0.05 * scales.grad, atol=1e-3, rtol=1e-3
+        trained.state()["momentum"].gather(), 0.05 * scales.grad, atol=1e-3, rtol=1e-3
     )
 
 

@@ -3,8 +3,9 @@ import torch
 from support.oracles import CODES, nearest
 
 from gsqflow.activations.hessian import InputStatistics
-from gsqflow.formats.grid import Grid
-from gsqflow.formats.scale_search import SEARCHES, Scheme, search_scales
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.scale_search import SEARCHES
+from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.solver import (
     Solver,
     correct_drift,
@@ -42,16 +43,20 @@ def naive_gptq(weight, hessian, scales, grid):
 @pytest.mark.parametrize("bits", CODES)
 def test_blocked_gptq_matches_the_naive_one(bits):
     weight, inputs = torch.randn(12, 288), correlated(1000, 288)
-    hessian, grid = inputs.T @ inputs, Grid(bits)
-    result = gptq(weight, factor_hessian(hessian, 0.01), Scheme(grid, 32, torch.bfloat16), Solver())
+    hessian, grid = inputs.T @ inputs, UniformGrid(bits)
+    result = gptq(
+        weight, factor_hessian(hessian, 0.01), Uniform(grid, 32, torch.bfloat16), Solver()
+    )
     assert torch.equal(result.weight.codes, naive_gptq(weight, hessian, result.weight.scales, grid))
     assert (result.unrounded - result.weight.codes).abs().max() <= (1 if bits == 1 else 0.5)
 
 
 def test_scale_search_matches_brute_force():
-    weight, importance, grid = torch.randn(5, 64), torch.rand(64), Grid(2)
-    scales = search_scales(
-        weight, importance, Scheme(grid, 32, torch.float32), SEARCHES["weighted"]
+    weight, importance, grid = torch.randn(5, 64), torch.rand(64), UniformGrid(2)
+    scales = (
+        Uniform(grid, 32, torch.float32)
+        .search_scales(weight, importance, SEARCHES["weighted"])
+        .scales
     )
     assert (scales < 0).any() and (scales > 0).any()
     for row, group in [(row, group) for row in range(5) for group in range(2)]:
@@ -70,7 +75,10 @@ def test_zero_and_tiny_groups_get_usable_scales(dtype):
     weight, inputs = torch.randn(4, 64), correlated(200, 64)
     weight[0, :32], weight[1] = 0, 1e-12 * weight[1]
     result = gptq(
-        weight, factor_hessian(inputs.T @ inputs, 0.01), Scheme(Grid(3), 32, dtype), Solver()
+        weight,
+        factor_hessian(inputs.T @ inputs, 0.01),
+        Uniform(UniformGrid(3), 32, dtype),
+        Solver(),
     )
     assert result.weight.scales.ne(0).all() and result.unrounded.isfinite().all()
     assert result.weight.dequantize()[0, :32].abs().max() < 1e-6
@@ -84,7 +92,7 @@ def test_an_indefinite_hessian_is_damped_more():
 
 def test_an_empty_hessian_means_rounding_to_nearest():
     weight, curvature = torch.randn(4, 32), factor_hessian(torch.zeros(32, 32), 0.01)
-    result = gptq(weight, curvature, Scheme(Grid(3), 32, torch.float32), Solver()).weight
+    result = gptq(weight, curvature, Uniform(UniformGrid(3), 32, torch.float32), Solver()).weight
     assert curvature.damping is None
     assert torch.equal(result.codes, (weight / result.scales).round().clamp(-4, 3).to(torch.int8))
 
@@ -126,7 +134,7 @@ def test_the_papers_gptq_searches_each_group_as_the_earlier_columns_left_it(bits
     weight, inputs = torch.randn(6, 384), correlated(1000, 384)
     hessian, solver = inputs.T @ inputs, Solver(SEARCHES["paper"], by_importance=False)
     curvature = factor_hessian(hessian, 0.01, by_importance=False)
-    result = gptq(weight, curvature, Scheme(Grid(bits), 128, torch.float32), solver)
+    result = gptq(weight, curvature, Uniform(UniformGrid(bits), 128, torch.float32), solver)
 
     left, inverse, expected = weight.double(), damped(hessian).inverse(), torch.empty(6, 384)
     for j in range(384):
@@ -142,14 +150,17 @@ def test_the_papers_gptq_searches_each_group_as_the_earlier_columns_left_it(bits
 def test_a_one_bit_scale_is_near_the_mean_magnitude_even_beside_an_outlier(size):
     weight = torch.randn(9, size)
     weight[:, 0] = 12
-    scheme = Scheme(Grid(1), size, torch.float32)
-    scales = search_scales(weight, torch.ones(size), scheme, SEARCHES["weighted"])
+    scheme = Uniform(UniformGrid(1), size, torch.float32)
+    scales = scheme.search_scales(weight, torch.ones(size), SEARCHES["weighted"]).scales
     torch.testing.assert_close(scales[:, 0], weight.abs().mean(1), rtol=0.03, atol=0)
 
 
 @pytest.mark.parametrize("bits", CODES)
 def test_positive_scales_and_random_codes(bits):
-    weight, scheme = torch.randn(64, 256), Scheme(Grid(bits), 32, torch.bfloat16, signed=False)
+    weight, scheme = (
+        torch.randn(64, 256),
+        Uniform(UniformGrid(bits), 32, torch.bfloat16, signed=False),
+    )
     start = gptq(weight, flat_curvature(256, CPU), scheme, Solver())
     assert (start.weight.scales > 0).all()
     drawn = with_random_codes(start, scheme.grid, seed=1)

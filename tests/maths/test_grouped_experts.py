@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import silu
 
 from gsqflow.activations.hessian import ExpertStatistics
-from gsqflow.formats.grid import Grid
-from gsqflow.formats.scale_search import Scheme
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.experts import solve_stack
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq, gptq_together
 from gsqflow.models.routing import DOWN, GATE_UP, Dispatch, routed_output
@@ -75,10 +75,10 @@ def test_matrices_solved_together_get_the_codes_they_get_alone():
     weights, inputs = torch.randn(3, 8, 160), torch.randn(3, 400, 160) * torch.rand(3, 1, 160)
     curvatures = [factor_hessian(each.T @ each, 0.01) for each in inputs]
     together = gptq_together(
-        list(weights), curvatures, Scheme(Grid(3), 32, torch.bfloat16), Solver()
+        list(weights), curvatures, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver()
     )
     for result, weight, curvature in zip(together, weights, curvatures, strict=True):
-        alone = gptq(weight, curvature, Scheme(Grid(3), 32, torch.bfloat16), Solver())
+        alone = gptq(weight, curvature, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver())
         assert torch.equal(result.weight.codes, alone.weight.codes)
 
 
@@ -87,7 +87,7 @@ def test_an_expert_with_no_tokens_is_rounded_to_nearest():
     chosen, gates = torch.zeros(60, 1, dtype=torch.long), torch.ones(60, 1)
     statistics = statistics_of(inputs, inputs, chosen, gates, range(2))
     result, remedies = solve_stack(
-        stack, statistics, [60, 0], Scheme(Grid(3), 32, torch.float32), Solver(), 0.01, 0.5
+        stack, statistics, [60, 0], Uniform(UniformGrid(3), 32, torch.float32), Solver(), 0.01, 0.5
     )
     nearest = (stack / result.weight.scales).round().clamp(-4, 3)
     assert [torch.equal(result.weight.codes[n].float(), nearest[n]) for n in (0, 1)] == [

@@ -6,7 +6,10 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32,
 from support.oracles import CODES
 
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import QuantizedWeight
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.packing import pack_codes, unpack_codes
+from gsqflow.formats.uniform import Uniform
+from gsqflow.formats.weight import QuantizedWeight
 
 
 @pytest.mark.parametrize(("grid", "bits"), [(1, 2), ("ternary", 2), (2, 2), (3, 3), (4, 4)])
@@ -16,8 +19,15 @@ def test_packing_matches_compressed_tensors_and_round_trips(grid, bits):
         rows, groups = source.randint(1, 9), source.randint(1, 7)
         codes = values[torch.randint(len(values), (rows, 32 * groups))]
         block = QuantizedBlock({"x": QuantizedWeight(codes, torch.randn(rows, groups))}, {})
-        parts = block.packed({"x": grid})
+        parts = block.packed({"x": Uniform(UniformGrid(grid), 32, torch.float32)})
         assert parts["x.weight_packed"].nbytes * 8 == codes.numel() * bits
         assert torch.equal(parts["x.weight_packed"], pack_to_int32(codes, bits))
         assert torch.equal(unpack_from_int32(parts["x.weight_packed"], bits, codes.shape), codes)
         assert torch.equal(QuantizedBlock.from_packed(parts).linears["x"].codes, codes)
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_codes_of_any_width_pack_as_compressed_tensors_packs_them(bits):
+    codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (9, 96), dtype=torch.int8)
+    assert torch.equal(pack_codes(codes, bits), pack_to_int32(codes, bits))
+    assert torch.equal(unpack_codes(pack_codes(codes, bits), bits), codes)

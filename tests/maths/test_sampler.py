@@ -8,7 +8,8 @@ from support.oracles import CODES
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
 from gsqflow.formats import chunks
-from gsqflow.formats.grid import Grid, QuantizedWeight
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.noise import GumbelNoise
 from gsqflow.methods.gsq.sampler import PlainCodes, relax
@@ -34,7 +35,7 @@ def test_derivatives_match_autograd_in_float64(kappa, tau):
 @pytest.mark.parametrize(("bits", "shifts"), [("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2)])
 def test_chunked_training_matches_autograd_and_lion_pytorch(bits, shifts, monkeypatch):
     monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
-    codes, unrounded, grid = start(Grid(bits))
+    codes, unrounded, grid = start(UniformGrid(bits))
     ours = codes_of(PlainCodes, (codes, unrounded, grid), shifts=shifts)
 
     if bits in ("ternary", 2):
@@ -63,7 +64,7 @@ def test_chunked_training_matches_autograd_and_lion_pytorch(bits, shifts, monkey
 
 @pytest.mark.parametrize("bits", CODES)
 def test_codes_start_at_gptq_and_never_leave_the_grid(bits):
-    codes, unrounded, grid = start(Grid(bits))
+    codes, unrounded, grid = start(UniformGrid(bits))
     trained = codes_of(PlainCodes, (codes, unrounded, grid))
     assert torch.equal(trained.hard(), codes)
     outward = (codes if bits == 1 else -(codes + 0.5)).float().sign()
@@ -131,13 +132,13 @@ def test_absolute_steps_and_values_that_stay_positive():
 @pytest.mark.parametrize("bits", [1, "ternary"])
 def test_binary_factors_train_as_the_papers_single_logits(bits):
     """A sign is `2 sigmoid((2 kappa l + n) / tau) - 1`. A ternary code is a mask times one."""
-    codes, unrounded, grid = start(Grid(bits))
+    codes, unrounded, grid = start(UniformGrid(bits))
     scales, prior = torch.rand(7, 1) + 0.5, Prior(random=True, factored=True)
     begin = LinearInit(unrounded, grid, 1e-4, 0.0, prior)
     ours = TrainedLinear(QuantizedWeight(codes, scales), begin, Engine(), 0)
 
     def single_logits():
-        planes = [each for name, each in ours.state() if name.endswith("logits")]
+        planes = [each.gather() for name, each in ours.state().items() if name.endswith("logits")]
         assert all(torch.allclose(each[0], -each[1], atol=1e-9) for each in planes)
         return torch.stack([each[1] for each in planes]).double()
 
@@ -162,7 +163,7 @@ def test_binary_factors_train_as_the_papers_single_logits(bits):
 @pytest.mark.parametrize(("bits", "strength"), [(1, 6), ("ternary", 3), (2, 6), (4, 6)])
 def test_the_papers_logits_are_a_hundredth_of_noise_plus_the_prior(bits, strength):
     codes, unrounded, grid = (
-        x.flatten() if torch.is_tensor(x) else x for x in start(Grid(bits), (99, 99))
+        x.flatten() if torch.is_tensor(x) else x for x in start(UniformGrid(bits), (99, 99))
     )
     prior = Prior(random=True, shifts=2, factored=True)
     found = initial_logits(codes, unrounded, grid, prior, slice(None))

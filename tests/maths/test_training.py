@@ -5,20 +5,23 @@ import pytest
 import torch
 from support.steps import needs_triton
 
+from gsqflow.activations.power import channel_power
 from gsqflow.device import even_size
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import Grid
-from gsqflow.formats.scale_search import Scheme
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
 from gsqflow.methods.gsq.logits import Prior
+from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
-from gsqflow.methods.gsq.trainer import BlockTrainer, mean_loss
+from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.cpu_linear import linear
-from gsqflow.training.loss import channel_power, error_named
+from gsqflow.training.loss import error_named
+from gsqflow.training.objectives.base import mean_loss
 from gsqflow.training.process_group import ProcessGroup
-from gsqflow.training.schedule import Schedule, batch_at
+from gsqflow.training.schedule import batch_at
 
-SCHEDULE = Schedule(60, 4, 2e-3, (500, 1000), (4, 0.5), sequences=8, seed=1)
+SCHEDULE = GumbelSchedule(60, 4, 2e-3, sequences=8, seed=1, kappa=(500, 1000), tau=(4, 0.5))
 FUSED = {"fused": True, "state": torch.bfloat16}
 
 
@@ -33,11 +36,11 @@ class Toy:
         start = gptq(
             self.weight,
             factor_hessian(torch.eye(64), 0.01),
-            Scheme(Grid(bits), 32, torch.float32),
+            Uniform(UniformGrid(bits), 32, torch.float32),
             Solver(),
         )
         self.start = QuantizedBlock({"linear": start.weight}, {"norm.weight": torch.ones(64)})
-        self.linears = {"linear": LinearInit(start.unrounded, Grid(bits), 2e-4, 2e-3)}
+        self.linears = {"linear": LinearInit(start.unrounded, UniformGrid(bits), 2e-4, 2e-3)}
 
     def expect(self, batches):
         self.expected = list(batches)
@@ -52,7 +55,7 @@ class Toy:
 
 
 def train(trainer, until):
-    while trainer.steps_done < until:
+    while trainer.state.steps_done < until:
         trainer.step()
     return trainer
 
@@ -89,7 +92,7 @@ def test_the_scales_get_the_gradient_that_autograd_gives(fused):
             return (parameters["linear.weight"] * direction).sum()
 
     toy = Linear()
-    state = train(toy.trainer(fused=fused), 1).state()
+    state = train(toy.trainer(fused=fused), 1).state.gather()
     scales = toy.start.linears["linear"].scales.clone().requires_grad_()
     soft = seen["weight"] / scales.detach().repeat_interleave(32, 1)
     (soft * scales.repeat_interleave(32, 1) * direction).sum().backward()
@@ -100,16 +103,17 @@ def test_the_scales_get_the_gradient_that_autograd_gives(fused):
 def test_a_restored_trainer_ends_in_the_same_state(engine):
     toy = Toy(3)
     resumed = toy.trainer(**engine)
-    resumed.restore(train(toy.trainer(**engine), 3).state())
+    resumed.state.restore(train(toy.trainer(**engine), 3).state.gather())
+    resumed.begin()
     assert toy.expected == [[n] for step in range(3, 60) for n in batch_at(step, 4, 8, 1)]
-    expected = train(toy.trainer(**engine), 6).state()
-    torch.testing.assert_close(train(resumed, 6).state(), expected, rtol=0, atol=0)
+    expected = train(toy.trainer(**engine), 6).state.gather()
+    torch.testing.assert_close(train(resumed, 6).state.gather(), expected, rtol=0, atol=0)
 
 
 def test_uneven_micro_batches_give_the_whole_batchs_loss_and_gradient():
     toy, states = Toy(), []
     for toy.micro_batch in (7, 3, 2):
-        states.append(train(toy.trainer(replace(SCHEDULE, batch=7)), 1).state())
+        states.append(train(toy.trainer(replace(SCHEDULE, batch=7)), 1).state.gather())
     for state in states[1:]:
         for name in ("losses", "linear.logit_momentum", "linear.momentum", "norm.weight.momentum"):
             torch.testing.assert_close(state[name], states[0][name], rtol=1e-4, atol=1e-5)
@@ -122,7 +126,7 @@ def test_micro_batches_are_even_where_that_costs_little(count, limit, size):
     assert even_size(count, limit) == size
 
 
-def test_a_teams_shares_cover_everything_once():
+def test_the_processes_shares_cover_everything_once():
     for count, size in product(range(9), range(1, 6)):
         assert [n for rank in range(size) for n in ProcessGroup(rank, size).share(count)] == list(
             range(count)
@@ -130,8 +134,8 @@ def test_a_teams_shares_cover_everything_once():
 
 
 def test_a_process_holds_only_its_share_of_the_state():
-    def held(team):
-        trainer = Toy().trainer(team=team)
+    def held(process_group):
+        trainer = Toy().trainer(process_group=process_group)
         return trainer._linears["linear"]._factors[0].logits.untyped_storage().nbytes()
 
     assert 4 * held(ProcessGroup(1, 4)) == held(ProcessGroup()) == 4 * 4 * 16 * 64
@@ -221,7 +225,7 @@ class Pulled(Toy):
 @pytest.mark.parametrize("engine", [{}, pytest.param(FUSED, marks=needs_triton)])
 def test_each_part_of_a_batch_gets_its_own_noise_and_their_gradients_add_up(engine):
     toy = Pulled()
-    state = train(toy.trainer(replace(SCHEDULE, draws=2), **engine), 1).state()
+    state = train(toy.trainer(replace(SCHEDULE, draws=2), **engine), 1).state.gather()
     sequences, weights = zip(*toy.seen, strict=True)
     assert list(sequences) == batch_at(0, 4, 8, 1)
     assert [torch.equal(weights[n], weights[n + 1]) for n in range(3)] == [True, False, True]
@@ -235,7 +239,7 @@ def test_a_step_of_several_draws_is_one_lion_step_on_their_sum():
     toy, schedule = Toy(), replace(SCHEDULE, draws=4, kappa=(1e9, 1e9), tau=(1e7, 1e7))
     # At such a gain and temperature the noise has no effect.
     several, one = (
-        train(toy.trainer(s), 3).state() for s in (schedule, replace(schedule, draws=1))
+        train(toy.trainer(s), 3).state.gather() for s in (schedule, replace(schedule, draws=1))
     )
     for name in ("losses", "linear.logit_momentum", "linear.momentum", "norm.weight.momentum"):
         torch.testing.assert_close(several[name], one[name], rtol=1e-3, atol=1e-3)
@@ -244,7 +248,9 @@ def test_a_step_of_several_draws_is_one_lion_step_on_their_sum():
 @pytest.mark.parametrize("clip", [0.5, 1e6])
 def test_clipping_scales_the_gradient_as_torch_does(clip):
     toy = Pulled()
-    clipped, free = (train(toy.trainer(replace(SCHEDULE, clip=c)), 1).state() for c in (clip, None))
+    clipped, free = (
+        train(toy.trainer(replace(SCHEDULE, clip=c)), 1).state.gather() for c in (clip, None)
+    )
     weight = torch.zeros(16, 64, requires_grad=True)
     weight.grad = toy.pulls[batch_at(0, 4, 8, 1)].mean(0)
     factor = weight.grad.norm() ** -1
@@ -260,9 +266,9 @@ def test_validation_leaves_training_alone_and_survives_a_restore(draws):
     watched, resumed = train(toy.trainer(schedule), 3), toy.trainer(schedule)
     soft, hard = watched.validate(range(8, 12))
     assert soft != hard == mean_loss(toy, watched.result().parameters(), range(8, 12))
-    resumed.restore(watched.state())
-    expected = train(toy.trainer(schedule), 6).state() | {
+    resumed.state.restore(watched.state.gather())
+    expected = train(toy.trainer(schedule), 6).state.gather() | {
         "validations": torch.tensor([[3, soft, hard]])
     }
     for trainer in (watched, resumed):
-        torch.testing.assert_close(train(trainer, 6).state(), expected, rtol=0, atol=0)
+        torch.testing.assert_close(train(trainer, 6).state.gather(), expected, rtol=0, atol=0)

@@ -4,12 +4,12 @@ import pytest
 import torch
 import zarr
 
+from gsqflow.activations.arrays import ORIGINAL
 from gsqflow.activations.chunks import find_chunk_damage
 from gsqflow.activations.sets import ActivationSet, StateStream
 from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
 from gsqflow.models.states import States
-from gsqflow.store.layout import ORIGINAL
 
 CPU = torch.device("cpu")
 

@@ -14,22 +14,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gsqflow import device
 from gsqflow.activations import prefetch
-from gsqflow.jobs import training
-from gsqflow.methods.gsq import tuning
 from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.adapter import BlockModel
 from gsqflow.training.objectives import block
+from gsqflow.training.tuning import Tuning
 
 CPU = torch.device("cpu")
 WAITING = ("_local_scalar_dense", "nonzero", "unique", "masked_select", "bincount", "equal")
 
 
 def with_room(monkeypatch, room):
-    def tune(*arguments):
-        engine, workspace = tuning.tune(*arguments)
-        return engine, replace(workspace, room=room)
-
-    monkeypatch.setattr(training, "tune", tune)
+    own = Tuning.workspace
+    monkeypatch.setattr(Tuning, "workspace", lambda *given: replace(own(*given), room=room))
 
 
 def results(folder, family, **changes):

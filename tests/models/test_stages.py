@@ -14,7 +14,6 @@ from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.gptq import solver as gptq
 from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.pipeline.sizes import Sizes
 
 LAYER = "model.layers.1"
 
@@ -145,7 +144,7 @@ def test_patterns_choose_the_linears_and_their_bits(family, changes, expected, t
             assert 32 * export[f"{stem}.weight_packed"].shape[1] == bits * weight.shape[1], key
         elif weight.ndim > 1:
             assert torch.equal(export[key], weight), key
-    assert Sizes(project.survey().plan).bits_per_weight == pytest.approx(
+    assert project.survey().plan.sizes.bits_per_weight == pytest.approx(
         run.metrics["bits_per_weight"]
     )
 

@@ -4,6 +4,8 @@ import re
 import pytest
 from support.project import CHECKOUT
 
+from gsqflow.config.completion import completed
+from gsqflow.config.editions import EDITIONS
 from gsqflow.config.loading import load_config
 from gsqflow.config.patterns import concerns, matches
 from gsqflow.config.recipe import Gumbel
@@ -19,7 +21,7 @@ WRONG_BITS = (
 def load(tmp_path):
     def load(text, overrides=None, encoding="utf-8"):
         (tmp_path / "c.yaml").write_bytes(f"model: m\n{text}".encode(encoding))
-        return load_config([tmp_path / "c.yaml"], overrides)
+        return completed(load_config([tmp_path / "c.yaml"], overrides), 2)
 
     return load
 
@@ -97,7 +99,7 @@ def test_the_output_is_named_after_the_model_and_the_bits():
     [(2, 40, (1e-4, 2e-3)), (2, 100, (2e-4, 2e-3)), (2, 5000, (1e-4, 1e-3)), (3, 40, (7e-5, 1e-3))],
 )
 def test_rates_follow_bits_and_steps(bits, steps, rates):
-    settings = Gumbel(steps=steps).resolved(bits)
+    settings = Gumbel(steps=steps).resolved(bits, EDITIONS[2])
     assert (settings["logit_rate"], settings["scale_rate"]) == rates
 
 
@@ -143,7 +145,10 @@ def test_patterns_match_whole_parts_of_names(pattern, expected):
 def test_a_recipe_is_nothing_but_its_options(load):
     paper = load("recipe: paper\ngptq: {damping: 0.1}\nhessian:\nlayers: {3: {phases: joint}}")
     assert (paper.streams, paper.gptq.order, paper.gptq.damping) == (1, "column", 0.1)
-    assert paper.hessian.sequences == 512 and paper.gumbel.resolved(2)["scale_rate"] == 5e-5
+    assert (
+        paper.hessian.sequences == 512
+        and paper.gumbel.resolved(2, EDITIONS[2])["scale_rate"] == 5e-5
+    )
     assert (paper.recipe(3).phases, paper.recipe(3).gumbel) == ("joint", paper.gumbel)
     spelled_out = Config.model_validate(paper.model_dump() | {"recipe": "default"})
     assert spelled_out.model_dump() | {"recipe": "paper"} == paper.model_dump()
@@ -173,12 +178,12 @@ def test_a_batch_is_split_evenly_among_its_draws(batch, most, draws):
     ],
 )
 def test_defaults_follow_each_layers_bits_and_yield_to_what_is_stated(load, text, dampings):
-    config = load(text).with_defaults_by_bits()
+    config = load(text)
     assert [config.recipe(layer).gptq.damping for layer in (0, 1)] == dampings
 
 
 def test_the_loss_is_robust_below_3_bits(load):
-    config = load("layers: {1: {quant: {bits: ternary}}}").with_defaults_by_bits()
+    config = load("layers: {1: {quant: {bits: ternary}}}")
     assert [config.recipe(layer).gumbel.loss for layer in (0, 1)] == ["normalized", "robust"]
 
 

@@ -13,8 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from gsqflow.formats.grid import Grid
-from gsqflow.formats.scale_search import SEARCHES, Scheme
+from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.scale_search import SEARCHES
+from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
 from gsqflow.methods.gsq.sampler import FusedCodes
 from support.steps import codes_of, start, step_with
@@ -49,11 +50,16 @@ def compile_in_place_of_running(kernel, *arguments, **_):
 
 JITFunction.run = compile_in_place_of_running
 for bits, size, dtype in ((2, 128, torch.bfloat16), (3, 33, torch.float32)):
-    codes = codes_of(FusedCodes, start(Grid(bits), (4, size)), state=dtype, first=2**33, shifts=2)
+    codes = codes_of(
+        FusedCodes, start(UniformGrid(bits), (4, size)), state=dtype, first=2**33, shifts=2
+    )
     scales = torch.ones(4)
     codes.update(codes.sample(scales, step_with(None), dtype), scales, step_with(None), 1e-4)
 codes.accumulate(torch.ones(4, 33), scales, step_with(None))
 for bits, search in ((2, "weighted"), (1, "paper")):
-    scheme, solver = Scheme(Grid(bits), 64, torch.bfloat16), Solver(SEARCHES[search], fused=True)
+    scheme, solver = (
+        Uniform(UniformGrid(bits), 64, torch.bfloat16),
+        Solver(SEARCHES[search], fused=True),
+    )
     gptq(torch.randn(16, 128), factor_hessian(torch.eye(128), 0.01), scheme, solver)
 print(json.dumps(compiled))

@@ -3,16 +3,15 @@
 import logging
 from contextlib import chdir
 
-import torch
-
 import gsqflow
 from gsqflow.config.loading import load_config
 from gsqflow.jobs.execute import produce
-from gsqflow.jobs.io import JobIO
+from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import StopSignals
 from gsqflow.store.manifest import begin_attempt, next_attempt
 from gsqflow.store.output import survey
 from gsqflow.store.status import JobStatus
+from gsqflow.store.tickets import read_ticket
 from support.project import CHECKOUT, Project
 from support.tiny import make_jsonl, make_text
 
@@ -38,17 +37,16 @@ class Direct(Project):
         self.computed = set()
         with chdir(self.folder):
             number = next_attempt(work.layout)
-            manifest = begin_attempt(work.plan, work.layout, number)
+            manifest = begin_attempt(work, number)
             work.tidy()
             for job in work.pending:
                 if until and names.index(job.name) > names.index(until):
                     break
                 status, before = JobStatus(key=job.key, attempt=number), list(handlers)
-                context = JobIO(
-                    manifest, job, work.layout, status, torch.device("cpu"), StopSignals()
-                )
+                ticket = read_ticket(work.layout, job.key)
+                running = RunningJob(manifest, ticket, work.layout, status, StopSignals())
                 try:
-                    produce(context, CHECKOUT / "stages" / f"{job.stage}.py", status)
+                    produce(running, CHECKOUT / "stages" / f"{job.stage}.py")
                 finally:
                     handlers[:] = before
                 self.computed |= {job.name} if status.state == "finished" else set()

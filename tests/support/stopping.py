@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gsqflow.jobs.checkpoints import Checkpoints
+from gsqflow.jobs.running import RunningJob
 
 
 class Killed(BaseException):
@@ -13,14 +13,14 @@ class Killed(BaseException):
 
 @contextmanager
 def killed_after(stage, steps):
-    own, taken = Checkpoints.after_step, []
+    own, taken = RunningJob.after_step, []
 
-    def after_step(checkpoints, gather):
-        taken.extend([None] * (checkpoints._job.job.stage == stage))
+    def after_step(running, state):
+        taken.extend([None] * (running.job.stage == stage))
         if len(taken) > steps:
             raise Killed
-        own(checkpoints, gather)
+        own(running, state)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Checkpoints, "after_step", after_step)
+        patch.setattr(RunningJob, "after_step", after_step)
         yield

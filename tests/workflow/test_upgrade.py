@@ -52,7 +52,7 @@ def test_a_run_goes_on_from_them_and_retrains_nothing(released):
     released.finish()
     assert {name for name in released.computed if "layers" in name} == {"layers/000/propagate"}
     assert_close(read_weights(released.output / "model"), before, rtol=0, atol=0)
-    assert released.read("manifest.json")["format"] == 3
+    assert released.read("manifest.json")["format"] == 4
 
 
 def test_a_2_bit_output_of_format_2_keeps_its_defaults_until_it_names_a_recipe(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import google_crc32c
 import numpy as np
 
-from gsqflow.store.layout import SIDE
+from gsqflow.activations.arrays import SIDE
 
 _CHECKSUM_BYTES = 4
 _ITEM_BYTES = {"uint16": 2, "float32": 4}

@@ -8,11 +8,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from gsqflow.activations.arrays import ORIGINAL, QUANTIZED
+from gsqflow.activations.power import channel_power, token_power
 from gsqflow.activations.sets import StateStream
 from gsqflow.models.block import Routing
 from gsqflow.models.routing import Dispatch
-from gsqflow.store.layout import ORIGINAL, QUANTIZED
-from gsqflow.training.loss import channel_power, token_power
 
 CHOSEN, GATES, POWER, CHANNELS, SUMS = "chosen", "gates", "token_power", "channel_power", "row_sums"
 

@@ -9,14 +9,20 @@ import torch
 import zarr
 from torch import Tensor
 
+from gsqflow.activations.arrays import LINEAR_TARGETS, ORIGINAL, QUANTIZED, SIDE, TARGETS
 from gsqflow.activations.chunks import side_arrays
 from gsqflow.activations.stream import Stream
 from gsqflow.device import block_precision
 from gsqflow.files import link_tree, locked
+from gsqflow.models.block import Block
 from gsqflow.models.states import States, is_read_by, outlasts
-from gsqflow.store.layout import ORIGINAL, QUANTIZED, SIDE, TARGETS
 
-Run = Callable[[Iterable[States]], Iterable[States]]  # a block, from batches to batches
+RunBlock = Callable[[Iterable[States]], Iterable[States]]  # a block, from batches to batches
+
+
+def targets_array(block: Block) -> str:
+    """Return where the outputs of the block's linears go, which leave out any routed experts."""
+    return LINEAR_TARGETS if block.experts else TARGETS
 
 
 class StateStream(Stream):
@@ -32,6 +38,9 @@ class StateStream(Stream):
     def read_states(self, sequences: Sequence[int], layer: int) -> States:
         wanted = (name for name in self.side if is_read_by(name, layer))
         return States(self.read(sequences), {n: self.side[n].read(sequences) for n in wanted})
+
+    def batches(self, sequences: Sequence[int], layer: int) -> Iterator[States]:
+        return (self.read_states(each, layer) for each in self.passes(sequences))
 
     def write_states(self, sequences: Sequence[int], states: States, name: str) -> None:
         self.write(sequences, states.hidden, name)
@@ -50,7 +59,7 @@ class StateStream(Stream):
                 self._add_side(Stream.create(self.path / SIDE / part, shape, dtype, self.device))
             self.side[part].write(sequences, values, f"{name} ({part})")
 
-    def transform_into(self, target: "StateStream", layer: int, run: Run, name: str) -> None:
+    def transform_into(self, target: "StateStream", layer: int, run: RunBlock, name: str) -> None:
         """Fill `target` with the next layer's inputs."""
         with torch.no_grad(), block_precision(self.device):
             outputs = run(self.read_states(sequences, layer) for sequences in self.passes())
@@ -102,7 +111,7 @@ class ActivationSet:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def targets(self, run: Run, array: str = TARGETS) -> StateStream:
+    def targets(self, run: RunBlock, array: str = TARGETS) -> StateStream:
         """Return the original block's outputs, computing them only if no job has yet."""
         with self.writing_targets(array) as stream:
             if stream is not None:

@@ -1,14 +1,15 @@
 """The statistics of each distinct input of a block's linears."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
-from gsqflow.device import drift_type
+from gsqflow.device import block_precision, drift_type
 from gsqflow.errors import GsqflowError
-from gsqflow.models.block import Inputs
+from gsqflow.models.block import Block, Inputs
+from gsqflow.models.states import States
 
 
 class BlockStatistics:
@@ -58,3 +59,20 @@ class BlockStatistics:
             if not tensor.isfinite().all():
                 raise GsqflowError(f"Layer {layer}'s {name} holds NaN or infinite values.")
         return tensors
+
+
+@torch.no_grad()
+def input_statistics(
+    block: Block,
+    linears: Collection[str],
+    batches: Iterable[States],
+    device: torch.device,
+    limit_outliers: bool,
+) -> BlockStatistics:
+    """Return those of one stream alone, which have no drift."""
+    statistics = BlockStatistics(linears, device, limit_outliers)
+    for states in batches:
+        with block_precision(device):
+            inputs = block.inputs(states)
+        statistics.add(inputs, None, len(states.hidden), len(states.hidden))
+    return statistics

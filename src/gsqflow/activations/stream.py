@@ -11,10 +11,10 @@ import zarr
 from torch import Tensor
 from zarr.codecs import Crc32cCodec
 
+from gsqflow.activations.arrays import SIDE
 from gsqflow.activations.chunks import chunk_path, read_chunk, write_chunk
 from gsqflow.device import passes
 from gsqflow.errors import GsqflowError
-from gsqflow.store.layout import SIDE
 
 FORMAT = 1
 _BFLOAT16_NAN = 0x7FC0

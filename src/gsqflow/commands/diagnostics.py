@@ -1,6 +1,5 @@
-"""Figures that explain activations, Hessians and codes."""
+"""Metrics that explain activations and Hessians."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,9 +7,6 @@ import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import OUTLIER_NORM
-from gsqflow.formats.binary_factors import Factors
-from gsqflow.formats.grid import Grid, QuantizedWeight
-from gsqflow.formats.ranks import factor_bytes
 
 LOUDEST_CHANNELS = 3
 
@@ -49,19 +45,3 @@ def describe_hessian(hessian: Tensor, damping: float) -> dict[str, Any]:
         "effective_rank": total**2 / float(eigenvalues.square().sum()) if total else 0.0,
         "dead_inputs": int((hessian.diagonal() == 0).sum()),
     }
-
-
-def describe_codes(weight: QuantizedWeight, grid: Grid) -> dict[str, Any]:
-    places = (weight.codes - grid.low).flatten() // grid.codes.step
-    counts = torch.bincount(places, minlength=len(grid.codes))
-    return {
-        "shape": list(weight.codes.shape),
-        "negative_scale_share": float((weight.fine_scales < 0).float().mean()),
-        "histogram": dict(zip(map(str, grid.codes), counts.tolist(), strict=True)),
-    }
-
-
-def describe_factors(factors: Factors) -> dict[str, Any]:
-    paths, rank = factors.middle.shape
-    bits = 8 * factor_bytes(*factors.shape, rank, paths) / math.prod(factors.shape)
-    return {"shape": list(factors.shape), "paths": paths, "rank": rank, "bits_per_weight": bits}

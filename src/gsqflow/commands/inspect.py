@@ -10,19 +10,15 @@ from gsqflow import display
 from gsqflow.api import Run
 from gsqflow.commands.diagnostics import (
     describe_activations,
-    describe_codes,
-    describe_factors,
     describe_hessian,
 )
 from gsqflow.config.groups import in_part
-from gsqflow.config.schema import Config
+from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.binary_factors import FactoredBlock
-from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import Grid
-from gsqflow.pipeline.choice import scheme_of_linear
-from gsqflow.pipeline.job import LAYER_STAGES, TRAINING_STAGES, Job
+from gsqflow.formats.lookup import weight_format
+from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.selection import Selection, select
+from gsqflow.pipeline.stage import ROUTED_TOKENS
 from gsqflow.store.worklist import Worklist
 
 SAMPLED_SEQUENCES = 32
@@ -46,7 +42,7 @@ def gather(work: Worklist, selection: Selection) -> list[dict[str, Any]]:
 
 def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     details: dict[str, Any] = {}
-    if job.stage == "route":
+    if job.declaration.output == ROUTED_TOKENS:
         raise GsqflowError("Routed tokens aren't kept. `--stage expert_gptq` counts each expert's.")
     if job.makes_activations:
         streams = {name: run.stream(job.feeds_layer, name) for name in run.streams(job.feeds_layer)}
@@ -67,7 +63,7 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
         details["held_out"] = {
             f"held-out loss after {c.step} steps": _finite(c.held_out) for c in checks
         }
-    elif job.layer is not None and job.stage in LAYER_STAGES:
+    elif job.layer is not None and job.declaration.holds_layer_tensors:
         details = _explain_layer(run, work, job, job.layer)
     record = run.job_record(job)
     folder, _ = work.results.require(job, verify=not details)
@@ -86,23 +82,22 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
                 for names in run.job_record(job).metrics["shared_inputs"]
             }
         }
-    block, config = run.block(layer, job.stage, job.shard, job.phase), run.config
-    if isinstance(block, FactoredBlock):
-        linears = {name: describe_factors(factors) for name, factors in block.linears.items()}
-    else:
-        linears = {
-            name: describe_codes(weight, _grid(work, config, job, name))
-            for name, weight in block.linears.items()
-        }
-    if job.stage not in TRAINING_STAGES:
+    block = run.block(layer, job.stage, job.shard, job.phase)
+    schemes, experts = (
+        Schemes.of_layer(run.config, layer),
+        work.plan.spec.model.shape.experts_of(layer),
+    )
+    module, linears = experts.module if experts else None, {}
+    for name, weight in block.linears.items():
+        # A shard's stacks are named within the module of the experts.
+        scheme = schemes.of_packed(name if job.shard is None else f"{module}.{name}", module)
+        linears[name] = weight_format(scheme, weight.shape[-1]).describe(weight)
+    if not (role := job.declaration.initialized_by):
         return {"linears": linears}
-    if isinstance(block, QuantizedBlock):
-        start = QuantizedBlock.from_tensors(
-            run.tensors(layer, job.reads["gptq"].stage, job.shard, job.phase)
-        )
-        for name in (name for name in start.linears if in_part(name, job.phase)):
-            flips = start.linears[name].codes != block.linears[name].codes
-            linears[name]["flipped_share"] = int(flips.count_nonzero()) / flips.numel()
+    initial = run.block(layer, job.reads[role].stage, job.shard, job.phase)
+    for name in initial.linears:
+        if in_part(name, job.phase):
+            linears[name]["flipped_share"] = block.flipped_share(initial, [name])
     losses = run.losses(layer, job.shard, job.phase)["loss"]
     held_out = run.held_out_losses(layer, job.shard, job.phase).itertuples(index=False)
     return {
@@ -117,13 +112,6 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
-
-
-def _grid(work: Worklist, config: Config, job: Job, name: str) -> Grid:
-    assert job.layer is not None
-    if job.shard is not None:
-        return Grid(job.settings["bits"])
-    return Grid(scheme_of_linear(config, work.plan.spec.model.shape, job.layer, name).bits)
 
 
 def show(results: list[dict[str, Any]]) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from gsqflow import display
 from gsqflow.pipeline.estimates import Estimates
-from gsqflow.pipeline.job import STAGE_VERSIONS
 from gsqflow.pipeline.loaders import notices
+from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.worklist import Worklist
 
@@ -13,7 +13,7 @@ from gsqflow.store.worklist import Worklist
 def gather(work: Worklist) -> dict[str, Any]:
     estimates = Estimates(work.plan)
     stages: list[dict[str, Any]] = []
-    for stage in STAGE_VERSIONS:
+    for stage in STAGES:
         if jobs := [job for job in work.plan.jobs.values() if job.stage == stage]:
             pending = [job for job in work.pending if job.stage == stage]
             stages.append(
@@ -40,10 +40,10 @@ def gather(work: Worklist) -> dict[str, Any]:
         "free_bytes": disk.free,
         "fits": disk.fits,
         "memory_bytes": max(stage["memory_bytes"] for stage in stages),
-        "base_model_bytes": estimates.sizes.base_model_bytes,
-        "model_bytes": estimates.sizes.model_bytes,
-        "export_bytes": {n: estimates.sizes.export_bytes[n] for n in work.plan.config.export},
-        "bits_per_weight": estimates.sizes.bits_per_weight,
+        "base_model_bytes": work.plan.sizes.base_model_bytes,
+        "model_bytes": work.plan.sizes.model_bytes,
+        "export_bytes": {n: work.plan.sizes.export_bytes[n] for n in work.plan.config.export},
+        "bits_per_weight": work.plan.sizes.bits_per_weight,
         "notice": "\n".join(notices(work.plan)) or None,
     }
 

@@ -5,13 +5,9 @@ from typing import Any
 from rich.table import Table
 
 from gsqflow import display
-from gsqflow.pipeline.job import FACTOR_STAGES, SHARD_STAGES, TRAINING_STAGES
+from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.metrics import describe_losses
 
-GRIDS = (
-    ("probe", "hessian", "gptq", "gumbel", *FACTOR_STAGES, "pack", "propagate", "score"),
-    ("route", *SHARD_STAGES),
-)
 STATES_BY_URGENCY = ("failed", "damaged", "stopped", "running", "waiting")
 
 
@@ -24,7 +20,7 @@ def show(status: dict[str, Any]) -> None:
             others.add_row(row["name"], _cell([row]))
         else:
             by_layer.setdefault(row["layer"], {}).setdefault(row["stage"], []).append(row)
-    grids = (_grid(by_layer, stages) for stages in GRIDS)
+    grids = (_grid(by_layer, on_experts) for on_experts in (False, True))
     for part in (*(grid for grid in grids if grid.rows), others):
         console.print(part)
         console.print()
@@ -61,9 +57,11 @@ def _cell(rows: list[dict[str, Any]]) -> str:
     return ("." if state == "waiting" and not done else state) + done
 
 
-def _grid(by_layer: dict[int, dict[str, list[dict[str, Any]]]], usual: tuple[str, ...]) -> Table:
-    stages = [stage for stage in usual if any(stage in rows for rows in by_layer.values())]
-    trained = next((stage for stage in stages if stage in TRAINING_STAGES), "")
+def _grid(by_layer: dict[int, dict[str, list[dict[str, Any]]]], on_experts: bool) -> Table:
+    """Return the grid of the stages of routed experts, or that of all others."""
+    present = {stage for rows in by_layer.values() for stage in rows}
+    stages = [n for n, stage in STAGES.items() if n in present and stage.on_experts == on_experts]
+    trained = next((stage for stage in stages if STAGES[stage].trains), "")
     grid = display.table("layer", *stages, "held-out loss")
     for layer, rows in by_layer.items():
         if rows.keys() & stages:

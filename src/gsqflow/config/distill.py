@@ -5,11 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from gsqflow.config.editions import Edition
 from gsqflow.config.text import Reading, Sources
 from gsqflow.config.values import Count, Index, NotNegative, Positive, Section, Share
 
-USUAL_STEPS, MOST_WARMUP = 300, 10
-LOW_BIT_RATE, HIGH_BIT_RATE = 3e-3, 1e-3
+USUAL_STEPS = 300
 # These decide where the work is done and how it is split, and so only the rounding.
 UNKEYED = {"data", "micro_batch", "activation_checkpointing", "gpus", "launcher", "ray_address"}
 
@@ -71,17 +71,17 @@ class Distill(Section):
             {"steps": USUAL_STEPS, **values} if values and isinstance(values, Mapping) else values
         )
 
-    @property
-    def warmup_steps(self) -> int:
-        return min(MOST_WARMUP, self.steps // 5) if self.warmup is None else self.warmup
+    def warmup_steps(self, edition: Edition) -> int:
+        usual = min(edition.most_distill_warmup, self.steps // 5)
+        return usual if self.warmup is None else self.warmup
 
-    def keyed(self, bits: float) -> dict[str, Any]:
+    def keyed(self, bits: float, edition: Edition) -> dict[str, Any]:
         """Return the settings, with what was left unsaid filled in for codes of this width."""
-        rate = self.rate or (LOW_BIT_RATE if bits < 3 else HIGH_BIT_RATE)
+        rate = self.rate or edition.distill_rates[0 if bits < 3 else 1]
         used = {
             "cycles": self.decay == "cosine_restarts",
             "stable_share": self.decay == "wsd",
             "code_rate": self.train == "codes",
         }
         stated = self.model_dump(mode="json", exclude=UNKEYED | {k for k in used if not used[k]})
-        return stated | {"rate": rate, "warmup": self.warmup_steps}
+        return stated | {"rate": rate, "warmup": self.warmup_steps(edition)}

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gsqflow.config.evaluation import Server
-from gsqflow.config.recipe import FileStart
+from gsqflow.config.recipe import FileInit
 from gsqflow.config.schema import Config, Include, Override
 from gsqflow.config.text import Source
 from gsqflow.config.values import Section, merged
@@ -21,7 +21,7 @@ from gsqflow.errors import GsqflowError
 # The keys whose values are numbered entries, and what an entry holds.
 ENTRIES: dict[str, type[Section]] = {"layers": Override, "include": Include, "source": Source}
 # The sections that have no default.
-OPTIONAL: dict[str, type[Section]] = {"init": FileStart, "server": Server, "base_server": Server}
+OPTIONAL: dict[str, type[Section]] = {"init": FileInit, "server": Server, "base_server": Server}
 # As pydantic names them.
 LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats")
 BUDGETS = {"steps", "epochs"}

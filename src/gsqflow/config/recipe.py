@@ -1,11 +1,15 @@
-"""The settings that decide how a layer is quantized, and the presets over them."""
+"""The settings that decide how a layer is quantized.
+
+The defaults here are the first edition's, and never change. editions.py holds the better ones.
+"""
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from gsqflow.config.editions import Edition
 from gsqflow.config.values import (
     ROW,
     BitsOrFraction,
@@ -19,66 +23,23 @@ from gsqflow.config.values import (
     Share,
 )
 from gsqflow.formats.ranks import KEY_AND_VALUE, rank_for
-from gsqflow.formats.table import TYPES, smallest_type
-from gsqflow.formats.widths import TERNARY, Width
+from gsqflow.formats.table import TRAINABLE, TYPES, smallest_type
+from gsqflow.formats.widths import Width
 
-# Bits -> steps -> logit rate and relative scale rate. Higher rates ruin short runs.
-RATES: dict[Width, dict[int, tuple[float, float]]] = {
-    1: {100: (2.5e-4, 4e-3), 640: (1e-4, 1e-3)},
-    TERNARY: {100: (2.5e-4, 2e-3), 640: (1e-4, 1e-3)},
-    2: {40: (1e-4, 2e-3), 100: (2e-4, 2e-3), 640: (1e-4, 1e-3)},
-    3: {100: (7e-5, 1e-3), 640: (7e-5, 5e-4)},
-    4: {40: (7e-5, 5e-4)},
-}
-ABSOLUTE_SCALE_RATE = 5e-5
-FACTOR_RATES = (1e-3, 1e-2)  # Adam's, for latent signs and for relative scales
 LITTLEBIT = "littlebit"
-FORMAT_BITS: dict[str, Any] = {"q2_k": 2, "q3_k": 3, "q4_0": 4}
-K_FORMATS = ("q2_k", "q3_k")
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = Literal[TRAINABLE]
 Format = Annotated[
-    Literal["q2_k", "q3_k", "q4_0"],
-    BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value),
+    FormatName, BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 ]
-
-# What the default recipe changes below 3 bits.
-LOW_BIT_DEFAULTS: dict[str, dict[str, Any]] = {
-    "hessian": {"sequential": True},
-    "gptq": {"damping": 0.1},
-    "gumbel": {"loss": "robust"},
-}
-PRESETS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "paper": {
-        "streams": 1,
-        "phases": "staged",
-        "hessian": {"sequences": 512, "limit_outliers": False},
-        "gptq": {
-            "damping": 0.01,
-            "drift_correction": 0,
-            "order": "column",
-            "scale_search": "paper",
-        },
-        "gumbel": {
-            "hessian_steps": 2000,
-            "noise_batch": 8,
-            "logits": "paper",
-            "shifts": 2,
-            "ternary": "mask_and_sign",
-            "loss": "plain",
-            "scale_steps": "absolute",
-            "train_norms": False,
-            "logit_rate": 1e-4,
-            "kappa": (100, 500),
-            "tau": (2, 0.05),
-        },
-    },
-}
 
 
 class Keyed(Section):
     """Settings that go into the keys of jobs."""
 
-    # Any other is left out at its default, so that adding a setting changes no earlier key.
+    # Any other is left out at the first edition's default, so a new setting changes no old key.
     ALWAYS_KEYED: ClassVar[set[str]]
 
     def keyed(self) -> dict[str, Any]:
@@ -111,7 +72,7 @@ class Quant(Keyed):
     @classmethod
     def _bits_of_format(cls, values: Any) -> Any:
         name = str(values.get("format")).lower() if isinstance(values, Mapping) else None
-        return {"bits": FORMAT_BITS[name], **values} if name in FORMAT_BITS else values
+        return {"bits": TYPES[name].bits, **values} if name in TRAINABLE else values
 
     @property
     def is_factored(self) -> bool:
@@ -135,16 +96,16 @@ class Quant(Keyed):
         return self.format or smallest_type(self.bits, self.group_within(inputs), avoid)
 
     def in_format(self, name: str) -> Self:
-        return self.model_copy(update={"format": name, "bits": FORMAT_BITS[name]})
+        return self.model_copy(update={"format": name, "bits": TYPES[name].bits})
 
 
-class FileStart(Section):
+class FileInit(Section):
     gguf: Location = Field(description="A quantized GGUF file of the model, to refine.")
 
 
-Start = Annotated[
-    Annotated[Literal["gptq", "rtn", "random"], Tag("one")] | Annotated[FileStart, Tag("file")],
-    Discriminator(lambda value: "file" if isinstance(value, Mapping | FileStart) else "one"),
+Init = Annotated[
+    Annotated[Literal["gptq", "rtn", "random"], Tag("one")] | Annotated[FileInit, Tag("file")],
+    Discriminator(lambda value: "file" if isinstance(value, Mapping | FileInit) else "one"),
 ]
 
 
@@ -238,19 +199,21 @@ class Gumbel(Keyed):
         fewest = math.ceil(self.batch / (self.noise_batch or self.batch))
         return next(count for count in range(fewest, self.batch + 1) if self.batch % count == 0)
 
-    def for_factors(self) -> dict[str, Any]:
+    def for_factors(self, edition: Edition) -> dict[str, Any]:
         """Return the settings that the training of binary factors goes by."""
         used = {"steps", "batch", "decay", "warmup", "clip", "loss", "train_norms"}
         return self.model_dump(mode="json", include=used) | {
-            "logit_rate": self.logit_rate or FACTOR_RATES[0],
-            "scale_rate": self.scale_rate or FACTOR_RATES[1],
+            "logit_rate": self.logit_rate or edition.factor_rates[0],
+            "scale_rate": self.scale_rate or edition.factor_rates[1],
         }
 
-    def resolved(self, bits: Width) -> dict[str, Any]:
+    def resolved(self, bits: Width, edition: Edition) -> dict[str, Any]:
         """Return the settings, with missing rates taken from the nearest measured run."""
-        nearest = min(RATES[bits], key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
-        logit_rate, relative_rate = RATES[bits][nearest]
-        scale_rate = relative_rate if self.scale_steps == "relative" else ABSOLUTE_SCALE_RATE
+        rates = edition.gumbel_rates[bits]
+        nearest = min(rates, key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
+        logit_rate, scale_rate = rates[nearest]
+        if self.scale_steps == "absolute":
+            scale_rate = edition.absolute_scale_rate
         settings = self.model_copy(update={"hessian_steps": None}).keyed()
         return settings | {
             "logit_rate": self.logit_rate or logit_rate,
@@ -262,7 +225,7 @@ class Recipe(Section):
     """The settings that a layer may override."""
 
     quant: Quant = Quant()
-    init: Start = Field("gptq", description="Where codes start.")
+    init: Init = Field("gptq", description="Where codes start.")
     phases: Literal["joint", "staged"] = Field(
         "joint", description="staged: train q and k, then v and o, then the MLP."
     )
@@ -274,12 +237,3 @@ class Recipe(Section):
     def solves(self) -> bool:
         """Whether GPTQ finds the starting codes. Under a file's scales, it does."""
         return self.init not in ("rtn", "random")
-
-    def with_low_bit_defaults(self) -> Self:
-        """Return a copy in which they stand for whatever the config left unsaid."""
-        sections = {}
-        for name, defaults in LOW_BIT_DEFAULTS.items():
-            section = getattr(self, name)
-            unsaid = {k: v for k, v in defaults.items() if k not in section.model_fields_set}
-            sections[name] = section.model_copy(update=unsaid)
-        return self.model_copy(update=sections)

@@ -1,8 +1,10 @@
-"""Every config key, with its type and default. The larger sections have modules of their own."""
+"""Every config key, with its type. The larger sections have modules of their own.
 
-from collections.abc import Mapping
+The defaults here are the first edition's, and never change. editions.py holds the better ones.
+"""
+
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,12 +13,12 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
-    model_validator,
 )
 
 from gsqflow.config.distill import Distill
+from gsqflow.config.editions import EDITIONS, Edition
 from gsqflow.config.evaluation import Eval
-from gsqflow.config.recipe import PRESETS, FileStart, Format, Recipe
+from gsqflow.config.recipe import FileInit, Format, Recipe
 from gsqflow.config.text import Data, Text
 from gsqflow.config.values import (
     Bits,
@@ -32,11 +34,8 @@ from gsqflow.config.values import (
     as_entries,
     as_list,
     by_name,
-    merged,
 )
-from gsqflow.formats.widths import TERNARY, nominal_bits
-
-AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
+from gsqflow.formats.widths import TERNARY
 
 
 class Include(Section):
@@ -120,6 +119,9 @@ class Config(Recipe):
     recipe_name: Literal["default", "paper"] = Field(
         "default", alias="recipe", description="A preset, which any other key overrides."
     )
+    edition: Count | None = Field(
+        None, description="Which defaults hold; by default the output's own, or else the newest."
+    )
     streams: OneOrTwo = Field(2, description="1: targets come from the quantized stream.")
     target_bits: Positive | None = Field(
         None, description="The mean bits of a code to stay within."
@@ -166,39 +168,25 @@ class Config(Recipe):
     validation_steps: Count = Field(100, description="Steps between logged held-out losses.")
     slurm: Slurm = Slurm()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_preset(cls, values: Any) -> Any:
-        name = values.get("recipe") if isinstance(values, Mapping) else None
-        if not isinstance(name, str) or name not in PRESETS:
-            return values
-        stated = {k: v for k, v in values.items() if v is not None or k not in PRESETS[name]}
-        return merged(PRESETS[name], stated)
+    @property
+    def defaults(self) -> Edition:
+        assert self.edition, "the config isn't completed"
+        return EDITIONS[self.edition]
 
-    @model_validator(mode="after")
-    def _complete_overrides(self) -> Self:
-        for override in self.layers.values():
-            stated = override.model_dump(exclude_unset=True)
-            if "steps" in stated.get("gumbel", ()):
-                stated["gumbel"]["epochs"] = None
-            for name in Recipe.model_fields:
-                own = getattr(self, name)
-                if isinstance(own, Section) and name != "init":
-                    setattr(override, name, own.model_copy(update=stated.get(name)))
-                elif name not in stated:
-                    setattr(override, name, own)
-        recipes: list[Recipe] = [self, *self.layers.values()]
-        for recipe in recipes:
-            recipe.gumbel = recipe.gumbel.in_steps(self.data.sequences)
-        in_formats = self.start_file or self.formats or any(each.quant.format for each in recipes)
-        if in_formats and "export" not in self.model_fields_set:
-            self.export = ["gguf"]
-        return self
+    @property
+    def recipes(self) -> list[Recipe]:
+        """The config's own, and that of each override."""
+        return [self, *self.layers.values()]
+
+    @property
+    def uses_gguf_types(self) -> bool:
+        named = any(recipe.quant.format for recipe in self.recipes)
+        return bool(named or self.formats or self.start_file)
 
     @property
     def start_file(self) -> str | None:
         """The GGUF file that the run refines, if it does."""
-        return self.init.gguf if isinstance(self.init, FileStart) else None
+        return self.init.gguf if isinstance(self.init, FileInit) else None
 
     @property
     def distill_processes(self) -> int:
@@ -220,6 +208,12 @@ class Config(Recipe):
         return {"data": self.data, "eval": self.eval, **own}
 
     @property
+    def splits(self) -> dict[str, Text]:
+        """The same by what their windows are for."""
+        names = "calibration", "evaluation", "distillation"
+        return dict(zip(names, self.texts.values(), strict=False))
+
+    @property
     def output_folder(self) -> Path:
         model_name = Path(self.model).resolve().name
         bits = f"{self.target_bits:g}" if self.target_bits else self.quant.bits
@@ -237,21 +231,6 @@ class Config(Recipe):
         layers = sorted({*more, *self.allocated})
         table = {layer: more.get(layer, {}) | self.allocated.get(layer, {}) for layer in layers}
         return self.model_copy(update={"allocation": table})
-
-    def with_defaults_by_bits(self) -> Self:
-        """Complete the default recipe, which differs for layers below 3 bits."""
-        if self.recipe_name != "default":
-            return self
-
-        def completed(recipe: AnyRecipe) -> AnyRecipe:
-            own = recipe.quant.bits != self.quant.bits or not self.target_bits
-            # Whatever the target, so that another one can reuse the probes.
-            bits = nominal_bits(recipe.quant.bits) if own else self.probe.bits[0]
-            low = bits < 3 and not recipe.quant.is_factored
-            return recipe.with_low_bit_defaults() if low else recipe
-
-        layers = {layer: completed(override) for layer, override in self.layers.items()}
-        return completed(self).model_copy(update={"layers": layers})
 
     def recipe(self, layer: int) -> Recipe:
         return self.layers.get(layer, self)

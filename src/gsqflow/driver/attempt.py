@@ -46,7 +46,7 @@ class Attempt:
     def begin(self) -> None:
         """Ready the output folder."""
         work, layout = self._work, self._layout
-        self._manifest = begin_attempt(work.plan, layout, self.number)
+        self._manifest = begin_attempt(work, self.number)
         for damage in work.damage.values():
             self._console.print(f"{damage}, so it won't be used.", style="yellow")
         work.tidy()

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.text import Text
 
 from gsqflow import display
-from gsqflow.pipeline.job import TRAINING_STAGES, Job
+from gsqflow.pipeline.job import Job
 from gsqflow.store.metrics import describe_losses
 from gsqflow.store.records import Record, read_record
 from gsqflow.store.status import JobStatus, read_status
@@ -128,7 +128,7 @@ class Progress:
         parts = [
             f"{self.label(job):<{self._label_width}}{display.duration(status.usage.seconds):>7}"
         ]
-        if record and job.stage in (*TRAINING_STAGES, "distill"):
+        if record and job.declaration.trains:
             parts += [f"held-out loss {describe_losses(record.metrics)}", self._time_left()]
         elif record and job.stage == "score":
             parts.append(f"perplexity {record.metrics['perplexity']:.2f}")

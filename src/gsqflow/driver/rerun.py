@@ -11,6 +11,7 @@ from gsqflow.display import console
 from gsqflow.errors import GsqflowError
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.selection import Selection, select
+from gsqflow.pipeline.stage import ROUTED_TOKENS
 from gsqflow.store.worklist import Worklist
 
 _VARIABLE = "GSQFLOW_RERUN"
@@ -38,7 +39,7 @@ def _to_redo(work: Worklist, selection: Selection) -> list[Job]:
     if found := [job for job in jobs if work.results.find(job)]:
         return found
     # After a change to the config, a rerun of nothing would start a whole new run.
-    if jobs[0].stage == "route":
+    if jobs[0].declaration.output == ROUTED_TOKENS:
         raise GsqflowError(
             "Routed tokens aren't kept. They are rebuilt whenever a shard needs them."
         )

@@ -77,7 +77,8 @@ class Rules:
         if (job := self._job(wildcards)) is None:
             return 1
         config = self._config(wildcards)
-        processes = 1 if job.runs_elsewhere(config) else job.processes(config)
+        launch = job.launch(config)
+        processes = 1 if launch.ray_address else launch.processes
         if not self._local:
             return config.threads or max(CLUSTER_THREADS, THREADS_PER_GPU * processes)
         # The profile sets --cores, which keeps Snakemake from reading -j as its alias.

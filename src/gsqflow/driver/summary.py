@@ -1,9 +1,9 @@
 """The table that ends a run."""
 
 from gsqflow import display
+from gsqflow.export.paths import export_paths
 from gsqflow.pipeline.loaders import ROUTES
 from gsqflow.report.facts import measured_on, quality_rows
-from gsqflow.store.layout import export_paths
 from gsqflow.store.worklist import Worklist
 
 KINDS = {"hf": "The model", "dense": "A dequantized copy", "gguf": "The GGUF file"}

@@ -9,7 +9,7 @@ from typing import Any
 from gsqflow import display
 from gsqflow.files import write_json
 from gsqflow.pipeline.job import Job
-from gsqflow.store.layout import LOSSES
+from gsqflow.pipeline.result_files import LOSSES
 from gsqflow.store.metrics import loss_curves
 from gsqflow.store.records import Record
 from gsqflow.store.worklist import Worklist

@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,13 @@ import torch
 from gguf import GGML_QUANT_VERSION, GGUFWriter, RopeScalingType
 from torch import Tensor
 
-from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.export.gguf_vocabulary import Vocabulary
 from gsqflow.export.layers import PackedLayer
-from gsqflow.formats.gguf_blocks import encode
-from gsqflow.formats.grid import SMALLEST_SCALE, QuantizedWeight
+from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.packing import unpack_weight
 from gsqflow.formats.table import TYPE_NAMES, TYPES
+from gsqflow.formats.weight import SMALLEST_SCALE, QuantizedWeight
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint, in_file_order
 from gsqflow.models.gguf.names import gguf_name
@@ -34,24 +33,29 @@ Packed = dict[str, tuple[PackedLayer, str]]
 
 
 def export_gguf(
-    model: BlockModel, layers: Sequence[PackedLayer], config: Config, start: Path | None, path: Path
+    model: BlockModel,
+    layers: Sequence[PackedLayer],
+    model_name: str,
+    avoid: Collection[str],
+    baseline: Path | None,
+    path: Path,
 ) -> dict[str, Any]:
-    """Write a new file, or a copy of `start` with our tensors in it. Return its figures."""
+    """Write a new file, or a copy of `baseline` with our tensors in it. Return its metrics."""
     packed = {
         model.prefix(layer.number) + name: (layer, name)
         for layer in layers
         for name in layer.tensors.keys
     }
     types = {
-        key: scheme.gguf_type(layer.tensors.shape(name)[1], config.gguf.avoid)
+        key: scheme.gguf_type(layer.tensors.shape(name)[1], avoid)
         for key, (layer, name) in packed.items()
         if name in layer.tensors.quantized
         and (scheme := layer.scheme(name.removesuffix(".weight")))
     }
-    if start:
-        _refine(model, packed, types, start, path)
+    if baseline:
+        _refine(model, packed, types, baseline, path)
     else:
-        write_gguf(model, packed, types, Path(config.model).name, path)
+        write_gguf(model, packed, types, model_name, path)
     written = GgufCheckpoint(path, model)
     _verify(written, packed)
     places = [written.places[key] for key in types]
@@ -68,13 +72,15 @@ def _quantized(layer: PackedLayer, name: str) -> QuantizedWeight:
 
 
 def _blocks(model: BlockModel, key: str, packed: Packed, type_name: str) -> np.ndarray:
-    return in_file_order(model, gguf_name(key), encode(_quantized(*packed[key]), type_name)).numpy()
+    return in_file_order(
+        model, gguf_name(key), gguf_format(type_name).encode(_quantized(*packed[key]))
+    ).numpy()
 
 
 def _refine(
-    model: BlockModel, packed: Packed, types: dict[str, str], start: Path, path: Path
+    model: BlockModel, packed: Packed, types: dict[str, str], baseline: Path, path: Path
 ) -> None:
-    shutil.copyfile(start, path)
+    shutil.copyfile(baseline, path)
     places = GgufCheckpoint(path, model).places
     with path.open("r+b") as file:
         for key, type_name in types.items():

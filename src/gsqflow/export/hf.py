@@ -18,7 +18,7 @@ from gsqflow.formats.widths import stored_bits
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import FACTOR_FORMAT, FACTOR_METHOD
 
-Layout = tuple[int, int | str]  # stored bits, and the group size
+Packing = tuple[int, int | str]  # stored bits, and the group size
 FORMAT = "pack-quantized"
 
 
@@ -63,7 +63,7 @@ def _describe(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[str, Any
     return config.model_dump(mode="json") | {"version": compressed_tensors_version}
 
 
-def _targets(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[Layout, list[str]]:
+def _targets(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[Packing, list[str]]:
     """Match by suffix, since each serving engine prefixes the blocks' names in its own way."""
     # Routed experts go first: transformers gives them the first scheme whose targets say "experts".
     modules = [
@@ -74,7 +74,7 @@ def _targets(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[Layout, l
         ),
         *((layer, name, re.escape(name)) for layer in layers for name in layer.linears),
     ]
-    owners: dict[Layout, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    owners: dict[Packing, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for layer, name, pattern in modules:
         scheme = layer.scheme(name)
         assert scheme

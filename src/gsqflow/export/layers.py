@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Config
+from gsqflow.config.schemes import Schemes
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint, Overlay
 from gsqflow.models.experts import Experts, expert_name
 from gsqflow.models.routing import PROJECTIONS
-from gsqflow.pipeline.choice import scheme_of
 
 
 @dataclass(frozen=True)
 class PackedLayer:
     model: BlockModel
-    config: Config
-    number: int
+    schemes: Schemes
     tensors: Checkpoint  # by name within the block
+
+    @property
+    def number(self) -> int:
+        return self.schemes.layer
 
     @cached_property
     def experts(self) -> Experts | None:
@@ -60,7 +62,7 @@ class PackedLayer:
         return {*self.other_keys.values(), *(self.experts.keys if self.experts else ())}
 
     def scheme(self, module: str) -> Quant | None:
-        return scheme_of(self.config, self.number, module)
+        return self.schemes.of(module)
 
 
 def with_layers(base: Checkpoint, layers: Sequence[PackedLayer]) -> Checkpoint:

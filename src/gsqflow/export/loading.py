@@ -7,12 +7,12 @@ import torch
 from transformers import GenerationConfig
 
 from gsqflow.errors import GsqflowError
+from gsqflow.export.paths import EXPORT_FOLDERS
 from gsqflow.models import sources
 from gsqflow.models.checkpoint import CPU
 from gsqflow.models.factored import placeholder, put_factors
 from gsqflow.models.shape import dtype_name, read_model_config
 from gsqflow.models.skeleton import Skeleton
-from gsqflow.store.layout import EXPORT_FOLDERS
 
 
 def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any) -> Any:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
-TOKENS = "expert_tokens"
+EXPERT_TOKENS = "expert_tokens"
 
 
 def layer_rows(metrics: Mapping[int, Row]) -> list[Row]:
     return [
-        {"layer": layer} | {name: value for name, value in own.items() if name != TOKENS}
+        {"layer": layer} | {name: value for name, value in own.items() if name != EXPERT_TOKENS}
         for layer, own in metrics.items()
     ]
 
@@ -20,7 +20,7 @@ def expert_rows(metrics: Mapping[int, Row]) -> list[Row]:
     return [
         {"layer": layer, "expert": expert, "tokens": tokens}
         for layer, own in metrics.items()
-        for expert, tokens in enumerate(own.get(TOKENS, ()))
+        for expert, tokens in enumerate(own.get(EXPERT_TOKENS, ()))
     ]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
 from gsqflow.export.layers import PackedLayer
-from gsqflow.formats.grid import SMALLEST_SCALE
+from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU
 from gsqflow.models.experts import packed_experts

@@ -1,5 +1,6 @@
 """A matrix as binary low-rank factors: the sum over paths of `diag(h) U diag(l) V diag(g)`."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -7,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gsqflow.formats.block import modules_with, norms_in
-from gsqflow.formats.grid import storable_scales
-from gsqflow.formats.packing import parts_of
+from gsqflow.formats.base import WeightFormat
+from gsqflow.formats.ranks import factor_bytes
+from gsqflow.formats.weight import storable_scales
 
 SIGNS, SCALES = ("left", "right"), ("rows", "middle", "columns")
 # The left signs take the dense weight's name. A loader that knows no factors then fails on their
@@ -82,8 +83,17 @@ class Factors:
         second = self.left * self.rows.float().unsqueeze(1) * self.middle.float().unsqueeze(2)
         return first.flatten(0, 1), second.flatten(0, 1).T
 
-    def parameters(self, linear: str) -> dict[str, Tensor]:
+    def thin_parameters(self, linear: str) -> dict[str, Tensor]:
         return dict(zip((f"{linear}.{THIN_IN}", f"{linear}.{THIN_OUT}"), self.thin(), strict=True))
+
+    def parameters(self, linear: str) -> dict[str, Tensor]:
+        return self.hardened().thin_parameters(linear)
+
+    def parts(self) -> dict[str, Tensor]:
+        return dict(vars(self))
+
+    def flips(self, initial: Self) -> list[Tensor]:
+        return [(getattr(self, part) < 0) != (getattr(initial, part) < 0) for part in SIGNS]
 
     def dequantize(self) -> Tensor:
         first, second = self.hardened().thin()
@@ -101,48 +111,14 @@ class Factors:
         return cls(*signs, rows, middle, columns)
 
 
-@dataclass(frozen=True)
-class FactoredBlock:
-    linears: dict[str, Factors]  # by module name within the block
-    norms: dict[str, Tensor]  # by parameter name within the block, in the model's type
+class BinaryFactors(WeightFormat[Factors]):
+    def pack(self, weight: Factors) -> dict[str, Tensor]:
+        return weight.packed()
 
-    def __or__(self, other: "FactoredBlock") -> "FactoredBlock":
-        return FactoredBlock(self.linears | other.linears, self.norms | other.norms)
+    def size(self, weight: Factors) -> int:
+        paths, rank = weight.middle.shape
+        return factor_bytes(*weight.shape, rank, paths)
 
-    @property
-    def weight_count(self) -> int:
-        return sum(each.shape[0] * each.shape[1] for each in self.linears.values())
-
-    def parameters(self) -> dict[str, Tensor]:
-        parameters = {name: norm.float() for name, norm in self.norms.items()}
-        for name, factors in self.linears.items():
-            parameters |= factors.hardened().parameters(name)
-        return parameters
-
-    def tensors(self) -> dict[str, Tensor]:
-        return self._named({name: vars(each) for name, each in self.linears.items()})
-
-    def packed(self) -> dict[str, Tensor]:
-        return self._named({name: each.packed() for name, each in self.linears.items()})
-
-    @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
-        names = modules_with(tensors, "middle")
-        return cls({name: Factors(**parts_of(tensors, name)) for name in names}, norms_in(tensors))
-
-    @classmethod
-    def from_packed(cls, tensors: dict[str, Tensor]) -> Self:
-        names = modules_with(tensors, STORED["middle"])
-        linears = {name: Factors.from_packed(parts_of(tensors, name)) for name in names}
-        return cls(linears, norms_in(tensors))
-
-    def flipped_share(self, start: "FactoredBlock") -> float:
-        flips = [
-            (getattr(each, part) < 0) != (getattr(start.linears[name], part) < 0)
-            for name, each in self.linears.items()
-            for part in SIGNS
-        ]
-        return sum(int(flip.count_nonzero()) for flip in flips) / sum(map(Tensor.numel, flips))
-
-    def _named(self, parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        return self.norms | {f"{n}.{p}": t for n, own in parts.items() for p, t in own.items()}
+    def describe(self, weight: Factors) -> dict[str, Any]:
+        (paths, rank), bits = weight.middle.shape, 8 * self.size(weight) / math.prod(weight.shape)
+        return {"shape": list(weight.shape), "paths": paths, "rank": rank, "bits_per_weight": bits}

@@ -1,67 +1,100 @@
 """A block's quantized weights, and their layouts as named tensors."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-import torch
 from torch import Tensor
 
-from gsqflow.formats.grid import QuantizedWeight
-from gsqflow.formats.packing import PACKED, pack_weight, parts_of, unpack_weight
-from gsqflow.formats.widths import Width, stored_bits
+from gsqflow.formats.base import WeightFormat
+from gsqflow.formats.binary_factors import STORED, Factors
+from gsqflow.formats.packing import CODES, parts_of, unpack_weight
+from gsqflow.formats.weight import QuantizedWeight
+
+
+class StoredWeight(Protocol):
+    """A matrix in any format: a `QuantizedWeight`, or binary `Factors`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def dequantize(self) -> Tensor: ...
+
+    def parameters(self, linear: str) -> dict[str, Tensor]:
+        """Return the float32 parameters that stand in for the linear's own."""
+
+    def parts(self) -> dict[str, Tensor]:
+        """Return its tensors by the names of its fields."""
+
+    def flips(self, initial: Self) -> list[Tensor]:
+        """Mark the codes or signs that differ."""
+
+
+AnyWeight = TypeVar("AnyWeight", bound=StoredWeight)
+# Each kind of weight, by a part that only it has: as its fields, and as it is packed.
+_FROM_PARTS: dict[str, Callable[..., StoredWeight]] = {
+    "codes": lambda parts: QuantizedWeight(**parts),
+    "middle": lambda parts: Factors(**parts),
+}
+_FROM_PACKED: dict[str, Callable[..., StoredWeight]] = {
+    CODES: unpack_weight,
+    STORED["middle"]: Factors.from_packed,
+}
 
 
 @dataclass(frozen=True)
-class QuantizedBlock:
-    linears: dict[str, QuantizedWeight]  # by module name within the block
+class QuantizedBlock(Generic[AnyWeight]):
+    linears: dict[str, AnyWeight]  # by module name within the block
     norms: dict[str, Tensor]  # by parameter name within the block, in the model's type
 
-    def __or__(self, other: "QuantizedBlock") -> "QuantizedBlock":
-        return QuantizedBlock(self.linears | other.linears, self.norms | other.norms)
+    def __or__(self, other: Self) -> Self:
+        return type(self)(self.linears | other.linears, self.norms | other.norms)
 
     @property
     def weight_count(self) -> int:
-        return sum(weight.codes.numel() for weight in self.linears.values())
+        return sum(math.prod(weight.shape) for weight in self.linears.values())
 
     def parameters(self) -> dict[str, Tensor]:
         """Return the float32 parameters that stand in for the block's own."""
-        dense = {f"{name}.weight": weight.dequantize() for name, weight in self.linears.items()}
-        return dense | {name: norm.float() for name, norm in self.norms.items()}
+        parameters: dict[str, Tensor] = {}
+        for name, weight in self.linears.items():
+            parameters |= weight.parameters(name)
+        return parameters | {name: norm.float() for name, norm in self.norms.items()}
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = dict(self.norms)
-        for name, weight in self.linears.items():
-            tensors |= {f"{name}.{part}": tensor for part, tensor in weight.parts().items()}
-        return tensors
+        return self._named({name: weight.parts() for name, weight in self.linears.items()})
 
-    @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
-        linears = {
-            name: QuantizedWeight(**parts_of(tensors, name))
-            for name in modules_with(tensors, "codes")
-        }
-        return cls(linears, norms_in(tensors))
+    def packed(self, formats: Mapping[str, WeightFormat[AnyWeight]]) -> dict[str, Tensor]:
+        return self._named({name: formats[name].pack(each) for name, each in self.linears.items()})
 
-    def packed(self, bits: Mapping[str, Width]) -> dict[str, Tensor]:
-        tensors = dict(self.norms)
-        for name, weight in self.linears.items():
-            parts = pack_weight(weight, stored_bits(bits[name]))
-            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
-        return tensors
+    @staticmethod
+    def from_tensors(tensors: dict[str, Tensor]) -> "QuantizedBlock[Any]":
+        return _read(tensors, _FROM_PARTS)
 
-    @classmethod
-    def from_packed(cls, tensors: dict[str, Tensor]) -> Self:
-        linears = {
-            name: unpack_weight(parts_of(tensors, name)) for name in modules_with(tensors, PACKED)
-        }
-        return cls(linears, norms_in(tensors))
+    @staticmethod
+    def from_packed(tensors: dict[str, Tensor]) -> "QuantizedBlock[Any]":
+        return _read(tensors, _FROM_PACKED)
 
-    def flipped_share(self, start: "QuantizedBlock") -> float:
-        """Return the share of codes that differ from those of `start`."""
-        flips = [weight.codes != start.linears[name].codes for name, weight in self.linears.items()]
-        flipped = sum(int(torch.count_nonzero(flip)) for flip in flips)
-        return flipped / sum(flip.numel() for flip in flips)
+    def flipped_share(self, initial: Self, linears: Iterable[str] | None = None) -> float:
+        """Return the share of codes or signs that differ from those of `initial`."""
+        names = self.linears if linears is None else linears
+        flips = [flip for n in names for flip in self.linears[n].flips(initial.linears[n])]
+        return sum(int(flip.count_nonzero()) for flip in flips) / sum(map(Tensor.numel, flips))
+
+    def _named(self, parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        return self.norms | {f"{n}.{p}": t for n, own in parts.items() for p, t in own.items()}
+
+
+def _read(
+    tensors: dict[str, Tensor], readers: Mapping[str, Callable[..., StoredWeight]]
+) -> QuantizedBlock[Any]:
+    linears = {
+        name: read(parts_of(tensors, name))
+        for part, read in readers.items()
+        for name in modules_with(tensors, part)
+    }
+    return QuantizedBlock(linears, norms_in(tensors))
 
 
 def modules_with(tensors: dict[str, Tensor], part: str) -> list[str]:

@@ -1,6 +1,7 @@
 """What each value of `bits` means. Planning needs this too, so it is free of torch."""
 
 import math
+from fractions import Fraction
 
 TERNARY = "ternary"
 Width = float | str  # 1, ternary, 2, 3 or 4; a fraction only for binary factors
@@ -30,3 +31,7 @@ def information_bits(bits: Width) -> float:
 def nominal_bits(bits: Width) -> float:
     """For comparing widths of any kind."""
     return information_bits(bits) if isinstance(bits, str) else bits
+
+
+def budget_bits(target: float, weights: int) -> int:
+    return math.floor(Fraction(str(target)) * weights)

@@ -11,15 +11,15 @@ from tempfile import TemporaryDirectory
 import torch
 
 from gsqflow.errors import GsqflowError
-from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.jobs.io import Metrics
+from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped
 from gsqflow.store.records import Usage
-from gsqflow.store.status import JobStatus
 
 POLL_SECONDS = 0.2
 STOP, OUTCOME = "stop", "outcome"  # files in the folder through which the processes meet
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# For a team on one machine. Under torchrun it meets through files, and opens no outside port.
+# For processes on one machine. Under torchrun they meet through files, and open no outside port.
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "NCCL_SOCKET_IFNAME": LOOPBACK,
@@ -36,18 +36,18 @@ def _torchrun(count: int, meeting: Path) -> list[str]:
     ]
 
 
-def run_distributed(job: JobIO, script: Path, status: JobStatus) -> tuple[Metrics, Usage]:
-    count, remote = job.job.processes(job.config), job.job.runs_elsewhere(job.config)
-    by_ray = job.job.by_ray(job.config)
+def run_distributed(running: RunningJob, script: Path) -> tuple[Metrics, Usage]:
+    job, layout, launch = running.job, running.layout, running.job.launch(running.spec.config)
+    count, remote, by_ray = launch.processes, bool(launch.ray_address), launch.by_ray
     threads = max(1, torch.get_num_threads() // (1 if remote else count))
-    job.signals.defer()
+    running.signals.defer()
     # Other machines see only the output folder.
-    with TemporaryDirectory(prefix="gsqflow-", dir=job.folder if by_ray else None) as name:
+    with TemporaryDirectory(prefix="gsqflow-", dir=layout.scratch(job) if by_ray else None) as name:
         meeting = Path(name).absolute()
         command = [
             *(sys.executable, "-P", "-m"),
             *(["gsqflow.jobs.ray_driver"] if by_ray else _torchrun(count, meeting)),
-            *map(str, (script, job.layout.root.absolute(), job.job.key, threads, meeting)),
+            *map(str, (script, layout.root.absolute(), job.key, threads, meeting)),
         ]
         environment = (
             ({} if remote else ENVIRONMENT) | os.environ | {"OMP_NUM_THREADS": str(threads)}
@@ -61,7 +61,7 @@ def run_distributed(job: JobIO, script: Path, status: JobStatus) -> tuple[Metric
             start_new_session=True,
         ) as launcher:
             while launcher.poll() is None:
-                if job.signals.received:
+                if running.signals.received:
                     (meeting / STOP).touch()
                 with suppress(subprocess.TimeoutExpired):
                     launcher.wait(POLL_SECONDS)
@@ -69,10 +69,10 @@ def run_distributed(job: JobIO, script: Path, status: JobStatus) -> tuple[Metric
         outcomes = [json.loads(path.read_text()) for path in written]
 
     if done := next((outcome for outcome in outcomes if "metrics" in outcome), None):
-        status.warnings += done["warnings"]
-        seconds = round(job.seconds + done["earlier_seconds"], 3)  # with the processes' start
+        running.status.warnings += done["warnings"]
+        seconds = round(running.seconds + done["earlier_seconds"], 3)  # with the processes' start
         return done["metrics"], Usage.model_validate(done["usage"] | {"seconds": seconds})
-    if job.signals.received or any(outcome.get("stopped") for outcome in outcomes):
+    if running.signals.received or any(outcome.get("stopped") for outcome in outcomes):
         raise Stopped
     errors = (outcome["error"] for outcome in outcomes if "error" in outcome)
     raise GsqflowError(

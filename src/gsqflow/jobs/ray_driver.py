@@ -15,6 +15,7 @@ from gsqflow.jobs.launchers import OUTCOME, STOP
 from gsqflow.jobs.scripts import workflow_folder
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
+from gsqflow.store.tickets import read_ticket
 
 # At their usual low priority, the workers of a private Ray starve on a busy machine.
 ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_worker_niceness": "0"}
@@ -42,8 +43,10 @@ def drive(script: str, output: str, key: str, threads: str, meeting: str) -> Non
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchConfig, TorchTrainer
 
-    config = require_manifest(Layout(Path(output))).config
-    count, address = config.distill_processes, config.distill.ray_address
+    layout = Layout(Path(output))
+    config, job = require_manifest(layout).config, read_ticket(layout, key)
+    assert job
+    count, address = job.launch(config).processes, job.launch(config).ray_address
     if address:
         ray.init(address=address)
         on_gpu = config.device != "cpu"  # even if it has none yet, as one that scales up

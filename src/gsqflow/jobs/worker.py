@@ -2,7 +2,6 @@
 
 import logging
 import os
-import runpy
 import signal
 import sys
 import threading
@@ -20,19 +19,19 @@ import torch.distributed as distributed
 from gsqflow.device import choose_device
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
-from gsqflow.jobs.execute import job_with_key
-from gsqflow.jobs.io import JobIO
 from gsqflow.jobs.launchers import OUTCOME, POLL_SECONDS, STOP
 from gsqflow.jobs.logs import Warnings, cause_of, log_to
+from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.status import JobStatus
+from gsqflow.store.tickets import read_ticket
 from gsqflow.training.process_group import ProcessGroup
 
 logger = logging.getLogger("gsqflow")
 
-# The others wait for as long as the leader takes to write a checkpoint.
+# The others wait for as long as rank 0 takes to write a checkpoint.
 PATIENCE = timedelta(hours=2)
 BACKENDS = {False: "gloo", True: "cpu:gloo,cuda:nccl"}  # by whether there are GPUs
 
@@ -46,7 +45,7 @@ def work(
         StopSignals(),
         distributed.is_initialized(),
     )
-    if (job := job_with_key(manifest, key)) is None:
+    if (job := read_ticket(layout, key)) is None:
         raise Stopped
     if by_ray:  # whose workers call this outside their main thread, where no signal arrives
         stop = partial(setattr, signals, "received", True)
@@ -67,16 +66,16 @@ def work(
         device = choose_device(manifest.config.device, torch.cuda.current_device() if on_gpu else 0)
     else:
         device = _join(manifest.config.device, on_gpu, process_group, meeting)
-    context = JobIO(manifest, job, layout, status, device, signals, process_group)
-    metrics = runpy.run_path(str(script))["run"](context)
+    running = RunningJob(manifest, job, layout, status, signals, process_group)
+    metrics, usage = running.run_stage(script, device)
     process_group.any(True)  # no process leaves while another still needs it
     if not by_ray:
         distributed.destroy_process_group()
     outcome = {
         "metrics": metrics,
         "warnings": status.warnings,
-        "earlier_seconds": context.earlier_seconds,
-        "usage": context.usage().model_dump(),
+        "earlier_seconds": running.earlier_seconds,
+        "usage": usage.model_dump(),
     }
     return outcome if process_group.is_rank_zero else {}
 

@@ -101,6 +101,10 @@ class Block:
         self._arguments = arguments
         self._training_call: Callable[..., Any] = functional_call
 
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {name: linear.weight for name, linear in self.linears.items()}
+
     def compile_training(self) -> None:
         """Compile the calls that need gradients. The few others aren't worth it."""
         self._training_call = torch.compile(_call_module, dynamic=False)

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.binary_factors import STORED, Factors
-from gsqflow.formats.grid import BLOCK_PARTS
-from gsqflow.formats.packing import PACKED, SHAPE, unpack_codes, unpack_weight
+from gsqflow.formats.packing import CODES, SHAPE, unpack_codes, unpack_weight
+from gsqflow.formats.weight import OPTIONAL_PARTS
 
 # What a checkpoint may store in place of, or beside, the tensor whose key these are appended to.
-PACKED_SUFFIX, SHAPE_SUFFIX = (part.removeprefix("weight") for part in (PACKED, SHAPE))
+PACKED_SUFFIX, SHAPE_SUFFIX = (part.removeprefix("weight") for part in (CODES, SHAPE))
 SCALE_SUFFIXES = ("_scale", "_scale_inv")  # the second is DeepSeek's name, and multiplies too
 ZERO_SUFFIX = "_zero_point"
 FACTOR_SUFFIXES = {part: name.removeprefix("weight") for part, name in STORED.items()}
 SUFFIXES = (
     *FACTOR_SUFFIXES.values(),  # of which the first is none at all
     *(PACKED_SUFFIX, SHAPE_SUFFIX, ZERO_SUFFIX, *SCALE_SUFFIXES),
-    *(f"_{part}" for part in BLOCK_PARTS),
+    *(f"_{part}" for part in OPTIONAL_PARTS),
 )
 
 
@@ -27,7 +27,7 @@ def dequantize(key: str, parts: dict[str, Tensor], block: list[int] | None) -> T
     named = {f"weight{suffix}": tensor for suffix, tensor in parts.items()}
     if STORED["middle"] in named:
         return Factors.from_packed(named).dequantize()
-    if "weight_multipliers" in named:
+    if any(f"weight_{part}" in named for part in OPTIONAL_PARTS):
         return unpack_weight(named).dequantize()
     scales = next(parts[suffix] for suffix in SCALE_SUFFIXES if suffix in parts).float()
     if PACKED_SUFFIX in parts:

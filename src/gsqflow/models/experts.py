@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gsqflow.errors import GsqflowError
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.routing import DOWN, GATE_UP, PROJECTIONS, STACKS, Activation, Stacks
-from gsqflow.pipeline.estimates import SLICE_WEIGHTS
+from gsqflow.models.shape import SLICE_WEIGHTS
 
 ReadExperts = Callable[[range], Stacks]
 
@@ -93,9 +93,9 @@ class Experts:
     def read_finite(self, experts: range, owner: str) -> Stacks:
         stacks = self.read(experts)
         for name, stack in stacks.items():
-            for place in (~stack.isfinite().flatten(1).all(1)).nonzero()[:, 0].tolist():
+            if places := (~stack.isfinite().flatten(1).all(1)).nonzero()[:, 0].tolist():
                 raise GsqflowError(
-                    f"{owner}'s {name} of expert {experts[place]} holds NaN or infinite values."
+                    f"{owner}'s {name} of expert {experts[places[0]]} holds NaN or infinite values."
                 )
         return stacks
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.projection import (
@@ -15,6 +15,8 @@ from gsqflow.models.projection import (
     project_linears,
 )
 
+# A job that runs a whole layer holds no more of its experts than this at once, or else one.
+SLICE_WEIGHTS = 1 << 26
 _LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 # A multimodal checkpoint's `text_config` may leave out the defaults of its class.
@@ -38,26 +40,6 @@ class ModelShape(BaseModel):
     kinds: list[Linears]  # each distinct block
     kind_by_layer: list[int]
     experts: ExpertShape | None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, values: Values) -> Values:
-        """Its manifests state a few widths, for blocks that are all alike."""
-        if "query_width" not in values:
-            return values
-        config = {
-            "hidden_size": values["width"],
-            "intermediate_size": values["mlp_width"],
-            "head_dim": 1,
-            "num_attention_heads": values["query_width"],
-            "num_key_value_heads": values["key_width"],
-        }
-        return values | {
-            "text_family": values["family"],
-            "kinds": [project_linears(config, "llama", 0, sparse=False)],
-            "kind_by_layer": [0] * values["layers"],
-            "experts": None,
-        }
 
     def linears(self, layer: int) -> Linears:
         return self.kinds[self.kind_by_layer[layer]]

@@ -165,7 +165,8 @@ class Skeleton:
             device_map={"": self._device}, dtype=torch.float32, weight_mapping=self._mapping
         )
         report, _ = convert_and_load_state_dict_in_model(self.model, tensors, settings)
-        for name, stored, expected in sorted(report.mismatched_keys):
+        if report.mismatched_keys:
+            name, stored, expected = min(report.mismatched_keys)
             raise GsqflowError(
                 f"{name} has the shape {list(stored)}, but config.json implies {list(expected)}."
             )

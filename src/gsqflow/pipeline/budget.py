@@ -2,35 +2,28 @@
 
 import math
 from collections.abc import Collection, Mapping
-from fractions import Fraction
 from pathlib import Path
 
 from gsqflow.config import allocation_file
-from gsqflow.config.groups import group_of, grouped
+from gsqflow.config.groups import grouped
 from gsqflow.config.schema import Config
+from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.widths import Width, stored_bits
+from gsqflow.formats.widths import Width, budget_bits, stored_bits
 from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
-from gsqflow.pipeline.choice import choose_layers, last_rule, projected_names, scheme_of
+from gsqflow.pipeline.choice import choose_layers, projected_names
 
 
-def budget_bits(target: float, weights: int) -> int:
-    return math.floor(Fraction(str(target)) * weights)
+def layer_bits(config: Config, layer: int) -> Width | None:
+    """Return the bits that an override sets for a whole layer, which `target_bits` then keeps."""
+    bits = config.recipe(layer).quant.bits
+    return bits if bits != config.quant.bits else None
 
 
 def fixed_bits(config: Config, layer: int, modules: Collection[str]) -> Width | None:
     """Return a group's bits if the config sets them for any of its linears, and None if free."""
-    for module in modules:
-        rule = last_rule(config, layer, module)
-        stated = (
-            group_of(module) in config.allocated.get(layer, ())
-            or (rule and rule.bits)
-            or config.recipe(layer).quant.bits != config.quant.bits
-        )
-        if stated and (scheme := scheme_of(config, layer, module)):
-            return scheme.bits
-    return None
+    return Schemes.of_layer(config, layer).fixed_bits(modules, bool(layer_bits(config, layer)))
 
 
 def has_free_groups(config: Config, layer: int, modules: Collection[str]) -> bool:
@@ -59,9 +52,9 @@ def check_allocation(config: Config, names: Mapping[int, Collection[str]]) -> No
         if layer not in names:
             raise GsqflowError(f"allocation: layer {layer}: the layers are 0 to {max(names)}.")
         groups = grouped(names[layer])
-        for name in entries.keys() - groups.keys():
+        if unknown := sorted(entries.keys() - groups.keys()):
             raise GsqflowError(
-                f"allocation: layer {layer} has no group {name}. It has {', '.join(groups)}."
+                f"allocation: layer {layer} has no group {unknown[0]}. It has {', '.join(groups)}."
             )
 
 

@@ -1,58 +1,25 @@
 """What a config quantizes, and to how many bits."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
 
-from gsqflow.config.groups import group_of
 from gsqflow.config.patterns import NEVER_QUANTIZED, concerns, full_name, matches
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Config, Include
+from gsqflow.config.schema import Config
+from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import trainable_names
 from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
-
-SHARD_WEIGHTS = 1 << 27  # by default, which keeps a shard's training near 12 GB
 
 
 @dataclass(frozen=True)
 class LayerChoice:
     linears: dict[str, Quant]  # by projected name; routed experts aren't among them
     experts: Quant | None
-
-
-def scheme_of(config: Config, layer: int, module: str, quant: Quant | None = None) -> Quant | None:
-    """Return how a module is quantized, if it is. `quant` stands in for the layer's setting."""
-    quant = quant or config.recipe(layer).quant
-    if any(matches(pattern, layer, module) for pattern in config.exclude):
-        return None
-    if rule := last_rule(config, layer, module):
-        quant = quant.model_copy(update=rule.model_dump(exclude={"pattern"}, exclude_none=True))
-    elif config.include:
-        return None
-    if module in (formats := config.formats.get(layer, {})):
-        return quant.in_format(name) if (name := formats[module]) else None
-    bits = config.allocated.get(layer, {}).get(group_of(module))
-    return quant.model_copy(update={"bits": bits}) if bits else quant
-
-
-def scheme_of_linear(config: Config, shape: ModelShape, layer: int, name: str) -> Quant:
-    """Return the scheme of a linear in a packed layer, which may be one of an expert's."""
-    experts = shape.experts_of(layer)
-    is_routed = experts and name.startswith(f"{experts.module}.")
-    scheme = scheme_of(config, layer, experts.module if experts and is_routed else name)
-    assert scheme
-    return scheme
-
-
-def last_rule(config: Config, layer: int, module: str) -> Include | None:
-    return next((r for r in reversed(config.include) if matches(r.pattern, layer, module)), None)
-
-
-def schemes_of(config: Config, layer: int, modules: Iterable[str]) -> dict[str, Quant]:
-    return {name: scheme for name in modules if (scheme := scheme_of(config, layer, name))}
 
 
 def pattern_settings(config: Config, layer: int, with_bits: bool) -> dict[str, Any]:
@@ -76,12 +43,13 @@ def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
     unknown = [rule.pattern for rule in config.include if not _is_matched(rule.pattern, names)]
 
     def choice(layer: int) -> LayerChoice:
-        linears = schemes_of(config, layer, shape.linears(layer))
+        schemes = Schemes.of_layer(config, layer)
+        linears = schemes.chosen(shape.linears(layer))
         excluded = any(matches(pattern, layer, "") for pattern in config.exclude)
         if not linears and not excluded and any(concerns(each, layer) for each in unknown):
             linears = dict.fromkeys(shape.linears(layer), config.recipe(layer).quant)
         experts = shape.experts_of(layer)
-        return LayerChoice(linears, scheme_of(config, layer, experts.module) if experts else None)
+        return LayerChoice(linears, schemes.of(experts.module) if experts else None)
 
     choices = ((layer, choice(layer)) for layer in range(config.start_layer, shape.layers))
     chosen = dict(islice(((n, c) for n, c in choices if c.linears or c.experts), config.max_layers))
@@ -89,7 +57,7 @@ def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
         raise GsqflowError(
             "`include`, `exclude` and `start_layer` leave nothing to quantize."
             + (
-                " Of a GGUF file, only Q2_K, Q3_K and Q4_0 are refined."
+                f" Of a GGUF file, only {trainable_names('and')} are refined."
                 if config.start_file
                 else ""
             )
@@ -126,7 +94,7 @@ def check_patterns(config: Config, names: Mapping[int, Collection[str]]) -> None
 def expert_shards(config: Config, shape: ModelShape) -> list[range]:
     """Split a layer's experts as evenly as they go."""
     count = shape.experts.count if shape.experts else 0
-    fitting = max(1, SHARD_WEIGHTS // max(1, shape.expert_weights))
+    fitting = max(1, config.defaults.shard_weights // max(1, shape.expert_weights))
     shards = config.experts.shards or math.ceil(count / fitting)
     edges = [number * count // max(1, shards) for number in range(shards + 1)]
     return [range(start, stop) for start, stop in pairwise(edges)]

@@ -8,8 +8,12 @@ from typing import Any
 from gsqflow.evaluation.tasks import ANSWERS_TASK, ORIGINAL, SUBJECTS
 from gsqflow.formats.widths import nominal_bits
 from gsqflow.pipeline.choice import LayerChoice
-from gsqflow.pipeline.job import Job, layer_job_name, make_job
+from gsqflow.pipeline.first_jobs import calibration_of
+from gsqflow.pipeline.job import Job, make_job, numbered
 from gsqflow.pipeline.spec import Spec
+from gsqflow.pipeline.stage import KeyedValues, Stage
+from gsqflow.pipeline.stages.distill import DISTILL, TEACHER
+from gsqflow.pipeline.stages.finish import EVALUATE, EXPORT, SCORE, TASK
 from gsqflow.text.sources import text_name
 
 
@@ -17,27 +21,38 @@ from gsqflow.text.sources import text_name
 class FinalJobs:
     spec: Spec
     choices: dict[int, LayerChoice]
-    packs: dict[str, Job]  # by layer
-    evaluation: Job  # the windows
+    packs: dict[int, Job]  # by layer
+    tokens: dict[str, Job]  # by split
     allocate: Job | None
 
-    def all(self, distillation_tokens: Job) -> list[Job]:
-        """Return the jobs in order. `lessons` makes the windows to distill on."""
+    def all(self) -> list[Job]:
+        """Return the jobs in order."""
         config = self.spec.config
-        distilling = self._distillation(distillation_tokens) if config.distill.steps else []
-        reads = self.packs | ({"distill": distilling[-1]} if distilling else {})
-        export = make_job("export", "export", self._formats(), reads=reads, after=self._bits)
+        distilling = self._distillation() if config.distill.steps else []
+        distilled = {"distill": distilling[-1]} if distilling else {}
+        export = self._on_packs(EXPORT, self._formats(), self.packs, distilled)
         # The text's name is a setting here, because metrics.json states it.
-        settings: dict[str, Any] = {"text": text_name(config.eval)}
+        settings: KeyedValues = {"text": text_name(config.eval)}
         settings |= {"prompts": config.eval.prompts} if config.eval.prompts else {}
-        reads = {"export": export, "tokens": self.evaluation}
-        evaluate = make_job("evaluate", "evaluate", settings, reads=reads)
+        reads = {"export": export, "tokens": self.tokens["evaluation"]}
+        evaluate = make_job(EVALUATE, settings, reads=reads)
         tasks = [self._task(t, who, export, evaluate) for t in self.spec.tasks for who in SUBJECTS]
         return [*self._scores(), *distilling, export, evaluate, *tasks]
 
-    @property
-    def _bits(self) -> tuple[Job, ...]:
-        return (self.allocate,) if self.allocate else ()
+    def _on_packs(
+        self, stage: Stage, settings: KeyedValues, packs: dict[int, Job], reads: dict[str, Job]
+    ) -> Job:
+        inherited: KeyedValues = {"layers": [pack.inherited["stored"] for pack in packs.values()]}
+        if "calibration" in stage.settings.model_fields:
+            inherited["calibration"] = calibration_of(self.tokens)
+        return make_job(
+            stage,
+            settings,
+            layer=max(packs) if stage.per_layer else None,
+            reads=numbered("packs", packs) | reads,
+            after=(self.allocate,) if self.allocate else (),
+            inherited=inherited,
+        )
 
     def _formats(self) -> dict[str, Any]:
         config = self.spec.config
@@ -52,31 +67,23 @@ class FinalJobs:
 
     def _scores(self) -> list[Job]:
         """The last layer needs none, since `evaluate` follows."""
-        every, packs, jobs = self.spec.config.eval.every, list(self.packs.items()), []
-        for count in range(every, len(packs), every) if every else ():
-            layer, reads = (
-                int(packs[count - 1][0]),
-                dict(packs[:count]) | {"tokens": self.evaluation},
-            )
-            name = layer_job_name(layer, "score")
-            jobs.append(make_job(name, "score", {}, layer=layer, reads=reads, after=self._bits))
-        return jobs
+        every, packs = self.spec.config.eval.every, list(self.packs.items())
+        counts = range(every, len(packs), every) if every else ()
+        reads = {"tokens": self.tokens["evaluation"]}
+        return [self._on_packs(SCORE, {}, dict(packs[:count]), reads) for count in counts]
 
-    def _distillation(self, distillation_tokens: Job) -> list[Job]:
-        config, reads, jobs = self.spec.config, {"tokens": distillation_tokens}, []
-        distill = config.distill
+    def _distillation(self) -> list[Job]:
+        config, distill, jobs = self.spec.config, self.spec.config.distill, []
+        reads = {"tokens": self.tokens.get("distillation", self.tokens["calibration"])}
         if distill.teacher == "cached" and distill.losses.needs_teacher:
-            settings = {"all_layers": bool(distill.losses.hidden)}
-            jobs.append(make_job("teacher", "teacher", settings, reads=reads))
+            jobs.append(make_job(TEACHER, {"all_layers": bool(distill.losses.hidden)}, reads=reads))
             reads = reads | {"teacher": jobs[0]}
         schemes = [s for c in self.choices.values() for s in (*c.linears.values(), c.experts) if s]
-        keyed = distill.keyed(config.target_bits or mean(nominal_bits(s.bits) for s in schemes))
+        bits = config.target_bits or mean(nominal_bits(scheme.bits) for scheme in schemes)
+        settings = distill.keyed(bits, config.defaults)
         if distill.train == "codes":
-            keyed |= config.gumbel.model_dump(mode="json", include={"kappa", "tau"})
-        return [
-            *jobs,
-            make_job("distill", "distill", keyed, reads=self.packs | reads, after=self._bits),
-        ]
+            settings |= config.gumbel.model_dump(mode="json", include={"kappa", "tau"})
+        return [*jobs, self._on_packs(DISTILL, settings, self.packs, reads)]
 
     def _task(self, task: str, subject: str, export: Job, evaluate: Job) -> Job:
         """The original's key holds nothing of the quantization, so it is scored once."""
@@ -92,4 +99,6 @@ class FinalJobs:
         }
         reads = {} if is_original else {"export": export}
         # It fails if its server isn't up or the model doesn't fit, so all else comes first.
-        return make_job(f"tasks/{subject}/{task}", "task", settings, reads=reads, after=(evaluate,))
+        return make_job(
+            TASK, settings, name=f"tasks/{subject}/{task}", reads=reads, after=(evaluate,)
+        )

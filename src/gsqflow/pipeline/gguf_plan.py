@@ -1,28 +1,25 @@
 """What a run in GGUF's types will hold, and whether it can, settled before any job starts."""
 
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
-from gsqflow.config.recipe import FORMAT_BITS, K_FORMATS, Quant
+from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.table import TYPE_NAMES, TYPES
+from gsqflow.formats.table import TRAINABLE, TYPE_NAMES, TYPES, trainable_names
 from gsqflow.models.gguf.header import read_header
 from gsqflow.models.gguf.names import FAMILIES, ROPE_TYPES, weight_name
 from gsqflow.models.shape import ModelShape, read_model_config
 from gsqflow.pipeline.choice import choose_layers
 
-FALLBACK = "q4_0"  # for rows that aren't whole K-quant blocks
 Formats = dict[int, dict[str, str | None]]
 
 
 def settle_formats(config: Config, shape: ModelShape, folder: Path) -> Config:
     """Fill in `formats` with the types of the file to refine, or with the fallbacks."""
-    recipes = [config, *config.layers.values()]
-    in_formats = config.start_file or config.formats or any(each.quant.format for each in recipes)
-    if in_formats or "gguf" in config.export:
+    if config.uses_gguf_types or "gguf" in config.export:
         _check_model(shape, folder)
-    if not in_formats:
+    if not config.uses_gguf_types:
         return config
     _check_settings(config, shape)
     found = _in_file(config, shape) if config.start_file else _fallbacks(config, shape)
@@ -35,8 +32,11 @@ def check_exports(config: Config, shape: ModelShape) -> None:
     schemes = [each for _, each, _ in _linears(config, shape)]
     if config.start_file and config.export != ["gguf"]:
         raise GsqflowError("With init.gguf, the only `export` is gguf.")
-    if "hf" in config.export and any(each.format in K_FORMATS for each in schemes):
-        raise GsqflowError("export: hf has no K-quants. Export gguf, and dense if you like.")
+    lacking = [each.format for each in schemes if each.format and not TYPES[each.format].in_hf]
+    if "hf" in config.export and lacking:
+        raise GsqflowError(
+            f"export: hf has no {lacking[0].upper()}. Export gguf, and dense if you like."
+        )
     inexact = any(not each.format and each.scale_type == "model" for each in schemes)
     if "gguf" in config.export and shape.bytes_per_weight > 2 and inexact:
         raise GsqflowError(
@@ -48,28 +48,37 @@ def check_exports(config: Config, shape: ModelShape) -> None:
 def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
     if "gguf" not in config.export or config.start_file:
         return []
-    linears, notices = _linears(config, shape), []
-    wanted = (config.recipe(layer).quant.format in K_FORMATS for layer, _, _ in linears)
-    misfits = Counter(
-        width
-        for k, (_, each, width) in zip(wanted, linears, strict=True)
-        if k and width % TYPES["q2_k"].block and each.format == FALLBACK
-    )
-    if misfits:
-        notices.append(
-            f"K-quants need rows of whole 256s, so {misfits.total()} of {len(linears)} linears, "
-            f"{' or '.join(map(str, misfits))} wide, are trained and stored as Q4_0 (4.5 bits)."
-        )
+    linears = _linears(config, shape)
+    notices = _fallback_notices(config, linears)
     if any(each.gguf_type(width, config.gguf.avoid) == "q2_0" for _, each, width in linears):
         notices.append(
             "model.gguf holds Q2_0, which only a recent llama.cpp reads. `gguf: {avoid: q2_0}` "
             "writes the same weights in a larger type."
         )
-    if any(each.bits == 3 and each.gguf_type(width, ()) == FALLBACK for _, each, width in linears):
+    if any(each.bits == 3 and each.gguf_type(width, ()) == "q4_0" for _, each, width in linears):
         notices.append(
             "In model.gguf, these 3-bit codes take 4.5 bits. `quant: {format: q3_k}` takes 3.44."
         )
     return notices
+
+
+def _fallback_notices(config: Config, linears: list[tuple[int, Quant, int]]) -> list[str]:
+    widths: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for layer, scheme, width in linears:
+        wanted = config.recipe(layer).quant.format
+        if wanted and scheme.format and scheme.format == _fallback(wanted, width):
+            widths[wanted, scheme.format].append(width)
+    return [
+        f"{wanted.upper()} needs rows of whole {TYPES[wanted].block}s, so {len(own)} of "
+        f"{len(linears)} linears, {' or '.join(map(str, dict.fromkeys(own)))} wide, are trained "
+        f"and stored as {taken.upper()} ({8 * TYPES[taken].size / TYPES[taken].block:.3g} bits)."
+        for (wanted, taken), own in widths.items()
+    ]
+
+
+def _fallback(name: str, width: int) -> str | None:
+    """Return the type that takes the place of one whose blocks don't divide a row."""
+    return TYPES[name].fallback if width % TYPES[name].block else None
 
 
 def _linears(config: Config, shape: ModelShape) -> list[tuple[int, Quant, int]]:
@@ -108,9 +117,9 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
             "A GGUF type sets bits and groups, so it can't go with target_bits, allocation, or "
             "bits in a pattern. Mix types with `formats` or `layers`."
         )
-    for recipe in (config, *config.layers.values()):
+    for recipe in config.recipes:
         quant = recipe.quant
-        if quant.format and quant.bits != FORMAT_BITS[quant.format]:
+        if quant.format and quant.bits != TYPES[quant.format].bits:
             raise GsqflowError(
                 f"quant.format {quant.format} sets the bits. Leave out `bits: {quant.bits}`."
             )
@@ -125,18 +134,19 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
         raise GsqflowError("A file that is refined can't be distilled. Leave out `distill`.")
     for layer, entries in config.formats.items():
         known = shape.linears(layer) if layer < shape.layers else {}
-        for name in entries.keys() - known.keys():
-            raise GsqflowError(f"formats: the model has no layer {layer} with a linear {name}.")
+        if unknown := sorted(entries.keys() - known.keys()):
+            raise GsqflowError(
+                f"formats: the model has no layer {layer} with a linear {unknown[0]}."
+            )
 
 
 def _fallbacks(config: Config, shape: ModelShape) -> Formats:
     table: Formats = {}
     for layer, choice in choose_layers(config, shape).items():
         for name, scheme in choice.linears.items():
-            if scheme.format in K_FORMATS and shape.linears(layer)[name][1] % scheme.group_within(
-                0
-            ):
-                table.setdefault(layer, {})[name] = FALLBACK
+            width = shape.linears(layer)[name][1]
+            if scheme.format and (fallback := _fallback(scheme.format, width)):
+                table.setdefault(layer, {})[name] = fallback
     return table
 
 
@@ -161,7 +171,7 @@ def _in_file(config: Config, shape: ModelShape) -> Formats:
                     f"of {sizes[0]} x {sizes[1]}."
                 )
             kind = TYPE_NAMES.get(place.type_number)
-            entries[name] = kind if kind in FORMAT_BITS else None
+            entries[name] = kind if kind in TRAINABLE else None
     if not any(any(entries.values()) for entries in table.values()):
-        raise GsqflowError(f"init.gguf: {path} has no linear in Q2_K, Q3_K or Q4_0 to refine.")
+        raise GsqflowError(f"init.gguf: {path} has no linear in {trainable_names('or')} to refine.")
     return table

@@ -1,92 +1,61 @@
 """A job, and the key that names its result."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gsqflow.config.groups import QK
 from gsqflow.config.schema import Config
-from gsqflow.config.text import SELF
 from gsqflow.files import digest_of
-
-# Raise a stage's number when its results change in meaning, so that old ones aren't reused.
-STAGE_VERSIONS = {
-    "preflight": 1,
-    "tokenize": 1,
-    "probe": 1,
-    "allocate": 1,
-    "capture": 1,
-    "hessian": 1,
-    "gptq": 1,
-    "gumbel": 1,
-    "route": 1,
-    "expert_gptq": 1,
-    "expert_gumbel": 1,
-    "factorize": 1,
-    "factor_train": 1,
-    "pack": 1,
-    "propagate": 1,
-    "score": 1,
-    "teacher": 1,
-    "distill": 1,
-    "export": 1,
-    "evaluate": 1,
-    "task": 1,
-}
-SHARD_STAGES = ("expert_gptq", "expert_gumbel")
-FACTOR_STAGES = ("factorize", "factor_train")
-# Those whose results last.
-LAYER_STAGES = ("hessian", "gptq", "gumbel", *SHARD_STAGES, *FACTOR_STAGES, "pack")
-PER_LAYER_STAGES = (*LAYER_STAGES, "probe", "route", "propagate", "score")
-TRAINING_STAGES = ("gumbel", "expert_gumbel", "factor_train")  # of a layer
-ACTIVATION_STAGES = ("capture", "route", "propagate")
-CPU_STAGES = ("preflight", "tokenize", "allocate", "pack", "export")
+from gsqflow.pipeline.settings import Settings
+from gsqflow.pipeline.stage import LAYER_INPUTS, KeyedValues, Launch, Stage
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     name: str  # also the path of its log, and of its result unless that is activations
-    stage: str
+    declaration: Stage = field(repr=False)
     key: str
-    settings: dict[str, Any]
+    settings: KeyedValues
     layer: int | None = None
     shard: int | None = None
+    # By role. Where several have one role, each is under `ROLE/NUMBER`.
     reads: dict[str, "Job"] = field(default_factory=dict, repr=False)
     after: tuple["Job", ...] = field(default=(), repr=False)  # waited for, and not among `reads`
     # The results whose change makes this one stale. A layer's results don't list earlier
     # layers here, which is what lets one layer be recomputed without retraining the rest.
     depends: tuple["Job", ...] = field(default=(), repr=False)
+    # Settings that are in the keys of earlier jobs, from which this one's key follows.
+    inherited: KeyedValues = field(default_factory=dict, repr=False)
+
+    @property
+    def stage(self) -> str:
+        return self.declaration.name
 
     @property
     def makes_activations(self) -> bool:
-        return self.stage in ACTIVATION_STAGES
+        return self.declaration.makes_activations
 
     @property
     def uses_gpu(self) -> bool:
-        if self.settings.get("server"):
-            return False
-        return self.stage not in CPU_STAGES or self.settings.get("kind") == SELF
+        return self.declaration.uses_gpu(self.settings)
 
-    def processes(self, config: Config) -> int:
-        """How many processes do the job, each with a GPU if it uses any."""
-        if self.stage == "distill":
-            return config.distill_processes
-        on_windows = self.stage in TRAINING_STAGES and self.settings["steps"] and self.phase != QK
-        return config.gpus if on_windows else 1
-
-    def by_ray(self, config: Config) -> bool:
-        return self.stage == "distill" and config.distill.launcher == "ray"
-
-    def runs_elsewhere(self, config: Config) -> bool:
-        """Whether a Ray cluster does the work, while the job only waits."""
-        return self.by_ray(config) and bool(config.distill.ray_address)
-
-    def is_distributed(self, config: Config) -> bool:
-        return self.processes(config) > 1 or self.by_ray(config)
+    def launch(self, config: Config) -> Launch:
+        return self.declaration.launch(self.settings, config)
 
     def gpus(self, config: Config) -> int:
         """How many the job takes of its own machine's, if that has any."""
-        here = self.uses_gpu and config.device != "cpu" and not self.runs_elsewhere(config)
-        return self.processes(config) if here else 0
+        launch = self.launch(config)
+        here = self.uses_gpu and config.device != "cpu" and not launch.ray_address
+        return launch.processes if here else 0
+
+    def typed_settings(self) -> Settings:
+        """Return all that the stage is told of the config."""
+        kind, place = self.declaration.settings, {"layer": self.layer, "shard": self.shard}
+        wanted = {name: value for name, value in place.items() if name in kind.model_fields}
+        return kind.model_validate(self.inherited | self.settings | wanted)
+
+    def inputs(self, role: str) -> list["Job"]:
+        return [job for name, job in self.reads.items() if name.partition("/")[0] == role]
 
     @property
     def phase(self) -> str | None:
@@ -111,7 +80,7 @@ class Job:
     @property
     def feeds_layer(self) -> int:
         """The layer for which a job makes activations."""
-        return 0 if self.layer is None else self.layer + (self.stage == "propagate")
+        return 0 if self.layer is None else self.layer + (self.declaration.output == LAYER_INPUTS)
 
     @property
     def upstream(self) -> tuple["Job", ...]:
@@ -119,32 +88,49 @@ class Job:
 
 
 def make_job(
-    name: str,
-    stage: str,
-    settings: dict[str, Any],
+    stage: Stage,
+    settings: KeyedValues,
     *,
+    name: str | None = None,
     layer: int | None = None,
-    shard: int | None = None,
+    part: int | str | None = None,
     reads: dict[str, Job] | None = None,
     after: tuple[Job, ...] = (),
+    inherited: KeyedValues | None = None,
     lineage: str | None = None,
 ) -> Job:
-    """Key a job by its settings and by what it reads, or by `lineage` in place of that."""
+    """Key a job by its settings and by what it reads, or by `lineage` in place of that.
+
+    `part` is a shard's number, or a phase other than the layer's last.
+    """
     reads = reads or {}
+    assert all(role.partition("/")[0] in stage.inputs for role in reads), (stage.name, [*reads])
     depends = [job for job in reads.values() if not job.makes_activations]
-    passes_on = stage in ACTIVATION_STAGES and "activations" in reads
-    if passes_on:
-        depends = [*reads["activations"].depends, *depends]
-    upstream = lineage or [job.key for job in reads.values() if passes_on or job in depends]
+    keyed_by = depends
+    if stage.makes_activations and "activations" in reads:
+        depends, keyed_by = [*reads["activations"].depends, *depends], list(reads.values())
+    upstream = lineage or [job.key for job in keyed_by]
     chosen_by = [job for job in after if job.stage == "allocate"]
     key = digest_of(
-        stage, STAGE_VERSIONS[stage], layer, settings, upstream, *(job.key for job in chosen_by)
+        stage.name, stage.version, layer, settings, upstream, *(job.key for job in chosen_by)
     )
-    depends += chosen_by
-    return Job(name, stage, key, settings, layer, shard, reads, after, tuple(depends))
+    if layer is not None:
+        suffix = "" if part is None else f"-{part:03d}" if isinstance(part, int) else f"-{part}"
+        name = f"layers/{layer:03d}/{stage.name}{suffix}"
+    return Job(
+        name=name or stage.name,
+        declaration=stage,
+        key=key,
+        settings=settings,
+        layer=layer,
+        shard=part if isinstance(part, int) else None,
+        reads=reads,
+        after=after,
+        depends=(*depends, *chosen_by),
+        inherited=inherited or {},
+    )
 
 
-def layer_job_name(layer: int, stage: str, part: int | str | None = None) -> str:
-    """`part` is a shard's number, or a phase other than the layer's last."""
-    suffix = "" if part is None else f"-{part:03d}" if isinstance(part, int) else f"-{part}"
-    return f"layers/{layer:03d}/{stage}{suffix}"
+def numbered(role: str, jobs: Mapping[int, Job]) -> dict[str, Job]:
+    """Return the `reads` for several jobs of one role."""
+    return {f"{role}/{number}": job for number, job in jobs.items()}

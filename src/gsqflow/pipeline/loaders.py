@@ -3,8 +3,8 @@
 from gsqflow import display
 from gsqflow.formats.widths import stored_bits
 from gsqflow.pipeline.gguf_plan import gguf_notices
+from gsqflow.pipeline.methods import method_of
 from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.sizes import Sizes
 
 # Their experts are stored as one tensor, for which transformers has no packed form.
 FUSED_EXPERTS = ("granitemoe", "gemma4", "qwen3_vl_moe")
@@ -14,7 +14,8 @@ ROUTES = "Load it with `gsqflow.load`, or add `dense` to `export` for a dequanti
 
 def stock_loader_problem(plan: Plan) -> str | None:
     shape = plan.spec.model.shape
-    if "hf" not in plan.config.export or not shape.experts:
+    meant_for_it = "hf" in plan.config.export and method_of(plan.config).stock_loaders_read_it
+    if not meant_for_it or not shape.experts:
         return None
     schemes = [plan.choices[n].experts if n in plan.choices else None for n in shape.experts.layers]
     if shape.text_family.startswith(FUSED_EXPERTS):
@@ -28,19 +29,13 @@ def stock_loader_problem(plan: Plan) -> str | None:
 
 def notices(plan: Plan) -> list[str]:
     found = gguf_notices(plan.config, plan.spec.model.shape)
-    if plan.config.quant.is_factored and "hf" in plan.config.export:
-        found.append("Stock transformers can't load binary factors. `gsqflow.load` does.")
-    elif problem := stock_loader_problem(plan):
+    found += method_of(plan.config).notices(plan.sizes)
+    if problem := stock_loader_problem(plan):
         found.append(
             f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
         )
-    quant = plan.config.quant
-    if quant.is_factored and (bits := Sizes(plan).bits_per_weight) > 1.05 * float(quant.bits):
-        found.append(
-            f"With the least rank and kv_factor, these factors take {bits:.3f} bits a weight."
-        )
     local = any(job.stage == "task" and job.uses_gpu for job in plan.jobs.values())
-    if local and (needed := 4 * Sizes(plan).model_weights) > USUAL_MEMORY:
+    if local and (needed := 4 * plan.sizes.model_weights) > USUAL_MEMORY:
         found.append(
             f"Tasks will hold the whole model: {display.size(needed)} on a GPU, and twice that on "
             "a CPU. If you lack that, name servers in eval.server and eval.base_server."

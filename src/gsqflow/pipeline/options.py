@@ -2,29 +2,22 @@
 
 from importlib.util import find_spec
 
-from gsqflow.config.recipe import FileStart, Quant
+from gsqflow.config.recipe import FileInit
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.widths import nominal_bits
 from gsqflow.models.shape import ModelShape
-from gsqflow.pipeline.choice import choose_layers
-
-FACTOR_KEYS = ("residual", "kv_factor", "sign_gradient")
+from gsqflow.pipeline.methods import method_of
 
 
 def check_options(config: Config, shape: ModelShape) -> None:
     for layer, override in config.layers.items():
-        if override.init != config.init and FileStart in (type(override.init), type(config.init)):
+        if override.init != config.init and FileInit in (type(override.init), type(config.init)):
             raise GsqflowError(
                 f"layers.{layer}.init: a GGUF file is the start of all layers or none."
             )
         if override.quant.method != config.quant.method:
             raise GsqflowError(f"layers.{layer}.quant.method: all layers must have the same.")
-    if config.quant.is_factored:
-        _check_factors(config, shape)
-    else:
-        for recipe in (config, *config.layers.values()):
-            _check_codes(recipe.quant)
+    method_of(config).check(config, shape)
     if config.distill.steps:
         _check_distillation(config)
     if (config.eval.server or config.eval.base_server) and not (
@@ -47,40 +40,13 @@ def check_extras(config: Config) -> None:
             )
 
 
-def _check_codes(quant: Quant) -> None:
-    stated = [key for key in FACTOR_KEYS if getattr(quant, key) != getattr(Quant(), key)]
-    if nominal_bits(quant.bits) < 1 or stated:
-        key = stated[0] if stated else "bits below 1"
-        raise GsqflowError(f"quant.{key} needs `method: littlebit` beside it.")
-
-
-def _check_factors(config: Config, shape: ModelShape) -> None:
-    recipes = [config, *config.layers.values()]
-    if any(nominal_bits(recipe.quant.bits) > 1 for recipe in recipes):
-        raise GsqflowError("With `method: littlebit`, set quant.bits from 0.1 to 1.")
-    clashes = {
-        "target_bits": config.target_bits,
-        "allocation": config.allocation,
-        "bits in a pattern": any(rule.bits for rule in config.include),
-        "GGUF": "gguf" in config.export or config.formats or any(r.quant.format for r in recipes),
-        "init": any(recipe.init != "gptq" for recipe in recipes),
-        "staged phases": any(recipe.phases == "staged" for recipe in recipes),
-    }
-    for name in (name for name, clash in clashes.items() if clash):
-        raise GsqflowError(f"`method: littlebit` can't go with {name}.")
-    if any(choice.experts for choice in choose_layers(config, shape).values()):
-        raise GsqflowError(
-            "`method: littlebit` can't factor routed experts. Add `exclude: experts`."
-        )
-
-
 def _check_distillation(config: Config) -> None:
     settings, processes = config.distill, config.distill_processes
     if settings.batch % processes:
         raise GsqflowError(
             f"distill.batch is {settings.batch}, which {processes} processes can't share evenly."
         )
-    if settings.warmup_steps >= settings.steps:
+    if settings.warmup_steps(config.defaults) >= settings.steps:
         raise GsqflowError(f"distill.warmup of {settings.warmup} takes all {settings.steps} steps.")
     if settings.ray_address and settings.launcher != "ray":
         raise GsqflowError("distill.ray_address needs `launcher: ray` beside it.")

@@ -1,16 +1,26 @@
 """The graph of all jobs for a spec."""
 
+from functools import cached_property
+
 from gsqflow.config.groups import ATTENTION, QK, VO
-from gsqflow.config.text import Text
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of
-from gsqflow.pipeline.budget import has_free_groups
-from gsqflow.pipeline.choice import choose_layers, pattern_settings
+from gsqflow.pipeline.choice import choose_layers
 from gsqflow.pipeline.final_jobs import FinalJobs
-from gsqflow.pipeline.job import LAYER_STAGES, PER_LAYER_STAGES, Job, layer_job_name, make_job
-from gsqflow.pipeline.layer_jobs import LayerJobs
+from gsqflow.pipeline.first_jobs import (
+    allocation_jobs,
+    calibration_of,
+    capture_job,
+    preflight_job,
+    token_jobs,
+)
+from gsqflow.pipeline.job import Job, make_job
+from gsqflow.pipeline.methods import method_of
+from gsqflow.pipeline.methods.base import LayerJobs
+from gsqflow.pipeline.sizes import Sizes
 from gsqflow.pipeline.spec import Spec
-from gsqflow.pipeline.text_keys import text_settings
+from gsqflow.pipeline.stages import STAGES
+from gsqflow.pipeline.stages.layers import PACK, PROPAGATE
 
 
 class Plan:
@@ -18,44 +28,21 @@ class Plan:
         self.spec, self.config = spec, spec.config
         self.choices = choose_layers(self.config, spec.model.shape)
         self.layers = list(self.choices)
-        self.jobs: dict[str, Job] = {}  # by name, each after all that it needs
 
-        # Settings at their defaults are left out, so that adding one changes no earlier key.
-        trust = self.config.model_dump(include={"trust_remote_code"}, exclude_defaults=True)
-        patterns = self.config.model_dump(include={"include", "exclude"}, exclude_defaults=True)
-        group_sizes = {str(n): self.config.recipe(n).quant.group_size for n in self.layers}
-        checks = {"model": spec.model.digest, "group_sizes": group_sizes} | patterns | trust
-        if staged := [n for n in self.layers if self.config.recipe(n).phases == "staged"]:
-            checks["staged"] = staged
-        if self.config.allocated:
-            checks["allocated"] = sorted(
-                {n for each in self.config.allocated.values() for n in each}
-            )
-        start = self.config.start_file
-        refined = {"gguf": spec.digest_of_file(start)} if start else {}
-        tasks = {name: list(map(spec.digest_of_file, files)) for name, files in spec.tasks.items()}
-        further = {"tasks": tasks, "exports_gguf": "gguf" in self.config.export}
-        checks |= refined | {key: value for key, value in further.items() if value}
-        preflight = self._add(make_job("preflight", "preflight", checks))
-        calibration = self._add_tokens("calibration", self.config.data, {}, preflight)
-        evaluation = self._add_tokens(
-            "evaluation", self.config.eval, {"calibration": calibration}, preflight
-        )
-        texts = {"calibration": calibration, "evaluation": evaluation}
-        own_text = self.config.distill_text
-        distillation_tokens = own_text and self._add_tokens(
-            "distillation", own_text, texts, preflight
-        )
-        allocate = self._add_allocation(calibration, evaluation)
-        # Waiting for the other texts finds their faults now, and not days later.
-        waits = (evaluation, distillation_tokens) if distillation_tokens else (evaluation,)
-        capture = make_job(
-            "capture", "capture", refined, reads={"tokens": calibration}, after=waits
-        )
-        packs = self._add_layers(self._add(capture), preflight, allocate)
-        ending = FinalJobs(spec, self.choices, packs, evaluation, allocate)
-        for job in ending.all(distillation_tokens or calibration):
-            self._add(job)
+        preflight = preflight_job(spec, self.layers)
+        tokens = token_jobs(spec, preflight)
+        choosing = allocation_jobs(spec, self.choices, tokens)
+        allocate = choosing[-1] if choosing else None
+        layers = self._layer_jobs(preflight, tokens, allocate)
+        packs = dict(zip(self.layers, (j for j in layers if j.declaration is PACK), strict=True))
+        ending = FinalJobs(spec, self.choices, packs, tokens, allocate).all()
+        jobs = [preflight, *tokens.values(), *choosing, *layers, *ending]
+        self.jobs = {job.name: job for job in jobs}  # each after all that it needs
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        shape, allocates = self.spec.model.shape, "allocate" in self.jobs
+        return Sizes(self.config, shape, self.choices, allocates, self.spec.start_file)
 
     @property
     def signature(self) -> str:
@@ -70,10 +57,12 @@ class Plan:
         phase: str | None = None,
     ) -> list[Job]:
         """Return a layer's jobs of one stage, or of all whose results last."""
-        if stage not in (*PER_LAYER_STAGES, None):
+        if stage is not None and not (stage in STAGES and STAGES[stage].per_layer):
             raise GsqflowError(f"A layer has no stage {stage}.")
         own = [job for job in self.jobs.values() if job.layer == layer]
-        jobs = [job for job in own if job.stage in ((stage,) if stage else LAYER_STAGES)]
+        jobs = [
+            j for j in own if (j.stage == stage if stage else j.declaration.holds_layer_tensors)
+        ]
         if not jobs:
             reason = (
                 f"Its stages are {', '.join(dict.fromkeys(job.stage for job in own))}."
@@ -104,79 +93,45 @@ class Plan:
             raise GsqflowError(f"This config has activations for layers 0 to {self.layers[-1]}.")
         return self.at(layer - 1, "propagate") if layer else self.jobs["capture"]
 
-    def _add(self, job: Job) -> Job:
-        self.jobs[job.name] = job
-        return job
-
-    def _add_tokens(self, split: str, text: Text, reads: dict[str, Job], preflight: Job) -> Job:
-        settings = text_settings(self.spec, text)
-        settings |= {"split": split, "model": self.spec.model.digest, "seed": self.config.seed}
-        # Other evaluation text remakes these windows, and what follows only if they then differ.
-        lineage = reads["calibration"].key if split == "distillation" else None
-        name, after = f"tokens/{split}", (preflight,)
-        job = make_job(name, "tokenize", settings, reads=reads, after=after, lineage=lineage)
-        return self._add(job)
-
-    def _add_allocation(self, calibration: Job, evaluation: Job) -> Job | None:
-        """Add a probe for each layer, and the job that chooses bits from what they measure."""
-        config, data = self.config, self.config.data
-        linears = {n: choice.linears for n, choice in self.choices.items() if choice.linears}
-        if not config.target_bits or not any(
-            has_free_groups(config, *each) for each in linears.items()
-        ):
-            return None
-        # The routed experts' bits follow from the target, and no probe goes by them.
-        routed = self.spec.model.shape.experts
-        table = {
-            layer: {name: bits for name, bits in own.items() if not routed or name != routed.module}
-            for layer, own in config.allocated.items()
-        }
-        probed, probes = config.model_copy(update={"allocation": table}), {}
-        for layer in linears:
-            recipe = config.recipe(layer)
-            settings = {
-                "candidates": config.probe.bits,
-                "sequences": min(config.probe.sequences, data.sequences),
-                "windows": min(config.probe.windows, data.held_out),
-                "fixed": recipe.quant.bits if recipe.quant.bits != config.quant.bits else None,
-                "limit_outliers": recipe.hessian.limit_outliers,
-                **{key: value for key, value in recipe.quant.keyed().items() if key != "bits"},
-                **recipe.gptq.keyed(),
-                **pattern_settings(probed, layer, with_bits=True),
-            }
-            name, reads = layer_job_name(layer, "probe"), {"tokens": calibration}
-            probe = make_job(name, "probe", settings, layer=layer, reads=reads, after=(evaluation,))
-            probes[str(layer)] = self._add(probe)
-        experts = {str(n): each.experts.bits for n, each in self.choices.items() if each.experts}
-        settings = {"target_bits": config.target_bits, "expert_bits": experts}
-        return self._add(make_job("allocate", "allocate", settings, reads=probes))
-
-    def _add_layers(self, activations: Job, preflight: Job, allocate: Job | None) -> dict[str, Job]:
-        sequential = self.config.schedule == "sequential"
-        one_stream = {"streams": 1} if sequential and self.config.streams == 1 else {}
-        lineage = activations.key
-        packs: dict[str, Job] = {}
+    def _layer_jobs(
+        self, preflight: Job, tokens: dict[str, Job], allocate: Job | None
+    ) -> list[Job]:
+        config, method = self.config, method_of(self.config)
+        sequential = config.schedule == "sequential"
+        one_stream = {"streams": 1} if sequential and config.streams == 1 else {}
+        activations = capture_job(self.spec, tokens)
+        jobs, lineage = [activations], activations.key
+        packs: dict[int, Job] = {}
         for layer in range(self.layers[-1] + 1):
             reads = {"activations": activations}
             if choice := self.choices.get(layer):
-                recipe = self.config.recipe(layer)
-                own = LayerJobs(self.spec, layer, choice, lineage, activations, preflight, allocate)
-                pack = packs[str(layer)] = [self._add(job) for job in own.under(recipe)][-1]
+                place = LayerJobs(
+                    config=config,
+                    shape=self.spec.model.shape,
+                    layer=layer,
+                    choice=choice,
+                    lineage=lineage,
+                    activations=activations,
+                    preflight=preflight,
+                    allocate=allocate,
+                    calibration=calibration_of(tokens),
+                )
+                recipe = config.recipe(layer)
+                jobs += method.jobs(place, recipe)
+                packs[layer] = jobs[-1]
                 if sequential:
-                    reads["pack"] = pack
+                    reads["pack"] = packs[layer]
                     spared = getattr(recipe, "keep_later", False)
-                    lineage = (own.under(self.config)[-1] if spared else pack).key
+                    lineage = (method.jobs(place, config)[-1] if spared else packs[layer]).key
                     lineage = digest_of(lineage, one_stream) if one_stream else lineage
             if layer < self.layers[-1]:
                 # A new set of activations waits until an old one's last reader has finished.
-                oldest = packs.get(str(layer + 1 - self.config.max_activation_sets))
+                oldest = packs.get(layer + 1 - config.max_activation_sets)
                 after = (oldest,) if oldest and not sequential else ()
-                name = layer_job_name(layer, "propagate")
                 settings = one_stream if "pack" in reads else {}
-                activations = self._add(
-                    make_job(name, "propagate", settings, layer=layer, reads=reads, after=after)
-                )
-        return packs
+                activations = make_job(PROPAGATE, settings, layer=layer, reads=reads, after=after)
+                jobs.append(activations)
+        return jobs
 
 
 def _in_phase(jobs: list[Job], phase: str) -> list[Job]:

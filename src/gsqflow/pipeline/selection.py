@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.job import PER_LAYER_STAGES, STAGE_VERSIONS, Job
+from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.stages import STAGES
 
 ACTIVATIONS = "activations"  # a layer's inputs, whichever job makes them
-STAGES = (*STAGE_VERSIONS, ACTIVATIONS)
+SELECTABLE = (*STAGES, ACTIVATIONS)
 
 
 class Selection(NamedTuple):
@@ -19,9 +20,9 @@ class Selection(NamedTuple):
 
 def select(plan: Plan, selection: Selection) -> list[Job]:
     layer, stage, shard, phase = selection
-    if stage is not None and stage not in STAGES:
-        raise GsqflowError(f"There is no stage {stage}. The stages are {', '.join(STAGES)}.")
-    per_layer = stage in (*PER_LAYER_STAGES, ACTIVATIONS)
+    if stage is not None and stage not in SELECTABLE:
+        raise GsqflowError(f"There is no stage {stage}. The stages are {', '.join(SELECTABLE)}.")
+    per_layer = stage == ACTIVATIONS or (stage is not None and STAGES[stage].per_layer)
     if layer is None:
         if stage is None:
             raise GsqflowError("Give --layer N, or --stage with a stage such as export.")

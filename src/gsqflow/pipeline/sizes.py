@@ -1,14 +1,18 @@
 """Counts of weights, and the size of the result, projected from config.json alone."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 from gsqflow.config.groups import in_part
 from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Config
 from gsqflow.formats.ranks import factor_bytes
 from gsqflow.formats.table import TYPES
 from gsqflow.formats.widths import stored_bits
+from gsqflow.models.shape import SLICE_WEIGHTS, ModelShape
+from gsqflow.pipeline.choice import LayerChoice
 from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -22,63 +26,76 @@ class Part:
 
 
 class Sizes:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._shape = shape = plan.spec.model.shape
+    def __init__(
+        self,
+        config: Config,
+        shape: ModelShape,
+        choices: dict[int, LayerChoice],
+        allocates: bool,
+        start_file: Path | None,
+    ) -> None:
+        """`allocates` says whether a job has yet to choose the bits."""
+        self.config, self.shape, self.choices = config, shape, choices
+        self.tokens = (config.data.sequences + config.data.held_out) * config.data.length
+        self.stream_bytes = self.tokens * shape.width * shape.bytes_per_weight
         self.table_weights = shape.vocabulary * shape.width * (1 if shape.tied else 2)
         self.model_weights = self.table_weights + sum(
             self.linear_weights(layer) + self.routed_weights(layer) for layer in range(shape.layers)
         )
         self.base_model_bytes = self.model_weights * shape.bytes_per_weight
-        chosen = [part for layer in plan.layers for part in self._chosen(layer)]
-        weights, packed = sum(part.weights for part in chosen), self._packed_bytes(chosen)
-        if "allocate" in plan.jobs and (target := plan.config.target_bits):
-            bits = min(target, plan.config.probe.bits[-1])
+        chosen = [part for layer in choices for part in self.whole_layer(layer)]
+        weights, packed = sum(part.weights for part in chosen), self.packed_bytes(chosen)
+        if allocates and (target := config.target_bits):
+            bits = min(target, config.probe.bits[-1])
             packed = int(weights * bits / 8) + self.scale_bytes(chosen)
-        config, sizes = plan.config, {"hf": packed}
+        sizes = {"hf": packed}
         if "gguf" in config.export:
             sizes["gguf"] = sum(map(self._gguf_bytes, chosen))
         dense = self.base_model_bytes - weights * shape.bytes_per_weight
         self.export_bytes = {name: dense + size for name, size in sizes.items()}
         self.export_bytes["dense"] = self.base_model_bytes
-        if start := plan.spec.start_file:
-            self.export_bytes["gguf"] = start.stat().st_size if start.exists() else 0
-        shown = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
-        self.model_bytes, self.packed_model_bytes = self.export_bytes[shown], packed
-        self.quantized_weights, self.bits_per_weight = weights, 8 * sizes[shown] / weights
+        if start_file:
+            self.export_bytes["gguf"] = start_file.stat().st_size if start_file.exists() else 0
+        scored = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
+        self.model_bytes, self.packed_model_bytes = self.export_bytes[scored], packed
+        self.quantized_weights, self.bits_per_weight = weights, 8 * sizes[scored] / weights
 
     def linear_weights(self, layer: int) -> int:
         """The weights of a block other than its routed experts, quantized or not."""
-        return sum(rows * columns for rows, columns in self._shape.linears(layer).values())
+        return sum(rows * columns for rows, columns in self.shape.linears(layer).values())
+
+    def block_weights(self, layer: int) -> int:
+        """The most of a block that is in memory, counting a slice of experts as it is read."""
+        sliced = min(self.routed_weights(layer), max(SLICE_WEIGHTS, self.shape.expert_weights))
+        return self.linear_weights(layer) + 2 * sliced
+
+    @cached_property
+    def largest_layer(self) -> int:
+        return max(range(self.shape.layers), key=self.block_weights)
 
     def routed_weights(self, layer: int, active: bool = False) -> int:
         """The weights of a block's routed experts: all, or those that one token meets."""
-        experts = self._shape.experts_of(layer)
+        experts = self.shape.experts_of(layer)
         if experts is None:
             return 0
-        return (experts.active if active else experts.count) * self._shape.expert_weights
+        return (experts.active if active else experts.count) * self.shape.expert_weights
 
     def quantized_by(self, job: Job) -> list[Part]:
-        """Return what a layer's job works on."""
-        if job.layer not in self._plan.choices:
+        """Return the linears of a layer's job, or the experts of a shard's."""
+        if job.layer not in self.choices:
             return []
         if job.shard is not None:
             return self._experts(job.layer, len(job.experts))
-        return (
-            self._chosen(job.layer) if job.stage == "pack" else self._linears(job.layer, job.phase)
-        )
+        return self._linears(job.layer, job.phase)
 
     def scale_bytes(self, parts: list[Part]) -> int:
-        widths = {"model": self._shape.bytes_per_weight, "float16": 2}
+        widths = {"model": self.shape.bytes_per_weight, "float16": 2}
         return sum(
             part.weights // part.scheme.group_within(part.inputs) * widths[part.scheme.scale_type]
             for part in parts
         )
 
-    def packed_bytes(self, job: Job) -> int:
-        return self._packed_bytes(self.quantized_by(job))
-
-    def _packed_bytes(self, parts: list[Part]) -> int:
+    def packed_bytes(self, parts: list[Part]) -> int:
         return sum(map(self._part_bytes, parts))
 
     def _part_bytes(self, part: Part) -> int:
@@ -91,23 +108,23 @@ class Sizes:
         return part.weights * stored_bits(scheme.bits) // 8 + self.scale_bytes([part])
 
     def _gguf_bytes(self, part: Part) -> int:
-        name = part.scheme.gguf_type(part.inputs, self._plan.config.gguf.avoid)
+        name = part.scheme.gguf_type(part.inputs, self.config.gguf.avoid)
         return TYPES[name].bytes_for(part.weights)
 
-    def _chosen(self, layer: int) -> list[Part]:
-        experts = self._shape.experts.count if self._shape.experts else 0
+    def whole_layer(self, layer: int) -> list[Part]:
+        experts = self.shape.experts.count if self.shape.experts else 0
         return self._linears(layer, None) + self._experts(layer, experts)
 
     def _linears(self, layer: int, phase: str | None) -> list[Part]:
-        shapes = self._shape.linears(layer)
+        shapes = self.shape.linears(layer)
         return [
             Part(shapes[name][0] * shapes[name][1], shapes[name][1], scheme, name)
-            for name, scheme in self._plan.choices[layer].linears.items()
+            for name, scheme in self.choices[layer].linears.items()
             if in_part(name, phase)
         ]
 
     def _experts(self, layer: int, count: int) -> list[Part]:
-        scheme, shape = self._plan.choices[layer].experts, self._shape
+        scheme, shape = self.choices[layer].experts, self.shape
         if not scheme or not shape.experts:
             return []
         each = count * shape.width * shape.experts.width

@@ -3,12 +3,11 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
 
+from gsqflow.config.completion import choose_edition, completed
 from gsqflow.config.schema import Config
-from gsqflow.config.text import SELF
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.files import digest_of, file_digest
@@ -51,24 +50,6 @@ class Spec(BaseModel):
     text_files: dict[str, list[str]]  # by source; none for a hub data set
     tasks: dict[str, list[str]] = {}  # the local files of each, of which a built-in one has none
     chats: list[str] = []  # the sources whose first file holds conversations
-    # The output began before the default recipe differed by bits. It stays so, or its keys would
-    # change, until its config names a recipe.
-    uniform_defaults: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_2(cls, values: Any) -> Any:
-        earlier = isinstance(values, dict) and values.get("format") in (1, 2)
-        return values | {"uniform_defaults": True} if earlier else values
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, values: Any) -> Any:
-        """In its manifests, each source is one file."""
-        if isinstance(values, dict) and values.get("format") == 1:
-            names = {values["config"][key]["source"] for key in ("data", "eval")} - {SELF}
-            return {"text_files": {name: [name] for name in names}} | values
-        return values
 
     def text_paths(self, source: str) -> list[Path]:
         return [self.workdir / name for name in self.text_files[source]]
@@ -88,14 +69,12 @@ class Spec(BaseModel):
 
 
 def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -> Spec:
-    """Identify the model and the text. Downloads no weights.
+    """Complete the config, and identify the model and the text. Downloads no weights.
 
     `read_contents=False` skips hashing, for a look at a run that has no results to match.
     """
     check_output(config)
-    named = "recipe_name" in config.model_fields_set
-    uniform_defaults = previous is not None and previous.uniform_defaults and not named
-    config = config if uniform_defaults else config.with_defaults_by_bits()
+    config = completed(config, choose_edition(config, previous.config if previous else None))
     check_extras(config)
     found = (find_files(key, text) for key, text in config.texts.items())
     text_files = {source: names for each in found for source, names in each.items()}
@@ -147,7 +126,6 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
         text_files=text_files,
         tasks=tasks,
         chats=chats,
-        uniform_defaults=uniform_defaults,
     )
 
 

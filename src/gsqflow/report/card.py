@@ -6,10 +6,11 @@ from typing import Any
 
 import yaml
 
+from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
 from gsqflow.models.sources import MODEL_CARD, matching
+from gsqflow.pipeline.methods import method_of
 from gsqflow.pipeline.spec import Spec
 from gsqflow.report import facts
-from gsqflow.store.layout import EXPORT_FOLDERS, GGUF_FILE
 from gsqflow.store.worklist import Worklist
 
 LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -36,11 +37,6 @@ def card_of(work: Worklist, export: str) -> str:
     header = licence | {"pipeline_tag": "text-generation", "tags": ["gsqflow", "quantized"]}
     if spec.model.revision:
         header |= {"base_model": name, "base_model_relation": "quantized"}
-    method = (
-        "binary low-rank factors (LittleBit, arXiv 2506.13771)"
-        if config.quant.is_factored
-        else ("Gumbel-Softmax Quantization (arXiv 2604.18556)")
-    )
     commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
     rows = [("", "original", "quantized"), *facts.quality_rows(work, export)]
     lines = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
@@ -50,7 +46,7 @@ def card_of(work: Worklist, export: str) -> str:
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_text(name)}, quantized",
-        f"This is {_text(name)}{commit}, quantized by gsqflow with {method}.",
+        f"This is {_text(name)}{commit}, quantized by gsqflow with {method_of(config).credit}.",
         _terms(spec, licence),
         "## Figures",
         "\n".join([lines[0], "|---|---|---|", *lines[1:]]),
@@ -99,6 +95,7 @@ def _loading(work: Worklist, export: str) -> str:
     if export == "dense":
         return f"These weights are dequantized, and so as large as the original's.\n\n{STOCK}"
     stock = work.finished[work.plan.jobs["export"]].metrics.get("stock_loader", {})
-    if work.plan.config.quant.is_factored or stock.get(EXPORT_FOLDERS["hf"], {}).get("problem"):
+    misread = stock.get(EXPORT_FOLDERS["hf"], {}).get("problem")
+    if misread or not method_of(work.plan.config).stock_loaders_read_it:
         return OURS
     return f"This needs the compressed-tensors package.\n\n{STOCK}"

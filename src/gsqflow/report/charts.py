@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gsqflow.pipeline.job import TRAINING_STAGES, Job
+from gsqflow.pipeline.job import Job
 from gsqflow.store.metrics import loss_curves, loss_span
 from gsqflow.store.worklist import Worklist
 
@@ -48,7 +48,7 @@ def charts(work: Worklist) -> Iterator[Chart]:
         if spans:
             yield _chart(title, "layer", _draw_errors, spans)
     trained = [
-        job for job in work.finished if job.stage in TRAINING_STAGES and job.settings["steps"]
+        job for job in work.finished if job.declaration.trains_a_layer and job.settings["steps"]
     ]
     if trained:
         shown = trained[:: -(-len(trained) // MOST_CURVES)]

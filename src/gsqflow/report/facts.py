@@ -10,9 +10,10 @@ from gsqflow import display
 from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import Config
 from gsqflow.evaluation.tasks import SUBJECTS
-from gsqflow.pipeline.job import STAGE_VERSIONS
+from gsqflow.export.paths import export_paths
 from gsqflow.pipeline.loaders import notices
-from gsqflow.store.layout import SAMPLES, export_paths
+from gsqflow.pipeline.result_files import SAMPLES
+from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.metrics import describe_score, task_rows
 from gsqflow.store.overview import overview
 from gsqflow.store.worklist import Worklist
@@ -77,7 +78,7 @@ def stage_rows(work: Worklist) -> list[Row]:
     for job in work.plan.jobs.values():
         jobs[job.stage].append(job)
     rows: list[Row] = []
-    for stage in (stage for stage in STAGE_VERSIONS if stage in jobs):
+    for stage in (stage for stage in STAGES if stage in jobs):
         used = [usages[job] for job in jobs[stage] if job in usages]
         peaks = ([each.peak_memory for each in used], [each.peak_gpu_memory for each in used])
         rows.append(

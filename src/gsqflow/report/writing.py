@@ -4,12 +4,13 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from gsqflow.export.paths import export_paths
 from gsqflow.files import replacing
 from gsqflow.report import facts
 from gsqflow.report.card import card_of
 from gsqflow.report.charts import charts
 from gsqflow.store.checksummed import write_unless_edited
-from gsqflow.store.layout import CARD, REPORT, export_paths
+from gsqflow.store.layout import CARD, REPORT
 from gsqflow.store.worklist import Worklist
 
 

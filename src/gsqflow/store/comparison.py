@@ -12,7 +12,7 @@ from gsqflow.store.worklist import Worklist
 
 NAME = "sweep.csv"
 FORMAT = 1
-METRICS = ("bits_per_weight", "least_bits_per_weight", "model_bytes", "perplexity", "kl")
+COLUMNS = ("bits_per_weight", "least_bits_per_weight", "model_bytes", "perplexity", "kl")
 Row = dict[str, Any]
 
 
@@ -27,7 +27,7 @@ def _row(name: str, work: Worklist) -> Row:
     usages = [record.usage for job, record in work.finished.items() if job.uses_gpu]
     return {
         "variant": name,
-        **{key: metrics.get(key) for key in (*METRICS, "top1_agreement", "base_perplexity")},
+        **{key: metrics.get(key) for key in (*COLUMNS, "top1_agreement", "base_perplexity")},
         "sequences": config.data.sequences,
         "length": config.data.length,
         "steps": config.gumbel.steps,

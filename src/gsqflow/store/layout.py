@@ -1,46 +1,20 @@
 """Every path inside an output folder."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from gsqflow.config import allocation_file
 from gsqflow.config.variants import FOLDER as VARIANTS
 from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.stage import ROUTED_TOKENS
+from gsqflow.pipeline.stages import STAGES
 
-RECORD = "result.json"
+RECORD, REPORT, CARD = "result.json", "report.html", "README.md"
 SWEEP_MARK = ".sweep"  # in the folder of a sweep's variants
-ORIGINAL, QUANTIZED, TARGETS = "original.zarr", "quantized.zarr", "targets.zarr"
-LINEAR_TARGETS = "linear_targets.zarr"  # of a block whose routed experts put out nothing
-ATTENTION_TARGETS = "attention_targets.zarr"  # of one whose whole MLP puts out nothing
-SIDE = "side"  # within an array: the further arrays that go with it
-EXPORT_FOLDERS = {"hf": "model", "dense": "model-dense"}
-GGUF_FILE, REPORT, CARD = "model.gguf", "report.html", "README.md"
-SAMPLES, ANSWERS, LOSSES = "samples.json", "answers.jsonl", "losses.safetensors"
-# Entries of a stage's result that also appear at the top of the output folder.
-PUBLISHED = {
-    "allocate": (allocation_file.NAME,),
-    "export": (*EXPORT_FOLDERS.values(), GGUF_FILE, "layers.csv", "experts.csv"),
-    "evaluate": ("metrics.json",),
-}
-RESULT_FOLDERS = (
-    *("preflight", "tokens/*", "layers/*/*", "allocate"),
-    *("teacher", "distill", "export", "evaluate", "tasks/*/*"),
-)
 
 
-def export_paths(formats: Collection[str]) -> dict[str, str]:
-    """Return the folder or file of each format. The first is the one that is scored."""
-    paths = {"hf": EXPORT_FOLDERS["hf"], "gguf": GGUF_FILE} | EXPORT_FOLDERS
-    return {name: path for name, path in paths.items() if name in formats}
-
-
-def teacher_array(layer: int) -> str:
-    return f"{layer:03d}.zarr"
-
-
-def distilled_folder(layer: int) -> str:
-    return f"layers/{layer:03d}"
+def result_patterns() -> set[str]:
+    """Return globs for the folders of all results, whatever config they are of."""
+    return {stage.folders for stage in STAGES.values() if not stage.makes_activations}
 
 
 @dataclass(frozen=True)
@@ -83,8 +57,8 @@ class Layout:
     @property
     def own_names(self) -> set[str]:
         """The names at the top level whose contents a run may move or delete."""
-        published = {name for names in PUBLISHED.values() for name in names}
-        results = {pattern.split("/")[0] for pattern in RESULT_FOLDERS}
+        published = {name for stage in STAGES.values() for name in stage.published}
+        results = {pattern.split("/")[0] for pattern in result_patterns()}
         others = {self.activations.name, self.superseded.name, self.manifest.name, REPORT}
         return published | results | others
 
@@ -106,7 +80,7 @@ class Layout:
 
     def folder(self, job: Job) -> Path:
         if job.makes_activations:
-            kind = "-routed" if job.stage == "route" else ""
+            kind = "-routed" if job.declaration.output == ROUTED_TOKENS else ""
             return self.activations / f"{job.feeds_layer:03d}{kind}-{job.key}"
         return self.root / job.name
 
@@ -126,6 +100,13 @@ class Layout:
 
     def checkpoint(self, job: Job) -> Path:
         return self.work / "checkpoints" / f"{_flat(job.name)}-{job.key}.safetensors"
+
+    @property
+    def tickets(self) -> Path:
+        return self.work / "tickets"
+
+    def ticket(self, key: str) -> Path:
+        return self.tickets / f"{key}.json"
 
     def lock(self, name: str) -> Path:
         return self.work / "locks" / _flat(name)

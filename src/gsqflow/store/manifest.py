@@ -13,12 +13,14 @@ from pydantic import BaseModel, ValidationError
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
-from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.spec import Spec
 from gsqflow.store.layout import Layout
+from gsqflow.store.migrations import upgraded_manifest
 from gsqflow.store.records import read_versioned
+from gsqflow.store.tickets import write_tickets
+from gsqflow.store.worklist import Worklist
 
-FORMAT = 3
+FORMAT = 4
 PACKAGES = (
     "gsqflow",
     "torch",
@@ -67,9 +69,11 @@ def now() -> str:
 
 
 def read_manifest(layout: Layout) -> Manifest | None:
+    if (values := read_versioned(layout.manifest, FORMAT)) is None:
+        return None
     try:
-        return Manifest.model_validate(read_versioned(layout.manifest, FORMAT))
-    except ValidationError:
+        return Manifest.model_validate(upgraded_manifest(values))
+    except (ValidationError, KeyError, TypeError):
         return None
 
 
@@ -85,7 +89,10 @@ def next_attempt(layout: Layout) -> int:
     return manifest.attempts[-1].number + 1 if manifest else 1
 
 
-def begin_attempt(plan: Plan, layout: Layout, number: int) -> Manifest:
+def begin_attempt(work: Worklist, number: int) -> Manifest:
+    """Write all that the pending jobs need in order to start."""
+    plan, layout = work.plan, work.layout
+    write_tickets(layout, work.pending)
     previous = read_manifest(layout)
     attempts = previous.attempts if previous else []
     for attempt in attempts:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.pipeline.job import Job
-from gsqflow.store.layout import LOSSES
+from gsqflow.pipeline.result_files import LOSSES
 from gsqflow.store.records import Record
 
 KEPT = {"gptq": "GPTQ", "file": "the file's", "packed": "the packed model"}

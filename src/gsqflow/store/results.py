@@ -7,21 +7,15 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from gsqflow.activations.arrays import ORIGINAL, QUANTIZED, TARGETS
 from gsqflow.activations.chunks import find_chunk_damage
 from gsqflow.errors import GsqflowError
+from gsqflow.export.paths import GGUF_FILE
 from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, replacing
 from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.checksummed import is_as_written
-from gsqflow.store.layout import (
-    CARD,
-    GGUF_FILE,
-    ORIGINAL,
-    PUBLISHED,
-    QUANTIZED,
-    RESULT_FOLDERS,
-    TARGETS,
-    Layout,
-)
+from gsqflow.store.layout import CARD, Layout, result_patterns
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
 # Shown as hard links. Other files are shown as copies, which users are free to edit.
@@ -85,8 +79,14 @@ class Results:
         }
         return [path for path in copies if path.is_file() and file_digest(path) != copies[path]]
 
+    def superseded(self, job: Job) -> list[Record]:
+        """Return the records that were set aside from the job's folder, whatever their keys."""
+        folders = self.layout.superseded.glob(self.layout.superseded_path(job.name, "*").name)
+        records = filter(None, map(read_record, sorted(folders)))
+        return [record for record in records if record.name == job.name]
+
     def in_place(self) -> list[Path]:
-        folders = (path for pattern in RESULT_FOLDERS for path in self.layout.root.glob(pattern))
+        folders = (path for pattern in result_patterns() for path in self.layout.root.glob(pattern))
         return sorted(folder for folder in folders if folder.is_dir())
 
     def install(self, job: Job, finished: Path) -> None:
@@ -149,7 +149,7 @@ class Results:
 
     def _clear_leftovers(self, record: Record) -> None:
         """Keep what no result accounts for, such as a user's edits, under `leftovers/`."""
-        for name in PUBLISHED.get(record.stage, ()):
+        for name in _published(record):
             path = self.layout.root / name
             card = path.with_name(CARD) if name == GGUF_FILE else path / CARD
             if is_as_written(card):
@@ -167,6 +167,11 @@ def _activation_damage(folder: Path, record: Record, thorough: bool) -> str | No
     return next(filter(None, (find_chunk_damage(path, thorough) for path in arrays)), None)
 
 
+def _published(record: Record) -> tuple[str, ...]:
+    """A record may be of a stage that only another version has."""
+    return STAGES[record.stage].published if record.stage in STAGES else ()
+
+
 def _published_files(record: Record) -> dict[str, FileEntry]:
-    published = PUBLISHED.get(record.stage, ())
+    published = _published(record)
     return {name: entry for name, entry in record.files.items() if name.split("/")[0] in published}

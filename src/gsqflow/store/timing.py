@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from statistics import mean
 
-from gsqflow.pipeline.job import TRAINING_STAGES, Job
+from gsqflow.pipeline.job import Job
 from gsqflow.store.status import JobStatus
 
 
@@ -19,7 +19,7 @@ def seconds_left(
     left = {job: status.seconds_left for job, status in running.items() if status.seconds_left}
     if not any(job.layer is not None for job in remaining):
         return sum(left.values()) or None
-    if not typical.keys() & TRAINING_STAGES:
+    if not any(job.declaration.trains_a_layer for job in seconds):
         return None
     total = sum(left.get(job) or typical.get(job.stage, 0) for job in remaining)
     return total / max(1, len(running)) if total > 1 else None

@@ -6,6 +6,7 @@ from pathlib import Path
 from gsqflow.files import remove
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.stage import LAYER_INPUTS
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Record, Usage, read_record
 from gsqflow.store.results import Results
@@ -43,8 +44,9 @@ class Worklist:
         ]
 
     def is_lasting(self, job: Job) -> bool:
-        kept = job.stage != "route" and self.plan.config.keeps_inputs_of(job.feeds_layer)
-        return kept or not job.makes_activations
+        if job.declaration.output == LAYER_INPUTS:
+            return self.plan.config.keeps_inputs_of(job.feeds_layer)
+        return not job.makes_activations
 
     def usages(self) -> dict[Job, Usage]:
         """What jobs took. A record outlasts its status, and activations leave only a status."""
@@ -69,7 +71,7 @@ class Worklist:
         return sorted(set(self.layout.activations.glob("*")) - wanted)
 
     def tidy(self) -> None:
-        """Park the results of other configs, and bring back those of this one."""
+        """Set aside the results of other configs, and bring back those of this one."""
         for folder in self.stale_folders():
             self.results.supersede(folder)
         for folder in self.unused_activations():

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gsqflow.config.text import Source
-from gsqflow.pipeline.spec import Spec
 from gsqflow.text import documents
 from gsqflow.text.chat import render_chat
 from gsqflow.text.datasets import dataset_records
@@ -29,10 +29,13 @@ PASSAGE_CHARACTERS = {"calibration": 1 << 15, "evaluation": 1 << 20}
 
 
 class Corpus:
-    def __init__(self, spec: Spec, part: Source, tokenizer: Any, length: int) -> None:
+    def __init__(
+        self, part: Source, paths: list[Path], workdir: Path, tokenizer: Any, length: int
+    ) -> None:
+        """`paths` are the source's local files, and `workdir` what its name is relative to."""
         self._part, self._tokenizer, self._length = part, tokenizer, length
-        self._paths = spec.text_paths(part.source)
-        folder = spec.workdir / location(part.source)
+        self._paths = paths
+        folder = workdir / location(part.source)
         self._dataset = None if self._paths else location(part.source)
         if is_dataset_folder(folder):
             self._dataset = str(folder)

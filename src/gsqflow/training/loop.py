@@ -1,4 +1,4 @@
-"""A job's training steps: resumed from a checkpoint, validated, reported and saved."""
+"""The training loop: steps that are resumed, validated, reported and saved."""
 
 import logging
 from collections import deque
@@ -9,44 +9,37 @@ import torch
 from torch import Tensor
 
 from gsqflow.device import mark, wait_for
-from gsqflow.jobs.checkpoints import Checkpoints
-from gsqflow.jobs.io import JobIO
+from gsqflow.training.runtime import Supervisor
+from gsqflow.training.state import TrainState
 
 logger = logging.getLogger("gsqflow.training")
 
 STEPS_IN_FLIGHT = 2  # launched and not yet done; more would only delay a stop
 
 
-class Stepper(Protocol):
-    steps_done: int
-    losses: Tensor  # with a place for every step
+class Trainer(Protocol):
+    state: TrainState
+
+    def begin(self) -> None:
+        """Get ready for the step that the state has come to."""
 
     def step(self) -> None: ...
 
-    def state(self) -> dict[str, Tensor]: ...
 
-    def restore(self, state: dict[str, Tensor]) -> None: ...
-
-
-def take_steps(job: JobIO, trainer: Stepper, every: int, validate: Callable[[], object]) -> None:
+def train(
+    trainer: Trainer, supervisor: Supervisor, every: int, validate: Callable[[], object]
+) -> None:
     """Call `validate` after `every` so many steps, but not after the last."""
-    checkpoints, reports = Checkpoints(job), _LossReports(job, trainer.losses)
-    if state := checkpoints.load():
-        trainer.restore(state)
-        logger.info("Resuming after step %d", trainer.steps_done)
-    del state
-    # A signal now ends in a checkpoint or, after the last step, in the finished result.
-    job.signals.defer()
-    job.process_group.any(
-        True
-    )  # fails if a process has just stopped, where a GPU's collective would hang
+    state, reports = trainer.state, _LossReports(supervisor, trainer.state.losses)
+    supervisor.resume(state)
+    trainer.begin()
     try:
-        while trainer.steps_done < len(trainer.losses):
+        while state.steps_done < state.steps:
             trainer.step()
-            reports.add(trainer.steps_done)
-            if trainer.steps_done % every == 0 and trainer.steps_done < len(trainer.losses):
+            reports.add(state.steps_done)
+            if state.steps_done % every == 0 and state.steps_done < state.steps:
                 validate()
-            checkpoints.after_step(trainer.state)
+            supervisor.after_step(state)
     finally:
         reports.catch_up(0)
 
@@ -54,8 +47,8 @@ def take_steps(job: JobIO, trainer: Stepper, every: int, validate: Callable[[], 
 class _LossReports:
     """Reports each step's loss once a GPU has come that far, so that it never stands idle."""
 
-    def __init__(self, job: JobIO, losses: Tensor) -> None:
-        self._job, self._losses = job, losses
+    def __init__(self, supervisor: Supervisor, losses: Tensor) -> None:
+        self._supervisor, self._losses = supervisor, losses
         self._waiting: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
 
     def add(self, done: int) -> None:
@@ -69,4 +62,4 @@ class _LossReports:
             done, loss, copied = self._waiting.popleft()
             wait_for(copied)
             logger.info("Step %d of %d: loss %.6g", done, len(self._losses), float(loss))
-            self._job.report(done, len(self._losses), float(loss))
+            self._supervisor.report(done, len(self._losses), float(loss))

@@ -5,17 +5,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-EPSILON = 1e-12
+from gsqflow.activations.power import EPSILON, token_power
+
 CHANNEL_SEQUENCES = 32  # enough to measure how loud each channel is
-
-
-def token_power(states: Tensor) -> Tensor:
-    return states.square().mean(-1, keepdim=True).clamp_min(EPSILON)
-
-
-def channel_power(states: Tensor) -> Tensor:
-    """Return each sequence's mean square by channel, with all its tokens equally loud."""
-    return (states.square() / token_power(states)).mean(1)
 
 
 class NormalizedError:

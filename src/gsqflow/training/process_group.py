@@ -1,4 +1,4 @@
-"""The processes that train one layer together. Alone, every operation here does nothing."""
+"""The processes that train together. Alone, every operation here does nothing."""
 
 import math
 from collections.abc import Callable

@@ -62,7 +62,7 @@ class Layer(nn.Module):
 
     @torch.no_grad()
     def packed(self) -> Tensors:
-        """Return the layer's stored tensors as they now are. The whole team must call this."""
+        """Return the layer's stored tensors as they now are. Every process must call this."""
         stored, _, gains, latents = self._split(
             *map(whole, (self.frozen, self.gains, self.latents))
         )

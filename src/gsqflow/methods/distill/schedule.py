@@ -6,7 +6,7 @@ from gsqflow.training.schedule import DECAYS
 
 def rate_share(settings: Distill, step: int) -> float:
     """Return the share of the full rates. It would reach zero one step after the last."""
-    warmup = settings.warmup_steps
+    warmup = settings.warmup or 0
     if step < warmup:
         return (step + 1) / (warmup + 1)
     taken, steps = step - warmup, settings.steps - warmup

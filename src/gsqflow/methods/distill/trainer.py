@@ -1,25 +1,28 @@
-"""The distillation loop, which is the same alone, under torchrun and under Ray."""
+"""The steps of distillation, which are the same alone, under torchrun and under Ray."""
 
 import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gsqflow.config.distill import Distill
 from gsqflow.device import block_precision
-from gsqflow.methods.distill.layers import Chain, whole
+from gsqflow.methods.distill.layers import Chain
 from gsqflow.methods.distill.loss import DistillationLoss
 from gsqflow.methods.distill.schedule import rate_share
 from gsqflow.methods.distill.weights import Draw
-from gsqflow.methods.gsq.trainer import micro_batches
+from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.states import States
 from gsqflow.seeds import derive_seed
 from gsqflow.training.adam import Adam
+from gsqflow.training.objectives.base import micro_batches
 from gsqflow.training.process_group import ProcessGroup
-from gsqflow.training.schedule import Schedule, batch_at
+from gsqflow.training.schedule import batch_at
+from gsqflow.training.state import Shard, TrainState
 
 logger = logging.getLogger("gsqflow.distill")
 
@@ -42,6 +45,19 @@ class DistillationData:
     micro_batch: int
 
 
+@dataclass(frozen=True)
+class _FsdpShard:
+    tensor: Any  # a DTensor
+    process_group: ProcessGroup
+
+    def gather(self) -> Tensor:
+        return self.tensor.detach().full_tensor()
+
+    def restore(self, whole: Tensor) -> None:
+        own = self.process_group.share(len(whole))
+        self.tensor.to_local().copy_(whole[own.start : own.stop])
+
+
 class Distiller:
     def __init__(
         self,
@@ -49,7 +65,7 @@ class Distiller:
         loss: DistillationLoss,
         data: DistillationData,
         settings: Distill,
-        schedule: Schedule,
+        schedule: GumbelSchedule,
         process_group: ProcessGroup,
     ) -> None:
         """`schedule` gives the order of the windows, the noise, and the rate of scales."""
@@ -65,20 +81,27 @@ class Distiller:
         )
         self._best = {name: each.detach().clone() for name, each in self._adam.parameters.items()}
         self._device = next(iter(named.values())).device
-        self.losses = torch.zeros(settings.steps, device=self._device)
-        self.validations = torch.zeros(0, 2, dtype=torch.float64)  # a step's number and its loss
-        self.steps_done = 0
+        best = {f"{name}.best": tensor for name, tensor in self._best.items()}
+        tensors: dict[str, Tensor | Shard] = {
+            name: _FsdpShard(tensor, process_group) if hasattr(tensor, "to_local") else tensor
+            for name, tensor in (self._adam.tensors() | best).items()
+        }
+        validations = torch.zeros(0, 2, dtype=torch.float64)  # a step's number and its loss
+        self.state = TrainState(tensors, settings.steps, validations, self._device, process_group)
 
     @property
     def best(self) -> tuple[int, float]:
         """The step with the least held-out loss, and that loss. Step 0 is the packed model."""
-        step, loss = self.validations[self.validations[:, 1].nan_to_num(math.inf).argmin()].tolist()
+        rows = self.state.validations
+        step, loss = rows[rows[:, 1].nan_to_num(math.inf).argmin()].tolist()
         return int(step), loss
 
-    def step(self) -> None:
-        if not len(self.validations):
+    def begin(self) -> None:
+        if not len(self.state.validations):
             self.validate()
-        step, schedule = self.steps_done, self._schedule
+
+    def step(self) -> None:
+        step, schedule = self.state.steps_done, self._schedule
         batch = batch_at(step, schedule.batch, schedule.sequences, schedule.seed)
         own = [batch[place] for place in self._process_group.share(len(batch))]
         draw = Draw(derive_seed(schedule.seed, "noise", step), *schedule.at(step)[:2])
@@ -89,8 +112,7 @@ class Distiller:
             loss.backward()
             total += loss.detach()
         self._adam.step(rate_share(self._settings, step), self._settings.clip)
-        self.losses[step] = self._process_group.sum(total) / self._process_group.size
-        self.steps_done += 1
+        self.state.finish_step(self._process_group.sum(total) / self._process_group.size)
 
     @torch.no_grad()
     def validate(self) -> None:
@@ -102,12 +124,12 @@ class Distiller:
             place = first + process_group.rank
             loss = self._mean_loss([windows[place % len(windows)]], None)
             total += float(loss) if place < len(windows) else 0.0
-        row = [self.steps_done, float(process_group.sum(total)) / len(windows)]
-        self.validations = torch.cat([self.validations, self.validations.new_tensor([row])])
-        logger.info("Held-out loss after %d steps: %.6g", *row)
-        if not math.isfinite(row[1]):
+        held_out = float(process_group.sum(total)) / len(windows)
+        self.state.add_validation(held_out)
+        logger.info("Held-out loss after %d steps: %.6g", self.state.steps_done, held_out)
+        if not math.isfinite(held_out):
             raise Diverged
-        if self.best[0] == self.steps_done:
+        if self.best[0] == self.state.steps_done:
             for name, parameter in self._adam.parameters.items():
                 self._best[name].copy_(parameter)
 
@@ -115,30 +137,6 @@ class Distiller:
     def return_to_best(self) -> None:
         for name, parameter in self._adam.parameters.items():
             parameter.copy_(self._best[name])
-
-    @torch.no_grad()
-    def state(self) -> dict[str, Tensor]:
-        """Return the last and the best state to the leader. The whole team must call this."""
-        state = {"steps_done": torch.tensor(self.steps_done), "validations": self.validations}
-        for name, tensor in self._tensors().items():
-            gathered = whole(tensor.detach())
-            if self._process_group.is_rank_zero and gathered is not None:
-                state[name] = gathered.cpu()
-        return state
-
-    @torch.no_grad()
-    def restore(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self._tensors().items():
-            if hasattr(tensor, "to_local"):
-                own = self._process_group.share(len(tensor))
-                tensor.to_local().copy_(state[name][own.start : own.stop])
-            else:
-                tensor.copy_(state[name])
-        self.validations, self.steps_done = state["validations"], int(state["steps_done"])
-
-    def _tensors(self) -> dict[str, Tensor]:
-        best = {f"{name}.best": tensor for name, tensor in self._best.items()}
-        return self._adam.tensors() | best | {"losses": self.losses}
 
     def _mean_loss(self, windows: Sequence[int], draw: Draw | None) -> Tensor:
         tokens = self._data.tokens(windows)

@@ -16,12 +16,12 @@ from gsqflow.formats.binary_factors import (
     trainable_signs,
 )
 from gsqflow.formats.block import modules_with, norms_in
-from gsqflow.formats.grid import Grid, QuantizedWeight, storable_scales
-from gsqflow.formats.packing import PACKED, SCALE, SHAPE, pack_codes, parts_of, unpack_weight
-from gsqflow.formats.widths import stored_bits
+from gsqflow.formats.grid import Grid
+from gsqflow.formats.packing import CODES, SCALE, SHAPE, pack_codes, parts_of, unpack_weight
+from gsqflow.formats.weight import QuantizedWeight, storable_scales
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.noise import GumbelNoise
-from gsqflow.methods.gsq.sampler import relax
+from gsqflow.methods.gsq.sampler import relax, sum_by_vector
 from gsqflow.seeds import derive_seed
 from gsqflow.training.lion import LEAST_SHARE
 
@@ -45,11 +45,12 @@ class _Relaxed(torch.autograd.Function):
         with torch.autocast(logits.device.type, enabled=False):
             soft, derivatives = relax(logits, candidates, noise, draw.kappa, draw.tau)
         context.save_for_backward(derivatives)
+        context.vector = len(soft) // logits.shape[1]
         return soft
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.saved_tensors[0] * gradient, None, None
+        return sum_by_vector(context.saved_tensors[0] * gradient, context.vector), None, None
 
 
 class LayerWeights:
@@ -61,12 +62,11 @@ class LayerWeights:
 
     def __init__(self, stored: Tensors, grids: Mapping[str, Grid], sign_gradient: str) -> None:
         self._grids, self._sign_gradient = grids, sign_gradient
-        self._coded = modules_with(stored, PACKED)
+        self._coded = modules_with(stored, CODES)
         self._factored = modules_with(stored, STORED["middle"])
         # On the host, where reading them doesn't wait for a GPU.
         self._shapes = {name: stored[f"{name}.{SHAPE}"].cpu() for name in self._coded}
         self._norms = list(norms_in(stored))
-        self._choices: dict[str, tuple[range, bool]] = {}  # candidates, and whether they are shifts
 
     def initial_gains(self, stored: Tensors) -> Tensors:
         names = [*self._norms, *sorted(name for name in stored if name.endswith(SCALE_ENDINGS))]
@@ -78,7 +78,6 @@ class LayerWeights:
             codes = unpack_weight(parts_of(stored, name)).codes.flatten()
             (logits,) = initial_logits(codes, codes, self._grids[name], Prior(), slice(None))
             latents[name] = logits.values
-            self._choices[name] = logits.candidates, logits.origins is not None
         for name in self._factored:
             factors = Factors.from_packed(parts_of(stored, name))
             for part in SIGNS:
@@ -101,7 +100,7 @@ class LayerWeights:
             own = parts_of(latents, name)
             signs = {part: trainable_signs(own[part], self._sign_gradient) for part in own}
             factors = replace(Factors.from_packed(parts_of(stored, name)), **signs)
-            parameters |= factors.parameters(name)
+            parameters |= factors.thin_parameters(name)
         return parameters
 
     def packed(self, stored: Tensors, gains: Tensors, latents: Tensors) -> Tensors:
@@ -109,8 +108,8 @@ class LayerWeights:
         result = stored | self._rounded(stored, gains)
         for name in self._coded if latents else ():
             codes = self._codes(name, self._unpacked(stored, name).codes, latents[name], None)
-            bits = stored_bits(self._grids[name].bits)
-            result[f"{name}.{PACKED}"] = pack_codes(codes.to(torch.int8), bits)
+            bits = self._grids[name].stored_bits
+            result[f"{name}.{CODES}"] = pack_codes(codes.to(torch.int8), bits)
         for name in self._factored if latents else ():
             factors = replace(
                 Factors.from_packed(parts_of(result, name)), **parts_of(latents, name)
@@ -129,17 +128,12 @@ class LayerWeights:
 
     def _codes(self, name: str, old: Tensor, logits: Tensor, draw: Draw | None) -> Tensor:
         """Return soft codes, or without a `draw` the likeliest."""
-        choices, are_shifts = self._choices[name]
-        candidates = torch.arange(
-            choices.start, choices.stop, choices.step, device=old.device
-        ).float()
-        if draw:
-            chosen = _Relaxed.apply(
-                logits, candidates, replace(draw, seed=derive_seed(draw.seed, name))
-            )
-        else:
-            chosen = candidates[logits.max(0).indices]
-        return chosen.view(old.shape) + old if are_shifts else chosen.view(old.shape)
+        candidates = self._grids[name].candidates(old.flatten(), old.flatten(), Prior().shifts)
+        if not draw:
+            return candidates.pick(logits.max(0).indices).view(old.shape)
+        own = replace(draw, seed=derive_seed(draw.seed, name))
+        soft = _Relaxed.apply(logits, candidates.values(old.device), own)
+        return candidates.around_origins(soft).view(old.shape)
 
 
 def _spread(signs: Tensor, seed: int) -> Tensor:

@@ -1,18 +1,13 @@
 """Triton kernels for GPTQ: the search for scales, and the loop over one block of columns."""
 
-from typing import Protocol
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from gsqflow.formats.grid import UniformGrid
+
 WEIGHTS_PER_PROGRAM = 2048
-
-
-class HasCodes(Protocol):
-    @property
-    def codes(self) -> range: ...
 
 
 @triton.jit
@@ -80,12 +75,12 @@ def column_kernel(
         values -= error[:, None] * shares[None, :]
 
 
-def _rounding(grid: HasCodes) -> tuple[float, float, bool]:
+def _rounding(grid: UniformGrid) -> tuple[float, float, bool]:
     return float(grid.codes[0]), float(grid.codes[-1]), 0 not in grid.codes
 
 
 def best_scales(
-    groups: Tensor, importance: Tensor, candidates: Tensor, grid: HasCodes, power: float
+    groups: Tensor, importance: Tensor, candidates: Tensor, grid: UniformGrid, power: float
 ) -> Tensor:
     """Choose among `[candidates, rows, groups]` scales for `[rows, groups, size]` weights."""
     best = candidates.new_empty(groups.shape[:2])
@@ -105,7 +100,7 @@ def round_block(
     scales: Tensor,
     spread: Tensor,
     block: range,
-    grid: HasCodes,
+    grid: UniformGrid,
 ) -> Tensor:
     """Fill `unrounded` for a block of `[matrices, columns, rows]`, and return its errors."""
     matrices, count, rows = columns.shape

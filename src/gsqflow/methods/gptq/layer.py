@@ -1,102 +1,111 @@
-"""What the stages that find starting codes share."""
+"""GPTQ for the linears of one block."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gsqflow.config.recipe import K_FORMATS, Quant
-from gsqflow.formats.grid import Grid, QuantizedWeight
-from gsqflow.formats.k_quants import search_k_scales
-from gsqflow.formats.scale_search import SEARCHES, Scheme
-from gsqflow.jobs.io import JobIO
+from gsqflow.config.recipe import Gptq, Quant
+from gsqflow.formats.base import CodeFormat
+from gsqflow.formats.lookup import code_format
+from gsqflow.formats.scale_search import SEARCHES
+from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.solver import (
     Curvature,
     GptqResult,
     Solver,
     correct_drift,
     factor_hessian,
+    flat_curvature,
     gptq,
     gptq_under,
-    importance_of,
     remedy,
-    with_random_codes,
 )
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block
-from gsqflow.seeds import derive_seed
 
-Tensors = dict[str, Tensor]
 logger = logging.getLogger("gsqflow.gptq")
 
 
-def scheme_for(quant: Quant, inputs: int, dtype: torch.dtype) -> Scheme:
-    dtype = torch.float16 if quant.format or quant.scale_type == "float16" else dtype
-    return Scheme(Grid(quant.bits), quant.group_within(inputs), dtype, quant.scales == "signed")
+def solver_for(settings: Gptq, fused: bool) -> Solver:
+    return Solver(SEARCHES[settings.scale_search], settings.order == "importance", fused)
 
 
-def solver_for(job: JobIO) -> Solver:
-    settings = job.recipe.gptq
-    return Solver(SEARCHES[settings.scale_search], settings.order == "importance", job.fused)
+def code_formats(
+    model: BlockModel, block: Block, schemes: Mapping[str, Quant]
+) -> dict[str, CodeFormat]:
+    """Return the format of each of these linears. Its scales may take the model's type."""
+    formats = {}
+    for name, scheme in schemes.items():
+        dtype = model.stored_dtype(block.layer, f"{name}.weight")
+        formats[name] = code_format(scheme, block.linears[name].in_features, dtype)
+    return formats
 
 
-def curvature_for(job: JobIO, names: Sequence[str], hessian: Tensor) -> Curvature:
-    damping = job.recipe.gptq.damping
-    curvature = factor_hessian(hessian, damping, job.recipe.gptq.order == "importance")
-    if taken := remedy(curvature, damping):
-        logger.warning("The Hessian of %s is singular, and was %s.", ", ".join(names), taken)
-    return curvature
+@dataclass(frozen=True)
+class LayerSolver:
+    """Its methods take the names of linears that share an input."""
 
+    weights: Mapping[str, Tensor]  # the original ones, by linear
+    formats: Mapping[str, CodeFormat]  # of the linears to quantize
+    settings: Gptq
+    fused: bool = False
+    given: Mapping[str, QuantizedWeight] = field(default_factory=dict)  # whose scales are kept
 
-def corrected(
-    job: JobIO, block: Block, names: Sequence[str], statistics: Tensors, curvature: Curvature
-) -> Tensors:
-    """Return the weights that GPTQ aims at, for linears that share an input."""
-    weights, share = (
-        [block.linears[name].weight for name in names],
-        job.recipe.gptq.drift_correction,
-    )
-    drift, lag = statistics[f"{names[0]}.drift"], statistics.get(f"{names[0]}.lag")
-    joint = correct_drift(torch.cat(weights), drift, curvature, share, lag)
-    return dict(zip(names, joint.split(list(map(len, weights))), strict=True))
+    def solve(
+        self, names: Sequence[str], statistics: Mapping[str, Tensor]
+    ) -> tuple[dict[str, GptqResult], float | None]:
+        """Also return the damping that the Hessian took."""
+        curvature = self.curvature(names, statistics)
+        return self.round(self.targets(names, statistics, curvature), curvature), curvature.damping
 
+    def round_to_nearest(self, name: str) -> GptqResult:
+        weight = self.weights[name]
+        return self.round({name: weight}, flat_curvature(weight.shape[1], weight.device))[name]
 
-def solve_linears(
-    job: JobIO,
-    model: BlockModel,
-    targets: Tensors,
-    quants: Mapping[str, Quant],
-    curvature: Curvature,
-) -> dict[str, GptqResult]:
-    """Rows are independent, so linears with one input and scheme share a loop over columns."""
-    alike, results, solver = defaultdict(list), {}, solver_for(job)
-    for name, weight in targets.items():
-        dtype = model.stored_dtype(job.layer, f"{name}.weight")
-        scheme = scheme_for(quants[name], weight.shape[1], dtype)
-        if job.start_file:
-            given = job.file_weight(name)
-        elif quants[name].format in K_FORMATS:
-            given = search_k_scales(
-                weight, importance_of(curvature), scheme, solver.search, job.fused
-            )
-        else:
-            alike[scheme].append(name)
-            continue
-        results[name] = gptq_under(weight, curvature, given, scheme.grid, job.fused)
-    for scheme, names in alike.items():
-        joint = gptq(torch.cat([targets[name] for name in names]), curvature, scheme, solver)
-        rows = [len(targets[name]) for name in names]
-        parts = (x.split(rows) for x in (joint.weight.codes, joint.weight.scales, joint.unrounded))
-        for name, codes, scales, unrounded in zip(names, *parts, strict=True):
-            results[name] = GptqResult(QuantizedWeight(codes.clone(), scales.clone()), unrounded)
-    return results
+    def curvature(self, names: Sequence[str], statistics: Mapping[str, Tensor]) -> Curvature:
+        damping, by_importance = self.settings.damping, self._solver.by_importance
+        vector = max(self.formats[name].grid.vector for name in names if name in self.formats)
+        hessian = statistics[f"{names[0]}.hessian"]
+        curvature = factor_hessian(hessian, damping, by_importance, vector)
+        if taken := remedy(curvature, damping):
+            logger.warning("The Hessian of %s is singular, and was %s.", ", ".join(names), taken)
+        return curvature
 
+    def targets(
+        self, names: Sequence[str], statistics: Mapping[str, Tensor], curvature: Curvature
+    ) -> dict[str, Tensor]:
+        """Return the weights that GPTQ aims at, which make up for some of the earlier errors."""
+        weights, share = [self.weights[name] for name in names], self.settings.drift_correction
+        drift, lag = statistics[f"{names[0]}.drift"], statistics.get(f"{names[0]}.lag")
+        joint = correct_drift(torch.cat(weights), drift, curvature, share, lag)
+        return dict(zip(names, joint.split(list(map(len, weights))), strict=True))
 
-def as_configured(job: JobIO, name: str, result: GptqResult, grid: Grid) -> GptqResult:
-    """Replace the codes, if the layer is to start from random ones."""
-    if job.recipe.init != "random":
-        return result
-    seed = derive_seed(job.config.seed, job.layer, "init", name, job.job.shard or 0)
-    return with_random_codes(result, grid, seed)
+    def round(self, targets: Mapping[str, Tensor], curvature: Curvature) -> dict[str, GptqResult]:
+        """Rows are independent, so linears with plain scales share a loop over the columns."""
+        alike, results = defaultdict(list), {}
+        for name, weight in targets.items():
+            own = self.formats[name]
+            if name in self.given:
+                given = self.given[name]
+                results[name] = gptq_under(weight, curvature, given, own.grid, self._solver)
+            elif own.has_plain_scales:
+                alike[own].append(name)
+            else:
+                results[name] = gptq(weight, curvature, own, self._solver)
+        for own, names in alike.items():
+            joint = gptq(torch.cat([targets[name] for name in names]), curvature, own, self._solver)
+            rows = [len(targets[name]) for name in names]
+            tensors = joint.weight.codes, joint.weight.scales, joint.unrounded
+            parts = (tensor.split(rows) for tensor in tensors)
+            for name, codes, scales, unrounded in zip(names, *parts, strict=True):
+                quantized = QuantizedWeight(codes.clone(), scales.clone())
+                results[name] = GptqResult(quantized, unrounded)
+        return results
+
+    @property
+    def _solver(self) -> Solver:
+        return solver_for(self.settings, self.fused)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from gsqflow.formats.grid import Grid, QuantizedWeight
-from gsqflow.formats.scale_search import SEARCHES, ScaleSearch, Scheme, gptq_kernels, search_scales
+from gsqflow.formats.base import CodeFormat
+from gsqflow.formats.grid import Grid, UniformGrid
+from gsqflow.formats.scale_search import SEARCHES, ScaleSearch
+from gsqflow.formats.weight import QuantizedWeight
 
 DAMPING_STEPS = (1, 10, 100)
 COLUMNS_PER_BLOCK = 128
@@ -32,6 +35,14 @@ class Solver:
     by_importance: bool = True
     fused: bool = False
 
+    def uses_kernels(self, grid: Grid) -> bool:
+        return self.fused and isinstance(grid, UniformGrid)
+
+    def search_for(self, grid: Grid) -> ScaleSearch:
+        if self.uses_kernels(grid):
+            return replace(self.search, choose=_kernels().best_scales)
+        return self.search
+
 
 @dataclass(frozen=True)
 class GptqResult:
@@ -52,11 +63,14 @@ def flat_curvature(width: int, device: torch.device) -> Curvature:
     return Curvature(torch.arange(width, device=device), identity, None)
 
 
-def factor_hessian(hessian: Tensor, damping: float, by_importance: bool = True) -> Curvature:
-    """Factorize `hessian`, raising the damping until that works."""
+def factor_hessian(
+    hessian: Tensor, damping: float, by_importance: bool = True, vector: int = 1
+) -> Curvature:
+    """Factor `hessian`, raising the damping until that works. A vector's columns stay together."""
     order = torch.arange(len(hessian), device=hessian.device)
     if by_importance:
-        order = hessian.diagonal().argsort(descending=True, stable=True)
+        importance = hessian.diagonal().reshape(-1, vector).mean(1)
+        order = order.view(-1, vector)[importance.argsort(descending=True, stable=True)].flatten()
     for step in DAMPING_STEPS:
         damped = hessian[order][:, order].double()
         damped.diagonal().add_(step * damping * damped.diagonal().mean())
@@ -83,12 +97,18 @@ def correct_drift(
     return weight + share * step.float()[:, curvature.order.argsort()]
 
 
-def gptq(weight: Tensor, curvature: Curvature, scheme: Scheme, solver: Solver) -> GptqResult:
-    return gptq_together([weight], [curvature], scheme, solver)[0]
+def gptq(
+    weight: Tensor, curvature: Curvature, weight_format: CodeFormat, solver: Solver
+) -> GptqResult:
+    if weight_format.has_plain_scales:
+        return gptq_together([weight], [curvature], weight_format, solver)[0]
+    grid = weight_format.grid
+    given = weight_format.search_scales(weight, importance_of(curvature), solver.search_for(grid))
+    return gptq_under(weight, curvature, given, grid, solver)
 
 
 def gptq_under(
-    weight: Tensor, curvature: Curvature, given: QuantizedWeight, grid: Grid, fused: bool
+    weight: Tensor, curvature: Curvature, given: QuantizedWeight, grid: Grid, solver: Solver
 ) -> GptqResult:
     """Find new codes for the scales of `given`."""
     scales, order = given.fine_scales, curvature.order
@@ -97,7 +117,7 @@ def gptq_under(
     column_scales = scales.T[order // (weight.shape[1] // scales.shape[1])].unsqueeze(0)
     columns = (weight - offsets).T[order].contiguous().unsqueeze(0)
     spread = _spread(curvature).unsqueeze(0)
-    (values,) = _round_columns(columns, column_scales, spread, grid, fused, lambda _: None)
+    (values,) = _round_columns(columns, column_scales, spread, grid, solver, lambda _: None)
     unrounded = grid.confine(values[order.argsort()].T.contiguous())
     return GptqResult(replace(given, codes=grid.nearest(unrounded).to(torch.int8)), unrounded)
 
@@ -113,10 +133,14 @@ def _spread(curvature: Curvature) -> Tensor:
 
 
 def gptq_together(
-    weights: Sequence[Tensor], curvatures: Sequence[Curvature], scheme: Scheme, solver: Solver
+    weights: Sequence[Tensor],
+    curvatures: Sequence[Curvature],
+    weight_format: CodeFormat,
+    solver: Solver,
 ) -> list[GptqResult]:
     """Solve matrices of one shape, such as experts, in a single loop over their columns."""
-    size, grid = scheme.group_size, scheme.grid
+    assert weight_format.has_plain_scales
+    size, grid = weight_format.group_size, weight_format.grid
     orders = [curvature.order for curvature in curvatures]
     importances = list(map(importance_of, curvatures))
     # Transposed, so that the column at hand is contiguous.
@@ -132,26 +156,27 @@ def gptq_together(
         part = slice(None) if at_once else slice(block.start, block.stop)
         for n, order in enumerate(orders):
             values = weights[n] if at_once else columns[n, part].T
-            found = search_scales(values, importances[n][part], scheme, solver.search, solver.fused)
-            column_scales[n, part] = found.float().T[order[: values.shape[1]] // size]
+            found = weight_format.search_scales(
+                values, importances[n][part], solver.search_for(grid)
+            )
+            column_scales[n, part] = found.scales.float().T[order[: values.shape[1]] // size]
 
-    solved = _round_columns(columns, column_scales, spread, grid, solver.fused, set_scales)
+    solved = _round_columns(columns, column_scales, spread, grid, solver, set_scales)
     results = []
     for values, scales, order in zip(solved, column_scales, orders, strict=True):
         places = order.argsort()
         unrounded = values[places].T.contiguous()
-        stored = scales[places[::size]].T.to(scheme.dtype).contiguous()
+        stored = scales[places[::size]].T.to(weight_format.dtype).contiguous()
         quantized = QuantizedWeight(grid.nearest(unrounded).to(torch.int8), stored)
         results.append(GptqResult(quantized, grid.confine(unrounded)))
     return results
 
 
-def with_random_codes(start: GptqResult, grid: Grid, seed: int) -> GptqResult:
-    """Keep the scales, and draw every code with equal chances."""
-    codes, random = start.weight.codes, torch.Generator().manual_seed(seed)
-    places = len(grid.codes) * torch.rand(codes.shape, generator=random) - 0.5
-    unrounded = (grid.low + grid.codes.step * places).to(codes.device)
-    weight = replace(start.weight, codes=grid.nearest(unrounded).to(torch.int8))
+def with_random_codes(solved: GptqResult, grid: Grid, seed: int) -> GptqResult:
+    """Keep the scales, and draw every code with the same probability."""
+    codes = solved.weight.codes
+    unrounded = grid.draw(codes.shape, torch.Generator().manual_seed(seed)).to(codes.device)
+    weight = replace(solved.weight, codes=grid.nearest(unrounded).to(torch.int8))
     return GptqResult(weight, unrounded)
 
 
@@ -165,7 +190,7 @@ def _round_columns(
     scales: Tensor,
     spread: Tensor,
     grid: Grid,
-    fused: bool,
+    solver: Solver,
     set_scales: Callable[[range], None],
 ) -> Tensor:
     """Return `[matrices, columns, rows]` values over their scales, each just before its rounding.
@@ -173,7 +198,9 @@ def _round_columns(
     `spread[:, j, i]` is the share of column i's error that column j makes up for.
     """
     unrounded, count = torch.empty_like(columns), columns.shape[1]
-    round_block = gptq_kernels().round_block if fused else _round_block
+    round_block = _round_block if grid.vector == 1 else _round_vectors
+    if solver.uses_kernels(grid):
+        round_block = _kernels().round_block
     for start in range(0, count, COLUMNS_PER_BLOCK):
         block = range(start, stop := min(start + COLUMNS_PER_BLOCK, count))
         set_scales(block)
@@ -191,6 +218,28 @@ def _round_block(
         unrounded[:, index] = column / scales[:, index]
         errors[:, done] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
     return errors
+
+
+def _round_vectors(
+    unrounded: Tensor, columns: Tensor, scales: Tensor, spread: Tensor, block: range, grid: Grid
+) -> Tensor:
+    """As `_round_block`, but a vector's codes are all chosen before any of its errors is spread."""
+    errors = torch.empty_like(columns[:, block.start : block.stop])
+    for done, index in enumerate(block):
+        if done % grid.vector == 0:
+            own = slice(index, index + grid.vector)
+            values = columns[:, own] - spread[:, own, block.start : index] @ errors[:, :done]
+            unrounded[:, own] = values / scales[:, own]
+            codes = grid.nearest(unrounded[:, own].mT).mT
+        column = columns[:, index] - _times(spread[:, index, block.start : index], errors[:, :done])
+        errors[:, done] = column - codes[:, done % grid.vector] * scales[:, index]
+    return errors
+
+
+def _kernels() -> ModuleType:
+    from gsqflow.methods.gptq import kernels  # late, since Triton may be absent
+
+    return kernels
 
 
 def _times(vectors: Tensor, matrices: Tensor) -> Tensor:

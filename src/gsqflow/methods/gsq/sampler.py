@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gsqflow.formats.chunks import cache_sized
 from gsqflow.methods.gsq.logits import Logits
+from gsqflow.methods.gsq.step import Step
 from gsqflow.training.lion import BETAS, lion_step, round_stochastically
-from gsqflow.training.schedule import Step
 
 if TYPE_CHECKING:
     from gsqflow.methods.gsq.kernels import Relaxation
@@ -33,20 +33,33 @@ class Place:
 def relax(
     logits: Tensor, candidates: Tensor, noise: Tensor, kappa: float, tau: float
 ) -> tuple[Tensor, Tensor]:
-    """Return the soft codes `[n]` and their derivatives by the logits `[candidates, n]`."""
+    """Return the soft codes `[n]`, and the derivative `[candidates, n]` of each by its logits.
+
+    `candidates` are the same values for all, or a list of `[candidates, vectors, vector size]`.
+    """
     probabilities = torch.add(noise, logits, alpha=kappa).div_(tau).softmax(0)
-    soft = candidates @ probabilities
-    return soft, (candidates.unsqueeze(1) - soft).mul_(probabilities).mul_(kappa / tau)
+    if candidates.ndim == 1:
+        soft, candidates = candidates @ probabilities, candidates.unsqueeze(1)
+    else:
+        probabilities = probabilities.repeat_interleave(candidates.shape[-1], 1)
+        candidates = candidates.flatten(1)
+        soft = (candidates * probabilities).sum(0)
+    return soft, (candidates - soft).mul_(probabilities).mul_(kappa / tau)
+
+
+def sum_by_vector(terms: Tensor, vector: int) -> Tensor:
+    """Add up `[candidates, weights]` gradients over the weights that share a logit."""
+    return terms if vector == 1 else terms.unflatten(1, (-1, vector)).sum(-1)
 
 
 class GumbelCodes(ABC):
     """The logits of some groups of one matrix's codes, with their optimizer state."""
 
-    def __init__(self, start: Logits, place: Place, state: torch.dtype = torch.float32) -> None:
-        self._place, self._candidates, self._origins = place, start.candidates, start.origins
-        self.logits = start.values.to(state)
+    def __init__(self, initial: Logits, place: Place, state: torch.dtype = torch.float32) -> None:
+        self._place, self._candidates = place, initial.candidates
+        self.vector = initial.candidates.vector
+        self.logits = initial.values.to(state)
         self.momentum = torch.zeros_like(self.logits)
-        self._values = torch.tensor(self._candidates, device=self.logits.device).float()
         self._sums: Tensor | None = None  # of the gradients of a step's draws, if it has several
 
     @abstractmethod
@@ -75,16 +88,15 @@ class GumbelCodes(ABC):
         self._sums.zero_()
 
     def hard(self) -> Tensor:
-        codes = self._values[self.logits.max(0).indices]
-        codes = codes if self._origins is None else codes + self._origins
+        codes = self._candidates.pick(self.logits.max(0).indices)
         return codes.to(torch.int8).view(-1, self._place.group_size)
 
     def _chunks(self, step: Step, with_noise: bool = True) -> Iterator[tuple[slice, Tensor]]:
-        """Split the weights into cache-sized chunks, each with fresh noise or an empty tensor."""
-        start, count = self._place.start, self.logits.shape[1]
+        """Split the logits into cache-sized chunks, each with fresh noise or an empty tensor."""
+        start, count = self._place.start // self.vector, self.logits.shape[1]
         planes = len(self._candidates) if with_noise else 0
         # All of the matrix's noise is drawn, so that a weight's doesn't depend on who holds it.
-        for chunk in cache_sized(self._place.whole, self.logits.device):
+        for chunk in cache_sized(self._place.whole // self.vector, self.logits.device, self.vector):
             noise = step.noise.draw(torch.Size([planes, chunk.stop - chunk.start]))
             offset = chunk.start - start
             own = slice(max(0, offset), min(count, chunk.stop - start))
@@ -105,43 +117,51 @@ class PlainCodes(GumbelCodes):
 
     @cached_property
     def _derivatives(self) -> Tensor:
-        return torch.empty_like(self.logits, dtype=torch.float32)
+        planes, vectors = self.logits.shape
+        return self.logits.new_empty(planes, vectors * self.vector, dtype=torch.float32)
+
+    def _weights(self, vectors: slice) -> slice:
+        return slice(vectors.start * self.vector, vectors.stop * self.vector)
 
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
-        soft = scales.new_empty(self.logits.shape[1])
+        soft = scales.new_empty(self.logits.shape[1] * self.vector)
         self._draws: list[tuple[slice, Tensor | None]] = []
         for own, noise in self._chunks(step):
-            soft[own], self._derivatives[:, own] = relax(
-                self.logits[:, own].float(), self._values, noise, step.kappa, step.tau
+            values, weights = self._candidates.values(soft.device, own), self._weights(own)
+            soft[weights], self._derivatives[:, weights] = relax(
+                self.logits[:, own].float(), values, noise, step.kappa, step.tau
             )
             self._draws.append((own, None if self.logits.dtype == torch.float32 else noise))
-        if self._origins is not None:
-            soft += self._origins
+        if self._candidates.origins is not None:
+            soft += self._candidates.origins
         self._soft = soft.view(-1, self._place.group_size)
         return (self._soft * scales.unsqueeze(1)).to(dtype)
 
     def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
         grad_code = (gradient * scales.unsqueeze(1)).flatten()
         for own, noise in self._draws:
-            self._step(
-                own, self._derivatives[:, own] * grad_code[own], noise, step.rate_share * rate
-            )
+            terms = self._derivatives[:, self._weights(own)] * grad_code[self._weights(own)]
+            self._step(own, sum_by_vector(terms, self.vector), noise, step.rate_share * rate)
         return self._soft.mul_(gradient).sum(-1)
 
     def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
-        sums.addcmul_(self._derivatives, (gradient * scales.unsqueeze(1)).flatten())
+        grad_code = (gradient * scales.unsqueeze(1)).flatten()
+        for n in range(self.vector):  # each of the weights that share a logit
+            sums.addcmul_(self._derivatives[:, n :: self.vector], grad_code[n :: self.vector])
         return self._soft.mul_(gradient).sum(-1)
 
 
 class FusedCodes(GumbelCodes):
-    """In two Triton kernels, which keep nothing between them."""
+    """In two Triton kernels, which keep nothing between them. They need a uniform grid."""
 
     @cached_property
     def _kernels(self) -> "Relaxation":
         from gsqflow.methods.gsq.kernels import Relaxation  # late, since Triton may be absent
 
         size, first = self._place.group_size, self._place.first + self._place.start
-        return Relaxation(self.logits, self._origins, self._candidates, size, first)
+        choices, origins = self._candidates.choices, self._candidates.origins
+        assert isinstance(choices, range)
+        return Relaxation(self.logits, origins, choices, size, first)
 
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
         return self._kernels.sample(scales, step.values, step.seed, dtype)

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from gsqflow.formats.grid import LIFT, Grid, QuantizedWeight, storable_scales
-from gsqflow.formats.table import SUB_BLOCK
+from gsqflow.formats.grid import Grid, UniformGrid
+from gsqflow.formats.weight import QuantizedWeight, storable_scales
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.sampler import FusedCodes, GumbelCodes, Place, PlainCodes
+from gsqflow.methods.gsq.step import Step
 from gsqflow.training.lion import LionParameter
 from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
-from gsqflow.training.schedule import Step
+from gsqflow.training.state import Shard
 
 FACTOR_NUMBERS = 1 << 50  # keeps the noise of a weight's factors apart
 
@@ -42,35 +43,54 @@ class Engine:
     process_group: ProcessGroup = SINGLE_PROCESS
 
 
+@dataclass(frozen=True)
+class _GroupShard:
+    """One process's groups of a tensor of the state."""
+
+    own: Tensor  # a view of `[planes, own groups, values]`
+    shape: tuple[int, ...]  # of the whole, in a checkpoint
+    process_group: ProcessGroup
+    groups: int
+
+    def gather(self) -> Tensor:
+        whole = self.process_group.gather(self.own.transpose(0, 1), self.groups)
+        return whole.transpose(0, 1).reshape(self.shape)
+
+    def restore(self, whole: Tensor) -> None:
+        share = self.process_group.share(self.groups)
+        self.own.copy_(whole.reshape(len(self.own), self.groups, -1)[:, share.start : share.stop])
+
+
 class TrainedLinear:
     def __init__(
-        self, start: QuantizedWeight, linear: LinearInit, engine: Engine, first: int
+        self, initial: QuantizedWeight, linear: LinearInit, engine: Engine, first: int
     ) -> None:
-        self._start, self._engine, self._process_group = start, engine, engine.process_group
+        self._initial, self._engine, self._process_group = initial, engine, engine.process_group
         self._logit_rate, self._scale_rate = linear.logit_rate, linear.scale_rate
-        self._groups = start.scales.numel()
+        self._groups = initial.scales.numel()
         self._own = own = engine.process_group.share(self._groups)
-        self._size = size = start.codes.numel() // self._groups
+        self._size = size = initial.codes.numel() // self._groups
         choices = initial_logits(
-            start.codes.flatten(),
+            initial.codes.flatten(),
             linear.unrounded.flatten(),
             linear.grid,
             linear.prior,
             slice(own.start * size, own.stop * size),
         )
-        kind: type[GumbelCodes] = FusedCodes if engine.fused else PlainCodes
+        self.is_fused = engine.fused and isinstance(linear.grid, UniformGrid)
+        kind: type[GumbelCodes] = FusedCodes if self.is_fused else PlainCodes
         self._multipliers, self._floors = (
             None if each is None else each.reshape(self._groups, -1)[own.start : own.stop].float()
-            for each in (start.multipliers, start.floors)
+            for each in (initial.multipliers, initial.floors)
         )
-        self._fine_size = size if start.multipliers is None else SUB_BLOCK
-        place = Place(self._fine_size, start.codes.numel(), own.start * size)
+        self._fine_size = initial.codes.numel() // initial.fine_scales.numel()
+        place = Place(self._fine_size, initial.codes.numel(), own.start * size)
         # The code is their product. There is one, or a mask and a sign.
         self._factors = [
             kind(logits, replace(place, first=first + n * FACTOR_NUMBERS), engine.state)
             for n, logits in enumerate(choices)
         ]
-        scales = start.scales.flatten()[own.start : own.stop]
+        scales = initial.scales.flatten()[own.start : own.stop]
         self._scales = LionParameter(scales, linear.relative, positive=not linear.signed)
         self._grad_scale: Tensor | None = None
 
@@ -86,11 +106,13 @@ class TrainedLinear:
             self._soft = [each.sample(ones, step, torch.float32) for each in self._factors]
             own = (self._soft[0] * self._soft[1] * scales.unsqueeze(1)).to(self._engine.weights)
         if self._floors is not None:
-            own = (own + (LIFT * scales - self._floors.flatten()).unsqueeze(1)).to(own.dtype)
+            own = (
+                own + (self._initial.code_lift * scales - self._floors.flatten()).unsqueeze(1)
+            ).to(own.dtype)
         return self._gathered(own)
 
     def own_share(self, gradient: Tensor) -> Tensor:
-        """Return the team's summed gradient for this process's groups."""
+        """Return the gradient, summed over all processes, for this process's groups."""
         return self._process_group.sum_shares(gradient.reshape(self._groups, -1)).reshape(
             -1, self._fine_size
         )
@@ -120,40 +142,33 @@ class TrainedLinear:
     def result(self) -> QuantizedWeight:
         hard = reduce(torch.mul, (factor.hard() for factor in self._factors))
         scales = self._process_group.gather(self._scales.value, self._groups).view_as(
-            self._start.scales
+            self._initial.scales
         )
-        scales = storable_scales(scales, self._start.scales.dtype)
-        return replace(self._start, codes=self._gathered(hard), scales=scales)
+        scales = storable_scales(scales, self._initial.scales.dtype)
+        return replace(self._initial, codes=self._gathered(hard), scales=scales)
 
-    def state(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the whole linear's state, which reads the same whatever the team's size."""
-        for name, tensor in self._by_group().items():
-            whole = self._process_group.gather(tensor, self._groups)
-            is_scale = whole.ndim == 1
-            yield (
-                name,
-                whole.view_as(self._start.scales) if is_scale else whole.transpose(0, 1).flatten(1),
-            )
-
-    def restore(self, state: dict[str, Tensor], prefix: str) -> None:
-        for name, tensor in self._by_group().items():
-            saved = state[prefix + name]
-            is_scale = tensor.ndim == 1
-            whole = (
-                saved.flatten()
-                if is_scale
-                else saved.unflatten(1, (-1, self._size)).transpose(0, 1)
-            )
-            tensor.copy_(whole[self._own.start : self._own.stop])
+    def state(self) -> dict[str, Shard]:
+        """Return what training changes, by the names that a checkpoint gives it."""
+        shard = partial(_GroupShard, process_group=self._process_group, groups=self._groups)
+        scales = {"change": self._scales.change, "momentum": self._scales.momentum}
+        state: dict[str, Shard] = {
+            name: shard(each.view(1, len(each), 1), self._initial.scales.shape)
+            for name, each in scales.items()
+        }
+        for prefix, codes in zip(("", "sign_"), self._factors, strict=False):
+            by_group = len(self._own), self._size // codes.vector
+            for name, planes in (("logits", codes.logits), ("logit_momentum", codes.momentum)):
+                state[prefix + name] = shard(planes.unflatten(1, by_group), (len(planes), -1))
+        return state
 
     def _gathered(self, own: Tensor) -> Tensor:
         whole = self._process_group.gather(own.view(-1, self._size), self._groups)
-        return whole.view(self._start.codes.shape)
+        return whole.view(self._initial.codes.shape)
 
     def _grad_stored_scale(self, grad_scale: Tensor, grad_weight: Tensor) -> Tensor:
         """A K-quant's multipliers stay as they are, which keeps its block structure exact."""
         if self._floors is not None:
-            grad_scale = grad_scale + LIFT * grad_weight.sum(-1)
+            grad_scale = grad_scale + self._initial.code_lift * grad_weight.sum(-1)
         if self._multipliers is None:
             return grad_scale
         return (grad_scale.view_as(self._multipliers) * self._multipliers).sum(-1)
@@ -163,14 +178,3 @@ class TrainedLinear:
             yield self._factors[0], gradient
         else:
             yield from zip(self._factors, (gradient * x for x in self._soft[::-1]), strict=True)
-
-    def _by_group(self) -> dict[str, Tensor]:
-        """Return views of the state with groups first."""
-        planes: dict[str, Tensor] = {}
-        for prefix, codes in zip(("", "sign_"), self._factors, strict=False):
-            planes |= {f"{prefix}logits": codes.logits, f"{prefix}logit_momentum": codes.momentum}
-        shape = len(self._own), self._size
-        return {name: each.unflatten(1, shape).transpose(0, 1) for name, each in planes.items()} | {
-            "change": self._scales.change,
-            "momentum": self._scales.momentum,
-        }

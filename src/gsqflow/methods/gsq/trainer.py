@@ -2,100 +2,61 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gsq.step import GumbelSchedule, Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
+from gsqflow.models.block import Parameters
 from gsqflow.training.cuda_graph import Replayed
 from gsqflow.training.lion import LionParameter
-from gsqflow.training.schedule import Schedule, Step
-
-Parameters = dict[str, Tensor]
-
-
-class Objective(Protocol):
-    micro_batch: int  # the most sequences in one call
-    is_static: bool  # whether every call launches the same kernels, and reads only `on_device`
-
-    def describe(self) -> str:
-        """Say for the log how the objective is computed."""
-
-    def expect(self, batches: Iterable[Sequence[int]]) -> None:
-        """Take note of the calls to come, so that their data can be loaded ahead."""
-
-    def __call__(
-        self, parameters: Parameters, sequences: Sequence[int], on_device: Tensor
-    ) -> Tensor:
-        """Return the mean loss of some sequences, whose numbers are also `on_device`."""
-
-
-def micro_batches(count: int, limit: int) -> list[slice]:
-    return [slice(start, min(start + limit, count)) for start in range(0, count, limit)]
-
-
-def announce(objective: Objective, batches: Iterable[Sequence[int]]) -> None:
-    limit = objective.micro_batch
-    objective.expect(batch[part] for batch in batches for part in micro_batches(len(batch), limit))
-
-
-def loss_terms(
-    objective: Objective,
-    parameters: Parameters,
-    batch: Sequence[int],
-    on_device: Tensor,
-    total: int,
-) -> Iterator[Tensor]:
-    """Yield terms that add up to the batch's part of the mean over `total` sequences."""
-    for part in micro_batches(len(batch), objective.micro_batch):
-        yield objective(parameters, batch[part], on_device[part]) * len(batch[part]) / total
+from gsqflow.training.objectives.base import Objective, announce, loss_terms, mean_loss
+from gsqflow.training.state import Shard, TrainState
 
 
 def _sum_of_squares(tensors: Iterable[Tensor]) -> Any:
     return sum(torch.linalg.vector_norm(each, dtype=torch.float32) ** 2 for each in tensors)
 
 
-@torch.no_grad()
-def mean_loss(objective: Objective, parameters: Parameters, sequences: Sequence[int]) -> float:
-    on_device = torch.tensor(sequences, device=next(iter(parameters.values())).device)
-    return sum(map(float, loss_terms(objective, parameters, sequences, on_device, len(sequences))))
-
-
 class BlockTrainer:
-    """With a team, each process takes a share of the batch, and holds a share of the state."""
+    """Each process of a group takes a share of the batch, and holds a share of the state."""
 
     def __init__(
         self,
-        start: QuantizedBlock,
+        initial: QuantizedBlock[QuantizedWeight],
         linears: dict[str, LinearInit],
         objective: Objective,
-        schedule: Schedule,
+        schedule: GumbelSchedule,
         engine: Engine,
     ) -> None:
-        self._start, self._objective, self._schedule, self._engine = (
-            start,
-            objective,
-            schedule,
-            engine,
-        )
-        firsts = accumulate((weight.codes.numel() for weight in start.linears.values()), initial=0)
+        self._initial, self._objective = initial, objective
+        self._schedule, self._engine = schedule, engine
+        firsts = accumulate((each.codes.numel() for each in initial.linears.values()), initial=0)
         self._linears = {
             name: TrainedLinear(weight, linears[name], engine, first)
-            for (name, weight), first in zip(start.linears.items(), firsts, strict=False)
+            for (name, weight), first in zip(initial.linears.items(), firsts, strict=False)
         }
-        self._norms = {name: LionParameter(norm) for name, norm in start.norms.items()}
-        device = next(iter(start.linears.values())).codes.device
+        self._norms = {name: LionParameter(norm) for name, norm in initial.norms.items()}
+        device = next(iter(initial.linears.values())).codes.device
         self._step = Step(schedule, engine.process_group, device)
         self._loss = torch.zeros((), device=device)
-        self.losses = torch.zeros(schedule.steps, device=device)
-        self.steps_done = 0
-        self.validations = torch.zeros(0, 3)  # a step's number, and its soft and hard loss
+
+        tensors: dict[str, Tensor | Shard] = {}
+        for name, linear in self._linears.items():
+            tensors |= {f"{name}.{part}": shard for part, shard in linear.state().items()}
+        for name, norm in self._norms.items():
+            tensors |= {f"{name}.change": norm.change, f"{name}.momentum": norm.momentum}
+        validations = torch.zeros(0, 3)  # a step's number, and its soft and hard loss
+        self.state = TrainState(tensors, schedule.steps, validations, device, engine.process_group)
+
         alone = engine.process_group.size == 1 and schedule.draws == 1
-        replayable = engine.graphs and engine.fused and objective.is_static and alone
+        fused = all(linear.is_fused for linear in self._linears.values())
+        replayable = engine.graphs and fused and objective.is_static and alone
         self._replayed = Replayed() if replayable else None
-        self._announce()
 
     def describe(self) -> str:
         return (
@@ -104,61 +65,34 @@ class BlockTrainer:
             f"{'a' if self._replayed else 'no'} CUDA graph"
         )
 
+    def begin(self) -> None:
+        done = self.state.steps_done * self._schedule.draws
+        announce(self._objective, self._step.batches[done:])
+
     def step(self) -> None:
-        """Launch the next step. Nothing here waits for the device; the loss lands in `losses`."""
-        self._step.move_to(self.steps_done)
+        """Launch the next step. Nothing here waits for the device."""
+        self._step.move_to(self.state.steps_done)
         if self._replayed:
             self._replayed(self._compute)
         else:
             self._compute()
-        self.losses[self.steps_done] = self._loss
-        self.steps_done += 1
+        self.state.finish_step(self._loss)
 
     def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
-        """Return and note the loss of a soft draw and of the hard codes. Training is unaffected."""
-        self._step.move_to(self.steps_done - 1)
+        self._step.move_to(self.state.steps_done - 1)
         soft = mean_loss(self._objective, self._sample(), sequences)
         hard = mean_loss(self._objective, self.result().parameters(), sequences)
-        row = torch.tensor([[self.steps_done, soft, hard]])
-        self.validations = torch.cat([self.validations, row])
+        self.state.add_validation(soft, hard)
         return soft, hard
 
-    def result(self) -> QuantizedBlock:
+    def result(self) -> QuantizedBlock[QuantizedWeight]:
         """Return the hard codes, with scales and norms rounded as they will be stored."""
         linears = {name: linear.result() for name, linear in self._linears.items()}
         norms = {
-            name: self._norms[name].value.to(norm.dtype) for name, norm in self._start.norms.items()
+            name: self._norms[name].value.to(norm.dtype)
+            for name, norm in self._initial.norms.items()
         }
         return QuantizedBlock(linears, norms)
-
-    def state(self) -> dict[str, Tensor]:
-        """Return all that a step changes. Noise, data order and rates follow from the step.
-
-        The whole team must call this, and only its leader gets the linears' state.
-        """
-        state = {"steps_done": torch.tensor(self.steps_done), "losses": self.losses}
-        state["validations"] = self.validations
-        for name, linear in self._linears.items():
-            for part, tensor in linear.state():
-                if self._engine.process_group.is_rank_zero:
-                    state[f"{name}.{part}"] = tensor.cpu()
-        for name, norm in self._norms.items():
-            state |= {f"{name}.change": norm.change, f"{name}.momentum": norm.momentum}
-        return state
-
-    def restore(self, state: dict[str, Tensor]) -> None:
-        for name, linear in self._linears.items():
-            linear.restore(state, f"{name}.")
-        for name, norm in self._norms.items():
-            norm.change.copy_(state[f"{name}.change"])
-            norm.momentum.copy_(state[f"{name}.momentum"])
-        self.losses.copy_(state["losses"])
-        self.validations = state.get("validations", self.validations)
-        self.steps_done = int(state["steps_done"])
-        self._announce()
-
-    def _announce(self) -> None:
-        announce(self._objective, self._step.batches[self.steps_done * self._schedule.draws :])
 
     def _sample(self) -> Parameters:
         weights = {f"{n}.weight": linear.sample(self._step) for n, linear in self._linears.items()}
@@ -172,7 +106,7 @@ class BlockTrainer:
         grad_norms: Parameters = {}
         for draw in range(draws):
             if draw:
-                step.move_to(self.steps_done, draw)
+                step.move_to(self.state.steps_done, draw)
             for name, gradient in self._own_gradients():
                 if name in self._norms:
                     grad_norms[name] = grad_norms[name] + gradient if draw else gradient
@@ -180,14 +114,15 @@ class BlockTrainer:
                     self._linears[name].update(gradient, step, rate_share)
                 else:
                     self._linears[name].accumulate(gradient, step)
-        for linear in self._linears.values() if draws > 1 else ():
-            linear.apply(step)
+        if draws > 1:
+            for linear in self._linears.values():
+                linear.apply(step)
         for name, norm in self._norms.items():
             norm.update(grad_norms[name], rate_share * self._schedule.norm_rate)
         self._engine.process_group.sum(self._loss)
 
     def _own_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """Draw weights, and yield the team's gradients for what this process trains."""
+        """Draw weights, and yield the summed gradients for what this process trains."""
         process_group, found = self._engine.process_group, self._gradients(self._sample())
         norms = {name: process_group.sum(found.pop(name)) for name in self._norms}
         shares = (

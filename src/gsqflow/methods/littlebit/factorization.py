@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.formats.binary_factors import LATENT_SIZE, SCALE_TYPE, SCALES, Factors, signs_of
-from gsqflow.formats.grid import storable_scales
+from gsqflow.formats.weight import storable_scales
 
 ROTATIONS, POWER_ITERATIONS = 30, 10
 EPSILON = 1e-12

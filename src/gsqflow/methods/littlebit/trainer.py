@@ -5,34 +5,37 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gsqflow.formats.binary_factors import SIGNS, FactoredBlock, trainable_signs
-from gsqflow.methods.gsq.trainer import Objective, Parameters, announce, loss_terms, mean_loss
+from gsqflow.formats.binary_factors import SIGNS, Factors, trainable_signs
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.models.block import Parameters
 from gsqflow.training.adam import Adam
+from gsqflow.training.objectives.base import Objective, announce, loss_terms, mean_loss
 from gsqflow.training.process_group import ProcessGroup
 from gsqflow.training.schedule import Schedule
+from gsqflow.training.state import TrainState
 
 
 class FactorTrainer:
-    """With a team, each process takes a share of the batch, and holds all of the small state."""
+    """Each process of a group takes a share of the batch, and holds all of the small state."""
 
     def __init__(
         self,
-        start: FactoredBlock,
+        initial: QuantizedBlock[Factors],
         sign_gradient: str,
         latent_rate: float,
         objective: Objective,
         schedule: Schedule,
         process_group: ProcessGroup,
     ) -> None:
-        self._start, self._sign_gradient = start, sign_gradient
+        self._initial, self._sign_gradient = initial, sign_gradient
         self._objective, self._schedule, self._process_group = objective, schedule, process_group
-        tensors = start.tensors()
+        tensors = initial.tensors()
         self._latents = {
             name: tensor.float().clone().requires_grad_()
             for name, tensor in tensors.items()
             if name.rpartition(".")[2] in SIGNS
         }
-        # Scales and norm weights are their starting values times one plus these.
+        # Scales and norm weights are their initial values times one plus these.
         self._scaled = {
             name: tensors[name].float() for name in tensors if name not in self._latents
         }
@@ -40,16 +43,19 @@ class FactorTrainer:
         self._adam = Adam([(latent_rate, self._latents), (schedule.norm_rate, self._gains)])
         self._batches = schedule.batches(process_group)
         self._device = next(iter(tensors.values())).device
-        self.losses = torch.zeros(schedule.steps, device=self._device)
-        self.validations = torch.zeros(0, 3)  # as a Gumbel trainer's, but no loss is soft here
-        self.steps_done = 0
-        self._announce()
+        validations = torch.zeros(0, 3)  # as a Gumbel trainer's, but no loss is soft here
+        self.state = TrainState(
+            self._adam.tensors(), schedule.steps, validations, self._device, process_group
+        )
 
     def describe(self) -> str:
         return f"micro-batches of {self._objective.micro_batch}, {self._objective.describe()}"
 
+    def begin(self) -> None:
+        announce(self._objective, self._batches[self.state.steps_done :])
+
     def step(self) -> None:
-        batch, parameters = self._batches[self.steps_done], self._parameters()
+        batch, parameters = self._batches[self.state.steps_done], self._parameters()
         # The factors are built once, however many micro-batches there are.
         leaves = {name: each.detach().requires_grad_() for name, each in parameters.items()}
         on_device = torch.tensor(batch, dtype=torch.long, device=self._device)
@@ -60,43 +66,28 @@ class FactorTrainer:
         found = (torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values())
         gradients = [self._process_group.sum(gradient.contiguous()) for gradient in found]
         torch.autograd.backward(list(parameters.values()), gradients)
-        self._adam.step(self._schedule.at(self.steps_done)[2], self._schedule.clip)
-        self.losses[self.steps_done] = self._process_group.sum(loss)
-        self.steps_done += 1
+        self._adam.step(self._schedule.rate_share(self.state.steps_done), self._schedule.clip)
+        self.state.finish_step(self._process_group.sum(loss))
 
     def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
         loss = mean_loss(self._objective, self.result().parameters(), sequences)
-        row = torch.tensor([[self.steps_done, loss, loss]])
-        self.validations = torch.cat([self.validations, row])
+        self.state.add_validation(loss, loss)
         return loss, loss
 
     @torch.no_grad()
-    def result(self) -> FactoredBlock:
+    def result(self) -> QuantizedBlock[Factors]:
         block = self._block(self._latents)
-        norms = {n: block.norms[n].to(norm.dtype) for n, norm in self._start.norms.items()}
-        return FactoredBlock({name: each.hardened() for name, each in block.linears.items()}, norms)
+        norms = {n: block.norms[n].to(norm.dtype) for n, norm in self._initial.norms.items()}
+        return QuantizedBlock(
+            {name: each.hardened() for name, each in block.linears.items()}, norms
+        )
 
-    def state(self) -> dict[str, Tensor]:
-        own = {"losses": self.losses, "validations": self.validations}
-        tensors = {name: each.detach() for name, each in self._adam.tensors().items()}
-        return tensors | own | {"steps_done": torch.tensor(self.steps_done)}
-
-    @torch.no_grad()
-    def restore(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in (self._adam.tensors() | {"losses": self.losses}).items():
-            tensor.copy_(state[name])
-        self.validations, self.steps_done = state["validations"], int(state["steps_done"])
-        self._announce()
-
-    def _announce(self) -> None:
-        announce(self._objective, self._batches[self.steps_done :])
-
-    def _block(self, signs: dict[str, Tensor]) -> FactoredBlock:
-        scaled = {name: start * (1 + self._gains[name]) for name, start in self._scaled.items()}
-        return FactoredBlock.from_tensors(signs | scaled)
+    def _block(self, signs: dict[str, Tensor]) -> QuantizedBlock[Factors]:
+        scaled = {name: value * (1 + self._gains[name]) for name, value in self._scaled.items()}
+        return QuantizedBlock.from_tensors(signs | scaled)
 
     def _parameters(self) -> Parameters:
         signs = {n: trainable_signs(t, self._sign_gradient) for n, t in self._latents.items()}
         block = self._block(signs)
-        thin = (factors.parameters(name) for name, factors in block.linears.items())
+        thin = (factors.thin_parameters(name) for name, factors in block.linears.items())
         return block.norms | {name: tensor for own in thin for name, tensor in own.items()}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.gguf_blocks import decode, dequantize
-from gsqflow.formats.grid import QuantizedWeight
+from gsqflow.formats.lookup import dequantize_gguf, gguf_format
 from gsqflow.formats.table import TYPE_NAMES
+from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU, Checkpoint
 from gsqflow.models.gguf.header import TensorPlace, read_header
@@ -31,7 +31,7 @@ def in_file_order(model: BlockModel, name: str, rows: Tensor, undo: bool = False
 class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, original: BlockModel) -> None:
         super().__init__([])
-        self.path, self._original, tensors = path, original, read_header(path).tensors
+        self.path, self.original, tensors = path, original, read_header(path).tensors
         names = {key: gguf_name(key) for key in original.model.state_dict()}
         self.places: dict[str, TensorPlace] = {
             key: tensors[name] for key, name in names.items() if name in tensors
@@ -40,13 +40,13 @@ class GgufCheckpoint(Checkpoint):
 
     def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
         try:
-            values = dequantize(self._rows(key), self.places[key].type_number)
+            values = dequantize_gguf(self._rows(key), self.places[key].type_number)
         except NotImplementedError as error:
             raise GsqflowError(f"{self.path} holds {key} in a type that can't be read.") from error
         return values.view(self.shape(key)).to(device)
 
     def read_quantized(self, key: str, device: torch.device) -> QuantizedWeight:
-        weight = decode(self._rows(key), TYPE_NAMES[self.places[key].type_number])
+        weight = gguf_format(TYPE_NAMES[self.places[key].type_number]).decode(self._rows(key))
         return QuantizedWeight(**{name: part.to(device) for name, part in weight.parts().items()})
 
     def shape(self, key: str) -> list[int]:
@@ -58,7 +58,7 @@ class GgufCheckpoint(Checkpoint):
         with self.path.open("rb") as file:
             file.seek(place.start)
             file.readinto(data.view(-1).numpy().data)
-        return in_file_order(self._original, gguf_name(key), data, undo=True)
+        return in_file_order(self.original, gguf_name(key), data, undo=True)
 
 
 def check_same_model(file: GgufCheckpoint, model: BlockModel) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gsqflow.activations.power import channel_power
 from gsqflow.activations.prefetch import Prefetcher, Tensors
 from gsqflow.activations.sets import StateStream
 from gsqflow.activations.stream import Stream
@@ -13,7 +14,7 @@ from gsqflow.device import block_precision, matmul_type, micro_batch
 from gsqflow.models.block import Block
 from gsqflow.models.frozen import FrozenPart
 from gsqflow.models.states import States, is_read_by
-from gsqflow.training.loss import CHANNEL_SEQUENCES, channel_power, error_named
+from gsqflow.training.loss import CHANNEL_SEQUENCES, error_named
 from gsqflow.training.objectives.workspace import Workspace
 
 INPUTS, TARGETS, FROZEN = "inputs", "targets", "frozen"

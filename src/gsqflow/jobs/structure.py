@@ -2,13 +2,14 @@
 
 from gsqflow.config.groups import phases_of
 from gsqflow.config.schema import Config
+from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears, find_norms, router_names
 from gsqflow.models.shape import ModelShape
 from gsqflow.pipeline.budget import check_allocation
 from gsqflow.pipeline.checks import check_group_sizes
-from gsqflow.pipeline.choice import check_patterns, choose_layers, scheme_of, schemes_of
+from gsqflow.pipeline.choice import check_patterns, choose_layers
 
 
 def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> None:
@@ -26,14 +27,15 @@ def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> Non
     choices = choose_layers(config, shape)
     last = max(choices) if config.max_layers else layers[-1]
     for layer in range(config.start_layer, last + 1):
+        own = Schemes.of_layer(config, layer)
         for name in others[layer]:
-            if scheme_of(config, layer, name):
+            if own.of(name):
                 raise GsqflowError(
                     f"{model.config.model_type} models can't be quantized whole: layer {layer}'s "
                     f"{name} is a matrix outside a plain linear. Leave it out with `exclude`."
                 )
         linears = find_linears(model.blocks[layer])
-        schemes = schemes_of(config, layer, linears)
+        schemes = own.chosen(linears)
         if bool(schemes) != bool(layer in choices and choices[layer].linears):
             raise GsqflowError(
                 f"From config.json alone, the plan misjudged whether `include` and `exclude` leave "

@@ -1,0 +1,79 @@
+"""The defaults of each release. An output stays on the edition that it began with.
+
+An edition never changes, and tests hold it to that. A better default goes into a new one, made
+from the last with `replace`. The first edition's plain defaults are those of the config's fields,
+and keys leave out only those, so any later default is part of the keys that it bears on.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gsqflow.formats.widths import TERNARY, Width
+
+Values = Mapping[str, Any]  # as in a config file
+
+
+@dataclass(frozen=True)
+class Edition:
+    changes: Values  # to the fields' own defaults
+    low_bit: Values  # what the default recipe changes further, in a layer below 3 bits
+    paper: Values  # what `recipe: paper` changes
+    # Bits -> steps -> logit rate and relative scale rate. Higher rates ruin short runs.
+    gumbel_rates: Mapping[Width, Mapping[int, tuple[float, float]]]
+    absolute_scale_rate: float
+    factor_rates: tuple[float, float]  # Adam's, for latent signs and for relative scales
+    distill_rates: tuple[float, float]  # below 3 bits, and from there on
+    most_distill_warmup: int
+    shard_weights: int  # the most in a shard of experts
+
+
+FIRST = Edition(
+    changes={},
+    low_bit={},
+    paper={
+        "streams": 1,
+        "phases": "staged",
+        "hessian": {"sequences": 512, "limit_outliers": False},
+        "gptq": {
+            "damping": 0.01,
+            "drift_correction": 0,
+            "order": "column",
+            "scale_search": "paper",
+        },
+        "gumbel": {
+            "hessian_steps": 2000,
+            "noise_batch": 8,
+            "logits": "paper",
+            "shifts": 2,
+            "ternary": "mask_and_sign",
+            "loss": "plain",
+            "scale_steps": "absolute",
+            "train_norms": False,
+            "logit_rate": 1e-4,
+            "kappa": (100, 500),
+            "tau": (2, 0.05),
+        },
+    },
+    gumbel_rates={
+        1: {100: (2.5e-4, 4e-3), 640: (1e-4, 1e-3)},
+        TERNARY: {100: (2.5e-4, 2e-3), 640: (1e-4, 1e-3)},
+        2: {40: (1e-4, 2e-3), 100: (2e-4, 2e-3), 640: (1e-4, 1e-3)},
+        3: {100: (7e-5, 1e-3), 640: (7e-5, 5e-4)},
+        4: {40: (7e-5, 5e-4)},
+    },
+    absolute_scale_rate=5e-5,
+    factor_rates=(1e-3, 1e-2),
+    distill_rates=(3e-3, 1e-3),
+    most_distill_warmup=10,
+    shard_weights=1 << 27,  # which keeps its training near 12 GB
+)
+SECOND = replace(
+    FIRST,
+    low_bit={
+        "hessian": {"sequential": True},
+        "gptq": {"damping": 0.1},
+        "gumbel": {"loss": "robust"},
+    },
+)
+EDITIONS = {1: FIRST, 2: SECOND}

@@ -1,0 +1,82 @@
+"""How each module of one layer is quantized."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator
+
+from gsqflow.config.groups import group_of, in_part
+from gsqflow.config.patterns import matches
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Allocation, Config, Include
+from gsqflow.config.values import Bits, Section, as_entries
+from gsqflow.formats.widths import Width
+
+
+class Patterns(Section):
+    """What the config says of single modules, as far as it concerns one layer."""
+
+    include: Annotated[list[Include], BeforeValidator(as_entries("pattern", "bits"))] = []
+    exclude: list[str] = []
+    formats: dict[str, str | None] = {}
+    allocation: dict[str, Bits] = {}
+
+
+@dataclass(frozen=True)
+class Schemes:
+    layer: int
+    quant: Quant  # unless a pattern says otherwise
+    patterns: Patterns
+
+    @classmethod
+    def of_layer(cls, config: Config, layer: int) -> Self:
+        patterns = Patterns.model_construct(
+            include=config.include,
+            exclude=config.exclude,
+            formats=config.formats.get(layer, {}),
+            allocation=config.allocated.get(layer, {}),
+        )
+        return cls(layer, config.recipe(layer).quant, patterns)
+
+    def of(self, module: str) -> Quant | None:
+        """Return how a module is quantized, if it is."""
+        quant, patterns = self.quant, self.patterns
+        if any(matches(pattern, self.layer, module) for pattern in patterns.exclude):
+            return None
+        if rule := self._last_rule(module):
+            quant = quant.model_copy(update=rule.model_dump(exclude={"pattern"}, exclude_none=True))
+        elif patterns.include:
+            return None
+        if module in patterns.formats:
+            return quant.in_format(name) if (name := patterns.formats[module]) else None
+        bits = patterns.allocation.get(group_of(module))
+        return quant.model_copy(update={"bits": bits}) if bits else quant
+
+    def chosen(self, modules: Iterable[str], phase: str | None = None) -> dict[str, Quant]:
+        """Return the schemes of those modules that are quantized, and in this phase."""
+        own = (name for name in modules if in_part(name, phase))
+        return {name: scheme for name in own if (scheme := self.of(name))}
+
+    def of_packed(self, linear: str, experts: str | None) -> Quant:
+        """Return the scheme of a packed linear, which may be below the module of the `experts`."""
+        scheme = self.of(experts if experts and linear.startswith(f"{experts}.") else linear)
+        assert scheme
+        return scheme
+
+    def fixed_bits(self, modules: Iterable[str], whole_layer: bool) -> Width | None:
+        """Return a group's bits if they are set for any of its linears, or for the whole layer."""
+        for module in modules:
+            rule, allocated = self._last_rule(module), group_of(module) in self.patterns.allocation
+            if (allocated or (rule and rule.bits) or whole_layer) and (scheme := self.of(module)):
+                return scheme.bits
+        return None
+
+    def with_allocation(self, chosen: Allocation) -> Self:
+        """Add the bits that `target_bits` chose."""
+        table = chosen.get(self.layer, {}) | self.patterns.allocation
+        return replace(self, patterns=self.patterns.model_copy(update={"allocation": table}))
+
+    def _last_rule(self, module: str) -> Include | None:
+        rules = reversed(self.patterns.include)
+        return next((rule for rule in rules if matches(rule.pattern, self.layer, module)), None)

@@ -1,0 +1,65 @@
+"""From a linear's settings, or from a GGUF type, to its `WeightFormat`."""
+
+from importlib import import_module
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gsqflow.formats.base import CodeFormat, GgufFormat, WeightFormat, library_dequantize
+from gsqflow.formats.binary_factors import BinaryFactors
+from gsqflow.formats.grid import Grid, UniformGrid
+from gsqflow.formats.table import TYPE_NAMES, TYPES
+from gsqflow.formats.uniform import Uniform
+from gsqflow.formats.widths import Width
+
+
+class Scheme(Protocol):
+    """What the config's `quant` section says of one linear."""
+
+    @property
+    def bits(self) -> Width: ...
+
+    @property
+    def format(self) -> str | None: ...
+
+    @property
+    def scales(self) -> str: ...
+
+    @property
+    def scale_type(self) -> str: ...
+
+    @property
+    def is_factored(self) -> bool: ...
+
+    def group_within(self, inputs: int) -> int: ...
+
+
+def weight_format(scheme: Scheme, inputs: int) -> WeightFormat[Any]:
+    return BinaryFactors() if scheme.is_factored else code_format(scheme, inputs)
+
+
+def code_format(scheme: Scheme, inputs: int, dtype: torch.dtype = torch.float32) -> CodeFormat:
+    """`dtype` is the model's. It matters only where new scales are searched."""
+    if scheme.format:
+        return gguf_format(scheme.format)
+    dtype = torch.float16 if scheme.scale_type == "float16" else dtype
+    grid, size = UniformGrid(scheme.bits), scheme.group_within(inputs)
+    return Uniform(grid, size, dtype, scheme.scales == "signed")
+
+
+def code_grid(scheme: Scheme) -> Grid:
+    return gguf_format(scheme.format).grid if scheme.format else UniformGrid(scheme.bits)
+
+
+def gguf_format(name: str) -> GgufFormat:
+    module, _, class_name = TYPES[name].implementation.rpartition(".")
+    kind: type[GgufFormat] = getattr(import_module(f"{__package__}.{module}"), class_name)
+    return kind.of(TYPES[name])
+
+
+def dequantize_gguf(data: Tensor, type_number: int) -> Tensor:
+    """Return the float32 weights of `[rows, bytes]` of any type, ours or not."""
+    if type_number in TYPE_NAMES:
+        return gguf_format(TYPE_NAMES[type_number]).dequantize(data)
+    return library_dequantize(data, type_number)

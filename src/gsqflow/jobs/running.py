@@ -1,0 +1,121 @@
+"""A job while one process works on it: its stage's script, its progress and its checkpoints."""
+
+import logging
+import math
+import resource
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from gsqflow.device import set_cpu_precision
+from gsqflow.jobs.checkpoints import CheckpointFile
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.jobs.signals import Stopped, StopSignals
+from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.spec import Spec
+from gsqflow.store.layout import Layout
+from gsqflow.store.records import Usage
+from gsqflow.store.results import Results
+from gsqflow.store.status import JobStatus
+from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
+from gsqflow.training.runtime import Runtime, Supervisor
+from gsqflow.training.state import TrainState
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_REPORTS = 1.0
+
+
+class RunningJob(Supervisor):
+    def __init__(
+        self,
+        spec: Spec,
+        job: Job,
+        layout: Layout,
+        status: JobStatus,
+        signals: StopSignals,
+        process_group: ProcessGroup = SINGLE_PROCESS,
+    ) -> None:
+        self.spec, self.job, self.layout = spec, job, layout
+        self.status, self.signals = status, signals
+        self._process_group = process_group  # of which only rank 0 writes
+        results = Results(layout)
+        self.input_digests = {
+            upstream.name: results.require(upstream, verify=False)[1].digest
+            for upstream in (*job.depends, *job.reads.values())
+        }
+        self._checkpoint = CheckpointFile(layout.checkpoint(job), self.input_digests)
+        self.earlier_seconds = 0.0  # spent by attempts whose checkpoint this one resumes
+        self._started = self._last_report = time.monotonic()
+        self._first_report: tuple[float, int] | None = None
+        self._saved_at = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started + self.earlier_seconds
+
+    def run_stage(self, script: Path, device: torch.device) -> tuple[Metrics, Usage]:
+        config = self.spec.config
+        set_cpu_precision(config.cpu_precision)
+        runtime = Runtime(
+            device=device,
+            process_group=self._process_group,
+            supervisor=self,
+            scratch=self.layout.scratch(self.job),
+            cuda=config.cuda,
+            validation_steps=config.validation_steps,
+            micro_batch=config.distill.micro_batch,
+            activation_checkpointing=config.distill.activation_checkpointing,
+        )
+        io = JobIO(self.spec, self.job, self.layout, runtime)
+        metrics = runpy.run_path(str(script))["run"](self.job.typed_settings(), io)
+        on_gpu, unit = device.type == "cuda", 1 if sys.platform == "darwin" else 1024
+        return metrics, Usage(
+            seconds=round(self.seconds, 3),
+            loading_seconds=round(io.loading_seconds, 3),
+            peak_memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
+            peak_gpu_memory=torch.cuda.max_memory_allocated() if on_gpu else 0,
+            device=torch.cuda.get_device_name() if on_gpu else "cpu",
+            threads=torch.get_num_threads(),
+        )
+
+    def resume(self, state: TrainState) -> None:
+        if saved := self._checkpoint.load():
+            state.restore(saved)
+            self.earlier_seconds = float(saved["seconds"])
+            logger.info("Resuming after step %d", state.steps_done)
+        self._saved_at = self.seconds
+        # A signal now ends in a checkpoint or, after the last step, in the finished result.
+        self.signals.defer()
+        # This fails if a process has just stopped, where a GPU's collective would hang.
+        self._process_group.any(True)
+
+    def after_step(self, state: TrainState) -> None:
+        """Save if it is time to. Save and stop if a signal has come to any of the processes."""
+        due = self.seconds - self._saved_at >= 60 * self.spec.config.checkpoint_minutes
+        due, stopping = self._process_group.any(due, self.signals.received)
+        if due or stopping:
+            saved = state.gather() | {"seconds": torch.tensor(self.seconds)}
+            if self._process_group.is_rank_zero:
+                self._checkpoint.save(saved)
+            self._process_group.any(True)  # a process that left now would have rank 0 killed
+            self._saved_at = self.seconds
+            logger.info("Saved a checkpoint")
+        if stopping:
+            raise Stopped
+
+    def report(self, done: int, total: int, loss: float | None = None) -> None:
+        if not self._process_group.is_rank_zero:
+            return
+        now = time.monotonic()
+        since, done_before = self._first_report = self._first_report or (now, done)
+        if now - self._last_report < SECONDS_BETWEEN_REPORTS or done == done_before:
+            return
+        self._last_report = now
+        self.status.done, self.status.total = done, total
+        self.status.loss = loss if loss is not None and math.isfinite(loss) else None
+        self.status.seconds_left = (now - since) / (done - done_before) * (total - done)
+        self.status.save(self.layout, self.job)

@@ -1,0 +1,34 @@
+"""Where the user's own files lie. Keys know them by their contents, and never by their paths."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from gsqflow.models.shape import ModelShape
+from gsqflow.pipeline.spec import Spec
+
+
+@dataclass(frozen=True)
+class UserFiles:
+    model: Path
+    shape: ModelShape
+    trust_remote_code: bool
+    workdir: Path  # what the config's relative paths start from
+    baseline: Path | None  # the GGUF file that the run refines
+    texts: dict[str, list[str]]  # the names of each split's sources
+    text_files: dict[str, list[Path]]  # by source
+    task_files: dict[str, Path | None]  # the definition of each task, unless lm-eval has it
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        splits = spec.config.splits.items()
+        return cls(
+            model=spec.model.folder,
+            shape=spec.model.shape,
+            trust_remote_code=spec.config.trust_remote_code,
+            workdir=spec.workdir,
+            baseline=spec.start_file,
+            texts={split: [part.source for part in text.parts] for split, text in splits},
+            text_files={source: spec.text_paths(source) for source in spec.text_files},
+            task_files={task: spec.task_file(task) for task in spec.tasks},
+        )

@@ -1,0 +1,73 @@
+"""Distilling a whole model: training it, and keeping the step with the least held-out loss."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gsqflow.config.distill import Distill
+from gsqflow.errors import GsqflowError
+from gsqflow.methods.distill.layers import Chain, Layer
+from gsqflow.methods.distill.loss import DistillationLoss
+from gsqflow.methods.distill.trainer import DistillationData, Distiller, Diverged, Teacher
+from gsqflow.methods.distill.weights import LayerWeights
+from gsqflow.methods.gsq.step import GumbelSchedule
+from gsqflow.models.adapter import BlockModel
+from gsqflow.training.loop import train
+from gsqflow.training.runtime import Runtime
+
+logger = logging.getLogger("gsqflow.distill")
+
+
+@dataclass(frozen=True)
+class Distilled:
+    improved: bool  # if so, the student is left as it was at its best
+    metrics: dict[str, Any]
+    curves: dict[str, Tensor]
+
+
+def live_teacher(model: BlockModel, all_layers: bool, runtime: Runtime) -> Teacher:
+    layers = (Layer(model, n, {}, LayerWeights({}, {}, "")) for n in range(len(model.blocks)))
+    original = Chain(layers, runtime.process_group, runtime.device)
+    return lambda _, states: original(states.hidden, states.side, None, all_layers)
+
+
+def distill(
+    model: BlockModel,
+    student: Chain,
+    data: DistillationData,
+    settings: Distill,
+    schedule: GumbelSchedule,
+    runtime: Runtime,
+) -> Distilled:
+    """Student and teacher share the embedding and the head of `model`."""
+    loss = DistillationLoss(model.logits, model.config.vocab_size, settings.losses)
+    trainer = Distiller(student, loss, data, settings, schedule, runtime.process_group)
+    state = trainer.state
+    rates = "distill.rate" + " or distill.code_rate" * (settings.train == "codes")
+    try:
+        with model.ends():
+            train(trainer, runtime.supervisor, settings.validation_steps, trainer.validate)
+            trainer.validate()
+    except Diverged:
+        if not state.steps_done:
+            raise GsqflowError("The packed model's held-out loss isn't finite.") from None
+        logger.warning("Distillation diverged by step %d. Lower %s.", state.steps_done, rates)
+
+    step, best = trainer.best
+    if step:
+        trainer.return_to_best()
+    else:
+        logger.warning(
+            "Distillation never lowered the held-out loss, so the packed layers are exported. "
+            "Try a lower %s.",
+            rates,
+        )
+    metrics = {
+        "packed_loss": float(state.validations[0, 1]),
+        "distilled_loss": best,
+        "best_step": step,
+        "kept": "distilled" if step else "packed",
+    }
+    return Distilled(bool(step), metrics, state.curves())

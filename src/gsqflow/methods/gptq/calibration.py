@@ -1,0 +1,81 @@
+"""The passes over a layer's inputs that give GPTQ its statistics.
+
+`fixed` holds the parameters that the quantized stream already meets in place of the block's own.
+"""
+
+from collections.abc import Collection
+
+import torch
+
+from gsqflow.activations.sets import ActivationSet, targets_array
+from gsqflow.activations.statistics import BlockStatistics
+from gsqflow.config.recipe import Hessian
+from gsqflow.device import block_precision
+from gsqflow.methods.gptq.layer import LayerSolver
+from gsqflow.methods.gptq.taps import Tap
+from gsqflow.models.block import Block, Parameters
+from gsqflow.training.runtime import Report
+
+
+@torch.no_grad()
+def joint_statistics(
+    block: Block,
+    linears: Collection[str],
+    activations: ActivationSet,
+    fixed: Parameters,
+    settings: Hessian,
+    report: Report,
+) -> BlockStatistics:
+    """Take one pass for all inputs. The original's outputs fall out of it, and become targets."""
+    original, quantized = activations.original, activations.quantized
+    statistics = BlockStatistics(linears, original.device, settings.limit_outliers)
+    with activations.writing_targets(targets_array(block)) as targets:
+        for sequences in original.passes():
+            used = len([sequence for sequence in sequences if sequence < settings.sequences])
+            if not used and targets is None:
+                break
+            with block_precision(original.device):
+                outputs, inputs = block.trace(original.read_states(sequences, block.layer))
+                drifted = None
+                if used and (activations.streams_differ or fixed):
+                    with block.holding(fixed):
+                        drifted = block.inputs(quantized.read_states(sequences, block.layer))
+            if targets is not None:
+                targets.write_states(sequences, outputs, activations.targets_name)
+            if used:
+                statistics.add(inputs, drifted, len(sequences), used)
+            report(sequences[-1] + 1, original.shape[0])
+    return statistics
+
+
+@torch.no_grad()
+def sequential_statistics(
+    block: Block,
+    solver: LayerSolver,
+    activations: ActivationSet,
+    fixed: Parameters,
+    settings: Hessian,
+    report: Report,
+) -> list[BlockStatistics]:
+    """Take a pass for each input, behind what GPTQ makes of the linears before it."""
+    original, quantized, layer = activations.original, activations.quantized, block.layer
+    passes, done, results = original.passes(range(settings.sequences)), dict(fixed), []
+    with block_precision(original.device):
+        taps = Tap.all_of(block, original.read_states([0], layer))
+    taps = [tap for tap in taps if solver.formats.keys() & tap.readers]
+    for number, tap in enumerate(taps):
+        sums = BlockStatistics(solver.formats, original.device, settings.limit_outliers)
+        for place, sequences in enumerate(passes, 1):
+            with block_precision(original.device):
+                clean, stream = tap(original.read_states(sequences, layer))
+                with block.holding(done):
+                    drifted, behind = tap(quantized.read_states(sequences, layer))
+            lag = None if stream is None or behind is None else stream - behind
+            count = len(sequences)
+            sums.add({tap.readers: clean}, {tap.readers: drifted}, count, count, lag)
+            report(number * len(passes) + place, len(taps) * len(passes))
+        results.append(sums)
+        if tap is not taps[-1]:
+            solved, _ = solver.solve(sums.shared_inputs[0], sums.tensors(layer))
+            done |= {f"{name}.weight": each.weight.dequantize() for name, each in solved.items()}
+    return results

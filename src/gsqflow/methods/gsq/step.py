@@ -1,0 +1,54 @@
+"""What changes from one step of the Gumbel relaxation to the next."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gsqflow.methods.gsq.noise import GumbelNoise
+from gsqflow.seeds import derive_seed
+from gsqflow.training.process_group import ProcessGroup
+from gsqflow.training.schedule import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class GumbelSchedule(Schedule):
+    kappa: tuple[float, float]  # the logits' gain, from and to
+    tau: tuple[float, float]  # the temperature
+
+    def at(self, step: int) -> tuple[float, float, float]:
+        """Return kappa, tau and the share of the full rates."""
+        done = step / max(1, self.steps - 1)
+        kappa, tau = (first + (last - first) * done for first, last in (self.kappa, self.tau))
+        return kappa, tau, self.rate_share(step)
+
+
+class Step:
+    """The current step's settings, as numbers and in tensors that stay where they are.
+
+    The tensors are filled from tables on the device, so a step needs no copy from the host, and
+    one that was recorded as a CUDA graph can be replayed as any other.
+    """
+
+    def __init__(
+        self, schedule: GumbelSchedule, process_group: ProcessGroup, device: torch.device
+    ) -> None:
+        self._schedule, self._device = schedule, device
+        self.batches = schedule.batches(process_group)
+        draws = range(len(self.batches))
+        self._seeds = [derive_seed(schedule.seed, "noise", draw) for draw in draws]
+        self._tables = (
+            torch.tensor([schedule.at(draw // schedule.draws) for draw in draws], device=device),
+            torch.tensor(self._seeds, device=device).unsqueeze(1),
+            torch.tensor(self.batches, dtype=torch.long, device=device),
+        )
+        self.values, self.seed, self.batch_on_device = (table[0].clone() for table in self._tables)
+        self.move_to(0)
+
+    def move_to(self, step: int, draw: int = 0) -> None:
+        self.kappa, self.tau, self.rate_share = self._schedule.at(step)
+        number = step * self._schedule.draws + draw
+        self.batch = self.batches[number]
+        self.noise = GumbelNoise(self._seeds[number], self._device)
+        tensors = self.values, self.seed, self.batch_on_device
+        for tensor, table in zip(tensors, self._tables, strict=True):
+            tensor.copy_(table[number])

@@ -1,0 +1,22 @@
+"""The names of the files within results."""
+
+TOKENS = "tokens.safetensors"
+STATISTICS = "statistics.safetensors"
+WEIGHTS = "weights.safetensors"
+UNROUNDED = "unrounded.safetensors"
+PACKED = "packed.safetensors"
+LOSSES = "losses.safetensors"
+METRICS, SAMPLES, ANSWERS = "metrics.json", "samples.json", "answers.jsonl"
+LAYERS_TABLE, EXPERTS_TABLE = "layers.csv", "experts.csv"
+
+
+def packed_shard(shard: int) -> str:
+    return f"experts-{shard:03d}.safetensors"
+
+
+def teacher_array(layer: int) -> str:
+    return f"{layer:03d}.zarr"
+
+
+def distilled_folder(layer: int) -> str:
+    return f"layers/{layer:03d}"

@@ -1,0 +1,13 @@
+"""The declaration of every stage. Each module goes with the rules of its name."""
+
+from gsqflow.pipeline.stage import Stage
+from gsqflow.pipeline.stages import budget, distill, experts, factors, finish, layers, prepare
+
+_MODULES = (prepare, budget, layers, experts, factors, distill, finish)
+# In the order in which tables list them.
+STAGES: dict[str, Stage] = {
+    each.name: each
+    for module in _MODULES
+    for each in vars(module).values()
+    if isinstance(each, Stage)
+}

@@ -1,0 +1,51 @@
+"""The stages that find and train a layer's binary factors."""
+
+from gsqflow.config.recipe import Gumbel
+from gsqflow.pipeline.result_files import LOSSES, WEIGHTS
+from gsqflow.pipeline.settings import Calibration, LayerSettings, SchemeSettings
+from gsqflow.pipeline.stage import LAYER_FOLDERS, Stage, on_all_gpus
+from gsqflow.pipeline.workload import Cost, Workload
+
+
+class FactorizeSettings(SchemeSettings):
+    sequences: int
+
+
+def _factorize_cost(load: Workload) -> Cost:
+    return Cost(
+        memory=load.solving_bytes,
+        operations=2 * load.solving_operations,
+        traffic=load.stream_bytes,
+        result_bytes=32 * load.sizes.packed_bytes(load.parts),  # a float32 for each sign
+    )
+
+
+FACTORIZE = Stage(
+    name="factorize",
+    version=1,
+    settings=FactorizeSettings,
+    inputs=("activations",),
+    folders=LAYER_FOLDERS,
+    cost=_factorize_cost,
+    files=(WEIGHTS,),
+)
+
+
+class FactorTrainSettings(LayerSettings):
+    gumbel: Gumbel
+    sign_gradient: str
+    calibration: Calibration
+
+
+FACTOR_TRAIN = Stage(
+    name="factor_train",
+    version=1,
+    settings=FactorTrainSettings,
+    inputs=("factorize", "activations"),
+    folders=LAYER_FOLDERS,
+    cost=lambda load: load.training(48, 8 * load.sizes.packed_bytes(load.parts)),
+    files=(WEIGHTS, LOSSES),
+    launch=on_all_gpus,
+    trains=True,
+    initialized_by="factorize",
+)

@@ -1,0 +1,105 @@
+"""What the methods that train one layer share: keeping only a result that is better."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Generic, Protocol
+
+import torch
+from torch import Tensor
+
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.block import AnyWeight, QuantizedBlock
+from gsqflow.training.loop import Trainer, train
+from gsqflow.training.objectives.base import Objective, mean_loss
+from gsqflow.training.objectives.workspace import Workspace
+from gsqflow.training.runtime import Runtime
+from gsqflow.training.schedule import Schedule
+from gsqflow.training.tuning import Tuning
+
+logger = logging.getLogger("gsqflow.training")
+
+BuildObjective = Callable[[Workspace], Objective]
+# Results store these names, for the initialization, a file's own weights and what training made.
+INITIAL, BASELINE, TRAINED = "gptq", "file", "trained"
+
+
+class LayerTrainer(Trainer, Protocol):
+    def describe(self) -> str: ...
+
+    def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
+        """Return and note the loss of a soft draw and of the hard codes. Training is unaffected."""
+
+    def result(self) -> QuantizedBlock[Any]: ...
+
+
+@dataclass(frozen=True)
+class LayerProblem(Generic[AnyWeight]):
+    """What to improve, and what to judge it by."""
+
+    layer: int
+    initial: QuantizedBlock[AnyWeight]
+    build_objective: BuildObjective
+    held_out: range
+    length: int  # of a window
+    baseline: QuantizedBlock[AnyWeight] | None = None  # of a file that is being refined
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[AnyWeight]):
+    block: QuantizedBlock[AnyWeight]
+    metrics: dict[str, Any]
+    curves: dict[str, Tensor]
+
+
+def train_and_keep_best(
+    problem: LayerProblem[AnyWeight],
+    make_trainer: Callable[[Objective, Tuning], LayerTrainer],
+    schedule: Schedule,
+    loss: str,
+    runtime: Runtime,
+) -> Outcome[AnyWeight]:
+    """Return whichever has the least held-out loss: the initial, the baseline or the trained."""
+    initial, held_out = problem.initial, problem.held_out
+    tuning = Tuning(runtime, schedule, initial.weight_count, problem.length)
+    blocks = {INITIAL: initial} | ({BASELINE: problem.baseline} if problem.baseline else {})
+    curves = {"training_loss": torch.zeros(0), "held_out_loss": torch.zeros(0, 3)}
+    with TemporaryDirectory(dir=runtime.scratch) as folder:
+        objective = problem.build_objective(tuning.workspace(held_out, loss, Path(folder)))
+        losses = {
+            n: mean_loss(objective, each.parameters(), held_out) for n, each in blocks.items()
+        }
+        if not math.isfinite(losses[INITIAL]):
+            raise GsqflowError(
+                f"Layer {problem.layer}'s output holds NaN or infinite values before training."
+            )
+        if schedule.steps:
+            trainer = make_trainer(objective, tuning)
+            logger.info("Training with %s", trainer.describe())
+            validate = partial(_validate, trainer, held_out)
+            train(trainer, runtime.supervisor, runtime.validation_steps, validate)
+            losses[TRAINED] = validate()
+            blocks[TRAINED], curves = initial | trainer.result(), trainer.state.curves()
+            if not math.isfinite(losses[TRAINED]):
+                logger.warning("Training diverged, so its start is kept. Lower the rates.")
+
+    finite = {name: loss for name, loss in losses.items() if math.isfinite(loss)}
+    kept = min(finite, key=finite.__getitem__)
+    metrics = {
+        **{f"{name}_loss": finite.get(name) for name in (*blocks, TRAINED)},
+        "kept": kept,
+        "flipped_share": blocks[kept].flipped_share(initial),
+    }
+    return Outcome(blocks[kept], metrics, curves)
+
+
+def _validate(trainer: LayerTrainer, held_out: range) -> float:
+    """Log both held-out losses, and return that of the hard codes."""
+    soft, hard = trainer.validate(held_out)
+    steps = trainer.state.steps_done
+    logger.info("Held-out loss after %d steps: soft %.6g, hard %.6g", steps, soft, hard)
+    return hard

@@ -1,0 +1,71 @@
+"""Choosing how a layer trains, from its size and its device."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from gsqflow.device import free_bytes, pass_bytes
+from gsqflow.training.objectives.workspace import Workspace
+from gsqflow.training.runtime import Runtime
+from gsqflow.training.schedule import Schedule
+
+# Both are projections. Below the first, a step on a Hopper GPU takes under about 30 ms, of which
+# launches are a large part. Above the second, training takes minutes and repays a compilation.
+MOST_GRAPH_OPERATIONS = 2e13
+LEAST_COMPILED_OPERATIONS = 5e16
+# Sampled weights, their gradients and sums, the original and the result; and what processes share.
+WHOLE_BYTES_PER_WEIGHT, SHARED_BYTES_PER_WEIGHT = 24, 64
+SUMS_BYTES_PER_WEIGHT = 20  # of the logits' gradients, where a step has several draws
+
+
+@dataclass(frozen=True)
+class Tuning:
+    runtime: Runtime
+    schedule: Schedule
+    weights: int  # that are trained
+    length: int  # of a window
+
+    @property
+    def graphs(self) -> bool:
+        """Whether to replay steps as a CUDA graph, where all else allows that."""
+        setting, short = self.runtime.cuda.graphs, self._operations < MOST_GRAPH_OPERATIONS
+        return self._on_gpu and (short if setting == "auto" else setting)
+
+    @property
+    def compiled(self) -> bool:
+        if (setting := self.runtime.cuda.compile) != "auto":
+            return setting
+        long = self._operations * self.schedule.steps > LEAST_COMPILED_OPERATIONS
+        return self._on_gpu and long and self.runtime.fused
+
+    def workspace(self, held_out: range, loss: str, folder: Path) -> Workspace:
+        device, process_group = self.runtime.device, self.runtime.process_group
+        batches = self.schedule.batches(process_group)
+        room = 0  # a CPU has the page cache
+        if self._on_gpu and batches:
+            per_weight = WHOLE_BYTES_PER_WEIGHT + SHARED_BYTES_PER_WEIGHT // process_group.size
+            per_weight += (self.schedule.draws > 1) * SUMS_BYTES_PER_WEIGHT // process_group.size
+            room = free_bytes(device) - per_weight * self.weights - 2 * pass_bytes(device)
+        sequences = sorted({*held_out, *(sequence for batch in batches for sequence in batch)})
+        if self.compiled and self.runtime.cuda.compile == "auto":
+            _run_uncompiled_on_errors()
+        batch = len(process_group.share(self.schedule.draw_batch))
+        return Workspace(device, sequences, batch, folder, room, self.compiled, loss)
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.runtime.device.type == "cuda"
+
+    @property
+    def _operations(self) -> float:
+        """Those of one process in one step."""
+        tokens = self.length * self.schedule.batch / self.runtime.process_group.size
+        return 6 * self.weights * tokens
+
+
+def _run_uncompiled_on_errors() -> None:
+    """torch has no public switch for this. Without the private one, such an error stops the job."""
+    with suppress(AttributeError):
+        torch._dynamo.config.suppress_errors = True
