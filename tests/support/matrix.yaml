@@ -1,0 +1,175 @@
+# Configs that hold the code to a release. inputs.tar.gz has the files that they name.
+# keys.json has their keys, so leave an entry as it is, and add another for a new feature.
+
+# Under each config of `run`, merged one level deep.
+small:
+  model: llama
+  device: cpu
+  threads: 1
+  data: {source: calibration.jsonl, sequences: 6, held_out: 2, length: 16}
+  gumbel: {steps: 4}
+  eval: {source: evaluation.txt, windows: 2, length: 16}
+
+# Planned by the tests, and run by benchmarks/same_bytes.py.
+run:
+  3-bit:
+    export: [hf, dense]
+    eval: {every: 1, answers: answers.jsonl, answer_tokens: 4, prompts: [abc]}
+    validation_steps: 2
+    keep_activations: all
+  2-bit: {quant: {bits: 2}, seed: 1, max_layers: 2}
+  ternary: {quant: {bits: ternary, group_size: row}, start_layer: 1}
+  1-bit: {quant: {bits: 1, group_size: 32}, max_layers: 2}
+  4-bit-rtn-parallel:
+    quant: {bits: 4, scales: positive}
+    init: rtn
+    schedule: parallel
+    max_activation_sets: 2
+  random-one-stream:
+    init: random
+    streams: 1
+    max_layers: 2
+    gumbel: {steps: null, epochs: 2, decay: linear}
+  optimizer:
+    max_layers: 2
+    gumbel: {batch: 4, noise_batch: 2, state: bfloat16, clip: 0.01, warmup: 2, logit_rate: 0.002}
+  bfloat16: {cpu_precision: bfloat16, max_layers: 2}
+  overrides:
+    layers:
+      0: {quant: {bits: 4}, gptq: {order: column}, hessian: {sequential: true}}
+      1: {gumbel: {steps: 6, loss: plain}, keep_later: true}
+      2: {gumbel: {steps: 0}}
+  patterns:
+    include: [mlp, {pattern: "re:[ov]_proj", bits: 4, group_size: 32}]
+    exclude: [layers.0.mlp.down_proj, layers.1]
+  paper: {recipe: paper, max_layers: 2, gumbel: {hessian_steps: 5}}
+  paper-ternary: {recipe: paper, quant: {bits: ternary}, max_layers: 1, gumbel: {hessian_steps: 5}}
+  staged: {phases: staged, quant: {bits: 2}, max_layers: 2}
+  # A few steps seldom beat GPTQ, whose codes are then kept. From these starts they do.
+  paper-from-random:
+    recipe: paper
+    init: random
+    quant: {bits: ternary}
+    gumbel: {hessian_steps: 5, logit_rate: 0.01, scale_rate: 0.002}
+    max_layers: 1
+  1-bit-from-random: {init: random, quant: {bits: 1}, max_layers: 1}
+  self-text:
+    data: {source: self}
+    eval: {source: self}
+    max_layers: 1
+  mixture:
+    data:
+      source:
+        - {source: calibration.jsonl, weight: 2}
+        - {source: chats.jsonl}
+        - {source: tickets.csv, text_field: answer}
+    max_layers: 1
+  task: {eval: {tasks: [pick.yaml], limit: 3}, max_layers: 1}
+  side-inputs: {model: gemma4, quant: {group_size: 32}}
+
+  experts: {model: qwen3_moe, quant: {group_size: 32}, experts: {shards: 2}, export: [hf, dense]}
+  experts-only: {model: qwen3_moe, quant: {bits: 2, group_size: 32}, include: [experts]}
+  experts-own-bits:
+    model: deepseek_v3
+    quant: {group_size: 32}
+    include: {"*": 4, experts: 2}
+    experts: {shards: 3}
+  experts-paper:
+    model: qwen3_moe
+    recipe: paper
+    quant: {group_size: 32}
+    gumbel: {hessian_steps: 5}
+    max_layers: 1
+
+  target-bits: {target_bits: 2.6, max_layers: 2}
+  target-bits-experts: {model: qwen3_moe, quant: {group_size: 32}, target_bits: 3.2}
+  allocation-file: {allocation: allocation.yaml, max_layers: 2}
+
+  # The inputs of o_proj and down_proj are 64 wide here, so those fall back to Q4_0.
+  q2_k: {model: wide, quant: {format: q2_k}}
+  q3_k: {model: wide, quant: {format: q3_k}, formats: {0: {mlp.up_proj: q2_k}}, max_layers: 1}
+  gguf:
+    model: wide
+    export: [hf, gguf]
+    quant: {group_size: row}
+    include: {q_proj: 1, k_proj: ternary, v_proj: 2, o_proj: 2, mlp: 3, down_proj: 4}
+    max_layers: 1
+  gguf-avoid:
+    model: wide
+    export: [gguf]
+    quant: {bits: 2, group_size: row, scale_type: float16}
+    gguf: {avoid: [q2_0]}
+    max_layers: 1
+  refine: {model: wide, init: {gguf: wide-Q2_K.gguf}, exclude: [layers.0.mlp.up_proj], eval: {every: 1}}
+
+  littlebit: {quant: {method: littlebit, bits: 0.8}, max_layers: 2, export: [hf, dense]}
+  littlebit-distill:
+    quant: {method: littlebit, bits: 0.8, residual: false, kv_factor: 2, sign_gradient: straight}
+    max_layers: 2
+    distill: {steps: 4, batch: 2, train: codes, validation_steps: 2}
+
+  distill-scales:
+    quant: {bits: 2}
+    max_layers: 2
+    distill: {steps: 5, batch: 4, micro_batch: 2, validation_steps: 2}
+  distill-codes-cached:
+    max_layers: 2
+    distill:
+      steps: 5
+      batch: 2
+      train: codes
+      teacher: cached
+      losses: {kl: 1, hidden: 0.5}
+      decay: wsd
+      validation_steps: 1
+  distill-own-text:
+    model: qwen3_moe
+    quant: {bits: 2, group_size: 32}
+    max_layers: 1
+    distill:
+      steps: 4
+      batch: 2
+      data: {source: tickets.csv, text_field: answer}
+      losses: {next_token: 0.1}
+      decay: cosine_restarts
+      validation_steps: 1
+
+  sweep:
+    max_layers: 2
+    variants:
+      three: {}
+      two: {quant: {bits: 2}}
+      later: {layers: {1: {quant: {bits: 4}}}}
+
+# Only planned, and as they stand, so that their keys follow the defaults that `small` hides.
+planned:
+  default: {model: llama}
+  default-1-bit: {model: llama, quant: {bits: 1}}
+  default-ternary: {model: llama, quant: {bits: ternary}}
+  default-2-bit: {model: llama, quant: {bits: 2}}
+  default-4-bit: {model: llama, quant: {bits: 4}}
+  default-paper: {model: llama, recipe: paper}
+  default-paper-2-bit: {model: llama, recipe: paper, quant: {bits: 2}}
+  default-epochs: {model: llama, gumbel: {epochs: 3}, data: {sequences: 1024}}
+  default-experts: {model: qwen3_moe, quant: {group_size: 32}}
+  default-target-bits: {model: llama, target_bits: 2.5}
+  default-q2_k: {model: wide, quant: {format: q2_k}}
+  default-q4_0: {model: wide, quant: {format: q4_0}}
+  default-refine: {model: wide, init: {gguf: wide-Q2_K.gguf}}
+  default-littlebit: {model: llama, quant: {method: littlebit, bits: 0.8}}
+  default-distill: {model: llama, distill: true}
+  default-distill-2-bit: {model: llama, distill: true, quant: {bits: 2}}
+  default-distill-littlebit: {model: llama, distill: true, quant: {method: littlebit, bits: 0.8}}
+  allocation-table:
+    model: llama
+    target_bits: 3
+    probe: {bits: [2, 4], sequences: 4, windows: 1}
+    allocation: {0: {self_attn.qkv_proj: 4}, 2: {mlp.down_proj: ternary}}
+  hub-text:
+    model: llama
+    data: {source: {c4: 3, chats.jsonl: 1}}
+    eval: {source: wikitext2}
+  standard-tasks:
+    model: llama
+    trust_remote_code: true
+    eval: {tasks: standard, few_shot: 1, answers: answers.jsonl, chat: false}
