@@ -53,6 +53,17 @@ run:
     gumbel: {hessian_steps: 5, logit_rate: 0.01, scale_rate: 0.002}
     max_layers: 1
   1-bit-from-random: {init: random, quant: {bits: 1}, max_layers: 1}
+  q2_k-from-random:
+    model: wide
+    init: random
+    quant: {format: q2_k}
+    include: [k_proj, o_proj]
+    max_layers: 1
+  distill-from-random:
+    init: random
+    gumbel: {steps: 0}
+    max_layers: 1
+    distill: {steps: 4, batch: 2}
   self-text:
     data: {source: self}
     eval: {source: self}
