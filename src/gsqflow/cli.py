@@ -19,7 +19,7 @@ from gsqflow.driver import rerun as rerunning
 from gsqflow.driver.launch import launch
 from gsqflow.driver.snakemake_internals import parse_config
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.selection import STAGES, Selection
+from gsqflow.pipeline.selection import SELECTABLE, Selection
 from gsqflow.store.output import exclusive, look_at, look_at_all
 from gsqflow.store.overview import overview
 
@@ -34,7 +34,7 @@ PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
 Source = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file or an output folder.")]
 Layer = Annotated[int | None, typer.Option(help="A layer's number, from 0.")]
-Stage = Annotated[str | None, typer.Option(help=f"One of {', '.join(STAGES)}.")]
+Stage = Annotated[str | None, typer.Option(help=f"One of {', '.join(SELECTABLE)}.")]
 Shard = Annotated[int | None, typer.Option(help="One shard of a layer's experts, from 0.")]
 Phase = Annotated[str | None, typer.Option(help=f"Of a staged layer: {', '.join(PHASES)}.")]
 Variant = Annotated[str | None, typer.Option(help="One of a sweep's variants.")]

@@ -23,13 +23,14 @@ from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.driver.terminal import Terminal
 from gsqflow.driver.whole_run import WholeRun, is_compared
 from gsqflow.errors import GsqflowError
+from gsqflow.export.paths import EXPORT_FOLDERS
 from gsqflow.jobs.gpus import visible_gpus
 from gsqflow.pipeline.estimates import Estimates
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.loaders import notices
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.store import comparison
-from gsqflow.store.layout import EXPORT_FOLDERS, REPORT
+from gsqflow.store.layout import REPORT
 from gsqflow.store.output import is_sweep, survey_all
 
 # Tells the Snakefile on a compute node which output to follow in place of the config file.
@@ -166,7 +167,7 @@ class Flow(Rules):
             if snakemake.runs_jobs and not all(map(graph.work.is_stamped, named)):
                 snakemake.add_target(graph.mark)
         snakemake.leave_staleness_to_us([*commands, self.report_command])
-        snakemake.never_create_logs_in(self._root)
+        snakemake.require_files_in(self._root)
         if not snakemake.only_touches:
             snakemake.around_jobs(self._start, self._end)
         if not snakemake.runs_jobs:

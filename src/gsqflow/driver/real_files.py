@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterable
 
 from gsqflow.errors import GsqflowError
+from gsqflow.export.paths import EXPORT_PATHS, export_paths
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.stages import STAGES
-from gsqflow.store.layout import EXPORT_FOLDERS, GGUF_FILE, RECORD, RESULT_FOLDERS, export_paths
+from gsqflow.store.layout import RECORD, result_patterns
 from gsqflow.store.worklist import Worklist
 
 
 def file_pattern() -> str:
     """Match the paths that any config's results have, and no file of a user's own."""
-    folders = _any_of(RESULT_FOLDERS).replace(r"\*", "[^/]+")
+    folders = _any_of(result_patterns()).replace(r"\*", "[^/]+")
     files = _any_of([RECORD, *(name for stage in STAGES.values() for name in stage.files)])
     published = _any_of(name for stage in STAGES.values() for name in stage.published)
     return f"{folders}/{files}|{published}"
@@ -36,7 +37,7 @@ def require_job_of(work: Worklist, file: str) -> Job:
         raise GsqflowError(f"This config has no job that makes {path}.")
     name = file.removeprefix(f"{job.name}/")
     exports = export_paths(work.plan.config.export).values()
-    if name in (*EXPORT_FOLDERS.values(), GGUF_FILE) and name not in exports:
+    if name in EXPORT_PATHS.values() and name not in exports:
         raise GsqflowError(f"This config doesn't make {path}: add its format to `export`.")
     made = {each.split("/")[0] for each in work.finished[job].files} if job in work.finished else ()
     if made and name not in (RECORD, *made):

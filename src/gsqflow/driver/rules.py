@@ -142,4 +142,5 @@ class Rules:
 
 
 def processes_here(job: Job, config: Config) -> int:
-    return 1 if job.runs_elsewhere(config) else job.processes(config)
+    launch = job.launch(config)
+    return 1 if launch.ray_address else launch.processes

@@ -159,15 +159,19 @@ class Snakemake:
         ours = {rule.name for rule in self._workflow.rules if rule.shellcmd in commands}
         dag.rules_allowed_for_needrun = set(allowed) - ours
 
-    def never_create_logs_in(self, root: Path) -> None:
-        """Snakemake puts an empty file in the place of a missing log, which may be a result."""
+    def require_files_in(self, root: Path) -> None:
+        """Have `result_file` fail on a missing file, where Snakemake would create an empty log."""
+        from snakemake.exceptions import WorkflowError
+
         dag, handle_log = self._workflow.dag, self._workflow.dag.handle_log
 
-        async def handle_other_logs(job: Any) -> None:
-            if not (job.is_norun and any(Path(log).is_relative_to(root) for log in job.log)):
+        async def handle_log_or_file(job: Any) -> None:
+            if not (job.is_norun and job.log and Path(job.log[0]).is_relative_to(root)):
                 await handle_log(job)
+            elif not Path(job.log[0]).exists() and not self.only_touches:
+                raise WorkflowError(f"With this config, the job makes no {job.log[0]}.")
 
-        dag.handle_log = handle_other_logs
+        dag.handle_log = handle_log_or_file
 
     def allow_threads(self, threads: int) -> None:
         """Or Snakemake would cut a job's threads down to this machine's cores."""
