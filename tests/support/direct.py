@@ -3,10 +3,9 @@
 import logging
 from contextlib import chdir
 
-import torch
-
 import gsqflow
 from gsqflow.config.loading import load_config
+from gsqflow.device import choose_device
 from gsqflow.runner.context import Context
 from gsqflow.runner.execute import produce
 from gsqflow.runner.signals import StopSignals
@@ -44,9 +43,10 @@ class Direct(Project):
                 if until and names.index(job.name) > names.index(until):
                     break
                 status, before = JobStatus(key=job.key, attempt=number), list(handlers)
-                context = Context(
-                    manifest, job, work.layout, status, torch.device("cpu"), StopSignals()
-                )
+                config = manifest.config
+                on_gpu = job.gpus(config) and not job.has_team(config)
+                device = choose_device(config.device if on_gpu else "cpu")
+                context = Context(manifest, job, work.layout, status, device, StopSignals())
                 try:
                     produce(context, CHECKOUT / "stages" / f"{job.stage}.py", status)
                 finally:

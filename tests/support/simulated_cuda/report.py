@@ -1,0 +1,77 @@
+"""Run every scenario on the device, each in a folder of its own, and write down what happened."""
+
+import json
+import logging
+import time
+import traceback
+from contextlib import contextmanager
+from functools import partial
+from logging.handlers import BufferingHandler
+from unittest.mock import patch
+
+from support.simulated_cuda import misuse, product
+from support.simulated_cuda.scenarios import TRAINING, WHOLE_RUNS, finish_after_a_kill, one_linear
+from support.simulated_cuda.state import state
+
+
+def _train(folder, device, **cuda):
+    one_linear(folder, device, **{"kernels": "auto"} | cuda).finish(TRAINING)
+
+
+def _resume(folder, device):
+    finish_after_a_kill(one_linear(folder, device, kernels="auto"), "gumbel", TRAINING)
+
+
+# A context manager made by `contextmanager` or `patch` also decorates a function.
+ONE_LINEAR = {
+    "graph": _train,
+    "no graph": partial(_train, graphs=False),
+    "resumed": _resume,
+    "streamed": patch.object(state, "free_bytes", 1 << 30)(_train),
+    "left on the cpu": product.tensor_left_on_the_cpu()(partial(_train, kernels="plain")),
+    "wait in every step": product.wait_in_the_step(only_while_capturing=False)(_train),
+    "wait while capturing": product.wait_in_the_step(only_while_capturing=True)(_train),
+}
+
+
+def write_report(path):
+    report = {"misuse": misuse.errors(), "totals of a graph": misuse.totals_of_a_graph()}
+    for name, scenario in (WHOLE_RUNS | ONE_LINEAR).items():
+        report[name] = _observe(scenario, path.parent / name)
+    path.write_text(json.dumps(report, indent=1))
+
+
+def _observe(scenario, folder):
+    stages, error, started = set(), "", time.process_time()
+
+    @contextmanager
+    def note_stage(_name, stage):
+        before = state.counts["operations"]
+        yield
+        if state.counts["operations"] > before:
+            stages.add(stage)
+
+    state.counts.clear()
+    with product.around_each_job(note_stage), _logged() as records:
+        try:
+            scenario(folder, "cuda")
+        except Exception:  # for the test of this scenario to show, while the others go on
+            error = traceback.format_exc()
+    return {
+        "error": error,
+        "stages": sorted(stages),
+        "counts": dict(state.counts),
+        "log": "\n".join(record.getMessage() for record in records),
+        "seconds": round(time.process_time() - started, 1),
+    }
+
+
+@contextmanager
+def _logged():
+    logger, handler = logging.getLogger("gsqflow"), BufferingHandler(float("inf"))
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)

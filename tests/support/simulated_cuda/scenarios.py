@@ -1,0 +1,106 @@
+"""Tiny runs that between them have every stage that uses a GPU, on a device of one's choice."""
+
+import shutil
+
+from support.direct import Direct
+from support.families import make_family, stock_load
+from support.llama_cpp import make_wide_model
+from support.moments import EVERY_STEP
+from support.stopping import killed_after
+from support.tasks import write_tasks
+from support.tiny import make_model, make_tokenizer
+
+STEPS = 5  # a graph is recorded at the third
+TRAINING = "layers/000/gumbel"
+NARROW = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+SMALL = {
+    "data": {"sequences": 8, "held_out": 2, "length": 16},
+    "gumbel": {"steps": 3, "batch": 2},
+    "hessian": {"sequential": False},
+    "eval": {"windows": 2, "length": 16, "prompts": ["ab"]},
+    "cuda": {"kernels": "plain"},
+    "cpu_precision": "bfloat16",  # so that a run on the CPU rounds much as the device does
+    **EVERY_STEP,
+}
+
+
+def settings(device, **changes):
+    merged = {name: SMALL[name] | changes[name] for name in SMALL.keys() & changes.keys()}
+    return SMALL | changes | merged | {"device": device}
+
+
+def finish_after_a_kill(project, stage, until=None):
+    with killed_after(stage, steps=1):
+        project.finish(until)
+    return project.finish(until)
+
+
+def dense(folder, device, until=None):
+    """Generated text, chosen widths, both kinds of Hessian, scores, distillation and tasks."""
+    make_model(folder / "model", layers=2, max_position_embeddings=64, **NARROW)
+    tasks = write_tasks(folder, stock_load(folder / "model"), make_tokenizer())
+    changes = settings(
+        device,
+        data={"source": "self"},
+        include=["v_proj", "down_proj"],
+        target_bits=3,
+        probe={"bits": [2, 4], "windows": 1},
+        layers={1: {"hessian": {"sequential": True}}},
+        distill={"steps": 3, "batch": 2, "train": "codes", "teacher": "cached"},
+        eval=tasks | {"tasks": tasks["tasks"][:1], "every": 1, "limit": 2},
+    )
+    return finish_after_a_kill(Direct.around(folder, **changes), "distill", until)
+
+
+def staged(folder, device, until="layers/000/pack"):
+    """The paper's phases, with several draws of noise in a step."""
+    make_model(folder / "model", layers=1, **NARROW)
+    gumbel = {"hessian_steps": 3, "noise_batch": 1}
+    changes = settings(device, recipe="paper", gumbel=gumbel, exclude=["gate_proj", "up_proj"])
+    return Direct.around(folder, **changes).finish(until)
+
+
+def experts(folder, device, until=None):
+    make_family(folder / "model", "qwen3_moe", num_hidden_layers=1, **NARROW)
+    changes = settings(device, include=["v_proj", "experts"], experts={"shards": 2})
+    return finish_after_a_kill(Direct.around(folder, **changes), "expert_gumbel", until)
+
+
+def factors(folder, device, until=None):
+    """Binary factors, distilled from a live teacher."""
+    make_model(folder / "model", layers=1, hidden_size=128, intermediate_size=128)
+    changes = settings(
+        device,
+        quant={"method": "littlebit", "bits": 1},
+        include="up_proj",
+        distill={"steps": 2, "batch": 2},
+        export=["hf", "dense"],
+    )
+    return finish_after_a_kill(Direct.around(folder, **changes), "factor_train", until)
+
+
+def k_quant(folder, device, until=None):
+    """A GGUF file is written, and then refined."""
+    make_wide_model(folder / "model", layers=1)
+    project = Direct.around(folder, **settings(device, quant={"format": "q2_k"}, include="v_proj"))
+    project.finish("export")
+    shutil.copy(project.output / "model.gguf", folder / "start.gguf")
+    project.configure(**settings(device, init={"gguf": "start.gguf"}, include="v_proj"))
+    return project.finish(until)
+
+
+WHOLE_RUNS = {run.__name__: run for run in (dense, staged, experts, factors, k_quant)}
+
+
+def one_linear(folder, device, **cuda):
+    """Return a project that Triton's interpreter can afford. Gradients cross the whole block."""
+    make_model(folder / "model", layers=1, **NARROW)
+    # The rates are high, so that a wrong or missing update shows in the next step's loss.
+    gumbel = {"steps": STEPS, "logit_rate": 3e-3, "scale_rate": 0.05}
+    changes = settings(device, cuda=cuda, gumbel=gumbel, include="v_proj")
+    return Direct.around(folder, **changes)
