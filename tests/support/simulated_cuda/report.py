@@ -1,5 +1,6 @@
 """Run every scenario on the device, each in a folder of its own, and write down what happened."""
 
+import gc
 import json
 import logging
 import time
@@ -35,6 +36,7 @@ ONE_LINEAR = {
 
 
 def write_report(path):
+    gc.freeze()  # or each collection would walk all the imports
     report = {"misuse": misuse.errors(), "totals of a graph": misuse.totals_of_a_graph()}
     for name, scenario in (WHOLE_RUNS | ONE_LINEAR).items():
         report[name] = _observe(scenario, path.parent / name)

@@ -43,7 +43,10 @@ def finish_after_a_kill(project, stage, until=None):
 def dense(folder, device, until=None):
     """Generated text, chosen widths, both kinds of Hessian, scores, distillation and tasks."""
     make_model(folder / "model", layers=2, max_position_embeddings=64, **NARROW)
-    tasks = write_tasks(folder, stock_load(folder / "model"), make_tokenizer())
+    judging = {"every": 1, "limit": 2}
+    if not until:  # tasks come last, and planning them takes seconds
+        judging |= write_tasks(folder, stock_load(folder / "model"), make_tokenizer())
+        judging["tasks"] = ["tasks/pick.yaml"]
     changes = settings(
         device,
         data={"source": "self"},
@@ -52,7 +55,7 @@ def dense(folder, device, until=None):
         probe={"bits": [2, 4], "windows": 1},
         layers={1: {"hessian": {"sequential": True}}},
         distill={"steps": 3, "batch": 2, "train": "codes", "teacher": "cached"},
-        eval=tasks | {"tasks": tasks["tasks"][:1], "every": 1, "limit": 2},
+        eval=judging,
     )
     return finish_after_a_kill(Direct.around(folder, **changes), "distill", until)
 
