@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -85,6 +86,10 @@ class Flow(Rules):
             # Or each compute node would parse the file, and fail on one that is being edited.
             snakemake.keep_config_files_from_jobs()
             os.environ[OUTPUT_VARIABLE] = str(self._root)
+
+    @property
+    def resources(self) -> dict[str, Callable[..., Any]]:
+        return super().resources | {"mem_mb": self._megabytes, "runtime": self._minutes}
 
     def reads(self, role: str) -> InputFunction:
         return lambda wildcards: self._graph(wildcards).reads(self._job(wildcards), role)

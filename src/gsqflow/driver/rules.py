@@ -69,7 +69,7 @@ class Rules:
 
     @property
     def resources(self) -> dict[str, Callable[..., Any]]:
-        """What a job asks of a cluster."""
+        """What a job asks of a cluster, but for memory and time, which only submitting needs."""
 
         def gpu(wildcards: Any) -> int | None:
             return self._job(wildcards).gpus(self._config(variant_of(wildcards))) or None
@@ -84,8 +84,6 @@ class Rules:
         return {
             "gpu": gpu,
             "gpu_model": gpu_model,
-            "mem_mb": self._megabytes,
-            "runtime": self._minutes,
             "slurm_partition": partition,
             "slurm_account": lambda wildcards: self._config(variant_of(wildcards)).slurm.account,
         }
@@ -124,12 +122,6 @@ class Rules:
     def _threads(self, job: Job, config: Config) -> int:
         """A job's threads on a cluster."""
         return config.threads or max(CLUSTER_THREADS, THREADS_PER_GPU * processes_here(job, config))
-
-    def _megabytes(self, wildcards: Any, attempt: int) -> int | None:
-        return None
-
-    def _minutes(self, wildcards: Any, attempt: int) -> int | None:
-        return None
 
     def _layout(self, variant: str) -> Layout:
         return Layout(self._root / variants.FOLDER / variant if self._is_sweep else self._root)
