@@ -1,4 +1,4 @@
-"""Take a shard's Hessians from its experts' own tokens, and find their starting codes and scales.
+"""Take a shard's Hessians from its experts' own tokens, and find their initial codes and scales.
 
 The Hessians are not kept: for a large mixture they would be several times the size of the model.
 """

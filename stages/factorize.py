@@ -1,4 +1,4 @@
-"""Find each linear's starting binary factors."""
+"""Find each linear's initial binary factors."""
 
 from gsqflow.activations.statistics import input_statistics
 from gsqflow.formats.block import QuantizedBlock

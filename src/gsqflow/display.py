@@ -1,4 +1,4 @@
-"""Figures and errors as people read them."""
+"""Numbers and errors as people read them."""
 
 import sys
 from collections.abc import Iterator

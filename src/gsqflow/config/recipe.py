@@ -137,7 +137,7 @@ class Gptq(Keyed):
 class Gumbel(Keyed):
     ALWAYS_KEYED: ClassVar[set[str]] = {"steps", "batch", "kappa", "tau"}
 
-    steps: Index = Field(40, description="Training steps. 0 keeps the starting codes.")
+    steps: Index = Field(40, description="Training steps. 0 keeps the initial codes.")
     epochs: Positive | None = Field(None, description="Passes over the windows, in place of steps.")
     hessian_steps: Index | None = Field(
         None, description="Steps of the staged q and k phase; by default `steps`."
@@ -235,5 +235,5 @@ class Recipe(Section):
 
     @property
     def solves(self) -> bool:
-        """Whether GPTQ finds the starting codes. Under a file's scales, it does."""
+        """Whether GPTQ finds the initial codes. Under a file's scales, it does."""
         return self.init not in ("rtn", "random")

@@ -1,4 +1,4 @@
-"""layers.csv and experts.csv, from the figures of each layer's `pack`."""
+"""layers.csv and experts.csv, from the metrics of each layer's `pack`."""
 
 import csv
 from collections.abc import Mapping

@@ -95,7 +95,11 @@ def _preload(stages: Path, family: str) -> bool:
     # Collections in a fork would otherwise walk, and so copy, every page of the imports.
     gc.freeze()
     gc.enable()
-    return os.waitpid(_fork(lambda: int(torch.cuda._is_in_bad_fork())), 0)[1] == 0
+    # Only a private call knows of every use of the driver. The public one knows of most.
+    is_spoilt = getattr(torch.cuda, "_is_in_bad_fork", None)
+    if is_spoilt is None:
+        return not torch.cuda.is_initialized()
+    return os.waitpid(_fork(lambda: int(is_spoilt())), 0)[1] == 0
 
 
 def _supervise(listener: socket.socket, connection: socket.socket) -> int:

@@ -27,7 +27,7 @@ class UserFiles:
             shape=spec.model.shape,
             trust_remote_code=spec.config.trust_remote_code,
             workdir=spec.workdir,
-            baseline=spec.start_file,
+            baseline=spec.baseline_file,
             texts={split: [part.source for part in text.parts] for split, text in splits},
             text_files={source: spec.text_paths(source) for source in spec.text_files},
             task_files={task: spec.task_file(task) for task in spec.tasks},

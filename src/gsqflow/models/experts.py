@@ -86,7 +86,9 @@ class Experts:
 
     def check_complete(self) -> None:
         """Refuse missing experts without reading any."""
-        for expert in () if self.stack_keys else range(self.count):
+        if self.stack_keys:
+            return
+        for expert in range(self.count):
             for projection in chain(*PROJECTIONS.values()):
                 self._key(expert, projection)
 

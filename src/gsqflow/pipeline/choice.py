@@ -58,7 +58,7 @@ def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
             "`include`, `exclude` and `start_layer` leave nothing to quantize."
             + (
                 f" Of a GGUF file, only {trainable_names('and')} are refined."
-                if config.start_file
+                if config.baseline_file
                 else ""
             )
         )

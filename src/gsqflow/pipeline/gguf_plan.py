@@ -22,7 +22,7 @@ def settle_formats(config: Config, shape: ModelShape, folder: Path) -> Config:
     if not config.uses_gguf_types:
         return config
     _check_settings(config, shape)
-    found = _in_file(config, shape) if config.start_file else _fallbacks(config, shape)
+    found = _in_file(config, shape) if config.baseline_file else _fallbacks(config, shape)
     layers = sorted({*found, *config.formats})
     table = {layer: config.formats.get(layer, {}) | found.get(layer, {}) for layer in layers}
     return config.model_copy(update={"formats": table})
@@ -30,7 +30,7 @@ def settle_formats(config: Config, shape: ModelShape, folder: Path) -> Config:
 
 def check_exports(config: Config, shape: ModelShape) -> None:
     schemes = [each for _, each, _ in _linears(config, shape)]
-    if config.start_file and config.export != ["gguf"]:
+    if config.baseline_file and config.export != ["gguf"]:
         raise GsqflowError("With init.gguf, the only `export` is gguf.")
     lacking = [each.format for each in schemes if each.format and not TYPES[each.format].in_hf]
     if "hf" in config.export and lacking:
@@ -46,7 +46,7 @@ def check_exports(config: Config, shape: ModelShape) -> None:
 
 
 def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
-    if "gguf" not in config.export or config.start_file:
+    if "gguf" not in config.export or config.baseline_file:
         return []
     linears = _linears(config, shape)
     notices = _fallback_notices(config, linears)
@@ -125,12 +125,12 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
             )
         if quant.scales == "positive":
             raise GsqflowError("GGUF's types have signed scales. Leave out quant.scales.")
-        if config.start_file and (quant.format or config.formats or recipe.phases == "staged"):
+        if config.baseline_file and (quant.format or config.formats or recipe.phases == "staged"):
             raise GsqflowError(
                 "init.gguf keeps the file's types and trains each block at once. Leave out "
                 "quant.format, formats and staged phases."
             )
-    if config.start_file and config.distill.steps:
+    if config.baseline_file and config.distill.steps:
         raise GsqflowError("A file that is refined can't be distilled. Leave out `distill`.")
     for layer, entries in config.formats.items():
         known = shape.linears(layer) if layer < shape.layers else {}
@@ -151,7 +151,7 @@ def _fallbacks(config: Config, shape: ModelShape) -> Formats:
 
 
 def _in_file(config: Config, shape: ModelShape) -> Formats:
-    path = Path(config.start_file or "")
+    path = Path(config.baseline_file or "")
     if path.resolve().is_relative_to(config.output_folder.resolve()):
         raise GsqflowError(
             f"init.gguf: {path} lies in the output folder, where a run may replace it."

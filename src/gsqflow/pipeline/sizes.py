@@ -32,7 +32,7 @@ class Sizes:
         shape: ModelShape,
         choices: dict[int, LayerChoice],
         allocates: bool,
-        start_file: Path | None,
+        baseline_file: Path | None,
     ) -> None:
         """`allocates` says whether a job has yet to choose the bits."""
         self.config, self.shape, self.choices = config, shape, choices
@@ -54,8 +54,10 @@ class Sizes:
         dense = self.base_model_bytes - weights * shape.bytes_per_weight
         self.export_bytes = {name: dense + size for name, size in sizes.items()}
         self.export_bytes["dense"] = self.base_model_bytes
-        if start_file:
-            self.export_bytes["gguf"] = start_file.stat().st_size if start_file.exists() else 0
+        if baseline_file:
+            self.export_bytes["gguf"] = (
+                baseline_file.stat().st_size if baseline_file.exists() else 0
+            )
         scored = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
         self.model_bytes, self.packed_model_bytes = self.export_bytes[scored], packed
         self.quantized_weights, self.bits_per_weight = weights, 8 * sizes[scored] / weights

@@ -55,8 +55,8 @@ class Spec(BaseModel):
         return [self.workdir / name for name in self.text_files[source]]
 
     @property
-    def start_file(self) -> Path | None:
-        return self.workdir / name if (name := self.config.start_file) else None
+    def baseline_file(self) -> Path | None:
+        return self.workdir / name if (name := self.config.baseline_file) else None
 
     def task_file(self, task: str) -> Path | None:
         return next((self.workdir / name for name in self.tasks[task]), None)
@@ -101,7 +101,7 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
     core = [] if from_hub else sources.matching(folder, core_patterns)
     extras = [] if from_hub else sources.matching(folder, sources.EXTRA_FILES)
     texts = [workdir / name for names in (*text_files.values(), *tasks.values()) for name in names]
-    core_and_start = [*core, workdir / config.start_file] if config.start_file else core
+    core_and_start = [*core, workdir / config.baseline_file] if config.baseline_file else core
     known = previous.files if previous else {}
     files = _fingerprints([*core_and_start, *extras, *texts], known) if read_contents else {}
 

@@ -119,7 +119,7 @@ def recipe_of(config: Config) -> str:
     """The same for what shapes the weights, with names in place of this machine's paths."""
     shaping = {*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill"}
     shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
-    shaping |= {"allocation"} if config.start_file else {"allocation", "formats"}
+    shaping |= {"allocation"} if config.baseline_file else {"allocation", "formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
     values["quant"] = config.quant.keyed()
     if config.quant.format or config.quant.is_factored:
@@ -127,8 +127,8 @@ def recipe_of(config: Config) -> str:
     values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
         include={"steps", "batch"}
     )
-    if config.start_file:
-        values["init"] = {"gguf": config.start_file.rpartition("/")[2]}
+    if config.baseline_file:
+        values["init"] = {"gguf": config.baseline_file.rpartition("/")[2]}
         del values["quant"]
     values.get("distill", {}).pop("ray_address", None)
     for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):

@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 
 def comparison_rows(works: Mapping[str, Worklist]) -> list[Row]:
-    """A variant that isn't finished has no figures."""
+    """A variant that isn't finished has no metrics."""
     return [_row(name, work) for name, work in works.items()]
 
 

@@ -36,7 +36,9 @@ def task_rows(finished: Mapping[Job, Record]) -> list[dict[str, Any]]:
     """Return a row for each metric of each task, with both models' scores."""
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for job, record in finished.items():
-        for score in record.metrics["scores"] if job.stage == "task" else ():
+        if job.stage != "task":
+            continue
+        for score in record.metrics["scores"]:
             row = rows.setdefault((score["task"], score["metric"]), dict.fromkeys(TASK_COLUMNS))
             subject = job.settings["subject"]
             row |= {key: score[key] for key in TASK_COLUMNS[:3]}

@@ -18,7 +18,7 @@ from gsqflow.store.checksummed import is_as_written
 from gsqflow.store.layout import CARD, Layout, result_patterns
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
-# Shown as hard links. Other files are shown as copies, which users are free to edit.
+# Published as hard links. Other files are published as copies, which users are free to edit.
 WEIGHTS_SUFFIXES = (".safetensors", ".gguf")
 
 
@@ -57,7 +57,7 @@ class Results:
         return found
 
     def damage(self, job: Job, folder: Path, record: Record, thorough: bool) -> str | None:
-        """Name a damaged file of a result, or of the weights that are shown for it."""
+        """Name a damaged file of a result, or of the weights that are published for it."""
         if job.makes_activations:
             return _activation_damage(folder, record, thorough)
         root, published = self.layout.root, _published_files(record)
@@ -66,12 +66,12 @@ class Results:
         }
         in_place = folder == self.layout.folder(job)
         present = {name: weights[name] for name in weights if in_place and (root / name).exists()}
-        # No job reads weights that are about to be shown, so this is their only check.
+        # No job reads weights that are about to be published, so this is their only check.
         own = find_damage(folder, record.files, thorough or present != weights)
         return own or find_damage(root, present, thorough)
 
     def edited(self, record: Record) -> list[Path]:
-        """Return the shown copies that no longer match the result."""
+        """Return the published copies that no longer match the result."""
         copies = {
             self.layout.root / name: entry.sha256
             for name, entry in _published_files(record).items()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 BETAS = (0.9, 0.95)
-LEAST_SHARE = 0.01  # of its start, for a value that must stay positive
+LEAST_SHARE = 0.01  # of its initial value, for a value that must stay positive
 _GOLDEN_RATIO = -1640531535  # 2^32 over it, as an int32: a product's high bits mix all the others
 
 
@@ -32,18 +32,18 @@ def round_stochastically(values: Tensor, noise: Tensor) -> Tensor:
 
 
 class LionParameter:
-    """A tensor whose Lion steps are, if `relative`, proportional to its starting magnitude."""
+    """A tensor whose Lion steps are, if `relative`, proportional to its initial magnitude."""
 
-    def __init__(self, start: Tensor, relative: bool = True, positive: bool = False) -> None:
-        self._start = start.float()
-        self._magnitude = self._start.abs() if relative else torch.ones_like(self._start)
-        self._least = (LEAST_SHARE - 1) * self._start / self._magnitude if positive else None
-        self.change = torch.zeros_like(self._start)
-        self.momentum = torch.zeros_like(self._start)
+    def __init__(self, initial: Tensor, relative: bool = True, positive: bool = False) -> None:
+        self._initial = initial.float()
+        self._magnitude = self._initial.abs() if relative else torch.ones_like(self._initial)
+        self._least = (LEAST_SHARE - 1) * self._initial / self._magnitude if positive else None
+        self.change = torch.zeros_like(self._initial)
+        self.momentum = torch.zeros_like(self._initial)
 
     @property
     def value(self) -> Tensor:
-        return torch.addcmul(self._start, self._magnitude, self.change)
+        return torch.addcmul(self._initial, self._magnitude, self.change)
 
     def update(self, gradient: Tensor, rate: float | Tensor) -> None:
         self.change.sub_(_direction(self.momentum, gradient).mul_(rate))

@@ -38,7 +38,9 @@ class DistillationLoss:
         labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=NO_LABEL).flatten()
         total, gradient = hidden.new_zeros(()), torch.zeros_like(rows)
         size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // self._vocabulary)
-        for start in range(0, len(rows), size) if weights.kl or weights.next_token else ():
+        if not (weights.kl or weights.next_token):
+            return total, gradient.view_as(hidden)
+        for start in range(0, len(rows), size):
             part, loss = slice(start, start + size), hidden.new_zeros(())
             leaf = rows[part].requires_grad_()
             actual = self._log_probabilities(leaf)

@@ -106,11 +106,13 @@ class LayerWeights:
     def packed(self, stored: Tensors, gains: Tensors, latents: Tensors) -> Tensors:
         """Return the layer as it would now be stored."""
         result = stored | self._rounded(stored, gains)
-        for name in self._coded if latents else ():
+        if not latents:
+            return result
+        for name in self._coded:
             codes = self._codes(name, self._unpacked(stored, name).codes, latents[name], None)
             bits = self._grids[name].stored_bits
             result[f"{name}.{CODES}"] = pack_codes(codes.to(torch.int8), bits)
-        for name in self._factored if latents else ():
+        for name in self._factored:
             factors = replace(
                 Factors.from_packed(parts_of(result, name)), **parts_of(latents, name)
             )

@@ -1,0 +1,103 @@
+"""A changed default must neither reuse nor discard old results silently."""
+
+import json
+from dataclasses import asdict, replace
+
+import pytest
+from support.direct import Direct
+from support.project import CHECKOUT
+from support.tiny import make_model
+
+from gsqflow.config.completion import completed
+from gsqflow.config.editions import EDITIONS
+from gsqflow.config.schema import Config
+from gsqflow.config.text import Source
+from gsqflow.config.values import Section
+from gsqflow.errors import GsqflowError
+
+RECORDED = json.loads((CHECKOUT / "tests/support/editions.json").read_text())
+NEWEST = max(EDITIONS)
+FROZEN = "A released default never changes: put the new one into a new edition, in editions.py."
+
+
+def field_defaults(section, prefix=""):
+    defaults = {}
+    for name, info in section.model_fields.items():
+        if isinstance(info.default, Section):
+            defaults |= field_defaults(type(info.default), f"{prefix}{name}.")
+        elif not info.is_required():
+            defaults[prefix + name] = info.default
+    return defaults
+
+
+def as_json(value):
+    return json.loads(json.dumps(value))
+
+
+def test_the_defaults_of_the_fields_are_frozen():
+    """Keys leave these out, so a change to one would let old results pass for new ones."""
+    present = as_json(field_defaults(Config) | field_defaults(Source, "source."))
+    assert {key: present[key] for key in RECORDED["fields"]} == RECORDED["fields"], FROZEN
+    assert present.keys() == RECORDED["fields"].keys(), "Add the new key to editions.json."
+
+
+@pytest.mark.parametrize("number", EDITIONS)
+def test_an_edition_is_frozen(number):
+    assert as_json(asdict(EDITIONS[number])) == RECORDED["editions"][str(number)], FROZEN
+
+
+def keys(project):
+    return {name: job.key for name, job in project.survey().plan.jobs.items()}
+
+
+def test_after_a_changed_default_an_old_output_keeps_its_results_and_a_new_one_gets_other_keys(
+    tmp_path, monkeypatch
+):
+    make_model(tmp_path / "model", layers=2)
+    project = Direct.around(tmp_path, max_layers=1)
+    project.finish()
+    before, exported = keys(project), project.export()
+
+    changes = {"gumbel": {"decay": "linear", "train_norms": False}}
+    monkeypatch.setitem(EDITIONS, NEWEST + 1, replace(EDITIONS[NEWEST], changes=changes))
+    assert keys(project) == before and not project.survey().pending
+
+    # What the old output has yet to compute goes by its own edition too.
+    project.configure(gumbel={"steps": 2})
+    run = project.finish()
+    assert "layers/000/gumbel" not in project.computed
+    assert run.config.edition == NEWEST and "decay" not in run.record(1, "gumbel").settings
+
+    project.configure(gumbel={"steps": 2}, max_layers=1, output="new")
+    fresh = keys(project)
+    changed = {name for name in before if fresh[name] != before[name]}
+    assert changed == {"layers/000/gumbel", "layers/000/pack", "export", "evaluate"}
+    settings = project.survey().plan.jobs["layers/000/gumbel"].typed_settings()
+    assert (settings.gumbel.decay, settings.gumbel.train_norms) == ("linear", False)
+
+    # The key `edition` moves an output, and moving it back costs nothing.
+    project.configure(gumbel={"steps": 2}, max_layers=1, edition=NEWEST + 1)
+    project.finish()
+    assert keys(project) == fresh and "layers/000/gumbel" in project.computed
+    project.configure(gumbel={"steps": 2}, max_layers=1, edition=NEWEST)
+    project.finish()
+    assert not project.computed and project.export() == exported
+
+
+def test_what_is_stated_beats_an_editions_defaults_and_these_switch_nothing_on(monkeypatch):
+    changes = {
+        "gumbel": {"steps": 7, "batch": 4},
+        "gptq": {"damping": 0.5},
+        "distill": {"batch": 2},
+    }
+    monkeypatch.setitem(EDITIONS, 99, replace(EDITIONS[NEWEST], changes=changes))
+    layers = {1: {"gumbel": {"epochs": 2}}, 2: {"quant": {"bits": 2}, "gumbel": {"batch": 1}}}
+    config = completed(Config(model="m", layers=layers), 99)
+    found = [(r.gumbel.steps, r.gumbel.batch, r.gptq.damping) for r in config.recipes]
+    assert found == [(7, 4, 0.5), (32, 4, 0.5), (7, 1, 0.1)]
+    assert (config.distill.steps, config.distill.batch) == (0, 2)
+
+
+def test_an_unknown_edition_is_refused():
+    with pytest.raises(GsqflowError, match=f"editions 1 to {NEWEST}, and not 99"):
+        completed(Config(model="m"), 99)

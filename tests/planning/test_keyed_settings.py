@@ -1,0 +1,160 @@
+"""Each config key is changed in turn, to find a setting that a stage sees and its key lacks."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal, get_args, get_origin
+
+import pytest
+from support.tiny import SIZES
+
+from gsqflow.config.recipe import Gumbel
+from gsqflow.config.schema import Config
+from gsqflow.config.values import Section, merged
+from gsqflow.errors import GsqflowError
+from gsqflow.pipeline.methods.base import LayerJobs
+from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.spec import resolve
+from gsqflow.pipeline.stages import STAGES
+
+TEXT = {"source": "a.csv", "length": 64}
+SHAPES = {
+    "dense": {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256},
+    "sparse": {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 64},
+}
+DISTILLING = {"steps": 9, "train": "codes", "decay": "wsd", "teacher": "cached"}
+CONFIGS = [
+    {"phases": "staged", "export": ["hf", "gguf"], "distill": DISTILLING, "eval": {"every": 1}},
+    {"quant": {"bits": 2}, "target_bits": 3, "eval": {"tasks": "piqa", "answers": "a.csv"}},
+    {"quant": {"method": "littlebit", "bits": 0.5}, "distill": {"decay": "cosine_restarts"}},
+    {"model": "sparse", "experts": {"shards": 2}, "quant": {"group_size": 32}},
+    {"model": "sparse", "include": "experts", "init": "rtn", "data": {"source": "a/b"}},
+    {"quant": {"bits": 1}, "eval": {"source": "a/b"}, "distill": {"data": {"source": "a/b"}}},
+]
+SERVER = {"url": "http://localhost:1/v1", "model": "m"}
+# Other values for the keys whose types don't suggest one.
+OTHERS = {
+    "model": "sparse",
+    "edition": 1,
+    "allocation": {0: {"mlp.down_proj": 4}},
+    "formats": {0: {"mlp.down_proj": "q3_k"}},
+    "layers": {0: {"quant": {"bits": 4}}},
+    "include": {"mlp": 4},
+    "exclude": "layers.0.mlp",
+    "export": "dense",
+    "gguf.avoid": "q2_0",
+    "gumbel.kappa": [1, 2],
+    "gumbel.tau": [1, 2],
+    "probe.bits": [2, 4],
+    "eval.prompts": "a",
+    "eval.tasks": "gsm8k",
+    "eval.answers": "b.csv",
+    "eval.server": SERVER,
+    "eval.base_server": SERVER,
+    **{f"{text}.source": "b.csv" for text in ("data", "eval", "distill.data")},
+    **{f"{text}.text_field": "answer" for text in ("data", "eval", "distill.data")},
+}
+# These decide where and how fast the work is done, or what is kept and shown of it.
+UNKEYED = {
+    *("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda", "slurm", "wandb"),
+    *("max_activation_sets", "keep_activations", "checkpoint_minutes", "validation_steps"),
+    *("distill.micro_batch", "distill.activation_checkpointing", "distill.gpus"),
+    *("distill.launcher", "distill.ray_address"),
+    "revision",  # of a hub model, which is keyed as its commit
+}
+
+
+def leaves(section, prefix=""):
+    for name, info in section.model_fields.items():
+        key = prefix + (info.alias or name)
+        if key in UNKEYED:
+            continue
+        if isinstance(info.default, Section):
+            yield from leaves(type(info.default), f"{key}.")
+        else:
+            yield key, info
+
+
+def choices(annotation):
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in choices(inner)]
+
+
+def other_values(key, info):
+    if key in OTHERS:
+        return [OTHERS[key]]
+    if isinstance(info.default, bool):
+        return [True, False]
+    return choices(info.annotation) or [1, 0.3, 3, 32, "other"]
+
+
+def nested(key, value):
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return value
+
+
+def jobs_of(values):
+    config = Config.model_validate(merged({"model": "dense", "data": TEXT, "eval": TEXT}, values))
+    return Plan(resolve(config, None)).jobs
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, shape in SHAPES.items():
+        (tmp_path / name).mkdir()
+        values = SIZES | {"num_hidden_layers": 2, "intermediate_size": 128} | shape
+        (tmp_path / name / "config.json").write_text(json.dumps(values))
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.csv").write_text(f"text,question,answer\n{name},{name},{name}\n")
+
+
+def slips(keys):
+    """Return the config keys that reach no job's key, and the jobs that see more than theirs."""
+    unkeyed, seen = set(), set()
+    usual = [jobs_of(config) for config in CONFIGS]
+    for key, info in keys:
+        reached = False
+        for config, before in zip(CONFIGS, usual, strict=True):
+            for value in other_values(key, info):
+                with suppress(GsqflowError, ValueError):  # this value doesn't go with this config
+                    after = jobs_of(merged(config, nested(key, value)))
+                    same = [n for n in before if n in after and after[n].key == before[n].key]
+                    seen |= {
+                        (key, name)
+                        for name in same
+                        if after[name].inherited != before[name].inherited
+                    }
+                    if len(same) < max(len(before), len(after)):
+                        reached = True
+                        break
+        unkeyed |= set() if reached else {key}
+    return unkeyed, seen
+
+
+def test_every_setting_reaches_a_key_and_no_job_sees_one_that_its_key_lacks(folder):
+    assert slips(leaves(Config)) == (set(), set())
+
+
+def test_every_jobs_settings_parse_and_hold_no_config(folder):
+    jobs = [job for config in CONFIGS for job in jobs_of(config).values()]
+    assert {job.stage for job in jobs} == set(STAGES)
+    for job in jobs:
+        assert not any(isinstance(value, Config) for _, value in job.typed_settings())
+
+
+def test_a_slip_of_either_kind_is_found(folder, monkeypatch):
+    warmup = [each for each in leaves(Config) if each[0] == "gumbel.warmup"]
+    resolved, job = Gumbel.resolved, LayerJobs.job
+
+    def leaking(place, *arguments, **options):
+        made = job(place, *arguments, **options)
+        return replace(made, inherited=made.inherited | {"warmup": place.config.gumbel.warmup})
+
+    monkeypatch.setattr(LayerJobs, "job", leaking)
+    assert ("gumbel.warmup", "layers/000/gptq") in slips(warmup)[1]
+    monkeypatch.setattr(Gumbel, "resolved", lambda *given: resolved(*given) | {"warmup": 0})
+    monkeypatch.setattr(Gumbel, "for_factors", lambda *_: {})
+    assert slips(warmup)[0] == {"gumbel.warmup"}
