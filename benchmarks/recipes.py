@@ -1,6 +1,7 @@
 """Time a dry run of each recipe in config/, on a config.json with its model's published sizes."""
 
 import json
+import random
 import subprocess
 import sys
 import time
@@ -12,7 +13,10 @@ import yaml
 
 from gsqflow import display
 from gsqflow.commands.plan import gather
+from gsqflow.store.manifest import begin_attempt, require_manifest
 from gsqflow.store.output import look_at
+from gsqflow.store.tickets import read_ticket
+from gsqflow.store.worklist import Worklist
 
 RECIPES = Path(__file__).parents[1] / "config"
 _LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}
@@ -79,10 +83,25 @@ def stand_in(name: str, folder: Path, **changes: Any) -> Path:
     return folder / "recipe.yaml"
 
 
+def start_seconds(work: Worklist) -> float:
+    """Time what a job reads to learn its task, as the mean over a hundred jobs of all kinds."""
+    begin_attempt(work, 1)
+    jobs, started = random.Random(0).sample(work.pending, 100), time.monotonic()
+    for job in jobs:
+        require_manifest(work.layout)
+        ticket = read_ticket(work.layout, job.key)
+        assert ticket
+        ticket.typed_settings()
+    return (time.monotonic() - started) / len(jobs)
+
+
 def main() -> None:
-    table = display.table("recipe", "jobs", "dry run", "model", "disk", "memory of a job")
-    runs: list[tuple[str, dict[str, Any]]] = [(name, {}) for name in SHAPES]
-    for name, changes in [*runs, ("kimi-k2.5", {"include": []})]:
+    headings = "recipe", "jobs", "dry run", "a job's start", "model", "disk", "memory of a job"
+    table = display.table(*headings)
+    runs: list[tuple[str, str, dict[str, Any]]] = [(name, name, {}) for name in SHAPES]
+    runs.append(("the same, all linears", "kimi-k2.5", {"include": []}))
+    runs.append(("the same, 128 shards", "kimi-k2.5", {"include": [], "experts": {"shards": 128}}))
+    for label, name, changes in runs:
         with TemporaryDirectory() as folder:
             recipe, started = stand_in(name, Path(folder), **changes), time.monotonic()
             command: list[str | Path] = [
@@ -92,11 +111,13 @@ def main() -> None:
                 "--dry-run",
             ]
             subprocess.run(command, cwd=folder, check=True, capture_output=True)
-            taken, plan = time.monotonic() - started, gather(look_at(recipe))
+            taken, plan = time.monotonic() - started, gather(work := look_at(recipe))
+            start = start_seconds(work)
         table.add_row(
-            name + (", all linears" if changes else ""),
+            label,
             str(plan["jobs_to_run"]),
             f"{taken:.1f} s",
+            f"{1000 * start:.1f} ms",
             *(display.size(plan[key]) for key in ("model_bytes", "disk_bytes", "memory_bytes")),
         )
     display.console().print(table)

@@ -1,0 +1,54 @@
+"""The pieces of a toy stage, which counts the ones among the codes of all packed layers."""
+
+DECLARATION = """
+
+class TallySettings(PackedLayers):
+    unit: str
+
+
+TALLY = Stage(
+    name="tally",
+    version=1,
+    settings=TallySettings,
+    inputs=("packs",),
+    folders="tally",
+    cost=lambda load: Cost(memory=123 * GIB),
+    files=("tally.txt",),
+    published=("tally.txt",),
+    uses_gpu=never,
+)
+"""
+# In place of the first, the graph gets the second.
+JOBS = (
+    "export, evaluate, *tasks]",
+    'export, evaluate, *tasks, self._on_packs(finish.TALLY, {"unit": "ones"}, self.packs, {})]',
+)
+JOBS_IMPORT = "from gsqflow.pipeline.stages import finish\n"
+RULE = """
+
+rule tally:
+    input:
+        packs=flow.reads("packs"),
+        after=flow.waits_for,
+    output:
+        flow.path("tally/{key}.done"),
+    log:
+        flow.log("tally-{key}"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    params:
+        own_log=flow.own_log,
+    shell:
+        flow.command("tally")
+"""
+SCRIPT = """
+from gsqflow.formats.block import QuantizedBlock
+
+
+def run(settings, io):
+    blocks = [QuantizedBlock.from_packed(p.load("packed.safetensors")) for p in io.several("packs")]
+    count = sum(int((w.codes == 1).sum()) for block in blocks for w in block.linears.values())
+    (io.folder / "tally.txt").write_text(f"{count} {settings.unit}")
+    return {"count": count}
+"""
