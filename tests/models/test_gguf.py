@@ -208,7 +208,7 @@ def test_what_gguf_cannot_hold_is_refused_before_any_layer(tmp_path):
     with pytest.raises(GsqflowError, match="is none of these"):
         project.finish("preflight")
     for changes, message in [
-        ({"quant": {"format": "q2_k"}, "export": "hf"}, "hf has no K-quants"),
+        ({"quant": {"format": "q2_k"}, "export": "hf"}, "hf has no Q2_K"),
         ({"quant": {"format": "q3_k"}}, "sets the bits"),
         ({"quant": {"format": "q2_k"}, "target_bits": 3}, "can't go with target_bits"),
         ({"formats": {0: {"mlp.dwon": "q2_k"}}}, "no layer 0 with a linear mlp.dwon"),
