@@ -61,6 +61,9 @@ def test_after_a_changed_default_an_old_output_keeps_its_results_and_a_new_one_g
     changes = {"gumbel": {"decay": "linear", "train_norms": False}}
     monkeypatch.setitem(EDITIONS, NEWEST + 1, replace(EDITIONS[NEWEST], changes=changes))
     assert keys(project) == before and not project.survey().pending
+    manifest = (project.output / "manifest.json").rename(tmp_path / "lost.json")
+    assert keys(project) == before and not project.survey().pending
+    manifest.rename(project.output / "manifest.json")
 
     # What the old output has yet to compute goes by its own edition too.
     project.configure(gumbel={"steps": 2})

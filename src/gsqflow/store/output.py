@@ -6,12 +6,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gsqflow.config.editions import EDITIONS
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
 from gsqflow.errors import GsqflowError
 from gsqflow.files import is_locked, locked
 from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.spec import resolve
+from gsqflow.pipeline.spec import Spec, resolve
 from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.manifest import read_manifest, require_manifest
 from gsqflow.store.worklist import Worklist
@@ -34,7 +35,16 @@ def survey(config: Config, look_only: bool = False, thorough: bool = False) -> W
             "Choose another folder."
         )
     spec = resolve(config, manifest, read_contents=bool(foreign) or not look_only)
+    if foreign and manifest is None and config.edition is None:
+        spec = _in_edition_of_results(config, spec, layout)
     return Worklist(Plan(spec), layout, thorough)
+
+
+def _in_edition_of_results(config: Config, newest: Spec, layout: Layout) -> Spec:
+    """Where the manifest is lost, choose the edition that finds the most finished results."""
+    older = sorted(EDITIONS, reverse=True)[1:]
+    specs = [resolve(config.model_copy(update={"edition": number}), newest) for number in older]
+    return max([newest, *specs], key=lambda spec: len(Worklist(Plan(spec), layout).finished))
 
 
 def survey_all(
