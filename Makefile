@@ -16,8 +16,10 @@ $(READY): requirements.txt pyproject.toml
 demo: $(READY)
 	$(BIN)/snakemake --cores all
 
+# Compiled first, or PYTHONDONTWRITEBYTECODE would slow each process that the tests start.
 # Three processes for two cores, since the Slurm test mostly waits.
 test: $(READY)
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: $(READY)

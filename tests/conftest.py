@@ -42,7 +42,7 @@ def baseline(tmp_path_factory, worker_id):
     project, printed = Project(folder), folder / "printed.txt"
     with locked(folder.with_suffix(".lock")):
         if not printed.exists():
-            printed.write_text(Project.create(folder).snakemake("--cores", "1"))
+            printed.write_text(Project.create(folder).snakemake("--cores", "1", forked=False))
     project.printed = printed.read_text()
     return project
 

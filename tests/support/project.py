@@ -9,6 +9,7 @@ from pathlib import Path
 
 import yaml
 
+from support.forked import ForkedCommand
 from support.tiny import make_jsonl, make_model, make_text
 
 CHECKOUT = Path(__file__).parents[2]
@@ -71,15 +72,20 @@ class Project:
         }
         self.config.write_text(yaml.safe_dump(values, sort_keys=False))
 
-    def start(self, *command, fault=None, **environment):
+    def start(self, *command, fault=None, forked=True, **environment):
+        """Our own commands are forked, unless their imports must see another environment."""
+        command = command or [BIN / "gsqflow", "run", self.config]
         faults = {
             "PYTHONPATH": f"{Path(__file__).parent / 'faults'}:{CHECKOUT / 'src'}",
             "TEST_FAULT": json.dumps(fault),
         }
+        variables = os.environ | (faults if fault else {}) | environment
+        if forked and not environment and command[0] in (BIN / "gsqflow", BIN / "snakemake"):
+            return ForkedCommand(command, self.folder, variables)
         return subprocess.Popen(
-            command or [BIN / "gsqflow", "run", self.config],
+            command,
             cwd=self.folder,
-            env=os.environ | (faults if fault else {}) | environment,
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

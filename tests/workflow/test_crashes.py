@@ -54,7 +54,7 @@ def test_kill_9_at_every_stage_loses_nothing(victim, baseline, tmp_path):
 def test_a_signal_saves_a_checkpoint_between_intervals(number, tmp_path):
     project = Project.create(tmp_path, max_layers=1, gumbel={"steps": 400})
     log = project.output / "logs/layers/000/gumbel.log"
-    run = project.start()
+    run = project.start(forked=False)
     while not (log.exists() and "Step 3 of" in log.read_text()):
         assert run.poll() is None, run.communicate()[0]
         time.sleep(0.005)

@@ -77,7 +77,9 @@ def test_a_new_format_takes_two_files_and_a_new_stage_four(checkout, tmp_path):
     weights = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
     assert torch.equal(weights, packed.linears["mlp.up_proj"].dequantize())
     windows, theirs = llama_cpp.log_chances(path, tmp_path / "evaluation.txt")
-    dense = AutoModelForCausalLM.from_pretrained(project.output / "model-dense", dtype=torch.float32)
+    dense = AutoModelForCausalLM.from_pretrained(
+        project.output / "model-dense", dtype=torch.float32
+    )
     ours = dense(windows).logits[:, 32:-1].log_softmax(-1)
     assert (ours.exp() * (ours - theirs)).sum(-1).mean() < 1e-3
 
