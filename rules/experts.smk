@@ -18,7 +18,7 @@ rule route:
 
 
 rule expert_gptq:
-    """Take the Hessians of a shard of experts, and find its starting codes and scales."""
+    """Take the Hessians of a shard of experts, and find its initial codes and scales."""
     input:
         routed=flow.reads("routed"),
         gumbel=flow.reads("gumbel"),

@@ -1,5 +1,5 @@
 rule factorize:
-    """Find a layer's starting binary factors."""
+    """Find a layer's initial binary factors."""
     input:
         activations=flow.reads("activations"),
         after=flow.waits_for,

@@ -18,7 +18,7 @@ rule hessian:
 
 
 rule gptq:
-    """Find a layer's starting codes and scales."""
+    """Find a layer's initial codes and scales."""
     input:
         hessian=flow.reads("hessian"),
         after=flow.waits_for,

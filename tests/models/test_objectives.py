@@ -28,11 +28,11 @@ def with_room(monkeypatch, room):
     monkeypatch.setattr(Tuning, "workspace", lambda *given: replace(own(*given), room=room))
 
 
-def results(folder, family, **changes):
+def results(folder, family, until="pack", **changes):
     make_family(folder / "model", family)
     project = Direct.around(folder, **{"gumbel": {"steps": 3, "batch": 5}} | changes)
     last = project.survey().plan.layers[-1]
-    run = project.finish(until=f"layers/{last:03d}/pack")
+    run = project.finish(until=f"layers/{last:03d}/{until}")
     trained = run.jobs().query("stage in ('gumbel', 'expert_gumbel')")["name"]
     return {name: project.read(f"{name}/result.json") for name in trained}
 
@@ -135,6 +135,8 @@ def test_a_step_never_waits_for_the_device_and_can_be_replayed(
 
     monkeypatch.setattr(BlockTrainer, "_compute", recorded)
     with_room(monkeypatch, 10**9)
+    # Triton's interpreter would take long over GPTQ, which is not in question here.
+    results(tmp_path, family, until="gptq", include=include, max_layers=1)
     results(tmp_path, family, include=include, max_layers=1, cuda={"kernels": "triton"})
     assert len(steps) == 3 and len(steps[1]) > 100 and steps[1] == steps[2]
     assert not [name for name, _ in steps[1] if any(each in name for each in WAITING)]
