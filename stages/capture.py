@@ -14,7 +14,7 @@ def run(settings: CaptureSettings, io: JobIO) -> Metrics:
     models = {ORIGINAL: io.model()}
     dtype = models[ORIGINAL].weight_type
     if settings.gguf:  # whose embeddings are quantized too
-        models[QUANTIZED] = io.model(checkpoint=io.baseline.file)
+        models[QUANTIZED] = io.model(checkpoint=io.init_gguf.file)
     for name, model in models.items():
         with model.ends():
             shape = (len(tokens), *model.embed(tokens[:1]).hidden.shape[1:])

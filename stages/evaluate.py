@@ -22,9 +22,9 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     windows = io.inputs["tokens"].tokens()
     models = {"original": io.model(), "quantized": io.exported_model()}
     scores = score(models["quantized"], models["original"], windows, io.report)
-    if io.baseline.file:
+    if io.init_gguf.file:
         baseline = score(
-            io.model(checkpoint=io.baseline.file), models["original"], windows, io.report
+            io.model(checkpoint=io.init_gguf.file), models["original"], windows, io.report
         )
         scores |= {f"start_{name}": baseline[name] for name in ("perplexity", "kl")}
     text = {"text": settings.text, "windows": len(windows), "length": windows.shape[1]}

@@ -36,9 +36,9 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
     paths, sizes, stock = export_paths(settings.formats), {}, {}
     for name, path in paths.items():
         if name == "gguf":
-            gguf, baseline = settings.gguf, io.sources.baseline
+            gguf, init_gguf = settings.gguf, io.sources.init_gguf
             sizes[name] = export_gguf(
-                model, layers, gguf.name, gguf.avoid, baseline, io.folder / path
+                model, layers, gguf.name, gguf.avoid, init_gguf, io.folder / path
             )
             continue
         EXPORTERS[name](model, layers, io.folder / path)

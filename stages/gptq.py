@@ -19,7 +19,7 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
     dampings: dict[str, float | None] = {}
     with model.block(layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
-        formats, given = code_formats(model, block, schemes), io.baseline.weights(layer, schemes)
+        formats, given = code_formats(model, block, schemes), io.init_gguf.weights(layer, schemes)
         solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused, given)
         shared = (
             io.inputs["hessian"].metrics["shared_inputs"] if by_gptq else [[n] for n in schemes]

@@ -30,7 +30,7 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
     schemes = settings.solving.schemes(io.allocation).chosen(solved.linears, phase)
     initial = QuantizedBlock({n: solved.linears[n] for n in schemes}, solved.norms | earlier.norms)
     formats = {name: code_format(schemes[name], w.shape[1]) for name, w in initial.linears.items()}
-    in_file = io.baseline.weights(layer, schemes)
+    in_file = io.init_gguf.weights(layer, schemes)
     with io.model().block(layer) as block, ExitStack() as held:
         objective: BuildObjective
         if phase == QK:
@@ -44,7 +44,7 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
             array = ATTENTION_TARGETS if silent else targets_array(block)
             streams = activations.quantized, activations.targets(partial(map, block), array)
             held.enter_context(
-                block.holding(earlier.parameters() | io.baseline.fixed(block, schemes))
+                block.holding(earlier.parameters() | io.init_gguf.fixed(block, schemes))
             )
             objective = partial(BlockObjective, block, schemes, *streams, text.sequences)
         baseline = QuantizedBlock(in_file, {}) if in_file else None

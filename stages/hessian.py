@@ -12,11 +12,11 @@ def run(settings: HessianSettings, io: JobIO) -> Metrics:
     activations = io.inputs["activations"].activations()
     with model.block(layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
-        fixed = io.weights("earlier").parameters() | io.baseline.fixed(block, schemes)
+        fixed = io.weights("earlier").parameters() | io.init_gguf.fixed(block, schemes)
         if hessian.sequential:
             formats, given = (
                 code_formats(model, block, schemes),
-                io.baseline.weights(layer, schemes),
+                io.init_gguf.weights(layer, schemes),
             )
             solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused, given)
             sums = sequential_statistics(block, solver, activations, fixed, hessian, io.report)

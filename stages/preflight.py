@@ -15,8 +15,8 @@ def run(settings: PreflightSettings, io: JobIO) -> Metrics:
     model = io.model()
     io.check_plan(model)
     tokenizer = io.tokenizer()
-    if io.baseline.file:
-        check_same_model(io.baseline.file, model)
+    if io.init_gguf.file:
+        check_same_model(io.init_gguf.file, model)
     elif settings.exports_gguf:
         Vocabulary(tokenizer)
     with chdir(io.sources.workdir):

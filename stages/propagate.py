@@ -21,7 +21,7 @@ def run(settings: PropagateSettings, io: JobIO) -> Metrics:
         if "pack" in io.inputs:
             quantized = packed_block(block, io.inputs["pack"].open(), io)
         elif activations.streams_differ:
-            quantized = partial(block.run, parameters=io.baseline.fixed(block, ()))
+            quantized = partial(block.run, parameters=io.init_gguf.fixed(block, ()))
         else:
             return {"streams": 1}
         inputs = activations.quantized
@@ -34,7 +34,7 @@ def packed_block(block: Block, pack: Checkpoint, io: JobIO) -> RunBlock:
     module = block.experts.local_name if block.experts else None
     names = [name for name in pack.keys if not name.startswith(f"{module}.")]
     parameters = {name: pack.read(name, device=io.device).float() for name in names}
-    parameters |= io.baseline.fixed(block, (name.removesuffix(".weight") for name in names))
+    parameters |= io.init_gguf.fixed(block, (name.removesuffix(".weight") for name in names))
     has_experts = len(names) < len(pack.keys)
     read_experts = packed_experts(pack, module, io.device) if module and has_experts else None
     return partial(block.run, parameters=parameters, read_experts=read_experts)

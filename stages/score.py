@@ -12,5 +12,5 @@ def run(settings: PackedLayers, io: JobIO) -> Metrics:
         PackedLayer(original, each.schemes(io.allocation), pack.open())
         for each, pack in zip(settings.layers, io.several("packs"), strict=True)
     ]
-    so_far = io.model(checkpoint=with_layers(io.baseline.file or original.checkpoint, layers))
+    so_far = io.model(checkpoint=with_layers(io.init_gguf.file or original.checkpoint, layers))
     return score(so_far, original, io.inputs["tokens"].tokens(), io.report)

@@ -20,6 +20,7 @@ from gsqflow.driver.launch import launch
 from gsqflow.driver.snakemake_internals import parse_config
 from gsqflow.errors import GsqflowError
 from gsqflow.pipeline.selection import SELECTABLE, Selection
+from gsqflow.store.manifest import require_manifest
 from gsqflow.store.output import exclusive, look_at, look_at_all
 from gsqflow.store.overview import overview
 
@@ -57,6 +58,10 @@ class WithOverrides(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words: list[str] = []
         for word in args:
+            flag, _, value = word.partition("=")
+            if flag in OVERRIDE_FLAGS and value:
+                words += [flag, value]
+                continue
             follows_a_value = len(words) > 1 and words[-2] in OVERRIDE_FLAGS
             if follows_a_value and re.match(r"\w[\w.-]*=", word):
                 words.append(OVERRIDE_FLAGS[0])
@@ -159,6 +164,10 @@ def report(config: Source, variant: Variant = None, overrides: Overrides = None)
     for work in look_at_all(config, False, variant, _parsed(overrides)).values():
         if not work.layout.manifest.exists():
             raise GsqflowError(f"No run has begun in {work.layout.root}.")
+        if work.plan.signature != require_manifest(work.layout).signature:
+            # A page of another config would pass for that of the results in the folder.
+            print("The config has changed since the last run. The report is of that run.")
+            work = look_at(work.layout.root)
         try:
             print(write_report(work))
         except OSError as error:

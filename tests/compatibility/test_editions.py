@@ -4,16 +4,20 @@ import json
 from dataclasses import asdict, replace
 
 import pytest
+import yaml
 from support.direct import Direct
 from support.project import CHECKOUT
 from support.tiny import make_model
 
-from gsqflow.config.completion import completed
+from gsqflow.config.completion import choose_edition, completed
 from gsqflow.config.editions import EDITIONS
 from gsqflow.config.schema import Config
 from gsqflow.config.text import Source
 from gsqflow.config.values import Section
 from gsqflow.errors import GsqflowError
+from gsqflow.report.facts import recipe_of
+from gsqflow.store.manifest import begin_attempt
+from gsqflow.store.output import look_at, look_at_all
 
 RECORDED = json.loads((CHECKOUT / "tests/support/editions.json").read_text())
 NEWEST = max(EDITIONS)
@@ -104,3 +108,35 @@ def test_what_is_stated_beats_an_editions_defaults_and_these_switch_nothing_on(m
 def test_an_unknown_edition_is_refused():
     with pytest.raises(GsqflowError, match=f"editions 1 to {NEWEST}, and not 99"):
         completed(Config(model="m"), 99)
+
+
+def test_a_variant_that_is_added_later_takes_its_sweeps_edition(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_model(tmp_path / "model", layers=1)
+    project = Direct.around(tmp_path, variants={"own": {"edition": 2}, "early": {}}, edition=1)
+    for work in look_at_all(project.config, False, None).values():
+        begin_attempt(work, 1)
+    project.configure(variants={"own": {"edition": 2}, "late": {}, "early": {}})
+    works = look_at_all(project.config, False, None)
+    editions = {name: work.plan.config.edition for name, work in works.items()}
+    assert editions == {"own": 2, "late": 1, "early": 1}
+    assert look_at(project.config, variant="late").plan.config.edition == 1
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"edition": 1, "quant": {"bits": 2}},
+        {"quant": {"bits": 2}, "gptq": {"damping": 0.01}, "gumbel": {"loss": "normalized"}},
+        {"recipe": "paper", "streams": 2, "phases": "joint", "gumbel": {"train_norms": True}},
+    ],
+)
+def test_a_cards_recipe_gives_the_same_settings_in_a_new_output(stated):
+    def settled(values):
+        config = Config.model_validate(values | {"model": "m"})
+        return completed(config, choose_edition(config, None))
+
+    config = settled(stated)
+    assert settled(yaml.safe_load(recipe_of(config))).model_dump(
+        exclude={"data"}
+    ) == config.model_dump(exclude={"data"})

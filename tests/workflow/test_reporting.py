@@ -108,3 +108,9 @@ def test_a_card_follows_its_export_unless_it_was_edited(finished):
     path.write_text(edited := path.read_text().replace("quantized", "mine"))
     project.gsqflow("report")
     assert path.read_text() == edited
+
+
+def test_a_changed_config_leaves_the_report_that_of_the_results(finished):
+    assert "has changed since" in finished.gsqflow("report", "--config", "seed=1")
+    texts = Page(finished.output / "report.html").texts
+    assert f"{finished.read('metrics.json')['perplexity']:.2f}" in texts

@@ -39,6 +39,10 @@ rule gather:
     run:
         shell("cp -r {input:q} gathered/")
 
+rule upload:
+    input: rules.gsq_all.input
+    output: touch("uploaded")
+
 onsuccess:
     print("The user's hook")
 """
@@ -115,7 +119,7 @@ def test_a_users_workflow_takes_results_from_the_module(finished):
 
     def run(**changes):
         finished.configure(wanted=wanted, **changes)
-        return finished.call(BIN / "snakemake", "--cores", "1")
+        return finished.call(BIN / "snakemake", "gather", "upload", "--cores", "1")
 
     gathered.mkdir()
     (gathered / "metrics.json").write_text("newer than the results, which are another config's")
@@ -150,7 +154,7 @@ def test_a_stamp_of_the_summary_is_a_target_of_a_dry_run(tmp_path):
     ("file", "message"),
     [
         ("model.gguf", "add its format to `export`"),
-        ("experts.csv", "export makes no experts.csv"),
+        ("experts.csv", "no experts, so export makes no experts.csv"),
         ("layers/003/pack/packed.safetensors", "no job that makes"),
         ("layers/000/gptq/packed.safetensors", "no job that makes"),
     ],
@@ -169,6 +173,12 @@ def test_commands_take_overrides(baseline, monkeypatch):
     overrides = "--config", "max_layers=2", "quant={bits: 4}"
     plan = json.loads(gsqflow("plan", *overrides, baseline.config, "--json"))
     assert (plan["quantized_layers"], plan["bits_per_weight"]) == (2, 4.5)
+    assert (
+        json.loads(
+            gsqflow("plan", baseline.config, "--json", "--config=" + overrides[1], overrides[2])
+        )
+        == plan
+    )
     for command in ("plan", "status", "inspect", "report", "clean"):
         with pytest.raises(GsqflowError, match="did you mean seed"):
             gsqflow(command, baseline.config, "--config", "sed=1")

@@ -29,6 +29,7 @@ def gather(work: Worklist) -> dict[str, Any]:
     return {
         "model": work.plan.config.model,
         "output": str(work.layout.root),
+        "edition": work.plan.config.edition,
         "layers": work.plan.spec.model.shape.layers,
         "quantized_layers": len(work.plan.layers),
         "stages": stages,
@@ -72,6 +73,7 @@ def show(plan: dict[str, Any]) -> None:
         f"Model: {size(plan['base_model_bytes'])} -> {size(plan['model_bytes'])}, "
         f"{plan['bits_per_weight']:.3f} bits per quantized weight\n"
         f"Exports: {exports}\n"
+        f"Defaults: edition {plan['edition']}\n"
         "These are projections from the model's config.json. "
         "A job that has a GPU needs most of its memory there."
     )

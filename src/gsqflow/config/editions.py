@@ -26,6 +26,7 @@ class Edition:
     distill_rates: tuple[float, float]  # below 3 bits, and from there on
     most_distill_warmup: int
     shard_weights: int  # the most in a shard of experts
+    refined_types: tuple[str, ...]  # `init.gguf` leaves a file's other tensors as they are
 
 
 FIRST = Edition(
@@ -67,6 +68,7 @@ FIRST = Edition(
     distill_rates=(3e-3, 1e-3),
     most_distill_warmup=10,
     shard_weights=1 << 27,  # which keeps its training near 12 GB
+    refined_types=("q2_k", "q3_k", "q4_0"),
 )
 SECOND = replace(
     FIRST,

@@ -24,7 +24,7 @@ from gsqflow.config.values import (
 )
 from gsqflow.formats.ranks import KEY_AND_VALUE, rank_for
 from gsqflow.formats.table import TRAINABLE, TYPES, smallest_type
-from gsqflow.formats.widths import Width
+from gsqflow.formats.widths import Width, nominal_bits
 
 LITTLEBIT = "littlebit"
 if TYPE_CHECKING:
@@ -209,7 +209,8 @@ class Gumbel(Keyed):
 
     def resolved(self, bits: Width, edition: Edition) -> dict[str, Any]:
         """Return the settings, with missing rates taken from the nearest measured run."""
-        rates = edition.gumbel_rates[bits]
+        width = min(edition.gumbel_rates, key=lambda w: abs(nominal_bits(w) - nominal_bits(bits)))
+        rates = edition.gumbel_rates[width]
         nearest = min(rates, key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
         logit_rate, scale_rate = rates[nearest]
         if self.scale_steps == "absolute":

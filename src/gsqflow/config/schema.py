@@ -181,10 +181,10 @@ class Config(Recipe):
     @property
     def uses_gguf_types(self) -> bool:
         named = any(recipe.quant.format for recipe in self.recipes)
-        return bool(named or self.formats or self.baseline_file)
+        return bool(named or self.formats or self.init_gguf)
 
     @property
-    def baseline_file(self) -> str | None:
+    def init_gguf(self) -> str | None:
         """The GGUF file that the run refines, if it does."""
         return self.init.gguf if isinstance(self.init, FileInit) else None
 
@@ -218,7 +218,7 @@ class Config(Recipe):
         model_name = Path(self.model).resolve().name
         bits = f"{self.target_bits:g}" if self.target_bits else self.quant.bits
         size = "sweep" if self.variants else bits if bits == TERNARY else f"{bits}bit"
-        size = "refined" if self.baseline_file and not self.variants else size
+        size = "refined" if self.init_gguf and not self.variants else size
         return Path(self.output or f"results/{model_name}-{size}")
 
     @property

@@ -106,7 +106,9 @@ class Flow(Rules):
     def targets(self, wildcards: Any) -> list[str]:
         paths = [path for graph in self._graphs.values() for path in graph.everything()]
         has_table = not self._is_sweep or is_compared(self._root, self._works)
-        if self._snakemake.runs_jobs and not has_table:  # the end of any attempt writes it
+        is_busy = any(graph.pending for graph in self._graphs.values())
+        # The end of any attempt writes the table.
+        if self._snakemake.runs_jobs and not has_table and not is_busy:
             paths.append(next(iter(self._graphs.values())).mark)
         return paths
 

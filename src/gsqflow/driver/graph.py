@@ -40,7 +40,9 @@ class RunGraph:
     def everything(self) -> list[str]:
         """List the jobs in order, which spares Snakemake's recursion the one long chain."""
         lasting = filter(self.work.is_lasting, self.work.plan.jobs.values())
-        return [*([] if self.is_idle else [self.mark]), *self.stamps(lasting)]
+        # Pending jobs bring the mark along. As an input, it would rerun a user's rule once it goes.
+        needs_mark = not self.pending and not self.is_idle
+        return [*([self.mark] if needs_mark else []), *self.stamps(lasting)]
 
     def result_of(self, job: Job) -> list[str]:
         """Return what puts the job's files in their places."""

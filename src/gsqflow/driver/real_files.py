@@ -7,6 +7,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.export.paths import EXPORT_PATHS, export_paths
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.result_files import EXPERTS_TABLE
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.layout import RECORD, result_patterns
 from gsqflow.store.worklist import Worklist
@@ -39,6 +40,10 @@ def require_job_of(work: Worklist, file: str) -> Job:
     exports = export_paths(work.plan.config.export).values()
     if name in EXPORT_PATHS.values() and name not in exports:
         raise GsqflowError(f"This config doesn't make {path}: add its format to `export`.")
+    if name == EXPERTS_TABLE and not any(
+        each.declaration.on_experts for each in work.plan.jobs.values()
+    ):
+        raise GsqflowError(f"This config quantizes no experts, so {job.name} makes no {name}.")
     made = {each.split("/")[0] for each in work.finished[job].files} if job in work.finished else ()
     if made and name not in (RECORD, *made):
         raise GsqflowError(f"With this config, {job.name} makes no {name}.")

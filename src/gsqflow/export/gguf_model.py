@@ -37,10 +37,10 @@ def export_gguf(
     layers: Sequence[PackedLayer],
     model_name: str,
     avoid: Collection[str],
-    baseline: Path | None,
+    init_gguf: Path | None,
     path: Path,
 ) -> dict[str, Any]:
-    """Write a new file, or a copy of `baseline` with our tensors in it. Return its metrics."""
+    """Write a new file, or a copy of `init_gguf` with our tensors in it. Return its metrics."""
     packed = {
         model.prefix(layer.number) + name: (layer, name)
         for layer in layers
@@ -52,8 +52,8 @@ def export_gguf(
         if name in layer.tensors.quantized
         and (scheme := layer.scheme(name.removesuffix(".weight")))
     }
-    if baseline:
-        _refine(model, packed, types, baseline, path)
+    if init_gguf:
+        _refine(model, packed, types, init_gguf, path)
     else:
         write_gguf(model, packed, types, model_name, path)
     written = GgufCheckpoint(path, model)
@@ -78,9 +78,9 @@ def _blocks(model: BlockModel, key: str, packed: Packed, type_name: str) -> np.n
 
 
 def _refine(
-    model: BlockModel, packed: Packed, types: dict[str, str], baseline: Path, path: Path
+    model: BlockModel, packed: Packed, types: dict[str, str], init_gguf: Path, path: Path
 ) -> None:
-    shutil.copyfile(baseline, path)
+    shutil.copyfile(init_gguf, path)
     places = GgufCheckpoint(path, model).places
     with path.open("r+b") as file:
         for key, type_name in types.items():

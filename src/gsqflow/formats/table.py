@@ -14,7 +14,7 @@ class GgufType:
     size: int  # bytes of a block
     bits: Width  # its widest grid, which also decides its default rates
     implementation: str  # its `GgufFormat`, as MODULE.CLASS within this package
-    trainable: bool = True  # whether `quant.format` can name it, and `init.gguf` refines it
+    trainable: bool = True  # whether `quant.format` can name it
     fallback: str | None = None  # the type for rows that aren't whole blocks
     holds_uniform: bool = False  # whether it can store uniform codes with one scale a group
     in_hf: bool = False  # whether compressed-tensors can store its weights
@@ -48,9 +48,3 @@ def smallest_type(bits: Width, group_size: int, avoid: Collection[str]) -> str:
         and group_size % each.block == 0
         and set(grid_codes(bits)) <= set(grid_codes(each.bits))
     )
-
-
-def trainable_names(conjunction: str) -> str:
-    """Return them for a message, as in "Q2_K, Q3_K or Q4_0"."""
-    *others, last = map(str.upper, TRAINABLE)
-    return f"{', '.join(others)} {conjunction} {last}"

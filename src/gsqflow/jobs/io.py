@@ -13,7 +13,7 @@ from gsqflow.formats.block import QuantizedBlock
 from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.sources import UserFiles
 from gsqflow.jobs.structure import check_structure
-from gsqflow.methods.baseline import Baseline
+from gsqflow.methods.init_gguf import InitGguf
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint
@@ -73,9 +73,9 @@ class JobIO:
         return load_tokenizer(self.sources.model, self.sources.trust_remote_code)
 
     @cached_property
-    def baseline(self) -> Baseline:
-        path = self.sources.baseline
-        return Baseline(GgufCheckpoint(path, self.model()) if path else None)
+    def init_gguf(self) -> InitGguf:
+        path = self.sources.init_gguf
+        return InitGguf(GgufCheckpoint(path, self.model()) if path else None)
 
     def save(self, name: str, tensors: dict[str, Tensor]) -> None:
         if self.runtime.process_group.is_rank_zero:

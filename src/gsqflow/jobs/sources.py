@@ -14,7 +14,7 @@ class UserFiles:
     shape: ModelShape
     trust_remote_code: bool
     workdir: Path  # what the config's relative paths start from
-    baseline: Path | None  # the GGUF file that the run refines
+    init_gguf: Path | None  # the GGUF file that the run refines
     texts: dict[str, list[str]]  # the names of each split's sources
     text_files: dict[str, list[Path]]  # by source
     task_files: dict[str, Path | None]  # the definition of each task, unless lm-eval has it
@@ -27,7 +27,7 @@ class UserFiles:
             shape=spec.model.shape,
             trust_remote_code=spec.config.trust_remote_code,
             workdir=spec.workdir,
-            baseline=spec.baseline_file,
+            init_gguf=spec.init_gguf,
             texts={split: [part.source for part in text.parts] for split, text in splits},
             text_files={source: spec.text_paths(source) for source in spec.text_files},
             task_files={task: spec.task_file(task) for task in spec.tasks},

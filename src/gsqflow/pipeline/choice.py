@@ -11,7 +11,6 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.table import trainable_names
 from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
 
@@ -57,8 +56,9 @@ def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
         raise GsqflowError(
             "`include`, `exclude` and `start_layer` leave nothing to quantize."
             + (
-                f" Of a GGUF file, only {trainable_names('and')} are refined."
-                if config.baseline_file
+                f" Of a GGUF file, only {', '.join(config.defaults.refined_types).upper()} "
+                "are refined."
+                if config.init_gguf
                 else ""
             )
         )

@@ -105,5 +105,5 @@ def _probe_job(config: Config, layer: int, tokens: Mapping[str, Job]) -> Job:
 
 
 def _refined(spec: Spec) -> KeyedValues:
-    name = spec.config.baseline_file
+    name = spec.config.init_gguf
     return {"gguf": spec.digest_of_file(name)} if name else {}

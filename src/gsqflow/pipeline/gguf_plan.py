@@ -6,7 +6,7 @@ from pathlib import Path
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.table import TRAINABLE, TYPE_NAMES, TYPES, trainable_names
+from gsqflow.formats.table import TYPE_NAMES, TYPES
 from gsqflow.models.gguf.header import read_header
 from gsqflow.models.gguf.names import FAMILIES, ROPE_TYPES, weight_name
 from gsqflow.models.shape import ModelShape, read_model_config
@@ -22,7 +22,7 @@ def settle_formats(config: Config, shape: ModelShape, folder: Path) -> Config:
     if not config.uses_gguf_types:
         return config
     _check_settings(config, shape)
-    found = _in_file(config, shape) if config.baseline_file else _fallbacks(config, shape)
+    found = _in_file(config, shape) if config.init_gguf else _fallbacks(config, shape)
     layers = sorted({*found, *config.formats})
     table = {layer: config.formats.get(layer, {}) | found.get(layer, {}) for layer in layers}
     return config.model_copy(update={"formats": table})
@@ -30,7 +30,7 @@ def settle_formats(config: Config, shape: ModelShape, folder: Path) -> Config:
 
 def check_exports(config: Config, shape: ModelShape) -> None:
     schemes = [each for _, each, _ in _linears(config, shape)]
-    if config.baseline_file and config.export != ["gguf"]:
+    if config.init_gguf and config.export != ["gguf"]:
         raise GsqflowError("With init.gguf, the only `export` is gguf.")
     lacking = [each.format for each in schemes if each.format and not TYPES[each.format].in_hf]
     if "hf" in config.export and lacking:
@@ -46,7 +46,7 @@ def check_exports(config: Config, shape: ModelShape) -> None:
 
 
 def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
-    if "gguf" not in config.export or config.baseline_file:
+    if "gguf" not in config.export or config.init_gguf:
         return []
     linears = _linears(config, shape)
     notices = _fallback_notices(config, linears)
@@ -125,12 +125,12 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
             )
         if quant.scales == "positive":
             raise GsqflowError("GGUF's types have signed scales. Leave out quant.scales.")
-        if config.baseline_file and (quant.format or config.formats or recipe.phases == "staged"):
+        if config.init_gguf and (quant.format or config.formats or recipe.phases == "staged"):
             raise GsqflowError(
                 "init.gguf keeps the file's types and trains each block at once. Leave out "
                 "quant.format, formats and staged phases."
             )
-    if config.baseline_file and config.distill.steps:
+    if config.init_gguf and config.distill.steps:
         raise GsqflowError("A file that is refined can't be distilled. Leave out `distill`.")
     for layer, entries in config.formats.items():
         known = shape.linears(layer) if layer < shape.layers else {}
@@ -151,7 +151,7 @@ def _fallbacks(config: Config, shape: ModelShape) -> Formats:
 
 
 def _in_file(config: Config, shape: ModelShape) -> Formats:
-    path = Path(config.baseline_file or "")
+    path = Path(config.init_gguf or "")
     if path.resolve().is_relative_to(config.output_folder.resolve()):
         raise GsqflowError(
             f"init.gguf: {path} lies in the output folder, where a run may replace it."
@@ -161,6 +161,7 @@ def _in_file(config: Config, shape: ModelShape) -> Formats:
         raise GsqflowError(
             f"init.gguf: {path} is one of several parts. Merge them with llama-gguf-split."
         )
+    refined = config.defaults.refined_types
     table: Formats = {layer: {} for layer in range(shape.layers)}
     for layer, entries in table.items():
         for name, sizes in shape.linears(layer).items():
@@ -171,7 +172,8 @@ def _in_file(config: Config, shape: ModelShape) -> Formats:
                     f"of {sizes[0]} x {sizes[1]}."
                 )
             kind = TYPE_NAMES.get(place.type_number)
-            entries[name] = kind if kind in TRAINABLE else None
+            entries[name] = kind if kind in refined else None
     if not any(any(entries.values()) for entries in table.values()):
-        raise GsqflowError(f"init.gguf: {path} has no linear in {trainable_names('or')} to refine.")
+        names = ", ".join(refined).upper()
+        raise GsqflowError(f"init.gguf: {path} has no linear of a type that is refined: {names}.")
     return table

@@ -42,7 +42,7 @@ class Plan:
     @cached_property
     def sizes(self) -> Sizes:
         shape, allocates = self.spec.model.shape, "allocate" in self.jobs
-        return Sizes(self.config, shape, self.choices, allocates, self.spec.baseline_file)
+        return Sizes(self.config, shape, self.choices, allocates, self.spec.init_gguf)
 
     @property
     def signature(self) -> str:

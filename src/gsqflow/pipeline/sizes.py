@@ -32,7 +32,7 @@ class Sizes:
         shape: ModelShape,
         choices: dict[int, LayerChoice],
         allocates: bool,
-        baseline_file: Path | None,
+        init_gguf: Path | None,
     ) -> None:
         """`allocates` says whether a job has yet to choose the bits."""
         self.config, self.shape, self.choices = config, shape, choices
@@ -54,10 +54,8 @@ class Sizes:
         dense = self.base_model_bytes - weights * shape.bytes_per_weight
         self.export_bytes = {name: dense + size for name, size in sizes.items()}
         self.export_bytes["dense"] = self.base_model_bytes
-        if baseline_file:
-            self.export_bytes["gguf"] = (
-                baseline_file.stat().st_size if baseline_file.exists() else 0
-            )
+        if init_gguf:
+            self.export_bytes["gguf"] = init_gguf.stat().st_size if init_gguf.exists() else 0
         scored = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
         self.model_bytes, self.packed_model_bytes = self.export_bytes[scored], packed
         self.quantized_weights, self.bits_per_weight = weights, 8 * sizes[scored] / weights

@@ -55,8 +55,8 @@ class Spec(BaseModel):
         return [self.workdir / name for name in self.text_files[source]]
 
     @property
-    def baseline_file(self) -> Path | None:
-        return self.workdir / name if (name := self.config.baseline_file) else None
+    def init_gguf(self) -> Path | None:
+        return self.workdir / name if (name := self.config.init_gguf) else None
 
     def task_file(self, task: str) -> Path | None:
         return next((self.workdir / name for name in self.tasks[task]), None)
@@ -101,9 +101,9 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
     core = [] if from_hub else sources.matching(folder, core_patterns)
     extras = [] if from_hub else sources.matching(folder, sources.EXTRA_FILES)
     texts = [workdir / name for names in (*text_files.values(), *tasks.values()) for name in names]
-    core_and_start = [*core, workdir / config.baseline_file] if config.baseline_file else core
+    weights = [*core, workdir / config.init_gguf] if config.init_gguf else core
     known = previous.files if previous else {}
-    files = _fingerprints([*core_and_start, *extras, *texts], known) if read_contents else {}
+    files = _fingerprints([*weights, *extras, *texts], known) if read_contents else {}
 
     def digest(paths: list[Path]) -> str:
         if from_hub:

@@ -7,8 +7,10 @@ from typing import Any
 import yaml
 
 from gsqflow import display
+from gsqflow.config.completion import choose_edition, completed
 from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import Config
+from gsqflow.config.values import merged
 from gsqflow.evaluation.tasks import SUBJECTS
 from gsqflow.export.paths import export_paths
 from gsqflow.pipeline.loaders import notices
@@ -119,16 +121,17 @@ def recipe_of(config: Config) -> str:
     """The same for what shapes the weights, with names in place of this machine's paths."""
     shaping = {*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill"}
     shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
-    shaping |= {"allocation"} if config.baseline_file else {"allocation", "formats"}
+    shaping |= {"allocation"} if config.init_gguf else {"allocation", "formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
+    values = merged(values, _unlike_edition(config)) | {"edition": config.edition}
     values["quant"] = config.quant.keyed()
     if config.quant.format or config.quant.is_factored:
         del values["quant"]["group_size"]
     values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
         include={"steps", "batch"}
     )
-    if config.baseline_file:
-        values["init"] = {"gguf": config.baseline_file.rpartition("/")[2]}
+    if config.init_gguf:
+        values["init"] = {"gguf": config.init_gguf.rpartition("/")[2]}
         del values["quant"]
     values.get("distill", {}).pop("ray_address", None)
     for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):
@@ -139,6 +142,23 @@ def recipe_of(config: Config) -> str:
                 "length": text.length,
             }
     return _as_yaml(values)
+
+
+def _unlike_edition(config: Config) -> dict[str, Any]:
+    """Return the settings of the recipe that its edition wouldn't have filled in."""
+    deciding = config.model_dump(include={"model", "recipe_name", "quant", "target_bits", "probe"})
+    usual = completed(Config.model_validate(deciding), choose_edition(config, None))
+    names = {*Recipe.model_fields, "streams"}
+    ours, theirs = (each.model_dump(mode="json", include=names) for each in (config, usual))
+    return _differing(ours, theirs)
+
+
+def _differing(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _differing(value, theirs[key]) if isinstance(theirs[key], dict) else value
+        for key, value in ours.items()
+        if value != theirs[key]
+    }
 
 
 def _as_yaml(values: dict[str, Any]) -> str:

@@ -22,8 +22,8 @@ TASK_COLUMNS = (
 
 def loss_span(metrics: Mapping[str, Any]) -> tuple[float, float]:
     """Return a training job's held-out loss at its start, and that of what it kept."""
-    starts = (metrics.get(f"{name}_loss") for name in ("file", "packed", "gptq"))
-    return next(loss for loss in starts if loss is not None), metrics[f"{metrics['kept']}_loss"]
+    initial = (metrics.get(f"{name}_loss") for name in ("file", "packed", "gptq"))
+    return next(loss for loss in initial if loss is not None), metrics[f"{metrics['kept']}_loss"]
 
 
 def loss_curves(folder: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gsqflow.config.completion import choose_edition
 from gsqflow.config.editions import EDITIONS
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
@@ -20,8 +21,13 @@ from gsqflow.store.worklist import Worklist
 T = TypeVar("T")
 
 
-def survey(config: Config, look_only: bool = False, thorough: bool = False) -> Worklist:
-    """Plan the config and compare that with its output folder. Writes nothing there."""
+def survey(
+    config: Config, look_only: bool = False, thorough: bool = False, sibling: Config | None = None
+) -> Worklist:
+    """Plan the config and compare that with its output folder. Writes nothing there.
+
+    A new output takes the edition of `sibling`, a variant of its sweep that has run before.
+    """
     layout = Layout(config.output_folder)
     if layout.root.exists() and not layout.root.is_dir():
         raise GsqflowError(f"output: {layout.root} is a file.")
@@ -34,6 +40,8 @@ def survey(config: Config, look_only: bool = False, thorough: bool = False) -> W
             f"output: {layout.root} holds {', '.join(foreign)}, which gsqflow didn't write. "
             "Choose another folder."
         )
+    if sibling and manifest is None and not foreign:
+        config = config.model_copy(update={"edition": choose_edition(config, sibling)})
     spec = resolve(config, manifest, read_contents=bool(foreign) or not look_only)
     if foreign and manifest is None and config.edition is None:
         spec = _in_edition_of_results(config, spec, layout)
@@ -48,18 +56,29 @@ def _in_edition_of_results(config: Config, newest: Spec, layout: Layout) -> Spec
 
 
 def survey_all(
-    sweep: Sweep, look_only: bool = False, thorough: bool = False
+    sweep: Sweep, look_only: bool = False, thorough: bool = False, variant: str | None = None
 ) -> dict[str, Worklist]:
-    """Survey each variant, or under no name a config that has none."""
+    """Survey each variant or the one that is named, or under no name a config that has none."""
     if sweep.has_variants and (sweep.root.is_file() or Layout(sweep.root).manifest.exists()):
         raise GsqflowError(f"output: {sweep.root} is taken, and a sweep needs a folder of its own.")
-    works = {}
-    for name, config in sweep.configs.items():
+    works, sibling = {}, _earlier_variant(sweep)
+    for name, config in _chosen(sweep.configs, variant).items():
         try:
-            works[name] = survey(config, look_only, thorough)
+            works[name] = survey(config, look_only, thorough, sibling)
         except GsqflowError as error:
             raise GsqflowError(f"Variant {name}: {error}" if name else str(error)) from error
     return works
+
+
+def _earlier_variant(sweep: Sweep) -> Config | None:
+    """Return how a variant last ran, leaving out those that state an edition of their own."""
+    following = (config for config in sweep.configs.values() if config.edition is None)
+    manifests = (read_manifest(Layout(config.output_folder)) for config in following)
+    return next((manifest.config for manifest in manifests if manifest), None)
+
+
+def _chosen(variants: dict[str, T], variant: str | None) -> dict[str, T]:
+    return variants if variant is None else {variant: pick(variants, variant)}
 
 
 def is_sweep(root: Path) -> bool:
@@ -86,13 +105,8 @@ def look_at_all(
     path: Path, thorough: bool, variant: str | None, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Worklist]:
     """The same for each variant of a sweep, or only for the one that is named."""
-
-    def chosen(variants: dict[str, T]) -> dict[str, T]:
-        return variants if variant is None else {variant: pick(variants, variant)}
-
     if not path.is_dir():
-        sweep = load_sweep([path], overrides)
-        return survey_all(Sweep(sweep.root, chosen(sweep.configs)), True, thorough)
+        return survey_all(load_sweep([path], overrides), True, thorough, variant)
     if overrides:
         raise GsqflowError(
             f"--config changes a config file, and {path} is an output folder, which is read as "
@@ -100,7 +114,7 @@ def look_at_all(
         )
     return {
         name: Worklist(Plan(require_manifest(layout)), layout, thorough)
-        for name, layout in chosen(layouts_in(path)).items()
+        for name, layout in _chosen(layouts_in(path), variant).items()
     }
 
 

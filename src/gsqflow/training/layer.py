@@ -39,7 +39,7 @@ class LayerTrainer(Trainer, Protocol):
 
 @dataclass(frozen=True)
 class LayerProblem(Generic[AnyWeight]):
-    """What to improve, and what to judge it by."""
+    """What to improve, and how to measure its loss."""
 
     layer: int
     initial: QuantizedBlock[AnyWeight]

@@ -9,7 +9,7 @@ from gsqflow.models.gguf.checkpoint import GgufCheckpoint
 
 
 @dataclass(frozen=True)
-class Baseline:
+class InitGguf:
     """A run that refines no file has one too, which holds nothing."""
 
     file: GgufCheckpoint | None
