@@ -197,6 +197,15 @@ def test_the_cpu_linear_matches_torch(shape, outputs, one_layout, monkeypatch):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [1, 3, 5, 18, 45])
+@torch.no_grad()
+def test_padding_a_few_rows_changes_no_bit(rows, monkeypatch):
+    inputs, weight = torch.randn(rows, 576), torch.randn(192, 576)
+    padded = linear(inputs, weight, None)
+    monkeypatch.setattr("gsqflow.models.cpu_linear.ROW_MULTIPLE", 1)
+    assert torch.equal(padded, linear(inputs, weight, None))
+
+
 @pytest.mark.parametrize(
     ("decay", "shares"),
     [

@@ -14,6 +14,8 @@ FEW_ROWS = 256
 # With AVX-512, oneDNN wants other layouts for other numbers of rows. Converting a packed weight
 # then takes up to 200 times as long as the product.
 ONE_LAYOUT = torch.backends.cpu.get_cpu_capability() != "AVX512"
+# With AVX2, one layout serves all multiples of this. Padding the rows to one changes no result.
+ROW_MULTIPLE = 4
 # These operations are private to torch. Without them, a few rows go through a plain matmul.
 CAN_REPACK = all(
     hasattr(torch.ops.mkldnn, name)
@@ -43,7 +45,11 @@ def _times_packed(rows: Tensor, weight: Tensor) -> Tensor:
         kernel, shape = weight[:, :, None, None], [1, weight.shape[1], FEW_ROWS, 1]
         _PACKED[weight] = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, shape)
     convolve = torch.ops.mkldnn._convolution_pointwise
-    return _as_rows(convolve(_as_image(rows), _PACKED[weight], None, *geometry, "none", [], ""))
+    count = len(rows)
+    if missing := -count % ROW_MULTIPLE:
+        rows = nn.functional.pad(rows, (0, 0, 0, missing))
+    image = convolve(_as_image(rows), _PACKED[weight], None, *geometry, "none", [], "")
+    return _as_rows(image)[:count]
 
 
 class _Linear(torch.autograd.Function):
