@@ -8,6 +8,7 @@ import yaml
 
 from gsqflow import display
 from gsqflow.config.completion import choose_edition, completed
+from gsqflow.config.editions import EDITIONS
 from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import Config
 from gsqflow.config.values import merged
@@ -123,7 +124,9 @@ def recipe_of(config: Config) -> str:
     shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
     shaping |= {"allocation"} if config.init_gguf else {"allocation", "formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
-    values = merged(values, _unlike_edition(config)) | {"edition": config.edition}
+    values = merged(values, _unlike_edition(config))
+    if config.edition != max(EDITIONS):  # which a new output would take
+        values["edition"] = config.edition
     values["quant"] = config.quant.keyed()
     if config.quant.format or config.quant.is_factored:
         del values["quant"]["group_size"]
