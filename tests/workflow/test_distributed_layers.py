@@ -41,8 +41,8 @@ def test_two_processes_match_one_through_a_stop_and_a_kill(tmp_path):
         assert {each.laddr.ip for each in listening} <= {"127.0.0.1", "::1"}
         os.killpg(run.pid, signal.SIGINT)
         stop = Path(psutil.Process(leader).cmdline()[-1]) / "stop"
-        while not stop.exists():
-            assert run.poll() is None
+        while not stop.exists():  # the run itself may end before its job has
+            assert launcher.is_running()
             time.sleep(0.05)
         time.sleep(1)  # for the workers to notice
     run.communicate(timeout=300)

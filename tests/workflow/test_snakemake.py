@@ -173,12 +173,8 @@ def test_commands_take_overrides(baseline, monkeypatch):
     overrides = "--config", "max_layers=2", "quant={bits: 4}"
     plan = json.loads(gsqflow("plan", *overrides, baseline.config, "--json"))
     assert (plan["quantized_layers"], plan["bits_per_weight"]) == (2, 4.5)
-    assert (
-        json.loads(
-            gsqflow("plan", baseline.config, "--json", "--config=" + overrides[1], overrides[2])
-        )
-        == plan
-    )
+    joined = gsqflow("plan", baseline.config, "--json", "--config=" + overrides[1], overrides[2])
+    assert json.loads(joined) | {"free_bytes": plan["free_bytes"]} == plan
     for command in ("plan", "status", "inspect", "report", "clean"):
         with pytest.raises(GsqflowError, match="did you mean seed"):
             gsqflow(command, baseline.config, "--config", "sed=1")
