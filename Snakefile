@@ -22,7 +22,7 @@ rule all:
 
 
 rule allocation:
-    """Stop once `target_bits` has chosen the bits."""
+    """Stop once `target_bits` or `target_size` has made its choice."""
     input:
         allocate=flow.allocations,
     localrule: True
@@ -30,6 +30,7 @@ rule allocation:
 
 include: "rules/prepare.smk"
 include: "rules/budget.smk"
+include: "rules/token_tables.smk"
 include: "rules/layers.smk"
 include: "rules/experts.smk"
 include: "rules/factors.smk"

@@ -91,7 +91,11 @@ def results(output: Path) -> dict[str, Any]:
             for field in FIELDS
         }
         found |= {str(place / name): digest(path.parent / name) for name in record["files"]}
-    return found | {str(p.relative_to(output)): digest(p) for p in output.rglob("README.md")}
+    for card in output.rglob("README.md"):
+        # It names an edition that is no longer the newest, and its last line is its own digest.
+        lines = card.read_text().splitlines()[:-1]
+        found[str(card.relative_to(output))] = [line for line in lines if line != "edition: 2"]
+    return found
 
 
 def compare(old: Path, new: Path, name: str) -> bool:

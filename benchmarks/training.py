@@ -23,6 +23,7 @@ from workloads import BLOCK, EXPERTS, FULL, GRID, MLP, NORMED_MLP, SMALL, Worklo
 
 from gsqflow import display
 from gsqflow.activations.hessian import ExpertStatistics
+from gsqflow.config.recipe import Gptq
 from gsqflow.device import choose_device, matmul_type
 from gsqflow.formats.uniform import Uniform
 from gsqflow.jobs.launchers import ENVIRONMENT
@@ -137,7 +138,7 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
             scheme, solver = Uniform(GRID, group_size, torch.bfloat16), Solver(fused=fused)
             own = sums[name]
             if part == EXPERTS:
-                solve_stack(weight, own, len(weight) * [10**6], scheme, solver, 0.01, 0.5)
+                solve_stack(weight, own, len(weight) * [10**6], scheme, solver, Gptq())
             else:
                 curvature = factor_hessian(own.hessians[0], 0.01)
                 target = correct_drift(weight, own.drifts[0], curvature, 0.5)

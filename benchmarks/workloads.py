@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.activations.sets import StateStream
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
@@ -107,7 +107,7 @@ class Workloads:
             scales = storable_scales(groups.abs().amax(-1) / -GRID.low, torch.bfloat16)
             unrounded = (groups / scales.unsqueeze(-1)).flatten(-2)
             weights[name] = QuantizedWeight(GRID.nearest(unrounded).to(torch.int8), scales)
-            starts[name] = LinearInit(unrounded.half(), GRID, 1e-4, 1e-3)
+            starts[name] = LinearInit(Unrounded(unrounded.half()), GRID, 1e-4, 1e-3)
         return weights, starts
 
     def schedule(self, steps: int) -> GumbelSchedule:

@@ -16,10 +16,29 @@ rule probe:
         flow.command("probe")
 
 
+rule measure:
+    """Estimate what each type or width would cost each matrix, for `target_size`."""
+    input:
+        tokens=flow.reads("tokens"),
+        after=flow.waits_for,
+    output:
+        flow.path("measure/{key}.done"),
+    log:
+        flow.log("measure-{key}"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    params:
+        own_log=flow.own_log,
+    shell:
+        flow.command("measure")
+
+
 rule allocate:
-    """Choose the bits of each group within `target_bits`."""
+    """Choose bits or types, within `target_bits` or `target_size`."""
     input:
         probes=flow.reads("probes"),
+        measure=flow.reads("measure"),
         after=flow.waits_for,
     output:
         flow.path("allocate/{key}.done"),

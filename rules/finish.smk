@@ -1,8 +1,30 @@
+rule compare:
+    """Check on held-out text that a refined file is better than it was."""
+    input:
+        packs=flow.reads("packs"),
+        tables=flow.reads("tables"),
+        tokens=flow.reads("tokens"),
+        after=flow.waits_for,
+    output:
+        flow.path("compare/{key}.done"),
+    log:
+        flow.log("compare-{key}"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    params:
+        own_log=flow.own_log,
+    shell:
+        flow.command("compare")
+
+
 rule export:
     """Assemble the exports."""
     input:
         packs=flow.reads("packs"),
+        tables=flow.reads("tables"),
         distill=flow.reads("distill"),
+        compare=flow.reads("compare"),
         after=flow.waits_for,
     output:
         flow.path("export/{key}.done"),
@@ -40,6 +62,7 @@ rule score:
     """Score the layers that are done, as soon as they are."""
     input:
         packs=flow.reads("packs"),
+        tables=flow.reads("tables"),
         tokens=flow.reads("tokens"),
         after=flow.waits_for,
     output:

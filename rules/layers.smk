@@ -40,6 +40,7 @@ rule gumbel:
     input:
         hessian=flow.reads("hessian"),
         gptq=flow.reads("gptq"),
+        tables=flow.reads("tables"),
         activations=flow.reads("activations"),
         earlier=flow.reads("earlier"),
         after=flow.waits_for,

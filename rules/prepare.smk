@@ -67,6 +67,7 @@ rule capture:
     """Store the first layer's inputs."""
     input:
         tokens=flow.reads("tokens"),
+        tables=flow.reads("tables"),
         after=flow.waits_for,
     output:
         temp(directory(flow.path("activations/000-{key}"))),

@@ -1,22 +1,58 @@
-"""Choose each group's bits, for the least sum of the probes' KL within the budget."""
+"""Choose bits or types, for the least sum of the measured KL within the target."""
 
+import json
+import logging
 from collections import defaultdict
 from typing import Any
 
 from gsqflow.config import allocation_file
+from gsqflow.config.schema import Chosen
+from gsqflow.errors import GsqflowError
 from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.jobs.size_items import SizeItems
+from gsqflow.methods.allocation.by_size import Place, as_chosen, choose_options, least_size
 from gsqflow.methods.allocation.choice import Group, GroupName, choose_bits
-from gsqflow.pipeline.stages.budget import AllocateSettings
+from gsqflow.pipeline.result_files import COSTS
+from gsqflow.pipeline.size_target import too_small
+from gsqflow.pipeline.stages.budget import AllocateSettings, SizeTarget
+
+logger = logging.getLogger("gsqflow.allocate")
 
 
 def run(settings: AllocateSettings, io: JobIO) -> Metrics:
+    return for_size(settings.size, io) if settings.size else for_bits(settings, io)
+
+
+def for_size(target: SizeTarget, io: JobIO) -> Metrics:
+    costs = json.loads((io.inputs["measure"].folder / COSTS).read_text("utf-8"))
+    sizes = SizeItems(io.model(), target, costs)
+    items, others = sizes.items, sizes.other_bytes
+    if (least := others + least_size(items)) > target.size:
+        raise GsqflowError(too_small(target.size, least, "whole export takes"))
+    taken = choose_options(items, target.size - others)
+    if all(option == item.useful[-1] for item, option in zip(items, taken, strict=True)):
+        logger.warning("Every tensor takes its largest choice, so the export is under target_size.")
+    pairs = list(zip(items, taken, strict=True))
+    notes = {place: item.note(option) for item, option in pairs for place in item.places}
+    chosen = as_chosen(items, taken, "types" if target.gguf else "bits")
+    allocation_file.write_allocation(io.folder / allocation_file.NAME, chosen, notes, True)
+    return {
+        "model_bytes": others + sum(option.size for option in taken),
+        "summed_kl": sum(option.kl or 0 for option in taken),
+    }
+
+
+def for_bits(settings: AllocateSettings, io: JobIO) -> Metrics:
+    assert settings.target_bits
     groups = all_groups(settings, io)
     chosen, metrics = choose_bits(groups, settings.target_bits)
     table: dict[int, dict[str, Any]] = defaultdict(dict)
     for (layer, name), bits in chosen.items():
         table[layer][name] = bits
-    notes = {place: note(group) for place, group in groups.items()}
-    allocation_file.write_allocation(io.folder / allocation_file.NAME, table, notes)
+    notes: dict[Place, str] = {place: note(group) for place, group in groups.items()}
+    allocation_file.write_allocation(
+        io.folder / allocation_file.NAME, Chosen(bits=table), notes, False
+    )
     return metrics
 
 

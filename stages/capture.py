@@ -1,4 +1,4 @@
-"""Store the first layer's inputs."""
+"""Store the first layer's inputs: from the original embedding, and from any quantized one."""
 
 import torch
 
@@ -13,8 +13,8 @@ def run(settings: CaptureSettings, io: JobIO) -> Metrics:
     tokens = io.inputs["tokens"].tokens()
     models = {ORIGINAL: io.model()}
     dtype = models[ORIGINAL].weight_type
-    if settings.gguf:  # whose embeddings are quantized too
-        models[QUANTIZED] = io.model(checkpoint=io.init_gguf.file)
+    if settings.gguf or io.several("tables"):
+        models[QUANTIZED] = io.quantized_model()
     for name, model in models.items():
         with model.ends():
             shape = (len(tokens), *model.embed(tokens[:1]).hidden.shape[1:])

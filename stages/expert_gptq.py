@@ -37,21 +37,22 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
     # An expert without tokens is rounded to nearest.
     counted = tokens if settings.init == "gptq" else [0] * len(tokens)
 
-    linears, unrounded, solver = {}, {}, solver_for(gptq, io.runtime.fused)
+    linears, solver = {}, solver_for(gptq, io.runtime.fused)
+    unrounded: dict[str, torch.Tensor] = {}
+    scheme = settings.schemes(io.allocation).of_packed(experts.local_name, None)
     for name, stack in stacks.items():
         own = statistics.pop(name)
         if not (own.hessians.isfinite().all() and own.drifts.isfinite().all()):
             raise GsqflowError(
                 f"The Hessian of layer {layer}'s experts' {name} holds NaN or infinite values."
             )
-        stored_as = code_format(settings.quant, stack.shape[-1], experts.dtype)
-        result, remedies = solve_stack(
-            stack, own, counted, stored_as, solver, gptq.damping, gptq.drift_correction
-        )
+        stored_as = code_format(scheme, stack.shape[-1], experts.dtype)
+        result, remedies = solve_stack(stack, own, counted, stored_as, solver, gptq)
         if settings.init == "random":
             seed = derive_seed(settings.calibration.seed, layer, "init", name, settings.shard)
             result = with_random_codes(result, stored_as.grid, seed)
-        linears[name], unrounded[name] = result.weight, result.unrounded.half()
+        linears[name] = result.weight
+        unrounded |= result.unrounded_tensors(name)
         for number, remedy in zip(numbers, remedies, strict=True):
             if remedy:
                 logger.warning(

@@ -3,6 +3,7 @@
 from functools import partial
 
 from gsqflow.formats.lookup import code_format
+from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.pipeline.result_files import LOSSES, UNROUNDED, WEIGHTS
@@ -18,7 +19,7 @@ def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
     assert experts
     initial, routed = solved.weights(), io.inputs["routed"].routed()
     objective = partial(ExpertObjective, experts, numbers, routed, text.sequences)
-    quant = settings.solving.quant
+    quant = settings.solving.schemes(io.allocation).of_packed(experts.local_name, None)
     outcome = train_codes(
         LayerProblem(layer, initial, objective, text.held_out_windows, text.length),
         formats={
@@ -29,6 +30,7 @@ def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
         gumbel=settings.gumbel,
         seed=derive_seed(text.seed, layer, "expert_gumbel", numbers.start),
         runtime=io.runtime,
+        search=SEARCHES[settings.solving.gptq.scale_search],
     )
     io.save(WEIGHTS, outcome.block.tensors())
     io.save(LOSSES, outcome.curves)

@@ -1,18 +1,22 @@
 """Assemble the packed layers into the exports, read those back, and tabulate the layers."""
 
 import logging
+import shutil
+from pathlib import Path
 
 from gsqflow.export.dense import export_dense
-from gsqflow.export.gguf_model import export_gguf
+from gsqflow.export.gguf_model import GgufTensors, write_gguf
 from gsqflow.export.hf import export_hf
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.paths import export_paths
 from gsqflow.export.stock import stock_misreading
 from gsqflow.export.tables import expert_rows, layer_rows, write_table
+from gsqflow.export.token_tables import PackedTable
 from gsqflow.export.verification import check_own_reading
 from gsqflow.files import size_on_disk
 from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.sources import weight_files
 from gsqflow.pipeline.loaders import ROUTES
@@ -33,17 +37,15 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         )
         for each in settings.layers
     ]
+    tables = io.packed_tables(model)
     paths, sizes, stock = export_paths(settings.formats), {}, {}
     for name, path in paths.items():
         if name == "gguf":
-            gguf, init_gguf = settings.gguf, io.sources.init_gguf
-            sizes[name] = export_gguf(
-                model, layers, gguf.name, gguf.avoid, init_gguf, io.folder / path
-            )
+            sizes[name] = gguf_file(settings, io, model, layers, tables, io.folder / path)
             continue
-        EXPORTERS[name](model, layers, io.folder / path)
+        EXPORTERS[name](model, layers, tables, io.folder / path)
         export = io.model(io.folder / path)
-        check_own_reading(export, layers)
+        check_own_reading(export, layers, tables)
         sizes[name] = {"model_bytes": sum(map(size_on_disk, weight_files(export.folder)))}
         if export.checkpoint.factored:  # which no stock loader is meant to read
             continue
@@ -57,13 +59,17 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
     write_table(io.folder / LAYERS_TABLE, rows)
     if experts := expert_rows(metrics):
         write_table(io.folder / EXPERTS_TABLE, experts)
-    weights = sum(row["weights"] for row in rows)
+    parts = rows + [table.metrics for table in io.several("tables")]
+    weights = sum(part["weights"] for part in parts)
     # Layers that were packed before there was a narrower grid don't state it.
-    least_bytes = sum(row.get("least_bytes") or row["packed_bytes"] for row in rows)
-    packed_bytes, scored = sum(row["packed_bytes"] for row in rows), next(iter(sizes.values()))
+    least_bytes = sum(part.get("least_bytes") or part["packed_bytes"] for part in parts)
+    packed_bytes, scored = sum(part["packed_bytes"] for part in parts), next(iter(sizes.values()))
+    bits, least = (8 * size / weights if weights else 16.0 for size in (packed_bytes, least_bytes))
+    if settings.target_size and scored["model_bytes"] > settings.target_size:
+        logger.warning("The export takes %d bytes, more than target_size.", scored["model_bytes"])
     return {
-        "bits_per_weight": scored.get("bits_per_weight", 8 * packed_bytes / weights),
-        "least_bits_per_weight": 8 * least_bytes / weights,
+        "bits_per_weight": scored.get("bits_per_weight", bits),
+        "least_bits_per_weight": least,
         "quantized_weights": weights,
         "quantized_layers": len(rows),
         "layers": len(model.blocks),
@@ -71,6 +77,27 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         "base_model_bytes": sum(map(size_on_disk, weight_files(model.folder))),
         "stock_loader": stock,
     } | ({"gguf": sizes["gguf"]} if "gguf" in sizes else {})
+
+
+def gguf_file(
+    settings: ExportSettings,
+    io: JobIO,
+    model: BlockModel,
+    layers: list[PackedLayer],
+    tables: list[PackedTable],
+    path: Path,
+) -> Metrics:
+    gguf, init_gguf = settings.gguf, io.sources.init_gguf
+    tensors = GgufTensors(model, layers, tables, gguf.avoid)
+    if not init_gguf:
+        write_gguf(model, tensors.packed, gguf.plain | tensors.types, gguf.name, path)
+    else:
+        shutil.copyfile(init_gguf, path)
+        if "compare" in io.inputs and io.inputs["compare"].metrics["kept"] == "file":
+            return tensors.metrics(path)
+        tensors.write_into(path)
+    tensors.verify(path)
+    return tensors.metrics(path)
 
 
 def final_pack(io: JobIO, layer: int, pack: Input) -> Checkpoint:

@@ -15,7 +15,8 @@ from gsqflow.seeds import derive_seed
 def run(settings: GptqSettings, io: JobIO) -> Metrics:
     model, layer, by_gptq = io.model(), settings.layer, settings.init == "gptq"
     statistics = io.inputs["hessian"].load(STATISTICS) if by_gptq else {}
-    linears, unrounded = {}, {}
+    linears = {}
+    unrounded: dict[str, torch.Tensor] = {}
     dampings: dict[str, float | None] = {}
     with model.block(layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
@@ -34,7 +35,8 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
                 if settings.init == "random":
                     seed = derive_seed(settings.calibration.seed, layer, "init", name, 0)
                     result = with_random_codes(result, formats[name].grid, seed)
-                linears[name], unrounded[name] = result.weight, result.unrounded.half()
+                linears[name] = result.weight
+                unrounded |= result.unrounded_tensors(name)
             io.report(len(linears), len(schemes))
         norms = {} if given else model.stored_norms(block)  # a file keeps its own
     io.save(WEIGHTS, QuantizedBlock(linears, norms).tensors())

@@ -12,16 +12,19 @@ from gsqflow.config.groups import MLP, QK, VO, phase_of
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
+from gsqflow.formats.scale_search import SEARCHES
+from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gsq.layer import train_codes
-from gsqflow.models.block import Block
+from gsqflow.models.block import Block, Parameters
 from gsqflow.pipeline.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.pipeline.stages.layers import GumbelSettings
 from gsqflow.seeds import derive_seed
-from gsqflow.training.layer import BuildObjective, LayerProblem
+from gsqflow.training.layer import INHERITED, ROUNDED, BuildObjective, LayerProblem
 from gsqflow.training.objectives.block import BlockObjective
 from gsqflow.training.objectives.hessian import HessianObjective, LinearTarget
+from gsqflow.training.objectives.logits import LogitError
 
 
 def run(settings: GumbelSettings, io: JobIO) -> Metrics:
@@ -46,20 +49,45 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
             held.enter_context(
                 block.holding(earlier.parameters() | io.init_gguf.fixed(block, schemes))
             )
-            objective = partial(BlockObjective, block, schemes, *streams, text.sequences)
+            error = logit_error(io, held) if io.several("tables") else None
+            objective = partial(
+                BlockObjective, block, schemes, *streams, text.sequences, error=error
+            )
         baseline = QuantizedBlock(in_file, {}) if in_file else None
+        compared = partial(references, block, initial, formats) if settings.explained else dict
+        windows = text.held_out_windows, text.length
         outcome = train_codes(
-            LayerProblem(layer, initial, objective, text.held_out_windows, text.length, baseline),
+            LayerProblem(layer, initial, objective, *windows, baseline, compared),
             formats=formats,
             rates={name: settings.rates(scheme.bits) for name, scheme in schemes.items()},
             load_unrounded=partial(io.inputs["gptq"].load, UNROUNDED),
             gumbel=settings.gumbel,
             seed=derive_seed(text.seed, layer, "gumbel", *([phase] if phase else [])),
             runtime=io.runtime,
+            search=SEARCHES[settings.solving.gptq.scale_search],
         )
     io.save(WEIGHTS, (earlier | outcome.block).tensors())
     io.save(LOSSES, outcome.curves)
-    return outcome.metrics
+    return outcome.metrics | ({"loss": "kl"} if io.several("tables") else {})
+
+
+def logit_error(io: JobIO, held: ExitStack) -> LogitError:
+    models = io.quantized_model(), io.model()
+    for model in models:
+        held.enter_context(model.head())
+    return LogitError(*models)
+
+
+def references(
+    block: Block, initial: QuantizedBlock[QuantizedWeight], formats: dict[str, CodeFormat]
+) -> dict[str, Parameters]:
+    """Return the original weights, and these rounded to nearest under the initial scales."""
+    weights = {name: block.weights[name].detach() for name in formats}
+    rounded = {n: formats[n].round_under(own, initial.linears[n]) for n, own in weights.items()}
+    return {
+        INHERITED: {f"{name}.weight": own for name, own in weights.items()},
+        ROUNDED: QuantizedBlock(rounded, initial.norms).parameters(),
+    }
 
 
 @torch.no_grad()

@@ -18,12 +18,12 @@ from gsqflow.pipeline.stages.layers import PackSettings
 def run(settings: PackSettings, io: JobIO) -> Metrics:
     schemes = settings.stored.schemes(io.allocation)
     sizes = {"weights": 0, "packed_bytes": 0, "least_bytes": 0}
+    types: list[str] = []
 
     def save(name: str, block: QuantizedBlock[Any], experts: str | None) -> None:
-        formats = {
-            linear: weight_format(schemes.of_packed(linear, experts), weight.shape[1])
-            for linear, weight in block.linears.items()
-        }
+        own = {linear: schemes.of_packed(linear, experts) for linear in block.linears}
+        formats = {n: weight_format(own[n], weight.shape[1]) for n, weight in block.linears.items()}
+        types.extend(each.format or f"{each.bits}-bit" for each in own.values())
         io.save(name, block.packed(formats))
         sizes["weights"] += block.weight_count
         for linear, weight in block.linears.items():
@@ -38,7 +38,11 @@ def run(settings: PackSettings, io: JobIO) -> Metrics:
         for number, shard in enumerate(shards):
             module, experts = shard.metrics["module"], range(*shard.record.settings["experts"])
             save(packed_shard(number), unstacked(shard.weights(), module, experts), module)
-        training |= expert_metrics(shards[0].record.settings["bits"], [s.metrics for s in shards])
+        bits = io.allocation.bits.get(schemes.layer, {}).get(module)
+        bits = bits or shards[0].record.settings["bits"]
+        training |= expert_metrics(bits, [shard.metrics for shard in shards])
+    if settings.names_types:
+        return {"types": " ".join(dict.fromkeys(types))} | sizes | training
     quant = schemes.quant
     group_size = None if quant.is_factored else quant.group_within(0) or ROW
     return {"bits": settings.bits or quant.bits, "group_size": group_size} | sizes | training
@@ -52,9 +56,10 @@ def unstacked(
     for place, expert in enumerate(experts):
         for stack, names in PROJECTIONS.items():
             weight = stacks.linears[stack]
-            parts = (tensor[place].chunk(len(names)) for tensor in (weight.codes, weight.scales))
-            for name, codes, scales in zip(names, *parts, strict=True):
-                linears[expert_name(module, expert, name)] = QuantizedWeight(codes, scales.clone())
+            own, size = weight.rows(place), weight.shape[1] // len(names)
+            for number, name in enumerate(names):
+                rows = slice(number * size, (number + 1) * size)
+                linears[expert_name(module, expert, name)] = own.rows(rows)
     return QuantizedBlock(linears, {})
 
 

@@ -38,7 +38,7 @@ class Run:
 
     @property
     def config(self) -> Config:
-        """The run's config, with the bits that `target_bits` chose in `allocation`."""
+        """The run's config, with what a target chose in `allocation`, `formats` and the tables."""
         job = self._plan.jobs.get("allocate")
         if job is None or job not in self._finished:
             return self._plan.config
@@ -55,7 +55,8 @@ class Run:
 
     def layers(self) -> pd.DataFrame:
         """One row per packed layer, with the columns of layers.csv."""
-        return pd.DataFrame(layer_rows(self._pack_metrics()))
+        rows = layer_rows(self._pack_metrics())
+        return pd.DataFrame(rows, columns=None if rows else ["layer"])
 
     def experts(self) -> pd.DataFrame:
         """One row per packed expert, with the number of tokens that its Hessians came from."""

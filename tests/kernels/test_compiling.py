@@ -22,6 +22,7 @@ def test_every_kernel_compiles_for_a_gpu_and_adds_nothing_atomically(architectur
     kernels = json.loads(done.stdout)
     names = ["sample_kernel", "update_kernel"] * 2 + ["update_kernel"]
     names += ["scale_kernel", "column_kernel"] * 2
+    names += ["sample_kernel", "update_kernel"] * 3 + ["update_kernel"] + ["minima_kernel"] * 2
     assert [each["name"] for each in kernels] == names
     for each in kernels:
         assert (

@@ -1,69 +1,37 @@
-"""Formats of other kinds than ours, through the same interface, and with no output folder."""
+"""Every GGUF type through the one interface, with no output folder."""
 
-import math
 from itertools import product
 
 import gguf
 import pytest
 import torch
-from support.steps import FixedNoise, step_with
-from support.toys.iq4_nl import IQ4_NL
+from support.steps import FixedNoise, codes_of, start, step_with
 
 from gsqflow.config.recipe import Gptq, Gumbel
-from gsqflow.formats.base import GgufFormat
-from gsqflow.formats.bit_fields import join_bits, read_half, split_bits
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.codebooks import Codebook
-from gsqflow.formats.table import GgufType
-from gsqflow.formats.uniform import Uniform
-from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.methods.gptq.layer import LayerSolver
-from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
+from gsqflow.formats.lookup import gguf_format
+from gsqflow.formats.scale_search import SEARCHES
+from gsqflow.formats.table import TRAINABLE, TYPES, fitting_type, types_for
+from gsqflow.methods.gptq.layer import LayerSolver, solver_for
+from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
+from gsqflow.methods.gptq.solver import factor_hessian
 from gsqflow.methods.gsq.layer import train_codes
-from gsqflow.methods.gsq.logits import Prior, initial_logits
-from gsqflow.methods.gsq.sampler import Place, PlainCodes
+from gsqflow.methods.gsq.listed import ListedCodes
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.tensor_files import save_tensors
 from gsqflow.training.layer import LayerProblem
 from gsqflow.training.runtime import Runtime
 
-
-class Q4_1(GgufFormat):
-    """Free minimums: a scale and a minimum, both in float16, for each 32 weights."""
-
-    has_plain_scales = False
-
-    def search_scales(self, weight, importance, search):
-        low, high = weight.view(len(weight), -1, 32).aminmax(dim=-1)
-        return self._weight(torch.zeros_like(weight, dtype=torch.int8), (high - low) / 15, low)
-
-    def encode_blocks(self, codes, scales, weight):
-        return [scales, -weight.min_scales.reshape(-1, 1), join_bits(codes + 8, 4, 16)]
-
-    def decode_blocks(self, blocks):
-        scales, lows = (read_half(blocks[:, n : n + 2]) for n in (0, 2))
-        return self._weight(split_bits(blocks[:, 4:], 4, 16) - 8, scales, lows)
-
-    def _weight(self, codes, scales, lows):
-        mins = torch.ones_like(lows, dtype=torch.int8)
-        return QuantizedWeight(codes, scales.half(), None, mins, -lows.half(), torch.tensor(8))
-
-
-# Odd levels with an even number of minus signs, as in llama.cpp's 2-bit codebooks.
-ENTRIES = [each for each in product((-3, -1, 1, 3), repeat=4) if math.prod(each) > 0]
-FORMATS = {
-    "free minimums": Q4_1.of(GgufType(3, 3, 32, 20, 4, "")),
-    "lookup table": IQ4_NL.of(GgufType(20, 25, 32, 18, 4, "")),
-    "vector codebook": Uniform(Codebook(ENTRIES), 32, torch.float16),
-}
+FITTED = Gptq(scale_search="fitted")
+CODEBOOKS = [name for name in TRAINABLE if gguf_format(name).grid.vector > 1]
 
 
 class OutputError:
     is_static, micro_batch = True, 4
 
-    def __init__(self):
-        self.weight = torch.randn(16, 160)
-        self.inputs = torch.randn(40, 16, 24) @ torch.randn(24, 160) + torch.randn(40, 16, 160)
+    def __init__(self, width=256):
+        self.weight = torch.randn(16, width)
+        self.inputs = torch.randn(40, 16, 24) @ torch.randn(24, width) + torch.randn(40, 16, width)
         self.hessian = self.inputs.flatten(0, 1).T @ self.inputs.flatten(0, 1)
 
     def describe(self):
@@ -79,75 +47,155 @@ class OutputError:
         return (self.inputs[sequences] @ (weight - self.weight).T).square().mean()
 
 
-def assert_allowed(weight, own):
-    assert torch.equal(own.grid.nearest(weight.codes.float()), weight.codes.float())
+def by_library(data, name):
+    return torch.tensor(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[name.upper()]))
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_a_format_is_solved_trained_packed_and_read_back(name, tmp_path):
-    own, error = FORMATS[name], OutputError()
-    solver = LayerSolver({"linear": error.weight}, {"linear": own}, Gptq())
+def rounded(weight, name):
+    return LayerSolver({"w": weight}, {"w": gguf_format(name)}, FITTED).round_to_nearest("w")
+
+
+@pytest.mark.parametrize("name", TRAINABLE)
+def test_a_type_is_solved_trained_packed_and_read_by_the_library(name, tmp_path):
+    own, error = gguf_format(name), OutputError()
+    solver = LayerSolver({"linear": error.weight}, {"linear": own}, FITTED)
     statistics = {"linear.hessian": error.hessian, "linear.drift": 0 * error.hessian}
-    rounded, solved = solver.round_to_nearest("linear"), solver.solve(["linear"], statistics)[0]
-    assert (
-        error.of(solved["linear"].weight.dequantize()) < error.of(rounded.weight.dequantize()) / 2
-    )
+    nearest, solved = solver.round_to_nearest("linear"), solver.solve(["linear"], statistics)[0]
+    errors = [error.of(each.weight.dequantize()) for each in (solved["linear"], nearest)]
+    assert errors[0] < errors[1] / 2
 
-    initial = QuantizedBlock({"linear": rounded.weight}, {})
+    initial = QuantizedBlock({"linear": nearest.weight}, {})
     outcome = train_codes(
         LayerProblem(0, initial, lambda _: error, held_out=range(32, 40), length=16),
         formats={"linear": own},
-        rates={"linear": (2e-4, 2e-3)},
-        load_unrounded=lambda: {"linear": rounded.unrounded},
-        gumbel=Gumbel(steps=100, batch=4, noise_batch=2, scale_rate=2e-3),
+        rates={"linear": (2e-4, 4e-3 / 2 ** (own.gguf_type.bits_per_weight - 1))},
+        load_unrounded=lambda: nearest.unrounded_tensors("linear"),
+        gumbel=Gumbel(steps=100, batch=4, noise_batch=4, scale_rate=2e-3),
         seed=0,
         runtime=Runtime(),
+        search=SEARCHES["fitted"],
     )
     trained = outcome.block.linears["linear"]
     assert outcome.metrics["trained_loss"] < 0.7 * outcome.metrics["gptq_loss"]
     assert outcome.metrics["flipped_share"] > 0.01
-    for weight in (solved["linear"].weight, trained):
-        assert_allowed(weight, own)
 
     save_tensors(path := tmp_path / "packed.safetensors", outcome.block.packed({"linear": own}))
     assert torch.equal(Checkpoint([path]).read("linear.weight"), trained.dequantize())
-    if isinstance(own, GgufFormat):
-        data, number = own.encode(trained), gguf.GGMLQuantizationType(own.gguf_type.number)
-        assert torch.equal(
-            torch.tensor(gguf.dequantize(data.numpy(), number)), trained.dequantize()
-        )
-        assert torch.equal(own.decode(data).dequantize(), trained.dequantize())
-        assert own.size(trained) == data.numel()
+    for weight in (solved["linear"].weight, trained):
+        data = own.encode(weight)
+        assert torch.equal(by_library(data, name), weight.dequantize())
+        assert own.size(weight) == data.numel()
 
 
-def test_gptq_by_vectors_matches_a_naive_one():
-    own, error, entries = FORMATS["vector codebook"], OutputError(), torch.tensor(ENTRIES).double()
-    result = gptq(error.weight, factor_hessian(error.hessian, 0.01, vector=4), own, Solver()).weight
-    damped = error.hessian.double() + 0.01 * error.hessian.diagonal().mean() * torch.eye(160)
-    left, inverse = error.weight.double(), damped.inverse()
-    scales, expected = result.scales.double().repeat_interleave(32, 1), torch.empty_like(left)
-    for vector in error.hessian.diagonal().view(-1, 4).sum(1).argsort(descending=True).tolist():
-        part = slice(4 * vector, 4 * vector + 4)
-        expected[:, part] = entries[torch.cdist(left[:, part] / scales[:, part], entries).argmin(1)]
-        shares = inverse[part, part].inverse() @ inverse[part]
-        left = left - (left[:, part] - expected[:, part] * scales[:, part]) @ shares
+@pytest.mark.filterwarnings("ignore:invalid value")  # some random scales are NaN
+@pytest.mark.parametrize("name", TRAINABLE)
+def test_any_bytes_decode_as_in_the_library_and_encode_to_themselves(name):
+    data = torch.randint(256, (200, TYPES[name].size), dtype=torch.uint8)
+    data = data[by_library(data, name).isfinite().all(1)][:128].view(64, -1)
+    weight = gguf_format(name).decode(data)
+    assert torch.equal(weight.dequantize(), by_library(data, name))
+    assert torch.equal(gguf_format(name).encode(weight), data)
+
+
+@pytest.mark.parametrize("name", TRAINABLE)
+def test_zeros_and_extreme_rows_stay_finite_and_close(name):
+    weight = torch.randn(5, 512) * torch.tensor([[1.0], [0], [1e-9], [50], [1]])
+    weight[0, :256], weight[4] = 0, weight[4].abs() + 1
+    stored = by_library(gguf_format(name).encode(rounded(weight, name).weight), name)
+    misses = (stored - weight).square().mean(1).sqrt()
+    assert (misses < 0.7 * weight.square().mean(1).sqrt() + 1e-4).all()
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
+def test_rounding_beats_the_librarys_own(name):
+    weight = torch.randn(64, 256)
+    theirs = gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType[name.upper()])
+    ours = rounded(weight, name).weight.dequantize()
+    assert (ours - weight).norm() < (by_library(torch.tensor(theirs), name) - weight).norm()
+
+
+def test_free_minimums_beat_tied_ones():
+    weight, own = torch.randn(64, 256), {"w": gguf_format("q2_k")}
+    tied = LayerSolver({"w": weight}, own, Gptq()).round_to_nearest("w")
+    misses = [
+        (each.weight.dequantize() - weight).norm() for each in (rounded(weight, "q2_k"), tied)
+    ]
+    assert misses[0] ** 2 < 0.8 * misses[1] ** 2
+
+
+def every_vector(name):
+    """List a codebook in full, from the library's table."""
+    table = getattr(gguf.quants, name.upper())
+    table.init_grid()
+    entries = torch.tensor(table.grid).view(table.grid_shape)
+    if name.startswith("iq1"):
+        return entries
+    signs = torch.tensor(list(product((1.0, -1.0), repeat=entries.shape[1])))
+    signs = signs[signs.prod(1) > 0] if name in ("iq2_xxs", "iq2_xs") else signs
+    return (entries.unsqueeze(1) * signs).flatten(0, 1)
+
+
+@pytest.mark.parametrize("name", ["iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_s"])
+def test_the_search_in_a_codebook_is_nearly_as_good_as_trying_every_vector(name):
+    grid, vectors = gguf_format(name).grid, every_vector(name)
+    values = grid.root_mean_square * torch.randn(100, grid.vector)
+    metric = torch.eye(grid.vector) + 0.1 * torch.randn(grid.vector, grid.vector).tril()
+    least = torch.cdist(values @ metric.T, vectors @ metric.T).amin(1).square()
+    codes, costs = grid.ranked(values.T[None], metric[None], 4)
+    found = codes[0].permute(0, 2, 1).float()
+    assert torch.cdist(found.flatten(0, 1), vectors).amin(1).max() == 0
+    torch.testing.assert_close(costs[0], ((found - values) @ metric.T).square().sum(-1))
+    assert (costs[0].diff(dim=0) > -1e-3).all() and costs[0, 0].sum() < 1.02 * least.sum()
+
+
+@pytest.mark.parametrize("name", ["iq2_s", "q4_k"])
+def test_gptq_by_sub_blocks_passes_on_errors_as_a_naive_one_does(name):
+    own, error, solver = gguf_format(name), OutputError(512), solver_for(FITTED, False)
+    curvature = factor_hessian(error.hessian, 0.01, True, runs_of(own, solver))
+    (result,) = solve_matrices([error.weight], [curvature], own, solver)
+    damped = error.hessian.double() + 0.01 * error.hessian.diagonal().mean() * torch.eye(512)
+    left, inverse, stored = error.weight.double(), damped.inverse(), result.weight.dequantize()
+    steps = result.weight.fine_scales.repeat_interleave(own.SCALING.sub_block, 1)
+    for part in curvature.order.view(-1, own.grid.vector):
+        seen = result.weight.codes[:, part] + (left - stored)[:, part] / steps[:, part]
+        expected = own.grid.confine(seen.float())
+        torch.testing.assert_close(result.unrounded[:, part], expected, atol=0.02, rtol=0)
+        shares = inverse[part][:, part].inverse() @ inverse[part]
+        left = left - (left - stored)[:, part] @ shares
         inverse = inverse - inverse[:, part] @ shares
-    assert torch.equal(result.codes, expected.to(torch.int8))
 
 
-@pytest.mark.parametrize("name", ["lookup table", "vector codebook"])
+@pytest.mark.parametrize("name", ["iq4_nl", *CODEBOOKS])
 def test_listed_candidates_get_the_gradient_that_autograd_gives(name):
-    grid, scales, upstream = FORMATS[name].grid, torch.randn(5), torch.randn(5, 32)
-    unrounded = torch.empty(160).uniform_(grid.low, grid.high)
-    codes = grid.nearest(unrounded).to(torch.int8)
-    (initial,) = initial_logits(codes, unrounded, grid, Prior(), slice(None))
-    logits, noise = initial.values.clone().requires_grad_(), torch.randn(initial.values.shape)
-    probabilities = ((100 * logits + noise) / 4).softmax(0).unsqueeze(-1)
-    expected = (probabilities * initial.candidates.choices).sum(0).view(5, 32) * scales[:, None]
+    begun = start(gguf_format(name).grid, (5, 32))
+    ours, scales, upstream = codes_of(ListedCodes, begun), torch.randn(5), torch.randn(5, 32)
+    logits, noise = ours.logits.clone().requires_grad_(), torch.randn(ours.logits.shape)
+    probabilities = ((100 * logits + noise) / 4).softmax(0).unsqueeze(1)
+    expected = (probabilities * ours._choices).sum(0).T.reshape(5, 32) * scales[:, None]
     (expected * upstream).sum().backward()
 
-    ours, step = PlainCodes(initial, Place(32, 160)), step_with(FixedNoise(noise))
-    assert torch.equal(ours.hard().flatten(), codes)
+    step = step_with(FixedNoise(noise))
+    assert torch.equal(ours.hard().view(5, 32), begun[0])
     torch.testing.assert_close(ours.sample(scales, step, torch.float32), expected.detach())
     ours.update(upstream, scales, step, 1e-4)
     torch.testing.assert_close(ours.momentum, 0.05 * logits.grad, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", TRAINABLE)
+def test_a_row_that_does_not_fit_takes_the_nearest_type_that_does(name):
+    assert fitting_type(name, 512) == name and fitting_type(name, 100) == "f16"
+    wanted = TYPES[name].bits_per_weight
+    least = min(abs(TYPES[each].bits_per_weight - wanted) for each in types_for(576))
+    assert abs(TYPES[fitting_type(name, 576)].bits_per_weight - wanted) == least
+
+
+def test_shrinkage_lowers_the_error_on_inputs_of_another_kind():
+    seen, errors = OutputError(), []
+    other = torch.randn(2000, 256) * seen.inputs.flatten(0, 1).std(0)
+    statistics = {"w.hessian": seen.hessian, "w.drift": 0 * seen.hessian}
+    for share in (0, 0.4):
+        settings = FITTED.model_copy(update={"shrinkage": share})
+        solver = LayerSolver({"w": seen.weight}, {"w": gguf_format("q4_k")}, settings)
+        miss = solver.solve(["w"], statistics)[0]["w"].weight.dequantize() - seen.weight
+        errors.append((other @ miss.T).square().mean())
+    assert errors[1] < 0.8 * errors[0]

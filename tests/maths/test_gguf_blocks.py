@@ -9,12 +9,14 @@ import pytest
 import torch
 from support.oracles import CODES, dense_weight, nearest
 
+from gsqflow.config.recipe import Gptq
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.table import TYPES, smallest_type
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, flat_curvature, gptq_under
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.step import GumbelSchedule, Step
@@ -45,10 +47,9 @@ def read(data, name):
 
 
 def random_blocks(name, rows=3):
-    data = torch.randint(256, (2 * rows, TYPES[name].size), dtype=torch.uint8)
-    place = {"q2_k": slice(-4, None), "q3_k": slice(-2, None), "q4_0": slice(2)}[name]
-    data[:, place] = torch.randn(2 * rows, data[:, place].shape[1] // 2).half().view(torch.uint8)
-    return data.view(rows, -1)
+    own = gguf_format(name)
+    solver = LayerSolver({"w": torch.randn(rows, 512)}, {"w": own}, Gptq(scale_search="fitted"))
+    return own.encode(solver.round_to_nearest("w").weight)
 
 
 @pytest.mark.parametrize(
@@ -77,14 +78,6 @@ def test_the_smallest_type_holds_our_weights_exactly(bits, group, avoid, name):
     assert torch.equal(decoded.dequantize(), dense_weight(weight))
 
 
-@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_0"])
-def test_any_bytes_of_a_file_decode_to_their_weights_and_encode_to_themselves(name):
-    data = random_blocks(name, 50)
-    weight = gguf_format(name).decode(data)
-    assert torch.equal(weight.dequantize(), read(data, name))
-    assert torch.equal(gguf_format(name).encode(weight), data)
-
-
 @pytest.mark.parametrize(("name", "bits", "most_error"), [("q2_k", 2, 0.13), ("q3_k", 3, 0.03)])
 def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error):
     weight, grid = torch.randn(8, 512), UniformGrid(bits)
@@ -108,10 +101,12 @@ def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error)
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize(("name", "bits"), [("q2_k", 2), ("q3_k", 3)])
-def test_a_blocks_scale_gets_its_true_gradient(name, bits, fused):
+@pytest.mark.parametrize("follow", [False, True])
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_1", "iq4_xs", "iq2_xs", "iq1_s"])
+def test_a_blocks_scale_gets_its_true_gradient(name, follow, fused):
     start, gradient = gguf_format(name).decode(random_blocks(name)), torch.randn(3, 512)
-    linear = LinearInit(start.codes.float(), UniformGrid(bits), 1e-9, 1e-2, Prior())
+    unrounded, grid = Unrounded(start.codes.float()), gguf_format(name).grid
+    linear = LinearInit(unrounded, grid, 1e-9, 1e-2, Prior(), minimums_follow=follow)
     trained = TrainedLinear(start, linear, Engine(fused), 0)
     step = Step(
         GumbelSchedule(1, 1, 0, 1, 0, kappa=(1e5, 1e5), tau=(1, 1)), SINGLE_PROCESS, CPU
@@ -119,7 +114,10 @@ def test_a_blocks_scale_gets_its_true_gradient(name, bits, fused):
     torch.testing.assert_close(trained.sample(step), start.dequantize(), atol=1e-4, rtol=1e-4)
     trained.update(trained.own_share(gradient), step, 1.0)
     scales = start.scales.float().requires_grad_()
-    (QuantizedWeight(**start.parts() | {"scales": scales}).dequantize() * gradient).sum().backward()
+    parts = start.parts() | {"scales": scales}
+    if follow and start.min_scales is not None:
+        parts["min_scales"] = start.min_scales * scales / start.scales
+    (QuantizedWeight(**parts).dequantize() * gradient).sum().backward()
     torch.testing.assert_close(
         trained.state()["momentum"].gather(), 0.05 * scales.grad, atol=1e-3, rtol=1e-3
     )

@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import silu
 
 from gsqflow.activations.hessian import ExpertStatistics
+from gsqflow.config.recipe import Gptq
 from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.experts import solve_stack
@@ -87,7 +88,7 @@ def test_an_expert_with_no_tokens_is_rounded_to_nearest():
     chosen, gates = torch.zeros(60, 1, dtype=torch.long), torch.ones(60, 1)
     statistics = statistics_of(inputs, inputs, chosen, gates, range(2))
     result, remedies = solve_stack(
-        stack, statistics, [60, 0], Uniform(UniformGrid(3), 32, torch.float32), Solver(), 0.01, 0.5
+        stack, statistics, [60, 0], Uniform(UniformGrid(3), 32, torch.float32), Solver(), Gptq()
     )
     nearest = (stack / result.weight.scales).round().clamp(-4, 3)
     assert [torch.equal(result.weight.codes[n].float(), nearest[n]) for n in (0, 1)] == [

@@ -8,7 +8,7 @@ from support.oracles import CODES
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
 from gsqflow.formats import chunks
-from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.noise import GumbelNoise
@@ -134,7 +134,7 @@ def test_binary_factors_train_as_the_papers_single_logits(bits):
     """A sign is `2 sigmoid((2 kappa l + n) / tau) - 1`. A ternary code is a mask times one."""
     codes, unrounded, grid = start(UniformGrid(bits))
     scales, prior = torch.rand(7, 1) + 0.5, Prior(random=True, factored=True)
-    begin = LinearInit(unrounded, grid, 1e-4, 0.0, prior)
+    begin = LinearInit(Unrounded(unrounded), grid, 1e-4, 0.0, prior)
     ours = TrainedLinear(QuantizedWeight(codes, scales), begin, Engine(), 0)
 
     def single_logits():
@@ -166,7 +166,7 @@ def test_the_papers_logits_are_a_hundredth_of_noise_plus_the_prior(bits, strengt
         x.flatten() if torch.is_tensor(x) else x for x in start(UniformGrid(bits), (99, 99))
     )
     prior = Prior(random=True, shifts=2, factored=True)
-    found = initial_logits(codes, unrounded, grid, prior, slice(None))
+    found = initial_logits(codes, Unrounded(unrounded), grid, prior, slice(None))
     if bits in (1, "ternary"):
         values = torch.stack([each.values[1] for each in found])
         expected = torch.stack([2.0 * codes.abs() - 1, unrounded.sign()][-len(found) :])
@@ -178,7 +178,7 @@ def test_the_papers_logits_are_a_hundredth_of_noise_plus_the_prior(bits, strengt
         expected -= expected.nanmean(0)
     noise = (100 * values - strength * expected)[values.isfinite()]
     assert abs(noise.mean()) < 0.04 and abs(noise.std() - 1) < 0.03
-    share = initial_logits(codes, unrounded, grid, prior, slice(99, 198))
+    share = initial_logits(codes, Unrounded(unrounded), grid, prior, slice(99, 198))
     torch.testing.assert_close(share[-1].values, found[-1].values[:, 99:198])
 
 

@@ -8,7 +8,7 @@ from support.steps import needs_triton
 from gsqflow.activations.power import channel_power
 from gsqflow.device import even_size
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
 from gsqflow.methods.gsq.logits import Prior
@@ -40,7 +40,8 @@ class Toy:
             Solver(),
         )
         self.start = QuantizedBlock({"linear": start.weight}, {"norm.weight": torch.ones(64)})
-        self.linears = {"linear": LinearInit(start.unrounded, UniformGrid(bits), 2e-4, 2e-3)}
+        unrounded = Unrounded(start.unrounded)
+        self.linears = {"linear": LinearInit(unrounded, UniformGrid(bits), 2e-4, 2e-3)}
 
     def expect(self, batches):
         self.expected = list(batches)

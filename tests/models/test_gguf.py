@@ -4,8 +4,8 @@ import gguf
 import pytest
 import torch
 from support import llama_cpp
-from support.direct import Direct
-from support.families import edit_config, make_family, stock_load
+from support.families import edit_config, make_family
+from support.gguf_files import around, assert_it_holds_and_runs_our_weights, file_kl, tensors_of
 from support.llama_cpp import make_wide_model
 from support.tiny import make_text, rewrite
 
@@ -26,52 +26,6 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
-
-
-def around(folder, **changes):
-    (folder / "scored.txt").write_text(make_text("scored", 200))
-    quick = {"data": {"sequences": 8}, "hessian": {"sequential": False}, "eval": {"windows": 2}}
-    return Direct.around(folder, **quick | changes)
-
-
-def tensors_of(path):
-    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-
-
-@torch.no_grad()
-def model_from(path, source):
-    """Put a file's tensors into the source model, with the library's code and none of ours."""
-    model, tensors = stock_load(source), tensors_of(path)
-    for name, parameter in model.named_parameters():
-        tensor = tensors[NAMES.get_name(name, (".weight", ".bias"))]
-        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        if model.config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
-            values = values.view(-1, 16, 2, *values.shape[1:]).transpose(1, 2)
-        parameter.copy_(values.reshape(parameter.shape))
-    return model
-
-
-@torch.no_grad()
-def assert_it_holds_and_runs_our_weights(project, run):
-    path = project.output / "model.gguf"
-    model = model_from(path, project.folder / "model")
-    for layer in run.layers()["layer"]:
-        ours, theirs = (
-            run.block(layer, "distill" if run.config.distill.steps else "pack"),
-            model.model.layers[layer],
-        )
-        for name, expected in ours.parameters().items():
-            assert torch.equal(theirs.get_parameter(name), expected)
-    windows = run.tokens("evaluation").long()
-    assert run.metrics["perplexity"] == pytest.approx(
-        float(model(windows, labels=windows).loss.exp()), rel=1e-4
-    )
-
-    windows, actual = llama_cpp.log_chances(path, project.folder / "scored.txt")
-    expected = model(windows).logits.log_softmax(-1)[:, 32:-1]
-    # llama.cpp rounds activations to 8 bits. Another row order or rotation gives over 0.1.
-    assert (expected.exp() * (expected - actual)).sum(-1).mean().abs() < 0.005
 
 
 @pytest.mark.parametrize(
@@ -136,7 +90,7 @@ def test_llama_cpp_gets_the_tokenizer_and_the_template(splitter, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q4_0"])
-def test_a_file_of_llama_quantize_is_refined_in_place(kind, tmp_path):
+def test_the_second_edition_refines_three_types_of_a_file_in_place(kind, tmp_path):
     make_wide_model(tmp_path / "model")
     project = around(
         tmp_path,
@@ -151,6 +105,7 @@ def test_a_file_of_llama_quantize_is_refined_in_place(kind, tmp_path):
         "llama-quantize", "--allow-requantize", project.output / "model.gguf", start, kind, 1
     )
     project.configure(
+        edition=2,
         init={"gguf": "start.gguf"},
         exclude="layers.0.mlp.up_proj",
         eval={"every": 1},
@@ -171,13 +126,7 @@ def test_a_file_of_llama_quantize_is_refined_in_place(kind, tmp_path):
     assert changed == fitting - {"blk.0.ffn_up.weight"}
     assert_it_holds_and_runs_our_weights(project, run)
 
-    with torch.no_grad():
-        windows, original = run.tokens("evaluation").long(), stock_load(tmp_path / "model")
-        expected, actual = (
-            model(windows).logits.log_softmax(-1)
-            for model in (original, model_from(start, tmp_path / "model"))
-        )
-    started = float((expected.exp() * (expected - actual)).sum(-1).mean())
+    started = file_kl(start, tmp_path / "model", run.tokens("evaluation"))
     assert run.metrics["start_kl"] == pytest.approx(started, rel=1e-3)
     assert run.metrics["kl"] < run.record(0, "score").figures["kl"] < started
 

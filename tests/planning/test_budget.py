@@ -6,8 +6,9 @@ import pytest
 from support.tiny import SIZES
 
 from gsqflow.config.allocation_file import read_allocation, write_allocation
-from gsqflow.config.schema import Config
+from gsqflow.config.schema import Chosen, Config
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import TRAINABLE
 from gsqflow.methods.allocation.knapsack import cheapest_choice
 from gsqflow.pipeline.loaders import stock_loader_problem
 from gsqflow.pipeline.plan import Plan
@@ -57,8 +58,13 @@ def test_an_allocation_reads_back_as_it_was_written(tmp_path):
             layer: {name: source.choice([1, "ternary", 2, 3, 4]) for name in ("a.b", "experts")}
             for layer in source.sample(range(130), 4)
         }
-        write_allocation(path, table, {(n, name): "1: 2" for n in table for name in table[n]})
-        assert read_allocation(path) == table
+        notes = {(n, name): "1: 2" for n in table for name in table[n]}
+        write_allocation(path, Chosen(bits=table), notes, for_size=False)
+        assert read_allocation(path).bits == table and "format: 1" in path.read_text()
+        types = {n: {name: source.choice(TRAINABLE) for name in own} for n, own in table.items()}
+        chosen = Chosen(types=types, head=source.choice(["q6_k", 8]))
+        write_allocation(path, chosen, notes | {(None, "head"): "3"}, for_size=True)
+        assert read_allocation(path).model_dump(exclude={"format"}) == chosen.model_dump()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 
 WRONG_BITS = (
-    "quant.bits: should be 1, 'ternary', 2, 3 or 4, or from 0.1 to 1 with `method: littlebit`"
+    "quant.bits: should be 1, 'ternary', 2 to 6 or 8, or from 0.1 to 1 with `method: littlebit`"
 )
 
 
@@ -36,14 +36,14 @@ def load(tmp_path):
         ("layers: {7: {steps: 1}}", "did you mean layers.7.gumbel.steps?"),
         ("layers: {last: {}}", "layers.last: should be a valid integer"),
         ("data: {zzz: 1}", "the keys here are text_field,"),
-        ("quant: {bits: 5}", f"{WRONG_BITS}; got 5"),
+        ("quant: {bits: 7}", f"{WRONG_BITS}; got 7"),
         ("quant: {bits: true}", f"{WRONG_BITS}; got True"),
         ("recipe: papr", "recipe: should be 'default'"),
         ("recipes: paper", "did you mean recipe?"),
         ("recipe: paper\ngumbel: 3", "gumbel: expected keys and values below it"),
         ("gumbel: {steps: 3, epochs: 2}", "gumbel: give `steps` or `epochs`, not both"),
-        ("probe: {bits: [1, 2]}", "probe.bits: should be 2, 3 or 4; got 1"),
-        ("allocation: {0: {mlp.down_proj: 5}}", "allocation.0"),
+        ("probe: {bits: [1, 2]}", "probe.bits: should be 2, 3, 4, 5, 6 or 8; got 1"),
+        ("allocation: {0: {mlp.down_proj: 7}}", "allocation.0"),
         ("variants: [{quant: {bits: 2}}]", "variants: each entry of the list needs a `name`"),
         ("quant: 3", "quant: expected keys and values below it"),
         ("gumbel: {steps: yes}", "gumbel.steps: expected a number"),
@@ -55,7 +55,7 @@ def load(tmp_path):
         ("keep_activations: some", "keep_activations: expected false, all, or a number"),
         ("output: $NO_SUCH_VARIABLE/x", "environment variable that isn't set"),
         ("include: [{pattern: mlp, bit: 2}]", "did you mean include.0.bits?"),
-        ("include: {mlp: 7}", "include.0.bits: should be 1, 'ternary', 2, 3 or 4; got 7"),
+        ("include: {mlp: 7}", "include.0.bits: should be 1, 'ternary', 2, 3, 4, 5, 6 or 8; got 7"),
         ("exclude: ['re:(']", "exclude.0: not a regular expression"),
         ("exclude: [*.mlp]", "Put quotes around a value that starts with `*`"),
         ("quant: {exclude: mlp}", "did you mean exclude?"),

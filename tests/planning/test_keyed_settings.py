@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, get_args, get_origin
 
+import gguf
+import numpy as np
 import pytest
 from support.tiny import SIZES
 
@@ -12,6 +14,8 @@ from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
 from gsqflow.config.values import Section, merged
 from gsqflow.errors import GsqflowError
+from gsqflow.models.gguf.names import TABLE_NAMES, weight_name
+from gsqflow.models.shape import read_shape
 from gsqflow.pipeline.methods.base import LayerJobs
 from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.spec import resolve
@@ -29,6 +33,8 @@ CONFIGS = [
     {"quant": {"method": "littlebit", "bits": 0.5}, "distill": {"decay": "cosine_restarts"}},
     {"model": "sparse", "experts": {"shards": 2}, "quant": {"group_size": 32}},
     {"model": "sparse", "include": "experts", "init": "rtn", "data": {"source": "a/b"}},
+    {"target_size": "1MB"},
+    {"init": {"gguf": "a.gguf"}},
     {"quant": {"bits": 1}, "eval": {"source": "a/b"}, "distill": {"data": {"source": "a/b"}}},
 ]
 SERVER = {"url": "http://localhost:1/v1", "model": "m"}
@@ -36,6 +42,9 @@ SERVER = {"url": "http://localhost:1/v1", "model": "m"}
 OTHERS = {
     "model": "sparse",
     "edition": 1,
+    "target_size": "2MB",
+    "embedding": "q4_0",
+    "head": "q4_0",
     "allocation": {0: {"mlp.down_proj": 4}},
     "formats": {0: {"mlp.down_proj": "q3_k"}},
     "layers": {0: {"quant": {"bits": 4}}},
@@ -100,6 +109,19 @@ def jobs_of(values):
     return Plan(resolve(config, None)).jobs
 
 
+def write_empty_gguf(path, shape):
+    sizes = dict.fromkeys(TABLE_NAMES.values(), (shape.vocabulary, shape.width))
+    for layer in range(shape.layers):
+        sizes |= {weight_name(layer, name): each for name, each in shape.linears(layer).items()}
+    writer, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType.Q4_0
+    for name, each in sizes.items():
+        writer.add_tensor(name, gguf.quantize(np.zeros(each, np.float32), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -107,6 +129,7 @@ def folder(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         values = SIZES | {"num_hidden_layers": 2, "intermediate_size": 128} | shape
         (tmp_path / name / "config.json").write_text(json.dumps(values))
+    write_empty_gguf(tmp_path / "a.gguf", read_shape(tmp_path / "dense"))
     for name in ("a", "b"):
         (tmp_path / f"{name}.csv").write_text(f"text,question,answer\n{name},{name},{name}\n")
 

@@ -13,10 +13,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from gsqflow.formats.entry_search import class_minima
 from gsqflow.formats.grid import UniformGrid
+from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
+from gsqflow.methods.gsq.listed import FusedListedCodes
 from gsqflow.methods.gsq.sampler import FusedCodes
 from support.steps import codes_of, start, step_with
 
@@ -62,4 +65,16 @@ for bits, search in ((2, "weighted"), (1, "paper")):
         Solver(SEARCHES[search], fused=True),
     )
     gptq(torch.randn(16, 128), factor_hessian(torch.eye(128), 0.01), scheme, solver)
+for name, dtype in (
+    ("iq2_xs", torch.bfloat16),
+    ("iq3_s", torch.float32),
+    ("iq4_nl", torch.float32),
+):
+    codes = codes_of(FusedListedCodes, start(gguf_format(name).grid, (4, 32)), state=dtype)
+    codes.update(codes.sample(scales, step_with(None), dtype), scales, step_with(None), 1e-4)
+codes.accumulate(torch.ones(4, 32), scales, step_with(None))
+for size, numbered in ((8, True), (4, False)):
+    class_minima(
+        torch.ones(2, size, 48), torch.ones(2, size), torch.ones(512, size), numbered, True
+    )
 print(json.dumps(compiled))

@@ -1,6 +1,7 @@
 """llama.cpp's own programs, from PATH, and a model that is wide enough for K-quants."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -28,6 +29,13 @@ def call(program, *arguments):
     done = subprocess.run([program, *map(str, arguments)], capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
     return done.stdout.decode(errors="replace")
+
+
+def planned_types(gguf, mix):
+    """Return the type that llama-quantize would give each matrix."""
+    command = ["llama-quantize", "--dry-run", gguf, mix]
+    printed = subprocess.run(command, capture_output=True, errors="replace").stderr
+    return dict(re.findall(r"\] (\S+) +- .* -> .*\((\w+)\)", printed.lower()))
 
 
 def tokenize(gguf, text):

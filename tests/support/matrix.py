@@ -17,6 +17,7 @@ import torch
 import yaml
 
 import gsqflow
+from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.store.output import survey_all
 from support.direct import Direct
@@ -24,6 +25,8 @@ from support.project import CHECKOUT
 
 HERE = Path(__file__).parent
 INPUTS, KEYS = HERE / "inputs.tar.gz", HERE / "keys.json"
+# The defaults of an output that the release began. The release itself had no such key.
+AS_RELEASED = {"edition": 2} if "edition" in Config.model_fields else {}
 MATRIX = yaml.safe_load((HERE / "matrix.yaml").read_text())
 
 
@@ -72,7 +75,7 @@ class Named(Direct):
 
 def planned_keys(folder, name):
     """Return each job's key by name, given a folder with the inputs."""
-    works = Named(folder, name).write(CONFIGS[name]).survey_all()
+    works = Named(folder, name).write(AS_RELEASED | CONFIGS[name]).survey_all()
     return {
         f"variants/{variant}/{job.name}" if variant else job.name: job.key
         for variant, work in works.items()
@@ -83,7 +86,7 @@ def planned_keys(folder, name):
 def run(folder, name):
     torch.manual_seed(0)
     torch.set_flush_denormal(False)  # which an earlier config's job may have changed
-    project = Named(folder, name).write(CONFIGS[name])
+    project = Named(folder, name).write(AS_RELEASED | CONFIGS[name])
     if "variants" in CONFIGS[name]:
         (project.output / "variants").mkdir(parents=True)
         (project.output / "variants/.sweep").touch()  # as a run does, for them to share results

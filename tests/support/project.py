@@ -25,6 +25,8 @@ CONFIG = {
     "gumbel": {"steps": 12, "batch": 4},
     "eval": {"source": "evaluation.txt", "windows": 4, "length": 48},
 }
+LEFT_OUT = object()  # takes a key out of one of its sections
+NO_QUANT = {"quant": dict.fromkeys(CONFIG["quant"], LEFT_OUT)}
 LAYER_STAGES = ("hessian", "gptq", "gumbel", "pack")
 FINISH = {"export", "evaluate"}
 
@@ -42,6 +44,10 @@ def contents(folder):
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     assert files
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def _stated(section):
+    return {name: value for name, value in section.items() if value is not LEFT_OUT}
 
 
 class Project:
@@ -67,7 +73,7 @@ class Project:
     def configure(self, **changes):
         """Write CONFIG with `changes` merged into its sections."""
         values = CONFIG | {
-            key: CONFIG.get(key, {}) | value if isinstance(value, dict) else value
+            key: _stated(CONFIG.get(key, {}) | value) if isinstance(value, dict) else value
             for key, value in changes.items()
         }
         self.config.write_text(yaml.safe_dump(values, sort_keys=False))

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gsqflow.formats.grid import Unrounded
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.sampler import Place
 
@@ -44,7 +45,7 @@ def codes_of(kind, begun, own=None, state=torch.float32, first=0, **prior):
     codes, unrounded, grid = begun
     own, size = range(len(codes)) if own is None else own, codes.shape[1]
     part = slice(own.start * size, own.stop * size)
-    (logits,) = initial_logits(codes.flatten(), unrounded.flatten(), grid, Prior(**prior), part)
+    (logits,) = initial_logits(codes, Unrounded(unrounded), grid, Prior(**prior), part)
     return kind(logits, Place(size, codes.numel(), part.start, first), state)
 
 

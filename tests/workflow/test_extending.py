@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.tensor_files import load_tensors
 
-ROW = '"iq4_nl": GgufType(20, 25, 32, 18, 4, "iq4_nl.IQ4_NL"),'
+ROW = '"tq2_0": GgufType(35, 37, 256, 66, TERNARY, "tq2_0.TQ2_0"),'
 
 
 def replace_in(path, old, new):
@@ -29,7 +29,7 @@ def append_to(path, text):
 
 def add_format(checkout):
     formats = checkout / "src/gsqflow/formats"
-    shutil.copy(CHECKOUT / "tests/support/toys/iq4_nl.py", formats)
+    shutil.copy(CHECKOUT / "tests/support/toys/tq2_0.py", formats)
     replace_in(formats / "table.py", "TYPES = {", f"TYPES = {{{ROW}")
 
 
@@ -61,8 +61,8 @@ def test_a_new_format_takes_two_files_and_a_new_stage_four(checkout, tmp_path):
     assert files_touched_by(add_format, checkout) == 2
     assert files_touched_by(add_stage, checkout) == 4
 
-    llama_cpp.make_wide_model(tmp_path / "model", layers=1, intermediate_size=64)
-    quant, extended = {"format": "iq4_nl", "bits": 4}, {"PYTHONPATH": str(checkout / "src")}
+    llama_cpp.make_wide_model(tmp_path / "model", layers=1)
+    quant, extended = {"format": "tq2_0", "bits": "ternary"}, {"PYTHONPATH": str(checkout / "src")}
     project = Direct.around(tmp_path, quant=quant, export=["gguf", "dense"], init="random")
     project.run(**extended)
 
@@ -73,7 +73,7 @@ def test_a_new_format_takes_two_files_and_a_new_stage_four(checkout, tmp_path):
     )
     path = project.output / "model.gguf"
     stored = next(each for each in gguf.GGUFReader(path).tensors if "ffn_up" in each.name)
-    assert stored.tensor_type == gguf.GGMLQuantizationType.IQ4_NL
+    assert stored.tensor_type == gguf.GGMLQuantizationType.TQ2_0
     weights = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
     assert torch.equal(weights, packed.linears["mlp.up_proj"].dequantize())
     windows, theirs = llama_cpp.log_chances(path, tmp_path / "evaluation.txt")

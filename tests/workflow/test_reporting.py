@@ -73,7 +73,7 @@ def test_a_stopped_and_a_finished_run_are_reported_and_logged_as_one(tmp_path):
     page, run = Page(project.output / "report.html"), gsqflow.open_run(project.output)
     assert not any("This run is unfinished" in text for text in page.texts)
     assert HOSTILE in page.texts and "script" not in page.tags
-    assert len(page.addresses) == 5
+    assert len(page.addresses) == 6
     for address in page.addresses:
         ElementTree.fromstring(base64.b64decode(address.removeprefix("data:image/svg+xml;base64,")))
     assert f"{run.metrics['perplexity']:.2f}" in page.texts and len(run.tasks()) == 3

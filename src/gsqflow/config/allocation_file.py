@@ -1,4 +1,4 @@
-"""allocation.yaml: the bits of each group of linears, for people to read, edit and reuse."""
+"""allocation.yaml: the bits or types that a target chose, for people to read, edit and reuse."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,42 +6,55 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from gsqflow.config.schema import Allocation
-from gsqflow.config.values import Section, merged
+from gsqflow.config.schema import Chosen
+from gsqflow.config.values import merged
 from gsqflow.config.yaml_files import read_yaml
 from gsqflow.errors import GsqflowError
 
 NAME = "allocation.yaml"
-FORMAT = 1
-HEADING = """\
+FORMAT = 2  # which adds `types`, `embedding` and `head`
+BITS_HEADING = """\
 # The bits of each group of linears, by layer. A comment gives the group's weights, and the
 # whole model's KL with only that group quantized to each width.
-# To change or reuse this, copy it out of the output folder and set `allocation: COPY`.
 """
+SIZE_HEADING = """\
+# How each tensor is stored. A comment gives its bytes, and an estimate of what it adds to the
+# whole model's KL, first as chosen and then with the next smaller and the next larger choice.
+"""
+REUSE = "# To change or reuse this, copy it out of the output folder and set `allocation: COPY`.\n"
+
+Notes = Mapping[tuple[int | None, str], str]  # by layer and name; the two tables are in no layer
 
 
-class _Contents(Section):
-    format: Literal[1]
-    bits: Allocation
+class _Contents(Chosen):
+    format: Literal[1, 2]
 
 
-def read_allocation(path: Path) -> Allocation:
+def read_allocation(path: Path) -> Chosen:
     values = merged({}, read_yaml(path))
     if isinstance(values.get("format"), int) and values["format"] > FORMAT:
         raise GsqflowError(f"{path} has format {values['format']}. Upgrade gsqflow.")
     try:
-        return _Contents.model_validate(values).bits
+        chosen = _Contents.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise GsqflowError(
             f"{path} is not a valid allocation: {place}: {problem['msg']}."
         ) from None
+    if chosen.model_fields_set == {"format"}:
+        raise GsqflowError(f"{path} is not a valid allocation: it has no `bits` and no `types`.")
+    return chosen
 
 
-def write_allocation(path: Path, bits: Allocation, notes: Mapping[tuple[int, str], str]) -> None:
-    lines = [f"format: {FORMAT}", "bits:"]
-    for layer, groups in bits.items():
-        lines.append(f"  {layer}:")
-        lines += [f"    {name}: {width}  # {notes[layer, name]}" for name, width in groups.items()]
-    path.write_text(HEADING + "\n".join(lines) + "\n", "utf-8")
+def write_allocation(path: Path, chosen: Chosen, notes: Notes, for_size: bool) -> None:
+    """One for `target_bits` needs no more than the first format."""
+    lines = [f"format: {FORMAT if for_size else 1}"]
+    lines += [f"{name}: {each}  # {notes[None, name]}" for name, each in chosen.tables.items()]
+    for key, table in (("bits", chosen.bits), ("types", chosen.types)):
+        lines += [f"{key}:"] if table else []
+        for layer, entries in table.items():
+            lines.append(f"  {layer}:")
+            lines += [f"    {name}: {own}  # {notes[layer, name]}" for name, own in entries.items()]
+    heading = SIZE_HEADING if for_size else BITS_HEADING
+    path.write_text(heading + REUSE + "\n".join(lines) + "\n", "utf-8")

@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import Any
 
-from gsqflow.config.editions import EDITIONS, Values
+from gsqflow.config.editions import EDITIONS, FIRST_WITH_SIZES, Values
 from gsqflow.config.loading import with_changes
 from gsqflow.config.recipe import Keyed, Quant, Recipe
 from gsqflow.config.schema import Config, Override
@@ -17,6 +17,9 @@ def choose_edition(stated: Config, previous: Config | None) -> int:
         return stated.edition
     if previous is None or previous.edition is None:
         return max(EDITIONS)
+    # A size chooses every type anew, so there is no earlier result to keep.
+    if stated.target_size:
+        return max(previous.edition, FIRST_WITH_SIZES)
     # Naming a recipe is the documented way for an output of the first edition to the second.
     if previous.edition == 1 and "recipe_name" in stated.model_fields_set:
         return 2
@@ -30,14 +33,17 @@ def completed(stated: Config, number: int) -> Config:
             f"edition: this gsqflow has the editions 1 to {max(EDITIONS)}, and not {number}."
         )
     edition = EDITIONS[number]
+    changes = with_changes(dict(edition.changes), edition.sized if stated.target_size else {})
     if stated.recipe_name == "paper":
-        usual = low_bit = _over(stated, edition.changes, edition.paper)
+        usual = low_bit = _over(stated, changes, edition.paper)
+    elif stated.uses_gguf_types and edition.typed is not None:
+        usual = low_bit = _over(stated, changes, edition.typed)
     else:
-        usual = _over(stated, edition.changes)
-        low_bit = _over(stated, edition.changes, edition.low_bit)
+        usual = _over(stated, changes)
+        low_bit = _over(stated, changes, edition.low_bit)
 
     def base_for(quant: Quant) -> Config:
-        chosen_later = usual.target_bits and quant.bits == usual.quant.bits
+        chosen_later = (usual.target_bits or usual.target_size) and quant.bits == usual.quant.bits
         # Whatever the target, so that another one can reuse the probes.
         bits = usual.probe.bits[0] if chosen_later else nominal_bits(quant.bits)
         return low_bit if bits < 3 and not quant.is_factored else usual

@@ -12,26 +12,35 @@ from typing import Any
 from gsqflow.formats.widths import TERNARY, Width
 
 Values = Mapping[str, Any]  # as in a config file
+# Bits -> steps -> logit rate and relative scale rate.
+Rates = Mapping[Width, Mapping[int, tuple[float, float]]]
 
 
 @dataclass(frozen=True)
 class Edition:
     changes: Values  # to the fields' own defaults
     low_bit: Values  # what the default recipe changes further, in a layer below 3 bits
+    typed: Values | None  # what it changes in place of that, in a run in GGUF's types
+    sized: Values  # what `target_size` changes
     paper: Values  # what `recipe: paper` changes
-    # Bits -> steps -> logit rate and relative scale rate. Higher rates ruin short runs.
-    gumbel_rates: Mapping[Width, Mapping[int, tuple[float, float]]]
+    gumbel_rates: Rates  # higher ones ruin short runs
+    typed_rates: Rates | None  # in their place, in a run in GGUF's types
     absolute_scale_rate: float
     factor_rates: tuple[float, float]  # Adam's, for latent signs and for relative scales
     distill_rates: tuple[float, float]  # below 3 bits, and from there on
     most_distill_warmup: int
     shard_weights: int  # the most in a shard of experts
     refined_types: tuple[str, ...]  # `init.gguf` leaves a file's other tensors as they are
+    # Whether `init.gguf` also refines the embedding and the head, and checks the whole result.
+    refines_whole_file: bool
+    explains_layers: bool  # whether a layer also reports its types, and its losses without GPTQ
 
 
 FIRST = Edition(
     changes={},
     low_bit={},
+    typed=None,
+    sized={},
     paper={
         "streams": 1,
         "phases": "staged",
@@ -63,12 +72,15 @@ FIRST = Edition(
         3: {100: (7e-5, 1e-3), 640: (7e-5, 5e-4)},
         4: {40: (7e-5, 5e-4)},
     },
+    typed_rates=None,
     absolute_scale_rate=5e-5,
     factor_rates=(1e-3, 1e-2),
     distill_rates=(3e-3, 1e-3),
     most_distill_warmup=10,
     shard_weights=1 << 27,  # which keeps its training near 12 GB
     refined_types=("q2_k", "q3_k", "q4_0"),
+    refines_whole_file=False,
+    explains_layers=False,
 )
 SECOND = replace(
     FIRST,
@@ -78,4 +90,25 @@ SECOND = replace(
         "gumbel": {"loss": "robust"},
     },
 )
-EDITIONS = {1: FIRST, 2: SECOND}
+THIRD = replace(
+    SECOND,
+    typed={
+        "hessian": {"sequential": True},
+        "gptq": {"damping": 0.1, "shrinkage": 0.4, "scale_search": "fitted"},
+        "gumbel": {"loss": "robust", "kappa": (2000, 4000)},
+    },
+    typed_rates={
+        2: {40: (3e-4, 2e-3), 640: (1e-4, 1e-3)},
+        3: {40: (3e-4, 1e-3), 640: (7e-5, 5e-4)},
+        4: {40: (1e-4, 5e-4), 640: (7e-5, 5e-4)},
+    },
+    sized={"probe": {"bits": (2, 3, 4, 5, 6, 8)}},
+    refined_types=(
+        *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_xs", "iq4_nl"),
+        *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
+    ),
+    refines_whole_file=True,
+    explains_layers=True,
+)
+EDITIONS = {1: FIRST, 2: SECOND, 3: THIRD}
+FIRST_WITH_SIZES = 3

@@ -12,11 +12,12 @@ from pydantic_core import ErrorDetails
 
 from gsqflow.config.evaluation import Server
 from gsqflow.config.recipe import FileInit
-from gsqflow.config.schema import Config, Include, Override
+from gsqflow.config.schema import TABLES, Config, Include, Override
 from gsqflow.config.text import Source
 from gsqflow.config.values import Section, merged
 from gsqflow.config.yaml_files import read_yaml
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 
 # The keys whose values are numbered entries, and what an entry holds.
 ENTRIES: dict[str, type[Section]] = {"layers": Override, "include": Include, "source": Source}
@@ -56,7 +57,9 @@ def validated(values: Mapping[str, Any], origin: str) -> Config:
     except ValidationError as error:
         # A value that fits no member of a union is reported once for each member.
         problems = {_place(detail): _explain(detail) for detail in reversed(error.errors())}
-        lines = [f"  {place}: {problem}" for place, problem in reversed(problems.items())]
+        lines = [
+            f"  {place or 'config'}: {problem}" for place, problem in reversed(problems.items())
+        ]
         raise GsqflowError("\n".join([f"{origin} is not valid:", *lines])) from None
 
 
@@ -95,7 +98,13 @@ def _explain(detail: ErrorDetails) -> str:
     elif place in ("cuda.compile", "cuda.graphs"):
         expected = "expected true, false or auto"
     elif place.endswith("quant.bits"):
-        expected = "should be 1, 'ternary', 2, 3 or 4, or from 0.1 to 1 with `method: littlebit`"
+        expected = "should be 1, 'ternary', 2 to 6 or 8, or from 0.1 to 1 with `method: littlebit`"
+    elif place in TABLES:
+        expected = f"should be 2 to 6 or 8 bits, or one of {', '.join([*TRAINABLE, *UNQUANTIZED])}"
+    elif place == "target_size":
+        expected = "expected a size such as 80MB, 3.5GB or 4GiB, or a list of sizes"
+    elif not place:  # a check of the whole config
+        return detail["msg"].removeprefix("Value error, ")
     elif place.endswith(("kappa", "tau")):
         expected = "expected two positive numbers, as in [4, 0.5]"
     elif detail["type"] in ("model_type", "dict_type"):

@@ -5,15 +5,16 @@ The defaults here are the first edition's, and never change. editions.py holds t
 
 import math
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from gsqflow.config.editions import Edition
 from gsqflow.config.values import (
     ROW,
     BitsOrFraction,
     Count,
+    FormatName,
     GroupSize,
     Index,
     Location,
@@ -22,18 +23,12 @@ from gsqflow.config.values import (
     Section,
     Share,
 )
+from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.ranks import KEY_AND_VALUE, rank_for
-from gsqflow.formats.table import TRAINABLE, TYPES, smallest_type
-from gsqflow.formats.widths import Width, nominal_bits
+from gsqflow.formats.table import TRAINABLE, TYPES, UNQUANTIZED, smallest_type
+from gsqflow.formats.widths import Width, nominal_bits, stored_bits
 
 LITTLEBIT = "littlebit"
-if TYPE_CHECKING:
-    FormatName = str
-else:
-    FormatName = Literal[TRAINABLE]
-Format = Annotated[
-    FormatName, BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-]
 
 
 class Keyed(Section):
@@ -58,7 +53,9 @@ class Quant(Keyed):
         "signed", description="Whether a scale may be negative."
     )
     scale_type: Literal["model", "float16"] = Field("model", description="How scales are stored.")
-    format: Format | None = Field(None, description="A GGUF type, which sets bits and groups.")
+    format: FormatName | None = Field(
+        None, description="A GGUF type or mix, which sets bits and groups."
+    )
     method: Literal["gsq", "littlebit"] = Field(
         "gsq", description="littlebit: binary low-rank factors."
     )
@@ -72,6 +69,7 @@ class Quant(Keyed):
     @classmethod
     def _bits_of_format(cls, values: Any) -> Any:
         name = str(values.get("format")).lower() if isinstance(values, Mapping) else None
+        name = MIXES[name].base if name in MIXES else name
         return {"bits": TYPES[name].bits, **values} if name in TRAINABLE else values
 
     @property
@@ -84,6 +82,12 @@ class Quant(Keyed):
             return TYPES[self.format].block
         return inputs if self.group_size == ROW else int(self.group_size)
 
+    def packed_bytes(self, rows: int, inputs: int, model_bytes: int) -> int:
+        """Return those of uniform codes and their scales. `model_bytes` is of one weight."""
+        scale_bytes = model_bytes if self.scale_type == "model" else 2
+        groups = rows * inputs // self.group_within(inputs)
+        return rows * inputs * stored_bits(self.bits) // 8 + groups * scale_bytes
+
     @property
     def paths(self) -> int:
         return 1 + self.residual
@@ -95,8 +99,13 @@ class Quant(Keyed):
     def gguf_type(self, inputs: int, avoid: Collection[str]) -> str:
         return self.format or smallest_type(self.bits, self.group_within(inputs), avoid)
 
-    def in_format(self, name: str) -> Self:
-        return self.model_copy(update={"format": name, "bits": TYPES[name].bits})
+    def stored_as(self, choice: str | int) -> Self | None:
+        """Return this scheme in a GGUF type or at some bits. An unquantized type has none."""
+        if isinstance(choice, int):
+            return self.model_copy(update={"format": None, "bits": choice})
+        if choice in UNQUANTIZED:
+            return None
+        return self.model_copy(update={"format": choice, "bits": TYPES[choice].bits})
 
 
 class FileInit(Section):
@@ -125,12 +134,15 @@ class Gptq(Keyed):
     damping: Positive = Field(
         0.01, description="Added to the diagonal, as a share of its mean. 0.1 below 3 bits."
     )
+    shrinkage: Share = Field(
+        0.0, description="How far the Hessian is drawn toward its diagonal. 0.4 with GGUF types."
+    )
     drift_correction: Share = Field(0.5, description="How much of earlier layers' error to undo.")
     order: Literal["importance", "column"] = Field(
         "importance", description="The order in which columns are rounded."
     )
-    scale_search: Literal["weighted", "paper"] = Field(
-        "weighted", description="How each group's scale is chosen."
+    scale_search: Literal["weighted", "fitted", "paper"] = Field(
+        "weighted", description="How each group's scale is chosen. fitted with GGUF types."
     )
 
 
@@ -161,7 +173,7 @@ class Gumbel(Keyed):
     )
     tau: tuple[Positive, Positive] = Field((4.0, 0.5), description="Temperature, from and to.")
     logits: Literal["nearness", "paper"] = Field("nearness", description="How logits start.")
-    shifts: OneOrTwo = Field(1, description="How far a 3-bit or 4-bit code may move.")
+    shifts: OneOrTwo = Field(1, description="How far a uniform code of 3 or more bits may move.")
     ternary: Literal["three_logits", "mask_and_sign"] = Field(
         "three_logits", description="How a ternary code is trained."
     )
@@ -207,10 +219,10 @@ class Gumbel(Keyed):
             "scale_rate": self.scale_rate or edition.factor_rates[1],
         }
 
-    def resolved(self, bits: Width, edition: Edition) -> dict[str, Any]:
+    def resolved(self, bits: Width, edition: Edition, typed: bool = False) -> dict[str, Any]:
         """Return the settings, with missing rates taken from the nearest measured run."""
-        width = min(edition.gumbel_rates, key=lambda w: abs(nominal_bits(w) - nominal_bits(bits)))
-        rates = edition.gumbel_rates[width]
+        table = (edition.typed_rates if typed else None) or edition.gumbel_rates
+        rates = table[min(table, key=lambda width: abs(nominal_bits(width) - nominal_bits(bits)))]
         nearest = min(rates, key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
         logit_rate, scale_rate = rates[nearest]
         if self.scale_steps == "absolute":

@@ -3,6 +3,7 @@
 The defaults here are the first edition's, and never change. editions.py holds the better ones.
 """
 
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,12 +14,13 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    model_validator,
 )
 
 from gsqflow.config.distill import Distill
 from gsqflow.config.editions import EDITIONS, Edition
 from gsqflow.config.evaluation import Eval
-from gsqflow.config.recipe import FileInit, Format, Recipe
+from gsqflow.config.recipe import FileInit, Recipe
 from gsqflow.config.text import Data, Text
 from gsqflow.config.values import (
     Bits,
@@ -30,11 +32,15 @@ from gsqflow.config.values import (
     Pattern,
     Positive,
     Section,
+    Size,
+    TypeName,
+    TypeOrBits,
     WholeBits,
     as_entries,
     as_list,
     by_name,
 )
+from gsqflow.formats.table import TRAINABLE
 from gsqflow.formats.widths import TERNARY
 
 
@@ -55,16 +61,36 @@ def _two_or_more(widths: list[int]) -> list[int]:
 
 
 class Probe(Section):
-    """How `target_bits` measures what each width costs."""
+    """How `target_bits` and `target_size` measure what each choice costs."""
 
     bits: Annotated[list[WholeBits], AfterValidator(_two_or_more)] = Field(
-        [2, 3, 4], description="The widths to choose among."
+        [2, 3, 4], description="The widths to choose among; all of them for a `target_size` in hf."
     )
-    sequences: Count = Field(16, description="The most windows for the probes' Hessians.")
-    windows: Count = Field(2, description="The most held-out windows to measure the KL on.")
+    sequences: Count = Field(16, description="The most calibration windows to measure on.")
+    windows: Count = Field(2, description="target_bits: the most held-out windows for the KL.")
 
 
 Allocation = dict[Index, dict[str, Bits]]
+EMBEDDING, HEAD = TABLES = ("embedding", "head")  # the matrices that have a row for each token
+NAMED_BY_BITS = (None, "q2_k", "q3_k", "q4_0")  # in a default output's name, as they were released
+
+
+def _without_empty_layers(table: Any) -> Any:
+    """Deleting a layer's entries from a file leaves its number behind."""
+    return {n: own for n, own in table.items() if own} if isinstance(table, dict) else table or {}
+
+
+class Chosen(Section):
+    """What a target has chosen, or what an allocation's file says."""
+
+    bits: Annotated[Allocation, BeforeValidator(_without_empty_layers)] = {}
+    types: Annotated[dict[Index, dict[str, TypeName]], BeforeValidator(_without_empty_layers)] = {}
+    embedding: TypeOrBits | None = None
+    head: TypeOrBits | None = None
+
+    @property
+    def tables(self) -> dict[str, str | int]:
+        return {name: choice for name in TABLES if (choice := getattr(self, name))}
 
 
 class Override(Recipe):
@@ -126,21 +152,26 @@ class Config(Recipe):
     target_bits: Positive | None = Field(
         None, description="The mean bits of a code to stay within."
     )
+    target_size: Size | list[Size] | None = Field(
+        None, description="The most that the export may take, as in 3.5GB. A list is a sweep."
+    )
+    embedding: TypeOrBits | None = Field(None, description="Its GGUF type or bits; else as it is.")
+    head: TypeOrBits | None = Field(None, description="The same for the output matrix.")
     probe: Probe = Probe()
     allocation: Annotated[
         Annotated[Location | None, Tag("file")] | Annotated[Allocation, Tag("table")],
         Discriminator(lambda value: "table" if isinstance(value, dict) else "file"),
-    ] = Field(None, description="Bits by layer and group: a file, or its `bits` table.")
+    ] = Field(None, description="What a target chose: its file, or a `bits` table.")
     variants: Annotated[dict[str, dict[str, Any] | None], BeforeValidator(by_name)] = Field(
         {}, description="Changes to this config by name, each run beside the others."
     )
     data: Data = Data()
     eval: Eval = Eval()
     export: Annotated[list[Literal["hf", "dense", "gguf"]], BeforeValidator(as_list)] = Field(
-        ["hf"], min_length=1, description="Formats to write; `gguf` with a GGUF format or file."
+        ["hf"], min_length=1, description="Formats to write; `gguf` with a GGUF type, file or size."
     )
     gguf: Gguf = Gguf()
-    formats: dict[Index, dict[str, Format | None]] = Field(
+    formats: dict[Index, dict[str, TypeName | None]] = Field(
         {}, description="GGUF types by layer and linear; null leaves one out. Planning adds to it."
     )
     distill: Distill = Distill()
@@ -168,6 +199,30 @@ class Config(Recipe):
     validation_steps: Count = Field(100, description="Steps between logged held-out losses.")
     slurm: Slurm = Slurm()
 
+    @model_validator(mode="after")
+    def _sizes_as_variants(self) -> Self:
+        if isinstance(sizes := self.target_size, list):
+            variants = {size_name(size): {"target_size": int(size)} for size in sizes}
+            if self.variants or not sizes:
+                raise ValueError("a list in target_size needs a size, and can't go with variants")
+            self.variants, self.target_size = dict(variants), None
+        return self
+
+    @property
+    def target_bytes(self) -> int | None:
+        assert not isinstance(self.target_size, list)
+        return self.target_size and int(self.target_size)
+
+    @property
+    def chooses_types(self) -> bool:
+        """Whether `target_size` is that of a GGUF file, as it is unless `export` says otherwise."""
+        in_gguf = "export" not in self.model_fields_set or "gguf" in self.export
+        return bool(self.target_size) and in_gguf
+
+    @property
+    def tables(self) -> dict[str, str | int]:
+        return Chosen(embedding=self.embedding, head=self.head).tables
+
     @property
     def defaults(self) -> Edition:
         assert self.edition, "the config isn't completed"
@@ -181,7 +236,10 @@ class Config(Recipe):
     @property
     def uses_gguf_types(self) -> bool:
         named = any(recipe.quant.format for recipe in self.recipes)
-        return bool(named or self.formats or self.init_gguf)
+        # An hf export leaves out what it can't hold of the tables, so they decide nothing there.
+        if "export" not in self.model_fields_set or "hf" not in self.export:
+            named = named or any(choice in TRAINABLE for choice in self.tables.values())
+        return bool(named or self.formats or self.init_gguf or self.chooses_types)
 
     @property
     def init_gguf(self) -> str | None:
@@ -218,7 +276,10 @@ class Config(Recipe):
         model_name = Path(self.model).resolve().name
         bits = f"{self.target_bits:g}" if self.target_bits else self.quant.bits
         size = "sweep" if self.variants else bits if bits == TERNARY else f"{bits}bit"
-        size = "refined" if self.init_gguf and not self.variants else size
+        if not self.variants:
+            size = size if self.quant.format in NAMED_BY_BITS else str(self.quant.format)
+            size = size_name(self.target_bytes) if self.target_bytes else size
+            size = "refined" if self.init_gguf else size
         return Path(self.output or f"results/{model_name}-{size}")
 
     @property
@@ -226,11 +287,14 @@ class Config(Recipe):
         """The table, once planning has put it in the place of a file's name."""
         return self.allocation if isinstance(self.allocation, dict) else {}
 
-    def with_allocation(self, more: Allocation) -> Self:
-        """Return this config with bits for further groups."""
-        layers = sorted({*more, *self.allocated})
-        table = {layer: more.get(layer, {}) | self.allocated.get(layer, {}) for layer in layers}
-        return self.model_copy(update={"allocation": table})
+    def with_allocation(self, more: Chosen) -> Self:
+        """Return this config with what `more` says of all that it leaves open."""
+        changes: dict[str, Any] = more.tables | self.tables
+        if more.bits:
+            changes["allocation"] = merged_by_layer(more.bits, self.allocated)
+        if more.types:
+            changes["formats"] = merged_by_layer(more.types, self.formats)
+        return self.model_copy(update=changes)
 
     def recipe(self, layer: int) -> Recipe:
         return self.layers.get(layer, self)
@@ -238,3 +302,14 @@ class Config(Recipe):
     def keeps_inputs_of(self, layer: int) -> bool:
         every = 1 if self.keep_activations == "all" else int(self.keep_activations)
         return every > 0 and layer % every == 0
+
+
+def size_name(size: int) -> str:
+    """Name a size exactly, for a folder."""
+    units = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "GiB": 2**30, "MiB": 2**20, "B": 1}
+    fitting = ((unit, Decimal(size) / each) for unit, each in units.items() if size >= each)
+    return min((f"{number.normalize():f}{unit}" for unit, number in fitting), key=len)
+
+
+def merged_by_layer(first: dict[int, Any], winning: dict[int, Any]) -> dict[int, Any]:
+    return {n: first.get(n, {}) | winning.get(n, {}) for n in sorted({*first, *winning})}

@@ -9,8 +9,9 @@ from pydantic import BeforeValidator
 from gsqflow.config.groups import group_of, in_part
 from gsqflow.config.patterns import matches
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Allocation, Config, Include
+from gsqflow.config.schema import Chosen, Config, Include
 from gsqflow.config.values import Bits, Section, as_entries
+from gsqflow.formats.table import TRAINABLE
 from gsqflow.formats.widths import Width
 
 
@@ -37,7 +38,10 @@ class Schemes:
             formats=config.formats.get(layer, {}),
             allocation=config.allocated.get(layer, {}),
         )
-        return cls(layer, config.recipe(layer).quant, patterns)
+        quant = config.recipe(layer).quant
+        if config.chooses_types and not quant.format:  # planning goes by the largest
+            quant = quant.stored_as(TRAINABLE[-1]) or quant
+        return cls(layer, quant, patterns)
 
     def of(self, module: str) -> Quant | None:
         """Return how a module is quantized, if it is."""
@@ -49,7 +53,7 @@ class Schemes:
         elif patterns.include:
             return None
         if module in patterns.formats:
-            return quant.in_format(name) if (name := patterns.formats[module]) else None
+            return quant.stored_as(name) if (name := patterns.formats[module]) else None
         bits = patterns.allocation.get(group_of(module))
         return quant.model_copy(update={"bits": bits}) if bits else quant
 
@@ -72,10 +76,13 @@ class Schemes:
                 return scheme.bits
         return None
 
-    def with_allocation(self, chosen: Allocation) -> Self:
-        """Add the bits that `target_bits` chose."""
-        table = chosen.get(self.layer, {}) | self.patterns.allocation
-        return replace(self, patterns=self.patterns.model_copy(update={"allocation": table}))
+    def with_allocation(self, chosen: Chosen) -> Self:
+        """Add what a target chose."""
+        tables = {
+            "allocation": chosen.bits.get(self.layer, {}) | self.patterns.allocation,
+            "formats": chosen.types.get(self.layer, {}) | self.patterns.formats,
+        }
+        return replace(self, patterns=self.patterns.model_copy(update=tables))
 
     def _last_rule(self, module: str) -> Include | None:
         rules = reversed(self.patterns.include)

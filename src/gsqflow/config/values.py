@@ -1,16 +1,28 @@
 """The types of the config's values, which take them as people write them."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
 from gsqflow.config.patterns import normalized
+from gsqflow.formats.mixes import MIXES
+from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 
 GROUP_SIZES = (32, 64, 128)
 LEAST_FACTOR_BITS = 0.1
 ROW = "row"  # the group size for one scale a row
+_SIZE = r"(?i)\s*\d*\.?\d+\s*([kmgt]i?b|b)?\s*"
 
 
 def _not_boolean(value: Any) -> Any:
@@ -31,6 +43,17 @@ def _number(value: Any) -> Any:
     except (TypeError, ValueError):
         return _digits(value)
     return int(number) if number.is_integer() else number
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _whole_size(value: Any) -> Any:
+    """pydantic would read `3,5GB` as 3 bytes."""
+    if not (isinstance(_not_boolean(value), int | float) or re.fullmatch(_SIZE, str(value))):
+        raise ValueError("expected a size such as 80MB, 3.5GB or 4GiB")
+    return value
 
 
 def _expanded(path: str) -> str:
@@ -104,11 +127,19 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
 NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_expanded)]
-Bits = Annotated[Literal[1, "ternary", 2, 3, 4], BeforeValidator(_digits)]
+Bits = Annotated[Literal[1, "ternary", 2, 3, 4, 5, 6, 8], BeforeValidator(_digits)]
 BitsOrFraction = Annotated[
     Bits | Annotated[float, Field(ge=LEAST_FACTOR_BITS, lt=1)], BeforeValidator(_number)
 ]
 OneOrTwo = Annotated[Literal[1, 2], BeforeValidator(_digits)]
-WholeBits = Annotated[Literal[2, 3, 4], BeforeValidator(_digits)]
+WholeBits = Annotated[Literal[2, 3, 4, 5, 6, 8], BeforeValidator(_digits)]
 GroupSize = Annotated[Literal[32, 64, 128, "row"], BeforeValidator(_digits)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(normalized)]
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_whole_size)]
+if TYPE_CHECKING:
+    TypeName = str
+    FormatName = str
+else:
+    TypeName = Annotated[Literal[*TRAINABLE, *UNQUANTIZED], BeforeValidator(_lower)]
+    FormatName = Annotated[Literal[*TRAINABLE, *UNQUANTIZED, *MIXES], BeforeValidator(_lower)]
+TypeOrBits = TypeName | WholeBits

@@ -53,6 +53,8 @@ def load_sweep(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None
             )
         if common := [key for key in COMMON_KEYS if key in (changes or {})]:
             raise GsqflowError(f"variants.{name}: `{common[0]}` is the same for all variants.")
+        if isinstance((changes or {}).get("target_size"), list):
+            raise GsqflowError(f"variants.{name}: a variant has one target_size, and not a list.")
         own = {"output": str(base.output_folder / FOLDER / name), "variants": {}}
         origin = f"{origin_of(paths)}, with the changes of variant {name},"
         configs[name] = validated(with_changes(values, changes or {}) | own, origin)

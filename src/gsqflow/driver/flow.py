@@ -134,7 +134,7 @@ class Flow(Rules):
             if job := real_files.job_of(graph.work.plan, allocation_file.NAME):
                 paths += graph.result_of(job)
         if not paths:
-            exit_with("The target `allocation` needs a config in which `target_bits` has a choice.")
+            exit_with("The target `allocation` needs a config in which a target has a choice.")
         return paths
 
     def file_inputs(self, wildcards: Any) -> list[str]:

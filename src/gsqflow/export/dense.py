@@ -8,14 +8,21 @@ from torch import Tensor
 
 from gsqflow.export.folder import entry_of, write_folder
 from gsqflow.export.layers import PackedLayer
+from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.export.writer import Entry, dense_entry
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU
 from gsqflow.models.experts import Experts, packed_experts
 
 
-def export_dense(model: BlockModel, layers: Sequence[PackedLayer], target: Path) -> None:
-    write_folder(model, layers, (each for layer in layers for each in _entries(layer)), {}, target)
+def export_dense(
+    model: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable], target: Path
+) -> None:
+    entries = [each for layer in layers for each in _entries(layer)]
+    for table in tables:
+        keys = sorted(table.replaced)
+        entries += [entry_of(key, table.tensors, TABLE_WEIGHT, model.checkpoint) for key in keys]
+    write_folder(model, [*layers, *tables], entries, {}, target)
 
 
 def _entries(layer: PackedLayer) -> Iterator[Entry]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.export.layers import PackedLayer
+from gsqflow.export.token_tables import PackedTable
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
 from gsqflow.files import write_json
 from gsqflow.models.adapter import BlockModel
@@ -17,14 +18,14 @@ from gsqflow.models.sources import CODE_FILES, EXTRA_FILES, TOKENIZER_FILES, mat
 
 def write_folder(
     model: BlockModel,
-    layers: Sequence[PackedLayer],
+    parts: Sequence[PackedLayer | PackedTable],
     entries: Iterable[Entry],
     settings: dict[str, Any],
     target: Path,
 ) -> None:
-    """Write `model` with `entries` for the layers' tensors, and `settings` in its config."""
+    """Write `model` with `entries` for the tensors of `parts`, and `settings` in its config."""
     target.mkdir()
-    carried = (entry_of(key, model.checkpoint, key) for key in carried_keys(model, layers))
+    carried = (entry_of(key, model.checkpoint, key) for key in carried_keys(model, parts))
     write_weights(chain(entries, carried), target)
     config = dense_values(model.folder) | settings
     if not model.trust_remote_code:  # the code that this names isn't copied
@@ -38,8 +39,8 @@ def write_folder(
         shutil.copyfile(path, copy)
 
 
-def carried_keys(model: BlockModel, layers: Sequence[PackedLayer]) -> Iterator[str]:
-    replaced = set().union(*(layer.replaced for layer in layers))
+def carried_keys(model: BlockModel, parts: Sequence[PackedLayer | PackedTable]) -> Iterator[str]:
+    replaced = set().union(*(part.replaced for part in parts))
     return (key for key in model.checkpoint.keys if key not in replaced)
 
 

@@ -2,10 +2,11 @@
 
 import logging
 import math
-import shutil
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,123 +17,181 @@ from torch import Tensor
 from gsqflow.errors import GsqflowError
 from gsqflow.export.gguf_vocabulary import Vocabulary
 from gsqflow.export.layers import PackedLayer
+from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.packing import unpack_weight
-from gsqflow.formats.table import TYPE_NAMES, TYPES
-from gsqflow.formats.weight import SMALLEST_SCALE, QuantizedWeight
+from gsqflow.formats.table import TYPE_NAMES, TYPES, UNQUANTIZED
+from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint, in_file_order
 from gsqflow.models.gguf.names import gguf_name
 from gsqflow.models.tokenizer import load_tokenizer
 
 logger = logging.getLogger("gsqflow.export")
 
+ALIGNMENT = 32  # of a file's header and of each tensor
 PLAIN_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
-# Each tensor of the packed layers, with its name there, by its name in the model.
-Packed = dict[str, tuple[PackedLayer, str]]
+UNQUANTIZED_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
+# Each tensor that we made, with its name where it lies, by its name in the model.
+Packed = dict[str, tuple[Checkpoint, str]]
 
 
-def export_gguf(
-    model: BlockModel,
-    layers: Sequence[PackedLayer],
-    model_name: str,
-    avoid: Collection[str],
-    init_gguf: Path | None,
-    path: Path,
-) -> dict[str, Any]:
-    """Write a new file, or a copy of `init_gguf` with our tensors in it. Return its metrics."""
-    packed = {
-        model.prefix(layer.number) + name: (layer, name)
-        for layer in layers
-        for name in layer.tensors.keys
-    }
-    types = {
-        key: scheme.gguf_type(layer.tensors.shape(name)[1], avoid)
-        for key, (layer, name) in packed.items()
-        if name in layer.tensors.quantized
-        and (scheme := layer.scheme(name.removesuffix(".weight")))
-    }
-    if init_gguf:
-        _refine(model, packed, types, init_gguf, path)
-    else:
-        write_gguf(model, packed, types, model_name, path)
-    written = GgufCheckpoint(path, model)
-    _verify(written, packed)
-    places = [written.places[key] for key in types]
-    weights = sum(math.prod(place.shape) for place in places)
-    return {
-        "model_bytes": path.stat().st_size,
-        "bits_per_weight": 8 * sum(place.size for place in places) / weights,
-        "types": dict(Counter(TYPE_NAMES[place.type_number] for place in places)),
-    }
+class GgufTensors:
+    """Our tensors, and the types that they take in a file."""
+
+    def __init__(
+        self,
+        model: BlockModel,
+        layers: Sequence[PackedLayer],
+        tables: Sequence[PackedTable],
+        avoid: Collection[str],
+    ) -> None:
+        self._model = model
+        self.packed: Packed = {t.parameters[0]: (t.tensors, TABLE_WEIGHT) for t in tables}
+        schemes = {table.parameters[0]: table.scheme for table in tables}
+        for layer in layers:
+            for name in layer.tensors.keys:
+                self.packed[key := model.prefix(layer.number) + name] = layer.tensors, name
+                if name in layer.tensors.quantized:
+                    schemes[key] = layer.schemes.of_packed(name.removesuffix(".weight"), None)
+        self.types = {
+            key: scheme.gguf_type(self.packed[key][0].shape(self.packed[key][1])[1], avoid)
+            for key, scheme in schemes.items()
+        }
+
+    def write_into(self, path: Path) -> None:
+        """Replace the tensors of a file that has them in the same types."""
+        places = GgufCheckpoint(path, self._model).places
+        with path.open("r+b") as file:
+            for key, type_name in self.types.items():
+                file.seek(places[key].start)
+                file.write(_blocks(self._model, key, self.packed, type_name).tobytes())
+
+    def verify(self, path: Path) -> None:
+        """Only a scale too small for float16's precision may change a weight, and then barely."""
+        written, rounded = GgufCheckpoint(path, self._model), 0
+        for key, (tensors, name) in self.packed.items():
+            actual, expected = written.read(key), tensors.read(name).float()
+            if torch.equal(actual, expected):
+                continue
+            if not torch.allclose(actual, expected, rtol=0, atol=self._most_rounding(key)):
+                raise GsqflowError(
+                    f"{key} in the new GGUF file differs from the packed layer, so the export is "
+                    "discarded. The layers are kept."
+                )
+            rounded += int((actual != expected).count_nonzero())
+        if rounded:
+            logger.warning(
+                "%d weights have scales too small for float16, and differ slightly in the GGUF "
+                "file. `quant: {scale_type: float16}` trains scales that it holds exactly.",
+                rounded,
+            )
+
+    def metrics(self, path: Path) -> dict[str, Any]:
+        in_file = GgufCheckpoint(path, self._model).places
+        places = [in_file[key] for key in self.types]
+        types = Counter(TYPE_NAMES[place.type_number] for place in places)
+        # A file in which nothing is quantized is judged by all of its matrices.
+        places = places or [place for place in in_file.values() if len(place.shape) > 1]
+        weights = sum(math.prod(place.shape) for place in places)
+        return {
+            "model_bytes": path.stat().st_size,
+            "bits_per_weight": 8 * sum(place.size for place in places) / weights,
+            "types": dict(types),
+        }
+
+    def _most_rounding(self, key: str) -> float:
+        """Half of float16's least step, times the largest code."""
+        lowest = gguf_format(self.types[key]).grid.low if key in self.types else 0
+        return max(4, -lowest / 2) * SMALLEST_SCALE
 
 
-def _quantized(layer: PackedLayer, name: str) -> QuantizedWeight:
-    return unpack_weight(layer.tensors.read_parts(name))
+def padded(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
-def _blocks(model: BlockModel, key: str, packed: Packed, type_name: str) -> np.ndarray:
-    return in_file_order(
-        model, gguf_name(key), gguf_format(type_name).encode(_quantized(*packed[key]))
-    ).numpy()
-
-
-def _refine(
-    model: BlockModel, packed: Packed, types: dict[str, str], init_gguf: Path, path: Path
-) -> None:
-    shutil.copyfile(init_gguf, path)
-    places = GgufCheckpoint(path, model).places
-    with path.open("r+b") as file:
-        for key, type_name in types.items():
-            file.seek(places[key].start)
-            file.write(_blocks(model, key, packed, type_name).tobytes())
+def gguf_bytes_besides(
+    model: BlockModel, keys: Collection[str], types: Mapping[str, str], name: str
+) -> int:
+    """Return the size of a file, without the data of the source's tensors that `keys` names."""
+    own = {key for key, stored in _tensor_keys(model).items() if stored in keys}
+    types = dict(types) | dict.fromkeys(own, "q8_0")  # the header is as long for any type
+    with TemporaryDirectory() as folder:
+        _begin(model, types, name, path := Path(folder) / "header").close()
+        header = path.stat().st_size
+    sizes = [_place(model, key, types)[1] for key in _tensor_keys(model) if key not in own]
+    factors = _rope_factors(model)
+    return sum(map(padded, [header, *sizes, 0 if factors is None else factors.nbytes]))
 
 
 def write_gguf(
-    model: BlockModel, packed: Packed, types: dict[str, str], name: str, path: Path
+    model: BlockModel, packed: Packed, types: Mapping[str, str], name: str, path: Path
 ) -> None:
-    """Tensors that have none of the `types` are written unquantized."""
-    writer, source = GGUFWriter(path, model.config.model_type), model.checkpoint
+    """Tensors that have none of the `types` are written as the source has them."""
+    with closing(_begin(model, types, name, path)) as writer:
+        for key, stored in _tensor_keys(model).items():
+            if types.get(key) in TYPES:
+                writer.write_tensor_data(_blocks(model, key, packed, types[key]))
+                continue
+            tensors, own_name = packed.get(key, (model.checkpoint, stored))
+            original = tensors.read(own_name)
+            values = original.to(_plain_type(model, key, types))
+            if values.dtype == torch.float16 and (values.isinf() & original.isfinite()).any():
+                raise GsqflowError(f"{key} has values too large for f16. Store it as bf16.")
+            values = in_file_order(model, gguf_name(key), values)
+            writer.write_tensor_data(values.view(torch.uint8).numpy())
+        if (factors := _rope_factors(model)) is not None:
+            writer.write_tensor_data(factors.numpy())
+
+
+def _begin(model: BlockModel, types: Mapping[str, str], name: str, path: Path) -> GGUFWriter:
+    """Write all that comes before the tensors' data."""
+    writer = GGUFWriter(path, model.config.model_type)
     writer.add_name(name)
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    for commonest, _ in Counter(types.values()).most_common(1):
-        writer.add_file_type(TYPES[commonest].file_type)
+    quantized = [each for each in types.values() if each in TYPES]
+    for commonest, _ in Counter(quantized or types.values()).most_common(1):
+        writer.add_file_type(UNQUANTIZED.get(commonest) or TYPES[commonest].file_type)
     _describe(writer, model)
-    tied = {"lm_head.weight"} if model.config.tie_word_embeddings else set()
-    keys = {key: model.source_keys[key] for key in model.model.state_dict() if key not in tied}
-    # llama.cpp needs gains and biases in float32.
-    plain = {
-        key: source.dtype(stored) if len(source.shape(stored)) > 1 else torch.float32
-        for key, stored in keys.items()
-    }
-    for key, stored in keys.items():
-        shape, block = source.shape(stored), TYPES.get(types.get(key, ""))
-        size = (
-            block.bytes_for(math.prod(shape)) if block else math.prod(shape) * plain[key].itemsize
-        )
-        number: Any = block.number if block else PLAIN_TYPES[plain[key]]
+    for key, stored in _tensor_keys(model).items():
+        number, size = _place(model, key, types)
+        shape = model.checkpoint.shape(stored)
         writer.add_tensor_info(gguf_name(key), shape, np.dtype("int8"), size, number)
     if (factors := _rope_factors(model)) is not None:
         writer.add_tensor_info("rope_freqs.weight", factors.shape, np.dtype("f4"), factors.nbytes)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for key, stored in keys.items():
-            if key in types:
-                writer.write_tensor_data(_blocks(model, key, packed, types[key]))
-                continue
-            values = (
-                packed[key][0].tensors.read(packed[key][1])
-                if key in packed
-                else source.read(stored)
-            )
-            values = in_file_order(model, gguf_name(key), values.to(plain[key]))
-            writer.write_tensor_data(values.view(torch.uint8).numpy())
-        if factors is not None:
-            writer.write_tensor_data(factors.numpy())
-    finally:
-        writer.close()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer
+
+
+def _tensor_keys(model: BlockModel) -> dict[str, str]:
+    """Return the source's key for each of a file's tensors, by its name in the model."""
+    tied = {"lm_head.weight"} if model.config.tie_word_embeddings else set()
+    return {key: model.source_keys[key] for key in model.model.state_dict() if key not in tied}
+
+
+def _place(model: BlockModel, key: str, types: Mapping[str, str]) -> tuple[Any, int]:
+    """Return the number of a tensor's type, and its bytes."""
+    weights = math.prod(model.checkpoint.shape(model.source_keys[key]))
+    if block := TYPES.get(types.get(key, "")):
+        return block.number, block.bytes_for(weights)
+    dtype = _plain_type(model, key, types)
+    return PLAIN_TYPES[dtype], weights * dtype.itemsize
+
+
+def _plain_type(model: BlockModel, key: str, types: Mapping[str, str]) -> torch.dtype:
+    stored = model.source_keys[key]
+    if len(model.checkpoint.shape(stored)) == 1:  # llama.cpp needs gains and biases in float32
+        return torch.float32
+    return UNQUANTIZED_TYPES[types[key]] if key in types else model.checkpoint.dtype(stored)
+
+
+def _blocks(model: BlockModel, key: str, packed: Packed, type_name: str) -> np.ndarray:
+    tensors, name = packed[key]
+    data = gguf_format(type_name).encode(unpack_weight(tensors.read_parts(name)))
+    return in_file_order(model, gguf_name(key), data).numpy()
 
 
 def _describe(writer: GGUFWriter, model: BlockModel) -> None:
@@ -165,24 +224,3 @@ def _rope_factors(model: BlockModel) -> Tensor | None:
         return None
     usual = rope["rope_theta"] ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
     return (usual / model.model.model.rotary_emb.inv_freq.cpu()).float()
-
-
-def _verify(written: GgufCheckpoint, packed: Packed) -> None:
-    """Only a scale too small for float16's precision may change a weight, and then barely."""
-    rounded = 0
-    for key, (layer, name) in packed.items():
-        actual, expected = written.read(key), layer.tensors.read(name).float()
-        if torch.equal(actual, expected):
-            continue
-        if not torch.allclose(actual, expected, rtol=0, atol=4 * SMALLEST_SCALE):
-            raise GsqflowError(
-                f"{key} in the new GGUF file differs from the packed layer, so the export is "
-                "discarded. The layers are kept."
-            )
-        rounded += int((actual != expected).count_nonzero())
-    if rounded:
-        logger.warning(
-            "%d weights have scales too small for float16, and differ by up to 2.4e-7 in the GGUF "
-            "file. `quant: {scale_type: float16}` trains scales that it holds exactly.",
-            rounded,
-        )

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +10,68 @@ from compressed_tensors import __version__ as compressed_tensors_version
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from torch import nn
 
+from gsqflow.config.recipe import Quant
 from gsqflow.config.values import ROW
-from gsqflow.export.folder import carried_keys, write_folder
+from gsqflow.export.folder import carried_keys, entry_of, write_folder
 from gsqflow.export.layers import PackedLayer
+from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.export.writer import Entry, stored_entry
 from gsqflow.formats.widths import stored_bits
 from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import FACTOR_FORMAT, FACTOR_METHOD
+from gsqflow.models.checkpoint import FACTOR_FORMAT, FACTOR_METHOD, Checkpoint
 
 Packing = tuple[int, int | str]  # stored bits, and the group size
 FORMAT = "pack-quantized"
+ENTRY_BYTES = 128  # the most that a tensor takes in a file's header, besides its key
 
 
-def export_hf(model: BlockModel, layers: Sequence[PackedLayer], target: Path) -> None:
-    entries = (each for layer in layers for each in _entries(layer))
+def export_hf(
+    model: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable], target: Path
+) -> None:
+    """Of the two tables, loaders take only an untied head."""
+    entries = [
+        each
+        for layer in layers
+        for name, key in (layer.other_keys | layer.expert_keys).items()
+        for each in _entries(layer.tensors, name, key)
+    ]
+    for head in tables:
+        entries += _entries(head.tensors, TABLE_WEIGHT, *head.replaced)
     factored = any(layer.tensors.factored for layer in layers)
     ours = {"quant_method": FACTOR_METHOD, "format_version": FACTOR_FORMAT}
-    description = ours if factored else _describe(model, layers)
-    write_folder(model, layers, entries, {"quantization_config": description}, target)
+    description = ours if factored else _describe(model, layers, tables)
+    write_folder(model, [*layers, *tables], entries, {"quantization_config": description}, target)
 
 
-def _entries(layer: PackedLayer) -> Iterator[Entry]:
-    for name, key in (layer.other_keys | layer.expert_keys).items():
-        for stored in layer.tensors.parts(name):
-            yield stored_entry(key + stored.removeprefix(name), layer.tensors, stored)
+def hf_bytes_besides(model: BlockModel, keys: Collection[str]) -> int:
+    """Return the most that the weight files take, without the source's tensors of these keys."""
+    source, total = model.checkpoint, ENTRY_BYTES * 64  # for the opening of each file
+    for key in set(source.keys) - set(keys):
+        total += entry_of(key, source, key).size + len(key) + ENTRY_BYTES
+    return total
 
 
-def _describe(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[str, Any]:
+def packed_entry_bytes(key: str) -> int:
+    """Return the most that a packed matrix takes, besides its codes and scales."""
+    return 3 * (len(key) + ENTRY_BYTES) + 16
+
+
+def _entries(tensors: Checkpoint, name: str, key: str) -> Iterator[Entry]:
+    for stored in tensors.parts(name):
+        yield stored_entry(key + stored.removeprefix(name), tensors, stored)
+
+
+def _packing(scheme: Quant) -> Packing:
+    return stored_bits(scheme.bits), scheme.group_within(0) or ROW
+
+
+def _describe(
+    model: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable]
+) -> dict[str, Any]:
     targets = _targets(model, layers)
+    for head in tables:
+        name = head.parameters[0].split(".")[-2]
+        targets.setdefault(_packing(head.scheme), []).append(f"re:.*{name}$")
     groups = {
         f"group_{number}": QuantizationScheme(
             targets=patterns,
@@ -57,7 +91,7 @@ def _describe(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[str, Any
         format=FORMAT,
         quantization_status="compressed",
         ignore=_ignored(
-            model, layers, [each for patterns in targets.values() for each in patterns]
+            model, layers, tables, [each for patterns in targets.values() for each in patterns]
         ),
     )
     return config.model_dump(mode="json") | {"version": compressed_tensors_version}
@@ -78,8 +112,7 @@ def _targets(model: BlockModel, layers: Sequence[PackedLayer]) -> dict[Packing, 
     for layer, name, pattern in modules:
         scheme = layer.scheme(name)
         assert scheme
-        size = scheme.group_within(0) or ROW
-        owners[stored_bits(scheme.bits), size][pattern].append(str(layer.number))
+        owners[_packing(scheme)][pattern].append(str(layer.number))
     blocks = re.escape(model.blocks_name.rpartition(".")[2])
     return {
         scheme: [
@@ -96,11 +129,17 @@ def _experts_pattern(layer: PackedLayer) -> str:
     return re.escape(key.rsplit(".", 3)[0]) + r"\.\d+\.\w+"
 
 
-def _ignored(model: BlockModel, layers: Sequence[PackedLayer], targets: list[str]) -> list[str]:
+def _ignored(
+    model: BlockModel,
+    layers: Sequence[PackedLayer],
+    tables: Sequence[PackedTable],
+    targets: list[str],
+) -> list[str]:
     """List the dense linears, with those that only the checkpoint has and a target would match."""
     packed = {model.prefix(layer.number) + name for layer in layers for name in layer.linears}
+    packed |= {head.parameters[0].removesuffix(".weight") for head in tables}
     linears = (name for name, part in model.model.named_modules() if isinstance(part, nn.Linear))
     targeted = re.compile("|".join(target.removeprefix("re:") for target in targets))
-    carried = (key.removesuffix(".weight") for key in carried_keys(model, layers))
+    carried = (key.removesuffix(".weight") for key in carried_keys(model, [*layers, *tables]))
     names = [*(name for name in linears if name not in packed), *filter(targeted.match, carried)]
     return list(dict.fromkeys(names))

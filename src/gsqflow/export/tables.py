@@ -25,7 +25,7 @@ def expert_rows(metrics: Mapping[int, Row]) -> list[Row]:
 
 
 def write_table(path: Path, rows: list[Row]) -> None:
-    columns = list(dict.fromkeys(name for row in rows for name in row))
+    columns = list(dict.fromkeys(name for row in rows for name in row)) or ["layer"]
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, columns, lineterminator="\n")
         writer.writeheader()

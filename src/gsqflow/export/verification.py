@@ -8,6 +8,7 @@ from torch import Tensor
 from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
 from gsqflow.export.layers import PackedLayer
+from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU
@@ -16,18 +17,26 @@ from gsqflow.models.experts import packed_experts
 ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 
 
-def check_own_reading(export: BlockModel, layers: Sequence[PackedLayer]) -> None:
-    """Compare every layer, as `gsqflow.load` and the evaluation read it."""
+def check_own_reading(
+    export: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable]
+) -> None:
+    """Compare every layer and table, as `gsqflow.load` and the evaluation read it."""
+    for table in tables:
+        for key in table.replaced:
+            _require_same(
+                export.checkpoint.read(key), table.tensors.read(TABLE_WEIGHT), export, key
+            )
     for layer in layers:
         release_host_memory()
+        own = f"Layer {layer.number}'s"
         for name in layer.other_keys:
             actual = export.checkpoint.read(export.source_key(layer.number, name))
-            _require_same(actual, layer.tensors.read(name), export, layer, name)
+            _require_same(actual, layer.tensors.read(name), export, f"{own} {name}")
         if layer.experts and (experts := export.experts(layer.number)):
             for numbers in experts.slices:
                 expected = packed_experts(layer.tensors, experts.local_name, CPU)(numbers)
                 for stack, actual in experts.read(numbers).items():
-                    _require_same(actual, expected[stack], export, layer, f"experts' {stack}")
+                    _require_same(actual, expected[stack], export, f"{own} experts' {stack}")
 
 
 def is_same(actual: Tensor, expected: Tensor) -> bool:
@@ -36,11 +45,9 @@ def is_same(actual: Tensor, expected: Tensor) -> bool:
     )
 
 
-def _require_same(
-    actual: Tensor, expected: Tensor, export: BlockModel, layer: PackedLayer, name: str
-) -> None:
+def _require_same(actual: Tensor, expected: Tensor, export: BlockModel, name: str) -> None:
     if not is_same(actual, expected):
         raise GsqflowError(
-            f"Layer {layer.number}'s {name} in the new {export.folder.name}/ differs from the "
+            f"{name} in the new {export.folder.name}/ differs from the "
             "packed layer, so the export is discarded. The layers are kept."
         )

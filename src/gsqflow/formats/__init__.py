@@ -1,1 +1,1 @@
-"""How a matrix is stored in few bits. `table`, `widths` and `ranks` are free of torch."""
+"""How a matrix is stored in few bits. Only the modules that say so are free of torch."""

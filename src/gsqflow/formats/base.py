@@ -1,7 +1,7 @@
 """The interface through which methods, stages and exports use a weight format."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -9,9 +9,12 @@ import torch
 from gguf import GGMLQuantizationType, quants
 from torch import Tensor
 
+from gsqflow.formats.bit_fields import read_half
+from gsqflow.formats.chunks import cache_sized
 from gsqflow.formats.grid import Grid, UniformGrid
 from gsqflow.formats.packing import pack_weight
 from gsqflow.formats.scale_search import ScaleSearch, group_scales
+from gsqflow.formats.scaling import Scaling, divisors
 from gsqflow.formats.table import GgufType
 from gsqflow.formats.weight import QuantizedWeight
 
@@ -50,6 +53,10 @@ class CodeFormat(WeightFormat[QuantizedWeight]):
     # Whether a group has one scale and nothing else. GPTQ can then search it as the group comes up.
     has_plain_scales: ClassVar[bool] = True
 
+    def scaling_for(self, search: ScaleSearch) -> Scaling | None:
+        """Return how GPTQ fits each sub-block as it comes up. None leaves it to `search_scales`."""
+        return None
+
     def search_scales(
         self, weight: Tensor, importance: Tensor, search: ScaleSearch
     ) -> QuantizedWeight:
@@ -58,6 +65,14 @@ class CodeFormat(WeightFormat[QuantizedWeight]):
             weight, importance, self.grid, self.group_size, self.dtype, self.signed, search
         )
         return QuantizedWeight(torch.zeros_like(weight, dtype=torch.int8), scales)
+
+    def round_under(self, weight: Tensor, given: QuantizedWeight) -> QuantizedWeight:
+        """Round to nearest under the scales of `given`."""
+        steps, offsets = divisors(given.fine_scales).unsqueeze(-1), given.offsets
+        values = weight.reshape(*steps.shape[:-1], -1)
+        values = values if offsets is None else values - offsets.unsqueeze(-1)
+        codes = self.grid.nearest((values / steps).view(weight.shape))
+        return replace(given, codes=codes.to(torch.int8))
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         return pack_weight(weight, self.grid.stored_bits)
@@ -79,38 +94,63 @@ class GgufFormat(CodeFormat):
 
     gguf_type: GgufType
 
-    # By default the uniform grid of the type's bits.
-    GRID: ClassVar[Grid | None] = None
+    SCALING: ClassVar[Scaling] = Scaling()
+    # Whether `search_scales` serves the type. The first two editions go by it where it does.
+    SEARCHED: ClassVar[bool] = False
 
     @classmethod
     def of(cls, gguf_type: GgufType) -> Self:
-        grid = cls.GRID or UniformGrid(gguf_type.bits)
+        grid = cls.own_grid() or UniformGrid(gguf_type.bits)
         return cls(grid, gguf_type.block, torch.float16, gguf_type=gguf_type)
 
-    @abstractmethod
-    def encode_blocks(self, codes: Tensor, scales: Tensor, weight: QuantizedWeight) -> list[Tensor]:
-        """Return a block's fields in order. Each has a row for each block, as both arguments do."""
+    @classmethod
+    def own_grid(cls) -> Grid | None:
+        """By default a type has the uniform grid of its bits."""
+        return None
 
     @abstractmethod
-    def decode_blocks(self, blocks: Tensor) -> QuantizedWeight:
-        """The reverse, from `[blocks, bytes]` to a weight with a row for each block."""
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        """Return a block's fields in order. They have a row for each block, as `blocks` does."""
+
+    @abstractmethod
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        """The reverse, from `[blocks, bytes]`."""
+
+    def scaling_for(self, search: ScaleSearch) -> Scaling | None:
+        return None if self.SEARCHED and not search.fitted else self.SCALING
 
     def size(self, weight: QuantizedWeight) -> int:
         return self.gguf_type.bytes_for(weight.codes.numel())
 
     def encode(self, weight: QuantizedWeight) -> Tensor:
-        """Return `[rows, bytes]`. A group of several blocks gives its scale to each."""
-        codes = weight.codes.reshape(-1, self.group_size)
-        scales = weight.scales.flatten().repeat_interleave(len(codes) // weight.scales.numel())
-        parts = self.encode_blocks(codes, scales.half().unsqueeze(1), weight)
-        return torch.cat([part.view(torch.uint8) for part in parts], 1).view(len(weight.codes), -1)
+        """Return `[rows, bytes]`."""
+        chunks = cache_sized(len(weight.codes), weight.codes.device, weight.shape[1] // 8)
+        return torch.cat([self._encode_rows(weight.rows(rows)) for rows in chunks])
 
     def decode(self, data: Tensor) -> QuantizedWeight:
         """Read `[rows, bytes]`."""
-        parts = self.decode_blocks(data.reshape(-1, self.gguf_type.size)).parts()
-        return QuantizedWeight(
-            **{n: part.reshape(len(data), -1) if part.ndim else part for n, part in parts.items()}
-        )
+        blocks = self.decode_blocks(data.reshape(-1, self.gguf_type.size))
+        return blocks.map(lambda part: part.reshape(len(data), -1))
+
+    def stored_multipliers(self, blocks: QuantizedWeight) -> Tensor:
+        """Return the numbers that a file holds. With plain scales, every multiplier is one."""
+        assert self.SCALING.multipliers
+        ones = torch.ones_like(blocks.codes[:, :: self.SCALING.sub_block])
+        own = ones if blocks.multipliers is None else blocks.multipliers
+        return self.SCALING.multipliers.places(own)
+
+    def with_multipliers(self, codes: Tensor, scales: Tensor, stored: Tensor) -> QuantizedWeight:
+        """Return blocks, given their scales' bytes and those numbers."""
+        assert self.SCALING.multipliers
+        return QuantizedWeight(codes, read_half(scales), self.SCALING.multipliers.at(stored))
+
+    def _encode_rows(self, weight: QuantizedWeight) -> Tensor:
+        """A group of several blocks gives its scale to each."""
+        count = weight.codes.numel() // self.group_size
+        scales = weight.scales.half().repeat_interleave(count // weight.scales.numel(), -1)
+        blocks = replace(weight, scales=scales).map(lambda part: part.reshape(count, -1))
+        fields = [field.view(torch.uint8) for field in self.encode_blocks(blocks)]
+        return torch.cat(fields, 1).view(len(weight.codes), -1)
 
     def dequantize(self, data: Tensor) -> Tensor:
         """Return the float32 weights of `[rows, bytes]`. The library then checks our exports."""

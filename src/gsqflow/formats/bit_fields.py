@@ -1,5 +1,7 @@
 """The fields of GGUF's blocks as bytes, and back."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,30 @@ def split_bits(data: Tensor, bits: int, run: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8).unsqueeze(1)
     runs = data.reshape(len(data), -1, 1, run) >> shifts
     return (runs & ((1 << bits) - 1)).flatten(1).to(torch.int8)
+
+
+def join_words(fields: Sequence[tuple[Tensor, int]]) -> Tensor:
+    """Pack little-endian words from fields of some bits each, the lowest first.
+
+    A field is `[blocks, words]`, or `[blocks, words, n]` for `n` values in each word.
+    """
+    words, used = torch.zeros(fields[0][0].shape[:2], dtype=torch.long), 0
+    for values, bits in fields:
+        for value in values.long().reshape(*words.shape, -1).unbind(-1):
+            words, used = words | value << used, used + bits
+    return (words.unsqueeze(-1) >> torch.arange(0, used, 8) & 255).to(torch.uint8).flatten(1)
+
+
+def split_words(data: Tensor, fields: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """The reverse. Each field is `n` values of some bits, and comes as `[blocks, words * n]`."""
+    length = sum(count * bits for count, bits in fields)
+    words = (data.long().reshape(len(data), -1, length // 8) << torch.arange(0, length, 8)).sum(-1)
+    found, used = [], 0
+    for count, bits in fields:
+        shifts = used + bits * torch.arange(count)
+        found.append((words.unsqueeze(-1) >> shifts & (1 << bits) - 1).flatten(1))
+        used += count * bits
+    return found
 
 
 def read_half(data: Tensor) -> Tensor:

@@ -9,3 +9,12 @@ WEIGHTS_PER_CHUNK = {"cpu": 1 << 17, "cuda": 1 << 24}
 def cache_sized(count: int, device: torch.device, weights_per_item: int = 1) -> list[slice]:
     size = max(1, WEIGHTS_PER_CHUNK[device.type] // weights_per_item)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def tiles(
+    sets: int, count: int, device: torch.device, weights_per_item: int
+) -> list[tuple[slice, slice]]:
+    """The same for `count` items in each of some sets. Small sets share a tile."""
+    parts = cache_sized(count, device, weights_per_item)
+    together = cache_sized(sets, device, count * weights_per_item)
+    return [(some, part) for some in together for part in parts]

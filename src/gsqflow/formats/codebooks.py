@@ -1,19 +1,43 @@
-"""Grids that list their codes: lookup tables of levels, and codebooks of vectors."""
+"""Grids whose codes are chosen a vector at a time, from a table of entries.
+
+The search keeps vectors along the last dimension, so that each step is one long, simple loop.
+"""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from gsqflow.formats.chunks import cache_sized
-from gsqflow.formats.grid import Candidates, Grid
+from gsqflow.formats.chunks import tiles
+from gsqflow.formats.entry_search import class_minima, least
+from gsqflow.formats.grid import Grid, Listed, Unrounded
+
+CANDIDATES = 4  # for each vector in training
+# The entries that go on to be ranked by the whole metric, by the number of entries in a vector.
+SHORTLISTED = {1: 6, 2: 3}
+WORK_PER_VECTOR = 64  # makes tiles whose temporaries stay in a CPU's cache
+FARTHEST = 1e6  # keeps squared distances finite
 
 
 class Codebook(Grid):
-    def __init__(self, entries: Sequence[Sequence[int]]) -> None:
-        """Each entry is a vector of integers that fit a byte. A lookup table's have one each."""
-        self._entries = torch.tensor(entries, dtype=torch.float32)
-        self._levels = sorted({level for entry in entries for level in entry})
+    def __init__(
+        self,
+        entries: Tensor,
+        signs: Literal["fixed", "free", "even"],
+        parts: int = 1,
+        spacing: float | None = None,
+    ) -> None:
+        """A vector is `parts` entries side by side, and an entry is a row of small integers.
+
+        Unless signs are fixed, entries are magnitudes. A vector then takes any signs, or any with
+        an even number of minuses.
+        """
+        self.entries, self._signs, self._parts = entries.float(), signs, parts
+        levels = entries.flatten() if signs == "fixed" else torch.cat([entries, -entries])
+        self._levels: list[int] = levels.int().unique().tolist()
+        self._spacing = spacing
 
     @property
     def codes(self) -> Sequence[int]:
@@ -25,33 +49,130 @@ class Codebook(Grid):
 
     @property
     def vector(self) -> int:
-        return self._entries.shape[1]
+        return self._parts * self.entries.shape[1]
+
+    @property
+    def spacing(self) -> float:
+        return self._spacing or super().spacing
+
+    @cached_property
+    def root_mean_square(self) -> float:
+        return float(self.entries.square().mean().sqrt())
 
     def nearest(self, values: Tensor) -> Tensor:
-        return self._entries.to(values)[self.indices(values)].view(values.shape)
+        best = self._listed(Unrounded(values), 1, fused=False).choices[0]
+        return best.T.reshape(values.shape).to(values.dtype)
 
-    def indices(self, values: Tensor) -> Tensor:
-        """Return the number of each vector's nearest entry, which is what a file stores."""
-        return self._ranked(values, 1).view(*values.shape[:-1], -1)
-
-    def candidates(self, codes: Tensor, unrounded: Tensor, shifts: int) -> Candidates:
-        ranked = self._ranked(unrounded, min(2 * shifts + 1, len(self._entries)))
-        return Candidates(self._entries.to(codes.device, torch.int8)[ranked.T])
+    def candidates(
+        self, codes: Tensor, unrounded: Unrounded, shifts: int, fused: bool = False
+    ) -> Listed:
+        return self._listed(unrounded, CANDIDATES, fused)
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        count = shape.numel() // self.vector
-        places = torch.randint(len(self._entries), (count,), generator=generator)
-        return self._entries[places].view(shape)
+        count = shape.numel() // self.entries.shape[1]
+        places = torch.randint(len(self.entries), (count,), generator=generator)
+        vectors = self.entries[places].view(-1, self.vector)
+        if self._signs != "fixed":
+            signs = 2 * torch.randint(2, vectors.shape, generator=generator) - 1
+            if self._signs == "even":
+                signs[:, 0] *= signs.prod(1)
+            vectors = vectors * signs
+        return vectors.view(shape)
 
     def confine(self, values: Tensor) -> Tensor:
-        """Clamping one weight of a vector could make another entry the nearest."""
-        return super().confine(values) if self.vector == 1 else values
+        """Far out only: clamping one weight of a vector can make another entry the nearest."""
+        return values.clamp_(4 * self.low, 4 * self.high)
 
-    def _ranked(self, values: Tensor, count: int) -> Tensor:
-        """Return `[vectors, count]` numbers of entries, the nearest first."""
-        vectors, entries = values.reshape(-1, self.vector).float(), self._entries.to(values.device)
-        ranked = torch.empty(len(vectors), count, dtype=torch.long, device=values.device)
-        for part in cache_sized(len(vectors), values.device, entries.numel()):
-            distances = (vectors[part].unsqueeze(1) - entries).square_().sum(-1)
-            ranked[part] = distances.topk(count, largest=False).indices
-        return ranked
+    def errors(self, values: Tensor, importance: Tensor, fused: bool = False) -> Tensor:
+        """These leave out the cost of an even number of minuses, which few scales change."""
+        size, columns = self.entries.shape[1], values.shape[-1]
+        targets = values.clamp_(-FARTHEST, FARTHEST).reshape(-1, size, columns)
+        targets = targets if self._signs == "fixed" else targets.abs()
+        weights = importance.expand(values.shape[:-1]).reshape(-1, size)
+        found = class_minima(targets, weights, self.entries.to(values.device), False, fused)
+        return found.amin(1).view(*values.shape[:-2], -1, columns).sum(-2)
+
+    def ranked(
+        self, vectors: Tensor, metric: Tensor, count: int, fused: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Return the best `[sets, count, size, n]` codes for `[sets, size, n]`, and their costs.
+
+        A miss `e` costs the squared length of `metric @ e`, with one metric for each set.
+        """
+        (sets, size, n), device = vectors.shape, vectors.device
+        codes = torch.empty(sets, count, size, n, dtype=torch.int8, device=device)
+        costs = vectors.new_empty(sets, count, n)
+        for some, part in tiles(sets, n, device, WORK_PER_VECTOR):
+            own = vectors[some, :, part].clamp(-FARTHEST, FARTHEST).contiguous()
+            trials = self._trials(own, metric[some].square().sum(-2), fused)
+            misses = metric[some] @ (trials - own.unsqueeze(2)).flatten(2)
+            all_costs = misses.square_().sum(1).view(len(own), -1, own.shape[-1])
+            best = least(all_costs, count, 1)
+            costs[some, :, part] = all_costs.gather(1, best)
+            chosen = trials.gather(2, best.unsqueeze(1).expand(-1, size, -1, -1))
+            codes[some, :, :, part] = chosen.transpose(1, 2)
+        return codes, costs
+
+    def places(self, codes: Tensor) -> Tensor:
+        """Return the number of each entry in `[rows, weights]` codes, as a file stores it."""
+        entries = codes.reshape(len(codes), -1, self.entries.shape[1])
+        known, order = self._numbers(self.entries).sort()
+        own = self._numbers(entries if self._signs == "fixed" else entries.abs())
+        return order[torch.searchsorted(known, own)]
+
+    def at(self, places: Tensor) -> Tensor:
+        """The reverse, without any free signs."""
+        return self.entries.to(torch.int8)[places.long()].flatten(1)
+
+    @staticmethod
+    def _numbers(entries: Tensor) -> Tensor:
+        """Read each entry's bytes as one integer."""
+        integer = {4: torch.int32, 8: torch.int64}[entries.shape[-1]]
+        return entries.to(torch.int8).contiguous().view(integer).squeeze(-1)
+
+    def _listed(self, unrounded: Unrounded, count: int, fused: bool) -> Listed:
+        values, metric, size = unrounded.values.float(), unrounded.metric, self.vector
+        if metric is None:
+            values, metric = values.reshape(-1, size), torch.eye(size, device=values.device)
+        # The vectors of one column of a matrix share their metric.
+        by_column = values.view(-1, values.shape[-2], values.shape[-1] // size, size)
+        matrices, rows, columns, _ = by_column.shape
+        vectors = by_column.permute(0, 2, 3, 1).reshape(-1, size, rows)
+        codes, costs = self.ranked(vectors, metric.reshape(-1, size, size), count, fused)
+        return Listed(
+            codes.view(matrices, columns, count, size, rows).permute(2, 3, 0, 4, 1).flatten(2),
+            costs.view(matrices, columns, count, rows).permute(2, 0, 3, 1).flatten(1),
+        )
+
+    def _trials(self, vectors: Tensor, weights: Tensor, fused: bool) -> Tensor:
+        """Return `[sets, size, trials, n]` codes that are near under the metric's diagonal."""
+        if self._signs == "fixed":
+            return self._near_entries(vectors, weights, fused)
+        magnitudes, signs = vectors.abs(), torch.ones_like(vectors).copysign_(vectors)
+        near = self._near_entries(magnitudes, weights, fused)
+        # What it costs to flip each sign, in proportion.
+        cheapest = least(near * (magnitudes * weights.unsqueeze(-1)).unsqueeze(2), 3, 1)
+        first, second, third = (
+            torch.ones_like(near).scatter_(1, each, -1.0) for each in cheapest.split(1, 1)
+        )
+        near = near * signs.unsqueeze(2)
+        if self._signs == "free":
+            return torch.cat([near, near * first, near * second], 2)
+        # With an odd number of minuses, one sign flips. With an even number, none or two do.
+        is_even = (signs.prod(1) > 0).float()[:, None, None]
+        near = near * torch.lerp(torch.ones_like(first), first, is_even)
+        return torch.cat([near * first, near * second, near * third], 2)
+
+    def _near_entries(self, targets: Tensor, weights: Tensor, fused: bool) -> Tensor:
+        (sets, _, n), size = targets.shape, self.entries.shape[1]
+        entries, count = self.entries.to(targets.device), SHORTLISTED[self._parts]
+        minima = class_minima(
+            targets.reshape(-1, size, n), weights.reshape(-1, size), entries, True, fused
+        )
+        places = minima.gather(1, least(minima, count, 1)).view(torch.int32) & (len(entries) - 1)
+        near = entries.T.contiguous().index_select(1, places.flatten())
+        near = near.view(size, sets, self._parts, count, n).permute(2, 1, 0, 3, 4)
+        if self._parts == 1:
+            return near[0].contiguous()
+        left, right = torch.broadcast_tensors(near[0].unsqueeze(3), near[1].unsqueeze(2))
+        return torch.cat([left, right], 1).flatten(2, 3)

@@ -1,7 +1,7 @@
 """The codes that a format allows: how to round to them, and which ones training chooses among."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,40 +13,82 @@ MOST_WHOLE_LEVELS = 4  # a larger grid is trained as shifts from the initial cod
 
 
 @dataclass(frozen=True)
-class Candidates:
-    """What training may make of some flat weights' codes."""
+class Unrounded:
+    """A matrix as GPTQ saw it, from which training takes its candidates and first logits."""
 
-    # Evenly spaced values for every weight, or a list of `[candidates, vectors, vector size]`.
-    choices: range | Tensor
-    origins: Tensor | None = None  # the codes that evenly spaced choices are added to
+    values: Tensor  # each weight over its scale, just before it was rounded
+    # With vectors, a miss `e` costs the squared length of `metric @ e`. Their plain length counts
+    # without it. It is `[..., vectors of a row, size, size]`.
+    metric: Tensor | None = None
+
+    def tensors(self, linear: str) -> dict[str, Tensor]:
+        metric = {} if self.metric is None else {f"{linear}.metric": self.metric.clone()}
+        return {linear: self.values.half()} | metric
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], linear: str) -> "Unrounded":
+        return cls(tensors[linear], tensors.get(f"{linear}.metric"))
+
+
+@dataclass(frozen=True)
+class Spaced:
+    """Candidates that are the same evenly spaced values for every weight."""
+
+    choices: range
+    origins: Tensor | None = None  # the flat codes that they are added to
+
+    vector = 1
+
+    def __len__(self) -> int:
+        return len(self.choices)
+
+    def values(self, device: torch.device) -> Tensor:
+        choices = self.choices
+        return torch.arange(choices.start, choices.stop, choices.step, device=device).float()
+
+    def pick(self, places: Tensor) -> Tensor:
+        """Return the flat float32 codes, given each weight's place among its candidates."""
+        return self.around_origins(self.values(places.device)[places])
+
+    def around_origins(self, values: Tensor) -> Tensor:
+        return values if self.origins is None else values + self.origins
+
+    def part(self, weights: slice) -> "Spaced":
+        return self if self.origins is None else Spaced(self.choices, self.origins[weights])
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Candidates of its own for each vector. Vectors come last, so that loops run along them."""
+
+    choices: Tensor  # int8, [candidates, vector size, vectors]
+    costs: Tensor  # [candidates, vectors]: the squared distances from the unrounded values
 
     def __len__(self) -> int:
         return len(self.choices)
 
     @property
     def vector(self) -> int:
-        """The weights that are chosen together."""
-        return 1 if isinstance(self.choices, range) else self.choices.shape[-1]
-
-    def values(self, device: torch.device, vectors: slice = slice(None)) -> Tensor:
-        """Return the choices of these vectors in float32, without the origins."""
-        if isinstance(choices := self.choices, range):
-            return torch.arange(choices.start, choices.stop, choices.step, device=device).float()
-        return choices[:, vectors].float()
+        return self.choices.shape[1]
 
     def pick(self, places: Tensor) -> Tensor:
         """Return the flat float32 codes, given each vector's place among its candidates."""
-        values = self.values(places.device)
-        if isinstance(self.choices, range):
-            return self.around_origins(values[places])
-        return values.take_along_dim(places.view(1, -1, 1), 0).flatten()
+        return self.choices.take_along_dim(places.view(1, 1, -1), 0)[0].T.flatten().float()
 
-    def around_origins(self, values: Tensor) -> Tensor:
-        return values if self.origins is None else values + self.origins
+    def part(self, weights: slice) -> "Listed":
+        start, stop, _ = weights.indices(self.choices[0].numel())
+        own = slice(start // self.vector, stop // self.vector)
+        return Listed(self.choices[..., own].contiguous(), self.costs[:, own])
+
+
+Candidates = Spaced | Listed  # what training may make of some flat weights' codes
 
 
 class Grid(ABC):
-    """Its methods take weights over their scales, with whole vectors along the last dimension."""
+    """Its methods take weights over their scales, with whole vectors along the last dimension.
+
+    Where they take `fused`, it allows them to use Triton kernels.
+    """
 
     @property
     @abstractmethod
@@ -63,12 +105,22 @@ class Grid(ABC):
         """Round to codes, in the type of `values`."""
 
     @abstractmethod
-    def candidates(self, codes: Tensor, unrounded: Tensor, shifts: int) -> Candidates:
-        """Return up to `2 * shifts + 1` candidates, or all of a small grid, for flat weights."""
+    def candidates(
+        self, codes: Tensor, unrounded: Unrounded, shifts: int, fused: bool = False
+    ) -> Candidates:
+        """Return a few for each weight or vector of a matrix. `shifts` is for even grids."""
 
     @abstractmethod
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """Return values on the host that round to each code with the same probability."""
+
+    def errors(self, values: Tensor, importance: Tensor, fused: bool = False) -> Tensor:
+        """Return the weighted squared error of rounding each column of `[..., weights, columns]`.
+
+        `importance` is `[..., weights]`, and `values` may be overwritten.
+        """
+        squares = values.sub_(self.nearest(values)).square_()
+        return squares.mul_(importance.unsqueeze(-1)).sum(-2)
 
     @property
     def vector(self) -> int:
@@ -101,7 +153,7 @@ class Grid(ABC):
 class UniformGrid(Grid):
     """Evenly spaced integers. From 2 bits on they are lopsided, so the sign of a scale matters."""
 
-    bits: Width  # 1, "ternary", 2, 3 or 4
+    bits: Width
 
     @property
     def codes(self) -> range:
@@ -116,11 +168,55 @@ class UniformGrid(Grid):
             return torch.where(values < 0, -1.0, 1.0).to(values.dtype)
         return values.round().clamp_(self.low, self.high)
 
-    def candidates(self, codes: Tensor, unrounded: Tensor, shifts: int) -> Candidates:
+    def candidates(
+        self, codes: Tensor, unrounded: Unrounded, shifts: int, fused: bool = False
+    ) -> Spaced:
         if len(self.codes) > MOST_WHOLE_LEVELS:
-            return Candidates(range(-shifts, shifts + 1), codes)
-        return Candidates(self.codes)
+            return Spaced(range(-shifts, shifts + 1), codes.flatten())
+        return Spaced(self.codes)
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         places = len(self.codes) * torch.rand(shape, generator=generator) - 0.5
         return self.low + self.codes.step * places
+
+
+class LookupGrid(Grid):
+    """Unevenly spaced integers, of which a file stores each one's place."""
+
+    def __init__(self, levels: Sequence[int]) -> None:
+        self._levels = levels
+        # Levels change at multiples of a half, so a table by halves rounds without a search.
+        halves = torch.arange(2 * self.low, 2 * self.high + 1) / 2 + 0.25
+        self._places = (halves.unsqueeze(1) - torch.tensor(levels)).abs().argmin(1)
+        self._rounded = torch.tensor(levels, dtype=torch.float32)[self._places]
+
+    @property
+    def codes(self) -> Sequence[int]:
+        return self._levels
+
+    @property
+    def stored_bits(self) -> int:
+        return 8
+
+    def nearest(self, values: Tensor) -> Tensor:
+        return self._look_up(self._rounded.to(values), values)
+
+    def places(self, values: Tensor) -> Tensor:
+        return self._look_up(self._places.to(values.device), values)
+
+    def at(self, places: Tensor) -> Tensor:
+        return torch.tensor(self._levels, dtype=torch.int8, device=places.device)[places.long()]
+
+    def candidates(
+        self, codes: Tensor, unrounded: Unrounded, shifts: int, fused: bool = False
+    ) -> Listed:
+        middle = self.places(codes.flatten()).clamp_(1, len(self._levels) - 2)
+        choices = torch.stack([self.at(middle + shift) for shift in (-1, 0, 1)])
+        return Listed(choices.unsqueeze(1), (choices - unrounded.values.flatten().float()).square())
+
+    def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        return self.at(torch.randint(len(self._levels), shape, generator=generator)).float()
+
+    def _look_up(self, table: Tensor, values: Tensor) -> Tensor:
+        halves = values.float().clamp(self.low, self.high).sub_(self.low).mul_(2).int()
+        return table.index_select(0, halves.flatten()).view(values.shape)

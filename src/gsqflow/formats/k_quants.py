@@ -1,6 +1,6 @@
 """K-quants: a float16 scale for each block, times an integer multiplier for each sub-block."""
 
-from typing import ClassVar
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,18 +9,21 @@ from gsqflow.formats.base import GgufFormat
 from gsqflow.formats.bit_fields import join_bits, read_half, split_bits
 from gsqflow.formats.chunks import cache_sized
 from gsqflow.formats.scale_search import ScaleSearch, group_scales
+from gsqflow.formats.scaling import Multipliers, Scaling
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
 
 
-class KQuant(GgufFormat):
-    SUB_BLOCK: ClassVar[int] = 16
-    MULTIPLIERS: ClassVar[range]
-    has_plain_scales = False
+class SearchedKQuant(GgufFormat):
+    """Its scales can also be searched ahead of GPTQ, which ties any minimums to the multipliers."""
+
+    SEARCHED, has_plain_scales = True, False
 
     def search_scales(
         self, weight: Tensor, importance: Tensor, search: ScaleSearch
     ) -> QuantizedWeight:
-        grid, size, multipliers = self.grid, self.SUB_BLOCK, self.MULTIPLIERS
+        grid, size, allowed = self.grid, self.SCALING.sub_block, self.SCALING.multipliers
+        assert allowed
+        multipliers = range(int(allowed.first), int(allowed.first) + allowed.count)
         free = group_scales(weight, importance, grid, size, torch.float32, True, search)
         free = free.view(len(weight), -1, self.group_size // size)
         # The largest of a block's free scales takes the largest multiplier.
@@ -41,48 +44,94 @@ class KQuant(GgufFormat):
         codes = torch.zeros_like(weight, dtype=torch.int8)
         return QuantizedWeight(codes, torch.cat(best), torch.cat(chosen).to(torch.int8))
 
-    def multipliers_of(self, codes: Tensor, weight: QuantizedWeight) -> Tensor:
-        """Return them by block. A weight with plain scales has multipliers of one."""
-        ones = torch.ones_like(codes[:, :: self.SUB_BLOCK])
-        return ones if weight.multipliers is None else weight.multipliers.reshape(ones.shape)
-
     def _errors(self, groups: Tensor, importance: Tensor, scales: Tensor) -> Tensor:
         rounded = self.grid.nearest((groups / scales).nan_to_num_()).mul_(scales)
         return rounded.sub_(groups).square_().mul_(importance).sum(-1)
 
 
-class Q2_K(KQuant):
-    """Ours tie each minimum to its multiplier. Another tool's file has free minimums."""
+class Q2_K(SearchedKQuant):
+    SCALING = Scaling(16, Multipliers(16), minimums=True)
 
-    MULTIPLIERS = range(16)  # which have no sign, so a whole block's codes lean to one side
-
-    def encode_blocks(self, codes: Tensor, scales: Tensor, weight: QuantizedWeight) -> list[Tensor]:
-        mins = multipliers = self.multipliers_of(codes, weight)
-        min_scales = -self.grid.low * scales
-        if weight.mins is not None and weight.min_scales is not None:
-            mins, min_scales = weight.mins.reshape(mins.shape), weight.min_scales.reshape(-1, 1)
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        mins = multipliers = self.stored_multipliers(blocks)
+        min_scales = -self.grid.low * blocks.scales
+        if blocks.mins is not None and blocks.min_scales is not None:
+            mins, min_scales = blocks.mins, blocks.min_scales
         both = join_bits(torch.cat([multipliers, mins], 1), 4, 16)
-        return [both, join_bits(codes - self.grid.low, 2, 32), scales, min_scales]
+        return [both, join_bits(blocks.codes - self.grid.low, 2, 32), blocks.scales, min_scales]
 
-    def decode_blocks(self, blocks: Tensor) -> QuantizedWeight:
-        both, lifted, scales, min_scales = blocks.split([16, 64, 2, 2], 1)
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        both, lifted, scales, min_scales = data.split([16, 64, 2, 2], 1)
         multipliers, mins = split_bits(both, 4, 16).chunk(2, 1)
         codes = split_bits(lifted, 2, 32) + self.grid.low
         return QuantizedWeight(codes, read_half(scales), multipliers, mins, read_half(min_scales))
 
 
-class Q3_K(KQuant):
-    MULTIPLIERS = range(-32, 32)
+class Q3_K(SearchedKQuant):
+    SCALING = Scaling(16, Multipliers(64, -32))
 
-    def encode_blocks(self, codes: Tensor, scales: Tensor, weight: QuantizedWeight) -> list[Tensor]:
-        codes, multipliers = codes + 4, self.multipliers_of(codes, weight) + 32
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        lifted, stored = blocks.codes + 4, self.stored_multipliers(blocks)
         return [
-            *(join_bits(codes >> 2, 1, 32), join_bits(codes & 3, 2, 32)),
-            *(join_bits(multipliers & 15, 4, 8), join_bits(multipliers >> 4, 2, 4), scales),
+            *(join_bits(lifted >> 2, 1, 32), join_bits(lifted & 3, 2, 32)),
+            *(join_bits(stored & 15, 4, 8), join_bits(stored >> 4, 2, 4), blocks.scales),
         ]
 
-    def decode_blocks(self, blocks: Tensor) -> QuantizedWeight:
-        high, low, low_multipliers, high_multipliers, scales = blocks.split([32, 64, 8, 4, 2], 1)
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        high, low, low_stored, high_stored, scales = data.split([32, 64, 8, 4, 2], 1)
         codes = 4 * split_bits(high, 1, 32) + split_bits(low, 2, 32) - 4
-        multipliers = 16 * split_bits(high_multipliers, 2, 4) + split_bits(low_multipliers, 4, 8)
-        return QuantizedWeight(codes, read_half(scales), multipliers - 32)
+        stored = 16 * split_bits(high_stored, 2, 4) + split_bits(low_stored, 4, 8)
+        return self.with_multipliers(codes, scales, stored)
+
+
+class Q4_K(GgufFormat):
+    SCALING = Scaling(32, Multipliers(64), minimums=True)
+
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        assert blocks.mins is not None and blocks.min_scales is not None
+        # The first four multipliers and minimums have a byte each, whose top two bits are those of
+        # the last four. The rest of these follows.
+        both = torch.stack([self.stored_multipliers(blocks), blocks.mins], 1)
+        first, last = both[..., :4].flatten(1), both[..., 4:].flatten(1)
+        stored = join_bits(first | last >> 4 << 6, 8, 1), join_bits(last & 15, 4, 4)
+        codes = self._encode_codes(blocks.codes - self.grid.low)
+        return [blocks.scales, blocks.min_scales, *stored, *codes]
+
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        scales, min_scales, first, rest = data[:, :16].split([2, 2, 8, 4], 1)
+        last = (first >> 6 << 4) + split_bits(rest, 4, 4)
+        both = torch.cat([each.view(-1, 2, 4) for each in (first & 63, last)], 2).to(torch.int8)
+        codes = self._decode_codes(data[:, 16:]) + self.grid.low
+        return replace(
+            self.with_multipliers(codes, scales, both[:, 0]),
+            mins=both[:, 1],
+            min_scales=read_half(min_scales),
+            lift=torch.tensor(-self.grid.low),
+        )
+
+    def _encode_codes(self, lifted: Tensor) -> list[Tensor]:
+        return [join_bits(lifted, 4, 32)]
+
+    def _decode_codes(self, data: Tensor) -> Tensor:
+        return split_bits(data, 4, 32)
+
+
+class Q5_K(Q4_K):
+    def _encode_codes(self, lifted: Tensor) -> list[Tensor]:
+        return [join_bits(lifted >> 4, 1, 32), join_bits(lifted & 15, 4, 32)]
+
+    def _decode_codes(self, data: Tensor) -> Tensor:
+        return 16 * split_bits(data[:, :32], 1, 32) + split_bits(data[:, 32:], 4, 32)
+
+
+class Q6_K(GgufFormat):
+    SCALING = Scaling(16, Multipliers(256, -128))
+
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        lifted, signed = blocks.codes + 32, (self.stored_multipliers(blocks) - 128).to(torch.int8)
+        return [join_bits(lifted & 15, 4, 64), join_bits(lifted >> 4, 2, 32), signed, blocks.scales]
+
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        low, high, signed, scales = data.split([128, 64, 16, 2], 1)
+        codes = 16 * split_bits(high, 2, 32) + split_bits(low, 4, 64) - 32
+        return QuantizedWeight(codes, read_half(scales), signed.view(torch.int8))

@@ -33,10 +33,15 @@ class ScaleSearch:
     factors: int  # by which the widest scale is shrunk
     power: float  # of each weight's error
     weighted: bool  # whether a column's error counts by its importance
+    fitted: bool = False  # whether every GGUF type's scales are fitted in place of this search
     choose: Callable[..., Tensor] = best_scales  # or a kernel that does the same
 
 
-SEARCHES = {"weighted": ScaleSearch(40, 2.0, True), "paper": ScaleSearch(80, 2.4, False)}
+SEARCHES = {
+    "weighted": ScaleSearch(40, 2.0, True),
+    "fitted": ScaleSearch(40, 2.0, True, fitted=True),
+    "paper": ScaleSearch(80, 2.4, False),
+}
 
 
 def group_scales(

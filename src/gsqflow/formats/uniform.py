@@ -1,6 +1,7 @@
-"""Evenly spaced codes with one scale for each group: in compressed-tensors, and in GGUF."""
+"""Evenly spaced codes with a float scale for each group: in compressed-tensors, and in GGUF."""
 
 import math
+from dataclasses import replace
 
 import torch
 from gguf import GGMLQuantizationType, quants
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from gsqflow.formats.base import CodeFormat, GgufFormat
 from gsqflow.formats.bit_fields import join_bits, read_half, split_bits
+from gsqflow.formats.scaling import Scaling
 from gsqflow.formats.weight import QuantizedWeight
 
 
@@ -31,39 +33,85 @@ class _UnknownToTheLibrary(GgufFormat):
 
 
 class Q1_0(_UnknownToTheLibrary):
-    def encode_blocks(self, codes: Tensor, scales: Tensor, weight: QuantizedWeight) -> list[Tensor]:
-        return [scales, join_bits(codes > 0, 1, 1)]
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        return [blocks.scales, join_bits(blocks.codes > 0, 1, 1)]
 
-    def decode_blocks(self, blocks: Tensor) -> QuantizedWeight:
-        return QuantizedWeight(2 * split_bits(blocks[:, 2:], 1, 1) - 1, read_half(blocks[:, :2]))
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        return QuantizedWeight(2 * split_bits(data[:, 2:], 1, 1) - 1, read_half(data[:, :2]))
 
 
 class TQ1_0(GgufFormat):
     """The library packs the digits. Given codes for weights, it has nothing to round."""
 
-    def encode_blocks(self, codes: Tensor, scales: Tensor, weight: QuantizedWeight) -> list[Tensor]:
-        blocks = quants.quantize(codes.float().numpy(), GGMLQuantizationType.TQ1_0)
-        return [torch.from_numpy(blocks[:, :-2].copy()), scales]
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        data = quants.quantize(blocks.codes.float().numpy(), GGMLQuantizationType.TQ1_0)
+        return [torch.from_numpy(data[:, :-2].copy()), blocks.scales]
 
-    def decode_blocks(self, blocks: Tensor) -> QuantizedWeight:
-        ones = torch.ones(len(blocks), 1, dtype=torch.float16).view(torch.uint8)
-        codes = self.dequantize(torch.cat([blocks[:, :-2], ones], 1))
-        return QuantizedWeight(codes.to(torch.int8), read_half(blocks[:, -2:]))
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        ones = torch.ones(len(data), 1, dtype=torch.float16).view(torch.uint8)
+        codes = self.dequantize(torch.cat([data[:, :-2], ones], 1))
+        return QuantizedWeight(codes.to(torch.int8), read_half(data[:, -2:]))
 
 
 class Q2_0(_UnknownToTheLibrary):
     """Its grid is -1 to 2, which is ours mirrored."""
 
-    def encode_blocks(self, codes: Tensor, scales: Tensor, weight: QuantizedWeight) -> list[Tensor]:
-        return [-scales, join_bits(1 - codes, 2, 1)]
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        return [-blocks.scales, join_bits(1 - blocks.codes, 2, 1)]
 
-    def decode_blocks(self, blocks: Tensor) -> QuantizedWeight:
-        return QuantizedWeight(1 - split_bits(blocks[:, 2:], 2, 1), -read_half(blocks[:, :2]))
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        return QuantizedWeight(1 - split_bits(data[:, 2:], 2, 1), -read_half(data[:, :2]))
 
 
 class Q4_0(GgufFormat):
-    def encode_blocks(self, codes: Tensor, scales: Tensor, weight: QuantizedWeight) -> list[Tensor]:
-        return [scales, join_bits(codes + 8, 4, 16)]
+    SEARCHED = True
 
-    def decode_blocks(self, blocks: Tensor) -> QuantizedWeight:
-        return QuantizedWeight(split_bits(blocks[:, 2:], 4, 16) - 8, read_half(blocks[:, :2]))
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        return [blocks.scales, join_bits(blocks.codes + 8, 4, 16)]
+
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        return QuantizedWeight(split_bits(data[:, 2:], 4, 16) - 8, read_half(data[:, :2]))
+
+
+class Q5_0(GgufFormat):
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        lifted = blocks.codes + 16
+        return [blocks.scales, join_bits(lifted >> 4, 1, 1), join_bits(lifted & 15, 4, 16)]
+
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        scales, high, low = data.split([2, 4, 16], 1)
+        codes = 16 * split_bits(high, 1, 1) + split_bits(low, 4, 16) - 16
+        return QuantizedWeight(codes, read_half(scales))
+
+
+class Q8_0(GgufFormat):
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        return [blocks.scales, blocks.codes]
+
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        return QuantizedWeight(data[:, 2:].view(torch.int8), read_half(data[:, :2]))
+
+
+class _WithMinimum(GgufFormat):
+    """Another type's block, with what its lowest code stands for put in behind the scale."""
+
+    SCALING, SEARCHED = Scaling(minimums=True), False
+
+    def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
+        assert blocks.min_scales is not None
+        scales, *codes = super().encode_blocks(blocks)  # type: ignore[safe-super]
+        return [scales, -blocks.min_scales, *codes]
+
+    def decode_blocks(self, data: Tensor) -> QuantizedWeight:
+        without = torch.cat([data[:, :2], data[:, 4:]], 1)
+        plain = super().decode_blocks(without)  # type: ignore[safe-super]
+        lift = torch.tensor(-self.grid.low)
+        return replace(plain, min_scales=-read_half(data[:, 2:4]), lift=lift)
+
+
+class Q4_1(_WithMinimum, Q4_0):
+    pass
+
+
+class Q5_1(_WithMinimum, Q5_0):
+    pass

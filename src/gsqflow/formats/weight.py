@@ -1,5 +1,6 @@
 """A matrix as integer codes and the scales that multiply them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,7 +15,7 @@ USUAL_LIFT = 2  # stored weights that have minimums and no `lift` have this one
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A weight is `scale * multiplier * code`. With minimums it is
+    """A weight is `scale * multiplier * code`. With a lift and minimums it is
     `scale * multiplier * (code + lift) - min_scale * min`.
 
     A code is a level itself and never an index into a table, so any format's weights can be
@@ -23,10 +24,10 @@ class QuantizedWeight:
 
     codes: Tensor  # int8, [outputs, inputs]
     scales: Tensor  # as stored, [outputs, groups]
-    multipliers: Tensor | None = None  # an integer for each sub-block of a group
-    mins: Tensor | None = None  # likewise
+    multipliers: Tensor | None = None  # a small number for each sub-block of a group
+    mins: Tensor | None = None  # likewise; without them, `min_scales` are the minimums
     min_scales: Tensor | None = None  # [outputs, groups]
-    lift: Tensor | None = None  # one integer, which makes the lowest code zero
+    lift: Tensor | None = None  # one number for all, or one for each sub-block
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,19 +43,48 @@ class QuantizedWeight:
     @property
     def floors(self) -> Tensor | None:
         """What is subtracted from each sub-block, if it has a minimum."""
-        if self.mins is None or self.min_scales is None:
+        if self.min_scales is None:
             return None
+        if self.mins is None:
+            return self.min_scales.float()
         return scale_groups(self.mins.float(), self.min_scales.float())
 
     @property
     def code_lift(self) -> Tensor | int:
-        return USUAL_LIFT if self.lift is None else self.lift
+        if self.lift is not None:
+            return self.lift
+        return 0 if self.min_scales is None else USUAL_LIFT
+
+    @property
+    def offsets(self) -> Tensor | None:
+        """What a code of zero stands for in each sub-block, unless that is zero throughout."""
+        if (floors := self.floors) is not None:
+            return self.code_lift * self.fine_scales - floors
+        return None if self.lift is None else self.lift * self.fine_scales
 
     def dequantize(self) -> Tensor:
-        if (floors := self.floors) is None:
-            return scale_groups(self.codes.float(), self.fine_scales)
-        raised = scale_groups(self.codes.float() + self.code_lift, self.fine_scales)
-        return (raised.view(*floors.shape, -1) - floors.unsqueeze(-1)).view_as(raised)
+        scales, floors = self.fine_scales, self.floors
+        if floors is None and self.lift is None:
+            return scale_groups(self.codes.float(), scales)
+        # In llama.cpp's order, so that the rounding is the same.
+        lift = self.code_lift
+        lift = lift.unsqueeze(-1) if isinstance(lift, Tensor) else lift
+        values = (self.codes.float().view(*scales.shape, -1) + lift) * scales.unsqueeze(-1)
+        return (values if floors is None else values - floors.unsqueeze(-1)).view(self.shape)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """Slice or reshape all parts alike. A single number is copied, as files can't share one."""
+        parts = self.parts().items()
+        return type(self)(**{n: change(part) if part.ndim else part.clone() for n, part in parts})
+
+    def rows(self, index: slice | int) -> Self:
+        """Return a copy of some rows, or of some matrices of a stack."""
+        return self.map(lambda part: part[index].clone(memory_format=torch.contiguous_format))
+
+    @classmethod
+    def joined(cls, weights: Sequence[Self], dim: int = 0) -> Self:
+        parts = {name: [each.parts()[name] for each in weights] for name in weights[0].parts()}
+        return cls(**{n: torch.cat(p, dim) if p[0].ndim else p[0] for n, p in parts.items()})
 
     def parameters(self, linear: str) -> dict[str, Tensor]:
         return {f"{linear}.weight": self.dequantize()}

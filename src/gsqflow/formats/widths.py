@@ -4,13 +4,16 @@ import math
 from fractions import Fraction
 
 TERNARY = "ternary"
-Width = float | str  # 1, ternary, 2, 3 or 4; a fraction only for binary factors
+Width = float | str  # ternary, 1 to 6 or 8; a fraction only for binary factors
 _CODES: dict[Width, range] = {
     1: range(-1, 2, 2),
     TERNARY: range(-1, 2),
     2: range(-2, 2),
     3: range(-4, 4),
     4: range(-8, 8),
+    5: range(-16, 16),
+    6: range(-32, 32),
+    8: range(-127, 128),  # llama.cpp's products would overflow on -128
 }
 
 

@@ -1,5 +1,6 @@
 """What a stage script is given besides its settings: its inputs, and a folder for its result."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from gsqflow.config import allocation_file
-from gsqflow.config.schema import Allocation
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Chosen
+from gsqflow.export.layers import PackedLayer, with_layers
 from gsqflow.export.paths import EXPORT_PATHS
+from gsqflow.export.token_tables import PackedTable, with_tables
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.sources import UserFiles
@@ -19,6 +23,7 @@ from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.settings import SchemeSettings
 from gsqflow.pipeline.spec import Spec
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Record
@@ -49,10 +54,10 @@ class JobIO:
         return self.inputs[role].weights() if role in self.inputs else QuantizedBlock({}, {})
 
     @cached_property
-    def allocation(self) -> Allocation:
-        """The bits that `target_bits` chose, if the job waits for that."""
+    def allocation(self) -> Chosen:
+        """What a target chose, if the job waits for that."""
         if not (job := self._job.allocation):
-            return {}
+            return Chosen()
         return allocation_file.read_allocation(self._results.require(job)[0] / allocation_file.NAME)
 
     def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
@@ -60,6 +65,25 @@ class JobIO:
         folder, trust = folder or self.sources.model, self.sources.trust_remote_code
         self._models.append(BlockModel(folder, self.device, trust, checkpoint))
         return self._models[-1]
+
+    def packed_tables(self, model: BlockModel) -> list[PackedTable]:
+        """Return the quantized embedding and head, as far as the job reads them."""
+        return [
+            PackedTable(
+                model, each.metrics["parameters"], Quant(**each.metrics["scheme"]), each.open()
+            )
+            for each in self.several("tables")
+        ]
+
+    def quantized_model(self, layers: Sequence[SchemeSettings] = ()) -> BlockModel:
+        """Open the original, or the file to refine, with the job's tables and packed layers."""
+        original = self.model()
+        packed = [
+            PackedLayer(original, each.schemes(self.allocation), pack.open())
+            for each, pack in zip(layers, self.several("packs"), strict=True)
+        ]
+        base = with_tables(self.init_gguf.file or original.checkpoint, self.packed_tables(original))
+        return self.model(checkpoint=with_layers(base, packed))
 
     def exported_model(self) -> BlockModel:
         """Open the export that is scored."""

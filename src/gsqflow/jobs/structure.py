@@ -1,9 +1,10 @@
 """Checks of a plan, which was made from config.json, against the model's real modules."""
 
 from gsqflow.config.groups import phases_of
-from gsqflow.config.schema import Config
+from gsqflow.config.schema import HEAD, Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
+from gsqflow.export.token_tables import table_parameters
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears, find_norms, router_names
 from gsqflow.models.shape import ModelShape
@@ -23,9 +24,11 @@ def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> Non
     }
     check_patterns(config, names)
     check_allocation(config, names)
+    if config.tables or config.target_size:
+        _check_tables(model, shape)
 
     choices = choose_layers(config, shape)
-    last = max(choices) if config.max_layers else layers[-1]
+    last = max(choices, default=-1) if config.max_layers else layers[-1]
     for layer in range(config.start_layer, last + 1):
         own = Schemes.of_layer(config, layer)
         for name in others[layer]:
@@ -53,6 +56,18 @@ def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> Non
         )
         for name in [*(f"{each}.weight" for each in schemes), *find_norms(model.blocks[layer])]:
             model.stored_dtype(layer, name)
+
+
+def _check_tables(model: BlockModel, shape: ModelShape) -> None:
+    embedding, head = table_parameters(model, HEAD, tied=True)
+    if (tied := head in model.model.all_tied_weights_keys) != shape.tied:
+        raise GsqflowError(
+            f"The plan misjudged whether the embedding is tied to the head. State "
+            f'"tie_word_embeddings": {str(tied).lower()} in the model\'s config.json.'
+        )
+    stored = [model.source_keys[name] for name in (embedding, head) if name in model.source_keys]
+    if len(stored) < (1 if tied else 2):
+        raise GsqflowError("The model's weight files lack its embedding or its head.")
 
 
 def _experts_names(shape: ModelShape, layer: int) -> list[str]:

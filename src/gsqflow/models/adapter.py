@@ -70,6 +70,16 @@ class BlockModel:
     def weight_type(self) -> torch.dtype:
         return self.stored_dtype(0, f"{next(iter(find_linears(self.blocks[0])))}.weight")
 
+    @property
+    def head_module(self) -> nn.Module:
+        return self.model.get_output_embeddings()
+
+    def read_rows(self, key: str, rows: range) -> Tensor:
+        """Read some rows of a matrix in float32. A quantized source's scales may span rows."""
+        if key in self.checkpoint.quantized:
+            return self.checkpoint.read(key)[rows.start : rows.stop].to(self.device)
+        return self.checkpoint.read(key, rows, self.device).float()
+
     def experts(self, layer: int) -> Experts | None:
         prefix = self.prefix(layer)
         found = [each for name, each in self._skeleton.experts.items() if name.startswith(prefix)]
@@ -92,8 +102,10 @@ class BlockModel:
 
     @contextmanager
     def head(self) -> Iterator[None]:
-        """Hold what `logits` needs: the ends, without any further tables of tokens."""
-        usual = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
+        """Hold what `logits` needs: the ends, without any other tables of tokens."""
+        # A tied head is filled from the embedding.
+        usual = [self.head_module]
+        usual += [self.model.get_input_embeddings()] if self.model.all_tied_weights_keys else []
         further = [name for name, table in self._tables.items() if table not in usual]
         with self._skeleton.hollow(further), self.ends():
             yield
@@ -134,6 +146,18 @@ class BlockModel:
         output = (hidden,) if self._returns_tuples else hidden
         with self._stubbed(lambda *_, **__: output):
             return self.model(input_ids=tokens, use_cache=False).logits
+
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        """Return what the head's matrix is applied to, for the last block's output."""
+        found: list[Tensor] = []
+
+        def note(inputs: Tensor) -> Tensor:
+            found.append(inputs)
+            raise Reached
+
+        with forwarding(self.head_module, note), suppress(Reached):
+            self.logits(hidden)
+        return found[0]
 
     def embed_in_batches(self, tokens: Tensor) -> list[States]:
         with self.ends():

@@ -87,7 +87,7 @@ def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]
 
 
 class Block:
-    """Only `run` computes routed experts. For all other methods they put out zeros."""
+    """Only `run` computes routed experts. Where nothing stands in for them, they put out zeros."""
 
     def __init__(
         self,
@@ -139,6 +139,10 @@ class Block:
                 del stacks
             for states, total in zip(taken, totals, strict=True):
                 yield self._call(states, parameters, lambda *_, total=total: total)
+
+    def run_with(self, states: States, routed: Callable[..., Tensor]) -> States:
+        """Run the block with `routed` in the place of its routed experts."""
+        return self._call(states, None, routed)
 
     def routing(self, states: States, parameters: Parameters | None = None) -> Routing:
         """Run the block as far as its routed experts."""

@@ -1,6 +1,7 @@
 """What a model's config.json says about its size."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.projection import (
+    LISTED,
     ExpertShape,
     Linears,
     Values,
@@ -17,6 +19,8 @@ from gsqflow.models.projection import (
 
 # A job that runs a whole layer holds no more of its experts than this at once, or else one.
 SLICE_WEIGHTS = 1 << 26
+# The families whose head isn't tied unless config.json says so.
+UNTIED = {*LISTED, "mistral", "qwen2"} - {"gemma3", "gemma4"}
 _LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 # A multimodal checkpoint's `text_config` may leave out the defaults of its class.
@@ -46,6 +50,17 @@ class ModelShape(BaseModel):
 
     def experts_of(self, layer: int) -> ExpertShape | None:
         return self.experts if self.experts and layer in self.experts.layers else None
+
+    @property
+    def table_weights(self) -> int:
+        return self.vocabulary * self.width * (1 if self.tied else 2)
+
+    @property
+    def weights(self) -> int:
+        """Those of all matrices."""
+        linears = (size for n in range(self.layers) for size in self.linears(n).values())
+        experts = self.experts.count * len(self.experts.layers) if self.experts else 0
+        return self.table_weights + sum(map(math.prod, linears)) + experts * self.expert_weights
 
     @property
     def expert_weights(self) -> int:
@@ -107,7 +122,7 @@ def _shape(outer: Values) -> ModelShape:
         width=config["hidden_size"],
         vocabulary=config["vocab_size"],
         positions=config.get("max_position_embeddings"),
-        tied=config.get("tie_word_embeddings", True),
+        tied=config.get("tie_word_embeddings", family not in UNTIED),
         bytes_per_weight=4 if dtype_name(outer) == "float32" else 2,
         kinds=kinds,
         kind_by_layer=[kinds.index(block) for block in blocks],

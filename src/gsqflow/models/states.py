@@ -32,6 +32,11 @@ def is_read_by(name: str, layer: int) -> bool:
     return _owner(name) in (None, layer)
 
 
+def is_shared(name: str) -> bool:
+    """Whether a block left this for later ones."""
+    return _owner(name) is None
+
+
 def outlasts(name: str, layer: int) -> bool:
     return _owner(name) != layer
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gsqflow.config import allocation_file
 from gsqflow.config.groups import grouped
-from gsqflow.config.schema import Config
+from gsqflow.config.schema import Chosen, Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.widths import Width, budget_bits, stored_bits
@@ -31,16 +31,22 @@ def has_free_groups(config: Config, layer: int, modules: Collection[str]) -> boo
     return any(fixed_bits(config, layer, group) is None for group in groups)
 
 
+def with_allocation_file(config: Config) -> Config:
+    """Put what the file says into the keys that say the same."""
+    if not isinstance(config.allocation, str):
+        return config
+    path = Path(config.allocation)
+    if path.resolve().is_relative_to(config.output_folder.resolve()):
+        raise GsqflowError(
+            f"allocation: {path} lies in the output folder, where a run may replace it. "
+            "Copy it elsewhere, and name the copy."
+        )
+    chosen = allocation_file.read_allocation(path)
+    return config.model_copy(update={"allocation": None}).with_allocation(chosen)
+
+
 def settle_allocation(config: Config, shape: ModelShape) -> Config:
-    """Read the allocation's file, give routed experts their bits, and check the budget."""
-    if isinstance(config.allocation, str):
-        path = Path(config.allocation)
-        if path.resolve().is_relative_to(config.output_folder.resolve()):
-            raise GsqflowError(
-                f"allocation: {path} lies in the output folder, where a run may replace it. "
-                "Copy it elsewhere, and name the copy."
-            )
-        config = config.model_copy(update={"allocation": allocation_file.read_allocation(path)})
+    """Give routed experts their bits, and check the budget."""
     if shape.text_family in LISTED:
         check_allocation(config, projected_names(shape))
     return _with_experts_bits(config, shape, config.target_bits) if config.target_bits else config
@@ -85,4 +91,6 @@ def _with_experts_bits(config: Config, shape: ModelShape, target: float) -> Conf
             f"target_bits is {target:g}, but the least that this config allows is {least:g}. It "
             "counts stored codes without their scales, and 1-bit and ternary codes are stored in 2."
         )
-    return config.with_allocation({n: {name: fitting[-1]} for n, name in experts.items()})
+    return config.with_allocation(
+        Chosen(bits={n: {own: fitting[-1]} for n, own in experts.items()})
+    )

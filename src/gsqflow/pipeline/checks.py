@@ -6,6 +6,7 @@ from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
 from gsqflow.models.shape import ModelShape
 from gsqflow.pipeline.choice import choose_layers
+from gsqflow.pipeline.token_tables import quantized_tables
 
 
 def check_output(config: Config) -> None:
@@ -52,6 +53,23 @@ def check_fit(config: Config, shape: ModelShape) -> None:
             inputs["experts' gate_proj"] = shape.width, choice.experts
             inputs["experts' down_proj"] = shape.experts.width, choice.experts
         check_group_sizes(layer, inputs)
+    _check_tables(config, shape)
+
+
+def _check_tables(config: Config, shape: ModelShape) -> None:
+    for name, choice in quantized_tables(config, shape).items():
+        if config.distill.steps:
+            raise GsqflowError(
+                f"A model with a quantized {name} can't be distilled. Set `{name}: bf16`, or leave "
+                "out `distill`."
+            )
+        has_groups = isinstance(choice, int) or (choice is None and not config.chooses_types)
+        size = config.quant.model_copy(update={"format": None}).group_within(0) or GROUP_SIZES[0]
+        if shape.width % (size if has_groups else GROUP_SIZES[0]):
+            raise GsqflowError(
+                f"The {name} is {shape.width} wide, which its groups don't divide. Choose another "
+                f"quant.group_size, or set `{name}: bf16`."
+            )
 
 
 def check_group_sizes(layer: int, inputs: dict[str, tuple[int, Quant]]) -> None:

@@ -11,6 +11,7 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import UNQUANTIZED
 from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
 
@@ -52,7 +53,9 @@ def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
 
     choices = ((layer, choice(layer)) for layer in range(config.start_layer, shape.layers))
     chosen = dict(islice(((n, c) for n, c in choices if c.linears or c.experts), config.max_layers))
-    if not chosen:
+    # A run may also be for the embedding and the head alone, or for an unquantized file.
+    plain = any(name in UNQUANTIZED for own in config.formats.values() for name in own.values())
+    if not chosen and not (plain or config.tables):
         raise GsqflowError(
             "`include`, `exclude` and `start_layer` leave nothing to quantize."
             + (
@@ -86,8 +89,8 @@ def check_patterns(config: Config, names: Mapping[int, Collection[str]]) -> None
                 example = full_name(0, next(iter(modules)))
                 raise GsqflowError(
                     f"{key}: `{pattern}` matches nothing that could be quantized. Names read like "
-                    f"{example}, and end in {', '.join(modules)}. Embeddings, the head, routers, "
-                    "norms and vision towers are never quantized."
+                    f"{example}, and end in {', '.join(modules)}. The embedding and the head "
+                    "have keys of their own. Routers, norms and vision towers are never quantized."
                 )
 
 

@@ -1,19 +1,20 @@
 """The jobs that follow from the packed layers: distillation, the export, and its scores."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from gsqflow.evaluation.tasks import ANSWERS_TASK, ORIGINAL, SUBJECTS
+from gsqflow.files import digest_of
 from gsqflow.formats.widths import nominal_bits
 from gsqflow.pipeline.choice import LayerChoice
-from gsqflow.pipeline.first_jobs import calibration_of
+from gsqflow.pipeline.first_jobs import calibration_of, refined_file
+from gsqflow.pipeline.gguf_plan import gguf_settings
 from gsqflow.pipeline.job import Job, make_job, numbered
 from gsqflow.pipeline.spec import Spec
 from gsqflow.pipeline.stage import KeyedValues, Stage
 from gsqflow.pipeline.stages.distill import DISTILL, TEACHER
-from gsqflow.pipeline.stages.finish import EVALUATE, EXPORT, SCORE, TASK
+from gsqflow.pipeline.stages.finish import COMPARE, EVALUATE, EXPORT, SCORE, TASK
 from gsqflow.text.sources import text_name
 
 
@@ -22,6 +23,7 @@ class FinalJobs:
     spec: Spec
     choices: dict[int, LayerChoice]
     packs: dict[int, Job]  # by layer
+    tables: dict[str, Job]  # by name
     tokens: dict[str, Job]  # by split
     allocate: Job | None
 
@@ -29,15 +31,18 @@ class FinalJobs:
         """Return the jobs in order."""
         config = self.spec.config
         distilling = self._distillation() if config.distill.steps else []
-        distilled = {"distill": distilling[-1]} if distilling else {}
-        export = self._on_packs(EXPORT, self._formats(), self.packs, distilled)
+        refined = config.init_gguf and config.defaults.refines_whole_file
+        held_out = {"tokens": self.tokens["calibration"]}
+        comparing = [self._on_packs(COMPARE, {}, self.packs, held_out)] if refined else []
+        verdicts = {job.stage: job for job in (*distilling[-1:], *comparing)}
+        export = self._on_packs(EXPORT, self._formats(), self.packs, verdicts)
         # The text's name is a setting here, because metrics.json states it.
         settings: KeyedValues = {"text": text_name(config.eval)}
         settings |= {"prompts": config.eval.prompts} if config.eval.prompts else {}
         reads = {"export": export, "tokens": self.tokens["evaluation"]}
         evaluate = make_job(EVALUATE, settings, reads=reads)
         tasks = [self._task(t, who, export, evaluate) for t in self.spec.tasks for who in SUBJECTS]
-        return [*self._scores(), *distilling, export, evaluate, *tasks]
+        return [*self._scores(), *distilling, *comparing, export, evaluate, *tasks]
 
     def _on_packs(
         self, stage: Stage, settings: KeyedValues, packs: dict[int, Job], reads: dict[str, Job]
@@ -45,13 +50,22 @@ class FinalJobs:
         inherited: KeyedValues = {"layers": [pack.inherited["stored"] for pack in packs.values()]}
         if "calibration" in stage.settings.model_fields:
             inherited["calibration"] = calibration_of(self.tokens)
+        tables = {f"tables/{name}": job for name, job in self.tables.items()}
+        reads, lineage = numbered("packs", packs) | tables | reads, None
+        after: tuple[Job, ...] = (self.allocate,) if self.allocate else ()
+        if not packs:  # through which a key otherwise knows of the model and of a file to refine
+            sources = self.spec.model.digest, refined_file(self.spec)
+            lineage = digest_of(*sources, *(job.key for job in reads.values()))
+            after += (self.tokens["evaluation"],)
+        layer = max(packs) if stage.per_layer else None
         return make_job(
             stage,
             settings,
-            layer=max(packs) if stage.per_layer else None,
-            reads=numbered("packs", packs) | reads,
-            after=(self.allocate,) if self.allocate else (),
+            layer=layer,
+            reads=reads,
+            after=after,
             inherited=inherited,
+            lineage=lineage,
         )
 
     def _formats(self) -> dict[str, Any]:
@@ -62,8 +76,8 @@ class FinalJobs:
         }
         settings |= config.model_dump(include={"trust_remote_code"}, exclude_defaults=True)
         if "gguf" in config.export:
-            settings["gguf"] = {"avoid": sorted(config.gguf.avoid), "name": Path(config.model).name}
-        return settings
+            settings["gguf"] = gguf_settings(config, self.spec.model.shape)
+        return settings | ({"target_size": config.target_bytes} if config.target_size else {})
 
     def _scores(self) -> list[Job]:
         """The last layer needs none, since `evaluate` follows."""

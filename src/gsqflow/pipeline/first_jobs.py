@@ -1,17 +1,20 @@
-"""The jobs ahead of the first layer: the check of the model, the texts, and the choice of bits."""
+"""The jobs ahead of the first layer: its check, the texts, a target's choice, and the tables."""
 
 from collections.abc import Collection, Mapping
 
-from gsqflow.config.schema import Config
+from gsqflow.config.schema import EMBEDDING, HEAD, Config
 from gsqflow.pipeline.budget import has_free_groups, layer_bits
 from gsqflow.pipeline.choice import LayerChoice, pattern_settings
+from gsqflow.pipeline.gguf_plan import gguf_settings
 from gsqflow.pipeline.job import Job, make_job, numbered
 from gsqflow.pipeline.settings import Calibration
 from gsqflow.pipeline.spec import Spec
 from gsqflow.pipeline.stage import KeyedValues
-from gsqflow.pipeline.stages.budget import ALLOCATE, PROBE
+from gsqflow.pipeline.stages import token_tables as stages
+from gsqflow.pipeline.stages.budget import ALLOCATE, MEASURE, PROBE
 from gsqflow.pipeline.stages.prepare import CAPTURE, PREFLIGHT, TOKENIZE
 from gsqflow.pipeline.text_keys import text_settings
+from gsqflow.pipeline.token_tables import quantized_tables
 
 
 def preflight_job(spec: Spec, layers: Collection[int]) -> Job:
@@ -22,9 +25,10 @@ def preflight_job(spec: Spec, layers: Collection[int]) -> Job:
         "trust_remote_code": config.trust_remote_code,
         "staged": [n for n in layers if config.recipe(n).phases == "staged"],
         "allocated": sorted({name for each in config.allocated.values() for name in each}),
-        **_refined(spec),
+        **refined_file(spec),
         "tasks": {name: list(map(spec.digest_of_file, each)) for name, each in spec.tasks.items()},
         "exports_gguf": "gguf" in config.export,
+        "tables": bool(config.tables or config.target_size),
     }
     stated = {key: value for key, value in optional.items() if value}
     return make_job(PREFLIGHT, {"model": spec.model.digest, "group_sizes": group_sizes} | stated)
@@ -53,17 +57,38 @@ def calibration_of(tokens: Mapping[str, Job]) -> KeyedValues:
     return {name: tokens["calibration"].settings[name] for name in Calibration.model_fields}
 
 
-def capture_job(spec: Spec, tokens: Mapping[str, Job]) -> Job:
+def capture_job(spec: Spec, tokens: Mapping[str, Job], tables: Mapping[str, Job]) -> Job:
     calibration, *others = tokens.values()
+    embedding = tables.get(HEAD if spec.model.shape.tied else EMBEDDING)
+    reads = {"tokens": calibration} | ({"tables/embedding": embedding} if embedding else {})
     # Waiting for the other texts finds their faults now, and not days later.
-    return make_job(CAPTURE, _refined(spec), reads={"tokens": calibration}, after=tuple(others))
+    return make_job(CAPTURE, refined_file(spec), reads=reads, after=tuple(others))
+
+
+def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> list[Job]:
+    config, shape, jobs = spec.config, spec.model.shape, []
+    solving = {"tied": shape.tied} | _groups(config) | config.gptq.keyed()
+    for name, choice in quantized_tables(config, shape).items():
+        stage, reads, lineage = stages.EMBEDDING, {}, spec.model.digest
+        if name == HEAD:
+            hessian = _hessian(config, config.hessian.sequences)
+            jobs.append(
+                make_job(stages.HEAD_HESSIAN, hessian, reads={"tokens": tokens["calibration"]})
+            )
+            stage, reads, lineage = stages.HEAD, {"hessian": jobs[-1]}, jobs[-1].key
+        after = (tokens["evaluation"], *([allocate] if allocate and not choice else []))
+        settings = {"choice": choice} | solving
+        jobs.append(make_job(stage, settings, reads=reads, after=after, lineage=lineage))
+    return jobs
 
 
 def allocation_jobs(
     spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job]
 ) -> list[Job]:
-    """Return a probe for each layer, and last the job that chooses bits from what they measure."""
+    """Return the jobs that measure for a target, and last the one that chooses."""
     config = spec.config
+    if config.target_size:
+        return _size_jobs(spec, choices, tokens)
     linears = {layer: choice.linears for layer, choice in choices.items() if choice.linears}
     if not config.target_bits or not any(
         has_free_groups(config, *each) for each in linears.items()
@@ -80,6 +105,45 @@ def allocation_jobs(
     experts = {str(layer): each.experts.bits for layer, each in choices.items() if each.experts}
     settings = {"target_bits": config.target_bits, "expert_bits": experts}
     return [*probes.values(), make_job(ALLOCATE, settings, reads=numbered("probes", probes))]
+
+
+def _size_jobs(
+    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job]
+) -> list[Job]:
+    """All matrices are measured whatever the config chooses, so that others can share that."""
+    config, shape = spec.config, spec.model.shape
+    widths = {"widths": [] if config.chooses_types else config.probe.bits, "tied": shape.tied}
+    measure = make_job(
+        MEASURE,
+        widths | _groups(config) | _hessian(config, config.probe.sequences) | config.gptq.keyed(),
+        reads={"tokens": tokens["calibration"]},
+        after=(tokens["evaluation"],),
+        inherited={"calibration": calibration_of(tokens)},
+    )
+    size = {
+        "size": config.target_bytes,
+        "layers": [
+            {"layer": n} | config.recipe(n).quant.keyed() | pattern_settings(config, n, True)
+            for n in choices
+        ],
+        "fixed_layers": [n for n in choices if layer_bits(config, n)],
+        "tables": quantized_tables(config, shape),
+        "tied": shape.tied,
+        "quant": _groups(config),
+        "gguf": gguf_settings(config, shape) if config.chooses_types else None,
+        "extras": spec.model.extras_digest,
+    }
+    return [measure, make_job(ALLOCATE, {"size": size}, reads={"measure": measure})]
+
+
+def _groups(config: Config) -> KeyedValues:
+    """Return how uniform codes are grouped, whatever their bits."""
+    return config.quant.model_dump(include={"group_size", "scales", "scale_type"})
+
+
+def _hessian(config: Config, most: int) -> KeyedValues:
+    sequences = min(most, config.data.sequences)
+    return {"sequences": sequences, "limit_outliers": config.hessian.limit_outliers}
 
 
 def _probe_job(config: Config, layer: int, tokens: Mapping[str, Job]) -> Job:
@@ -104,6 +168,6 @@ def _probe_job(config: Config, layer: int, tokens: Mapping[str, Job]) -> Job:
     )
 
 
-def _refined(spec: Spec) -> KeyedValues:
+def refined_file(spec: Spec) -> KeyedValues:
     name = spec.config.init_gguf
     return {"gguf": spec.digest_of_file(name)} if name else {}

@@ -2,34 +2,50 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
-from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Config
+from gsqflow.config.schema import EMBEDDING, Config
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.table import TYPE_NAMES, TYPES
-from gsqflow.models.gguf.header import read_header
-from gsqflow.models.gguf.names import FAMILIES, ROPE_TYPES, weight_name
+from gsqflow.formats.mixes import MIXES
+from gsqflow.formats.table import TYPES, UNQUANTIZED
+from gsqflow.models.gguf.names import FAMILIES, ROPE_TYPES, TABLE_PARAMETERS
 from gsqflow.models.shape import ModelShape, read_model_config
-from gsqflow.pipeline.choice import choose_layers
+from gsqflow.pipeline.choice import projected_names
+from gsqflow.pipeline.gguf_types import Fallback, quantized_modules, with_types
+from gsqflow.pipeline.token_tables import quantized_tables, stored_tables
 
-Formats = dict[int, dict[str, str | None]]
 
-
-def settle_formats(config: Config, shape: ModelShape, folder: Path) -> Config:
-    """Fill in `formats` with the types of the file to refine, or with the fallbacks."""
-    if config.uses_gguf_types or "gguf" in config.export:
+def settle_formats(config: Config, shape: ModelShape, folder: Path) -> tuple[Config, list[str]]:
+    """Also return a notice of each fallback, which the settled config no longer shows."""
+    if config.init_gguf or "gguf" in config.export:
         _check_model(shape, folder)
     if not config.uses_gguf_types:
-        return config
+        return config, []
     _check_settings(config, shape)
-    found = _in_file(config, shape) if config.init_gguf else _fallbacks(config, shape)
-    layers = sorted({*found, *config.formats})
-    table = {layer: config.formats.get(layer, {}) | found.get(layer, {}) for layer in layers}
-    return config.model_copy(update={"formats": table})
+    config, fallbacks = with_types(config, shape)
+    return config, _fallback_notices(fallbacks, len(list(quantized_modules(config, shape))))
+
+
+def gguf_settings(config: Config, shape: ModelShape) -> dict[str, Any]:
+    """Return all that decides a file, besides the tensors that jobs make."""
+    plain: dict[str, Any] = {
+        f"model.layers.{layer}.{name}.weight": choice
+        for layer, entries in config.formats.items()
+        for name, choice in entries.items()
+    }
+    for name, table_choice in stored_tables(config, shape).items():
+        plain[TABLE_PARAMETERS[EMBEDDING if shape.tied else name]] = table_choice
+    plain = {key: choice for key, choice in plain.items() if choice in UNQUANTIZED}
+    settings = {"avoid": sorted(config.gguf.avoid), "name": Path(config.model).name}
+    return settings | ({"plain": plain} if plain else {})
 
 
 def check_exports(config: Config, shape: ModelShape) -> None:
-    schemes = [each for _, each, _ in _linears(config, shape)]
+    schemes = [each for _, _, each, _ in quantized_modules(config, shape)]
+    if config.distill.steps and not schemes:
+        raise GsqflowError("distill: this config quantizes no layer that could be distilled.")
+    tables = (choice for choice in quantized_tables(config, shape).values() if choice)
+    schemes += filter(None, map(config.quant.stored_as, tables))
     if config.init_gguf and config.export != ["gguf"]:
         raise GsqflowError("With init.gguf, the only `export` is gguf.")
     lacking = [each.format for each in schemes if each.format and not TYPES[each.format].in_hf]
@@ -37,6 +53,8 @@ def check_exports(config: Config, shape: ModelShape) -> None:
         raise GsqflowError(
             f"export: hf has no {lacking[0].upper()}. Export gguf, and dense if you like."
         )
+    if "hf" in config.export and not schemes and not config.target_size:
+        raise GsqflowError("export: this config quantizes nothing that hf could hold.")
     inexact = any(not each.format and each.scale_type == "model" for each in schemes)
     if "gguf" in config.export and shape.bytes_per_weight > 2 and inexact:
         raise GsqflowError(
@@ -48,8 +66,8 @@ def check_exports(config: Config, shape: ModelShape) -> None:
 def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
     if "gguf" not in config.export or config.init_gguf:
         return []
-    linears = _linears(config, shape)
-    notices = _fallback_notices(config, linears)
+    notices = []
+    linears = [(n, each, widths[0]) for n, _, each, widths in quantized_modules(config, shape)]
     if any(each.gguf_type(width, config.gguf.avoid) == "q2_0" for _, each, width in linears):
         notices.append(
             "model.gguf holds Q2_0, which only a recent llama.cpp reads. `gguf: {avoid: q2_0}` "
@@ -62,37 +80,24 @@ def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
     return notices
 
 
-def _fallback_notices(config: Config, linears: list[tuple[int, Quant, int]]) -> list[str]:
+def _fallback_notices(fallbacks: list[Fallback], quantized: int) -> list[str]:
     widths: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for layer, scheme, width in linears:
-        wanted = config.recipe(layer).quant.format
-        if wanted and scheme.format and scheme.format == _fallback(wanted, width):
-            widths[wanted, scheme.format].append(width)
+    for wanted, taken, width in fallbacks:
+        widths[wanted, taken].append(width)
+    total = quantized + sum(each.taken in UNQUANTIZED for each in fallbacks)
     return [
         f"{wanted.upper()} needs rows of whole {TYPES[wanted].block}s, so {len(own)} of "
-        f"{len(linears)} linears, {' or '.join(map(str, dict.fromkeys(own)))} wide, are trained "
-        f"and stored as {taken.upper()} ({8 * TYPES[taken].size / TYPES[taken].block:.3g} bits)."
+        f"{total} linears, {' or '.join(map(str, dict.fromkeys(own)))} wide, are stored as "
+        f"{taken.upper()} ({TYPES[taken].bits_per_weight if taken in TYPES else 16:.3g} bits)."
         for (wanted, taken), own in widths.items()
-    ]
-
-
-def _fallback(name: str, width: int) -> str | None:
-    """Return the type that takes the place of one whose blocks don't divide a row."""
-    return TYPES[name].fallback if width % TYPES[name].block else None
-
-
-def _linears(config: Config, shape: ModelShape) -> list[tuple[int, Quant, int]]:
-    return [
-        (layer, scheme, shape.linears(layer)[name][1])
-        for layer, choice in choose_layers(config, shape).items()
-        for name, scheme in choice.linears.items()
     ]
 
 
 def _check_model(shape: ModelShape, folder: Path) -> None:
     if shape.family not in FAMILIES:
         raise GsqflowError(
-            f"GGUF is written for {' and '.join(FAMILIES)} models, and this one is {shape.family}."
+            f"GGUF is written for {' and '.join(FAMILIES)} models, and this one is {shape.family}. "
+            "Set `export: hf`, or `export: dense` to try GGUF's types on it."
         )
     values = read_model_config(folder)
     rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
@@ -119,61 +124,25 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
         )
     for recipe in config.recipes:
         quant = recipe.quant
-        if quant.format and quant.bits != TYPES[quant.format].bits:
+        own = TYPES.get(MIXES[quant.format].base if quant.format in MIXES else str(quant.format))
+        if own and quant.bits != own.bits:
             raise GsqflowError(
                 f"quant.format {quant.format} sets the bits. Leave out `bits: {quant.bits}`."
             )
         if quant.scales == "positive":
             raise GsqflowError("GGUF's types have signed scales. Leave out quant.scales.")
-        if config.init_gguf and (quant.format or config.formats or recipe.phases == "staged"):
+        typed = quant.format or config.formats or config.tables
+        if config.init_gguf and (typed or recipe.phases == "staged"):
             raise GsqflowError(
                 "init.gguf keeps the file's types and trains each block at once. Leave out "
-                "quant.format, formats and staged phases."
+                "quant.format, formats, embedding, head and staged phases."
             )
     if config.init_gguf and config.distill.steps:
         raise GsqflowError("A file that is refined can't be distilled. Leave out `distill`.")
+    if config.chooses_types and any(isinstance(each, int) for each in config.tables.values()):
+        raise GsqflowError("With target_size, give `embedding` and `head` GGUF types, not bits.")
     for layer, entries in config.formats.items():
-        known = shape.linears(layer) if layer < shape.layers else {}
-        if unknown := sorted(entries.keys() - known.keys()):
+        if unknown := sorted(entries.keys() - set(projected_names(shape).get(layer, ()))):
             raise GsqflowError(
-                f"formats: the model has no layer {layer} with a linear {unknown[0]}."
+                f"formats or allocation: the model has no layer {layer} with a linear {unknown[0]}."
             )
-
-
-def _fallbacks(config: Config, shape: ModelShape) -> Formats:
-    table: Formats = {}
-    for layer, choice in choose_layers(config, shape).items():
-        for name, scheme in choice.linears.items():
-            width = shape.linears(layer)[name][1]
-            if scheme.format and (fallback := _fallback(scheme.format, width)):
-                table.setdefault(layer, {})[name] = fallback
-    return table
-
-
-def _in_file(config: Config, shape: ModelShape) -> Formats:
-    path = Path(config.init_gguf or "")
-    if path.resolve().is_relative_to(config.output_folder.resolve()):
-        raise GsqflowError(
-            f"init.gguf: {path} lies in the output folder, where a run may replace it."
-        )
-    header = read_header(path)
-    if header.values.get("split.count", 1) > 1:
-        raise GsqflowError(
-            f"init.gguf: {path} is one of several parts. Merge them with llama-gguf-split."
-        )
-    refined = config.defaults.refined_types
-    table: Formats = {layer: {} for layer in range(shape.layers)}
-    for layer, entries in table.items():
-        for name, sizes in shape.linears(layer).items():
-            place = header.tensors.get(weight_name(layer, name))
-            if place is None or place.shape != list(sizes):
-                raise GsqflowError(
-                    f"init.gguf: {path} is of another model: it has no {weight_name(layer, name)} "
-                    f"of {sizes[0]} x {sizes[1]}."
-                )
-            kind = TYPE_NAMES.get(place.type_number)
-            entries[name] = kind if kind in refined else None
-    if not any(any(entries.values()) for entries in table.values()):
-        names = ", ".join(refined).upper()
-        raise GsqflowError(f"init.gguf: {path} has no linear of a type that is refined: {names}.")
-    return table

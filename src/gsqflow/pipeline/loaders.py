@@ -5,6 +5,7 @@ from gsqflow.formats.widths import stored_bits
 from gsqflow.pipeline.gguf_plan import gguf_notices
 from gsqflow.pipeline.methods import method_of
 from gsqflow.pipeline.plan import Plan
+from gsqflow.pipeline.token_tables import table_notices
 
 # Their experts are stored as one tensor, for which transformers has no packed form.
 FUSED_EXPERTS = ("granitemoe", "gemma4", "qwen3_vl_moe")
@@ -28,7 +29,8 @@ def stock_loader_problem(plan: Plan) -> str | None:
 
 
 def notices(plan: Plan) -> list[str]:
-    found = gguf_notices(plan.config, plan.spec.model.shape)
+    config, shape = plan.config, plan.spec.model.shape
+    found = [*plan.spec.fallbacks, *table_notices(config, shape), *gguf_notices(config, shape)]
     found += method_of(plan.config).notices(plan.sizes)
     if problem := stock_loader_problem(plan):
         found.append(

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from gsqflow.config.groups import ATTENTION, QK, VO
+from gsqflow.config.schema import HEAD, TABLES
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of
 from gsqflow.pipeline.choice import choose_layers
@@ -12,6 +13,7 @@ from gsqflow.pipeline.first_jobs import (
     calibration_of,
     capture_job,
     preflight_job,
+    table_jobs,
     token_jobs,
 )
 from gsqflow.pipeline.job import Job, make_job
@@ -33,10 +35,12 @@ class Plan:
         tokens = token_jobs(spec, preflight)
         choosing = allocation_jobs(spec, self.choices, tokens)
         allocate = choosing[-1] if choosing else None
-        layers = self._layer_jobs(preflight, tokens, allocate)
+        ends = table_jobs(spec, tokens, allocate)
+        tables = {job.stage: job for job in ends if job.stage in TABLES}
+        layers = self._layer_jobs(preflight, tokens, tables, allocate) if self.layers else []
         packs = dict(zip(self.layers, (j for j in layers if j.declaration is PACK), strict=True))
-        ending = FinalJobs(spec, self.choices, packs, tokens, allocate).all()
-        jobs = [preflight, *tokens.values(), *choosing, *layers, *ending]
+        ending = FinalJobs(spec, self.choices, packs, tables, tokens, allocate).all()
+        jobs = [preflight, *tokens.values(), *choosing, *ends, *layers, *ending]
         self.jobs = {job.name: job for job in jobs}  # each after all that it needs
 
     @cached_property
@@ -64,10 +68,11 @@ class Plan:
             j for j in own if (j.stage == stage if stage else j.declaration.holds_layer_tensors)
         ]
         if not jobs:
+            quantized = f"layers {_spans(self.layers)}" if self.layers else "no layer"
             reason = (
                 f"Its stages are {', '.join(dict.fromkeys(job.stage for job in own))}."
                 if layer in self.layers
-                else f"This config quantizes layers {_spans(self.layers)}."
+                else f"This config quantizes {quantized}."
             )
             raise GsqflowError(f"There is no {stage or 'such'} job for layer {layer}. {reason}")
         if phase is not None:
@@ -89,17 +94,19 @@ class Plan:
 
     def inputs_of(self, layer: int) -> Job:
         """Return the job that makes the layer's input activations."""
+        if not self.layers:
+            raise GsqflowError("This config quantizes no layers, so it has no activations.")
         if layer not in range(self.layers[-1] + 1):
             raise GsqflowError(f"This config has activations for layers 0 to {self.layers[-1]}.")
         return self.at(layer - 1, "propagate") if layer else self.jobs["capture"]
 
     def _layer_jobs(
-        self, preflight: Job, tokens: dict[str, Job], allocate: Job | None
+        self, preflight: Job, tokens: dict[str, Job], tables: dict[str, Job], allocate: Job | None
     ) -> list[Job]:
         config, method = self.config, method_of(self.config)
         sequential = config.schedule == "sequential"
         one_stream = {"streams": 1} if sequential and config.streams == 1 else {}
-        activations = capture_job(self.spec, tokens)
+        activations = capture_job(self.spec, tokens, tables)
         jobs, lineage = [activations], activations.key
         packs: dict[int, Job] = {}
         for layer in range(self.layers[-1] + 1):
@@ -114,6 +121,7 @@ class Plan:
                     activations=activations,
                     preflight=preflight,
                     allocate=allocate,
+                    head=tables.get(HEAD) if layer == self.spec.model.shape.layers - 1 else None,
                     calibration=calibration_of(tokens),
                 )
                 recipe = config.recipe(layer)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Allocation
+from gsqflow.config.schema import Chosen, Gguf
 from gsqflow.config.schemes import Patterns, Schemes
 from gsqflow.config.values import Section
 
@@ -55,8 +55,8 @@ class SchemeSettings(LayerSettings):
     quant: Quant
     patterns: Patterns
 
-    def schemes(self, chosen: Allocation) -> Schemes:
-        """`chosen` holds the bits that `target_bits` chose, if any."""
+    def schemes(self, chosen: Chosen) -> Schemes:
+        """`chosen` holds what a target chose, if anything."""
         return Schemes(self.layer, self.quant, self.patterns).with_allocation(chosen)
 
 
@@ -64,3 +64,8 @@ class PackedLayers(Settings):
     """Those of a job that reads packed layers."""
 
     layers: list[SchemeSettings]
+
+
+class GgufSettings(Gguf):
+    name: str = ""  # of the model
+    plain: dict[str, str] = Field({})  # the unquantized types that are asked for, by parameter

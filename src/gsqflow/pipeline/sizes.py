@@ -8,11 +8,11 @@ from gsqflow.config.groups import in_part
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.formats.ranks import factor_bytes
-from gsqflow.formats.table import TYPES
-from gsqflow.formats.widths import stored_bits
+from gsqflow.formats.table import TRAINABLE, TYPES
 from gsqflow.models.shape import SLICE_WEIGHTS, ModelShape
 from gsqflow.pipeline.choice import LayerChoice
 from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.token_tables import quantized_tables
 
 
 @dataclass(frozen=True)
@@ -38,27 +38,31 @@ class Sizes:
         self.config, self.shape, self.choices = config, shape, choices
         self.tokens = (config.data.sequences + config.data.held_out) * config.data.length
         self.stream_bytes = self.tokens * shape.width * shape.bytes_per_weight
-        self.table_weights = shape.vocabulary * shape.width * (1 if shape.tied else 2)
-        self.model_weights = self.table_weights + sum(
-            self.linear_weights(layer) + self.routed_weights(layer) for layer in range(shape.layers)
-        )
+        self.table_weights, self.model_weights = shape.table_weights, shape.weights
         self.base_model_bytes = self.model_weights * shape.bytes_per_weight
         chosen = [part for layer in choices for part in self.whole_layer(layer)]
+        tables = [self._table(choice) for choice in quantized_tables(config, shape).values()]
         weights, packed = sum(part.weights for part in chosen), self.packed_bytes(chosen)
         if allocates and (target := config.target_bits):
             bits = min(target, config.probe.bits[-1])
             packed = int(weights * bits / 8) + self.scale_bytes(chosen)
-        sizes = {"hf": packed}
+        chosen, weights = chosen + tables, weights + sum(part.weights for part in tables)
+        sizes = {"hf": packed + self.packed_bytes(tables)}
         if "gguf" in config.export:
             sizes["gguf"] = sum(map(self._gguf_bytes, chosen))
         dense = self.base_model_bytes - weights * shape.bytes_per_weight
+        if config.target_bytes:
+            # Until they are chosen, the types are the largest, and the bits the config's own.
+            most = sizes["gguf"] if config.chooses_types else weights + self.scale_bytes(chosen)
+            sizes = dict.fromkeys(sizes, min(most, config.target_bytes - dense))
         self.export_bytes = {name: dense + size for name, size in sizes.items()}
         self.export_bytes["dense"] = self.base_model_bytes
         if init_gguf:
             self.export_bytes["gguf"] = init_gguf.stat().st_size if init_gguf.exists() else 0
         scored = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
-        self.model_bytes, self.packed_model_bytes = self.export_bytes[scored], packed
-        self.quantized_weights, self.bits_per_weight = weights, 8 * sizes[scored] / weights
+        self.model_bytes, self.packed_model_bytes = self.export_bytes[scored], sizes["hf"]
+        self.quantized_weights = weights
+        self.bits_per_weight = 8 * sizes[scored] / weights if weights else 16.0
 
     def linear_weights(self, layer: int) -> int:
         """The weights of a block other than its routed experts, quantized or not."""
@@ -105,11 +109,17 @@ class Sizes:
             return factor_bytes(outputs, part.inputs, rank, scheme.paths)
         if scheme.format:
             return self._gguf_bytes(part)
-        return part.weights * stored_bits(scheme.bits) // 8 + self.scale_bytes([part])
+        return scheme.packed_bytes(outputs, part.inputs, self.shape.bytes_per_weight)
 
     def _gguf_bytes(self, part: Part) -> int:
         name = part.scheme.gguf_type(part.inputs, self.config.gguf.avoid)
         return TYPES[name].bytes_for(part.weights)
+
+    def _table(self, choice: str | int | None) -> Part:
+        largest = TRAINABLE[-1] if self.config.chooses_types else 8
+        scheme = self.config.quant.stored_as(choice or largest)
+        assert scheme
+        return Part(self.shape.vocabulary * self.shape.width, self.shape.width, scheme)
 
     def whole_layer(self, layer: int) -> list[Part]:
         experts = self.shape.experts.count if self.shape.experts else 0

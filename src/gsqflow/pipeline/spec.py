@@ -13,10 +13,11 @@ from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.files import digest_of, file_digest
 from gsqflow.models import sources
 from gsqflow.models.shape import ModelShape, read_shape
-from gsqflow.pipeline.budget import settle_allocation
+from gsqflow.pipeline.budget import settle_allocation, with_allocation_file
 from gsqflow.pipeline.checks import check_fit, check_output
 from gsqflow.pipeline.gguf_plan import check_exports, settle_formats
 from gsqflow.pipeline.options import check_extras, check_options
+from gsqflow.pipeline.size_target import check_reachable, check_target
 from gsqflow.text.documents import first_column
 from gsqflow.text.sources import find_files, is_dataset_folder, location
 
@@ -50,6 +51,7 @@ class Spec(BaseModel):
     text_files: dict[str, list[str]]  # by source; none for a hub data set
     tasks: dict[str, list[str]] = {}  # the local files of each, of which a built-in one has none
     chats: list[str] = []  # the sources whose first file holds conversations
+    fallbacks: list[str] = []  # notices of the types that rows don't fit
 
     def text_paths(self, source: str) -> list[Path]:
         return [self.workdir / name for name in self.text_files[source]]
@@ -74,8 +76,10 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
     `read_contents=False` skips hashing, for a look at a run that has no results to match.
     """
     check_output(config)
+    config = with_allocation_file(config)
     config = completed(config, choose_edition(config, previous.config if previous else None))
     check_extras(config)
+    check_target(config)
     found = (find_files(key, text) for key, text in config.texts.items())
     text_files = {source: names for each in found for source, names in each.items()}
     tasks = find_tasks(config.eval)
@@ -90,10 +94,11 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
         folder = workdir / config.model
     shape = read_shape(folder)
     check_options(config, shape)
-    config = settle_formats(config, shape, folder)
+    config, fallbacks = settle_formats(config, shape, folder)
     check_fit(config, shape)
     config = settle_allocation(config, shape)
     check_exports(config, shape)
+    check_reachable(config, shape)
 
     core_patterns = ["config.json", "*.safetensors", sources.INDEX, *sources.TOKENIZER_FILES]
     if config.trust_remote_code:
@@ -126,6 +131,7 @@ def resolve(config: Config, previous: Spec | None, read_contents: bool = True) -
         text_files=text_files,
         tasks=tasks,
         chats=chats,
+        fallbacks=fallbacks,
     )
 
 

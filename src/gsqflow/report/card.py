@@ -41,12 +41,14 @@ def card_of(work: Worklist, export: str) -> str:
     rows = [("", "original", "quantized"), *facts.quality_rows(work, export)]
     lines = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
     overrides = " Some layers had settings of their own." if config.layers else ""
+    made = f"quantized by gsqflow with {method_of(config).credit}"
+    made = made if work.plan.layers else "written by gsqflow with its layers unquantized"
     recipe = facts.recipe_of(config)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_text(name)}, quantized",
-        f"This is {_text(name)}{commit}, quantized by gsqflow with {method_of(config).credit}.",
+        f"This is {_text(name)}{commit}, {made}.",
         _terms(spec, licence),
         "## Figures",
         "\n".join([lines[0], "|---|---|---|", *lines[1:]]),

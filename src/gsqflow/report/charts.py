@@ -37,7 +37,8 @@ class Chart:
 def charts(work: Worklist) -> Iterator[Chart]:
     """Yield those for which there are results."""
     packs, scores = (_by_layer(work, stage) for stage in ("pack", "score"))
-    errors = {layer: loss_span(each) for layer, each in packs.items() if "kept" in each}
+    # A last layer's loss may be the KL, which has no place beside the others' squared errors.
+    errors = {n: loss_span(p) for n, p in packs.items() if "kept" in p and p.get("loss") != "kl"}
     routed = {
         n: (p["expert_gptq_loss"], p["expert_loss"]) for n, p in packs.items() if "shards" in p
     }
@@ -47,6 +48,9 @@ def charts(work: Worklist) -> Iterator[Chart]:
     ):
         if spans:
             yield _chart(title, "layer", _draw_errors, spans)
+    if explained := {n: each for n, each in packs.items() if each.get("rounded_loss")}:
+        title = "Held-out error, as a share of that of plain rounding"
+        yield _chart(title, "layer", _draw_shares, explained)
     trained = [
         job for job in work.finished if job.declaration.trains_a_layer and job.settings["steps"]
     ]
@@ -86,6 +90,19 @@ def _draw_errors(axes: Axes, spans: dict[int, tuple[float, float]]) -> None:
     before, after = zip(*spans.values(), strict=True)
     axes.plot(list(spans), before, ".-", color=BEFORE, label="before training")
     axes.plot(list(spans), after, ".-", color=AFTER, label="after")
+    axes.set_ylim(bottom=0)
+    axes.legend()
+
+
+def _draw_shares(axes: Axes, packs: dict[int, dict[str, Any]]) -> None:
+    lines = {
+        "the initialization": ("gptq_loss", ".-", BEFORE),
+        "after training": ("trained_loss", ".-", AFTER),
+        "with this layer unquantized": ("inherited_loss", ":", "black"),
+    }
+    for label, (key, style, colour) in lines.items():
+        shares = [(each[key] or np.nan) / each["rounded_loss"] for each in packs.values()]
+        axes.plot(list(packs), shares, style, color=colour, label=label)
     axes.set_ylim(bottom=0)
     axes.legend()
 

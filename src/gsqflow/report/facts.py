@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from statistics import median
 from typing import Any
 
 import yaml
@@ -10,10 +11,11 @@ from gsqflow import display
 from gsqflow.config.completion import choose_edition, completed
 from gsqflow.config.editions import EDITIONS
 from gsqflow.config.recipe import Recipe
-from gsqflow.config.schema import Config
+from gsqflow.config.schema import TABLES, Config, size_name
 from gsqflow.config.values import merged
 from gsqflow.evaluation.tasks import SUBJECTS
 from gsqflow.export.paths import export_paths
+from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.loaders import notices
 from gsqflow.pipeline.result_files import SAMPLES
 from gsqflow.pipeline.stages import STAGES
@@ -37,7 +39,7 @@ def size_rows(work: Worklist, export: str | None = None) -> list[Row]:
         rows.append(("Bits per quantized weight", "", f"{own['bits_per_weight']:.3f}"))
         if (least := own.get("least_bits_per_weight")) and least < own["bits_per_weight"]:
             rows.append(("The same at the grid's own width", "", f"{least:.3f}"))
-    if (gguf := metrics.get("gguf")) and export in (None, "gguf"):
+    if (gguf := metrics.get("gguf")) and gguf["types"] and export in (None, "gguf"):
         rows.append(("GGUF types", "", ", ".join(map(str.upper, gguf["types"]))))
         if (export or scored) != "gguf":
             rows.append(("Size as GGUF", "", display.size(gguf["model_bytes"])))
@@ -59,12 +61,47 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
         if "start_kl" in scores:
             rows.append(("Perplexity before refining", "", f"{scores['start_perplexity']:.2f}"))
             rows.append(("KL before refining", "", f"{scores['start_kl']:.4f}"))
+        if (job := work.plan.jobs.get("compare")) and _kept(work, job) == "file":
+            rows.append(("Refining was no better, so this is", "", "a copy of the file"))
         rows.append(("Top-1 agreement", "", f"{scores['top1_agreement']:.1%}"))
     for row in task_rows(work.finished):
         count = f", {row['questions']} questions" if row["questions"] else ""
         label = f"{row['task']}: {row['metric']}{count}"
         rows.append((label, *(describe_score(row, subject) for subject in SUBJECTS)))
     return rows
+
+
+def _kept(work: Worklist, job: Job) -> str | None:
+    return record.metrics["kept"] if (record := work.finished.get(job)) else None
+
+
+def gain_rows(work: Worklist) -> list[Row]:
+    """Return what each step took off a layer's held-out error, as the median over the layers."""
+    packs = (each.metrics for job, each in work.finished.items() if job.stage == "pack")
+    if not (layers := [each for each in packs if each.get("rounded_loss") and each["gptq_loss"]]):
+        return []
+
+    def share(name: str, of: str) -> float:
+        """A layer that wasn't trained stays at its initialization."""
+        return float(median((each[name] or each["gptq_loss"]) / each[of] for each in layers))
+
+    gains = {
+        "The initialization lowers the error of plain rounding by": share(
+            "gptq_loss", "rounded_loss"
+        ),
+        "Training lowers the initialization's error by": share("trained_loss", "gptq_loss"),
+    }
+    if all(each.get("file_loss") for each in layers):
+        gains["Both together lower the error of the file's own weights by"] = share(
+            "trained_loss", "file_loss"
+        )
+    inherited = median((each["inherited_loss"] or 0) / each["gptq_loss"] for each in layers)
+    kept = [each["kept"] for each in layers]
+    return [
+        *((label, f"{1 - left:.1%}") for label, left in gains.items()),
+        ("The share of the initialization's error that is inherited", f"{min(1, inherited):.1%}"),
+        ("Layers whose training was kept", f"{kept.count('trained')} of {len(kept)}"),
+    ]
 
 
 def measured_on(work: Worklist) -> str:
@@ -124,6 +161,9 @@ def recipe_of(config: Config) -> str:
     shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
     shaping |= {"allocation"} if config.init_gguf else {"allocation", "formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
+    values |= {} if config.init_gguf else config.tables
+    values |= {"target_size": size_name(config.target_bytes)} if config.target_bytes else {}
+    values |= {"export": config.export} if config.target_size else {}
     values = merged(values, _unlike_edition(config))
     if config.edition != max(EDITIONS):  # which a new output would take
         values["edition"] = config.edition
@@ -133,6 +173,8 @@ def recipe_of(config: Config) -> str:
     values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
         include={"steps", "batch"}
     )
+    if config.chooses_types:
+        del values["quant"]
     if config.init_gguf:
         values["init"] = {"gguf": config.init_gguf.rpartition("/")[2]}
         del values["quant"]
@@ -149,7 +191,8 @@ def recipe_of(config: Config) -> str:
 
 def _unlike_edition(config: Config) -> dict[str, Any]:
     """Return the settings of the recipe that its edition wouldn't have filled in."""
-    deciding = config.model_dump(include={"model", "recipe_name", "quant", "target_bits", "probe"})
+    keys = {"model", "recipe_name", "quant", "target_bits", "target_size", "probe", "export"}
+    deciding = config.model_dump(include={*keys, *TABLES, "formats"})
     usual = completed(Config.model_validate(deciding), choose_edition(config, None))
     names = {*Recipe.model_fields, "streams"}
     ours, theirs = (each.model_dump(mode="json", include=names) for each in (config, usual))

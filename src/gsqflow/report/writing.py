@@ -34,6 +34,7 @@ def _page(work: Worklist) -> str:
         jobs_left=len(work.pending),
         quality=facts.quality_rows(work),
         measured_on=facts.measured_on(work),
+        gains=facts.gain_rows(work),
         charts=list(charts(work)),
         samples=[list(row.values()) for row in generated.get("samples", ())],
         samples_left_out=generated.get("left_out"),

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import AnyWeight, QuantizedBlock
+from gsqflow.models.block import Parameters
 from gsqflow.training.loop import Trainer, train
 from gsqflow.training.objectives.base import Objective, mean_loss
 from gsqflow.training.objectives.workspace import Workspace
@@ -26,6 +27,8 @@ logger = logging.getLogger("gsqflow.training")
 BuildObjective = Callable[[Workspace], Objective]
 # Results store these names, for the initialization, a file's own weights and what training made.
 INITIAL, BASELINE, TRAINED = "gptq", "file", "trained"
+# And these, for the original weights behind the quantized layers, and for plain rounding.
+INHERITED, ROUNDED = "inherited", "rounded"
 
 
 class LayerTrainer(Trainer, Protocol):
@@ -47,6 +50,8 @@ class LayerProblem(Generic[AnyWeight]):
     held_out: range
     length: int  # of a window
     baseline: QuantizedBlock[AnyWeight] | None = None  # of a file that is being refined
+    # Makes further weights by name, whose losses are only reported.
+    references: Callable[[], dict[str, Parameters]] = dict
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,10 @@ def train_and_keep_best(
             raise GsqflowError(
                 f"Layer {problem.layer}'s output holds NaN or infinite values before training."
             )
+        reported = {
+            f"{name}_loss": mean_loss(objective, parameters, held_out)
+            for name, parameters in problem.references().items()
+        }
         if schedule.steps:
             trainer = make_trainer(objective, tuning)
             logger.info("Training with %s", trainer.describe())
@@ -90,6 +99,7 @@ def train_and_keep_best(
     finite = {name: loss for name, loss in losses.items() if math.isfinite(loss)}
     kept = min(finite, key=finite.__getitem__)
     metrics = {
+        **{name: loss if math.isfinite(loss) else None for name, loss in reported.items()},
         **{f"{name}_loss": finite.get(name) for name in (*blocks, TRAINED)},
         "kept": kept,
         "flipped_share": blocks[kept].flipped_share(initial),

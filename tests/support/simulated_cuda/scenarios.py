@@ -6,6 +6,7 @@ from support.direct import Direct
 from support.families import make_family, stock_load
 from support.llama_cpp import make_wide_model
 from support.moments import EVERY_STEP
+from support.project import NO_QUANT
 from support.stopping import killed_after
 from support.tasks import write_tasks
 from support.tiny import make_model, make_tokenizer
@@ -97,7 +98,15 @@ def k_quant(folder, device, until=None):
     return project.finish(until)
 
 
-WHOLE_RUNS = {run.__name__: run for run in (dense, staged, experts, factors, k_quant)}
+def sized(folder, device, until=None):
+    """A target size, which chooses codebooks, and types for the embedding and the head."""
+    make_wide_model(folder / "model", layers=1)
+    formats = {0: {"mlp.up_proj": "iq4_xs"}}
+    changes = settings(device, target_size="690kB", include=["v_proj", "up_proj"], formats=formats)
+    return Direct.around(folder, **changes | NO_QUANT).finish(until)
+
+
+WHOLE_RUNS = {run.__name__: run for run in (dense, staged, experts, factors, k_quant, sized)}
 
 
 def one_linear(folder, device, **cuda):

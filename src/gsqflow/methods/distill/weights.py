@@ -16,12 +16,13 @@ from gsqflow.formats.binary_factors import (
     trainable_signs,
 )
 from gsqflow.formats.block import modules_with, norms_in
-from gsqflow.formats.grid import Grid
+from gsqflow.formats.grid import Grid, Listed, Unrounded
 from gsqflow.formats.packing import CODES, SCALE, SHAPE, pack_codes, parts_of, unpack_weight
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
+from gsqflow.methods.gsq.listed import blend
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.noise import GumbelNoise
-from gsqflow.methods.gsq.sampler import relax, sum_by_vector
+from gsqflow.methods.gsq.sampler import probabilities_of, relax
 from gsqflow.seeds import derive_seed
 from gsqflow.training.lion import LEAST_SHARE
 
@@ -45,12 +46,11 @@ class _Relaxed(torch.autograd.Function):
         with torch.autocast(logits.device.type, enabled=False):
             soft, derivatives = relax(logits, candidates, noise, draw.kappa, draw.tau)
         context.save_for_backward(derivatives)
-        context.vector = len(soft) // logits.shape[1]
         return soft
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return sum_by_vector(context.saved_tensors[0] * gradient, context.vector), None, None
+        return context.saved_tensors[0] * gradient, None, None
 
 
 class LayerWeights:
@@ -75,8 +75,10 @@ class LayerWeights:
     def initial_latents(self, stored: Tensors, seed: int) -> Tensors:
         latents = {}
         for name in self._coded:
-            codes = unpack_weight(parts_of(stored, name)).codes.flatten()
-            (logits,) = initial_logits(codes, codes, self._grids[name], Prior(), slice(None))
+            codes = unpack_weight(parts_of(stored, name)).codes
+            (logits,) = initial_logits(
+                codes, Unrounded(codes), self._grids[name], Prior(), slice(None)
+            )
             latents[name] = logits.values
         for name in self._factored:
             factors = Factors.from_packed(parts_of(stored, name))
@@ -130,10 +132,14 @@ class LayerWeights:
 
     def _codes(self, name: str, old: Tensor, logits: Tensor, draw: Draw | None) -> Tensor:
         """Return soft codes, or without a `draw` the likeliest."""
-        candidates = self._grids[name].candidates(old.flatten(), old.flatten(), Prior().shifts)
+        candidates = self._grids[name].candidates(old, Unrounded(old), Prior().shifts)
         if not draw:
             return candidates.pick(logits.max(0).indices).view(old.shape)
         own = replace(draw, seed=derive_seed(draw.seed, name))
+        if isinstance(candidates, Listed):
+            noise = GumbelNoise(own.seed, old.device).draw(logits.shape)
+            chances = probabilities_of(logits, noise, own.kappa, own.tau)
+            return blend(chances, candidates.choices.float()).reshape(old.shape)
         soft = _Relaxed.apply(logits, candidates.values(old.device), own)
         return candidates.around_origins(soft).view(old.shape)
 

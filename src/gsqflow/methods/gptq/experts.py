@@ -7,10 +7,11 @@ from torch import Tensor
 
 from gsqflow.activations.hessian import ExpertStatistics
 from gsqflow.activations.routed import RoutedTokens
-from gsqflow.config.recipe import Hessian
+from gsqflow.config.recipe import Gptq, Hessian
 from gsqflow.device import block_precision
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
 from gsqflow.methods.gptq.solver import (
     Curvature,
     GptqResult,
@@ -18,8 +19,8 @@ from gsqflow.methods.gptq.solver import (
     correct_drift,
     factor_hessian,
     flat_curvature,
-    gptq_together,
     remedy,
+    shrunk,
 )
 from gsqflow.models.routing import GATE_UP, Activation, Stacks, stack_inputs
 from gsqflow.training.runtime import Report
@@ -36,11 +37,10 @@ def solve_stack(
     tokens: list[int],
     weight_format: CodeFormat,
     solver: Solver,
-    damping: float,
-    drift_share: float,
+    settings: Gptq,
 ) -> tuple[GptqResult, list[str | None]]:
     """Also return what was done about each singular Hessian. An idle expert rounds to nearest."""
-    width, vector = stack.shape[-1], weight_format.grid.vector
+    width, runs = stack.shape[-1], runs_of(weight_format, solver)
     together = max(1, ENTRIES_SOLVED_TOGETHER[stack.device.type] // width**2)
     results: list[GptqResult] = []
     remedies: list[str | None] = []
@@ -48,21 +48,24 @@ def solve_stack(
         curvatures: list[Curvature] = []
         targets = []
         for expert in range(start, min(start + together, len(stack))):
-            own = damping + SCARCITY_DAMPING * width / max(1, tokens[expert])
+            own = settings.damping + SCARCITY_DAMPING * width / max(1, tokens[expert])
+            hessian = shrunk(statistics.hessians[expert], settings.shrinkage)
             curvature = (
-                factor_hessian(statistics.hessians[expert], own, solver.by_importance, vector)
+                factor_hessian(hessian, own, solver.by_importance, runs)
                 if tokens[expert]
                 else flat_curvature(width, stack.device)
             )
             curvatures.append(curvature)
             remedies.append(remedy(curvature, own) if tokens[expert] else None)
             drift = statistics.drifts[expert]
-            targets.append(correct_drift(stack[expert], drift, curvature, drift_share))
-        results += gptq_together(targets, curvatures, weight_format, solver)
-    codes = torch.stack([result.weight.codes for result in results])
-    scales = torch.stack([result.weight.scales for result in results])
-    unrounded = torch.stack([result.unrounded for result in results])
-    return GptqResult(QuantizedWeight(codes, scales), unrounded), remedies
+            targets.append(
+                correct_drift(stack[expert], drift, curvature, settings.drift_correction)
+            )
+        results += solve_matrices(targets, curvatures, weight_format, solver)
+    weight = QuantizedWeight.joined([each.weight.map(lambda part: part[None]) for each in results])
+    metrics = [each.metric for each in results if each.metric is not None]
+    unrounded = torch.stack([each.unrounded for each in results])
+    return GptqResult(weight, unrounded, torch.stack(metrics) if metrics else None), remedies
 
 
 @torch.no_grad()

@@ -13,9 +13,12 @@ from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
 from gsqflow.methods.gptq.solver import (
+    SINGLE_COLUMNS,
     Curvature,
     GptqResult,
+    Runs,
     Solver,
     correct_drift,
     factor_hessian,
@@ -23,6 +26,7 @@ from gsqflow.methods.gptq.solver import (
     gptq,
     gptq_under,
     remedy,
+    shrunk,
 )
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block
@@ -53,24 +57,32 @@ class LayerSolver:
     formats: Mapping[str, CodeFormat]  # of the linears to quantize
     settings: Gptq
     fused: bool = False
-    given: Mapping[str, QuantizedWeight] = field(default_factory=dict)  # whose scales are kept
+    given: Mapping[str, QuantizedWeight] = field(default_factory=dict)  # a file's, for its scales
 
     def solve(
         self, names: Sequence[str], statistics: Mapping[str, Tensor]
     ) -> tuple[dict[str, GptqResult], float | None]:
         """Also return the damping that the Hessian took."""
-        curvature = self.curvature(names, statistics)
-        return self.round(self.targets(names, statistics, curvature), curvature), curvature.damping
+        results: dict[str, GptqResult] = {}
+        by_runs = defaultdict(list)
+        for name in names:
+            by_runs[runs_of(self.formats[name], self._solver)].append(name)
+        for runs, own in by_runs.items():
+            curvature = self.curvature(names, statistics, runs)
+            targets = self.targets(names, statistics, curvature)
+            results |= self.round({name: targets[name] for name in own}, curvature)
+        return results, curvature.damping
 
     def round_to_nearest(self, name: str) -> GptqResult:
         weight = self.weights[name]
         return self.round({name: weight}, flat_curvature(weight.shape[1], weight.device))[name]
 
-    def curvature(self, names: Sequence[str], statistics: Mapping[str, Tensor]) -> Curvature:
+    def curvature(
+        self, names: Sequence[str], statistics: Mapping[str, Tensor], runs: Runs = SINGLE_COLUMNS
+    ) -> Curvature:
         damping, by_importance = self.settings.damping, self._solver.by_importance
-        vector = max(self.formats[name].grid.vector for name in names if name in self.formats)
-        hessian = statistics[f"{names[0]}.hessian"]
-        curvature = factor_hessian(hessian, damping, by_importance, vector)
+        hessian = shrunk(statistics[f"{names[0]}.hessian"], self.settings.shrinkage)
+        curvature = factor_hessian(hessian, damping, by_importance, runs)
         if taken := remedy(curvature, damping):
             logger.warning("The Hessian of %s is singular, and was %s.", ", ".join(names), taken)
         return curvature
@@ -85,25 +97,22 @@ class LayerSolver:
         return dict(zip(names, joint.split(list(map(len, weights))), strict=True))
 
     def round(self, targets: Mapping[str, Tensor], curvature: Curvature) -> dict[str, GptqResult]:
-        """Rows are independent, so linears with plain scales share a loop over the columns."""
-        alike, results = defaultdict(list), {}
+        """Rows are independent, so linears of one format can share a loop over the columns."""
+        alike, results, solver = defaultdict(list), {}, self._solver
         for name, weight in targets.items():
             own = self.formats[name]
-            if name in self.given:
-                given = self.given[name]
-                results[name] = gptq_under(weight, curvature, given, own.grid, self._solver)
-            elif own.has_plain_scales:
+            is_fitted = own.scaling_for(solver.search) is not None
+            if name in self.given and not is_fitted:
+                results[name] = gptq_under(weight, curvature, self.given[name], own.grid, solver)
+            elif is_fitted or own.has_plain_scales:
                 alike[own].append(name)
             else:
-                results[name] = gptq(weight, curvature, own, self._solver)
+                results[name] = gptq(weight, curvature, own, solver)
         for own, names in alike.items():
-            joint = gptq(torch.cat([targets[name] for name in names]), curvature, own, self._solver)
-            rows = [len(targets[name]) for name in names]
-            tensors = joint.weight.codes, joint.weight.scales, joint.unrounded
-            parts = (tensor.split(rows) for tensor in tensors)
-            for name, codes, scales, unrounded in zip(names, *parts, strict=True):
-                quantized = QuantizedWeight(codes.clone(), scales.clone())
-                results[name] = GptqResult(quantized, unrounded)
+            rows = torch.cat([targets[name] for name in names])
+            (joint,), start = solve_matrices([rows], [curvature], own, solver), 0
+            for name in names:
+                results[name] = joint.rows(slice(start, start := start + len(targets[name])))
         return results
 
     @property

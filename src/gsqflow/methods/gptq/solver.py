@@ -3,18 +3,29 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gsqflow.formats.base import CodeFormat
-from gsqflow.formats.grid import Grid, UniformGrid
+from gsqflow.formats.grid import Grid, UniformGrid, Unrounded
 from gsqflow.formats.scale_search import SEARCHES, ScaleSearch
 from gsqflow.formats.weight import QuantizedWeight
 
 DAMPING_STEPS = (1, 10, 100)
 COLUMNS_PER_BLOCK = 128
 NEARLY_ZERO = 1e-20  # stands for a scale of zero, which can't be divided by
+
+
+class Runs(NamedTuple):
+    """The adjacent columns that stay together when columns are put in order."""
+
+    vector: int = 1  # these keep their own order too
+    sub_block: int = 1
+
+
+SINGLE_COLUMNS = Runs()
 
 
 @dataclass(frozen=True)
@@ -43,11 +54,21 @@ class Solver:
             return replace(self.search, choose=_kernels().best_scales)
         return self.search
 
+    def round_block(self, grid: Grid) -> Callable[..., Tensor]:
+        return _kernels().round_block if self.uses_kernels(grid) else _round_block
+
 
 @dataclass(frozen=True)
 class GptqResult:
     weight: QuantizedWeight
     unrounded: Tensor  # each value over its scale, just before it was rounded
+    metric: Tensor | None = None  # by which vectors were rounded
+
+    def rows(self, index: slice) -> "GptqResult":
+        return GptqResult(self.weight.rows(index), self.unrounded[index], self.metric)
+
+    def unrounded_tensors(self, linear: str) -> dict[str, Tensor]:
+        return Unrounded(self.unrounded, self.metric).tensors(linear)
 
 
 def remedy(curvature: Curvature, damping: float) -> str | None:
@@ -63,14 +84,20 @@ def flat_curvature(width: int, device: torch.device) -> Curvature:
     return Curvature(torch.arange(width, device=device), identity, None)
 
 
+def shrunk(hessian: Tensor, share: float) -> Tensor:
+    """Trust the correlations between inputs less, since other text has other ones."""
+    if not share:
+        return hessian
+    return torch.diagonal_scatter((1 - share) * hessian, hessian.diagonal())
+
+
 def factor_hessian(
-    hessian: Tensor, damping: float, by_importance: bool = True, vector: int = 1
+    hessian: Tensor, damping: float, by_importance: bool = True, runs: Runs = SINGLE_COLUMNS
 ) -> Curvature:
-    """Factor `hessian`, raising the damping until that works. A vector's columns stay together."""
+    """Factor `hessian`, raising the damping until that works."""
     order = torch.arange(len(hessian), device=hessian.device)
     if by_importance:
-        importance = hessian.diagonal().reshape(-1, vector).mean(1)
-        order = order.view(-1, vector)[importance.argsort(descending=True, stable=True)].flatten()
+        order = _by_importance(hessian.diagonal(), runs)
     for step in DAMPING_STEPS:
         damped = hessian[order][:, order].double()
         damped.diagonal().add_(step * damping * damped.diagonal().mean())
@@ -81,6 +108,15 @@ def factor_hessian(
         if not failed and factor.isfinite().all():
             return Curvature(order, factor, step * damping)
     return flat_curvature(len(hessian), hessian.device)
+
+
+def _by_importance(diagonal: Tensor, runs: Runs) -> Tensor:
+    """Put the sub-blocks in order, and then the vectors within each."""
+    shape = -1, runs.sub_block // runs.vector, runs.vector
+    order = torch.arange(len(diagonal), device=diagonal.device).view(shape)
+    vectors = diagonal.reshape(shape).mean(2)
+    order = order.take_along_dim(vectors.argsort(dim=1, descending=True, stable=True)[..., None], 1)
+    return order[vectors.mean(1).argsort(descending=True, stable=True)].flatten()
 
 
 def correct_drift(
@@ -116,7 +152,7 @@ def gptq_under(
     scales = torch.where(scales == 0, NEARLY_ZERO, scales)
     column_scales = scales.T[order // (weight.shape[1] // scales.shape[1])].unsqueeze(0)
     columns = (weight - offsets).T[order].contiguous().unsqueeze(0)
-    spread = _spread(curvature).unsqueeze(0)
+    spread = spread_of(curvature).unsqueeze(0)
     (values,) = _round_columns(columns, column_scales, spread, grid, solver, lambda _: None)
     unrounded = grid.confine(values[order.argsort()].T.contiguous())
     return GptqResult(replace(given, codes=grid.nearest(unrounded).to(torch.int8)), unrounded)
@@ -128,7 +164,8 @@ def importance_of(curvature: Curvature) -> Tensor:
     return (diagonal.min() / diagonal).square().float()[curvature.order.argsort()]
 
 
-def _spread(curvature: Curvature) -> Tensor:
+def spread_of(curvature: Curvature) -> Tensor:
+    """Return, at `[j, i]`, the share of column i's error that column j makes up for."""
     return (curvature.factor / curvature.factor.diagonal().unsqueeze(1)).float().T
 
 
@@ -144,8 +181,8 @@ def gptq_together(
     orders = [curvature.order for curvature in curvatures]
     importances = list(map(importance_of, curvatures))
     # Transposed, so that the column at hand is contiguous.
-    columns = _stacked([w.T[order].contiguous() for w, order in zip(weights, orders, strict=True)])
-    spread = _stacked(list(map(_spread, curvatures)))
+    columns = stacked([w.T[order].contiguous() for w, order in zip(weights, orders, strict=True)])
+    spread = stacked(list(map(spread_of, curvatures)))
     column_scales = torch.empty_like(columns)
 
     def set_scales(block: range) -> None:
@@ -180,7 +217,7 @@ def with_random_codes(solved: GptqResult, grid: Grid, seed: int) -> GptqResult:
     return GptqResult(weight, unrounded)
 
 
-def _stacked(tensors: list[Tensor]) -> Tensor:
+def stacked(tensors: list[Tensor]) -> Tensor:
     """Stack, without a copy of a lone matrix, which may be very large."""
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(tensors)
 
@@ -193,14 +230,9 @@ def _round_columns(
     solver: Solver,
     set_scales: Callable[[range], None],
 ) -> Tensor:
-    """Return `[matrices, columns, rows]` values over their scales, each just before its rounding.
-
-    `spread[:, j, i]` is the share of column i's error that column j makes up for.
-    """
+    """Return `[matrices, columns, rows]` values over their scales, each before its rounding."""
     unrounded, count = torch.empty_like(columns), columns.shape[1]
-    round_block = _round_block if grid.vector == 1 else _round_vectors
-    if solver.uses_kernels(grid):
-        round_block = _kernels().round_block
+    round_block = solver.round_block(grid)
     for start in range(0, count, COLUMNS_PER_BLOCK):
         block = range(start, stop := min(start + COLUMNS_PER_BLOCK, count))
         set_scales(block)
@@ -217,22 +249,6 @@ def _round_block(
         column = columns[:, index] - _times(spread[:, index, block.start : index], errors[:, :done])
         unrounded[:, index] = column / scales[:, index]
         errors[:, done] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
-    return errors
-
-
-def _round_vectors(
-    unrounded: Tensor, columns: Tensor, scales: Tensor, spread: Tensor, block: range, grid: Grid
-) -> Tensor:
-    """As `_round_block`, but a vector's codes are all chosen before any of its errors is spread."""
-    errors = torch.empty_like(columns[:, block.start : block.stop])
-    for done, index in enumerate(block):
-        if done % grid.vector == 0:
-            own = slice(index, index + grid.vector)
-            values = columns[:, own] - spread[:, own, block.start : index] @ errors[:, :done]
-            unrounded[:, own] = values / scales[:, own]
-            codes = grid.nearest(unrounded[:, own].mT).mT
-        column = columns[:, index] - _times(spread[:, index, block.start : index], errors[:, :done])
-        errors[:, done] = column - codes[:, done % grid.vector] * scales[:, index]
     return errors
 
 

@@ -62,7 +62,7 @@ def fifth_noise(seed, number, CANDIDATES: tl.constexpr):
 
 
 @triton.jit
-def _logit(logits, index, inside, count, CANDIDATE: tl.constexpr, CANDIDATES: tl.constexpr):
+def load_logit(logits, index, inside, count, CANDIDATE: tl.constexpr, CANDIDATES: tl.constexpr):
     if CANDIDATE < CANDIDATES:
         plane = tl.full((), CANDIDATE, tl.int64) * count
         logit = tl.load(logits + plane + index, inside, 0.0).to(tl.float32)
@@ -72,7 +72,7 @@ def _logit(logits, index, inside, count, CANDIDATE: tl.constexpr, CANDIDATES: tl
 
 
 @triton.jit
-def _softmax(a, b, c, d, e, tau, CANDIDATES: tl.constexpr):
+def softmax(a, b, c, d, e, tau, CANDIDATES: tl.constexpr):
     top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
     if CANDIDATES > 4:
         top = tl.maximum(top, e)
@@ -111,12 +111,12 @@ def sample_kernel(
     kappa, tau = tl.load(values), tl.load(values + 1)
     n0, n1, n2, n3 = gumbel_noise(tl.load(seed), index + first)
     n4 = fifth_noise(tl.load(seed), index + first, CANDIDATES)
-    place = _softmax(
-        n0 + kappa * _logit(logits, index, inside, count, 0, CANDIDATES),
-        n1 + kappa * _logit(logits, index, inside, count, 1, CANDIDATES),
-        n2 + kappa * _logit(logits, index, inside, count, 2, CANDIDATES),
-        n3 + kappa * _logit(logits, index, inside, count, 3, CANDIDATES),
-        n4 + kappa * _logit(logits, index, inside, count, 4, CANDIDATES),
+    place = softmax(
+        n0 + kappa * load_logit(logits, index, inside, count, 0, CANDIDATES),
+        n1 + kappa * load_logit(logits, index, inside, count, 1, CANDIDATES),
+        n2 + kappa * load_logit(logits, index, inside, count, 2, CANDIDATES),
+        n3 + kappa * load_logit(logits, index, inside, count, 3, CANDIDATES),
+        n4 + kappa * load_logit(logits, index, inside, count, 4, CANDIDATES),
         tau,
         CANDIDATES,
     )[5]
@@ -126,7 +126,7 @@ def sample_kernel(
 
 
 @triton.jit
-def _lion(
+def lion_update(
     logits, momenta, index, inside, count, logit, gradient, noise, rate,
     BETA1: tl.constexpr, BETA2: tl.constexpr, DECAY: tl.constexpr,
     CANDIDATE: tl.constexpr, CANDIDATES: tl.constexpr,
@@ -159,13 +159,13 @@ def update_kernel(
     segments, index, inside = tile(tl.program_id(0), count, SEGMENT, SEGMENTS)
     kappa, tau, rate = tl.load(values), tl.load(values + 1), rate * tl.load(values + 2)
     n0, n1, n2, n3 = gumbel_noise(tl.load(seed), index + first)
-    l0 = _logit(logits, index, inside, count, 0, CANDIDATES)
-    l1 = _logit(logits, index, inside, count, 1, CANDIDATES)
-    l2 = _logit(logits, index, inside, count, 2, CANDIDATES)
-    l3 = _logit(logits, index, inside, count, 3, CANDIDATES)
-    l4 = _logit(logits, index, inside, count, 4, CANDIDATES)
+    l0 = load_logit(logits, index, inside, count, 0, CANDIDATES)
+    l1 = load_logit(logits, index, inside, count, 1, CANDIDATES)
+    l2 = load_logit(logits, index, inside, count, 2, CANDIDATES)
+    l3 = load_logit(logits, index, inside, count, 3, CANDIDATES)
+    l4 = load_logit(logits, index, inside, count, 4, CANDIDATES)
     n4 = fifth_noise(tl.load(seed), index + first, CANDIDATES)
-    p0, p1, p2, p3, p4, place = _softmax(
+    p0, p1, p2, p3, p4, place = softmax(
         n0 + kappa * l0, n1 + kappa * l1, n2 + kappa * l2, n3 + kappa * l3, n4 + kappa * l4,
         tau, CANDIDATES,
     )  # fmt: skip
@@ -179,19 +179,19 @@ def update_kernel(
     pull = gradient * (scale * (SPACING * kappa / tau))[:, None]
     g0, g1 = pull * p0 * -place, pull * p1 * (1 - place)
     g2, g3, g4 = pull * p2 * (2 - place), pull * p3 * (3 - place), pull * p4 * (4 - place)
-    _lion(
+    lion_update(
         logits, momenta, index, inside, count, l0, g0, n0, rate, BETA1, BETA2, DECAY, 0, CANDIDATES
     )
-    _lion(
+    lion_update(
         logits, momenta, index, inside, count, l1, g1, n1, rate, BETA1, BETA2, DECAY, 1, CANDIDATES
     )
-    _lion(
+    lion_update(
         logits, momenta, index, inside, count, l2, g2, n2, rate, BETA1, BETA2, DECAY, 2, CANDIDATES
     )
-    _lion(
+    lion_update(
         logits, momenta, index, inside, count, l3, g3, n3, rate, BETA1, BETA2, DECAY, 3, CANDIDATES
     )
-    _lion(
+    lion_update(
         logits, momenta, index, inside, count, l4, g4, n4, rate, BETA1, BETA2, DECAY, 4, CANDIDATES
     )
 

@@ -9,6 +9,8 @@ from gsqflow.config.recipe import Gumbel
 from gsqflow.device import matmul_type
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.grid import Unrounded
+from gsqflow.formats.scale_search import SEARCHES, ScaleSearch
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.step import GumbelSchedule
@@ -31,8 +33,9 @@ def train_codes(
     gumbel: Gumbel,
     seed: int,
     runtime: Runtime,
+    search: ScaleSearch = SEARCHES["weighted"],
 ) -> Outcome[QuantizedWeight]:
-    """The training windows are those before the held-out ones.
+    """The training windows are those before the held-out ones, and `search` is what GPTQ did.
 
     GPTQ's unrounded values are loaded late, so that they are held only while the logits are made.
     """
@@ -51,7 +54,7 @@ def train_codes(
         tau=gumbel.tau,
     )
 
-    def linear_init(name: str, unrounded: Tensor) -> LinearInit:
+    def linear_init(name: str, unrounded: Unrounded) -> LinearInit:
         prior = Prior(
             random=gumbel.logits == "paper",
             shifts=gumbel.shifts,
@@ -59,11 +62,12 @@ def train_codes(
             seed=derive_seed(seed, "logits", name),
         )
         own, relative = formats[name], gumbel.scale_steps == "relative"
-        return LinearInit(unrounded, own.grid, *rates[name], prior, relative, own.signed)
+        fitted = own.scaling_for(search) is not None
+        return LinearInit(unrounded, own.grid, *rates[name], prior, relative, own.signed, fitted)
 
     def make_trainer(objective: Objective, tuning: Tuning) -> BlockTrainer:
         unrounded, initial = load_unrounded(), problem.initial
-        linears = {name: linear_init(name, unrounded[name]) for name in initial.linears}
+        linears = {n: linear_init(n, Unrounded.from_tensors(unrounded, n)) for n in initial.linears}
         trained = initial if gumbel.train_norms else QuantizedBlock(initial.linears, {})
         state, weights = getattr(torch, gumbel.state), matmul_type(runtime.device)
         engine = Engine(runtime.fused, tuning.graphs, state, weights, runtime.process_group)

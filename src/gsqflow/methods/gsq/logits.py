@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gsqflow.formats.grid import Candidates, Grid, UniformGrid
+from gsqflow.formats.grid import Candidates, Grid, Listed, Spaced, UniformGrid, Unrounded
 from gsqflow.formats.widths import TERNARY
 
 NEARNESS_STRENGTH = 0.03
@@ -28,10 +28,11 @@ class Logits:
 
 
 def initial_logits(
-    codes: Tensor, unrounded: Tensor, grid: Grid, prior: Prior, own: slice
+    matrix: Tensor, solved: Unrounded, grid: Grid, prior: Prior, own: slice, fused: bool = False
 ) -> list[Logits]:
-    """Return the choices whose product is the code, for `own` of a matrix's flat weights."""
-    count, codes, unrounded = len(codes), codes[own], unrounded[own].float()
+    """Return the choices whose product is the code, for `own` of a matrix's flat codes."""
+    count, codes = matrix.numel(), matrix.flatten()[own]
+    unrounded = solved.values.flatten()[own].float()
     random = torch.Generator(codes.device).manual_seed(prior.seed)
 
     def normal(planes: int) -> Tensor:
@@ -42,7 +43,7 @@ def initial_logits(
     def binary(choices: range, lead: Tensor, paper_prior: Tensor) -> Logits:
         """Two opposite logits act as one: Lion keeps them so, and their noise is logistic."""
         logit = PAPER_SPREAD * (normal(1)[0] + paper_prior) if prior.random else lead / 2
-        return Logits(torch.stack([-logit, logit]), Candidates(choices))
+        return Logits(torch.stack([-logit, logit]), Spaced(choices))
 
     if grid == UniformGrid(1):
         return [binary(SIGN, NEARNESS_STRENGTH * unrounded, PAPER_STRENGTH * codes)]
@@ -54,11 +55,11 @@ def initial_logits(
             binary(SIGN, NEARNESS_STRENGTH * 4 * unrounded, PAPER_FACTOR_STRENGTH * signs),
         ]
 
-    candidates = grid.candidates(codes, unrounded, prior.shifts)
+    candidates = grid.candidates(matrix, solved, prior.shifts, fused).part(own)
     centre, strength = unrounded, NEARNESS_STRENGTH
     if prior.random:
         centre, strength = codes, PAPER_SPREAD * PAPER_STRENGTH / 2
-    logits, valid = _squared_distances(candidates, centre, grid)
+    logits, valid = _squared_distances(candidates, centre, grid, prior.random)
     logits.mul_(-strength / grid.spacing**2)
     logits -= (logits * valid).sum(0) / valid.sum(0)
     if prior.random:
@@ -67,12 +68,17 @@ def initial_logits(
     return [Logits(logits.masked_fill_(~valid, -torch.inf), candidates)]
 
 
-def _squared_distances(candidates: Candidates, centre: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+def _squared_distances(
+    candidates: Candidates, centre: Tensor, grid: Grid, from_codes: bool
+) -> tuple[Tensor, Tensor]:
     """Return each candidate's from the flat `centre`, and whether it lies within the grid."""
-    values = candidates.values(centre.device)
-    if not isinstance(candidates.choices, range):
-        distances = values.sub_(centre.view(values.shape[1:])).square_().sum(-1)
+    if isinstance(candidates, Listed):
+        distances = candidates.costs.clone()
+        if from_codes:
+            misses = candidates.choices.float() - centre.view(-1, candidates.vector).T
+            distances = misses.square_().sum(1)
         return distances, torch.ones_like(distances, dtype=torch.bool)
+    values = candidates.values(centre.device)
     origins = torch.zeros_like(centre) if candidates.origins is None else candidates.origins
     reached = values.unsqueeze(1) + origins
     valid = (reached >= grid.low) & (reached <= grid.high)

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from gsqflow.formats.chunks import cache_sized
+from gsqflow.formats.grid import Spaced
 from gsqflow.methods.gsq.logits import Logits
 from gsqflow.methods.gsq.step import Step
 from gsqflow.training.lion import BETAS, lion_step, round_stochastically
 
 if TYPE_CHECKING:
     from gsqflow.methods.gsq.kernels import Relaxation
+    from gsqflow.methods.gsq.listed_kernels import ListedRelaxation
 
 WEIGHT_DECAY = 1.0
 
@@ -30,26 +32,17 @@ class Place:
     first: int = 0  # the number of the matrix's first weight within the block
 
 
+def probabilities_of(logits: Tensor, noise: Tensor, kappa: float, tau: float) -> Tensor:
+    return torch.add(noise, logits, alpha=kappa).div_(tau).softmax(0)
+
+
 def relax(
     logits: Tensor, candidates: Tensor, noise: Tensor, kappa: float, tau: float
 ) -> tuple[Tensor, Tensor]:
-    """Return the soft codes `[n]`, and the derivative `[candidates, n]` of each by its logits.
-
-    `candidates` are the same values for all, or a list of `[candidates, vectors, vector size]`.
-    """
-    probabilities = torch.add(noise, logits, alpha=kappa).div_(tau).softmax(0)
-    if candidates.ndim == 1:
-        soft, candidates = candidates @ probabilities, candidates.unsqueeze(1)
-    else:
-        probabilities = probabilities.repeat_interleave(candidates.shape[-1], 1)
-        candidates = candidates.flatten(1)
-        soft = (candidates * probabilities).sum(0)
-    return soft, (candidates - soft).mul_(probabilities).mul_(kappa / tau)
-
-
-def sum_by_vector(terms: Tensor, vector: int) -> Tensor:
-    """Add up `[candidates, weights]` gradients over the weights that share a logit."""
-    return terms if vector == 1 else terms.unflatten(1, (-1, vector)).sum(-1)
+    """Return the soft codes `[n]`, and the derivative `[candidates, n]` of each by its logits."""
+    probabilities = probabilities_of(logits, noise, kappa, tau)
+    soft = candidates @ probabilities
+    return soft, (candidates.unsqueeze(1) - soft).mul_(probabilities).mul_(kappa / tau)
 
 
 class GumbelCodes(ABC):
@@ -113,22 +106,21 @@ class GumbelCodes(ABC):
 
 
 class PlainCodes(GumbelCodes):
-    """In PyTorch, a cache-sized chunk at a time. It keeps each draw's derivatives."""
+    """Evenly spaced candidates in PyTorch, a chunk at a time. It keeps each draw's derivatives."""
 
     @cached_property
     def _derivatives(self) -> Tensor:
-        planes, vectors = self.logits.shape
-        return self.logits.new_empty(planes, vectors * self.vector, dtype=torch.float32)
-
-    def _weights(self, vectors: slice) -> slice:
-        return slice(vectors.start * self.vector, vectors.stop * self.vector)
+        return torch.empty_like(self.logits, dtype=torch.float32)
 
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
-        soft = scales.new_empty(self.logits.shape[1] * self.vector)
+        assert isinstance(self._candidates, Spaced)
+        soft, values = (
+            scales.new_empty(self.logits.shape[1]),
+            self._candidates.values(scales.device),
+        )
         self._draws: list[tuple[slice, Tensor | None]] = []
         for own, noise in self._chunks(step):
-            values, weights = self._candidates.values(soft.device, own), self._weights(own)
-            soft[weights], self._derivatives[:, weights] = relax(
+            soft[own], self._derivatives[:, own] = relax(
                 self.logits[:, own].float(), values, noise, step.kappa, step.tau
             )
             self._draws.append((own, None if self.logits.dtype == torch.float32 else noise))
@@ -140,27 +132,25 @@ class PlainCodes(GumbelCodes):
     def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
         grad_code = (gradient * scales.unsqueeze(1)).flatten()
         for own, noise in self._draws:
-            terms = self._derivatives[:, self._weights(own)] * grad_code[self._weights(own)]
-            self._step(own, sum_by_vector(terms, self.vector), noise, step.rate_share * rate)
+            grad_logits = self._derivatives[:, own] * grad_code[own]
+            self._step(own, grad_logits, noise, step.rate_share * rate)
         return self._soft.mul_(gradient).sum(-1)
 
     def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
-        grad_code = (gradient * scales.unsqueeze(1)).flatten()
-        for n in range(self.vector):  # each of the weights that share a logit
-            sums.addcmul_(self._derivatives[:, n :: self.vector], grad_code[n :: self.vector])
+        sums.addcmul_(self._derivatives, (gradient * scales.unsqueeze(1)).flatten())
         return self._soft.mul_(gradient).sum(-1)
 
 
 class FusedCodes(GumbelCodes):
-    """In two Triton kernels, which keep nothing between them. They need a uniform grid."""
+    """In two Triton kernels, which keep nothing between them."""
 
     @cached_property
-    def _kernels(self) -> "Relaxation":
+    def _kernels(self) -> "Relaxation | ListedRelaxation":
         from gsqflow.methods.gsq.kernels import Relaxation  # late, since Triton may be absent
 
         size, first = self._place.group_size, self._place.first + self._place.start
+        assert isinstance(self._candidates, Spaced)
         choices, origins = self._candidates.choices, self._candidates.origins
-        assert isinstance(choices, range)
         return Relaxation(self.logits, origins, choices, size, first)
 
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:

@@ -7,8 +7,9 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from gsqflow.formats.grid import Grid, UniformGrid
+from gsqflow.formats.grid import Grid, Listed, Spaced, Unrounded
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
+from gsqflow.methods.gsq.listed import FusedListedCodes, ListedCodes
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.sampler import FusedCodes, GumbelCodes, Place, PlainCodes
 from gsqflow.methods.gsq.step import Step
@@ -17,19 +18,25 @@ from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.state import Shard
 
 FACTOR_NUMBERS = 1 << 50  # keeps the noise of a weight's factors apart
+# By the kind of candidates: in PyTorch, and in kernels.
+SAMPLERS: dict[type, tuple[type[GumbelCodes], type[GumbelCodes]]] = {
+    Spaced: (PlainCodes, FusedCodes),
+    Listed: (ListedCodes, FusedListedCodes),
+}
 
 
 @dataclass(frozen=True)
 class LinearInit:
     """What training needs to know of a linear besides its codes and scales."""
 
-    unrounded: Tensor
+    unrounded: Unrounded
     grid: Grid
     logit_rate: float
     scale_rate: float
     prior: Prior = field(default_factory=Prior)
     relative: bool = True  # whether a scale's steps are in proportion to it
     signed: bool = True  # whether a scale may be negative
+    minimums_follow: bool = False  # whether a block's minimums grow and shrink with its scale
 
 
 @dataclass(frozen=True)
@@ -70,19 +77,22 @@ class TrainedLinear:
         self._groups = initial.scales.numel()
         self._own = own = engine.process_group.share(self._groups)
         self._size = size = initial.codes.numel() // self._groups
+        flat = slice(own.start * size, own.stop * size)
         choices = initial_logits(
-            initial.codes.flatten(),
-            linear.unrounded.flatten(),
-            linear.grid,
-            linear.prior,
-            slice(own.start * size, own.stop * size),
+            initial.codes, linear.unrounded, linear.grid, linear.prior, flat, engine.fused
         )
-        self.is_fused = engine.fused and isinstance(linear.grid, UniformGrid)
-        kind: type[GumbelCodes] = FusedCodes if self.is_fused else PlainCodes
-        self._multipliers, self._floors = (
-            None if each is None else each.reshape(self._groups, -1)[own.start : own.stop].float()
-            for each in (initial.multipliers, initial.floors)
-        )
+        kind = SAMPLERS[type(choices[0].candidates)][engine.fused]
+
+        def by_group(part: Tensor | None) -> Tensor | None:
+            if part is None:
+                return None
+            return part.reshape(self._groups, -1)[own.start : own.stop].float()
+
+        self._multipliers, self._floors = by_group(initial.multipliers), by_group(initial.floors)
+        self._lifts = None  # for each sub-block, if a code of zero stands for anything but zero
+        if initial.offsets is not None:
+            self._lifts = by_group(torch.zeros_like(initial.offsets) + initial.code_lift)
+        self._follow = linear.minimums_follow and self._floors is not None
         self._fine_size = initial.codes.numel() // initial.fine_scales.numel()
         place = Place(self._fine_size, initial.codes.numel(), own.start * size)
         # The code is their product. There is one, or a mask and a sign.
@@ -92,6 +102,8 @@ class TrainedLinear:
         ]
         scales = initial.scales.flatten()[own.start : own.stop]
         self._scales = LionParameter(scales, linear.relative, positive=not linear.signed)
+        if self._follow and self._floors is not None:
+            self._floors = self._floors / scales.unsqueeze(1)
         self._grad_scale: Tensor | None = None
 
     def sample(self, step: Step) -> Tensor:
@@ -105,10 +117,12 @@ class TrainedLinear:
             ones = torch.ones_like(scales)
             self._soft = [each.sample(ones, step, torch.float32) for each in self._factors]
             own = (self._soft[0] * self._soft[1] * scales.unsqueeze(1)).to(self._engine.weights)
-        if self._floors is not None:
-            own = (
-                own + (self._initial.code_lift * scales - self._floors.flatten()).unsqueeze(1)
-            ).to(own.dtype)
+        if self._lifts is not None:
+            offsets = self._lifts * scales.view_as(self._lifts)
+            if self._floors is not None:
+                factor = self._scales.value.unsqueeze(1) if self._follow else 1.0
+                offsets = offsets - self._floors * factor
+            own = (own + offsets.view(-1, 1)).to(own.dtype)
         return self._gathered(own)
 
     def own_share(self, gradient: Tensor) -> Tensor:
@@ -145,7 +159,11 @@ class TrainedLinear:
             self._initial.scales
         )
         scales = storable_scales(scales, self._initial.scales.dtype)
-        return replace(self._initial, codes=self._gathered(hard), scales=scales)
+        result = replace(self._initial, codes=self._gathered(hard), scales=scales)
+        if not self._follow or (min_scales := result.min_scales) is None:
+            return result
+        grown = min_scales.float() * (scales.float() / self._initial.scales.float())
+        return replace(result, min_scales=storable_scales(grown, min_scales.dtype))
 
     def state(self) -> dict[str, Shard]:
         """Return what training changes, by the names that a checkpoint gives it."""
@@ -167,11 +185,14 @@ class TrainedLinear:
 
     def _grad_stored_scale(self, grad_scale: Tensor, grad_weight: Tensor) -> Tensor:
         """A K-quant's multipliers stay as they are, which keeps its block structure exact."""
-        if self._floors is not None:
-            grad_scale = grad_scale + self._initial.code_lift * grad_weight.sum(-1)
-        if self._multipliers is None:
-            return grad_scale
-        return (grad_scale.view_as(self._multipliers) * self._multipliers).sum(-1)
+        if self._lifts is not None:
+            grad_offsets = grad_weight.sum(-1)
+            grad_scale = grad_scale + self._lifts.flatten() * grad_offsets
+        if self._multipliers is not None:
+            grad_scale = (grad_scale.view_as(self._multipliers) * self._multipliers).sum(-1)
+        if self._follow and self._floors is not None:
+            grad_scale = grad_scale - (grad_offsets.view_as(self._floors) * self._floors).sum(-1)
+        return grad_scale
 
     def _by_factor(self, gradient: Tensor) -> Iterator[tuple[GumbelCodes, Tensor]]:
         if len(self._factors) == 1:

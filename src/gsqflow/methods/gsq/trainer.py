@@ -54,8 +54,7 @@ class BlockTrainer:
         self.state = TrainState(tensors, schedule.steps, validations, device, engine.process_group)
 
         alone = engine.process_group.size == 1 and schedule.draws == 1
-        fused = all(linear.is_fused for linear in self._linears.values())
-        replayable = engine.graphs and fused and objective.is_static and alone
+        replayable = engine.graphs and engine.fused and objective.is_static and alone
         self._replayed = Replayed() if replayable else None
 
     def describe(self) -> str:

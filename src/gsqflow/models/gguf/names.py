@@ -5,6 +5,9 @@ import re
 FAMILIES = ("llama", "qwen3")  # which are also their architectures' names in a file
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ENDS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+# The embedding's and the head's names in transformers, and then in a file.
+TABLE_PARAMETERS = {"embedding": "model.embed_tokens.weight", "head": "lm_head.weight"}
+TABLE_NAMES = {"embedding": "token_embd.weight", "head": "output.weight"}
 TENSOR_NAMES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",

@@ -25,6 +25,7 @@ class LayerJobs:
     activations: Job
     preflight: Job
     allocate: Job | None
+    head: Job | None  # the quantized one, if this layer is the model's last
     calibration: KeyedValues
 
     def job(
@@ -38,7 +39,7 @@ class LayerJobs:
         needs_bits: bool = False,
         inherited: KeyedValues | None = None,
     ) -> Job:
-        """A job that `needs_bits` waits for `target_bits` to choose them."""
+        """A job that `needs_bits` waits for a target to choose them."""
         allocate = (self.allocate,) if self.allocate and needs_bits else ()
         wanted = "calibration" in stage.settings.model_fields
         return make_job(
@@ -55,6 +56,8 @@ class LayerJobs:
     def pack(self, settings: KeyedValues, reads: dict[str, Job], stored: KeyedValues) -> Job:
         """`stored` holds the keyed values that say how the layer is quantized."""
         inherited = {"stored": stored | {"layer": self.layer}}
+        if self.config.uses_gguf_types and self.config.defaults.explains_layers:
+            settings = settings | {"names_types": True}
         return self.job(PACK, settings, reads, needs_bits=True, inherited=inherited)
 
     def patterns(self, with_bits: bool) -> KeyedValues:

@@ -1,14 +1,16 @@
 """The jobs that quantize a layer with GPTQ and GSQ."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from gsqflow.config.groups import ATTENTION, MLP, QK, phases_of
-from gsqflow.config.recipe import Quant, Recipe
+from gsqflow.config.recipe import Gumbel, Quant, Recipe
 from gsqflow.config.schema import Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.table import TYPES
-from gsqflow.formats.widths import nominal_bits
+from gsqflow.formats.table import TRAINABLE, TYPES
+from gsqflow.formats.widths import Width, nominal_bits
 from gsqflow.models.shape import ModelShape
 from gsqflow.pipeline.choice import expert_shards
 from gsqflow.pipeline.job import Job, numbered
@@ -61,6 +63,9 @@ def _linear_jobs(place: LayerJobs, recipe: Recipe) -> list[Job]:
             if phase == QK:
                 reads = initial
                 inherited |= {"limit_outliers": recipe.hessian.limit_outliers}
+            # The head sees the whole block's output, of which routed experts are trained apart.
+            if place.head and phase in (None, MLP) and not place.shape.experts_of(place.layer):
+                reads = reads | {"tables/head": place.head}
             training = place.job(
                 GUMBEL,
                 _linear_training(place, recipe, phase),
@@ -98,12 +103,24 @@ def _linear_training(place: LayerJobs, recipe: Recipe, phase: str | None) -> Key
     patterns = place.patterns(with_bits=True)
     widths = {rule["bits"] for rule in patterns.get("include", ())}
     widths |= {*patterns.get("allocation", {}).values()}
-    widths |= {TYPES[name].bits for name in patterns.get("formats", {}).values() if name}
-    widths |= {*place.config.probe.bits} if place.allocate else set()
-    others = sorted(widths - {None, bits}, key=str)
-    settings = {"bits": bits} | gumbel.resolved(bits, edition)
-    settings |= {f"{width}{WIDTH_SUFFIX}": gumbel.resolved(width, edition) for width in others}
+    types = patterns.get("formats", {}).values()
+    widths |= {TYPES[name].bits for name in types if name in TYPES}
+    settings = _rates(place, gumbel, bits, widths | _choosable_widths(place))
+    settings |= {"explained": True} if edition.explains_layers else {}
     return settings | ({"phase": phase} if phase else {})
+
+
+def _choosable_widths(place: LayerJobs) -> set[Any]:
+    if place.config.chooses_types:
+        return {TYPES[name].bits for name in TRAINABLE}
+    return {*place.config.probe.bits} if place.allocate else set()
+
+
+def _rates(place: LayerJobs, gumbel: Gumbel, bits: Width, widths: set[Any]) -> KeyedValues:
+    edition, others = place.config.defaults, sorted(widths - {None, bits}, key=str)
+    typed = place.config.uses_gguf_types
+    settings = {"bits": bits} | gumbel.resolved(bits, edition, typed)
+    return settings | {f"{w}{WIDTH_SUFFIX}": gumbel.resolved(w, edition, typed) for w in others}
 
 
 def _expert_jobs(place: LayerJobs, recipe: Recipe, scheme: Quant, linears: Job | None) -> list[Job]:
@@ -112,16 +129,19 @@ def _expert_jobs(place: LayerJobs, recipe: Recipe, scheme: Quant, linears: Job |
     # A shard reads `gumbel` only through its tokens, but is stale once that changes.
     reads, lineage = {"routed": route} | trained, linears.key if linears else place.lineage
     solving = _statistics(place, recipe) | _solving(recipe, scheme)
-    training = {"bits": scheme.bits} | recipe.gumbel.resolved(scheme.bits, place.config.defaults)
+    # `target_bits` settles the experts' bits while planning, and `target_size` in its job.
+    waits = bool(place.config.target_size)
+    training = _rates(
+        place, recipe.gumbel, scheme.bits, _choosable_widths(place) if waits else set()
+    )
     inherited = {"solving": _solving(recipe, scheme) | {"layer": place.layer}}
     initial, results = [], []
     for shard, experts in enumerate(expert_shards(place.config, place.shape)):
         own = {"experts": [experts.start, experts.stop]}
-        initial.append(place.job(EXPERT_GPTQ, own | solving, reads, part=shard, lineage=lineage))
+        job = partial(place.job, part=shard, needs_bits=waits)
+        initial.append(job(EXPERT_GPTQ, own | solving, reads, lineage=lineage))
         inputs = {"gptq": initial[-1]} | reads
-        results.append(
-            place.job(EXPERT_GUMBEL, own | training, inputs, part=shard, inherited=inherited)
-        )
+        results.append(job(EXPERT_GUMBEL, own | training, inputs, inherited=inherited))
     return [route, *initial, *results]
 
 

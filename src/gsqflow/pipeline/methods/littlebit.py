@@ -20,6 +20,8 @@ def _check(config: Config, shape: ModelShape) -> None:
         raise GsqflowError("With `method: littlebit`, set quant.bits from 0.1 to 1.")
     clashes = {
         "target_bits": config.target_bits,
+        "target_size": config.target_size,
+        "a quantized embedding or head": config.tables,
         "allocation": config.allocation,
         "bits in a pattern": any(rule.bits for rule in config.include),
         "GGUF": "gguf" in config.export or config.formats or any(r.quant.format for r in recipes),

@@ -1,9 +1,18 @@
 """The declaration of every stage. Each module goes with the rules of its name."""
 
 from gsqflow.pipeline.stage import Stage
-from gsqflow.pipeline.stages import budget, distill, experts, factors, finish, layers, prepare
+from gsqflow.pipeline.stages import (
+    budget,
+    distill,
+    experts,
+    factors,
+    finish,
+    layers,
+    prepare,
+    token_tables,
+)
 
-_MODULES = (prepare, budget, layers, experts, factors, distill, finish)
+_MODULES = (prepare, budget, token_tables, layers, experts, factors, distill, finish)
 # In the order in which tables list them.
 STAGES: dict[str, Stage] = {
     each.name: each

@@ -1,12 +1,17 @@
-"""The stages that choose the bits for `target_bits`."""
+"""The stages that choose bits or types, for `target_bits` and `target_size`."""
+
+from pydantic import BaseModel
 
 from gsqflow.config import allocation_file
 from gsqflow.config.groups import grouped
-from gsqflow.config.recipe import Gptq, Hessian
-from gsqflow.config.values import Bits
-from gsqflow.pipeline.settings import Calibration, SchemeSettings, Settings
+from gsqflow.config.recipe import Gptq, Hessian, Quant
+from gsqflow.config.values import Bits, TypeOrBits
+from gsqflow.pipeline.result_files import COSTS
+from gsqflow.pipeline.settings import Calibration, GgufSettings, SchemeSettings, Settings
 from gsqflow.pipeline.stage import LAYER_FOLDERS, Stage, never
-from gsqflow.pipeline.workload import Cost, Workload
+from gsqflow.pipeline.workload import GIB, Cost, Workload
+
+COSTS_FORMAT = 1
 
 
 class ProbeSettings(SchemeSettings):
@@ -41,16 +46,60 @@ PROBE = Stage(
 )
 
 
+class MeasureSettings(Settings):
+    widths: list[int]  # none where GGUF's types are measured
+    tied: bool
+    quant: Quant
+    hessian: Hessian
+    gptq: Gptq
+    calibration: Calibration
+
+
+def _measure_cost(load: Workload) -> Cost:
+    tokens, shape = load.settings["sequences"] * load.config.data.length, load.shape
+    inputs = shape.layers * tokens * shape.width * shape.bytes_per_weight
+    solving = load.solving_bytes + 8 * load.hessian_entries
+    return Cost(
+        memory=solving + load.table_bytes + 3 * load.hidden_bytes + 12 * tokens * shape.width + GIB,
+        operations=16 * load.sizes.model_weights * tokens + shape.layers * load.solving_operations,
+        traffic=8 * load.sizes.base_model_bytes + 2 * inputs,
+        cache_bytes=inputs,
+    )
+
+
+MEASURE = Stage(
+    name="measure",
+    version=1,
+    settings=MeasureSettings,
+    inputs=("tokens",),
+    folders="measure",
+    cost=_measure_cost,
+    files=(COSTS,),
+)
+
+
+class SizeTarget(BaseModel):
+    size: int
+    layers: list[SchemeSettings]
+    fixed_layers: list[int]  # whose bits an override sets
+    tables: dict[str, TypeOrBits | None]
+    tied: bool
+    quant: Quant  # of the tables
+    gguf: GgufSettings | None  # without it, the size is that of the hf export
+    extras: str  # the digest of files that a GGUF file's header quotes
+
+
 class AllocateSettings(Settings):
-    target_bits: float
-    expert_bits: dict[int, Bits]  # by layer
+    target_bits: float | None = None
+    expert_bits: dict[int, Bits] = {}  # by layer
+    size: SizeTarget | None = None
 
 
 ALLOCATE = Stage(
     name="allocate",
     version=1,
     settings=AllocateSettings,
-    inputs=("probes",),
+    inputs=("probes", "measure"),
     folders="allocate",
     cost=lambda _: Cost(),
     files=(allocation_file.NAME,),

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from gsqflow.config.evaluation import Server
-from gsqflow.config.schema import Gguf
 from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
 from gsqflow.pipeline.result_files import EXPERTS_TABLE, LAYERS_TABLE, METRICS, SAMPLES
-from gsqflow.pipeline.settings import PackedLayers, Settings
+from gsqflow.pipeline.settings import Calibration, GgufSettings, PackedLayers, Settings
 from gsqflow.pipeline.stage import LAYER_FOLDERS, KeyedValues, Stage, never
 from gsqflow.pipeline.workload import GIB, Cost, Workload
 
@@ -18,14 +17,17 @@ SCORE = Stage(
     name="score",
     version=1,
     settings=PackedLayers,
-    inputs=("packs", "tokens"),
+    inputs=("packs", "tables", "tokens"),
     folders=LAYER_FOLDERS,
     cost=Workload.scoring,
 )
 
 
-class GgufSettings(Gguf):
-    name: str = ""  # of the model
+class CompareSettings(PackedLayers):
+    calibration: Calibration
+
+
+COMPARE = replace(SCORE, name="compare", settings=CompareSettings, folders="compare")
 
 
 class ExportSettings(PackedLayers):
@@ -33,6 +35,7 @@ class ExportSettings(PackedLayers):
     extras: str  # the digest of the files that are copied
     trust_remote_code: bool = False
     gguf: GgufSettings
+    target_size: int | None = None
 
 
 def _export_cost(load: Workload) -> Cost:
@@ -45,7 +48,7 @@ EXPORT = Stage(
     name="export",
     version=1,
     settings=ExportSettings,
-    inputs=("packs", "distill"),
+    inputs=("packs", "tables", "distill", "compare"),
     folders="export",
     cost=_export_cost,
     files=(LAYERS_TABLE,),

@@ -1,5 +1,6 @@
 """The stages that take a layer's linears from their inputs to packed codes."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import model_validator
@@ -10,7 +11,7 @@ from gsqflow.formats.widths import Width
 from gsqflow.pipeline.result_files import LOSSES, PACKED, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.pipeline.settings import Calibration, LayerSettings, SchemeSettings, Settings
 from gsqflow.pipeline.stage import LAYER_FOLDERS, LAYER_INPUTS, Stage, never, on_all_gpus
-from gsqflow.pipeline.workload import Cost, Workload
+from gsqflow.pipeline.workload import GIB, Cost, Workload
 
 WIDTH_SUFFIX = "_bit"
 
@@ -80,6 +81,7 @@ class GumbelSettings(LayerSettings):
     other_widths: dict[str, Gumbel]  # the same for other bits that the layer may have
     phase: str | None = None
     solving: SolvingSettings
+    explained: bool = False  # whether it also reports the losses that it starts among
     limit_outliers: bool = True  # of the Hessians, in the phase that trains on them
     calibration: Calibration
 
@@ -99,14 +101,22 @@ class GumbelSettings(LayerSettings):
 def gumbel_cost(load: Workload) -> Cost:
     # A fifth candidate, and the sums of several draws' gradients.
     further = 12 * (load.settings.get("shifts") == 2) + 20 * ("noise_batch" in load.settings)
-    return load.training(84 + further, load.quantized + load.sizes.scale_bytes(load.parts))
+    cost = load.training(84 + further, load.quantized + load.sizes.scale_bytes(load.parts))
+    if not load.job.inputs("tables"):
+        return cost
+    tokens = load.settings["steps"] * load.settings["batch"] * load.config.data.length
+    return replace(
+        cost,
+        memory=cost.memory + 2 * load.table_bytes + GIB,
+        operations=cost.operations + 6 * load.sizes.table_weights * tokens,
+    )
 
 
 GUMBEL = Stage(
     name="gumbel",
     version=1,
     settings=GumbelSettings,
-    inputs=("hessian", "gptq", "activations", "earlier"),
+    inputs=("hessian", "gptq", "activations", "earlier", "tables"),
     folders=LAYER_FOLDERS,
     cost=gumbel_cost,
     files=(WEIGHTS, LOSSES),
@@ -118,6 +128,7 @@ GUMBEL = Stage(
 
 class PackSettings(Settings):
     bits: Bits | None = None  # the layer's own, where `stored` may be its experts'
+    names_types: bool = False  # whether its metrics do, in place of bits and groups
     stored: SchemeSettings
 
 

@@ -22,6 +22,7 @@ class PreflightSettings(Settings):
     gguf: str | None = None
     tasks: dict[str, list[str]] = {}
     exports_gguf: bool = False
+    tables: bool = False  # whether the embedding or the head has a say in the plan
 
 
 def _preflight_cost(load: Workload) -> Cost:
@@ -119,7 +120,7 @@ CAPTURE = Stage(
     name="capture",
     version=1,
     settings=CaptureSettings,
-    inputs=("tokens",),
+    inputs=("tokens", "tables"),
     folders="capture",
     cost=_capture_cost,
     output=LAYER_INPUTS,

@@ -15,6 +15,7 @@ from gsqflow.models.block import Block
 from gsqflow.models.frozen import FrozenPart
 from gsqflow.models.states import States, is_read_by
 from gsqflow.training.loss import CHANNEL_SEQUENCES, error_named
+from gsqflow.training.objectives.logits import LogitError
 from gsqflow.training.objectives.workspace import Workspace
 
 INPUTS, TARGETS, FROZEN = "inputs", "targets", "frozen"
@@ -29,12 +30,16 @@ class BlockObjective:
         targets: Stream,
         training: int,
         workspace: Workspace,
+        error: LogitError | None = None,
     ) -> None:
-        """`trained` names the linears, and the first `training` sequences aren't held out."""
+        """`trained` names the linears, and the first `training` sequences aren't held out.
+
+        An `error` takes the place of the one that the workspace names.
+        """
         self._block, self._device = block, workspace.device
         measured = targets.passes(range(training)[:CHANNEL_SEQUENCES])
         powers = map(channel_power, map(targets.read, measured))
-        self._error = error_named(workspace.loss, powers)
+        self._error = error or error_named(workspace.loss, powers)
         self._side = [name for name in inputs.side if is_read_by(name, block.layer)]
         self._streams: dict[str, Stream] = {INPUTS: inputs, TARGETS: targets}
         self._streams |= {name: inputs.side[name] for name in self._side}
@@ -47,7 +52,8 @@ class BlockObjective:
         }
 
         size = inputs.shape[0] * sum(stream.sequence_bytes for stream in self._streams.values())
-        self.is_static = size <= workspace.room
+        # The model's own code around its head may wait for the device.
+        self.is_static = size <= workspace.room and not error
         self._tables = self._read_tables(workspace.sequences) if self.is_static else {}
         self._feed = Prefetcher(self._read, self._device)
 
@@ -56,7 +62,7 @@ class BlockObjective:
         self.micro_batch = micro_batch(workspace.batch, inputs.shape[1], saved, self._device)
         self._compiled = workspace.compiled
         if workspace.compiled:
-            self._training_error = torch.compile(self._error, dynamic=False)
+            self._training_error = error or torch.compile(self._error, dynamic=False)
             block.compile_training()
 
     def saved_bytes(self, trained: Collection[str], sequence: int) -> int:

@@ -1,0 +1,43 @@
+"""A packed embedding or head, and where it belongs among the source's keys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import EMBEDDING, HEAD
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import Checkpoint, Overlay
+
+TABLE = "table"  # its name in its own file
+TABLE_WEIGHT = f"{TABLE}.weight"
+
+
+@dataclass(frozen=True)
+class PackedTable:
+    model: BlockModel
+    parameters: list[str]  # its names in the model; a tied one's first is the embedding's
+    scheme: Quant
+    tensors: Checkpoint
+
+    @property
+    def replaced(self) -> set[str]:
+        """The source's keys that it stands in for."""
+        keys = self.model.source_keys
+        return {keys[name] for name in self.parameters if name in keys}
+
+
+def table_parameters(model: BlockModel, name: str, tied: bool) -> list[str]:
+    modules = {EMBEDDING: model.model.get_input_embeddings(), HEAD: model.head_module}
+    names = {module: f"{own}.weight" for own, module in model.model.named_modules()}
+    return [names[module] for own, module in modules.items() if tied or own == name]
+
+
+def with_tables(base: Checkpoint, tables: Sequence[PackedTable]) -> Checkpoint:
+    """A GGUF file's keys are the model's own names, which a source's need not be."""
+    added = {
+        key: (table.tensors, TABLE_WEIGHT)
+        for table in tables
+        for key in (*table.replaced, *table.parameters)
+        if key in base.keys
+    }
+    return Overlay(base, added, added) if added else base

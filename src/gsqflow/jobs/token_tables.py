@@ -1,0 +1,24 @@
+"""What the scripts of the stages `embedding` and `head` share."""
+
+from torch import Tensor
+
+from gsqflow.export.token_tables import TABLE, table_parameters
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.lookup import code_format
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.gptq.token_tables import quantize_table
+from gsqflow.pipeline.result_files import PACKED
+from gsqflow.pipeline.stages.token_tables import TableSettings
+
+
+def pack_table(name: str, hessian: Tensor | None, settings: TableSettings, io: JobIO) -> Metrics:
+    model = io.model()
+    scheme = settings.quant.stored_as(settings.choice or io.allocation.tables[name])
+    assert scheme
+    parameters = table_parameters(model, name, settings.tied)
+    key = next(model.source_keys[each] for each in parameters if each in model.source_keys)
+    stored_as = code_format(scheme, model.checkpoint.shape(key)[1], model.checkpoint.dtype(key))
+    weight = quantize_table(model, key, hessian, stored_as, settings.gptq, io.runtime)
+    io.save(PACKED, QuantizedBlock({TABLE: weight}, {}).packed({TABLE: stored_as}))
+    sizes = {"weights": weight.codes.numel(), "packed_bytes": stored_as.size(weight)}
+    return {"scheme": scheme.keyed(), "parameters": parameters} | sizes

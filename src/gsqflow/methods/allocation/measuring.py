@@ -1,0 +1,222 @@
+"""One pass through the model and one back, which give what every format costs every matrix."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gsqflow.activations.hessian import InputStatistics
+from gsqflow.activations.statistics import input_statistics
+from gsqflow.config.recipe import Gptq
+from gsqflow.config.schema import EMBEDDING, HEAD
+from gsqflow.device import block_precision
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.base import CodeFormat
+from gsqflow.methods.allocation.routed import RoutedSensitivity
+from gsqflow.methods.allocation.sensitivity import Sensitivity
+from gsqflow.methods.gptq.layer import solver_for
+from gsqflow.methods.gptq.solver import Curvature, Runs, factor_hessian, flat_curvature, shrunk
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block import Block
+from gsqflow.models.states import States, is_shared
+from gsqflow.tensor_files import load_tensors, save_tensors
+from gsqflow.training.objectives.logits import positions_per_slice
+from gsqflow.training.runtime import Runtime
+
+Costs = dict[str, float]  # the KL that each format adds, by its name
+Gradients = dict[str, Tensor]  # by a block's hidden states, and by what blocks share
+HIDDEN = "hidden"
+SUB_BLOCK = 32
+TYPICAL_SHARE = 0.1  # of a module's cost, which is that of its typical layer
+
+
+@dataclass(frozen=True)
+class Measurer:
+    model: BlockModel
+    tokens: Tensor
+    formats_for: Callable[[int], Mapping[str, CodeFormat]]  # given the width of a row
+    gptq: Gptq
+    limit_outliers: bool
+    seed: int
+    runtime: Runtime
+
+    def measure(
+        self, table_keys: Mapping[str, str], folder: Path
+    ) -> tuple[dict[int, dict[str, Costs]], dict[str, Costs]]:
+        """Return the costs by layer and module, and those of the tables. A tied one is the head.
+
+        Each layer's inputs wait in `folder`, so that only one block is ever in memory.
+        """
+        model, count = self.model, len(self.model.blocks)
+        with torch.no_grad():
+            batches = model.embed_in_batches(self.tokens)
+            for layer in range(count):
+                for number, states in enumerate(batches):
+                    stored = {HIDDEN: states.hidden.to(model.weight_type)} | states.side
+                    save_tensors(folder / f"{layer}-{number}", _copies(stored))
+                with block_precision(model.device):
+                    model.advance(batches, range(layer, layer + 1))
+                self.runtime.supervisor.report(layer + 1, 5 * count)
+
+        gradients, head, head_curvature = self._through_head(batches, table_keys[HEAD])
+        layers = {}
+        for layer in reversed(range(count)):
+            paths = [folder / f"{layer}-{number}" for number in range(len(gradients))]
+            with model.block(layer) as block:
+                layers[layer] = self._through_block(block, list(map(self._load, paths)), gradients)
+            self.runtime.supervisor.report(5 * count - 4 * layer, 5 * count)
+
+        key = table_keys.get(EMBEDDING, table_keys[HEAD])
+        embedding = Sensitivity(model.checkpoint.shape(key), model.device)
+        first = torch.cat([each[HIDDEN] for each in gradients])
+        embedding.add_lookups(self.tokens.to(model.device), first)
+        tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_curvature)}
+        if EMBEDDING in table_keys:
+            flat = flat_curvature(model.width, model.device)
+            tables[EMBEDDING] = self._costs(embedding, partial(self._rows, key), flat)
+        else:
+            as_input = self._costs(embedding, partial(self._rows, key), head_curvature)
+            tables[HEAD] = {name: kl + as_input[name] for name, kl in tables[HEAD].items()}
+        return _hedged(dict(sorted(layers.items()))), tables
+
+    def _through_head(
+        self, batches: list[States], key: str
+    ) -> tuple[list[Gradients], Sensitivity, Curvature]:
+        model, device = self.model, self.model.device
+        head = Sensitivity(model.checkpoint.shape(key), device)
+        sums = InputStatistics(model.width, device, self.limit_outliers)
+        random, gradients = torch.Generator(device).manual_seed(self.seed), []
+        with model.head():
+            for states in batches:
+                sums.add(model.head_inputs(states.hidden), None)
+                parts = []
+                for hidden in states.hidden.flatten(0, 1).split(positions_per_slice(model)):
+                    leaf = hidden[None].detach().requires_grad_()
+                    with _watching({model.head_module: head}), block_precision(device):
+                        logits = model.logits(leaf)
+                    probe = _fisher_probe(logits.detach(), random).to(logits.dtype)
+                    parts.append(torch.autograd.grad(logits, leaf, probe)[0][0])
+                gradients.append({HIDDEN: torch.cat(parts).view_as(states.hidden)})
+        return gradients, head, self._curvature(sums.hessian)
+
+    def _through_block(
+        self, block: Block, inputs: list[States], gradients: list[Gradients]
+    ) -> dict[str, Costs]:
+        """Turn the `gradients` by the block's outputs into those by its inputs, in place."""
+        device, linears = self.model.device, block.linears
+        found = {name: Sensitivity(each.weight.shape, device) for name, each in linears.items()}
+        routed = block.experts and RoutedSensitivity(block.experts, device, self.limit_outliers)
+        for number, states in enumerate(inputs):
+            leaves = {n: t.requires_grad_() for n, t in _differentiable(states).items()}
+            with _watching({linears[n]: found[n] for n in linears}), block_precision(device):
+                outputs = block.run_with(states, routed) if routed else block(states)
+            following, upstream = (
+                _differentiable(states.after(block.layer, outputs)),
+                gradients[number],
+            )
+            by_leaf = torch.autograd.grad(
+                [following[name] for name in upstream],
+                list(leaves.values()),
+                list(upstream.values()),
+                materialize_grads=True,
+            )
+            gradients[number] = dict(zip(leaves, by_leaf, strict=True))
+
+        sums = input_statistics(block, linears, inputs, device, self.limit_outliers)
+        costs, hessians = {}, sums.tensors(block.layer)
+        for names in sums.shared_inputs:
+            curvature = self._curvature(hessians[f"{names[0]}.hessian"])
+            for name in names:
+                costs[name] = self._costs(found[name], linears[name].weight.__getitem__, curvature)
+        costs = {name: costs[name] for name in linears if name in costs}
+        if routed and block.experts:
+            first, second = (
+                self._costs(own, partial(routed.read_rows, stack), self._curvature(hessian))
+                for stack, own, hessian in routed.stacks()
+            )
+            both = {name: kl + second[name] for name, kl in first.items() if name in second}
+            costs[block.experts.local_name] = both
+        return costs
+
+    @torch.no_grad()
+    def _costs(
+        self, own: Sensitivity, read_rows: Callable[[list[int]], Tensor], curvature: Curvature
+    ) -> Costs:
+        formats, solver = (
+            self.formats_for(len(own.moments)),
+            solver_for(self.gptq, self.runtime.fused),
+        )
+        sums = own.costs(read_rows, curvature, formats, solver, self.gptq.shrinkage)
+        if not all(map(math.isfinite, sums.values())):
+            raise GsqflowError("The model's gradients hold NaN or infinite values.")
+        return {name: total / self.tokens.numel() for name, total in sums.items()}
+
+    def _curvature(self, hessian: Tensor) -> Curvature:
+        runs = Runs(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
+        hessian = shrunk(hessian, self.gptq.shrinkage)
+        return factor_hessian(hessian, self.gptq.damping, self.gptq.order == "importance", runs)
+
+    def _rows(self, key: str, rows: list[int]) -> Tensor:
+        return torch.cat([self.model.read_rows(key, range(row, row + 1)) for row in rows])
+
+    def _load(self, path: Path) -> States:
+        side = load_tensors(path, self.model.device)
+        path.unlink()
+        return States(side.pop(HIDDEN).float(), side)
+
+
+def _hedged(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, Costs]]:
+    """A matrix that this text hardly uses may matter to other text, so none counts as free."""
+    seen = defaultdict(list)
+    for modules in layers.values():
+        for module, costs in modules.items():
+            for name, kl in costs.items():
+                seen[module, name].append(kl)
+    return {
+        layer: {
+            module: {
+                n: kl + TYPICAL_SHARE * (median(seen[module, n]) - kl) for n, kl in own.items()
+            }
+            for module, own in modules.items()
+        }
+        for layer, modules in layers.items()
+    }
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A file can't hold views, or one tensor under two names."""
+    return {n: t.clone(memory_format=torch.contiguous_format) for n, t in tensors.items()}
+
+
+def _differentiable(states: States) -> Gradients:
+    return {HIDDEN: states.hidden} | {n: t for n, t in states.side.items() if is_shared(n)}
+
+
+def _fisher_probe(logits: Tensor, random: torch.Generator) -> Tensor:
+    """Return noise of the covariance `diag(p) - pp'`. It varies less than sampled tokens would."""
+    chances = logits.float().softmax(-1)
+    signs = torch.empty_like(chances).uniform_(-1, 1, generator=random)
+    noise = chances.sqrt().copysign_(signs)
+    return noise.sub_(chances.mul_(noise.sum(-1, keepdim=True)))
+
+
+@contextmanager
+def _watching(sensitivities: Mapping[nn.Module, Sensitivity]) -> Iterator[None]:
+    """Have each module's calls added to its sensitivity, once their gradients are known."""
+
+    def note(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(partial(sensitivities[module].add, args[0].detach()))
+
+    with ExitStack() as hooks:
+        for module in sensitivities:
+            hooks.enter_context(module.register_forward_hook(note))
+        yield

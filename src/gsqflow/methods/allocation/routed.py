@@ -1,0 +1,94 @@
+"""The sensitivity of a layer's routed experts, which share a format and so are measured as one."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gsqflow.activations.hessian import InputStatistics
+from gsqflow.device import block_precision
+from gsqflow.methods.allocation.sensitivity import Sensitivity
+from gsqflow.models.experts import Experts
+from gsqflow.models.routing import DOWN, GATE_UP, Dispatch, grouped_linear, routed_output
+
+
+class RoutedSensitivity:
+    """It runs in the experts' place. Either way, it holds one slice of them at a time."""
+
+    def __init__(self, experts: Experts, device: torch.device, limit_outliers: bool) -> None:
+        self._experts, shapes = experts, experts.shapes
+        self._found = {n: Sensitivity((s[0] * s[1], s[2]), device) for n, s in shapes.items()}
+        self._inputs = {n: InputStatistics(s[2], device, limit_outliers) for n, s in shapes.items()}
+
+    def __call__(self, inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        return _Routed.apply(inputs, chosen, gates, self)
+
+    def stacks(self) -> Iterator[tuple[str, Sensitivity, Tensor]]:
+        """Yield each stack's name, sensitivity and Hessian."""
+        return ((name, own, self._inputs[name].hessian) for name, own in self._found.items())
+
+    def read_rows(self, stack: str, rows: list[int]) -> Tensor:
+        """Rows are numbered through all experts."""
+        places = (divmod(row, self._experts.shapes[stack][1]) for row in rows)
+        read = self._experts.read
+        return torch.stack([read(range(n, n + 1))[stack][0, row].clone() for n, row in places])
+
+    def output(self, inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        total, experts = torch.zeros_like(inputs, dtype=torch.float32), self._experts
+        for numbers, dispatch in self._dispatches(chosen, gates):
+            own, stacks = inputs[dispatch.tokens], experts.read(numbers)
+            total[dispatch.tokens] += routed_output(own, dispatch, stacks, experts.activate)
+        return total
+
+    @torch.enable_grad()
+    def gradients(
+        self, inputs: Tensor, chosen: Tensor, gates: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Take note of the tokens, and return the gradients by the inputs and by the gates."""
+        inputs, gates = (each.detach().requires_grad_() for each in (inputs, gates))
+        grad_inputs, grad_gates = torch.zeros_like(inputs), torch.zeros_like(gates)
+        for numbers, dispatch in self._dispatches(chosen, gates):
+            tokens, stacks = dispatch.tokens[dispatch.rows], self._experts.read(numbers)
+            with block_precision(inputs.device):
+                first = grouped_linear(rows := inputs[tokens], stacks[GATE_UP], dispatch)
+                second = grouped_linear(
+                    inner := self._experts.activate(first), stacks[DOWN], dispatch
+                )
+            found = torch.autograd.grad(
+                second * dispatch.gates, [inputs, gates, first, second], upstream[tokens]
+            )
+            grad_inputs, grad_gates = grad_inputs + found[0], grad_gates + found[1]
+            self._add(GATE_UP, numbers, dispatch, rows.detach(), found[2])
+            self._add(DOWN, numbers, dispatch, inner.detach(), found[3])
+        return grad_inputs, grad_gates
+
+    def _dispatches(self, chosen: Tensor, gates: Tensor) -> Iterator[tuple[range, Dispatch]]:
+        for numbers in self._experts.slices:
+            if len((dispatch := Dispatch.of(chosen, gates, numbers)).tokens):
+                yield numbers, dispatch
+
+    def _add(
+        self, stack: str, numbers: range, dispatch: Dispatch, inputs: Tensor, gradient: Tensor
+    ) -> None:
+        self._inputs[stack].add((inputs * dispatch.gates.detach())[None], None)
+        spans, count = pairwise([0, *dispatch.ends.tolist()]), gradient.shape[1]
+        for expert, (start, stop) in zip(numbers, spans, strict=True):
+            rows = slice(expert * count, (expert + 1) * count)
+            self._found[stack].add(inputs[start:stop], gradient[start:stop], rows)
+
+
+class _Routed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, inputs: Tensor, chosen: Tensor, gates: Tensor, owner: RoutedSensitivity
+    ) -> Tensor:
+        context.save_for_backward(inputs, chosen, gates)
+        context.owner = owner
+        return owner.output(inputs, chosen, gates)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, Tensor, None]:
+        grad_inputs, grad_gates = context.owner.gradients(*context.saved_tensors, upstream)
+        return grad_inputs, None, grad_gates, None

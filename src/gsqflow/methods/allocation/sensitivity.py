@@ -1,0 +1,90 @@
+"""How much errors in a matrix raise the whole model's KL, and so what each format would cost.
+
+To second order the KL is half the mean of `(g E x)²` over tokens. Here `E` is the matrix's error,
+`x` its input, and `g` a random gradient by its output whose covariance is the Fisher information.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gsqflow.formats.base import CodeFormat
+from gsqflow.methods.gptq.solver import (
+    NEARLY_ZERO,
+    Curvature,
+    Solver,
+    importance_of,
+    shrunk,
+    spread_of,
+)
+from gsqflow.methods.gptq.sub_blocks import rounding_errors
+
+SAMPLED_ROWS = 48
+CODEBOOK_ROWS = slice(2, None, 4)  # of those, since codebooks are slow to search
+
+
+class Sensitivity:
+    """It keeps how much each row matters, and the inputs' moments, counted by how much they do."""
+
+    def __init__(self, shape: Sequence[int], device: torch.device) -> None:
+        rows, width = shape
+        self.rows = torch.zeros(rows, device=device)
+        self.moments = torch.zeros(width, width, device=device)
+
+    def add(self, inputs: Tensor, gradient: Tensor, rows: slice = slice(None)) -> None:
+        """Add tokens, given the gradient by the outputs of these `rows`."""
+        squares = gradient.detach().flatten(0, -2).float().square()
+        self.rows[rows] += squares.sum(0)
+        weighted = inputs.detach().flatten(0, -2) * squares.sum(1, keepdim=True).sqrt()
+        weighted = weighted.to(gradient.dtype)
+        self.moments += weighted.T @ weighted
+
+    def add_lookups(self, tokens: Tensor, gradient: Tensor) -> None:
+        """The same for an embedding, whose rows are themselves the outputs."""
+        gradient = gradient.flatten(0, -2)
+        self.rows.index_add_(0, tokens.flatten(), gradient.square().sum(1))
+        self.moments += gradient.T @ gradient
+
+    def costs(
+        self,
+        read_rows: Callable[[list[int]], Tensor],
+        curvature: Curvature,
+        formats: Mapping[str, CodeFormat],
+        solver: Solver,
+        shrinkage: float = 0.0,
+    ) -> dict[str, float]:
+        """Return the KL that each format adds, summed over the tokens, if GPTQ has this curvature.
+
+        GPTQ makes about the errors of plain rounding, and passes each on to later columns. So a
+        column's error has a price, and no format needs to be solved.
+        """
+        spread, order = spread_of(curvature), curvature.order
+        moments = shrunk(self.moments[order][:, order], shrinkage)
+        prices = (moments @ spread).mul_(spread).sum(0)[order.argsort()]
+        rows, importance = read_rows(self._sampled_rows()), importance_of(curvature)
+
+        def by_row(own: CodeFormat, which: slice) -> Tensor:
+            return _errors(rows[which], importance, own, solver).square() @ prices / 2
+
+        scalar = {n: by_row(own, slice(None)) for n, own in formats.items() if own.grid.vector == 1}
+        costs = {name: each.mean() for name, each in scalar.items()}
+        for name in formats.keys() - scalar.keys():
+            # Rows differ greatly, so the first scalar format tells how the few stand for all.
+            first = next(iter(scalar.values()))
+            factor = first.mean() / first[CODEBOOK_ROWS].sum().clamp_min(NEARLY_ZERO)
+            costs[name] = factor * by_row(formats[name], CODEBOOK_ROWS).sum()
+        return {name: float(costs[name]) for name in formats}
+
+    def _sampled_rows(self) -> list[int]:
+        """Take rows at even steps through their summed importance, so that all count alike."""
+        totals = self.rows.cpu().double().cumsum(0)
+        marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * totals[-1]
+        return torch.searchsorted(totals, marks).clamp_max(len(totals) - 1).tolist()
+
+
+def _errors(rows: Tensor, importance: Tensor, own: CodeFormat, solver: Solver) -> Tensor:
+    if scaling := own.scaling_for(solver.search):
+        return rounding_errors(rows, importance, own, scaling, solver.fused)
+    found = own.search_scales(rows, importance, solver.search_for(own.grid))
+    return rows - own.round_under(rows, found).dequantize()

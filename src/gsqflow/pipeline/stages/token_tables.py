@@ -1,0 +1,64 @@
+"""The stages that quantize the embedding and the head."""
+
+from dataclasses import replace
+
+from gsqflow.config.recipe import Gptq, Hessian, Quant
+from gsqflow.config.values import TypeOrBits
+from gsqflow.pipeline.result_files import PACKED, STATISTICS
+from gsqflow.pipeline.settings import Settings
+from gsqflow.pipeline.stage import Stage
+from gsqflow.pipeline.workload import GIB, Cost, Workload
+
+
+class HeadHessianSettings(Settings):
+    hessian: Hessian
+
+
+def _head_hessian_cost(load: Workload) -> Cost:
+    tokens = load.settings["sequences"] * load.config.data.length
+    return Cost(
+        memory=2 * load.block_bytes + load.table_bytes + load.hidden_bytes + GIB,
+        operations=2 * load.sizes.model_weights * tokens,
+        traffic=4 * load.sizes.base_model_bytes,
+        result_bytes=4 * load.shape.width**2,
+    )
+
+
+HEAD_HESSIAN = Stage(
+    name="head_hessian",
+    version=1,
+    settings=HeadHessianSettings,
+    inputs=("tokens",),
+    folders="head_hessian",
+    cost=_head_hessian_cost,
+    files=(STATISTICS,),
+)
+
+
+class TableSettings(Settings):
+    choice: TypeOrBits | None  # None: the one that `target_size` chose
+    tied: bool
+    quant: Quant  # for the groups and scales of a table that is given bits
+    gptq: Gptq
+
+
+def _table_cost(load: Workload) -> Cost:
+    weights, width = load.shape.vocabulary * load.shape.width, load.shape.width
+    return Cost(
+        memory=4 * weights + 40 * width**2 + GIB,
+        operations=weights * (width + 1e4),
+        traffic=3 * weights,
+        result_bytes=weights * 9 // 8,
+    )
+
+
+EMBEDDING = Stage(
+    name="embedding",
+    version=1,
+    settings=TableSettings,
+    inputs=(),
+    folders="embedding",
+    cost=_table_cost,
+    files=(PACKED,),
+)
+HEAD = replace(EMBEDDING, name="head", inputs=("hessian",), folders="head")

@@ -1,0 +1,54 @@
+"""Estimate what each GGUF type, or each width, would add to the KL in each matrix of the model."""
+
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gsqflow.config.schema import HEAD, TABLES
+from gsqflow.export.token_tables import table_parameters
+from gsqflow.files import write_json
+from gsqflow.formats.base import CodeFormat
+from gsqflow.formats.lookup import code_format, gguf_format
+from gsqflow.formats.table import types_for
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.allocation.measuring import Measurer
+from gsqflow.pipeline.result_files import COSTS
+from gsqflow.pipeline.stages.budget import COSTS_FORMAT, MeasureSettings
+from gsqflow.seeds import derive_seed
+
+
+def run(settings: MeasureSettings, io: JobIO) -> Metrics:
+    model, tokens = io.model(), io.inputs["tokens"].tokens()[: settings.hessian.sequences]
+    keys = {
+        name: next(
+            model.source_keys[each]
+            for each in table_parameters(model, name, settings.tied)
+            if each in model.source_keys
+        )
+        for name in ([HEAD] if settings.tied else TABLES)
+    }
+    measurer = Measurer(
+        model=model,
+        tokens=tokens,
+        formats_for=partial(candidates, settings),
+        gptq=settings.gptq,
+        limit_outliers=settings.hessian.limit_outliers,
+        seed=derive_seed(settings.calibration.seed, "measure"),
+        runtime=io.runtime,
+    )
+    with TemporaryDirectory(dir=io.folder) as folder:
+        layers, tables = measurer.measure(keys, Path(folder))
+    write_json(io.folder / COSTS, {"format": COSTS_FORMAT, "tables": tables, "layers": layers})
+    return {"tokens": tokens.numel()}
+
+
+def candidates(settings: MeasureSettings, width: int) -> dict[str, CodeFormat]:
+    if not settings.widths:
+        return {name: gguf_format(name) for name in types_for(width)}
+    # A matrix that the usual groups don't fit has groups of its own, or is left out.
+    quant = settings.quant
+    fitting = {"group_size": "row"} if width % quant.group_within(width) else {}
+    return {
+        str(bits): code_format(quant.model_copy(update={"bits": bits} | fitting), width)
+        for bits in settings.widths
+    }

@@ -1,0 +1,57 @@
+"""The kernels for lookup tables and codebooks against the plain path, in Triton's interpreter."""
+
+import pytest
+import torch
+from support.kernel_noise import kernel_noise
+from support.steps import FixedNoise, codes_of, start, step_with
+
+from gsqflow.formats.lookup import gguf_format
+from gsqflow.methods.gsq.listed import FusedListedCodes, ListedCodes
+
+
+@pytest.mark.parametrize(("name", "count"), [("iq2_xxs", 131), ("iq3_xxs", 1), ("iq3_s", 33)])
+def test_the_search_matches_the_plain_one(name, count):
+    grid = gguf_format(name).grid
+    vectors = grid.root_mean_square * torch.randn(2, grid.vector, count)
+    metric = torch.eye(grid.vector) + 0.2 * torch.randn(2, grid.vector, grid.vector).tril()
+    fused, plain = (grid.ranked(vectors, metric, 1, each) for each in (True, False))
+    assert torch.equal(fused[0], plain[0])
+    importance = torch.rand(2, grid.vector)
+    errors = [grid.errors(vectors.clone(), importance, each) for each in (True, False)]
+    torch.testing.assert_close(*errors, atol=1e-2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 16), (67, 32)])
+@pytest.mark.parametrize("name", ["iq4_nl", "iq3_s", "iq2_xs", "iq1_m"])
+def test_training_matches_the_plain_path_given_the_same_noise(name, shape, state):
+    first, begun = 2**33 + 5, start(gguf_format(name).grid, shape)
+    plain, fused = (
+        codes_of(kind, begun, state=state, first=first) for kind in (ListedCodes, FusedListedCodes)
+    )
+    scales, half = torch.randn(shape[0]) / begun[2].spacing, state == torch.bfloat16
+    fused.momentum.copy_(plain.momentum.normal_())
+    seed, gradient = 2**62, torch.randn(shape).to(state)
+    noise = kernel_noise(seed, plain.logits.shape[1], first)[: len(plain.logits)]
+    step = step_with(FixedNoise(noise), 500, 4, 0.5, seed)
+    weights = [each.sample(scales, step, state) for each in (fused, plain)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=2**-7 if half else 1e-5)
+    grad_scale = [each.update(gradient, scales, step, 1e-4) for each in (fused, plain)]
+    torch.testing.assert_close(*grad_scale, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        fused.momentum, plain.momentum, atol=1e-3, rtol=2**-7 if half else 1e-4
+    )
+    # Rounding in float32 tips about one stochastic rounding in 65,536.
+    assert ((fused.logits - plain.logits).abs() > 1e-7).sum() <= half
+
+
+def test_a_share_of_the_groups_accumulates_as_it_does_in_the_whole():
+    begun, scales = start(gguf_format("iq2_s").grid, (7, 16)), torch.randn(7)
+    gradient, sums = torch.randn(7, 16), []
+    for own in (range(7), range(4), range(4, 7)):
+        codes, rows = codes_of(FusedListedCodes, begun, own), slice(own.start, own.stop)
+        for seed in range(2):
+            codes.accumulate(gradient[rows], scales[rows], step_with(None, seed=seed))
+        codes.apply(step_with(FixedNoise(torch.empty(0, 14))), 1e-4)
+        sums.append(codes.momentum)
+    assert sums[0].abs().min() > 0 and torch.equal(torch.cat(sums[1:], 1), sums[0])
