@@ -90,7 +90,8 @@ def held_out_losses(project):
         f"{path.parent.relative_to(project.output)} {name}": value
         for path in records
         for name, value in json.loads(path.read_text())["figures"].items()
-        if name.endswith("_loss")
+        # A first layer may inherit nothing but the rounding of its own precision.
+        if name.endswith("_loss") and (name, path.parts[-3]) != ("inherited_loss", "000")
     }
 
 

@@ -112,6 +112,7 @@ def test_the_head_is_quantized_against_the_logits(tmp_path):
     """It beats the same matrix rounded as an embedding is, although its weights are further off."""
     make_wide_model(tmp_path / "model", layers=1)
     changes = typed("bf16", embedding="q2_k", head="q2_k", data={"sequences": 56})
+    changes["gptq"] = {"shrinkage": 0}  # which gives up some of the gain, for other text
     original = stock_load(tmp_path / "model")
     original.model.embed_tokens.weight.copy_(original.lm_head.weight)
     original.bfloat16().save_pretrained(tmp_path / "model")

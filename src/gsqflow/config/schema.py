@@ -290,7 +290,7 @@ class Config(Recipe):
     def with_allocation(self, more: Chosen) -> Self:
         """Return this config with what `more` says of all that it leaves open."""
         changes: dict[str, Any] = more.tables | self.tables
-        if more.bits:
+        if "bits" in more.model_fields_set:
             changes["allocation"] = merged_by_layer(more.bits, self.allocated)
         if more.types:
             changes["formats"] = merged_by_layer(more.types, self.formats)
