@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gsqflow.config.schema import HEAD, TABLES
-from gsqflow.export.token_tables import table_parameters
+from gsqflow.export.token_tables import table_keys
 from gsqflow.files import write_json
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format, gguf_format
@@ -19,14 +19,8 @@ from gsqflow.seeds import derive_seed
 
 def run(settings: MeasureSettings, io: JobIO) -> Metrics:
     model, tokens = io.model(), io.inputs["tokens"].tokens()[: settings.hessian.sequences]
-    keys = {
-        name: next(
-            model.source_keys[each]
-            for each in table_parameters(model, name, settings.tied)
-            if each in model.source_keys
-        )
-        for name in ([HEAD] if settings.tied else TABLES)
-    }
+    names = [HEAD] if settings.tied else TABLES
+    keys = {name: table_keys(model, name, settings.tied)[0] for name in names}
     measurer = Measurer(
         model=model,
         tokens=tokens,

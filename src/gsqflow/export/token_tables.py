@@ -32,6 +32,12 @@ def table_parameters(model: BlockModel, name: str, tied: bool) -> list[str]:
     return [names[module] for own, module in modules.items() if tied or own == name]
 
 
+def table_keys(model: BlockModel, name: str, tied: bool) -> list[str]:
+    """Return the source's keys of a table. A tied one may be stored once or twice."""
+    parameters = table_parameters(model, name, tied)
+    return [model.source_keys[each] for each in parameters if each in model.source_keys]
+
+
 def with_tables(base: Checkpoint, tables: Sequence[PackedTable]) -> Checkpoint:
     """A GGUF file's keys are the model's own names, which a source's need not be."""
     added = {

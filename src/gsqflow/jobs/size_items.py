@@ -10,7 +10,7 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
 from gsqflow.export.gguf_model import gguf_bytes_besides, padded
 from gsqflow.export.hf import hf_bytes_besides, packed_entry_bytes
-from gsqflow.export.token_tables import table_parameters
+from gsqflow.export.token_tables import table_keys
 from gsqflow.formats.table import TYPES
 from gsqflow.formats.widths import Width
 from gsqflow.methods.allocation.by_size import Item, Option, Place
@@ -45,8 +45,7 @@ class SizeItems:
     def _tables(self) -> Iterator[Item]:
         model, target = self._model, self._target
         for name, fixed in target.tables.items():
-            parameters = table_parameters(model, name, target.tied)
-            keys = [model.source_keys[each] for each in parameters if each in model.source_keys]
+            keys = table_keys(model, name, target.tied)
             shape, costs = model.checkpoint.shape(keys[0]), self._costs["tables"][name]
             yield self._item([(None, name)], [_Tensors(keys, [shape], target.quant, costs)], fixed)
 

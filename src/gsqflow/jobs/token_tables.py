@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gsqflow.export.token_tables import TABLE, table_parameters
+from gsqflow.export.token_tables import TABLE, table_keys, table_parameters
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.jobs.io import JobIO, Metrics
@@ -16,7 +16,7 @@ def pack_table(name: str, hessian: Tensor | None, settings: TableSettings, io: J
     scheme = settings.quant.stored_as(settings.choice or io.allocation.tables[name])
     assert scheme
     parameters = table_parameters(model, name, settings.tied)
-    key = next(model.source_keys[each] for each in parameters if each in model.source_keys)
+    key = table_keys(model, name, settings.tied)[0]
     stored_as = code_format(scheme, model.checkpoint.shape(key)[1], model.checkpoint.dtype(key))
     weight = quantize_table(model, key, hessian, stored_as, settings.gptq, io.runtime)
     io.save(PACKED, QuantizedBlock({TABLE: weight}, {}).packed({TABLE: stored_as}))
