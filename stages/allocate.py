@@ -26,7 +26,7 @@ def run(settings: AllocateSettings, io: JobIO) -> Metrics:
 def for_size(target: SizeTarget, io: JobIO) -> Metrics:
     costs = json.loads((io.inputs["measure"].folder / COSTS).read_text("utf-8"))
     sizes = SizeItems(io.model(), target, costs)
-    items, others = sizes.items, sizes.other_bytes
+    items, others = sizes.items, sizes.other_bytes(io.folder)
     if (least := others + least_size(items)) > target.size:
         raise GsqflowError(too_small(target.size, least, "whole export takes"))
     taken = choose_options(items, target.size - others)

@@ -21,7 +21,13 @@ OPENINGS, OPENING_TOKENS, SAMPLE_TOKENS = 3, 16, 32
 def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     windows = io.inputs["tokens"].tokens()
     models = {"original": io.model(), "quantized": io.exported_model()}
-    scores = score(models["quantized"], models["original"], windows, io.report)
+    scores: Metrics = score(models["quantized"], models["original"], windows, io.report)
+    if len(exports := io.exports()) > 1:
+        first, *others = exports
+        scores["exports"] = {first: dict(scores)} | {
+            name: score(io.exported_model(exports[name]), models["original"], windows, io.report)
+            for name in others
+        }
     if io.init_gguf.file:
         baseline = score(
             io.model(checkpoint=io.init_gguf.file), models["original"], windows, io.report
@@ -32,19 +38,25 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     write_json(io.folder / METRICS, {"format": METRICS_FORMAT} | metrics)
     write_json(
         io.folder / SAMPLES,
-        {"format": SAMPLES_FORMAT} | samples(settings.prompts, io, models, windows),
+        {"format": SAMPLES_FORMAT} | samples(settings, io, models, windows),
     )
     return metrics
 
 
-def samples(texts: list[str], io: JobIO, models: dict[str, BlockModel], windows: Tensor) -> Metrics:
+def samples(
+    settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel], windows: Tensor
+) -> Metrics:
+    if not settings.samples:
+        return {"samples": [], "left_out": "eval.samples is off"}
     large = models["original"].checkpoint.weight_count() > MOST_SAMPLED_WEIGHTS
     if (large and io.device.type == "cpu") or not fits_in_memory(models["original"]):
         return {"samples": [], "left_out": "the model is too large to hold whole"}
     tokenizer = io.tokenizer()
     spread = windows[:: max(1, len(windows) // OPENINGS)][:OPENINGS]
-    prompts = [tokenizer(text).input_ids for text in texts]
+    prompts = [tokenizer(text).input_ids for text in settings.prompts]
     prompts = prompts or spread[:, :OPENING_TOKENS].tolist()
+    if any(token >= io.sources.shape.vocabulary for prompt in prompts for token in prompt):
+        return {"samples": [], "left_out": "a prompt has a token that the embedding lacks"}
     rows = [{"prompt": tokenizer.decode(prompt, skip_special_tokens=True)} for prompt in prompts]
     try:
         for name, model in models.items():

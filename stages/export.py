@@ -4,9 +4,8 @@ import logging
 import shutil
 from pathlib import Path
 
-from gsqflow.export.dense import export_dense
+from gsqflow.export.exporters import FOLDER_EXPORTERS
 from gsqflow.export.gguf_model import GgufTensors, write_gguf
-from gsqflow.export.hf import export_hf
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.paths import export_paths
 from gsqflow.export.stock import stock_misreading
@@ -25,8 +24,6 @@ from gsqflow.pipeline.stages.finish import ExportSettings
 
 logger = logging.getLogger("gsqflow.export")
 
-EXPORTERS = {"hf": export_hf, "dense": export_dense}
-
 
 def run(settings: ExportSettings, io: JobIO) -> Metrics:
     model = io.model()
@@ -43,7 +40,7 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         if name == "gguf":
             sizes[name] = gguf_file(settings, io, model, layers, tables, io.folder / path)
             continue
-        EXPORTERS[name](model, layers, tables, io.folder / path)
+        FOLDER_EXPORTERS[name](model, layers, tables, io.folder / path)
         export = io.model(io.folder / path)
         check_own_reading(export, layers, tables)
         sizes[name] = {"model_bytes": sum(map(size_on_disk, weight_files(export.folder)))}
@@ -102,6 +99,8 @@ def gguf_file(
 
 def final_pack(io: JobIO, layer: int, pack: Input) -> Checkpoint:
     """Return the distilled layer if there is one, and else the packed one."""
-    if (distilled := io.inputs.get("distill")) and distilled.metrics["kept"] == "distilled":
-        return Checkpoint(sorted((distilled.folder / distilled_folder(layer)).iterdir()))
+    if distilled := io.inputs.get("distill"):
+        own = [n for n in distilled.record.files if n.startswith(f"{distilled_folder(layer)}/")]
+        if own:  # there are none if distillation didn't improve on the packed layers
+            return Checkpoint(distilled.folder / name for name in sorted(own))
     return pack.open()

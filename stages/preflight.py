@@ -1,13 +1,15 @@
-"""Prove that the model can be quantized block by block, before anything costly starts."""
+"""Prove that the model can be quantized, exported and scored, before anything costly starts."""
 
 from contextlib import chdir
+from typing import Any
 
 from gsqflow.evaluation.harness import load_task
+from gsqflow.evaluation.questions import read_questions
 from gsqflow.evaluation.tasks import ANSWERS_TASK
-from gsqflow.export.gguf_vocabulary import Vocabulary
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.gguf.checkpoint import check_same_model
 from gsqflow.models.preflight import check_replay
+from gsqflow.models.tokenizer import check_embedded
 from gsqflow.pipeline.stages.prepare import PreflightSettings
 
 
@@ -17,13 +19,27 @@ def run(settings: PreflightSettings, io: JobIO) -> Metrics:
     tokenizer = io.tokenizer()
     if io.init_gguf.file:
         check_same_model(io.init_gguf.file, model)
-    elif settings.exports_gguf:
-        Vocabulary(tokenizer)
     with chdir(io.sources.workdir):
-        for name in settings.tasks.keys() - {ANSWERS_TASK}:
-            load_task(name, io.sources.task_files[name])
+        for name in settings.tasks:
+            check_task(name, tokenizer, io)
     # The replay depends on the model alone, so that of another config stands.
-    for record in io.superseded():
-        if record.settings["model"] == settings.model:
-            return record.metrics
-    return {"replay_error": check_replay(model)}
+    earlier = (each.metrics for each in io.superseded() if each.settings["model"] == settings.model)
+    metrics = next(earlier, None) or {"replay_error": check_replay(model)}
+    io.rehearse(model)
+    return metrics
+
+
+def check_task(name: str, tokenizer: Any, io: JobIO) -> None:
+    files, rows = io.sources.task_files[name], io.sources.shape.vocabulary
+    unembedded = {token: n for token, n in tokenizer.get_added_vocab().items() if n >= rows}
+    if name == ANSWERS_TASK:
+        for question in read_questions(files[0], warn=True):
+            if unembedded:
+                check_embedded(tokenizer, tokenizer(question.text).input_ids, rows, files[0])
+        return
+    load_task(name, io.sources.task_file(name))
+    for path in files if unembedded else ():
+        data = path.read_bytes()
+        check_embedded(
+            tokenizer, [n for t, n in unembedded.items() if t.encode() in data], rows, path
+        )

@@ -54,13 +54,12 @@ def harness_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any
     else:
         model = harness.local_model(model, tokenizer)
     with chdir(sources.workdir):  # where a task file's relative paths start
-        file = sources.task_files[name]
+        file = sources.task_file(name)
         return harness.run_task(model, name, file, settings.few_shot, settings.limit)
 
 
 def answer_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
-    path = io.sources.task_files[ANSWERS_TASK]
-    assert path
+    (path,) = io.sources.task_files[ANSWERS_TASK]
     questions, right = list(islice(read_questions(path), settings.limit)), 0
     with (io.folder / ANSWERS).open("w", encoding="utf-8") as file:
         for number, question in enumerate(questions, 1):

@@ -15,7 +15,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.generation import generate_windows
-from gsqflow.models.tokenizer import start_token
+from gsqflow.models.tokenizer import check_embedded, start_token
 from gsqflow.pipeline.result_files import TOKENS
 from gsqflow.pipeline.stages.prepare import TokenizeSettings
 from gsqflow.seeds import derive_seed
@@ -42,6 +42,7 @@ def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
         else:
             found = windows.evaluation(settings.windows)
         tokens, count = np.stack([window.tokens for window in found]).astype(np.int32), len(found)
+        windows.check_tokens(tokens)
         documents = torch.tensor(sorted(documents_of(found)), dtype=torch.int64)
         io.save(TOKENS, {"tokens": torch.from_numpy(tokens), "documents": documents})
     return {"text": text_name(text), "windows": count, "length": text.length}
@@ -103,10 +104,15 @@ class Windows:
             found = 0
             for found, window in enumerate(islice(windows, count), 1):
                 self.io.report(sum(counts[:number]) + found, sequences)
+                self.check_tokens(window.tokens)
                 yield torch.from_numpy(window.tokens.astype(np.int32))
             need = f"leaving out what is held out or scored; distill.data.sequences needs {count}"
             self._check_enough(part, found, count, need)
         yield held
+
+    def check_tokens(self, tokens: np.ndarray) -> None:
+        rows = self.io.sources.shape.vocabulary
+        check_embedded(self.tokenizer, [tokens.max()], rows, text_name(self.text))
 
     def _shares(self, count: int) -> list[int]:
         return apportion(count, [part.weight for part in self.text.parts])

@@ -6,6 +6,8 @@ import tempfile
 # Before anything imports the libraries that read them.
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
 os.environ |= {"TRITON_INTERPRET": "1", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
+# As the fork server has them, for the processes that run the tests.
+os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 os.environ["HF_HOME"] = (_CACHES := tempfile.TemporaryDirectory(prefix="gsqflow-tests-")).name
 
 import pytest
@@ -15,6 +17,7 @@ from support.project import Project
 from gsqflow.device import set_cpu_precision
 from gsqflow.files import locked
 
+gc.set_threshold(50_000)  # the many small tensors of tiny models would set off a collection often
 collect_ignore = [] if sys.platform == "linux" else ["kernels"]  # as is Triton
 
 
@@ -23,15 +26,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_slurm.py")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # as the fork server does, or each collection would walk all the imports
-
-
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
     set_cpu_precision("float32")  # which an earlier test's job may have changed
     torch.set_flush_denormal(False)
+    gc.freeze()  # or each collection in a job would walk all that earlier tests imported
 
 
 @pytest.fixture(scope="session")

@@ -15,9 +15,10 @@ from gsqflow.commands import clean as cleaning
 from gsqflow.commands import plan as planning
 from gsqflow.commands import status as watching
 from gsqflow.config.groups import PHASES
+from gsqflow.config.loading import read_values
 from gsqflow.driver import rerun as rerunning
 from gsqflow.driver.launch import launch
-from gsqflow.driver.snakemake_internals import parse_config
+from gsqflow.driver.snakemake_internals import keeping_text, parse_config
 from gsqflow.errors import GsqflowError
 from gsqflow.pipeline.selection import SELECTABLE, Selection
 from gsqflow.store.manifest import require_manifest
@@ -133,7 +134,8 @@ def status(
     works = look_at_all(config, verify, variant, _parsed(overrides))
     gathered = {name: overview(work) for name, work in works.items()}
     _print_each(gathered, variant, watching.show, as_json)
-    if verify and any(works[name].damage or gathered[name]["edited"] for name in works):
+    altered = any(each["edited"] or each["manifest_damage"] for each in gathered.values())
+    if verify and (altered or any(work.damage for work in works.values())):
         raise typer.Exit(1)
 
 
@@ -210,8 +212,8 @@ def _parsed(overrides: list[str] | None) -> dict[str, Any]:
 def _launch(config: Path, overrides: list[str] | None, flags: list[str]) -> None:
     if config.is_dir():
         raise GsqflowError(f"{config} is a folder, and a run needs its config file.")
-    _parsed(overrides)  # for our message on a malformed one
-    launch(config, overrides or [], flags)
+    read_values([], _parsed(overrides))  # for our message on a malformed one
+    launch(config, list(map(keeping_text, overrides or ())), flags)
 
 
 def _print(data: Any, show: Callable[[Any], None], as_json: bool) -> None:

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import gzip
 import hashlib
+import io
 import json
 import logging
 import os
@@ -13,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, Protocol, TextIO
 
 from gsqflow.errors import GsqflowError
 
@@ -27,28 +28,42 @@ _BYTE_ORDER_MARKS = {
 }
 
 
+class Readable(Protocol):
+    """A local file's path, or a file on the hub."""
+
+    @property
+    def name(self) -> str: ...
+
+    def open(self, mode: Literal["rb"], /) -> Any: ...
+
+
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Readable) -> Iterator[TextIO]:
     """Open a user's text file, gzipped or not: UTF-8, or whatever its byte-order mark says."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rb") as raw:
+        with path.open("rb") as stored:
+            raw = gzip.open(stored) if path.name.lower().endswith(".gz") else stored  # noqa: SIM115
             head = raw.read(4)
-        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
-        encoding = next(marked, "utf-8-sig")
-        if encoding == "utf-8-sig" and b"\0" in head:
-            raise GsqflowError(f"{path}, line 1: this is not UTF-8 text. Save the file as UTF-8.")
-        with opener(path, "rt", encoding=encoding) as file:
-            yield file
-    except UnicodeDecodeError as error:
-        with opener(path, "rt", encoding=encoding, errors="replace") as file:
-            line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
-        raise GsqflowError(
-            f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8."
-        ) from error
+            raw.seek(0)
+            marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
+            encoding = next(marked, "utf-8-sig")
+            if encoding == "utf-8-sig" and b"\0" in head:
+                raise _not_text(path, 1)
+            file = io.TextIOWrapper(raw, encoding)
+            try:
+                yield file
+            except UnicodeDecodeError as error:
+                file.seek(0)
+                file.reconfigure(errors="replace")
+                lines = (number for number, text in enumerate(file, 1) if "\ufffd" in text)
+                raise _not_text(path, next(lines, 1)) from error
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise GsqflowError(f"Can't read {path}: {reason}.") from error
+
+
+def _not_text(path: Readable, line: int) -> GsqflowError:
+    return GsqflowError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
 
 
 def file_digest(path: Path) -> str:

@@ -27,6 +27,7 @@ def test_the_export_is_the_model_with_the_dequantized_weights(family, tmp_path):
         quant={"bits": 3},
         experts={"shards": 3 if sparse else None},
         keep_activations="all",
+        eval={"samples": True, "prompts": "a"},
     )
     run = project.finish()
     tokens, last = run.tokens().long(), run.metrics["layers"] - 1
@@ -46,6 +47,7 @@ def test_the_export_is_the_model_with_the_dequantized_weights(family, tmp_path):
     for stream, outputs in (("original", before), ("quantized", after)):
         expected = outputs.hidden_states[last]
         torch.testing.assert_close(run.activations(last, stream), expected, atol=1e-3, rtol=1e-3)
+    assert "left_out" not in project.read("evaluate/samples.json")
     stock = run.metrics["stock_loader"]
     assert stock["model-dense"] == {"problem": None, "layers": list(range(last + 1))}
     predicted = stock_loader_problem(project.survey().plan)

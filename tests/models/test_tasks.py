@@ -20,7 +20,7 @@ UNTRAINED = {"gumbel": {"steps": 0}, "quant": {"bits": 4}}
 
 def test_tasks_score_the_export_and_the_original_here_or_through_a_server(tmp_path, monkeypatch):
     original, tokenizer = stock_load(make_model(tmp_path / "model", layers=2)), make_tokenizer()
-    tasks = write_tasks(tmp_path, original, tokenizer)
+    tasks = write_tasks(tmp_path, original, tokenizer) | {"samples": True}
     twin = (
         (tmp_path / "tasks/pick.yaml")
         .read_text()
@@ -145,3 +145,17 @@ def test_a_score_along_the_way_is_that_of_an_export_of_those_layers(tmp_path):
     project.finish("export")
     expected = stock_scores(project.output / "model-dense", tmp_path / "model", windows)
     assert figures == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_server_gets_the_start_token_that_a_local_model_gets(tmp_path):
+    model, tokenizer = stock_load(make_model(tmp_path / "model", layers=1)), make_tokenizer("^")
+    tokenizer.save_pretrained(tmp_path / "model")
+    tasks = write_tasks(tmp_path, model, tokenizer)["tasks"]
+    with serving(model, tokenizer) as (url, requests):
+        asking = {"tasks": tasks, "limit": 2, "base_server": {"url": url, "model": "m"}}
+        scores = Direct.around(tmp_path, eval=asking, **UNTRAINED).finish().tasks()
+    prompts = [
+        p for *_, body in requests if isinstance(body["prompt"], list) for p in body["prompt"]
+    ]
+    assert len(prompts) == 2 * 4 + 2 and list(scores["original"]) == [1, 1]
+    assert all(p[0] == tokenizer.bos_token_id != p[1] for p in prompts)

@@ -10,6 +10,7 @@ from gsqflow.config.loading import load_config
 from gsqflow.config.patterns import concerns, matches
 from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
+from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
 
 WRONG_BITS = (
@@ -37,7 +38,7 @@ def load(tmp_path):
         ("layers: {last: {}}", "layers.last: should be a valid integer"),
         ("data: {zzz: 1}", "the keys here are text_field,"),
         ("quant: {bits: 7}", f"{WRONG_BITS}; got 7"),
-        ("quant: {bits: true}", f"{WRONG_BITS}; got True"),
+        ("quant: {bits: true}", f"{WRONG_BITS}; got 'true'"),
         ("recipe: papr", "recipe: should be 'default'"),
         ("recipes: paper", "did you mean recipe?"),
         ("recipe: paper\ngumbel: 3", "gumbel: expected keys and values below it"),
@@ -46,9 +47,10 @@ def load(tmp_path):
         ("allocation: {0: {mlp.down_proj: 7}}", "allocation.0"),
         ("variants: [{quant: {bits: 2}}]", "variants: each entry of the list needs a `name`"),
         ("quant: 3", "quant: expected keys and values below it"),
-        ("gumbel: {steps: yes}", "gumbel.steps: expected a number"),
+        ("gumbel: {steps: yes}", "gumbel.steps: should be a valid integer"),
         ("gumbel: {steps: -1}", "gumbel.steps: should be greater than or equal to 0"),
-        ("gumbel: {logit_rate: .nan}", "gumbel.logit_rate: should be a finite number"),
+        ("gumbel: {logit_rate: .nan}", "gumbel.logit_rate: should be a valid number"),
+        ("gumbel: {logit_rate: nan}", "gumbel.logit_rate: should be a finite number"),
         ("gumbel: {tau: 4}", "gumbel.tau: expected two positive numbers"),
         ("data: {length: 8}", "data.length: should be greater than or equal to 16"),
         ("max_activation_sets: 1", "max_activation_sets: should be greater than or equal to 2"),
@@ -189,4 +191,5 @@ def test_the_loss_is_robust_below_3_bits(load):
 
 def test_a_variant_may_be_called_off(tmp_path):
     (path := tmp_path / "c.yaml").write_text("model: m\nvariants: {off: , on: {distill: on}}")
-    assert load_config([path]).variants == {"off": None, "on": {"distill": True}}
+    steps = {name: each.distill.steps for name, each in load_sweep([path]).configs.items()}
+    assert steps == {"off": 0, "on": 300}

@@ -1,6 +1,7 @@
 """Each config key is changed in turn, to find a setting that a stage sees and its key lacks."""
 
 import json
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, get_args, get_origin
@@ -33,7 +34,7 @@ CONFIGS = [
     {"quant": {"method": "littlebit", "bits": 0.5}, "distill": {"decay": "cosine_restarts"}},
     {"model": "sparse", "experts": {"shards": 2}, "quant": {"group_size": 32}},
     {"model": "sparse", "include": "experts", "init": "rtn", "data": {"source": "a/b"}},
-    {"target_size": "1MB"},
+    {"target_size": "1MB", "model": "adapted", "adapter": "ignore"},
     {"init": {"gguf": "a.gguf"}},
     {"quant": {"bits": 1}, "eval": {"source": "a/b"}, "distill": {"data": {"source": "a/b"}}},
 ]
@@ -129,6 +130,9 @@ def folder(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         values = SIZES | {"num_hidden_layers": 2, "intermediate_size": 128} | shape
         (tmp_path / name / "config.json").write_text(json.dumps(values))
+    shutil.copytree(tmp_path / "dense", tmp_path / "adapted")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (tmp_path / "adapted" / name).write_text("{}")
     write_empty_gguf(tmp_path / "a.gguf", read_shape(tmp_path / "dense"))
     for name in ("a", "b"):
         (tmp_path / f"{name}.csv").write_text(f"text,question,answer\n{name},{name},{name}\n")

@@ -1,6 +1,8 @@
 """A tiny random model of each family, with every feature that sets its real ones apart."""
 
 import json
+import re
+from functools import partial
 
 import torch
 from transformers import (
@@ -10,7 +12,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from support.tiny import SIZES, make_tokenizer, roughen
+from support.tiny import SIZES, make_tokenizer, rewrite, roughen
 
 SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 ROUTED = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
@@ -85,12 +87,15 @@ FAMILIES = {
     "gemma3": (
         "gemma3",
         SLIDING,
-        {"vision_config": TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
+        {
+            "vision_config": TOWER | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+            "mm_tokens_per_image": 4,
+        },
     ),
     "gemma4": ("gemma4", GEMMA4, {}),
     "gemma4_moe": ("gemma4_text", GEMMA4_MOE, None),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK, None),
-    "kimi_k2": ("deepseek_v3", DEEPSEEK | {"n_group": 1, "q_lora_rank": None}, None),
+    "kimi_k2": ("deepseek_v3", DEEPSEEK | {"n_group": 1}, None),
     "kimi_k25": (
         "kimi_k25",
         DEEPSEEK,
@@ -102,6 +107,16 @@ FAMILIES = {
     ),
     "mixtral": ("mixtral", {"num_local_experts": 4}, None),
     "granitemoe": ("granitemoe", {"num_local_experts": 4, "residual_multiplier": 0.5}, None),
+}
+
+# transformers saves these families under other keys than their publishers did.
+PUBLISHED_KEYS = {
+    "gemma3": {r"^vision_tower\.(?!vision_model)": "vision_tower.vision_model."},
+    "kimi_k25": {
+        r"^language_model\.model\.blocks\.": "language_model.model.layers.",
+        r"^model\.mm_projector\.": "mm_projector.",
+        r"^vision_tower\.encoder\.patch_embed\.": "vision_tower.patch_embed.",
+    },
 }
 
 
@@ -116,11 +131,19 @@ def make_family(folder, name, dtype=torch.bfloat16, shard="100KB", **changes):
     model = roughen(stock_class(config).from_config(config)).to(dtype)
     model.save_pretrained(folder, max_shard_size=shard)
     make_tokenizer().save_pretrained(folder)
+    if name in PUBLISHED_KEYS:
+        rewrite(folder, partial(_rename, PUBLISHED_KEYS[name]))
     if name.startswith("kimi"):
         edit_config(
             folder, lambda values: values.get("text_config", values).update(model_type="kimi_k2")
         )
     return model.float().eval()
+
+
+def _rename(changes, tensors):
+    for old, new in changes.items():
+        for key in list(tensors):
+            tensors[re.sub(old, new, key)] = tensors.pop(key)
 
 
 def stock_class(config):

@@ -1,9 +1,11 @@
-"""A stand-in for the hub on the loopback interface. It has one data set, and refuses the rest."""
+"""A stand-in for the hub on the loopback interface. It has one repository, and refuses the rest."""
 
+import hashlib
 import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 DATASET, COMMIT = "someone/text", "a" * 40
 
@@ -11,9 +13,14 @@ DATASET, COMMIT = "someone/text", "a" * 40
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
-        listing = [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]
-        name = path.rpartition("/")[2]
-        if DATASET not in path:
+        listing = [
+            {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
+            for n, d in files.items()
+        ]
+        name = unquote(path.rpartition("/")[2])
+        if "/forbidden" in path:
+            self.reply(403)
+        elif DATASET not in path:
             self.reply(401, error="GatedRepo" if "/gated" in path else "RepoNotFound")
         elif "/resolve/" in path and name in files:
             self.reply(200, files[name])
@@ -36,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
             "X-Error-Code": error,
             "Content-Length": len(body),
             "X-Repo-Commit": COMMIT,
-            "ETag": "e",
+            "ETag": hashlib.sha1(body).hexdigest(),
         }
         for header in headers.items():
             self.send_header(*header)

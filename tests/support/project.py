@@ -23,7 +23,7 @@ CONFIG = {
     "data": {"source": "calibration.jsonl", "sequences": 16, "length": 32},
     "quant": {"bits": 2, "group_size": 32},
     "gumbel": {"steps": 12, "batch": 4},
-    "eval": {"source": "evaluation.txt", "windows": 4, "length": 48},
+    "eval": {"source": "evaluation.txt", "windows": 4, "length": 48, "samples": False},
 }
 LEFT_OUT = object()  # takes a key out of one of its sections
 NO_QUANT = {"quant": dict.fromkeys(CONFIG["quant"], LEFT_OUT)}

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from support.tiny import make_tokenizer
 
@@ -69,3 +71,47 @@ def test_what_cannot_be_rendered_is_explained(template, turn, message):
 
 def test_the_date_in_a_template_is_fixed():
     assert render("{{ strftime_now('%F') }}", [{"role": "user", "content": "Q"}]) == "2025-01-01"
+
+
+@pytest.mark.parametrize(
+    ("empty", "filled"),
+    [
+        ("<think></think>", "<think>why</think>"),  # Kimi
+        ("<think>\n\n</think>\n\n", "<think>\nwhy\n</think>\n\n"),
+        ("</think>", "<think>why</think>"),  # DeepSeek-V3.1
+    ],
+)
+def test_reasoning_fills_a_templates_own_empty_block(empty, filled):
+    template = PLAIN.replace("]", "]{{ %r if m.role == 'assistant' else '' }}" % empty)  # noqa: UP031
+    turns = [
+        {"role": "assistant", "content": "A", "reasoning": "why"},
+        {"from": "gpt", "value": "B"},
+    ]
+    assert render(template, turns) == f"[assistant]{filled}A[assistant]{empty}B"
+
+
+TOOLS = "{% for t in tools or [] %}<{{ t.function.name }}>{% endfor %}{% for m in messages %}"
+CALLS = "{% for c in m.tool_calls %}ARGUMENTS{% endfor %}{% endfor %}"
+WALKING = "{% for k, v in c.function.arguments | items %}{{ k }}={{ v }}{% endfor %}"
+JOINING = "{{ '' + c.function.arguments }}"
+FIND, CALL = {"name": "find"}, {"name": "find", "arguments": '{"n": 1}'}
+
+
+@pytest.mark.parametrize("tools", [[{"type": "function", "function": FIND}], json.dumps([FIND])])
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"tool_calls": [{"type": "function", "function": CALL}]},
+        {"tool_calls": json.dumps([CALL])},
+        {"function_call": CALL},
+    ],
+)
+def test_tools_and_their_calls_reach_the_template_in_the_form_that_it_takes(tools, call):
+    turns = [{"role": "assistant", "content": None} | call]
+    for form, expected in ((WALKING, "<find>n=1"), (JOINING, '<find>{"n": 1}')):
+        assert render(TOOLS + CALLS.replace("ARGUMENTS", form), turns, tools=tools) == expected
+
+
+def test_a_template_for_tools_is_chosen_where_there_are_some():
+    templates, turns = {"default": "plain", "tool_use": "tools"}, [{"from": "gpt", "value": "A"}]
+    assert [render(templates, turns, tools=each) for each in ("", [FIND])] == ["plain", "tools"]

@@ -1,5 +1,6 @@
 """Sources of text, through the real tokenize stage. Data sets are laid out as on the hub."""
 
+import bz2
 import gzip
 import json
 import re
@@ -214,3 +215,40 @@ def test_a_guessed_column_is_reported(project):
     windows(project, {"source": "a.jsonl"})
     (warning,) = project.read("tokens/calibration/result.json")["warnings"]
     assert 'a.jsonl, line 1: "url" is taken for the text' in warning
+
+
+def warnings(project):
+    return " ".join(project.read("tokens/calibration/result.json")["warnings"])
+
+
+def test_a_word_in_one_files_name_makes_no_data_set_and_skipped_files_are_named(project):
+    folder = project.folder / "notes"
+    for name, letter in (("a", "A"), ("b", "B"), ("blood-test", "C"), (".old/d", "D")):
+        write(folder / f"{name}.jsonl", rows(letter, 8))
+    (folder / "README.md").write_text("---\ntitle: Notes\n---\n")
+    (folder / "linked").symlink_to(folder / ".old")
+    assert letters(windows(project, {"source": "notes"})[0]) == {"A", "B", "C"}
+    assert warnings(project).endswith(": .old, README.md, linked.")
+
+
+@pytest.mark.parametrize("listed", [False, True], ids=["by name", "by card"])
+def test_a_splits_files_have_the_same_readers_as_any_others(listed, project):
+    folder = project.folder / "set"
+    write(folder / "extra.jsonl", rows("X"))
+    (folder / "train.csv").write_text("text\n" + "Prices fell, then rose\nNA\n" * 99)
+    (folder / "test.csv").write_text("\n".join(["text", *(row["text"] for row in rows("T"))]))
+    if listed:
+        card(folder, default={"train": "train.csv", "test": "test.csv"})
+    calibration, evaluation = windows(project, {"source": "set", "length": 64}, {"source": "set"})
+    assert all("Prices fell, then rose" in text for text in calibration)
+    assert any(f"{END}NA{END}" in text for text in calibration) and letters(evaluation) == {"T"}
+    assert "aren't in its split `train`: extra.jsonl, test.csv." in warnings(project)
+
+
+def test_a_data_set_in_a_type_that_has_no_reader_here_is_read_by_its_library(project):
+    (folder := project.folder / "set").mkdir()
+    (folder / "train.jsonl.bz2").write_bytes(
+        bz2.compress("\n".join(map(json.dumps, rows("A"))).encode())
+    )
+    card(folder, default={"train": "train.*"})
+    assert letters(windows(project, {"source": "set"})[0]) == {"A"}

@@ -10,9 +10,11 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from gsqflow import limits
 from gsqflow.errors import GsqflowError
-from gsqflow.text import files
+from gsqflow.text import json_files
 from gsqflow.text.documents import file_passages
+from gsqflow.text.files import read_records
 
 
 def texts(path, field=None, size=10**6):
@@ -38,6 +40,7 @@ WRITERS = {
     "joined.jsonl": lambda rows: "\n\ufeff".join(map(json.dumps, rows)),
     "wrapped.json": lambda rows: json.dumps({"version": "1", "data": rows}),
     "array.json": lambda rows: json.dumps(rows, indent=2),
+    "objects.json": lambda rows: "".join(json.dumps(row, indent=2) for row in rows),
     "strings.json": lambda rows: json.dumps([row["body"] for row in rows]),
     "lines.json.gz": lambda rows: "\n".join(map(json.dumps, rows)),
     "a.csv": lambda rows: as_table(rows, ","),
@@ -49,9 +52,8 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_format_reads_the_same_however_it_was_saved(name, tmp_path, monkeypatch):
+def test_every_format_reads_the_same_however_it_was_saved(name, tmp_path):
     for seed, encoding in enumerate(["utf-8", "utf-8-sig", "utf-16", "utf-32"]):
-        monkeypatch.setattr(files, "READ_CHARACTERS", 1 + 7 * seed)
         rows = [{"id": n, "body": body} for n, body in enumerate(documents(seed))]
         for newline in ("\n", "\r\n"):
             data = WRITERS[name](rows).replace("\n", newline).encode(encoding)
@@ -59,14 +61,85 @@ def test_every_format_reads_the_same_however_it_was_saved(name, tmp_path, monkey
             assert texts(tmp_path / name) == documents(seed)
 
 
-def test_json_is_read_the_same_wherever_the_buffer_ends(tmp_path, monkeypatch):
-    rows = [{"text": body, "n": -1.5e-30, "ok": [True, None]} for body in documents()]
-    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
-    for size in range(1, 200):
-        monkeypatch.setattr(files, "READ_CHARACTERS", size)
-        records = list(files.read_records(tmp_path / "a.json"))
-        assert [record for _, record in records] == rows
-        assert [int(place.split()[-1]) for place, _ in records] == list(range(2, 82, 8))
+def test_a_null_is_an_empty_text_and_says_nothing_of_the_column(tmp_path):
+    for column, value, expected in (
+        ("text", "a", "a"),
+        ("body", [{"role": "a"}], "[{'role': 'a'}]"),
+    ):
+        rows = [{column: None}, {column: value}, {column: None}]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        assert texts(tmp_path / "a.jsonl") == [expected]
+
+
+def test_a_conversation_is_found_in_a_cell_of_any_column(tmp_path):
+    turns = [{"role": "user", "content": "a, b"}]
+    rows = [{"id": 0, "log": ""}, {"id": 1, "log": json.dumps(turns, indent=1)}]
+    (tmp_path / "a.csv").write_text(as_table(rows, ","))
+    assert texts(tmp_path / "a.csv", "log") == [str(turns)]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "rows"),
+    [
+        ("train.csv", "text", ["Prices fell, then rose", "NA", "null", "007"]),
+        ("a.csv", "text", ['"Stop," she said.', '"Unclosed', 'a "b" c', '"Go" or "stay"']),
+        ("a.tsv", "text", ['"Opening words', "the middle", 'a screen of 15"']),
+        ("a.tsv", "id\ttext", ['"Opening words', "the middle", 'a screen of 15"', '"Stop," she']),
+    ],
+)
+def test_quotes_that_people_type_stay_text(name, header, rows, tmp_path):
+    lines = [f"{n}\t{row}" if "\t" in header else row for n, row in enumerate(rows)]
+    (tmp_path / name).write_text("\n".join([header, *lines]))
+    assert texts(tmp_path / name) == rows
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_random_tables_come_back_as_a_library_wrote_them(delimiter, tmp_path, caplog):
+    source, path = random.Random(0), tmp_path / ("a.tsv" if delimiter == "\t" else "a.csv")
+    warned = 0
+    for _ in range(300):
+        names = ["text", "b", "c"][: source.randint(1, 3)]
+        rows = [
+            {
+                name: "x" + "".join(source.choices('ab "",;\t\n\\é', k=source.randrange(8)))
+                for name in names
+            }
+            for _ in range(4)
+        ]
+        path.write_text(
+            as_table(rows, delimiter if len(names) > 1 else "\t" if delimiter == "\t" else ",")
+        )
+        caplog.clear()
+        try:
+            found = [record for _, record in read_records(path)]
+        except GsqflowError:
+            found = None
+        # Only a TSV can be read in two ways, and then it never passes in silence.
+        warned += bool(caplog.text)
+        assert found == rows or (delimiter == "\t" and "are read as rows" in caplog.text)
+    assert warned < 90
+
+
+def test_random_tables_without_quoting_keep_every_row(tmp_path):
+    source, path = random.Random(0), tmp_path / "a.tsv"
+    pieces = ["word", '"word', 'word"', '"a," b', "a, b", "NA"]
+    for _ in range(500):
+        names = ["text", "b", "c"][: source.randint(1, 3)]
+        rows = [[source.choice(pieces) for _ in names] for _ in range(6)]
+        path.write_text("\n".join("\t".join(row) for row in [names, *rows]))
+        assert [list(record.values()) for _, record in read_records(path)] == rows
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "array.json", "wrapped.json", "a.csv"])
+def test_the_limit_is_on_a_record_and_not_on_the_file(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "RECORD_CHARACTERS", 200)
+    monkeypatch.setattr(json_files, "BUFFER", 50)
+    rows = [{"id": n, "body": body} for n, body in enumerate(documents())]
+    (tmp_path / name).write_text(WRITERS[name](rows))
+    assert texts(tmp_path / name) == documents()
+    (tmp_path / name).write_text(WRITERS[name]([*rows, {"id": 0, "body": "word\n" * 60}]))
+    with pytest.raises(GsqflowError, match="a record may have 200 characters at most"):
+        texts(tmp_path / name)
 
 
 def test_parquet_is_read_without_its_nulls(tmp_path):
@@ -99,12 +172,15 @@ FINE = b'{"text": "fine"}\n'
     [
         ("a.jsonl", FINE + b'{"text": "cut', "line 2: not valid JSON"),
         ("a.jsonl", FINE + b'{"content": "x"}', 'line 2: there is no "text" field, only content'),
-        ("a.jsonl", FINE + b'{"text": null}', 'line 2: "text" is null'),
+        ("a.jsonl", FINE + b'{"text": 7}', 'line 2: "text" is 7'),
+        pytest.param("a.jsonl", FINE + b"[" * 100_000, "line 2: .* nested more", id="deep lines"),
+        pytest.param("a.json", b"[" * 100_000, "record 1: .* nested more", id="deep array"),
+        ("a.json", b'["a",\n"caf\xe9"]', "line 2: this is not UTF-8"),
         ("a.jsonl", FINE + b'["x"]', "line 2: expected an object"),
         ("a.jsonl", FINE + b'{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
         ("a.jsonl", b'{"q": "a", "r": "b"}', "line 1: can't tell which column .* `text_field`"),
-        ("a.json", b"[" + FINE + b",\n{'text': 1}]", "line 3: not valid JSON"),
-        ("a.json", b"[" + FINE + b"," + FINE, "line 3: not valid JSON"),
+        ("a.json", b"[" + FINE + b",\n{'text': 1}]", "record 2: not valid JSON"),
+        ("a.json", b"[" + FINE + b"," + FINE, "record 3: not valid JSON"),
         ("a.json.gz", gzip.compress(FINE * 9, mtime=0)[:-9], "Can't read"),
         ("a.json.gz", FINE, "Not a gzipped file"),
         (
@@ -134,3 +210,5 @@ def test_a_long_document_comes_in_bounded_passages(name, tmp_path):
     assert max(len(each.text) for each in passages) <= 100
     assert [each.opens for each in passages] == [True] + [False] * (len(passages) - 1)
     assert len({each.document for each in passages}) == 1
+    (tmp_path / "b.txt").write_text(text)
+    assert passages == list(file_passages(tmp_path / "b.txt", None, None, 50))

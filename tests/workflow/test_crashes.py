@@ -1,5 +1,6 @@
 """Real runs, stopped at chosen moments and started again with the same command."""
 
+import itertools
 import os
 import re
 import signal
@@ -10,6 +11,7 @@ import pytest
 from support.moments import EVERY_STEP, MID_TRAINING, STEPS, paused, publishing, steps_taken
 from support.project import BIN, Project
 
+STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 # Layer 0's training is published, but Snakemake doesn't know yet.
 JUST_TRAINED = {"path": r"scratch/layers-000-gumbel|logs/layers/000/gumbel\.json$", "after": 3}
 MOMENTS = [
@@ -50,21 +52,35 @@ def test_kill_9_at_every_stage_loses_nothing(victim, baseline, tmp_path):
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_a_checkpoint_between_intervals(number, tmp_path):
-    project = Project.create(tmp_path, max_layers=1, gumbel={"steps": 400})
-    log = project.output / "logs/layers/000/gumbel.log"
-    run = project.start(forked=False)
-    while not (log.exists() and "Step 3 of" in log.read_text()):
-        assert run.poll() is None, run.communicate()[0]
-        time.sleep(0.005)
-    os.killpg(run.pid, number)
-    printed = run.communicate(timeout=120)[0]
-    assert "The same command goes on" in printed and "Traceback" not in printed
-    assert project.attempts()[-1]["status"] == "interrupted"
-    assert len(steps_taken(project, 0)) < 400
-    project.run()
-    assert steps_taken(project, 0) == list(range(1, 401))
+def test_a_signal_to_the_run_or_to_its_group_saves_a_checkpoint_between_intervals(tmp_path):
+    project = Project.create(tmp_path, max_layers=1, gumbel={"steps": 100_000})
+    log, taken = project.output / "logs/layers/000/gumbel.log", 0
+    for send, number in itertools.product((os.killpg, os.kill), STOPPING):
+        run = project.start()
+        while not (log.exists() and f"Step {taken + 2} of" in log.read_text()):
+            assert run.poll() is None, run.communicate()[0]
+            time.sleep(0.005)
+        send(run.pid, number)
+        run.wait()
+        assert project.statuses()["layers/000/gumbel"]["state"] == "stopped"
+        printed = run.communicate(timeout=120)[0]
+        assert "The same command goes on" in printed and "Traceback" not in printed
+        assert project.attempts()[-1]["status"] == "interrupted"
+        taken = len(steps_taken(project, 0))
+        assert steps_taken(project, 0) == list(range(1, taken + 1))
+    assert log.read_text().count("Resuming after") == 5
+
+
+def test_under_nohup_a_hang_up_changes_nothing_and_a_kill_leaves_no_temporary_folder(tmp_path):
+    project = Project.create(tmp_path, layers=1, gumbel={"steps": 0})
+    (temporary := tmp_path / "temporary").mkdir()
+    command = "env", f"TMPDIR={temporary}", "nohup", BIN / "gsqflow", "run", project.config
+    with paused(project, publishing("capture"), *command) as (run, job):
+        os.killpg(run.pid, signal.SIGHUP)
+        assert psutil.Process(job).environ()["TMPDIR"] == str(temporary)
+        # All that is there now is what a kill would leave. torch keeps a cache there.
+        assert [p.name for p in temporary.iterdir() if "torchinductor" not in p.name] == []
+    assert run.communicate(timeout=120) and run.returncode == 0
 
 
 def test_a_signal_after_the_last_step_lets_the_training_finish(finished):

@@ -155,7 +155,7 @@ def test_the_threads_of_a_job(flags, threads, tmp_path):
 
 
 def test_a_run_that_cannot_fit_its_disk_is_refused(tmp_path):
-    project = Project.create(tmp_path, data={"sequences": 10**13})
+    project = Project.create(tmp_path, data={"sequences": 10**9, "length": 128})
     assert "is free" in project.gsqflow("run", ok=False)
     assert not project.statuses()
 

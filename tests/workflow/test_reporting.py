@@ -56,7 +56,11 @@ def logged(folder):
 def test_a_stopped_and_a_finished_run_are_reported_and_logged_as_one(tmp_path):
     original = stock_load(make_model(tmp_path / "model", layers=2))
     (tmp_path / "model/README.md").write_text("---\nlicense: apache-2.0\n---\nA model.")
-    tasks = write_tasks(tmp_path, original, make_tokenizer()) | {"every": 1, "prompts": HOSTILE}
+    tasks = write_tasks(tmp_path, original, make_tokenizer()) | {
+        "every": 1,
+        "prompts": HOSTILE,
+        "samples": True,
+    }
     project = Direct.around(
         tmp_path, eval=tasks, distill={"steps": 3}, wandb={"project": "p", "mode": "offline"}
     )

@@ -8,6 +8,8 @@ import pytest
 from support.project import FINISH, LAYER_STAGES, contents, layer_jobs, replay
 from support.tiny import make_jsonl, make_model
 
+from gsqflow.store.records import Record
+
 # Only the scales move, with which so few steps still beat GPTQ.
 SHARP = {"tau": [0.01, 0.01], "kappa": [1e5, 1e5], "logit_rate": 1e-7}
 TRAINING = LAYER_STAGES[2:]
@@ -53,7 +55,7 @@ def test_a_recomputed_layer_with_other_bytes_reaches_the_export(finished, baseli
     folder = finished.output / "layers/001/gumbel"
     for name in record["files"]:
         shutil.copy(other.output / "layers/001/gumbel" / name, folder)
-    (folder / "result.json").write_text(json.dumps(record))
+    Record.model_validate(record).save(folder)
     assert finished.run() == {"layers/001/pack"} | FINISH
     assert finished.export() == other.export() != baseline.export()
 

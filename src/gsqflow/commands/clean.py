@@ -5,6 +5,7 @@ from typing import Any
 
 from gsqflow import display
 from gsqflow.files import remove, size_on_disk
+from gsqflow.store.layout import keyed_entries
 from gsqflow.store.records import read_record
 from gsqflow.store.worklist import Worklist
 
@@ -21,7 +22,7 @@ def gather(work: Worklist) -> list[dict[str, Any]]:
         *(
             path
             for folder in layout.disposable
-            for path in sorted(folder.glob("*"))
+            for path in keyed_entries(folder)
             if path not in used
         ),
     ]
@@ -36,7 +37,10 @@ def delete(work: Worklist, entries: list[dict[str, Any]]) -> None:
         path = Path(entry["path"])
         if entry["in_place"] and (record := read_record(path)):
             work.results.unpublish(record)
-        remove(path)
+        if entry["in_place"] or path.parent == work.layout.superseded:
+            work.results.discard(path)
+        else:
+            remove(path)
 
 
 def show(entries: list[dict[str, Any]], verb: str) -> None:

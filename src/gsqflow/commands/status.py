@@ -34,6 +34,8 @@ def show(status: dict[str, Any]) -> None:
             console.print(f"Delete {row['folder']} and run again to recompute it.")
     for path in status["edited"]:
         console.print(f"{path} differs from what was written. Delete it and run to restore it.")
+    if status["manifest_damage"]:
+        console.print(status["manifest_damage"])
     line = f"{status['output']}: {status['state']}"
     if status["jobs_left"]:
         line += f", {status['jobs_left']} jobs left"

@@ -1,13 +1,24 @@
 """The config keys of whole-model distillation."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from gsqflow.config.editions import Edition
 from gsqflow.config.text import Reading, Sources
-from gsqflow.config.values import Count, Index, NotNegative, Positive, Section, Share
+from gsqflow.config.values import (
+    Batch,
+    Count,
+    Index,
+    NotNegative,
+    Positive,
+    Processes,
+    Section,
+    Share,
+    Steps,
+)
 
 USUAL_STEPS = 300
 # These decide where the work is done and how it is split, and so only the rounding.
@@ -36,8 +47,8 @@ class DistillData(Reading):
 
 
 class Distill(Section):
-    steps: Index = Field(0, description="Optimizer steps; 300 once any other key here is set.")
-    batch: Count = Field(8, description="Windows in a step.")
+    steps: Steps = Field(0, description="Optimizer steps; 300 once any other key here is set.")
+    batch: Batch = Field(8, description="Windows in a step.")
     micro_batch: Count | None = Field(None, description="Windows in a pass of one process.")
     train: Literal["scales", "codes"] = Field(
         "scales", description="Scales and norm weights, or also the codes."
@@ -58,15 +69,16 @@ class Distill(Section):
     clip: Positive | None = Field(1.0, description="The largest norm of a step's gradient.")
     validation_steps: Count = Field(25, description="Steps between held-out losses.")
     activation_checkpointing: bool = Field(True, description="Run each layer again for gradients.")
-    gpus: Count | None = Field(None, description="Processes that share the model; else `gpus`.")
+    gpus: Processes | None = Field(None, description="Processes that share the model; else `gpus`.")
     launcher: Literal["torchrun", "ray"] = Field("torchrun", description="ray: across machines.")
     ray_address: str | None = Field(None, description="A Ray cluster; by default a private one.")
 
     @model_validator(mode="before")
     @classmethod
     def _switch_on(cls, values: Any) -> Any:
-        if isinstance(values, bool):
-            return {"steps": USUAL_STEPS * values}
+        if isinstance(values, bool | str):
+            with suppress(ValidationError):
+                return {"steps": USUAL_STEPS * TypeAdapter(bool).validate_python(values)}
         return (
             {"steps": USUAL_STEPS, **values} if values and isinstance(values, Mapping) else values
         )

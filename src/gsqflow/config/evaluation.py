@@ -18,6 +18,7 @@ class Server(Section):
 class Eval(Text):
     windows: Count = Field(16, description="Windows to score.")
     every: Count | None = Field(None, description="Also score after every Nth quantized layer.")
+    samples: bool = Field(True, description="Let both models go on from a few prompts.")
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field(
         [], description="For the report's samples; by default the openings of some windows."
     )

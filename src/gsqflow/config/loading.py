@@ -15,7 +15,7 @@ from gsqflow.config.recipe import FileInit
 from gsqflow.config.schema import TABLES, Config, Include, Override
 from gsqflow.config.text import Source
 from gsqflow.config.values import Section, merged
-from gsqflow.config.yaml_files import read_yaml
+from gsqflow.config.yaml_files import TOO_MUCH, is_within_limits, read_yaml
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 
@@ -34,6 +34,8 @@ def load_config(paths: Sequence[Path], overrides: Mapping[str, Any] | None = Non
 
 
 def read_values(paths: Sequence[Path], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not is_within_limits(overrides):
+        raise GsqflowError(f"The config can't be read: {TOO_MUCH}.")
     return reduce(with_changes, [*map(read_yaml, paths), overrides or {}], {})
 
 
@@ -111,7 +113,7 @@ def _explain(detail: ErrorDetails) -> str:
         expected = "expected keys and values below it"
     else:
         expected = detail["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    return f"{expected}; got {detail['input']!r}"
+    return f"{expected}; got {detail['input']!r:.200}"
 
 
 def _explain_unknown(place: str) -> str:

@@ -9,9 +9,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
+from gsqflow import limits
 from gsqflow.config.editions import Edition
 from gsqflow.config.values import (
     ROW,
+    Batch,
     BitsOrFraction,
     Count,
     FormatName,
@@ -22,7 +24,9 @@ from gsqflow.config.values import (
     Positive,
     Section,
     Share,
+    Steps,
 )
+from gsqflow.errors import GsqflowError
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.ranks import KEY_AND_VALUE, rank_for
 from gsqflow.formats.table import TRAINABLE, TYPES, UNQUANTIZED, smallest_type
@@ -149,12 +153,12 @@ class Gptq(Keyed):
 class Gumbel(Keyed):
     ALWAYS_KEYED: ClassVar[set[str]] = {"steps", "batch", "kappa", "tau"}
 
-    steps: Index = Field(40, description="Training steps. 0 keeps the initial codes.")
+    steps: Steps = Field(40, description="Training steps. 0 keeps the initial codes.")
     epochs: Positive | None = Field(None, description="Passes over the windows, in place of steps.")
-    hessian_steps: Index | None = Field(
+    hessian_steps: Steps | None = Field(
         None, description="Steps of the staged q and k phase; by default `steps`."
     )
-    batch: Count = Field(2, description="Windows in a step.")
+    batch: Batch = Field(2, description="Windows in a step.")
     noise_batch: Count | None = Field(
         None, description="The most windows for one draw of noise; by default the batch."
     )
@@ -197,6 +201,10 @@ class Gumbel(Keyed):
         if self.epochs is None:
             return self
         steps = math.ceil(round(self.epochs * sequences / self.batch, 9))
+        if steps > limits.STEPS:
+            raise GsqflowError(
+                f"gumbel.epochs comes to {steps:,} steps, and {limits.STEPS:,} are the most."
+            )
         return self.model_copy(update={"steps": steps, "epochs": None})
 
     def on_hessian(self) -> Self:

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from gsqflow import limits
 from gsqflow.config.distill import Distill
 from gsqflow.config.editions import EDITIONS, Edition
 from gsqflow.config.evaluation import Eval
@@ -31,7 +32,9 @@ from gsqflow.config.values import (
     OneOrTwo,
     Pattern,
     Positive,
+    Processes,
     Section,
+    Seed,
     Size,
     TypeName,
     TypeOrBits,
@@ -133,14 +136,17 @@ class Config(Recipe):
     model: Location = Field(description="A hub id or a folder.")
     revision: str | None = Field(None, description="A branch, tag or commit of a hub model.")
     trust_remote_code: bool = Field(False, description="Run the code that ships with the model.")
+    adapter: Literal["merge", "ignore"] | None = Field(
+        None, description="What to do with a LoRA adapter in the model's folder."
+    )
     output: Location | None = Field(None, description="By default results/<model>-<bits>bit.")
-    seed: Index = Field(0, description="Every random stream derives from it.")
+    seed: Seed = Field(0, description="Every random stream derives from it.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA, else CPU.")
-    threads: Count | None = Field(None, description="CPU threads of a job.")
+    threads: Processes | None = Field(None, description="CPU threads of a job.")
     cpu_precision: Literal["float32", "bfloat16"] = Field(
         "float32", description="The type of a CPU's matmuls in calibration and training."
     )
-    gpus: Count = Field(1, description="GPUs that train one layer or shard together.")
+    gpus: Processes = Field(1, description="GPUs that train one layer or shard together.")
     cuda: Cuda = Cuda()
     recipe_name: Literal["default", "paper"] = Field(
         "default", alias="recipe", description="A preset, which any other key overrides."
@@ -257,7 +263,8 @@ class Config(Recipe):
         if not (self.distill.steps and own):
             return None
         usual = self.data.model_dump(include={"length", "held_out"} if "source" in own else None)
-        return Data(**usual | {"sequences": self.distill.steps * self.distill.batch} | own)
+        sequences = min(self.distill.steps * self.distill.batch, limits.COUNT)
+        return Data(**usual | {"sequences": sequences} | own)
 
     @property
     def texts(self) -> dict[str, Text]:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
+from gsqflow import limits
 from gsqflow.config.values import Count, Location, Positive, Section, as_entries
 
 SELF = "self"
@@ -36,7 +37,7 @@ class Text(Reading):
     source: Sources = Field(
         SELF, description="`self`, a preset, a hub id, a folder, a file, a glob, or a mixture."
     )
-    length: int = Field(512, ge=16, description="Tokens in a window.")
+    length: int = Field(512, ge=16, le=limits.COUNT, description="Tokens in a window.")
 
     @property
     def parts(self) -> list[Source]:

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from gsqflow import limits
 from gsqflow.config.patterns import normalized
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
@@ -22,6 +23,7 @@ from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 GROUP_SIZES = (32, 64, 128)
 LEAST_FACTOR_BITS = 0.1
 ROW = "row"  # the group size for one scale a row
+BY_LAYER = ("layers", "formats", "allocation", "bits", "types")
 _SIZE = r"(?i)\s*\d*\.?\d+\s*([kmgt]i?b|b)?\s*"
 
 
@@ -40,7 +42,7 @@ def _digits(value: Any) -> Any:
 def _number(value: Any) -> Any:
     try:
         number = float(_not_boolean(value))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return _digits(value)
     return int(number) if number.is_integer() else number
 
@@ -51,12 +53,16 @@ def _lower(value: Any) -> Any:
 
 def _whole_size(value: Any) -> Any:
     """pydantic would read `3,5GB` as 3 bytes."""
-    if not (isinstance(_not_boolean(value), int | float) or re.fullmatch(_SIZE, str(value))):
+    if isinstance(value, str) and re.fullmatch(r"\d[\d_]*(\.\d*[eE]\+\d{1,2})?", value):
+        return float(value)
+    if not re.fullmatch(_SIZE, str(_not_boolean(value))):
         raise ValueError("expected a size such as 80MB, 3.5GB or 4GiB")
     return value
 
 
 def _expanded(path: str) -> str:
+    if re.search(r"[\0-\x1f]", path):
+        raise ValueError("holds a line break or another control character")
     expanded = os.path.expandvars(os.path.expanduser(path))  # noqa: PTH111 (keeps "./")
     if "$" in expanded:
         raise ValueError("names an environment variable that isn't set")
@@ -72,7 +78,7 @@ def by_name(value: Any) -> Any:
     if not isinstance(value, list):
         return value or {}
     named = [each for each in value if isinstance(each, Mapping) and "name" in each]
-    if any(isinstance(each["name"], bool) for each in named):
+    if any(isinstance(each["name"], bool) for each in named):  # from a caller's own YAML
         raise ValueError("put quotes around a name such as `on` or `off`")
     entries = {str(each["name"]): {k: v for k, v in each.items() if k != "name"} for each in named}
     if len(entries) < len(value):
@@ -80,14 +86,16 @@ def by_name(value: Any) -> Any:
     return entries
 
 
-def merged(base: Mapping[Any, Any], changes: Mapping[Any, Any]) -> dict[str, Any]:
-    """Merge deeply. Keys become text, so that layer 7 and layer "007" are one layer."""
+def merged(
+    base: Mapping[Any, Any], changes: Mapping[Any, Any], by_layer: bool = False
+) -> dict[str, Any]:
+    """Merge deeply. Keys become text, and layer 7 and layer "007" are one layer."""
     result = dict(base)
     for key, value in changes.items():
-        name = str(int(key)) if isinstance(key, str) and key.isdecimal() else str(key)
+        name = re.sub(r"^0+(?=\d+$)", "", str(key)) if by_layer else str(key)
         if isinstance(value, Mapping):
             below = result.get(name)
-            value = merged(below if isinstance(below, Mapping) else {}, value)
+            value = merged(below if isinstance(below, Mapping) else {}, value, name in BY_LAYER)
         result[name] = value
     return result
 
@@ -121,10 +129,14 @@ class Section(BaseModel):
         return {} if value is None else value
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
-Index = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
-NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+Count = Annotated[int, Field(ge=1, le=limits.COUNT), BeforeValidator(_not_boolean)]
+Index = Annotated[int, Field(ge=0, le=limits.COUNT), BeforeValidator(_not_boolean)]
+Seed = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+Steps = Annotated[int, Field(ge=0, le=limits.STEPS), BeforeValidator(_not_boolean)]
+Batch = Annotated[int, Field(ge=1, le=limits.BATCH), BeforeValidator(_not_boolean)]
+Processes = Annotated[int, Field(ge=1, le=limits.PROCESSES), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(gt=0, le=limits.COUNT), BeforeValidator(_not_boolean)]
+NotNegative = Annotated[float, Field(ge=0, le=limits.COUNT), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_expanded)]
 Bits = Annotated[Literal[1, "ternary", 2, 3, 4, 5, 6, 8], BeforeValidator(_digits)]
@@ -135,7 +147,7 @@ OneOrTwo = Annotated[Literal[1, 2], BeforeValidator(_digits)]
 WholeBits = Annotated[Literal[2, 3, 4, 5, 6, 8], BeforeValidator(_digits)]
 GroupSize = Annotated[Literal[32, 64, 128, "row"], BeforeValidator(_digits)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(normalized)]
-Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_whole_size)]
+Size = Annotated[ByteSize, Field(gt=0, le=limits.BYTES), BeforeValidator(_whole_size)]
 if TYPE_CHECKING:
     TypeName = str
     FormatName = str

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gsqflow import limits
 from gsqflow.config.loading import origin_of, read_values, validated, with_changes
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
@@ -42,6 +43,8 @@ def load_sweep(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None
     base = validated(values, origin_of(paths))
     if not base.variants:
         return Sweep(base.output_folder, {"": base})
+    if len(base.variants) > limits.VARIANTS:
+        raise GsqflowError(f"variants: a sweep may have {limits.VARIANTS:,} at most.")
     if len({name.lower() for name in base.variants}) < len(base.variants):
         raise GsqflowError("variants: two names differ only in case, and would share a folder.")
     configs = {}

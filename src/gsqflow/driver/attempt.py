@@ -9,10 +9,11 @@ from gsqflow.driver.progress import Progress
 from gsqflow.driver.tracking import Tracker
 from gsqflow.errors import GsqflowError
 from gsqflow.files import remove
-from gsqflow.models import sources
+from gsqflow.models import hub
 from gsqflow.store.layout import RECORD
-from gsqflow.store.manifest import AttemptStatus, begin_attempt, next_attempt
+from gsqflow.store.manifest import AttemptStatus, begin_attempt, manifest_damage, next_attempt
 from gsqflow.store.output import exclusive
+from gsqflow.store.ownership import check_overwrites
 from gsqflow.store.worklist import Worklist
 from gsqflow.text.sources import location
 
@@ -32,6 +33,7 @@ class Attempt:
                 raise GsqflowError(
                     f"Another run has just used {self._layout.root}. Start this one again."
                 )
+            check_overwrites(self._work)
             yield
 
     def fetch(self) -> None:
@@ -40,14 +42,14 @@ class Attempt:
         if not self._work.pending:
             return
         for part in (part for job in self._work.pending for part in job.hub_sources):
-            sources.check_dataset(location(part["source"]), part["revision"])
-        if revision := spec.model.revision:
-            sources.download(spec.config.model, revision, spec.config.trust_remote_code)
-        sources.weight_files(spec.model.folder)
+            hub.check_dataset(location(part["source"]), part["revision"])
+        spec.model.fetch(spec.config)
 
     def begin(self) -> None:
         """Ready the output folder."""
         work, layout = self._work, self._layout
+        if lost := manifest_damage(layout):
+            self._console.print(lost, style="yellow")
         self._manifest = begin_attempt(work, self.number)
         for damage in work.damage.values():
             self._console.print(f"{damage}, so it won't be used.", style="yellow")

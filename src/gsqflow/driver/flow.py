@@ -18,9 +18,11 @@ from gsqflow.display import console, exit_with, plain_errors
 from gsqflow.driver import real_files, rerun
 from gsqflow.driver.configs import read_sweep
 from gsqflow.driver.graph import RunGraph, TrueGraph
+from gsqflow.driver.launch import restore_temporary_folder
 from gsqflow.driver.node import NodeRules
 from gsqflow.driver.rules import NO_MATCH, InputFunction, Rules, processes_here, variant_of
 from gsqflow.driver.snakemake_internals import Snakemake
+from gsqflow.driver.stopping import Stopper
 from gsqflow.driver.terminal import Terminal
 from gsqflow.driver.whole_run import WholeRun, is_compared
 from gsqflow.errors import GsqflowError
@@ -43,6 +45,8 @@ REPORTED_SUFFIXES = (".json", ".csv", ".yaml")  # of the published files that `-
 
 def open_flow(workflow: Any, config: dict[str, Any]) -> Rules:
     snakemake = Snakemake(workflow)
+    snakemake.drop_empty_temporary_folder()
+    restore_temporary_folder()
     with plain_errors():
         if not snakemake.is_main_process and not snakemake.is_module:
             root = Path(os.environ[OUTPUT_VARIABLE])
@@ -80,7 +84,8 @@ class Flow(Rules):
         self._first_stamps: dict[str, str] = {}
         self._outputs: set[str] | None = None  # those that Snakemake will make, once it knows
         self._run: WholeRun | None = None
-        self._terminal = Terminal(snakemake, lambda: bool(self._run and self._run.has_failures()))
+        self._stopper = snakemake.shared_state().setdefault(Stopper, Stopper())
+        self._terminal = Terminal(snakemake, self._is_explained)
         snakemake.around_dag(self._before_dag, self._after_dag)
         if not snakemake.is_module:
             # Or each compute node would parse the file, and fail on one that is being edited.
@@ -215,13 +220,17 @@ class Flow(Rules):
             run.begin(self._scripts, self._gpus if self._snakemake.runs_locally else None)
         self._run = run
         atexit.register(self._end, succeeded=False)
-        self._terminal.watch_signals()
+        self._stopper.watch()
         self._snakemake.drop_default_rate_limit()
 
     def _end(self, succeeded: bool) -> None:
         atexit.unregister(self._end)
+        self._stopper.end()
         if self._run:
-            self._run.end(succeeded, self._terminal.was_interrupted)
+            self._run.end(succeeded, self._stopper.was_interrupted)
+
+    def _is_explained(self) -> bool:
+        return self._stopper.was_interrupted or bool(self._run and self._run.has_failures())
 
     def _require_planned(self, output: str) -> None:
         """An attempt's jobs are fixed as it starts, but a user's checkpoint may ask for more."""

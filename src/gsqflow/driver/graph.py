@@ -22,7 +22,8 @@ class RunGraph:
 
     @cached_property
     def is_idle(self) -> bool:
-        return not self.pending and self.work.is_tidy()
+        has_manifest = self.attempt > 1
+        return has_manifest and not self.pending and self.work.is_tidy()
 
     def stamp(self, job: Job) -> str:
         return str(self.work.layout.stamp(job))

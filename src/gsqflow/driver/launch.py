@@ -2,16 +2,19 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import yaml
 
-from gsqflow.jobs.scripts import workflow_folder
+from gsqflow.jobs.scripts import SNAKEMAKE_FOLDER, workflow_folder
 
 # Not `--configfile`, which would swallow targets and have Snakemake parse the file first.
 CONFIG_VARIABLE = "GSQFLOW_CONFIG"
+_USERS_TMPDIR = "GSQFLOW_TMPDIR"
 
 
 def launch(config: Path, overrides: Sequence[str], flags: list[str]) -> NoReturn:
@@ -24,7 +27,20 @@ def launch(config: Path, overrides: Sequence[str], flags: list[str]) -> NoReturn
         command += _as_flags(folder / "profiles" / "default" / "config.yaml")
     command += ["--snakefile", str(folder / "Snakefile"), *_with_shipped_profiles(flags, folder)]
     sys.stdout.flush()
-    os.execve(sys.executable, command, os.environ | {CONFIG_VARIABLE: str(config.absolute())})
+    environment = os.environ | {CONFIG_VARIABLE: str(config.absolute())}
+    # Until it has read the Snakefile, Snakemake keeps its temporary folder beside its logs.
+    with suppress(OSError):
+        SNAKEMAKE_FOLDER.mkdir(exist_ok=True)
+        environment[_USERS_TMPDIR] = os.environ.get("TMPDIR", "")
+        environment["TMPDIR"] = str(SNAKEMAKE_FOLDER.absolute())
+    os.execve(sys.executable, command, environment)
+
+
+def restore_temporary_folder() -> None:
+    if (folder := os.environ.pop(_USERS_TMPDIR, None)) is not None:
+        del os.environ["TMPDIR"]
+        os.environ.update({"TMPDIR": folder} if folder else {})
+        tempfile.tempdir = None
 
 
 def _as_flags(profile: Path) -> list[str]:

@@ -5,10 +5,13 @@ and has no public way to leave staleness to someone else. This file bridges thos
 """
 
 import logging
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gsqflow.config.yaml_files import number_or_text
 from gsqflow.errors import GsqflowError
 
 
@@ -19,17 +22,24 @@ class Named(NamedTuple):
     files: set[str]
 
 
+def keeping_text(entry: str) -> str:
+    """Mark a value such as 007 as text, or Snakemake would make a number of it."""
+    key, _, value = entry.partition("=")
+    is_altered = re.fullmatch(r"[-+.]?\d[-+.\w]*", value) and number_or_text(value) == value
+    return f"{key}=!!str {value}" if is_altered else entry
+
+
 def parse_config(entries: Sequence[str]) -> dict[str, Any]:
-    """Read `KEY=VALUE` entries exactly as Snakemake's `--config` does."""
+    """Read `KEY=VALUE` entries as Snakemake's `--config` does, once `keeping_text` has."""
     from snakemake import cli  # late, for it takes a second
 
     values: dict[str, Any] = {}
     for entry in entries:
         try:
-            cli.update_config(values, cli.parse_config([entry]))
-        except ValueError:
+            cli.update_config(values, cli.parse_config([keeping_text(entry)]))
+        except (ValueError, RecursionError):
             raise GsqflowError(
-                f"--config takes KEY=VALUE, as in seed=1 or 'quant={{bits: 2}}'; got {entry!r}."
+                f"--config takes KEY=VALUE, as in seed=1 or 'quant={{bits: 2}}'; got {entry!r:.80}."
             ) from None
     return values
 
@@ -80,6 +90,11 @@ class Snakemake:
 
     def keep_config_files_from_jobs(self) -> None:
         self._workflow.config_settings.configfiles = []
+
+    def drop_empty_temporary_folder(self) -> None:
+        """Snakemake makes one as it starts, which a kill would leave behind."""
+        with suppress(OSError):
+            self._workflow.snakemake_tmp_dir.rmdir()
 
     def shared_state(self) -> dict[Any, Any]:
         """A dictionary that lasts over the `use rule` statements, which each read the Snakefile."""

@@ -16,6 +16,7 @@ from gsqflow.store import comparison
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.layout import REPORT, SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive
+from gsqflow.store.ownership import check_report
 from gsqflow.store.worklist import Worklist
 
 
@@ -54,6 +55,7 @@ class WholeRun:
         with ExitStack() as held:
             if self._is_sweep:
                 held.enter_context(exclusive(Layout(self._root)))
+                comparison.check_comparison(self._root)
                 (self._root / FOLDER).mkdir(exist_ok=True)
                 (self._root / FOLDER / SWEEP_MARK).touch()
             for attempt in self._attempts.values():
@@ -98,7 +100,8 @@ class WholeRun:
                 f"The report is in {path if is_written else write_report(work)}"
             )
         except Exception as error:  # the results are whole, so the run has not failed
-            with suppress(OSError):
+            with suppress(OSError, GsqflowError):
+                check_report(work.layout)
                 path.unlink()  # it tells of an earlier attempt
             message = f"The report can't be written: {type(error).__name__}: {error}"
             display.console(stderr=True).print(message, style="yellow")
@@ -107,9 +110,13 @@ class WholeRun:
         rows = comparison.comparison_rows(self._works)
         display.console().print()
         comparison.show_comparison(rows)
-        with suppress(OSError):  # a full disk, which a job has then reported
+        try:
             comparison.write_comparison(self._root, rows)
             display.console().print(f"The table is in {self._root / comparison.NAME}")
+        except (OSError, GsqflowError) as error:  # the results are whole
+            display.console(stderr=True).print(
+                f"The table can't be written: {error}", style="yellow"
+            )
 
     def _check_room(self, works: list[Worklist], local_gpus: list[str] | None) -> None:
         disk = disk_needs(*works)

@@ -48,6 +48,7 @@ def served_model(server: Server, folder: Path, positions: int | None, trust: boo
         tokenizer=str(folder),
         tokenizer_backend="huggingface",
         trust_remote_code=trust,
+        add_bos_token=True,  # which means whatever the tokenizer adds, as for a local model
         auth_token=os.environ.get(KEY_VARIABLE),
         batch_size=REQUEST_BATCH,
         **({"max_length": positions} if positions else {}),

@@ -1,14 +1,22 @@
 """A user's questions, and when an answer counts as right. Free of torch, for planning."""
 
+import logging
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from gsqflow.errors import GsqflowError
-from gsqflow.text.files import SUFFIXES, format_of, read_records
+from gsqflow.json_values import Number, parse_json
+from gsqflow.text.files import SUFFIXES, UNTYPED, format_of, read_records
 
+logger = logging.getLogger(__name__)
+
+# A question is those of these that it has, followed by the first of QUESTION_COLUMNS.
+LEADING_COLUMNS = ("system", "instruction", "context", "passage")
 QUESTION_COLUMNS = ("question", "prompt", "input")
 ANSWER_COLUMNS = ("answer", "answers", "target", "output")
 
@@ -32,35 +40,68 @@ def plain(answer: str) -> str:
     return " ".join(words).rstrip(".!\u3002").strip("\"'`*\u2018\u2019\u201c\u201d ").rstrip(".")
 
 
-def read_questions(path: Path) -> Iterator[Question]:
+def read_questions(path: Path, warn: bool = False) -> Iterator[Question]:
+    """With `warn`, the columns that play no part are named."""
     if format_of(path) in (None, ".txt"):
         raise GsqflowError(f"eval.answers: {path} is none of {', '.join(SUFFIXES[1:])}.")
     found = False
     for place, record in read_records(path):
-        question, answer = (
-            _cell(record, names, place) for names in (QUESTION_COLUMNS, ANSWER_COLUMNS)
-        )
-        answers = answer if isinstance(answer, list) else [answer]
-        if not (isinstance(question, str) and question.strip()):
-            raise GsqflowError(f"{place}: the question is empty, or not text.")
-        if not answers or not all(
-            isinstance(a, str | int | float) and plain(str(a)) for a in answers
-        ):
-            raise GsqflowError(f"{place}: expected an answer, or a list of them: text or numbers.")
-        texts = [str(a).removesuffix(".0") if isinstance(a, float) else str(a) for a in answers]
-        if any("\n" in text.strip() for text in texts):
-            raise GsqflowError(f"{place}: an answer has several lines, and only one is compared.")
+        cells = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+        try:
+            asking, answering = _question_columns(cells), _first(cells, ANSWER_COLUMNS)
+            answer = cells[answering]
+            if format_of(path) in UNTYPED:
+                answer = _list_in_cell(answer, is_plural=answering == "answers")
+            question = Question(_text([cells[name] for name in asking]), _answers(answer))
+        except GsqflowError as error:
+            raise GsqflowError(f"{place}: {error}") from None
+        if warn and not found and (unused := [n for n in cells if n not in (*asking, answering)]):
+            logger.warning("%s: these columns are left out: %s.", path, ", ".join(unused))
         found = True
-        yield Question(question, texts)
+        yield question
     if not found:
         raise GsqflowError(f"eval.answers: {path} holds no questions.")
 
 
-def _cell(record: Any, names: tuple[str, ...], place: str) -> Any:
-    cells = (
-        {name.lower(): cell for name, cell in record.items()} if isinstance(record, dict) else {}
-    )
+def _first(cells: dict[str, Any], names: tuple[str, ...]) -> str:
     for name in names:
         if name in cells:
-            return cells[name]
-    raise GsqflowError(f"{place}: there is no field called {' or '.join(names)}.")
+            return name
+    raise GsqflowError(f"there is no field called {' or '.join(names)}.")
+
+
+def _question_columns(cells: dict[str, Any]) -> list[str]:
+    main = _first(cells, (*QUESTION_COLUMNS, "instruction"))
+    return [*(name for name in LEADING_COLUMNS if name in cells and name != main), main]
+
+
+def _text(parts: list[Any]) -> str:
+    given = [part for part in parts if part is not None]
+    if not all(isinstance(part, str) for part in given) or not "".join(given).strip():
+        raise GsqflowError("the question is empty, or not text.")
+    return "\n\n".join(part for part in given if part.strip())
+
+
+def _list_in_cell(cell: str, is_plural: bool) -> Any:
+    """A list of numbers may well be one answer, unless the column is called `answers`."""
+    if not re.fullmatch(r"\s*\[.*\]\s*" if is_plural else r"""\s*\[\s*["'].*\]\s*""", cell, re.S):
+        return cell
+    try:
+        return parse_json(cell, with_digits=True)
+    except ValueError as error:
+        raise GsqflowError(
+            f'a list of answers must be JSON, as in ["a", "b"] ({error}).'
+        ) from error
+
+
+def _answers(value: Any) -> list[str]:
+    listed = value if isinstance(value, list) else [value]
+    kinds = str | int | float | Decimal
+    if not listed or not all(isinstance(each, kinds) and plain(str(each)) for each in listed):
+        raise GsqflowError("expected an answer, or a list of them: text or numbers.")
+    texts = [each.text if isinstance(each, Number) else str(each) for each in listed]
+    # A column of numbers may have made 4.0 of 4.
+    texts += [str(int(each)) for each in listed if isinstance(each, float) and each.is_integer()]
+    if any("\n" in text.strip() for text in texts):
+        raise GsqflowError("an answer has several lines, and only one is compared.")
+    return texts

@@ -11,17 +11,23 @@ from gsqflow.models.adapter import BlockModel
 
 HIDDEN_BYTES = 1 << 29  # per model; further windows take another round through the blocks
 POSITIONS_PER_SLICE = 128  # bounds the logits, which are far wider than the hidden states
+LARGEST_LOSS = 700  # of a ruined model, whose perplexity would otherwise overflow
 
 
 @torch.no_grad()
 def score(
-    quantized: BlockModel, original: BlockModel, windows: Tensor, report: Callable[[int, int], None]
+    quantized: BlockModel,
+    original: BlockModel,
+    windows: Tensor,
+    report: Callable[[int, int], None],
+    depth: int | None = None,
 ) -> dict[str, float]:
+    """With `depth`, both models are cut short after so many blocks."""
     count, length = windows.shape
     totals = torch.zeros(4, dtype=torch.float64)
     scored = 0
     for tokens in windows.split(max(1, HIDDEN_BYTES // (4 * length * original.width))):
-        actual, expected = quantized.final_hidden(tokens), original.final_hidden(tokens)
+        actual, expected = (model.final_hidden(tokens, depth) for model in (quantized, original))
         with quantized.head(), original.head():
             for row, window in enumerate(tokens.to(original.device)):
                 for start in range(0, length, POSITIONS_PER_SLICE):
@@ -37,8 +43,8 @@ def score(
         raise GsqflowError("The logits on the evaluation text hold NaN or infinite values.")
     loss, base_loss, divergence, agreements = totals.tolist()
     return {
-        "perplexity": math.exp(loss / (count * (length - 1))),
-        "base_perplexity": math.exp(base_loss / (count * (length - 1))),
+        "perplexity": math.exp(min(loss / (count * (length - 1)), LARGEST_LOSS)),
+        "base_perplexity": math.exp(min(base_loss / (count * (length - 1)), LARGEST_LOSS)),
         "kl": divergence / (count * length),
         "top1_agreement": agreements / (count * length),
     }

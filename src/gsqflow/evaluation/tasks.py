@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from gsqflow.config.evaluation import Eval
+from gsqflow.config.yaml_files import read_yaml
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.questions import read_questions
-from gsqflow.files import open_text
 
 ANSWERS_TASK = "answers"
 PRESETS = {"standard": ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "gsm8k")}
@@ -42,12 +40,8 @@ def _from_file(entry: str) -> tuple[str, list[str]]:
     path = Path(entry)
     if path.suffix != ".yaml":
         raise GsqflowError(f"eval.tasks: lm-eval reads only files that end in .yaml, not {path}.")
-    try:
-        with open_text(path) as file:
-            values = yaml.load(file, yaml.BaseLoader)  # which passes over lm-eval's own tags
-    except yaml.YAMLError as error:
-        raise GsqflowError(f"eval.tasks: {path} is not YAML: {error}") from None
-    name = isinstance(values, dict) and "group" not in values and values.get("task")
+    values = read_yaml(path, any_tags=True)
+    name = "group" not in values and values.get("task")
     if not isinstance(name, str):
         raise GsqflowError(
             f"eval.tasks: {path} needs a line `task: NAME`. For a group, list its tasks."

@@ -9,11 +9,11 @@ from typing import Any
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.token_tables import PackedTable
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
-from gsqflow.files import write_json
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.building import dense_values
 from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.models.sources import CODE_FILES, EXTRA_FILES, TOKENIZER_FILES, matching
+from gsqflow.models.shape import write_model_config
+from gsqflow.models.sources import carried_files
 
 
 def write_folder(
@@ -28,12 +28,14 @@ def write_folder(
     carried = (entry_of(key, model.checkpoint, key) for key in carried_keys(model, parts))
     write_weights(chain(entries, carried), target)
     config = dense_values(model.folder) | settings
-    if not model.trust_remote_code:  # the code that this names isn't copied
-        for section in (config, config.get("text_config") or {}):
+    is_untied = model.table_names[1] in model.model.all_tied_weights_keys and not model.is_tied
+    for section in filter(None, (config, config.get("text_config"))):
+        if not model.trust_remote_code:  # the code that this names isn't copied
             section.pop("auto_map", None)
-    write_json(target / "config.json", config)
-    patterns = TOKENIZER_FILES + EXTRA_FILES + (CODE_FILES if model.trust_remote_code else ())
-    for path in matching(model.folder, patterns):
+        if is_untied:  # other engines believe config.json, and would drop the stored head
+            section["tie_word_embeddings"] = False
+    write_model_config(target, config)
+    for path in carried_files(model.folder, model.trust_remote_code):
         copy = target / path.relative_to(model.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)

@@ -6,16 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_VERSION, GGUFWriter, RopeScalingType
-from torch import Tensor
+from gguf import GGML_QUANT_VERSION, GGUFWriter
 
 from gsqflow.errors import GsqflowError
-from gsqflow.export.gguf_vocabulary import Vocabulary
+from gsqflow.export.gguf_metadata import rope_factors, write_metadata
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.formats.lookup import gguf_format
@@ -26,7 +24,6 @@ from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint, in_file_order
 from gsqflow.models.gguf.names import gguf_name
-from gsqflow.models.tokenizer import load_tokenizer
 
 logger = logging.getLogger("gsqflow.export")
 
@@ -112,16 +109,18 @@ def padded(size: int) -> int:
 
 
 def gguf_bytes_besides(
-    model: BlockModel, keys: Collection[str], types: Mapping[str, str], name: str
+    model: BlockModel, keys: Collection[str], types: Mapping[str, str], name: str, scratch: Path
 ) -> int:
     """Return the size of a file, without the data of the source's tensors that `keys` names."""
     own = {key for key, stored in _tensor_keys(model).items() if stored in keys}
     types = dict(types) | dict.fromkeys(own, "q8_0")  # the header is as long for any type
-    with TemporaryDirectory() as folder:
-        _begin(model, types, name, path := Path(folder) / "header").close()
-        header = path.stat().st_size
-    sizes = [_place(model, key, types)[1] for key in _tensor_keys(model) if key not in own]
-    factors = _rope_factors(model)
+    _begin(model, types, name, path := scratch / "header").close()
+    header = path.stat().st_size
+    path.unlink()
+    sizes = [
+        _place(model, *each, types)[1] for each in _tensor_keys(model).items() if each[0] not in own
+    ]
+    factors = rope_factors(model)
     return sum(map(padded, [header, *sizes, 0 if factors is None else factors.nbytes]))
 
 
@@ -136,12 +135,12 @@ def write_gguf(
                 continue
             tensors, own_name = packed.get(key, (model.checkpoint, stored))
             original = tensors.read(own_name)
-            values = original.to(_plain_type(model, key, types))
+            values = original.to(_plain_type(model, key, stored, types))
             if values.dtype == torch.float16 and (values.isinf() & original.isfinite()).any():
                 raise GsqflowError(f"{key} has values too large for f16. Store it as bf16.")
             values = in_file_order(model, gguf_name(key), values)
             writer.write_tensor_data(values.view(torch.uint8).numpy())
-        if (factors := _rope_factors(model)) is not None:
+        if (factors := rope_factors(model)) is not None:
             writer.write_tensor_data(factors.numpy())
 
 
@@ -153,12 +152,12 @@ def _begin(model: BlockModel, types: Mapping[str, str], name: str, path: Path) -
     quantized = [each for each in types.values() if each in TYPES]
     for commonest, _ in Counter(quantized or types.values()).most_common(1):
         writer.add_file_type(UNQUANTIZED.get(commonest) or TYPES[commonest].file_type)
-    _describe(writer, model)
+    write_metadata(writer, model)
     for key, stored in _tensor_keys(model).items():
-        number, size = _place(model, key, types)
+        number, size = _place(model, key, stored, types)
         shape = model.checkpoint.shape(stored)
         writer.add_tensor_info(gguf_name(key), shape, np.dtype("int8"), size, number)
-    if (factors := _rope_factors(model)) is not None:
+    if (factors := rope_factors(model)) is not None:
         writer.add_tensor_info("rope_freqs.weight", factors.shape, np.dtype("f4"), factors.nbytes)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -168,21 +167,23 @@ def _begin(model: BlockModel, types: Mapping[str, str], name: str, path: Path) -
 
 def _tensor_keys(model: BlockModel) -> dict[str, str]:
     """Return the source's key for each of a file's tensors, by its name in the model."""
-    tied = {"lm_head.weight"} if model.config.tie_word_embeddings else set()
-    return {key: model.source_keys[key] for key in model.model.state_dict() if key not in tied}
+    keys, (embedding, head) = dict(model.source_keys), model.table_names
+    if model.is_tied:  # either may be the one that is stored
+        keys[embedding] = keys.get(embedding) or keys[head]
+        keys.pop(head, None)
+    return {name: keys[name] for name in model.model.state_dict() if name in keys}
 
 
-def _place(model: BlockModel, key: str, types: Mapping[str, str]) -> tuple[Any, int]:
+def _place(model: BlockModel, key: str, stored: str, types: Mapping[str, str]) -> tuple[Any, int]:
     """Return the number of a tensor's type, and its bytes."""
-    weights = math.prod(model.checkpoint.shape(model.source_keys[key]))
+    weights = math.prod(model.checkpoint.shape(stored))
     if block := TYPES.get(types.get(key, "")):
         return block.number, block.bytes_for(weights)
-    dtype = _plain_type(model, key, types)
+    dtype = _plain_type(model, key, stored, types)
     return PLAIN_TYPES[dtype], weights * dtype.itemsize
 
 
-def _plain_type(model: BlockModel, key: str, types: Mapping[str, str]) -> torch.dtype:
-    stored = model.source_keys[key]
+def _plain_type(model: BlockModel, key: str, stored: str, types: Mapping[str, str]) -> torch.dtype:
     if len(model.checkpoint.shape(stored)) == 1:  # llama.cpp needs gains and biases in float32
         return torch.float32
     return UNQUANTIZED_TYPES[types[key]] if key in types else model.checkpoint.dtype(stored)
@@ -192,35 +193,3 @@ def _blocks(model: BlockModel, key: str, packed: Packed, type_name: str) -> np.n
     tensors, name = packed[key]
     data = gguf_format(type_name).encode(unpack_weight(tensors.read_parts(name)))
     return in_file_order(model, gguf_name(key), data).numpy()
-
-
-def _describe(writer: GGUFWriter, model: BlockModel) -> None:
-    config, rope = model.config, model.config.rope_parameters
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    if rope["rope_type"] in ("linear", "yarn"):
-        writer.add_rope_scaling_type(RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-    if rope["rope_type"] == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    tokenizer = load_tokenizer(model.folder, model.trust_remote_code)
-    Vocabulary(tokenizer).write(writer, config.vocab_size)
-
-
-def _rope_factors(model: BlockModel) -> Tensor | None:
-    """Return how far Llama 3 slows each of the usual frequencies."""
-    rope, width = model.config.rope_parameters, model.config.head_dim
-    if rope["rope_type"] != "llama3":
-        return None
-    usual = rope["rope_theta"] ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
-    return (usual / model.model.model.rotary_emb.inv_freq.cpu()).float()

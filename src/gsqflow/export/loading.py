@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from gsqflow.errors import GsqflowError
 from gsqflow.export.paths import EXPORT_FOLDERS
-from gsqflow.models import sources
+from gsqflow.models import hub, sources
 from gsqflow.models.checkpoint import CPU
 from gsqflow.models.factored import placeholder, put_factors
 from gsqflow.models.shape import dtype_name, read_model_config
@@ -17,6 +17,8 @@ from gsqflow.models.skeleton import Skeleton
 
 def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any) -> Any:
     folder = _folder(source, trust_remote_code)
+    if (folder / sources.ADAPTER_CONFIG).exists():
+        raise GsqflowError(f"{folder} holds an adapter, which gsqflow.load wouldn't apply.")
     dtype = _dtype(dtype or options.pop("torch_dtype", None), folder)
     skeleton = Skeleton(folder, CPU, trust_remote_code, all_towers=True)
     checkpoint = skeleton.checkpoint
@@ -75,9 +77,10 @@ def _dtype(asked: Any, folder: Path) -> torch.dtype:
 
 
 def _folder(source: str, with_code: bool) -> Path:
-    if not sources.is_hub_id(source):
+    if not hub.is_hub_id(source):
         inside = (Path(source) / name for name in ("", *EXPORT_FOLDERS.values()))
         return next((each for each in inside if (each / "config.json").exists()), Path(source))
-    folder = sources.hub_snapshot(source, None)
-    sources.download(source, folder.name, with_code)
+    folder = hub.hub_snapshot(source, None)
+    hub.download_small_files(source, folder, with_code, with_adapter=False)
+    hub.download_weights(source, folder)
     return folder

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 EXPORT_FOLDERS = {"hf": "model", "dense": "model-dense"}
 GGUF_FILE = "model.gguf"
-# Of the formats that a run exports, the first here is the one that is scored.
+# Of the formats that a run exports, the first here gives the run's scores and runs its tasks.
 EXPORT_PATHS = {"hf": EXPORT_FOLDERS["hf"], "gguf": GGUF_FILE} | EXPORT_FOLDERS
 
 

@@ -14,11 +14,11 @@ from gsqflow.device import release_host_memory
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.verification import is_same
 from gsqflow.export.writer import Entry, stored_entry, write_weights
-from gsqflow.files import link_or_copy, write_json
+from gsqflow.files import link_or_copy
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.building import auto_class
 from gsqflow.models.projection import EXPERT_COUNTS
-from gsqflow.models.shape import read_model_config
+from gsqflow.models.shape import read_model_config, write_model_config
 from gsqflow.models.skeleton import no_dispatch
 
 # The stock loader gets a few layers in all, and no more of them at once than this many weights.
@@ -82,7 +82,7 @@ def _slice_of(export: BlockModel, numbers: list[int]) -> Iterator[Path]:
     with TemporaryDirectory(dir=export.folder.parent) as name:
         folder = Path(name)
         write_weights(entries, folder)
-        write_json(folder / "config.json", config, durable=False)
+        write_model_config(folder, config)
         for path in export.folder.glob("*.py"):
             link_or_copy(path, folder / path.name)
         yield folder

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import EMBEDDING, HEAD
+from gsqflow.config.schema import TABLES
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint, Overlay
 
@@ -27,9 +27,9 @@ class PackedTable:
 
 
 def table_parameters(model: BlockModel, name: str, tied: bool) -> list[str]:
-    modules = {EMBEDDING: model.model.get_input_embeddings(), HEAD: model.head_module}
-    names = {module: f"{own}.weight" for own, module in model.model.named_modules()}
-    return [names[module] for own, module in modules.items() if tied or own == name]
+    return [
+        each for own, each in zip(TABLES, model.table_names, strict=True) if tied or own == name
+    ]
 
 
 def table_keys(model: BlockModel, name: str, tied: bool) -> list[str]:

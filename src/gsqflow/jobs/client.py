@@ -4,9 +4,12 @@ It starts once per job, so it imports as little as it can.
 """
 
 import os
+import signal
 import socket
 import sys
 from contextlib import suppress
+
+from gsqflow.jobs.imports import long_imports
 
 SOCKET_VARIABLE = "GSQFLOW_SERVER"
 
@@ -22,6 +25,14 @@ def run_on_server(address: str, arguments: list[str]) -> int | None:
             return None
         if not accepted:
             return None
+
+        def ask_to_stop(*_: object) -> None:
+            """The run then waits for as long as the job takes to save."""
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, ask_to_stop)
         code = connection.recv(1)
         return code[0] if code else 1
 
@@ -33,6 +44,7 @@ def link_log(link: str, log: str) -> None:
 
 
 def main() -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the run decides what a hang-up means
     link, log, *arguments = sys.argv[1:]
     link_log(link, log)
     address = os.environ.get(SOCKET_VARIABLE)
@@ -42,7 +54,8 @@ def main() -> int:
         return 1
     if code is not None:
         return code
-    from gsqflow.jobs.execute import execute
+    with long_imports():
+        from gsqflow.jobs.execute import execute
 
     return execute(arguments)
 

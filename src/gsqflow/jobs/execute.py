@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 
 from gsqflow.device import choose_device
-from gsqflow.files import locked, remove, write_json
+from gsqflow.files import locked, remove
 from gsqflow.jobs.gpus import claim_gpus
 from gsqflow.jobs.launchers import run_distributed
 from gsqflow.jobs.logs import Warnings, cause_of, log_to
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.pipeline.spec import check_unchanged
-from gsqflow.store.layout import RECORD, Layout
+from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import now, require_manifest
 from gsqflow.store.records import Record
 from gsqflow.store.results import Results, describe_files
@@ -89,7 +89,7 @@ def produce(running: RunningJob, script: Path) -> None:
         status.warnings, status.shared = twin.warnings, True
     else:
         record = _compute(running, script)
-    write_json(folder / RECORD, record.model_dump(mode="json"))
+    record.save(folder)
     running.signals.defer()
     if layout.ticket(job.key).exists():
         results.install(job, folder)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
 from gsqflow.export.layers import PackedLayer, with_layers
 from gsqflow.export.paths import EXPORT_PATHS
+from gsqflow.export.rehearsal import rehearse
 from gsqflow.export.token_tables import PackedTable, with_tables
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.jobs.inputs import Input
@@ -21,6 +23,7 @@ from gsqflow.methods.init_gguf import InitGguf
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint
+from gsqflow.models.lora import merge_adapter
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.settings import SchemeSettings
@@ -62,9 +65,11 @@ class JobIO:
 
     def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
         """Open the original model, or the one in `folder`, or either with other weights."""
-        folder, trust = folder or self.sources.model, self.sources.trust_remote_code
-        self._models.append(BlockModel(folder, self.device, trust, checkpoint))
-        return self._models[-1]
+        own, trust = folder or self.sources.model, self.sources.trust_remote_code
+        self._models.append(model := BlockModel(own, self.device, trust, checkpoint))
+        if self.sources.merges_adapter and not folder and not checkpoint:
+            merge_adapter(model)
+        return model
 
     def packed_tables(self, model: BlockModel) -> list[PackedTable]:
         """Return the quantized embedding and head, as far as the job reads them."""
@@ -85,10 +90,14 @@ class JobIO:
         base = with_tables(self.init_gguf.file or original.checkpoint, self.packed_tables(original))
         return self.model(checkpoint=with_layers(base, packed))
 
-    def exported_model(self) -> BlockModel:
-        """Open the export that is scored."""
-        paths = (self.inputs["export"].folder / path for path in EXPORT_PATHS.values())
-        path = next(path for path in paths if path.exists())
+    def exports(self) -> dict[str, Path]:
+        """Return each exported format's path. The first is the one that stands for the run."""
+        paths = {name: self.inputs["export"].folder / path for name, path in EXPORT_PATHS.items()}
+        return {name: path for name, path in paths.items() if path.exists()}
+
+    def exported_model(self, path: Path | None = None) -> BlockModel:
+        """Open one of `exports`, by default the first."""
+        path = path or next(iter(self.exports().values()))
         if path.is_dir():
             return self.model(path)
         return self.model(checkpoint=GgufCheckpoint(path, self.model()))
@@ -109,6 +118,11 @@ class JobIO:
     def check_plan(self, model: BlockModel) -> None:
         """Refuse a config whose plan, made from config.json, doesn't fit the model's modules."""
         check_structure(model, self._config, self.sources.shape)
+
+    def rehearse(self, model: BlockModel) -> None:
+        """Refuse a model that can't be exported and scored. A file to refine is only copied."""
+        with TemporaryDirectory(dir=self.folder) as folder:
+            rehearse(model, [] if self.sources.init_gguf else self._config.export, Path(folder))
 
     def superseded(self) -> list[Record]:
         """Return the job's records under other configs, unless it has been asked to run again."""

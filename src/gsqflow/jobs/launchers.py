@@ -12,12 +12,11 @@ import torch
 
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs.io import Metrics
+from gsqflow.jobs.meeting import OUTCOME, POLL_SECONDS, STOP
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped
 from gsqflow.store.records import Usage
 
-POLL_SECONDS = 0.2
-STOP, OUTCOME = "stop", "outcome"  # files in the folder through which the processes meet
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # For processes on one machine. Under torchrun they meet through files, and open no outside port.
 ENVIRONMENT = {
@@ -32,7 +31,8 @@ def _torchrun(count: int, meeting: Path) -> list[str]:
         *("torch.distributed.run", f"--nproc-per-node={count}"),
         *("--nnodes=1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
         *("--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting / 'launcher'}"),
-        *("--no-python", sys.executable, "-P", "-m", "gsqflow.jobs.worker"),
+        f"--log-dir={meeting / 'logs'}",
+        *("--no-python", sys.executable, "-P", "-m", "gsqflow.jobs.meeting"),
     ]
 
 
@@ -41,8 +41,8 @@ def run_distributed(running: RunningJob, script: Path) -> tuple[Metrics, Usage]:
     count, remote, by_ray = launch.processes, bool(launch.ray_address), launch.by_ray
     threads = max(1, torch.get_num_threads() // (1 if remote else count))
     running.signals.defer()
-    # Other machines see only the output folder.
-    with TemporaryDirectory(prefix="gsqflow-", dir=layout.scratch(job) if by_ray else None) as name:
+    # Other machines see only the output folder, and there the next try clears up after a kill.
+    with TemporaryDirectory(prefix="gsqflow-", dir=layout.scratch(job)) as name:
         meeting = Path(name).absolute()
         command = [
             *(sys.executable, "-P", "-m"),

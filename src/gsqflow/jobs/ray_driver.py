@@ -7,11 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from gsqflow.files import write_json
-from gsqflow.jobs import worker
-from gsqflow.jobs.launchers import OUTCOME, STOP
+from gsqflow.jobs.imports import long_imports
+from gsqflow.jobs.meeting import (
+    BACKENDS,
+    OUTCOME,
+    PATIENCE,
+    STOP,
+    end_with_the_job,
+    join,
+    on_request,
+)
 from gsqflow.jobs.scripts import workflow_folder
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
@@ -23,11 +29,9 @@ STARTED = "started"
 
 
 def _work(settings: dict[str, Any]) -> None:
-    from gsqflow.jobs.worker import main  # by name, on the worker's own machine
-
     script, output, key, threads, meeting = settings["arguments"]
     (Path(meeting) / STARTED).touch()
-    if main(str(workflow_folder() / "stages" / Path(script).name), output, key, threads, meeting):
+    if join(str(workflow_folder() / "stages" / Path(script).name), output, key, threads, meeting):
         raise RuntimeError("A process failed.")  # so that Ray ends the others
 
 
@@ -39,9 +43,11 @@ def _give_up_waiting(meeting: Path) -> None:
 
 def drive(script: str, output: str, key: str, threads: str, meeting: str) -> None:
     os.environ.update(ENVIRONMENT | os.environ)
-    import ray
-    from ray.train import RunConfig, ScalingConfig
-    from ray.train.torch import TorchConfig, TorchTrainer
+    with long_imports():
+        import ray
+        import torch
+        from ray.train import RunConfig, ScalingConfig
+        from ray.train.torch import TorchConfig, TorchTrainer
 
     layout = Layout(Path(output))
     config, job = require_manifest(layout).config, read_ticket(layout, key)
@@ -57,9 +63,7 @@ def drive(script: str, output: str, key: str, threads: str, meeting: str) -> Non
     TorchTrainer(
         _work,
         train_loop_config={"arguments": [script, output, key, threads, meeting]},
-        torch_config=TorchConfig(
-            worker.BACKENDS[on_gpu], timeout_s=int(worker.PATIENCE.total_seconds())
-        ),
+        torch_config=TorchConfig(BACKENDS[on_gpu], timeout_s=int(PATIENCE.total_seconds())),
         scaling_config=ScalingConfig(num_workers=count, use_gpu=on_gpu),
         run_config=RunConfig(name=f"gsqflow-{key}", storage_path=meeting),
     ).fit()
@@ -67,9 +71,9 @@ def drive(script: str, output: str, key: str, threads: str, meeting: str) -> Non
 
 if __name__ == "__main__":
     # Ray ends a driver's workers with it.
-    threading.Thread(target=worker.end_with_the_job, daemon=True).start()
+    threading.Thread(target=end_with_the_job, daemon=True).start()
     folder = Path(sys.argv[-1])
-    worker.on_request(folder / STOP, partial(_give_up_waiting, folder))
+    on_request(folder / STOP, partial(_give_up_waiting, folder))
     try:
         drive(*sys.argv[1:])
     except Exception as error:  # Ray's own have no common class

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+SNAKEMAKE_FOLDER = Path(".snakemake")  # within the folder in which the run and its jobs work
+
 
 def workflow_folder() -> Path:
     package = Path(__file__).parents[1]

@@ -3,7 +3,6 @@
 The server itself must only import. After one parallel tensor operation, forks would hang.
 """
 
-import gc
 import os
 import runpy
 import select
@@ -19,6 +18,8 @@ from pathlib import Path
 
 from gsqflow.jobs.client import SOCKET_VARIABLE
 from gsqflow.jobs.gpus import SHARED_GPUS
+from gsqflow.jobs.imports import long_imports
+from gsqflow.jobs.scripts import SNAKEMAKE_FOLDER
 from gsqflow.jobs.signals import STOP_SIGNALS
 
 # The server's stdin is a pipe from the run. It closes when the run ends, however it ends.
@@ -35,12 +36,13 @@ ENVIRONMENT = {
 @contextmanager
 def fork_server(stages: Path, family: str) -> Iterator[None]:
     """Start a server for the jobs of this process. They queue until its imports are done."""
-    with tempfile.TemporaryDirectory(prefix="gsqflow-") as private:
-        address = str(Path(private) / "socket")
+    SNAKEMAKE_FOLDER.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="gsqflow-", dir=SNAKEMAKE_FOLDER) as private:
+        address = os.path.relpath(Path(private) / "socket")  # which may have 107 bytes at most
         with socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(address)
-            except OSError:  # such as a TMPDIR too long for a socket; jobs then run unaided
+            except OSError:  # a file system without sockets; jobs then run unaided
                 yield
                 return
             listener.listen()
@@ -61,7 +63,7 @@ def fork_server(stages: Path, family: str) -> Iterator[None]:
 
 
 def serve(listener: socket.socket, stages: Path, family: str) -> None:
-    for number in STOP_SIGNALS:
+    for number in (*STOP_SIGNALS, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     address = Path(listener.getsockname())
     if not _preload(stages, family):
@@ -75,9 +77,9 @@ def serve(listener: socket.socket, stages: Path, family: str) -> None:
         address.parent.rmdir()
 
 
+@long_imports()
 def _preload(stages: Path, family: str) -> bool:
     """Import what jobs need. Return whether a fork can then still use the GPU, if any."""
-    gc.disable()
     import torch
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
@@ -92,9 +94,6 @@ def _preload(stages: Path, family: str) -> bool:
             from triton.runtime.cache import triton_key
 
             triton_key()
-    # Collections in a fork would otherwise walk, and so copy, every page of the imports.
-    gc.freeze()
-    gc.enable()
     # Only a private call knows of every use of the driver. The public one knows of most.
     is_spoilt = getattr(torch.cuda, "_is_in_bad_fork", None)
     if is_spoilt is None:
@@ -103,7 +102,7 @@ def _preload(stages: Path, family: str) -> bool:
 
 
 def _supervise(listener: socket.socket, connection: socket.socket) -> int:
-    """Run a job in a child. Stop it if its client or the run goes away, and report its end."""
+    """Run a job in a child. Stop it if its client asks or the run goes away, and report its end."""
     from gsqflow.jobs.execute import execute
 
     listener.close()

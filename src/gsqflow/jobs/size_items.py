@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from gsqflow.config.groups import grouped
@@ -35,11 +36,10 @@ class SizeItems:
         self._keys: set[str] = set()
         self.items = [*self._tables(), *self._layers()]
 
-    @property
-    def other_bytes(self) -> int:
+    def other_bytes(self, scratch: Path) -> int:
         """The rest of the export: exactly for GGUF, and at most for hf."""
         if gguf := self._target.gguf:
-            return gguf_bytes_besides(self._model, self._keys, gguf.plain, gguf.name)
+            return gguf_bytes_besides(self._model, self._keys, gguf.plain, gguf.name, scratch)
         return hf_bytes_besides(self._model, self._keys)
 
     def _tables(self) -> Iterator[Item]:

@@ -13,11 +13,12 @@ class UserFiles:
     model: Path
     shape: ModelShape
     trust_remote_code: bool
+    merges_adapter: bool
     workdir: Path  # what the config's relative paths start from
     init_gguf: Path | None  # the GGUF file that the run refines
     texts: dict[str, list[str]]  # the names of each split's sources
     text_files: dict[str, list[Path]]  # by source
-    task_files: dict[str, Path | None]  # the definition of each task, unless lm-eval has it
+    task_files: dict[str, list[Path]]  # each task's definition and data, unless lm-eval has it
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
@@ -26,9 +27,13 @@ class UserFiles:
             model=spec.model.folder,
             shape=spec.model.shape,
             trust_remote_code=spec.config.trust_remote_code,
+            merges_adapter=spec.config.adapter == "merge",
             workdir=spec.workdir,
             init_gguf=spec.init_gguf,
             texts={split: [part.source for part in text.parts] for split, text in splits},
             text_files={source: spec.text_paths(source) for source in spec.text_files},
-            task_files={task: spec.task_file(task) for task in spec.tasks},
+            task_files={task: [spec.workdir / n for n in own] for task, own in spec.tasks.items()},
         )
+
+    def task_file(self, task: str) -> Path | None:
+        return next(iter(self.task_files[task]), None)

@@ -1,10 +1,9 @@
 """Checks of a plan, which was made from config.json, against the model's real modules."""
 
 from gsqflow.config.groups import phases_of
-from gsqflow.config.schema import HEAD, Config
+from gsqflow.config.schema import Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
-from gsqflow.export.token_tables import table_parameters
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears, find_norms, router_names
 from gsqflow.models.shape import ModelShape
@@ -59,14 +58,13 @@ def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> Non
 
 
 def _check_tables(model: BlockModel, shape: ModelShape) -> None:
-    embedding, head = table_parameters(model, HEAD, tied=True)
-    if (tied := head in model.model.all_tied_weights_keys) != shape.tied:
+    if model.is_tied != shape.tied:
         raise GsqflowError(
-            f"The plan misjudged whether the embedding is tied to the head. State "
-            f'"tie_word_embeddings": {str(tied).lower()} in the model\'s config.json.'
+            f"The plan misjudged whether {model.table_names[1]} is tied to the embedding. State "
+            f'"tie_word_embeddings": {str(model.is_tied).lower()} in the model\'s config.json.'
         )
-    stored = [model.source_keys[name] for name in (embedding, head) if name in model.source_keys]
-    if len(stored) < (1 if tied else 2):
+    stored = [name for name in model.table_names if name in model.source_keys]
+    if len(stored) < (1 if shape.tied else 2):
         raise GsqflowError("The model's weight files lack its embedding or its head.")
 
 

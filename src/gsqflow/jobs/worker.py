@@ -3,14 +3,9 @@
 import logging
 import os
 import signal
-import sys
 import threading
-import time
-from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from select import select
 from typing import Any
 
 import torch
@@ -19,8 +14,8 @@ import torch.distributed as distributed
 from gsqflow.device import choose_device
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
-from gsqflow.jobs.launchers import OUTCOME, POLL_SECONDS, STOP
 from gsqflow.jobs.logs import Warnings, cause_of, log_to
+from gsqflow.jobs.meeting import BACKENDS, OUTCOME, PATIENCE, STOP, end_with_the_job, on_request
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.store.layout import Layout
@@ -30,10 +25,6 @@ from gsqflow.store.tickets import read_ticket
 from gsqflow.training.process_group import ProcessGroup
 
 logger = logging.getLogger("gsqflow")
-
-# The others wait for as long as rank 0 takes to write a checkpoint.
-PATIENCE = timedelta(hours=2)
-BACKENDS = {False: "gloo", True: "cpu:gloo,cuda:nccl"}  # by whether there are GPUs
 
 
 def work(
@@ -96,23 +87,6 @@ def _join(setting: str, on_gpu: bool, process_group: ProcessGroup, meeting: Path
     return device
 
 
-def on_request(file: Path, act: Callable[[], None]) -> None:
-    """Act, in a thread of its own, once the file appears."""
-
-    def watch() -> None:
-        while not file.exists():
-            time.sleep(POLL_SECONDS)
-        act()
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def end_with_the_job() -> None:
-    """End at once when the job's own process has gone, which closes our standard input."""
-    select([sys.stdin], [], [])
-    os._exit(1)
-
-
 def main(script: str, output: str, key: str, threads: str, folder: str) -> int:
     process_group = ProcessGroup(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     layout, meeting = Layout(Path(output)), Path(folder)
@@ -126,8 +100,3 @@ def main(script: str, output: str, key: str, threads: str, folder: str) -> int:
         outcome, code = {"error": cause_of(error, layout)}, 1
     write_json(meeting / f"{OUTCOME}-{process_group.rank}", outcome, durable=False)
     return code
-
-
-if __name__ == "__main__":
-    # Without the usual cleanup, which can wait for ever on a process that has failed.
-    os._exit(main(*sys.argv[1:]))

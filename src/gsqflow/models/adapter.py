@@ -21,6 +21,8 @@ from gsqflow.models.experts import Experts
 from gsqflow.models.skeleton import Skeleton
 from gsqflow.models.states import Arguments, States, differing, input_name
 
+COMPARED_ROWS = 4096
+
 
 class BlockModel:
     def __init__(
@@ -58,7 +60,7 @@ class BlockModel:
         return self.source_keys[full_name]
 
     def block_keys(self, layer: int) -> list[str]:
-        return self._skeleton.loadable_keys(self.prefix(layer))
+        return self._skeleton.loadable_keys(lambda name: name.startswith(self.prefix(layer)))
 
     def stored_dtype(self, layer: int, name: str) -> torch.dtype:
         return self.checkpoint.dtype(self.source_key(layer, name))
@@ -73,6 +75,31 @@ class BlockModel:
     @property
     def head_module(self) -> nn.Module:
         return self.model.get_output_embeddings()
+
+    @property
+    def table_names(self) -> list[str]:
+        """Those of the embedding's and the head's matrices."""
+        names = {module: name for name, module in self.model.named_modules()}
+        return [
+            f"{names[each]}.weight"
+            for each in (self.model.get_input_embeddings(), self.head_module)
+        ]
+
+    @cached_property
+    def is_tied(self) -> bool:
+        """Whatever config.json says, transformers ties no two matrices that are stored unlike."""
+        if self.table_names[1] not in self.model.all_tied_weights_keys:
+            return False
+        keys = [self.source_keys[name] for name in self.table_names if name in self.source_keys]
+        if len(keys) == 1:
+            return True
+        rows = range(self.checkpoint.shape(keys[0])[0])
+        parts = (rows[start : start + COMPARED_ROWS] for start in rows[::COMPARED_ROWS])
+        return all(torch.equal(*(self.read_rows(key, part) for key in keys)) for part in parts)
+
+    def end_keys(self) -> list[str]:
+        """Return the checkpoint's keys for all of the language model but its blocks."""
+        return self._skeleton.loadable_keys(self._is_end)
 
     def read_rows(self, key: str, rows: range) -> Tensor:
         """Read some rows of a matrix in float32. A quantized source's scales may span rows."""
@@ -173,10 +200,10 @@ class BlockModel:
                 for number, outputs in enumerate(block.run(batches)):
                     batches[number] = batches[number].after(layer, outputs)
 
-    def final_hidden(self, tokens: Tensor) -> Tensor:
-        """Return the last block's output."""
+    def final_hidden(self, tokens: Tensor, depth: int | None = None) -> Tensor:
+        """Return the last block's output, as if there were only `depth` blocks."""
         batches = self.embed_in_batches(tokens)
-        self.advance(batches, range(len(self.blocks)))
+        self.advance(batches, range(len(self.blocks))[:depth])
         return torch.cat([states.hidden for states in batches])
 
     def _is_in_a_block(self, name: str) -> bool:

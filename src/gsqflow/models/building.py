@@ -1,7 +1,11 @@
 """The transformers config and class for a model folder, and that model without its weights."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate import init_empty_weights
@@ -17,9 +21,11 @@ from transformers.initialization import no_init_weights
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.shape import read_model_config
+from gsqflow.models.sources import NAMED_WEIGHTS
 
 # Architectures that transformers has, under names that it doesn't know.
 ALIASES = {"kimi_k2": "deepseek_v3"}
+MOST_ALLOCATED = 1 << 24  # numbers, in a tensor that a module makes without values
 
 
 def dense_values(folder: Path) -> dict[str, Any]:
@@ -27,6 +33,7 @@ def dense_values(folder: Path) -> dict[str, Any]:
     values = read_model_config(folder)
     for section in (values, values.get("text_config") or {}):
         section.pop("quantization_config", None)
+    values.pop(NAMED_WEIGHTS, None)  # an export's weights have the usual names
     values["model_type"] = ALIASES.get(values["model_type"], values["model_type"])
     return values
 
@@ -36,7 +43,9 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     values = dense_values(folder)
     family = values["model_type"]
     if family in CONFIG_MAPPING:
-        return CONFIG_MAPPING[family].from_dict(values)
+        return CONFIG_MAPPING[family].from_dict(
+            json.loads(json.dumps(values), object_hook=_as_float)
+        )
     if "auto_map" not in values:
         raise GsqflowError(f"transformers doesn't know {family} models. A newer version may.")
     if not trust_remote_code:
@@ -49,6 +58,11 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     return config
 
 
+def _as_float(values: dict[str, Any]) -> Any:
+    """transformers saves infinity as `{"__float__": "Infinity"}`."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
+
+
 def auto_class(config: Any, all_towers: bool = False) -> Any:
     """Return the class for a config: one for text alone if there is one, unless `all_towers`."""
     multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -57,12 +71,25 @@ def auto_class(config: Any, all_towers: bool = False) -> Any:
     return AutoModelForCausalLM
 
 
+@contextmanager
+def _without_weights() -> Iterator[None]:
+    """Under torch.device("meta") the rotary buffers, which no checkpoint holds, would be lost."""
+    usual: Any = torch.empty
+
+    # accelerate drops a parameter only once it has been allocated: 45 GB, for Kimi's experts.
+    def empty(*size: Any, **options: Any) -> torch.Tensor:
+        hollow = usual(*size, **options | {"device": "meta"})
+        return hollow if hollow.numel() > MOST_ALLOCATED else usual(*size, **options)
+
+    with init_empty_weights(include_buffers=False), no_init_weights(), patch("torch.empty", empty):
+        yield
+
+
 def build_empty(folder: Path, trust_remote_code: bool, all_towers: bool) -> Any:
     try:
         config = load_config(folder, trust_remote_code)
         remote = trust_remote_code and dense_values(folder)["model_type"] not in CONFIG_MAPPING
-        # Under torch.device("meta") the rotary buffers, which no checkpoint holds, would be lost.
-        with init_empty_weights(include_buffers=False), no_init_weights():
+        with _without_weights():
             return (
                 auto_class(config, all_towers)
                 .from_config(config, dtype=torch.float32, trust_remote_code=remote)

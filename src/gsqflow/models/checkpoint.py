@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -39,6 +40,9 @@ CPU = torch.device("cpu")
 FACTOR_METHOD, FACTOR_FORMAT = "gsqflow-littlebit", 1  # in the config of a model of binary factors
 
 
+Edit = Callable[[Tensor, slice], Tensor]  # given some rows of a stored tensor, and which they are
+
+
 @dataclass(frozen=True)
 class Stored:
     path: Path
@@ -60,6 +64,7 @@ class Checkpoint:
         """`dtype` is what quantized tensors stand for, and `block` an FP8 scale's reach."""
         self._dtype, self._block = dtype, block
         self.stored: dict[str, Stored] = {}
+        self.edits: dict[str, Edit] = {}  # as by an adapter
         for path in paths:
             self.stored |= _read_header(path)
         middle = FACTOR_SUFFIXES["middle"]
@@ -126,7 +131,10 @@ class Checkpoint:
             file.seek(start)
             if file.readinto(data.numpy().data) != size:
                 raise GsqflowError(f"{stored.path} was cut short while it was being read.")
-        return data.view(TYPES[stored.dtype]).view(shape)
+        tensor = data.view(TYPES[stored.dtype]).view(shape)
+        if key in self.edits:
+            return self.edits[key](tensor, slice(rows.start, rows.stop) if rows else slice(None))
+        return tensor
 
     def dtype(self, key: str) -> torch.dtype:
         if key in self.quantized:
@@ -144,6 +152,11 @@ class Checkpoint:
         if key in self.stored:
             return self.stored[key].shape
         return self.read_stored(key + SHAPE_SUFFIX).tolist()
+
+    def only(self, keys: Collection[str]) -> Self:
+        part = copy(self)
+        part.keys = sorted(keys)
+        return part
 
     def weight_count(self) -> int:
         return sum(math.prod(self.shape(key)) for key in self.keys)

@@ -7,7 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from gsqflow import limits
 from gsqflow.errors import GsqflowError
+from gsqflow.json_values import read_json_object
 from gsqflow.models.projection import (
     LISTED,
     ExpertShape,
@@ -69,16 +71,18 @@ class ModelShape(BaseModel):
 
 
 def read_model_config(folder: Path) -> Values:
-    path = folder / "config.json"
-    try:
-        values = json.loads(path.read_text("utf-8"))
-    except OSError as error:
-        raise GsqflowError(f"Can't read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise GsqflowError(f"{path} is not a valid model config: {error}") from error
-    if not isinstance(values, dict):
-        raise GsqflowError(f"{path} is not a valid model config: it holds no keys.")
+    values = read_json_object(folder / "config.json")
+    if "configuration_files" in values:
+        raise GsqflowError(
+            f"{folder / 'config.json'} has transformers choose among `configuration_files`. Put "
+            "the one that you mean in its place."
+        )
     return values
+
+
+def write_model_config(folder: Path, values: Values) -> None:
+    """Infinity stays as the source spells it, which may be beyond strict JSON."""
+    (folder / "config.json").write_text(json.dumps(values, indent=2) + "\n", "utf-8")
 
 
 def text_values(outer: Values) -> Values:
@@ -109,7 +113,11 @@ def read_shape(folder: Path) -> ModelShape:
 def _shape(outer: Values) -> ModelShape:
     family = text_values(outer)["model_type"].removesuffix("_text")
     config = DEFAULTS.get(family, {}) | text_values(outer)
+    if not 0 < config["num_hidden_layers"] <= limits.LAYERS:
+        raise ValueError(f"a model may have 1 to {limits.LAYERS:,} layers")
     experts = project_experts(config, family)
+    if experts and experts.count > limits.EXPERTS:
+        raise ValueError(f"a layer may have {limits.EXPERTS:,} experts at most")
     blocks = [
         project_linears(config, family, layer, experts is not None and layer in experts.layers)
         for layer in range(config["num_hidden_layers"])

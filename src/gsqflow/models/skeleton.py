@@ -76,9 +76,9 @@ class Skeleton:
             self._route(key)
         self.loading_seconds = time.monotonic() - started
 
-    def loadable_keys(self, prefix: str = "") -> list[str]:
-        """Return the checkpoint's keys for the names below `prefix`, other than for experts."""
-        return [key for key, name in self._targets.items() if name.startswith(prefix)]
+    def loadable_keys(self, wanted: Callable[[str], bool] = bool) -> list[str]:
+        """Return the checkpoint's keys for the `wanted` names, other than for experts."""
+        return [key for key, name in self._targets.items() if wanted(name)]
 
     @contextmanager
     def hollow(self, names: Iterable[str]) -> Iterator[None]:

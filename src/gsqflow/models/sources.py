@@ -1,15 +1,20 @@
-"""Where a model's files are, and fetching them from the hub."""
+"""The files of a model's folder: which count, and which may be read and passed on."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import logging
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from gsqflow.errors import GsqflowError
+from gsqflow.json_values import read_json_object
 
+logger = logging.getLogger(__name__)
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 MODEL_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+NAMED_WEIGHTS = "transformers_weights"  # the key with which config.json names another of either
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODEL_CARD = "README.md"  # which states the licence
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -20,104 +25,145 @@ TOKENIZER_FILES = (
     "*.tiktoken",
 )
 CODE_FILES = ("*.py",)  # fetched and copied only with `trust_remote_code`
+LEGAL_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 # Copied into the export. Only the chat template can affect the quantized weights.
 EXTRA_FILES = (
-    "generation_config.json",
+    GENERATION_CONFIG,
     "*processor_config.json",
     "chat_template.*",
     "additional_chat_templates/*",
-    "LICENSE*",
-    "NOTICE*",
-    "USE_POLICY*",
+    *LEGAL_FILES,
 )
+PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".bin", ".ckpt", ".joblib", ".dill", ".npy")
+# Pickles of protocol 2 and up, and the zip files in which torch saves them.
+PICKLE_OPENINGS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK\x03\x04")
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
+def named_weights(folder: Path) -> str | None:
+    """Return the weight file or the index that config.json names, if it names one."""
+    name = read_json_object(folder / CONFIG).get(NAMED_WEIGHTS)
+    if name is None:
+        return None
+    if not str(name).endswith((".safetensors", ".safetensors.index.json")):
+        raise GsqflowError(f"{folder / CONFIG} names {name}. Only safetensors weights are read.")
+    return _inside(folder, name, CONFIG)
+
+
+def weight_names(folder: Path) -> list[str]:
+    """Return the weight files that transformers would read, whether or not they are there."""
+    first = named_weights(folder) or (MODEL_FILE if (folder / MODEL_FILE).is_file() else INDEX)
+    if not first.endswith(".json"):
+        return [first]
+    if not (folder / first).is_file():
+        return []
+    places = read_json_object(folder / first).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(n, str) for n in places.values()):
+        raise GsqflowError(f"{folder / first} is not a valid index: it has no `weight_map`.")
+    return sorted({_inside(folder, name, first) for name in set(places.values())})
+
+
+def _inside(folder: Path, name: str, lister: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise GsqflowError(
+            f"{folder / lister} names {name}, which lies outside the model's folder. Move the "
+            "file into the folder, and name it there."
+        )
+    return os.path.normpath(name)
+
+
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / MODEL_FILE).is_file():
-        return [folder / MODEL_FILE]
-    if not (folder / INDEX).is_file():
+    if not (names := weight_names(folder)):
         raise GsqflowError(
             f"{folder} has neither {MODEL_FILE} nor {INDEX}. Only safetensors weights are read."
         )
-    try:
-        names = sorted(set(json.loads((folder / INDEX).read_text("utf-8"))["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise GsqflowError(f"{folder / INDEX} is not a valid index: {error}") from error
     for name in names:
         if not (folder / name).is_file():
-            raise GsqflowError(f"{folder / name} is missing, though {INDEX} lists it.")
+            raise GsqflowError(f"{folder / name} is missing, though the model lists it.")
+        _require_at_home(folder, folder / name)
     return [folder / name for name in names]
 
 
-def is_hub_id(model: str) -> bool:
-    if Path(model).is_dir():
-        return False
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or Path(model).exists():
-        raise GsqflowError(f"model: there is no folder {Path(model).absolute()}.")
-    return True
+def check_links(folder: Path, with_code: bool) -> None:
+    """Refuse a link to elsewhere in the place of a file that an export can't do without."""
+    legal = matching(folder, LEGAL_FILES)
+    for path in _side_files(folder, with_code):
+        if path not in legal and not _is_pickle(path):
+            _require_at_home(folder, path)
 
 
-def hub_snapshot(model: str, revision: str | None) -> Path:
-    """Return the model's folder in the hub's cache, fetching config.json at most."""
-    # Imported here, since a run on a local model shouldn't wait for it.
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def carried_files(folder: Path, with_code: bool) -> list[Path]:
+    """Return the files besides the weights and config.json that an export gets a copy of."""
+    check_links(folder, with_code)
+    carried = []
+    for path in _side_files(folder, with_code):
+        if _is_pickle(path):
+            logger.warning("%s is a pickle, so the export leaves it out.", path)
+        elif not _is_at_home(folder, path):
+            logger.warning("%s links out of the model's folder, so the export leaves it out.", path)
+        else:
+            carried.append(path)
+    return carried
 
-    with hub_errors("model", model):
-        cached = try_to_load_from_cache(model, "config.json", revision=revision)
-        if not isinstance(cached, str):
-            cached = hf_hub_download(model, "config.json", revision=revision)
-    return Path(cached).parent
+
+def _side_files(folder: Path, with_code: bool) -> list[Path]:
+    return matching(folder, TOKENIZER_FILES + EXTRA_FILES + (CODE_FILES if with_code else ()))
 
 
-def download(model: str, commit: str, with_code: bool) -> None:
-    from huggingface_hub import snapshot_download
+def _is_pickle(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() in PICKLE_SUFFIXES or file.read(4).startswith(PICKLE_OPENINGS)
 
-    patterns = [
-        "config.json",
-        "model*.safetensors",
-        INDEX,
-        *TOKENIZER_FILES,
-        *EXTRA_FILES,
-        MODEL_CARD,
-    ]
-    patterns += CODE_FILES if with_code else ()
-    with hub_errors("model", model):
-        snapshot_download(
-            model, revision=commit, allow_patterns=patterns, ignore_patterns="original/*"
+
+def _is_at_home(folder: Path, path: Path) -> bool:
+    """A folder may consist of links into another, or into the hub's cache, as config.json shows."""
+    config = (folder / CONFIG).resolve()
+    caches = (each.parent for each in config.parents if each.name.startswith("models--"))
+    homes = [folder.resolve(), next(caches, config.parent)]
+    if folder.resolve().parent.name == "snapshots":
+        homes.append(folder.resolve().parents[2])
+    return any(map(path.resolve().is_relative_to, homes))
+
+
+def _require_at_home(folder: Path, path: Path) -> None:
+    if not _is_at_home(folder, path):
+        raise GsqflowError(
+            f"{path} is a link to {path.resolve()}, outside the model's folder, and its contents "
+            "would go into the export. If they belong there, put a copy in its place."
         )
 
 
-def check_dataset(name: str, revision: str | None) -> None:
-    from huggingface_hub import HfApi
-
-    with hub_errors("source", name):
-        HfApi().dataset_info(name, revision=revision)
-
-
-@contextmanager
-def hub_errors(key: str, name: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-
-    try:
-        yield
-    except GsqflowError:
-        raise
-    except GatedRepoError as error:
+def check_adapter(folder: Path, choice: str | None) -> None:
+    """With peft installed, transformers applies an adapter that lies in a model's folder."""
+    has_adapter = (folder / ADAPTER_CONFIG).is_file()
+    if has_adapter and not (folder / CONFIG).is_file():
         raise GsqflowError(
-            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-        ) from error
-    except RepositoryNotFoundError as error:
+            f"{folder} holds only an adapter. Copy its files into the base model's folder, name "
+            "that as `model`, and set `adapter: merge`."
+        )
+    if has_adapter and choice is None:
         raise GsqflowError(
-            f"{key}: {name} is not a folder here, and the hub doesn't know it. Check the name; "
-            "if it is private, run `hf auth login`."
-        ) from error
-    # The hub's client lets its HTTP library's errors through, and they share no base class.
-    except Exception as error:
-        reason = " ".join(str(error).split()[:40])
+            f"{folder} holds a LoRA adapter beside its weights. Set `adapter: merge` to quantize "
+            "the model with it, or `adapter: ignore` to quantize the base model alone."
+        )
+    if choice == "merge" and not (has_adapter and (folder / ADAPTER_WEIGHTS).is_file()):
         raise GsqflowError(
-            f"{key}: {name} is not a folder here, and can't be fetched from the hub: {reason}"
-        ) from error
+            f"adapter: merging needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS} in {folder}."
+        )
+
+
+def check_tokenizer_code(folder: Path, trust_remote_code: bool) -> None:
+    """Without the code that a tokenizer is, transformers may build another, and not say so."""
+    path = folder / "tokenizer_config.json"
+    values = read_json_object(path) if path.is_file() else {}
+    shipped = values.get("auto_map")
+    shipped = shipped.get("AutoTokenizer") if isinstance(shipped, dict) else shipped
+    wanted = str(values.get("tokenizer_class") or "").removesuffix("Fast")
+    if shipped and wanted in str(shipped) and not trust_remote_code:
+        raise GsqflowError(
+            f"The tokenizer needs the code that ships with the model. If you trust {folder}, "
+            "set `trust_remote_code: true`."
+        )

@@ -35,13 +35,7 @@ def with_allocation_file(config: Config) -> Config:
     """Put what the file says into the keys that say the same."""
     if not isinstance(config.allocation, str):
         return config
-    path = Path(config.allocation)
-    if path.resolve().is_relative_to(config.output_folder.resolve()):
-        raise GsqflowError(
-            f"allocation: {path} lies in the output folder, where a run may replace it. "
-            "Copy it elsewhere, and name the copy."
-        )
-    chosen = allocation_file.read_allocation(path)
+    chosen = allocation_file.read_allocation(Path(config.allocation))
     return config.model_copy(update={"allocation": None}).with_allocation(chosen)
 
 

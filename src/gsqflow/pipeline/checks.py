@@ -1,5 +1,7 @@
 """Checks of a config against its model, made before any job starts."""
 
+import re
+
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.values import GROUP_SIZES, ROW
@@ -10,9 +12,12 @@ from gsqflow.pipeline.token_tables import quantized_tables
 
 
 def check_output(config: Config) -> None:
-    # Snakemake would take them for wildcards.
-    if set("{}") & set(str(config.output_folder)):
-        raise GsqflowError(f"output: {config.output_folder} must not contain braces.")
+    # Snakemake would take these for its wildcards and its path variables.
+    if found := re.search(r"[{}]|<[a-z][a-z0-9_]*>", str(config.output_folder)):
+        raise GsqflowError(
+            f"output: {config.output_folder} must not contain braces, or a word in angle "
+            f"brackets. It has `{found[0]}`."
+        )
 
 
 def check_fit(config: Config, shape: ModelShape) -> None:

@@ -39,6 +39,7 @@ class FinalJobs:
         # The text's name is a setting here, because metrics.json states it.
         settings: KeyedValues = {"text": text_name(config.eval)}
         settings |= {"prompts": config.eval.prompts} if config.eval.prompts else {}
+        settings |= {} if config.eval.samples else {"samples": False}
         reads = {"export": export, "tokens": self.tokens["evaluation"]}
         evaluate = make_job(EVALUATE, settings, reads=reads)
         tasks = [self._task(t, who, export, evaluate) for t in self.spec.tasks for who in SUBJECTS]

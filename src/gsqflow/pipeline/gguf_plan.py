@@ -100,9 +100,10 @@ def _check_model(shape: ModelShape, folder: Path) -> None:
             "Set `export: hf`, or `export: dense` to try GGUF's types on it."
         )
     values = read_model_config(folder)
-    rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
+    # Of the two keys, transformers prefers the older. The rest of it is left to `preflight`.
+    rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ROPE_TYPES or rope.keys() & {"attention_factor", "mscale", "beta_fast"}:
+    if kind not in ROPE_TYPES:
         raise GsqflowError(f"GGUF isn't written for this model's {kind} rotary embedding.")
     if values.get("use_sliding_window") or values.get("hidden_act", "silu") != "silu":
         raise GsqflowError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from gsqflow.config.yaml_files import front_matter
 from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
 from gsqflow.models.sources import MODEL_CARD, matching
 from gsqflow.pipeline.methods import method_of
@@ -69,18 +70,8 @@ def _text(value: str) -> str:
 
 def _licence(spec: Spec) -> dict[str, Any]:
     """Return what the base model's own card states."""
-    path = spec.model.folder / MODEL_CARD
-    text = path.read_text("utf-8-sig", "replace") if path.is_file() else ""
-    front = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
-    try:
-        values = yaml.safe_load(front[1]) if front else None
-    except yaml.YAMLError:
-        return {}
-    return (
-        {key: values[key] for key in LICENCE_KEYS if key in values}
-        if isinstance(values, dict)
-        else {}
-    )
+    values = front_matter(spec.model.folder / MODEL_CARD)
+    return {key: values[key] for key in LICENCE_KEYS if key in values}
 
 
 def _terms(spec: Spec, licence: dict[str, Any]) -> str:

@@ -14,7 +14,7 @@ from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import TABLES, Config, size_name
 from gsqflow.config.values import merged
 from gsqflow.evaluation.tasks import SUBJECTS
-from gsqflow.export.paths import export_paths
+from gsqflow.export.paths import EXPORT_PATHS, export_paths
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.loaders import notices
 from gsqflow.pipeline.result_files import SAMPLES
@@ -53,11 +53,17 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
     """Return a label, and the original's and the export's figure, for each that is known."""
     rows = size_rows(work, export)
     if scored := work.finished.get(work.plan.jobs["evaluate"]):
-        scores = scored.metrics
+        each = scored.metrics.get("exports", {})
+        scores = scored.metrics | each.get(export, {})
         rows.append(
             ("Perplexity", f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}")
         )
         rows.append(("KL to the original", "", f"{scores['kl']:.4f}"))
+        if export is None:
+            others = list(each.items())[1:]
+            rows += [
+                (f"KL of {EXPORT_PATHS[name]}", "", f"{own['kl']:.4f}") for name, own in others
+            ]
         if "start_kl" in scores:
             rows.append(("Perplexity before refining", "", f"{scores['start_perplexity']:.2f}"))
             rows.append(("KL before refining", "", f"{scores['start_kl']:.4f}"))
@@ -158,6 +164,7 @@ def stated_config(config: Config) -> str:
 def recipe_of(config: Config) -> str:
     """The same for what shapes the weights, with names in place of this machine's paths."""
     shaping = {*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill"}
+    shaping |= {"adapter"}
     shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
     shaping |= {"allocation"} if config.init_gguf else {"allocation", "formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)

@@ -5,12 +5,12 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from gsqflow.export.paths import export_paths
-from gsqflow.files import replacing
 from gsqflow.report import facts
 from gsqflow.report.card import card_of
 from gsqflow.report.charts import charts
-from gsqflow.store.checksummed import write_unless_edited
+from gsqflow.store.checksummed import write_checksummed, write_unless_edited
 from gsqflow.store.layout import CARD, REPORT
+from gsqflow.store.ownership import check_report
 from gsqflow.store.worklist import Worklist
 
 
@@ -20,8 +20,8 @@ def write_report(work: Worklist) -> Path:
         for name, path in export_paths(work.plan.config.export).items():
             folder = root if name == "gguf" else root / path
             write_unless_edited(folder / CARD, card_of(work, name))
-    with replacing(root / REPORT) as partial:
-        partial.write_text(_page(work), "utf-8", "replace")
+    check_report(work.layout)
+    write_checksummed(root / REPORT, _page(work))
     return root / REPORT
 
 

@@ -1,4 +1,4 @@
-"""Markdown files that end in their own digest, so that an edited one is left alone."""
+"""Markdown and HTML files that end in their own digest, so that an edited one is left alone."""
 
 from pathlib import Path
 
@@ -12,12 +12,17 @@ def _checksum_line(text: str) -> str:
 def is_as_written(path: Path) -> bool:
     if not path.is_file():
         return False
-    text = path.read_text("utf-8", "replace")
+    text = path.read_bytes().decode(errors="replace")
     body = text[: -len(_checksum_line(""))]
     return text == body + _checksum_line(body)
 
 
+def write_checksummed(path: Path, text: str) -> None:
+    text = text.encode(errors="replace").decode()
+    with replacing(path) as partial:
+        partial.write_text(text + _checksum_line(text), "utf-8")
+
+
 def write_unless_edited(path: Path, text: str) -> None:
     if not path.exists() or is_as_written(path):
-        with replacing(path) as partial:
-            partial.write_text(text + _checksum_line(text), "utf-8")
+        write_checksummed(path, text)

@@ -1,13 +1,17 @@
 """sweep.csv: one row of size, quality and time for each variant."""
 
 import csv
+import hashlib
 import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from gsqflow import display
+from gsqflow.config.variants import FOLDER
 from gsqflow.files import replacing
+from gsqflow.store.layout import SWEEP_MARK
+from gsqflow.store.ownership import in_the_way
 from gsqflow.store.worklist import Worklist
 
 NAME = "sweep.csv"
@@ -45,8 +49,31 @@ def is_written(root: Path, rows: list[Row]) -> bool:
 
 
 def write_comparison(root: Path, rows: list[Row]) -> None:
-    with replacing(root / NAME) as partial:
-        partial.write_bytes(_as_csv(rows))
+    """The sweep's mark lists the digest of each table, by which a later run knows it for ours."""
+    check_comparison(root)
+    path, mark, data = root / NAME, root / FOLDER / SWEEP_MARK, _as_csv(rows)
+    with replacing(mark) as partial:  # the old one too, since it stays if the run is killed now
+        tables = [data, *([path.read_bytes()] if path.exists() else [])]
+        partial.write_text("\n".join(map(_digest, tables)))
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+
+
+def check_comparison(root: Path) -> None:
+    """Refuse to replace a table that we didn't write. Earlier releases listed no digests."""
+    path, mark = root / NAME, root / FOLDER / SWEEP_MARK
+    if not path.exists():
+        return
+    if not (path.is_file() and mark.exists()):
+        raise in_the_way(path)
+    data, digests = path.read_bytes(), mark.read_text().split()
+    header = ",".join(["variant", *COLUMNS]).encode()
+    if not (_digest(data) in digests if digests else data.startswith(header)):
+        raise in_the_way(path)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _as_csv(rows: list[Row]) -> bytes:

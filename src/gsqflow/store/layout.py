@@ -1,5 +1,6 @@
 """Every path inside an output folder."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,12 @@ from gsqflow.pipeline.stages import STAGES
 
 RECORD, REPORT, CARD = "result.json", "report.html", "README.md"
 SWEEP_MARK = ".sweep"  # in the folder of a sweep's variants
+_KEYED_NAME = re.compile(r"\.?[\w.-]+-[0-9a-f]{16}(-replaced|\.safetensors(\.partial)?)?")
+
+
+def keyed_entries(folder: Path) -> list[Path]:
+    """Return those that are named after a job's key. Any others are the user's."""
+    return sorted(path for path in folder.glob("*") if _KEYED_NAME.fullmatch(path.name))
 
 
 def result_patterns() -> set[str]:

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
@@ -54,7 +54,7 @@ class Manifest(Spec):
     signature: str
     versions: dict[str, str]
     git_commit: str | None
-    attempts: list[AttemptRecord]
+    attempts: list[AttemptRecord] = Field(min_length=1)
 
     def save(self, layout: Layout) -> None:
         write_json(layout.manifest, self.model_dump(mode="json"))
@@ -73,14 +73,24 @@ def read_manifest(layout: Layout) -> Manifest | None:
         return None
     try:
         return Manifest.model_validate(upgraded_manifest(values))
-    except (ValidationError, KeyError, TypeError):
+    except (ValueError, LookupError, TypeError):
         return None
+
+
+def manifest_damage(layout: Layout) -> str | None:
+    if layout.manifest.exists() and read_manifest(layout) is None:
+        return (
+            f"{layout.manifest} is damaged. A run writes it anew from the config and the results."
+        )
+    return None
 
 
 def require_manifest(layout: Layout) -> Manifest:
     manifest = read_manifest(layout)
     if manifest is None:
-        raise GsqflowError(f"{layout.manifest} is missing or damaged. A run writes it anew.")
+        raise GsqflowError(
+            f"{layout.manifest} is missing or damaged. A run of its config writes it anew."
+        )
     return manifest
 
 
@@ -94,6 +104,8 @@ def begin_attempt(work: Worklist, number: int) -> Manifest:
     plan, layout = work.plan, work.layout
     write_tickets(layout, work.pending)
     previous = read_manifest(layout)
+    if previous is None and layout.manifest.exists():
+        work.results.leave_over(layout.manifest)
     attempts = previous.attempts if previous else []
     for attempt in attempts:
         if attempt.status == "running":

@@ -1,5 +1,7 @@
 """Bringing the files of earlier releases up to date, as they are read."""
 
+from datetime import datetime
+
 from gsqflow.config.text import SELF
 from gsqflow.models.projection import Values, project_linears
 
@@ -38,9 +40,11 @@ def _from_format_2(values: Values) -> Values:
 
 
 def _from_format_3(values: Values) -> Values:
-    """A flag stands for the edition."""
-    edition = 1 if values["uniform_defaults"] else 2
-    return values | {"config": values["config"] | {"edition": edition}}
+    """A flag stands for the edition, and shards in subfolders have no digests."""
+    config = values["config"] | {"edition": 1 if values["uniform_defaults"] else 2}
+    last = values["attempts"][-1]
+    last_read = datetime.fromisoformat(last["ended"] or last["started"]).timestamp()
+    return values | {"config": config, "model": values["model"] | {"last_read": last_read}}
 
 
 _MANIFESTS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}

@@ -1,5 +1,6 @@
 """Opening the output folder that a config names."""
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -7,52 +8,80 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gsqflow.config.completion import choose_edition
-from gsqflow.config.editions import EDITIONS
+from gsqflow.config.editions import EDITIONS, FIRST_WITH_SIZES
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
 from gsqflow.errors import GsqflowError
 from gsqflow.files import is_locked, locked
+from gsqflow.pipeline.checks import check_output
 from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.spec import Spec, resolve
+from gsqflow.pipeline.spec import resolve
 from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.manifest import read_manifest, require_manifest
+from gsqflow.store.ownership import check_inputs
+from gsqflow.store.records import read_record
+from gsqflow.store.results import Results
 from gsqflow.store.worklist import Worklist
 
 T = TypeVar("T")
 
 
 def survey(
-    config: Config, look_only: bool = False, thorough: bool = False, sibling: Config | None = None
+    config: Config,
+    look_only: bool = False,
+    thorough: bool = False,
+    sibling: Config | None = None,
+    root: Path | None = None,
 ) -> Worklist:
     """Plan the config and compare that with its output folder. Writes nothing there.
 
     A new output takes the edition of `sibling`, a variant of its sweep that has run before.
+    `root` is that sweep's folder.
     """
     layout = Layout(config.output_folder)
+    check_output(config)
     if layout.root.exists() and not layout.root.is_dir():
         raise GsqflowError(f"output: {layout.root} is a file.")
     if is_sweep(layout.root):
         raise GsqflowError(f"output: {layout.root} holds a sweep. Choose another folder.")
+    check_inputs(config, root or layout.root)
     manifest = read_manifest(layout)
-    foreign = sorted(name for name in layout.own_names if (layout.root / name).exists())
-    if foreign and manifest is None and not layout.work.exists():
-        raise GsqflowError(
-            f"output: {layout.root} holds {', '.join(foreign)}, which gsqflow didn't write. "
-            "Choose another folder."
-        )
-    if sibling and manifest is None and not foreign:
+    taken = sorted(name for name in layout.own_names if (layout.root / name).exists())
+    if manifest is None and taken:
+        return _without_manifest(config, layout, taken, thorough)
+    if sibling and manifest is None:
         config = config.model_copy(update={"edition": choose_edition(config, sibling)})
-    spec = resolve(config, manifest, read_contents=bool(foreign) or not look_only)
-    if foreign and manifest is None and config.edition is None:
-        spec = _in_edition_of_results(config, spec, layout)
+    spec = resolve(config, manifest, read_contents=bool(taken) or not look_only)
     return Worklist(Plan(spec), layout, thorough)
 
 
-def _in_edition_of_results(config: Config, newest: Spec, layout: Layout) -> Spec:
-    """Where the manifest is lost, choose the edition that finds the most finished results."""
-    older = sorted(EDITIONS, reverse=True)[1:]
-    specs = [resolve(config.model_copy(update={"edition": number}), newest) for number in older]
-    return max([newest, *specs], key=lambda spec: len(Worklist(Plan(spec), layout).finished))
+def _without_manifest(config: Config, layout: Layout, taken: list[str], thorough: bool) -> Worklist:
+    """Find the edition and the hub's commit from the results, where the manifest is lost."""
+    records = list(filter(None, map(read_record, Results(layout).in_place())))
+    if not records and not layout.tickets.is_dir():
+        raise GsqflowError(
+            f"output: {layout.root} holds {', '.join(taken)}, which gsqflow didn't write. "
+            "Choose another folder."
+        )
+    models = (
+        each.settings["model"].partition("+")[0] for each in records if each.name == "preflight"
+    )
+    commit = next((name for name in models if re.fullmatch("[0-9a-f]{40}", name)), None)
+    works: list[Worklist] = []
+    for number in [config.edition] if config.edition else sorted(EDITIONS, reverse=True):
+        if works and config.target_size and number < FIRST_WITH_SIZES:
+            break
+        hashed = works[0].plan.spec if works else None
+        spec = resolve(config.model_copy(update={"edition": number}), hashed, commit=commit)
+        works.append(Worklist(Plan(spec), layout, thorough))
+    work = max(works, key=lambda each: len(each.finished))
+    if layout.manifest.exists() and (stale := work.stale_folders()):
+        raise GsqflowError(
+            f"{layout.manifest} is damaged, and {len(stale)} results beside it aren't those of "
+            "this config. Put back the config that made them, and the run mends the manifest. To "
+            "go on with this config and set them aside, delete the manifest."
+        )
+    return work
 
 
 def survey_all(
@@ -64,7 +93,7 @@ def survey_all(
     works, sibling = {}, _earlier_variant(sweep)
     for name, config in _chosen(sweep.configs, variant).items():
         try:
-            works[name] = survey(config, look_only, thorough, sibling)
+            works[name] = survey(config, look_only, thorough, sibling, sweep.root)
         except GsqflowError as error:
             raise GsqflowError(f"Variant {name}: {error}" if name else str(error)) from error
     return works

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gsqflow.pipeline.job import Job
-from gsqflow.store.manifest import read_manifest
+from gsqflow.store.manifest import manifest_damage, read_manifest
 from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.timing import seconds_left
@@ -45,6 +45,7 @@ def overview(work: Worklist) -> dict[str, Any]:
             if work.is_stamped(job)
             for path in work.results.edited(record)
         ],
+        "manifest_damage": manifest_damage(work.layout),
         "metrics": scored.metrics if scored else None,
     }
 

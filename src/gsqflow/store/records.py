@@ -7,10 +7,12 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gsqflow.errors import GsqflowError
-from gsqflow.files import digest_of, file_digest
+from gsqflow.files import digest_of, file_digest, write_json
 from gsqflow.store.layout import RECORD
 
 FORMAT = 1
+# What later jobs go by. The rest of a record only tells how the job went.
+CHECKED_FIELDS = {"name", "stage", "layer", "key", "settings", "inputs", "files", "metrics"}
 
 
 class FileEntry(BaseModel):
@@ -43,6 +45,15 @@ class Record(BaseModel):
     usage: Usage
     attempt: int
     finished: str
+    checksum: str | None = None  # older records have none
+
+    def save(self, folder: Path) -> None:
+        checksum = {"checksum": self.expected_checksum}
+        write_json(folder / RECORD, self.model_dump(mode="json") | checksum)
+
+    @property
+    def expected_checksum(self) -> str:
+        return digest_of(self.model_dump(mode="json", include=CHECKED_FIELDS))
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -69,19 +80,19 @@ def find_damage(folder: Path, files: dict[str, FileEntry], thorough: bool) -> st
 
 
 def read_record(folder: Path) -> Record | None:
-    """Return the folder's record, or None if it has no readable one."""
-    values = read_versioned(folder / RECORD, FORMAT)
+    """Return the folder's record, or None if it has none that is as it was written."""
     try:
-        return Record.model_validate(values)
+        record = Record.model_validate(read_versioned(folder / RECORD, FORMAT))
     except ValidationError:
         return None
+    return record if record.checksum in (None, record.expected_checksum) else None
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any] | None:
     """Read one of our JSON files, refusing one from a later gsqflow before anything moves it."""
     try:
         values = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
         return None
     if not isinstance(values, dict) or not isinstance(values.get("format"), int):
         return None

@@ -3,8 +3,10 @@
 A result is a folder. It appears by one rename, and is never deleted by a run.
 """
 
+import json
 import shutil
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from gsqflow.activations.arrays import ORIGINAL, QUANTIZED, TARGETS
@@ -15,7 +17,7 @@ from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, repl
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.checksummed import is_as_written
-from gsqflow.store.layout import CARD, Layout, result_patterns
+from gsqflow.store.layout import CARD, RECORD, Layout, result_patterns
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
 # Published as hard links. Other files are published as copies, which users are free to edit.
@@ -58,6 +60,9 @@ class Results:
 
     def damage(self, job: Job, folder: Path, record: Record, thorough: bool) -> str | None:
         """Name a damaged file of a result, or of the weights that are published for it."""
+        # Without a checksum, the settings are all of a record that can be checked.
+        if not record.checksum and record.settings != json.loads(json.dumps(job.settings)):
+            return f"{folder / RECORD} was altered after it was written"
         if job.makes_activations:
             return _activation_damage(folder, record, thorough)
         root, published = self.layout.root, _published_files(record)
@@ -101,25 +106,43 @@ class Results:
 
     def supersede(self, folder: Path, replaced: bool = False) -> None:
         """Move a result out of its stable path. A `replaced` one is never brought back."""
-        for stamp in folder.glob("*.done"):
+        for stamp in folder.glob(f"{16 * '[0-9a-f]'}.done"):
             stamp.unlink()
         if not any(folder.iterdir()):
             folder.rmdir()
             return
-        record = read_record(folder)
-        if record:
-            self.unpublish(record)
-        key = record.key if record else "unrecorded"
+        if not (record := read_record(folder)):
+            self.leave_over(folder)
+            return
+        self.unpublish(record)
         name = folder.relative_to(self.layout.root).as_posix()
         place = self.layout.replaced if replaced else self.layout.superseded_path
-        self.move_aside(folder, place(name, key))
+        self.move_aside(folder, place(name, record.key))
 
     def move_aside(self, folder: Path, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        remove(target)
-        folder.rename(target)
-        with suppress(OSError):  # a layer's folder goes with its last result
-            folder.parent.rmdir()
+        if target.exists():
+            self.discard(target)
+        _move(folder, target)
+
+    def discard(self, folder: Path) -> None:
+        """Delete the files that a result's record lists. Any others go to `leftovers/`."""
+        if record := read_record(folder):
+            for name in record.files:
+                if (folder / name).resolve().is_relative_to(folder.resolve()):
+                    (folder / name).unlink(missing_ok=True)
+            for path in (folder / f"{record.key}.done", folder / RECORD):
+                path.unlink(missing_ok=True)
+        self.leave_over(folder)
+
+    def leave_over(self, path: Path) -> None:
+        """Move what no record accounts for, such as a user's edits, to `leftovers/`."""
+        if path.is_symlink() or path.is_file() or not all(p.is_dir() for p in path.rglob("*")):
+            name = path.relative_to(self.layout.root)
+            stamps = count(path.lstat().st_mtime_ns)
+            places = (self.layout.leftovers / str(stamp) / name for stamp in stamps)
+            _move(path, next(place for place in places if not place.exists()))
+        else:
+            remove(path)
 
     def is_published(self, job: Job, record: Record) -> bool:
         published = (self.layout.root / name for name in _published_files(record))
@@ -148,17 +171,19 @@ class Results:
         self._clear_leftovers(record)
 
     def _clear_leftovers(self, record: Record) -> None:
-        """Keep what no result accounts for, such as a user's edits, under `leftovers/`."""
         for name in _published(record):
             path = self.layout.root / name
             card = path.with_name(CARD) if name == GGUF_FILE else path / CARD
             if is_as_written(card):
                 card.unlink()
-            if path.is_file() or any(file.is_file() for file in path.rglob("*")):
-                stamp = path.stat().st_mtime_ns
-                self.move_aside(path, self.layout.leftovers / str(stamp) / name)
-            else:
-                remove(path)
+            self.leave_over(path)
+
+
+def _move(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)
+    with suppress(OSError):  # a layer's folder goes with its last result
+        path.parent.rmdir()
 
 
 def _activation_damage(folder: Path, record: Record, thorough: bool) -> str | None:

@@ -8,7 +8,7 @@ from gsqflow.files import remove
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.stage import LAYER_INPUTS
-from gsqflow.store.layout import Layout
+from gsqflow.store.layout import RECORD, Layout, keyed_entries
 from gsqflow.store.records import Record, Usage, read_record
 from gsqflow.store.results import Results
 from gsqflow.store.status import read_status
@@ -30,7 +30,13 @@ class Worklist:
             job: found for job in plan.jobs.values() if (found := self.results.find(job))
         }
         self.finished: dict[Job, Record] = {}
-        self.damage: dict[Job, str] = {}
+        self.damage = {
+            job: f"{path} was altered after it was written"
+            for job in plan.jobs.values()
+            if job not in self._found
+            and (path := layout.folder(job) / RECORD).exists()
+            and not read_record(path.parent)
+        }
         digests: dict[Job, str] = {}
         for job, (folder, record) in self._found.items():
             if damage := self.results.damage(job, folder, record, thorough):
@@ -85,7 +91,7 @@ class Worklist:
 
     def unused_activations(self) -> list[Path]:
         wanted = {self.layout.folder(job) for job in self._needed if job in self.finished}
-        return sorted(set(self.layout.activations.glob("*")) - wanted)
+        return [path for path in keyed_entries(self.layout.activations) if path not in wanted]
 
     def tidy(self) -> None:
         """Set aside the results of other configs, and bring back those of this one."""

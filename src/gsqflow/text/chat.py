@@ -6,6 +6,7 @@ from datetime import date
 from typing import Any
 
 from gsqflow.errors import GsqflowError
+from gsqflow.text.tools import tool_definitions, with_arguments_parsed, with_tool_calls
 
 Message = dict[str, Any]
 
@@ -23,6 +24,9 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _INLINE_REASONING = re.compile(
     r"\s*(?:<think>|<\|begin_of_thought\|>)(.*?)(?:</think>|<\|end_of_thought\|>)\s*", re.DOTALL
 )
+_PLACE = re.compile(
+    r"(?:(?:<think>(?P<inside>\s*))?</think>(?P<after>\s*))?(?P<slot>\ue000\d+\ue001)"
+)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SOLUTION_MARKS = re.compile(r"^<\|begin_of_solution\|>\s*|\s*<\|end_of_solution\|>\s*$")
 
@@ -38,7 +42,17 @@ def render_chat(tokenizer: Any, turns: list[Any], record: dict[str, Any]) -> str
     system = record.get("system")
     if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
+    tools, parsed = tool_definitions(record), list(map(with_arguments_parsed, messages))
+    try:
+        return _render(tokenizer, parsed, tools)
+    except GsqflowError:
+        if parsed == messages:
+            raise
+    # Most templates want a call's arguments as an object, and DeepSeek's want them as text.
+    return _render(tokenizer, messages, tools)
 
+
+def _render(tokenizer: Any, messages: list[Message], tools: list[Any] | None) -> str:
     # Most templates drop the reasoning of earlier turns, and some drop all. Yet the model
     # computes on those tokens as it writes them, so they are put back where a marker lands.
     marked = [
@@ -47,33 +61,50 @@ def render_chat(tokenizer: Any, turns: list[Any], record: dict[str, Any]) -> str
         else message
         for number, message in enumerate(messages)
     ]
-    probe, dropped = _apply(tokenizer, marked), {}
-    for number, message in enumerate(messages):
-        if (reasoning := message.get("reasoning")) and _slot(number) not in probe:
-            dropped[_slot(number)] = f"<think>\n{reasoning}\n</think>\n\n"
-            message["content"] = _slot(number) + message["content"]
-    text = probe if marked == messages else _apply(tokenizer, messages)
-    for marker, reasoning in dropped.items():
-        text = text.replace(marker, reasoning)
-    return text
+    probe = _apply(tokenizer, marked, tools)
+    if marked == messages:
+        return probe
+    dropped = {
+        _slot(number): message["reasoning"]
+        for number, message in enumerate(messages)
+        if "reasoning" in message and _slot(number) not in probe
+    }
+    slotted = [
+        message | {"content": _slot(number) + message["content"]}
+        if _slot(number) in dropped
+        else message
+        for number, message in enumerate(messages)
+    ]
+    return _PLACE.sub(lambda place: _thought(place, dropped), _apply(tokenizer, slotted, tools))
+
+
+def _thought(place: re.Match[str], dropped: dict[str, str]) -> str:
+    """Fill the template's own empty block if it writes one, as Kimi's does, and else add one."""
+    if (reasoning := dropped.get(place["slot"])) is None:
+        return place[0]
+    if place["after"] is None:
+        return f"<think>\n{reasoning}\n</think>\n\n"
+    edge = "\n" if place["inside"] else ""
+    return f"<think>{edge}{reasoning}{edge}</think>{place['after']}"
 
 
 def _slot(number: int) -> str:
     return f"\ue000{number}\ue001"  # private-use characters, which no template alters
 
 
-def _apply(tokenizer: Any, messages: list[Message]) -> str:
-    template = _DATE_CALL.sub(
-        lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template()
-    )
+def _apply(tokenizer: Any, messages: list[Message], tools: list[Any] | None) -> str:
     try:
-        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        own = tokenizer.get_chat_template(tools=tools)
+        template = _DATE_CALL.sub(lambda call: repr(TODAY.strftime(call[2])), own)
+        return tokenizer.apply_chat_template(
+            messages, tools, chat_template=template, tokenize=False
+        )
     # A template is a program, and can fail in any way.
     except Exception as error:
         if len(messages) > 1 and [each["role"] for each in messages[:2]] == ["system", "user"]:
             system, first, *rest = messages  # some templates know no system role
             joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
-            return _apply(tokenizer, [joined, *rest])
+            return _apply(tokenizer, [joined, *rest], tools)
         raise GsqflowError(
             f"the model's chat template refuses this conversation: {error}"
         ) from error
@@ -85,6 +116,7 @@ def _message(turn: Any) -> Message:
     given: Message = {
         SHAREGPT_FIELDS.get(key) or key: value for key, value in fields if value is not None
     }
+    given = with_tool_calls(given)
     role, content = given.get("role"), given.get("content", "" if "tool_calls" in given else None)
     if isinstance(content, list):
         parts = (part.get("text") if isinstance(part, dict) else part for part in content)

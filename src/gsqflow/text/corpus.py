@@ -1,20 +1,22 @@
 """The calibration and evaluation windows of one source of text."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gsqflow.config.text import Source
-from gsqflow.text import documents
+from gsqflow.files import Readable
+from gsqflow.text import documents, folders
 from gsqflow.text.chat import render_chat
-from gsqflow.text.datasets import dataset_records
+from gsqflow.text.datasets import explained, find_split
 from gsqflow.text.documents import Passage
-from gsqflow.text.sources import PRESETS, is_dataset_folder, location
+from gsqflow.text.files import format_of, read_records
+from gsqflow.text.sources import PRESETS, location
 from gsqflow.text.splits import documents_of, sample_passages, split_windows, unseen_windows
 from gsqflow.text.windows import Window, cut_windows
 
@@ -26,6 +28,8 @@ LEAST_SAMPLED_CHARACTERS = 1 << 22
 STREAMED_SAMPLES = 4  # a data set may be endless, so only this many samples' worth is read
 # Short passages spread a sample over a long document. Long ones tokenize much as the whole does.
 PASSAGE_CHARACTERS = {"calibration": 1 << 15, "evaluation": 1 << 20}
+FILES_AT_ONCE = 8  # of a data set, so that the little that is read of it comes from several
+MOST_NAMED = 10  # of the skipped files, in the warning. The log names all.
 
 
 class Corpus:
@@ -34,11 +38,12 @@ class Corpus:
     ) -> None:
         """`paths` are the source's local files, and `workdir` what its name is relative to."""
         self._part, self._tokenizer, self._length = part, tokenizer, length
-        self._paths = paths
-        folder = workdir / location(part.source)
-        self._dataset = None if self._paths else location(part.source)
-        if is_dataset_folder(folder):
-            self._dataset = str(folder)
+        self._paths = [path for path in paths if format_of(path)]
+        self._folder = workdir / location(part.source)
+        self._dataset = None if paths else location(part.source)
+        if folders.is_dataset_folder(self._folder):
+            self._dataset = str(self._folder)
+        self._has_named_skipped = False
 
     def calibration(
         self, training: int, held_out: int, seed: int
@@ -82,13 +87,39 @@ class Corpus:
         size = max(PASSAGE_CHARACTERS[purpose], 8 * self._length)
         reading = self._part.text_field, partial(render_chat, self._tokenizer), size
         if not self._dataset:
-            return chain.from_iterable(documents.file_passages(p, *reading) for p in self._paths)
-        preset = PRESETS.get(self._part.source)
-        if preset and preset.rows_are_lines:
-            lines = dataset_records(self._dataset, self._part, purpose, None)
-            return documents.joined_passages(lines, *reading)
-        records = dataset_records(self._dataset, self._part, purpose, seed)
-        return documents.record_passages(records, *reading)
+            self._name_skipped(self._paths, "whose type can't be read, or that are hidden")
+            for path in self._paths:
+                yield from documents.file_passages(path, *reading)
+            return
+        source, split = self._part.source, find_split(self._dataset, self._part, purpose)
+        self._name_skipped(split.files, f"that aren't in its split `{split.name}`")
+        preset = PRESETS.get(source)
+        with explained(source):
+            if split.builder:
+                yield from documents.record_passages(split.records(source, seed), *reading)
+            elif preset and preset.rows_are_lines:
+                lines = chain.from_iterable(map(read_records, split.files))
+                yield from documents.joined_passages(lines, *reading)
+            else:
+                files = [documents.file_passages(file, *reading) for file in split.files]
+                yield from chain(*files) if seed is None else _interleaved(files, seed)
+
+    def _name_skipped(self, read: Collection[Readable], reason: str) -> None:
+        if self._has_named_skipped or not self._folder.is_dir():
+            return
+        self._has_named_skipped = True
+        known = {Path(str(path)).resolve() for path in read}
+        if self._dataset:
+            known.add((self._folder / folders.CARD).resolve())
+        inside = folders.entries(self._folder)
+        names = [str(path) for path in inside if (self._folder / path).resolve() not in known]
+        if len(names) > MOST_NAMED:
+            logger.info("Skipped in %s: %s", self._part.source, ", ".join(names))
+            names[MOST_NAMED:] = [f"and {len(names) - MOST_NAMED} more, which the job's log names"]
+        if names:
+            logger.warning(
+                "%s: skipped the files %s: %s.", self._part.source, reason, ", ".join(names)
+            )
 
     def _warn_of_sharing(self, splits: str) -> None:
         logger.warning(
@@ -104,3 +135,24 @@ def _first(passages: Iterable[Passage], characters: int) -> Iterator[Passage]:
         yield passage
         if (characters := characters - len(passage.text)) <= 0:
             return
+
+
+def _interleaved(files: Sequence[Iterator[Passage]], seed: int) -> Iterator[Passage]:
+    """Take the files in a random order, several at once, and a whole document from each in turn."""
+    order = np.random.default_rng(seed).permutation(len(files))
+    for start in range(0, len(order), FILES_AT_ONCE):
+        group = [_documents(files[number]) for number in order[start : start + FILES_AT_ONCE]]
+        for turn in zip_longest(*group, fillvalue=()):
+            yield from chain(*turn)
+
+
+def _documents(passages: Iterator[Passage]) -> Iterator[Iterable[Passage]]:
+    """Each must be read to its end before the next is asked for."""
+    opened = 0
+
+    def number(passage: Passage) -> int:
+        nonlocal opened
+        opened += passage.opens
+        return opened
+
+    return (document for _, document in groupby(passages, number))

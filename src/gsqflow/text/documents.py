@@ -1,23 +1,25 @@
 """From records to documents: finding the column, which holds plain text or a conversation."""
 
 import hashlib
-import io
 import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TextIO
 
+from gsqflow import limits
 from gsqflow.errors import GsqflowError
-from gsqflow.files import open_text
-from gsqflow.text.files import Records, format_of, read_records
+from gsqflow.files import Readable, open_text
+from gsqflow.json_values import parse_json
+from gsqflow.text.files import format_of, read_records
+from gsqflow.text.records import Records, too_long
 
 logger = logging.getLogger(__name__)
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 TEXT_COLUMNS = ("text", "content", "document", "body")
+_JSON_TURNS = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
 
 # Given a conversation's turns and the record around them, returns its text.
 Render = Callable[[list[Any], dict[str, Any]], str]
@@ -39,14 +41,17 @@ class Column:
     is_chat: bool
 
 
-def first_column(path: Path, field: str | None) -> Column | None:
-    """Return the column that the file's first record shows, if it has columns."""
+def first_column(path: Readable, field: str | None) -> Column | None:
+    """Return the column that the file's first text shows, if it has columns."""
     if format_of(path) == ".txt":
         return None
-    return next((column for _, _, column in _with_column(read_records(path), field)), None)
+    found = _with_column(read_records(path), field)
+    return next((column for _, record, column in found if record[column.name]), None)
 
 
-def file_passages(path: Path, field: str | None, render: Render, size: int) -> Iterator[Passage]:
+def file_passages(
+    path: Readable, field: str | None, render: Render, size: int
+) -> Iterator[Passage]:
     """Yield a file's text in order, in passages of about `size` characters at most."""
     if format_of(path) == ".txt":
         with open_text(path) as file:
@@ -59,7 +64,7 @@ def record_passages(
     records: Records, field: str | None, render: Render, size: int
 ) -> Iterator[Passage]:
     for text, is_chat in _texts(records, field, render):
-        yield from _cut(_parts(io.StringIO(text), size), is_chat)
+        yield from _cut(_slices(text, size), is_chat)
 
 
 def joined_passages(
@@ -84,9 +89,20 @@ def _parts(file: TextIO, size: int) -> Iterator[str]:
         yield text
 
 
+def _slices(text: str, size: int) -> Iterator[str]:
+    """Cut a text just where `_parts` cuts a file."""
+    start = 0
+    while start < len(text):
+        stop = text.find("\n", start + size, start + 2 * size) + 1 or start + 2 * size
+        yield text[start:stop]
+        start = stop
+
+
 def _cut(parts: Iterable[str], is_chat: bool = False) -> Iterator[Passage]:
     document = None
     for text in filter(None, parts):
+        # Scraped text holds halves of surrogate pairs, which tokenizers refuse.
+        text = text.encode(errors="replace").decode()
         opens = document is None
         if document is None:
             # Not of the whole part, whose size differs between calibration and evaluation.
@@ -107,35 +123,39 @@ def _texts(records: Records, field: str | None, render: Render) -> Iterator[tupl
             text = render(_turns(value), record) if column.is_chat and value else value
         except GsqflowError as error:
             raise GsqflowError(f"{place}: {error}") from error
-        # Scraped text holds halves of surrogate pairs, which tokenizers refuse.
-        yield (text or "").encode(errors="replace").decode(), column.is_chat
+        if text and len(text) > limits.RECORD_CHARACTERS:
+            raise too_long(place)
+        yield text or "", column.is_chat
 
 
 def _with_column(
     records: Records, field: str | None
 ) -> Iterator[tuple[str, dict[str, Any], Column]]:
-    """Check each record against the column that the first one shows."""
-    column = None
+    """The first record shows the column, and the first that isn't empty shows what it holds."""
+    name, is_chat = field, None
     for place, found in records:
-        bare = isinstance(found, str) or _is_chat(found)
+        bare = found is None or isinstance(found, str) or _is_list_of_objects(found)
         record = {field or "text": found} if bare else found
         if not isinstance(record, dict):
             raise GsqflowError(
                 f'{place}: expected an object such as {{"{field or "text"}": "..."}}.'
             )
-        name = column.name if column else field or _find_column(record, place)
+        name = name or _find_column(record, place)
         if name not in record:
             raise GsqflowError(
                 f'{place}: there is no "{name}" field, only {", ".join(record) or "none"}. '
                 "Name the one that holds the text with `text_field`."
             )
         value = record[name]
-        column = column or Column(name, _is_chat(value, name))
-        if not isinstance(value, str | list if column.is_chat else str):
+        if value is None or value in ("", []):
+            yield place, record, Column(name, bool(is_chat))
+            continue
+        is_chat = _is_chat(value, name) if is_chat is None else is_chat
+        if not isinstance(value, str | list if is_chat else str):
             shown = json.dumps(value, default=str)[:40]
-            expected = "a conversation" if column.is_chat else "text"
+            expected = "a conversation" if is_chat else "text"
             raise GsqflowError(f'{place}: "{name}" is {shown}, not {expected}.')
-        yield place, record, column
+        yield place, record, Column(name, is_chat)
 
 
 def _find_column(record: dict[str, Any], place: str) -> str:
@@ -143,7 +163,9 @@ def _find_column(record: dict[str, Any], place: str) -> str:
     for usual in (TEXT_COLUMNS[0], *CHAT_COLUMNS, *TEXT_COLUMNS[1:]):
         if usual in names:
             return usual if usual in record else names[usual]
-    fitting = [name for name, value in record.items() if isinstance(value, str) or _is_chat(value)]
+    fitting = [
+        n for n, cell in record.items() if isinstance(cell, str) or _is_list_of_objects(cell)
+    ]
     # Anything but a word is more likely a title, or the first row of a file without a header.
     if len(fitting) == 1 and re.fullmatch(r"\w[\w.-]*", fitting[0]):
         return fitting[0]
@@ -154,18 +176,23 @@ def _find_column(record: dict[str, Any], place: str) -> str:
     )
 
 
-def _is_chat(value: Any, column: str = "") -> bool:
-    if isinstance(value, list):
-        return all(isinstance(turn, dict) for turn in value)
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
+
+
+def _is_chat(value: Any, column: str) -> bool:
+    if not isinstance(value, str):
+        return _is_list_of_objects(value)
     # A table can hold a conversation only as JSON in a cell.
-    return column.lower() in CHAT_COLUMNS and isinstance(value, str) and value[:1] in ("[", "")
+    is_named_so = column.lower() in CHAT_COLUMNS and value.lstrip().startswith("[")
+    return is_named_so or bool(_JSON_TURNS.match(value))
 
 
 def _turns(value: str | list[Any]) -> list[Any]:
     try:
-        turns = json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise GsqflowError(f"the conversation is not valid JSON ({error.msg}).") from error
+        turns = parse_json(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise GsqflowError(f"the conversation is not valid JSON ({error}).") from error
     if not isinstance(turns, list):
         raise GsqflowError("a conversation must be a list of messages.")
     return turns

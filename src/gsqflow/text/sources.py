@@ -8,6 +8,7 @@ from pathlib import Path
 from gsqflow.config.text import SELF, Source, Text
 from gsqflow.errors import GsqflowError
 from gsqflow.text.files import SUFFIXES, format_of
+from gsqflow.text.folders import is_dataset_folder, visible_files
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,6 @@ PRESETS = {
     "open_thoughts": Preset("open-thoughts/OpenThoughts-114k", "default"),
     "wikitext2": Preset("Salesforce/wikitext", "wikitext-2-raw-v1", rows_are_lines=True),
 }
-_SPLIT_NAME = re.compile(r"(^|[/._-])(train|test|validation)[/._-]")
 
 
 def location(source: str) -> str:
@@ -52,28 +52,13 @@ def find_files(key: str, text: Text) -> dict[str, list[str]]:
     return found
 
 
-def is_dataset_folder(path: Path) -> bool:
-    """Whether a folder is laid out as on the hub, with a card or splits, and not just of files."""
-    if not path.is_dir():
-        return False
-    card = path / "README.md"
-    has_card = card.is_file() and card.read_bytes().startswith(b"---")
-    tables = (file for file in _visible_files(path) if format_of(file) != ".txt")
-    return has_card or any(_SPLIT_NAME.search(str(file)) for file in tables)
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    inside = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    return [file for file in inside if not any(part.startswith(".") for part in file.parts)]
-
-
 def _files_of(part: Source) -> list[str]:
     if part.source == SELF:
         raise GsqflowError("`self` can't be part of a mixture.")
     path = Path(location(part.source))
     dataset = is_dataset_folder(path)
     if path.is_dir():
-        names = [str(path / file) for file in _visible_files(path) if dataset or format_of(file)]
+        names = [str(path / file) for file in visible_files(path) if dataset or format_of(file)]
     elif path.is_file():
         names = [part.source]
     elif _is_hub_id(location(part.source)):

@@ -7,7 +7,6 @@ from unittest.mock import patch
 import torch
 
 from gsqflow.config.loading import read_values, with_changes
-from gsqflow.models import sources
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.training.loss import NormalizedError
 from support import direct
@@ -26,8 +25,7 @@ def read_config(path, *changes):
 def download_model(project):
     """`Direct` expects the weights to be there."""
     spec = project.survey().plan.spec
-    if spec.model.revision:
-        sources.download(spec.config.model, spec.model.revision, spec.config.trust_remote_code)
+    spec.model.fetch(spec.config)
 
 
 def around_each_job(watch):

@@ -23,7 +23,7 @@ SMALL = {
     "data": {"sequences": 8, "held_out": 2, "length": 16},
     "gumbel": {"steps": 3, "batch": 2},
     "hessian": {"sequential": False},
-    "eval": {"windows": 2, "length": 16, "prompts": ["ab"]},
+    "eval": {"windows": 2, "length": 16, "prompts": ["ab"], "samples": True},
     "cuda": {"kernels": "plain"},
     "cpu_precision": "bfloat16",  # so that a run on the CPU rounds much as the device does
     **EVERY_STEP,

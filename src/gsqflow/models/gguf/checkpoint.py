@@ -65,7 +65,7 @@ def check_same_model(file: GgufCheckpoint, model: BlockModel) -> None:
     """Refuse a file with other tensors or other weights, or with a type that can't be read."""
     tried, same_norms = set(), True
     for key, stored in model.source_keys.items():
-        if key == "lm_head.weight" and key not in file.places and model.config.tie_word_embeddings:
+        if key == "lm_head.weight" and key not in file.places and model.is_tied:
             continue
         if key not in file.places or file.shape(key) != model.checkpoint.shape(stored):
             raise GsqflowError(f"init.gguf: {file.path} lacks the model's {key}, in its shape.")

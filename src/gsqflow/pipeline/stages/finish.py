@@ -60,11 +60,13 @@ EXPORT = Stage(
 class EvaluateSettings(Settings):
     text: str  # its name, which metrics.json states
     prompts: list[str] = []
+    samples: bool = True
 
 
 def _evaluate_cost(load: Workload) -> Cost:
     scoring, weights = load.scoring(), load.sizes.model_weights
-    return replace(scoring, memory=scoring.memory + 8 * weights * (weights <= MOST_SAMPLED_WEIGHTS))
+    holds_model = load.settings.get("samples", True) and weights <= MOST_SAMPLED_WEIGHTS
+    return replace(scoring, memory=scoring.memory + 8 * weights * holds_model)
 
 
 EVALUATE = Stage(

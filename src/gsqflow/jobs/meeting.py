@@ -1,0 +1,48 @@
+"""How the processes of one job reach each other: through files in a folder. Free of torch."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from select import select
+
+from gsqflow.jobs.imports import long_imports
+
+POLL_SECONDS = 0.2
+STOP, OUTCOME = "stop", "outcome"  # files in that folder
+# The others wait for as long as rank 0 takes to write a checkpoint.
+PATIENCE = timedelta(hours=2)
+BACKENDS = {False: "gloo", True: "cpu:gloo,cuda:nccl"}  # by whether there are GPUs
+
+
+def on_request(file: Path, act: Callable[[], None]) -> None:
+    """Act, in a thread of its own, once the file appears."""
+
+    def watch() -> None:
+        while not file.exists():
+            time.sleep(POLL_SECONDS)
+        act()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_the_job() -> None:
+    """End at once when the job's own process has gone, which closes our standard input."""
+    select([sys.stdin], [], [])
+    os._exit(1)
+
+
+def join(*arguments: str) -> int:
+    """Become one of the job's processes, and return its exit code."""
+    with long_imports():
+        from gsqflow.jobs.worker import main
+
+    return main(*arguments)
+
+
+if __name__ == "__main__":
+    # Without the usual cleanup, which can wait for ever on a process that has failed.
+    os._exit(join(*sys.argv[1:]))

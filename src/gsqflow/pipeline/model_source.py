@@ -1,0 +1,108 @@
+"""Where the model is, and the digests by which keys know it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from gsqflow.config.schema import Config
+from gsqflow.files import digest_of
+from gsqflow.models import hub, sources
+from gsqflow.models.shape import ModelShape
+from gsqflow.pipeline.fingerprints import Fingerprints, digest_in
+
+
+class ModelSource(BaseModel):
+    folder: Path
+    revision: str | None  # the commit, for a hub model
+    digest: str  # of the weights, config and tokenizer
+    extras_digest: str  # of the files that are copied into the export
+    template_digest: str | None = None  # of the chat template, which is among those
+    shape: ModelShape
+    # Up to manifest format 3, shards in subfolders weren't hashed. This is when they were read.
+    last_read: float | None = None
+
+    def fetch(self, config: Config) -> None:
+        """Download a hub model, and refuse a folder that a run couldn't go through with."""
+        trust = config.trust_remote_code
+        if self.revision:
+            hub.download_small_files(config.model, self.folder, trust, config.adapter == "merge")
+        sources.check_adapter(self.folder, config.adapter)
+        sources.check_tokenizer_code(self.folder, trust)
+        sources.check_links(self.folder, trust)
+        if self.revision:
+            hub.download_weights(config.model, self.folder)
+        sources.weight_files(self.folder)
+
+
+def hub_source(config: Config, folder: Path, shape: ModelShape) -> ModelSource:
+    commit = folder.name
+    return ModelSource(
+        folder=folder,
+        revision=commit,
+        digest=f"{commit}+adapter" if config.adapter == "merge" else commit,
+        extras_digest=commit,
+        template_digest=commit,
+        shape=shape,
+    )
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    folder: Path
+    core: list[Path]  # the files that the usual names find
+    further: list[Path]  # weights that only config.json or the index leads to
+    extras: list[Path]
+
+    @classmethod
+    def of(cls, config: Config, folder: Path) -> "LocalModel":
+        patterns = [sources.CONFIG, "*.safetensors", sources.INDEX, *sources.TOKENIZER_FILES]
+        patterns += sources.CODE_FILES if config.trust_remote_code else ()
+        patterns += [sources.ADAPTER_CONFIG] if config.adapter == "merge" else ()
+        core = sources.matching(folder, patterns)
+        names = {*sources.weight_names(folder), sources.named_weights(folder) or sources.INDEX}
+        further = sorted(p for p in (folder / n for n in names) if p.is_file() and p not in core)
+        return cls(folder, core, further, sources.matching(folder, sources.EXTRA_FILES))
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.core, *self.further, *self.extras]
+
+    def source(
+        self,
+        shape: ModelShape,
+        files: Fingerprints,
+        earlier: ModelSource | None,
+        earlier_files: Fingerprints,
+    ) -> ModelSource:
+        def by_name(paths: list[Path]) -> dict[str, str]:
+            return {path.name: digest_in(files, path) for path in paths}
+
+        further = {self._name(path): digest_in(files, path) for path in self.further}
+        digest = digest_of(by_name(self.core))
+        # An output whose keys leave out the further weights keeps them while those are unchanged.
+        if not (
+            earlier and earlier.digest == digest and self._are_as(earlier, earlier_files, further)
+        ):
+            digest = digest_of(by_name(self.core) | further)
+        return ModelSource(
+            folder=self.folder,
+            revision=None,
+            digest=digest,
+            extras_digest=digest_of(by_name(self.extras)),
+            template_digest=digest_of(
+                by_name([p for p in self.extras if "chat_template" in p.name])
+            ),
+            shape=shape,
+        )
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def _are_as(self, earlier: ModelSource, files: Fingerprints, further: dict[str, str]) -> bool:
+        if earlier.last_read is None:
+            return all(digest_in(files, earlier.folder / n) == each for n, each in further.items())
+        # Without digests only file times can tell, and not even those once the folder was copied.
+        config = files.get(str(self.folder / sources.CONFIG))
+        was_copied = not (config and config.looks_unwritten(self.folder / sources.CONFIG))
+        return was_copied or all(int(p.stat().st_mtime) <= earlier.last_read for p in self.further)
