@@ -35,6 +35,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "intermediate_size": 28672,
         "num_attention_heads": 64,
     },
+    "gemma-3-27b": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 62,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+        "vocab_size": 262208,
+        "tie_word_embeddings": True,
+    },
     "qwen3-30b-a3b": {
         "model_type": "qwen3_moe",
         "num_hidden_layers": 48,
@@ -75,7 +86,7 @@ def stand_in(name: str, folder: Path, **changes: Any) -> Path:
     """Return a copy of the recipe whose model is a folder with only a config.json."""
     (folder / "model").mkdir(exist_ok=True)
     (folder / "model/config.json").write_text(
-        json.dumps(SHAPES[name] | {"tie_word_embeddings": False})
+        json.dumps({"tie_word_embeddings": False} | SHAPES[name])
     )
     recipe = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
     paths = {"model": str(folder / "model"), "output": str(folder / "output")}
@@ -98,7 +109,9 @@ def start_seconds(work: Worklist) -> float:
 def main() -> None:
     headings = "recipe", "jobs", "dry run", "a job's start", "model", "disk", "memory of a job"
     table = display.table(*headings)
-    runs: list[tuple[str, str, dict[str, Any]]] = [(name, name, {}) for name in SHAPES]
+    runs: list[tuple[str, str, dict[str, Any]]] = [
+        (name, name, {}) for name in SHAPES if (RECIPES / f"{name}.yaml").exists()
+    ]
     runs.append(("the same, all linears", "kimi-k2.5", {"include": []}))
     runs.append(("the same, 128 shards", "kimi-k2.5", {"include": [], "experts": {"shards": 128}}))
     for label, name, changes in runs:

@@ -26,12 +26,12 @@ from gsqflow.activations.hessian import ExpertStatistics
 from gsqflow.config.recipe import Gptq
 from gsqflow.device import choose_device, matmul_type
 from gsqflow.formats.uniform import Uniform
-from gsqflow.jobs.launchers import ENVIRONMENT
+from gsqflow.jobs.meeting import ENVIRONMENT
 from gsqflow.methods.gptq.experts import solve_stack
 from gsqflow.methods.gptq.solver import Solver, correct_drift, factor_hessian, gptq
 from gsqflow.methods.gsq.step import Step
 from gsqflow.methods.gsq.trained_linear import Engine, TrainedLinear
-from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
+from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.triton_support import triton_obstacle
 
 SAME_BYTES = "Two runs give the same bytes, however their steps are fed and launched"

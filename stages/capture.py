@@ -18,9 +18,10 @@ def run(settings: CaptureSettings, io: JobIO) -> Metrics:
     for name, model in models.items():
         with model.ends():
             shape = (len(tokens), *model.embed(tokens[:1]).hidden.shape[1:])
-            stream = StateStream.create(io.folder / name, shape, dtype, io.device)
-            for sequences in stream.passes():
-                states = model.embed(tokens[list(sequences)])
-                stream.write_states(sequences, states, "The embedding")
-                io.report(sequences[-1] + 1, len(tokens))
+            stream = StateStream.create(io.folder / name, shape, dtype, io.device, settings.in_int8)
+            with stream.writing():
+                for sequences in stream.passes():
+                    states = model.embed(tokens[list(sequences)])
+                    stream.write_states(sequences, states, "The embedding")
+                    io.report(sequences[-1] + 1, len(tokens))
     return {"streams": len(models)}

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from gsqflow.activations.stream import Stream
 from gsqflow.config.distill import Losses
-from gsqflow.device import TOKENS_PER_PASS
 from gsqflow.formats.block import modules_with
 from gsqflow.formats.lookup import code_grid
 from gsqflow.formats.packing import CODES
@@ -21,6 +20,7 @@ from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.adapter import BlockModel
 from gsqflow.pipeline.result_files import LOSSES, distilled_folder, teacher_array
 from gsqflow.pipeline.stages.distill import DistillSettings
+from gsqflow.portions import DISTILLED_TOKENS
 from gsqflow.seeds import derive_seed
 
 
@@ -36,7 +36,7 @@ def run(settings: DistillSettings, io: JobIO) -> Metrics:
         rows = (tokens.read("tokens", range(n, n + 1), io.device) for n in windows)
         return torch.cat(list(rows)).long()
 
-    size = runtime.micro_batch or max(1, TOKENS_PER_PASS[io.device.type] // 4 // length)
+    size = runtime.micro_batch or max(1, DISTILLED_TOKENS[io.device.type] // length)
     data = DistillationData(read, model.embed, teacher_of(own.losses, io, model), held_out, size)
     assert own.rate
     schedule = GumbelSchedule(

@@ -60,7 +60,7 @@ def samples(
     rows = [{"prompt": tokenizer.decode(prompt, skip_special_tokens=True)} for prompt in prompts]
     try:
         for name, model in models.items():
-            with model.runnable(resident=True) as whole:
+            with model.runnable(resident=len(model.blocks)) as whole:
                 for row, prompt in zip(rows, prompts, strict=True):
                     row[name] = complete(whole, tokenizer, prompt, SAMPLE_TOKENS)
     # A model's own code may fail in any way, and that must not cost the scores.

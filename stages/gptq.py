@@ -6,7 +6,7 @@ from gsqflow.formats.block import QuantizedBlock
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
 from gsqflow.methods.gptq.solver import with_random_codes
-from gsqflow.pipeline.result_files import STATISTICS, UNROUNDED, WEIGHTS
+from gsqflow.pipeline.result_files import UNROUNDED, WEIGHTS
 from gsqflow.pipeline.stages.layers import GptqSettings
 from gsqflow.seeds import derive_seed
 
@@ -14,7 +14,6 @@ from gsqflow.seeds import derive_seed
 @torch.no_grad()
 def run(settings: GptqSettings, io: JobIO) -> Metrics:
     model, layer, by_gptq = io.model(), settings.layer, settings.init == "gptq"
-    statistics = io.inputs["hessian"].load(STATISTICS) if by_gptq else {}
     linears = {}
     unrounded: dict[str, torch.Tensor] = {}
     dampings: dict[str, float | None] = {}
@@ -27,7 +26,7 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
         )
         for names in shared:
             if by_gptq:
-                results, damping = solver.solve(names, statistics)
+                results, damping = solver.solve(names, statistics_of(names[0], io))
                 dampings |= dict.fromkeys(names, damping)
             else:
                 results = {name: solver.round_to_nearest(name) for name in names}
@@ -42,3 +41,9 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
     io.save(WEIGHTS, QuantizedBlock(linears, norms).tensors())
     io.save(UNROUNDED, unrounded)
     return {"damping": dampings}
+
+
+def statistics_of(linear: str, io: JobIO) -> dict[str, torch.Tensor]:
+    """Read those of one input alone."""
+    file = io.inputs["hessian"].open()
+    return {k: file.read(k, device=io.device) for k in file.keys if k.startswith(f"{linear}.")}

@@ -34,7 +34,8 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
     initial = QuantizedBlock({n: solved.linears[n] for n in schemes}, solved.norms | earlier.norms)
     formats = {name: code_format(schemes[name], w.shape[1]) for name, w in initial.linears.items()}
     in_file = io.init_gguf.weights(layer, schemes)
-    with io.model().block(layer) as block, ExitStack() as held:
+    model = io.model()
+    with model.block(layer) as block, ExitStack() as held:
         objective: BuildObjective
         if phase == QK:
             targets = linear_targets(settings, io, block, formats)
@@ -45,7 +46,9 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
             silent = [name for name in block.linears if phase == VO and phase_of(name) == MLP]
             held.enter_context(block.silencing(silent))
             array = ATTENTION_TARGETS if silent else targets_array(block)
-            streams = activations.quantized, activations.targets(partial(map, block), array)
+            model.narrow(block.module)
+            group = io.runtime.process_group
+            streams = activations.quantized, activations.targets(partial(map, block), array, group)
             held.enter_context(
                 block.holding(earlier.parameters() | io.init_gguf.fixed(block, schemes))
             )
@@ -75,6 +78,7 @@ def logit_error(io: JobIO, held: ExitStack) -> LogitError:
     models = io.quantized_model(), io.model()
     for model in models:
         held.enter_context(model.head())
+        model.narrow(model.model)
     return LogitError(*models)
 
 
@@ -83,7 +87,7 @@ def references(
 ) -> dict[str, Parameters]:
     """Return the original weights, and these rounded to nearest under the initial scales."""
     weights = {name: block.weights[name].detach() for name in formats}
-    rounded = {n: formats[n].round_under(own, initial.linears[n]) for n, own in weights.items()}
+    rounded = {n: formats[n].round_under(w.float(), initial.linears[n]) for n, w in weights.items()}
     return {
         INHERITED: {f"{name}.weight": own for name, own in weights.items()},
         ROUNDED: QuantizedBlock(rounded, initial.norms).parameters(),

@@ -20,14 +20,15 @@ def run(settings: LayerSettings, io: JobIO) -> Metrics:
         assert block.experts
         width = block.experts.shapes[GATE_UP][-1]
         routed = RoutedTokens.create(io.folder, activations.original, width, differ)
-        for sequences in activations.original.passes():
-            states = activations.original.read_states(sequences, settings.layer)
-            with block_precision(io.device):
-                original = quantized = block.routing(states)
-                if differ:
-                    drifted = activations.quantized.read_states(sequences, settings.layer)
-                    quantized = block.routing(drifted, parameters)
-            name = f"The input of layer {settings.layer}'s experts"
-            routed.write(sequences, states.hidden, original, quantized, name)
-            io.report(sequences[-1] + 1, routed.sequences)
+        every = range(routed.sequences)
+        clean = activations.original.batches(every, settings.layer)
+        drifted = activations.quantized.batches(every, settings.layer)
+        with routed.writing():
+            for sequences, states in zip(activations.original.passes(), clean, strict=True):
+                with block_precision(io.device):
+                    original = block.routing(states)
+                    quantized = block.routing(next(drifted), parameters) if differ else original
+                name = f"The input of layer {settings.layer}'s experts"
+                routed.write(sequences, states.hidden, original, quantized, name)
+                io.report(sequences[-1] + 1, routed.sequences)
     return {"streams": 1 + differ}

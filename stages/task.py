@@ -39,10 +39,10 @@ def subject(io: JobIO, server: Server | None) -> Iterator[Any]:
     model = io.exported_model() if "export" in io.inputs else io.model()
     if not fits_in_memory(model):
         raise GsqflowError(
-            "Tasks need the whole model in memory, in float32, and it doesn't fit. Serve it, and "
+            "Tasks need the whole model in memory, and it doesn't fit. Serve it, and "
             "name the server in eval.server or eval.base_server."
         )
-    with model.runnable(resident=True) as whole:
+    with model.runnable(resident=len(model.blocks)) as whole:
         yield whole
 
 

@@ -3,8 +3,7 @@
 import torch
 
 from gsqflow.activations.stream import Stream
-from gsqflow.device import block_precision
-from gsqflow.evaluation.scoring import HIDDEN_BYTES
+from gsqflow.device import block_precision, passes, windows_per_round
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.pipeline.result_files import teacher_array
 from gsqflow.pipeline.stages.distill import TeacherSettings
@@ -19,7 +18,7 @@ def run(settings: TeacherSettings, io: JobIO) -> Metrics:
         layer: Stream.create(io.folder / teacher_array(layer), shape, dtype, io.device)
         for layer in (layers if settings.all_layers else layers[-1:])
     }
-    size = max(1, HIDDEN_BYTES // (4 * length * model.width))
+    size = windows_per_round(length, model.width, io.device)
     for start in range(0, count, size):
         windows = range(start, min(start + size, count))
         batches = model.embed_in_batches(tokens.read("tokens", windows).long())
@@ -27,7 +26,13 @@ def run(settings: TeacherSettings, io: JobIO) -> Metrics:
             with block_precision(io.device):
                 model.advance(batches, range(layer, layer + 1))
             if layer in streams:
-                hidden = torch.cat([states.hidden for states in batches])
-                streams[layer].write(windows, hidden, f"Layer {layer}'s original output")
+                with streams[layer].writing():
+                    for taken, states in zip(
+                        passes(windows, length, io.device), batches, strict=True
+                    ):
+                        streams[layer].write(
+                            taken, states.hidden, f"Layer {layer}'s original output"
+                        )
             io.report(start * len(layers) + len(windows) * (layer + 1), count * len(layers))
+        del batches
     return {"windows": count, "layers": len(streams)}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +13,7 @@ from typer.core import TyperCommand
 
 from gsqflow import display
 from gsqflow.commands import clean as cleaning
+from gsqflow.commands import init as starting
 from gsqflow.commands import plan as planning
 from gsqflow.commands import status as watching
 from gsqflow.config.groups import PHASES
@@ -88,6 +90,19 @@ def options(
     pass
 
 
+@app.command(cls=WithOverrides)
+def init(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    size: Annotated[str, typer.Option(help="The most that the result may take, as in 3.5GB.")],
+    file: Annotated[Path, typer.Option(help="The config to write.")] = Path("gsqflow.yaml"),
+    overrides: Overrides = None,
+) -> None:
+    """Write a short config for this machine, which shrinks the model to that size."""
+    plan = starting.write_config(file, {"model": model, "target_size": size}, _parsed(overrides))
+    planning.show(plan)
+    print(f"Wrote {file}. Start it with: gsqflow run {shlex.quote(str(file))}")
+
+
 @app.command(cls=WithOverrides, context_settings=PASS_FLAGS_ON)
 def run(config: Config, context: typer.Context, overrides: Overrides = None) -> None:
     """Run the pipeline, or go on with it. Targets and further flags go to Snakemake."""
@@ -117,9 +132,12 @@ def rerun(
 def plan(
     config: Source, variant: Variant = None, as_json: AsJson = False, overrides: Overrides = None
 ) -> None:
-    """Estimate jobs, disk, memory and the final size, without downloading weights."""
+    """Project hours, memory, disk and the final size, without weights. Exit 1 if it won't fit."""
     works = look_at_all(config, False, variant, _parsed(overrides))
-    _print_each({n: planning.gather(w) for n, w in works.items()}, variant, planning.show, as_json)
+    plans = {name: planning.gather(work) for name, work in works.items()}
+    _print_each(plans, variant, planning.show, as_json)
+    if not all(each["fits"] for each in plans.values()):
+        raise typer.Exit(1)
 
 
 @app.command(cls=WithOverrides)

@@ -4,22 +4,24 @@ import ctypes
 import gc
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import psutil
 import torch
 
+from gsqflow import machine
 from gsqflow.errors import GsqflowError
+from gsqflow.portions import CPU_PORTIONS, PEAK_OVER_SAVED, TOKENS_PER_PASS, USABLE_SHARE, Portions
 
-# Fixed, not measured at run time: the batching decides the rounding, and so the bytes.
-TOKENS_PER_PASS = {"cpu": 1024, "cuda": 16384}
 _MATMUL_TYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
-MOST_PASS_BYTES = 12 << 30
-PEAK_OVER_SAVED = 1.25  # for the gradients that exist beside the saved activations
+_MEMORY_LIMITS: dict[torch.device, int] = {}
 
 
 def choose_device(setting: str, index: int = 0) -> torch.device:
-    if setting == "cpu" or not torch.cuda.is_available():
+    if setting == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        _refuse_unusable_gpu()
         if setting == "cuda":
             raise GsqflowError("The config says `device: cuda`, but torch finds no CUDA device.")
         return torch.device("cpu")
@@ -31,8 +33,42 @@ def choose_device(setting: str, index: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _refuse_unusable_gpu() -> None:
+    gpu = machine.first_gpu()
+    if not (seen := gpu.name if gpu else machine.driver_fault()):
+        return
+    remedy = (
+        f"This torch is built for CUDA {torch.version.cuda}. Update the driver, or install a "
+        "build for an older CUDA"
+        if torch.version.cuda
+        else "This torch is built without CUDA. Install a build that has it"
+    )
+    raise GsqflowError(
+        f"This machine has a GPU ({seen}), but torch can't use it. {remedy}, or set `device: cpu`."
+    )
+
+
+def limit_gpu_memory(device: torch.device, limit: int | None) -> None:
+    """Have this process treat its GPU as one of at most `limit` bytes."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        _MEMORY_LIMITS[device] = min(total, limit or total)
+        torch.cuda.set_per_process_memory_fraction(_MEMORY_LIMITS[device] / total, device)
+
+
+def gpu_memory(device: torch.device) -> int:
+    return _MEMORY_LIMITS.get(device) or torch.cuda.get_device_properties(device).total_memory
+
+
+def portions(device: torch.device) -> Portions:
+    return Portions.of_gpu(gpu_memory(device)) if device.type == "cuda" else CPU_PORTIONS
+
+
 def set_cpu_precision(name: str) -> None:
     """Set the type of this process's matmuls on the CPU, before its threads start."""
+    if name == "auto":
+        found = torch.cpu.get_capabilities()
+        name = "bfloat16" if found.get("avx512_bf16") or found.get("amx_bf16") else "float32"
     _MATMUL_TYPES["cpu"] = getattr(torch, name)
     # A sharp softmax is full of subnormal numbers, which slow Intel's matmuls many times over.
     torch.set_flush_denormal(True)
@@ -53,9 +89,18 @@ def block_precision(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
 
-def pass_bytes(device: torch.device) -> int:
-    """Return the memory for a training pass's activations. It is fixed for a kind of GPU."""
-    return min(MOST_PASS_BYTES, torch.cuda.get_device_properties(device).total_memory // 6)
+def inference_type(device: torch.device) -> torch.dtype:
+    """That of the matmuls in scoring and generation. A CPU's stay exact."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def inference_precision(device: torch.device) -> AbstractContextManager[object]:
+    return block_precision(device) if device.type == "cuda" else nullcontext()
+
+
+def windows_per_round(length: int, width: int, device: torch.device) -> int:
+    """Return how many go through the blocks together. Further ones take another round."""
+    return max(1, portions(device).round // (4 * length * width))
 
 
 def micro_batch(
@@ -64,7 +109,8 @@ def micro_batch(
     """Return the sequences in a training pass, given what one saves for the backward pass."""
     if device.type == "cpu":
         return max(1, TOKENS_PER_PASS["cpu"] // length)
-    return even_size(batch, int(pass_bytes(device) / (PEAK_OVER_SAVED * saved_bytes())))
+    fitting = portions(device).training_pass / (PEAK_OVER_SAVED * saved_bytes())
+    return even_size(batch, int(fitting))
 
 
 def even_size(count: int, limit: int) -> int:
@@ -97,9 +143,18 @@ def wait_for(event: torch.cuda.Event | None) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    used = torch.cuda.memory_allocated(device)
+    cached = torch.cuda.memory_reserved(device) - used
+    own = int(USABLE_SHARE * gpu_memory(device)) - used
+    return min(own, torch.cuda.mem_get_info(device)[0] + cached)
+
+
+def unused_bytes(device: torch.device) -> int:
+    """Return what a GPU has had free even at this job's peak, less a portion for safety."""
+    peak_over_now = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    return free_bytes(device) - peak_over_now - portions(device).training_pass // 2
 
 
 def release_host_memory() -> None:

@@ -22,7 +22,7 @@ from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.step import GumbelSchedule, Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 from gsqflow.models.gguf.header import read_header
-from gsqflow.training.process_group import SINGLE_PROCESS
+from gsqflow.process_group import SINGLE_PROCESS
 
 CPU = torch.device("cpu")
 

@@ -16,9 +16,9 @@ from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
 from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.cpu_linear import linear
+from gsqflow.process_group import ProcessGroup
 from gsqflow.training.loss import error_named
 from gsqflow.training.objectives.base import mean_loss
-from gsqflow.training.process_group import ProcessGroup
 from gsqflow.training.schedule import batch_at
 
 SCHEDULE = GumbelSchedule(60, 4, 2e-3, sequences=8, seed=1, kappa=(500, 1000), tau=(4, 0.5))

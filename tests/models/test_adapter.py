@@ -10,6 +10,7 @@ from gsqflow.models.adapter import BlockModel
 from gsqflow.models.preflight import check_replay
 from gsqflow.models.states import States
 from gsqflow.models.tokenizer import load_tokenizer
+from gsqflow.portions import Portions
 
 CPU = torch.device("cpu")
 MIXED_ATTENTION = {
@@ -78,7 +79,7 @@ def test_only_the_block_in_use_is_in_memory(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
-@pytest.mark.parametrize("resident", [True, False])
+@pytest.mark.parametrize("resident", [99, 1, 0])
 @torch.no_grad()
 def test_generation_matches_sampling_without_a_cache(family, resident, tmp_path):
     folder, draws = make_model(tmp_path, **FAMILIES[family]), torch.rand(3, 12)
@@ -95,7 +96,7 @@ def test_a_generated_window_depends_on_its_number_and_not_on_its_batch(tmp_path,
         return [window.tolist() for window in made]
 
     together = windows(range(4))
-    monkeypatch.setitem(generation.CACHE_BYTES, "cpu", 1)
+    monkeypatch.setattr(generation, "portions", lambda _: Portions(0, 0, cache=1))
     assert windows(range(2, 4)) == together[2:]
     assert {len(window) for window in together} == {20} and together[0] != together[1]
 
@@ -122,7 +123,7 @@ def test_a_model_that_does_more_than_chain_its_blocks_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "deepseek_v3", "granitemoe"])
-@pytest.mark.parametrize("resident", [True, False])
+@pytest.mark.parametrize("resident", [99, 1, 0])
 @torch.no_grad()
 def test_generation_works_with_experts_and_other_caches(family, resident, tmp_path):
     reference, draws = make_family(tmp_path, family, torch.float32), torch.rand(2, 6)

@@ -134,7 +134,7 @@ def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(tmp_path,
     assert project.read("distill/result.json")["figures"]["kept"] == "packed"
     assert project.export() == plain
 
-    project.configure(distill={"steps": 9, "rate": 1e30, "validation_steps": 3}, **UNTRAINED)
+    project.configure(distill={"steps": 9, "rate": 1e9, "validation_steps": 3}, **UNTRAINED)
     assert project.finish("export").distillation()["step"].max() == 3
     record = project.read("distill/result.json")
     assert record["figures"]["kept"] == "packed" and "diverged by step 3" in record["warnings"][0]

@@ -101,9 +101,12 @@ def test_a_large_model_is_verified_on_a_slice_with_every_kind_of_layer(tmp_path,
 
 
 def test_an_export_that_differs_from_the_packed_layers_is_not_published(tmp_path, monkeypatch):
+    scales = "model.layers.1.mlp.up_proj.weight_scale"
+
     def faulty(entries, target):
         writer.write_weights(entries, target)
-        rewrite(target, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight_scale"].neg_())
+        if scales in read_weights(target):  # preflight's trial export has no such layer
+            rewrite(target, lambda tensors: tensors[scales].neg_())
 
     monkeypatch.setattr(export_folder, "write_weights", faulty)
     make_model(tmp_path / "model")
@@ -208,7 +211,7 @@ def test_scores_match_stock_transformers_however_the_work_is_split(tmp_path, mon
     source = make_model(tmp_path / "model")
     project = Direct.around(tmp_path, **UNTRAINED, **widths({2: 3}), exclude="layers.1")
     project.finish()
-    monkeypatch.setattr(scoring, "HIDDEN_BYTES", 2 * 4 * 25 * 64)
+    monkeypatch.setattr(scoring, "windows_per_round", lambda *_: 2)
     monkeypatch.setattr(scoring, "POSITIONS_PER_SLICE", 8)
     target, windows = project.output / "model", torch.randint(VOCABULARY, (5, 25))
     scores = scoring.score(

@@ -73,8 +73,9 @@ def test_a_shard_is_judged_on_its_router_weighted_output(tmp_path, loss):
 
 def test_experts_that_get_no_tokens_are_rounded_and_reported(tmp_path):
     make_family(tmp_path / "model", "kimi_k2", num_hidden_layers=2)
+    bias = torch.tensor(5 * [0] + 3 * [-99])
     rewrite(
-        tmp_path / "model", lambda t: t[f"{LAYER}.mlp.gate.e_score_correction_bias"][5:].fill_(-99)
+        tmp_path / "model", lambda t: t[f"{LAYER}.mlp.gate.e_score_correction_bias"].copy_(bias)
     )
     project = Direct.around(tmp_path, experts={"shards": 4})
     run, source = project.finish(), read_weights(tmp_path / "model")

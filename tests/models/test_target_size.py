@@ -110,6 +110,7 @@ def test_measuring_runs_each_block_as_often_at_any_depth(tmp_path, monkeypatch):
         project = around(
             tmp_path / str(layers), quant={"bits": LEFT_OUT}, target_size="1GB", export="hf"
         )
+        project.finish("preflight")
         calls.clear()
         project.finish("measure")
         counts.append(len(calls))

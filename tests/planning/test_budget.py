@@ -74,7 +74,6 @@ def test_an_allocation_reads_back_as_it_was_written(tmp_path):
         ({"target_bits": 2.2, "include": {"*": 2, "mlp": 3}}, "allows is 2.667"),
         ({"allocation": {0: {"self_attn.q_proj": 2}}}, "no group self_attn.q_proj.*qkv_proj"),
         ({"allocation": {3: {"mlp.down_proj": 2}}}, "the layers are 0 to 2"),
-        ({"allocation": "out/allocation.yaml"}, "Copy it elsewhere"),
         ({"allocation": "missing.yaml"}, "Can't read missing.yaml"),
         ({"allocation": "config.json"}, "not a valid allocation: format"),
         ({"gumbel": {"warmup": 40}}, "takes all 40 steps"),

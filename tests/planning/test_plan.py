@@ -128,7 +128,7 @@ def test_keys_are_stable_across_releases():
         ({"gpus": 3}, "batch of 2 would leave some without a sequence"),
         ({"experts": {"shards": 2}}, "a layer has no experts"),
         ({"model": "./missing"}, "there is no folder"),
-        ({"model": "no/such-model"}, "can't be fetched from the hub"),
+        ({"model": "no/such-model"}, "no/such-model is not a folder here, and offline mode is on"),
         ({"output": "a.txt"}, "is a file"),
         ({"output": "{x}"}, "braces"),
     ],

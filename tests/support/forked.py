@@ -69,6 +69,9 @@ def _run_command(command, folder, environment, output):
 
     gc.freeze()
     os.setsid()
+    # As at a terminal, even if the tests run under nohup or in the background.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(folder)
     _set_environment(environment)
     os.dup2(output.fileno(), 1)

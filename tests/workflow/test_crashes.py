@@ -53,7 +53,7 @@ def test_kill_9_at_every_stage_loses_nothing(victim, baseline, tmp_path):
 
 
 def test_a_signal_to_the_run_or_to_its_group_saves_a_checkpoint_between_intervals(tmp_path):
-    project = Project.create(tmp_path, max_layers=1, gumbel={"steps": 100_000})
+    project = Project.create(tmp_path, max_layers=1, gumbel={"steps": 5000})
     log, taken = project.output / "logs/layers/000/gumbel.log", 0
     for send, number in itertools.product((os.killpg, os.kill), STOPPING):
         run = project.start()

@@ -10,6 +10,7 @@ from support.project import Project
 from typer.testing import CliRunner
 
 import gsqflow
+from gsqflow import machine
 from gsqflow.cli import app
 from gsqflow.commands.diagnostics import describe_activations
 from gsqflow.errors import GsqflowError
@@ -129,7 +130,7 @@ def test_the_frames_match_the_files(baseline):
 
 def test_jobs_that_run_together_get_different_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv(gpus.VISIBLE, "3,5")
-    monkeypatch.setenv(gpus.SHARED_GPUS, " ".join(gpus.visible_gpus()))
+    monkeypatch.setenv(gpus.SHARED_GPUS, " ".join(machine.visible_gpus()))
     claimed = []
     with ExitStack() as first:
         first.enter_context(gpus.claim_gpus(Layout(tmp_path), 1))

@@ -74,6 +74,7 @@ def test_a_users_files_among_ours_outlast_runs_and_cleaning(tmp_path):
         ({"data": {"source": "out/tokens/a.jsonl"}}, "data.source: .* lies in the output folder"),
         ({"eval": {"answers": "out/tokens/a.jsonl"}}, "eval.answers: .* lies in the output"),
         ({"init": {"gguf": "out/model.gguf"}}, "init.gguf: .* lies in the output"),
+        ({"allocation": "out/allocation.yaml"}, "allocation: .* Copy it elsewhere"),
         ({"output": "."}, "model: model lies in the output"),
         ({"data": {"source": "link.jsonl"}}, "lies in the output"),
         ({"data": {"source": "texts"}, "output": "texts/a/out"}, "would take in the files"),

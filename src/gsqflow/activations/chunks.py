@@ -13,7 +13,7 @@ import numpy as np
 from gsqflow.activations.arrays import SIDE
 
 _CHECKSUM_BYTES = 4
-_ITEM_BYTES = {"uint16": 2, "float32": 4}
+_ITEM_BYTES = {"uint8": 1, "uint16": 2, "float32": 4}
 
 
 def chunk_path(array: Path, sequence: int, dimensions: int) -> Path:

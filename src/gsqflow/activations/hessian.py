@@ -45,7 +45,7 @@ class InputStatistics:
         """`drift_type` is that of D's products. Rounding H's could make it indefinite."""
         self._drift_type = drift_type
         self._hessian = torch.zeros(width, width, device=device)
-        self._drift = torch.zeros(width, width, device=device)
+        self._drift: Tensor | None = None
         self._lag: Tensor | None = None
         self._weigh = _TokenWeights(device, limit_outliers)
         self.tokens = 0
@@ -65,6 +65,8 @@ class InputStatistics:
             self._hessian[start : start + band, start:].addmm_(right[:, :band].T, right)
         if original is not None:
             difference = (original.flatten(0, -2).float() - inputs).mul_(weights)
+            if self._drift is None:
+                self._drift = torch.zeros_like(self._hessian)
             self._add_product(self._drift, difference, weighted)
         if lag is not None:
             if self._lag is None:
@@ -84,11 +86,11 @@ class InputStatistics:
 
     @property
     def hessian(self) -> Tensor:
-        return (self._hessian.triu() + self._hessian.triu(1).T) / self.tokens
+        return self._hessian.triu().add_(self._hessian.triu(1).T).div_(self.tokens)
 
     @property
     def drift(self) -> Tensor:
-        return self._drift / self.tokens
+        return torch.zeros_like(self._hessian) if self._drift is None else self._drift / self.tokens
 
 
 class ExpertStatistics:

@@ -18,7 +18,7 @@ BATCHES_AHEAD = {"cpu": 0, "cuda": 4}
 
 class Prefetcher:
     def __init__(self, load: Load, device: torch.device) -> None:
-        """`load` returns the tensors of some sequences, on the host."""
+        """`load` returns the tensors of some sequences, wherever they are."""
         self._load, self._device, self._ahead = load, device, BATCHES_AHEAD[device.type]
         self._pool = ThreadPoolExecutor(max(1, self._ahead))
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -53,9 +53,9 @@ class Prefetcher:
         with torch.cuda.device(self._device), torch.cuda.stream(self._copies):
             # The host launches far ahead of the GPU. Loading at its pace would fill the memory.
             wait_for(reached)
-            pinned = {name: tensor.pin_memory() for name, tensor in self._load(sequences).items()}
             tensors = {
-                name: each.to(self._device, non_blocking=True) for name, each in pinned.items()
+                name: each.pin_memory().to(self._device, non_blocking=True) if each.is_cpu else each
+                for name, each in self._load(sequences).items()
             }
             wait_for(mark(self._device))
         return tensors

@@ -1,6 +1,7 @@
 """The inputs of a layer's routed experts on disk, from which each shard reads its own tokens."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -52,11 +53,18 @@ class RoutedTokens:
     @classmethod
     def create(cls, folder: Path, like: StateStream, width: int, streams_differ: bool) -> Self:
         def stream(name: str) -> StateStream:
-            return StateStream.create(
-                folder / name, (*like.shape[:2], width), like.dtype, like.device
-            )
+            shape = *like.shape[:2], width
+            return StateStream.create(folder / name, shape, like.dtype, like.device, like.in_int8)
 
         return cls(stream(ORIGINAL), stream(QUANTIZED) if streams_differ else None)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with (
+            self._original.writing(),
+            self._quantized.writing() if self._quantized else nullcontext(),
+        ):
+            yield
 
     def write(
         self,

@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,13 +12,16 @@ from torch import Tensor
 
 from gsqflow.activations.arrays import LINEAR_TARGETS, ORIGINAL, QUANTIZED, SIDE, TARGETS
 from gsqflow.activations.chunks import side_arrays
+from gsqflow.activations.overlap import read_ahead
 from gsqflow.activations.stream import Stream
 from gsqflow.device import block_precision
 from gsqflow.files import link_tree, locked
 from gsqflow.models.block import Block
 from gsqflow.models.states import States, is_read_by, outlasts
+from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 
 RunBlock = Callable[[Iterable[States]], Iterable[States]]  # a block, from batches to batches
+PARTIAL = ".partial"
 
 
 def targets_array(block: Block) -> str:
@@ -33,14 +37,15 @@ class StateStream(Stream):
         self.side = {name: Stream(each, device) for name, each in side_arrays(path).items()}
 
     def create_alike(self, path: Path) -> "StateStream":
-        return StateStream.create(path, self.shape, self.dtype, self.device)
+        return StateStream.create(path, self.shape, self.dtype, self.device, self.in_int8)
 
     def read_states(self, sequences: Sequence[int], layer: int) -> States:
-        wanted = (name for name in self.side if is_read_by(name, layer))
-        return States(self.read(sequences), {n: self.side[n].read(sequences) for n in wanted})
+        return self._on_device(self._read_stored(layer, sequences))
 
     def batches(self, sequences: Sequence[int], layer: int) -> Iterator[States]:
-        return (self.read_states(each, layer) for each in self.passes(sequences))
+        """Yield the states of each of `passes`."""
+        stored = read_ahead(partial(self._read_stored, layer), self.passes(sequences), self.device)
+        return map(self._on_device, stored)
 
     def write_states(self, sequences: Sequence[int], states: States, name: str) -> None:
         self.write(sequences, states.hidden, name)
@@ -61,11 +66,16 @@ class StateStream(Stream):
 
     def transform_into(self, target: "StateStream", layer: int, run: RunBlock, name: str) -> None:
         """Fill `target` with the next layer's inputs."""
-        with torch.no_grad(), block_precision(self.device):
-            outputs = run(self.read_states(sequences, layer) for sequences in self.passes())
-            for sequences, states in zip(self.passes(), outputs, strict=True):
-                target.write_states(sequences, states, name)
+        self.transform_some(range(self.shape[0]), target, layer, run, name)
         self.pass_side_on(target, layer)
+
+    def transform_some(
+        self, sequences: range, target: "StateStream", layer: int, run: RunBlock, name: str
+    ) -> None:
+        with torch.no_grad(), block_precision(self.device), target.writing():
+            outputs = run(self.batches(sequences, layer))
+            for taken, states in zip(self.passes(sequences), outputs, strict=True):
+                target.write_states(taken, states, name)
 
     def pass_side_on(self, target: "StateStream", layer: int) -> None:
         """Link what later layers need, and this one didn't replace, into `target`."""
@@ -73,6 +83,15 @@ class StateStream(Stream):
             if outlasts(name, layer) and name not in target.side:
                 link_tree(stream.path, target.path / SIDE / name)
                 target._add_side(Stream(target.path / SIDE / name, self.device))
+
+    def _read_stored(self, layer: int, sequences: Sequence[int]) -> States:
+        wanted = (name for name in self.side if is_read_by(name, layer))
+        side = {name: self.side[name].read_stored(sequences) for name in wanted}
+        return States(self.read_stored(sequences), side)
+
+    def _on_device(self, stored: States) -> States:
+        side = {name: self.side[name].on_device(each) for name, each in stored.side.items()}
+        return States(self.on_device(stored.hidden), side)
 
     def _add_side(self, stream: Stream) -> None:
         self.side[stream.path.name] = stream
@@ -102,18 +121,33 @@ class ActivationSet:
             if path.exists():
                 yield None
                 return
-            partial = path.with_suffix(".partial")
+            unfinished = path.with_suffix(PARTIAL)
             try:
-                stream = self.original.create_alike(partial)
+                stream = self.original.create_alike(unfinished)
                 yield stream
                 self.original.pass_side_on(stream, self._layer)
-                partial.rename(path)
+                unfinished.rename(path)
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(unfinished, ignore_errors=True)
 
-    def targets(self, run: RunBlock, array: str = TARGETS) -> StateStream:
-        """Return the original block's outputs, computing them only if no job has yet."""
-        with self.writing_targets(array) as stream:
+    def targets(
+        self, run: RunBlock, array: str = TARGETS, group: ProcessGroup = SINGLE_PROCESS
+    ) -> StateStream:
+        """Return the original block's outputs. If no job has yet, the `group` computes them."""
+        path = self._folder / array
+        with self.writing_targets(array) if group.is_rank_zero else nullcontext() as stream:
+            fill = partial(self._fill, run)
+            first, *others = self.original.passes()
             if stream is not None:
-                self.original.transform_into(stream, self._layer, run, self.targets_name)
-        return StateStream(self._folder / array, self._device)
+                fill(stream, [first])  # which creates any further arrays, before others open them
+            if group.any(stream is not None)[0]:
+                stream = stream or StateStream(path.with_suffix(PARTIAL), self._device)
+                fill(stream, [others[number] for number in group.share(len(others))])
+                group.any(True)
+        group.any(True)
+        return StateStream(path, self._device)
+
+    def _fill(self, run: RunBlock, stream: StateStream, passes: list[Sequence[int]]) -> None:
+        if passes:
+            sequences = range(passes[0][0], passes[-1][-1] + 1)
+            self.original.transform_some(sequences, stream, self._layer, run, self.targets_name)

@@ -48,6 +48,10 @@ class BlockStatistics:
                     drifted[readers].reshape(clean.shape)[:used], clean[:used], lag
                 )
 
+    def hessians(self) -> dict[str, Tensor]:
+        """Return each input's, under the first of the linears that read it."""
+        return {names[0]: sums.hessian for names, sums in self._sums.items()}
+
     def tensors(self, layer: int) -> dict[str, Tensor]:
         """Return each input's matrices, under the first of the linears that read it."""
         tensors: dict[str, Tensor] = {}
@@ -56,7 +60,7 @@ class BlockStatistics:
             if (lag := sums.lag) is not None:
                 tensors[f"{names[0]}.lag"] = lag
         for name, tensor in tensors.items():
-            if not tensor.isfinite().all():
+            if not torch.stack(tensor.aminmax()).isfinite().all():  # which copies nothing
                 raise GsqflowError(f"Layer {layer}'s {name} holds NaN or infinite values.")
         return tensors
 

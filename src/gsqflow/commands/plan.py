@@ -1,13 +1,22 @@
 """`gsqflow plan`: what a run will take, before anything is downloaded."""
 
+from dataclasses import replace
 from typing import Any
 
 from gsqflow import display
 from gsqflow.pipeline.estimates import Estimates
+from gsqflow.pipeline.hardware import trial_notices
 from gsqflow.pipeline.loaders import notices
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.disk import disk_needs
+from gsqflow.store.verdict import disk_problems, memory_problems
 from gsqflow.store.worklist import Worklist
+
+PASSING = {
+    "activation_bytes": "activations at their peak",
+    "checkpoint_bytes": "checkpoints at their peak",
+    "cache_bytes": "one training job's cache",
+}
 
 
 def gather(work: Worklist) -> dict[str, Any]:
@@ -21,11 +30,17 @@ def gather(work: Worklist) -> dict[str, Any]:
                     "stage": stage,
                     "jobs": len(jobs),
                     "to_run": len(pending),
-                    "disk_bytes": sum(map(estimates.result_bytes, pending)),
-                    "memory_bytes": max(map(estimates.memory_bytes, jobs)),
+                    "disk_bytes": estimates.lasting_bytes(pending),
+                    "seconds": sum(map(estimates.seconds, pending)),
+                    "gpu_memory_bytes": (gpu := max(map(estimates.gpu_memory_bytes, jobs))),
+                    "host_memory_bytes": (host := max(map(estimates.host_memory_bytes, jobs))),
+                    "memory_bytes": max(gpu, host),
                 }
             )
-    disk = disk_needs(work)
+    config, machine, disk = work.plan.config, estimates.machine, disk_needs(work)
+    disk = replace(disk, free=config.hardware.disk or disk.free)
+    problems = [*memory_problems(work, estimates), *disk_problems(work, disk)]
+    said = [*notices(work.plan), *trial_notices(config, machine.on_gpu)]
     return {
         "model": work.plan.config.model,
         "output": str(work.layout.root),
@@ -39,13 +54,22 @@ def gather(work: Worklist) -> dict[str, Any]:
         "cache_bytes": max(map(estimates.cache_bytes, work.pending), default=0),
         "disk_bytes": disk.needed,
         "free_bytes": disk.free,
-        "fits": disk.fits,
+        "fits": not problems,
+        "problems": problems,
+        "seconds": sum(stage["seconds"] for stage in stages),
+        "machine": {
+            "on_gpu": machine.on_gpu,
+            "gpu_memory_bytes": machine.gpu_memory if machine.on_gpu else None,
+            "host_memory_bytes": machine.host_memory,
+            "tflops": machine.speed(machine.on_gpu) / 1e12,
+            "disk_speed": machine.disk_speed,
+        },
         "memory_bytes": max(stage["memory_bytes"] for stage in stages),
         "base_model_bytes": work.plan.sizes.base_model_bytes,
         "model_bytes": work.plan.sizes.model_bytes,
         "export_bytes": {n: work.plan.sizes.export_bytes[n] for n in work.plan.config.export},
         "bits_per_weight": work.plan.sizes.bits_per_weight,
-        "notice": "\n".join(notices(work.plan)) or None,
+        "notice": "\n".join(said) or None,
     }
 
 
@@ -56,26 +80,45 @@ def show(plan: dict[str, Any]) -> None:
         f"{plan['quantized_layers']} of {plan['layers']} layers, "
         f"{plan['jobs_to_run']} jobs to run\n"
     )
-    table = display.table("stage", "jobs", "to run", "new on disk", "memory of a job")
+    headings = "stage", "jobs", "to run", "hours", "GPU memory", "host memory", "new on disk"
+    table = display.table(*headings)
     for row in plan["stages"]:
-        disk = size(row["disk_bytes"]) if row["disk_bytes"] else ""
-        counts = str(row["jobs"]), str(row["to_run"])
-        table.add_row(row["stage"], *counts, disk, size(row["memory_bytes"]))
-    table.add_row("activations at their peak", "", "", size(plan["activation_bytes"]), "")
-    table.add_row("checkpoints at their peak", "", "", size(plan["checkpoint_bytes"]), "")
-    if plan["cache_bytes"]:
-        table.add_row("one training job's cache", "", "", size(plan["cache_bytes"]), "")
+        counts = str(row["jobs"]), str(row["to_run"]), f"{row['seconds'] / 3600:.2f}"
+        sizes = row["gpu_memory_bytes"], row["host_memory_bytes"], row["disk_bytes"]
+        table.add_row(row["stage"], *counts, *(size(each) if each else "" for each in sizes))
+    for name, label in PASSING.items():
+        if plan[name]:
+            table.add_row(label, "", "", "", "", "", size(plan[name]))
     console.print(table)
-    verdict = "" if plan["fits"] else ", so the run would be refused"
     exports = ", ".join(f"{name} {size(each)}" for name, each in plan["export_bytes"].items())
     console.print(
-        f"\nDisk: {size(plan['disk_bytes'])} needed, {size(plan['free_bytes'])} free{verdict}\n"
+        f"\nTime: {duration(plan['seconds'])}, one job at a time\n"
+        f"Machine: {_described(plan['machine'])}\n"
+        f"Disk: {size(plan['disk_bytes'])} needed, {size(plan['free_bytes'])} free\n"
         f"Model: {size(plan['base_model_bytes'])} -> {size(plan['model_bytes'])}, "
         f"{plan['bits_per_weight']:.3f} bits per quantized weight\n"
         f"Exports: {exports}\n"
         f"Defaults: edition {plan['edition']}\n"
-        "These are projections from the model's config.json. "
-        "A job that has a GPU needs most of its memory there."
+        "These are projections from the model's config.json. `hardware` describes another machine."
     )
     if plan["notice"]:
         console.print(plan["notice"], style="yellow")
+    if plan["problems"]:
+        console.print("\n  ".join(["\nThe run doesn't fit:", *plan["problems"]]), style="red")
+    else:
+        console.print("\nThe run fits.", style="green")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} hours" if seconds >= 3600 else f"{seconds / 60:.1f} minutes"
+
+
+def _described(machine: dict[str, Any]) -> str:
+    def size(name: str) -> str:
+        return display.size(machine[name]) if machine[name] else "unchecked"
+
+    device = f"a GPU ({size('gpu_memory_bytes')})" if machine["on_gpu"] else "a CPU"
+    return (
+        f"{device} at {machine['tflops']:.3g} TFLOP/s, the host's memory "
+        f"({size('host_memory_bytes')}), and a disk at {size('disk_speed')}/s"
+    )

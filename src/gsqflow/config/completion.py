@@ -3,6 +3,7 @@
 from functools import reduce
 from typing import Any
 
+from gsqflow.config.distill import Distill
 from gsqflow.config.editions import EDITIONS, FIRST_WITH_SIZES, Values
 from gsqflow.config.loading import with_changes
 from gsqflow.config.recipe import Keyed, Quant, Recipe
@@ -34,6 +35,12 @@ def completed(stated: Config, number: int) -> Config:
         )
     edition = EDITIONS[number]
     changes = with_changes(dict(edition.changes), edition.sized if stated.target_size else {})
+    if stated.effort:
+        effort = dict(edition.efforts[stated.effort])
+        distill = effort.pop("distill", None)
+        changes = with_changes(changes, effort)
+        if distill and _effort_distils(stated):
+            stated = stated.model_copy(update={"distill": Distill(**distill)})
     if stated.recipe_name == "paper":
         usual = low_bit = _over(stated, changes, edition.paper)
     elif stated.uses_gguf_types and edition.typed is not None:
@@ -58,6 +65,12 @@ def completed(stated: Config, number: int) -> Config:
     if config.uses_gguf_types and "export" not in stated.model_fields_set:
         config.export = ["gguf"]
     return config
+
+
+def _effort_distils(stated: Config) -> bool:
+    """A quantized embedding or head can't be distilled, and a GGUF file usually has both."""
+    has_tables = stated.tables or stated.target_size or stated.uses_gguf_types
+    return "distill" not in stated.model_fields_set and not has_tables
 
 
 def _over(stated: Config, *defaults: Values) -> Config:

@@ -23,6 +23,7 @@ class Edition:
     typed: Values | None  # what it changes in place of that, in a run in GGUF's types
     sized: Values  # what `target_size` changes
     paper: Values  # what `recipe: paper` changes
+    efforts: Mapping[str, Values]  # what each `effort` changes
     gumbel_rates: Rates  # higher ones ruin short runs
     typed_rates: Rates | None  # in their place, in a run in GGUF's types
     absolute_scale_rate: float
@@ -65,6 +66,28 @@ FIRST = Edition(
             "tau": (2, 0.05),
         },
     },
+    efforts={
+        "quick": {
+            "data": {"sequences": 256, "held_out": 8, "length": 1024},
+            "gumbel": {"steps": 100, "batch": 8},
+            "keep_hessians": False,
+        },
+        "standard": {
+            "data": {"sequences": 1024, "held_out": 16, "length": 2048},
+            "gumbel": {"steps": 640, "batch": 16, "pool": 256, "state": "bfloat16"},
+            "distill": {"steps": 300, "teacher": "cached"},
+            "eval": {"length": 2048},
+            "keep_hessians": False,
+        },
+        "best": {
+            "data": {"sequences": 4096, "held_out": 32, "length": 4096},
+            "gumbel": {"steps": 640, "batch": 64, "pool": 512, "state": "bfloat16"},
+            "distill": {"steps": 1000, "teacher": "cached"},
+            "eval": {"windows": 64, "length": 4096},
+            "activation_type": "int8",
+            "keep_hessians": False,
+        },
+    },
     gumbel_rates={
         1: {100: (2.5e-4, 4e-3), 640: (1e-4, 1e-3)},
         TERNARY: {100: (2.5e-4, 2e-3), 640: (1e-4, 1e-3)},
@@ -92,6 +115,7 @@ SECOND = replace(
 )
 THIRD = replace(
     SECOND,
+    changes={"cpu_precision": "auto"},
     typed={
         "hessian": {"sequential": True},
         "gptq": {"damping": 0.1, "shrinkage": 0.4, "scale_search": "fitted"},

@@ -159,6 +159,9 @@ class Gumbel(Keyed):
         None, description="Steps of the staged q and k phase; by default `steps`."
     )
     batch: Batch = Field(2, description="Windows in a step.")
+    pool: Count | None = Field(
+        None, description="Draw batches from so many windows, which are replaced in turn."
+    )
     noise_batch: Count | None = Field(
         None, description="The most windows for one draw of noise; by default the batch."
     )
@@ -210,7 +213,8 @@ class Gumbel(Keyed):
     def on_hessian(self) -> Self:
         """Return the settings of a phase that trains on a Hessian, and so on no windows."""
         steps = self.steps and (self.steps if self.hessian_steps is None else self.hessian_steps)
-        unused = {"batch": 1, "noise_batch": None, "loss": "plain", "train_norms": False}
+        unused = {"batch": 1, "loss": "plain", "train_norms": False}
+        unused |= {"noise_batch": None, "pool": None}
         return self.model_copy(update={"steps": steps, "hessian_steps": None} | unused)
 
     @property
@@ -222,6 +226,7 @@ class Gumbel(Keyed):
     def for_factors(self, edition: Edition) -> dict[str, Any]:
         """Return the settings that the training of binary factors goes by."""
         used = {"steps", "batch", "decay", "warmup", "clip", "loss", "train_norms"}
+        used |= {"pool"} if self.pool else set()
         return self.model_dump(mode="json", include=used) | {
             "logit_rate": self.logit_rate or edition.factor_rates[0],
             "scale_rate": self.scale_rate or edition.factor_rates[1],

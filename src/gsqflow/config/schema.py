@@ -21,6 +21,7 @@ from gsqflow import limits
 from gsqflow.config.distill import Distill
 from gsqflow.config.editions import EDITIONS, Edition
 from gsqflow.config.evaluation import Eval
+from gsqflow.config.hardware import Hardware, Slurm
 from gsqflow.config.recipe import FileInit, Recipe
 from gsqflow.config.text import Data, Text
 from gsqflow.config.values import (
@@ -121,15 +122,6 @@ class Wandb(Section):
     mode: Literal["online", "offline"] = Field("online", description="offline: `wandb sync` later.")
 
 
-class Slurm(Section):
-    partition: str | None = Field(None, description="For jobs without a GPU.")
-    gpu_partition: str | None = Field(None, description="For jobs with one; else `partition`.")
-    gpu_model: str | None = Field(None, description="The type of GPU to ask for, such as h100.")
-    account: str | None = Field(None, description="The account to charge.")
-    memory_factor: Positive = Field(1.0, description="Multiplies each job's memory request.")
-    time_factor: Positive = Field(1.0, description="Multiplies each job's time request.")
-
-
 class Config(Recipe):
     model_config = ConfigDict(serialize_by_alias=True)
 
@@ -143,8 +135,13 @@ class Config(Recipe):
     seed: Seed = Field(0, description="Every random stream derives from it.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA, else CPU.")
     threads: Processes | None = Field(None, description="CPU threads of a job.")
-    cpu_precision: Literal["float32", "bfloat16"] = Field(
-        "float32", description="The type of a CPU's matmuls in calibration and training."
+    cpu_precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "float32",
+        description="Of a CPU's matmuls in calibration and training. auto in new outputs.",
+    )
+    hardware: Hardware = Hardware()
+    effort: Literal["quick", "standard", "best"] | None = Field(
+        None, description="Sets text, steps and distillation; any other key overrides it."
     )
     gpus: Processes = Field(1, description="GPUs that train one layer or shard together.")
     cuda: Cuda = Cuda()
@@ -201,6 +198,10 @@ class Config(Recipe):
     keep_activations: bool | Literal["all"] | Count = Field(
         False, description="Keep the inputs of all layers, or of every Nth."
     )
+    activation_type: Literal["model", "int8"] = Field(
+        "model", description="How activations are stored. int8 about halves their disk and traffic."
+    )
+    keep_hessians: bool = Field(True, description="Keep a layer's Hessians once it is packed.")
     checkpoint_minutes: Positive = Field(10.0, description="Time between training checkpoints.")
     validation_steps: Count = Field(100, description="Steps between logged held-out losses.")
     slurm: Slurm = Slurm()

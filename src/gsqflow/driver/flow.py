@@ -21,24 +21,27 @@ from gsqflow.driver.graph import RunGraph, TrueGraph
 from gsqflow.driver.launch import restore_temporary_folder
 from gsqflow.driver.node import NodeRules
 from gsqflow.driver.rules import NO_MATCH, InputFunction, Rules, processes_here, variant_of
+from gsqflow.driver.slurm_plugin import mend_plugin
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.driver.stopping import Stopper
 from gsqflow.driver.terminal import Terminal
 from gsqflow.driver.whole_run import WholeRun, is_compared
 from gsqflow.errors import GsqflowError
 from gsqflow.export.paths import EXPORT_FOLDERS
-from gsqflow.jobs.gpus import visible_gpus
+from gsqflow.machine import visible_gpus
 from gsqflow.pipeline.estimates import Estimates
+from gsqflow.pipeline.hardware import Machine, trial_notices
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.loaders import notices
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.store import comparison
 from gsqflow.store.layout import REPORT
 from gsqflow.store.output import is_sweep, survey_all
+from gsqflow.store.verdict import memory_problems
 
 # Tells the Snakefile on a compute node which output to follow in place of the config file.
 OUTPUT_VARIABLE = "GSQFLOW_OUTPUT"
-LEAST_MINUTES = 15
+LEAST_MINUTES, TIME_MARGIN = 15, 1.5  # a request has these minutes, and this times the projection
 FRAMES_PER_JOB = 3  # of Snakemake's recursion from a target to the first job
 REPORTED_SUFFIXES = (".json", ".csv", ".yaml")  # of the published files that `--report` holds
 
@@ -76,7 +79,10 @@ class Flow(Rules):
             for name, work in self._works.items()
             for job in work.plan.jobs.values()
         }
-        self._estimates = {name: Estimates(work.plan) for name, work in self._works.items()}
+        self._estimates = {
+            name: Estimates(work.plan, Machine.on_a_cluster(work.plan.config))
+            for name, work in self._works.items()
+        }
         streaming = (job.key for job in self._jobs.values() if job.hub_sources)
         self.streaming_keys = "|".join(streaming) or NO_MATCH
         self.file_pattern = real_files.file_pattern()
@@ -203,8 +209,15 @@ class Flow(Rules):
             chosen = {job for job in work.pending if graph.stamp(job) in self._outputs}
             self._works[name] = work.narrowed_to(chosen)
         rerun.announce(self._works, snakemake.is_dry_run)
-        busy = (work.plan for work in self._works.values() if work.pending)
-        for notice in dict.fromkeys(chain.from_iterable(map(notices, busy))):
+        busy = [work.plan for work in self._works.values() if work.pending]
+        said = [*chain.from_iterable(map(notices, busy))]
+        for config in (plan.config for plan in busy):
+            on_gpu = self._gpus if snakemake.runs_locally else config.device != "cpu"
+            said += trial_notices(config, bool(on_gpu))
+        if snakemake.runs_locally:  # as a warning only, since the projections may be off
+            for work in self._works.values():
+                said += memory_problems(work, Estimates(work.plan))
+        for notice in dict.fromkeys(said):
             console(stderr=True).print(notice, style="yellow")
 
     def _start(self) -> None:
@@ -219,6 +232,8 @@ class Flow(Rules):
         with plain_errors():
             run.begin(self._scripts, self._gpus if self._snakemake.runs_locally else None)
         self._run = run
+        if not self._snakemake.runs_locally:
+            mend_plugin()
         atexit.register(self._end, succeeded=False)
         self._stopper.watch()
         self._snakemake.drop_default_rate_limit()
@@ -276,6 +291,11 @@ class Flow(Rules):
 
     def _minutes(self, wildcards: Any, attempt: int) -> int:
         name = variant_of(wildcards)
-        seconds = self._estimates[name].seconds(self._job(wildcards), self.threads(wildcards))
-        needed = LEAST_MINUTES + seconds / 60
-        return math.ceil(needed * self._config(name).slurm.time_factor * 2 ** (attempt - 1))
+        slurm, seconds = (
+            self._config(name).slurm,
+            self._estimates[name].seconds(self._job(wildcards)),
+        )
+        needed = (
+            (LEAST_MINUTES + TIME_MARGIN * seconds / 60) * slurm.time_factor * 2 ** (attempt - 1)
+        )
+        return math.ceil(min(needed, slurm.max_time or needed))

@@ -10,11 +10,13 @@ from gsqflow.config import variants
 from gsqflow.config.schema import Config
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.jobs.scripts import workflow_folder
+from gsqflow.pipeline.hardware import CLUSTER_THREADS
 from gsqflow.pipeline.job import Job
 from gsqflow.store.layout import Layout
 
-CLUSTER_THREADS, THREADS_PER_GPU = 8, 4
+THREADS_PER_GPU = 4
 NO_MATCH = "(?!)"
+REQUESTED = ("nodes", "gpu", "gpu_model", "gres", "constraint", "slurm_partition", "slurm_account")
 
 InputFunction = Callable[[Any], list[str]]
 
@@ -71,22 +73,12 @@ class Rules:
     def resources(self) -> dict[str, Callable[..., Any]]:
         """What a job asks of a cluster, but for memory and time, which only submitting needs."""
 
-        def gpu(wildcards: Any) -> int | None:
-            return self._job(wildcards).gpus(self._config(variant_of(wildcards))) or None
+        def asking(name: str) -> Callable[[Any], Any]:
+            return lambda wildcards: _request(
+                self._job(wildcards), self._config(variant_of(wildcards))
+            ).get(name)
 
-        def partition(wildcards: Any) -> str | None:
-            slurm = self._config(variant_of(wildcards)).slurm
-            return (slurm.gpu_partition if gpu(wildcards) else None) or slurm.partition
-
-        def gpu_model(wildcards: Any) -> str | None:
-            return self._config(variant_of(wildcards)).slurm.gpu_model if gpu(wildcards) else None
-
-        return {
-            "gpu": gpu,
-            "gpu_model": gpu_model,
-            "slurm_partition": partition,
-            "slurm_account": lambda wildcards: self._config(variant_of(wildcards)).slurm.account,
-        }
+        return {name: asking(name) for name in REQUESTED}
 
     def reads(self, role: str) -> InputFunction:
         """The results that a job reads in one of its stage's roles."""
@@ -136,3 +128,16 @@ class Rules:
 def processes_here(job: Job, config: Config) -> int:
     launch = job.launch(config)
     return 1 if launch.ray_address else launch.processes
+
+
+def _request(job: Job, config: Config) -> dict[str, Any]:
+    slurm = config.slurm
+    # Without `nodes`, Slurm may spread a job's GPUs over several, or reject the job.
+    request = {"nodes": 1, "slurm_partition": slurm.partition, "slurm_account": slurm.account}
+    if not (gpus := job.gpus(config)):
+        return request
+    request |= {"slurm_partition": slurm.gpu_partition or slurm.partition}
+    request |= {"constraint": slurm.constraint}
+    if slurm.gres:
+        return request | {"gres": f"{slurm.gres}:{gpus}"}
+    return request | {"gpu": gpus, "gpu_model": slurm.gpu_model}

@@ -1,9 +1,12 @@
 """One Snakemake run: an attempt at each output that has work, and what those share."""
 
 import os
+import subprocess
+import sys
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from gsqflow import display
 from gsqflow.config.variants import FOLDER
@@ -12,6 +15,7 @@ from gsqflow.driver.summary import print_summary
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.server import fork_server
+from gsqflow.machine import driver_fault, first_gpu
 from gsqflow.store import comparison
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.layout import REPORT, SWEEP_MARK, Layout
@@ -63,6 +67,7 @@ class WholeRun:
             if busy:
                 self._check_room(busy, local_gpus)
                 if local_gpus is not None:
+                    _check_gpus(busy)
                     os.environ[SHARED_GPUS] = " ".join(local_gpus)
                     held.enter_context(fork_server(stages, busy[0].plan.spec.model.shape.family))
             for attempt in self._attempts.values():
@@ -129,3 +134,17 @@ class WholeRun:
         gpus = max(job.gpus(work.plan.config) for work in works for job in work.pending)
         if local_gpus and len(local_gpus) < gpus:
             raise GsqflowError(f"gpus is {gpus}, but this machine shows {len(local_gpus)}.")
+
+
+def _check_gpus(works: list[Worklist]) -> None:
+    """In a process of its own, since this one must not take a GPU's memory."""
+    gpus = max(job.gpus(work.plan.config) for work in works for job in work.pending)
+    if not gpus or not (first_gpu() or driver_fault()):
+        return
+    with TemporaryDirectory() as folder:
+        arguments = str(gpus), works[0].plan.config.cuda.kernels, folder
+        command = [sys.executable, "-P", "-m", "gsqflow.jobs.gpu_check", *arguments]
+        check = subprocess.run(command, capture_output=True, text=True)
+    if check.returncode:
+        cause = check.stdout.strip() or check.stderr.strip()[-1000:] or "It crashed."
+        raise GsqflowError(f"The check of the GPU failed. {cause}")

@@ -9,7 +9,7 @@ from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.server import KEY_VARIABLE, endpoint
 
-BATCH = {"cpu": 4, "cuda": "auto"}  # lm-eval then finds the largest whose logits fit
+BATCH = 4  # lm-eval's `auto` tries the model's whole context, and so settles on 1
 REQUEST_BATCH = 16
 
 
@@ -36,7 +36,7 @@ def load_task(name: str, file: Path | None) -> tuple[Any, list[Any]]:
 def local_model(model: Any, tokenizer: Any) -> Any:
     from lm_eval.models.huggingface import HFLM
 
-    return HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=BATCH[model.device.type])
+    return HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=BATCH)
 
 
 def served_model(server: Server, folder: Path, positions: int | None, trust: bool) -> Any:

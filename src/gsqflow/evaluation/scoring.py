@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from gsqflow.device import windows_per_round
 from gsqflow.errors import GsqflowError
 from gsqflow.models.adapter import BlockModel
 
-HIDDEN_BYTES = 1 << 29  # per model; further windows take another round through the blocks
 POSITIONS_PER_SLICE = 128  # bounds the logits, which are far wider than the hidden states
 LARGEST_LOSS = 700  # of a ruined model, whose perplexity would otherwise overflow
 
@@ -26,7 +26,8 @@ def score(
     count, length = windows.shape
     totals = torch.zeros(4, dtype=torch.float64)
     scored = 0
-    for tokens in windows.split(max(1, HIDDEN_BYTES // (4 * length * original.width))):
+    # A round holds both models' states.
+    for tokens in windows.split(windows_per_round(length, 2 * original.width, original.device)):
         actual, expected = (model.final_hidden(tokens, depth) for model in (quantized, original))
         with quantized.head(), original.head():
             for row, window in enumerate(tokens.to(original.device)):

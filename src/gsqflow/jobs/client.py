@@ -12,6 +12,8 @@ from contextlib import suppress
 from gsqflow.jobs.imports import long_imports
 
 SOCKET_VARIABLE = "GSQFLOW_SERVER"
+# The server's stdin is a pipe from the run. It closes when the run ends, however it ends.
+LIFELINE = 0
 
 
 def run_on_server(address: str, arguments: list[str]) -> int | None:
@@ -35,6 +37,17 @@ def run_on_server(address: str, arguments: list[str]) -> int | None:
             signal.signal(number, ask_to_stop)
         code = connection.recv(1)
         return code[0] if code else 1
+
+
+def read_request(connection: socket.socket) -> list[str] | None:
+    """Take the job that `run_on_server` sends, unless its sender has gone."""
+    request = b""
+    with suppress(OSError):
+        while received := connection.recv(1 << 16):
+            if (request := request + received).endswith(b"\0\0"):
+                connection.sendall(b"+")
+                return [os.fsdecode(part) for part in request[:-2].split(b"\0")]
+    return None
 
 
 def link_log(link: str, log: str) -> None:

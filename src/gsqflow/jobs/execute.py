@@ -10,6 +10,7 @@ import torch
 
 from gsqflow.device import choose_device
 from gsqflow.files import locked, remove
+from gsqflow.jobs import slurm
 from gsqflow.jobs.gpus import claim_gpus
 from gsqflow.jobs.launchers import run_distributed
 from gsqflow.jobs.logs import Warnings, cause_of, log_to
@@ -19,7 +20,7 @@ from gsqflow.pipeline.spec import check_unchanged
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import now, require_manifest
 from gsqflow.store.records import Record
-from gsqflow.store.results import Results, describe_files
+from gsqflow.store.results import Results, describe_files, is_dropped
 from gsqflow.store.sharing import borrow
 from gsqflow.store.status import JobStatus
 from gsqflow.store.tickets import read_ticket
@@ -27,15 +28,18 @@ from gsqflow.store.tickets import read_ticket
 logger = logging.getLogger("gsqflow")
 
 
-def execute(arguments: list[str]) -> int:
-    """Run one job in this process, and return its exit code."""
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("script", type=Path)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--key", required=True)
     parser.add_argument("--threads", type=int, required=True)
-    options = parser.parse_args(arguments)
+    return parser.parse_args(arguments)
 
+
+def execute(arguments: list[str]) -> int:
+    """Run one job in this process, and return its exit code."""
+    options = parse(arguments)
     layout = Layout(options.output)
     manifest = require_manifest(layout)
     job = read_ticket(layout, options.key)
@@ -59,7 +63,7 @@ def execute(arguments: list[str]) -> int:
                 stack.enter_context(claim_gpus(layout.shared, gpus))
             produce(RunningJob(manifest, job, layout, status, signals), options.script)
         except Stopped:
-            logger.info("Stopped by a signal")
+            logger.info("Stopped by a signal" if signals.received else "Stopped")
             status.state = "stopped"
         except Exception as error:
             logger.exception("Failed")
@@ -68,6 +72,9 @@ def execute(arguments: list[str]) -> int:
         status.save(layout, job)
     except OSError:
         print(f"{job.name}: {status.error or status.state}", file=sys.__stdout__)
+    if status.state == "stopped" and not signals.received and slurm.is_out_of_time():
+        logger.info("The job's time is nearly up, so it goes back into Slurm's queue")
+        slurm.requeue()
     return 0 if status.succeeded else 1
 
 
@@ -78,6 +85,7 @@ def produce(running: RunningJob, script: Path) -> None:
     if standing := _standing_result(running, results):
         logger.info("The inputs are unchanged, so the result stands")
         results.publish(job, standing)
+        _drop_files(running, results)
         status.state = "unchanged"
         return
 
@@ -94,6 +102,7 @@ def produce(running: RunningJob, script: Path) -> None:
     if layout.ticket(job.key).exists():
         results.install(job, folder)
         results.publish(job, record, fresh=True)
+        _drop_files(running, results)
     else:  # a later attempt has another config
         results.move_aside(folder, layout.superseded_path(job.name, job.key))
     layout.checkpoint(job).unlink(missing_ok=True)
@@ -127,6 +136,11 @@ def _compute(running: RunningJob, script: Path) -> Record:
     )
 
 
+def _drop_files(running: RunningJob, results: Results) -> None:
+    if (stage := running.job.declaration.drops) and not running.spec.config.keep_hessians:
+        results.drop_files(running.job, stage)
+
+
 def _standing_result(running: RunningJob, results: Results) -> Record | None:
     """Return the job's earlier result if it is whole and was made from these very bytes."""
     job = running.job
@@ -135,7 +149,7 @@ def _standing_result(running: RunningJob, results: Results) -> Record | None:
         same = all(
             record.inputs.get(up.name) == running.input_digests[up.name] for up in job.depends
         )
-        in_place = folder == running.layout.folder(job)
+        in_place = folder == running.layout.folder(job) and not is_dropped(folder)
         if same and in_place and not results.damage(job, folder, record, thorough=True):
             return record
     return None

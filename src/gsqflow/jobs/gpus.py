@@ -1,34 +1,22 @@
 """Sharing a machine's GPUs between jobs, without importing torch."""
 
 import os
-import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import cycle
 
 from gsqflow.files import locked
+from gsqflow.machine import VISIBLE
 from gsqflow.store.layout import Layout
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 # Set by a local run. On a cluster the scheduler hands out the GPUs.
 SHARED_GPUS = "GSQFLOW_GPUS"
 
 
-def visible_gpus() -> list[str]:
-    if VISIBLE in os.environ:
-        names = [name.strip() for name in os.environ[VISIBLE].split(",")]
-        return [name for name in names if name not in ("", "-1")]
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
-    except (OSError, subprocess.CalledProcessError):
-        return []
-
-
 @contextmanager
-def claim_gpus(layout: Layout, count: int) -> Iterator[None]:
-    """Wait for `count` GPUs that no other job holds, and hide the rest from this process."""
+def claim_gpus(layout: Layout, count: int) -> Iterator[list[int]]:
+    """Wait for `count` GPUs that no other job holds, hide the rest, and yield their numbers."""
     gpus = os.environ.get(SHARED_GPUS, "").split()
     with ExitStack() as stack:
         claimed: dict[int, str] = {}
@@ -44,4 +32,4 @@ def claim_gpus(layout: Layout, count: int) -> Iterator[None]:
                 if len(claimed) == min(count, len(gpus)):
                     os.environ[VISIBLE] = ",".join(claimed[each] for each in sorted(claimed))
                     break
-        yield
+        yield sorted(claimed)

@@ -12,18 +12,10 @@ import torch
 
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs.io import Metrics
-from gsqflow.jobs.meeting import OUTCOME, POLL_SECONDS, STOP
+from gsqflow.jobs.meeting import ENVIRONMENT, OUTCOME, POLL_SECONDS, STOP
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped
 from gsqflow.store.records import Usage
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# For processes on one machine. Under torchrun they meet through files, and open no outside port.
-ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": LOOPBACK,
-    "NCCL_SOCKET_IFNAME": LOOPBACK,
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-}
 
 
 def _torchrun(count: int, meeting: Path) -> list[str]:

@@ -16,6 +16,15 @@ STOP, OUTCOME = "stop", "outcome"  # files in that folder
 # The others wait for as long as rank 0 takes to write a checkpoint.
 PATIENCE = timedelta(hours=2)
 BACKENDS = {False: "gloo", True: "cpu:gloo,cuda:nccl"}  # by whether there are GPUs
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# For processes on one machine. Under torchrun they meet through files, and open no outside port.
+ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    # Seconds that torchrun leaves for a checkpoint after a signal. Its default is 30.
+    "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600",
+}
 
 
 def on_request(file: Path, act: Callable[[], None]) -> None:

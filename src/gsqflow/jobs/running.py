@@ -6,21 +6,25 @@ import resource
 import runpy
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from gsqflow.device import set_cpu_precision
+from gsqflow.activations.overlap import Background
+from gsqflow.device import limit_gpu_memory, set_cpu_precision
+from gsqflow.jobs import slurm
 from gsqflow.jobs.checkpoints import CheckpointFile
+from gsqflow.jobs.gpu_check import check_collective, check_device
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.spec import Spec
+from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Usage
 from gsqflow.store.results import Results
 from gsqflow.store.status import JobStatus
-from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.runtime import Runtime, Supervisor
 from gsqflow.training.state import TrainState
 
@@ -51,7 +55,7 @@ class RunningJob(Supervisor):
         self.earlier_seconds = 0.0  # spent by attempts whose checkpoint this one resumes
         self._started = self._last_report = time.monotonic()
         self._first_report: tuple[float, int] | None = None
-        self._saved_at = 0.0
+        self._saved_at, self._saving = 0.0, Background(torch.device("cpu"))
 
     @property
     def seconds(self) -> float:
@@ -60,6 +64,7 @@ class RunningJob(Supervisor):
     def run_stage(self, script: Path, device: torch.device) -> tuple[Metrics, Usage]:
         config = self.spec.config
         set_cpu_precision(config.cpu_precision)
+        limit_gpu_memory(device, config.hardware.gpu_memory)
         runtime = Runtime(
             device=device,
             process_group=self._process_group,
@@ -71,7 +76,10 @@ class RunningJob(Supervisor):
             activation_checkpointing=config.distill.activation_checkpointing,
         )
         io = JobIO(self.spec, self.job, self.layout, runtime)
-        metrics = runpy.run_path(str(script))["run"](self.job.typed_settings(), io)
+        self._check_gpu(device)
+        # A GPU's state is saved from a copy on the host, while training goes on.
+        with Background(device) as self._saving:
+            metrics = runpy.run_path(str(script))["run"](self.job.typed_settings(), io)
         on_gpu, unit = device.type == "cuda", 1 if sys.platform == "darwin" else 1024
         return metrics, Usage(
             seconds=round(self.seconds, 3),
@@ -81,6 +89,12 @@ class RunningJob(Supervisor):
             device=torch.cuda.get_device_name() if on_gpu else "cpu",
             threads=torch.get_num_threads(),
         )
+
+    def _check_gpu(self, device: torch.device) -> None:
+        """A local run has checked its GPUs as it began. On a cluster, each job gets others."""
+        if device.type == "cuda" and slurm.job_id():
+            check_device(device, self.spec.config.cuda.kernels)
+            check_collective(self._process_group, device)
 
     def resume(self, state: TrainState) -> None:
         if saved := self._checkpoint.load():
@@ -94,18 +108,25 @@ class RunningJob(Supervisor):
         self._process_group.any(True)
 
     def after_step(self, state: TrainState) -> None:
-        """Save if it is time to. Save and stop if a signal has come to any of the processes."""
+        """Save if it is time to. Save and stop if any process has a signal, or no time left."""
         due = self.seconds - self._saved_at >= 60 * self.spec.config.checkpoint_minutes
-        due, stopping = self._process_group.any(due, self.signals.received)
+        is_late = state.steps_done < state.steps and slurm.is_out_of_time()
+        due, stopping = self._process_group.any(due, self.signals.received or is_late)
         if due or stopping:
+            self._saving.wait()
             saved = state.gather() | {"seconds": torch.tensor(self.seconds)}
             if self._process_group.is_rank_zero:
-                self._checkpoint.save(saved)
+                self._saving.run(partial(self._save, saved))
+            if stopping:
+                self._saving.wait()
             self._process_group.any(True)  # a process that left now would have rank 0 killed
             self._saved_at = self.seconds
-            logger.info("Saved a checkpoint")
         if stopping:
             raise Stopped
+
+    def _save(self, saved: dict[str, torch.Tensor]) -> None:
+        self._checkpoint.save(saved)
+        logger.info("Saved a checkpoint")
 
     def report(self, done: int, total: int, loss: float | None = None) -> None:
         if not self._process_group.is_rank_zero:

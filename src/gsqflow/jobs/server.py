@@ -6,6 +6,7 @@ The server itself must only import. After one parallel tensor operation, forks w
 import os
 import runpy
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,20 +17,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gsqflow.jobs.client import SOCKET_VARIABLE
+from gsqflow.jobs.client import LIFELINE, SOCKET_VARIABLE, read_request
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.imports import long_imports
 from gsqflow.jobs.scripts import SNAKEMAKE_FOLDER
 from gsqflow.jobs.signals import STOP_SIGNALS
 
-# The server's stdin is a pipe from the run. It closes when the run ends, however it ends.
-LIFELINE = 0
 ENVIRONMENT = {
     # Asking whether there is a GPU must not initialize CUDA, which no fork survives.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # glibc otherwise returns each large tensor's pages, and faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    # A thread that spins for long keeps the core from the one that it waits for, whenever another
+    # program has taken that one's core.
+    "GOMP_SPINCOUNT": "3000",
 }
 
 
@@ -68,13 +70,28 @@ def serve(listener: socket.socket, stages: Path, family: str) -> None:
     address = Path(listener.getsockname())
     if not _preload(stages, family):
         return
+    for place, gpu in enumerate(os.environ.get(SHARED_GPUS, "").split()):
+        _start_worker(listener, place, gpu)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the supervisors
     while LIFELINE not in select.select([listener.fileno(), LIFELINE], [], [])[0]:
         with listener.accept()[0] as connection:
             _fork(lambda: _supervise(listener, connection))
-    with suppress(OSError):  # the run was killed, and couldn't do this
-        address.unlink()
-        address.parent.rmdir()
+    shutil.rmtree(address.parent, ignore_errors=True)  # the run was killed, and couldn't do this
+
+
+def _start_worker(server: socket.socket, number: int, gpu: str) -> None:
+    from gsqflow.jobs.gpu_worker import address_of, work
+
+    def replace_while_it_fails() -> int:
+        server.close()
+        while os.waitpid(_fork(lambda: work(listener, gpu)), 0)[1]:
+            pass
+        return 0
+
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address_of(Path(server.getsockname()).parent, number))
+        listener.listen()
+        _fork(replace_while_it_fails)
 
 
 @long_imports()
@@ -83,7 +100,7 @@ def _preload(stages: Path, family: str) -> bool:
     import torch
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
-    import gsqflow.jobs.execute  # noqa: F401
+    import gsqflow.jobs.gpu_worker  # noqa: F401
 
     for script in stages.glob("*.py"):
         runpy.run_path(str(script))
@@ -103,24 +120,21 @@ def _preload(stages: Path, family: str) -> bool:
 
 def _supervise(listener: socket.socket, connection: socket.socket) -> int:
     """Run a job in a child. Stop it if its client asks or the run goes away, and report its end."""
-    from gsqflow.jobs.execute import execute
+    from gsqflow.jobs.gpu_worker import run_job
 
+    folder = Path(listener.getsockname()).parent
     listener.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    request = b""
-    while not request.endswith(b"\0\0"):
-        if not (received := connection.recv(1 << 16)):
-            return 1
-        request += received
-    connection.sendall(b"+")
+    if (arguments := read_request(connection)) is None:
+        return 1
 
-    def run_job() -> int:
+    def run() -> int:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        return execute([os.fsdecode(part) for part in request[:-2].split(b"\0")])
+        return run_job(arguments, folder)
 
     ended, alive = os.pipe()
-    job = _fork(run_job)
+    job = _fork(run)
     os.close(alive)
     if ended not in select.select([ended, connection.fileno(), LIFELINE], [], [])[0]:
         os.kill(job, signal.SIGTERM)

@@ -13,9 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsqflow.device import passes
+from gsqflow.device import inference_precision, inference_type, passes
 from gsqflow.errors import GsqflowError
-from gsqflow.models.block import Block, Reached, exempt_routers, find_linears, forwarding
+from gsqflow.models.block import (
+    Block,
+    Reached,
+    exempt_routers,
+    find_linears,
+    forwarding,
+    router_names,
+)
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.experts import Experts
 from gsqflow.models.skeleton import Skeleton
@@ -123,9 +130,13 @@ class BlockModel:
             arguments = cache(partial(self._arguments, layer))
             yield Block(layer, self.blocks[layer], arguments, self.experts(layer))
 
-    def ends(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def ends(self, narrow: bool = False) -> Iterator[None]:
         """Hold all of the language model but its blocks in memory, as `embed` needs."""
-        return self._skeleton.loaded(self._is_end)
+        with self._skeleton.loaded(self._is_end):
+            if narrow:
+                self.narrow(self.model)
+            yield
 
     @contextmanager
     def head(self) -> Iterator[None]:
@@ -138,8 +149,8 @@ class BlockModel:
             yield
 
     @contextmanager
-    def runnable(self, resident: bool) -> Iterator[Any]:
-        """Yield the whole model. Unless `resident`, each block is read anew for each call."""
+    def runnable(self, resident: int) -> Iterator[Any]:
+        """Yield the whole model. Blocks after the first `resident` are read anew for each call."""
 
         def load_and_run(layer: int, *args: Any, **kwargs: Any) -> Any:
             block = self.blocks[layer]
@@ -147,25 +158,35 @@ class BlockModel:
                 return type(block).forward(block, *args, **kwargs)
 
         with ExitStack() as stack:
-            stack.enter_context(self.ends())
-            if resident:
-                stack.enter_context(self._skeleton.loaded(self._is_in_a_block))
-            else:
-                stack.enter_context(self._stubbed(load_and_run))
-            for experts in filter(None, map(self.experts, range(len(self.blocks)))):
-                stack.enter_context(
-                    experts.holding(range(experts.count))
-                    if resident
-                    else forwarding(experts.module, experts.own_forward)
-                )
+            stack.enter_context(self.ends(narrow=True))
+            for layer, block in enumerate(self.blocks):
+                experts = self.experts(layer)
+                if layer < resident:
+                    stack.enter_context(self._block_weights(layer))
+                    self.narrow(block)
+                    if experts:
+                        stack.enter_context(experts.holding(range(experts.count)))
+                    continue
+                stack.enter_context(forwarding(block, partial(load_and_run, layer)))
+                if experts:
+                    stack.enter_context(forwarding(experts.module, experts.own_forward))
+            stack.enter_context(inference_precision(self.device))
             yield self.model
+
+    def narrow(self, module: nn.Module) -> None:
+        """On a GPU, turn the loaded matrices into the type that autocast would make of them."""
+        routers = {block.get_submodule(n) for block in self.blocks for n in router_names(block)}
+        for each in module.modules():
+            is_matrix = isinstance(each, nn.Linear | nn.Embedding) and each not in routers
+            if is_matrix and not each.weight.is_meta:
+                each.weight.data = each.weight.data.to(inference_type(self.device))
 
     def embed(self, tokens: Tensor) -> States:
         """Return the first block's input, with all else that blocks get from the tokens."""
         last = max((layer for layer, _ in self._token_arguments), default=0)
         calls = self._calls(last, tokens.to(self.device))
         side = {input_name(n, slot): calls[n][1][slot] for n, slot in self._token_arguments}
-        return States(calls[0][0], side)
+        return States(calls[0][0].float(), side)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits for the last block's output."""
@@ -188,9 +209,7 @@ class BlockModel:
 
     def embed_in_batches(self, tokens: Tensor) -> list[States]:
         with self.ends():
-            # In float32 a GPU may hold all attention scores at once, so it gets fewer tokens.
-            length = tokens.shape[1] * (4 if self.device.type == "cuda" else 1)
-            rows = passes(range(len(tokens)), length, self.device)
+            rows = passes(range(len(tokens)), tokens.shape[1], self.device)
             return [self.embed(tokens[list(each)]) for each in rows]
 
     def advance(self, batches: list[States], layers: range) -> None:
@@ -203,7 +222,8 @@ class BlockModel:
     def final_hidden(self, tokens: Tensor, depth: int | None = None) -> Tensor:
         """Return the last block's output, as if there were only `depth` blocks."""
         batches = self.embed_in_batches(tokens)
-        self.advance(batches, range(len(self.blocks))[:depth])
+        with inference_precision(self.device):
+            self.advance(batches, range(len(self.blocks))[:depth])
         return torch.cat([states.hidden for states in batches])
 
     def _is_in_a_block(self, name: str) -> bool:

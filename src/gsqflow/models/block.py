@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from gsqflow.device import portions
 from gsqflow.formats.binary_factors import THIN_IN, THIN_OUT
 from gsqflow.models.experts import Experts, ReadExperts, is_experts
 from gsqflow.models.routing import Dispatch, routed_output
@@ -20,7 +21,6 @@ from gsqflow.models.states import Arguments, States, filled, left_behind
 Inputs = dict[tuple[str, ...], Tensor]
 Parameters = dict[str, Tensor]
 ROUTER_NAMES = {"router", "gate", "shared_expert_gate"}
-BATCHES_PER_ROUND = 8  # for which a block's experts are read once
 
 
 class Reached(Exception):
@@ -123,12 +123,12 @@ class Block:
         if not (experts := self.experts):
             yield from (self(states, parameters) for states in batches)
             return
-        waiting = iter(batches)
-        while taken := list(islice(waiting, BATCHES_PER_ROUND)):
+        read = experts.keeping(read_experts or experts.read)
+        for taken in _rounds(batches):
             routings = [self.routing(states, parameters) for states in taken]
             totals = [torch.zeros_like(each.inputs, dtype=torch.float32) for each in routings]
             for numbers in experts.slices:
-                stacks = (read_experts or experts.read)(numbers)
+                stacks = read(numbers)
                 for routing, total in zip(routings, totals, strict=True):
                     dispatch = Dispatch.of(routing.chosen, routing.gates, numbers)
                     if len(dispatch.tokens):
@@ -232,6 +232,15 @@ class Block:
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+def _rounds(batches: Iterable[States]) -> Iterator[list[States]]:
+    """Group batches, so that a block's experts are read once for many."""
+    waiting = iter(batches)
+    for first in waiting:
+        # A batch's routed inputs and the experts' sums are as large again.
+        count = portions(first.hidden.device).round // (3 * first.hidden.nbytes)
+        yield [first, *islice(waiting, max(0, count - 1))]
 
 
 def _no_output(inputs: Tensor, *_: Tensor) -> Tensor:

@@ -186,7 +186,8 @@ class Overlay(Checkpoint):
 
 def _read_header(path: Path) -> dict[str, Stored]:
     try:
-        with safe_open(path, "pt"), path.open("rb") as file:  # the first checks the whole layout
+        # The first checks the whole layout. For torch it would need memory for all of the file.
+        with safe_open(path, "numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
     except (SafetensorError, OSError) as error:

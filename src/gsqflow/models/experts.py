@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gsqflow.device import inference_type, portions
 from gsqflow.errors import GsqflowError
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.routing import DOWN, GATE_UP, PROJECTIONS, STACKS, Activation, Stacks
@@ -84,6 +85,25 @@ class Experts:
         size = max(1, SLICE_WEIGHTS * self.count // sum(s.numel() for s in self.shapes.values()))
         return [range(start, min(start + size, self.count)) for start in range(0, self.count, size)]
 
+    def keeping(self, read: ReadExperts) -> ReadExperts:
+        """Return a reader that, on a GPU, keeps as many slices as a portion of its memory holds."""
+        if self._device.type == "cpu" or torch.is_grad_enabled():
+            return read
+        kept: dict[range, Stacks] = {}
+
+        def read_once(experts: range) -> Stacks:
+            if experts in kept:
+                return kept[experts]
+            stacks = read(experts)
+            if torch.is_autocast_enabled("cuda"):
+                stacks = {name: stack.bfloat16() for name, stack in stacks.items()}
+            size = sum(stack.nbytes for stack in stacks.values())
+            if (len(kept) + 1) * size <= portions(self._device).round:
+                kept[experts] = stacks
+            return stacks
+
+        return read_once
+
     def check_complete(self) -> None:
         """Refuse missing experts without reading any."""
         if self.stack_keys:
@@ -120,7 +140,8 @@ class Experts:
         empty = {stack: getattr(self.module, stack) for stack in STACKS}
         try:
             for stack, weights in self.read(experts).items():
-                setattr(self.module, stack, nn.Parameter(weights, requires_grad=False))
+                narrow = weights.to(inference_type(self._device))
+                setattr(self.module, stack, nn.Parameter(narrow, requires_grad=False))
             self.module.num_experts = len(experts)
             yield
         finally:

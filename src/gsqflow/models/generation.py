@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from gsqflow.device import free_bytes
+from gsqflow.device import free_bytes, inference_type, portions
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.cpu_linear import FEW_ROWS
 from gsqflow.models.tokenizer import end_tokens
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # All samples open alike, and calibrating on those openings ruins low-bit models.
 DROPPED_TOKENS = 16
-CACHE_BYTES = {"cpu": 1700 << 20, "cuda": 8 << 30}
+LOADING_BYTES = 6  # for each weight of the block that is being read: as stored, and in float32
 
 
 class _PreallocatedLayer(DynamicLayer):
@@ -38,8 +38,9 @@ class _PreallocatedLayer(DynamicLayer):
         stop = start + keys.shape[2]
         if not self._buffers:
             self.lazy_initialization(keys, values)
+            dtype = inference_type(keys.device)
             self._buffers = [
-                new.new_empty(*new.shape[:2], self._capacity, new.shape[3])
+                new.new_empty(*new.shape[:2], self._capacity, new.shape[3], dtype=dtype)
                 for new in (keys, values)
             ]
         for buffer, new in zip(self._buffers, (keys, values), strict=True):
@@ -48,10 +49,18 @@ class _PreallocatedLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def fits_in_memory(model: BlockModel, cache_bytes: int = 0) -> bool:
-    # float32 weights; a CPU also holds them repacked.
-    needed = (8 if model.device.type == "cpu" else 4) * model.checkpoint.weight_count()
-    return needed + cache_bytes < free_bytes(model.device)
+def resident_blocks(model: BlockModel, cache_bytes: int = 0) -> int:
+    """Return how many blocks fit in memory beside the ends. That changes nothing but the speed."""
+    # A CPU holds float32 weights, and also holds them repacked.
+    each, layers = 8 if model.device.type == "cpu" else 2, len(model.blocks)
+    ends = sum(math.prod(model.checkpoint.shape(key)) for key in model.end_keys())
+    block = (model.checkpoint.weight_count() - ends) / layers
+    room = free_bytes(model.device) - cache_bytes - each * ends - LOADING_BYTES * block
+    return max(0, min(layers, int(room / (each * block))))
+
+
+def fits_in_memory(model: BlockModel) -> bool:
+    return resident_blocks(model) == len(model.blocks)
 
 
 def generate_windows(
@@ -65,14 +74,15 @@ def generate_windows(
     """Yield one window per sample number: temperature 1, no top-k, straight through end tokens."""
     steps = DROPPED_TOKENS + length
     sample_bytes = steps * _cache_bytes_per_token(model)
-    limit = min(FEW_ROWS, max(1, CACHE_BYTES[model.device.type] // sample_bytes))
+    limit = min(FEW_ROWS, max(1, portions(model.device).cache // sample_bytes))
     batches = np.array_split(samples, math.ceil(len(samples) / limit))
     # Every token needs every block, so this is the one place that holds more than one.
-    resident = fits_in_memory(model, len(batches[0]) * sample_bytes)
-    if not resident:
+    resident = resident_blocks(model, len(batches[0]) * sample_bytes)
+    if left := len(model.blocks) - resident:
         logger.warning(
-            "The model doesn't fit in memory, so it is read anew for every token. "
-            "A text file as `source` would be far quicker."
+            "The model doesn't fit in memory, so %d of its blocks are read anew for every token. "
+            "A text file as `source` would be far quicker.",
+            left,
         )
     with model.runnable(resident) as whole:
         for number, batch in enumerate(batches):
@@ -130,4 +140,5 @@ def _cache_bytes_per_token(model: BlockModel) -> int:
     values = model.config.to_dict()  # some configs refuse attributes that vary by layer
     heads = values["num_attention_heads"]
     head_width = values.get("head_dim") or model.width // heads
-    return 2 * 4 * len(model.blocks) * (values.get("num_key_value_heads") or heads) * head_width
+    width = (values.get("num_key_value_heads") or heads) * head_width
+    return 2 * inference_type(model.device).itemsize * len(model.blocks) * width

@@ -48,7 +48,7 @@ def _own_pass(model: BlockModel, tokens: Tensor) -> tuple[dict[int, Tensor], Ten
 
     hooks = [each.register_forward_hook(partial(note, n)) for n, each in enumerate(model.blocks)]
     try:
-        with model.runnable(resident=False) as whole:
+        with model.runnable(resident=0) as whole:
             return outputs, whole(input_ids=tokens.to(model.device), use_cache=False).logits
     finally:
         for hook in hooks:

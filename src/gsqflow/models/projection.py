@@ -12,6 +12,11 @@ LISTED = (
     *("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"),
     *("deepseek_v3", "kimi_k2", "mixtral", "granitemoe"),
 )
+# The families whose MLP has two matrices, and no gate.
+UNGATED = (
+    *("apertus", "arcee", "biogpt", "falcon", "gpt_neox", "jais2", "nanochat", "nemotron", "opt"),
+    *("persimmon", "phi", "starcoder2"),
+)
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # By the start of the family's name. All other families call the module `mlp.experts`.
 EXPERTS_MODULES = {"granitemoe": "block_sparse_moe.experts", "gemma4": "experts"}
@@ -53,7 +58,8 @@ def project_linears(config: Values, family: str, layer: int, sparse: bool) -> Li
     else:
         mixer = _latent_attention(config) if config.get("kv_lora_rank") else _attention(config)
     if not sparse:
-        return mixer | _mlp("mlp", width, config.get("intermediate_size") or 4 * width)
+        inner = config.get("intermediate_size") or config.get("ffn_dim") or 4 * width
+        return mixer | _mlp("mlp", width, inner, gated=family not in UNGATED)
     if shared := config.get("shared_expert_intermediate_size"):
         return mixer | _mlp("mlp.shared_expert", width, shared)
     if shared := config.get("n_shared_experts"):
@@ -78,12 +84,9 @@ def _has_full_attention(config: Values, layer: int, interval: int) -> bool:
     return (layer + 1) % config.get("full_attention_interval", interval) == 0
 
 
-def _mlp(name: str, width: int, inner: int) -> Linears:
-    return {
-        f"{name}.gate_proj": (inner, width),
-        f"{name}.up_proj": (inner, width),
-        f"{name}.down_proj": (width, inner),
-    }
+def _mlp(name: str, width: int, inner: int, gated: bool = True) -> Linears:
+    gate = {f"{name}.gate_proj": (inner, width)} if gated else {}
+    return gate | {f"{name}.up_proj": (inner, width), f"{name}.down_proj": (width, inner)}
 
 
 def _attention(config: Values, query_copies: int = 1) -> Linears:

@@ -49,6 +49,10 @@ def check_fit(config: Config, shape: ModelShape) -> None:
                 f"gpus is {config.gpus}, but layer {layer}'s gumbel.noise_batch splits its batch "
                 f"into parts of {gumbel.batch // gumbel.draws}, leaving some without a sequence."
             )
+        if gumbel.steps and gumbel.pool and gumbel.pool < gumbel.batch:
+            raise GsqflowError(
+                f"Layer {layer}'s gumbel.pool of {gumbel.pool} is smaller than its batch."
+            )
         if gumbel.steps and gumbel.warmup >= gumbel.steps:
             raise GsqflowError(
                 f"Layer {layer}'s gumbel.warmup of {gumbel.warmup} takes all {gumbel.steps} steps."

@@ -4,18 +4,20 @@ from collections import Counter
 from collections.abc import Collection
 
 from gsqflow.config.groups import VO
+from gsqflow.pipeline.hardware import Machine
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.stage import LAYER_INPUTS, ROUTED_TOKENS
+from gsqflow.pipeline.stages import STAGES
 from gsqflow.pipeline.workload import CUDA_BYTES, PROCESS_BYTES, Cost, Workload
 
-# Slow on purpose: these set time limits, and a limit that is too short kills the job.
-GPU_FLOPS, THREAD_FLOPS, DISK_BYTES_PER_SECOND = 2e13, 1e10, 5e7
+JOB_SECONDS = 1.0  # to start a job, and to check its inputs
 
 
 class Estimates:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, machine: Machine | None = None) -> None:
         self._plan, self._config = plan, plan.config
+        self.machine = machine or Machine.here(plan.config)
         self._costs: dict[Job, Cost] = {}
 
     def result_bytes(self, job: Job) -> int:
@@ -54,38 +56,60 @@ class Estimates:
         """What a training job computes once and may keep on disk."""
         return self._cost(job).cache_bytes * job.launch(self._config).processes
 
+    def lasting_bytes(self, jobs: Collection[Job]) -> int:
+        """The most that the results of `jobs` take. Hessians that aren't kept go layer by layer."""
+        dropped = set() if self._config.keep_hessians else {s.drops for s in STAGES.values()}
+        by_layer: Counter[int | None] = Counter()
+        for job in jobs:
+            by_layer[job.layer if job.stage in dropped else None] += self.result_bytes(job)
+        kept = by_layer.pop(None, 0)
+        return kept + sum(size for _, size in by_layer.most_common(self._layers_at_once))
+
     def disk_bytes(self, jobs: Collection[Job]) -> int:
         passing = self.activation_bytes(jobs) + self.checkpoint_bytes(jobs)
         cached = max(map(self.cache_bytes, jobs), default=0)
-        return sum(map(self.result_bytes, jobs)) + passing + cached
+        return self.lasting_bytes(jobs) + passing + cached
+
+    def gpu_memory_bytes(self, job: Job) -> int:
+        """The peak of the tensors on each of the job's GPUs."""
+        return self._cost(job).memory + self._cost(job).spare_memory if self._gpus(job) else 0
+
+    def least_gpu_memory_bytes(self, job: Job) -> int:
+        """The same without what the job keeps there only because there is room."""
+        return self._cost(job).memory if self._gpus(job) else 0
 
     def host_memory_bytes(self, job: Job) -> int:
-        """The job's peak outside its GPUs, if it has any: what it loads or saves in one piece."""
-        launch = job.launch(self._config)
+        """The peak of all the job's processes, outside their GPUs."""
+        launch, cost = job.launch(self._config), self._cost(job)
         launchers = 2 * PROCESS_BYTES * launch.is_distributed
         if launch.ray_address:
             return launchers
-        if not self._on_gpu(job):
-            each = PROCESS_BYTES + 24 * Workload(job, self._plan.sizes).held
-            return self.memory_bytes(job) + (launch.processes - 1) * each + launchers
-        return (self._cost(job).host_memory or CUDA_BYTES + self.memory_bytes(job)) + launchers
+        each = CUDA_BYTES + cost.host_memory if self._gpus(job) else cost.memory
+        return launch.processes * (PROCESS_BYTES + each) + cost.saving_memory + launchers
 
-    def memory_bytes(self, job: Job) -> int:
-        """The job's peak if it computes on the CPU. With a GPU, most of it is on the GPU."""
-        return PROCESS_BYTES + self._cost(job).memory
+    def traffic_bytes(self, job: Job) -> float:
+        """What the job reads and writes, if the page cache is of no help."""
+        saves = self._computing_seconds(job) // (60 * self._config.checkpoint_minutes)
+        cost = self._cost(job)
+        # A new result is read once for its checksum.
+        return cost.traffic + 2 * cost.result_bytes + saves * cost.checkpoint_bytes
 
-    def seconds(self, job: Job, threads: int) -> float:
-        """A generous time for the job."""
-        cost, speed = self._cost(job), GPU_FLOPS if self._on_gpu(job) else THREAD_FLOPS * threads
-        return cost.operations / speed + cost.traffic / DISK_BYTES_PER_SECOND + cost.waiting_seconds
+    def seconds(self, job: Job) -> float:
+        """Reading and writing count in full, although a GPU computes during most of it."""
+        disk = self.traffic_bytes(job) / self.machine.disk_speed
+        return JOB_SECONDS + self._computing_seconds(job) + disk
+
+    def _computing_seconds(self, job: Job) -> float:
+        cost = self._cost(job)
+        return cost.operations / self.machine.speed(self._gpus(job)) + cost.waiting_seconds
 
     def _cost(self, job: Job) -> Cost:
         if job not in self._costs:
-            self._costs[job] = job.declaration.cost(Workload(job, self._plan.sizes))
+            self._costs[job] = job.declaration.cost(Workload(job, self._plan.sizes, self.machine))
         return self._costs[job]
 
-    def _on_gpu(self, job: Job) -> bool:
-        return job.uses_gpu and self._config.device != "cpu"
+    def _gpus(self, job: Job) -> int:
+        return job.launch(self._config).processes if job.uses_gpu and self.machine.on_gpu else 0
 
     @property
     def _layers_at_once(self) -> int:

@@ -61,8 +61,9 @@ def capture_job(spec: Spec, tokens: Mapping[str, Job], tables: Mapping[str, Job]
     calibration, *others = tokens.values()
     embedding = tables.get(HEAD if spec.model.shape.tied else EMBEDDING)
     reads = {"tokens": calibration} | ({"tables/embedding": embedding} if embedding else {})
+    in_int8 = {"in_int8": True} if spec.config.activation_type == "int8" else {}
     # Waiting for the other texts finds their faults now, and not days later.
-    return make_job(CAPTURE, refined_file(spec), reads=reads, after=tuple(others))
+    return make_job(CAPTURE, refined_file(spec) | in_int8, reads=reads, after=tuple(others))
 
 
 def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> list[Job]:

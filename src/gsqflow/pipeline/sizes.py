@@ -14,6 +14,8 @@ from gsqflow.pipeline.choice import LayerChoice
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.token_tables import quantized_tables
 
+INT8_BYTES = 1 + 2 / 32  # of an activation, with its share of a scale
+
 
 @dataclass(frozen=True)
 class Part:
@@ -37,7 +39,8 @@ class Sizes:
         """`allocates` says whether a job has yet to choose the bits."""
         self.config, self.shape, self.choices = config, shape, choices
         self.tokens = (config.data.sequences + config.data.held_out) * config.data.length
-        self.stream_bytes = self.tokens * shape.width * shape.bytes_per_weight
+        each = INT8_BYTES if config.activation_type == "int8" else shape.bytes_per_weight
+        self.stream_bytes = int(self.tokens * shape.width * each)
         self.table_weights, self.model_weights = shape.table_weights, shape.weights
         self.base_model_bytes = self.model_weights * shape.bytes_per_weight
         chosen = [part for layer in choices for part in self.whole_layer(layer)]

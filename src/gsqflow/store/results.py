@@ -22,6 +22,7 @@ from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
 # Published as hard links. Other files are published as copies, which users are free to edit.
 WEIGHTS_SUFFIXES = (".safetensors", ".gguf")
+DROPPED = "dropped"  # an empty file, in a result of which only the record is kept
 
 
 def describe_files(folder: Path) -> dict[str, FileEntry]:
@@ -54,6 +55,11 @@ class Results:
                 f"{self.layout.folder(job)} holds no result. Run the pipeline again."
             )
         folder, record = found
+        if verify and is_dropped(folder):
+            raise GsqflowError(
+                f"The files in {folder} were not kept. To make them again, set `keep_hessians: "
+                f"true` and run `gsqflow rerun CONFIG --layer {job.layer} --stage {job.stage}`."
+            )
         if verify and (damage := find_damage(folder, record.files, thorough=True)):
             raise GsqflowError(f"{damage}. Delete {folder} and run again to recompute it.")
         return found
@@ -65,6 +71,8 @@ class Results:
             return f"{folder / RECORD} was altered after it was written"
         if job.makes_activations:
             return _activation_damage(folder, record, thorough)
+        if is_dropped(folder):
+            return None
         root, published = self.layout.root, _published_files(record)
         weights = {
             name: entry for name, entry in published.items() if name.endswith(WEIGHTS_SUFFIXES)
@@ -130,9 +138,17 @@ class Results:
             for name in record.files:
                 if (folder / name).resolve().is_relative_to(folder.resolve()):
                     (folder / name).unlink(missing_ok=True)
-            for path in (folder / f"{record.key}.done", folder / RECORD):
+            for path in (folder / f"{record.key}.done", folder / DROPPED, folder / RECORD):
                 path.unlink(missing_ok=True)
         self.leave_over(folder)
+
+    def drop_files(self, job: Job, stage: str) -> None:
+        """Keep only the records of that stage in the job's layer, which later results refer to."""
+        for folder in self.layout.folder(job).parent.glob(f"{stage}*"):
+            if record := read_record(folder):
+                (folder / DROPPED).touch()
+                for name in record.files:
+                    (folder / name).unlink(missing_ok=True)
 
     def leave_over(self, path: Path) -> None:
         """Move what no record accounts for, such as a user's edits, to `leftovers/`."""
@@ -177,6 +193,10 @@ class Results:
             if is_as_written(card):
                 card.unlink()
             self.leave_over(path)
+
+
+def is_dropped(folder: Path) -> bool:
+    return (folder / DROPPED).exists()
 
 
 def _move(path: Path, target: Path) -> None:

@@ -7,7 +7,7 @@ from gsqflow.files import link_tree, remove
 from gsqflow.pipeline.job import Job
 from gsqflow.store.layout import RECORD, Layout
 from gsqflow.store.records import Record
-from gsqflow.store.results import Results
+from gsqflow.store.results import Results, is_dropped
 
 
 def borrow(job: Job, layout: Layout, digests: Mapping[str, str], target: Path) -> Record | None:
@@ -20,7 +20,8 @@ def borrow(job: Job, layout: Layout, digests: Mapping[str, str], target: Path) -
             continue
         folder, record = found
         same = all(record.inputs.get(up.name) == digests[up.name] for up in job.depends)
-        if same and _link(folder, target) and not results.damage(job, target, record, True):
+        is_linked = same and _link(folder, target) and not is_dropped(target)
+        if is_linked and not results.damage(job, target, record, True):
             return record
         remove(target)
     return None

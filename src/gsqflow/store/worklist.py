@@ -10,7 +10,7 @@ from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.stage import LAYER_INPUTS
 from gsqflow.store.layout import RECORD, Layout, keyed_entries
 from gsqflow.store.records import Record, Usage, read_record
-from gsqflow.store.results import Results
+from gsqflow.store.results import Results, is_dropped
 from gsqflow.store.status import read_status
 
 
@@ -52,6 +52,9 @@ class Worklist:
         for job in reversed(plan.jobs.values()):
             if job in self._needed and job not in self.finished:
                 self._needed.update(job.reads.values())
+                for read in job.reads.values():
+                    if read in self.finished and is_dropped(self._found[read][0]):
+                        del self.finished[read]
         self.pending = [
             job for job in plan.jobs.values() if job in self._needed and job not in self.finished
         ]

@@ -9,7 +9,7 @@ import torch
 
 from gsqflow.config.schema import Cuda
 from gsqflow.models.checkpoint import CPU
-from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
+from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.state import TrainState
 from gsqflow.training.triton_support import uses_triton
 

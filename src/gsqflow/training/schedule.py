@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gsqflow.portions import POOL_VISITS, pool_size
+from gsqflow.process_group import ProcessGroup
 from gsqflow.seeds import derive_seed
-from gsqflow.training.process_group import ProcessGroup
 
 FINAL_RATE_SHARE = 0.1
 # From the share of the steps that is done, to how much of the way down is still to go.
@@ -29,6 +30,7 @@ class Schedule:
     decay: str = "cosine"
     warmup: int = 0
     clip: float | None = None
+    pool: int | None = None  # the sequences from which batches are drawn at any one time
 
     @property
     def draw_batch(self) -> int:
@@ -44,8 +46,24 @@ class Schedule:
     def batches(self, process_group: ProcessGroup) -> list[list[int]]:
         """Return this process's sequences for each draw of each step."""
         own, draws = process_group.share(self.draw_batch), range(self.steps * self.draws)
-        whole = (batch_at(draw, self.draw_batch, self.sequences, self.seed) for draw in draws)
+        if pool := self.used_pool:
+            order = pooled_order(self.steps * self.batch, pool, self.sequences, self.seed)
+            whole = order.reshape(-1, self.draw_batch).tolist()
+        else:
+            whole = [batch_at(draw, self.draw_batch, self.sequences, self.seed) for draw in draws]
         return [batch[own.start : own.stop] for batch in whole]
+
+    @property
+    def used_pool(self) -> int | None:
+        return pool_size(self.pool, self.steps * self.batch, self.sequences)
+
+
+def pooled_order(uses: int, pool: int, sequences: int, seed: int) -> np.ndarray:
+    """Return sweeps through a pool, each in a fresh shuffle. After each, the oldest leave."""
+    random = np.random.default_rng(derive_seed(seed, "pool"))
+    queue = np.tile(random.permutation(sequences), POOL_VISITS)
+    starts = np.linspace(0, len(queue) - pool, math.ceil(uses / pool)).round().astype(int)
+    return np.concatenate([random.permutation(queue[n : n + pool]) for n in starts])[:uses]
 
 
 def batch_at(step: int, batch: int, sequences: int, seed: int) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gsqflow.training.process_group import ProcessGroup
+from gsqflow.process_group import ProcessGroup
 
 
 class Shard(Protocol):

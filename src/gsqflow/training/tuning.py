@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from gsqflow.device import free_bytes, pass_bytes
+from gsqflow.device import free_bytes, portions
 from gsqflow.training.objectives.workspace import Workspace
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import Schedule
@@ -17,6 +17,8 @@ MOST_GRAPH_OPERATIONS = 2e13
 LEAST_COMPILED_OPERATIONS = 5e16
 # Sampled weights, their gradients and sums, the original and the result; and what processes share.
 WHOLE_BYTES_PER_WEIGHT, SHARED_BYTES_PER_WEIGHT = 24, 64
+STEP_BYTES_PER_WEIGHT = 10  # the part of the first that exists only within a step
+PLAIN_BYTES_PER_WEIGHT = 28  # what a draw keeps for its gradient, without the kernels
 SUMS_BYTES_PER_WEIGHT = 20  # of the logits' gradients, where a step has several draws
 
 
@@ -47,12 +49,26 @@ class Tuning:
         if self._on_gpu and batches:
             per_weight = WHOLE_BYTES_PER_WEIGHT + SHARED_BYTES_PER_WEIGHT // process_group.size
             per_weight += (self.schedule.draws > 1) * SUMS_BYTES_PER_WEIGHT // process_group.size
-            room = free_bytes(device) - per_weight * self.weights - 2 * pass_bytes(device)
+            room = free_bytes(device) - per_weight * self.weights - self._pass_bytes
         sequences = sorted({*held_out, *(sequence for batch in batches for sequence in batch)})
         if self.compiled and self.runtime.cuda.compile == "auto":
             _run_uncompiled_on_errors()
         batch = len(process_group.share(self.schedule.draw_batch))
-        return Workspace(device, sequences, batch, folder, room, self.compiled, loss)
+        pool = self.schedule.used_pool, self._pool_room
+        return Workspace(device, sequences, batch, folder, room, self.compiled, loss, *pool)
+
+    def _pool_room(self) -> int:
+        """Return what the state leaves free, less what a step takes."""
+        if not self._on_gpu:
+            return 0
+        per_weight = STEP_BYTES_PER_WEIGHT + (self.schedule.draws > 1) * SUMS_BYTES_PER_WEIGHT
+        per_weight += 0 if self.runtime.fused else PLAIN_BYTES_PER_WEIGHT
+        return free_bytes(self.runtime.device) - per_weight * self.weights - self._pass_bytes
+
+    @property
+    def _pass_bytes(self) -> int:
+        """Twice, for the batches on their way and for the allocator's gaps."""
+        return 2 * portions(self.runtime.device).training_pass
 
     @property
     def _on_gpu(self) -> bool:

@@ -20,6 +20,8 @@ HOPPER = SimpleNamespace(
 @dataclass
 class State:
     free_bytes: int = HOPPER.total_memory  # as reported; allocations neither lower it nor fail
+    allocated: int = 0  # counted only by a hollow device
+    peak: int = 0
     capturing: Any = None  # the graph that is being recorded
     warns_of_waits: bool = False
     generators: dict = field(default_factory=dict)  # those made for the device, by address

@@ -81,12 +81,16 @@ def dispatch(operation, /, *arguments, **options):
     if operation.is_view or "inplace_view" in rules.tags_of(operation):
         result = compute(operation, *bare)  # no kernel, so nothing for a graph to record
     else:
-        result = launch(partial(compute, operation), *bare)
+        result = run_kernel(operation, *bare, leaves_device)
 
     if leaves_device:
         return result
     given = flatten((arguments, options)) if operation._schema.is_mutable else ()
     return map_nested(partial(_wrap, given), result)
+
+
+def run_kernel(operation, arguments, options, _leaves_device):
+    return launch(partial(compute, operation), arguments, options)
 
 
 def unwrap(value):

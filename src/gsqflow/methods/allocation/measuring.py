@@ -67,6 +67,7 @@ class Measurer:
                 self.runtime.supervisor.report(layer + 1, 5 * count)
 
         gradients, head, head_curvature = self._through_head(batches, table_keys[HEAD])
+        del batches
         layers = {}
         for layer in reversed(range(count)):
             paths = [folder / f"{layer}-{number}" for number in range(len(gradients))]
@@ -131,11 +132,14 @@ class Measurer:
             gradients[number] = dict(zip(leaves, by_leaf, strict=True))
 
         sums = input_statistics(block, linears, inputs, device, self.limit_outliers)
-        costs, hessians = {}, sums.tensors(block.layer)
-        for names in sums.shared_inputs:
-            curvature = self._curvature(hessians[f"{names[0]}.hessian"])
+        costs, hessians, shared = {}, sums.hessians(), sums.shared_inputs
+        del sums
+        inputs.clear()
+        for names in shared:
+            curvature = self._curvature(hessians.pop(names[0]))
             for name in names:
-                costs[name] = self._costs(found[name], linears[name].weight.__getitem__, curvature)
+                rows = linears[name].weight.__getitem__
+                costs[name] = self._costs(found.pop(name), rows, curvature)
         costs = {name: costs[name] for name in linears if name in costs}
         if routed and block.experts:
             first, second = (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,8 @@ from gsqflow.methods.distill.weights import Draw, LayerWeights, Tensors
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.experts import expert_name, stacks_from
 from gsqflow.models.states import States
+from gsqflow.process_group import ProcessGroup
 from gsqflow.seeds import derive_seed
-from gsqflow.training.process_group import ProcessGroup
 
 
 class Layer(nn.Module):
@@ -44,7 +44,7 @@ class Layer(nn.Module):
                 for name, tensor in own.items()
                 if name not in packed
             }
-        self._block, self._dense = block, list(dense)
+        self._block, self._dense, self._device = block, list(dense), model.device
         self._bytes = ByteBundle(stored | dense)
         self.frozen = nn.Parameter(self._bytes.join(stored | dense, model.device), False)
         gains = weights.initial_gains(stored)
@@ -72,7 +72,7 @@ class Layer(nn.Module):
         self, frozen: Tensor | None, gains: Tensor | None, latents: Tensor | None
     ) -> tuple[Tensors, Tensors, Tensors, Tensors]:
         assert frozen is not None
-        stored = self._bytes.split(frozen)
+        stored = self._bytes.split(frozen.to(self._device, non_blocking=True))
         dense = {name: stored.pop(name) for name in self._dense}
         return stored, dense, self._layouts[0].split(gains), self._layouts[1].split(latents)
 
@@ -99,8 +99,18 @@ class Chain(nn.Module):
         """Each layer is sharded before the next is built, so no process ever holds the model."""
         super().__init__()
         shard = _sharding(process_group, device)
-        self.layers = nn.ModuleList(map(shard, layers))
+        self.device = device
+        on_one_gpu = process_group.size == 1 and device.type == "cuda"
+        self.layers = nn.ModuleList(map(_on_host if on_one_gpu else shard, layers))
         shard(self)
+
+    def settle(self, room: int) -> int:
+        """Move onto the GPU those of the host's layers that fit `room`, and return what is left."""
+        for layer in cast(Iterable[Layer], self.layers):
+            if layer.frozen.device != self.device and layer.frozen.nbytes <= room:
+                room -= layer.frozen.nbytes
+                layer.frozen = nn.Parameter(layer.frozen.to(self.device), False)
+        return room
 
     def forward(
         self, hidden: Tensor, side: Tensors, draw: Draw | None, all_layers: bool
@@ -111,6 +121,12 @@ class Chain(nn.Module):
             hidden, side = layer(hidden, side, draw)
             outputs = [*outputs, hidden] if all_layers else [hidden]
         return outputs
+
+
+def _on_host(layer: Layer) -> Layer:
+    """Its frozen tensors then go to the GPU for each call, which changes only the speed."""
+    layer.frozen = nn.Parameter(layer.frozen.cpu().pin_memory(), False)
+    return layer
 
 
 def _sharding(process_group: ProcessGroup, device: torch.device) -> Callable[[nn.Module], Any]:

@@ -10,7 +10,13 @@ from gsqflow.config.distill import Distill
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.distill.layers import Chain, Layer
 from gsqflow.methods.distill.loss import DistillationLoss
-from gsqflow.methods.distill.trainer import DistillationData, Distiller, Diverged, Teacher
+from gsqflow.methods.distill.trainer import (
+    DistillationData,
+    Distiller,
+    Diverged,
+    LiveTeacher,
+    Teacher,
+)
 from gsqflow.methods.distill.weights import LayerWeights
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.adapter import BlockModel
@@ -29,8 +35,7 @@ class Distilled:
 
 def live_teacher(model: BlockModel, all_layers: bool, runtime: Runtime) -> Teacher:
     layers = (Layer(model, n, {}, LayerWeights({}, {}, "")) for n in range(len(model.blocks)))
-    original = Chain(layers, runtime.process_group, runtime.device)
-    return lambda _, states: original(states.hidden, states.side, None, all_layers)
+    return LiveTeacher(Chain(layers, runtime.process_group, runtime.device), all_layers)
 
 
 def distill(
@@ -47,7 +52,7 @@ def distill(
     state = trainer.state
     rates = "distill.rate" + " or distill.code_rate" * (settings.train == "codes")
     try:
-        with model.ends():
+        with model.ends(narrow=True):
             train(trainer, runtime.supervisor, settings.validation_steps, trainer.validate)
             trainer.validate()
     except Diverged:

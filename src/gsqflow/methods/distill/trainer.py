@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from gsqflow.config.distill import Distill
-from gsqflow.device import block_precision
+from gsqflow.device import block_precision, unused_bytes
 from gsqflow.methods.distill.layers import Chain
 from gsqflow.methods.distill.loss import DistillationLoss
 from gsqflow.methods.distill.schedule import rate_share
 from gsqflow.methods.distill.weights import Draw
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.states import States
+from gsqflow.process_group import ProcessGroup
 from gsqflow.seeds import derive_seed
 from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import micro_batches
-from gsqflow.training.process_group import ProcessGroup
 from gsqflow.training.schedule import batch_at
 from gsqflow.training.state import Shard, TrainState
 
@@ -28,6 +28,15 @@ logger = logging.getLogger("gsqflow.distill")
 
 # Given windows' numbers and their embeddings, returns the original's outputs.
 Teacher = Callable[[Sequence[int], States], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class LiveTeacher:
+    chain: Chain
+    all_layers: bool
+
+    def __call__(self, _windows: Sequence[int], states: States) -> list[Tensor]:
+        return self.chain(states.hidden, states.side, None, self.all_layers)
 
 
 class Diverged(Exception):
@@ -80,7 +89,8 @@ class Distiller:
             ]
         )
         self._best = {name: each.detach().clone() for name, each in self._adam.parameters.items()}
-        self._device = next(iter(named.values())).device
+        self._device = student.device
+        self._is_settled = student.device.type != "cuda"
         best = {f"{name}.best": tensor for name, tensor in self._best.items()}
         tensors: dict[str, Tensor | Shard] = {
             name: _FsdpShard(tensor, process_group) if hasattr(tensor, "to_local") else tensor
@@ -113,6 +123,10 @@ class Distiller:
             total += loss.detach()
         self._adam.step(rate_share(self._settings, step), self._settings.clip)
         self.state.finish_step(self._process_group.sum(total) / self._process_group.size)
+        if not self._is_settled:  # the first step has shown how much memory a step takes
+            room, self._is_settled = self._student.settle(unused_bytes(self._device)), True
+            if isinstance(self._data.teacher, LiveTeacher):
+                self._data.teacher.chain.settle(room)
 
     @torch.no_grad()
     def validate(self) -> None:

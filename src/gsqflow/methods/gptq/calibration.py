@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Collection
+from contextlib import nullcontext
 
 import torch
 
@@ -29,21 +30,28 @@ def joint_statistics(
     """Take one pass for all inputs. The original's outputs fall out of it, and become targets."""
     original, quantized = activations.original, activations.quantized
     statistics = BlockStatistics(linears, original.device, settings.limit_outliers)
-    with activations.writing_targets(targets_array(block)) as targets:
+    every = range(original.shape[0])
+    clean = original.batches(every, block.layer)
+    behind = quantized.batches(every, block.layer)
+    with (
+        activations.writing_targets(targets_array(block)) as targets,
+        targets.writing() if targets else nullcontext(),
+    ):
         for sequences in original.passes():
             used = len([sequence for sequence in sequences if sequence < settings.sequences])
             if not used and targets is None:
                 break
             with block_precision(original.device):
-                outputs, inputs = block.trace(original.read_states(sequences, block.layer))
+                outputs, inputs = block.trace(next(clean))
                 drifted = None
                 if used and (activations.streams_differ or fixed):
                     with block.holding(fixed):
-                        drifted = block.inputs(quantized.read_states(sequences, block.layer))
+                        drifted = block.inputs(next(behind))
             if targets is not None:
                 targets.write_states(sequences, outputs, activations.targets_name)
             if used:
                 statistics.add(inputs, drifted, len(sequences), used)
+            del outputs, inputs, drifted  # or they would last through the next pass
             report(sequences[-1] + 1, original.shape[0])
     return statistics
 
@@ -59,17 +67,19 @@ def sequential_statistics(
 ) -> list[BlockStatistics]:
     """Take a pass for each input, behind what GPTQ makes of the linears before it."""
     original, quantized, layer = activations.original, activations.quantized, block.layer
-    passes, done, results = original.passes(range(settings.sequences)), dict(fixed), []
+    taken, done, results = range(settings.sequences), dict(fixed), []
+    passes = original.passes(taken)
     with block_precision(original.device):
         taps = Tap.all_of(block, original.read_states([0], layer))
     taps = [tap for tap in taps if solver.formats.keys() & tap.readers]
     for number, tap in enumerate(taps):
         sums = BlockStatistics(solver.formats, original.device, settings.limit_outliers)
+        streams = original.batches(taken, layer), quantized.batches(taken, layer)
         for place, sequences in enumerate(passes, 1):
             with block_precision(original.device):
-                clean, stream = tap(original.read_states(sequences, layer))
+                clean, stream = tap(next(streams[0]))
                 with block.holding(done):
-                    drifted, behind = tap(quantized.read_states(sequences, layer))
+                    drifted, behind = tap(next(streams[1]))
             lag = None if stream is None or behind is None else stream - behind
             count = len(sequences)
             sums.add({tap.readers: clean}, {tap.readers: drifted}, count, count, lag)

@@ -15,6 +15,7 @@ from gsqflow.formats.weight import QuantizedWeight
 
 DAMPING_STEPS = (1, 10, 100)
 COLUMNS_PER_BLOCK = 128
+ROWS_AT_ONCE = 2048  # of a float64 matrix, of which a whole copy may take gigabytes
 NEARLY_ZERO = 1e-20  # stands for a scale of zero, which can't be divided by
 
 
@@ -99,14 +100,16 @@ def factor_hessian(
     if by_importance:
         order = _by_importance(hessian.diagonal(), runs)
     for step in DAMPING_STEPS:
-        damped = hessian[order][:, order].double()
-        damped.diagonal().add_(step * damping * damped.diagonal().mean())
-        lower, failed = torch.linalg.cholesky_ex(damped)
-        if failed:
-            continue
-        factor, failed = torch.linalg.cholesky_ex(torch.cholesky_inverse(lower), upper=True)
-        if not failed and factor.isfinite().all():
-            return Curvature(order, factor, step * damping)
+        # One name for each form in turn, since a 70B model's takes 7 GB.
+        matrix = hessian[order][:, order].double()
+        matrix.diagonal().add_(step * damping * matrix.diagonal().mean())
+        matrix, failed = torch.linalg.cholesky_ex(matrix)
+        if not failed:
+            matrix = torch.cholesky_inverse(matrix)
+            matrix, failed = torch.linalg.cholesky_ex(matrix, upper=True)
+        if not failed and matrix.sum().isfinite():
+            return Curvature(order, matrix, step * damping)
+        del matrix
     return flat_curvature(len(hessian), hessian.device)
 
 
@@ -166,7 +169,12 @@ def importance_of(curvature: Curvature) -> Tensor:
 
 def spread_of(curvature: Curvature) -> Tensor:
     """Return, at `[j, i]`, the share of column i's error that column j makes up for."""
-    return (curvature.factor / curvature.factor.diagonal().unsqueeze(1)).float().T
+    factor = curvature.factor
+    spread, diagonal = torch.empty_like(factor, dtype=torch.float32), factor.diagonal()
+    for start in range(0, len(factor), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        spread[rows] = factor[rows] / diagonal[rows].unsqueeze(1)
+    return spread.T
 
 
 def gptq_together(

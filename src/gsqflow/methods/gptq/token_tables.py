@@ -5,25 +5,23 @@ from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.config.recipe import Gptq
-from gsqflow.device import block_precision
+from gsqflow.device import block_precision, windows_per_round
 from gsqflow.errors import GsqflowError
-from gsqflow.evaluation.scoring import HIDDEN_BYTES
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.layer import solver_for
 from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
 from gsqflow.methods.gptq.solver import factor_hessian, flat_curvature, shrunk
 from gsqflow.models.adapter import BlockModel
+from gsqflow.portions import TABLE_WEIGHTS
 from gsqflow.training.runtime import Report, Runtime
-
-WEIGHTS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
 @torch.no_grad()
 def head_hessian(model: BlockModel, tokens: Tensor, limit_outliers: bool, report: Report) -> Tensor:
     """Under it, a row's error counts by what it does to that token's logit."""
     sums, layers = InputStatistics(model.width, model.device, limit_outliers), len(model.blocks)
-    rounds = tokens.split(max(1, HIDDEN_BYTES // (4 * tokens.shape[1] * model.width)))
+    rounds = tokens.split(windows_per_round(tokens.shape[1], model.width, model.device))
     for number, windows in enumerate(rounds):
         batches = model.embed_in_batches(windows)
         for layer in range(layers):
@@ -54,7 +52,7 @@ def quantize_table(
     else:
         hessian, runs = shrunk(hessian, settings.shrinkage), runs_of(weight_format, solver)
         curvature = factor_hessian(hessian, settings.damping, solver.by_importance, runs)
-    size, parts = max(1, WEIGHTS_AT_ONCE[model.device.type] // width), []
+    size, parts = max(1, TABLE_WEIGHTS[model.device.type] // width), []
     for start in range(0, count, size):
         rows = model.read_rows(key, range(start, start + size))
         if not rows.isfinite().all():

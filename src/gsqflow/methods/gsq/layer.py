@@ -50,6 +50,7 @@ def train_codes(
         decay=gumbel.decay,
         warmup=gumbel.warmup,
         clip=gumbel.clip,
+        pool=gumbel.pool,
         kappa=gumbel.kappa,
         tau=gumbel.tau,
     )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from gsqflow.methods.gsq.noise import GumbelNoise
+from gsqflow.process_group import ProcessGroup
 from gsqflow.seeds import derive_seed
-from gsqflow.training.process_group import ProcessGroup
 from gsqflow.training.schedule import Schedule
 
 

@@ -13,8 +13,8 @@ from gsqflow.methods.gsq.listed import FusedListedCodes, ListedCodes
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.sampler import FusedCodes, GumbelCodes, Place, PlainCodes
 from gsqflow.methods.gsq.step import Step
+from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.lion import LionParameter
-from gsqflow.training.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.state import Shard
 
 FACTOR_NUMBERS = 1 << 50  # keeps the noise of a weight's factors apart

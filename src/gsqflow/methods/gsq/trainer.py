@@ -155,6 +155,7 @@ class BlockTrainer:
                     sums[name] += gradient
                 elif gradient is not None:
                     sums[name] = gradient.float().contiguous() if summed else gradient
+            del found  # or they would last through the next pass
         return {
             name: sums[name] if name in sums else torch.zeros_like(leaf, dtype=torch.float32)
             for name, leaf in parameters.items()

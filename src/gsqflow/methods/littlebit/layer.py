@@ -54,6 +54,7 @@ def train_factors(
         decay=settings.decay,
         warmup=settings.warmup,
         clip=settings.clip,
+        pool=settings.pool,
     )
 
     def make_trainer(objective: Objective, _: Tuning) -> FactorTrainer:

@@ -8,9 +8,9 @@ from torch import Tensor
 from gsqflow.formats.binary_factors import SIGNS, Factors, trainable_signs
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.models.block import Parameters
+from gsqflow.process_group import ProcessGroup
 from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import Objective, announce, loss_terms, mean_loss
-from gsqflow.training.process_group import ProcessGroup
 from gsqflow.training.schedule import Schedule
 from gsqflow.training.state import TrainState
 

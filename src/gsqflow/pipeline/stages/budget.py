@@ -9,7 +9,7 @@ from gsqflow.config.values import Bits, TypeOrBits
 from gsqflow.pipeline.result_files import COSTS
 from gsqflow.pipeline.settings import Calibration, GgufSettings, SchemeSettings, Settings
 from gsqflow.pipeline.stage import LAYER_FOLDERS, Stage, never
-from gsqflow.pipeline.workload import GIB, Cost, Workload
+from gsqflow.pipeline.workload import Cost, Workload
 
 COSTS_FORMAT = 1
 
@@ -28,11 +28,13 @@ def _probe_cost(load: Workload) -> Cost:
     values, groups = load.settings, grouped(load.sizes.choices[load.job.layer].linears)
     trials = 1 + len(groups) * len(values["candidates"])
     tokens = (values["sequences"] + trials * values["windows"]) * load.config.data.length
-    solving = load.solving_bytes + load.hidden_bytes + 12 * load.quantized
+    solving = load.solving_bytes + 8 * load.hessian_entries + 12 * load.quantized
     return Cost(
-        memory=solving + 2 * load.table_bytes + 4 * load.shape.width * tokens,
-        operations=3 * (load.solving_operations + load.sizes.model_weights * tokens),
-        traffic=4 * load.sizes.base_model_bytes,
+        memory=max(solving, load.table_bytes) + 4 * load.shape.width * tokens,
+        host_memory=2 * load.sizes.table_weights,
+        operations=len(values["candidates"]) * load.solving_operations()
+        + load.model_operations * tokens,
+        traffic=2 * load.sizes.base_model_bytes,
     )
 
 
@@ -58,11 +60,14 @@ class MeasureSettings(Settings):
 def _measure_cost(load: Workload) -> Cost:
     tokens, shape = load.settings["sequences"] * load.config.data.length, load.shape
     inputs = shape.layers * tokens * shape.width * shape.bytes_per_weight
-    solving = load.solving_bytes + 8 * load.hessian_entries
+    solving = 4 * load.held + 8 * load.hessian_entries + 20 * load.widest**2
+    backward = 6 * load.held + 6 * load.hessian_entries + 3 * load.pass_bytes()
+    statistics = load.statistics_operations(tokens) + load.solving_operations(0)
     return Cost(
-        memory=solving + load.table_bytes + 3 * load.hidden_bytes + 12 * tokens * shape.width + GIB,
-        operations=16 * load.sizes.model_weights * tokens + shape.layers * load.solving_operations,
-        traffic=8 * load.sizes.base_model_bytes + 2 * inputs,
+        memory=max(solving, backward, load.table_bytes) + 8 * tokens * shape.width,
+        host_memory=2 * load.sizes.table_weights,
+        operations=6 * load.model_operations * tokens + 2 * shape.layers * statistics,
+        traffic=2 * load.sizes.base_model_bytes + 2 * inputs,
         cache_bytes=inputs,
     )
 
@@ -75,6 +80,7 @@ MEASURE = Stage(
     folders="measure",
     cost=_measure_cost,
     files=(COSTS,),
+    to_save_memory="Lower `probe.sequences` or `data.length`.",
 )
 
 

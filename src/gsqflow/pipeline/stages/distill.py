@@ -1,15 +1,19 @@
 """The stages that train the whole quantized model against the original."""
 
+import math
+
 from gsqflow.config.distill import Distill
 from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
 from gsqflow.pipeline.result_files import LOSSES
 from gsqflow.pipeline.settings import Calibration, PackedLayers, Settings
 from gsqflow.pipeline.stage import KeyedValues, Launch, Stage
-from gsqflow.pipeline.workload import CUDA_BYTES, GIB, PROCESS_BYTES, Cost, Workload
+from gsqflow.pipeline.workload import Cost, Workload
+from gsqflow.portions import DISTILLED_TOKENS
 
 STATE_COPIES = 4  # of what is trained: its values, Adam's two moments, and the best so far
 LOGITS_PER_CODE = 4
+PINNED_SPEED = 2e10  # bytes a second, from the host to a GPU
 
 
 class TeacherSettings(Settings):
@@ -20,9 +24,10 @@ def _teacher_cost(load: Workload) -> Cost:
     shape, tokens = load.shape, load.distillation_tokens
     arrays = shape.layers if load.settings["all_layers"] else 1
     return Cost(
-        memory=2 * load.block_bytes + load.table_bytes + load.hidden_bytes + GIB,
-        operations=4 * load.sizes.model_weights * tokens,
-        traffic=4 * load.sizes.base_model_bytes,
+        memory=load.whole_model_bytes(tokens),
+        host_memory=2 * load.sizes.table_weights,
+        operations=load.model_operations * tokens,
+        traffic=load.model_traffic(tokens),
         result_bytes=arrays * tokens * shape.width * shape.bytes_per_weight,
     )
 
@@ -50,31 +55,63 @@ def _distill_cost(load: Workload) -> Cost:
         signs, logits = 8 * sizes.packed_model_bytes, LOGITS_PER_CODE * sizes.quantized_weights
         trained += signs if config.quant.is_factored else logits
     checkpoint = 4 * STATE_COPIES * trained
-    checks = 2 + distill.steps // distill.validation_steps
-    windows = 8 * distill.steps * distill.batch + 4 * checks * config.data.held_out
-    one_layer = 4 * load.block_bytes + load.table_bytes + load.hidden_bytes + GIB
-    each = PROCESS_BYTES + CUDA_BYTES + 2 * load.block_bytes + load.table_bytes
+    checks = (2 + distill.steps // distill.validation_steps) * config.data.held_out
+    live = distill.teacher == "live" and distill.losses.needs_teacher
+    windows = (4 + live) * distill.steps * distill.batch + (1 + live) * checks
+    processes, frozen = config.distill_processes, _frozen_bytes(load, live)
+    ends = (2 if load.on_gpu else 4) * sizes.table_weights
+    needed = ends + _step_bytes(load) + (checkpoint + 4 * trained) // processes
+    # On one GPU, the frozen weights for which there is no room stay on the host.
+    offloads = load.on_gpu and processes == 1
+    needed += 0 if offloads else frozen // processes
+    spare = min(frozen, load.room(needed + load.portions.training_pass // 2)) * offloads
+    passes = 2 * distill.steps * math.ceil(distill.batch / _micro_batch(load)) + checks
     return Cost(
-        memory=_untrained_bytes(load) + checkpoint + 4 * trained + one_layer,  # in all processes
-        host_memory=config.distill_processes * each + 2 * checkpoint,
-        operations=2 * sizes.model_weights * windows * config.data.length,
-        traffic=4 * sizes.base_model_bytes,
+        memory=max(needed, load.table_bytes + 3 * checkpoint // (4 * processes)),
+        spare_memory=spare,
+        # Pinned memory comes in powers of two.
+        host_memory=2 * sizes.table_weights + 3 * frozen // 2 * offloads,
+        saving_memory=checkpoint * load.on_gpu,
+        operations=load.model_operations * windows * config.data.length,
+        traffic=sizes.base_model_bytes * (1 + live)
+        + sizes.packed_model_bytes
+        + _teacher_traffic(load),
+        waiting_seconds=passes * (frozen - spare) * offloads / PINNED_SPEED,
         result_bytes=sizes.packed_model_bytes,
         checkpoint_bytes=checkpoint,
     )
 
 
-def _untrained_bytes(load: Workload) -> int:
-    """Return those of the frozen weights of both models, and of the activations."""
-    sizes, distill, weights = load.sizes, load.config.distill, load.sizes.quantized_weights
+def _frozen_bytes(load: Workload, with_teacher: bool) -> int:
+    sizes, each = load.sizes, 2 if load.on_gpu else 4
     blocks = sizes.model_weights - sizes.table_weights
-    live = distill.teacher == "live" and distill.losses.needs_teacher
-    frozen = sizes.packed_model_bytes + 4 * (blocks - weights) + 4 * blocks * live
-    # A layer's input is kept, or else all that is computed within it.
-    kept = 4 * load.shape.width * (3 if distill.activation_checkpointing else 32)
-    tokens = max(4096, load.config.data.length * (distill.micro_batch or 1))
-    dense = 0 if distill.activation_checkpointing else 8 * weights
-    return frozen + kept * load.shape.layers * tokens + dense
+    return sizes.packed_model_bytes + each * (
+        blocks - sizes.quantized_weights + blocks * with_teacher
+    )
+
+
+def _micro_batch(load: Workload) -> int:
+    usual = max(1, DISTILLED_TOKENS[load.device] // load.config.data.length)
+    return min(load.config.distill.batch, load.config.distill.micro_batch or usual)
+
+
+def _step_bytes(load: Workload) -> int:
+    """Return those of the activations, of the layer that is being run, and of some logits."""
+    tokens, shape = _micro_batch(load) * load.config.data.length, load.shape
+    whole = 12 * load.held + tokens * (14 * load.widest + 36 * shape.width)
+    logits = 20 * min(tokens * shape.vocabulary, 1 << (27 if load.on_gpu else 24))
+    if not load.config.distill.activation_checkpointing:
+        return shape.layers * whole + logits
+    return 4 * tokens * shape.width * shape.layers + max(whole, logits)
+
+
+def _teacher_traffic(load: Workload) -> int:
+    if "teacher" not in load.job.reads:
+        return 0
+    distill, shape = load.config.distill, load.shape
+    window = load.config.data.length * shape.width * shape.bytes_per_weight
+    arrays = shape.layers if distill.losses.hidden else 1
+    return arrays * window * (distill.steps * distill.batch + load.config.data.sequences)
 
 
 def _distill_launch(_: KeyedValues, config: Config) -> Launch:
@@ -92,4 +129,8 @@ DISTILL = Stage(
     files=(LOSSES,),
     launch=_distill_launch,
     trains=True,
+    to_save_memory=(
+        "Set `distill: {teacher: cached, train: scales}`, raise `quant.group_size` or "
+        "`distill.gpus`, or set `distill: false`."
+    ),
 )

@@ -11,9 +11,11 @@ from gsqflow.pipeline.workload import Cost, Workload
 
 
 def _route_cost(load: Workload) -> Cost:
+    linears = load.sizes.linear_weights(load.job.layer or 0)
+    routed = load.slowness.block * 2 * (load.per_token - linears)
     return Cost(
-        memory=2 * load.block_bytes + load.hidden_bytes,
-        operations=2 * load.forward_operations * load.tokens,
+        memory=8 * linears + 2 * load.pass_bytes(),
+        operations=2 * (load.forward_operations - routed) * load.tokens,
         traffic=4 * load.stream_bytes,
     )
 
@@ -37,12 +39,15 @@ class ExpertGptqSettings(GptqSettings):
 
 
 def _expert_gptq_cost(load: Workload) -> Cost:
+    tokens, experts = load.settings["sequences"] * load.config.data.length, len(load.job.experts)
+    pairs = tokens * load.per_token * experts // load.quantized
+    taking = 2 * load.forward_operations * tokens + load.statistics_operations(pairs) / experts
     solving = gptq_cost(load)
     return replace(
         solving,
-        memory=solving.memory + 4 * load.hessian_entries + load.hidden_bytes,
-        operations=solving.operations + 8 * load.forward_operations * load.tokens,
-        traffic=2 * load.stream_bytes,
+        memory=12 * load.quantized + 14 * load.hessian_entries + 2 * load.pass_bytes(),
+        operations=solving.operations + taking,
+        traffic=2 * load.met_share * load.stream_bytes * tokens / load.tokens + 2 * load.held,
     )
 
 
@@ -54,6 +59,7 @@ EXPERT_GPTQ = Stage(
     folders=LAYER_FOLDERS,
     cost=_expert_gptq_cost,
     files=(WEIGHTS, UNROUNDED),
+    to_save_memory="Raise `experts.shards`.",
     on_experts=True,
 )
 
@@ -73,5 +79,6 @@ EXPERT_GUMBEL = Stage(
     launch=on_all_gpus,
     trains=True,
     initialized_by="gptq",
+    to_save_memory="Raise `experts.shards`, or set `gumbel: {state: bfloat16}`.",
     on_experts=True,
 )

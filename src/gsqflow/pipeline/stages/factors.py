@@ -4,6 +4,7 @@ from gsqflow.config.recipe import Gumbel
 from gsqflow.pipeline.result_files import LOSSES, WEIGHTS
 from gsqflow.pipeline.settings import Calibration, LayerSettings, SchemeSettings
 from gsqflow.pipeline.stage import LAYER_FOLDERS, Stage, on_all_gpus
+from gsqflow.pipeline.training_cost import training_cost
 from gsqflow.pipeline.workload import Cost, Workload
 
 
@@ -14,7 +15,7 @@ class FactorizeSettings(SchemeSettings):
 def _factorize_cost(load: Workload) -> Cost:
     return Cost(
         memory=load.solving_bytes,
-        operations=2 * load.solving_operations,
+        operations=2 * load.solving_operations(),
         traffic=load.stream_bytes,
         result_bytes=32 * load.sizes.packed_bytes(load.parts),  # a float32 for each sign
     )
@@ -37,13 +38,19 @@ class FactorTrainSettings(LayerSettings):
     calibration: Calibration
 
 
+def _factor_train_cost(load: Workload) -> Cost:
+    signs = 8 * load.sizes.packed_bytes(load.parts)
+    # Each has a latent value and Adam's two moments, and in a step a gradient and its sum.
+    return training_cost(load, 12 * signs, 8 * signs, signs)
+
+
 FACTOR_TRAIN = Stage(
     name="factor_train",
     version=1,
     settings=FactorTrainSettings,
     inputs=("factorize", "activations"),
     folders=LAYER_FOLDERS,
-    cost=lambda load: load.training(48, 8 * load.sizes.packed_bytes(load.parts)),
+    cost=_factor_train_cost,
     files=(WEIGHTS, LOSSES),
     launch=on_all_gpus,
     trains=True,

@@ -13,13 +13,18 @@ MOST_SAMPLED_WEIGHTS = 2e9  # for the report's samples on a CPU, which hold the 
 # A task's size is unknown before it is loaded. The largest of the preset have about these.
 QUESTIONS, TOKENS_PER_QUESTION = 10_000, 500
 
+
+def _scoring_cost(load: Workload) -> Cost:
+    return load.scoring(load.config.eval.windows, load.config.eval.length)
+
+
 SCORE = Stage(
     name="score",
     version=1,
     settings=PackedLayers,
     inputs=("packs", "tables", "tokens"),
     folders=LAYER_FOLDERS,
-    cost=Workload.scoring,
+    cost=_scoring_cost,
 )
 
 
@@ -27,7 +32,13 @@ class CompareSettings(PackedLayers):
     calibration: Calibration
 
 
-COMPARE = replace(SCORE, name="compare", settings=CompareSettings, folders="compare")
+def _compare_cost(load: Workload) -> Cost:
+    return load.scoring(load.config.data.held_out, load.config.data.length)
+
+
+COMPARE = replace(
+    SCORE, name="compare", settings=CompareSettings, folders="compare", cost=_compare_cost
+)
 
 
 class ExportSettings(PackedLayers):
@@ -40,8 +51,8 @@ class ExportSettings(PackedLayers):
 
 def _export_cost(load: Workload) -> Cost:
     size = sum(load.sizes.export_bytes[name] for name in set(load.settings["formats"]))
-    memory = 2 * (load.block_bytes + load.table_bytes)
-    return Cost(memory=memory, traffic=4 * size, result_bytes=size)
+    memory = max(load.table_bytes, 10 * load.head_weights) + 8 * load.held
+    return Cost(memory=memory, traffic=2 * size, result_bytes=size)
 
 
 EXPORT = Stage(
@@ -64,9 +75,13 @@ class EvaluateSettings(Settings):
 
 
 def _evaluate_cost(load: Workload) -> Cost:
-    scoring, weights = load.scoring(), load.sizes.model_weights
-    holds_model = load.settings.get("samples", True) and weights <= MOST_SAMPLED_WEIGHTS
-    return replace(scoring, memory=scoring.memory + 8 * weights * holds_model)
+    scoring, (least, held, missing) = _scoring_cost(load), load.resident(0)
+    is_small = load.on_gpu or load.sizes.model_weights <= MOST_SAMPLED_WEIGHTS
+    if not load.settings.get("samples", True) or missing or not is_small:
+        return scoring
+    if not load.on_gpu:
+        return replace(scoring, memory=max(scoring.memory, least + held))
+    return replace(scoring, spare_memory=max(0, least + held - scoring.memory))
 
 
 EVALUATE = Stage(
@@ -98,12 +113,13 @@ def _runs_here(values: KeyedValues) -> bool:
 
 
 def _task_cost(load: Workload) -> Cost:
-    weights, questions = load.sizes.model_weights, load.settings["limit"] or QUESTIONS
+    questions = load.settings["limit"] or QUESTIONS
+    whole = (2 if load.on_gpu else 8) * load.sizes.model_weights + load.block_bytes
     return Cost(
-        memory=8 * weights + GIB if _runs_here(load.settings) else 0,
-        host_memory=load.generating_host_bytes,
-        operations=8 * weights * TOKENS_PER_QUESTION * questions,
-        traffic=4 * load.sizes.base_model_bytes,
+        memory=whole + GIB if _runs_here(load.settings) else 0,
+        host_memory=2 * load.sizes.table_weights,
+        operations=2 * load.model_operations * TOKENS_PER_QUESTION * questions,
+        traffic=load.sizes.base_model_bytes,
     )
 
 
@@ -116,4 +132,5 @@ TASK = Stage(
     cost=_task_cost,
     uses_gpu=_runs_here,
     reads_text=True,
+    to_save_memory="Serve the model, and name the server in `eval.server` and `eval.base_server`.",
 )

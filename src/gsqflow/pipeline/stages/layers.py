@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from gsqflow.config.recipe import Gptq, Gumbel, Hessian
+from gsqflow.config.recipe import Gptq, Gumbel, Hessian, Quant
 from gsqflow.config.values import Bits
-from gsqflow.formats.widths import Width
+from gsqflow.formats.widths import TERNARY, Width
 from gsqflow.pipeline.result_files import LOSSES, PACKED, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.pipeline.settings import Calibration, LayerSettings, SchemeSettings, Settings
 from gsqflow.pipeline.stage import LAYER_FOLDERS, LAYER_INPUTS, Stage, never, on_all_gpus
+from gsqflow.pipeline.training_cost import training_cost
 from gsqflow.pipeline.workload import GIB, Cost, Workload
 
 WIDTH_SUFFIX = "_bit"
@@ -31,12 +32,19 @@ class HessianSettings(SolvingSettings):
 
 def _hessian_cost(load: Workload) -> Cost:
     sequential, width = "sequential" in load.settings, load.shape.width
-    weights = load.solving_bytes if sequential else load.block_bytes
+    tokens, entries = load.settings["sequences"] * load.config.data.length, load.hessian_entries
+    passing = load.pass_tokens() * (20 * load.widest + 24 * width)
+    taking = (7 if sequential else 4) * load.held + 8 * entries + passing
+    # A sequential pass goes a part of the way for each input. Any other also makes the targets.
+    passes = 4 * tokens if sequential else tokens + load.tokens
+    streams = 8 * tokens / load.tokens if sequential else 2 + tokens / load.tokens
+    solving = load.solving_operations(load.held - load.largest) / 2 * sequential
     return Cost(
-        memory=weights + 16 * load.hessian_entries + load.hidden_bytes,
-        operations=4 * load.forward_operations * load.tokens + load.solving_operations * sequential,
-        traffic=3 * load.stream_bytes * (3 if sequential else 1),
-        result_bytes=8 * load.hessian_entries + 4 * width * (width + load.widest) * sequential,
+        memory=max(taking, 4 * load.held + 16 * entries),
+        host_memory=8 * entries,
+        operations=load.forward_operations * passes + load.statistics_operations(tokens) + solving,
+        traffic=streams * load.stream_bytes + 2 * load.held,
+        result_bytes=8 * entries + 4 * width * (width + load.widest) * sequential,
     )
 
 
@@ -58,8 +66,9 @@ class GptqSettings(SolvingSettings):
 def gptq_cost(load: Workload) -> Cost:
     return Cost(
         memory=load.solving_bytes,
-        operations=load.solving_operations,
-        traffic=8 * load.hessian_entries,
+        host_memory=max(4 * load.widest**2, 3 * load.quantized),
+        operations=load.solving_operations(load.quantized),
+        traffic=16 * load.hessian_entries + 2 * load.held,
         result_bytes=3 * load.quantized + load.sizes.scale_bytes(load.parts),
     )
 
@@ -98,18 +107,32 @@ class GumbelSettings(LayerSettings):
         return gumbel.logit_rate, gumbel.scale_rate
 
 
+def _logits_per_weight(load: Workload, scheme: Quant) -> float:
+    if load.config.chooses_types or (load.job.allocation and not scheme.format):
+        return max(4, 1 + 2 * load.settings.get("shifts", 1))  # the most of any choice
+    if scheme.format and scheme.format.startswith("iq") and scheme.bits != 4:
+        return 1.5  # a codebook's few for each vector, with the candidates themselves
+    return {1: 2, 2: 4, TERNARY: 3}.get(scheme.bits, 1 + 2 * load.settings.get("shifts", 1))
+
+
 def gumbel_cost(load: Workload) -> Cost:
-    # A fifth candidate, and the sums of several draws' gradients.
-    further = 12 * (load.settings.get("shifts") == 2) + 20 * ("noise_batch" in load.settings)
-    cost = load.training(84 + further, load.quantized + load.sizes.scale_bytes(load.parts))
-    if not load.job.inputs("tables"):
+    logits = int(sum(part.weights * _logits_per_weight(load, part.scheme) for part in load.parts))
+    state = logits * (4 if load.settings.get("state") == "bfloat16" else 8)  # with their momenta
+    is_plain = not load.on_gpu or load.config.cuda.kernels == "plain"
+    # The plain path keeps a draw's derivatives, and several draws' gradients are summed.
+    working = 4 * logits * (is_plain + ("noise_batch" in load.settings))
+    result = load.quantized + load.sizes.scale_bytes(load.parts)
+    heads = (4 if load.on_gpu else 8) * load.head_weights + (5 * GIB // 2 if load.on_gpu else 0)
+    cost = training_cost(load, state, working, result, heads * bool(load.job.inputs("tables")))
+    if load.job.inputs("tables"):
+        tokens = load.settings["steps"] * load.settings["batch"] * load.config.data.length
+        cost = replace(cost, operations=cost.operations + 6 * load.head_weights * tokens)
+    hessian = load.job.reads["gptq"].reads.get("hessian")
+    if load.job.shard is not None or (hessian and "sequential" not in hessian.settings):
         return cost
-    tokens = load.settings["steps"] * load.settings["batch"] * load.config.data.length
-    return replace(
-        cost,
-        memory=cost.memory + 2 * load.table_bytes + GIB,
-        operations=cost.operations + 6 * load.sizes.table_weights * tokens,
-    )
+    # This job makes the targets.
+    operations = cost.operations + load.forward_operations * load.tokens
+    return replace(cost, operations=operations, traffic=cost.traffic + 2 * load.stream_bytes)
 
 
 GUMBEL = Stage(
@@ -123,6 +146,7 @@ GUMBEL = Stage(
     launch=on_all_gpus,
     trains=True,
     initialized_by="gptq",
+    to_save_memory="Set `gumbel: {state: bfloat16}`, lower `data.length`, or raise `gpus`.",
 )
 
 
@@ -135,9 +159,9 @@ class PackSettings(Settings):
 def _pack_cost(load: Workload) -> Cost:
     assert load.job.layer is not None
     sizes, parts = load.sizes, load.sizes.whole_layer(load.job.layer)
-    largest = max(Workload(job, sizes).quantized for job in load.job.reads.values())
+    largest = max(Workload(job, sizes, load.machine).quantized for job in load.job.reads.values())
     return Cost(
-        memory=load.block_bytes + 4 * largest,
+        memory=3 * largest + 8 * load.largest,
         traffic=2 * sum(part.weights for part in parts),
         result_bytes=sizes.packed_bytes(parts),
     )
@@ -151,6 +175,7 @@ PACK = Stage(
     folders=LAYER_FOLDERS,
     cost=_pack_cost,
     files=(PACKED,),
+    drops=HESSIAN.name,
     uses_gpu=never,
 )
 
@@ -160,11 +185,15 @@ class PropagateSettings(LayerSettings):
 
 
 def _propagate_cost(load: Workload) -> Cost:
-    routed = load.sizes.routed_weights(load.job.layer or 0)  # from disk once, then from the cache
+    # Behind routed experts, no earlier job has made the original's outputs.
+    streams, experts = 2 if load.routed_bytes else 1, load.kept_experts_bytes
+    held = 3 * load.round_bytes(load.tokens) // 2 if load.routed_bytes else 0
+    rounds = -(-12 * load.tokens * load.shape.width // load.portions.round)
+    again = (rounds - 1) * (load.routed_bytes - experts) * load.on_gpu
     return Cost(
-        memory=2 * load.block_bytes + load.hidden_bytes,
-        operations=4 * load.forward_operations * load.tokens,
-        traffic=4 * load.stream_bytes + routed * (8 + load.tokens / 1e6),
+        memory=8 * load.held + load.pass_bytes() + experts + held,
+        operations=streams * load.forward_operations * load.tokens,
+        traffic=streams * (2 * load.stream_bytes + load.routed_bytes + again) + 3 * load.held,
     )
 
 

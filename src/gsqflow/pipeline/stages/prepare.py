@@ -1,13 +1,18 @@
 """The stages ahead of the first layer."""
 
+import math
+
 from gsqflow.config.schema import Include
 from gsqflow.config.text import SELF, Reading, Source, Text
 from gsqflow.pipeline.result_files import TOKENS
 from gsqflow.pipeline.settings import Settings
 from gsqflow.pipeline.stage import LAYER_INPUTS, KeyedValues, Stage, never
-from gsqflow.pipeline.workload import GIB, Cost, Workload
+from gsqflow.pipeline.workload import Cost, Workload
 
-SECONDS_PER_GENERATED_TOKEN = 0.1
+# For each generated token: launching a block's kernels, and reading weights and cache from memory.
+SECONDS_PER_BLOCK, MEMORY_SPEED = 3e-4, {"cpu": 2e10, "cuda": 8e11}
+UPLOAD_SPEED = 4e9  # of the blocks that don't fit, from the page cache
+MOST_GENERATED_ROWS = 256
 
 
 class PreflightSettings(Settings):
@@ -26,8 +31,8 @@ class PreflightSettings(Settings):
 
 
 def _preflight_cost(load: Workload) -> Cost:
-    memory = 2 * (load.block_bytes + load.table_bytes)
-    return Cost(memory=memory, traffic=2 * load.sizes.base_model_bytes)
+    memory = max(load.table_bytes, 10 * load.head_weights) + 8 * load.held
+    return Cost(memory=memory, traffic=load.sizes.base_model_bytes)
 
 
 PREFLIGHT = Stage(
@@ -82,16 +87,22 @@ def _generates(values: KeyedValues) -> bool:
 def _tokenize_cost(load: Workload) -> Cost:
     sizes, values = load.sizes, load.settings
     if not _generates(values):
-        return Cost(memory=64 * load.tokens, traffic=sizes.base_model_bytes)
+        return Cost(memory=32 * load.tokens, waiting_seconds=load.tokens / 1e6)
     windows = sum(values.get(name, 0) for name in ("sequences", "held_out", "windows"))
-    tokens = windows * values["length"]
+    length, linears = values["length"], load.shape.linears(sizes.largest_layer)
+    keys = linears.get("self_attn.k_proj", (load.shape.width,))[0]
+    window = (4 if load.on_gpu else 8) * load.shape.layers * keys * length
+    batch = max(1, min(windows, MOST_GENERATED_ROWS, load.portions.cache // window))
+    least, held, missing = load.resident(batch * window)
+    read = held / (1 if load.on_gpu else 2) + batch * window / 2
+    step = SECONDS_PER_BLOCK * load.shape.layers + read / MEMORY_SPEED[load.device]
     return Cost(
-        memory=8 * sizes.model_weights + 2 * GIB,
-        host_memory=load.generating_host_bytes,
-        operations=2 * sizes.model_weights * tokens,
+        memory=least + held * (not load.on_gpu),
+        spare_memory=held,
+        host_memory=2 * sizes.table_weights,
+        operations=load.model_operations * windows * length,
         traffic=sizes.base_model_bytes,
-        # Generation is bound by its sequential steps, taken for about 32 windows at a time.
-        waiting_seconds=SECONDS_PER_GENERATED_TOKEN * tokens / 32,
+        waiting_seconds=math.ceil(windows / batch) * length * (step + missing / UPLOAD_SPEED),
     )
 
 
@@ -110,10 +121,16 @@ TOKENIZE = Stage(
 
 class CaptureSettings(Settings):
     gguf: str | None = None  # the digest of a file that is refined
+    in_int8: bool = False  # all later activations are stored as these are
 
 
 def _capture_cost(load: Workload) -> Cost:
-    return Cost(memory=load.table_bytes + 12 * load.tokens, traffic=load.stream_bytes)
+    streams, stored = 1 + bool(load.job.inputs("tables")), 2 * load.sizes.table_weights
+    return Cost(
+        memory=load.table_bytes + 12 * load.tokens,
+        host_memory=stored,
+        traffic=streams * (load.stream_bytes + stored),
+    )
 
 
 CAPTURE = Stage(

@@ -7,7 +7,8 @@ from gsqflow.config.values import TypeOrBits
 from gsqflow.pipeline.result_files import PACKED, STATISTICS
 from gsqflow.pipeline.settings import Settings
 from gsqflow.pipeline.stage import Stage
-from gsqflow.pipeline.workload import GIB, Cost, Workload
+from gsqflow.pipeline.workload import Cost, Workload
+from gsqflow.portions import TABLE_WEIGHTS
 
 
 class HeadHessianSettings(Settings):
@@ -17,9 +18,10 @@ class HeadHessianSettings(Settings):
 def _head_hessian_cost(load: Workload) -> Cost:
     tokens = load.settings["sequences"] * load.config.data.length
     return Cost(
-        memory=2 * load.block_bytes + load.table_bytes + load.hidden_bytes + GIB,
-        operations=2 * load.sizes.model_weights * tokens,
-        traffic=4 * load.sizes.base_model_bytes,
+        memory=load.whole_model_bytes(tokens),
+        host_memory=2 * load.sizes.table_weights,
+        operations=load.model_operations * tokens,
+        traffic=load.model_traffic(tokens),
         result_bytes=4 * load.shape.width**2,
     )
 
@@ -44,10 +46,14 @@ class TableSettings(Settings):
 
 def _table_cost(load: Workload) -> Cost:
     weights, width = load.shape.vocabulary * load.shape.width, load.shape.width
+    packing = 4 * weights  # on the host
     return Cost(
-        memory=4 * weights + 40 * width**2 + GIB,
-        operations=weights * (width + 1e4),
-        traffic=3 * weights,
+        memory=20 * width**2
+        + 28 * min(weights, TABLE_WEIGHTS[load.device])
+        + packing * (not load.on_gpu),
+        host_memory=packing,
+        operations=weights * (load.slowness.float32 * width + load.slowness.fitting),
+        traffic=2 * weights,
         result_bytes=weights * 9 // 8,
     )
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from gsqflow.activations.pool import Pool, joined, numbered
 from gsqflow.activations.power import channel_power
 from gsqflow.activations.prefetch import Prefetcher, Tensors
 from gsqflow.activations.sets import StateStream
@@ -55,7 +57,8 @@ class BlockObjective:
         # The model's own code around its head may wait for the device.
         self.is_static = size <= workspace.room and not error
         self._tables = self._read_tables(workspace.sequences) if self.is_static else {}
-        self._feed = Prefetcher(self._read, self._device)
+        self._pool = Pool(self._read, workspace.pool or 0, self._device)
+        self._feed, self._pool_room = Prefetcher(self._take, self._device), workspace.pool_room
 
         self._training_error = self._error
         saved = partial(self.saved_bytes, trained, workspace.sequences[0])
@@ -97,13 +100,16 @@ class BlockObjective:
 
     def expect(self, batches: Iterable[Sequence[int]]) -> None:
         if not self.is_static:
+            batches = list(batches)
+            self._pool.expect(chain.from_iterable(batches), self._pool_room())
             self._feed.expect(batches)
 
     def __call__(self, parameters: Tensors, sequences: Sequence[int], on_device: Tensor) -> Tensor:
         if self.is_static:
             data = {name: table.index_select(0, on_device) for name, table in self._tables.items()}
         else:
-            data = self._feed(sequences)
+            data = joined(self._feed(sequences), self._streams)
+        data = {name: self._streams[name].decode(stored) for name, stored in data.items()}
         states = States(data[INPUTS].float(), {name: data[name].float() for name in self._side})
         with block_precision(self._device):
             if self._frozen:
@@ -113,16 +119,19 @@ class BlockObjective:
         error = self._training_error if torch.is_grad_enabled() else self._error
         return error(outputs, data[TARGETS])
 
-    def _read(self, sequences: Sequence[int]) -> Tensors:
-        return {name: stream.read_stored(sequences) for name, stream in self._streams.items()}
+    def _read(self, sequence: int) -> Tensors:
+        return {name: stream.read_stored([sequence]) for name, stream in self._streams.items()}
+
+    def _take(self, sequences: Sequence[int]) -> Tensors:
+        return numbered(map(self._pool.take, sequences))
 
     def _read_tables(self, sequences: Sequence[int]) -> Tensors:
         tables = {
-            name: torch.empty(stream.shape, dtype=stream.dtype, device=self._device)
+            name: torch.empty(stream.stored_shape, dtype=stream.stored_type, device=self._device)
             for name, stream in self._streams.items()
         }
         for sequence in sequences:
-            for name, values in self._read([sequence]).items():
+            for name, values in self._read(sequence).items():
                 tables[name][sequence].copy_(values[0], non_blocking=True)
         return tables
 

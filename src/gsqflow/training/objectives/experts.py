@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from gsqflow.activations.pool import Pool, joined, numbered
 from gsqflow.activations.prefetch import Prefetcher, Tensors
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.device import block_precision, matmul_type, micro_batch
@@ -21,7 +23,10 @@ ROUTING = ("chosen", "gates")  # these stay on the host, which sorts the tokens 
 
 
 class ExpertObjective:
-    """The targets are computed once. Sequences stay on the device for as long as there is room."""
+    """A sequence's targets are computed as it enters the pool, or without one all at the start.
+
+    Then sequences stay on the device for as long as there is room, and the rest go to disk.
+    """
 
     is_static = False  # the number of tokens differs from step to step
 
@@ -37,16 +42,15 @@ class ExpertObjective:
         self._device, self._folder = workspace.device, workspace.folder
         powers = routed.channel_powers(range(training)[:CHANNEL_SEQUENCES])
         self._error = error_named(workspace.loss, [powers])
+        self._routed, dtype = routed, matmul_type(self._device)
+        self._originals = {name: stack.to(dtype) for name, stack in experts.read(numbers).items()}
         self._held: dict[int, Tensors] = {}
         self._stored: set[int] = set()
-        room = workspace.room
-        for sequence, example in self._examples(experts, routed, workspace.sequences):
-            room -= sum(example[name].nbytes for name in ROWS)
-            if room >= 0:
-                self._held[sequence] = {name: each.clone() for name, each in example.items()}
-            else:
-                save_tensors(self._path(sequence), example)
-                self._stored.add(sequence)
+        if not workspace.pool:
+            self._compute_all(workspace)
+        load = self._compute if workspace.pool else self._computed
+        self._pool = Pool(load, workspace.pool or 0, self._device, on_host=ROUTING)
+        self._pool_size, self._pool_room = workspace.pool, workspace.pool_room
         width, inner = experts.shapes[DOWN][1:]
         # The shard's experts that a token meets, allowing for twice an even router's share.
         met = min(routed.choices, 2 * routed.choices * len(numbers) / experts.count)
@@ -56,51 +60,59 @@ class ExpertObjective:
         self._feed = Prefetcher(self._read, self._device)
 
     def describe(self) -> str:
+        if self._pool_size:
+            return f"a pool of {self._pool_size} sequences"
         return f"{len(self._held)} sequences on the device and {len(self._stored)} streamed"
 
     def expect(self, batches: Iterable[Sequence[int]]) -> None:
+        batches = list(batches)
+        self._pool.expect(chain.from_iterable(batches), self._pool_room())
         self._feed.expect(batches)
 
     def __call__(self, parameters: Tensors, sequences: Sequence[int], on_device: Tensor) -> Tensor:
         if not (data := self._feed(sequences)):
             return torch.zeros((), device=self._device)
         dispatch = Dispatch(*(data[field.name] for field in fields(Dispatch)))
-        inputs, targets, power = (
-            torch.cat(
-                [
-                    self._held[n][name] if n in self._held else data[f"{n}.{name}"]
-                    for n in self._with_tokens(sequences)
-                ]
-            )
-            for name in ROWS
-        )
+        inputs, targets, power = joined(data, ROWS).values()
         stacks = {name: parameters[f"{name}.weight"] for name in STACKS}
         with block_precision(self._device):
             outputs = routed_output(inputs, dispatch, stacks, self._activate)
         # The other tokens count as zeros, so that the shards' losses add up.
         return self._error(outputs, targets, power) * len(outputs) / (len(sequences) * self._length)
 
-    def _with_tokens(self, sequences: Sequence[int]) -> list[int]:
-        return [number for number in sequences if number in self._held or number in self._stored]
-
     def _path(self, sequence: int) -> Path:
         return self._folder / f"{sequence}.safetensors"
 
     def _read(self, sequences: Sequence[int]) -> Tensors:
-        if not (numbers := self._with_tokens(sequences)):
+        if not (examples := list(filter(None, map(self._pool.take, sequences)))):
             return {}
-        stored = {n: load_tensors(self._path(n)) for n in numbers if n in self._stored}
-        examples = [stored.get(number) or self._held[number] for number in numbers]
         chosen, gates = (torch.cat([each[name] for each in examples]) for name in ROUTING)
-        rows = {f"{n}.{name}": each[name] for n, each in stored.items() for name in ROWS}
+        rows = numbered({name: each[name] for name in ROWS} for each in examples)
         return vars(Dispatch.of(chosen, gates, self._numbers)) | rows
 
+    def _compute_all(self, workspace: Workspace) -> None:
+        room = workspace.room
+        for sequence, example in self._examples(workspace.sequences):
+            room -= sum(example[name].nbytes for name in ROWS)
+            if room >= 0:
+                self._held[sequence] = {name: each.clone() for name, each in example.items()}
+            else:
+                save_tensors(self._path(sequence), example)
+                self._stored.add(sequence)
+        self._originals.clear()
+
+    def _computed(self, sequence: int) -> Tensors:
+        """Return nothing for a sequence that has no tokens for this shard."""
+        if sequence in self._stored:
+            return load_tensors(self._path(sequence))
+        return self._held.get(sequence, {})
+
+    def _compute(self, sequence: int) -> Tensors:
+        return dict(self._examples([sequence])).get(sequence, {})
+
     @torch.no_grad()
-    def _examples(
-        self, experts: Experts, routed: RoutedTokens, sequences: Sequence[int]
-    ) -> Iterator[tuple[int, Tensors]]:
-        dtype = matmul_type(self._device)
-        originals = {name: stack.to(dtype) for name, stack in experts.read(self._numbers).items()}
+    def _examples(self, sequences: Sequence[int]) -> Iterator[tuple[int, Tensors]]:
+        routed, originals = self._routed, self._originals
         for batch in routed.batches(sequences, self._numbers):
             with block_precision(self._device):
                 targets = routed_output(batch.original, batch.dispatch, originals, self._activate)

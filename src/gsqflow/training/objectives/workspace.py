@@ -1,6 +1,6 @@
 """What an objective may use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,3 +16,5 @@ class Workspace:
     room: int  # bytes on the device for such data, and for activations
     compiled: bool
     loss: str = "normalized"  # as `gumbel.loss` names it
+    pool: int | None = None  # the schedule's
+    pool_room: Callable[[], int] = int  # bytes on the device for it, once the trainer is there

@@ -1,0 +1,102 @@
+"""`gsqflow init`: the config with the most effort that fits this machine and one night."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gsqflow.commands.plan import duration, gather
+from gsqflow.config.completion import completed
+from gsqflow.config.editions import EDITIONS
+from gsqflow.config.loading import validated, with_changes
+from gsqflow.errors import GsqflowError
+from gsqflow.models import hub
+from gsqflow.models.gguf.names import FAMILIES
+from gsqflow.models.shape import read_shape
+from gsqflow.pipeline.hardware import Machine
+from gsqflow.store.output import survey
+
+Values = dict[str, Any]
+NIGHT_SECONDS = 10 * 3600
+EFFORTS = ("standard", "quick", None)
+GENERATING_SHARE = 0.25  # of the time, above which text is taken from the hub
+HUB_TEXT = {"data": {"source": "fineweb_edu"}, "eval": {"source": "wikitext2"}}
+SAVINGS: list[Values] = [{}, {"gumbel": {"state": "bfloat16"}}, {"activation_type": "int8"}]
+COMMENTS = {
+    "target_size": "The whole export stays within this.",
+    "export": "gsqflow can't write this model as GGUF, so it writes a folder for transformers.",
+    "effort": "quick, standard or best: how much text, and how many steps.",
+    "data": "The text to calibrate on. With `self`, the model writes it.",
+    "eval": "The text that the result is scored on.",
+    "gumbel": "How each layer is trained.",
+    "activation_type": "This about halves the disk that activations take.",
+    "hardware": "What the run must fit. `gsqflow plan` checks it.",
+}
+
+
+def write_config(file: Path, wanted: Values, overrides: Values) -> dict[str, Any]:
+    """Write the config, and return its plan. `overrides` go into it as they are."""
+    if file.exists():
+        raise GsqflowError(f"{file} exists already. Name another with --file.")
+    values, plan = _best_fitting(wanted, overrides)
+    lines = [f"# Projected to take {duration(plan['seconds'])}. docs/config.md has all keys."]
+    for key, value in values.items():
+        lines += [f"# {COMMENTS[key]}"] if key in COMMENTS else []
+        style = None if isinstance(value, dict | list) else False
+        lines.append(
+            yaml.safe_dump({key: value}, default_flow_style=style, sort_keys=False).strip()
+        )
+    try:
+        with file.open("x", encoding="utf-8") as written:
+            print(*lines, sep="\n", file=written)
+    except OSError as error:
+        raise GsqflowError(f"Can't write {file}: {error.strerror}.") from error
+    return plan
+
+
+def _best_fitting(wanted: Values, overrides: Values) -> tuple[Values, dict[str, Any]]:
+    """If none is done in a night, return the quickest that fits."""
+    fitting = []
+    for values, plan in _candidates(wanted, overrides):
+        if plan["fits"] and plan["seconds"] <= NIGHT_SECONDS:
+            return values, plan
+        fitting += [(values, plan)] if plan["fits"] else []
+    if not fitting:
+        raise GsqflowError("\n  ".join(["No config fits this machine:", *plan["problems"]]))
+    return min(fitting, key=lambda each: each[1]["seconds"])
+
+
+def _candidates(wanted: Values, overrides: Values) -> Iterator[tuple[Values, dict[str, Any]]]:
+    stated = validated(with_changes(wanted, overrides), "The command line")
+    is_on_hub = hub.is_hub_id(stated.model)
+    shape = read_shape(
+        hub.hub_snapshot(stated.model, stated.revision) if is_on_hub else Path(stated.model)
+    )
+    positions, machine = shape.positions, Machine.here(stated)
+    wanted = wanted | ({} if shape.family in FAMILIES else {"export": "hf"})
+    sized = machine.gpu_memory if machine.on_gpu else None
+    hardware = {"hardware": {"gpu_memory": f"{sized // 10**8 / 10:g}GB"}} if sized else {}
+    for effort, count in product(EFFORTS, range(len(SAVINGS))):
+        values = wanted | ({"effort": effort} if effort else {}) | {"data": {"source": "self"}}
+        for saving in SAVINGS[: count + 1]:
+            values = values | saving
+        values = _within(with_changes(values | hardware, overrides), positions)
+        plan = _plan(values)
+        generating = sum(row["seconds"] for row in plan["stages"] if row["stage"] == "tokenize")
+        if generating > max(3600, GENERATING_SHARE * plan["seconds"]):
+            values = with_changes(with_changes(values, HUB_TEXT), overrides)
+            plan = _plan(values)
+        yield values, plan
+
+
+def _within(values: Values, positions: int | None) -> Values:
+    """Shorten windows that the model can't take."""
+    config = completed(validated(values, "The command line"), max(EDITIONS))
+    long = (key for key in ("data", "eval") if positions and config.texts[key].length > positions)
+    return with_changes(values, {key: {"length": positions} for key in long})
+
+
+def _plan(values: Values) -> dict[str, Any]:
+    return gather(survey(validated(values, "The command line"), look_only=True))

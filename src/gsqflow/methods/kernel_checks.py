@@ -1,0 +1,63 @@
+"""Each Triton kernel beside the plain path, on a matrix small enough for a moment."""
+
+import torch
+from torch import Tensor
+
+from gsqflow.formats.base import CodeFormat
+from gsqflow.formats.grid import UniformGrid, Unrounded
+from gsqflow.formats.lookup import gguf_format
+from gsqflow.formats.scale_search import SEARCHES
+from gsqflow.formats.uniform import Uniform
+from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
+from gsqflow.methods.gptq.solver import GptqResult, Solver, factor_hessian
+from gsqflow.methods.gsq.step import GumbelSchedule, Step
+from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
+from gsqflow.process_group import SINGLE_PROCESS
+
+ROWS, COLUMNS = 4, 256
+TOLERANCE = 0.02  # a near tie may be rounded the other way; a wrong kernel is off by far more
+# The two paths draw different noise, which so high a temperature drowns.
+KAPPA, TAU = 1e7, 1e5
+
+
+def kernel_errors(device: torch.device) -> dict[str, float]:
+    """Return how far each kernel's result is from the plain one, relative to its size."""
+    random = torch.Generator().manual_seed(0)
+    weight, gradient = torch.randn(2, ROWS, COLUMNS, generator=random).to(device)
+    inputs = torch.randn(2 * COLUMNS, COLUMNS, generator=random).to(device)
+    formats = {
+        "uniform codes": (Uniform(UniformGrid(3), 64, torch.float16), "weighted"),
+        "a codebook": (gguf_format("iq3_xxs"), "fitted"),
+    }
+    errors = {}
+    for name, (weight_format, search) in formats.items():
+        solvers = (Solver(SEARCHES[search], fused=fused) for fused in (False, True))
+        solved = [_solved(weight, inputs, weight_format, solver) for solver in solvers]
+        losses = (((each.weight.dequantize() - weight) @ inputs.T).norm() for each in solved)
+        errors[f"GPTQ for {name}"] = _distance(*losses)
+        steps = (_stepped(solved[0], weight_format, gradient, fused) for fused in (False, True))
+        for part, *pair in zip(("sampling", "training"), *steps, strict=True):
+            errors[f"{part} {name}"] = _distance(*pair)
+    return errors
+
+
+def _solved(weight: Tensor, inputs: Tensor, own: CodeFormat, solver: Solver) -> GptqResult:
+    curvature = factor_hessian(inputs.T @ inputs, 0.01, runs=runs_of(own, solver))
+    return solve_matrices([weight], [curvature], own, solver)[0]
+
+
+def _stepped(
+    solved: GptqResult, weight_format: CodeFormat, gradient: Tensor, fused: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the sampled weights before a step, and how much the step changes them."""
+    schedule = GumbelSchedule(1, 1, 0.0, 1, seed=0, kappa=(KAPPA, KAPPA), tau=(TAU, TAU))
+    step = Step(schedule, SINGLE_PROCESS, gradient.device)
+    start = LinearInit(Unrounded(solved.unrounded, solved.metric), weight_format.grid, 1e-2, 1e-2)
+    linear = TrainedLinear(solved.weight, start, Engine(fused), 0)
+    before = linear.sample(step)
+    linear.update(linear.own_share(gradient), step, 1.0)
+    return before, linear.sample(step) - before
+
+
+def _distance(expected: Tensor, actual: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())

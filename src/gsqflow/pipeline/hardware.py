@@ -1,0 +1,77 @@
+"""The machine that a plan is projected for: what `hardware` says, and else what this one has."""
+
+import os
+from dataclasses import dataclass
+
+from gsqflow import machine
+from gsqflow.config.schema import Config
+from gsqflow.portions import Portions
+
+# What is assumed unless `hardware` says otherwise: a consumer card, one core with AVX-512, an SSD.
+GPU_FLOPS, THREAD_FLOPS, DISK_SPEED = 150e12, 1e11, 1e9
+CLUSTER_THREADS = 8
+UNKNOWN_GPU = 80 * 10**9  # sizes the batches of a projection, and gives no verdict
+TRIAL_NOTICE = (
+    "The default text and steps are meant for a trial on a CPU. On a GPU, `effort: quick`, "
+    "`standard` or `best` gives a better model."
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    on_gpu: bool
+    gpu_memory: int | None  # None where it isn't known
+    host_memory: int | None
+    flops: float | None  # of a job, where they are stated
+    disk_speed: float
+    threads: int
+
+    @classmethod
+    def here(cls, config: Config) -> "Machine":
+        """A config that has a `slurm` section is for other machines than this one."""
+        if config.slurm.model_dump(exclude_defaults=True):
+            return cls.on_a_cluster(config)
+        stated, gpu = config.hardware, None if config.device == "cpu" else machine.first_gpu()
+        wants_gpu = config.device == "cuda" or stated.gpu_memory or config.gpus > 1
+        return cls(
+            on_gpu=config.device != "cpu" and bool(gpu or wants_gpu),
+            gpu_memory=stated.gpu_memory or (gpu.memory if gpu else None),
+            host_memory=stated.host_memory or machine.host_memory(),
+            flops=stated.tflops and 1e12 * stated.tflops,
+            disk_speed=stated.disk_speed or DISK_SPEED,
+            threads=config.threads or os.cpu_count() or 1,
+        )
+
+    @classmethod
+    def on_a_cluster(cls, config: Config) -> "Machine":
+        stated = config.hardware
+        return cls(
+            on_gpu=config.device != "cpu",
+            gpu_memory=stated.gpu_memory,
+            host_memory=stated.host_memory,
+            flops=stated.tflops and 1e12 * stated.tflops,
+            disk_speed=stated.disk_speed or DISK_SPEED,
+            threads=config.threads or CLUSTER_THREADS,
+        )
+
+    @property
+    def portions(self) -> Portions:
+        return Portions.of_gpu(self.planned_gpu_memory)
+
+    @property
+    def planned_gpu_memory(self) -> int:
+        return self.gpu_memory or UNKNOWN_GPU
+
+    def speed(self, gpus: int) -> float:
+        """Return the operations a second of a job that has so many GPUs."""
+        if gpus:
+            return gpus * (self.flops or GPU_FLOPS)
+        return (None if self.on_gpu else self.flops) or THREAD_FLOPS * self.threads
+
+
+def trial_notices(config: Config, on_gpu: bool) -> list[str]:
+    usual = Config(model=config.model)
+    budgets = (
+        (each.data.sequences, each.data.length, each.gumbel.steps) for each in (config, usual)
+    )
+    return [TRIAL_NOTICE] if on_gpu and len(set(budgets)) == 1 else []

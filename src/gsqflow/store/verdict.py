@@ -1,0 +1,51 @@
+"""Whether the jobs that are still to run fit their machine, and what to change if they don't."""
+
+from collections.abc import Callable
+
+from gsqflow import display
+from gsqflow.pipeline.estimates import Estimates
+from gsqflow.pipeline.job import Job
+from gsqflow.portions import USABLE_SHARE
+from gsqflow.store.disk import DiskNeeds
+from gsqflow.store.worklist import Worklist
+
+
+def memory_problems(work: Worklist, estimates: Estimates) -> list[str]:
+    machine = estimates.machine
+
+    def of_a_gpu(job: Job) -> float:
+        return estimates.least_gpu_memory_bytes(job) / USABLE_SHARE
+
+    return [
+        *_too_large(work, of_a_gpu, machine.gpu_memory, "GPU"),
+        *_too_large(work, estimates.host_memory_bytes, machine.host_memory, "host"),
+    ]
+
+
+def disk_problems(work: Worklist, disk: DiskNeeds) -> list[str]:
+    if disk.needed <= disk.free:
+        return []
+    config = work.plan.config
+    changes = {
+        "set `keep_hessians: false`": config.keep_hessians,
+        "set `activation_type: int8`": config.activation_type != "int8",
+        "leave out `keep_activations`": config.keep_activations,
+        "lower `data.sequences`": True,
+    }
+    advice = ", ".join(change for change, helps in changes.items() if helps)
+    return [
+        f"The run needs {display.size(disk.needed)} of disk, and has {display.size(disk.free)}. "
+        f"{advice[0].upper()}{advice[1:]}, or choose another `output`."
+    ]
+
+
+def _too_large(
+    work: Worklist, needs: Callable[[Job], float], limit: int | None, owner: str
+) -> list[str]:
+    largest = {job.stage: job for job in sorted(work.pending, key=needs)}
+    return [
+        f"{job.stage} needs {display.size(int(needs(job)))} of the {owner}'s memory, and it has "
+        f"{display.size(limit)}. {job.declaration.to_save_memory or 'Use one that has more.'}"
+        for job in largest.values()
+        if limit and needs(job) > limit
+    ]
