@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint benchmark schema
+.PHONY: setup demo test test-long lint benchmark schema
 
 setup: $(READY)
 
@@ -17,10 +17,13 @@ demo: $(READY)
 	$(BIN)/snakemake --cores all
 
 # Compiled first, or PYTHONDONTWRITEBYTECODE would slow each process that the tests start.
-# Three processes for two cores, since the Slurm test mostly waits.
 test: $(READY)
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long"
+
+# Three processes for two cores, since the Slurm test mostly waits.
+test-long: $(READY)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m long
 
 lint: $(READY)
 	$(BIN)/ruff check .

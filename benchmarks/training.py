@@ -1,12 +1,14 @@
-"""Time training and GPTQ beside plain PyTorch and the matmul limit: training.py [--small]
+"""Time training and GPTQ beside plain PyTorch and the matmul limit, and check the kernels.
 
 The layers are shaped like those of Llama-3.1-8B and Qwen3-30B-A3B, at 2 bits. That needs a GPU of
 80 GB and 10 GB in TMPDIR. `--small` runs the same code on tiny layers, and a CPU will do with
 TRITON_INTERPRET=1: it shows that the benchmark works, and its times mean nothing.
 """
 
+import argparse
 import gc
 import hashlib
+import json
 import os
 import statistics
 import sys
@@ -31,10 +33,12 @@ from gsqflow.methods.gptq.experts import solve_stack
 from gsqflow.methods.gptq.solver import Solver, correct_drift, factor_hessian, gptq
 from gsqflow.methods.gsq.step import Step
 from gsqflow.methods.gsq.trained_linear import Engine, TrainedLinear
+from gsqflow.methods.kernel_checks import TOLERANCE, kernel_errors
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.triton_support import triton_obstacle
 
 SAME_BYTES = "Two runs give the same bytes, however their steps are fed and launched"
+Row = tuple[str, str, bool]  # a target, what was measured, and whether that meets it
 
 
 @dataclass(frozen=True)
@@ -166,8 +170,8 @@ def _member(
     distributed.destroy_process_group()
 
 
-def measure(work: Workloads) -> dict[str, bool]:
-    """Print the times, and return for each target whether it was met."""
+def measure(work: Workloads) -> list[Row]:
+    """Print the times, and return the targets."""
     work.prepare()
     rate, ours = matmul_rate(work), fast(work)
     plain = Engine(weights=ours.weights)
@@ -230,42 +234,54 @@ def measure(work: Workloads) -> dict[str, bool]:
     display.console().print(table)
     name = torch.cuda.get_device_name() if work.device.type == "cuda" else "a CPU"
     print(f"On {name}, with torch {torch.__version__}. Matmuls ran at {rate / 1e12:.3g} TFLOP/s.")
-    return {
-        "An MLP step takes at most 1.2 times its matmul limit": all(
-            held[part].seconds <= 1.2 * limits[part] for part in (MLP, NORMED_MLP)
+    over = max(held[part].seconds / limits[part] for part in (MLP, NORMED_MLP))
+    streaming = streamed[MLP].seconds / held[MLP].seconds - 1
+    apart = max(abs(held[part].loss / slow[part].loss - 1) for part in limits)
+    same = all(held[part].digest == streamed[part].digest for part in limits) and len(digests) == 1
+    peak = default.peak_bytes
+    return [
+        ("An MLP step takes at most 1.2 times its matmul limit", f"{over:.2f}", over <= 1.2),
+        (
+            "Its sampling, gradient and Lion take at most 5 ms",
+            f"{1000 * sampling[MLP]:.1f} ms",
+            sampling[MLP] <= 0.005,
         ),
-        "Its sampling, gradient and Lion take at most 5 ms": sampling[MLP] <= 0.005,
-        "Its GPTQ takes at most 2 s": solving[MLP] <= 2,
-        "Streaming adds at most 10%": streamed[MLP].seconds <= 1.1 * held[MLP].seconds,
-        "A whole block trains in under 40 GB": default.peak_bytes < 40e9,
-        "The kernels' losses are within 3% of the plain path's, whose noise differs": all(
-            abs(held[part].loss / slow[part].loss - 1) < 0.03 for part in limits
-        ),
-        SAME_BYTES: all(held[part].digest == streamed[part].digest for part in limits)
-        and len(digests) == 1,
-    }
+        ("Its GPTQ takes at most 2 s", f"{solving[MLP]:.1f} s", solving[MLP] <= 2),
+        ("Streaming adds at most 10%", f"{streaming:.0%}", streaming <= 0.1),
+        ("A whole block trains in under 40 GB", display.size(peak), peak < 40e9),
+        ("The kernels' losses are within 3% of the plain path's", f"{apart:.1%}", apart < 0.03),
+        (SAME_BYTES, "", same),
+    ]
 
 
-def report(targets: dict[str, bool]) -> int:
-    for target, met in targets.items():
-        print(f"{'met' if met else 'MISSED':<7}{target}")
-    return int(not all(targets.values()))
+def kernel_targets(device: torch.device) -> list[Row]:
+    return [
+        (f"The kernels for {name} match the plain path", f"{error:.1e}", error <= TOLERANCE)
+        for name, error in kernel_errors(device).items()
+    ]
 
 
-def main(small: bool) -> int:
-    device = choose_device("auto")
-    if device.type == "cpu" and not small:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--json", type=Path, help="also write the targets to this file")
+    options, device = parser.parse_args(), choose_device("auto")
+    if device.type == "cpu" and not options.small:
         sys.exit("The full sizes need a CUDA GPU, and torch finds none. Try --small.")
     if reason := triton_obstacle(device):
         sys.exit(f"Triton can't be timed: {reason}.")
     os.environ.update(ENVIRONMENT)
+    rows = kernel_targets(device)
     with TemporaryDirectory() as folder:
-        targets = measure(Workloads(SMALL if small else FULL, Path(folder), device))
-    return report({SAME_BYTES: targets[SAME_BYTES]} if small else targets)
+        timed = measure(Workloads(SMALL if options.small else FULL, Path(folder), device))
+    rows += [row for row in timed if row[0] == SAME_BYTES or not options.small]
+    for target, figure, met in rows:
+        print(f"{'met' if met else 'MISSED':<7}{target}  {figure}")
+    if options.json:
+        options.json.write_text(json.dumps(rows))
+    return int(not all(met for _, _, met in rows))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] not in ([], ["--small"]):
-        sys.exit(__doc__)
     with display.plain_errors():
-        sys.exit(main(small=bool(sys.argv[1:])))
+        sys.exit(main())

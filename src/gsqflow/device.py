@@ -4,7 +4,7 @@ import ctypes
 import gc
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import psutil
 import torch
@@ -83,19 +83,19 @@ def drift_type(device: torch.device) -> torch.dtype:
     return matmul_type(device) if device.type == "cpu" else torch.float32
 
 
-def block_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Run matmuls in the device's type. A cache of converted weights can't be part of a graph."""
-    half = matmul_type(device) == torch.bfloat16
+def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Run matmuls in that type. A cache of converted weights can't be part of a graph."""
+    half = dtype == torch.bfloat16
     return torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
 
+def block_precision(device: torch.device) -> AbstractContextManager[object]:
+    return precision(device, matmul_type(device))
+
+
 def inference_type(device: torch.device) -> torch.dtype:
-    """That of the matmuls in scoring and generation. A CPU's stay exact."""
+    """That of the matmuls in scoring, tasks and samples. A CPU's stay exact."""
     return torch.bfloat16 if device.type == "cuda" else torch.float32
-
-
-def inference_precision(device: torch.device) -> AbstractContextManager[object]:
-    return block_precision(device) if device.type == "cuda" else nullcontext()
 
 
 def windows_per_round(length: int, width: int, device: torch.device) -> int:

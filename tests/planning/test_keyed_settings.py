@@ -68,6 +68,7 @@ OTHERS = {
 UNKEYED = {
     *("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda", "slurm", "wandb"),
     *("max_activation_sets", "keep_activations", "checkpoint_minutes", "validation_steps"),
+    *("hardware", "keep_hessians"),
     *("distill.micro_batch", "distill.activation_checkpointing", "distill.gpus"),
     *("distill.launcher", "distill.ray_address"),
     "revision",  # of a hub model, which is keyed as its commit

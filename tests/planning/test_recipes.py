@@ -1,10 +1,11 @@
 """The recipes in config/, planned for their models' published sizes."""
 
 import pytest
-from recipes import RECIPES, SHAPES, stand_in
+from recipes import RECIPES, stand_in
 
 from gsqflow.commands.plan import gather
 from gsqflow.pipeline.estimates import Estimates
+from gsqflow.pipeline.workload import CUDA_BYTES
 from gsqflow.store.output import look_at
 
 # The published counts of weights. Kimi's leaves out the vision tower.
@@ -17,10 +18,10 @@ WEIGHTS = {
 
 
 def test_every_recipe_is_covered():
-    assert {path.stem for path in RECIPES.glob("*.yaml")} == {"config", *SHAPES}
+    assert {path.stem for path in RECIPES.glob("*.yaml")} == {"config", *WEIGHTS}
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", WEIGHTS)
 def test_a_recipe_plans_its_model_and_loads_in_stock_transformers(name, tmp_path):
     plan = gather(look_at(stand_in(name, tmp_path)))
     assert plan["base_model_bytes"] / 2 == pytest.approx(WEIGHTS[name], rel=0.003)
@@ -39,10 +40,12 @@ def test_a_shards_memory_falls_with_the_number_of_shards(tmp_path):
 
 def test_each_process_of_a_team_adds_to_the_requests(tmp_path):
     def needs(gpus):
-        plan = look_at(stand_in("llama-3.1-8b", tmp_path, gpus=gpus, include="mlp")).plan
+        plan = look_at(
+            stand_in("llama-3.1-8b", tmp_path, gpus=gpus, include="mlp", device="cuda")
+        ).plan
         estimates, job = Estimates(plan), plan.at(0, "gumbel")
         return estimates.host_memory_bytes(job), estimates.cache_bytes(job)
 
     (memory, cache), (team_memory, team_cache) = needs(1), needs(8)
-    assert team_memory > memory + 7 * 4e9
-    assert team_cache == 8 * cache == 8 * (4096 + 32) * 4096 * 4096 * 2
+    assert team_memory > memory + 7 * CUDA_BYTES
+    assert team_cache == 8 * cache == 8 * (4096 + 32) * 4096 * (4096 + 256)

@@ -33,7 +33,7 @@ DISTILL = {"steps": 6, "batch": 4, "micro_batch": 1, "validation_steps": 2, "cli
     ("launcher", "family", "changes"),
     [
         ("torchrun", "qwen3_moe", {"train": "codes", "losses": {"hidden": 0.1}}),
-        ("ray", "llama", {"teacher": "cached"}),
+        pytest.param("ray", "llama", {"teacher": "cached"}, marks=pytest.mark.long),
     ],
 )
 def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_path):

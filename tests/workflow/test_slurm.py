@@ -17,6 +17,8 @@ FLAGS = ["--slurm-status-command=squeue", "--slurm-init-seconds-before-status-ch
 AHEAD = ["nice", "--adjustment=-10"]
 ONE_LAYER = {"start_layer": 1, "max_layers": 1}  # every rule, in the fewest jobs
 
+pytestmark = pytest.mark.long
+
 
 class Cluster:
     def __init__(self, first_process, folder):
@@ -89,6 +91,7 @@ def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, fini
     first, retry = cluster.jobs("export")
     assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1)
     assert megabytes(retry) == pytest.approx(2 * megabytes(first), abs=1)
+    assert {job["NumNodes"] for job in cluster.jobs("gumbel")} == {"1"} and minutes(first) < 20
     for rule in ("capture", "hessian", "gptq", "gumbel", "propagate", "evaluate"):
         asked = {(job["Partition"], job["TresPerJob"]) for job in cluster.jobs(rule)}
         assert asked == {("accelerated", f"gres:gpu:fake:{2 if rule == 'gumbel' else 1}")}

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -50,7 +51,8 @@ def execute(arguments: list[str]) -> int:
     status = JobStatus(key=job.key, attempt=manifest.attempts[-1].number)
     signals = StopSignals()
     log_to(layout.log(job))
-    logger.info("Attempt %d of the run, key %s, settings %s", status.attempt, job.key, job.settings)
+    logger.info("Attempt %d of the run, in process %d", status.attempt, os.getpid())
+    logger.info("Key %s, settings %s", job.key, job.settings)
 
     with ExitStack() as stack:
         try:

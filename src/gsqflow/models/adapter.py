@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsqflow.device import inference_precision, inference_type, passes
+from gsqflow.device import inference_type, passes, precision
 from gsqflow.errors import GsqflowError
 from gsqflow.models.block import (
     Block,
@@ -130,13 +130,9 @@ class BlockModel:
             arguments = cache(partial(self._arguments, layer))
             yield Block(layer, self.blocks[layer], arguments, self.experts(layer))
 
-    @contextmanager
-    def ends(self, narrow: bool = False) -> Iterator[None]:
+    def ends(self) -> AbstractContextManager[None]:
         """Hold all of the language model but its blocks in memory, as `embed` needs."""
-        with self._skeleton.loaded(self._is_end):
-            if narrow:
-                self.narrow(self.model)
-            yield
+        return self._skeleton.loaded(self._is_end)
 
     @contextmanager
     def head(self) -> Iterator[None]:
@@ -149,8 +145,12 @@ class BlockModel:
             yield
 
     @contextmanager
-    def runnable(self, resident: int) -> Iterator[Any]:
-        """Yield the whole model. Blocks after the first `resident` are read anew for each call."""
+    def runnable(self, resident: int, dtype: torch.dtype | None = None) -> Iterator[Any]:
+        """Yield the whole model. Blocks after the first `resident` are read anew for each call.
+
+        `dtype` is that of its matmuls, by default `inference_type`.
+        """
+        dtype = dtype or inference_type(self.device)
 
         def load_and_run(layer: int, *args: Any, **kwargs: Any) -> Any:
             block = self.blocks[layer]
@@ -158,28 +158,29 @@ class BlockModel:
                 return type(block).forward(block, *args, **kwargs)
 
         with ExitStack() as stack:
-            stack.enter_context(self.ends(narrow=True))
+            stack.enter_context(self.ends())
+            self.narrow(self.model, dtype)
             for layer, block in enumerate(self.blocks):
                 experts = self.experts(layer)
                 if layer < resident:
                     stack.enter_context(self._block_weights(layer))
-                    self.narrow(block)
+                    self.narrow(block, dtype)
                     if experts:
                         stack.enter_context(experts.holding(range(experts.count)))
                     continue
                 stack.enter_context(forwarding(block, partial(load_and_run, layer)))
                 if experts:
                     stack.enter_context(forwarding(experts.module, experts.own_forward))
-            stack.enter_context(inference_precision(self.device))
+            stack.enter_context(precision(self.device, dtype))
             yield self.model
 
-    def narrow(self, module: nn.Module) -> None:
-        """On a GPU, turn the loaded matrices into the type that autocast would make of them."""
+    def narrow(self, module: nn.Module, dtype: torch.dtype | None = None) -> None:
+        """Turn the loaded matrices into what autocast would make of them, by default on a GPU."""
         routers = {block.get_submodule(n) for block in self.blocks for n in router_names(block)}
         for each in module.modules():
             is_matrix = isinstance(each, nn.Linear | nn.Embedding) and each not in routers
             if is_matrix and not each.weight.is_meta:
-                each.weight.data = each.weight.data.to(inference_type(self.device))
+                each.weight.data = each.weight.data.to(dtype or inference_type(self.device))
 
     def embed(self, tokens: Tensor) -> States:
         """Return the first block's input, with all else that blocks get from the tokens."""
@@ -222,7 +223,7 @@ class BlockModel:
     def final_hidden(self, tokens: Tensor, depth: int | None = None) -> Tensor:
         """Return the last block's output, as if there were only `depth` blocks."""
         batches = self.embed_in_batches(tokens)
-        with inference_precision(self.device):
+        with precision(self.device, inference_type(self.device)):
             self.advance(batches, range(len(self.blocks))[:depth])
         return torch.cat([states.hidden for states in batches])
 

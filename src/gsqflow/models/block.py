@@ -13,6 +13,7 @@ from torch.func import functional_call
 
 from gsqflow.device import portions
 from gsqflow.formats.binary_factors import THIN_IN, THIN_OUT
+from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.experts import Experts, ReadExperts, is_experts
 from gsqflow.models.routing import Dispatch, routed_output
 from gsqflow.models.states import Arguments, States, filled, left_behind
@@ -209,6 +210,7 @@ class Block:
                 if f"{name}.{THIN_IN}" in parameters:
                     thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))
                     stack.enter_context(forwarding(linear, partial(_low_rank, linear, *thin)))
+            stack.enter_context(quick_attention(states.hidden))
             output = call(self.module, parameters, (states.hidden, *args), kwargs)
         return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 

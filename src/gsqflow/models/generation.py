@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from gsqflow.device import free_bytes, inference_type, portions
+from gsqflow.device import free_bytes, matmul_type, portions
 from gsqflow.models.adapter import BlockModel
+from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.cpu_linear import FEW_ROWS
 from gsqflow.models.tokenizer import end_tokens
 from gsqflow.seeds import derive_seed
@@ -38,7 +39,7 @@ class _PreallocatedLayer(DynamicLayer):
         stop = start + keys.shape[2]
         if not self._buffers:
             self.lazy_initialization(keys, values)
-            dtype = inference_type(keys.device)
+            dtype = torch.bfloat16 if torch.is_autocast_enabled(keys.device.type) else keys.dtype
             self._buffers = [
                 new.new_empty(*new.shape[:2], self._capacity, new.shape[3], dtype=dtype)
                 for new in (keys, values)
@@ -84,7 +85,7 @@ def generate_windows(
             "A text file as `source` would be far quicker.",
             left,
         )
-    with model.runnable(resident) as whole:
+    with model.runnable(resident, matmul_type(model.device)) as whole:
         for number, batch in enumerate(batches):
             streams = [np.random.default_rng(derive_seed(seed, int(sample))) for sample in batch]
             draws = torch.tensor(np.stack([stream.random(steps) for stream in streams]))
@@ -132,8 +133,13 @@ def _decoder(model: Any, capacity: int) -> Callable[[Tensor], Tensor]:
     ]
     # transformers renamed this argument within the versions that we support.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    # No mask is passed, so a start token that doubles as padding is still attended to.
-    return lambda tokens: model(input_ids=tokens, use_cache=True, **{name: cache}).logits[:, -1]
+
+    def advance(tokens: Tensor) -> Tensor:
+        # No mask is passed, so a start token that doubles as padding is still attended to.
+        with quick_attention(tokens):
+            return model(input_ids=tokens, use_cache=True, **{name: cache}).logits[:, -1]
+
+    return advance
 
 
 def _cache_bytes_per_token(model: BlockModel) -> int:
@@ -141,4 +147,4 @@ def _cache_bytes_per_token(model: BlockModel) -> int:
     heads = values["num_attention_heads"]
     head_width = values.get("head_dim") or model.width // heads
     width = (values.get("num_key_value_heads") or heads) * head_width
-    return 2 * inference_type(model.device).itemsize * len(model.blocks) * width
+    return 2 * matmul_type(model.device).itemsize * len(model.blocks) * width

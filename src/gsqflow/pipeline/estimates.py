@@ -89,10 +89,13 @@ class Estimates:
 
     def traffic_bytes(self, job: Job) -> float:
         """What the job reads and writes, if the page cache is of no help."""
-        saves = self._computing_seconds(job) // (60 * self._config.checkpoint_minutes)
         cost = self._cost(job)
         # A new result is read once for its checksum.
-        return cost.traffic + 2 * cost.result_bytes + saves * cost.checkpoint_bytes
+        return cost.traffic + 2 * cost.result_bytes + self.checkpoint_traffic_bytes(job)
+
+    def checkpoint_traffic_bytes(self, job: Job) -> float:
+        saves = self._computing_seconds(job) // (60 * self._config.checkpoint_minutes)
+        return saves * self._cost(job).checkpoint_bytes
 
     def seconds(self, job: Job) -> float:
         """Reading and writing count in full, although a GPU computes during most of it."""

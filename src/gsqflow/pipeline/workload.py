@@ -1,7 +1,7 @@
 """The sizes from which a stage's declaration projects the cost of a job.
 
-Bytes of memory are fitted to the peaks that benchmarks/real_sizes.py counts on a GPU, and to those
-that benchmarks/memory.py measures on a CPU.
+Bytes of memory are fitted to the peaks that the tests count on a simulated GPU, and to those that
+jobs record on a CPU: see docs/figures.md.
 """
 
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ import math
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -66,7 +67,7 @@ def _compute(operation, arguments, options, leaves_device):
         result = arithmetic.compute(operation, arguments, options | {"device": "meta"})
     elif operation in EMPTY:
         result = _made_up(name, arithmetic.compute(operation, arguments, options))
-    elif not any(each.is_meta for each in given):
+    elif not any(each.is_meta for each in given) and not _grows_large(operation, arguments, given):
         result = arithmetic.compute(operation, arguments, options)
         if not operation._schema.is_mutable and not leaves_device:
             result = map_nested(_hollow_if_large, result)
@@ -77,6 +78,16 @@ def _compute(operation, arguments, options, leaves_device):
     if not leaves_device:
         map_nested(_count_memory, result)
     return result
+
+
+def _grows_large(operation, arguments, given):
+    if operation._schema.is_mutable:
+        return False
+    if operation is aten.new_zeros.default:
+        return math.prod(arguments[1]) > MOST_REAL
+    if torch.Tag.pointwise in operation.tags:
+        return math.prod(np.broadcast_shapes(*(each.shape for each in given))) > MOST_REAL
+    return any(each.numel() > MOST_REAL for each in given)
 
 
 def _without_values(operation, name, arguments, options, leaves_device):

@@ -1,7 +1,6 @@
 """Run a config at a real model's sizes on the hollow device, and count memory and traffic."""
 
 import gc
-import json
 import runpy
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -17,7 +16,7 @@ from gsqflow.pipeline.result_files import TOKENS
 from support.direct import Direct
 from support.simulated_cuda import product
 from support.simulated_cuda.hollow import hollow_out
-from support.simulated_cuda.hollow_files import hollow_out_files, save_with_holes
+from support.simulated_cuda.hollow_files import save_with_holes
 from support.simulated_cuda.state import state
 from support.tiny import make_tokenizer
 
@@ -106,11 +105,3 @@ def _few_tokens(model, start_token, draws):
     for _ in range(GENERATED_TOKENS):
         next(columns)
     yield from torch.randint(256, (draws.shape[1], len(draws), 1))
-
-
-def write_counts(cases, path):
-    """`cases` holds the arguments of `measure` by name."""
-    gc.freeze()
-    hollow_out_files()
-    counts = {name: measure(path.parent / name, *case) for name, case in cases.items()}
-    path.write_text(json.dumps(counts, indent=1))

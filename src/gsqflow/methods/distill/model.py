@@ -52,7 +52,8 @@ def distill(
     state = trainer.state
     rates = "distill.rate" + " or distill.code_rate" * (settings.train == "codes")
     try:
-        with model.ends(narrow=True):
+        with model.ends():
+            model.narrow(model.model)
             train(trainer, runtime.supervisor, settings.validation_steps, trainer.validate)
             trainer.validate()
     except Diverged:

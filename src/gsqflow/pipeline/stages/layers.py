@@ -122,7 +122,7 @@ def gumbel_cost(load: Workload) -> Cost:
     # The plain path keeps a draw's derivatives, and several draws' gradients are summed.
     working = 4 * logits * (is_plain + ("noise_batch" in load.settings))
     result = load.quantized + load.sizes.scale_bytes(load.parts)
-    heads = (4 if load.on_gpu else 8) * load.head_weights + (5 * GIB // 2 if load.on_gpu else 0)
+    heads = (4 if load.on_gpu else 8) * load.head_weights + GIB * load.on_gpu
     cost = training_cost(load, state, working, result, heads * bool(load.job.inputs("tables")))
     if load.job.inputs("tables"):
         tokens = load.settings["steps"] * load.settings["batch"] * load.config.data.length

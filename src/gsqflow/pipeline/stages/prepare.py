@@ -127,7 +127,7 @@ class CaptureSettings(Settings):
 def _capture_cost(load: Workload) -> Cost:
     streams, stored = 1 + bool(load.job.inputs("tables")), 2 * load.sizes.table_weights
     return Cost(
-        memory=load.table_bytes + 12 * load.tokens,
+        memory=max(load.table_bytes, 10 * load.head_weights * (streams - 1)) + 12 * load.tokens,
         host_memory=stored,
         traffic=streams * (load.stream_bytes + stored),
     )

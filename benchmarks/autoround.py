@@ -1,0 +1,114 @@
+"""Time and score gsqflow beside AutoRound, on one thread and the same windows.
+
+It needs `pip install auto-round==0.16.1`. Both quantize every linear of the blocks to 3 bits, in
+groups of 64. The times leave out imports, tokenizing, exporting and scoring.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from pipeline import usage_by_stage
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from gsqflow import display
+from gsqflow.evaluation.scoring import score
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import CPU
+from gsqflow.pipeline.result_files import TOKENS
+from gsqflow.store.output import look_at
+from gsqflow.tensor_files import load_tensors
+
+BITS, GROUP_SIZE, WINDOWS, LENGTH, STEPS, BATCH = 3, 64, 128, 256, 40, 4
+TIMED = ("capture", "hessian", "gptq", "gumbel", "pack", "propagate")
+SETTINGS: dict[str, dict[str, Any]] = {
+    "same": {"sequences": WINDOWS, "hessian": 32, "steps": STEPS},
+    "short": {"sequences": 32, "hessian": 32, "steps": 12},
+}
+
+
+def run_ours(options: argparse.Namespace, name: str) -> tuple[float, dict[str, float]]:
+    own, path = SETTINGS[name], options.folder / f"{name}.yaml"
+    text = {"sequences": own["sequences"], "held_out": 4, "length": LENGTH}
+    config = {
+        "model": options.model,
+        "output": str(options.folder / name),
+        "device": "cpu",
+        "threads": 1,
+        "data": {"source": options.calibration} | text,
+        "quant": {"bits": BITS, "group_size": GROUP_SIZE},
+        "hessian": {"sequences": own["hessian"]},
+        "gumbel": {"steps": own["steps"], "batch": BATCH},
+        "eval": {"source": options.evaluation, "windows": options.windows, "samples": False},
+    }
+    path.write_text(json.dumps(config))
+    command = [sys.executable, "-m", "gsqflow.cli", "run", str(path), "--cores", "1"]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    stages = usage_by_stage(options.folder / name)
+    seconds = sum(job.seconds for stage in TIMED for job in stages.get(stage, ()))
+    return seconds, json.loads((options.folder / name / "metrics.json").read_text())
+
+
+def run_autoround(ours: Path, target: Path) -> tuple[float, dict[str, float]]:
+    """It gets the windows of our output `ours`, and is scored as that was."""
+    from auto_round import AutoRound
+
+    calibration, evaluation = (
+        load_tensors(ours / "tokens" / split / TOKENS)["tokens"].long()
+        for split in ("calibration", "evaluation")
+    )
+    source = look_at(ours).plan.spec.model.folder
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    # Its first layer also pays for a compilation, so the time from the second on is noted too.
+    begun: list[float] = []
+    model.model.layers[1].register_forward_pre_hook(lambda *_: begun.append(time.monotonic()))
+    started = time.monotonic()
+    tool = AutoRound(
+        model,
+        AutoTokenizer.from_pretrained(source),
+        bits=BITS,
+        group_size=GROUP_SIZE,
+        iters=STEPS,
+        batch_size=BATCH,
+        nsamples=WINDOWS,
+        seqlen=LENGTH,
+        dataset=list(calibration[:WINDOWS].split(1)),
+        device_map="cpu",
+    )
+    quantized = tool.quantize()[0]
+    seconds = time.monotonic() - started
+    quantized.save_pretrained(target)
+    models = BlockModel(target, CPU), BlockModel(source, CPU)
+    return seconds, score(*models, evaluation, lambda *_: None)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calibration")
+    parser.add_argument("evaluation")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--windows", type=int, default=64, help="of 512 tokens, to score")
+    parser.add_argument("--folder", type=Path, default=Path("results/autoround"))
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    rows = {name: run_ours(options, name) for name in SETTINGS}
+    rows["AutoRound"] = run_autoround(options.folder / "same", options.folder / "theirs")
+    layers = look_at(options.folder / "same").plan.spec.model.shape.layers
+    table = display.table("", "seconds a layer", "perplexity", "KL")
+    for name, (seconds, own) in rows.items():
+        table.add_row(
+            name, f"{seconds / layers:.1f}", f"{own['perplexity']:.2f}", f"{own['kl']:.3f}"
+        )
+    display.console().print(table)
+    (same, _), (short, scores), (theirs, their_scores) = rows.values()
+    return 0 if same <= theirs and 2 * short <= theirs and scores["kl"] < their_scores["kl"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

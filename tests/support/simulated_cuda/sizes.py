@@ -1,0 +1,105 @@
+"""Count GPU memory and disk traffic at real models' sizes, and print them beside the plan's.
+
+PYTHONPATH=tests:benchmarks python -m support.simulated_cuda.sizes [CASE ...]
+"""
+
+import argparse
+import gc
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import yaml
+
+from support.simulated_cuda import install
+
+RECIPES = Path(__file__).parents[3] / "config"
+TEXT = {"source": "text.txt"}
+# `effort: standard`, with few windows and steps. A peak depends on neither, but for the pool.
+STANDARD = {
+    "effort": "standard",
+    "data": TEXT | {"sequences": 8, "held_out": 1},
+    "gumbel": {"steps": 2, "batch": 8},
+    "eval": TEXT | {"windows": 4},
+    "quant": {"bits": 2, "group_size": 128},
+    "distill": {"steps": 1, "batch": 1, "teacher": "cached"},
+}
+GENERATED = {"data": STANDARD["data"] | {"source": "self"}}
+MEASURED = {"target_size": "1TB", "export": "hf", "distill": False, "probe": {"bits": [2, 4]}}
+MEASURED |= {"data": TEXT | {"sequences": 16, "held_out": 1}}
+# The last layer trains against a quantized head.
+TYPED = {"quant": {"format": "q2_k"}, "head": "q6_k", "export": "dense", "distill": False}
+TYPED |= {"gumbel": {"steps": 1, "batch": 4}}
+GPUS = {"llama-3.1-8b": "24GB", "gemma-3-27b": "24GB", "llama-3.1-70b": "48GB"}
+FEWER = 32  # times the windows of a recipe whose traffic is counted
+
+
+def memory_cases(model):
+    standard = STANDARD | {"hardware": {"gpu_memory": GPUS[model]}}
+    one_layer = {"num_hidden_layers": 1}
+    return {
+        model: (model, {}, standard | GENERATED, None),
+        f"{model} measured": (model, one_layer, standard | MEASURED, "measure"),
+        f"{model} in GGUF types": (model, one_layer, standard | TYPED, "layers/000/gumbel"),
+    }
+
+
+def traffic_case(model):
+    """The recipe with a 32nd of its windows, each of which is read and written as often.
+
+    The pool reads a window as often in few epochs as in many.
+    """
+    recipe = yaml.safe_load((RECIPES / f"{model}.yaml").read_text())
+    data, gumbel = recipe["data"], recipe["gumbel"]
+    statistics = recipe.get("hessian", {}).get("sequences", 128)
+    fewer = {
+        "data": data | TEXT | {key: data[key] // FEWER for key in ("sequences", "held_out")},
+        "hessian": {"sequences": statistics // FEWER},
+        "gumbel": gumbel | {"steps": gumbel["steps"] // FEWER, "batch": gumbel["batch"] // 4},
+        "validation_steps": 100 // FEWER,
+        "eval": TEXT,
+        "hardware": {"gpu_memory": "80GB"},
+    }
+    fewer["gumbel"]["pool"] //= FEWER
+    return model, {"num_hidden_layers": 3}, recipe | fewer, "layers/001/propagate"
+
+
+CASES = {name: case for model in GPUS for name, case in memory_cases(model).items()}
+CASES |= {f"{model} traffic": traffic_case(model) for model in ("llama-3.1-8b", "qwen3-30b-a3b")}
+
+
+def layer_traffic(jobs):
+    """Return the bytes of the second layer's jobs, with all of the recipe's windows."""
+    own = [counts for name, counts in jobs.items() if name.startswith("layers/001/")]
+    return sum(FEWER * each.get("bytes of activations", 0) + each["other bytes"] for each in own)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m support.simulated_cuda.sizes")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--json", type=Path, help="also write the counts to this file")
+    options = parser.parse_args()
+    install()
+    from recipes import SHAPES
+
+    from support.simulated_cuda.hollow_files import hollow_out_files
+    from support.simulated_cuda.real_sizes import measure
+
+    gc.freeze()
+    hollow_out_files()
+    counts = {}
+    for name in options.cases or CASES:
+        model, changes, config, until = CASES[name]
+        with TemporaryDirectory() as folder:
+            jobs = counts[name] = measure(Path(folder), SHAPES[model] | changes, config, until)
+        print(f"{name:40}  peak GB  planned")
+        for job, own in jobs.items():
+            print(f"  {job:38} {own['peak'] / 1e9:8.1f} {own['planned peak'] / 1e9:8.1f}")
+        if name.endswith("traffic"):
+            print(f"  A layer reads and writes {layer_traffic(jobs) / 1e9:.0f} GB.")
+    if options.json:
+        options.json.write_text(json.dumps(counts))
+
+
+if __name__ == "__main__":
+    main()
