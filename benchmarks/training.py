@@ -261,6 +261,12 @@ def kernel_targets(device: torch.device) -> list[Row]:
     ]
 
 
+def report(targets: dict[str, bool]) -> int:
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED':<7}{target}")
+    return int(not all(targets.values()))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
@@ -275,11 +281,9 @@ def main() -> int:
     with TemporaryDirectory() as folder:
         timed = measure(Workloads(SMALL if options.small else FULL, Path(folder), device))
     rows += [row for row in timed if row[0] == SAME_BYTES or not options.small]
-    for target, figure, met in rows:
-        print(f"{'met' if met else 'MISSED':<7}{target}  {figure}")
     if options.json:
         options.json.write_text(json.dumps(rows))
-    return int(not all(met for _, _, met in rows))
+    return report({f"{target}  {figure}": met for target, figure, met in rows})
 
 
 if __name__ == "__main__":

@@ -124,7 +124,9 @@ def test_the_scores_are_those_of_stock_transformers(simulation, name, export):
     project, run = simulation.project(name), simulation.run(name)
     windows = run.tokens("evaluation").long()
     expected = stock_scores(project.output / export, project.folder / "model", windows)
-    assert {key: run.metrics[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+    # The device's blocks run in bfloat16, and those of the oracle in float32.
+    assert run.metrics["top1_agreement"] == pytest.approx(expected.pop("top1_agreement"), abs=0.04)
+    assert {key: run.metrics[key] for key in expected} == pytest.approx(expected, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["dense", "experts", "factors", "k_quant"])
@@ -161,6 +163,20 @@ def test_streamed_data_gives_the_same_bytes(simulation):
     assert simulation.count("streamed", "tensors passed between streams") > 0
     assert simulation.count("no graph", "tensors passed between streams") == 0
     assert simulation.trained_bytes("streamed") == simulation.trained_bytes("no graph")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_pool_gives_the_same_bytes_on_the_device_and_on_the_host(simulation, family):
+    held, spilt = (simulation.project(f"{family}, pool on the {p}") for p in ("device", "host"))
+    assert held.export() == spilt.export()
+    assert (
+        simulation.outcome(f"{family}, pool on the host")["counts"]["uploads"]
+        > (simulation.outcome(f"{family}, pool on the device")["counts"]["uploads"])
+    )
+
+
+def test_the_device_passes_the_check_at_the_start(simulation):
+    assert "passed its check" in simulation.outcome("check")["log"]
 
 
 def test_a_resumed_job_records_its_graph_anew_and_gives_the_same_bytes(simulation):

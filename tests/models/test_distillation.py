@@ -113,7 +113,9 @@ def test_steps_are_those_of_adam_on_a_stock_model(tmp_path):
     )
 
 
-def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(tmp_path, caplog):
+def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(
+    tmp_path, caplog, monkeypatch
+):
     make_model(tmp_path / "model", layers=2)
     project = Direct.around(tmp_path, **UNTRAINED)
     project.finish("export")
@@ -134,6 +136,8 @@ def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(tmp_path,
     assert project.read("distill/result.json")["figures"]["kept"] == "packed"
     assert project.export() == plain
 
+    # No rate that a config allows overflows so small a model.
+    monkeypatch.setattr("gsqflow.methods.distill.trainer.rate_share", lambda *_: 1e21)
     project.configure(distill={"steps": 9, "rate": 1e9, "validation_steps": 3}, **UNTRAINED)
     assert project.finish("export").distillation()["step"].max() == 3
     record = project.read("distill/result.json")

@@ -90,7 +90,7 @@ def test_a_gpu_run_on_the_defaults_is_told_that_they_are_for_a_trial():
 @pytest.mark.parametrize(
     ("hardware", "advice"),
     [
-        ({"gpu_memory": "10GB"}, "gumbel needs .* GPU's memory.* state: bfloat16"),
+        ({"gpu_memory": "10GB"}, "gumbel needs .* GPU's memory.*state: bfloat16"),
         ({"host_memory": "6GB"}, "of the host's memory, and it has 6 GB"),
         ({"disk": "50GB"}, "of disk, and has 50 GB. Set `keep_hessians: false`"),
     ],
@@ -176,7 +176,15 @@ def test_init_adapts_to_the_model_or_writes_nothing(nvidia_smi, tmp_path):
 
 @pytest.mark.parametrize(
     ("stated", "minutes"),
-    [(90, 90), ("4h", 240), ("2d", 2880), ("1-12:30:00", 2190), ("45 min", 45)],
+    [
+        (90, 90),
+        ("4h", 240),
+        ("2d", 2880),
+        ("1-12:30:00", 2190),
+        ("45 min", 45),
+        ("1-12", 2160),
+        ("04:00:00", 240),
+    ],
 )
 def test_a_time_limit_is_read_in_the_usual_ways(stated, minutes):
     assert validated({"model": "m", "slurm": {"max_time": stated}}, "It").slurm.max_time == minutes
@@ -189,6 +197,18 @@ def test_a_time_limit_is_read_in_the_usual_ways(stated, minutes):
 def test_a_request_that_cannot_work_is_refused(slurm):
     with pytest.raises(GsqflowError, match="slurm"):
         validated({"model": "m", "slurm": slurm}, "It")
+
+
+def test_a_size_without_its_unit_is_refused():
+    with pytest.raises(GsqflowError, match="with its unit"):
+        plan(hardware={"gpu_memory": 24})
+
+
+def test_a_job_without_a_checkpoint_must_fit_slurms_limit_and_training_need_not():
+    (problem,) = plan(effort="standard", slurm={"max_time": "1h"})["problems"]
+    assert problem.startswith("tokenize takes")
+    text = {"data": {"source": "fineweb_edu"}, "eval": {"source": "wikitext2"}}
+    assert plan(effort="standard", slurm={"max_time": 10}, **text)["fits"]
 
 
 def test_a_training_job_of_the_8b_recipe_is_projected_near_an_hour(tmp_path):

@@ -120,6 +120,13 @@ def test_random_tables_come_back_as_a_library_wrote_them(delimiter, tmp_path, ca
     assert warned < 90
 
 
+def test_a_repeated_column_name_hides_no_column(tmp_path):
+    (tmp_path / "a.csv").write_text("text,text\nfirst,second\n")
+    assert [row for _, row in read_records(tmp_path / "a.csv")] == [
+        {"text": "first", "text.1": "second"}
+    ]
+
+
 def test_random_tables_without_quoting_keep_every_row(tmp_path):
     source, path = random.Random(0), tmp_path / "a.tsv"
     pieces = ["word", '"word', 'word"', '"a," b', "a, b", "NA"]

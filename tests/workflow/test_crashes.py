@@ -31,6 +31,7 @@ MOMENTS = [
 
 
 @pytest.mark.parametrize("victim", ["process group", "snakemake alone"])
+@pytest.mark.long
 def test_kill_9_at_every_stage_loses_nothing(victim, baseline, tmp_path):
     project = Project.create(tmp_path, **EVERY_STEP)
     for moment in MOMENTS:
@@ -143,6 +144,7 @@ def test_edits_during_a_run_are_ignored_or_caught(baseline, tmp_path):
     assert "config.json changed during the run" in run.communicate(timeout=300)[0]
 
 
+@pytest.mark.long
 def test_finished_jobs_leave_no_threads_behind(tmp_path):
     """Snakemake's timers pile up only while a job waits for a core, as in this sweep."""
     project = Project.create(tmp_path, gumbel={"steps": 0}, variants={"a": {}, "b": {"seed": 1}})

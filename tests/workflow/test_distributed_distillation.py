@@ -33,9 +33,10 @@ DISTILL = {"steps": 6, "batch": 4, "micro_batch": 1, "validation_steps": 2, "cli
     ("launcher", "family", "changes"),
     [
         ("torchrun", "qwen3_moe", {"train": "codes", "losses": {"hidden": 0.1}}),
-        pytest.param("ray", "llama", {"teacher": "cached"}, marks=pytest.mark.long),
+        ("ray", "llama", {"teacher": "cached"}),
     ],
 )
+@pytest.mark.long
 def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_path):
     command = [
         *(SINGLE_PROCESS if launcher == "ray" else []),

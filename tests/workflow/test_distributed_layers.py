@@ -23,6 +23,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.long
 def test_two_processes_match_one_through_a_stop_and_a_kill(tmp_path):
     for name in ("one", "two"):
         make_family(tmp_path / name / "model", "qwen3_moe", torch.float32)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import pytest
 from recipes import stand_in
 from support.direct import Direct
 from support.families import make_family
@@ -13,6 +14,7 @@ from support.project import BIN, Project
 SETTINGS = {"experts": {"shards": 2}, "gumbel": {"steps": 6}, "export": ["hf", "dense"]}
 
 
+@pytest.mark.long
 def test_shards_run_side_by_side_survive_a_kill_and_can_be_redone_alone(tmp_path):
     for name in ("serial", "killed"):
         make_family(tmp_path / name / "model", "granitemoe")

@@ -13,6 +13,7 @@ from support.toys import stage
 from transformers import AutoModelForCausalLM
 
 from gsqflow.formats.block import QuantizedBlock
+from gsqflow.pipeline.workload import PROCESS_BYTES
 from gsqflow.tensor_files import load_tensors
 
 ROW = '"tq2_0": GgufType(35, 37, 256, 66, TERNARY, "tq2_0.TQ2_0"),'
@@ -87,6 +88,8 @@ def test_a_new_format_takes_two_files_and_a_new_stage_four(checkout, tmp_path):
     count = sum(int((weight.codes == 1).sum()) for weight in packed.linears.values())
     assert count and (project.output / "tally.txt").read_text() == f"{count} ones"
     assert "tally" in (project.output / "report.html").read_text()
-    plan = json.loads(project.gsqflow("plan", "--json", **extended))
-    assert plan["memory_bytes"] == 124 << 30
+    plan = json.loads(
+        project.gsqflow("plan", "--json", "--config", "hardware={host_memory: 1TB}", **extended)
+    )
+    assert plan["memory_bytes"] == (123 << 30) + PROCESS_BYTES
     assert "Would recompute tally" in project.gsqflow("rerun", "--stage", "tally", "-n", **extended)

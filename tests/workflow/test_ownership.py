@@ -89,7 +89,7 @@ def test_a_users_files_among_ours_outlast_runs_and_cleaning(tmp_path):
 def test_inputs_and_the_output_are_kept_apart(changes, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     project = Project.create(tmp_path, 1, **{"output": "out"} | changes)
-    plant(tmp_path, "out/model.gguf", "out/tokens/a.jsonl", "texts/a.jsonl")
+    plant(tmp_path, "out/model.gguf", "out/allocation.yaml", "out/tokens/a.jsonl", "texts/a.jsonl")
     for name in ("out/tokens/a.jsonl", "texts/a.jsonl"):
         make_jsonl(tmp_path / name)
     (tmp_path / "link.jsonl").symlink_to("out/tokens/a.jsonl")

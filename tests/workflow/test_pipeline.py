@@ -161,6 +161,7 @@ def test_a_run_that_cannot_fit_its_disk_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("schedule", "limit"), [("sequential", 2), ("parallel", 3)])
+@pytest.mark.long
 def test_the_number_of_activation_sets_does_not_grow_with_depth(schedule, limit, tmp_path):
     peaks = []
     for layers in (4, 8):

@@ -59,8 +59,9 @@ class Pool:
         with self._lock:
             if fits := size <= self._room:
                 self._room, self._taken[window] = self._room - size, size
+        # The host's copy isn't pinned, since pinned memory comes in powers of two.
         place = self._device if fits else torch.device("cpu")
-        moved = {name: each.to(place, non_blocking=fits) for name, each in movable.items()}
+        moved = {n: t.to(place, non_blocking=fits, copy=True) for n, t in movable.items()}
         self._held[window] = tensors | moved
         return self._held[window]
 

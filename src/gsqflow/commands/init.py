@@ -30,6 +30,7 @@ COMMENTS = {
     "effort": "quick, standard or best: how much text, and how many steps.",
     "data": "The text to calibrate on. With `self`, the model writes it.",
     "eval": "The text that the result is scored on.",
+    "keep_hessians": "These would take most of the disk.",
     "gumbel": "How each layer is trained.",
     "activation_type": "This about halves the disk that activations take.",
     "hardware": "What the run must fit. `gsqflow plan` checks it.",
@@ -41,7 +42,7 @@ def write_config(file: Path, wanted: Values, overrides: Values) -> dict[str, Any
     if file.exists():
         raise GsqflowError(f"{file} exists already. Name another with --file.")
     values, plan = _best_fitting(wanted, overrides)
-    lines = [f"# Projected to take {duration(plan['seconds'])}. docs/config.md has all keys."]
+    lines = [f"# Projected to take {duration(plan['seconds'])}."]
     for key, value in values.items():
         lines += [f"# {COMMENTS[key]}"] if key in COMMENTS else []
         style = None if isinstance(value, dict | list) else False
@@ -79,7 +80,8 @@ def _candidates(wanted: Values, overrides: Values) -> Iterator[tuple[Values, dic
     sized = machine.gpu_memory if machine.on_gpu else None
     hardware = {"hardware": {"gpu_memory": f"{sized // 10**8 / 10:g}GB"}} if sized else {}
     for effort, count in product(EFFORTS, range(len(SAVINGS))):
-        values = wanted | ({"effort": effort} if effort else {}) | {"data": {"source": "self"}}
+        values = wanted | ({"effort": effort} if effort else {"keep_hessians": False})
+        values |= {"data": {"source": "self"}}
         for saving in SAVINGS[: count + 1]:
             values = values | saving
         values = _within(with_changes(values | hardware, overrides), positions)

@@ -19,6 +19,7 @@ from gsqflow.formats.lookup import weight_format
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.selection import Selection, select
 from gsqflow.pipeline.stage import ROUTED_TOKENS
+from gsqflow.store.results import is_dropped
 from gsqflow.store.worklist import Worklist
 
 SAMPLED_SEQUENCES = 32
@@ -44,6 +45,10 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     details: dict[str, Any] = {}
     if job.declaration.output == ROUTED_TOKENS:
         raise GsqflowError("Routed tokens aren't kept. `--stage expert_gptq` counts each expert's.")
+    if job in work.finished and is_dropped(folder := work.layout.folder(job)):
+        kept = work.finished[job].model_dump()
+        kept["warnings"] += ["Its files were not kept, because `keep_hessians` is false."]
+        return {"path": str(folder), "record": kept, "details": details}
     if job.makes_activations:
         streams = {name: run.stream(job.feeds_layer, name) for name in run.streams(job.feeds_layer)}
         details["streams"] = {

@@ -9,7 +9,7 @@ from gsqflow.pipeline.hardware import trial_notices
 from gsqflow.pipeline.loaders import notices
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.disk import disk_needs
-from gsqflow.store.verdict import disk_problems, memory_problems
+from gsqflow.store.verdict import disk_problems, memory_problems, time_problems
 from gsqflow.store.worklist import Worklist
 
 PASSING = {
@@ -40,6 +40,7 @@ def gather(work: Worklist) -> dict[str, Any]:
     config, machine, disk = work.plan.config, estimates.machine, disk_needs(work)
     disk = replace(disk, free=config.hardware.disk or disk.free)
     problems = [*memory_problems(work, estimates), *disk_problems(work, disk)]
+    problems += time_problems(work, estimates)
     said = [*notices(work.plan), *trial_notices(config, machine.on_gpu)]
     return {
         "model": work.plan.config.model,

@@ -37,7 +37,7 @@ from gsqflow.pipeline.stages import STAGES
 from gsqflow.store import comparison
 from gsqflow.store.layout import REPORT
 from gsqflow.store.output import is_sweep, survey_all
-from gsqflow.store.verdict import memory_problems
+from gsqflow.store.verdict import memory_problems, time_problems
 
 # Tells the Snakefile on a compute node which output to follow in place of the config file.
 OUTPUT_VARIABLE = "GSQFLOW_OUTPUT"
@@ -217,6 +217,9 @@ class Flow(Rules):
         if snakemake.runs_locally:  # as a warning only, since the projections may be off
             for work in self._works.values():
                 said += memory_problems(work, Estimates(work.plan))
+        else:
+            for name, work in self._works.items():
+                said += time_problems(work, self._estimates[name])
         for notice in dict.fromkeys(said):
             console(stderr=True).print(notice, style="yellow")
 

@@ -67,7 +67,7 @@ class WholeRun:
             if busy:
                 self._check_room(busy, local_gpus)
                 if local_gpus is not None:
-                    _check_gpus(busy)
+                    _check_gpus(busy, len(local_gpus))
                     os.environ[SHARED_GPUS] = " ".join(local_gpus)
                     held.enter_context(fork_server(stages, busy[0].plan.spec.model.shape.family))
             for attempt in self._attempts.values():
@@ -136,13 +136,13 @@ class WholeRun:
             raise GsqflowError(f"gpus is {gpus}, but this machine shows {len(local_gpus)}.")
 
 
-def _check_gpus(works: list[Worklist]) -> None:
+def _check_gpus(works: list[Worklist], count: int) -> None:
     """In a process of its own, since this one must not take a GPU's memory."""
     gpus = max(job.gpus(work.plan.config) for work in works for job in work.pending)
     if not gpus or not (first_gpu() or driver_fault()):
         return
     with TemporaryDirectory() as folder:
-        arguments = str(gpus), works[0].plan.config.cuda.kernels, folder
+        arguments = str(max(1, count)), str(gpus), works[0].plan.config.cuda.kernels, folder
         command = [sys.executable, "-P", "-m", "gsqflow.jobs.gpu_check", *arguments]
         check = subprocess.run(command, capture_output=True, text=True)
     if check.returncode:

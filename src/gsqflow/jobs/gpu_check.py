@@ -60,7 +60,7 @@ def _check_one(rank: int, size: int, kernels: str, folder: str) -> None:
     try:
         device = choose_device("cuda", rank)
         check_device(device, kernels)
-        if size > 1:
+        if rank < size and size > 1:
             store = distributed.FileStore(str(Path(folder) / "store"), size)
             distributed.init_process_group(
                 BACKENDS[True], store=store, rank=rank, world_size=size, timeout=PATIENCE
@@ -72,14 +72,14 @@ def _check_one(rank: int, size: int, kernels: str, folder: str) -> None:
         sys.exit(1)
 
 
-def main(size: int, kernels: str, folder: str) -> None:
-    """Check so many of this machine's GPUs, and print what is wrong."""
-    if size == 1:
+def main(count: int, size: int, kernels: str, folder: str) -> None:
+    """Check `count` GPUs, of which `size` work together, and print what is wrong."""
+    if count == 1:
         _check_one(0, size, kernels, folder)
     else:
         os.environ.update(ENVIRONMENT | dict(os.environ))
-        torch.multiprocessing.spawn(_check_one, (size, kernels, folder), size)
+        torch.multiprocessing.spawn(_check_one, (size, kernels, folder), count)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), *sys.argv[2:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4])

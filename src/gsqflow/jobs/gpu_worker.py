@@ -92,5 +92,8 @@ def _forget_the_job() -> None:
     with suppress(OSError):  # has Linux forget the peak of the host's memory
         Path("/proc/self/clear_refs").write_text("5")
     if torch.cuda.is_initialized():
+        with suppress(AttributeError):  # the one is private, and the other recent
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.accelerator.empty_host_cache()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

@@ -18,6 +18,9 @@ SHARED_GPUS = "GSQFLOW_GPUS"
 def claim_gpus(layout: Layout, count: int) -> Iterator[list[int]]:
     """Wait for `count` GPUs that no other job holds, hide the rest, and yield their numbers."""
     gpus = os.environ.get(SHARED_GPUS, "").split()
+    if not gpus:  # without the lock, which a job that waits for this worker's GPU holds
+        yield []
+        return
     with ExitStack() as stack:
         claimed: dict[int, str] = {}
         # One job gathers at a time, or two could each hold half of what both need.

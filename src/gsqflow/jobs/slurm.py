@@ -10,6 +10,7 @@ from gsqflow.jobs.gpus import SHARED_GPUS
 
 # The end of a job's time is kept for a step and a checkpoint: a fifth of it, within these seconds.
 LEAST_MARGIN, MOST_MARGIN = 60, 600
+SECONDS_BETWEEN_QUESTIONS = 600
 
 
 def job_id() -> str | None:
@@ -18,7 +19,9 @@ def job_id() -> str | None:
 
 
 def is_out_of_time() -> bool:
-    return bool(job := job_id()) and time.time() >= _time_to_stop(job)
+    # Asking anew now and then follows a changed limit, and outlasts a controller that was away.
+    job, now = job_id(), time.time()
+    return job is not None and now >= _time_to_stop(job, now // SECONDS_BETWEEN_QUESTIONS)
 
 
 def requeue() -> None:
@@ -27,7 +30,7 @@ def requeue() -> None:
 
 
 @cache
-def _time_to_stop(job: str) -> float:
+def _time_to_stop(job: str, _period: float) -> float:
     times = (_ask("squeue", "--noheader", f"--jobs={job}", "--format=%S %e") or "").split()
     if len(times) != 2 or not all(map(str.isdigit, times)):  # it has no limit, or Slurm is away
         return math.inf

@@ -64,7 +64,9 @@ class Stage:
     trains: bool = False  # whether it has `steps`, checkpoints and held-out losses
     initialized_by: str | None = None  # the role of the weights that it trains
     on_experts: bool = False  # whether it works on a layer's routed experts
-    to_save_memory: str = ""  # what a user can change, if its jobs don't fit
+    to_save_memory: str = (
+        "It needs a machine that has more."  # what a user can change, if its jobs don't fit
+    )
     drops: str | None = None  # the stage whose files it deletes, without `keep_hessians`
     reads_text: bool = False  # whether it opens the user's text or task files
 

@@ -32,7 +32,8 @@ def training_cost(
     )
     room = load.room(memory + 2 * load.portions.training_pass)
     if pool:
-        kept, reads = pool * window, POOL_VISITS * data.sequences
+        # Each process has a pool of its own, and some windows pass from one to another.
+        kept, reads = pool * window, round(POOL_VISITS * data.sequences * math.sqrt(processes))
     elif (used + data.held_out) * window <= load.room(
         88 * load.quantized
     ) - 2 * load.portions.training_pass:

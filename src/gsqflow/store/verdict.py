@@ -22,6 +22,23 @@ def memory_problems(work: Worklist, estimates: Estimates) -> list[str]:
     ]
 
 
+def time_problems(work: Worklist, estimates: Estimates) -> list[str]:
+    """A job that trains goes on from its checkpoint. Any other must end within Slurm's limit."""
+    limit, whole = (
+        work.plan.config.slurm.max_time,
+        (j for j in work.pending if not j.declaration.trains),
+    )
+    longest = {
+        job.stage: estimates.seconds(job) / 60 for job in sorted(whole, key=estimates.seconds)
+    }
+    return [
+        f"{stage} takes {minutes:.0f} minutes and has no checkpoint, but "
+        f"slurm.max_time is {limit}. Raise that, or use less text."
+        for stage, minutes in longest.items()
+        if limit and minutes > limit
+    ]
+
+
 def disk_problems(work: Worklist, disk: DiskNeeds) -> list[str]:
     if disk.needed <= disk.free:
         return []
@@ -45,7 +62,13 @@ def _too_large(
     largest = {job.stage: job for job in sorted(work.pending, key=needs)}
     return [
         f"{job.stage} needs {display.size(int(needs(job)))} of the {owner}'s memory, and it has "
-        f"{display.size(limit)}. {job.declaration.to_save_memory or 'Use one that has more.'}"
+        f"{display.size(limit)}. {_advice(job)}"
         for job in largest.values()
         if limit and needs(job) > limit
     ]
+
+
+def _advice(job: Job) -> str:
+    is_wide = "kappa" in job.settings and job.settings.get("state") != "bfloat16"
+    state = "Set `gumbel: {state: bfloat16}`. " if is_wide and job.declaration.per_layer else ""
+    return state + job.declaration.to_save_memory

@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from gsqflow import limits
@@ -36,7 +36,7 @@ def _rows(path: Readable, delimiters: str) -> Records:
         lines = _Lines(path, numbered)
         lines.returned.append((first, header))
         table = _Table(path, lines, delimiter, is_one_column=delimiter not in header)
-        names = [name.strip() for name in table.next_row(None) or ()]
+        names = _distinct([name.strip() for name in table.next_row(None) or ()])
         while (row := table.next_row(len(names))) is not None:
             place = f"{path}, line {lines.taken[0][0]}"
             if _is_empty(row):
@@ -47,6 +47,16 @@ def _rows(path: Readable, delimiters: str) -> Records:
                     f"{len(names)}. Text with a `{delimiter}` or a line break needs quotes."
                 )
             yield place, dict(zip(names, row, strict=False))
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Number the repeats of a name, as pandas does, so that no column hides another."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        distinct.append(f"{name}.{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return distinct
 
 
 def _is_empty(row: list[str]) -> bool:

@@ -48,7 +48,8 @@ class Schedule:
         own, draws = process_group.share(self.draw_batch), range(self.steps * self.draws)
         if pool := self.used_pool:
             order = pooled_order(self.steps * self.batch, pool, self.sequences, self.seed)
-            whole = order.reshape(-1, self.draw_batch).tolist()
+            # In order, so that a window mostly stays with the process that holds it.
+            whole = np.sort(order.reshape(-1, self.draw_batch)).tolist()
         else:
             whole = [batch_at(draw, self.draw_batch, self.sequences, self.seed) for draw in draws]
         return [batch[own.start : own.stop] for batch in whole]

@@ -10,8 +10,16 @@ from functools import partial
 from logging.handlers import BufferingHandler
 from unittest.mock import patch
 
+from gsqflow.device import choose_device
+from gsqflow.jobs.gpu_check import check_device
 from support.simulated_cuda import misuse, product
-from support.simulated_cuda.scenarios import TRAINING, WHOLE_RUNS, finish_after_a_kill, one_linear
+from support.simulated_cuda.scenarios import (
+    TRAINING,
+    WHOLE_RUNS,
+    finish_after_a_kill,
+    one_linear,
+    pooled,
+)
 from support.simulated_cuda.state import state
 
 
@@ -29,10 +37,17 @@ ONE_LINEAR = {
     "no graph": partial(_train, graphs=False),
     "resumed": _resume,
     "streamed": patch.object(state, "free_bytes", 1 << 30)(_train),
+    "check": lambda _, device: check_device(choose_device(device), "auto"),
     "left on the cpu": product.tensor_left_on_the_cpu()(partial(_train, kernels="plain")),
     "wait in every step": product.wait_in_the_step(only_while_capturing=False)(_train),
     "wait while capturing": product.wait_in_the_step(only_while_capturing=True)(_train),
 }
+for _family in ("llama", "qwen3_moe"):
+    _pooled = partial(pooled, _family)
+    # With so large a state, there is no room for all the data, but there is for a pool.
+    _crowded = patch("gsqflow.training.tuning.WHOLE_BYTES_PER_WEIGHT", 1 << 40)
+    ONE_LINEAR[f"{_family}, pool on the device"] = _crowded(_pooled)
+    ONE_LINEAR[f"{_family}, pool on the host"] = patch.object(state, "free_bytes", 1 << 30)(_pooled)
 
 
 def write_report(path):

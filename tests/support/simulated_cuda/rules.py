@@ -71,6 +71,7 @@ def _check_copy(name, arguments, options):
         crosses = (options.get("device") or arguments[0].device).type == "cpu"
         non_blocking = options.get("non_blocking")
     if crosses:
+        state.counts["uploads"] += name == "copy_" and arguments[0].is_cuda
         # CUDA can record a copy from pinned memory, but here no memory is known to be pinned.
         (refuse_while_capturing if non_blocking else wait)("a copy between host and device")
 

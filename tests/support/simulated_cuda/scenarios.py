@@ -116,3 +116,10 @@ def one_linear(folder, device, **cuda):
     gumbel = {"steps": STEPS, "logit_rate": 3e-3, "scale_rate": 0.05}
     changes = settings(device, cuda=cuda, gumbel=gumbel, include="v_proj")
     return Direct.around(folder, **changes)
+
+
+def pooled(family, folder, device):
+    make_family(folder / "model", family, num_hidden_layers=1, **NARROW)
+    changes = settings(device, gumbel={"steps": 12, "pool": 4}, activation_type="int8")
+    include = "v_proj" if family == "llama" else "experts"
+    return Direct.around(folder, **changes, include=include).finish("export")

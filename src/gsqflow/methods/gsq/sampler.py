@@ -37,12 +37,18 @@ def probabilities_of(logits: Tensor, noise: Tensor, kappa: float, tau: float) ->
 
 
 def relax(
-    logits: Tensor, candidates: Tensor, noise: Tensor, kappa: float, tau: float
+    logits: Tensor,
+    candidates: Tensor,
+    noise: Tensor,
+    kappa: float,
+    tau: float,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the soft codes `[n]`, and the derivative `[candidates, n]` of each by its logits."""
     probabilities = probabilities_of(logits, noise, kappa, tau)
     soft = candidates @ probabilities
-    return soft, (candidates.unsqueeze(1) - soft).mul_(probabilities).mul_(kappa / tau)
+    distances = torch.sub(candidates.unsqueeze(1), soft, out=out)
+    return soft, distances.mul_(probabilities).mul_(kappa / tau)
 
 
 class GumbelCodes(ABC):
@@ -112,29 +118,34 @@ class PlainCodes(GumbelCodes):
     def _derivatives(self) -> Tensor:
         return torch.empty_like(self.logits, dtype=torch.float32)
 
+    @cached_property
+    def _soft(self) -> Tensor:
+        return self._derivatives.new_empty(self.logits.shape[1]).view(-1, self._place.group_size)
+
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
         assert isinstance(self._candidates, Spaced)
-        soft, values = (
-            scales.new_empty(self.logits.shape[1]),
-            self._candidates.values(scales.device),
-        )
+        soft, values = self._soft.view(-1), self._candidates.values(scales.device)
+        origins = self._candidates.origins
         self._draws: list[tuple[slice, Tensor | None]] = []
         for own, noise in self._chunks(step):
-            soft[own], self._derivatives[:, own] = relax(
-                self.logits[:, own].float(), values, noise, step.kappa, step.tau
-            )
+            logits, derivatives = self.logits[:, own].float(), self._derivatives[:, own]
+            soft[own] = relax(logits, values, noise, step.kappa, step.tau, derivatives)[0]
+            if origins is not None:
+                soft[own].add_(origins[own])
             self._draws.append((own, None if self.logits.dtype == torch.float32 else noise))
-        if self._candidates.origins is not None:
-            soft += self._candidates.origins
-        self._soft = soft.view(-1, self._place.group_size)
-        return (self._soft * scales.unsqueeze(1)).to(dtype)
+        weights = torch.empty_like(self._soft, dtype=dtype)
+        for rows in cache_sized(len(weights), weights.device, self._place.group_size):
+            weights[rows] = self._soft[rows] * scales[rows].unsqueeze(1)
+        return weights
 
     def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
-        grad_code = (gradient * scales.unsqueeze(1)).flatten()
+        gradient = gradient.to(torch.float32, copy=True)
+        grad_scale = self._soft.mul_(gradient).sum(-1)
+        grad_code = gradient.mul_(scales.unsqueeze(1)).flatten()
         for own, noise in self._draws:
-            grad_logits = self._derivatives[:, own] * grad_code[own]
+            grad_logits = self._derivatives[:, own].mul_(grad_code[own])
             self._step(own, grad_logits, noise, step.rate_share * rate)
-        return self._soft.mul_(gradient).sum(-1)
+        return grad_scale
 
     def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
         sums.addcmul_(self._derivatives, (gradient * scales.unsqueeze(1)).flatten())

@@ -79,6 +79,6 @@ EXPERT_GUMBEL = Stage(
     launch=on_all_gpus,
     trains=True,
     initialized_by="gptq",
-    to_save_memory="Raise `experts.shards`, or set `gumbel: {state: bfloat16}`.",
+    to_save_memory="Raise `experts.shards`.",
     on_experts=True,
 )

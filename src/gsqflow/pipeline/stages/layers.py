@@ -146,7 +146,7 @@ GUMBEL = Stage(
     launch=on_all_gpus,
     trains=True,
     initialized_by="gptq",
-    to_save_memory="Set `gumbel: {state: bfloat16}`, lower `data.length`, or raise `gpus`.",
+    to_save_memory="A lower `data.length` or more `gpus` would help.",
 )
 
 

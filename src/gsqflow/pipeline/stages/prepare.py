@@ -116,6 +116,7 @@ TOKENIZE = Stage(
     files=(TOKENS,),
     uses_gpu=_generates,
     reads_text=True,
+    to_save_memory="Name a `data.source` and an `eval.source`, so that no text is generated.",
 )
 
 
