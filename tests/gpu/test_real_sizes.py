@@ -51,7 +51,7 @@ def test_every_stage_fits_the_card_and_is_projected_within_30_percent(model, mem
 @pytest.mark.parametrize(("model", "most"), [("llama-3.1-8b", 700e9), ("qwen3-30b-a3b", 1000e9)])
 def test_a_layer_of_a_recipe_moves_no_more_than_its_target(model, most, tmp_path):
     (jobs,) = counted(tmp_path, f"{model} traffic").values()
-    plan = look_at(stand_in(model, tmp_path)).plan
+    plan = look_at(stand_in(model, tmp_path, device="cuda")).plan
     estimates, own = Estimates(plan), [job for job in plan.jobs.values() if job.layer == 1]
     # Checkpoints go by the clock, so a simulation writes none.
     total = layer_traffic(jobs) + sum(map(estimates.checkpoint_traffic_bytes, own))

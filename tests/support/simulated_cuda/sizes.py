@@ -22,7 +22,7 @@ STANDARD = {
     "gumbel": {"steps": 2, "batch": 8},
     "eval": TEXT | {"windows": 4},
     "quant": {"bits": 2, "group_size": 128},
-    "distill": {"steps": 1, "batch": 1, "teacher": "cached"},
+    "distill": {"steps": 2, "batch": 1, "teacher": "cached"},
 }
 GENERATED = {"data": STANDARD["data"] | {"source": "self"}}
 MEASURED = {"target_size": "1TB", "export": "hf", "distill": False, "probe": {"bits": [2, 4]}}
@@ -58,7 +58,7 @@ def traffic_case(model):
         "gumbel": gumbel | {"steps": gumbel["steps"] // FEWER, "batch": gumbel["batch"] // 4},
         "validation_steps": 100 // FEWER,
         "eval": TEXT,
-        "hardware": {"gpu_memory": "80GB"},
+        "hardware": {"gpu_memory": "24GB"},  # a larger one would hold all of so few windows
     }
     fewer["gumbel"]["pool"] //= FEWER
     return model, {"num_hidden_layers": 3}, recipe | fewer, "layers/001/propagate"

@@ -187,7 +187,7 @@ class PropagateSettings(LayerSettings):
 def _propagate_cost(load: Workload) -> Cost:
     # Behind routed experts, no earlier job has made the original's outputs.
     streams, experts = 2 if load.routed_bytes else 1, load.kept_experts_bytes
-    held = 3 * load.round_bytes(load.tokens) // 2 if load.routed_bytes else 0
+    held = load.round_bytes(3 * load.tokens) if load.routed_bytes else 0
     rounds = -(-12 * load.tokens * load.shape.width // load.portions.round)
     again = (rounds - 1) * (load.routed_bytes - experts) * load.on_gpu
     return Cost(
