@@ -64,9 +64,6 @@ def run_autoround(ours: Path, target: Path) -> tuple[float, dict[str, float]]:
     )
     source = look_at(ours).plan.spec.model.folder
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
-    # Its first layer also pays for a compilation, so the time from the second on is noted too.
-    begun: list[float] = []
-    model.model.layers[1].register_forward_pre_hook(lambda *_: begun.append(time.monotonic()))
     started = time.monotonic()
     tool = AutoRound(
         model,
