@@ -145,7 +145,8 @@ def test_a_job_that_is_out_of_slurms_time_saves_and_requeues_itself(program, tmp
     assert not slurm.is_out_of_time()
 
 
-def test_hessians_that_are_not_kept_come_back_only_for_a_job_that_reads_them(tmp_path):
+def test_hessians_that_are_not_kept_come_back_only_for_a_job_that_reads_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     make_model(tmp_path / "model", layers=2)
     project = Direct.around(tmp_path)
     project.finish()
@@ -159,7 +160,9 @@ def test_hessians_that_are_not_kept_come_back_only_for_a_job_that_reads_them(tmp
         run.tensors(1, "hessian")
 
     shown = inspect.gather(project.survey(), Selection(1, None, None, None))
-    assert "not kept" in shown[0]["record"]["warnings"][0] and len(shown) == 4
+    notes = {each["record"]["stage"]: " ".join(each["record"]["warnings"]) for each in shown}
+    assert list(notes) == ["propagate", "hessian", "gptq", "gumbel", "pack"]
+    assert [stage for stage, text in notes.items() if "not kept" in text] == ["hessian"]
 
     shutil.rmtree(project.output / "layers/001/gptq")
     project.finish()

@@ -32,8 +32,8 @@ class Pool:
         """Take note of the windows to come. Those beyond `room` bytes are held on the host."""
         self._room, last = room, dict[int, int]()
         for place, window in enumerate(uses):
-            # In two sweeps through the pool, a window may come first and then last.
-            if window in last and place - last[window] < 2 * self._size:
+            # In two sweeps a window may come first and then last, and sorting a batch moves it too.
+            if window in last and place - last[window] < 3 * self._size:
                 self._stays[window][-1] += 1
             else:
                 self._stays[window].append(1)

@@ -44,13 +44,13 @@ def finish_after_a_kill(project, stage, until=None):
 def dense(folder, device, until=None):
     """Generated text, chosen widths, both kinds of Hessian, scores, distillation and tasks."""
     make_model(folder / "model", layers=2, max_position_embeddings=64, **NARROW)
-    judging = {"every": 1, "limit": 2}
+    # Calibration reads a file, since rounding makes the device draw other text than a CPU.
+    judging = {"source": "self", "every": 1, "limit": 2}
     if not until:  # tasks come last, and planning them takes seconds
         judging |= write_tasks(folder, stock_load(folder / "model"), make_tokenizer())
         judging["tasks"] = ["tasks/pick.yaml"]
     changes = settings(
         device,
-        data={"source": "self"},
         include=["v_proj", "down_proj"],
         target_bits=3,
         probe={"bits": [2, 4], "windows": 1},
