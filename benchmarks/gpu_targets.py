@@ -101,7 +101,9 @@ def main() -> int:
     parser.add_argument("wikitext", help="WikiText-2's raw test split")
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M", help="or a copy")
     parser.add_argument("--table", type=Path, default=Path("gpu-targets.md"))
-    parser.add_argument("--small", action="store_true", help="only try this script; a CPU will do")
+    parser.add_argument(
+        "--small", action="store_true", help="try it; a CPU needs TRITON_INTERPRET=1"
+    )
     options, started = parser.parse_args(), time.monotonic()
     if not torch.cuda.is_available() and not options.small:
         sys.exit("These targets need a CUDA GPU, and torch finds none.")
