@@ -67,6 +67,7 @@ def test_a_run_finds_that_before_its_first_job(program, tmp_path):
     assert not project.statuses()
 
 
+@pytest.mark.long  # in Triton's interpreter
 def test_the_check_passes_right_kernels_and_fails_a_wrong_one(monkeypatch):
     assert len(check_device(CPU, "triton")) == 7
     update = kernels.Relaxation.update
