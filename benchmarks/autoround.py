@@ -1,7 +1,8 @@
 """Time and score gsqflow beside AutoRound, on one thread and the same windows.
 
 It needs `pip install auto-round==0.16.1`. Both quantize every linear of the blocks to 3 bits, in
-groups of 64. The times leave out imports, tokenizing, exporting and scoring.
+groups of 64. The times leave out imports, tokenizing, exporting and scoring. The two run at once, a
+core each, so that a shared machine's changing load falls on both alike.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +30,11 @@ BITS, GROUP_SIZE, WINDOWS, LENGTH, STEPS, BATCH = 3, 64, 128, 256, 40, 4
 TIMED = ("capture", "hessian", "gptq", "gumbel", "pack", "propagate")
 SETTINGS: dict[str, dict[str, Any]] = {
     "same": {"sequences": WINDOWS, "hessian": 32, "steps": STEPS},
-    "short": {"sequences": 32, "hessian": 32, "steps": 12},
+    "short": {"sequences": 24, "hessian": 24, "steps": 8},
 }
 
 
-def run_ours(options: argparse.Namespace, name: str) -> tuple[float, dict[str, float]]:
+def run_config(options: argparse.Namespace, name: str, *flags: str) -> None:
     own, path = SETTINGS[name], options.folder / f"{name}.yaml"
     text = {"sequences": own["sequences"], "held_out": 4, "length": LENGTH}
     config = {
@@ -48,7 +50,11 @@ def run_ours(options: argparse.Namespace, name: str) -> tuple[float, dict[str, f
     }
     path.write_text(json.dumps(config))
     command = [sys.executable, "-m", "gsqflow.cli", "run", str(path), "--cores", "1"]
-    subprocess.run(command, check=True, stdout=sys.stderr)
+    subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
+
+
+def run_ours(options: argparse.Namespace, name: str) -> tuple[float, dict[str, float]]:
+    run_config(options, name)
     stages = usage_by_stage(options.folder / name)
     seconds = sum(job.seconds for stage in TIMED for job in stages.get(stage, ()))
     return seconds, json.loads((options.folder / name / "metrics.json").read_text())
@@ -94,8 +100,11 @@ def main() -> int:
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    rows = {name: run_ours(options, name) for name in SETTINGS}
-    rows["AutoRound"] = run_autoround(options.folder / "same", options.folder / "theirs")
+    run_config(options, "same", "--until", "tokenize")
+    with ThreadPoolExecutor(1) as other_core:
+        ours = {name: other_core.submit(run_ours, options, name) for name in SETTINGS}
+        peer = run_autoround(options.folder / "same", options.folder / "theirs")
+    rows = {name: each.result() for name, each in ours.items()} | {"AutoRound": peer}
     layers = look_at(options.folder / "same").plan.spec.model.shape.layers
     table = display.table("", "seconds a layer", "perplexity", "KL")
     for name, (seconds, own) in rows.items():

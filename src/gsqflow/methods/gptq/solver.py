@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gsqflow.device import drift_type
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.grid import Grid, UniformGrid, Unrounded
 from gsqflow.formats.scale_search import SEARCHES, ScaleSearch
@@ -132,7 +133,10 @@ def correct_drift(
     if curvature.damping is None:
         return weight
     pull = weight @ drift if lag is None else weight @ drift + lag
-    step = pull[:, curvature.order].double() @ curvature.factor.T @ curvature.factor
+    # A drift that was taken in bfloat16 has no digits that float64 would save.
+    exact = drift_type(weight.device) == torch.float32
+    factor = curvature.factor if exact else curvature.factor.float()
+    step = pull[:, curvature.order].to(factor.dtype) @ factor.T @ factor
     return weight + share * step.float()[:, curvature.order.argsort()]
 
 

@@ -1,5 +1,6 @@
 """Trainable codes: the Gumbel-Softmax relaxation and its hand-written gradient."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from gsqflow.methods.gsq.listed_kernels import ListedRelaxation
 
 WEIGHT_DECAY = 1.0
+CPU_PIECE = 1 << 15  # weights; with a plane for each candidate, more would outgrow a core's cache
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class PlainCodes(GumbelCodes):
         soft, values = self._soft.view(-1), self._candidates.values(scales.device)
         origins = self._candidates.origins
         self._draws: list[tuple[slice, Tensor | None]] = []
-        for own, noise in self._chunks(step):
+        for own, noise in self._pieces(step):
             logits, derivatives = self.logits[:, own].float(), self._derivatives[:, own]
             soft[own] = relax(logits, values, noise, step.kappa, step.tau, derivatives)[0]
             if origins is not None:
@@ -150,6 +152,12 @@ class PlainCodes(GumbelCodes):
     def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
         sums.addcmul_(self._derivatives, (gradient * scales.unsqueeze(1)).flatten())
         return self._soft.mul_(gradient).sum(-1)
+
+    def _pieces(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
+        for own, noise in self._chunks(step):
+            size = CPU_PIECE * torch.get_num_threads() if noise.is_cpu else own.stop - own.start
+            for start, part in zip(itertools.count(own.start, size), noise.split(size, dim=1)):
+                yield slice(start, start + part.shape[1]), part
 
 
 class FusedCodes(GumbelCodes):
