@@ -39,6 +39,7 @@ rule allocate:
     input:
         probes=flow.reads("probes"),
         measure=flow.reads("measure"),
+        match=flow.reads("match"),
         after=flow.waits_for,
     output:
         flow.path("allocate/{key}.done"),

@@ -25,6 +25,8 @@ rule export:
         tables=flow.reads("tables"),
         distill=flow.reads("distill"),
         compare=flow.reads("compare"),
+        convert=flow.reads("convert"),
+        match=flow.reads("match"),
         after=flow.waits_for,
     output:
         flow.path("export/{key}.done"),

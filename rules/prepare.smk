@@ -8,6 +8,7 @@ rule begin:
 rule preflight:
     """Check that the model can be quantized block by block."""
     input:
+        match=flow.reads("match"),
         after=flow.waits_for,
     output:
         flow.path("preflight/{key}.done"),

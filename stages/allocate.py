@@ -9,7 +9,7 @@ from gsqflow.config import allocation_file
 from gsqflow.config.schema import Chosen
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.jobs.size_items import SizeItems
+from gsqflow.jobs.size_items import BaseSizeItems, SizeItems
 from gsqflow.methods.allocation.by_size import Place, as_chosen, choose_options, least_size
 from gsqflow.methods.allocation.choice import Group, GroupName, choose_bits
 from gsqflow.pipeline.result_files import COSTS
@@ -25,7 +25,8 @@ def run(settings: AllocateSettings, io: JobIO) -> Metrics:
 
 def for_size(target: SizeTarget, io: JobIO) -> Metrics:
     costs = json.loads((io.inputs["measure"].folder / COSTS).read_text("utf-8"))
-    sizes = SizeItems(io.model(), target, costs)
+    given = io.model(), target, costs
+    sizes = BaseSizeItems(*given, io.places) if io.places else SizeItems(*given)
     items, others = sizes.items, sizes.other_bytes(io.folder)
     if (least := others + least_size(items)) > target.size:
         raise GsqflowError(too_small(target.size, least, "whole export takes"))

@@ -1,10 +1,10 @@
 """Assemble the packed layers into the exports, read those back, and tabulate the layers."""
 
 import logging
-import shutil
 from pathlib import Path
 
 from gsqflow.export.exporters import FOLDER_EXPORTERS
+from gsqflow.export.gguf_base import PlacedWeights, write_over_base
 from gsqflow.export.gguf_model import GgufTensors, write_gguf
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.paths import export_paths
@@ -17,9 +17,11 @@ from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.gguf.assembly import merge_parts
+from gsqflow.models.gguf.checkpoint import GgufCheckpoint
 from gsqflow.models.sources import weight_files
 from gsqflow.pipeline.loaders import ROUTES
-from gsqflow.pipeline.result_files import EXPERTS_TABLE, LAYERS_TABLE, distilled_folder
+from gsqflow.pipeline.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES, distilled_folder
 from gsqflow.pipeline.stages.finish import ExportSettings
 
 logger = logging.getLogger("gsqflow.export")
@@ -86,15 +88,20 @@ def gguf_file(
 ) -> Metrics:
     gguf, init_gguf = settings.gguf, io.sources.init_gguf
     tensors = GgufTensors(model, layers, tables, gguf.avoid)
-    if not init_gguf:
-        write_gguf(model, tensors.packed, gguf.plain | tensors.types, gguf.name, path)
+    is_ours = "compare" not in io.inputs or io.inputs["compare"].metrics["kept"] != "file"
+    if places := io.places:
+        write_over_base(io.base_gguf(), places, tensors, path)
+        places.save(io.folder / PLACES)
+    elif init_gguf:
+        merge_parts(init_gguf, path)
+        if is_ours:
+            tensors.write_into(path)
     else:
-        shutil.copyfile(init_gguf, path)
-        if "compare" in io.inputs and io.inputs["compare"].metrics["kept"] == "file":
-            return tensors.metrics(path)
-        tensors.write_into(path)
-    tensors.verify(path)
-    return tensors.metrics(path)
+        write_gguf(model, tensors.packed, gguf.plain | tensors.types, gguf.name, path)
+    written = PlacedWeights(path, places, model) if places else GgufCheckpoint(path, model)
+    if is_ours:
+        tensors.verify(written)
+    return tensors.metrics(path, written)
 
 
 def final_pack(io: JobIO, layer: int, pack: Input) -> Checkpoint:

@@ -113,6 +113,22 @@ class Gguf(Section):
     avoid: Annotated[list[Literal["q1_0", "tq1_0", "q2_0"]], BeforeValidator(as_list)] = Field(
         [], description="Types that your llama.cpp lacks. The next larger one is written."
     )
+    base: Location | None = Field(
+        None, description="The 16-bit file that llama.cpp's converter makes of the model."
+    )
+    converter: Location | None = Field(
+        None, description="llama.cpp's convert_hf_to_gguf.py, with which the run makes that file."
+    )
+
+    @model_validator(mode="after")
+    def _one_base(self) -> Self:
+        if self.base and self.converter:
+            raise ValueError("give either base or converter, not both")
+        return self
+
+    @property
+    def from_converter(self) -> bool:
+        return bool(self.base or self.converter)
 
 
 class Wandb(Section):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from gguf import GGML_QUANT_VERSION, GGUFWriter
+from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.export.gguf_metadata import rope_factors, write_metadata
@@ -22,12 +23,12 @@ from gsqflow.formats.table import TYPE_NAMES, TYPES, UNQUANTIZED
 from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.models.gguf.checkpoint import GgufCheckpoint, in_file_order
+from gsqflow.models.gguf.assembly import padded
+from gsqflow.models.gguf.checkpoint import GgufCheckpoint, InFile, in_file_order
 from gsqflow.models.gguf.names import gguf_name
 
 logger = logging.getLogger("gsqflow.export")
 
-ALIGNMENT = 32  # of a file's header and of each tensor
 PLAIN_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 UNQUANTIZED_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 # Each tensor that we made, with its name where it lies, by its name in the model.
@@ -48,14 +49,23 @@ class GgufTensors:
         self.packed: Packed = {t.parameters[0]: (t.tensors, TABLE_WEIGHT) for t in tables}
         schemes = {table.parameters[0]: table.scheme for table in tables}
         for layer in layers:
+            experts = layer.experts.local_name if layer.experts else None
             for name in layer.tensors.keys:
                 self.packed[key := model.prefix(layer.number) + name] = layer.tensors, name
                 if name in layer.tensors.quantized:
-                    schemes[key] = layer.schemes.of_packed(name.removesuffix(".weight"), None)
+                    schemes[key] = layer.schemes.of_packed(name.removesuffix(".weight"), experts)
         self.types = {
             key: scheme.gguf_type(self.packed[key][0].shape(self.packed[key][1])[1], avoid)
             for key, scheme in schemes.items()
         }
+
+    def read(self, key: str) -> Tensor:
+        tensors, name = self.packed[key]
+        return tensors.read(name).float()
+
+    def encoded(self, key: str) -> Tensor:
+        """Return `[rows, bytes]` of a quantized tensor in its type."""
+        return _encoded(key, self.packed, self.types[key])
 
     def write_into(self, path: Path) -> None:
         """Replace the tensors of a file that has them in the same types."""
@@ -65,11 +75,16 @@ class GgufTensors:
                 file.seek(places[key].start)
                 file.write(_blocks(self._model, key, self.packed, type_name).tobytes())
 
-    def verify(self, path: Path) -> None:
+    def verify(self, written: InFile) -> None:
         """Only a scale too small for float16's precision may change a weight, and then barely."""
-        written, rounded = GgufCheckpoint(path, self._model), 0
-        for key, (tensors, name) in self.packed.items():
-            actual, expected = written.read(key), tensors.read(name).float()
+        rounded, in_file = 0, set(written.keys)
+        for key in self.packed:
+            expected = self.read(key)
+            if key in in_file:
+                rows = written.held_rows(key)
+                expected, actual = expected[rows], written.read(key)[rows]
+            else:  # a norm that has no place in a base file, and so must be as it was
+                actual = self._model.checkpoint.read(self._model.source_keys[key]).float()
             if torch.equal(actual, expected):
                 continue
             if not torch.allclose(actual, expected, rtol=0, atol=self._most_rounding(key)):
@@ -77,7 +92,7 @@ class GgufTensors:
                     f"{key} in the new GGUF file differs from the packed layer, so the export is "
                     "discarded. The layers are kept."
                 )
-            rounded += int((actual != expected).count_nonzero())
+            rounded += int((actual != expected).count_nonzero()) if key in self.types else 0
         if rounded:
             logger.warning(
                 "%d weights have scales too small for float16, and differ slightly in the GGUF "
@@ -85,12 +100,12 @@ class GgufTensors:
                 rounded,
             )
 
-    def metrics(self, path: Path) -> dict[str, Any]:
-        in_file = GgufCheckpoint(path, self._model).places
-        places = [in_file[key] for key in self.types]
-        types = Counter(TYPE_NAMES[place.type_number] for place in places)
+    def metrics(self, path: Path, written: InFile) -> dict[str, Any]:
+        """`written` is the file at `path`."""
         # A file in which nothing is quantized is judged by all of its matrices.
-        places = places or [place for place in in_file.values() if len(place.shape) > 1]
+        keys = self.types or [key for key in written.keys if len(written.shape(key)) > 1]
+        places = {each.start: each for key in keys for each in written.tensors_of(key)}.values()
+        types = Counter(TYPE_NAMES[place.type_number] for place in places if self.types)
         weights = sum(math.prod(place.shape) for place in places)
         return {
             "model_bytes": path.stat().st_size,
@@ -104,8 +119,11 @@ class GgufTensors:
         return max(4, -lowest / 2) * SMALLEST_SCALE
 
 
-def padded(size: int) -> int:
-    return size + -size % ALIGNMENT
+def commonest_file_type(types: Collection[str]) -> int | None:
+    quantized = [each for each in types if each in TYPES]
+    for name, _ in Counter(quantized or types).most_common(1):
+        return UNQUANTIZED.get(name) or TYPES[name].file_type
+    return None
 
 
 def gguf_bytes_besides(
@@ -149,9 +167,8 @@ def _begin(model: BlockModel, types: Mapping[str, str], name: str, path: Path) -
     writer = GGUFWriter(path, model.config.model_type)
     writer.add_name(name)
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    quantized = [each for each in types.values() if each in TYPES]
-    for commonest, _ in Counter(quantized or types.values()).most_common(1):
-        writer.add_file_type(UNQUANTIZED.get(commonest) or TYPES[commonest].file_type)
+    if file_type := commonest_file_type(types.values()):
+        writer.add_file_type(file_type)
     write_metadata(writer, model)
     for key, stored in _tensor_keys(model).items():
         number, size = _place(model, key, stored, types)
@@ -190,6 +207,9 @@ def _plain_type(model: BlockModel, key: str, stored: str, types: Mapping[str, st
 
 
 def _blocks(model: BlockModel, key: str, packed: Packed, type_name: str) -> np.ndarray:
+    return in_file_order(model, gguf_name(key), _encoded(key, packed, type_name)).numpy()
+
+
+def _encoded(key: str, packed: Packed, type_name: str) -> Tensor:
     tensors, name = packed[key]
-    data = gguf_format(type_name).encode(unpack_weight(tensors.read_parts(name)))
-    return in_file_order(model, gguf_name(key), data).numpy()
+    return gguf_format(type_name).encode(unpack_weight(tensors.read_parts(name)))

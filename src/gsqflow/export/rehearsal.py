@@ -24,6 +24,7 @@ from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears
 from gsqflow.models.checkpoint import CPU, Checkpoint, Overlay
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint
+from gsqflow.models.gguf.names import BASE_ROUTE
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.tensor_files import save_tensors
 
@@ -45,8 +46,12 @@ def rehearse(model: BlockModel, formats: Collection[str], scratch: Path) -> None
         try:
             export = _exported(name, model, sliced, layers, scratch / path)
             distance = score(export, expected, windows, lambda *_: None, depth=1)["kl"]
-        except (GsqflowError, OSError):
+        except OSError:
             raise
+        except GsqflowError as error:
+            if name != "gguf":
+                raise
+            raise GsqflowError(f"{error} {BASE_ROUTE}") from error
         except Exception as error:  # of a model's config, its tokenizer or its own code
             raise GsqflowError(
                 f"This model can't be exported as {name}: {type(error).__name__}: {error}"

@@ -11,11 +11,13 @@ from torch import Tensor
 from gsqflow.config import allocation_file
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
+from gsqflow.export.gguf_base import PlacedWeights
 from gsqflow.export.layers import PackedLayer, with_layers
 from gsqflow.export.paths import EXPORT_PATHS
 from gsqflow.export.rehearsal import rehearse
 from gsqflow.export.token_tables import PackedTable, with_tables
 from gsqflow.formats.block import QuantizedBlock
+from gsqflow.jobs.base_check import check_base
 from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.sources import UserFiles
 from gsqflow.jobs.structure import check_structure
@@ -23,9 +25,11 @@ from gsqflow.methods.init_gguf import InitGguf
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint
+from gsqflow.models.gguf.places import Places
 from gsqflow.models.lora import merge_adapter
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.result_files import BASE_GGUF, PLACES
 from gsqflow.pipeline.settings import SchemeSettings
 from gsqflow.pipeline.spec import Spec
 from gsqflow.store.layout import Layout
@@ -100,7 +104,27 @@ class JobIO:
         path = path or next(iter(self.exports().values()))
         if path.is_dir():
             return self.model(path)
+        return self.gguf_model(path)
+
+    def gguf_model(self, path: Path) -> BlockModel:
+        """Open the model with the weights of a file that has the export's tensors, in any types."""
+        if self.places:
+            weights = PlacedWeights(path, self.places, self.model()).over_original()
+            return self.model(checkpoint=weights)
         return self.model(checkpoint=GgufCheckpoint(path, self.model()))
+
+    @cached_property
+    def places(self) -> Places | None:
+        """Where the converter's file has the weights, if the run starts from one.
+
+        An export keeps a copy, for the jobs that read its file.
+        """
+        folders = (self.inputs[role].folder for role in ("match", "export") if role in self.inputs)
+        path = next((each / PLACES for each in folders if (each / PLACES).exists()), None)
+        return Places.load(path) if path else None
+
+    def base_gguf(self) -> Path:
+        return self.sources.base_gguf or self.inputs["convert"].folder / BASE_GGUF
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.sources.model, self.sources.trust_remote_code)
@@ -118,11 +142,15 @@ class JobIO:
     def check_plan(self, model: BlockModel) -> None:
         """Refuse a config whose plan, made from config.json, doesn't fit the model's modules."""
         check_structure(model, self._config, self.sources.shape)
+        if self.places:
+            check_base(self.places, self._config, self.sources.shape)
 
     def rehearse(self, model: BlockModel) -> None:
-        """Refuse a model that can't be exported and scored. A file to refine is only copied."""
+        """Refuse a model that can't be exported and scored. Another's GGUF file needs no trial."""
+        is_copied = self.sources.init_gguf or self.places
+        formats = [name for name in self._config.export if name != "gguf" or not is_copied]
         with TemporaryDirectory(dir=self.folder) as folder:
-            rehearse(model, [] if self.sources.init_gguf else self._config.export, Path(folder))
+            rehearse(model, formats, Path(folder))
 
     def superseded(self) -> list[Record]:
         """Return the job's records under other configs, unless it has been asked to run again."""

@@ -9,7 +9,7 @@ from typing import Any
 from gsqflow.config.groups import grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
-from gsqflow.export.gguf_model import gguf_bytes_besides, padded
+from gsqflow.export.gguf_model import gguf_bytes_besides
 from gsqflow.export.hf import hf_bytes_besides, packed_entry_bytes
 from gsqflow.export.token_tables import table_keys
 from gsqflow.formats.table import TYPES
@@ -17,6 +17,8 @@ from gsqflow.formats.widths import Width
 from gsqflow.methods.allocation.by_size import Item, Option, Place
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears
+from gsqflow.models.gguf.assembly import padded
+from gsqflow.models.gguf.places import Places
 from gsqflow.pipeline.stages.budget import SizeTarget
 
 
@@ -50,7 +52,7 @@ class SizeItems:
             yield self._item([(None, name)], [_Tensors(keys, [shape], target.quant, costs)], fixed)
 
     def _layers(self) -> Iterator[Item]:
-        # Stock loaders need one width for the routed experts of all layers.
+        # Stock loaders of an hf export need one width for the routed experts of all layers.
         routed: dict[Place, _Tensors] = {}
         for settings in self._target.layers:
             layer, schemes = settings.layer, settings.schemes(Chosen())
@@ -65,7 +67,8 @@ class SizeItems:
                 tensors = [self._tensors(layer, name, chosen[name]) for name in modules]
                 whole_layer = layer in self._target.fixed_layers
                 fixed = chosen[modules[0]].format or schemes.fixed_bits(modules, whole_layer)
-                if experts and group == experts.local_name and not fixed:
+                is_routed = experts and group == experts.local_name
+                if is_routed and not fixed and not self._target.gguf:
                     routed[layer, group] = tensors[0]
                 else:
                     yield self._item([(layer, group)], tensors, fixed)
@@ -107,3 +110,33 @@ class SizeItems:
             scheme.packed_bytes(rows, width, scale_bytes) + packed_entry_bytes(key)
             for rows, width in tensors.shapes
         )
+
+
+class BaseSizeItems(SizeItems):
+    """The same for a converter's file, whose own tensors decide the bytes."""
+
+    def __init__(
+        self, model: BlockModel, target: SizeTarget, costs: dict[str, Any], places: Places
+    ) -> None:
+        super().__init__(model, target, costs)
+        singles = {item.places[0]: item for item in self.items}
+        self._other_bytes, self.items = places.file_bytes, []
+        for modules, tensors in places.joined():
+            if modules[0] not in singles:
+                continue
+            costs_by_module = [{o.choice: o.kl for o in singles[each].options} for each in modules]
+            options = []
+            for choice in costs_by_module[0]:
+                kind = TYPES[str(choice)]
+                if any(choice not in each for each in costs_by_module) or any(
+                    each.run % kind.block for each in tensors
+                ):
+                    continue
+                size = sum(padded(kind.bytes_for(each.weights)) for each in tensors)
+                kls = [kl for each in costs_by_module if (kl := each[choice]) is not None]
+                options.append(Option(choice, size, sum(kls) if kls else None))
+            self.items.append(Item([*modules], options))
+            self._other_bytes -= sum(padded(each.size) for each in tensors)
+
+    def other_bytes(self, scratch: Path) -> int:
+        return self._other_bytes

@@ -16,13 +16,15 @@ class UserFiles:
     merges_adapter: bool
     workdir: Path  # what the config's relative paths start from
     init_gguf: Path | None  # the GGUF file that the run refines
+    base_gguf: Path | None  # the converter's file, if the user has made it
+    converter: Path | None
     texts: dict[str, list[str]]  # the names of each split's sources
     text_files: dict[str, list[Path]]  # by source
     task_files: dict[str, list[Path]]  # each task's definition and data, unless lm-eval has it
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
-        splits = spec.config.splits.items()
+        splits, gguf = spec.config.splits.items(), spec.config.gguf
         return cls(
             model=spec.model.folder,
             shape=spec.model.shape,
@@ -30,6 +32,8 @@ class UserFiles:
             merges_adapter=spec.config.adapter == "merge",
             workdir=spec.workdir,
             init_gguf=spec.init_gguf,
+            base_gguf=spec.workdir / gguf.base if gguf.base else None,
+            converter=spec.workdir / gguf.converter if gguf.converter else None,
             texts={split: [part.source for part in text.parts] for split, text in splits},
             text_files={source: spec.text_paths(source) for source in spec.text_files},
             task_files={task: [spec.workdir / n for n in own] for task, own in spec.tasks.items()},

@@ -26,6 +26,7 @@ class FinalJobs:
     tables: dict[str, Job]  # by name
     tokens: dict[str, Job]  # by split
     allocate: Job | None
+    base: dict[str, Job]  # those that get the converter's file, by stage
 
     def all(self) -> list[Job]:
         """Return the jobs in order."""
@@ -35,7 +36,7 @@ class FinalJobs:
         held_out = {"tokens": self.tokens["calibration"]}
         comparing = [self._on_packs(COMPARE, {}, self.packs, held_out)] if refined else []
         verdicts = {job.stage: job for job in (*distilling[-1:], *comparing)}
-        export = self._on_packs(EXPORT, self._formats(), self.packs, verdicts)
+        export = self._on_packs(EXPORT, self._formats(), self.packs, verdicts | self.base)
         # The text's name is a setting here, because metrics.json states it.
         settings: KeyedValues = {"text": text_name(config.eval)}
         settings |= {"prompts": config.eval.prompts} if config.eval.prompts else {}

@@ -1,8 +1,10 @@
 """The jobs ahead of the first layer: its check, the texts, a target's choice, and the tables."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from gsqflow.config.schema import EMBEDDING, HEAD, Config
+from gsqflow.files import digest_of
 from gsqflow.pipeline.budget import has_free_groups, layer_bits
 from gsqflow.pipeline.choice import LayerChoice, pattern_settings
 from gsqflow.pipeline.gguf_plan import gguf_settings
@@ -12,12 +14,31 @@ from gsqflow.pipeline.spec import Spec
 from gsqflow.pipeline.stage import KeyedValues
 from gsqflow.pipeline.stages import token_tables as stages
 from gsqflow.pipeline.stages.budget import ALLOCATE, MEASURE, PROBE
+from gsqflow.pipeline.stages.gguf_base import CONVERT, MATCH
 from gsqflow.pipeline.stages.prepare import CAPTURE, PREFLIGHT, TOKENIZE
 from gsqflow.pipeline.text_keys import text_settings
 from gsqflow.pipeline.token_tables import quantized_tables
 
 
-def preflight_job(spec: Spec, layers: Collection[int]) -> Job:
+def base_jobs(spec: Spec) -> dict[str, Job]:
+    """Return those that get the converter's file and find the weights in it, by their stages."""
+    config, model = spec.config, spec.model
+    digests = list(map(spec.digest_of_file, spec.gguf_files))
+    if config.gguf.base:
+        return {"match": make_job(MATCH, {"model": model.digest, "base": digests})}
+    if not config.gguf.converter:
+        return {}
+    settings = {
+        "model": [model.digest, model.extras_digest],
+        "converter": digests[0],
+        "name": Path(config.model).resolve().name,
+        "projector": model.shape.family != model.shape.text_family,
+    }
+    reads = {"convert": make_job(CONVERT, settings)}
+    return reads | {"match": make_job(MATCH, {"model": model.digest}, reads=reads)}
+
+
+def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job:
     config = spec.config
     group_sizes = {str(n): config.recipe(n).quant.group_size for n in layers}
     # What is empty or off is left out, so that adding to this changes no earlier key.
@@ -29,9 +50,23 @@ def preflight_job(spec: Spec, layers: Collection[int]) -> Job:
         "tasks": {name: list(map(spec.digest_of_file, each)) for name, each in spec.tasks.items()},
         "exports_gguf": "gguf" in config.export,
         "tables": bool(config.tables or config.target_size),
+        "changed": match and _changed_weights(spec, layers),
     }
     stated = {key: value for key, value in optional.items() if value}
-    return make_job(PREFLIGHT, {"model": spec.model.digest, "group_sizes": group_sizes} | stated)
+    settings = {"model": spec.model.digest, "group_sizes": group_sizes} | stated
+    return make_job(PREFLIGHT, settings, reads={"match": match} if match else {})
+
+
+def _changed_weights(spec: Spec, layers: Collection[int]) -> str:
+    """Return a digest of all that decides which weights the run replaces, and in which types."""
+    config = spec.config
+    recipes = [config.recipe(layer) for layer in layers]
+    return digest_of(
+        [pattern_settings(config, layer, with_bits=True) for layer in layers],
+        [[recipe.quant.keyed(), recipe.gumbel.train_norms] for recipe in recipes],
+        quantized_tables(config, spec.model.shape),
+        [sorted(config.gguf.avoid), bool(config.distill.steps), config.chooses_types],
+    )
 
 
 def token_jobs(spec: Spec, preflight: Job) -> dict[str, Job]:
@@ -84,12 +119,12 @@ def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> l
 
 
 def allocation_jobs(
-    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job]
+    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job], match: Job | None
 ) -> list[Job]:
     """Return the jobs that measure for a target, and last the one that chooses."""
     config = spec.config
     if config.target_size:
-        return _size_jobs(spec, choices, tokens)
+        return _size_jobs(spec, choices, tokens, match)
     linears = {layer: choice.linears for layer, choice in choices.items() if choice.linears}
     if not config.target_bits or not any(
         has_free_groups(config, *each) for each in linears.items()
@@ -109,7 +144,7 @@ def allocation_jobs(
 
 
 def _size_jobs(
-    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job]
+    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job], match: Job | None
 ) -> list[Job]:
     """All matrices are measured whatever the config chooses, so that others can share that."""
     config, shape = spec.config, spec.model.shape
@@ -134,7 +169,10 @@ def _size_jobs(
         "gguf": gguf_settings(config, shape) if config.chooses_types else None,
         "extras": spec.model.extras_digest,
     }
-    return [measure, make_job(ALLOCATE, {"size": size}, reads={"measure": measure})]
+    reads = {"measure": measure} | ({"match": match} if match else {})
+    # Another base file has the choice made again, and the layers redone only if that differs.
+    lineage = measure.key if match else None
+    return [measure, make_job(ALLOCATE, {"size": size}, reads=reads, lineage=lineage)]
 
 
 def _groups(config: Config) -> KeyedValues:
@@ -170,5 +208,7 @@ def _probe_job(config: Config, layer: int, tokens: Mapping[str, Job]) -> Job:
 
 
 def refined_file(spec: Spec) -> KeyedValues:
-    name = spec.config.init_gguf
-    return {"gguf": spec.digest_of_file(name)} if name else {}
+    if not (name := spec.config.init_gguf):
+        return {}
+    first, *others = map(spec.digest_of_file, [name, *spec.gguf_files[1:]])
+    return {"gguf": digest_of(first, others) if others else first}

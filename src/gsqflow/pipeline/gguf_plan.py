@@ -8,26 +8,33 @@ from gsqflow.config.schema import EMBEDDING, Config
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPES, UNQUANTIZED
-from gsqflow.models.gguf.names import FAMILIES, ROPE_TYPES, TABLE_PARAMETERS
+from gsqflow.models.gguf.names import BASE_ROUTE, FAMILIES, ROPE_TYPES, TABLE_PARAMETERS
 from gsqflow.models.shape import ModelShape, read_model_config
 from gsqflow.pipeline.choice import projected_names
+from gsqflow.pipeline.gguf_base import with_reshaped
 from gsqflow.pipeline.gguf_types import Fallback, quantized_modules, with_types
 from gsqflow.pipeline.token_tables import quantized_tables, stored_tables
 
 
 def settle_formats(config: Config, shape: ModelShape, folder: Path) -> tuple[Config, list[str]]:
     """Also return a notice of each fallback, which the settled config no longer shows."""
-    if config.init_gguf or "gguf" in config.export:
-        _check_model(shape, folder)
+    if config.init_gguf or ("gguf" in config.export and not config.gguf.from_converter):
+        _check_model(config, shape, folder)
     if not config.uses_gguf_types:
         return config, []
     _check_settings(config, shape)
     config, fallbacks = with_types(config, shape)
-    return config, _fallback_notices(fallbacks, len(list(quantized_modules(config, shape))))
+    notices = _fallback_notices(fallbacks, len(list(quantized_modules(config, shape))))
+    if not config.gguf.from_converter:
+        return config, notices
+    config, reshaped = with_reshaped(config, shape, folder)
+    return config, notices + reshaped
 
 
 def gguf_settings(config: Config, shape: ModelShape) -> dict[str, Any]:
     """Return all that decides a file, besides the tensors that jobs make."""
+    if config.gguf.from_converter:  # whose file has the name, and all that isn't quantized
+        return {"avoid": sorted(config.gguf.avoid)}
     plain: dict[str, Any] = {
         f"model.layers.{layer}.{name}.weight": choice
         for layer, entries in config.formats.items()
@@ -93,24 +100,28 @@ def _fallback_notices(fallbacks: list[Fallback], quantized: int) -> list[str]:
     ]
 
 
-def _check_model(shape: ModelShape, folder: Path) -> None:
+def _check_model(config: Config, shape: ModelShape, folder: Path) -> None:
+    if not (problem := _beyond_own_writer(shape, folder)):
+        return
+    if config.init_gguf:
+        raise GsqflowError(f"init.gguf can't refine this model's files: {problem}.")
+    raise GsqflowError(f"gsqflow can't write this model's GGUF file alone: {problem}. {BASE_ROUTE}")
+
+
+def _beyond_own_writer(shape: ModelShape, folder: Path) -> str | None:
     if shape.family not in FAMILIES:
-        raise GsqflowError(
-            f"GGUF is written for {' and '.join(FAMILIES)} models, and this one is {shape.family}. "
-            "Set `export: hf`, or `export: dense` to try GGUF's types on it."
-        )
+        return f"it knows {' and '.join(FAMILIES)} models, and this one is {shape.family}"
     values = read_model_config(folder)
     # Of the two keys, transformers prefers the older. The rest of it is left to `preflight`.
     rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ROPE_TYPES:
-        raise GsqflowError(f"GGUF isn't written for this model's {kind} rotary embedding.")
+        return f"it doesn't know the {kind} rotary embedding"
     if values.get("use_sliding_window") or values.get("hidden_act", "silu") != "silu":
-        raise GsqflowError(
-            f"llama.cpp runs {shape.family} models with full attention and SiLU, unlike this one."
-        )
+        return f"it knows {shape.family} models with full attention and SiLU"
     if shape.family == "qwen3" and values.get("attention_bias"):
-        raise GsqflowError("llama.cpp runs qwen3 models without biases, unlike this one.")
+        return "it knows qwen3 models without biases"
+    return None
 
 
 def _check_settings(config: Config, shape: ModelShape) -> None:

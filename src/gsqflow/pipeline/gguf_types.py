@@ -10,7 +10,7 @@ from gsqflow.config.schema import EMBEDDING, HEAD, Config, merged_by_layer
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPE_NAMES, TYPES, UNQUANTIZED, fitting_type
-from gsqflow.models.gguf.header import Header, read_header
+from gsqflow.models.gguf.header import read_header
 from gsqflow.models.gguf.names import TABLE_NAMES, weight_name
 from gsqflow.models.shape import ModelShape
 from gsqflow.pipeline.choice import choose_layers, projected_names
@@ -39,7 +39,7 @@ def with_types(config: Config, shape: ModelShape) -> tuple[Config, list[Fallback
             table.setdefault(layer, {})[name] = taken
             width = next(each for each in widths if each % TYPES[wanted].block)
             fallbacks.append(Fallback(wanted, taken, width))
-    return _with_formats(config, config.formats, table), fallbacks
+    return with_formats(config, config.formats, table), fallbacks
 
 
 def quantized_modules(
@@ -53,7 +53,7 @@ def quantized_modules(
             yield layer, experts.module, choice.experts, [shape.width, experts.width]
 
 
-def _with_formats(config: Config, first: Formats, winning: Formats) -> Config:
+def with_formats(config: Config, first: Formats, winning: Formats) -> Config:
     return config.model_copy(update={"formats": merged_by_layer(first, winning)})
 
 
@@ -83,12 +83,12 @@ def _spelled_out(config: Config, shape: ModelShape) -> Config:
             quant.format = None
         elif quant.format in MIXES:
             quant.format = MIXES[quant.format].base
-    return _with_formats(config, {n: own for n, own in table.items() if own}, config.formats)
+    return with_formats(config, {n: own for n, own in table.items() if own}, config.formats)
 
 
 def _as_in_file(config: Config, shape: ModelShape) -> Config:
-    path = Path(config.init_gguf or "")
-    header, refined = _header_of(path, config), config.defaults.refined_types
+    path = outside_output(Path(config.init_gguf or ""), config, "init.gguf")
+    header, refined = read_header(path), config.defaults.refined_types
 
     def refined_type(name: str, sizes: tuple[int, int]) -> str | None:
         place = header.tensors.get(name)
@@ -115,17 +115,10 @@ def _as_in_file(config: Config, shape: ModelShape) -> Config:
             for name in open_tables(config, shape)
         }
         config = config.model_copy(update=tables)
-    return _with_formats(config, {}, table)
+    return with_formats(config, {}, table)
 
 
-def _header_of(path: Path, config: Config) -> Header:
+def outside_output(path: Path, config: Config, key: str) -> Path:
     if path.resolve().is_relative_to(config.output_folder.resolve()):
-        raise GsqflowError(
-            f"init.gguf: {path} lies in the output folder, where a run may replace it."
-        )
-    header = read_header(path)
-    if header.values.get("split.count", 1) > 1:
-        raise GsqflowError(
-            f"init.gguf: {path} is one of several parts. Merge them with llama-gguf-split."
-        )
-    return header
+        raise GsqflowError(f"{key}: {path} lies in the output folder, where a run may replace it.")
+    return path

@@ -10,6 +10,7 @@ from gsqflow.pipeline.choice import choose_layers
 from gsqflow.pipeline.final_jobs import FinalJobs
 from gsqflow.pipeline.first_jobs import (
     allocation_jobs,
+    base_jobs,
     calibration_of,
     capture_job,
     preflight_job,
@@ -31,16 +32,17 @@ class Plan:
         self.choices = choose_layers(self.config, spec.model.shape)
         self.layers = list(self.choices)
 
-        preflight = preflight_job(spec, self.layers)
+        base = base_jobs(spec)
+        preflight = preflight_job(spec, self.layers, base.get("match"))
         tokens = token_jobs(spec, preflight)
-        choosing = allocation_jobs(spec, self.choices, tokens)
+        choosing = allocation_jobs(spec, self.choices, tokens, base.get("match"))
         allocate = choosing[-1] if choosing else None
         ends = table_jobs(spec, tokens, allocate)
         tables = {job.stage: job for job in ends if job.stage in TABLES}
         layers = self._layer_jobs(preflight, tokens, tables, allocate) if self.layers else []
         packs = dict(zip(self.layers, (j for j in layers if j.declaration is PACK), strict=True))
-        ending = FinalJobs(spec, self.choices, packs, tables, tokens, allocate).all()
-        jobs = [preflight, *tokens.values(), *choosing, *ends, *layers, *ending]
+        ending = FinalJobs(spec, self.choices, packs, tables, tokens, allocate, base).all()
+        jobs = [*base.values(), preflight, *tokens.values(), *choosing, *ends, *layers, *ending]
         self.jobs = {job.name: job for job in jobs}  # each after all that it needs
 
     @cached_property

@@ -7,6 +7,7 @@ UNROUNDED = "unrounded.safetensors"
 PACKED = "packed.safetensors"
 LOSSES = "losses.safetensors"
 METRICS, SAMPLES, ANSWERS = "metrics.json", "samples.json", "answers.jsonl"
+BASE_GGUF, PROJECTOR, PLACES = "base.gguf", "mmproj.gguf", "places.json"
 COSTS = "costs.json"
 LAYERS_TABLE, EXPERTS_TABLE = "layers.csv", "experts.csv"
 

@@ -10,10 +10,12 @@ from gsqflow.config.text import Source
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.models import hub, sources
+from gsqflow.models.gguf.header import part_paths
 from gsqflow.models.shape import read_shape
 from gsqflow.pipeline.budget import settle_allocation, with_allocation_file
 from gsqflow.pipeline.checks import check_fit
 from gsqflow.pipeline.fingerprints import Fingerprints, digest_in, fingerprints
+from gsqflow.pipeline.gguf_base import base_files
 from gsqflow.pipeline.gguf_plan import check_exports, settle_formats
 from gsqflow.pipeline.model_source import LocalModel, ModelSource, hub_source
 from gsqflow.pipeline.options import check_extras, check_options
@@ -34,6 +36,7 @@ class Spec(BaseModel):
     text_files: dict[str, list[str]]  # by source; none for a hub data set
     tasks: dict[str, list[str]] = {}  # the local files of each, of which a built-in one has none
     chats: list[str] = []  # the sources whose first file holds conversations
+    gguf_files: list[str] = []  # the parts of the base or of the file to refine, or the converter
     fallbacks: list[str] = []  # notices of the types that rows don't fit
 
     def text_paths(self, source: str) -> list[Path]:
@@ -74,6 +77,7 @@ def resolve(
         folder = workdir / config.model
         sources.check_adapter(folder, config.adapter)
     shape = read_shape(folder)
+    gguf_files = base_files(config)
     check_options(config, shape)
     config, fallbacks = settle_formats(config, shape, folder)
     check_fit(config, shape)
@@ -83,7 +87,9 @@ def resolve(
 
     local = None if from_hub else LocalModel.of(config, folder)
     names = [name for each in (*text_files.values(), *tasks.values()) for name in each]
-    names += [config.init_gguf] if config.init_gguf else []
+    if config.init_gguf:
+        gguf_files = [config.init_gguf, *map(str, part_paths(Path(config.init_gguf))[1:])]
+    names += gguf_files
     paths = [*(local.paths if local else ()), *(workdir / name for name in names)]
     known = previous.files if previous else {}
     files = fingerprints(paths, known) if read_contents else {}
@@ -99,6 +105,7 @@ def resolve(
         text_files=text_files,
         tasks=tasks,
         chats=chats,
+        gguf_files=gguf_files,
         fallbacks=fallbacks,
     )
 

@@ -41,7 +41,9 @@ class Item:
         for each in (taken, *useful[max(0, number - 1) : number], *useful[number + 1 :][:1]):
             kl = "not measured" if each.kl is None else f"{each.kl:.2g}"
             notes.append(("" if each is taken else f"{each.choice}: ") + f"{each.size:,} B, {kl}")
-        return ("for all layers, " if len(self.places) > 1 else "") + "; ".join(notes)
+        layers = {layer for layer, _ in self.places}
+        shared = "for all layers, " if len(layers) > 1 else "for their one tensor, "
+        return (shared if len(self.places) > 1 else "") + "; ".join(notes)
 
 
 def least_size(items: Sequence[Item]) -> int:

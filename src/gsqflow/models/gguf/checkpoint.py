@@ -2,6 +2,7 @@
 
 import logging
 import re
+from abc import ABC, abstractmethod
 from pathlib import Path
 
 import torch
@@ -28,7 +29,38 @@ def in_file_order(model: BlockModel, name: str, rows: Tensor, undo: bool = False
     return rows[torch.tensor(order).argsort() if undo else torch.tensor(order)]
 
 
-class GgufCheckpoint(Checkpoint):
+def stored_rows(place: TensorPlace, rows: range | None = None) -> Tensor:
+    """Return `[rows, bytes]` of a tensor, by default all."""
+    rows = rows or range(place.rows)
+    data = torch.empty(len(rows), place.size // place.rows, dtype=torch.uint8)
+    with place.path.open("rb") as file:
+        file.seek(place.start + rows.start * data.shape[1])
+        file.readinto(data.view(-1).numpy().data)
+    return data
+
+
+def values_of(place: TensorPlace, data: Tensor) -> Tensor:
+    """Return some of a tensor's stored rows in float32."""
+    try:
+        return dequantize_gguf(data, place.type_number)
+    except NotImplementedError as error:
+        raise GsqflowError(f"{place.path} holds a tensor of a type that can't be read.") from error
+
+
+class InFile(Checkpoint, ABC):
+    """The weights that a GGUF file holds, by their names in the model."""
+
+    @abstractmethod
+    def tensors_of(self, key: str) -> list[TensorPlace]:
+        """Return the file's tensors that hold some of a weight."""
+
+    def held_rows(self, key: str) -> slice | list[int]:
+        return slice(None)
+
+
+class GgufCheckpoint(InFile):
+    """A file of a family whose names are known here."""
+
     def __init__(self, path: Path, original: BlockModel) -> None:
         super().__init__([])
         self.path, self.original, tensors = path, original, read_header(path).tensors
@@ -39,11 +71,7 @@ class GgufCheckpoint(Checkpoint):
         self.keys = sorted(self.places)
 
     def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
-        try:
-            values = dequantize_gguf(self._rows(key), self.places[key].type_number)
-        except NotImplementedError as error:
-            raise GsqflowError(f"{self.path} holds {key} in a type that can't be read.") from error
-        return values.view(self.shape(key)).to(device)
+        return values_of(self.places[key], self._rows(key)).view(self.shape(key)).to(device)
 
     def read_quantized(self, key: str, device: torch.device) -> QuantizedWeight:
         weight = gguf_format(TYPE_NAMES[self.places[key].type_number]).decode(self._rows(key))
@@ -52,12 +80,11 @@ class GgufCheckpoint(Checkpoint):
     def shape(self, key: str) -> list[int]:
         return self.places[key].shape
 
+    def tensors_of(self, key: str) -> list[TensorPlace]:
+        return [self.places[key]]
+
     def _rows(self, key: str) -> Tensor:
-        place = self.places[key]
-        data = torch.empty(place.shape[0], place.size // place.shape[0], dtype=torch.uint8)
-        with self.path.open("rb") as file:
-            file.seek(place.start)
-            file.readinto(data.view(-1).numpy().data)
+        data = stored_rows(self.places[key])
         return in_file_order(self.original, gguf_name(key), data, undo=True)
 
 

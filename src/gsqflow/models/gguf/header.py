@@ -12,6 +12,7 @@ from gsqflow.formats.table import TYPE_NAMES, TYPES
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 LONGEST_STRING = 1 << 26
+ALIGNMENT = 32  # of a header's end and of each tensor, unless a file says otherwise
 
 
 @dataclass(frozen=True)
@@ -20,18 +21,63 @@ class TensorPlace:
     shape: list[int]  # outputs first, as in torch
     start: int
     size: int
+    path: Path  # of the part that holds it
+
+    @property
+    def rows(self) -> int:
+        """A stack of matrices counts as one long one, and a vector as a column."""
+        return math.prod(self.shape[:-1] or self.shape)
 
 
 @dataclass(frozen=True)
 class Header:
     values: dict[str, Any]  # other than arrays
     tensors: dict[str, TensorPlace]
+    entries: dict[str, bytes]  # every value as it is stored, from its type on
+
+
+def part_name(stem: str, number: int, count: int) -> str:
+    """llama.cpp finds a split file's other parts by these names. `number` counts from 0."""
+    return f"{stem}-{number + 1:05d}-of-{count:05d}.gguf"
+
+
+def part_paths(path: Path) -> list[Path]:
+    """Return all parts of a file, given the first."""
+    return _part_paths(path, _read_part(path))
 
 
 def read_header(path: Path) -> Header:
+    """Of a split file, `path` is the first part, and the header is that of the merged file."""
+    first = _read_part(path)
+    tensors = dict(first.tensors)
+    for part in _part_paths(path, first)[1:]:
+        tensors |= _read_part(part).tensors
+    if len(tensors) != first.values.get("split.tensors.count", len(tensors)):
+        raise GsqflowError(f"The parts of {path} don't belong together.")
+    values, entries = (
+        {key: value for key, value in each.items() if not key.startswith("split.")}
+        for each in (first.values, first.entries)
+    )
+    return Header(values, tensors, entries)
+
+
+def _part_paths(path: Path, first: Header) -> list[Path]:
+    count = first.values.get("split.count", 1)
+    if not isinstance(count, int) or count < 2:
+        return [path]
+    stem = path.name.removesuffix(part_name("", 0, count))
+    if first.values.get("split.no") or stem == path.name:
+        raise GsqflowError(
+            f"{path} is one of {count} parts. Name the first, which must end in "
+            f"{part_name('', 0, count)}."
+        )
+    return [path.with_name(part_name(stem, number, count)) for number in range(count)]
+
+
+def _read_part(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            header = _parse(file)
+            header = _parse(file, path)
     except OSError as error:
         raise GsqflowError(f"Can't read {path}: {error.strerror}.") from error
     except (
@@ -48,21 +94,27 @@ def read_header(path: Path) -> Header:
     return header
 
 
-def _parse(file: BinaryIO) -> Header:
+def _parse(file: BinaryIO, path: Path) -> Header:
     if file.read(4) != b"GGUF" or _number(file, "I") not in (2, 3):
         raise ValueError("it doesn't begin as one of version 2 or 3 does")
     tensor_count, value_count = _number(file, "Q"), _number(file, "Q")
-    values = {_string(file): _value(file, _number(file, "I")) for _ in range(value_count)}
-    entries = {}
+    values, entries, listed = {}, {}, {}
+    for _ in range(value_count):
+        key, start = _string(file), file.tell()
+        values[key] = _value(file, _number(file, "I"))
+        length = file.tell() - start
+        file.seek(start)
+        entries[key] = file.read(length)
     for _ in range(tensor_count):
         name, shape = _string(file), [_number(file, "Q") for _ in range(_number(file, "I"))][::-1]
-        entries[name] = _number(file, "I"), shape, _number(file, "Q")
-    data = file.tell() + -file.tell() % values.get("general.alignment", 32)
+        listed[name] = _number(file, "I"), shape, _number(file, "Q")
+    data = file.tell() + -file.tell() % values.get("general.alignment", ALIGNMENT)
     tensors = {
-        name: TensorPlace(kind, shape, data + offset, _size(kind, math.prod(shape)))
-        for name, (kind, shape, offset) in entries.items()
+        name: TensorPlace(kind, shape, data + offset, _size(kind, math.prod(shape)), path)
+        for name, (kind, shape, offset) in listed.items()
     }
-    return Header({key: value for key, value in values.items() if value is not None}, tensors)
+    single = {key: value for key, value in values.items() if value is not None}
+    return Header(single, tensors, entries)
 
 
 def _size(kind: int, weights: int) -> int:

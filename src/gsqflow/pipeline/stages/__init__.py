@@ -7,12 +7,13 @@ from gsqflow.pipeline.stages import (
     experts,
     factors,
     finish,
+    gguf_base,
     layers,
     prepare,
     token_tables,
 )
 
-_MODULES = (prepare, budget, token_tables, layers, experts, factors, distill, finish)
+_MODULES = (gguf_base, prepare, budget, token_tables, layers, experts, factors, distill, finish)
 # In the order in which tables list them.
 STAGES: dict[str, Stage] = {
     each.name: each

@@ -28,6 +28,7 @@ class PreflightSettings(Settings):
     tasks: dict[str, list[str]] = {}
     exports_gguf: bool = False
     tables: bool = False  # whether the embedding or the head has a say in the plan
+    changed: str | None = None  # a digest of what the run replaces in a converter's file
 
 
 def _preflight_cost(load: Workload) -> Cost:
@@ -39,7 +40,7 @@ PREFLIGHT = Stage(
     name="preflight",
     version=1,
     settings=PreflightSettings,
-    inputs=(),
+    inputs=("match",),
     folders="preflight",
     cost=_preflight_cost,
     uses_gpu=never,

@@ -1,0 +1,40 @@
+"""Have llama.cpp's converter write the original model as a 16-bit GGUF file."""
+
+import logging
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gsqflow.errors import GsqflowError
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.models.shape import dtype_name, read_model_config
+from gsqflow.pipeline.result_files import BASE_GGUF, PROJECTOR
+from gsqflow.pipeline.stages.gguf_base import ConvertSettings
+
+logger = logging.getLogger("gsqflow.convert")
+
+
+def run(settings: ConvertSettings, io: JobIO) -> Metrics:
+    # The default would keep an FP8 source's own types, which few builds of llama.cpp run.
+    kind = "bf16" if dtype_name(read_model_config(io.sources.model)) == "bfloat16" else "f16"
+    with TemporaryDirectory(dir=io.folder) as scratch:
+        # The converter names the model after its folder, which in the hub's cache is a hash.
+        (model := Path(scratch, settings.name)).symlink_to(io.sources.model.absolute())
+        command = [sys.executable, str(io.sources.converter), str(model), "--outtype", kind]
+        if error := convert([*command, "--outfile", str(io.folder / BASE_GGUF)]):
+            raise GsqflowError(f"llama.cpp's converter failed: {error}")
+        target = io.folder / PROJECTOR
+        if settings.projector and (error := convert([*command, "--mmproj", f"--outfile={target}"])):
+            target.unlink(missing_ok=True)
+            logger.warning("The converter made no vision projector of this model: %s", error)
+    return {"bytes": (io.folder / BASE_GGUF).stat().st_size}
+
+
+def convert(command: list[str]) -> str | None:
+    """Return the last line of the converter's complaint, if it has one. The log has all."""
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    logger.info("%s", done.stderr)
+    if not done.returncode:
+        return None
+    return done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
