@@ -28,7 +28,7 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
     assert experts
     stacks, routed = experts.read_finite(numbers, f"Layer {layer}"), io.inputs["routed"].routed()
     statistics, tokens = expert_statistics(
-        stacks, experts.activate, routed, numbers, settings.hessian, io.report
+        stacks, experts.function(numbers), routed, numbers, settings.hessian, io.report
     )
     if idle := [number for number, count in zip(numbers, tokens, strict=True) if not count]:
         logger.warning(

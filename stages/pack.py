@@ -10,7 +10,7 @@ from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.formats.widths import Width
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.experts import expert_name
-from gsqflow.models.routing import PROJECTIONS
+from gsqflow.models.routing import GATE_UP, PROJECTIONS, UNGATED_PROJECTIONS
 from gsqflow.pipeline.result_files import PACKED, packed_shard
 from gsqflow.pipeline.stages.layers import PackSettings
 
@@ -53,8 +53,9 @@ def unstacked(
 ) -> QuantizedBlock[QuantizedWeight]:
     """Return each expert's linears under names of their own."""
     linears = {}
+    projections = PROJECTIONS if GATE_UP in stacks.linears else UNGATED_PROJECTIONS
     for place, expert in enumerate(experts):
-        for stack, names in PROJECTIONS.items():
+        for stack, names in projections.items():
             weight = stacks.linears[stack]
             own, size = weight.rows(place), weight.shape[1] // len(names)
             for number, name in enumerate(names):

@@ -5,7 +5,6 @@ import torch
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.device import block_precision
 from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.models.routing import GATE_UP
 from gsqflow.pipeline.settings import LayerSettings
 
 
@@ -18,8 +17,7 @@ def run(settings: LayerSettings, io: JobIO) -> Metrics:
     differ = activations.streams_differ or bool(parameters)
     with io.model().block(settings.layer) as block:
         assert block.experts
-        width = block.experts.shapes[GATE_UP][-1]
-        routed = RoutedTokens.create(io.folder, activations.original, width, differ)
+        routed = RoutedTokens.create(io.folder, activations.original, block.experts.width, differ)
         every = range(routed.sequences)
         clean = activations.original.batches(every, settings.layer)
         drifted = activations.quantized.batches(every, settings.layer)

@@ -122,7 +122,19 @@ def test_a_model_that_does_more_than_chain_its_blocks_is_refused(tmp_path):
         check_replay(model)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5_moe",
+        "gemma4",
+        "deepseek_v3",
+        "granitemoe",
+        "gpt_oss",
+        "llama4",
+        "nemotron_h",
+        "gpt2",
+    ],
+)
 @pytest.mark.parametrize("resident", [99, 1, 0])
 @torch.no_grad()
 def test_generation_works_with_experts_and_other_caches(family, resident, tmp_path):

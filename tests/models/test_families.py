@@ -14,7 +14,11 @@ from gsqflow.models.checkpoint import CPU, Checkpoint
 from gsqflow.models.shape import read_shape
 from gsqflow.pipeline.loaders import stock_loader_problem
 
-MISREAD = ("granitemoe", "gemma4_moe")
+MISREAD = ("granitemoe", "gemma4_moe", "gpt_oss", "gpt2")
+DENSE_LINEARS = {
+    *("router.proj", "mlp.shared_expert_gate", "feed_forward.router"),
+    *("mixer.fc1_latent_proj", "mixer.fc2_latent_proj"),
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -71,8 +75,12 @@ def test_planning_projects_the_real_matrices(family, tmp_path):
         experts, planned = model.experts(layer), shape.experts_of(layer)
         assert bool(experts) == bool(planned)
         if experts:
-            assert experts.shapes["down_proj"] == (planned.count, shape.width, planned.width)
+            linears = experts.read_linears(range(planned.count - 1, planned.count))
+            assert {n.rpartition(".")[2]: w.shape for n, w in linears.items()} == (
+                shape.expert_linears
+            )
         routers = {
             name for name, each in block.named_modules() if isinstance(each, nn.Linear)
         } - set(real)
-        assert routers <= {"router.proj", "mlp.shared_expert_gate"}
+        assert routers <= DENSE_LINEARS
+    assert shape.tied == model.is_tied

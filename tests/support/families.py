@@ -61,6 +61,33 @@ DEEPSEEK = ROUTED | {
     "v_head_dim": 16,
     "head_dim": 8,
 }
+GPT_OSS = SLIDING | {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 64,  # the model's width, as in the real ones
+    "swiglu_limit": 1.0,
+}
+LLAMA4 = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "interleave_moe_layer_step": 2,
+    "intermediate_size": 32,
+    "intermediate_size_mlp": 96,
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": 8,
+}
+NEMOTRON_H = ROUTED | {
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "ME*-",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 24,
+    "n_groups": 2,
+    "ssm_state_size": 8,
+    "chunk_size": 8,
+    "n_routed_experts": 4,
+    "moe_shared_expert_intermediate_size": 96,
+}
+LATENT = {"num_hidden_layers": 3, "hybrid_override_pattern": "ME*", "moe_latent_size": 32}
 TOWER = {
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -75,6 +102,13 @@ QWEN_TOWER = {
     "out_hidden_size": 64,
     "patch_size": 2,
     "num_position_embeddings": 16,
+}
+LLAMA4_TOWER = TOWER | {
+    "image_size": 8,
+    "patch_size": 4,
+    "vision_output_dim": 32,
+    "projector_input_dim": 32,
+    "projector_output_dim": 32,
 }
 
 # Name -> model type, the language model's settings, and those around it if it is multimodal.
@@ -107,10 +141,17 @@ FAMILIES = {
     ),
     "mixtral": ("mixtral", {"num_local_experts": 4}, None),
     "granitemoe": ("granitemoe", {"num_local_experts": 4, "residual_multiplier": 0.5}, None),
+    "gpt_oss": ("gpt_oss", GPT_OSS, None),
+    "llama4": ("llama4", LLAMA4, {"vision_config": LLAMA4_TOWER}),
+    "nemotron_h": ("nemotron_h", NEMOTRON_H, None),
+    "nemotron_h_latent": ("nemotron_h", NEMOTRON_H | LATENT, None),
+    "gpt2": ("gpt2", {}, None),
+    "gpt_neox": ("gpt_neox", {"num_key_value_heads": 4}, None),
 }
 
 # transformers saves these families under other keys than their publishers did.
 PUBLISHED_KEYS = {
+    "gpt2": {r"^transformer\.": ""},
     "gemma3": {r"^vision_tower\.(?!vision_model)": "vision_tower.vision_model."},
     "kimi_k25": {
         r"^language_model\.model\.blocks\.": "language_model.model.layers.",
@@ -128,8 +169,11 @@ def make_family(folder, name, dtype=torch.bfloat16, shard="100KB", **changes):
     config = AutoConfig.for_model(
         model_type, **(text if around is None else around | {"text_config": text})
     )
-    model = roughen(stock_class(config).from_config(config)).to(dtype)
-    model.save_pretrained(folder, max_shard_size=shard)
+    model = roughen(stock_class(config).from_config(config))
+    for key, biases in model.state_dict().items():
+        if key.endswith("_proj_bias"):  # of experts
+            biases.normal_(std=0.3)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     make_tokenizer().save_pretrained(folder)
     if name in PUBLISHED_KEYS:
         rewrite(folder, partial(_rename, PUBLISHED_KEYS[name]))

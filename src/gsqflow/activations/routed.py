@@ -81,11 +81,15 @@ class RoutedTokens:
             if stream:
                 stream.write(sequences, inputs := by_sequence(routing.inputs), name)
                 stream.write_side(sequences, {SUMS: stream.row_sums(inputs)}, name, exact=True)
+        # Experts that are narrower than the stream don't put out its channels, so all count alike.
+        channels, width = channel_power(residual), original.inputs.shape[-1]
+        if channels.shape[1] != width:
+            channels = channels.new_ones(len(sequences), width)
         side = {
             CHOSEN: by_sequence(quantized.chosen),
             GATES: by_sequence(quantized.gates),
             POWER: token_power(residual),
-            CHANNELS: channel_power(residual),
+            CHANNELS: channels,
         }
         self._original.write_side(sequences, side, name, exact=True)
 

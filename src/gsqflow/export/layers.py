@@ -9,7 +9,6 @@ from gsqflow.config.schemes import Schemes
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import Checkpoint, Overlay
 from gsqflow.models.experts import Experts, expert_name
-from gsqflow.models.routing import PROJECTIONS
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,7 @@ class PackedLayer:
         marker = f".{self.number}."
         block = experts.keys[0].partition(marker)[0] + marker
         names = {
-            (expert, projection): f"{expert_name(experts.local_name, expert, projection)}.weight"
-            for expert in range(experts.count)
-            for projections in PROJECTIONS.values()
-            for projection in projections
+            each: f"{expert_name(experts.local_name, *each)}.weight" for each in experts.places
         }
         return {name: experts.linear_keys.get(place, block + name) for place, name in names.items()}
 

@@ -25,17 +25,21 @@ def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any)
 
     weights: dict[str, torch.Tensor] = {}
     for experts in skeleton.experts.values():
-        stacks = {stack: torch.empty(shape, dtype=dtype) for stack, shape in experts.shapes.items()}
+        shapes = {stack: getattr(experts.module, stack).shape for stack in experts.projections}
+        stacks = {stack: torch.empty(shape, dtype=dtype) for stack, shape in shapes.items()}
         for numbers in experts.slices:
             for stack, values in experts.read(numbers).items():
-                stacks[stack][numbers.start : numbers.stop] = values
+                stacks[stack][numbers.start : numbers.stop] = experts.layout.to_module(
+                    stack, values
+                )
         weights |= {f"{experts.name}.{stack}": values for stack, values in stacks.items()}
     for key in skeleton.loadable_keys():
         if key in checkpoint.factored:
-            weights[key] = placeholder(checkpoint.shape(key), dtype)
+            tensor = placeholder(checkpoint.shape(key), dtype)
         else:
             tensor = checkpoint.read(key)
-            weights[key] = tensor.to(dtype) if key in checkpoint.quantized else tensor
+            tensor = tensor.to(dtype) if key in checkpoint.quantized else tensor
+        weights[key] = tensor.T if key in checkpoint.transposed else tensor
     # Moving a placeholder to another device would fill it in.
     device = _one_device(options.pop("device_map", None)) if checkpoint.factored else None
 

@@ -11,8 +11,6 @@ from gsqflow.export.layers import PackedLayer
 from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import CPU
-from gsqflow.models.experts import packed_experts
 
 ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 
@@ -34,9 +32,9 @@ def check_own_reading(
             _require_same(actual, layer.tensors.read(name), export, f"{own} {name}")
         if layer.experts and (experts := export.experts(layer.number)):
             for numbers in experts.slices:
-                expected = packed_experts(layer.tensors, experts.local_name, CPU)(numbers)
-                for stack, actual in experts.read(numbers).items():
-                    _require_same(actual, expected[stack], export, f"{own} experts' {stack}")
+                for name, actual in experts.read_linears(numbers).items():
+                    expected = layer.tensors.read(f"{name}.weight")
+                    _require_same(actual, expected, export, f"{own} {name}")
 
 
 def is_same(actual: Tensor, expected: Tensor) -> bool:

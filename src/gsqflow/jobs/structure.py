@@ -77,7 +77,7 @@ def _check_experts(model: BlockModel, layer: int, shape: ModelShape) -> None:
     found = real and (real.local_name, real.count)
     if found == (planned and (planned.module, planned.count)):
         return
-    problem = "has other experts than" if real else "lacks the plain gated experts that"
+    problem = "has other experts than" if real else "lacks a known kind of the experts that"
     reason = f"layer {layer} {problem} config.json suggests"
     raise GsqflowError(f"{model.config.model_type} models are not supported: {reason}.")
 

@@ -14,14 +14,17 @@ from torch.func import functional_call
 from gsqflow.device import portions
 from gsqflow.formats.binary_factors import THIN_IN, THIN_OUT
 from gsqflow.models.cpu_attention import quick_attention
-from gsqflow.models.experts import Experts, ReadExperts, is_experts
-from gsqflow.models.routing import Dispatch, routed_output
+from gsqflow.models.expert_layout import is_experts
+from gsqflow.models.experts import Experts, ReadExperts
+from gsqflow.models.routing import Dispatch
 from gsqflow.models.states import Arguments, States, filled, left_behind
 
 # Each distinct input, under the names of the linears that read it.
 Inputs = dict[tuple[str, ...], Tensor]
 Parameters = dict[str, Tensor]
-ROUTER_NAMES = {"router", "gate", "shared_expert_gate"}
+# The last two lead into and out of experts that are narrower than the model. They stay dense as
+# routers do, since linears are trained while the experts put out zeros.
+ROUTER_NAMES = {"router", "gate", "shared_expert_gate", "fc1_latent_proj", "fc2_latent_proj"}
 
 
 class Reached(Exception):
@@ -129,14 +132,12 @@ class Block:
             routings = [self.routing(states, parameters) for states in taken]
             totals = [torch.zeros_like(each.inputs, dtype=torch.float32) for each in routings]
             for numbers in experts.slices:
-                stacks = read(numbers)
+                stacks, function = read(numbers), experts.function(numbers)
                 for routing, total in zip(routings, totals, strict=True):
                     dispatch = Dispatch.of(routing.chosen, routing.gates, numbers)
                     if len(dispatch.tokens):
                         inputs = routing.inputs[dispatch.tokens]
-                        total[dispatch.tokens] += routed_output(
-                            inputs, dispatch, stacks, experts.activate
-                        )
+                        total[dispatch.tokens] += function(inputs, dispatch, stacks)
                 del stacks
             for states, total in zip(taken, totals, strict=True):
                 yield self._call(states, parameters, lambda *_, total=total: total)
@@ -205,7 +206,7 @@ class Block:
         parameters = dict(parameters or {})
         with ExitStack() as stack:
             if self.experts:
-                stack.enter_context(forwarding(self.experts.module, routed))
+                stack.enter_context(forwarding(*self.experts.stand_in(routed)))
             for name, linear in self.linears.items():
                 if f"{name}.{THIN_IN}" in parameters:
                     thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))

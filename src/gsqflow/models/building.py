@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from accelerate import init_empty_weights
+from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -18,6 +19,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 from transformers.initialization import no_init_weights
+from transformers.pytorch_utils import Conv1D
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.shape import read_model_config
@@ -103,3 +105,11 @@ def build_empty(folder: Path, trust_remote_code: bool, all_towers: bool) -> Any:
         raise GsqflowError(
             f"transformers can't build {folder} as a causal language model: {reason}"
         ) from error
+
+
+def replace_transposed_linears(model: nn.Module) -> set[str]:
+    """Turn GPT-2's kind of linear into the usual one, and return the names of those weights."""
+    found = {name: each for name, each in model.named_modules() if isinstance(each, Conv1D)}
+    for name, each in found.items():
+        model.set_submodule(name, nn.Linear(each.nx, each.nf, device="meta"))
+    return {f"{name}.weight" for name in found}

@@ -15,6 +15,8 @@ from torch import Tensor
 from gsqflow.errors import GsqflowError
 from gsqflow.models.dequantize import (
     FACTOR_SUFFIXES,
+    MXFP4_CODES,
+    MXFP4_SCALES,
     PACKED_SUFFIX,
     SCALE_SUFFIXES,
     SHAPE_SUFFIX,
@@ -65,6 +67,7 @@ class Checkpoint:
         self._dtype, self._block = dtype, block
         self.stored: dict[str, Stored] = {}
         self.edits: dict[str, Edit] = {}  # as by an adapter
+        self.transposed: set[str] = set()
         for path in paths:
             self.stored |= _read_header(path)
         middle = FACTOR_SUFFIXES["middle"]
@@ -78,6 +81,8 @@ class Checkpoint:
             for plain in [key.removesuffix(PACKED_SUFFIX)]
             if any(plain + suffix in self.stored for suffix in SCALE_SUFFIXES)
         }
+        in_blocks = (k.removesuffix(MXFP4_CODES) for k in self.stored if k.endswith(MXFP4_CODES))
+        self.quantized |= {key for key in in_blocks if key + MXFP4_SCALES in self.stored}
         parts = {key + suffix for key in self.quantized for suffix in SUFFIXES}
         unused = RUNTIME_PARTS if self.quantized else ()
         plain = (key for key in self.stored if key not in parts and not key.endswith(unused))
@@ -102,9 +107,16 @@ class Checkpoint:
         dtype = dtypes.get(f"torch.{dtype_name(config)}", torch.bfloat16)
         return cls(weight_files(folder), dtype, next(filter(None, blocks), None))
 
+    def mark_transposed(self, key: str) -> None:
+        """Note that a matrix is `[inputs, outputs]` where it is dense. It is read the other way."""
+        self.transposed.add(key)
+
     def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
         """Read a tensor, or some `rows` of a stack. A quantized one comes in float32."""
         if key not in self.quantized:
+            if key in self.transposed:
+                wanted = slice(rows.start, rows.stop) if rows else slice(None)
+                return self.read_stored(key).to(device).t()[wanted].contiguous()
             return self.read_stored(key, rows).to(device)
         parts = {p.removeprefix(key): self.read_stored(p, rows).to(device) for p in self.parts(key)}
         return dequantize(key, parts, self._block)
@@ -150,7 +162,11 @@ class Checkpoint:
                 self.stored[key + FACTOR_SUFFIXES[part]].shape[1] for part in ("rows", "columns")
             ]
         if key in self.stored:
-            return self.stored[key].shape
+            is_turned = key in self.transposed and key not in self.quantized
+            return self.stored[key].shape[:: -1 if is_turned else 1]
+        if key + MXFP4_CODES in self.stored:
+            *stack, outputs, blocks, size = self.stored[key + MXFP4_CODES].shape
+            return [*stack, 2 * blocks * size, outputs]
         return self.read_stored(key + SHAPE_SUFFIX).tolist()
 
     def only(self, keys: Collection[str]) -> Self:
@@ -174,6 +190,11 @@ class Overlay(Checkpoint):
         super().__init__([])
         self._sources = {key: (base, key) for key in base.keys if key not in removed} | {**added}
         self.keys = sorted(self._sources)
+
+    def mark_transposed(self, key: str) -> None:
+        super().mark_transposed(key)
+        checkpoint, name = self._sources[key]
+        checkpoint.mark_transposed(name)
 
     def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
         checkpoint, name = self._sources[key]

@@ -1,4 +1,4 @@
-"""Dense weights from quantized tensors: ours, compressed-tensors' integers, and FP8."""
+"""Dense weights from quantized tensors: ours, compressed-tensors' integers, FP8 and MXFP4."""
 
 import math
 
@@ -14,16 +14,20 @@ from gsqflow.formats.weight import OPTIONAL_PARTS
 PACKED_SUFFIX, SHAPE_SUFFIX = (part.removeprefix("weight") for part in (CODES, SHAPE))
 SCALE_SUFFIXES = ("_scale", "_scale_inv")  # the second is DeepSeek's name, and multiplies too
 ZERO_SUFFIX = "_zero_point"
+MXFP4_CODES, MXFP4_SCALES = "_blocks", "_scales"
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # a code's fourth bit is its sign
 FACTOR_SUFFIXES = {part: name.removeprefix("weight") for part, name in STORED.items()}
 SUFFIXES = (
     *FACTOR_SUFFIXES.values(),  # of which the first is none at all
-    *(PACKED_SUFFIX, SHAPE_SUFFIX, ZERO_SUFFIX, *SCALE_SUFFIXES),
+    *(PACKED_SUFFIX, SHAPE_SUFFIX, ZERO_SUFFIX, *SCALE_SUFFIXES, MXFP4_CODES, MXFP4_SCALES),
     *(f"_{part}" for part in OPTIONAL_PARTS),
 )
 
 
 def dequantize(key: str, parts: dict[str, Tensor], block: list[int] | None) -> Tensor:
     """Return float32 weights. `parts` are by suffix, and `block` is a scale's reach, if stated."""
+    if MXFP4_CODES in parts:
+        return _from_mxfp4(key, parts[MXFP4_CODES], parts[MXFP4_SCALES])
     named = {f"weight{suffix}": tensor for suffix, tensor in parts.items()}
     if STORED["middle"] in named:
         return Factors.from_packed(named).dequantize()
@@ -40,6 +44,16 @@ def dequantize(key: str, parts: dict[str, Tensor], block: list[int] | None) -> T
     else:
         values = parts[""].float()
     return values.mul_(_spread(key, scales, values.shape, block))
+
+
+def _from_mxfp4(key: str, codes: Tensor, exponents: Tensor) -> Tensor:
+    """gpt-oss has blocks of `[experts, outputs, blocks, 16]` for `[experts, inputs, outputs]`."""
+    if codes.shape[:-1] != exponents.shape or {codes.dtype, exponents.dtype} != {torch.uint8}:
+        raise GsqflowError(f"{key}{MXFP4_CODES} and its scales are not in the form of MXFP4.")
+    levels = torch.tensor([*E2M1, *(-level for level in E2M1)], device=codes.device)
+    by_byte = torch.cartesian_prod(levels, levels).flip(1)  # the low half of a byte comes first
+    values = by_byte[codes.int()].flatten(-2)
+    return values.mul_((exponents.float() - 127).exp2().unsqueeze(-1)).flatten(-2).mT
 
 
 def _spread(key: str, scales: Tensor, shape: torch.Size, block: list[int] | None) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from gsqflow.formats.binary_factors import STORED, Factors
 
@@ -39,5 +40,5 @@ def put_factors(model: nn.Module, weight: str, stored: Mapping[str, Tensor]) -> 
     """Replace the linear that has the weight of this name."""
     name = weight.removesuffix(".weight")
     linear = model.get_submodule(name)
-    assert isinstance(linear, nn.Linear)
+    assert isinstance(linear, nn.Linear | Conv1D)
     model.set_submodule(name, FactoredLinear(stored, linear.bias))

@@ -90,6 +90,8 @@ def _target(model: BlockModel, name: str, shape: list[int]) -> str:
     if name in (*ties, *ties.values()):
         raise _refusal(f"it changes {name}, which is tied to another matrix")
     key = model.source_keys.get(name, name)
+    if key in source.transposed:
+        raise _refusal(f"{name} is stored transposed")
     if key not in source.keys or source.shape(key) != shape:
         raise _refusal(f"the model's weight files have no {name} of the shape {shape}")
     if key in source.quantized:

@@ -4,6 +4,7 @@ The projection is exact for the LISTED families. For others it is a guess, good 
 which the preflight job checks against the model itself.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,15 +12,28 @@ from pydantic import BaseModel
 LISTED = (
     *("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"),
     *("deepseek_v3", "kimi_k2", "mixtral", "granitemoe"),
+    *("gpt_oss", "llama4", "nemotron_h", "gpt2", "gpt_neox"),
 )
 # The families whose MLP has two matrices, and no gate.
 UNGATED = (
-    *("apertus", "arcee", "biogpt", "falcon", "gpt_neox", "jais2", "nanochat", "nemotron", "opt"),
+    *("apertus", "arcee", "biogpt", "falcon", "jais2", "nanochat", "nemotron", "opt"),
     *("persimmon", "phi", "starcoder2"),
 )
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # By the start of the family's name. All other families call the module `mlp.experts`.
-EXPERTS_MODULES = {"granitemoe": "block_sparse_moe.experts", "gemma4": "experts"}
+EXPERTS_MODULES = {
+    "granitemoe": "block_sparse_moe.experts",
+    "gemma4": "experts",
+    "llama4": "feed_forward.experts",
+    "nemotron_h": "mixer.experts",
+}
+# What a block of Nemotron-H consists of, by the names that config.json may have for it.
+NEMOTRON_MIXERS = {
+    **dict.fromkeys(("M", "mamba", "linear_attention"), "mamba"),
+    **dict.fromkeys(("*", "attention", "full_attention"), "attention"),
+    **dict.fromkeys(("-", "mlp"), "mlp"),
+    **dict.fromkeys(("E", "moe"), "moe"),
+}
 
 Values = dict[str, Any]
 Linears = dict[str, tuple[int, int]]  # outputs and inputs, by name within the block
@@ -31,11 +45,16 @@ class ExpertShape(BaseModel):
     active: int  # for each token
     width: int
     layers: list[int]
+    gated: bool = True
+    latent: int | None = None  # the width of their inputs and outputs, if it isn't the model's
+
+    def linears(self, model_width: int) -> Linears:
+        return _mlp("", self.latent or model_width, self.width, self.gated)
 
 
 def project_experts(config: Values, family: str) -> ExpertShape | None:
     count = next(filter(None, map(config.get, EXPERT_COUNTS)), 0)
-    layers = [layer for layer in range(config["num_hidden_layers"]) if _is_sparse(config, layer)]
+    layers = [n for n in range(config["num_hidden_layers"]) if _is_sparse(config, family, n)]
     if not count or not layers:
         return None
     modules = (name for start, name in EXPERTS_MODULES.items() if family.startswith(start))
@@ -45,29 +64,41 @@ def project_experts(config: Values, family: str) -> ExpertShape | None:
         active=config.get("num_experts_per_tok") or config.get("top_k_experts") or 1,
         width=config.get("moe_intermediate_size") or config["intermediate_size"],
         layers=layers,
+        gated=family != "nemotron_h",
+        latent=config.get("moe_latent_size"),
     )
 
 
 def project_linears(config: Values, family: str, layer: int, sparse: bool) -> Linears:
     """Return a block's linears other than routers. A `sparse` block also has routed experts."""
     width = config["hidden_size"]
-    if family == "gemma4":
-        return _gemma4(config, layer)
+    if family in _OWN_BLOCKS:
+        return _OWN_BLOCKS[family](config, layer)
     if family.startswith("qwen3_5"):
         mixer = _qwen3_5_mixer(config, layer)
     else:
         mixer = _latent_attention(config) if config.get("kv_lora_rank") else _attention(config)
     if not sparse:
         inner = config.get("intermediate_size") or config.get("ffn_dim") or 4 * width
-        return mixer | _mlp("mlp", width, inner, gated=family not in UNGATED)
+        return mixer | _mlp("mlp.", width, inner, gated=family not in UNGATED)
     if shared := config.get("shared_expert_intermediate_size"):
-        return mixer | _mlp("mlp.shared_expert", width, shared)
+        return mixer | _mlp("mlp.shared_expert.", width, shared)
     if shared := config.get("n_shared_experts"):
-        return mixer | _mlp("mlp.shared_experts", width, shared * config["moe_intermediate_size"])
+        return mixer | _mlp("mlp.shared_experts.", width, shared * config["moe_intermediate_size"])
     return mixer
 
 
-def _is_sparse(config: Values, layer: int) -> bool:
+def nemotron_mixers(config: Values) -> list[str]:
+    stated = config.get("layers_block_type") or config["hybrid_override_pattern"]
+    return [NEMOTRON_MIXERS[each] for each in stated]
+
+
+def _is_sparse(config: Values, family: str, layer: int) -> bool:
+    if family == "nemotron_h":
+        return nemotron_mixers(config)[layer] == "moe"
+    if family == "llama4":
+        step, listed = config.get("interleave_moe_layer_step", 1), config.get("moe_layers")
+        return (layer + 1) % step == 0 if listed is None else layer in listed
     if kinds := config.get("mlp_layer_types"):
         return kinds[layer] != "dense"
     return (
@@ -84,9 +115,9 @@ def _has_full_attention(config: Values, layer: int, interval: int) -> bool:
     return (layer + 1) % config.get("full_attention_interval", interval) == 0
 
 
-def _mlp(name: str, width: int, inner: int, gated: bool = True) -> Linears:
-    gate = {f"{name}.gate_proj": (inner, width)} if gated else {}
-    return gate | {f"{name}.up_proj": (inner, width), f"{name}.down_proj": (width, inner)}
+def _mlp(prefix: str, width: int, inner: int, gated: bool = True) -> Linears:
+    gate = {f"{prefix}gate_proj": (inner, width)} if gated else {}
+    return gate | {f"{prefix}up_proj": (inner, width), f"{prefix}down_proj": (width, inner)}
 
 
 def _attention(config: Values, query_copies: int = 1) -> Linears:
@@ -150,7 +181,55 @@ def _gemma4(config: Values, layer: int) -> Linears:
     if borrows_keys or values_are_keys:
         del linears["self_attn.v_proj"]
     doubled = borrows_keys and config.get("use_double_wide_mlp")
-    linears |= _mlp("mlp", width, 2 * inner if doubled else inner)
+    linears |= _mlp("mlp.", width, 2 * inner if doubled else inner)
     if extra := config.get("hidden_size_per_layer_input"):
         linears |= {"per_layer_input_gate": (extra, width), "per_layer_projection": (width, extra)}
     return linears
+
+
+def _llama4(config: Values, layer: int) -> Linears:
+    name, inner = "feed_forward.", "intermediate_size_mlp"
+    if _is_sparse(config, "llama4", layer):
+        name, inner = "feed_forward.shared_expert.", "intermediate_size"
+    return _attention(config) | _mlp(name, config["hidden_size"], config[inner])
+
+
+def _nemotron_h(config: Values, layer: int) -> Linears:
+    width, mixer = config["hidden_size"], nemotron_mixers(config)[layer]
+    if mixer == "attention":
+        return {name.replace("self_attn", "mixer"): s for name, s in _attention(config).items()}
+    if mixer == "mlp":
+        return _mlp("mixer.", width, config["intermediate_size"], gated=False)
+    if mixer == "moe":
+        shared = config["moe_shared_expert_intermediate_size"]
+        return _mlp("mixer.shared_experts.", width, shared, gated=False)
+    heads, states = config["mamba_num_heads"], config["n_groups"] * config["ssm_state_size"]
+    return _mamba2("mixer.", width, heads * config["mamba_head_dim"], states, heads)
+
+
+def _mamba2(prefix: str, width: int, inner: int, states: int, heads: int) -> Linears:
+    """One matrix gives the gate and the input, B and C, and each head's time step."""
+    outputs = 2 * inner + 2 * states + heads
+    return {f"{prefix}in_proj": (outputs, width), f"{prefix}out_proj": (width, inner)}
+
+
+def _gpt2(config: Values, _layer: int) -> Linears:
+    width = config["hidden_size"]
+    inner = config.get("n_inner") or 4 * width
+    attention = {"attn.c_attn": (3 * width, width), "attn.c_proj": (width, width)}
+    return attention | {"mlp.c_fc": (inner, width), "mlp.c_proj": (width, inner)}
+
+
+def _gpt_neox(config: Values, _layer: int) -> Linears:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    attention = {"attention.query_key_value": (3 * width, width), "attention.dense": (width, width)}
+    return attention | {"mlp.dense_h_to_4h": (inner, width), "mlp.dense_4h_to_h": (width, inner)}
+
+
+_OWN_BLOCKS: dict[str, Callable[[Values, int], Linears]] = {
+    "gemma4": _gemma4,
+    "llama4": _llama4,
+    "nemotron_h": _nemotron_h,
+    "gpt2": _gpt2,
+    "gpt_neox": _gpt_neox,
+}

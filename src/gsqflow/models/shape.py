@@ -15,6 +15,7 @@ from gsqflow.models.projection import (
     ExpertShape,
     Linears,
     Values,
+    nemotron_mixers,
     project_experts,
     project_linears,
 )
@@ -22,7 +23,7 @@ from gsqflow.models.projection import (
 # A job that runs a whole layer holds no more of its experts than this at once, or else one.
 SLICE_WEIGHTS = 1 << 26
 # The families whose head isn't tied unless config.json says so.
-UNTIED = {*LISTED, "mistral", "qwen2"} - {"gemma3", "gemma4"}
+UNTIED = {*LISTED, "mistral", "qwen2"} - {"gemma3", "gemma4", "gpt2"}
 _LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 # A multimodal checkpoint's `text_config` may leave out the defaults of its class.
@@ -31,6 +32,16 @@ DEFAULTS: dict[str, Values] = {
     "mistral": _LLAMA | {"intermediate_size": 14336, "vocab_size": 32000, "num_key_value_heads": 8},
     "gemma3": _GEMMA | {"vocab_size": 262208},
     "gemma4": _GEMMA | {"vocab_size": 262144, "hidden_size_per_layer_input": 256},
+    "nemotron_h": {"head_dim": 128, "n_groups": 8},
+}
+# Other names for the keys that planning reads.
+SYNONYMS = {
+    "gpt2": {
+        "n_embd": "hidden_size",
+        "n_layer": "num_hidden_layers",
+        "n_positions": "max_position_embeddings",
+    },
+    "nemotron_h": {"mamba_n_groups": "n_groups", "layer_types": "layers_block_type"},
 }
 
 
@@ -65,9 +76,13 @@ class ModelShape(BaseModel):
         return self.table_weights + sum(map(math.prod, linears)) + experts * self.expert_weights
 
     @property
+    def expert_linears(self) -> Linears:
+        """Those of one routed expert."""
+        return self.experts.linears(self.width) if self.experts else {}
+
+    @property
     def expert_weights(self) -> int:
-        """The weights of one routed expert."""
-        return 3 * self.width * self.experts.width if self.experts else 0
+        return sum(map(math.prod, self.expert_linears.values()))
 
 
 def read_model_config(folder: Path) -> Values:
@@ -113,6 +128,9 @@ def read_shape(folder: Path) -> ModelShape:
 def _shape(outer: Values) -> ModelShape:
     family = text_values(outer)["model_type"].removesuffix("_text")
     config = DEFAULTS.get(family, {}) | text_values(outer)
+    config |= {name: config[own] for own, name in SYNONYMS.get(family, {}).items() if own in config}
+    if family == "nemotron_h":
+        config["num_hidden_layers"] = len(nemotron_mixers(config))
     if not 0 < config["num_hidden_layers"] <= limits.LAYERS:
         raise ValueError(f"a model may have 1 to {limits.LAYERS:,} layers")
     experts = project_experts(config, family)
@@ -139,7 +157,7 @@ def _shape(outer: Values) -> ModelShape:
 
 
 def _check_quantization(folder: Path, quantization: dict[str, Any] | None) -> None:
-    if not quantization or (method := quantization.get("quant_method")) == "fp8":
+    if not quantization or (method := quantization.get("quant_method")) in ("fp8", "mxfp4"):
         return
     if method != "compressed-tensors":
         problem = f"is already quantized, with {method or 'an unnamed method'}"
@@ -150,8 +168,9 @@ def _check_quantization(folder: Path, quantization: dict[str, Any] | None) -> No
     else:
         return
     raise GsqflowError(
-        f"{folder} {problem}. Quantized sources must be FP8, or integers of up to 4 bits in "
-        "compressed-tensors without rotations or reordered groups. Start from the original model."
+        f"{folder} {problem}. Quantized sources must be FP8, gpt-oss's MXFP4, or integers of up "
+        "to 4 bits in compressed-tensors without rotations or reordered groups. Start from the "
+        "original model."
     )
 
 

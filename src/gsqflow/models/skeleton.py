@@ -24,15 +24,17 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import disable_progress_bar
 
 from gsqflow.errors import GsqflowError
-from gsqflow.models.building import build_empty
+from gsqflow.models.building import build_empty, replace_transposed_linears
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.cpu_linear import speed_up_linears
-from gsqflow.models.experts import Experts, is_experts
-from gsqflow.models.routing import DOWN, GATE_UP, PROJECTIONS
+from gsqflow.models.expert_layout import BIAS
+from gsqflow.models.experts import Experts, find_experts
+from gsqflow.models.routing import DOWN, GATE_UP, UP
 
 _EXPERT_LINEAR = re.compile(r"(?P<module>.*)\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
 # The conversions that merely stack experts' linears, as (operation, dimension).
-_STACKING = {GATE_UP: [("MergeModulelist", 0), ("Concatenate", 1)], DOWN: [("MergeModulelist", 0)]}
+_MERGING = ("MergeModulelist", 0)
+_STACKING = {GATE_UP: [_MERGING, ("Concatenate", 1)], UP: [_MERGING], DOWN: [_MERGING]}
 
 
 def no_dispatch() -> AbstractContextManager[Any]:
@@ -58,13 +60,10 @@ class Skeleton:
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
+        transposed = replace_transposed_linears(self.model)
         if device.type == "cpu":
             speed_up_linears(self.model)
-        self.experts = {
-            name: Experts(name, module, self.checkpoint, device)
-            for name, module in self.model.named_modules()
-            if is_experts(module)
-        }
+        self.experts = find_experts(self.model, self.checkpoint, device)
 
         self._names = self.model.state_dict()
         self._mapping = get_model_conversion_mapping(self.model)
@@ -74,6 +73,8 @@ class Skeleton:
         self.source_keys: dict[str, str] = {}  # the reverse, for tensors that load unconverted
         for key in self.checkpoint.keys:
             self._route(key)
+        for name in transposed & self.source_keys.keys():
+            self.checkpoint.mark_transposed(self.source_keys[name])
         self.loading_seconds = time.monotonic() - started
 
     def loadable_keys(self, wanted: Callable[[str], bool] = bool) -> list[str]:
@@ -126,12 +127,15 @@ class Skeleton:
     def _route(self, key: str) -> None:
         name, pattern = self._rename(key)
         module, _, stack = name.rpartition(".")
-        if module in self.experts and stack in PROJECTIONS:
-            self._route_experts(key, self.experts[module], stack, pattern)
+        experts = self.experts.get(module)
+        if experts and stack in experts.projections:
+            self._route_experts(key, experts, stack, pattern)
         elif name in self._names:
             self._targets[key] = name
             if pattern is None:
                 self.source_keys[name] = key
+                if experts and stack.endswith(BIAS):
+                    experts.bias_keys[stack.removesuffix(BIAS)] = key
         # Our exports hold experts one linear at a time, even where transformers expects stacks.
         elif linear := _EXPERT_LINEAR.fullmatch(key):
             module = self._rename(f"{linear['module']}.{DOWN}")[0].rpartition(".")[0]
@@ -146,13 +150,13 @@ class Skeleton:
         converter = next(rule for rule in self._converters if pattern in rule.source_patterns)
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
         if steps == _STACKING[stack] and (linear := _EXPERT_LINEAR.fullmatch(key)):
-            projection = PROJECTIONS[stack][converter.source_patterns.index(pattern)]
+            projection = experts.projections[stack][converter.source_patterns.index(pattern)]
             experts.linear_keys[int(linear["expert"]), projection] = key
         elif steps == [("Transpose", None)] and getattr(
             converter.operations[0], "check_dims", False
         ):
             experts.stack_keys[stack] = key
-            if self.checkpoint.shape(key) != list(experts.shapes[stack]):
+            if self.checkpoint.shape(key) != list(getattr(experts.module, stack).shape):
                 experts.transposed.add(stack)
 
     def _load(self, wanted: Callable[[str], bool]) -> None:

@@ -11,7 +11,7 @@ from gsqflow.activations.hessian import InputStatistics
 from gsqflow.device import block_precision
 from gsqflow.methods.allocation.sensitivity import Sensitivity
 from gsqflow.models.experts import Experts
-from gsqflow.models.routing import DOWN, GATE_UP, Dispatch, grouped_linear, routed_output
+from gsqflow.models.routing import DOWN, Dispatch, first_stack
 
 
 class RoutedSensitivity:
@@ -39,7 +39,7 @@ class RoutedSensitivity:
         total, experts = torch.zeros_like(inputs, dtype=torch.float32), self._experts
         for numbers, dispatch in self._dispatches(chosen, gates):
             own, stacks = inputs[dispatch.tokens], experts.read(numbers)
-            total[dispatch.tokens] += routed_output(own, dispatch, stacks, experts.activate)
+            total[dispatch.tokens] += experts.function(numbers)(own, dispatch, stacks)
         return total
 
     @torch.enable_grad()
@@ -51,16 +51,16 @@ class RoutedSensitivity:
         grad_inputs, grad_gates = torch.zeros_like(inputs), torch.zeros_like(gates)
         for numbers, dispatch in self._dispatches(chosen, gates):
             tokens, stacks = dispatch.tokens[dispatch.rows], self._experts.read(numbers)
+            function, name = self._experts.function(numbers), first_stack(stacks)
             with block_precision(inputs.device):
-                first = grouped_linear(rows := inputs[tokens], stacks[GATE_UP], dispatch)
-                second = grouped_linear(
-                    inner := self._experts.activate(first), stacks[DOWN], dispatch
-                )
+                rows, dispatch = function.pairs(inputs[dispatch.tokens], dispatch)
+                first = function.linear(name, stacks, rows, dispatch)
+                second = function.linear(DOWN, stacks, inner := function.activate(first), dispatch)
             found = torch.autograd.grad(
                 second * dispatch.gates, [inputs, gates, first, second], upstream[tokens]
             )
             grad_inputs, grad_gates = grad_inputs + found[0], grad_gates + found[1]
-            self._add(GATE_UP, numbers, dispatch, rows.detach(), found[2])
+            self._add(name, numbers, dispatch, rows.detach(), found[2])
             self._add(DOWN, numbers, dispatch, inner.detach(), found[3])
         return grad_inputs, grad_gates
 

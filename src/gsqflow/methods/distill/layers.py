@@ -85,7 +85,9 @@ class Layer(nn.Module):
             names = [name for name in parameters if name.startswith(f"{experts.local_name}.")]
             if routed := {name.removesuffix(".weight"): parameters.pop(name) for name in names}:
                 name_of = partial(expert_name, experts.local_name)
-                read_experts = partial(stacks_from, lambda *place: routed[name_of(*place)])
+                read_experts = partial(
+                    stacks_from, experts.projections, lambda *place: routed[name_of(*place)]
+                )
         states = States(hidden, side)
         (outputs,) = self._block.run([states], parameters, read_experts)
         states = states.after(self.number, outputs)

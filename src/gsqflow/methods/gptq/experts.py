@@ -1,7 +1,5 @@
 """GPTQ for a shard of experts, each under its own Hessian."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -22,7 +20,7 @@ from gsqflow.methods.gptq.solver import (
     remedy,
     shrunk,
 )
-from gsqflow.models.routing import GATE_UP, Activation, Stacks, stack_inputs
+from gsqflow.models.routing import DOWN, ExpertFunction, Stacks
 from gsqflow.training.runtime import Report
 
 # Of Hessians, whose factors are held in float64.
@@ -71,28 +69,27 @@ def solve_stack(
 @torch.no_grad()
 def expert_statistics(
     stacks: Stacks,
-    activate: Activation,
+    function: ExpertFunction,
     routed: RoutedTokens,
     experts: range,
     settings: Hessian,
     report: Report,
 ) -> tuple[dict[str, ExpertStatistics], list[int]]:
     """Return those of each stack, and the number of tokens of each expert."""
-    device = stacks[GATE_UP].device
+    device = stacks[DOWN].device
     statistics = {
         name: ExpertStatistics(len(experts), stack.shape[-1], device, settings.limit_outliers)
         for name, stack in stacks.items()
     }
     tokens = torch.zeros(len(experts), dtype=torch.long, device=device)
     for batch in routed.batches(range(settings.sequences), experts):
-        inputs = partial(
-            stack_inputs, dispatch=batch.dispatch, gate_up=stacks[GATE_UP], activate=activate
-        )
+        clean: Stacks = {}
         with block_precision(device):
-            drifted = inputs(batch.quantized)
-            clean = inputs(batch.original) if routed.streams_differ else {}
+            drifted, dispatch = function.stack_inputs(batch.quantized, batch.dispatch, stacks)
+            if routed.streams_differ:
+                clean, _ = function.stack_inputs(batch.original, batch.dispatch, stacks)
         for name, sums in statistics.items():
-            sums.add(drifted[name], clean.get(name), batch.dispatch, len(batch.sequences))
+            sums.add(drifted[name], clean.get(name), dispatch, len(batch.sequences))
         tokens += batch.dispatch.counts
         report(batch.sequences[-1] + 1, settings.sequences)
     return statistics, tokens.tolist()

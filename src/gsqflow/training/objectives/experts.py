@@ -13,7 +13,7 @@ from gsqflow.activations.prefetch import Prefetcher, Tensors
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.device import block_precision, matmul_type, micro_batch
 from gsqflow.models.experts import Experts
-from gsqflow.models.routing import DOWN, STACKS, Dispatch, routed_output
+from gsqflow.models.routing import DOWN, Dispatch
 from gsqflow.tensor_files import load_tensors, save_tensors
 from gsqflow.training.loss import CHANNEL_SEQUENCES, error_named
 from gsqflow.training.objectives.workspace import Workspace
@@ -38,7 +38,8 @@ class ExpertObjective:
         training: int,
         workspace: Workspace,
     ) -> None:
-        self._activate, self._numbers, self._length = experts.activate, numbers, routed.length
+        self._function, self._stacks = experts.function(numbers), list(experts.shapes)
+        self._numbers, self._length = numbers, routed.length
         self._device, self._folder = workspace.device, workspace.folder
         powers = routed.channel_powers(range(training)[:CHANNEL_SEQUENCES])
         self._error = error_named(workspace.loss, [powers])
@@ -74,9 +75,9 @@ class ExpertObjective:
             return torch.zeros((), device=self._device)
         dispatch = Dispatch(*(data[field.name] for field in fields(Dispatch)))
         inputs, targets, power = joined(data, ROWS).values()
-        stacks = {name: parameters[f"{name}.weight"] for name in STACKS}
+        stacks = {name: parameters[f"{name}.weight"] for name in self._stacks}
         with block_precision(self._device):
-            outputs = routed_output(inputs, dispatch, stacks, self._activate)
+            outputs = self._function(inputs, dispatch, stacks)
         # The other tokens count as zeros, so that the shards' losses add up.
         return self._error(outputs, targets, power) * len(outputs) / (len(sequences) * self._length)
 
@@ -115,7 +116,7 @@ class ExpertObjective:
         routed, originals = self._routed, self._originals
         for batch in routed.batches(sequences, self._numbers):
             with block_precision(self._device):
-                targets = routed_output(batch.original, batch.dispatch, originals, self._activate)
+                targets = self._function(batch.original, batch.dispatch, originals)
             rows = batch.quantized.to(routed.dtype), targets.to(routed.dtype), batch.power
             tensors = (*rows, batch.chosen.cpu(), batch.gates.cpu())
             counts = (batch.dispatch.tokens // self._length).bincount(
