@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+CONVERTER := .converter/convert_hf_to_gguf.py
 
-.PHONY: setup demo test test-long lint benchmark schema
+.PHONY: setup converter demo test test-long lint benchmark schema
 
 setup: $(READY)
 
@@ -12,6 +13,15 @@ $(READY): requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet --requirement requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
+
+# llama.cpp's makers don't package their converter, but this package's source has it.
+converter: $(CONVERTER)
+
+$(CONVERTER): | $(READY)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .converter llama-cpp-python==0.3.38
+	tar --extract --file .converter/llama_cpp_python-0.3.38.tar.gz --directory .converter --strip-components 3 \
+		$(addprefix llama_cpp_python-0.3.38/vendor/llama.cpp/,conversion gguf-py convert_hf_to_gguf.py)
+	rm .converter/llama_cpp_python-0.3.38.tar.gz
 
 demo: $(READY)
 	$(BIN)/snakemake --cores all

@@ -92,6 +92,11 @@ class BlockModel:
             for each in (self.model.get_input_embeddings(), self.head_module)
         ]
 
+    def table_key(self, name: str) -> str:
+        """Return the checkpoint's key for one of `table_names`, or else for its tied twin."""
+        stored = (each for each in (name, *self.table_names) if each in self.source_keys)
+        return self.source_keys[next(stored)]
+
     @cached_property
     def is_tied(self) -> bool:
         """Whatever config.json says, transformers ties no two matrices that are stored unlike."""

@@ -171,6 +171,17 @@ class Experts:
                     linears[expert_name(self.local_name, expert, name)] = rows
         return linears
 
+    @property
+    def linear_shapes(self) -> dict[str, list[int]]:
+        """Those of what `read_linears` returns for all experts."""
+        return {
+            expert_name(self.local_name, expert, name): [rows // len(names), width]
+            for stack, names in self.projections.items()
+            for count, rows, width in [self.shapes[stack]]
+            for expert in range(count)
+            for name in names
+        }
+
     def as_stored(self, stack: str, weights: Tensor) -> Tensor:
         """Arrange a stack as the checkpoint has it."""
         weights = self.layout.to_module(stack, weights)

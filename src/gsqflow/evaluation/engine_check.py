@@ -1,0 +1,87 @@
+"""Running a GGUF file in llama.cpp, to see that it computes there what it is scored for here."""
+
+import logging
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation import llama_cpp
+from gsqflow.models.adapter import BlockModel
+
+logger = logging.getLogger("gsqflow.evaluate")
+
+PROGRAM = "llama-perplexity"
+LENGTH = 64  # of the one window, whose second half is compared
+# Its kernels round activations to 8 bits, which alone costs a few thousandths.
+MOST_KL = 0.05
+
+
+def check_in_llama_cpp(
+    path: Path, model: BlockModel, tokenizer: Any, windows: Tensor, scratch: Path
+) -> dict[str, Any] | None:
+    """`model` has the file's weights. A problem is only a warning, as a newer build may lack it."""
+    if llama_cpp.missing([PROGRAM]):
+        return None
+    # The program wants text for two windows, and may split it into fewer tokens than we do.
+    text = tokenizer.decode(windows.flatten()[: 4 * LENGTH], skip_special_tokens=True)
+    text *= 1 + 4 * LENGTH // max(1, len(tokenizer(text).input_ids))
+    kl = None
+    try:
+        with TemporaryDirectory(dir=scratch) as folder:
+            tokens, theirs = _log_chances(path, text, Path(folder))
+    except GsqflowError as error:
+        logger.info("%s", error)
+        problem: str | None = "it doesn't run it"
+    else:
+        kl = _divergence(model, tokens, theirs)
+        problem = _disagreement(kl, tokens, tokenizer(text, add_special_tokens=False).input_ids)
+    if problem:
+        logger.warning("Checked %s in llama.cpp: %s. The job's log has more.", path.name, problem)
+    return {"kl": kl, "problem": problem}
+
+
+def _log_chances(path: Path, text: str, folder: Path) -> tuple[Tensor, Tensor]:
+    """Return the window's tokens, and the log-chances that follow those of its second half."""
+    (source := folder / "text").write_text(text, "utf-8")
+    dump = folder / "logits"
+    llama_cpp.call(
+        PROGRAM,
+        *("--model", path, "--file", source, "--no-escape", "--save-all-logits", dump),
+        *("--ctx-size", LENGTH, "--batch-size", LENGTH, "--chunks", 1),
+        *("--threads", torch.get_num_threads(), "--n-gpu-layers", 0),
+    )
+    data = dump.read_bytes() if dump.exists() else b""
+    start = len(b"_logits_") + 12 + 4 * LENGTH
+    if len(data) <= start:
+        raise GsqflowError(f"{PROGRAM} wrote no logits.")
+    _, vocabulary, _, *tokens = np.frombuffer(data, "<i4", 3 + LENGTH, len(b"_logits_")).tolist()
+    steps = ("steps", "<u2", (vocabulary + vocabulary % 2,))
+    rows = np.frombuffer(data, np.dtype([("step", "<f4"), ("least", "<f4"), steps]), offset=start)
+    values = rows["least"][:, None] + rows["step"][:, None] * rows["steps"][:, :vocabulary]
+    return torch.tensor(tokens), torch.tensor(values)
+
+
+@torch.no_grad()
+def _divergence(model: BlockModel, tokens: Tensor, theirs: Tensor) -> float | None:
+    hidden = model.final_hidden(tokens[None])[:, LENGTH // 2 : -1]
+    with model.head():
+        ours = model.logits(hidden)[0, :, : theirs.shape[1]].float().cpu().log_softmax(-1)
+    kl = (ours.exp() * (ours - theirs.log_softmax(-1))).sum(-1).mean()
+    return float(kl) if kl.isfinite() else None
+
+
+def _disagreement(kl: float | None, tokens: Tensor, ours: list[int]) -> str | None:
+    if kl is None:
+        return "its logits aren't finite"
+    if kl > MOST_KL:
+        return f"its logits are at a KL of {kl:.2g} from ours"
+    theirs = tokens.tolist()
+    # It may put a start token first.
+    if theirs != ours[:LENGTH] and theirs[1:] != ours[: LENGTH - 1]:
+        return "it splits text into other tokens than the model's tokenizer does"
+    return None
