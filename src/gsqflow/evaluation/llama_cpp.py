@@ -1,0 +1,59 @@
+"""Finding and running llama.cpp's programs. Free of torch."""
+
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+from gsqflow.errors import GsqflowError
+
+logger = logging.getLogger(__name__)
+
+LINES_OF_AN_ERROR = 8
+# Each of these stands for a flag, and would change the programs' results behind a job's key.
+FLAG_VARIABLES = "LLAMA_ARG_"
+
+
+def missing(programs: Iterable[str]) -> list[str]:
+    """Return those that aren't on PATH."""
+    return [program for program in programs if not shutil.which(program)]
+
+
+def require(programs: Iterable[str], needed_by: str) -> None:
+    if absent := missing(programs):
+        raise GsqflowError(
+            f"{needed_by} needs llama.cpp's {' and '.join(absent)} on PATH. Install llama.cpp, "
+            "for instance with `conda install -c conda-forge llama.cpp`."
+        )
+
+
+def call(
+    program: str, *arguments: object, folder: Path | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run a program in `folder`, to its end. Most print their results to stderr."""
+    require([program], "This job")
+    # A relative entry of PATH would mean another place in `folder`.
+    command = [str(Path(shutil.which(program) or program).absolute()), *map(str, arguments)]
+    logger.debug("Running %s", shlex.join(command))
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(FLAG_VARIABLES)}
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+    )
+    if done.returncode:
+        ending = (done.stderr.strip() or done.stdout.strip()).splitlines()[-LINES_OF_AN_ERROR:]
+        raise GsqflowError("\n".join([f"{program} failed with code {done.returncode}:", *ending]))
+    return done
+
+
+def printed(program: str, *arguments: object, folder: Path | None = None) -> str:
+    """Run a program, and return all that it printed."""
+    done = call(program, *arguments, folder=folder)
+    return done.stdout + done.stderr
