@@ -35,8 +35,9 @@ from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.loaders import notices
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.store import comparison
-from gsqflow.store.layout import REPORT
+from gsqflow.store.layout import REPORT, Layout
 from gsqflow.store.output import is_sweep, survey_all
+from gsqflow.store.release import is_released
 from gsqflow.store.verdict import memory_problems, time_problems
 
 # Tells the Snakefile on a compute node which output to follow in place of the config file.
@@ -117,9 +118,10 @@ class Flow(Rules):
     def targets(self, wildcards: Any) -> list[str]:
         paths = [path for graph in self._graphs.values() for path in graph.everything()]
         has_table = not self._is_sweep or is_compared(self._root, self._works)
+        is_written = has_table and is_released(Layout(self._root), self._works)
         is_busy = any(graph.pending for graph in self._graphs.values())
-        # The end of any attempt writes the table.
-        if self._snakemake.runs_jobs and not has_table and not is_busy:
+        # The end of any attempt writes the table and the release.
+        if self._snakemake.runs_jobs and not is_written and not is_busy:
             paths.append(next(iter(self._graphs.values())).mark)
         return paths
 

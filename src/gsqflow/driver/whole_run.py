@@ -18,7 +18,7 @@ from gsqflow.jobs.server import fork_server
 from gsqflow.machine import driver_fault, first_gpu
 from gsqflow.store import comparison
 from gsqflow.store.disk import disk_needs
-from gsqflow.store.layout import REPORT, SWEEP_MARK, Layout
+from gsqflow.store.layout import CARD, REPORT, SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive
 from gsqflow.store.ownership import check_report
 from gsqflow.store.worklist import Worklist
@@ -92,6 +92,7 @@ class WholeRun:
                 # Writing it again would make stale whatever a user's rule has made from it.
                 self._report(self._works[name], is_written=succeeded and name in self._reported)
                 attempt.close()
+            self._release()
             if not succeeded:
                 message = "Finished work is kept. The same command goes on from here."
                 display.console(stderr=True).print(message)
@@ -110,6 +111,19 @@ class WholeRun:
                 path.unlink()  # it tells of an earlier attempt
             message = f"The report can't be written: {type(error).__name__}: {error}"
             display.console(stderr=True).print(message, style="yellow")
+
+    def _release(self) -> None:
+        from gsqflow.report.release import write_release  # late, for it imports matplotlib
+
+        folder = Layout(self._root).release
+        try:
+            notices = write_release(self._root, self._works)
+            if (folder / CARD).exists():
+                display.console().print(f"What there is to upload is in {folder}")
+        except Exception as error:  # the results are whole, and the next run tries again
+            notices = [f"{folder} isn't up to date: {type(error).__name__}: {error}"]
+        for notice in notices:
+            display.console(stderr=True).print(notice, style="yellow")
 
     def _compare(self) -> None:
         rows = comparison.comparison_rows(self._works)

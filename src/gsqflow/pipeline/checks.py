@@ -1,11 +1,13 @@
 """Checks of a config against its model, made before any job starts."""
 
 import re
+from pathlib import Path
 
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
+from gsqflow.models.gguf.header import read_header
 from gsqflow.models.shape import ModelShape
 from gsqflow.pipeline.choice import choose_layers
 from gsqflow.pipeline.token_tables import quantized_tables
@@ -17,6 +19,22 @@ def check_output(config: Config) -> None:
         raise GsqflowError(
             f"output: {config.output_folder} must not contain braces, or a word in angle "
             f"brackets. It has `{found[0]}`."
+        )
+
+
+def check_projector(config: Config) -> None:
+    if not config.gguf.projector:
+        return
+    if "gguf" not in config.export:
+        raise GsqflowError("gguf.projector goes with a GGUF file. Add `gguf` to `export`.")
+    try:
+        header = read_header(Path(config.gguf.projector))
+    except GsqflowError as error:
+        raise GsqflowError(f"gguf.projector: {error}") from error
+    if header.values.get("general.architecture") != "clip" or not header.tensors:
+        raise GsqflowError(
+            f"gguf.projector: {config.gguf.projector} is no projector. llama.cpp's converter "
+            "makes one with `--mmproj`."
         )
 
 

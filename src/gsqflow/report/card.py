@@ -1,7 +1,7 @@
-"""The model card of an export."""
+"""The model card of an export, and the parts that a release's card shares with it."""
 
 import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -12,60 +12,89 @@ from gsqflow.models.sources import MODEL_CARD, matching
 from gsqflow.pipeline.methods import method_of
 from gsqflow.pipeline.spec import Spec
 from gsqflow.report import facts
+from gsqflow.report.recipe import local_sources, recipe_of
 from gsqflow.store.worklist import Worklist
 
 LICENCE_KEYS = ("license", "license_name", "license_link")
-STOCK = """```python
-from transformers import AutoModelForCausalLM
+STOCK = """from transformers import AutoModelForCausalLM
 
-model = AutoModelForCausalLM.from_pretrained("PATH")  # this folder, or its name on the hub
-```"""
-OURS = """Stock transformers doesn't read this export, so load it with gsqflow.
+model = AutoModelForCausalLM.from_pretrained("""
+OURS = """import gsqflow
 
-```python
-import gsqflow
-
-model = gsqflow.load("PATH")  # this folder, or its name on the hub
-```"""
-LLAMA_CPP = f"```sh\nllama-cli --model {GGUF_FILE}\n```"
+model = gsqflow.load("""
 
 
 def card_of(work: Worklist, export: str) -> str:
-    """Return the card of one export format. It names no path of this machine."""
-    spec, config = work.plan.spec, work.plan.config
-    name = config.model if spec.model.revision else Path(config.model).absolute().name
-    licence = _licence(spec)
-    header = licence | {"pipeline_tag": "text-generation", "tags": ["gsqflow", "quantized"]}
-    if spec.model.revision:
-        header |= {"base_model": name, "base_model_relation": "quantized"}
-    commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
-    rows = [("", "original", "quantized"), *facts.quality_rows(work, export)]
-    lines = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
-    overrides = " Some layers had settings of their own." if config.layers else ""
-    made = f"quantized by gsqflow with {method_of(config).credit}"
-    made = made if work.plan.layers else "written by gsqflow with its layers unquantized"
-    recipe = facts.recipe_of(config)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
+    """Return the card of one export format. It names no path and no local file."""
+    recipe = recipe_of(work.plan.config, local_sources(work.plan.spec))
     sections = [
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# {_text(name)}, quantized",
-        f"This is {_text(name)}{commit}, {made}.",
-        _terms(spec, licence),
+        *opening([work], hub_metadata(work)),
         "## Figures",
-        "\n".join([lines[0], "|---|---|---|", *lines[1:]]),
-        _text(facts.measured_on(work) or "It hasn't been scored yet."),
+        table([("", "original", "quantized"), *facts.quality_rows(work, export)]),
+        escaped(facts.measured_on(work, public=True) or "It hasn't been scored yet."),
         "## Loading",
-        _loading(work, export),
+        loading(work, export),
         "## Recipe",
-        f"All else was left at gsqflow's defaults.{overrides}",
-        f"{fence}yaml\n{recipe}{fence}",
+        recipe_note([work]),
+        fenced("yaml", recipe),
     ]
     return "\n\n".join(sections) + "\n\n"
 
 
-def _text(value: str) -> str:
-    """Keep text from being read as Markdown or HTML."""
-    return re.sub(r"([\\`*_\[\]<>|#&~])", r"\\\1", " ".join(value.split()))
+def hub_metadata(work: Worklist, tags: Sequence[str] = ()) -> dict[str, Any]:
+    spec = work.plan.spec
+    header = _licence(spec) | {"pipeline_tag": "text-generation"}
+    if languages := front_matter(spec.model.folder / MODEL_CARD).get("language"):
+        header["language"] = languages
+    header["tags"] = ["gsqflow", "quantized", *tags]
+    if spec.model.revision:
+        header |= {"base_model": facts.model_name(work), "base_model_relation": "quantized"}
+    return header
+
+
+def opening(works: Sequence[Worklist], header: dict[str, Any]) -> list[str]:
+    """Return the sections that say what the model is, given runs on one base model."""
+    spec, name = works[0].plan.spec, escaped(facts.model_name(works[0]))
+    commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
+    return [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        f"# {name}, quantized",
+        f"This is {name}{commit}, {', or '.join(dict.fromkeys(map(_made, works)))}.",
+        _terms(spec, _licence(spec)),
+    ]
+
+
+def _made(work: Worklist) -> str:
+    credit = method_of(work.plan.config).credit
+    if facts.is_a_copy(work):
+        return "in a quantized file that gsqflow didn't improve, and left as it was"
+    if work.plan.config.init_gguf:
+        return f"in a quantized file that gsqflow refined with {credit}"
+    if not work.plan.layers:
+        return "written by gsqflow with its layers unquantized"
+    return f"quantized by gsqflow with {credit}"
+
+
+def recipe_note(works: Sequence[Worklist]) -> str:
+    has_overrides = any(work.plan.config.layers for work in works)
+    overrides = " Some layers had settings of their own." if has_overrides else ""
+    return f"All else was left at gsqflow's defaults.{overrides}"
+
+
+def table(rows: Sequence[facts.Row]) -> str:
+    heading, *lines = ("| " + " | ".join(map(escaped, row)) + " |" for row in rows)
+    return "\n".join([heading, "|---" * len(rows[0]) + "|", *lines])
+
+
+def fenced(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"
+
+
+def escaped(value: str) -> str:
+    """Keep text from being read as Markdown or HTML. An underscore within a word is safe."""
+    special = r"([\\`*\[\]<>|#&~]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))"
+    return re.sub(special, r"\\\1", " ".join(value.split()))
 
 
 def _licence(spec: Spec) -> dict[str, Any]:
@@ -76,19 +105,25 @@ def _licence(spec: Spec) -> dict[str, Any]:
 
 def _terms(spec: Spec, licence: dict[str, Any]) -> str:
     if stated := licence.get("license_name") or licence.get("license"):
-        return f"It is under the base model's licence, {_text(str(stated))}."
+        return f"It is under the base model's licence, {escaped(str(stated))}."
     if files := matching(spec.model.folder, ["LICENSE*"]):
-        return f"It is under the base model's licence: see its {_text(files[0].name)}."
+        return f"It is under the base model's licence: see its {escaped(files[0].name)}."
     return "The base model's files state no licence. Find out its terms before you share this."
 
 
-def _loading(work: Worklist, export: str) -> str:
+def loading(work: Worklist, export: str, subfolder: str = "") -> str:
     if export == "gguf":
-        return LLAMA_CPP
-    if export == "dense":
-        return f"These weights are dequantized, and so as large as the original's.\n\n{STOCK}"
+        return fenced("sh", f"llama-cli --model {GGUF_FILE}\n")
     stock = work.finished[work.plan.jobs["export"]].metrics.get("stock_loader", {})
     misread = stock.get(EXPORT_FOLDERS["hf"], {}).get("problem")
-    if misread or not method_of(work.plan.config).stock_loaders_read_it:
-        return OURS
-    return f"This needs the compressed-tensors package.\n\n{STOCK}"
+    if export == "dense":
+        note, code = "These weights are dequantized, and so as large as the original's.", STOCK
+    elif misread or not method_of(work.plan.config).stock_loaders_read_it:
+        note, code = "Stock transformers doesn't read this export, so load it with gsqflow.", OURS
+    else:
+        note, code = "This needs the compressed-tensors package.", STOCK
+    code += f'"PATH/{subfolder}")' if subfolder else '"PATH")'
+    code += (
+        "  # once it is downloaded\n" if subfolder else "  # this folder, or its name on the hub\n"
+    )
+    return f"{note}\n\n{fenced('python', code)}"

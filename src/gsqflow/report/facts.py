@@ -2,51 +2,90 @@
 
 import json
 from collections import defaultdict
+from os.path import normpath
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-import yaml
-
 from gsqflow import display
-from gsqflow.config.completion import choose_edition, completed
-from gsqflow.config.editions import EDITIONS
-from gsqflow.config.recipe import Recipe
-from gsqflow.config.schema import TABLES, Config, size_name
-from gsqflow.config.values import merged
 from gsqflow.evaluation.tasks import SUBJECTS
 from gsqflow.export.paths import EXPORT_PATHS, export_paths
-from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.loaders import notices
 from gsqflow.pipeline.result_files import SAMPLES
 from gsqflow.pipeline.stages import STAGES
+from gsqflow.report import weights
+from gsqflow.report.recipe import local_sources, public_text_name
 from gsqflow.store.metrics import describe_score, task_rows
 from gsqflow.store.overview import overview
 from gsqflow.store.worklist import Worklist
-from gsqflow.text.sources import text_name
 
 Row = tuple[str, ...]
+
+
+def model_name(work: Worklist) -> str:
+    """Return the hub's id, or the name of a folder without its path."""
+    spec = work.plan.spec
+    return spec.config.model if spec.model.revision else Path(normpath(spec.model.folder)).name
+
+
+def scored_export(work: Worklist) -> str:
+    """Return the format that gives the run's scores."""
+    return next(iter(export_paths(work.plan.config.export)))
+
+
+def export_sizes(work: Worklist, export: str) -> dict[str, Any]:
+    """The export's own metrics count only what the run made, and a refined file holds more."""
+    metrics = work.finished[work.plan.jobs["export"]].metrics
+    if export != "gguf":
+        return metrics
+    own = metrics | metrics["gguf"]
+    if work.plan.config.init_gguf and (
+        held := weights.quantized_matrices(weights.exported_header(work))
+    ):
+        types, bits = dict.fromkeys(map(weights.type_name, held)), weights.bits_per_weight(held)
+        return own | {"types": types, "bits_per_weight": bits, "least_bits_per_weight": None}
+    return own
+
+
+def export_scores(work: Worklist, export: str | None) -> dict[str, Any]:
+    metrics = work.finished[work.plan.jobs["evaluate"]].metrics
+    return metrics | metrics.get("exports", {}).get(export, {})
 
 
 def size_rows(work: Worklist, export: str | None = None) -> list[Row]:
     """Return the sizes of one export format, or by default of the one that is scored."""
     if not (record := work.finished.get(work.plan.jobs["export"])):
         return []
-    metrics, scored = record.metrics, next(iter(export_paths(work.plan.config.export)))
+    metrics, shown = record.metrics, export or scored_export(work)
     rows: list[Row] = []
     if export != "dense":
-        own = metrics | metrics["gguf"] if export == "gguf" else metrics
+        own = export_sizes(work, shown)
         rows.append(("Size", *(display.size(own[k]) for k in ("base_model_bytes", "model_bytes"))))
         rows.append(("Bits per quantized weight", "", f"{own['bits_per_weight']:.3f}"))
         if (least := own.get("least_bits_per_weight")) and least < own["bits_per_weight"]:
             rows.append(("The same at the grid's own width", "", f"{least:.3f}"))
-    if (gguf := metrics.get("gguf")) and gguf["types"] and export in (None, "gguf"):
-        rows.append(("GGUF types", "", ", ".join(map(str.upper, gguf["types"]))))
-        if (export or scored) != "gguf":
+    if "gguf" in metrics and export in (None, "gguf"):
+        gguf = export_sizes(work, "gguf")
+        if gguf["types"]:
+            rows.append(("GGUF types", "", ", ".join(map(str.upper, gguf["types"]))))
+        if shown != "gguf":
             rows.append(("Size as GGUF", "", display.size(gguf["model_bytes"])))
-    return [
-        *rows,
-        ("Layers quantized", "", f"{metrics['quantized_layers']} of {metrics['layers']}"),
-    ]
+    if work.plan.config.init_gguf:
+        return [*rows, ("Layers refined", "", f"{_refined_layers(work)} of {metrics['layers']}")]
+    quantized = f"{metrics['quantized_layers']} of {metrics['layers']}"
+    return [*rows, ("Layers quantized", "", quantized)]
+
+
+def _refined_layers(work: Worklist) -> int:
+    """Count those whose weights in the export aren't the file's own."""
+    packs = (each.metrics for job, each in work.finished.items() if job.stage == "pack")
+    return 0 if is_a_copy(work) else sum(each.get("kept") != "file" for each in packs)
+
+
+def is_a_copy(work: Worklist) -> bool:
+    """Whether refining was no better, so that the export is the file that it began with."""
+    job = work.plan.jobs.get("compare")
+    return job in work.finished and work.finished[job].metrics["kept"] == "file"
 
 
 def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
@@ -54,7 +93,7 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
     rows = size_rows(work, export)
     if scored := work.finished.get(work.plan.jobs["evaluate"]):
         each = scored.metrics.get("exports", {})
-        scores = scored.metrics | each.get(export, {})
+        scores = export_scores(work, export)
         rows.append(
             ("Perplexity", f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}")
         )
@@ -67,18 +106,17 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
         if "start_kl" in scores:
             rows.append(("Perplexity before refining", "", f"{scores['start_perplexity']:.2f}"))
             rows.append(("KL before refining", "", f"{scores['start_kl']:.4f}"))
-        if (job := work.plan.jobs.get("compare")) and _kept(work, job) == "file":
+        if is_a_copy(work):
             rows.append(("Refining was no better, so this is", "", "a copy of the file"))
         rows.append(("Top-1 agreement", "", f"{scores['top1_agreement']:.1%}"))
     for row in task_rows(work.finished):
-        count = f", {row['questions']} questions" if row["questions"] else ""
-        label = f"{row['task']}: {row['metric']}{count}"
-        rows.append((label, *(describe_score(row, subject) for subject in SUBJECTS)))
+        rows.append((task_label(row), *(describe_score(row, subject) for subject in SUBJECTS)))
     return rows
 
 
-def _kept(work: Worklist, job: Job) -> str | None:
-    return record.metrics["kept"] if (record := work.finished.get(job)) else None
+def task_label(row: dict[str, Any]) -> str:
+    count = f", {row['questions']} questions" if row["questions"] else ""
+    return f"{row['task']}: {row['metric']}{count}"
 
 
 def gain_rows(work: Worklist) -> list[Row]:
@@ -110,12 +148,16 @@ def gain_rows(work: Worklist) -> list[Row]:
     ]
 
 
-def measured_on(work: Worklist) -> str:
+def measured_on(work: Worklist, public: bool = False) -> str:
+    """A `public` statement names no local file."""
     if not (scored := work.finished.get(work.plan.jobs["evaluate"])):
         return ""
     count, length = scored.metrics["windows"], scored.metrics["length"]
     windows = f"{count} window{'' if count == 1 else 's'} of {length} tokens"
-    return f"Measured on {scored.metrics['text']}: {windows}, unseen in calibration."
+    text = scored.metrics["text"]
+    if public:
+        text = public_text_name(work.plan.config.eval, local_sources(work.plan.spec))
+    return f"Measured on {text}: {windows}, unseen in calibration."
 
 
 def stage_rows(work: Worklist) -> list[Row]:
@@ -154,65 +196,3 @@ def samples(work: Worklist) -> dict[str, Any]:
     if job not in work.finished or SAMPLES not in work.finished[job].files:
         return {}
     return json.loads((work.results.require(job, verify=False)[0] / SAMPLES).read_text("utf-8"))
-
-
-def stated_config(config: Config) -> str:
-    """Return as YAML what differs from the defaults."""
-    return _as_yaml(config.model_dump(mode="json", exclude_defaults=True))
-
-
-def recipe_of(config: Config) -> str:
-    """The same for what shapes the weights, with names in place of this machine's paths."""
-    shaping = {*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill"}
-    shaping |= {"adapter"}
-    shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
-    shaping |= {"allocation"} if config.init_gguf else {"allocation", "formats"}
-    values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
-    values |= {} if config.init_gguf else config.tables
-    values |= {"target_size": size_name(config.target_bytes)} if config.target_bytes else {}
-    values |= {"export": config.export} if config.target_size else {}
-    values = merged(values, _unlike_edition(config))
-    if config.edition != max(EDITIONS):  # which a new output would take
-        values["edition"] = config.edition
-    values["quant"] = config.quant.keyed()
-    if config.quant.format or config.quant.is_factored:
-        del values["quant"]["group_size"]
-    values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
-        include={"steps", "batch"}
-    )
-    if config.chooses_types:
-        del values["quant"]
-    if config.init_gguf:
-        values["init"] = {"gguf": config.init_gguf.rpartition("/")[2]}
-        del values["quant"]
-    values.get("distill", {}).pop("ray_address", None)
-    for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):
-        if section is not None and text:
-            section["data"] = {
-                "source": text_name(text),
-                "sequences": text.sequences,
-                "length": text.length,
-            }
-    return _as_yaml(values)
-
-
-def _unlike_edition(config: Config) -> dict[str, Any]:
-    """Return the settings of the recipe that its edition wouldn't have filled in."""
-    keys = {"model", "recipe_name", "quant", "target_bits", "target_size", "probe", "export"}
-    deciding = config.model_dump(include={*keys, *TABLES, "formats"})
-    usual = completed(Config.model_validate(deciding), choose_edition(config, None))
-    names = {*Recipe.model_fields, "streams"}
-    ours, theirs = (each.model_dump(mode="json", include=names) for each in (config, usual))
-    return _differing(ours, theirs)
-
-
-def _differing(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _differing(value, theirs[key]) if isinstance(theirs[key], dict) else value
-        for key, value in ours.items()
-        if value != theirs[key]
-    }
-
-
-def _as_yaml(values: dict[str, Any]) -> str:
-    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True)

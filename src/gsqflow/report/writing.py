@@ -8,6 +8,7 @@ from gsqflow.export.paths import export_paths
 from gsqflow.report import facts
 from gsqflow.report.card import card_of
 from gsqflow.report.charts import charts
+from gsqflow.report.recipe import stated_config
 from gsqflow.store.checksummed import write_checksummed, write_unless_edited
 from gsqflow.store.layout import CARD, REPORT
 from gsqflow.store.ownership import check_report
@@ -40,5 +41,5 @@ def _page(work: Worklist) -> str:
         samples_left_out=generated.get("left_out"),
         stages=facts.stage_rows(work),
         remarks=facts.remarks(work),
-        config=facts.stated_config(work.plan.config),
+        config=stated_config(work.plan.config),
     )

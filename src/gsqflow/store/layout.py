@@ -45,6 +45,14 @@ class Layout:
         return self.root / "leftovers"
 
     @property
+    def release(self) -> Path:
+        return self.root / "release"
+
+    @property
+    def release_ledger(self) -> Path:
+        return self.work / "release.json"
+
+    @property
     def disposable(self) -> tuple[Path, ...]:
         """The folders in which only a key says whether an entry is still of use."""
         return self.superseded, self.work / "scratch", self.work / "checkpoints"
@@ -66,8 +74,8 @@ class Layout:
         """The names at the top level whose contents a run may move or delete."""
         published = {name for stage in STAGES.values() for name in stage.published}
         results = {pattern.split("/")[0] for pattern in result_patterns()}
-        others = {self.activations.name, self.superseded.name, self.manifest.name, REPORT}
-        return published | results | others
+        others = self.activations, self.superseded, self.manifest, self.release
+        return published | results | {path.name for path in others} | {REPORT}
 
     @property
     def variant(self) -> str | None:

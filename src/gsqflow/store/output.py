@@ -13,7 +13,7 @@ from gsqflow.config.schema import Config
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
 from gsqflow.errors import GsqflowError
 from gsqflow.files import is_locked, locked
-from gsqflow.pipeline.checks import check_output
+from gsqflow.pipeline.checks import check_output, check_projector
 from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.spec import resolve
 from gsqflow.store.layout import SWEEP_MARK, Layout
@@ -48,11 +48,14 @@ def survey(
     manifest = read_manifest(layout)
     taken = sorted(name for name in layout.own_names if (layout.root / name).exists())
     if manifest is None and taken:
-        return _without_manifest(config, layout, taken, thorough)
-    if sibling and manifest is None:
-        config = config.model_copy(update={"edition": choose_edition(config, sibling)})
-    spec = resolve(config, manifest, read_contents=bool(taken) or not look_only)
-    return Worklist(Plan(spec), layout, thorough)
+        work = _without_manifest(config, layout, taken, thorough)
+    else:
+        if sibling and manifest is None:
+            config = config.model_copy(update={"edition": choose_edition(config, sibling)})
+        spec = resolve(config, manifest, read_contents=bool(taken) or not look_only)
+        work = Worklist(Plan(spec), layout, thorough)
+    check_projector(work.plan.config)
+    return work
 
 
 def _without_manifest(config: Config, layout: Layout, taken: list[str], thorough: bool) -> Worklist:

@@ -1,0 +1,95 @@
+"""A run's config, as the report and the cards state it."""
+
+from collections.abc import Collection
+from typing import Any
+
+import yaml
+
+from gsqflow.config.completion import choose_edition, completed
+from gsqflow.config.editions import EDITIONS
+from gsqflow.config.recipe import Recipe
+from gsqflow.config.schema import TABLES, Config, size_name
+from gsqflow.config.text import SELF, Text
+from gsqflow.config.values import merged
+from gsqflow.pipeline.spec import Spec
+from gsqflow.text.sources import text_name
+
+OWN_TEXT, OWN_FILE = "the publisher's own text", "the file that was refined"
+
+
+def stated_config(config: Config) -> str:
+    """Return as YAML what differs from the defaults."""
+    return as_yaml(config.model_dump(mode="json", exclude_defaults=True))
+
+
+def recipe_of(config: Config, local: Collection[str] = ()) -> str:
+    return as_yaml(recipe_values(config, local))
+
+
+def local_sources(spec: Spec) -> set[str]:
+    return {source for source, files in spec.text_files.items() if files}
+
+
+def public_text_name(text: Text, local: Collection[str]) -> str:
+    """Name a text, but none of the `local` sources, whose names are the user's own affair."""
+    if text.source == SELF:
+        return text_name(text)
+    names = (OWN_TEXT if part.source in local else part.source for part in text.parts)
+    return " + ".join(dict.fromkeys(names))
+
+
+def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
+    """Return the settings that shape the weights, without a path or the name of a local file."""
+    shaping = {*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill"}
+    shaping |= {"adapter"}
+    shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
+    shaping |= {"allocation"} if config.init_gguf else {"allocation", "formats"}
+    values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
+    values |= {} if config.init_gguf else config.tables
+    values |= {"target_size": size_name(config.target_bytes)} if config.target_bytes else {}
+    values |= {"export": config.export} if config.target_size else {}
+    values = merged(values, _unlike_edition(config))
+    if config.edition != max(EDITIONS):  # which a new output would take
+        values["edition"] = config.edition
+    values["quant"] = config.quant.keyed()
+    if config.quant.format or config.quant.is_factored:
+        del values["quant"]["group_size"]
+    values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
+        include={"steps", "batch"}
+    )
+    if config.chooses_types:
+        del values["quant"]
+    if config.init_gguf:
+        values["init"] = {"gguf": OWN_FILE}
+        del values["quant"]
+    values.get("distill", {}).pop("ray_address", None)
+    for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):
+        if section is not None and text:
+            section["data"] = {
+                "source": public_text_name(text, local),
+                "sequences": text.sequences,
+                "length": text.length,
+            }
+    return values
+
+
+def _unlike_edition(config: Config) -> dict[str, Any]:
+    """Return the settings of the recipe that its edition wouldn't have filled in."""
+    keys = {"model", "recipe_name", "quant", "target_bits", "target_size", "probe", "export"}
+    deciding = config.model_dump(include={*keys, *TABLES, "formats"})
+    usual = completed(Config.model_validate(deciding), choose_edition(config, None))
+    names = {*Recipe.model_fields, "streams"}
+    ours, theirs = (each.model_dump(mode="json", include=names) for each in (config, usual))
+    return _differing(ours, theirs)
+
+
+def _differing(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _differing(value, theirs[key]) if isinstance(theirs[key], dict) else value
+        for key, value in ours.items()
+        if value != theirs[key]
+    }
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -1,0 +1,114 @@
+"""What an export's weights are, by the headers of its files alone, whatever the family."""
+
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+
+from gguf import GGMLQuantizationType, LlamaFileType
+from safetensors import safe_open
+
+from gsqflow.export.paths import GGUF_FILE
+from gsqflow.formats.table import TYPE_NAMES
+from gsqflow.models.gguf.header import Header, TensorPlace, read_header
+from gsqflow.store.worklist import Worklist
+
+HEADERS = "headers and padding"
+LEAST_UNQUANTIZED_BITS = 16
+# llama.cpp has no file of these types without a letter for its size.
+LETTERED = ("Q3_K", "Q4_K", "Q5_K")
+MOST_FOR_SMALL = 1.02  # times the type's own bits, in a mix that llama.cpp calls _S
+
+
+def export_folder(work: Worklist) -> Path:
+    return work.results.require(work.plan.jobs["export"], verify=False)[0]
+
+
+def exported_header(work: Worklist) -> Header:
+    digest = work.finished[work.plan.jobs["export"]].files[GGUF_FILE].sha256
+    return _header((export_folder(work) / GGUF_FILE).absolute(), digest)
+
+
+@lru_cache
+def _header(path: Path, _digest: str) -> Header:
+    """A large vocabulary takes a second to pass over."""
+    return read_header(path)
+
+
+def type_name(tensor: TensorPlace) -> str:
+    """Our table has a type that the library lacks."""
+    number = tensor.type_number
+    return TYPE_NAMES[number].upper() if number in TYPE_NAMES else GGMLQuantizationType(number).name
+
+
+def bits_per_weight(tensors: Iterable[TensorPlace]) -> float:
+    sizes = [(each.size, math.prod(each.shape)) for each in tensors]
+    return 8 * sum(size for size, _ in sizes) / sum(weights for _, weights in sizes)
+
+
+def matrices(header: Header) -> dict[str, TensorPlace]:
+    return {name: each for name, each in header.tensors.items() if len(each.shape) > 1}
+
+
+def quantized_matrices(header: Header) -> list[TensorPlace]:
+    own = matrices(header).values()
+    return [each for each in own if bits_per_weight([each]) < LEAST_UNQUANTIZED_BITS]
+
+
+def matrices_by_layer(header: Header) -> dict[int, list[TensorPlace]]:
+    layers = defaultdict(list)
+    for name, tensor in matrices(header).items():
+        if found := re.match(r"blk\.(\d+)\.", name):
+            layers[int(found[1])].append(tensor)
+    return dict(sorted(layers.items()))
+
+
+def type_label(header: Header) -> str:
+    """Name a file as llama.cpp names its mixes: by the widest type up to its layers' mean bits."""
+    in_layers = [each for own in matrices_by_layer(header).values() for each in own]
+    tensors = in_layers or [*matrices(header).values()] or [*header.tensors.values()]
+    mean, sizes = bits_per_weight(tensors), Counter[tuple[float, str]]()
+    for tensor in tensors:
+        sizes[bits_per_weight([tensor]), type_name(tensor)] += tensor.size
+    bits, _, name = max((bits, size, name) for (bits, name), size in sizes.items() if bits <= mean)
+    return name + ("" if name not in LETTERED else "_S" if mean <= MOST_FOR_SMALL * bits else "_M")
+
+
+def stated_label(header: Header) -> str | None:
+    """Return the mix that llama-quantize has noted in a file."""
+    names = {each.value: each.name.removeprefix("MOSTLY_") for each in LlamaFileType}
+    name = names.get(header.values.get("general.file_type"), "")
+    return name if re.match(r"[IT]?Q\d", name) else None
+
+
+def gguf_bytes_by_type(header: Header, total: int) -> dict[str, int]:
+    sizes = Counter[str]()
+    for tensor in header.tensors.values():
+        sizes[type_name(tensor)] += tensor.size
+    return dict(sizes.most_common()) | {HEADERS: total - sizes.total()}
+
+
+def folder_bytes_by_type(folder: Path) -> dict[str, int]:
+    sizes, paths = Counter[str](), sorted(folder.glob("*.safetensors"))
+    entries, widths = {}, {}
+    for path in paths:
+        with path.open("rb") as file:
+            entries |= json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        with safe_open(path, "numpy") as tensors:
+            shapes = (name for name in tensors.offset_keys() if name.endswith(".weight_shape"))
+            widths |= {name: int(tensors.get_tensor(name)[-1]) for name in shapes}
+    entries.pop("__metadata__", None)
+    for name, entry in entries.items():
+        module, _, part = name.rpartition(".")
+        if part == "weight_packed":
+            kind = f"{32 * entry['shape'][-1] // widths[f'{module}.weight_shape']}-bit codes"
+        elif part in ("weight", "weight_right") and f"{module}.weight_right" in entries:
+            kind = "signs of binary factors"
+        else:
+            kind = "scales and shapes" if part.startswith("weight_") else entry["dtype"]
+        sizes[kind] += entry["data_offsets"][1] - entry["data_offsets"][0]
+    total = sum(path.stat().st_size for path in paths)
+    return dict(sizes.most_common()) | {HEADERS: total - sizes.total()}

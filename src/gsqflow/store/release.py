@@ -1,0 +1,130 @@
+"""Keeping release/ in step with the results, without losing anything that a user put there."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ValidationError
+
+from gsqflow.files import digest_of, file_digest, link_or_copy, replacing, write_json
+from gsqflow.models.sources import MODEL_CARD
+from gsqflow.store.layout import Layout
+from gsqflow.store.records import read_versioned
+from gsqflow.store.results import Results
+from gsqflow.store.worklist import Worklist
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class ReleaseFile:
+    source: Path | bytes  # weights, which are linked, or the contents of any other file
+    sha256: str
+
+    @classmethod
+    def of(cls, contents: str | bytes) -> Self:
+        data = contents.encode(errors="replace") if isinstance(contents, str) else contents
+        return cls(data, hashlib.sha256(data).hexdigest())
+
+
+class _Ledger(BaseModel):
+    """What was last written. It lies outside the folder, which holds only what is uploaded."""
+
+    format: int = FORMAT
+    signature: str | None = None  # None until all files are in place
+    files: dict[str, str] = {}  # their digests, by path within the folder
+
+
+def release_signature(works: Mapping[str, Worklist]) -> str:
+    """Return a digest of all that a release is made from."""
+    parts = []
+    for variant, work in works.items():
+        spec = work.plan.spec
+        results = [
+            (job.key, record.digest)
+            for job, record in work.finished.items()
+            if job.layer is None and not job.makes_activations
+        ]
+        card = spec.model.folder / MODEL_CARD
+        licence = file_digest(card) if card.is_file() else None
+        projector = projector_of(work)
+        stat = projector.stat() if projector and projector.is_file() else None
+        parts.append([variant, results, licence, stat and (stat.st_size, stat.st_mtime_ns)])
+    return digest_of(parts)
+
+
+def projector_of(work: Worklist) -> Path | None:
+    """Return the vision projector that goes with the run's GGUF file."""
+    name = work.plan.config.gguf.projector
+    return work.plan.spec.workdir / name if name else None
+
+
+def is_released(layout: Layout, works: Mapping[str, Worklist]) -> bool:
+    ledger = _read_ledger(layout)
+    is_whole = all((layout.release / name).exists() for name in ledger.files)
+    return is_whole and ledger.signature == release_signature(works)
+
+
+def put_release(layout: Layout, files: Mapping[str, ReleaseFile], signature: str) -> list[str]:
+    """Make the folder hold `files`, and return what a user should know of their own files."""
+    folder, before, notices = layout.release, _read_ledger(layout).files, []
+    for name in dict.fromkeys([*before, *files]):
+        path = folder / name
+        # A user's file may stand where ours, or its folder, belongs.
+        blocking = next((each for each in (path, *path.parents) if each.is_file()), path)
+        if not (blocking.exists() or blocking.is_symlink()):
+            continue
+        if blocking == path and _stays(path, files.get(name), before.get(name)):
+            continue
+        if path.is_file() and file_digest(path) == before.get(name):
+            path.unlink()
+            _remove_if_empty(path.parent, folder)
+        else:
+            Results(layout).leave_over(blocking)
+            notices.append(f"{blocking} wasn't as gsqflow wrote it, and is in {layout.leftovers}.")
+
+    # The ledger comes first, so that what a killed run has put there is known for ours.
+    ledger = _Ledger(files={name: file.sha256 for name, file in files.items()})
+    write_json(layout.release_ledger, ledger.model_dump())
+    for name, file in files.items():
+        if not (folder / name).exists():
+            with replacing(folder / name) as partial:
+                if isinstance(file.source, Path):
+                    link_or_copy(file.source.resolve(), partial)
+                else:
+                    partial.write_bytes(file.source)
+    write_json(layout.release_ledger, ledger.model_dump() | {"signature": signature})
+    return notices + _added_files(folder, files)
+
+
+def _stays(path: Path, wanted: ReleaseFile | None, written: str | None) -> bool:
+    """An edit of a text stands for as long as we would write the same as before."""
+    if wanted is None or not path.is_file():
+        return False
+    if isinstance(wanted.source, Path):
+        return path.samefile(wanted.source) or file_digest(path) == wanted.sha256
+    return wanted.sha256 in (written, file_digest(path))
+
+
+def _added_files(folder: Path, files: Mapping[str, ReleaseFile]) -> list[str]:
+    present = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    # Git and the hub's client keep their own state in hidden files.
+    added = [n for n in map(Path.as_posix, present) if n not in files and not n.startswith(".")]
+    return [f"{folder} also holds files of your own: {', '.join(added)}."] if added else []
+
+
+def _remove_if_empty(inner: Path, folder: Path) -> None:
+    while inner.is_relative_to(folder) and not inner.is_symlink() and not any(inner.iterdir()):
+        inner.rmdir()
+        inner = inner.parent
+
+
+def _read_ledger(layout: Layout) -> _Ledger:
+    try:
+        ledger = _Ledger.model_validate(read_versioned(layout.release_ledger, FORMAT))
+    except ValidationError:
+        return _Ledger()
+    leads_out = any(Path(name).is_absolute() or ".." in Path(name).parts for name in ledger.files)
+    return _Ledger() if leads_out else ledger
