@@ -4,6 +4,7 @@ import logging
 
 from torch import Tensor
 
+from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.evaluation.scoring import score
 from gsqflow.files import write_json
 from gsqflow.jobs.io import JobIO, Metrics
@@ -33,6 +34,10 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
             io.model(checkpoint=io.init_gguf.file), models["original"], windows, io.report
         )
         scores |= {f"start_{name}": baseline[name] for name in ("perplexity", "kl")}
+    if path := exports.get("gguf"):
+        in_file = io.exported_model(path)
+        if checked := check_in_llama_cpp(path, in_file, io.tokenizer(), windows, io.folder):
+            scores["llama_cpp"] = checked
     text = {"text": settings.text, "windows": len(windows), "length": windows.shape[1]}
     metrics = scores | text | io.inputs["export"].metrics
     write_json(io.folder / METRICS, {"format": METRICS_FORMAT} | metrics)
