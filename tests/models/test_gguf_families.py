@@ -20,7 +20,9 @@ pytestmark = pytest.mark.long
 HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 CHANGES = {
     "qwen3": {"use_sliding_window": False, "sliding_window": None, "layer_types": None},
-    "qwen3_moe": {"norm_topk_prob": True},  # as in all real ones, and llama.cpp takes it for granted
+    "qwen3_moe": {
+        "norm_topk_prob": True
+    },  # as in all real ones, and llama.cpp takes it for granted
     "qwen3_5": HEADS,
     "qwen3_5_moe": HEADS,
     "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
@@ -62,7 +64,9 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
 
     base, ours = (GGUFReader(project.output / n) for n in ("convert/base.gguf", "model.gguf"))
     assert [each.name for each in ours.tensors] == [each.name for each in base.tensors]
-    differing = {k for k, each in base.fields.items() if each.contents() != ours.fields[k].contents()}
+    differing = {
+        k for k, each in base.fields.items() if each.contents() != ours.fields[k].contents()
+    }
     assert differing == {"general.file_type"}
 
 
@@ -71,7 +75,9 @@ def test_a_target_size_is_met_with_the_bytes_that_were_planned(tmp_path, family)
     project = through_converter(tmp_path, family, target_size="10MB")
     largest = project.finish(until="allocate").job_record(project.survey().plan.jobs["allocate"])
     target = int(0.8 * largest.metrics["model_bytes"])
-    project.configure(**yaml.safe_load(project.config.read_text()) | NO_QUANT | {"target_size": target})
+    project.configure(
+        **yaml.safe_load(project.config.read_text()) | NO_QUANT | {"target_size": target}
+    )
     run = project.finish()
     planned = run.job_record(project.survey().plan.jobs["allocate"]).metrics["model_bytes"]
     assert 0.97 * target < (project.output / "model.gguf").stat().st_size == planned <= target

@@ -208,7 +208,7 @@ def _probe_job(config: Config, layer: int, tokens: Mapping[str, Job]) -> Job:
 
 
 def refined_file(spec: Spec) -> KeyedValues:
-    if not (name := spec.config.init_gguf):
+    if not spec.refined_parts:
         return {}
-    first, *others = map(spec.digest_of_file, [name, *spec.gguf_files[1:]])
+    first, *others = (spec.digest_of_file(str(path)) for path in spec.refined_parts)
     return {"gguf": digest_of(first, others) if others else first}

@@ -48,7 +48,7 @@ class Plan:
     @cached_property
     def sizes(self) -> Sizes:
         shape, allocates = self.spec.model.shape, "allocate" in self.jobs
-        return Sizes(self.config, shape, self.choices, allocates, self.spec.init_gguf)
+        return Sizes(self.config, shape, self.choices, allocates, self.spec.refined_parts)
 
     @property
     def signature(self) -> str:

@@ -34,7 +34,7 @@ class Sizes:
         shape: ModelShape,
         choices: dict[int, LayerChoice],
         allocates: bool,
-        init_gguf: Path | None,
+        refined_parts: list[Path],
     ) -> None:
         """`allocates` says whether a job has yet to choose the bits."""
         self.config, self.shape, self.choices = config, shape, choices
@@ -60,8 +60,8 @@ class Sizes:
             sizes = dict.fromkeys(sizes, min(most, config.target_bytes - dense))
         self.export_bytes = {name: dense + size for name, size in sizes.items()}
         self.export_bytes["dense"] = self.base_model_bytes
-        if init_gguf:
-            self.export_bytes["gguf"] = init_gguf.stat().st_size if init_gguf.exists() else 0
+        if refined_parts:
+            self.export_bytes["gguf"] = sum(p.stat().st_size for p in refined_parts if p.exists())
         scored = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
         self.model_bytes, self.packed_model_bytes = self.export_bytes[scored], sizes["hf"]
         self.quantized_weights = weights

@@ -46,6 +46,12 @@ class Spec(BaseModel):
     def init_gguf(self) -> Path | None:
         return self.workdir / name if (name := self.config.init_gguf) else None
 
+    @property
+    def refined_parts(self) -> list[Path]:
+        """Those of `init_gguf`. An earlier release's manifest lists none, as it took only one."""
+        others = [self.workdir / name for name in self.gguf_files[1:]]
+        return [self.init_gguf, *others] if self.init_gguf else []
+
     def digest_of_file(self, name: str) -> str:
         return digest_in(self.files, self.workdir / name)
 

@@ -18,6 +18,7 @@ COPIED_AT_ONCE = 1 << 26
 _KINDS = {"H": 2, "I": 4, "i": 5}  # GGUF's numbers for these types of `struct`
 
 Entries = Mapping[str, bytes]
+Data = Callable[[], Iterable[bytes]]  # yields some contents, a portion at a time
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class FileTensor:
     type_number: int
     shape: list[int]
     size: int
-    read: Callable[[], Iterable[bytes]]  # its data, a portion at a time
+    read: Data
 
 
 def copied(name: str, place: TensorPlace) -> FileTensor:
@@ -49,13 +50,21 @@ def file_bytes(entries: Entries, tensors: Sequence[FileTensor]) -> int:
     return len(_header(entries, tensors)) + sum(padded(each.size) for each in tensors)
 
 
+def file_data(entries: Entries, tensors: Sequence[FileTensor]) -> Iterator[bytes]:
+    yield _header(entries, tensors)
+    for tensor in tensors:
+        size = 0
+        for portion in tensor.read():
+            size += len(portion)
+            yield portion
+        if size != tensor.size:
+            raise GsqflowError(f"{tensor.name} doesn't have the size that its shape implies.")
+        yield bytes(padded(size) - size)
+
+
 def write_file(path: Path, entries: Entries, tensors: Sequence[FileTensor]) -> None:
     with path.open("wb") as file:
-        file.write(_header(entries, tensors))
-        for tensor in tensors:
-            if sum(map(file.write, tensor.read())) != tensor.size:
-                raise GsqflowError(f"{tensor.name} doesn't have the size that its shape implies.")
-            file.write(bytes(padded(tensor.size) - tensor.size))
+        file.writelines(file_data(entries, tensors))
 
 
 def merge_parts(first: Path, target: Path) -> None:
@@ -67,8 +76,8 @@ def merge_parts(first: Path, target: Path) -> None:
     write_file(target, header.entries, [copied(*each) for each in header.tensors.items()])
 
 
-def split_file(source: Path, folder: Path, stem: str, most_bytes: int) -> list[Path]:
-    """Write parts of at most `most_bytes`, unless a single tensor or the metadata takes more."""
+def split_parts(source: Path, stem: str, most_bytes: int) -> dict[str, Data]:
+    """Return parts by name, of at most `most_bytes`, unless one tensor or the metadata is larger."""
     header = read_header(source)
 
     def entries(number: int, count: int) -> Entries:
@@ -85,10 +94,10 @@ def split_file(source: Path, folder: Path, stem: str, most_bytes: int) -> list[P
         if may_end and file_bytes(entries(len(parts) - 1, 0), [*parts[-1], tensor]) > most_bytes:
             parts.append([])
         parts[-1].append(tensor)
-    paths = [folder / part_name(stem, number, len(parts)) for number in range(len(parts))]
-    for number, (path, tensors) in enumerate(zip(paths, parts, strict=True)):
-        write_file(path, entries(number, len(parts)), tensors)
-    return paths
+    return {
+        part_name(stem, number, len(parts)): partial(file_data, entries(number, len(parts)), own)
+        for number, own in enumerate(parts)
+    }
 
 
 def _header(entries: Entries, tensors: Sequence[FileTensor]) -> bytes:

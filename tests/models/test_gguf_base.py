@@ -1,0 +1,245 @@
+"""Files that start from another program's. test_gguf_families.py tries the real converter."""
+
+import random
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from support import llama_cpp
+from support.families import stock_load
+from support.gguf_files import NAMES, around, assert_it_holds_and_runs_our_weights, tensors_of
+from support.llama_cpp import make_wide_model
+from support.tiny import make_model, rewrite
+
+from gsqflow.errors import GsqflowError
+from gsqflow.models.gguf.assembly import merge_parts, split_parts
+from gsqflow.models.gguf.header import read_header
+
+Q4 = {"format": "q4_0", "bits": 4}
+BASE = {"gguf": {"base": "base.gguf"}, "quant": Q4}
+NARROW = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_attention_heads": 2}
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """A folder with a model, and with a base file of it that llama.cpp runs."""
+    folder = tmp_path_factory.mktemp("base")
+    make_wide_model(folder / "model", **NARROW)
+    project = around(folder, quant={"format": "bf16", "bits": 3})
+    project.finish(until="export")
+    shutil.copyfile(project.output / "export/model.gguf", folder / "base.gguf")
+    shutil.rmtree(project.output)
+    return folder
+
+
+@pytest.fixture
+def folder(converted, tmp_path):
+    return shutil.copytree(converted, tmp_path / "copy")
+
+
+def named_as_in_a_file(model):
+    return {
+        NAMES.get_name(name, (".weight",)): each.detach().numpy()
+        for name, each in model.named_parameters()
+    }
+
+
+def write_base(path, tensors):
+    writer = gguf.GGUFWriter(path, "imagined")
+    writer.add_array("imagined.list", ["a", "é"])
+    for name, values in tensors.items():
+        kind = gguf.GGMLQuantizationType["BF16" if values.ndim > 1 else "F32"]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def reshaped(tensors, seed):
+    """All that converters are known to do, at random, under names that say nothing."""
+    chance, own, made = random.Random(seed), dict(tensors), {}
+    for layer in range(2):
+        q, k, v, out, gate, up, down = (
+            own.pop(f"blk.{layer}.{name}.weight")
+            for name in "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split()
+        )
+        cut, rows = chance.randrange(1, 64), np.concatenate([q, k])
+        found = [
+            rows[chance.sample(range(len(rows)), len(rows))],
+            *(v[:cut], v[cut:]),
+            np.roll(out, 32, axis=1),
+            np.stack([up, gate]),
+            down,
+            own.pop(f"blk.{layer}.attn_norm.weight") + 1,
+            own.pop(f"blk.{layer}.ffn_norm.weight"),
+            np.full((8, 64), 0.5, np.float32),  # which is none of the model's
+        ]
+        chance.shuffle(found)
+        made |= {f"blk.{layer}.{number}": values for number, values in enumerate(found)}
+    return made | own | {"output.weight": own["output.weight"][:340]}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_our_weights_are_reshaped_as_the_base_has_the_originals(tmp_path, seed):
+    make_wide_model(tmp_path / "model", **NARROW)
+
+    def with_equal_rows(tensors):
+        for name in ("self_attn.v_proj", "mlp.up_proj", "mlp.down_proj"):
+            tensors[f"model.layers.0.{name}.weight"][3:6] = 0
+
+    rewrite(tmp_path / "model", with_equal_rows)
+    model = stock_load(tmp_path / "model")
+    write_base(tmp_path / "base.gguf", reshaped(named_as_in_a_file(model), seed))
+    run = (project := around(tmp_path, **BASE, head="q8_0")).finish()
+
+    with torch.no_grad():
+        for layer, block in enumerate(model.model.layers):
+            for name, values in run.block(layer).parameters().items():
+                block.get_parameter(name).copy_(values)
+    expected, path = reshaped(named_as_in_a_file(model), seed), project.output / "model.gguf"
+    written = {n: gguf.dequantize(t.data, t.tensor_type) for n, t in tensors_of(path).items()}
+    head = written.pop("output.weight")
+    assert np.allclose(head, expected.pop("output.weight"), atol=0.01)
+    assert list(written) == list(expected)
+    assert all(np.array_equal(written[name], expected[name]) for name in expected)
+    assert gguf.GGUFReader(path).fields["imagined.list"].contents() == ["a", "é"]
+
+    model.lm_head.weight.data[:340] = torch.tensor(head)
+    windows = run.tokens("evaluation").long()
+    perplexity = float(model(windows, labels=windows).loss.detach().exp())
+    assert run.metrics["perplexity"] == pytest.approx(perplexity, rel=1e-4)
+    if shutil.which("llama-perplexity"):
+        assert run.metrics["llama_cpp"] == {"kl": None, "problem": "it doesn't run it"}
+
+
+def scaled(tensors):
+    return tensors | {"blk.1.ffn_down.weight": 2 * tensors["blk.1.ffn_down.weight"]}
+
+
+def with_twin_norm(tensors):
+    return tensors | {"blk.0.twin": tensors["blk.0.ffn_norm.weight"]}
+
+
+def with_single_columns_moved(tensors):
+    return tensors | {"blk.0.ffn_up.weight": tensors["blk.0.ffn_up.weight"][:, ::-1]}
+
+
+@pytest.mark.parametrize(
+    ("change", "stated", "refusal", "remedy"),
+    [
+        (scaled, {}, "rows of layer 1's mlp.down_proj", {"exclude": "mlp.down_proj"}),
+        (with_twin_norm, {}, "clearly layer 0's post_", {"gumbel": {"train_norms": False}}),
+        (with_single_columns_moved, {}, "in runs of 1,", {"exclude": "up_proj"}),
+        (
+            lambda tensors: reshaped(tensors, 0),
+            {"formats": {1: {"mlp.up_proj": "q8_0"}}},
+            "layer 1's mlp.up_proj and mlp.gate_proj in one tensor",
+            {},
+        ),
+        (
+            lambda tensors: tensors | {"output.weight": -tensors["output.weight"]},
+            {"head": "q8_0"},
+            "`head: bf16`",
+            {"head": "bf16"},
+        ),
+    ],
+)
+def test_what_has_no_place_is_refused_before_the_first_layer(
+    folder, change, stated, refusal, remedy
+):
+    write_base(folder / "base.gguf", change(named_as_in_a_file(stock_load(folder / "model"))))
+    with pytest.raises(GsqflowError, match=refusal):
+        around(folder, **BASE | stated).finish(until="preflight")
+    (project := around(folder, **BASE | remedy)).finish(until="preflight")
+    assert project.computed == {"preflight"}
+
+
+def test_a_base_of_another_model_is_refused(folder):
+    make_model(folder / "model", **llama_cpp.WIDE | NARROW | {"initializer_range": 0.05}, layers=2)
+    with pytest.raises(GsqflowError, match="none of the matrices of the model's first layer"):
+        around(folder, **BASE).finish()
+
+
+@pytest.mark.parametrize(
+    ("stated", "refusal"),
+    [
+        ({"gguf": {"base": "base.gguf"}}, "gguf.base needs gguf in `export`"),
+        (BASE | {"gguf": {"base": "none.gguf"}}, "Can't read none.gguf"),
+        (BASE | {"gguf": {"base": "scored.txt"}}, "is not a GGUF file"),
+        (BASE | {"gguf": {"converter": "model"}}, "there is no file model"),
+        (BASE | {"gguf": {"base": "base.gguf", "converter": "c.py"}}, "not both"),
+        ({"gguf": {"base": "base.gguf"}, "init": {"gguf": "base.gguf"}}, "Leave out gguf.base"),
+    ],
+)
+def test_planning_refuses(folder, stated, refusal):
+    with pytest.raises(GsqflowError, match=refusal):
+        around(folder, **stated).survey()
+
+
+def test_a_converters_complaint_is_passed_on(folder):
+    (folder / "convert.py").write_text("raise SystemExit('Model Llama is not supported')")
+    with pytest.raises(GsqflowError, match="converter failed: Model Llama is not supported"):
+        around(folder, **BASE | {"gguf": {"converter": "convert.py"}}).finish()
+
+
+def test_a_split_base_takes_a_whole_ones_place_without_any_training(folder):
+    size = {"target_size": 90_000, "quant": {"bits": 3}, "probe": {"sequences": 2}}
+    run = (project := around(folder, **BASE | size)).finish()
+    assert_it_holds_and_runs_our_weights(project, run)
+    assert run.metrics["llama_cpp"]["kl"] < 0.005 and not run.metrics["llama_cpp"]["problem"]
+    whole = (project.output / "model.gguf").read_bytes()
+    assert 0.97 * 90_000 < len(whole) <= 90_000
+
+    llama_cpp.call("llama-gguf-split", "--split-max-tensors", 8, folder / "base.gguf", folder / "p")
+    project = around(folder, **size, gguf={"base": "p-00001-of-00003.gguf"})
+    project.finish()
+    assert "match" in project.computed and not any("gumbel" in n for n in project.computed)
+    assert (project.output / "model.gguf").read_bytes() == whole
+
+    with pytest.raises(GsqflowError, match="Name the first, which must end in -00001-of-00003"):
+        around(folder, **size, gguf={"base": "p-00002-of-00003.gguf"}).survey()
+    (folder / "p-00003-of-00003.gguf").unlink()
+    with pytest.raises(GsqflowError, match="Can't read p-00003-of-00003.gguf"):
+        around(folder, **size, gguf={"base": "p-00001-of-00003.gguf"}).survey()
+
+
+def test_a_split_file_is_refined(folder):
+    llama_cpp.call("llama-quantize", folder / "base.gguf", folder / "stock.gguf", "q4_0")
+    llama_cpp.call(
+        "llama-gguf-split", "--split-max-tensors", 12, folder / "stock.gguf", folder / "p"
+    )
+    results = []
+    for name in ("stock.gguf", "p-00001-of-00002.gguf"):
+        project = around(folder, init={"gguf": name}, max_layers=1)
+        project.finish(until="export")
+        results.append((project.output / "export/model.gguf").read_bytes())
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("most", [1, 20_000, 70_000])
+def test_llama_cpp_joins_our_parts_into_the_same_tensors(folder, most):
+    parts = split_parts(folder / "base.gguf", "p", most)
+    for name, data in parts.items():
+        (folder / name).write_bytes(b"".join(data()))
+        assert len(tensors_of(folder / name)) <= 1 or (folder / name).stat().st_size <= most
+    first = folder / next(iter(parts))
+    llama_cpp.call("llama-gguf-split", "--merge", first, folder / "theirs.gguf")
+    theirs, base = tensors_of(folder / "theirs.gguf"), tensors_of(folder / "base.gguf")
+    assert list(theirs) == list(base) == list(read_header(first).tensors)
+    assert all(np.array_equal(theirs[name].data, base[name].data) for name in base)
+    assert llama_cpp.tokenize(first, "in 2024") == llama_cpp.tokenize(
+        folder / "base.gguf", "in 2024"
+    )
+    merge_parts(first, folder / "ours.gguf")
+    assert (folder / "ours.gguf").read_bytes() == (folder / "base.gguf").read_bytes()
+
+
+def test_the_check_in_llama_cpp_notices_metadata_that_misdescribes_the_model(folder):
+    llama_cpp.tokenize(folder / "base.gguf", "a")  # which needs the programs
+    field = gguf.GGUFReader(folder / "base.gguf", "r+").fields
+    field["llama.attention.layer_norm_rms_epsilon"].parts[-1][0] = 10
+    run = around(folder, **BASE, max_layers=1, gumbel={"steps": 0}).finish()
+    assert "its logits are at a KL of" in run.metrics["llama_cpp"]["problem"]
