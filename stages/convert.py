@@ -23,7 +23,9 @@ def run(settings: ConvertSettings, io: JobIO) -> Metrics:
         (model := Path(scratch, settings.name)).symlink_to(io.sources.model.absolute())
         command = [sys.executable, str(io.sources.converter), str(model), "--outtype", kind]
         if error := convert([*command, "--outfile", str(io.folder / BASE_GGUF)]):
-            raise GsqflowError(f"llama.cpp's converter failed: {error}")
+            raise GsqflowError(
+                f"llama.cpp's converter failed: {error}. The job's log has all it said."
+            )
         target = io.folder / PROJECTOR
         if settings.projector and (error := convert([*command, "--mmproj", f"--outfile={target}"])):
             target.unlink(missing_ok=True)
@@ -37,4 +39,4 @@ def convert(command: list[str]) -> str | None:
     logger.info("%s", done.stderr)
     if not done.returncode:
         return None
-    return done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+    return done.stderr.strip().rpartition("\n")[2].rstrip(".") or f"exit status {done.returncode}"

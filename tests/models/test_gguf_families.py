@@ -1,5 +1,6 @@
 """Every family through llama.cpp's converter and our pipeline, and then in llama.cpp."""
 
+import re
 from functools import partial
 
 import pytest
@@ -8,33 +9,55 @@ import yaml
 from gguf import GGUFReader
 from support import converter
 from support.direct import Direct
-from support.families import FAMILIES, make_family, stock_load
+from support.families import FAMILIES, edit_config, make_family, stock_load
 from support.llama_cpp import VOCABULARY, byte_level, log_chances
 from support.needs import lacking
 from support.project import NO_QUANT
-from support.tiny import make_model
+from support.tiny import make_model, rewrite
 
 pytestmark = pytest.mark.long
 
-# A block of 32 has to fit each row, and each head that the converter moves.
+# A block of 32 has to fit each head that the converter moves.
 HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+SIGMOID = {"scoring_func": "sigmoid"}
+# llama.cpp takes these for granted, since the family's real models all have them.
 CHANGES = {
     "qwen3": {"use_sliding_window": False, "sliding_window": None, "layer_types": None},
-    "qwen3_moe": {
-        "norm_topk_prob": True
-    },  # as in all real ones, and llama.cpp takes it for granted
+    "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_5": HEADS,
     "qwen3_5_moe": HEADS,
+    "gemma3": {"layer_types": ["sliding_attention"] * 2, "query_pre_attn_scalar": 16},
     "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
+    **dict.fromkeys(("deepseek_v3", "kimi_k2", "kimi_k25"), SIGMOID),
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "llama4": {"no_rope_layers": [1, 1], "attention_chunk_size": 8192, "num_experts_per_tok": 1},
 }
+
+
+def with_multi_token_head(tensors):
+    """As Qwen3.5 is published. transformers ignores it, and the converter insists on it."""
+    prefix = "model.language_model.layers.1."
+    for key in [key for key in tensors if key.startswith(prefix)]:
+        tensors[f"mtp.layers.0.{key.removeprefix(prefix)}"] = tensors[key].clone()
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        tensors[f"mtp.{name}.weight"] = torch.zeros(64, dtype=torch.bfloat16)
+    tensors["mtp.fc.weight"] = torch.ones(64, 128, dtype=torch.bfloat16)
 
 
 def through_converter(folder, family, **config):
     if not converter.SCRIPT.exists():
         lacking("llama.cpp's converter isn't there: run `make converter`")
     make = make_family if family in FAMILIES else partial(make_model, layers=2)
-    make(folder / "model", family, vocab_size=VOCABULARY, **CHANGES.get(family, {}))
-    byte_level("gpt-2").save_pretrained(folder / "model")
+    make(model := folder / "model", family, vocab_size=VOCABULARY, **CHANGES.get(family, {}))
+    tokenizer = byte_level("gpt-2")
+    tokenizer.add_tokens([f"<{n}>" for n in range(len(tokenizer), VOCABULARY)])
+    tokenizer.save_pretrained(model)
+    if family.startswith("qwen3_5"):
+        rewrite(model, with_multi_token_head)
+    if family == "kimi_k25":  # its publisher's name for it
+        edit_config(
+            model, lambda each: each.update(architectures=["KimiK25ForConditionalGeneration"])
+        )
     own = {"gguf": {"converter": converter.__file__}, "export": ["gguf", "dense"]}
     return Direct.around(folder, **NO_QUANT | own | config)
 
@@ -64,6 +87,13 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
 
     base, ours = (GGUFReader(project.output / n) for n in ("convert/base.gguf", "model.gguf"))
     assert [each.name for each in ours.tensors] == [each.name for each in base.tensors]
+    for theirs, own in zip(base.tensors, ours.tensors, strict=True):
+        if own.tensor_type == theirs.tensor_type and "norm" not in own.name:
+            assert own.data.tobytes() == theirs.data.tobytes()
+        in_block = re.match(
+            r"blk\.[01]\.(attn|ffn)_(q|qkv|output|up|down)(_exps)?\.weight", own.name
+        )
+        assert not in_block or own.tensor_type.name == "Q4_0"
     differing = {
         k for k, each in base.fields.items() if each.contents() != ours.fields[k].contents()
     }

@@ -18,7 +18,7 @@ logger = logging.getLogger("gsqflow.evaluate")
 PROGRAM = "llama-perplexity"
 LENGTH = 64  # of the one window, whose second half is compared
 # Its kernels round activations to 8 bits, which alone costs a few thousandths.
-MOST_KL = 0.05
+MOST_KL = 0.02
 
 
 def check_in_llama_cpp(
