@@ -125,14 +125,11 @@ def test_a_model_that_does_more_than_chain_its_blocks_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "family",
     [
-        "qwen3_5_moe",
-        "gemma4",
-        "deepseek_v3",
-        "granitemoe",
-        "gpt_oss",
-        "llama4",
-        "nemotron_h",
-        "gpt2",
+        *("qwen3_5_moe", "gemma4", "deepseek_v3", "granitemoe"),
+        *(
+            pytest.param(each, marks=pytest.mark.long)
+            for each in ("gpt_oss", "llama4", "nemotron_h", "gpt2")
+        ),
     ],
 )
 @pytest.mark.parametrize("resident", [99, 1, 0])
@@ -142,6 +139,14 @@ def test_generation_works_with_experts_and_other_caches(family, resident, tmp_pa
     with BlockModel(tmp_path, CPU).runnable(resident) as model:
         actual = torch.cat(list(generation.sample_tokens(model, 0, draws)), 1)
     assert torch.equal(actual, sampled_without_a_cache(reference, draws))
+
+
+def test_a_generated_window_may_be_as_long_as_the_table_of_positions(tmp_path):
+    make_family(tmp_path, "gpt2", max_position_embeddings=8)
+    windows = generation.generate_windows(
+        BlockModel(tmp_path, CPU), 0, range(1), 8, 5, lambda *_: None
+    )
+    assert [len(window) for window in windows] == [8]
 
 
 def test_a_block_that_leaves_hidden_state_for_the_next_is_refused(tmp_path):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from support.direct import Direct
 from support.families import edit_config, make_family, stock_load
-from support.oracles import expert_matrices, stock_scores
+from support.oracles import expert_matrices, stock_scores, with_packed_layers
 from support.project import LEFT_OUT
-from support.tiny import VOCABULARY, read_weights, rewrite
+from support.tiny import VOCABULARY, make_model, read_weights, rewrite
 from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -80,6 +80,7 @@ def test_transposed_linears_are_read_as_outputs_by_inputs(tmp_path):
     assert len(block.linears) == 4
 
 
+@pytest.mark.long
 @torch.no_grad()
 def test_hessians_are_of_the_gated_inputs_where_the_router_weighs_those(tmp_path):
     stock = make_family(tmp_path / "model", "llama4", torch.float32)
@@ -160,10 +161,12 @@ def test_an_mxfp4_source_gives_what_its_dequantized_copy_gives(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("family", ["gpt_oss", "llama4", "nemotron_h_latent", "gpt2"])
 def test_a_target_size_is_met_and_the_score_is_that_of_the_stock_model(family, tmp_path):
-    make_family(tmp_path / "model", family, torch.float32)
-    target = int(0.42 * sum(path.stat().st_size for path in weight_files(tmp_path / "model")))
-    changes = {"quant": {"bits": LEFT_OUT}, "head": "bf16", "gumbel": {"steps": 0}}
-    project = Direct.around(tmp_path, target_size=target, export=["hf", "dense"], **changes)
+    make_family(tmp_path / "model", family, torch.float32, hidden_size=128)
+    changes = {"export": ["hf", "dense"], "head": "bf16", "gumbel": {"steps": 0}}
+    project = Direct.around(tmp_path, quant={"bits": 4}, **changes)
+    project.finish("export")
+    target = sum(path.stat().st_size for path in weight_files(project.output / "model"))
+    project.configure(quant={"bits": LEFT_OUT}, target_size=target, **changes)
     run = project.finish()
     assert 0.9 * target < run.metrics["model_bytes"] <= target
     windows = run.tokens("evaluation").long()
@@ -191,3 +194,21 @@ def test_other_recipes_give_a_model_that_both_loaders_agree_on(family, changes, 
     torch.testing.assert_close(
         ours(input_ids=TOKENS).logits, stock(input_ids=TOKENS).logits, atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("bamba", {"attn_layer_indices": [1]}),
+        ("falcon_h1", {"mamba_d_ssm": 128}),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"], "num_local_experts": 4}),
+    ],
+)
+def test_unlisted_mamba_hybrids_work(family, options, tmp_path):
+    mamba = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+    source = make_model(tmp_path / "model", family, 2, torch.float32, **mamba, **options)
+    project = Direct.around(tmp_path, export="dense")
+    expected = with_packed_layers(stock_load(source), project.finish())(input_ids=TOKENS).logits
+    actual = stock_load(project.output / "model-dense")(input_ids=TOKENS).logits
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

@@ -15,13 +15,16 @@ from gsqflow.models.shape import read_shape
 from gsqflow.pipeline.loaders import stock_loader_problem
 
 MISREAD = ("granitemoe", "gemma4_moe", "gpt_oss", "gpt2")
+LONG = ("llama4", "nemotron_h", "nemotron_h_latent", "gpt_neox")
 DENSE_LINEARS = {
     *("router.proj", "mlp.shared_expert_gate", "feed_forward.router"),
     *("mixer.fc1_latent_proj", "mixer.fc2_latent_proj"),
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in FAMILIES]
+)
 def test_the_export_is_the_model_with_the_dequantized_weights(family, tmp_path):
     original = make_family(tmp_path / "model", family, torch.float32)
     sparse = read_shape(tmp_path / "model").experts

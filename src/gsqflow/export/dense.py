@@ -29,19 +29,11 @@ def _entries(layer: PackedLayer) -> Iterator[Entry]:
     source, experts = layer.model.checkpoint, layer.experts
     stacked = experts is not None and bool(experts.stack_keys)
     for name, key in (layer.other_keys | ({} if stacked else layer.expert_keys)).items():
-        if key in source.transposed:
-            shape = source.shape(key)[::-1]
-            yield dense_entry(key, source.dtype(key), shape, partial(_transposed, layer, name))
-        else:
-            yield entry_of(key, layer.tensors, name, like=source)
+        yield entry_of(key, layer.tensors, name, like=source)
     if experts:
         for stack, key in experts.stack_keys.items():
             read = partial(_stack, layer, experts, stack)
             yield dense_entry(key, source.dtype(key), source.shape(key), read)
-
-
-def _transposed(layer: PackedLayer, name: str) -> Iterator[Tensor]:
-    yield layer.tensors.read(name).T
 
 
 def _stack(layer: PackedLayer, experts: Experts, stack: str) -> Iterator[Tensor]:

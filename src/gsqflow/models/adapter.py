@@ -48,6 +48,7 @@ class BlockModel:
         self.width: int = self.model.get_input_embeddings().embedding_dim
         for block in self.blocks:
             exempt_routers(block, device)
+        _reuse_last_position(self.model, getattr(self.config, "max_position_embeddings", None))
 
     @property
     def loading_seconds(self) -> float:
@@ -197,7 +198,7 @@ class BlockModel:
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits for the last block's output."""
         tokens = torch.zeros(hidden.shape[:2], dtype=torch.long, device=self.device)
-        output = (hidden,) if self._returns_tuples else hidden
+        output = (hidden, None) if self._returns_tuples else hidden
         with self._stubbed(lambda *_, **__: output):
             return self.model(input_ids=tokens, use_cache=False).logits
 
@@ -276,7 +277,7 @@ class BlockModel:
 
     @cached_property
     def _returns_tuples(self) -> bool:
-        """Older code takes the first item of a block's output, which would cut a tensor short."""
+        """Older code unpacks a block's output or takes its first item, as it can a batch of two."""
         seen: list[Tensor] = []
 
         def note(_layer: int, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -287,7 +288,7 @@ class BlockModel:
 
         with self._stubbed(note), suppress(Reached):
             self.model(
-                input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.device), use_cache=False
+                input_ids=torch.zeros(2, 2, dtype=torch.long, device=self.device), use_cache=False
             )
         return seen[-1].ndim < seen[0].ndim
 
@@ -309,7 +310,7 @@ class BlockModel:
             calls.append((hidden_states, dict([*enumerate(args), *kwargs.items()])))
             if layer == last:
                 raise Reached
-            return (hidden_states,) if tuples else hidden_states
+            return (hidden_states, None) if tuples else hidden_states
 
         # With a live cache, replays would attend to the keys and values of earlier calls.
         with self._stubbed(record), suppress(Reached):
@@ -322,6 +323,17 @@ class BlockModel:
             for layer, block in enumerate(self.blocks):
                 stack.enter_context(forwarding(block, partial(forward, layer)))
             yield
+
+
+def _reuse_last_position(model: Any, positions: int | None) -> None:
+    """Windows fit a learnt table of positions, but generating one takes a few tokens more.
+
+    `logits` may be given the tokens of many windows in one row, too.
+    """
+    for table in model.modules():
+        is_embedding = type(table) is nn.Embedding and table is not model.get_input_embeddings()
+        if is_embedding and table.num_embeddings == positions:
+            table.register_forward_pre_hook(lambda t, args: args[0].clamp_max(t.num_embeddings - 1))
 
 
 def _find_blocks(model: Any, count: int) -> tuple[str, nn.ModuleList]:
