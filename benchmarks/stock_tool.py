@@ -1,21 +1,16 @@
-"""llama.cpp's own programs, from PATH and on one thread. What they make is kept, and made once."""
+"""Timing llama.cpp's programs, and scoring in them, on one thread. Results are made once."""
 
 import json
 import re
-import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gsqflow.evaluation import llama_cpp, stock_files
+
 LENGTH, SCORED_WINDOWS, IMPORTANCE_WINDOWS = 512, 16, 128
-
-
-def call(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, errors="replace")
-    if done.returncode:
-        raise RuntimeError(f"{command[0]} failed: {done.stderr[-2000:]}")
-    return done.stdout + done.stderr
 
 
 def remembered(path: Path, compute: Callable[[], Any]) -> Any:
@@ -24,45 +19,38 @@ def remembered(path: Path, compute: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def timed(result: Path, *command: object) -> float:
-    """Run a command that makes `result`, and return its seconds."""
+def timed(result: Path, make: Callable[..., object], *arguments: object) -> float:
+    """Call a function that makes `result`, and return its seconds."""
 
     def run() -> float:
         started = time.monotonic()
-        call(*command)
+        make(*arguments)
         return time.monotonic() - started
 
     return float(remembered(result.with_suffix(".seconds"), run))
 
 
-def _reading(model: Path, text: Path, windows: int) -> list[object]:
-    return ["-m", model, "-f", text, "-c", LENGTH, "-b", LENGTH, "--chunks", windows, "-t", 1]
-
-
-def quantize(original: Path, text: Path, target: Path, kind: str, flags: Sequence[str]) -> float:
+def quantize(original: Path, text: Path, target: Path, recipe: stock_files.StockRecipe) -> float:
     """Quantize with an importance matrix from `text`. Return the seconds of both steps."""
     matrix = original.with_name("importance.gguf")
-    reading = _reading(original, text, IMPORTANCE_WINDOWS)
-    measuring = timed(matrix, "llama-imatrix", *reading, "--no-ppl", "-o", matrix)
-    command = "llama-quantize", "--imatrix", matrix, *flags, original, target, kind, 1
-    return measuring + timed(target, *command)
+    reading = original, text, LENGTH, matrix, 1, "--chunks", IMPORTANCE_WINDOWS
+    measuring = timed(matrix, stock_files.importance_matrix, *reading)
+    return measuring + timed(target, stock_files.quantize, original, matrix, recipe, target, 1)
 
 
 def divergence(original: Path, model: Path, text: Path) -> float:
     """Return the mean KL from `original` to `model`, on the second halves of windows of `text`."""
     logits = original.with_name(f"{text.stem}.logits")
-    base = "--kl-divergence-base", logits
-    timed(logits, "llama-perplexity", *_reading(original, text, SCORED_WINDOWS), *base)
-    reading = _reading(model, text, SCORED_WINDOWS)
-    printed = call("llama-perplexity", *reading, *base, "--kl-divergence")
+    sizes = "-c", LENGTH, "-b", LENGTH, "--chunks", SCORED_WINDOWS, "-t", 1
+    reading = "-f", text, *sizes, "--kl-divergence-base", logits
+    score = partial(llama_cpp.printed, "llama-perplexity", *reading)
+    timed(logits, score, "-m", original)
+    printed = score("-m", model, "--kl-divergence")
     return float(re.findall(r"Mean\s+KLD:\s+(-?[\d.]+)", printed)[-1])
 
 
 def answer(model: Path, question: str) -> str:
     """Return the likeliest answer, asked through the file's own chat template."""
     chat = "--jinja", "--conversation", "--single-turn", "--no-display-prompt", "-p", question
-    command = ["llama-completion", "-m", model, "-t", 1, "--temp", 0, "-n", 400, *chat]
-    done = subprocess.run(
-        list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
-    )
+    done = llama_cpp.call("llama-completion", "-m", model, "-t", 1, "--temp", 0, "-n", 400, *chat)
     return done.stdout.strip()

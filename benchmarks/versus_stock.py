@@ -8,6 +8,7 @@ import argparse
 import hashlib
 import json
 import random
+import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
@@ -17,13 +18,14 @@ from typing import Any
 
 import stock_tool
 import torch
-from matplotlib.figure import Figure
 from training import report
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import gsqflow
 from gsqflow import display
+from gsqflow.evaluation.stock_files import StockRecipe
 from gsqflow.files import locked
+from gsqflow.report.baseline import Point, kl_chart
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH, HEAD_WIDTH = 768, 64
@@ -64,7 +66,8 @@ class Bench:
 
     def stock(self, name: str, kind: str, *flags: str) -> Row:
         path = self.folder / f"stock-{name}.gguf"
-        seconds = stock_tool.quantize(self.original, self.texts["importance"], path, kind, flags)
+        recipe = StockRecipe(kind, flags)
+        seconds = stock_tool.quantize(self.original, self.texts["importance"], path, recipe)
         return self.scored({"name": f"llama-quantize {name}", "path": path, "seconds": seconds})
 
     def ours(self, name: str, changes: dict[str, Any]) -> Row:
@@ -79,7 +82,8 @@ class Bench:
         config = {"model": self.model, "output": str(output), "data": text | WINDOWS} | OURS
         config |= {"eval": text | {"windows": 4, "length": 256, "prompts": ["The"]}} | changes
         (path := self.folder / f"{name}.yaml").write_text(json.dumps(config))
-        stock_tool.call(Path(sys.executable).with_name("gsqflow"), "run", path, "--cores", 1)
+        program = Path(sys.executable).with_name("gsqflow")
+        subprocess.run([program, "run", path, "--cores", "1"], check=True)
         return output
 
     def scored(self, row: Row, *texts: str) -> Row:
@@ -172,20 +176,11 @@ def for_chat(bench: Bench) -> tuple[list[Row], dict[str, bool]]:
 
 
 def draw(pairs: dict[str, list[Row]], path: Path) -> None:
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for side, (label, colour) in enumerate((("llama-quantize", "#7c8691"), ("gsqflow", "#1b6ac9"))):
-        points = [(pair[side]["bytes"] / 1e6, pair[side]["wikitext"]) for pair in pairs.values()]
-        axes.plot(*zip(*points, strict=True), "o-", color=colour, label=label)
-        for kind, (size, kl) in zip(pairs, points, strict=True):
-            text, shift = (f"{kl:.3f}", (-22, -14)) if side else (f"{kind} {kl:.3f}", (5, 4))
-            axes.annotate(text, (size, kl), shift, textcoords="offset points", fontsize=8)
-    axes.set(xlabel="File size in MB", ylabel="KL on WikiText-2 (lower is better)", yscale="log")
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.margins(0.12)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+    stock, ours = (
+        [Point(pair[side]["bytes"], pair[side]["wikitext"], kind) for kind, pair in pairs.items()]
+        for side in (0, 1)
+    )
+    path.write_bytes(kl_chart(ours, stock, "svg"))
 
 
 def main() -> int:

@@ -191,6 +191,9 @@ class Config(Recipe):
         ["hf"], min_length=1, description="Formats to write; `gguf` with a GGUF type, file or size."
     )
     gguf: Gguf = Gguf()
+    baseline: Literal["llama-quantize"] | None = Field(
+        None, description="Also make and score that tool's files of the nearest sizes."
+    )
     formats: dict[Index, dict[str, TypeName | None]] = Field(
         {}, description="GGUF types by layer and linear; null leaves one out. Planning adds to it."
     )

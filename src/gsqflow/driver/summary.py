@@ -3,7 +3,7 @@
 from gsqflow import display
 from gsqflow.export.paths import export_paths
 from gsqflow.pipeline.loaders import ROUTES
-from gsqflow.report.facts import measured_on, quality_rows
+from gsqflow.report.facts import measured_on, quality_rows, stock_files
 from gsqflow.store.worklist import Worklist
 
 KINDS = {"hf": "The model", "dense": "A dequantized copy", "gguf": "The GGUF file"}
@@ -17,6 +17,9 @@ def print_summary(work: Worklist) -> None:
     console.print()
     console.print(table)
     console.print(measured_on(work))
+    for each in (each for each in stock_files(work) if each["file"]):
+        size = display.size(each["bytes"])
+        console.print(f"llama-quantize's {each['name']} takes {size}, at a KL of {each['kl']:.4f}.")
     for name, path in export_paths(work.plan.config.export).items():
         console.print(f"{KINDS[name]} is in {output / path}")
         if metrics.get("stock_loader", {}).get(path, {}).get("problem"):

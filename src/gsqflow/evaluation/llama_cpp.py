@@ -53,6 +53,12 @@ def call(
     return done
 
 
+def usage(program: str) -> str:
+    """Return a program's help, with which some exit as if they had failed."""
+    done = subprocess.run([program, "--help"], capture_output=True, errors="replace")
+    return done.stdout + done.stderr
+
+
 def printed(program: str, *arguments: object, folder: Path | None = None) -> str:
     """Run a program, and return all that it printed."""
     done = call(program, *arguments, folder=folder)

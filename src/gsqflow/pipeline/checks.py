@@ -1,15 +1,19 @@
 """Checks of a config against its model, made before any job starts."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.stock_files import check_programs
 from gsqflow.models.gguf.header import read_header
 from gsqflow.models.shape import ModelShape
 from gsqflow.pipeline.choice import choose_layers
+from gsqflow.pipeline.job import Job
+from gsqflow.pipeline.stages.baseline import PROGRAMS
 from gsqflow.pipeline.token_tables import quantized_tables
 
 
@@ -20,6 +24,15 @@ def check_output(config: Config) -> None:
             f"output: {config.output_folder} must not contain braces, or a word in angle "
             f"brackets. It has `{found[0]}`."
         )
+
+
+def check_baseline(config: Config, pending: Iterable[Job]) -> None:
+    """A baseline that is finished needs no programs."""
+    if config.baseline and "gguf" not in config.export:
+        raise GsqflowError(
+            "baseline compares GGUF files. Add `gguf` to `export`, which retrains nothing."
+        )
+    check_programs([PROGRAMS[job.stage] for job in pending if job.stage in PROGRAMS])
 
 
 def check_projector(config: Config) -> None:

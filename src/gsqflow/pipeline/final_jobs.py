@@ -1,6 +1,7 @@
 """The jobs that follow from the packed layers: distillation, the export, and its scores."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -13,6 +14,7 @@ from gsqflow.pipeline.gguf_plan import gguf_settings
 from gsqflow.pipeline.job import Job, make_job, numbered
 from gsqflow.pipeline.spec import Spec
 from gsqflow.pipeline.stage import KeyedValues, Stage
+from gsqflow.pipeline.stages.baseline import BASELINE, IMATRIX, LEAST_IMPORTANCE_WINDOWS
 from gsqflow.pipeline.stages.distill import DISTILL, TEACHER
 from gsqflow.pipeline.stages.finish import COMPARE, EVALUATE, EXPORT, SCORE, TASK
 from gsqflow.text.sources import text_name
@@ -44,7 +46,8 @@ class FinalJobs:
         reads = {"export": export, "tokens": self.tokens["evaluation"]}
         evaluate = make_job(EVALUATE, settings, reads=reads)
         tasks = [self._task(t, who, export, evaluate) for t in self.spec.tasks for who in SUBJECTS]
-        return [*self._scores(), *distilling, *comparing, export, evaluate, *tasks]
+        jobs = [*self._scores(), *distilling, *comparing, export, evaluate, *tasks]
+        return [*jobs, *self._baseline(export, evaluate)] if config.baseline else jobs
 
     def _on_packs(
         self, stage: Stage, settings: KeyedValues, packs: dict[int, Job], reads: dict[str, Job]
@@ -100,6 +103,20 @@ class FinalJobs:
         if distill.train == "codes":
             settings |= config.gumbel.model_dump(mode="json", include={"kappa", "tau"})
         return [*jobs, self._on_packs(DISTILL, settings, self.packs, reads)]
+
+    def _baseline(self, export: Job, evaluate: Job) -> list[Job]:
+        """They wait for our own scores, which a failure of another tool must not hold up."""
+        config = self.spec.config
+        original = {"name": Path(config.model).name, "extras": self.spec.model.extras_digest}
+        most = max(LEAST_IMPORTANCE_WINDOWS, config.hessian.sequences)
+        imatrix = make_job(
+            IMATRIX,
+            original | {"sequences": min(most, config.data.sequences)},
+            reads={"tokens": self.tokens["calibration"]},
+            after=(evaluate,),
+        )
+        reads = {"imatrix": imatrix, "export": export, "tokens": self.tokens["evaluation"]}
+        return [imatrix, make_job(BASELINE, original, reads=reads, after=(evaluate,))]
 
     def _task(self, task: str, subject: str, export: Job, evaluate: Job) -> Job:
         """The original's key holds nothing of the quantization, so it is scored once."""

@@ -114,6 +114,13 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
     return rows
 
 
+def stock_files(work: Worklist) -> list[dict[str, Any]]:
+    """Return the sizes and scores of the baseline's files, once there are ours to go with them."""
+    job = work.plan.jobs.get("baseline")
+    is_scored = job in work.finished and work.plan.jobs["evaluate"] in work.finished
+    return work.finished[job].metrics["files"] if job and is_scored else []
+
+
 def task_label(row: dict[str, Any]) -> str:
     count = f", {row['questions']} questions" if row["questions"] else ""
     return f"{row['task']}: {row['metric']}{count}"

@@ -1,5 +1,6 @@
 """release/: all that is uploaded, from the exports of a run or of all its variants."""
 
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -8,9 +9,9 @@ from gsqflow.config import allocation_file
 from gsqflow.models.sources import LEGAL_FILES, carried_files
 from gsqflow.report import weights
 from gsqflow.report.modelfile import MODELFILE, modelfile
-from gsqflow.report.release_card import release_card
+from gsqflow.report.release_card import card_files
 from gsqflow.report.release_files import Offer, files_of, offers_of, projector_files
-from gsqflow.store.layout import CARD, Layout
+from gsqflow.store.layout import Layout
 from gsqflow.store.release import ReleaseFile, put_release, release_signature
 from gsqflow.store.worklist import Worklist
 
@@ -41,8 +42,8 @@ def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:
     if runnable:
         model = offers[0].work.plan.spec.model.folder
         files[MODELFILE] = ReleaseFile.of(modelfile(runnable, list(projectors), model))
-    files |= projectors
-    return files | {CARD: ReleaseFile.of(release_card(offers, list(runnable), list(projectors)))}
+    card = card_files(offers, list(runnable), list(projectors))
+    return files | projectors | {name: ReleaseFile.of(data) for name, data in card.items()}
 
 
 def _legal_files(work: Worklist) -> dict[str, ReleaseFile]:
@@ -67,5 +68,5 @@ def _paths_in_header(offer: Offer) -> list[str]:
         f"{offer.path} names {values[key]} in its metadata, as {key}. If that is private, upload "
         f"a copy made with `gguf-new-metadata --remove-metadata {key}`."
         for key in PATH_KEYS
-        if values.get(key)
+        if re.search(r"[/\\]", str(values.get(key)))
     ]

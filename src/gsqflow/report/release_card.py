@@ -3,18 +3,21 @@
 from gsqflow import display
 from gsqflow.config.schema import size_name
 from gsqflow.evaluation.tasks import ORIGINAL
-from gsqflow.report import card, facts
+from gsqflow.report import baseline, card, facts
 from gsqflow.report.modelfile import MODELFILE
 from gsqflow.report.recipe import as_yaml, local_sources, recipe_values
 from gsqflow.report.release_files import Offer, model_stem
+from gsqflow.store.layout import CARD
 from gsqflow.store.metrics import describe_score, task_rows
 
+CHART = "kl-against-size.png"
 HUB_TAGS = {"gguf": ["gguf", "llama.cpp", "ollama"], "hf": []}
 COLUMNS = ("", "Size", "Bits per quantized weight", "Perplexity", "KL", "Top-1 agreement")
 
 
-def release_card(offers: list[Offer], ggufs: list[str], projectors: list[str]) -> str:
-    """`ggufs` and `projectors` are the names that an engine is given."""
+def card_files(offers: list[Offer], ggufs: list[str], projectors: list[str]) -> dict[str, bytes]:
+    """Return the card and its chart. `ggufs` and `projectors` are names that an engine is given."""
+    comparison, chart = _against_stock([offer for offer in offers if offer.export == "gguf"])
     work, formats = offers[0].work, dict.fromkeys(offer.export for offer in offers)
     header = card.hub_metadata(work, [tag for name in formats for tag in HUB_TAGS[name]])
     header |= {"pipeline_tag": "image-text-to-text"} if projectors else {}
@@ -23,6 +26,7 @@ def release_card(offers: list[Offer], ggufs: list[str], projectors: list[str]) -
         "## Sizes and scores",
         card.table([COLUMNS, *_original_row(offers), *map(_row, offers)]),
         *_measured_on(offers),
+        *comparison,
         *_tasks(offers),
         *(_running(offers[0], ggufs[-1], projectors) if ggufs else []),
         *_loading([offer for offer in offers if offer.export == "hf"]),
@@ -30,7 +34,7 @@ def release_card(offers: list[Offer], ggufs: list[str], projectors: list[str]) -
         card.recipe_note([offer.work for offer in offers]),
         *_recipes(offers),
     ]
-    return "\n\n".join(sections) + "\n"
+    return {CARD: ("\n\n".join(sections) + "\n").encode(errors="replace")} | chart
 
 
 def _name(offer: Offer) -> str:
@@ -68,6 +72,21 @@ def _measured_on(offers: list[Offer]) -> list[str]:
         return [card.escaped(f"{meaning} {notes.popitem()[1]}")]
     apart = f"{meaning} These were scored on different windows, so their scores don't compare."
     return [apart, "\n".join(f"- {card.escaped(f'{n}: {note}')}" for n, note in notes.items())]
+
+
+def _against_stock(offers: list[Offer]) -> tuple[list[str], dict[str, bytes]]:
+    """Return the sections, and the chart that they show."""
+    stock = baseline.stock_scores(offer.work for offer in offers)
+    if not stock or not _share_their_text(offers):
+        return [], {}
+    ours = [baseline.our_scores(offer.work, offer.path) for offer in offers]
+    sections = [
+        "## Against llama-quantize",
+        f"![{baseline.TITLE}]({CHART})",
+        card.table([baseline.COLUMNS, *baseline.rows(ours, stock)]),
+        baseline.METHOD,
+    ]
+    return sections, {CHART: baseline.chart(ours, stock, "png")}
 
 
 def _tasks(offers: list[Offer]) -> list[str]:

@@ -13,7 +13,7 @@ from gsqflow.config.schema import Config
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
 from gsqflow.errors import GsqflowError
 from gsqflow.files import is_locked, locked
-from gsqflow.pipeline.checks import check_output, check_projector
+from gsqflow.pipeline.checks import check_baseline, check_output, check_projector
 from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.spec import resolve
 from gsqflow.store.layout import SWEEP_MARK, Layout
@@ -55,6 +55,7 @@ def survey(
         spec = resolve(config, manifest, read_contents=bool(taken) or not look_only)
         work = Worklist(Plan(spec), layout, thorough)
     check_projector(work.plan.config)
+    check_baseline(work.plan.config, work.pending)
     return work
 
 

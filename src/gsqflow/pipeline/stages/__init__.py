@@ -2,6 +2,7 @@
 
 from gsqflow.pipeline.stage import Stage
 from gsqflow.pipeline.stages import (
+    baseline,
     budget,
     distill,
     experts,
@@ -13,7 +14,10 @@ from gsqflow.pipeline.stages import (
     token_tables,
 )
 
-_MODULES = (gguf_base, prepare, budget, token_tables, layers, experts, factors, distill, finish)
+_MODULES = (
+    *(gguf_base, prepare, budget, token_tables, layers, experts, factors, distill),
+    *(finish, baseline),
+)
 # In the order in which tables list them.
 STAGES: dict[str, Stage] = {
     each.name: each

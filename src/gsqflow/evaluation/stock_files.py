@@ -1,0 +1,97 @@
+"""The files that llama-quantize makes of a model, as a baseline for ours. Free of torch."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation import llama_cpp
+from gsqflow.formats.table import fitting_type
+from gsqflow.models.gguf.header import read_header
+
+IMATRIX, QUANTIZE = "llama-imatrix", "llama-quantize"
+# Of two of one size, the first is taken. Q4_0 and its kin have given way to these.
+MIXES = (
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "IQ3_S"),
+    *("IQ3_M", "IQ4_XS", "IQ4_NL", "Q2_K_S", "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S"),
+    *("Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"),
+)
+# The mixes spend 5.5 bits or more on the head, which in a small model is much of the file.
+SMALLER_HEADS = ("q5_k", "q4_k")
+MOST_FILES = 3 + len(SMALLER_HEADS)
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+
+
+@dataclass(frozen=True)
+class StockRecipe:
+    mix: str
+    flags: tuple[str, ...] = ()
+    head: str | None = None  # the type that the flags give it
+
+    @property
+    def name(self) -> str:
+        return f"{self.mix}, {self.head.upper()} head" if self.head else self.mix
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.mix}-{self.head.upper()}-head.gguf" if self.head else f"{self.mix}.gguf"
+
+
+def check_programs(programs: Sequence[str]) -> None:
+    llama_cpp.require(programs, "baseline")
+    if QUANTIZE in programs and "--dry-run" not in llama_cpp.usage(QUANTIZE):
+        raise GsqflowError(f"baseline needs a {QUANTIZE} that has `--dry-run`. Upgrade llama.cpp.")
+
+
+def importance_matrix(
+    original: Path, text: Path, length: int, target: Path, threads: int, *flags: object
+) -> None:
+    """Special tokens are parsed, so that conversations are read as the model meets them."""
+    files = "-m", original.absolute(), "-f", text.name, "-o", target.absolute()
+    reading = "-c", length, "-b", length, "--parse-special", "--no-escape", "--no-ppl"
+    llama_cpp.call(IMATRIX, *files, *reading, "-t", threads, *flags, folder=text.parent)
+
+
+def quantize(original: Path, matrix: Path, recipe: StockRecipe, target: Path, threads: int) -> None:
+    """The file notes how the matrix and its text were named, so neither is given with a path."""
+    arguments = *recipe.flags, original.absolute(), target.absolute(), recipe.mix, threads
+    llama_cpp.call(QUANTIZE, "--imatrix", matrix.name, *arguments, folder=matrix.parent)
+
+
+def nearest_recipes(original: Path, matrix: Path, size: int) -> list[StockRecipe]:
+    """Return the plain mixes on both sides of `size`, and those that a smaller head makes fit.
+
+    The largest mix that fits isn't always the best, so the one before it is tried too.
+    """
+    tensors = read_header(original).tensors
+    header = original.stat().st_size - sum(each.size for each in tensors.values())
+    recipes: dict[int, StockRecipe] = {}  # by size
+
+    def around(flags: tuple[str, ...], head: str | None) -> tuple[list[int], list[int]]:
+        """Return the sizes up to ours and those beyond it, the nearest first."""
+        own = set()
+        for recipe in (StockRecipe(mix, flags, head) for mix in MIXES):
+            own.add(planned := header + _tensor_bytes(original, matrix, recipe))
+            recipes.setdefault(planned, recipe)
+        return sorted((n for n in own if n <= size), reverse=True), sorted(
+            n for n in own if n > size
+        )
+
+    below, above = around((), None)
+    chosen = [*below[:2], *above[:1]]
+    # A head that is tied is the embedding.
+    flag = "--output-tensor-type" if HEAD in tensors else "--token-embedding-type"
+    for head in (fitting_type(name, tensors[EMBEDDING].shape[-1]) for name in SMALLER_HEADS):
+        below, above = around((flag, head), head)
+        chosen += (below or above)[:1]
+    return [recipes[planned] for planned in sorted(set(chosen))]
+
+
+def _tensor_bytes(original: Path, matrix: Path, recipe: StockRecipe) -> int:
+    """This is right to 5 kB. Some mixes take other types once there is an importance matrix."""
+    arguments = "--dry-run", "--imatrix", matrix, *recipe.flags, original, recipe.mix
+    found = re.search(r"quant size\s*=\s*([\d.]+) MiB", llama_cpp.printed(QUANTIZE, *arguments))
+    if not found:
+        raise GsqflowError(f"{QUANTIZE} --dry-run printed no size for {recipe.name}.")
+    return round(float(found[1]) * 2**20)

@@ -1,0 +1,47 @@
+"""Make llama-quantize's files of about our file's size, and score them as `evaluate` does ours."""
+
+import logging
+
+import torch
+
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.scoring import score
+from gsqflow.evaluation.stock_files import nearest_recipes, quantize
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.jobs.original_gguf import original_gguf
+from gsqflow.pipeline.stages.baseline import IMPORTANCE, OriginalSettings
+
+logger = logging.getLogger("gsqflow.baseline")
+
+
+def run(settings: OriginalSettings, io: JobIO) -> Metrics:
+    size, matrix = io.inputs["export"].metrics["gguf"]["model_bytes"], io.inputs["imatrix"].folder
+    windows, files = io.inputs["tokens"].tokens(), []
+    with original_gguf(io, settings.name) as original:
+        recipes = nearest_recipes(original, matrix / IMPORTANCE, size)
+        for number, recipe in enumerate(recipes):
+            io.report(number, len(recipes))
+            path = io.folder / recipe.file_name
+            # The lowest mixes refuse a model of which the text didn't reach every tensor.
+            try:
+                quantize(original, matrix / IMPORTANCE, recipe, path, torch.get_num_threads())
+                scores = score(io.exported_model(path), io.model(), windows, lambda *_: None)
+            except GsqflowError as error:
+                logger.warning("The baseline leaves out %s. %s", recipe.name, error)
+                path.unlink(missing_ok=True)
+                continue
+            described = {"name": recipe.name, "arguments": [*recipe.flags, recipe.mix]}
+            files.append(described | {"file": path.name, "bytes": path.stat().st_size} | scores)
+    if not files:
+        raise GsqflowError("llama-quantize made no file that could be scored: see the warnings.")
+    return {"files": keep_nearest(files, size, io)}
+
+
+def keep_nearest(files: list[Metrics], size: int, io: JobIO) -> list[Metrics]:
+    """Delete all but the best file that is no larger than ours, and the next larger one."""
+    fitting = sorted((each for each in files if each["bytes"] <= size), key=lambda f: f["kl"])
+    larger = sorted((each for each in files if each["bytes"] > size), key=lambda f: f["bytes"])
+    for each in (*fitting[1:], *larger[1:]):
+        (io.folder / each["file"]).unlink()
+        each["file"] = None
+    return sorted(files, key=lambda each: each["bytes"])
