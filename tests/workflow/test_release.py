@@ -59,6 +59,7 @@ def test_a_run_ends_with_an_hf_folder_that_loads_and_names_nothing_private(basel
             assert private not in card.read_text()
 
 
+@pytest.mark.long
 def test_a_run_without_jobs_brings_back_a_release_that_is_gone(finished):
     before = contents(finished.output / "release")
     shutil.rmtree(finished.output / "release")

@@ -3,18 +3,28 @@
 import base64
 import json
 import os
+import shutil
 import signal
+from collections import Counter
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import pytest
 from huggingface_hub import ModelCard
+from support import llama_cpp
 from support.direct import Direct
 from support.families import stock_load
+from support.gguf_files import around, tensors_of
 from support.moments import paused, publishing
+from support.project import NO_QUANT
+from support.server import greedy
 from support.tasks import write_tasks
-from support.tiny import make_model, make_tokenizer
+from support.tiny import make_model, make_tokenizer, read_weights
 
 import gsqflow
+from gsqflow.report import facts
+from gsqflow.report.card import card_of
+from gsqflow.store.output import look_at
 
 HOSTILE = '</td><script>alert("é")</script> & <img src=x>'
 
@@ -77,7 +87,7 @@ def test_a_stopped_and_a_finished_run_are_reported_and_logged_as_one(tmp_path):
     page, run = Page(project.output / "report.html"), gsqflow.open_run(project.output)
     assert not any("This run is unfinished" in text for text in page.texts)
     assert HOSTILE in page.texts and "script" not in page.tags
-    assert len(page.addresses) == 6
+    assert len(page.addresses) == 5 and {"Layer 0", "Layer 1", "2-bit codes"} <= {*page.texts}
     for address in page.addresses:
         ElementTree.fromstring(base64.b64decode(address.removeprefix("data:image/svg+xml;base64,")))
     assert f"{run.metrics['perplexity']:.2f}" in page.texts and len(run.tasks()) == 3
@@ -118,3 +128,46 @@ def test_a_changed_config_leaves_the_report_that_of_the_results(finished):
     assert "has changed since" in finished.gsqflow("report", "--config", "seed=1")
     texts = Page(finished.output / "report.html").texts
     assert f"{finished.read('metrics.json')['perplexity']:.2f}" in texts
+
+
+def test_samples_go_through_the_chat_template(tmp_path):
+    original, tokenizer = stock_load(make_model(tmp_path / "model", layers=1)), make_tokenizer()
+    tokenizer.chat_template = "[{{ messages[0].content }}]{{ '>' if add_generation_prompt }}"
+    tokenizer.save_pretrained(tmp_path / "model")
+    asked = {"samples": True, "prompts": "Why?"}
+    project = Direct.around(tmp_path, eval=asked, init="rtn", gumbel={"steps": 0})
+    project.finish()
+    (sample,) = project.read("evaluate/samples.json")["samples"]
+    assert sample["prompt"] == "Why?"
+    assert sample["original"] == greedy(original, tokenizer, tokenizer("[Why?]>").input_ids, 64)
+
+
+def test_the_bytes_by_type_are_those_of_the_tensors(baseline):
+    sizes, expected = facts.bytes_by_type(look_at(baseline.output))["model/"], Counter()
+    for name, tensor in read_weights(baseline.output / "model").items():
+        expected[name.rpartition(".")[2]] += tensor.nbytes
+    assert (sizes["2-bit codes"], sizes["BF16"]) == (expected["weight_packed"], expected["weight"])
+    assert sum(sizes.values()) == baseline.read("metrics.json")["model_bytes"]
+
+
+def test_a_refined_file_is_counted_whole(tmp_path):
+    llama_cpp.make_wide_model(tmp_path / "model", layers=2)
+    start = {"quant": NO_QUANT["quant"] | {"format": "q4_0"}, "init": "rtn", "gumbel": {"steps": 0}}
+    project = around(tmp_path, formats={1: {"mlp.down_proj": "q8_0"}}, **start)
+    project.finish("export")
+    shutil.copy(project.output / "model.gguf", tmp_path / "secret.gguf")
+    refining = {"init": {"gguf": "secret.gguf"}, "max_layers": 1, "gumbel": {"steps": 0}}
+    project = around(tmp_path, **NO_QUANT | refining)
+    project.finish()
+
+    work, before = look_at(project.output), tensors_of(tmp_path / "secret.gguf")
+    after = tensors_of(project.output / "model.gguf")
+    rows = {label: own for label, _, own in facts.quality_rows(work)}
+    changed = {n.split(".")[1] for n in before if (before[n].data != after[n].data).any()}
+    assert rows["Layers refined"] == f"{len(changed)} of 2" and rows["GGUF types"] == "Q4_0, Q8_0"
+    quantized = [each for each in after.values() if each.tensor_type.name.startswith("Q")]
+    bits = 8 * sum(t.n_bytes for t in quantized) / sum(t.n_elements for t in quantized)
+    assert float(rows["Bits per quantized weight"]) == pytest.approx(bits, abs=1e-3)
+    by_type = facts.bytes_by_type(work)["model.gguf"]
+    assert by_type["Q8_0"] == after["blk.1.ffn_down.weight"].n_bytes
+    assert "secret" not in card_of(work, "gguf")

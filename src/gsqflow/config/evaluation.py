@@ -20,7 +20,7 @@ class Eval(Text):
     every: Count | None = Field(None, description="Also score after every Nth quantized layer.")
     samples: bool = Field(True, description="Let both models go on from a few prompts.")
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field(
-        [], description="For the report's samples; by default the openings of some windows."
+        [], description="For the report's samples; by default three of our own."
     )
     tasks: Annotated[list[Location], BeforeValidator(as_list)] = Field(
         [], description="lm-eval tasks: names, YAML files, or the preset `standard`."

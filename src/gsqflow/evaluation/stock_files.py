@@ -66,26 +66,26 @@ def nearest_recipes(original: Path, matrix: Path, size: int) -> list[StockRecipe
     """
     tensors = read_header(original).tensors
     header = original.stat().st_size - sum(each.size for each in tensors.values())
-    recipes: dict[int, StockRecipe] = {}  # by size
 
-    def around(flags: tuple[str, ...], head: str | None) -> tuple[list[int], list[int]]:
-        """Return the sizes up to ours and those beyond it, the nearest first."""
-        own = set()
-        for recipe in (StockRecipe(mix, flags, head) for mix in MIXES):
-            own.add(planned := header + _tensor_bytes(original, matrix, recipe))
-            recipes.setdefault(planned, recipe)
-        return sorted((n for n in own if n <= size), reverse=True), sorted(
-            n for n in own if n > size
-        )
+    def around(*flags: str) -> tuple[list[StockRecipe], list[StockRecipe]]:
+        """Return the recipes up to our size and those beyond it, the nearest first."""
+        by_size: dict[int, StockRecipe] = {}
+        for mix in MIXES:
+            recipe = StockRecipe(mix, flags, flags[-1] if flags else None)
+            by_size.setdefault(header + _tensor_bytes(original, matrix, recipe), recipe)
+        ordered = [by_size[planned] for planned in sorted(by_size)]
+        fitting = sum(planned <= size for planned in by_size)
+        return ordered[:fitting][::-1], ordered[fitting:]
 
-    below, above = around((), None)
+    below, above = around()
     chosen = [*below[:2], *above[:1]]
     # A head that is tied is the embedding.
     flag = "--output-tensor-type" if HEAD in tensors else "--token-embedding-type"
-    for head in (fitting_type(name, tensors[EMBEDDING].shape[-1]) for name in SMALLER_HEADS):
-        below, above = around((flag, head), head)
+    width = tensors[EMBEDDING].shape[-1]
+    for head in dict.fromkeys(fitting_type(name, width) for name in SMALLER_HEADS):
+        below, above = around(flag, head)
         chosen += (below or above)[:1]
-    return [recipes[planned] for planned in sorted(set(chosen))]
+    return chosen
 
 
 def _tensor_bytes(original: Path, matrix: Path, recipe: StockRecipe) -> int:

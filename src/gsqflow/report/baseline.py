@@ -84,15 +84,17 @@ def kl_chart(ours: Sequence[Point], stock: Sequence[Point], kind: str) -> bytes:
                 axes.annotate(each.name, each[:2], (5, 4), textcoords="offset points", fontsize=8)
                 named = each
         axes.set(xlabel="File size", ylabel="KL to the original (lower is better)")
+        axes.margins(0.15)
         divergences = tuple(each.kl for each in (*ours, *stock))
         if max(divergences) > 3 * min(divergences) > 0:
             axes.set_yscale("log")
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()
+        else:  # from zero, or a small difference would look large
+            axes.set_ylim(0, 1.3 * max(divergences) or 1)
         unit, name = (1e9, "GB") if max(each.size for each in stock) >= 1e9 else (1e6, "MB")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size / unit:g} {name}"))
-        axes.margins(0.15)
         axes.legend()
         metadata = {"Date": None} if kind == "svg" else {"Software": None}
         figure.savefig(image := io.BytesIO(), format=kind, dpi=150, metadata=metadata)

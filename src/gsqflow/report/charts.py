@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import matplotlib
 import numpy as np
@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from gsqflow.pipeline.job import Job
+from gsqflow.report import weights
 from gsqflow.store.metrics import loss_curves, loss_span
 from gsqflow.store.worklist import Worklist
 
 BEFORE, AFTER = "#9aa3ad", "#1b6ac9"
-CURVE_POINTS, MOST_CURVES = 40, 128
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "gsqflow",
@@ -32,6 +32,10 @@ STYLE: Any = {
 class Chart:
     title: str
     address: str  # a data URL
+
+    @classmethod
+    def of(cls, title: str, svg: bytes) -> Self:
+        return cls(title, f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}")
 
 
 def charts(work: Worklist) -> Iterator[Chart]:
@@ -51,14 +55,7 @@ def charts(work: Worklist) -> Iterator[Chart]:
     if explained := {n: each for n, each in packs.items() if each.get("rounded_loss")}:
         title = "Held-out error, as a share of that of plain rounding"
         yield _chart(title, "layer", _draw_shares, explained)
-    trained = [
-        job for job in work.finished if job.declaration.trains_a_layer and job.settings["steps"]
-    ]
-    if trained:
-        shown = trained[:: -(-len(trained) // MOST_CURVES)]
-        yield _chart("Training loss, as a share of its start", "step", _draw_curves, work, shown)
-    if packs:
-        bits = {layer: 8 * each["packed_bytes"] / each["weights"] for layer, each in packs.items()}
+    if bits := _bits_by_layer(work, packs):
         yield _chart("Bits per weight by layer", "layer", _draw_bits, bits)
     if scores:
         yield _chart("Perplexity as layers are quantized", "last layer", _draw_scores, scores)
@@ -68,6 +65,14 @@ def charts(work: Worklist) -> Iterator[Chart]:
 
 def _by_layer(work: Worklist, stage: str) -> dict[Any, dict[str, Any]]:
     return {job.layer: each.metrics for job, each in work.finished.items() if job.stage == stage}
+
+
+def _bits_by_layer(work: Worklist, packs: dict[int, dict[str, Any]]) -> dict[int, float]:
+    """A refined file also holds the quantized linears and layers that the run left alone."""
+    if work.plan.config.init_gguf and work.plan.jobs["export"] in work.finished:
+        layers = weights.matrices_by_layer(weights.exported_header(work))
+        return {layer: weights.bits_per_weight(own) for layer, own in layers.items()}
+    return {layer: 8 * each["packed_bytes"] / each["weights"] for layer, each in packs.items()}
 
 
 def _curves(work: Worklist, job: Job) -> dict[str, Any]:
@@ -83,7 +88,7 @@ def _chart(title: str, across: str, draw: Callable[..., None], *data: Any) -> Ch
         axes.set_xlabel(across)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
-    return Chart(title, f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}")
+    return Chart.of(title, image.getvalue())
 
 
 def _draw_errors(axes: Axes, spans: dict[int, tuple[float, float]]) -> None:
@@ -105,20 +110,6 @@ def _draw_shares(axes: Axes, packs: dict[int, dict[str, Any]]) -> None:
         axes.plot(list(packs), shares, style, color=colour, label=label)
     axes.set_ylim(bottom=0)
     axes.legend()
-
-
-def _draw_curves(axes: Axes, work: Worklist, jobs: list[Job]) -> None:
-    layers = work.plan.layers
-    colours = matplotlib.cm.ScalarMappable(
-        matplotlib.colors.Normalize(layers[0], max(layers[-1], layers[0] + 1)), "viridis"
-    )
-    for job in jobs:
-        losses = _curves(work, job)["training_loss"]
-        parts = np.array_split(np.arange(len(losses)), min(CURVE_POINTS, len(losses)))
-        means = np.array([losses[part].mean() for part in parts])
-        steps, colour = [part[-1] + 1 for part in parts], colours.to_rgba(np.array(job.layer))
-        axes.plot(steps, means / (means[0] or 1), color=colour, linewidth=0.8)
-    axes.figure.colorbar(colours, ax=axes, label="layer", ticks=MaxNLocator(integer=True))
 
 
 def _draw_bits(axes: Axes, bits: dict[int, float]) -> None:

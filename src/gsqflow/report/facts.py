@@ -20,6 +20,10 @@ from gsqflow.store.overview import overview
 from gsqflow.store.worklist import Worklist
 
 Row = tuple[str, ...]
+NOT_KEPT = {
+    "gptq": "Training didn't lower the held-out loss, and wasn't kept.",
+    "file": "The file's own weights had the lowest held-out loss, and were kept.",
+}
 
 
 def model_name(work: Worklist) -> str:
@@ -126,6 +130,19 @@ def task_label(row: dict[str, Any]) -> str:
     return f"{row['task']}: {row['metric']}{count}"
 
 
+def bytes_by_type(work: Worklist) -> dict[str, dict[str, int]]:
+    """Return those of each quantized export, by its path."""
+    if not (record := work.finished.get(work.plan.jobs["export"])):
+        return {}
+    found, paths = {}, export_paths(work.plan.config.export)
+    if path := paths.get("hf"):
+        found[f"{path}/"] = weights.folder_bytes_by_type(weights.export_folder(work) / path)
+    if path := paths.get("gguf"):
+        header, size = weights.exported_header(work), record.files[path].size
+        found[path] = weights.gguf_bytes_by_type(header, size)
+    return found
+
+
 def gain_rows(work: Worklist) -> list[Row]:
     """Return what each step took off a layer's held-out error, as the median over the layers."""
     packs = (each.metrics for job, each in work.finished.items() if job.stage == "pack")
@@ -143,8 +160,8 @@ def gain_rows(work: Worklist) -> list[Row]:
         "Training lowers the initialization's error by": share("trained_loss", "gptq_loss"),
     }
     if all(each.get("file_loss") for each in layers):
-        gains["Both together lower the error of the file's own weights by"] = share(
-            "trained_loss", "file_loss"
+        gains["What was kept lowers the error of the file's own weights by"] = median(
+            each[f"{each['kept']}_loss"] / each["file_loss"] for each in layers
         )
     inherited = median((each["inherited_loss"] or 0) / each["gptq_loss"] for each in layers)
     kept = [each["kept"] for each in layers]
@@ -193,8 +210,7 @@ def remarks(work: Worklist) -> list[tuple[str, str]]:
     for job, row in zip(work.plan.jobs.values(), overview(work)["jobs"], strict=True):
         found += [(job.name, text) for text in (row.get("error"), *row.get("warnings", ())) if text]
         kept = row.get("figures", {}).get("kept") if job.settings.get("steps") else None
-        if kept in ("gptq", "file"):
-            found.append((job.name, "Training didn't lower the held-out loss, and wasn't kept."))
+        found += [(job.name, NOT_KEPT[kept])] if kept in NOT_KEPT else []
     return found
 
 

@@ -16,7 +16,7 @@ from gsqflow.formats.table import TYPE_NAMES
 from gsqflow.models.gguf.header import Header, TensorPlace, read_header
 from gsqflow.store.worklist import Worklist
 
-HEADERS = "headers and padding"
+METADATA = "metadata"
 LEAST_UNQUANTIZED_BITS = 16
 # llama.cpp has no file of these types without a letter for its size.
 LETTERED = ("Q3_K", "Q4_K", "Q5_K")
@@ -88,7 +88,7 @@ def gguf_bytes_by_type(header: Header, total: int) -> dict[str, int]:
     sizes = Counter[str]()
     for tensor in header.tensors.values():
         sizes[type_name(tensor)] += tensor.size
-    return dict(sizes.most_common()) | {HEADERS: total - sizes.total()}
+    return dict(sizes.most_common()) | {METADATA: total - sizes.total()}
 
 
 def folder_bytes_by_type(folder: Path) -> dict[str, int]:
@@ -111,4 +111,4 @@ def folder_bytes_by_type(folder: Path) -> dict[str, int]:
             kind = "scales and shapes" if part.startswith("weight_") else entry["dtype"]
         sizes[kind] += entry["data_offsets"][1] - entry["data_offsets"][0]
     total = sum(path.stat().st_size for path in paths)
-    return dict(sizes.most_common()) | {HEADERS: total - sizes.total()}
+    return dict(sizes.most_common()) | {METADATA: total - sizes.total()}

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from gsqflow.export.paths import export_paths
-from gsqflow.report import facts
+from gsqflow import display
+from gsqflow.export.paths import GGUF_FILE, export_paths
+from gsqflow.report import baseline, facts
 from gsqflow.report.card import card_of
-from gsqflow.report.charts import charts
+from gsqflow.report.charts import Chart, charts
+from gsqflow.report.curves import training_curves
 from gsqflow.report.recipe import stated_config
 from gsqflow.store.checksummed import write_checksummed, write_unless_edited
 from gsqflow.store.layout import CARD, REPORT
@@ -29,7 +31,8 @@ def write_report(work: Worklist) -> Path:
 def _page(work: Worklist) -> str:
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
-    generated = facts.samples(work)
+    generated, stock = facts.samples(work), facts.stock_files(work)
+    ours = [baseline.our_scores(work, GGUF_FILE)] if stock else []
     return template.render(
         model=work.plan.config.model,
         jobs_left=len(work.pending),
@@ -37,8 +40,17 @@ def _page(work: Worklist) -> str:
         measured_on=facts.measured_on(work),
         gains=facts.gain_rows(work),
         charts=list(charts(work)),
-        samples=[list(row.values()) for row in generated.get("samples", ())],
-        samples_left_out=generated.get("left_out"),
+        types=facts.bytes_by_type(work),
+        size=display.size,
+        stock=stock
+        and {
+            "chart": Chart.of(baseline.TITLE, baseline.chart(ours, stock, "svg")),
+            "columns": baseline.COLUMNS,
+            "rows": baseline.rows(ours, stock),
+            "method": baseline.METHOD,
+        },
+        curves=training_curves(work),
+        generated=generated,
         stages=facts.stage_rows(work),
         remarks=facts.remarks(work),
         config=stated_config(work.plan.config),
