@@ -2,6 +2,8 @@ rule imatrix:
     """Measure llama.cpp's importance matrix on the calibration windows."""
     input:
         tokens=flow.reads("tokens"),
+        convert=flow.reads("convert"),
+        match=flow.reads("match"),
         after=flow.waits_for,
     output:
         flow.path("imatrix/{key}.done"),
@@ -22,6 +24,8 @@ rule baseline:
         imatrix=flow.reads("imatrix"),
         export=flow.reads("export"),
         tokens=flow.reads("tokens"),
+        convert=flow.reads("convert"),
+        match=flow.reads("match"),
         after=flow.waits_for,
     output:
         flow.path("baseline/{key}.done"),

@@ -57,6 +57,23 @@ def test_a_baseline_that_is_added_retrains_nothing_and_is_scored_like_ours(tmp_p
 
 
 @pytest.mark.long
+def test_stock_files_start_from_the_base_file(tmp_path):
+    llama_cpp.call("llama-imatrix", "--version")
+    llama_cpp.make_wide_model(tmp_path / "model", layers=1, num_attention_heads=8)
+    project = around(tmp_path, quant=NO_QUANT["quant"] | {"format": "bf16"})
+    project.finish("export")
+    marking = "--override-kv", "general.name=str:the base", project.output / "model.gguf"
+    llama_cpp.call("llama-quantize", *marking, tmp_path / "base.gguf", "COPY")
+    changes = {"quant": NO_QUANT["quant"] | {"format": "q4_0"}, "gguf": {"base": "base.gguf"}}
+    project = around(tmp_path, **QUICK | changes | BASELINE)
+    windows = project.finish().tokens("evaluation")
+    each = next(f for f in project.read("baseline/result.json")["figures"]["files"] if f["file"])
+    path = project.output / "baseline" / each["file"]
+    assert gguf.GGUFReader(path).fields["general.name"].contents() == "the base"
+    assert each["kl"] == pytest.approx(file_kl(path, tmp_path / "model", windows), rel=1e-3)
+
+
+@pytest.mark.long
 def test_a_ladder_with_a_baseline_gives_one_release(tmp_path):
     """The model is tied and its rows aren't whole 256s, so that stock's mixes fall back."""
     llama_cpp.call("llama-imatrix", "--version")

@@ -11,7 +11,10 @@ from gsqflow.jobs.io import JobIO
 
 @contextmanager
 def original_gguf(io: JobIO, name: str) -> Iterator[Path]:
-    """It is as large as the model and quick to write, so no result keeps it."""
+    """Yield the converter's, or else our own, which is so quick to write that nothing keeps it."""
+    if io.places:
+        yield io.base_gguf()
+        return
     with TemporaryDirectory(dir=io.folder) as folder:
         write_gguf(io.model(), {}, {}, name, path := Path(folder) / "original.gguf")
         yield path

@@ -112,11 +112,11 @@ class FinalJobs:
         imatrix = make_job(
             IMATRIX,
             original | {"sequences": min(most, config.data.sequences)},
-            reads={"tokens": self.tokens["calibration"]},
+            reads={"tokens": self.tokens["calibration"]} | self.base,
             after=(evaluate,),
         )
         reads = {"imatrix": imatrix, "export": export, "tokens": self.tokens["evaluation"]}
-        return [imatrix, make_job(BASELINE, original, reads=reads, after=(evaluate,))]
+        return [imatrix, make_job(BASELINE, original, reads=reads | self.base, after=(evaluate,))]
 
     def _task(self, task: str, subject: str, export: Job, evaluate: Job) -> Job:
         """The original's key holds nothing of the quantization, so it is scored once."""

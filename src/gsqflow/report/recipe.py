@@ -15,6 +15,7 @@ from gsqflow.pipeline.spec import Spec
 from gsqflow.text.sources import text_name
 
 OWN_TEXT, OWN_FILE = "the publisher's own text", "the file that was refined"
+CONVERTED = "the 16-bit file from llama.cpp's converter"
 
 
 def stated_config(config: Config) -> str:
@@ -62,6 +63,8 @@ def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
     if config.init_gguf:
         values["init"] = {"gguf": OWN_FILE}
         del values["quant"]
+    if config.gguf.from_converter:
+        values["gguf"] = {"base": CONVERTED}
     values.get("distill", {}).pop("ray_address", None)
     for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):
         if section is not None and text:

@@ -42,7 +42,7 @@ IMATRIX = Stage(
     name="imatrix",
     version=1,
     settings=ImatrixSettings,
-    inputs=("tokens",),
+    inputs=("tokens", "convert", "match"),
     folders="imatrix",
     cost=_imatrix_cost,
     files=(IMPORTANCE,),
@@ -68,7 +68,7 @@ BASELINE = Stage(
     name="baseline",
     version=1,
     settings=OriginalSettings,
-    inputs=("imatrix", "export", "tokens"),
+    inputs=("imatrix", "export", "tokens", "convert", "match"),
     folders="baseline",
     cost=_baseline_cost,
 )
