@@ -30,10 +30,16 @@ def timed(result: Path, make: Callable[..., object], *arguments: object) -> floa
     return float(remembered(result.with_suffix(".seconds"), run))
 
 
-def quantize(original: Path, text: Path, target: Path, recipe: stock_files.StockRecipe) -> float:
+def quantize(
+    original: Path,
+    text: Path,
+    target: Path,
+    recipe: stock_files.StockRecipe,
+    windows: int = IMPORTANCE_WINDOWS,
+) -> float:
     """Quantize with an importance matrix from `text`. Return the seconds of both steps."""
     matrix = original.with_name("importance.gguf")
-    reading = original, text, LENGTH, matrix, 1, "--chunks", IMPORTANCE_WINDOWS
+    reading = original, text, LENGTH, matrix, 1, "--chunks", windows
     measuring = timed(matrix, stock_files.importance_matrix, *reading)
     return measuring + timed(target, stock_files.quantize, original, matrix, recipe, target, 1)
 

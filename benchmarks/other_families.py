@@ -1,0 +1,71 @@
+"""A model that needs llama.cpp's converter, at the size of a stock file and beside it.
+
+It needs llama.cpp's programs on PATH, and `make converter`. It exits 1 unless our KL is the lower.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import stock_tool
+
+from gsqflow import display
+from gsqflow.evaluation.stock_files import StockRecipe
+
+CONVERTER = Path(__file__).parents[1] / ".converter/convert_hf_to_gguf.py"
+WINDOWS, LENGTH = 32, 256
+IMPORTANCE_WINDOWS = 32  # of 512, so that the stock tool has twice our tokens
+
+
+def run_ours(options: argparse.Namespace, size: int | str, *flags: str) -> None:
+    config = {
+        "model": options.model,
+        "output": str(options.folder / "ours"),
+        "device": "cpu",
+        "threads": 1,
+        "target_size": size,
+        "gguf": {"converter": str(CONVERTER)},
+        "data": {"source": str(options.calibration), "sequences": WINDOWS, "length": LENGTH},
+        "probe": {"sequences": 8},
+        "gumbel": {"steps": options.steps, "batch": 4},
+        "eval": {"source": str(options.evaluation), "windows": 2, "samples": False},
+    }
+    (path := options.folder / "ours.yaml").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "gsqflow.cli", "run", str(path), "--cores", "1", *flags]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    for name in ("calibration", "evaluation", "folder"):
+        parser.add_argument(name, type=lambda text: Path(text).absolute())
+    parser.add_argument("--mix", default="Q3_K_M")
+    parser.add_argument("--steps", type=int, default=10)
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    original, stock = options.folder / "original.gguf", options.folder / f"{options.mix}.gguf"
+    ours = options.folder / "ours/model.gguf"
+    if not original.exists():
+        run_ours(options, "1000GB", "--until", "convert")
+        original.hardlink_to(options.folder / "ours/convert/base.gguf")
+    recipe = StockRecipe(options.mix)
+    stock_seconds = stock_tool.quantize(
+        original, options.calibration, stock, recipe, IMPORTANCE_WINDOWS
+    )
+    seconds = stock_tool.timed(stock.with_name("ours"), run_ours, options, stock.stat().st_size)
+
+    score = partial(stock_tool.divergence, original, text=options.evaluation)
+    kls = {path: score(path) for path in (stock, ours)}
+    table = display.table("", "bytes", "KL", "minutes")
+    for name, path, taken in ((options.mix, stock, stock_seconds), ("gsqflow", ours, seconds)):
+        table.add_row(name, f"{path.stat().st_size:,}", f"{kls[path]:.4f}", f"{taken / 60:.0f}")
+    display.console().print(table)
+    return 0 if kls[ours] < kls[stock] and ours.stat().st_size <= stock.stat().st_size else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
