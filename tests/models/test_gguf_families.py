@@ -50,7 +50,8 @@ def through_converter(folder, family, **config):
     make = make_family if family in FAMILIES else partial(make_model, layers=2)
     make(model := folder / "model", family, vocab_size=VOCABULARY, **CHANGES.get(family, {}))
     tokenizer = byte_level("gpt-2")
-    tokenizer.add_tokens([f"<{n}>" for n in range(len(tokenizer), VOCABULARY)])
+    if family.startswith("gemma"):  # or the converter would cut the embedding, but not the list
+        tokenizer.add_tokens([f"<{n}>" for n in range(len(tokenizer), VOCABULARY)])
     tokenizer.save_pretrained(model)
     if family.startswith("qwen3_5"):
         rewrite(model, with_multi_token_head)
