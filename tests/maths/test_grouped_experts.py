@@ -10,7 +10,7 @@ from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.experts import solve_stack
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq, gptq_together
-from gsqflow.models.routing import DOWN, GATE_UP, Dispatch, routed_output
+from gsqflow.models.routing import DOWN, GATE_UP, Dispatch, ExpertFunction
 
 
 def swiglu(gate_up):
@@ -43,7 +43,8 @@ def test_shards_add_up_to_a_loop_over_tokens_and_so_do_their_gradients(seed):
         assert dispatch.counts.tolist() == [int((chosen == expert).sum()) for expert in shard]
         if len(dispatch.tokens):
             own = {name: stack[shard.start : shard.stop] for name, stack in stacks.items()}
-            actual[dispatch.tokens] += routed_output(inputs[dispatch.tokens], dispatch, own, swiglu)
+            function = ExpertFunction(swiglu)
+            actual[dispatch.tokens] += function(inputs[dispatch.tokens], dispatch, own)
     upstream = torch.randn_like(inputs)
     gradients = [torch.autograd.grad(x, (gate_up, down), upstream) for x in (actual, expected)]
     torch.testing.assert_close(

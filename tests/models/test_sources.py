@@ -161,13 +161,17 @@ def test_an_unlisted_family_can_work(options, tmp_path):
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
-        ({"family": "gpt_oss", "num_local_experts": 4}, {}, "lacks the plain gated experts"),
+        ({"family": "jetmoe", "num_local_experts": 4}, {}, "lacks a known kind of the experts"),
         (
             {"family": "phi3"},
             {"include": "q_proj"},
             "`q_proj` matches nothing .* self_attn.qkv_proj",
         ),
-        ({"family": "gpt_neox"}, {"exclude": ["attention", "layers.1.mlp"]}, "exclude `layers.1`"),
+        (
+            {"family": "phi3"},
+            {"exclude": ["qkv_proj", "o_proj", "layers.1.mlp"]},
+            "exclude `layers.1`",
+        ),
     ],
 )
 def test_an_unlisted_family_is_otherwise_refused_before_any_work(

@@ -4,6 +4,7 @@ import re
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 CODES = {
     1: [-1, 1],
@@ -40,19 +41,34 @@ def dense_weight(weight):
     return weight.codes.float() * weight.scales.float().repeat_interleave(group, dim=1)
 
 
+def expert_matrices(experts, number):
+    """Return views of one expert's matrices as `[outputs, inputs]`."""
+    kind, down = type(experts).__name__, experts.down_proj[number]
+    if kind == "NemotronHExperts":
+        return {"up": experts.up_proj[number], "down": down}
+    both = experts.gate_up_proj[number]
+    if kind == "GptOssExperts":
+        return {"gate": both[:, ::2].T, "up": both[:, 1::2].T, "down": down.T}
+    if kind == "Llama4TextExperts":
+        both, down = both.T, down.T
+    return dict(zip(("gate", "up", "down"), (*both.chunk(2), down), strict=True))
+
+
 @torch.no_grad()
 def with_packed_layers(model, run):
     """Put a run's packed layers into a transformers model, with none of our export code."""
+    decoder = model.get_decoder()
+    decoder = getattr(decoder, "model", decoder)  # Llama 4's comes with its head
+    blocks = decoder.h if hasattr(decoder, "h") else decoder.layers
     for layer in run.layers()["layer"]:
-        block, packed = model.get_decoder().layers[layer], run.block(layer)
+        block, packed = blocks[layer], run.block(layer)
         for name, norm in packed.norms.items():
             block.get_parameter(name).copy_(norm)
         for name, weight in packed.linears.items():
             if expert := re.fullmatch(r"(.*experts)\.(\d+)\.(gate|up|down)_proj", name):
-                experts, number = block.get_submodule(expert[1]), int(expert[2])
-                gate, up = experts.gate_up_proj[number].chunk(2)
-                place = {"gate": gate, "up": up, "down": experts.down_proj[number]}[expert[3]]
+                place = expert_matrices(block.get_submodule(expert[1]), int(expert[2]))[expert[3]]
             else:
-                place = block.get_submodule(name).weight
+                linear = block.get_submodule(name)
+                place = linear.weight.T if isinstance(linear, Conv1D) else linear.weight
             place.copy_(dense_weight(weight))
     return model

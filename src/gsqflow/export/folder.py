@@ -52,5 +52,7 @@ def entry_of(
     """Return a tensor as it is stored or, if quantized, dense in the type it has in `like`."""
     if source not in checkpoint.quantized:
         return stored_entry(key, checkpoint, source)
-    dtype = (like or checkpoint).dtype(key)
-    return dense_entry(key, dtype, checkpoint.shape(source), lambda: [checkpoint.read(source)])
+    dtype, shape = (like or checkpoint).dtype(key), checkpoint.shape(source)
+    if key in (like or checkpoint).transposed:
+        return dense_entry(key, dtype, shape[::-1], lambda: [checkpoint.read(source).T])
+    return dense_entry(key, dtype, shape, lambda: [checkpoint.read(source)])

@@ -78,10 +78,11 @@ class SizeItems:
     def _tensors(self, layer: int, name: str, scheme: Quant) -> _Tensors:
         model, costs = self._model, self._costs["layers"][str(layer)][name]
         if (experts := model.experts(layer)) and name == experts.local_name:
-            (count, both, width), down = experts.shapes.values()
-            return _Tensors(
-                experts.keys, [(both // 2, width)] * 2 * count + [down[1:]] * count, scheme, costs
-            )
+            shapes: list[Sequence[int]] = []
+            for stack, (count, rows, width) in experts.shapes.items():
+                linears = len(experts.projections[stack])
+                shapes += [(rows // linears, width)] * linears * count
+            return _Tensors(experts.keys, shapes, scheme, costs)
         key = model.source_key(layer, f"{name}.weight")
         return _Tensors([key], [model.checkpoint.shape(key)], scheme, costs)
 

@@ -144,7 +144,7 @@ def _decoder(model: Any, capacity: int) -> Callable[[Tensor], Tensor]:
 
 def _cache_bytes_per_token(model: BlockModel) -> int:
     values = model.config.to_dict()  # some configs refuse attributes that vary by layer
-    heads = values["num_attention_heads"]
+    heads = values.get("num_attention_heads") or model.config.num_attention_heads
     head_width = values.get("head_dim") or model.width // heads
     width = (values.get("num_key_value_heads") or heads) * head_width
     return 2 * matmul_type(model.device).itemsize * len(model.blocks) * width

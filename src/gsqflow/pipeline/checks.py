@@ -89,9 +89,8 @@ def check_fit(config: Config, shape: ModelShape) -> None:
                 f"Layer {layer}'s gumbel.warmup of {gumbel.warmup} takes all {gumbel.steps} steps."
             )
         inputs = {name: (shape.linears(layer)[name][1], q) for name, q in choice.linears.items()}
-        if choice.experts and shape.experts:
-            inputs["experts' gate_proj"] = shape.width, choice.experts
-            inputs["experts' down_proj"] = shape.experts.width, choice.experts
+        if scheme := choice.experts:
+            inputs |= {f"experts' {n}": (s[1], scheme) for n, s in shape.expert_linears.items()}
         check_group_sizes(layer, inputs)
     _check_tables(config, shape)
 

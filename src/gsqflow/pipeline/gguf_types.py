@@ -50,7 +50,8 @@ def quantized_modules(
         for name, scheme in choice.linears.items():
             yield layer, name, scheme, [shape.linears(layer)[name][1]]
         if choice.experts and (experts := shape.experts):
-            yield layer, experts.module, choice.experts, [shape.width, experts.width]
+            widths = [experts.latent or shape.width, experts.width]
+            yield layer, experts.module, choice.experts, widths
 
 
 def with_formats(config: Config, first: Formats, winning: Formats) -> Config:

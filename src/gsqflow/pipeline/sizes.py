@@ -137,8 +137,7 @@ class Sizes:
         ]
 
     def _experts(self, layer: int, count: int) -> list[Part]:
-        scheme, shape = self.choices[layer].experts, self.shape
-        if not scheme or not shape.experts:
+        if not (scheme := self.choices[layer].experts):
             return []
-        each = count * shape.width * shape.experts.width
-        return [Part(2 * each, shape.width, scheme), Part(each, shape.experts.width, scheme)]
+        shapes = self.shape.expert_linears.values()
+        return [Part(count * rows * columns, columns, scheme) for rows, columns in shapes]

@@ -66,7 +66,7 @@ class Workload:
         active = sizes.routed_weights(layer, active=True)
         self.met_share = 1.0  # of the tokens, which the job's weights meet
         if job.shard is not None and (experts := shape.experts):
-            count, widths = len(job.experts), [shape.width, experts.width]
+            count, widths = len(job.experts), [experts.latent or shape.width, experts.width]
             self.held = self.quantized  # weights in memory at once
             self.largest = 2 * self.quantized // 3  # in one matrix or stack
             self.per_token = active * count // experts.count  # weights that a token meets
