@@ -29,8 +29,12 @@ from gsqflow.tensor_files import load_tensors
 BITS, GROUP_SIZE, WINDOWS, LENGTH, STEPS, BATCH = 3, 64, 128, 256, 40, 4
 TIMED = ("capture", "hessian", "gptq", "gumbel", "pack", "propagate")
 SETTINGS: dict[str, dict[str, Any]] = {
-    "same": {"sequences": WINDOWS, "hessian": 32, "steps": STEPS},
-    "short": {"sequences": 24, "hessian": 24, "steps": 8},
+    "same": {
+        "sequences": WINDOWS,
+        "hessian": {"sequences": 32, "sequential": False},
+        "steps": STEPS,
+    },
+    "short": {"sequences": 24, "hessian": {"sequential": True}, "steps": 0},
 }
 
 
@@ -44,7 +48,7 @@ def run_config(options: argparse.Namespace, name: str, *flags: str) -> None:
         "threads": 1,
         "data": {"source": options.calibration} | text,
         "quant": {"bits": BITS, "group_size": GROUP_SIZE},
-        "hessian": {"sequences": own["hessian"]},
+        "hessian": own["hessian"],
         "gumbel": {"steps": own["steps"], "batch": BATCH},
         "eval": {"source": options.evaluation, "windows": options.windows, "samples": False},
     }

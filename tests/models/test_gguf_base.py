@@ -64,7 +64,15 @@ def reshaped(tensors, seed):
     for layer in range(2):
         q, k, v, out, gate, up, down = (
             own.pop(f"blk.{layer}.{name}.weight")
-            for name in "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split()
+            for name in [
+                "attn_q",
+                "attn_k",
+                "attn_v",
+                "attn_output",
+                "ffn_gate",
+                "ffn_up",
+                "ffn_down",
+            ]
         )
         cut, rows = chance.randrange(1, 64), np.concatenate([q, k])
         found = [
@@ -202,7 +210,7 @@ def test_a_split_base_takes_a_whole_ones_place_without_any_training(folder):
     with pytest.raises(GsqflowError, match="Name the first, which must end in -00001-of-00003"):
         around(folder, **size, gguf={"base": "p-00002-of-00003.gguf"}).survey()
     (folder / "p-00003-of-00003.gguf").unlink()
-    with pytest.raises(GsqflowError, match="Can't read p-00003-of-00003.gguf"):
+    with pytest.raises(GsqflowError, match="Can't read p-00003-of-00003"):
         around(folder, **size, gguf={"base": "p-00001-of-00003.gguf"}).survey()
 
 

@@ -26,7 +26,7 @@ CHANGES = {
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_5": HEADS,
     "qwen3_5_moe": HEADS,
-    "gemma3": {"layer_types": ["sliding_attention"] * 2, "query_pre_attn_scalar": 16},
+    "gemma3": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 16},
     "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
     **dict.fromkeys(("deepseek_v3", "kimi_k2", "kimi_k25"), SIGMOID),
     "gpt_oss": {"swiglu_limit": 7.0},

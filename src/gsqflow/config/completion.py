@@ -42,18 +42,21 @@ def completed(stated: Config, number: int) -> Config:
         if distill and _effort_distils(stated):
             stated = stated.model_copy(update={"distill": Distill(**distill)})
     if stated.recipe_name == "paper":
-        usual = low_bit = _over(stated, changes, edition.paper)
+        usual = low_bit = three_bit = _over(stated, changes, edition.paper)
     elif stated.uses_gguf_types and edition.typed is not None:
-        usual = low_bit = _over(stated, changes, edition.typed)
+        usual = low_bit = three_bit = _over(stated, changes, edition.typed)
     else:
         usual = _over(stated, changes)
         low_bit = _over(stated, changes, edition.low_bit)
+        three_bit = _over(stated, changes, edition.three_bit)
 
     def base_for(quant: Quant) -> Config:
         chosen_later = (usual.target_bits or usual.target_size) and quant.bits == usual.quant.bits
         # Whatever the target, so that another one can reuse the probes.
         bits = usual.probe.bits[0] if chosen_later else nominal_bits(quant.bits)
-        return low_bit if bits < 3 and not quant.is_factored else usual
+        if quant.is_factored or bits > 3:
+            return usual
+        return three_bit if bits == 3 else low_bit
 
     layers = {
         layer: _overridden(base_for(_overridden(usual, override).quant), override)

@@ -20,7 +20,8 @@ Rates = Mapping[Width, Mapping[int, tuple[float, float]]]
 class Edition:
     changes: Values  # to the fields' own defaults
     low_bit: Values  # what the default recipe changes further, in a layer below 3 bits
-    typed: Values | None  # what it changes in place of that, in a run in GGUF's types
+    three_bit: Values  # and in one of 3 bits
+    typed: Values | None  # what it changes in place of those, in a run in GGUF's types
     sized: Values  # what `target_size` changes
     paper: Values  # what `recipe: paper` changes
     efforts: Mapping[str, Values]  # what each `effort` changes
@@ -40,6 +41,7 @@ class Edition:
 FIRST = Edition(
     changes={},
     low_bit={},
+    three_bit={},
     typed=None,
     sized={},
     paper={
@@ -116,6 +118,10 @@ SECOND = replace(
 THIRD = replace(
     SECOND,
     changes={"cpu_precision": "auto"},
+    three_bit={
+        "hessian": {"sequential": True, "sequences": 64},
+        "gptq": {"damping": 0.1, "shrinkage": 0.3},
+    },
     typed={
         "hessian": {"sequential": True},
         "gptq": {"damping": 0.1, "shrinkage": 0.4, "scale_search": "fitted"},

@@ -127,7 +127,7 @@ class Hessian(Keyed):
 
     sequences: Count = Field(128, description="The most windows to take statistics from.")
     sequential: bool = Field(
-        False, description="Take each input behind the linears before it. On below 3 bits."
+        False, description="Take each input behind the linears before it. On up to 3 bits."
     )
     limit_outliers: bool = Field(True, description="Scale down tokens with very large inputs.")
 
@@ -136,7 +136,7 @@ class Gptq(Keyed):
     ALWAYS_KEYED: ClassVar[set[str]] = {"damping", "drift_correction"}
 
     damping: Positive = Field(
-        0.01, description="Added to the diagonal, as a share of its mean. 0.1 below 3 bits."
+        0.01, description="Added to the diagonal, as a share of its mean. 0.1 up to 3 bits."
     )
     shrinkage: Share = Field(
         0.0, description="How far the Hessian is drawn toward its diagonal. 0.4 with GGUF types."

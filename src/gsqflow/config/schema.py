@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Discriminator,
     Field,
@@ -114,6 +115,9 @@ class Gguf(Section):
         [], description="Types that your llama.cpp lacks. The next larger one is written."
     )
     projector: Location | None = Field(None, description="The vision projector, for release/.")
+    split_size: Size = Field(
+        ByteSize(50 * 10**9), description="A larger file is released in parts of this size."
+    )
     base: Location | None = Field(
         None, description="The 16-bit file that llama.cpp's converter makes of the model."
     )

@@ -77,7 +77,7 @@ def merge_parts(first: Path, target: Path) -> None:
 
 
 def split_parts(source: Path, stem: str, most_bytes: int) -> dict[str, Data]:
-    """Return parts by name, of at most `most_bytes`, unless one tensor or the metadata is larger."""
+    """Return parts by name. Only a single tensor, or the metadata, may exceed `most_bytes`."""
     header = read_header(source)
 
     def entries(number: int, count: int) -> Entries:
