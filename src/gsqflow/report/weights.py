@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from gguf import GGMLQuantizationType, LlamaFileType
 from safetensors import safe_open
@@ -93,7 +94,8 @@ def gguf_bytes_by_type(header: Header, total: int) -> dict[str, int]:
 
 def folder_bytes_by_type(folder: Path) -> dict[str, int]:
     sizes, paths = Counter[str](), sorted(folder.glob("*.safetensors"))
-    entries, widths = {}, {}
+    entries: dict[str, Any] = {}
+    widths: dict[str, int] = {}
     for path in paths:
         with path.open("rb") as file:
             entries |= json.loads(file.read(int.from_bytes(file.read(8), "little")))
