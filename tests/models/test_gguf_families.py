@@ -15,6 +15,8 @@ from support.needs import lacking
 from support.project import NO_QUANT
 from support.tiny import make_model, rewrite
 
+from gsqflow.models.shape import read_model_config
+
 pytestmark = pytest.mark.long
 
 # A block of 32 has to fit each head that the converter moves.
@@ -68,6 +70,8 @@ def distances(project):
     windows, theirs = log_chances(project.output / "model.gguf", project.folder / "evaluation.txt")
     found = []
     for folder in (project.output / "model-dense", project.folder / "model"):
+        if "kimi_k2" in read_model_config(folder).values():  # which transformers calls otherwise
+            edit_config(folder, lambda values: values.update(model_type="deepseek_v3"))
         with torch.no_grad():
             ours = stock_load(folder)(input_ids=windows).logits[:, 32:-1].log_softmax(-1)
         found.append(float((ours.exp() * (ours - theirs)).sum(-1).median()))

@@ -152,3 +152,22 @@ def test_a_ladder_of_hf_folders_has_a_folder_for_each_size(tmp_path):
     project.gsqflow("run")
     assert (folder / "config.json").exists() and not (folder / "model-a").exists()
     assert "Nothing to be done" in project.gsqflow("run")
+
+
+def test_a_large_file_is_released_in_parts_that_llama_cpp_reads_as_the_whole(tmp_path):
+    llama_cpp.make_wide_model(tmp_path / "model", layers=1)
+    stated = QUICK | {"quant": {"bits": 4}, "export": "gguf"}
+    (project := around(tmp_path, **stated, gguf={"split_size": "300kB"})).finish()
+    folder, _ = released(project)
+    first, *_ = parts = sorted(folder.glob("*.gguf"))
+    assert [part.name for part in parts] == [f"model-Q4_0-0000{n}-of-00003.gguf" for n in "123"]
+    assert all(part.stat().st_size <= 300_000 for part in parts)
+    assert f"--model {first.name}" in (folder / "README.md").read_text()
+    (whole := tmp_path / "whole.gguf").hardlink_to(project.output / "model.gguf")
+    chances = [llama_cpp.log_chances(each, tmp_path / "scored.txt")[1] for each in (first, whole)]
+    assert chances[0].equal(chances[1])
+
+    first.with_suffix(".logits").unlink()
+    project = around(tmp_path, **stated)
+    assert not project.survey().pending and not released(project)[1]
+    assert [each.name for each in folder.glob("*.gguf")] == ["model-Q4_0.gguf"]

@@ -3,7 +3,7 @@
 from gsqflow import display
 from gsqflow.export.paths import export_paths
 from gsqflow.pipeline.loaders import ROUTES
-from gsqflow.report.facts import measured_on, quality_rows, stock_files
+from gsqflow.report.facts import in_llama_cpp, measured_on, quality_rows, stock_files
 from gsqflow.store.worklist import Worklist
 
 KINDS = {"hf": "The model", "dense": "A dequantized copy", "gguf": "The GGUF file"}
@@ -24,3 +24,5 @@ def print_summary(work: Worklist) -> None:
         console.print(f"{KINDS[name]} is in {output / path}")
         if metrics.get("stock_loader", {}).get(path, {}).get("problem"):
             console.print(f"Stock transformers misreads it. {ROUTES}", style="yellow")
+    if checked := in_llama_cpp(work):
+        console.print(checked)

@@ -184,6 +184,18 @@ def measured_on(work: Worklist, public: bool = False) -> str:
     return f"Measured on {text}: {windows}, unseen in calibration."
 
 
+def in_llama_cpp(work: Worklist) -> str | None:
+    """Say whether the GGUF file was run there, and how that went."""
+    record = work.finished.get(work.plan.jobs["evaluate"])
+    if not record or "gguf" not in work.plan.config.export:
+        return None
+    if not (checked := record.metrics.get("llama_cpp")):
+        return "The file wasn't checked in llama.cpp. That needs llama-perplexity on PATH."
+    if checked["problem"]:
+        return f"The file failed its check in llama.cpp: {checked['problem']}."
+    return f"Checked in llama.cpp: its logits agree with ours, at a KL of {checked['kl']:.1g}."
+
+
 def stage_rows(work: Worklist) -> list[Row]:
     """Return each stage's jobs that are done, their time, and their peaks of memory."""
     jobs, usages, pending = defaultdict(list), work.usages(), set(work.pending)

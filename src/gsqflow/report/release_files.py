@@ -11,6 +11,7 @@ from typing import Any
 from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
 from gsqflow.files import file_digest
 from gsqflow.formats.mixes import MIXES
+from gsqflow.models.gguf.assembly import split_parts
 from gsqflow.models.gguf.header import read_header
 from gsqflow.report import facts, weights
 from gsqflow.store.release import ReleaseFile, projector_of
@@ -35,8 +36,12 @@ class Offer:
     @property
     def path(self) -> str:
         if self.export == "gguf":
-            return f"{self.stem}.gguf"
+            return f"{self.stem}-*.gguf" if self.is_split else f"{self.stem}.gguf"
         return "" if self.in_root else f"{self.stem}/"
+
+    @property
+    def is_split(self) -> bool:
+        return self.size > self.work.plan.config.gguf.split_size
 
     @property
     def size(self) -> int:
@@ -83,7 +88,7 @@ def files_of(offer: Offer) -> dict[str, ReleaseFile]:
     folder = weights.export_folder(offer.work)
     made = offer.work.finished[offer.work.plan.jobs["export"]].files
     if offer.export == "gguf":
-        return gguf_files(offer.stem, folder / GGUF_FILE, made[GGUF_FILE].sha256)
+        return _gguf_files(offer, folder / GGUF_FILE, made[GGUF_FILE].sha256)
     files, prefix = {}, f"{EXPORT_FOLDERS['hf']}/"
     for name in (name for name in made if name.startswith(prefix)):
         path = offer.path + name.removeprefix(prefix)
@@ -94,9 +99,12 @@ def files_of(offer: Offer) -> dict[str, ReleaseFile]:
     return files
 
 
-def gguf_files(stem: str, path: Path, sha256: str) -> dict[str, ReleaseFile]:
+def _gguf_files(offer: Offer, path: Path, sha256: str) -> dict[str, ReleaseFile]:
     """Return what stands in the release for one GGUF file. An engine is given the first."""
-    return {f"{stem}.gguf": ReleaseFile(path, sha256)}
+    if not offer.is_split:
+        return {offer.path: ReleaseFile(path, sha256)}
+    parts = split_parts(path, offer.stem, offer.work.plan.config.gguf.split_size)
+    return {name: ReleaseFile.of_part(data) for name, data in parts.items()}
 
 
 def projector_files(offers: list[Offer]) -> dict[str, ReleaseFile]:

@@ -38,6 +38,7 @@ def _page(work: Worklist) -> str:
         jobs_left=len(work.pending),
         quality=facts.quality_rows(work),
         measured_on=facts.measured_on(work),
+        in_llama_cpp=facts.in_llama_cpp(work),
         gains=facts.gain_rows(work),
         charts=list(charts(work)),
         types=facts.bytes_by_type(work),

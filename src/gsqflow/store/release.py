@@ -9,7 +9,9 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from gsqflow.files import digest_of, file_digest, link_or_copy, replacing, write_json
+from gsqflow.models.gguf.assembly import Data
 from gsqflow.models.sources import MODEL_CARD
+from gsqflow.pipeline.result_files import PROJECTOR
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import read_versioned
 from gsqflow.store.results import Results
@@ -20,13 +22,30 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class ReleaseFile:
-    source: Path | bytes  # weights, which are linked, or the contents of any other file
+    # Weights, which are linked; or a part of them, which is written; or any other file's contents.
+    source: Path | Data | bytes
     sha256: str
 
     @classmethod
     def of(cls, contents: str | bytes) -> Self:
         data = contents.encode(errors="replace") if isinstance(contents, str) else contents
         return cls(data, hashlib.sha256(data).hexdigest())
+
+    @classmethod
+    def of_part(cls, data: Data) -> Self:
+        digest = hashlib.sha256()
+        for portion in data():
+            digest.update(portion)
+        return cls(data, digest.hexdigest())
+
+    def write(self, path: Path) -> None:
+        if isinstance(self.source, Path):
+            link_or_copy(self.source.resolve(), path)
+        elif isinstance(self.source, bytes):
+            path.write_bytes(self.source)
+        else:
+            with path.open("wb") as file:
+                file.writelines(self.source())
 
 
 class _Ledger(BaseModel):
@@ -51,14 +70,19 @@ def release_signature(works: Mapping[str, Worklist]) -> str:
         licence = file_digest(card) if card.is_file() else None
         projector = projector_of(work)
         stat = projector.stat() if projector and projector.is_file() else None
-        parts.append([variant, results, licence, stat and (stat.st_size, stat.st_mtime_ns)])
+        stamp = stat and (stat.st_size, stat.st_mtime_ns)
+        parts.append([variant, results, licence, stamp, int(spec.config.gguf.split_size)])
     return digest_of(parts)
 
 
 def projector_of(work: Worklist) -> Path | None:
     """Return the vision projector that goes with the run's GGUF file."""
-    name = work.plan.config.gguf.projector
-    return work.plan.spec.workdir / name if name else None
+    if name := work.plan.config.gguf.projector:
+        return work.plan.spec.workdir / name
+    convert = work.plan.jobs.get("convert")
+    if convert in work.finished and PROJECTOR in work.finished[convert].files:
+        return work.layout.folder(convert) / PROJECTOR
+    return None
 
 
 def is_released(layout: Layout, works: Mapping[str, Worklist]) -> bool:
@@ -91,10 +115,7 @@ def put_release(layout: Layout, files: Mapping[str, ReleaseFile], signature: str
     for name, file in files.items():
         if not (folder / name).exists():
             with replacing(folder / name) as partial:
-                if isinstance(file.source, Path):
-                    link_or_copy(file.source.resolve(), partial)
-                else:
-                    partial.write_bytes(file.source)
+                file.write(partial)
     write_json(layout.release_ledger, ledger.model_dump() | {"signature": signature})
     return notices + _added_files(folder, files)
 
@@ -103,9 +124,10 @@ def _stays(path: Path, wanted: ReleaseFile | None, written: str | None) -> bool:
     """An edit of a text stands for as long as we would write the same as before."""
     if wanted is None or not path.is_file():
         return False
-    if isinstance(wanted.source, Path):
-        return path.samefile(wanted.source) or file_digest(path) == wanted.sha256
-    return wanted.sha256 in (written, file_digest(path))
+    if isinstance(wanted.source, Path) and path.samefile(wanted.source):
+        return True
+    is_text = isinstance(wanted.source, bytes)
+    return (is_text and wanted.sha256 == written) or wanted.sha256 == file_digest(path)
 
 
 def _added_files(folder: Path, files: Mapping[str, ReleaseFile]) -> list[str]:
