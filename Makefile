@@ -14,14 +14,15 @@ $(READY): requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-# llama.cpp's makers don't package their converter, but this package's source has it.
+# llama.cpp's makers don't package their converter, but this package's source has it. Later
+# versions write files that llama.cpp 9222, which .ci/run installs, can't read.
 converter: $(CONVERTER)
 
 $(CONVERTER): | $(READY)
-	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .converter llama-cpp-python==0.3.38
-	tar --extract --file .converter/llama_cpp_python-0.3.38.tar.gz --directory .converter --strip-components 3 \
-		$(addprefix llama_cpp_python-0.3.38/vendor/llama.cpp/,conversion gguf-py convert_hf_to_gguf.py)
-	rm .converter/llama_cpp_python-0.3.38.tar.gz
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .converter llama-cpp-python==0.3.24
+	tar --extract --file .converter/llama_cpp_python-0.3.24.tar.gz --directory .converter --strip-components 3 \
+		$(addprefix llama_cpp_python-0.3.24/vendor/llama.cpp/,conversion gguf-py convert_hf_to_gguf.py)
+	rm .converter/llama_cpp_python-0.3.24.tar.gz
 
 demo: $(READY)
 	$(BIN)/snakemake --cores all

@@ -11,12 +11,13 @@ from functools import partial
 from pathlib import Path
 
 import stock_tool
+from pipeline import usage_by_stage
 
 from gsqflow import display
 from gsqflow.evaluation.stock_files import StockRecipe
 
 CONVERTER = Path(__file__).parents[1] / ".converter/convert_hf_to_gguf.py"
-WINDOWS, LENGTH = 32, 256
+WINDOWS, LENGTH, MB = 32, 256, 10**6
 IMPORTANCE_WINDOWS = 32  # of 512, so that the stock tool has twice our tokens
 
 
@@ -56,7 +57,8 @@ def main() -> int:
     stock_seconds = stock_tool.quantize(
         original, options.calibration, stock, recipe, IMPORTANCE_WINDOWS
     )
-    seconds = stock_tool.timed(stock.with_name("ours"), run_ours, options, stock.stat().st_size)
+    run_ours(options, stock.stat().st_size // MB * MB)
+    seconds = sum(job.seconds for jobs in usage_by_stage(ours.parent).values() for job in jobs)
 
     score = partial(stock_tool.divergence, original, text=options.evaluation)
     kls = {path: score(path) for path in (stock, ours)}

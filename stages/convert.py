@@ -14,6 +14,8 @@ from gsqflow.pipeline.stages.gguf_base import ConvertSettings
 
 logger = logging.getLogger("gsqflow.convert")
 
+LAUNCHER = "gsqflow.models.gguf.converting"
+
 
 def run(settings: ConvertSettings, io: JobIO) -> Metrics:
     # The default would keep an FP8 source's own types, which few builds of llama.cpp run.
@@ -21,7 +23,8 @@ def run(settings: ConvertSettings, io: JobIO) -> Metrics:
     with TemporaryDirectory(dir=io.folder) as scratch:
         # The converter names the model after its folder, which in the hub's cache is a hash.
         (model := Path(scratch, settings.name)).symlink_to(io.sources.model.absolute())
-        command = [sys.executable, str(io.sources.converter), str(model), "--outtype", kind]
+        converter = [sys.executable, "-P", "-m", LAUNCHER, str(io.sources.converter)]
+        command = [*converter, str(model), "--outtype", kind]
         if error := convert([*command, "--outfile", str(io.folder / BASE_GGUF)]):
             raise GsqflowError(
                 f"llama.cpp's converter failed: {error}. The job's log has all it said."

@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-import yaml
 from gguf import GGUFReader
 from support import converter
 from support.direct import Direct
@@ -19,26 +18,47 @@ from gsqflow.models.shape import read_model_config
 
 pytestmark = pytest.mark.long
 
-# A block of 32 has to fit each head that the converter moves.
-HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "mtp_num_hidden_layers": 1,
+    # A block of 32 has to fit each head that the converter moves.
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+MAMBA = {"mamba_num_heads": 2, "mamba_head_dim": 64}
+NEMOTRON = {"num_hidden_layers": 3, "hybrid_override_pattern": "ME*"}
 SIGMOID = {"scoring_func": "sigmoid"}
 # llama.cpp takes these for granted, since the family's real models all have them.
 CHANGES = {
     "qwen3": {"use_sliding_window": False, "sliding_window": None, "layer_types": None},
     "qwen3_moe": {"norm_topk_prob": True},
-    "qwen3_5": HEADS,
-    "qwen3_5_moe": HEADS,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5,
     "gemma3": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 16},
     "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
     **dict.fromkeys(("deepseek_v3", "kimi_k2", "kimi_k25"), SIGMOID),
     "gpt_oss": {"swiglu_limit": 7.0},
-    "llama4": {"no_rope_layers": [1, 1], "attention_chunk_size": 8192, "num_experts_per_tok": 1},
+    "llama4": {
+        "num_hidden_layers": 4,
+        "no_rope_layers": None,
+        "attention_chunk_size": 8192,
+        "num_experts_per_tok": 1,
+    },
+    **dict.fromkeys(("nemotron_h", "nemotron_h_latent"), MAMBA | NEMOTRON),
+}
+# The converter goes by the published config.json, whose keys transformers no longer saves.
+PUBLISHED = {
+    "kimi_k25": {"architectures": ["KimiK25ForConditionalGeneration"]},
+    "gpt2": {"n_ctx": 128},
+    **dict.fromkeys(("nemotron_h", "nemotron_h_latent"), NEMOTRON | {"norm_eps": 1e-5}),
+    "gpt_neox": {"rotary_pct": 0.25},
 }
 
 
 def with_multi_token_head(tensors):
     """As Qwen3.5 is published. transformers ignores it, and the converter insists on it."""
-    prefix = "model.language_model.layers.1."
+    prefix = "model.language_model.layers.3."
     for key in [key for key in tensors if key.startswith(prefix)]:
         tensors[f"mtp.layers.0.{key.removeprefix(prefix)}"] = tensors[key].clone()
     for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
@@ -57,10 +77,7 @@ def through_converter(folder, family, **config):
     tokenizer.save_pretrained(model)
     if family.startswith("qwen3_5"):
         rewrite(model, with_multi_token_head)
-    if family == "kimi_k25":  # its publisher's name for it
-        edit_config(
-            model, lambda each: each.update(architectures=["KimiK25ForConditionalGeneration"])
-        )
+    edit_config(model, lambda values: values.update(PUBLISHED.get(family, {})))
     own = {"gguf": {"converter": converter.__file__}, "export": ["gguf", "dense"]}
     return Direct.around(folder, **NO_QUANT | own | config)
 
@@ -84,7 +101,6 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
     project = through_converter(tmp_path, family, quant=quant, head="q5_0")
     metrics = project.finish().metrics
     from_ours, from_original = distances(project)
-    print("DIST", family, from_ours, from_original, metrics["llama_cpp"])
     assert from_ours < from_original / 10
     assert metrics["llama_cpp"]["problem"] is None
     # Only what the file holds in 16 bits differs, by that rounding.
@@ -105,16 +121,19 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
     assert differing == {"general.file_type"}
 
 
+def planned_bytes(project):
+    work = project.survey()
+    return work.finished[work.plan.jobs["allocate"]].metrics["model_bytes"]
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_neox", "qwen3_5_moe", "deepseek_v3"])
 def test_a_target_size_is_met_with_the_bytes_that_were_planned(tmp_path, family):
     project = through_converter(tmp_path, family, target_size="10MB")
-    largest = project.finish(until="allocate").job_record(project.survey().plan.jobs["allocate"])
-    target = int(0.8 * largest.metrics["model_bytes"])
-    project.configure(
-        **yaml.safe_load(project.config.read_text()) | NO_QUANT | {"target_size": target}
-    )
-    run = project.finish()
-    planned = run.job_record(project.survey().plan.jobs["allocate"]).metrics["model_bytes"]
+    project.finish(until="allocate")
+    target = int(0.8 * planned_bytes(project))
+    project.config.write_text(project.config.read_text().replace("10MB", str(target)))
+    project.finish()
+    planned = planned_bytes(project)
     assert 0.97 * target < (project.output / "model.gguf").stat().st_size == planned <= target
     assert not {"convert", "match", "measure"} & project.computed
     from_ours, from_original = distances(project)
