@@ -7,6 +7,7 @@ from gsqflow import display
 from gsqflow.files import remove, size_on_disk
 from gsqflow.store.layout import keyed_entries
 from gsqflow.store.records import read_record
+from gsqflow.store.release import put_release
 from gsqflow.store.worklist import Worklist
 
 
@@ -37,10 +38,18 @@ def delete(work: Worklist, entries: list[dict[str, Any]]) -> None:
         path = Path(entry["path"])
         if entry["in_place"] and (record := read_record(path)):
             work.results.unpublish(record)
+            if record.stage == "export":
+                _withdraw_release(work)
         if entry["in_place"] or path.parent == work.layout.superseded:
             work.results.discard(path)
         else:
             remove(path)
+
+
+def _withdraw_release(work: Worklist) -> None:
+    """Its links would keep the weights on disk. The next run makes it anew."""
+    for notice in put_release(work.layout.shared, {}, signature=""):
+        display.console(stderr=True).print(notice, style="yellow")
 
 
 def show(entries: list[dict[str, Any]], verb: str) -> None:
