@@ -2,6 +2,7 @@
 
 from gsqflow import display
 from gsqflow.formats.widths import stored_bits
+from gsqflow.pipeline.engines import vllm_refusals
 from gsqflow.pipeline.gguf_plan import gguf_notices
 from gsqflow.pipeline.methods import method_of
 from gsqflow.pipeline.plan import Plan
@@ -31,7 +32,7 @@ def stock_loader_problem(plan: Plan) -> str | None:
 def notices(plan: Plan) -> list[str]:
     config, shape = plan.config, plan.spec.model.shape
     found = [*plan.spec.fallbacks, *table_notices(config, shape), *gguf_notices(config, shape)]
-    found += method_of(plan.config).notices(plan.sizes)
+    found += method_of(plan.config).notices(plan.sizes) + vllm_refusals(plan)
     if problem := stock_loader_problem(plan):
         found.append(
             f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
