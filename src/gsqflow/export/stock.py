@@ -7,7 +7,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from compressed_tensors.compressors import decompress_module
+from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoConfig
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from gsqflow.device import release_host_memory
@@ -17,6 +19,7 @@ from gsqflow.export.writer import Entry, stored_entry, write_weights
 from gsqflow.files import link_or_copy
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.building import auto_class
+from gsqflow.models.experts import Experts
 from gsqflow.models.projection import EXPERT_COUNTS
 from gsqflow.models.shape import read_model_config, write_model_config
 from gsqflow.models.skeleton import no_dispatch
@@ -120,15 +123,27 @@ def _differences(export: BlockModel, loaded: Any, numbers: list[int]) -> Iterato
     for number in numbers:
         prefix = export.prefix(number)
         with export.block(number) as block:
-            expected = {f"{name}.weight": linear.weight for name, linear in block.linears.items()}
-            expected |= block.norms
+            expected = dict(block.norms)
+            for name, weight in block.weights.items():
+                is_turned = isinstance(loaded.get_submodule(prefix + name), Conv1D)
+                expected[f"{name}.weight"] = weight.T if is_turned else weight
             if experts := block.experts:
-                stacks = experts.read(experts.slices[0])
-                expected |= {f"{experts.local_name}.{name}": each for name, each in stacks.items()}
+                expected |= _expected_experts(experts, loaded.get_submodule(experts.name))
             for name, weights in expected.items():
                 module, _, leaf = f"{prefix}{name}".rpartition(".")
                 if not is_same(getattr(_unpacked(loaded.get_submodule(module)), leaf), weights):
                     yield f"layer {number}'s {name} loads with other values"
+
+
+def _expected_experts(experts: Experts, loaded: nn.Module) -> dict[str, Tensor]:
+    """For a packed Llama 4, transformers builds a list of linears in the place of its stacks."""
+    numbers = experts.slices[0]
+    if isinstance(loaded, nn.ModuleList):
+        return {f"{name}.weight": each for name, each in experts.read_linears(numbers).items()}
+    return {
+        f"{experts.local_name}.{stack}": experts.layout.to_module(stack, each)
+        for stack, each in experts.read(numbers).items()
+    }
 
 
 def _unpacked(module: Any) -> Any:

@@ -9,7 +9,7 @@ from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.token_tables import table_notices
 
 # Their experts are stored as one tensor, for which transformers has no packed form.
-FUSED_EXPERTS = ("granitemoe", "gemma4", "qwen3_vl_moe")
+FUSED_EXPERTS = ("granitemoe", "gemma4", "qwen3_vl_moe", "gpt_oss")
 USUAL_MEMORY = 8e9
 ROUTES = "Load it with `gsqflow.load`, or add `dense` to `export` for a dequantized copy."
 
@@ -17,6 +17,8 @@ ROUTES = "Load it with `gsqflow.load`, or add `dense` to `export` for a dequanti
 def stock_loader_problem(plan: Plan) -> str | None:
     shape = plan.spec.model.shape
     meant_for_it = "hf" in plan.config.export and method_of(plan.config).stock_loaders_read_it
+    if meant_for_it and shape.text_family == "gpt2":
+        return "it can't unpack gpt2's linears, which are transposed"
     if not meant_for_it or not shape.experts:
         return None
     schemes = [plan.choices[n].experts if n in plan.choices else None for n in shape.experts.layers]
