@@ -95,10 +95,18 @@ def init(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     size: Annotated[str, typer.Option(help="The most that the result may take, as in 3.5GB.")],
     file: Annotated[Path, typer.Option(help="The config to write.")] = Path("gsqflow.yaml"),
+    engine: Annotated[
+        starting.Engine | None, typer.Option("--for", help="The engine that is to run the result.")
+    ] = None,
+    tensor_parallel_size: Annotated[
+        int, typer.Option(min=1, help="The GPUs that vLLM is to split each layer over.")
+    ] = 1,
     overrides: Overrides = None,
 ) -> None:
     """Write a short config for this machine, which shrinks the model to that size."""
-    plan = starting.write_config(file, {"model": model, "target_size": size}, _parsed(overrides))
+    serving = starting.Serving(engine, tensor_parallel_size)
+    wanted = {"model": model, "target_size": size}
+    plan = starting.write_config(file, wanted, _parsed(overrides), serving)
     planning.show(plan)
     print(f"Wrote {file}. Start it with: gsqflow run {shlex.quote(str(file))}")
 

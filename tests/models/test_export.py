@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from compressed_tensors.utils import is_match
 from safetensors.torch import load_file, save_file
 from support.direct import Direct
 from support.families import edit_config, make_family, stock_load
@@ -177,7 +178,56 @@ def test_a_head_that_a_target_would_match_is_listed_as_dense(tmp_path):
     project = Direct.around(tmp_path, **UNTRAINED)
     project.finish()
     config = json.loads((project.output / "model/config.json").read_text())
-    assert config["quantization_config"]["ignore"] == ["lm_head", name]
+    ignore, linear = config["quantization_config"]["ignore"], torch.nn.Linear(1, 1)
+    assert name in ignore and is_match("lm_head", linear, ignore)
+    assert not is_match(name.replace("mtp", "model"), linear, ignore)
+
+
+def packing_of(module, export):
+    """Return the bits that compressed-tensors finds for a module, or None if it is ignored."""
+    config = json.loads((export / "config.json").read_text())["quantization_config"]
+    linear = torch.nn.Linear(1, 1)
+    if is_match(module, linear, config["ignore"]):
+        return None
+    groups = config["config_groups"].values()
+    (group,) = (each for each in groups if is_match(module, linear, each["targets"]))
+    return group["weights"]["num_bits"]
+
+
+# Modules as vLLM and SGLang name them. SGLang refuses one that is neither targeted nor ignored.
+@pytest.mark.parametrize(
+    ("family", "changes", "expected"),
+    [
+        (
+            "gemma4_moe",
+            {"include": {"self_attn": 4, "layers.1.experts": 3}},
+            {
+                "model.layers.1.self_attn.qkv_proj": 4,
+                "model.layers.1.self_attn.v_proj": 4,  # which this layer lacks
+                "model.layers.1.mlp.gate_up_proj": None,
+                "model.layers.1.router.proj": None,
+                "model.layers.1.moe.experts.0.gate_proj": 3,
+                "model.layers.0.moe.experts.0.gate_proj": None,
+            },
+        ),
+        (
+            "gemma3",
+            {"max_layers": 1},
+            {
+                "language_model.model.layers.0.mlp.gate_up_proj": 2,
+                "language_model.model.layers.1.mlp.gate_up_proj": None,
+                "language_model.lm_head": None,
+                "vision_tower.vision_model.encoder.layers.0.self_attn.qkv_proj": None,
+                "vision_tower.vision_model.encoder.layers.0.self_attn.proj": None,
+            },
+        ),
+    ],
+)
+def test_the_config_names_the_modules_that_engines_build(family, changes, expected, tmp_path):
+    make_family(tmp_path / "model", family)
+    project = Direct.around(tmp_path, **UNTRAINED, **changes, init="rtn")
+    project.finish(until="export")
+    assert {name: packing_of(name, project.output / "model") for name in expected} == expected
 
 
 def test_our_writer_agrees_with_the_safetensors_library(tmp_path):

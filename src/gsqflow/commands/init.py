@@ -1,6 +1,8 @@
 """`gsqflow init`: the config with the most effort that fits this machine and one night."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,16 @@ from gsqflow.commands.plan import duration, gather
 from gsqflow.config.completion import completed
 from gsqflow.config.editions import EDITIONS
 from gsqflow.config.loading import validated, with_changes
+from gsqflow.config.schema import Config
+from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
 from gsqflow.models import hub
 from gsqflow.models.gguf.names import FAMILIES
-from gsqflow.models.shape import read_shape
+from gsqflow.models.shape import ModelShape, read_shape
+from gsqflow.pipeline.engines import split_problem, vllm_refusals
 from gsqflow.pipeline.hardware import Machine
 from gsqflow.store.output import survey
+from gsqflow.store.worklist import Worklist
 
 Values = dict[str, Any]
 NIGHT_SECONDS = 10 * 3600
@@ -26,7 +32,8 @@ HUB_TEXT = {"data": {"source": "fineweb_edu"}, "eval": {"source": "wikitext2"}}
 SAVINGS: list[Values] = [{}, {"gumbel": {"state": "bfloat16"}}, {"activation_type": "int8"}]
 COMMENTS = {
     "target_size": "The whole export stays within this.",
-    "export": "gsqflow can't write this model as GGUF, so it writes a folder for transformers.",
+    "export": "gguf is a file for llama.cpp, and hf a folder for vLLM and transformers.",
+    "quant": "`group_size` weights share a scale. It must divide each GPU's part of a row.",
     "effort": "quick, standard or best: how much text, and how many steps.",
     "data": "The text to calibrate on. With `self`, the model writes it.",
     "eval": "The text that the result is scored on.",
@@ -37,11 +44,28 @@ COMMENTS = {
 }
 
 
-def write_config(file: Path, wanted: Values, overrides: Values) -> dict[str, Any]:
+class Engine(StrEnum):
+    LLAMA_CPP = "llama.cpp"
+    VLLM = "vllm"
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What is to run the result."""
+
+    engine: Engine | None
+    gpus: int  # that vLLM splits each layer over
+
+    def __post_init__(self) -> None:
+        if self.gpus > 1 and self.engine != Engine.VLLM:
+            raise GsqflowError("--tensor-parallel-size goes with `--for vllm`.")
+
+
+def write_config(file: Path, wanted: Values, overrides: Values, serving: Serving) -> dict[str, Any]:
     """Write the config, and return its plan. `overrides` go into it as they are."""
     if file.exists():
         raise GsqflowError(f"{file} exists already. Name another with --file.")
-    values, plan = _best_fitting(wanted, overrides)
+    values, plan = _best_fitting(wanted, overrides, serving)
     lines = [f"# Projected to take {duration(plan['seconds'])}."]
     for key, value in values.items():
         lines += [f"# {COMMENTS[key]}"] if key in COMMENTS else []
@@ -57,10 +81,12 @@ def write_config(file: Path, wanted: Values, overrides: Values) -> dict[str, Any
     return plan
 
 
-def _best_fitting(wanted: Values, overrides: Values) -> tuple[Values, dict[str, Any]]:
+def _best_fitting(
+    wanted: Values, overrides: Values, serving: Serving
+) -> tuple[Values, dict[str, Any]]:
     """If none is done in a night, return the quickest that fits."""
     fitting = []
-    for values, plan in _candidates(wanted, overrides):
+    for values, plan in _candidates(wanted, overrides, serving):
         if plan["fits"] and plan["seconds"] <= NIGHT_SECONDS:
             return values, plan
         fitting += [(values, plan)] if plan["fits"] else []
@@ -69,14 +95,18 @@ def _best_fitting(wanted: Values, overrides: Values) -> tuple[Values, dict[str, 
     return min(fitting, key=lambda each: each[1]["seconds"])
 
 
-def _candidates(wanted: Values, overrides: Values) -> Iterator[tuple[Values, dict[str, Any]]]:
+def _candidates(
+    wanted: Values, overrides: Values, serving: Serving
+) -> Iterator[tuple[Values, dict[str, Any]]]:
     stated = validated(with_changes(wanted, overrides), "The command line")
     is_on_hub = hub.is_hub_id(stated.model)
     shape = read_shape(
         hub.hub_snapshot(stated.model, stated.revision) if is_on_hub else Path(stated.model)
     )
     positions, machine = shape.positions, Machine.here(stated)
-    wanted = wanted | ({} if shape.family in FAMILIES else {"export": "hf"})
+    wanted = wanted | _export(serving.engine, stated, shape)
+    if serving.engine == Engine.VLLM:
+        wanted = _for_vllm(wanted, overrides, serving.gpus, positions)
     sized = machine.gpu_memory if machine.on_gpu else None
     hardware = {"hardware": {"gpu_memory": f"{sized // 10**8 / 10:g}GB"}} if sized else {}
     for effort, count in product(EFFORTS, range(len(SAVINGS))):
@@ -93,6 +123,30 @@ def _candidates(wanted: Values, overrides: Values) -> Iterator[tuple[Values, dic
         yield values, plan
 
 
+def _export(engine: Engine | None, stated: Config, shape: ModelShape) -> Values:
+    """With no engine named, GGUF wherever it can be written, as a size implies."""
+    if engine is None:
+        return {} if shape.family in FAMILIES or stated.gguf.from_converter else {"export": "hf"}
+    export = "hf" if engine == Engine.VLLM else "gguf"
+    if "export" in stated.model_fields_set and export not in stated.export:
+        raise GsqflowError(f"--for {engine} needs `{export}` in `export`.")
+    return {"export": export}
+
+
+def _for_vllm(wanted: Values, overrides: Values, gpus: int, positions: int | None) -> Values:
+    """Take smaller groups only where the usual ones don't divide the rows, or their parts."""
+    for values in (wanted, wanted | {"quant": {"group_size": GROUP_SIZES[0]}}):
+        try:
+            plan = _survey(_within(with_changes(values, overrides), positions)).plan
+        except GsqflowError:
+            if values is wanted:  # any fault but that of the groups comes up again
+                continue
+            raise
+        if not (problems := [*vllm_refusals(plan), *filter(None, [split_problem(plan, gpus)])]):
+            return values
+    raise GsqflowError("\n  ".join(["No config suits vLLM:", *problems]))
+
+
 def _within(values: Values, positions: int | None) -> Values:
     """Shorten windows that the model can't take."""
     config = completed(validated(values, "The command line"), max(EDITIONS))
@@ -101,4 +155,8 @@ def _within(values: Values, positions: int | None) -> Values:
 
 
 def _plan(values: Values) -> dict[str, Any]:
-    return gather(survey(validated(values, "The command line"), look_only=True))
+    return gather(_survey(values))
+
+
+def _survey(values: Values) -> Worklist:
+    return survey(validated(values, "The command line"), look_only=True)

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gsqflow.config.groups import grouped
+from gsqflow.config.groups import FUSED, grouped
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import HEAD
 from gsqflow.config.values import GROUP_SIZES
 from gsqflow.formats.widths import Width, stored_bits
 from gsqflow.pipeline.budget import fixed_bits
@@ -17,7 +16,12 @@ from gsqflow.pipeline.token_tables import quantized_tables
 MARLIN_BITS = {4, 8}  # the kernel that SGLang runs all packed weights on, and vLLM some
 MARLIN_TILE = 64
 GPU_COUNTS = (2, 4, 8)
-SPLIT_BY_INPUT = ("o_proj", "out_proj", "down_proj")  # tensor parallelism splits others by output
+# Tensor parallelism splits the other linears by their outputs.
+SPLIT_BY_INPUT = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h")
+# What an engine's code for a family has no packed form of.
+VLLM_DENSE_EXPERTS = VLLM_DENSE_HEADS = ("gpt_oss",)
+SGLANG_DENSE_MODELS = ("gpt_oss", "gpt_neox")
+SGLANG_DENSE_HEADS = ("mixtral", "gpt2")
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def vllm_refusals(plan: Plan) -> list[str]:
         return []
     if not method_of(plan.config).stock_loaders_read_it:
         return ["vLLM and SGLang can't load this method's weights. Add `dense` to `export`."]
-    return [*filter(None, (_unlike_parts(plan), _ungrouped_experts(plan)))]
+    return [*filter(None, (_unlike_parts(plan), _ungrouped_experts(plan))), *_vllm_family(plan)]
 
 
 def engine_limits(plan: Plan) -> list[str]:
@@ -57,7 +61,10 @@ def engine_limits(plan: Plan) -> list[str]:
     if "hf" not in plan.config.export or not method_of(plan.config).stock_loaders_read_it:
         return []
     split = next(filter(None, (split_problem(plan, gpus) for gpus in GPU_COUNTS)), None)
-    return [*filter(None, (split, _sglang_bits(plan), _sglang_shapes(plan)))]
+    sglang = [_sglang_bits(plan), _sglang_shapes(plan), _sglang_head(plan)]
+    if (family := plan.spec.model.shape.text_family) in SGLANG_DENSE_MODELS:
+        sglang = [f"SGLang can't load a packed {family} model. Add `dense` to `export` for it."]
+    return [*filter(None, (split, *sglang))]
 
 
 def split_problem(plan: Plan, gpus: int) -> str | None:
@@ -107,12 +114,34 @@ def _told(scheme: Quant | None) -> str:
 def _ungrouped_experts(plan: Plan) -> str | None:
     """Of vLLM's kernels for experts, only Marlin takes them."""
     ungrouped = [each for each in _matrices(plan) if each.is_routed and not each.group]
-    width_fits = plan.spec.model.shape.width % (2 * MARLIN_TILE) == 0
-    if all(width_fits and each.bits <= MARLIN_BITS for each in ungrouped):
+    if all(
+        each.bits <= MARLIN_BITS and each.outputs % (2 * MARLIN_TILE) == 0 for each in ungrouped
+    ):
         return None
     return (
         "vLLM can't load routed experts with `group_size: row`, other than at 4 or 8 bits in a "
         f"model whose width is a multiple of {2 * MARLIN_TILE}. Give them a number as group_size."
+    )
+
+
+def _vllm_family(plan: Plan) -> Iterator[str]:
+    family = plan.spec.model.shape.text_family
+    if family in VLLM_DENSE_EXPERTS and any(each.experts for each in plan.choices.values()):
+        yield (
+            f"vLLM skips {family}'s packed experts without an error, and then writes nonsense. "
+            "Add `exclude: experts`, or export `gguf` for llama.cpp."
+        )
+    if family in VLLM_DENSE_HEADS and quantized_tables(plan.config, plan.spec.model.shape):
+        yield f"vLLM can't load {family}'s head once it is quantized. Set `head: bf16`."
+
+
+def _sglang_head(plan: Plan) -> str | None:
+    shape = plan.spec.model.shape
+    if shape.text_family not in SGLANG_DENSE_HEADS or not quantized_tables(plan.config, shape):
+        return None
+    return (
+        f"SGLang skips {shape.text_family}'s quantized head without an error. Serve it with vLLM, "
+        "or set `head: bf16`."
     )
 
 
@@ -133,10 +162,11 @@ def _sglang_shapes(plan: Plan) -> str | None:
     unfit = [each for each in _matrices(plan) if not each.is_routed and not each.fits_marlin]
     if not unfit:
         return None
+    names = (each.label.split()[-1].rpartition(".")[2] for each in unfit)
+    linears = dict.fromkeys(part for name in names for part in FUSED.get(name, [name]))
     return (
         f"SGLang has no kernel for {unfit[0].label}, which is {unfit[0].outputs:,} by "
-        f"{unfit[0].inputs:,}. Serve it with vLLM, or leave such matrices unquantized: "
-        f"{', '.join(dict.fromkeys(each.label.split()[-1] for each in unfit))}."
+        f"{unfit[0].inputs:,}. Serve it with vLLM, or leave these unquantized: {', '.join(linears)}."
     )
 
 
@@ -161,9 +191,9 @@ def _matrices(plan: Plan) -> Iterator[Matrix]:
         if choice.experts and shape.experts:
             storage = stored(choice.experts, fixed_bits(config, layer, [shape.experts.module]))
             label = f"layer {layer}'s experts' down_proj"
-            yield Matrix(label, shape.width, shape.experts.width, *storage, is_routed=True)
+            yield Matrix(label, *shape.expert_linears["down_proj"], *storage, is_routed=True)
     for wanted in quantized_tables(config, shape).values():
         head = config.quant.stored_as(wanted) if wanted else config.quant
         assert head
         storage = stored(head, head.bits if wanted else None)
-        yield Matrix(f"the {HEAD}", shape.vocabulary, shape.width, *storage)
+        yield Matrix("the head", shape.vocabulary, shape.width, *storage)
