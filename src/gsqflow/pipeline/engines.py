@@ -128,7 +128,7 @@ def _vllm_family(plan: Plan) -> Iterator[str]:
     family = plan.spec.model.shape.text_family
     if family in VLLM_DENSE_EXPERTS and any(each.experts for each in plan.choices.values()):
         yield (
-            f"vLLM skips {family}'s packed experts without an error, and then writes nonsense. "
+            f"vLLM skips {family}'s packed experts without an error, and leaves them unset. "
             "Add `exclude: experts`, or export `gguf` for llama.cpp."
         )
     if family in VLLM_DENSE_HEADS and quantized_tables(plan.config, plan.spec.model.shape):
