@@ -15,7 +15,7 @@ from gsqflow.config.schema import Config
 from gsqflow.config.text import Source
 from gsqflow.config.values import Section
 from gsqflow.errors import GsqflowError
-from gsqflow.report.facts import recipe_of
+from gsqflow.report.recipe import recipe_of
 from gsqflow.store.manifest import begin_attempt
 from gsqflow.store.output import look_at, look_at_all
 

@@ -28,7 +28,6 @@ QWEN3_5 = {
 }
 MAMBA = {"mamba_num_heads": 2, "mamba_head_dim": 64}
 NEMOTRON = {"num_hidden_layers": 3, "hybrid_override_pattern": "ME*"}
-SIGMOID = {"scoring_func": "sigmoid"}
 # llama.cpp takes these for granted, since the family's real models all have them.
 CHANGES = {
     "qwen3": {"use_sliding_window": False, "sliding_window": None, "layer_types": None},
@@ -37,7 +36,6 @@ CHANGES = {
     "qwen3_5_moe": QWEN3_5,
     "gemma3": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 16},
     "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
-    **dict.fromkeys(("deepseek_v3", "kimi_k2", "kimi_k25"), SIGMOID),
     "gpt_oss": {"swiglu_limit": 7.0},
     "llama4": {
         "num_hidden_layers": 4,
@@ -49,7 +47,6 @@ CHANGES = {
 }
 # The converter goes by the published config.json, whose keys transformers no longer saves.
 PUBLISHED = {
-    "kimi_k25": {"architectures": ["KimiK25ForConditionalGeneration"]},
     "gpt2": {"n_ctx": 128},
     **dict.fromkeys(("nemotron_h", "nemotron_h_latent"), NEMOTRON | {"norm_eps": 1e-5}),
     "gpt_neox": {"rotary_pct": 0.25},

@@ -37,12 +37,10 @@ def test_tasks_score_the_export_and_the_original_here_or_through_a_server(tmp_pa
     for task, replies in (("pick", picks), ("go_on", continuations)):
         agreeing = np.equal(replies(original, tokenizer), replies(export, tokenizer))
         assert scores["quantized"][task] == pytest.approx(agreeing.mean())
-    for sample, window in zip(
-        project.read("evaluate/samples.json")["samples"],
-        project.finish().tokens("evaluation"),
-        strict=False,
-    ):
-        assert sample["quantized"] == greedy(export, tokenizer, window[:16].tolist(), 32)
+    assert len(samples := project.read("evaluate/samples.json")["samples"]) == 3
+    for sample in samples:
+        prompt = tokenizer(sample["prompt"]).input_ids
+        assert sample["quantized"] == greedy(export, tokenizer, prompt, 32)
 
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     with serving(export, tokenizer) as (url, requests):

@@ -130,3 +130,10 @@ def test_init_writes_a_config_for_the_engine(model, words, export, group_size, t
 def test_init_writes_nothing_that_the_engine_would_refuse(model, words, message, tmp_path):
     assert message in str(init(model, *words).exception)
     assert not (tmp_path / "gsqflow.yaml").exists()
+
+
+def test_plan_shows_the_limits_and_they_are_no_failure():
+    outcome = init(QWEN, "--for", "vllm")
+    shown = " ".join(outcome.output.split())
+    assert "over 8 GPUs" in shown and "SGLang loads only 4 and 8 bits" in shown
+    assert CliRunner().invoke(cli.app, ["plan", "gsqflow.yaml"]).exit_code == 0

@@ -36,6 +36,8 @@ CONFIGS = [
     {"model": "sparse", "include": "experts", "init": "rtn", "data": {"source": "a/b"}},
     {"target_size": "1MB", "model": "adapted", "adapter": "ignore"},
     {"init": {"gguf": "a.gguf"}},
+    {"export": "gguf", "baseline": "llama-quantize"},
+    {"export": "gguf", "gguf": {"converter": "a.csv"}},
     {"quant": {"bits": 1}, "eval": {"source": "a/b"}, "distill": {"data": {"source": "a/b"}}},
 ]
 SERVER = {"url": "http://localhost:1/v1", "model": "m"}
@@ -53,6 +55,8 @@ OTHERS = {
     "exclude": "layers.0.mlp",
     "export": "dense",
     "gguf.avoid": "q2_0",
+    "gguf.base": "a.gguf",
+    "gguf.converter": "b.csv",
     "gumbel.kappa": [1, 2],
     "gumbel.tau": [1, 2],
     "probe.bits": [2, 4],
@@ -68,7 +72,7 @@ OTHERS = {
 UNKEYED = {
     *("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda", "slurm", "wandb"),
     *("max_activation_sets", "keep_activations", "checkpoint_minutes", "validation_steps"),
-    *("hardware", "keep_hessians"),
+    *("hardware", "keep_hessians", "gguf.projector", "gguf.split_size"),
     *("distill.micro_batch", "distill.activation_checkpointing", "distill.gpus"),
     *("distill.launcher", "distill.ray_address"),
     "revision",  # of a hub model, which is keyed as its commit

@@ -53,6 +53,9 @@ DEEPSEEK = ROUTED | {
     "n_routed_experts": 8,
     "n_group": 2,
     "topk_group": 1,
+    "topk_method": "noaux_tc",  # these three are published, and only other engines read them
+    "scoring_func": "sigmoid",
+    "moe_layer_freq": 1,
     "num_key_value_heads": 4,
     "q_lora_rank": 32,
     "kv_lora_rank": 32,
@@ -94,6 +97,12 @@ TOWER = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+GEMMA4_TOWER = TOWER | {
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "patch_size": 2,
+    "position_embedding_size": 16,
+}
 QWEN_TOWER = {
     "depth": 1,
     "hidden_size": 32,
@@ -109,6 +118,15 @@ LLAMA4_TOWER = TOWER | {
     "vision_output_dim": 32,
     "projector_input_dim": 32,
     "projector_output_dim": 32,
+}
+KIMI_IMAGES = {
+    "media_proc_cfg": {
+        "patch_size": 2,
+        "merge_kernel_size": 2,
+        "temporal_merge_kernel_size": 4,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
 }
 
 # Name -> model type, the language model's settings, and those around it if it is multimodal.
@@ -126,7 +144,7 @@ FAMILIES = {
             "mm_tokens_per_image": 4,
         },
     ),
-    "gemma4": ("gemma4", GEMMA4, {}),
+    "gemma4": ("gemma4", GEMMA4, {"vision_config": GEMMA4_TOWER}),
     "gemma4_moe": ("gemma4_text", GEMMA4_MOE, None),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK, None),
     "kimi_k2": ("deepseek_v3", DEEPSEEK | {"n_group": 1}, None),
@@ -181,6 +199,10 @@ def make_family(folder, name, dtype=torch.bfloat16, shard="100KB", **changes):
         edit_config(
             folder, lambda values: values.get("text_config", values).update(model_type="kimi_k2")
         )
+    if name == "kimi_k25":
+        published = {"architectures": ["KimiK25ForConditionalGeneration"]}
+        edit_config(folder, lambda values: values.update(published))
+        (folder / "preprocessor_config.json").write_text(json.dumps(KIMI_IMAGES))
     return model.float().eval()
 
 

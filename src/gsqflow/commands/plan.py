@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from gsqflow import display
+from gsqflow.pipeline.engines import engine_limits
 from gsqflow.pipeline.estimates import Estimates
 from gsqflow.pipeline.hardware import trial_notices
 from gsqflow.pipeline.loaders import notices
@@ -71,6 +72,7 @@ def gather(work: Worklist) -> dict[str, Any]:
         "export_bytes": {n: work.plan.sizes.export_bytes[n] for n in work.plan.config.export},
         "bits_per_weight": work.plan.sizes.bits_per_weight,
         "notice": "\n".join(said) or None,
+        "engine_limits": engine_limits(work.plan),
     }
 
 
@@ -102,6 +104,8 @@ def show(plan: dict[str, Any]) -> None:
         f"Defaults: edition {plan['edition']}\n"
         "These are projections from the model's config.json. `hardware` describes another machine."
     )
+    for limit in plan["engine_limits"]:
+        console.print(limit)
     if plan["notice"]:
         console.print(plan["notice"], style="yellow")
     if plan["problems"]:

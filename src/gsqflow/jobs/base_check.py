@@ -27,7 +27,7 @@ def check_base(places: Places, config: Config, shape: ModelShape) -> None:
             )
         else:
             scheme = Schemes.of_layer(config, layer).of(name) if layer in layers else None
-        return scheme and scheme.gguf_type(width, config.gguf.avoid)
+        return scheme.gguf_type(width, config.gguf.avoid) if scheme else None
 
     carried = []
     for weight in places.missing:

@@ -8,6 +8,7 @@ import torch
 
 from gsqflow.config.loading import read_values, with_changes
 from gsqflow.pipeline.stages import STAGES
+from gsqflow.pipeline.stages.baseline import PROGRAMS
 from gsqflow.training.loss import NormalizedError
 from support import direct
 
@@ -15,7 +16,9 @@ from support import direct
 def gpu_stages():
     """Return the stages of which some job uses a GPU: for generated text, or without a server."""
     settings = {"kind": "self", "server": None}
-    return {name for name, stage in STAGES.items() if stage.uses_gpu(settings)}
+    # The baseline's jobs hold a GPU for llama.cpp, which can't run on the simulated one.
+    ours = (stage for stage in STAGES.values() if stage.name not in PROGRAMS)
+    return {stage.name for stage in ours if stage.uses_gpu(settings)}
 
 
 def read_config(path, *changes):
