@@ -37,7 +37,8 @@ def test_tasks_score_the_export_and_the_original_here_or_through_a_server(tmp_pa
     for task, replies in (("pick", picks), ("go_on", continuations)):
         agreeing = np.equal(replies(original, tokenizer), replies(export, tokenizer))
         assert scores["quantized"][task] == pytest.approx(agreeing.mean())
-    assert len(samples := project.read("evaluate/samples.json")["samples"]) == 3
+    samples = project.read("evaluate/samples.json")["samples"]
+    assert len(samples) == 3
     for sample in samples:
         prompt = tokenizer(sample["prompt"]).input_ids
         assert sample["quantized"] == greedy(export, tokenizer, prompt, 32)
