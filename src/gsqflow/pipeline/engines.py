@@ -166,7 +166,8 @@ def _sglang_shapes(plan: Plan) -> str | None:
     linears = dict.fromkeys(part for name in names for part in FUSED.get(name, [name]))
     return (
         f"SGLang has no kernel for {unfit[0].label}, which is {unfit[0].outputs:,} by "
-        f"{unfit[0].inputs:,}. Serve it with vLLM, or leave these unquantized: {', '.join(linears)}."
+        f"{unfit[0].inputs:,}. Serve it with vLLM, or leave these unquantized: "
+        f"{', '.join(linears)}."
     )
 
 
