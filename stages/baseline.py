@@ -1,6 +1,7 @@
 """Make llama-quantize's files of about our file's size, and score them as `evaluate` does ours."""
 
 import logging
+from pathlib import Path
 
 import torch
 
@@ -9,6 +10,7 @@ from gsqflow.evaluation.scoring import score
 from gsqflow.evaluation.stock_files import nearest_recipes, quantize
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.jobs.original_gguf import original_gguf
+from gsqflow.models.gguf.header import read_header
 from gsqflow.pipeline.stages.baseline import IMPORTANCE, OriginalSettings
 
 logger = logging.getLogger("gsqflow.baseline")
@@ -30,11 +32,25 @@ def run(settings: OriginalSettings, io: JobIO) -> Metrics:
                 logger.warning("The baseline leaves out %s. %s", recipe.name, error)
                 path.unlink(missing_ok=True)
                 continue
+            if unscored := unscored_tensors(path, original, io):
+                logger.warning(
+                    "The score of %s leaves out its error in %d tensors, such as %s.",
+                    *(recipe.name, len(unscored), unscored[0]),
+                )
             described = {"name": recipe.name, "arguments": [*recipe.flags, recipe.mix]}
             files.append(described | {"file": path.name, "bytes": path.stat().st_size} | scores)
     if not files:
         raise GsqflowError("llama-quantize made no file that could be scored: see the warnings.")
     return {"files": keep_nearest(files, size, io)}
+
+
+def unscored_tensors(stock: Path, original: Path, io: JobIO) -> list[str]:
+    """Return those that were quantized, and have no known place among the model's weights."""
+    if not io.places:
+        return []
+    before, after = (read_header(path).tensors for path in (original, stock))
+    changed = (name for name, each in after.items() if each.type_number != before[name].type_number)
+    return [name for name in changed if name not in io.places.tensors]
 
 
 def keep_nearest(files: list[Metrics], size: int, io: JobIO) -> list[Metrics]:

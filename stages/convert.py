@@ -23,8 +23,8 @@ def run(settings: ConvertSettings, io: JobIO) -> Metrics:
     with TemporaryDirectory(dir=io.folder) as scratch:
         # The converter names the model after its folder, which in the hub's cache is a hash.
         (model := Path(scratch, settings.name)).symlink_to(io.sources.model.absolute())
-        converter = [sys.executable, "-P", "-m", LAUNCHER, str(io.sources.converter)]
-        command = [*converter, str(model), "--outtype", kind]
+        converter = [sys.executable, "-P", "-m", LAUNCHER, str(settings.trust_remote_code)]
+        command = [*converter, str(io.sources.converter), str(model), "--outtype", kind]
         if error := convert([*command, "--outfile", str(io.folder / BASE_GGUF)]):
             raise GsqflowError(
                 f"llama.cpp's converter failed: {error}. The job's log has all it said."

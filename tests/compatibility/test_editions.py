@@ -97,7 +97,7 @@ def test_what_is_stated_beats_an_editions_defaults_and_these_switch_nothing_on(m
         "gptq": {"damping": 0.5},
         "distill": {"batch": 2},
     }
-    monkeypatch.setitem(EDITIONS, 99, replace(EDITIONS[NEWEST], changes=changes))
+    monkeypatch.setitem(EDITIONS, 99, replace(EDITIONS[NEWEST], changes=changes, three_bit={}))
     layers = {1: {"gumbel": {"epochs": 2}}, 2: {"quant": {"bits": 2}, "gumbel": {"batch": 1}}}
     config = completed(Config(model="m", layers=layers), 99)
     found = [(r.gumbel.steps, r.gumbel.batch, r.gptq.damping) for r in config.recipes]

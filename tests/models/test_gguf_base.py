@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 from support import llama_cpp
-from support.families import stock_load
+from support.families import edit_config, stock_load
 from support.gguf_files import NAMES, around, assert_it_holds_and_runs_our_weights, tensors_of
 from support.llama_cpp import make_wide_model
 from support.tiny import make_model, rewrite
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.gguf.assembly import merge_parts, split_parts
+from gsqflow.models.gguf.converting import run_converter
 from gsqflow.models.gguf.header import read_header
 
 Q4 = {"format": "q4_0", "bits": 4}
@@ -120,7 +121,7 @@ def test_our_weights_are_reshaped_as_the_base_has_the_originals(tmp_path, seed):
     perplexity = float(model(windows, labels=windows).loss.detach().exp())
     assert run.metrics["perplexity"] == pytest.approx(perplexity, rel=1e-4)
     if shutil.which("llama-perplexity"):
-        assert run.metrics["llama_cpp"] == {"kl": None, "problem": "it doesn't run it"}
+        assert "it didn't run" in run.metrics["llama_cpp"]["problem"]
 
 
 def scaled(tensors):
@@ -193,6 +194,25 @@ def test_a_converters_complaint_is_passed_on(folder):
         around(folder, **BASE | {"gguf": {"converter": "convert.py"}}).finish()
 
 
+@pytest.mark.parametrize("loader", ["AutoConfig", "AutoTokenizer"])
+def test_the_converter_runs_no_code_of_the_model_unasked(folder, loader, monkeypatch):
+    code = f"open({str(folder / 'ran')!r}, 'w')\nraise SystemExit"
+    (folder / "model/own.py").write_text(code)
+    edit_config(folder / "model", lambda values: values.update(auto_map={"AutoConfig": "own.C"}))
+    (script := folder / "convert.py").write_text(
+        f"import sys, transformers\n"
+        f"transformers.{loader}.from_pretrained(sys.argv[1], trust_remote_code=True)"
+    )
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / "cache"))
+    monkeypatch.setattr("sys.argv", [])
+    monkeypatch.syspath_prepend(folder / "cache")
+    run_converter(script, [str(folder / "model")], trust_remote_code=False)
+    assert not (folder / "ran").exists()
+    with pytest.raises(SystemExit):
+        run_converter(script, [str(folder / "model")], trust_remote_code=True)
+    assert (folder / "ran").exists()
+
+
 def test_a_split_base_takes_a_whole_ones_place_without_any_training(folder):
     size = {"target_size": 90_000, "quant": {"bits": 3}, "probe": {"sequences": 2}}
     run = (project := around(folder, **BASE | size)).finish()
@@ -202,6 +222,7 @@ def test_a_split_base_takes_a_whole_ones_place_without_any_training(folder):
     assert 0.97 * 90_000 < len(whole) <= 90_000
 
     llama_cpp.call("llama-gguf-split", "--split-max-tensors", 8, folder / "base.gguf", folder / "p")
+    (folder / "model/LICENSE").write_text("Another licence")
     project = around(folder, **size, gguf={"base": "p-00001-of-00003.gguf"})
     project.finish()
     assert "match" in project.computed and not any("gumbel" in n for n in project.computed)
@@ -219,6 +240,8 @@ def test_a_split_file_is_refined(folder):
     llama_cpp.call(
         "llama-gguf-split", "--split-max-tensors", 12, folder / "stock.gguf", folder / "p"
     )
+    with pytest.raises(GsqflowError, match="is already quantized"):
+        around(folder, **BASE | {"gguf": {"base": "stock.gguf"}}).survey()
     results = []
     for name in ("stock.gguf", "p-00001-of-00002.gguf"):
         project = around(folder, init={"gguf": name}, max_layers=1)

@@ -9,7 +9,10 @@ from support import llama_cpp
 from support.gguf_files import around, file_kl, tensors_of, types_of
 from support.project import NO_QUANT
 
+from gsqflow.commands import plan
 from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.stock_files import nearest_recipes
+from gsqflow.pipeline.stages.baseline import IMPORTANCE
 
 QUICK = {"gumbel": {"steps": 0}, "init": "rtn"}
 BASELINE = {"baseline": "llama-quantize"}
@@ -20,8 +23,9 @@ def test_what_a_baseline_lacks_is_found_in_planning(tmp_path, monkeypatch):
     with pytest.raises(GsqflowError, match="Add `gguf` to `export`"):
         around(tmp_path, **BASELINE).survey()
     monkeypatch.setenv("PATH", str(tmp_path))
+    work = around(tmp_path, export="gguf", **BASELINE).survey()  # which is all that `status` does
     with pytest.raises(GsqflowError, match="llama-imatrix and llama-quantize on PATH"):
-        around(tmp_path, export="gguf", **BASELINE).survey()
+        plan.gather(work)
 
 
 def test_a_baseline_that_is_added_retrains_nothing_and_is_scored_like_ours(tmp_path, monkeypatch):
@@ -71,6 +75,13 @@ def test_stock_files_start_from_the_base_file(tmp_path):
     path = project.output / "baseline" / each["file"]
     assert gguf.GGUFReader(path).fields["general.name"].contents() == "the base"
     assert each["kl"] == pytest.approx(file_kl(path, tmp_path / "model", windows), rel=1e-3)
+
+    llama_cpp.call(
+        "llama-gguf-split", "--split-max-tensors", 6, tmp_path / "base.gguf", tmp_path / "p"
+    )
+    chosen_for = project.output / "imatrix" / IMPORTANCE, each["bytes"]
+    split, whole = (tmp_path / name for name in ("p-00001-of-00002.gguf", "base.gguf"))
+    assert nearest_recipes(split, *chosen_for) == nearest_recipes(whole, *chosen_for)
 
 
 @pytest.mark.long

@@ -121,6 +121,8 @@ def test_a_chat_template_is_translated_only_if_its_turns_are_all_alike():
     translated = go_template(CHATML, {"eos_token": "</s>"})
     assert r'{{ "<s>system\nBe \"kind\".</s>\n<s>user\n" }}' in translated
     assert r'{{ "</s>\n<s>assistant\n" }}' in translated and '"""' not in translated
+    dated = go_template("On {{ strftime_now('%d %b') }}: " + CHATML, {"eos_token": "</s>"})
+    assert '{{ "On " }}{{ currentDate }}{{ ": <s>system' in dated
     numbered = "{% for turn in messages %}{{ loop.index }}: {{ turn.content }}{% endfor %}"
     assert go_template(numbered, {}) is None and go_template("{% broken", {}) is None
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from gsqflow import display
+from gsqflow.pipeline.checks import check_baseline_programs
 from gsqflow.pipeline.engines import engine_limits
 from gsqflow.pipeline.estimates import Estimates
 from gsqflow.pipeline.hardware import trial_notices
@@ -21,6 +22,7 @@ PASSING = {
 
 
 def gather(work: Worklist) -> dict[str, Any]:
+    check_baseline_programs(work.pending)
     estimates = Estimates(work.plan)
     stages: list[dict[str, Any]] = []
     for stage in STAGES:

@@ -118,10 +118,6 @@ SECOND = replace(
 THIRD = replace(
     SECOND,
     changes={"cpu_precision": "auto"},
-    three_bit={
-        "hessian": {"sequential": True, "sequences": 64},
-        "gptq": {"damping": 0.1, "shrinkage": 0.3},
-    },
     typed={
         "hessian": {"sequential": True},
         "gptq": {"damping": 0.1, "shrinkage": 0.4, "scale_search": "fitted"},
@@ -140,5 +136,12 @@ THIRD = replace(
     refines_whole_file=True,
     explains_layers=True,
 )
-EDITIONS = {1: FIRST, 2: SECOND, 3: THIRD}
+FOURTH = replace(
+    THIRD,
+    three_bit={
+        "hessian": {"sequential": True, "sequences": 64},
+        "gptq": {"damping": 0.1, "shrinkage": 0.3},
+    },
+)
+EDITIONS = {1: FIRST, 2: SECOND, 3: THIRD, 4: FOURTH}
 FIRST_WITH_SIZES = 3

@@ -16,6 +16,8 @@ from gsqflow.errors import GsqflowError
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.server import fork_server
 from gsqflow.machine import driver_fault, first_gpu
+from gsqflow.pipeline.checks import check_baseline_programs
+from gsqflow.report.facts import in_llama_cpp
 from gsqflow.store import comparison
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.layout import CARD, REPORT, SWEEP_MARK, Layout
@@ -129,6 +131,9 @@ class WholeRun:
         rows = comparison.comparison_rows(self._works)
         display.console().print()
         comparison.show_comparison(rows)
+        for name, work in self._works.items():
+            if checked := in_llama_cpp(work):
+                display.console().print(f"{name}: {checked}")
         try:
             comparison.write_comparison(self._root, rows)
             display.console().print(f"The table is in {self._root / comparison.NAME}")
@@ -138,6 +143,7 @@ class WholeRun:
             )
 
     def _check_room(self, works: list[Worklist], local_gpus: list[str] | None) -> None:
+        check_baseline_programs(job for work in works for job in work.pending)
         disk = disk_needs(*works)
         if not disk.fits:
             raise GsqflowError(

@@ -19,6 +19,7 @@ PROGRAM = "llama-perplexity"
 LENGTH = 64  # of the one window, whose second half is compared
 # Its kernels round activations to 8 bits, which alone costs a few thousandths.
 MOST_KL = 0.02
+DUMPED_RANGE = 16  # lower logits than this below the largest are written as that
 
 
 def check_in_llama_cpp(
@@ -34,14 +35,14 @@ def check_in_llama_cpp(
     try:
         with TemporaryDirectory(dir=scratch) as folder:
             tokens, theirs = _log_chances(path, text, Path(folder))
-    except GsqflowError as error:
+    except (GsqflowError, ValueError) as error:  # the latter of a dump in another format
         logger.info("%s", error)
-        problem: str | None = "it doesn't run it"
+        problem: str | None = "it didn't run, and the log of `evaluate` says why"
     else:
         kl = _divergence(model, tokens, theirs)
         problem = _disagreement(kl, tokens, tokenizer(text, add_special_tokens=False).input_ids)
     if problem:
-        logger.warning("Checked %s in llama.cpp: %s. The job's log has more.", path.name, problem)
+        logger.warning("Checked %s in llama.cpp: %s.", path.name, problem)
     return {"kl": kl, "problem": problem}
 
 
@@ -70,8 +71,11 @@ def _log_chances(path: Path, text: str, folder: Path) -> tuple[Tensor, Tensor]:
 def _divergence(model: BlockModel, tokens: Tensor, theirs: Tensor) -> float | None:
     hidden = model.final_hidden(tokens[None])[:, LENGTH // 2 : -1]
     with model.head():
-        ours = model.logits(hidden)[0, :, : theirs.shape[1]].float().cpu().log_softmax(-1)
-    kl = (ours.exp() * (ours - theirs.log_softmax(-1))).sum(-1).mean()
+        ours = model.logits(hidden)[0, :, : theirs.shape[1]].float().cpu()
+    # Over a large vocabulary, the chances that the dump's floor makes up would add to the KL.
+    ours = ours.maximum(ours.amax(-1, keepdim=True) - DUMPED_RANGE).log_softmax(-1)
+    # The median, since rounding can tip a router's choice at a single position.
+    kl = (ours.exp() * (ours - theirs.log_softmax(-1))).sum(-1).median()
     return float(kl) if kl.isfinite() else None
 
 

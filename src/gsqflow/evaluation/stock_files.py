@@ -8,7 +8,7 @@ from pathlib import Path
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import llama_cpp
 from gsqflow.formats.table import fitting_type
-from gsqflow.models.gguf.header import read_header
+from gsqflow.models.gguf.header import part_paths, read_header
 
 IMATRIX, QUANTIZE = "llama-imatrix", "llama-quantize"
 # Of two of one size, the first is taken. Q4_0 and its kin have given way to these.
@@ -65,7 +65,8 @@ def nearest_recipes(original: Path, matrix: Path, size: int) -> list[StockRecipe
     The largest mix that fits isn't always the best, so the one before it is tried too.
     """
     tensors = read_header(original).tensors
-    header = original.stat().st_size - sum(each.size for each in tensors.values())
+    whole = sum(part.stat().st_size for part in part_paths(original))
+    header = whole - sum(each.size for each in tensors.values())
 
     def around(*flags: str) -> tuple[list[StockRecipe], list[StockRecipe]]:
         """Return the recipes up to our size and those beyond it, the nearest first."""

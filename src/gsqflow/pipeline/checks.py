@@ -26,12 +26,15 @@ def check_output(config: Config) -> None:
         )
 
 
-def check_baseline(config: Config, pending: Iterable[Job]) -> None:
-    """A baseline that is finished needs no programs."""
+def check_baseline(config: Config) -> None:
     if config.baseline and "gguf" not in config.export:
         raise GsqflowError(
             "baseline compares GGUF files. Add `gguf` to `export`, which retrains nothing."
         )
+
+
+def check_baseline_programs(pending: Iterable[Job]) -> None:
+    """Only planning and running ask for them. A baseline that is finished needs none."""
     check_programs([PROGRAMS[job.stage] for job in pending if job.stage in PROGRAMS])
 
 

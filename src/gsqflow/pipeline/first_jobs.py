@@ -1,7 +1,6 @@
 """The jobs ahead of the first layer: its check, the texts, a target's choice, and the tables."""
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from gsqflow.config.schema import EMBEDDING, HEAD, Config
 from gsqflow.files import digest_of
@@ -31,7 +30,8 @@ def base_jobs(spec: Spec) -> dict[str, Job]:
     settings = {
         "model": [model.digest, model.extras_digest],
         "converter": digests[0],
-        "name": Path(config.model).resolve().name,
+        "name": spec.model_name.rpartition("/")[2],
+        "trust_remote_code": config.trust_remote_code,
         "projector": model.shape.family != model.shape.text_family,
     }
     reads = {"convert": make_job(CONVERT, settings)}
@@ -167,7 +167,7 @@ def _size_jobs(
         "tied": shape.tied,
         "quant": _groups(config),
         "gguf": gguf_settings(config, shape) if config.chooses_types else None,
-        "extras": spec.model.extras_digest,
+        "extras": None if match else spec.model.extras_digest,
     }
     reads = {"measure": measure} | ({"match": match} if match else {})
     # Another base file has the choice made again, and the layers redone only if that differs.

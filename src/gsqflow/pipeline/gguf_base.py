@@ -4,10 +4,10 @@ from pathlib import Path
 
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.table import TYPES, fitting_type
+from gsqflow.formats.table import TYPE_NAMES, TYPES, fitting_type
 from gsqflow.models.gguf.header import part_paths, read_header
 from gsqflow.models.shape import ModelShape, read_model_config, text_values
-from gsqflow.pipeline.gguf_types import Formats, outside_output, quantized_modules, with_formats
+from gsqflow.pipeline.gguf_types import Formats, quantized_modules, with_formats
 
 # The linears that the converter reshapes. `preflight` refuses any other that it has changed.
 TRANSPOSED = "self_attn.kv_b_proj"  # of latent attention: half of it is stored as columns
@@ -26,7 +26,7 @@ def base_files(config: Config) -> list[str]:
     if config.init_gguf:
         raise GsqflowError(f"init.gguf keeps the file's own metadata. Leave out {key}.")
     if gguf.base:
-        read_header(outside_output(Path(gguf.base), config, key))
+        _check_unquantized(Path(gguf.base))
         return list(map(str, part_paths(Path(gguf.base))))
     if not Path(str(gguf.converter)).is_file():
         raise GsqflowError(
@@ -38,6 +38,16 @@ def base_files(config: Config) -> list[str]:
             "gguf.base."
         )
     return [str(gguf.converter)]
+
+
+def _check_unquantized(base: Path) -> None:
+    """The converter itself may keep a source's 8 bits or MXFP4, but makes no other type."""
+    for name, place in read_header(base).tensors.items():
+        if TYPE_NAMES.get(place.type_number, "q8_0") != "q8_0":
+            raise GsqflowError(
+                f"gguf.base: {base} is already quantized, as its {name} shows. Name the 16-bit "
+                "file that llama.cpp's converter makes."
+            )
 
 
 def with_reshaped(config: Config, shape: ModelShape, folder: Path) -> tuple[Config, list[str]]:

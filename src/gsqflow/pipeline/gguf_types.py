@@ -88,7 +88,7 @@ def _spelled_out(config: Config, shape: ModelShape) -> Config:
 
 
 def _as_in_file(config: Config, shape: ModelShape) -> Config:
-    path = outside_output(Path(config.init_gguf or ""), config, "init.gguf")
+    path = _outside_output(Path(config.init_gguf or ""), config)
     header, refined = read_header(path), config.defaults.refined_types
 
     def refined_type(name: str, sizes: tuple[int, int]) -> str | None:
@@ -119,7 +119,9 @@ def _as_in_file(config: Config, shape: ModelShape) -> Config:
     return with_formats(config, {}, table)
 
 
-def outside_output(path: Path, config: Config, key: str) -> Path:
+def _outside_output(path: Path, config: Config) -> Path:
     if path.resolve().is_relative_to(config.output_folder.resolve()):
-        raise GsqflowError(f"{key}: {path} lies in the output folder, where a run may replace it.")
+        raise GsqflowError(
+            f"init.gguf: {path} lies in the output folder, where a run may replace it."
+        )
     return path

@@ -1,5 +1,6 @@
 """A config together with the identity of everything it names."""
 
+from os.path import normpath
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -41,6 +42,11 @@ class Spec(BaseModel):
 
     def text_paths(self, source: str) -> list[Path]:
         return [self.workdir / name for name in self.text_files[source]]
+
+    @property
+    def model_name(self) -> str:
+        """The hub's id, or the name of a folder without its path."""
+        return self.config.model if self.model.revision else Path(normpath(self.model.folder)).name
 
     @property
     def init_gguf(self) -> Path | None:

@@ -48,13 +48,13 @@ def hub_metadata(work: Worklist, tags: Sequence[str] = ()) -> dict[str, Any]:
         header["language"] = languages
     header["tags"] = ["gsqflow", "quantized", *tags]
     if spec.model.revision:
-        header |= {"base_model": facts.model_name(work), "base_model_relation": "quantized"}
+        header |= {"base_model": work.plan.spec.model_name, "base_model_relation": "quantized"}
     return header
 
 
 def opening(works: Sequence[Worklist], header: dict[str, Any]) -> list[str]:
     """Return the sections that say what the model is, given runs on one base model."""
-    spec, name = works[0].plan.spec, escaped(facts.model_name(works[0]))
+    spec, name = works[0].plan.spec, escaped(works[0].plan.spec.model_name)
     commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
     return [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
@@ -78,7 +78,7 @@ def _made(work: Worklist) -> str:
 def recipe_note(works: Sequence[Worklist]) -> str:
     has_overrides = any(work.plan.config.layers for work in works)
     overrides = " Some layers had settings of their own." if has_overrides else ""
-    return f"All else was left at gsqflow's defaults.{overrides}"
+    return f"Settings that the recipe leaves out had gsqflow's defaults.{overrides}"
 
 
 def table(rows: Sequence[facts.Row]) -> str:

@@ -2,8 +2,6 @@
 
 import json
 from collections import defaultdict
-from os.path import normpath
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -24,12 +22,6 @@ NOT_KEPT = {
     "gptq": "Training didn't lower the held-out loss, and wasn't kept.",
     "file": "The file's own weights had the lowest held-out loss, and were kept.",
 }
-
-
-def model_name(work: Worklist) -> str:
-    """Return the hub's id, or the name of a folder without its path."""
-    spec = work.plan.spec
-    return spec.config.model if spec.model.revision else Path(normpath(spec.model.folder)).name
 
 
 def scored_export(work: Worklist) -> str:
@@ -190,7 +182,10 @@ def in_llama_cpp(work: Worklist) -> str | None:
     if not record or "gguf" not in work.plan.config.export:
         return None
     if not (checked := record.metrics.get("llama_cpp")):
-        return "The file wasn't checked in llama.cpp. That needs llama-perplexity on PATH."
+        return (
+            "The file wasn't checked in llama.cpp. With llama-perplexity on PATH, "
+            "`gsqflow rerun CONFIG --stage evaluate` does that."
+        )
     if checked["problem"]:
         return f"The file failed its check in llama.cpp: {checked['problem']}."
     return f"Checked in llama.cpp: its logits agree with ours, at a KL of {checked['kl']:.1g}."

@@ -21,6 +21,7 @@ PARAMETERS = {
 }
 CHAT_TEMPLATE = "tokenizer.chat_template"
 CONTENT = "\ue000"  # a private-use character, which no template alters
+DATE = "\ue001"  # another, for today's date
 UNTRANSLATED = "# The chat template couldn't be translated. Unless Ollama knows it, add a TEMPLATE."
 
 
@@ -57,7 +58,9 @@ def go_template(source: str, tokens: Mapping[str, str]) -> str | None:
         system = [opening, "\n\n"]
 
     def text(piece: str) -> str:
-        return "{{ " + json.dumps(piece, ensure_ascii=False) + " }}" if piece else ""
+        parts = piece.split(DATE)
+        quoted = ("{{ " + json.dumps(each, ensure_ascii=False) + " }}" for each in parts)
+        return "{{ currentDate }}".join(quoted) if piece else ""
 
     lines = [
         "{{ if .System }}" + text(system[0]) + "{{ .System }}" + text(system[1]),
@@ -78,6 +81,7 @@ def _around(source: str, tokens: Mapping[str, str], roles: list[str]) -> list[st
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
+    jinja.globals["strftime_now"] = lambda _format: DATE
     messages = [{"role": role, "content": CONTENT} for role in roles]
     try:
         template = jinja.from_string(re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", source))

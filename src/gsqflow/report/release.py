@@ -27,6 +27,7 @@ def write_release(root: Path, works: Mapping[str, Worklist]) -> list[str]:
     if offers and any(work.pending for work in works.values()):
         notices.append("Jobs are left, so the release has only what is scored so far.")
     notices += [notice for offer in offers for notice in _paths_in_header(offer)]
+    notices += [notice for offer in offers for notice in _failed_check(offer)]
     files = _files(offers) if offers else {}
     return notices + put_release(Layout(root), files, release_signature(works))
 
@@ -59,6 +60,12 @@ def _allocation(offer: Offer) -> dict[str, ReleaseFile]:
         return {}
     path = offer.work.results.require(job)[0] / allocation_file.NAME
     return {f"allocations/{offer.stem}.yaml": ReleaseFile.of(path.read_bytes())}
+
+
+def _failed_check(offer: Offer) -> list[str]:
+    metrics = offer.work.finished[offer.work.plan.jobs["evaluate"]].metrics
+    problem = offer.export == "gguf" and metrics.get("llama_cpp", {}).get("problem")
+    return [f"{offer.path} failed its check in llama.cpp: {problem}."] if problem else []
 
 
 def _paths_in_header(offer: Offer) -> list[str]:

@@ -58,18 +58,18 @@ def offers_of(works: Mapping[str, Worklist]) -> list[Offer]:
     ]
     # Loaders look for a repository's one model at its top.
     folders = sum("hf" in work.plan.config.export for work in works.values())
-    paths = Counter(offer.path for offer in found)
+    stems = Counter(offer.stem for offer in found if offer.export == "gguf")
     for number, offer in enumerate(found):
         if offer.export == "hf":
             found[number] = replace(offer, in_root=folders == 1)
-        elif paths[offer.path] > 1:  # the type stays last, where the hub looks for it
+        elif stems[offer.stem] > 1:  # the type stays last, where the hub looks for it
             name, _, label = offer.stem.rpartition("-")
             found[number] = replace(offer, stem=f"{name}-{offer.variant}-{label}")
     return sorted(found, key=lambda offer: offer.size)
 
 
 def model_stem(work: Worklist) -> str:
-    name = facts.model_name(work).rpartition("/")[2]
+    name = work.plan.spec.model_name.rpartition("/")[2]
     return re.sub(r"[^A-Za-z0-9._]+", "-", name).strip("-.")[:100] or "model"
 
 

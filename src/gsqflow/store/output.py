@@ -55,7 +55,7 @@ def survey(
         spec = resolve(config, manifest, read_contents=bool(taken) or not look_only)
         work = Worklist(Plan(spec), layout, thorough)
     check_projector(work.plan.config)
-    check_baseline(work.plan.config, work.pending)
+    check_baseline(work.plan.config)
     return work
 
 

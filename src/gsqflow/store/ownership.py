@@ -93,7 +93,7 @@ def check_inputs(config: Config, root: Path) -> None:
 def _inputs(config: Config) -> Iterator[tuple[str, str]]:
     single = {"model": config.model, "init.gguf": config.init_gguf}
     single |= {"eval.answers": config.eval.answers, "gguf.projector": config.gguf.projector}
-    single |= {"gguf.converter": config.gguf.converter}
+    single |= {"gguf.converter": config.gguf.converter, "gguf.base": config.gguf.base}
     if isinstance(config.allocation, str):
         single["allocation"] = config.allocation
     named = [*single.items(), *(("eval.tasks", task) for task in config.eval.tasks)]

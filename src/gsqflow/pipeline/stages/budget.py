@@ -92,7 +92,7 @@ class SizeTarget(BaseModel):
     tied: bool
     quant: Quant  # of the tables
     gguf: GgufSettings | None  # without it, the size is that of the hf export
-    extras: str  # the digest of files that a GGUF file's header quotes
+    extras: str | None  # the digest of files that the header quotes, if we write it
 
 
 class AllocateSettings(Settings):

@@ -10,6 +10,7 @@ class ConvertSettings(Settings):
     model: list[str]  # digests, of its weights and of its other files
     converter: str  # the digest of its script
     name: str
+    trust_remote_code: bool
     projector: bool  # whether to convert the vision tower too
 
 
