@@ -1,7 +1,11 @@
 """Experts and linears that transformers arranges or computes in other ways than usual."""
 
+import shutil
+
 import pytest
 import torch
+from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+from safetensors.torch import save_file
 from support.direct import Direct
 from support.families import edit_config, make_family, stock_load
 from support.oracles import expert_matrices, stock_scores, with_packed_layers
@@ -25,6 +29,7 @@ from gsqflow.models.states import States
 
 SPARSE = ["gpt_oss", "llama4", "nemotron_h", "nemotron_h_latent"]
 LAYER = 1  # which has experts in each of them
+EXPERTS = "model.layers.0.mlp.experts"  # in gpt-oss
 TOKENS = torch.randint(VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(0))
 
 
@@ -156,6 +161,56 @@ def test_an_mxfp4_source_gives_what_its_dequantized_copy_gives(tmp_path):
         project.finish("export")
         exports.append([read_weights(project.output / each) for each in ("model", "model-dense")])
     torch.testing.assert_close(*exports, atol=0, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def packed_gpt_oss(tmp_path_factory):
+    """An export, and the experts that it stands for. Their matrices aren't square."""
+    folder = tmp_path_factory.mktemp("gpt_oss")
+    stock = make_family(folder / "model", "gpt_oss", torch.float32, intermediate_size=96)
+    quant = {"bits": 4, "group_size": 32}
+    project = Direct.around(folder, quant=quant, max_layers=1, gumbel={"steps": 0})
+    expected = with_packed_layers(stock, project.finish("export")).get_submodule(EXPERTS)
+    return project.output / "model", expected
+
+
+def test_gpt_oss_is_packed_under_vllms_keys_with_the_rows_in_the_sources_order(packed_gpt_oss):
+    export, expected = packed_gpt_oss
+    tensors = read_weights(export)
+    for number in range(4):
+        prefix = f"{EXPERTS}.{number}."
+        own = {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+        for matrix, stack in (("w13", expected.gate_up_proj), ("w2", expected.down_proj)):
+            weights = stack[number].T
+            codes = unpack_from_int32(own.pop(f"{matrix}_weight_packed"), 4, weights.shape)
+            scales = own.pop(f"{matrix}_weight_scale").repeat_interleave(32, 1)
+            assert torch.equal(codes * scales, weights)
+        # vLLM fails on any other key that starts like those.
+        assert set(own) == {f"{name}_proj.weight_shape" for name in ("gate", "up", "down")}
+
+
+def test_some_rows_of_a_joined_linear_are_read_alone(packed_gpt_oss):
+    export, _ = packed_gpt_oss
+    joint = read_weights(export)[f"{EXPERTS}.2.w13_weight_packed"]
+    key = f"{EXPERTS}.2.up_proj.weight_packed"
+    assert torch.equal(Checkpoint.of_model(export).read_stored(key, range(3, 6)), joint[7:12:2])
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (0, 8), (8,)])
+def test_a_joint_tensor_without_two_halves_is_named(shape, tmp_path):
+    save_file({f"{EXPERTS}.0.w13_weight_scale": torch.ones(shape)}, tmp_path / "weights")
+    with pytest.raises(GsqflowError, match="w13_weight_scale as"):
+        Checkpoint([tmp_path / "weights"])
+
+
+@pytest.mark.long
+def test_a_gpt_oss_export_can_be_quantized_again(packed_gpt_oss, tmp_path):
+    shutil.copytree(packed_gpt_oss[0], tmp_path / "model")
+    source = gsqflow.load(tmp_path / "model")
+    project = Direct.around(tmp_path, quant={"bits": 2, "group_size": 32}, gumbel={"steps": 0})
+    expected = with_packed_layers(source, project.finish("export"))
+    torch.testing.assert_close(gsqflow.load(project.output).state_dict(), expected.state_dict())
+    assert f"{EXPERTS}.0.w13_weight_packed" in read_weights(project.output / "model")
 
 
 @pytest.mark.long

@@ -63,8 +63,8 @@ def assert_says(said, expected):
         (QWEN, {"quant": {"bits": 4, "group_size": "row"}}, []),
         (QWEN, {"quant": {"bits": 5, "group_size": "row"}}, ["`group_size: row`"]),
         (QWEN, {"quant": {"group_size": "row"}} | SIZED, ["`group_size: row`"]),
-        ("gpt_oss", {"head": 8}, ["`exclude: experts`", "`head: bf16`"]),
-        ("gpt_oss", {"exclude": "experts"}, []),
+        ("gpt_oss", {"head": 8}, ["`head: bf16`"]),
+        ("gpt_oss", {}, []),
     ],
 )
 def test_every_run_hears_what_vllm_refuses(model, values, expected):
@@ -107,6 +107,7 @@ def init(model, *words):
         (QWEN, ["--for", "vllm"], "hf", 64),
         (QWEN, ["--for", "vllm", "--tensor-parallel-size", "8"], "hf", 32),
         ("odd", ["--for", "vllm"], "hf", 32),
+        ("gpt_oss", ["head=bf16", "--for", "vllm"], "hf", 64),
     ],
 )
 def test_init_writes_a_config_for_the_engine(model, words, export, group_size, tmp_path):
@@ -124,7 +125,7 @@ def test_init_writes_a_config_for_the_engine(model, words, export, group_size, t
         (LLAMA, ["--tensor-parallel-size", "2"], "goes with `--for vllm`"),
         (QWEN, ["--for", "vllm", "--tensor-parallel-size", "16"], "over 16 GPUs"),
         (QWEN, ["--for", "llama.cpp"], "converter"),
-        ("gpt_oss", ["--for", "vllm"], "skips gpt_oss's packed experts"),
+        ("gpt_oss", ["--for", "vllm"], "can't load gpt_oss's head"),
     ],
 )
 def test_init_writes_nothing_that_the_engine_would_refuse(model, words, message, tmp_path):

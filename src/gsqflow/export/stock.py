@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from gsqflow.device import release_host_memory
+from gsqflow.export.hf import as_exported
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.verification import is_same
 from gsqflow.export.writer import Entry, stored_entry, write_weights
@@ -81,7 +82,8 @@ def _slice_of(export: BlockModel, numbers: list[int]) -> Iterator[Path]:
             entries += [_cut(export, key, kept) for key in experts.stack_keys.values()]
             for section in (config, config.get("text_config") or {}):
                 section |= {key: len(kept) for key in EXPERT_COUNTS if section.get(key)}
-        entries += [stored_entry(k, checkpoint, k) for key in plain for k in checkpoint.parts(key)]
+        own = [stored_entry(k, checkpoint, k) for key in plain for k in checkpoint.parts(key)]
+        entries += as_exported(own, experts)
     with TemporaryDirectory(dir=export.folder.parent) as name:
         folder = Path(name)
         write_weights(entries, folder)

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -23,6 +23,7 @@ from gsqflow.models.dequantize import (
     SUFFIXES,
     dequantize,
 )
+from gsqflow.models.joint_experts import usual_keys
 from gsqflow.models.shape import dtype_name, read_model_config, text_values
 from gsqflow.models.sources import weight_files
 
@@ -52,6 +53,9 @@ class Stored:
     shape: list[int]
     start: int
     size: int
+    # Where the rows of several tensors alternate, `start` and `size` are those of them all.
+    turn: int = 0
+    turns: int = 1
 
 
 class Checkpoint:
@@ -143,6 +147,8 @@ class Checkpoint:
             file.seek(start)
             if file.readinto(data.numpy().data) != size:
                 raise GsqflowError(f"{stored.path} was cut short while it was being read.")
+        if stored.turns > 1:
+            data = data.view(shape[0], stored.turns, -1)[:, stored.turn].contiguous()
         tensor = data.view(TYPES[stored.dtype]).view(shape)
         if key in self.edits:
             return self.edits[key](tensor, slice(rows.start, rows.stop) if rows else slice(None))
@@ -214,10 +220,24 @@ def _read_header(path: Path) -> dict[str, Stored]:
     except (SafetensorError, OSError) as error:
         raise GsqflowError(f"{path} is not a readable safetensors file: {error}") from error
     header.pop("__metadata__", None)
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for key, entry in header.items():
         if entry["dtype"] not in TYPES:
             raise GsqflowError(f"{path} holds {key} as {entry['dtype']}, which can't be read.")
         start, end = entry["data_offsets"]
-        tensors[key] = Stored(path, entry["dtype"], entry["shape"], 8 + length + start, end - start)
+        stored = Stored(path, entry["dtype"], entry["shape"], 8 + length + start, end - start)
+        tensors |= _by_usual_keys(key, stored)
     return tensors
+
+
+def _by_usual_keys(key: str, stored: Stored) -> dict[str, Stored]:
+    keys = usual_keys(key)
+    if len(keys) == 1:
+        return {keys[0]: stored}
+    if len(stored.shape) != 2 or not stored.size or stored.shape[0] % len(keys):
+        raise GsqflowError(
+            f"{stored.path} holds {key} as {stored.shape}, which can't be the rows of "
+            f"{len(keys)} like matrices."
+        )
+    shape = [stored.shape[0] // len(keys), stored.shape[1]]
+    return {k: replace(stored, shape=shape, turn=n, turns=len(keys)) for n, k in enumerate(keys)}

@@ -19,7 +19,7 @@ GPU_COUNTS = (2, 4, 8)
 # Tensor parallelism splits the other linears by their outputs.
 SPLIT_BY_INPUT = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h")
 # What an engine's code for a family has no packed form of.
-VLLM_DENSE_EXPERTS = VLLM_DENSE_HEADS = ("gpt_oss",)
+VLLM_DENSE_HEADS = ("gpt_oss",)
 SGLANG_DENSE_MODELS = ("gpt_oss", "gpt_neox")
 SGLANG_DENSE_HEADS = ("mixtral", "gpt2")
 
@@ -53,7 +53,7 @@ def vllm_refusals(plan: Plan) -> list[str]:
         return []
     if not method_of(plan.config).stock_loaders_read_it:
         return ["vLLM and SGLang can't load this method's weights. Add `dense` to `export`."]
-    return [*filter(None, (_unlike_parts(plan), _ungrouped_experts(plan))), *_vllm_family(plan)]
+    return [*filter(None, (_unlike_parts(plan), _ungrouped_experts(plan), _vllm_head(plan)))]
 
 
 def engine_limits(plan: Plan) -> list[str]:
@@ -124,15 +124,11 @@ def _ungrouped_experts(plan: Plan) -> str | None:
     )
 
 
-def _vllm_family(plan: Plan) -> Iterator[str]:
-    family = plan.spec.model.shape.text_family
-    if family in VLLM_DENSE_EXPERTS and any(each.experts for each in plan.choices.values()):
-        yield (
-            f"vLLM skips {family}'s packed experts without an error, and leaves them unset. "
-            "Add `exclude: experts`, or export `gguf` for llama.cpp."
-        )
-    if family in VLLM_DENSE_HEADS and quantized_tables(plan.config, plan.spec.model.shape):
-        yield f"vLLM can't load {family}'s head once it is quantized. Set `head: bf16`."
+def _vllm_head(plan: Plan) -> str | None:
+    shape = plan.spec.model.shape
+    if shape.text_family not in VLLM_DENSE_HEADS or not quantized_tables(plan.config, shape):
+        return None
+    return f"vLLM can't load {shape.text_family}'s head once it is quantized. Set `head: bf16`."
 
 
 def _sglang_head(plan: Plan) -> str | None:
