@@ -26,6 +26,7 @@ from gsqflow.models.checkpoint import CPU, Checkpoint
 from gsqflow.models.preflight import check_replay
 from gsqflow.models.sources import weight_files
 from gsqflow.models.states import States
+from gsqflow.report.weights import folder_bytes_by_type
 
 SPARSE = ["gpt_oss", "llama4", "nemotron_h", "nemotron_h_latent"]
 LAYER = 1  # which has experts in each of them
@@ -187,6 +188,12 @@ def test_gpt_oss_is_packed_under_vllms_keys_with_the_rows_in_the_sources_order(p
             assert torch.equal(codes * scales, weights)
         # vLLM fails on any other key that starts like those.
         assert set(own) == {f"{name}_proj.weight_shape" for name in ("gate", "up", "down")}
+
+
+def test_the_report_counts_joined_experts_as_codes(packed_gpt_oss):
+    export, _ = packed_gpt_oss
+    codes = sum(each.nbytes for each in read_weights(export).values() if each.dtype == torch.int32)
+    assert folder_bytes_by_type(export)["4-bit codes"] == codes
 
 
 def test_some_rows_of_a_joined_linear_are_read_alone(packed_gpt_oss):

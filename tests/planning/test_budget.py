@@ -104,5 +104,5 @@ def test_another_target_reuses_the_probes_and_an_edit_spares_earlier_layers(plan
         plan(allocation={0: {"mlp.down_proj": 2}, 2: {"mlp.down_proj": n}}) for n in (2, 4)
     )
     assert {name for name in changed(before, after) if "layers" in name} == {
-        f"layers/002/{stage}" for stage in ("gptq", "gumbel", "pack")
+        f"layers/002/{stage}" for stage in ("hessian", "gptq", "gumbel", "pack")
     }

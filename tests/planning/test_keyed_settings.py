@@ -55,7 +55,7 @@ OTHERS = {
     "exclude": "layers.0.mlp",
     "export": "dense",
     "gguf.avoid": "q2_0",
-    "gguf.base": "a.gguf",
+    "gguf.base": "base.gguf",
     "gguf.converter": "b.csv",
     "gumbel.kappa": [1, 2],
     "gumbel.tau": [1, 2],
@@ -115,11 +115,11 @@ def jobs_of(values):
     return Plan(resolve(config, None)).jobs
 
 
-def write_empty_gguf(path, shape):
+def write_empty_gguf(path, shape, type_name):
     sizes = dict.fromkeys(TABLE_NAMES.values(), (shape.vocabulary, shape.width))
     for layer in range(shape.layers):
         sizes |= {weight_name(layer, name): each for name, each in shape.linears(layer).items()}
-    writer, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType.Q4_0
+    writer, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[type_name]
     for name, each in sizes.items():
         writer.add_tensor(name, gguf.quantize(np.zeros(each, np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -138,7 +138,8 @@ def folder(tmp_path, monkeypatch):
     shutil.copytree(tmp_path / "dense", tmp_path / "adapted")
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         (tmp_path / "adapted" / name).write_text("{}")
-    write_empty_gguf(tmp_path / "a.gguf", read_shape(tmp_path / "dense"))
+    for name, type_name in (("a.gguf", "Q4_0"), ("base.gguf", "F16")):
+        write_empty_gguf(tmp_path / name, read_shape(tmp_path / "dense"), type_name)
     for name in ("a", "b"):
         (tmp_path / f"{name}.csv").write_text(f"text,question,answer\n{name},{name},{name}\n")
 

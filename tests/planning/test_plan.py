@@ -54,10 +54,6 @@ def differing(before, after):
             {"gumbel": {"steps": 9}},
             layer_jobs([0], LAYER_STAGES[2:]) | layer_jobs([1, 2, 3]) | FINISH,
         ),
-        (
-            {"quant": {"bits": 4}},
-            layer_jobs([0], LAYER_STAGES[1:]) | layer_jobs([1, 2, 3]) | FINISH,
-        ),
         ({"quant": {"bits": 2}}, layer_jobs(ALL) | FINISH),  # whose Hessians are sequential
         ({"schedule": "parallel"}, layer_jobs([1, 2, 3]) | FINISH),
         ({"exclude": ["layers.4.mlp.gate"]}, {"preflight"}),
@@ -66,6 +62,11 @@ def differing(before, after):
 )
 def test_a_setting_changes_only_what_follows_from_it(changes, expected):
     assert differing(keys(), keys(**changes)) == expected
+
+
+def test_the_first_hessians_are_shared_among_the_widths_that_take_them_in_one_pass():
+    changed = differing(keys(quant={"bits": 4}), keys(quant={"bits": 5}))
+    assert changed == layer_jobs([0], LAYER_STAGES[1:]) | layer_jobs([1, 2, 3]) | FINISH
 
 
 def test_an_override_reaches_the_later_layers_unless_it_keeps_them():
@@ -79,7 +80,8 @@ def test_an_override_reaches_the_later_layers_unless_it_keeps_them():
         expected = layer_jobs([layer], LAYER_STAGES[LAYER_STAGES.index(stage) :]) | layer_jobs(
             later
         )
-        changed = differing(keys(schedule=schedule), keys(schedule=schedule, layers=override))
+        usual = {"schedule": schedule, "quant": {"bits": 4}}
+        changed = differing(keys(**usual), keys(**usual, layers=override))
         assert changed == expected | FINISH
 
 
@@ -170,7 +172,7 @@ def test_the_bits_of_a_pattern_reach_the_keys(folder):
         )
 
     assert changed(logit_rate=7e-5)  # the default at 3 bits, but not at 2
-    wider = differing(keys(include={"mlp": 2}), keys(include={"mlp": 4}))
+    wider = differing(*(keys(include={"mlp": n}, quant={"bits": 4}) for n in (2, 4)))
     assert wider & layer_jobs([0]) == layer_jobs([0], LAYER_STAGES[1:])
 
 

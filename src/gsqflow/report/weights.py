@@ -15,6 +15,7 @@ from safetensors import safe_open
 from gsqflow.export.paths import GGUF_FILE
 from gsqflow.formats.table import TYPE_NAMES
 from gsqflow.models.gguf.header import Header, TensorPlace, read_header
+from gsqflow.models.joint_experts import usual_keys
 from gsqflow.store.worklist import Worklist
 
 METADATA = "metadata"
@@ -104,7 +105,7 @@ def folder_bytes_by_type(folder: Path) -> dict[str, int]:
             widths |= {name: int(tensors.get_tensor(name)[-1]) for name in shapes}
     entries.pop("__metadata__", None)
     for name, entry in entries.items():
-        module, _, part = name.rpartition(".")
+        module, _, part = usual_keys(name)[0].rpartition(".")
         if part == "weight_packed":
             kind = f"{32 * entry['shape'][-1] // widths[f'{module}.weight_shape']}-bit codes"
         elif part in ("weight", "weight_right") and f"{module}.weight_right" in entries:
