@@ -9,4 +9,4 @@ gumbel: {steps: 40, batch: 2}
 eval: {source: calibration.jsonl, windows: 8, length: 256}
 variants:
   default:
-  as-at-3-bits: {hessian: {sequential: false}, gptq: {damping: 0.01}, gumbel: {loss: normalized}}
+  as-at-4-bits: {hessian: {sequential: false}, gptq: {damping: 0.01}, gumbel: {loss: normalized}}

@@ -145,7 +145,7 @@ def test_a_header_reads_as_the_library_does_and_damage_is_a_clear_error(tmp_path
             tensor.data_offset,
             tensor.n_bytes,
         )
-        assert tuple(vars(header.tensors[tensor.name]).values()) == expected
+        assert tuple(vars(header.tensors[tensor.name]).values()) == (*expected, path)
 
     data, source = path.read_bytes(), random.Random(0)
     for _ in range(300):

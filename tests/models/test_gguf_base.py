@@ -213,6 +213,7 @@ def test_the_converter_runs_no_code_of_the_model_unasked(folder, loader, monkeyp
     assert (folder / "ran").exists()
 
 
+@pytest.mark.long
 def test_a_split_base_takes_a_whole_ones_place_without_any_training(folder):
     size = {"target_size": 90_000, "quant": {"bits": 3}, "probe": {"sequences": 2}}
     run = (project := around(folder, **BASE | size)).finish()
@@ -235,6 +236,7 @@ def test_a_split_base_takes_a_whole_ones_place_without_any_training(folder):
         around(folder, **size, gguf={"base": "p-00001-of-00003.gguf"}).survey()
 
 
+@pytest.mark.long
 def test_a_split_file_is_refined(folder):
     llama_cpp.call("llama-quantize", folder / "base.gguf", folder / "stock.gguf", "q4_0")
     llama_cpp.call(

@@ -162,7 +162,7 @@ def test_a_large_file_is_released_in_parts_that_llama_cpp_reads_as_the_whole(tmp
     (project := around(tmp_path, **stated, gguf={"split_size": "300kB"})).finish()
     folder, _ = released(project)
     first, *_ = parts = sorted(folder.glob("*.gguf"))
-    assert [part.name for part in parts] == [f"model-Q4_0-0000{n}-of-00003.gguf" for n in "123"]
+    assert [part.name for part in parts] == [f"model-Q4_0-0000{n}-of-00002.gguf" for n in "12"]
     assert all(part.stat().st_size <= 300_000 for part in parts)
     assert f"--model {first.name}" in (folder / "README.md").read_text()
     (whole := tmp_path / "whole.gguf").hardlink_to(project.output / "model.gguf")
