@@ -1,16 +1,22 @@
 """Prove that the model can be quantized, exported and scored, before anything costly starts."""
 
+import logging
 from contextlib import chdir
 from typing import Any
 
+import torch
+
+from gsqflow.device import matmul_type
 from gsqflow.evaluation.harness import load_task
 from gsqflow.evaluation.questions import read_questions
 from gsqflow.evaluation.tasks import ANSWERS_TASK
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.gguf.checkpoint import check_same_model
-from gsqflow.models.preflight import check_replay
+from gsqflow.models.preflight import bfloat16_divergence, check_replay
 from gsqflow.models.tokenizer import check_embedded
-from gsqflow.pipeline.stages.prepare import PreflightSettings
+from gsqflow.pipeline.stages.prepare import BFLOAT16_KL, PreflightSettings, suits_bfloat16
+
+logger = logging.getLogger("gsqflow.preflight")
 
 
 def run(settings: PreflightSettings, io: JobIO) -> Metrics:
@@ -25,6 +31,14 @@ def run(settings: PreflightSettings, io: JobIO) -> Metrics:
     # The replay depends on the model alone, so that of another config stands.
     earlier = (each.metrics for each in io.superseded() if each.settings["model"] == settings.model)
     metrics = next(earlier, None) or {"replay_error": check_replay(model)}
+    if matmul_type(io.device) == torch.bfloat16 and BFLOAT16_KL not in metrics:
+        metrics = metrics | {BFLOAT16_KL: bfloat16_divergence(model)}
+    if not suits_bfloat16(metrics):
+        logger.warning(
+            "Computing in bfloat16 alone moves this model by a KL of %.2g. `cpu_precision: auto` "
+            "therefore takes float32. A GPU computes in bfloat16, so `device: cpu` may do better.",
+            metrics[BFLOAT16_KL],
+        )
     io.rehearse(model)
     return metrics
 

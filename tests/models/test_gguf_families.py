@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from gguf import GGUFReader
+from gguf import GGUFReader, LlamaFileType
 from support import converter
 from support.direct import Direct
 from support.families import FAMILIES, edit_config, make_family, stock_load
@@ -47,6 +47,8 @@ CHANGES = {
 }
 # The converter goes by the published config.json, whose keys transformers no longer saves.
 PUBLISHED = {
+    "gemma4": {"global_head_dim": 32},
+    "gemma4_moe": {"global_head_dim": 32, "num_global_key_value_heads": 1},
     "gpt2": {"n_ctx": 128},
     **dict.fromkeys(("nemotron_h", "nemotron_h_latent"), NEMOTRON | {"norm_eps": 1e-5}),
     "gpt_neox": {"rotary_pct": 0.25},
@@ -74,7 +76,9 @@ def through_converter(folder, family, **config):
     tokenizer.save_pretrained(model)
     if family.startswith("qwen3_5"):
         rewrite(model, with_multi_token_head)
-    edit_config(model, lambda values: values.update(PUBLISHED.get(family, {})))
+    edit_config(
+        model, lambda values: values.get("text_config", values).update(PUBLISHED.get(family, {}))
+    )
     own = {"gguf": {"converter": converter.__file__}, "export": ["gguf", "dense"]}
     return Direct.around(folder, **NO_QUANT | own | config)
 
@@ -115,7 +119,8 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
     differing = {
         k for k, each in base.fields.items() if each.contents() != ours.fields[k].contents()
     }
-    assert differing == {"general.file_type"}
+    assert differing <= {"general.file_type", "GGUF.kv_count"}  # GPT-NeoX's base states no type
+    assert ours.fields["general.file_type"].contents() == LlamaFileType.MOSTLY_Q4_0
 
 
 def planned_bytes(project):

@@ -32,7 +32,7 @@ def write_over_base(base: Path, places: Places, tensors: GgufTensors, path: Path
         placed = places.tensors.get(name)
         if placed is None or not any(each.weight in tensors.packed for each in placed.pieces):
             written.append(copied(name, place))
-        elif len(place.shape) == 1:
+        elif places.is_norm(placed):
             written.append(_norm(name, placed, tensors))
         else:
             written.append(_quantized(name, placed, tensors, encoded))
@@ -78,7 +78,8 @@ class PlacedWeights(InFile):
                 raise GsqflowError(f"{path} lacks the base file's {name}, in its shape.")
             start = 0
             for piece in placed.pieces:
-                rows = range(start, start := start + piece.count)
+                count = stored[name].rows if places.is_norm(placed) else piece.count
+                rows = range(start, start := start + count)
                 self._pieces[piece.weight].append((stored[name], placed, piece, rows))
         self.keys = sorted(self._pieces)
 

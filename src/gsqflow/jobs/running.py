@@ -20,9 +20,10 @@ from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.spec import Spec
+from gsqflow.pipeline.stages.prepare import PREFLIGHT, suits_bfloat16
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.store.layout import Layout
-from gsqflow.store.records import Usage
+from gsqflow.store.records import Usage, read_record
 from gsqflow.store.results import Results
 from gsqflow.store.status import JobStatus
 from gsqflow.training.runtime import Runtime, Supervisor
@@ -61,9 +62,17 @@ class RunningJob(Supervisor):
     def seconds(self) -> float:
         return time.monotonic() - self._started + self.earlier_seconds
 
+    def _cpu_precision(self) -> str:
+        """`auto` goes by the model as well as by the processor."""
+        stated = self.spec.config.cpu_precision
+        if stated != "auto" or self.job.declaration is PREFLIGHT:
+            return stated
+        record = read_record(self.layout.root / PREFLIGHT.folders)
+        return stated if record is None or suits_bfloat16(record.metrics) else "float32"
+
     def run_stage(self, script: Path, device: torch.device) -> tuple[Metrics, Usage]:
         config = self.spec.config
-        set_cpu_precision(config.cpu_precision)
+        set_cpu_precision(self._cpu_precision())
         limit_gpu_memory(device, config.hardware.gpu_memory)
         runtime = Runtime(
             device=device,

@@ -22,8 +22,11 @@ def run_converter(script: Path, arguments: list[str], trust_remote_code: bool) -
 
     def config_of(folder: str | Path, **options: Any) -> Any:
         config = load_config(folder, **options | distrust)
-        for key, value in read_model_config(Path(folder)).items():
-            vars(config).setdefault(key, value)
+        published = read_model_config(Path(folder))
+        of_text = published.get("text_config") or {}
+        for section, values in ((config, published), (config.get_text_config(), of_text)):
+            for key, value in values.items():
+                vars(section).setdefault(key, value)
         return config
 
     def tokenizer_of(folder: str | Path, **options: Any) -> Any:

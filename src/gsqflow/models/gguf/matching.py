@@ -4,6 +4,7 @@ A converter renames tensors, reorders their rows, and stacks or splits them, but
 a row. So each row is looked up by its hash.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -193,10 +194,11 @@ def _find_reordered(
 
 def _find_norms(prefix: str, block: Block, stored: Mapping[str, TensorPlace]) -> dict[str, Placed]:
     """Norms with equal gains can't be told apart, so they count as missing."""
+    sizes = {len(gains) for gains in block.norms.values()}
     vectors = {
         name: values_of(place, stored_rows(place)).flatten()
         for name, place in stored.items()
-        if len(place.shape) == 1
+        if math.prod(place.shape) in sizes  # a norm in groups has a row for each
     }
     pairs = [
         (norm, name, offset)

@@ -81,6 +81,9 @@ class Places(BaseModel):
         found = {piece.weight for each in self.tensors.values() for piece in each.pieces}
         return [weight for name, weight in self.weights.items() if name not in found]
 
+    def is_norm(self, tensor: Placed) -> bool:
+        return self.weights[tensor.pieces[0].weight].is_norm
+
     def modules_in(self, tensor: Placed) -> list[Module]:
         weights = (self.weights[piece.weight] for piece in tensor.pieces)
         return list(dict.fromkeys((each.layer, each.module) for each in weights))
@@ -89,7 +92,7 @@ class Places(BaseModel):
         """Return the modules that must share a type, since they share tensors, with those."""
         groups: list[tuple[list[Module], list[Placed]]] = []
         for tensor in self.tensors.values():
-            if len(tensor.shape) == 1:
+            if self.is_norm(tensor):
                 continue
             modules, tensors = self.modules_in(tensor), [tensor]
             for group in [each for each in groups if not set(each[0]).isdisjoint(modules)]:

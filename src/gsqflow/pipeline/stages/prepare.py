@@ -13,6 +13,8 @@ from gsqflow.pipeline.workload import Cost, Workload
 SECONDS_PER_BLOCK, MEMORY_SPEED = 3e-4, {"cpu": 2e10, "cuda": 8e11}
 UPLOAD_SPEED = 4e9  # of the blocks that don't fit, from the page cache
 MOST_GENERATED_ROWS = 256
+BFLOAT16_KL = "bfloat16_kl"  # among preflight's metrics, if its processor computes in that type
+MOST_BFLOAT16_KL = 0.005
 
 
 class PreflightSettings(Settings):
@@ -29,6 +31,10 @@ class PreflightSettings(Settings):
     exports_gguf: bool = False
     tables: bool = False  # whether the embedding or the head has a say in the plan
     changed: str | None = None  # a digest of what the run replaces in a converter's file
+
+
+def suits_bfloat16(preflight_metrics: KeyedValues) -> bool:
+    return bool(preflight_metrics.get(BFLOAT16_KL, 0) <= MOST_BFLOAT16_KL)
 
 
 def _preflight_cost(load: Workload) -> Cost:
