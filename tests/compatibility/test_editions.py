@@ -11,6 +11,7 @@ from support.tiny import make_model
 
 from gsqflow.config.completion import choose_edition, completed
 from gsqflow.config.editions import EDITIONS
+from gsqflow.config.loading import load_config
 from gsqflow.config.schema import Config
 from gsqflow.config.text import Source
 from gsqflow.config.values import Section
@@ -103,6 +104,13 @@ def test_what_is_stated_beats_an_editions_defaults_and_these_switch_nothing_on(m
     found = [(r.gumbel.steps, r.gumbel.batch, r.gptq.damping) for r in config.recipes]
     assert found == [(7, 4, 0.5), (32, 4, 0.5), (7, 1, 0.1)]
     assert (config.distill.steps, config.distill.batch) == (0, 2)
+
+
+def test_the_demo_keeps_its_steps_on_earlier_editions_and_an_effort_sets_its_own():
+    demo = load_config([CHECKOUT / "config/config.yaml"])
+    assert [completed(demo, number).gumbel.steps for number in (1, 2, 3, 4)] == [40, 40, 40, 10]
+    config = completed(Config(model="m", effort="standard"), 4)
+    assert (config.gumbel.steps, config.hessian.sequential) == (640, True)
 
 
 def test_an_unknown_edition_is_refused():

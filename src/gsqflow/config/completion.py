@@ -48,7 +48,7 @@ def completed(stated: Config, number: int) -> Config:
     else:
         usual = _over(stated, changes)
         low_bit = _over(stated, changes, edition.low_bit)
-        three_bit = _over(stated, changes, edition.three_bit)
+        three_bit = _over(stated, edition.three_bit, changes)
 
     def base_for(quant: Quant) -> Config:
         chosen_later = (usual.target_bits or usual.target_size) and quant.bits == usual.quant.bits

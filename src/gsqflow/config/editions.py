@@ -20,7 +20,7 @@ Rates = Mapping[Width, Mapping[int, tuple[float, float]]]
 class Edition:
     changes: Values  # to the fields' own defaults
     low_bit: Values  # what the default recipe changes further, in a layer below 3 bits
-    three_bit: Values  # and in one of 3 bits
+    three_bit: Values  # and in one of 3 bits, where an `effort` wins over it
     typed: Values | None  # what it changes in place of those, in a run in GGUF's types
     sized: Values  # what `target_size` changes
     paper: Values  # what `recipe: paper` changes
@@ -141,6 +141,7 @@ FOURTH = replace(
     three_bit={
         "hessian": {"sequential": True, "sequences": 64},
         "gptq": {"damping": 0.1, "shrinkage": 0.3},
+        "gumbel": {"steps": 10},
     },
 )
 EDITIONS = {1: FIRST, 2: SECOND, 3: THIRD, 4: FOURTH}
