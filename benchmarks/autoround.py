@@ -104,7 +104,7 @@ def main() -> int:
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    run_config(options, "same", "--until", "tokenize")
+    run_config(options, "same", "--until", "capture")
     with ThreadPoolExecutor(1) as other_core:
         ours = {name: other_core.submit(run_ours, options, name) for name in SETTINGS}
         peer = run_autoround(options.folder / "same", options.folder / "theirs")
