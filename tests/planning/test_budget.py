@@ -76,7 +76,7 @@ def test_an_allocation_reads_back_as_it_was_written(tmp_path):
         ({"allocation": {3: {"mlp.down_proj": 2}}}, "the layers are 0 to 2"),
         ({"allocation": "missing.yaml"}, "Can't read missing.yaml"),
         ({"allocation": "config.json"}, "not a valid allocation: format"),
-        ({"gumbel": {"warmup": 40}}, "takes all 40 steps"),
+        ({"gumbel": {"warmup": 10}}, "takes all 10 steps"),
         ({"gumbel": {"batch": 8, "noise_batch": 1}, "gpus": 2}, "parts of 1"),
     ],
 )

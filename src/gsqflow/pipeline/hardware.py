@@ -71,7 +71,7 @@ class Machine:
 
 def trial_notices(config: Config, on_gpu: bool) -> list[str]:
     usual = Config(model=config.model)
-    budgets = (
-        (each.data.sequences, each.data.length, each.gumbel.steps) for each in (config, usual)
-    )
-    return [TRIAL_NOTICE] if on_gpu and len(set(budgets)) == 1 else []
+    texts = {(each.data.sequences, each.data.length) for each in (config, usual)}
+    # No edition's default has more steps than the first's.
+    is_trial = len(texts) == 1 and config.gumbel.steps <= usual.gumbel.steps
+    return [TRIAL_NOTICE] if on_gpu and is_trial else []
