@@ -78,11 +78,7 @@ class SizeItems:
     def _tensors(self, layer: int, name: str, scheme: Quant) -> _Tensors:
         model, costs = self._model, self._costs["layers"][str(layer)][name]
         if (experts := model.experts(layer)) and name == experts.local_name:
-            shapes: list[Sequence[int]] = []
-            for stack, (count, rows, width) in experts.shapes.items():
-                linears = len(experts.projections[stack])
-                shapes += [(rows // linears, width)] * linears * count
-            return _Tensors(experts.keys, shapes, scheme, costs)
+            return _Tensors(experts.keys, [*experts.linear_shapes.values()], scheme, costs)
         key = model.source_key(layer, f"{name}.weight")
         return _Tensors([key], [model.checkpoint.shape(key)], scheme, costs)
 
