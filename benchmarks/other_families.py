@@ -17,11 +17,12 @@ from gsqflow import display
 from gsqflow.evaluation.stock_files import StockRecipe
 
 CONVERTER = Path(__file__).parents[1] / ".converter/convert_hf_to_gguf.py"
-WINDOWS, LENGTH, MB = 32, 256, 10**6
-IMPORTANCE_WINDOWS = 32  # of 512, so that the stock tool has twice our tokens
+LENGTH, MB = 256, 10**6
+IMPORTANCE_WINDOWS = 32  # of 512, which is as many tokens as 64 of our windows
 
 
 def run_ours(options: argparse.Namespace, size: int | str, *flags: str) -> None:
+    text = {"source": str(options.calibration), "sequences": options.windows, "length": LENGTH}
     config = {
         "model": options.model,
         "output": str(options.folder / "ours"),
@@ -29,7 +30,7 @@ def run_ours(options: argparse.Namespace, size: int | str, *flags: str) -> None:
         "threads": 1,
         "target_size": size,
         "gguf": {"converter": str(CONVERTER)},
-        "data": {"source": str(options.calibration), "sequences": WINDOWS, "length": LENGTH},
+        "data": text,
         "probe": {"sequences": 8},
         "gumbel": {"steps": options.steps, "batch": 4},
         "eval": {"source": str(options.evaluation), "windows": 2, "samples": False},
@@ -45,6 +46,7 @@ def main() -> int:
     for name in ("calibration", "evaluation", "folder"):
         parser.add_argument(name, type=lambda text: Path(text).absolute())
     parser.add_argument("--mix", default="Q3_K_M")
+    parser.add_argument("--windows", type=int, default=32, help="of our calibration text")
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
