@@ -49,7 +49,7 @@ def run_config(options: argparse.Namespace, name: str, *flags: str) -> None:
         "data": {"source": options.calibration} | text,
         "quant": {"bits": BITS, "group_size": GROUP_SIZE},
         "hessian": own["hessian"],
-        "gumbel": {"steps": own["steps"], "batch": BATCH},
+        "gumbel": {"steps": own["steps"], "batch": BATCH, "shifts": "nearest"},
         "eval": {"source": options.evaluation, "windows": options.windows, "samples": False},
     }
     path.write_text(json.dumps(config))

@@ -16,7 +16,7 @@ from gsqflow.methods.gsq.sampler import FusedCodes, PlainCodes
 @pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(1, 1), (7, 33), (5, 96), (21, 32), (9, 64), (5, 128), (3, 384)])
 @pytest.mark.parametrize(
-    ("bits", "shifts"), [(1, 1), ("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2)]
+    ("bits", "shifts"), [(1, 1), ("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2), (3, "nearest")]
 )
 def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shifts, shape, state):
     first, begun = 2**33 + 5, start(UniformGrid(bits), shape)

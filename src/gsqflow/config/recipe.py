@@ -180,7 +180,9 @@ class Gumbel(Keyed):
     )
     tau: tuple[Positive, Positive] = Field((4.0, 0.5), description="Temperature, from and to.")
     logits: Literal["nearness", "paper"] = Field("nearness", description="How logits start.")
-    shifts: OneOrTwo = Field(1, description="How far a uniform code of 3 or more bits may move.")
+    shifts: OneOrTwo | Literal["nearest"] = Field(
+        1, description="How far a uniform code of 3 or more bits may move."
+    )
     ternary: Literal["three_logits", "mask_and_sign"] = Field(
         "three_logits", description="How a ternary code is trained."
     )

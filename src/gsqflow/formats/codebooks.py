@@ -13,6 +13,7 @@ from torch import Tensor
 from gsqflow.formats.chunks import tiles
 from gsqflow.formats.entry_search import class_minima, least
 from gsqflow.formats.grid import Grid, Listed, Unrounded
+from gsqflow.formats.widths import Shifts
 
 CANDIDATES = 4  # for each vector in training
 # The entries that go on to be ranked by the whole metric, by the number of entries in a vector.
@@ -64,7 +65,7 @@ class Codebook(Grid):
         return best.T.reshape(values.shape).to(values.dtype)
 
     def candidates(
-        self, codes: Tensor, unrounded: Unrounded, shifts: int, fused: bool = False
+        self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Listed:
         return self._listed(unrounded, CANDIDATES, fused)
 

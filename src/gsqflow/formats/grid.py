@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from gsqflow.formats.widths import Width, grid_codes, stored_bits
+from gsqflow.formats.widths import NEAREST, Shifts, Width, grid_codes, stored_bits
 
 MOST_WHOLE_LEVELS = 4  # a larger grid is trained as shifts from the initial code
 
@@ -54,7 +54,11 @@ class Spaced:
         return values if self.origins is None else values + self.origins
 
     def part(self, weights: slice) -> "Spaced":
-        return self if self.origins is None else Spaced(self.choices, self.origins[weights])
+        return self if self.origins is None else replace(self, origins=self.origins[weights])
+
+
+class Pair(Spaced):
+    """A code and the next one up."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class Grid(ABC):
 
     @abstractmethod
     def candidates(
-        self, codes: Tensor, unrounded: Unrounded, shifts: int, fused: bool = False
+        self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Candidates:
         """Return a few for each weight or vector of a matrix. `shifts` is for even grids."""
 
@@ -169,11 +173,14 @@ class UniformGrid(Grid):
         return values.round().clamp_(self.low, self.high)
 
     def candidates(
-        self, codes: Tensor, unrounded: Unrounded, shifts: int, fused: bool = False
+        self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Spaced:
-        if len(self.codes) > MOST_WHOLE_LEVELS:
-            return Spaced(range(-shifts, shifts + 1), codes.flatten())
-        return Spaced(self.codes)
+        if len(self.codes) <= MOST_WHOLE_LEVELS:
+            return Spaced(self.codes)
+        if shifts == NEAREST:
+            below = torch.where(unrounded.values < codes, codes.clamp_min(self.low + 1) - 1, codes)
+            return Pair(range(2), below.clamp_max(self.high - 1).flatten())
+        return Spaced(range(-shifts, shifts + 1), codes.flatten())
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         places = len(self.codes) * torch.rand(shape, generator=generator) - 0.5
@@ -208,7 +215,7 @@ class LookupGrid(Grid):
         return torch.tensor(self._levels, dtype=torch.int8, device=places.device)[places.long()]
 
     def candidates(
-        self, codes: Tensor, unrounded: Unrounded, shifts: int, fused: bool = False
+        self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Listed:
         middle = self.places(codes.flatten()).clamp_(1, len(self._levels) - 2)
         choices = torch.stack([self.at(middle + shift) for shift in (-1, 0, 1)])

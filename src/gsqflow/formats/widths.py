@@ -2,9 +2,13 @@
 
 import math
 from fractions import Fraction
+from typing import Final, Literal
 
 TERNARY = "ternary"
 Width = float | str  # ternary, 1 to 6 or 8; a fraction only for binary factors
+NEAREST: Final = "nearest"
+# How far training may move a code to either side, or that it may only take the next nearest.
+Shifts = int | Literal["nearest"]
 _CODES: dict[Width, range] = {
     1: range(-1, 2, 2),
     TERNARY: range(-1, 2),

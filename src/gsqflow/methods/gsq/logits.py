@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.formats.grid import Candidates, Grid, Listed, Spaced, UniformGrid, Unrounded
-from gsqflow.formats.widths import TERNARY
+from gsqflow.formats.widths import TERNARY, Shifts
 
 NEARNESS_STRENGTH = 0.03
 PAPER_SPREAD, PAPER_STRENGTH, PAPER_FACTOR_STRENGTH = 0.01, 6, 3
@@ -16,7 +16,7 @@ MASK, SIGN = range(2), range(-1, 2, 2)
 @dataclass(frozen=True)
 class Prior:
     random: bool = False  # the paper's; otherwise by nearness to the unrounded value
-    shifts: int = 1  # to either side
+    shifts: Shifts = 1
     factored: bool = False  # a ternary code as a mask times a sign
     seed: int = 0
 

@@ -109,7 +109,7 @@ class GumbelCodes(ABC):
         lion_step(logits, momentum, gradient, rate, WEIGHT_DECAY)
         if self.logits.dtype != torch.float32:  # then those were copies
             assert noise is not None
-            self.logits[:, own] = round_stochastically(logits, noise)
+            self.logits[:, own] = round_stochastically(logits, noise[: len(logits)])
             self.momentum[:, own] = momentum
 
 

@@ -7,10 +7,11 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from gsqflow.formats.grid import Grid, Listed, Spaced, Unrounded
+from gsqflow.formats.grid import Grid, Listed, Pair, Spaced, Unrounded
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
 from gsqflow.methods.gsq.listed import FusedListedCodes, ListedCodes
 from gsqflow.methods.gsq.logits import Prior, initial_logits
+from gsqflow.methods.gsq.pair import PairCodes
 from gsqflow.methods.gsq.sampler import FusedCodes, GumbelCodes, Place, PlainCodes
 from gsqflow.methods.gsq.step import Step
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
@@ -21,6 +22,7 @@ FACTOR_NUMBERS = 1 << 50  # keeps the noise of a weight's factors apart
 # By the kind of candidates: in PyTorch, and in kernels.
 SAMPLERS: dict[type, tuple[type[GumbelCodes], type[GumbelCodes]]] = {
     Spaced: (PlainCodes, FusedCodes),
+    Pair: (PairCodes, FusedCodes),
     Listed: (ListedCodes, FusedListedCodes),
 }
 
@@ -58,12 +60,16 @@ class _GroupShard:
     shape: tuple[int, ...]  # of the whole, in a checkpoint
     process_group: ProcessGroup
     groups: int
+    mirrored: bool = False  # whether `own` is the second of two opposite planes
 
     def gather(self) -> Tensor:
         whole = self.process_group.gather(self.own.transpose(0, 1), self.groups)
-        return whole.transpose(0, 1).reshape(self.shape)
+        whole = whole.transpose(0, 1).reshape(self.shape)
+        return torch.cat([-whole, whole]) if self.mirrored else whole
 
     def restore(self, whole: Tensor) -> None:
+        if self.mirrored:
+            whole = (whole[1] - whole[0]) / 2
         share = self.process_group.share(self.groups)
         self.own.copy_(whole.reshape(len(self.own), self.groups, -1)[:, share.start : share.stop])
 
@@ -175,8 +181,11 @@ class TrainedLinear:
         }
         for prefix, codes in zip(("", "sign_"), self._factors, strict=False):
             by_group = len(self._own), self._size // codes.vector
+            # The kernels hold both planes, and either path may resume the other's checkpoint.
+            mirrored = isinstance(codes, PairCodes)
             for name, planes in (("logits", codes.logits), ("logit_momentum", codes.momentum)):
-                state[prefix + name] = shard(planes.unflatten(1, by_group), (len(planes), -1))
+                own = planes.unflatten(1, by_group)
+                state[prefix + name] = shard(own, (len(planes), -1), mirrored=mirrored)
         return state
 
     def _gathered(self, own: Tensor) -> Tensor:

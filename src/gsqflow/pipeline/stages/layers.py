@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from gsqflow.config.recipe import Gptq, Gumbel, Hessian, Quant
 from gsqflow.config.values import Bits
-from gsqflow.formats.widths import TERNARY, Width
+from gsqflow.formats.widths import NEAREST, TERNARY, Width
 from gsqflow.pipeline.result_files import LOSSES, PACKED, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.pipeline.settings import Calibration, LayerSettings, SchemeSettings, Settings
 from gsqflow.pipeline.stage import LAYER_FOLDERS, LAYER_INPUTS, Stage, never, on_all_gpus
@@ -108,11 +108,13 @@ class GumbelSettings(LayerSettings):
 
 
 def _logits_per_weight(load: Workload, scheme: Quant) -> float:
+    shifts = load.settings.get("shifts", 1)
+    shifted = 2 if shifts == NEAREST else 1 + 2 * shifts
     if load.config.chooses_types or (load.job.allocation and not scheme.format):
-        return max(4, 1 + 2 * load.settings.get("shifts", 1))  # the most of any choice
+        return max(4, shifted)  # the most of any choice
     if scheme.format and scheme.format.startswith("iq") and scheme.bits != 4:
         return 1.5  # a codebook's few for each vector, with the candidates themselves
-    return {1: 2, 2: 4, TERNARY: 3}.get(scheme.bits, 1 + 2 * load.settings.get("shifts", 1))
+    return {1: 2, 2: 4, TERNARY: 3}.get(scheme.bits, shifted)
 
 
 def gumbel_cost(load: Workload) -> Cost:

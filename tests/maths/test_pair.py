@@ -1,0 +1,70 @@
+"""`gumbel.shifts: nearest`. The general sampler, which autograd vouches for, is the oracle."""
+
+import pytest
+import torch
+from support.steps import FixedNoise, codes_of, start, step_with
+
+from gsqflow.formats import chunks
+from gsqflow.formats.grid import UniformGrid, Unrounded
+from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gsq.logits import Prior
+from gsqflow.methods.gsq.pair import PairCodes
+from gsqflow.methods.gsq.sampler import PlainCodes
+from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
+
+
+@pytest.mark.parametrize("bits", [3, 4, 8])
+def test_the_candidates_are_the_two_codes_nearest_to_the_unrounded_value(bits):
+    codes, unrounded, grid = start(UniformGrid(bits), (99, 99))
+    found = grid.candidates(codes, Unrounded(unrounded), "nearest")
+    levels = torch.tensor(grid.codes)
+    nearest = levels[(unrounded.view(-1, 1) - levels).abs().topk(2, largest=False).indices]
+    assert torch.equal(found.origins.long(), nearest.amin(1))
+    assert torch.equal(
+        codes_of(PairCodes, (codes, unrounded, grid), shifts="nearest").hard(), codes
+    )
+
+
+@pytest.mark.parametrize("own", [range(7), range(2, 6)])
+@pytest.mark.parametrize("draws", [1, 2])
+def test_one_logit_trains_as_two_do(own, draws, monkeypatch):
+    monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
+    begun, scales = start(UniformGrid(3)), torch.randn(len(own))
+    both = [codes_of(kind, begun, own, shifts="nearest") for kind in (PairCodes, PlainCodes)]
+    for _ in range(5):
+        for _ in range(draws):
+            noise, gradient = torch.randn(2, 7 * 33), torch.randn(len(own), 33)
+            found = []
+            for each in both:
+                step = step_with(FixedNoise(noise))
+                weights = each.sample(scales, step, torch.float32)
+                if draws == 1:
+                    found.append((weights, each.update(gradient, scales, step, 1e-3)))
+                else:
+                    found.append((weights, each.accumulate(gradient, scales, step)))
+            torch.testing.assert_close(*found)
+        for each in both if draws > 1 else ():
+            each.apply(step_with(FixedNoise(noise)), 1e-3)
+    ours, general = both
+    torch.testing.assert_close(ours.logits[0], general.logits[1], atol=1e-7, rtol=1e-5)
+    assert torch.equal(ours.hard(), general.hard())
+    assert not torch.equal(ours.hard(), begun[0][own.start : own.stop])
+
+
+@pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
+def test_a_checkpoint_has_both_logits_as_the_kernels_do_and_restores_exactly(state):
+    codes, unrounded, grid = start(UniformGrid(3))
+    linear = LinearInit(Unrounded(unrounded), grid, 1e-3, 1e-3, Prior(shifts="nearest"))
+    initial = QuantizedWeight(codes, torch.ones(7, 1))
+    trained, resumed, fused = (
+        TrainedLinear(initial, linear, Engine(fused, state=state), 0)
+        for fused in (False, False, True)
+    )
+    step = step_with(FixedNoise(torch.randn(2, 7 * 33)))
+    trained.sample(step)
+    trained.update(torch.randn(7, 33), step, 1.0)
+    for name, shard in trained.state().items():
+        for other in (fused.state()[name], resumed.state()[name]):
+            other.restore(shard.gather())
+            assert torch.equal(other.gather(), shard.gather())
+    assert torch.equal(fused.result().codes, trained.result().codes)
