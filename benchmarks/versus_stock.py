@@ -61,7 +61,7 @@ class Bench:
     @property
     def original(self) -> Path:
         if not (path := self.folder / "bf16/model.gguf").exists():
-            self._run("bf16", {"quant": {"format": "bf16"}})
+            self.run("bf16", {"quant": {"format": "bf16"}})
         return path
 
     def stock(self, name: str, kind: str, *flags: str) -> Row:
@@ -71,13 +71,13 @@ class Bench:
         return self.scored({"name": f"llama-quantize {name}", "path": path, "seconds": seconds})
 
     def ours(self, name: str, changes: dict[str, Any]) -> Row:
-        output = self._run(name, changes)
+        output = self.run(name, changes)
         jobs = gsqflow.open_run(output).jobs()
         seconds, choosing = jobs["seconds"], jobs["stage"].isin(["measure", "allocate"])
         times = {"seconds": seconds.sum(), "measuring": seconds[choosing].sum() / seconds.sum()}
         return self.scored({"name": f"gsqflow {name}", "path": output / "model.gguf"} | times)
 
-    def _run(self, name: str, changes: dict[str, Any]) -> Path:
+    def run(self, name: str, changes: dict[str, Any]) -> Path:
         text, output = {"source": str(self.calibration)}, self.folder / name
         config = {"model": self.model, "output": str(output), "data": text | WINDOWS} | OURS
         config |= {"eval": text | {"windows": 4, "length": 256, "prompts": ["The"]}} | changes
@@ -97,13 +97,13 @@ class Bench:
 
 
 @torch.no_grad()
-def widen(target: Path) -> None:
+def widen(target: Path, model: str = BASE) -> None:
     """Pad the model with zeros to rows of whole 256s, which every type fits."""
-    narrow = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+    narrow = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     # The zeros lower every mean square by this factor, which the norms make up for.
     factor, heads = narrow.config.hidden_size / WIDTH, WIDTH // HEAD_WIDTH
     config = AutoConfig.from_pretrained(
-        BASE,
+        model,
         hidden_size=WIDTH,
         head_dim=HEAD_WIDTH,
         num_attention_heads=heads,
@@ -116,7 +116,7 @@ def widen(target: Path) -> None:
             n for axis in reversed(range(old.ndim)) for n in (0, new.size(axis) - old.size(axis))
         ]
         new.copy_(torch.nn.functional.pad(old * factor**0.5 if "norm" in name else old, gaps))
-    AutoTokenizer.from_pretrained(BASE).save_pretrained(target)
+    AutoTokenizer.from_pretrained(model).save_pretrained(target)
     wide.save_pretrained(target)
 
 
