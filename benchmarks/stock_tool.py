@@ -38,7 +38,7 @@ def quantize(
     windows: int = IMPORTANCE_WINDOWS,
 ) -> float:
     """Quantize with an importance matrix from `text`. Return the seconds of both steps."""
-    matrix = original.with_name("importance.gguf")
+    matrix = original.with_name(f"{text.stem}.gguf")
     reading = original, text, LENGTH, matrix, 1, "--chunks", windows
     measuring = timed(matrix, stock_files.importance_matrix, *reading)
     return measuring + timed(target, stock_files.quantize, original, matrix, recipe, target, 1)

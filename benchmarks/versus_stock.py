@@ -77,13 +77,13 @@ class Bench:
         times = {"seconds": seconds.sum(), "measuring": seconds[choosing].sum() / seconds.sum()}
         return self.scored({"name": f"gsqflow {name}", "path": output / "model.gguf"} | times)
 
-    def run(self, name: str, changes: dict[str, Any]) -> Path:
+    def run(self, name: str, changes: dict[str, Any], *flags: str) -> Path:
         text, output = {"source": str(self.calibration)}, self.folder / name
         config = {"model": self.model, "output": str(output), "data": text | WINDOWS} | OURS
         config |= {"eval": text | {"windows": 4, "length": 256, "prompts": ["The"]}} | changes
         (path := self.folder / f"{name}.yaml").write_text(json.dumps(config))
         program = Path(sys.executable).with_name("gsqflow")
-        subprocess.run([program, "run", path, "--cores", "1"], check=True)
+        subprocess.run([program, "run", path, "--cores", "1", *flags], check=True)
         return output
 
     def scored(self, row: Row, *texts: str) -> Row:

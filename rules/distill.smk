@@ -20,6 +20,7 @@ rule distill:
     """Train the whole quantized model against the original."""
     input:
         packs=flow.reads("packs"),
+        tables=flow.reads("tables"),
         tokens=flow.reads("tokens"),
         teacher=flow.reads("teacher"),
         after=flow.waits_for,

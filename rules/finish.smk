@@ -3,6 +3,7 @@ rule compare:
     input:
         packs=flow.reads("packs"),
         tables=flow.reads("tables"),
+        distill=flow.reads("distill"),
         tokens=flow.reads("tokens"),
         after=flow.waits_for,
     output:
@@ -46,6 +47,7 @@ rule evaluate:
     input:
         export=flow.reads("export"),
         tokens=flow.reads("tokens"),
+        texts=flow.reads("texts"),
         after=flow.waits_for,
     output:
         flow.path("evaluate/{key}.done"),

@@ -23,11 +23,30 @@ rule preflight:
         flow.command("preflight")
 
 
+rule converse:
+    """Have the model write conversations."""
+    input:
+        after=flow.waits_for,
+    output:
+        flow.path("conversations/{split}/{key}.done"),
+    log:
+        flow.log("converse-{split}-{key}"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    params:
+        own_log=flow.own_log,
+    shell:
+        flow.command("converse")
+
+
 rule tokenize:
     """Make the windows of calibration, evaluation or distillation."""
     input:
         calibration=flow.reads("calibration"),
         evaluation=flow.reads("evaluation"),
+        texts=flow.reads("texts"),
+        conversations=flow.reads("conversations"),
         after=flow.waits_for,
     output:
         flow.path("tokens/{split}/{key}.done"),
@@ -50,6 +69,8 @@ rule tokenize_streamed:
     input:
         calibration=flow.reads("calibration"),
         evaluation=flow.reads("evaluation"),
+        texts=flow.reads("texts"),
+        conversations=flow.reads("conversations"),
         after=flow.waits_for,
     output:
         flow.path("tokens/{split}/{key}.done"),

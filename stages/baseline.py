@@ -27,7 +27,13 @@ def run(settings: OriginalSettings, io: JobIO) -> Metrics:
             # The lowest mixes refuse a model of which the text didn't reach every tensor.
             try:
                 quantize(original, matrix / IMPORTANCE, recipe, path, torch.get_num_threads())
-                scores = score(io.gguf_model(path), io.model(), windows, lambda *_: None)
+                scores = score(
+                    io.gguf_model(path),
+                    io.model(),
+                    windows,
+                    lambda *_: None,
+                    scored=io.inputs["tokens"].scored(),
+                )
             except GsqflowError as error:
                 logger.warning("The baseline leaves out %s. %s", recipe.name, error)
                 path.unlink(missing_ok=True)

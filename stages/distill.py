@@ -12,10 +12,11 @@ from gsqflow.formats.lookup import code_grid
 from gsqflow.formats.packing import CODES
 from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.distill.codes import RelaxedLogits, RoundedOffsets
 from gsqflow.methods.distill.layers import Chain, Layer
 from gsqflow.methods.distill.model import distill, live_teacher
 from gsqflow.methods.distill.trainer import DistillationData, Teacher
-from gsqflow.methods.distill.weights import LayerWeights
+from gsqflow.methods.distill.weights import LayerWeights, Trained
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.adapter import BlockModel
 from gsqflow.pipeline.result_files import LOSSES, distilled_folder, teacher_array
@@ -25,7 +26,9 @@ from gsqflow.seeds import derive_seed
 
 
 def run(settings: DistillSettings, io: JobIO) -> Metrics:
-    own, model, runtime = settings.distill, io.model(), io.runtime
+    own, original, runtime = settings.distill, io.model(), io.runtime
+    # What isn't trained is as the export will have it.
+    model = io.quantized_model() if io.several("tables") or io.init_gguf.file else original
     packs = dict(zip((layer.layer for layer in settings.layers), io.several("packs"), strict=True))
     layers = (student_layer(settings, io, model, n, packs.get(n)) for n in range(len(model.blocks)))
     student, tokens = Chain(layers, runtime.process_group, io.device), io.inputs["tokens"].open()
@@ -37,7 +40,7 @@ def run(settings: DistillSettings, io: JobIO) -> Metrics:
         return torch.cat(list(rows)).long()
 
     size = runtime.micro_batch or max(1, DISTILLED_TOKENS[io.device.type] // length)
-    data = DistillationData(read, model.embed, teacher_of(own.losses, io, model), held_out, size)
+    data = DistillationData(read, model.embed, teacher_of(own.losses, io, original), held_out, size)
     assert own.rate
     schedule = GumbelSchedule(
         steps=own.steps,
@@ -48,7 +51,7 @@ def run(settings: DistillSettings, io: JobIO) -> Metrics:
         kappa=settings.gumbel.kappa,
         tau=settings.gumbel.tau,
     )
-    distilled = distill(model, student, data, own, schedule, runtime)
+    distilled = distill(model, original, student, data, own, schedule, runtime)
     if distilled.improved:
         write_layers(io, student, packs)
     io.save(LOSSES, distilled.curves)
@@ -63,18 +66,20 @@ def student_layer(
             model,
             number,
             {},
-            LayerWeights({}, {}, ""),
+            LayerWeights({}, {}, Trained()),
             recompute=io.runtime.activation_checkpointing,
         )
     stored = {key: each for name in pack.record.files for key, each in pack.load(name).items()}
     schemes = next(each for each in settings.layers if each.layer == number).schemes(io.allocation)
     module = experts.local_name if (experts := model.experts(number)) else None
     grids = {n: code_grid(schemes.of_packed(n, module)) for n in modules_with(stored, CODES)}
+    codes = RoundedOffsets() if settings.offsets else RelaxedLogits()
+    trained = Trained(settings.minimums, codes, schemes.quant.sign_gradient)
     return Layer(
         model,
         number,
         stored,
-        LayerWeights(stored, grids, schemes.quant.sign_gradient),
+        LayerWeights(stored, grids, trained),
         train_codes=settings.distill.train == "codes",
         recompute=io.runtime.activation_checkpointing,
         seed=derive_seed(settings.calibration.seed, "distill", "latents", number),

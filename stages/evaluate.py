@@ -1,9 +1,12 @@
 """Score the exported files against the original model, and let both go on with a few prompts."""
 
 import logging
-from typing import Any
+import math
+from functools import partial
 
+from gsqflow.config.evaluation import CALIBRATION
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
+from gsqflow.evaluation.replies import MOST_TOKENS, count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
 from gsqflow.files import write_json
 from gsqflow.jobs.io import JobIO, Metrics
@@ -11,11 +14,11 @@ from gsqflow.models.adapter import BlockModel
 from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.pipeline.result_files import METRICS, SAMPLES
 from gsqflow.pipeline.stages.finish import MOST_SAMPLED_WEIGHTS, EvaluateSettings
-from gsqflow.text.chat import TODAY
 
 logger = logging.getLogger("gsqflow.evaluate")
 
 METRICS_FORMAT = SAMPLES_FORMAT = 1
+MUCH_WORSE, LEAST_WARNED_KL = 1.5, 0.01  # a text's KL over calibration's, and one that matters
 SAMPLE_TOKENS, REPLY_TOKENS = 32, 64
 # A model without a chat template goes on from these. None ends a sentence, where it might stop.
 OPENINGS = (
@@ -33,18 +36,27 @@ QUESTIONS = (
 def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     windows = io.inputs["tokens"].tokens()
     models = {"original": io.model(), "quantized": io.exported_model()}
-    scores: Metrics = score(models["quantized"], models["original"], windows, io.report)
+    scoring = partial(
+        score,
+        original=models["original"],
+        windows=windows,
+        report=io.report,
+        scored=io.inputs["tokens"].scored(),
+    )
+    scores: Metrics = scoring(models["quantized"])
     if len(exports := io.exports()) > 1:
         first, *others = exports
         scores["exports"] = {first: dict(scores)} | {
-            name: score(io.exported_model(exports[name]), models["original"], windows, io.report)
-            for name in others
+            name: scoring(io.exported_model(exports[name])) for name in others
         }
     if io.init_gguf.file:
-        baseline = score(
-            io.model(checkpoint=io.init_gguf.file), models["original"], windows, io.report
-        )
+        baseline = scoring(io.model(checkpoint=io.init_gguf.file))
         scores |= {f"start_{name}": baseline[name] for name in ("perplexity", "kl")}
+    if texts := further_scores(settings, io, models):
+        scores["texts"] = texts
+        warn_of_narrow_calibration({settings.text: scores} | texts)
+    if settings.replies and (faults := reply_faults(settings.replies, io, models)):
+        scores["replies"] = faults
     if path := exports.get("gguf"):
         in_file = io.exported_model(path)
         if checked := check_in_llama_cpp(path, in_file, io.tokenizer(), windows, io.folder):
@@ -59,18 +71,66 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     return metrics
 
 
+def further_scores(
+    settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]
+) -> dict[str, Metrics]:
+    found = {}
+    for name, text in zip(settings.texts, io.several("texts"), strict=True):
+        rows = slice(settings.calibration.sequences if name == CALIBRATION else 0, None)
+        windows, scored = text.tokens()[rows], text.scored()
+        if scored is None or (scored := scored[rows]).any():
+            own = score(models["quantized"], models["original"], windows, io.report, scored=scored)
+            found[name] = own | {"windows": len(windows), "length": windows.shape[1]}
+    return found
+
+
+def warn_of_narrow_calibration(scores: dict[str, Metrics]) -> None:
+    if not (usual := scores.get(CALIBRATION)):
+        return
+    for name, own in scores.items():
+        chance = 2 * math.hypot(own["kl_stderr"] or 0, usual["kl_stderr"] or 0)
+        if own["kl"] > max(MUCH_WORSE * usual["kl"], usual["kl"] + chance, LEAST_WARNED_KL):
+            logger.warning(
+                "The KL on %s is %.3g, against %.3g on held-out calibration text. If the model "
+                "will meet such text, add some to `data.source`.",
+                *(name, own["kl"], usual["kl"]),
+            )
+
+
+def is_too_large(model: BlockModel) -> bool:
+    large = model.checkpoint.weight_count() > MOST_SAMPLED_WEIGHTS
+    return (large and model.device.type == "cpu") or not fits_in_memory(model)
+
+
+def reply_faults(count: int, io: JobIO, models: dict[str, BlockModel]) -> Metrics:
+    tokenizer = io.tokenizer()
+    if not tokenizer.chat_template or is_too_large(models["original"]):
+        reason = "is too large to hold whole" if tokenizer.chat_template else "has no chat template"
+        logger.warning("eval.replies: no answers are generated, since the model %s.", reason)
+        return {}
+    try:
+        faults = {name: count_faults(model, tokenizer, count) for name, model in models.items()}
+    # A model's own code or template may fail in any way, and that must not cost the scores.
+    except Exception as error:
+        logger.warning("eval.replies: generating failed with %r.", error, exc_info=True)
+        return {}
+    return {"count": count, "most_tokens": MOST_TOKENS} | faults
+
+
 def samples(settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]) -> Metrics:
     if not settings.samples:
         return {"samples": [], "left_out": "eval.samples is off"}
-    large = models["original"].checkpoint.weight_count() > MOST_SAMPLED_WEIGHTS
-    if (large and io.device.type == "cpu") or not fits_in_memory(models["original"]):
+    if is_too_large(models["original"]):
         return {"samples": [], "left_out": "the model is too large to hold whole"}
     tokenizer = io.tokenizer()
     chat = bool(tokenizer.chat_template)
     texts, limit = (QUESTIONS, REPLY_TOKENS) if chat else (OPENINGS, SAMPLE_TOKENS)
     rows = [{"prompt": text} for text in settings.prompts or texts]
     try:
-        prompts = [prompt_tokens(tokenizer, row["prompt"]) for row in rows]
+        prompts = [
+            question_tokens(tokenizer, text) if chat else tokenizer(text).input_ids
+            for text in (row["prompt"] for row in rows)
+        ]
         if any(token >= io.sources.shape.vocabulary for prompt in prompts for token in prompt):
             return {"samples": [], "left_out": "a prompt has a token that the embedding lacks"}
         for name, model in models.items():
@@ -82,15 +142,3 @@ def samples(settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]
         logger.info("Generating samples failed", exc_info=True)
         return {"samples": [], "left_out": f"generating failed with {type(error).__name__}"}
     return {"samples": rows, "chat": chat, "most_tokens": limit}
-
-
-def prompt_tokens(tokenizer: Any, text: str) -> list[int]:
-    if not tokenizer.chat_template:
-        return tokenizer(text).input_ids
-    # Thinking would take all of a sample's tokens, and today's date would change it every day.
-    options = {"enable_thinking": False, "strftime_now": TODAY.strftime}
-    turns = [{"role": "user", "content": text}]
-    chat = tokenizer.apply_chat_template(
-        turns, tokenize=False, add_generation_prompt=True, **options
-    )
-    return tokenizer(chat, add_special_tokens=False).input_ids

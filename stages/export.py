@@ -13,15 +13,13 @@ from gsqflow.export.tables import expert_rows, layer_rows, write_table
 from gsqflow.export.token_tables import PackedTable
 from gsqflow.export.verification import check_own_reading
 from gsqflow.files import size_on_disk
-from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.gguf.assembly import merge_parts
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint
 from gsqflow.models.sources import weight_files
 from gsqflow.pipeline.loaders import ROUTES
-from gsqflow.pipeline.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES, distilled_folder
+from gsqflow.pipeline.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES
 from gsqflow.pipeline.stages.finish import ExportSettings
 
 logger = logging.getLogger("gsqflow.export")
@@ -30,12 +28,7 @@ logger = logging.getLogger("gsqflow.export")
 def run(settings: ExportSettings, io: JobIO) -> Metrics:
     model = io.model()
     packs = dict(zip((each.layer for each in settings.layers), io.several("packs"), strict=True))
-    layers = [
-        PackedLayer(
-            model, each.schemes(io.allocation), final_pack(io, each.layer, packs[each.layer])
-        )
-        for each in settings.layers
-    ]
+    layers = io.packed_layers(model, settings.layers)
     tables = io.packed_tables(model)
     paths, sizes, stock = export_paths(settings.formats), {}, {}
     for name, path in paths.items():
@@ -102,12 +95,3 @@ def gguf_file(
     if is_ours:
         tensors.verify(written)
     return tensors.metrics(path, written)
-
-
-def final_pack(io: JobIO, layer: int, pack: Input) -> Checkpoint:
-    """Return the distilled layer if there is one, and else the packed one."""
-    if distilled := io.inputs.get("distill"):
-        own = [n for n in distilled.record.files if n.startswith(f"{distilled_folder(layer)}/")]
-        if own:  # there are none if distillation didn't improve on the packed layers
-            return Checkpoint(distilled.folder / name for name in sorted(own))
-    return pack.open()

@@ -7,4 +7,5 @@ from gsqflow.pipeline.settings import PackedLayers
 
 def run(settings: PackedLayers, io: JobIO) -> Metrics:
     so_far = io.quantized_model(settings.layers)
-    return score(so_far, io.model(), io.inputs["tokens"].tokens(), io.report)
+    text = io.inputs["tokens"]
+    return score(so_far, io.model(), text.tokens(), io.report, scored=text.scored())

@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gsqflow.config.text import SELF, Source, Text
+from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, Source, Text
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
 from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.self_chat.transcript import lines_of, windows_of
 from gsqflow.models.generation import generate_windows
 from gsqflow.models.tokenizer import check_embedded, start_token
-from gsqflow.pipeline.result_files import TOKENS
+from gsqflow.pipeline.result_files import CONVERSATIONS, TOKENS
 from gsqflow.pipeline.stages.prepare import TokenizeSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.text.corpus import Corpus
@@ -30,7 +31,8 @@ GENERATION_ROUNDS = 4  # further rounds replace windows that repeat calibration 
 def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
     split = settings.split
     text = settings.text(io.sources.texts[split])
-    windows = Windows(text, io, io.tokenizer(), derive_seed(settings.seed, "tokenize", split))
+    seed = derive_seed(settings.seed, "tokenize", split)
+    windows = Windows(text, io, io.tokenizer(), seed, settings.aligned)
     if split == "distillation":
         # These are streamed to disk, so that memory sets no limit.
         count = settings.sequences + settings.held_out
@@ -40,12 +42,29 @@ def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
         if split == "calibration":
             found = windows.calibration(settings.sequences, settings.held_out)
         else:
-            found = windows.evaluation(settings.windows)
+            found = windows.evaluation(
+                settings.windows, split.replace("evaluation", "eval", 1).replace("-", ".texts.", 1)
+            )
         tokens, count = np.stack([window.tokens for window in found]).astype(np.int32), len(found)
         windows.check_tokens(tokens)
         documents = torch.tensor(sorted(documents_of(found)), dtype=torch.int64)
-        io.save(TOKENS, {"tokens": torch.from_numpy(tokens), "documents": documents})
+        tensors = {"tokens": torch.from_numpy(tokens), "documents": documents}
+        if any(window.unscored is not None for window in found):
+            tensors["scored"] = scored_positions(found)
+            if split != "calibration" and not tensors["scored"].any():
+                raise GsqflowError(
+                    f"No answer in {text_name(text)} begins within a window's {text.length} "
+                    "tokens, and only answers are scored. Raise the text's `length`."
+                )
+        io.save(TOKENS, tensors)
     return {"text": text_name(text), "windows": count, "length": text.length}
+
+
+def scored_positions(windows: list[Window]) -> Tensor:
+    """Mark those from which a scored token is predicted. The last goes by its own token."""
+    plain = np.zeros(len(windows[0].tokens), bool)
+    scored = ~np.stack([plain if each.unscored is None else each.unscored for each in windows])
+    return torch.from_numpy(np.concatenate([scored[:, 1:], scored[:, -1:]], axis=1))
 
 
 @dataclass(frozen=True)
@@ -54,6 +73,7 @@ class Windows:
     io: JobIO
     tokenizer: Any
     seed: int
+    aligned: bool
 
     def calibration(self, sequences: int, held_out: int) -> list[Window]:
         if self.text.source == SELF:
@@ -63,44 +83,52 @@ class Windows:
         shares = zip(self.text.parts, self._shares(sequences), self._shares(held_out), strict=True)
         for number, (part, *counts) in enumerate(shares):
             seed = derive_seed(self.seed, number)
-            trained, held = self._corpus(part).calibration(counts[0], counts[1], seed)
+            if part.source in GENERATED:
+                made = list(islice(self._written(part, number, sum(counts)), sum(counts)))
+                trained, held = made[: counts[0]], made[counts[0] :]
+            else:
+                trained, held = self._corpus(part).calibration(counts[0], counts[1], seed)
             need = f"data.sequences and data.held_out need {sum(counts)}"
             self._check_enough(part, len(trained) + len(held), sum(counts), need)
             training += trained
             unseen += held
         return self._shuffled(training) + unseen
 
-    def evaluation(self, total: int) -> list[Window]:
+    def evaluation(self, total: int, section: str) -> list[Window]:
         calibrated = self.io.inputs["calibration"].load(TOKENS)
         seen = calibrated["tokens"].cpu().numpy()
         used = set(calibrated["documents"].tolist()) if "documents" in calibrated else set()
         windows: list[Window] = []
-        for part, count in zip(self.text.parts, self._shares(total), strict=True):
-            if part.source == SELF:
-                made = self._generated_in_rounds(count)
-                unseen = unseen_windows(made, self.text.length, seen, consecutive=False)
-                found = list(islice(unseen, count))
+        for number, (part, count) in enumerate(
+            zip(self.text.parts, self._shares(total), strict=True)
+        ):
+            if part.source in GENERATED:
+                found = list(
+                    islice(self._unseen(part, self._written(part, number, count), seen), count)
+                )
             else:
                 found = self._corpus(part).evaluation(count, seen, used)
-            need = f"leaving out what calibration uses; eval.windows needs {count}"
+            need = f"leaving out what calibration uses; {section}.windows needs {count}"
             self._check_enough(part, len(found), count, need)
             windows += found
         return windows
 
     def distillation(self, sequences: int, held_out: int) -> Iterator[Tensor]:
         """Yield one window at a time, and then calibration's held-out ones."""
-        calibration, evaluation = (
-            self.io.inputs[split].load(TOKENS)["tokens"].cpu()
-            for split in ("calibration", "evaluation")
+        inputs = (
+            self.io.inputs["calibration"],
+            self.io.inputs["evaluation"],
+            *self.io.several("texts"),
         )
+        calibration, *scored = (each.load(TOKENS)["tokens"].cpu() for each in inputs)
         held, counts = calibration[-held_out:], self._shares(sequences)
         for number, (part, count) in enumerate(zip(self.text.parts, counts, strict=True)):
-            if part.source == SELF:
-                windows = self._generated_in_rounds(count)
+            if part.source in GENERATED:
+                windows = self._written(part, number, count)
             else:
                 windows = self._corpus(part).streamed(derive_seed(self.seed, number))
-            for seen in (held.numpy(), evaluation.numpy()):
-                windows = unseen_windows(windows, self.text.length, seen, part.source != SELF)
+            for seen in (held, *scored):
+                windows = self._unseen(part, windows, seen.numpy())
             found = 0
             for found, window in enumerate(islice(windows, count), 1):
                 self.io.report(sum(counts[:number]) + found, sequences)
@@ -119,17 +147,35 @@ class Windows:
 
     def _corpus(self, part: Source) -> Corpus:
         paths, workdir = self.io.sources.text_files[part.source], self.io.sources.workdir
-        return Corpus(part, paths, workdir, self.tokenizer, self.text.length)
+        return Corpus(part, paths, workdir, self.tokenizer, self.text.length, self.aligned)
+
+    def _unseen(
+        self, part: Source, windows: Iterator[Window], seen: np.ndarray
+    ) -> Iterator[Window]:
+        if part.source == SELF_CHAT:  # each split has conversations of its own
+            return windows
+        return unseen_windows(windows, self.text.length, seen, consecutive=part.source != SELF)
+
+    def _written(self, part: Source, number: int, count: int) -> Iterator[Window]:
+        """Yield at least `count` windows of the model's own, for the part of that number."""
+        if part.source == SELF_CHAT:
+            return self._conversations
+        first = number << 32
+        rounds = (
+            range(first + n * count, first + (n + 1) * count) for n in range(GENERATION_ROUNDS)
+        )
+        return chain.from_iterable(map(self._generated, filter(None, rounds)))
+
+    @cached_property
+    def _conversations(self) -> Iterator[Window]:
+        data = (self.io.inputs["conversations"].folder / CONVERSATIONS).read_bytes()
+        return windows_of(lines_of(data), self.tokenizer, self.text.length)
 
     def _generated(self, samples: range) -> Iterator[Window]:
         opening, model = np.array(opening_tokens(self.tokenizer), np.int32), self.io.model()
         first, length = start_token(self.tokenizer), self.text.length - len(opening)
         for tokens in generate_windows(model, first, samples, length, self.seed, self.io.report):
             yield Window(np.concatenate([opening, tokens]), opening=len(opening))
-
-    def _generated_in_rounds(self, count: int) -> Iterator[Window]:
-        for first in range(0, GENERATION_ROUNDS * count, count):
-            yield from self._generated(range(first, first + count))
 
     def _shuffled(self, windows: list[Window]) -> list[Window]:
         order = np.random.default_rng(self.seed).permutation(len(windows))

@@ -128,7 +128,7 @@ class Run:
         return QuantizedBlock.from_tensors(self.tensors(layer, stage, shard, phase))
 
     def tokens(self, split: str = "calibration") -> Tensor:
-        """The `calibration`, `evaluation` or `distillation` windows."""
+        """The `calibration`, `evaluation`, `evaluation-NAME` or `distillation` windows."""
         if f"tokens/{split}" not in self._plan.jobs:
             splits = (
                 job.settings["split"] for job in self._plan.jobs.values() if job.stage == "tokenize"

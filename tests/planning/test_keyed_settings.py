@@ -36,6 +36,7 @@ CONFIGS = [
     {"model": "sparse", "include": "experts", "init": "rtn", "data": {"source": "a/b"}},
     {"target_size": "1MB", "model": "adapted", "adapter": "ignore"},
     {"init": {"gguf": "a.gguf"}},
+    {"data": {"source": "self_chat"}},
     {"export": "gguf", "baseline": "llama-quantize"},
     {"export": "gguf", "gguf": {"converter": "a.csv"}},
     {"quant": {"bits": 1}, "eval": {"source": "a/b"}, "distill": {"data": {"source": "a/b"}}},
@@ -63,6 +64,9 @@ OTHERS = {
     "eval.prompts": "a",
     "eval.tasks": "gsm8k",
     "eval.answers": "b.csv",
+    "eval.texts": {"b": "b.csv"},
+    "self_chat.prompts": "prompts.txt",
+    "self_chat.server": SERVER,
     "eval.server": SERVER,
     "eval.base_server": SERVER,
     **{f"{text}.source": "b.csv" for text in ("data", "eval", "distill.data")},
@@ -135,6 +139,8 @@ def folder(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         values = SIZES | {"num_hidden_layers": 2, "intermediate_size": 128} | shape
         (tmp_path / name / "config.json").write_text(json.dumps(values))
+    (tmp_path / "dense/chat_template.jinja").write_text("{{ messages }}")
+    (tmp_path / "prompts.txt").write_text("a\nb")
     shutil.copytree(tmp_path / "dense", tmp_path / "adapted")
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         (tmp_path / "adapted" / name).write_text("{}")

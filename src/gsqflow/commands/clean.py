@@ -15,7 +15,7 @@ def gather(work: Worklist) -> list[dict[str, Any]]:
     layout, jobs = work.layout, work.plan.jobs.values()
     used = {found[0] for job in jobs if (found := work.results.find(job))}
     for job in work.pending:
-        used |= {layout.checkpoint(job), layout.scratch(job)}
+        used |= {*layout.checkpoints(job), layout.scratch(job)}
     stale = work.stale_folders()
     paths = [
         *stale,

@@ -1,14 +1,16 @@
 """From what a user stated to a config in which every value is settled."""
 
+import math
 from functools import reduce
 from typing import Any
 
 from gsqflow.config.distill import Distill
-from gsqflow.config.editions import EDITIONS, FIRST_WITH_SIZES, Values
+from gsqflow.config.editions import EDITIONS, FIRST_WITH_SIZES, Edition, Values
 from gsqflow.config.loading import with_changes
 from gsqflow.config.recipe import Keyed, Quant, Recipe
 from gsqflow.config.schema import Config, Override
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import UNQUANTIZED
 from gsqflow.formats.widths import nominal_bits
 
 
@@ -27,7 +29,7 @@ def choose_edition(stated: Config, previous: Config | None) -> int:
     return previous.edition
 
 
-def completed(stated: Config, number: int) -> Config:
+def completed(stated: Config, number: int, for_chat: bool = False) -> Config:
     """Fill in an edition's defaults, give each override all else, and turn epochs into steps."""
     if number not in EDITIONS:
         raise GsqflowError(
@@ -38,8 +40,10 @@ def completed(stated: Config, number: int) -> Config:
     if stated.effort:
         effort = dict(edition.efforts[stated.effort])
         distill = effort.pop("distill", None)
-        changes = with_changes(changes, effort)
-        if distill and _effort_distils(stated):
+        changes = with_changes(
+            with_changes(changes, effort), edition.chat_effort if for_chat else {}
+        )
+        if distill and _effort_distils(stated, edition):
             stated = stated.model_copy(update={"distill": Distill(**distill)})
     if stated.recipe_name == "paper":
         usual = low_bit = three_bit = _over(stated, changes, edition.paper)
@@ -67,13 +71,22 @@ def completed(stated: Config, number: int) -> Config:
         recipe.gumbel = recipe.gumbel.in_steps(config.data.sequences)
     if config.uses_gguf_types and "export" not in stated.model_fields_set:
         config.export = ["gguf"]
+    distill = config.distill
+    if (
+        distill.trains_offsets(edition, config.quant)
+        and "code_rate" not in distill.model_fields_set
+    ):
+        # Noise alone then carries an offset equally far, however long the run.
+        distill.code_rate = round(edition.offset_rate / math.sqrt(distill.steps), 6)
     return config
 
 
-def _effort_distils(stated: Config) -> bool:
-    """A quantized embedding or head can't be distilled, and a GGUF file usually has both."""
-    has_tables = stated.tables or stated.target_size or stated.uses_gguf_types
-    return "distill" not in stated.model_fields_set and not has_tables
+def _effort_distils(stated: Config, edition: Edition) -> bool:
+    if "distill" in stated.model_fields_set:
+        return False
+    if edition.distills_every_format:
+        return stated.quant.format not in UNQUANTIZED
+    return not (stated.tables or stated.target_size or stated.uses_gguf_types)
 
 
 def _over(stated: Config, *defaults: Values) -> Config:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from gsqflow.config.editions import Edition
+from gsqflow.config.recipe import Quant
 from gsqflow.config.text import Reading, Sources
 from gsqflow.config.values import (
     Batch,
@@ -59,7 +60,9 @@ class Distill(Section):
     )
     data: DistillData = DistillData()
     rate: Positive | None = Field(None, description="For scales and norms; by default by bits.")
-    code_rate: Positive = Field(3e-4, description="For the codes' logits, or latent signs.")
+    code_rate: Positive = Field(
+        3e-4, description="For the values behind codes or signs. In new outputs it goes by steps."
+    )
     decay: Literal["linear", "cosine", "cosine_restarts", "constant", "wsd"] = Field(
         "linear", description="How the rates fall to zero after the warm-up."
     )
@@ -87,7 +90,11 @@ class Distill(Section):
         usual = min(edition.most_distill_warmup, self.steps // 5)
         return usual if self.warmup is None else self.warmup
 
-    def keyed(self, bits: float, edition: Edition) -> dict[str, Any]:
+    def trains_offsets(self, edition: Edition, quant: Quant) -> bool:
+        trains_codes = bool(self.steps) and self.train == "codes" and not quant.is_factored
+        return trains_codes and edition.distills_every_format
+
+    def keyed(self, bits: float, edition: Edition, quant: Quant) -> dict[str, Any]:
         """Return the settings, with what was left unsaid filled in for codes of this width."""
         rate = self.rate or edition.distill_rates[0 if bits < 3 else 1]
         used = {
@@ -96,4 +103,9 @@ class Distill(Section):
             "code_rate": self.train == "codes",
         }
         stated = self.model_dump(mode="json", exclude=UNKEYED | {k for k in used if not used[k]})
-        return stated | {"rate": rate, "warmup": self.warmup_steps(edition)}
+        stated |= {"rate": rate, "warmup": self.warmup_steps(edition)}
+        flags = {
+            "minimums": edition.distills_every_format,
+            "offsets": self.trains_offsets(edition, quant),
+        }
+        return stated | {name: True for name, holds in flags.items() if holds}

@@ -25,17 +25,23 @@ class Edition:
     sized: Values  # what `target_size` changes
     paper: Values  # what `recipe: paper` changes
     efforts: Mapping[str, Values]  # what each `effort` changes
+    chat_effort: Values  # what any of them changes further, for a model with a chat template
     gumbel_rates: Rates  # higher ones ruin short runs
     typed_rates: Rates | None  # in their place, in a run in GGUF's types
     absolute_scale_rate: float
     factor_rates: tuple[float, float]  # Adam's, for latent signs and for relative scales
     distill_rates: tuple[float, float]  # below 3 bits, and from there on
+    offset_rate: float  # for the offsets of distilled codes, times the root of the steps
     most_distill_warmup: int
     shard_weights: int  # the most in a shard of experts
     refined_types: tuple[str, ...]  # `init.gguf` leaves a file's other tensors as they are
     # Whether `init.gguf` also refines the embedding and the head, and checks the whole result.
     refines_whole_file: bool
     explains_layers: bool  # whether a layer also reports its types, and its losses without GPTQ
+    # Whether distillation trains minimums and rounds offsets, and `effort` distils GGUF files too.
+    distills_every_format: bool
+    # Whether windows start with a conversation, and scores go by answers and beside calibration.
+    aligns_conversations: bool
 
 
 FIRST = Edition(
@@ -90,6 +96,7 @@ FIRST = Edition(
             "keep_hessians": False,
         },
     },
+    chat_effort={},
     gumbel_rates={
         1: {100: (2.5e-4, 4e-3), 640: (1e-4, 1e-3)},
         TERNARY: {100: (2.5e-4, 2e-3), 640: (1e-4, 1e-3)},
@@ -101,11 +108,14 @@ FIRST = Edition(
     absolute_scale_rate=5e-5,
     factor_rates=(1e-3, 1e-2),
     distill_rates=(3e-3, 1e-3),
+    offset_rate=0.25,
     most_distill_warmup=10,
     shard_weights=1 << 27,  # which keeps its training near 12 GB
     refined_types=("q2_k", "q3_k", "q4_0"),
     refines_whole_file=False,
     explains_layers=False,
+    distills_every_format=False,
+    aligns_conversations=False,
 )
 SECOND = replace(
     FIRST,
@@ -144,5 +154,11 @@ FOURTH = replace(
         "gumbel": {"steps": 10},
     },
 )
-EDITIONS = {1: FIRST, 2: SECOND, 3: THIRD, 4: FOURTH}
+FIFTH = replace(
+    FOURTH,
+    chat_effort={"data": {"source": "self_chat"}, "eval": {"source": "self_chat", "replies": 32}},
+    distills_every_format=True,
+    aligns_conversations=True,
+)
+EDITIONS = {1: FIRST, 2: SECOND, 3: THIRD, 4: FOURTH, 5: FIFTH}
 FIRST_WITH_SIZES = 3

@@ -1,11 +1,16 @@
 """The config keys that say how the result is judged."""
 
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gsqflow.config.text import Text
+from gsqflow import limits
+from gsqflow.config.text import Reading, Sources, Text
 from gsqflow.config.values import Count, Index, Location, Section, as_list
+
+CALIBRATION = "calibration"  # among the scores, the name of its held-out windows
+MOST_REPLIES = 128
 
 
 class Server(Section):
@@ -15,8 +20,38 @@ class Server(Section):
     model: str = Field(min_length=1, description="The name under which it serves the model.")
 
 
-class Eval(Text):
+class ScoredText(Text):
     windows: Count = Field(16, description="Windows to score.")
+
+
+class NamedText(Reading):
+    source: Sources = Field(description="As `eval.source`.")
+    windows: Count | None = Field(None, description="By default `eval.windows`.")
+    length: int | None = Field(
+        None, ge=16, le=limits.COUNT, description="By default `eval.length`."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, values: Any) -> Any:
+        return {"source": values} if isinstance(values, str | list) else values
+
+
+def _text_name(name: str) -> str:
+    if name == CALIBRATION or not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name):
+        raise ValueError(
+            f"a text's name has up to 40 small letters, digits, - and _, and isn't `{CALIBRATION}`"
+        )
+    return name
+
+
+class Eval(ScoredText):
+    texts: dict[Annotated[str, AfterValidator(_text_name)], NamedText] = Field(
+        {}, description="Further texts to score, by name."
+    )
+    replies: int = Field(
+        0, ge=0, le=MOST_REPLIES, description="Answers in which to count loops, of a chat model."
+    )
     every: Count | None = Field(None, description="Also score after every Nth quantized layer.")
     samples: bool = Field(True, description="Let both models go on from a few prompts.")
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field(
@@ -32,3 +67,9 @@ class Eval(Text):
     limit: Count | None = Field(None, description="The most questions of each task or file.")
     server: Server | None = Field(None, description="Runs the export's tasks and answers.")
     base_server: Server | None = Field(None, description="Runs those of the original model.")
+
+    @property
+    def named(self) -> dict[str, ScoredText]:
+        usual = {"windows": self.windows, "length": self.length}
+        own = {name: text.model_dump(exclude_none=True) for name, text in self.texts.items()}
+        return {name: ScoredText(**usual | values) for name, values in own.items()}

@@ -24,6 +24,7 @@ from gsqflow.config.editions import EDITIONS, Edition
 from gsqflow.config.evaluation import Eval
 from gsqflow.config.hardware import Hardware, Slurm
 from gsqflow.config.recipe import FileInit, Recipe
+from gsqflow.config.self_chat import SelfChat
 from gsqflow.config.text import Data, Text
 from gsqflow.config.values import (
     Bits,
@@ -191,6 +192,7 @@ class Config(Recipe):
     )
     data: Data = Data()
     eval: Eval = Eval()
+    self_chat: SelfChat = SelfChat()
     export: Annotated[list[Literal["hf", "dense", "gguf"]], BeforeValidator(as_list)] = Field(
         ["hf"], min_length=1, description="Formats to write; `gguf` with a GGUF type, file or size."
     )
@@ -295,12 +297,13 @@ class Config(Recipe):
     def texts(self) -> dict[str, Text]:
         """Every text of the run, by its section."""
         own = {"distill.data": text} if (text := self.distill_text) else {}
-        return {"data": self.data, "eval": self.eval, **own}
+        named = {f"eval.texts.{name}": text for name, text in self.eval.named.items()}
+        return {"data": self.data, "eval": self.eval, **named, **own}
 
     @property
     def splits(self) -> dict[str, Text]:
         """The same by what their windows are for."""
-        names = "calibration", "evaluation", "distillation"
+        names = "calibration", "evaluation", *map(split_of, self.eval.texts), "distillation"
         return dict(zip(names, self.texts.values(), strict=False))
 
     @property
@@ -334,6 +337,11 @@ class Config(Recipe):
     def keeps_inputs_of(self, layer: int) -> bool:
         every = 1 if self.keep_activations == "all" else int(self.keep_activations)
         return every > 0 and layer % every == 0
+
+
+def split_of(name: str) -> str:
+    """Return the split of one of `eval.texts`."""
+    return f"evaluation-{name}"
 
 
 def size_name(size: int) -> str:

@@ -3,7 +3,14 @@
 from gsqflow import display
 from gsqflow.export.paths import export_paths
 from gsqflow.pipeline.loaders import ROUTES
-from gsqflow.report.facts import in_llama_cpp, measured_on, quality_rows, stock_files
+from gsqflow.report.facts import (
+    TEXT_COLUMNS,
+    in_llama_cpp,
+    measured_on,
+    quality_rows,
+    stock_files,
+    text_rows,
+)
 from gsqflow.store.worklist import Worklist
 
 KINDS = {"hf": "The model", "dense": "A dequantized copy", "gguf": "The GGUF file"}
@@ -17,6 +24,11 @@ def print_summary(work: Worklist) -> None:
     console.print()
     console.print(table)
     console.print(measured_on(work))
+    if work.plan.config.eval.texts:
+        table = display.table(*TEXT_COLUMNS)
+        for row in text_rows(work):
+            table.add_row(*row)
+        console.print(table)
     for each in (each for each in stock_files(work) if each["file"]):
         size = display.size(each["bytes"])
         console.print(f"llama-quantize's {each['name']} takes {size}, at a KL of {each['kl']:.4f}.")

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,34 +23,63 @@ def score(
     windows: Tensor,
     report: Callable[[int, int], None],
     depth: int | None = None,
-) -> dict[str, float]:
-    """With `depth`, both models are cut short after so many blocks."""
+    scored: Tensor | None = None,
+) -> dict[str, Any]:
+    """With `depth`, both models are cut short after so many blocks.
+
+    `scored` marks the positions that count, by default all.
+    """
     count, length = windows.shape
-    totals = torch.zeros(4, dtype=torch.float64)
-    scored = 0
+    marks = torch.ones(count, length, dtype=torch.bool) if scored is None else scored.cpu()
+    found: list[Tensor] = []  # for each window, a row for each measure of `_compare`
     # A round holds both models' states.
     for tokens in windows.split(windows_per_round(length, 2 * original.width, original.device)):
         actual, expected = (model.final_hidden(tokens, depth) for model in (quantized, original))
         with quantized.head(), original.head():
-            for row, window in enumerate(tokens.to(original.device)):
-                for start in range(0, length, POSITIONS_PER_SLICE):
-                    stop = start + POSITIONS_PER_SLICE
-                    totals += _compare(
-                        quantized.logits(actual[row : row + 1, start:stop])[0],
-                        original.logits(expected[row : row + 1, start:stop])[0],
-                        window[start + 1 : stop + 1],
+            for row, following in enumerate(tokens.to(original.device).roll(-1, 1)):
+                measures = torch.zeros(4, length, dtype=torch.float64)
+                places = marks[len(found)].nonzero()[:, 0]
+                for part in places.split(POSITIONS_PER_SLICE) if len(places) else ():
+                    own = part.to(original.device)
+                    measures[:, part] = _compare(
+                        quantized.logits(actual[row, own][None])[0],
+                        original.logits(expected[row, own][None])[0],
+                        following[own],
                     )
-                scored += 1
-                report(scored, count)
-    if not totals.isfinite().all():
+                found.append(measures)
+                report(len(found), count)
+    return _summary(torch.stack(found, 1), marks)
+
+
+def _summary(measures: Tensor, marks: Tensor) -> dict[str, Any]:
+    if not measures.isfinite().all():
         raise GsqflowError("The logits on the evaluation text hold NaN or infinite values.")
-    loss, base_loss, divergence, agreements = totals.tolist()
+    losses, base_losses, kls, agreements = measures
+
+    def perplexity(own: Tensor) -> float:
+        """A window's last position has no following token."""
+        mean = float(own[:, :-1].sum()) / max(1, int(marks[:, :-1].sum()))
+        return math.exp(min(mean, LARGEST_LOSS))
+
+    high, highest = np.percentile(kls[marks].numpy(), [99, 99.9]).tolist()
     return {
-        "perplexity": math.exp(min(loss / (count * (length - 1)), LARGEST_LOSS)),
-        "base_perplexity": math.exp(min(base_loss / (count * (length - 1)), LARGEST_LOSS)),
-        "kl": divergence / (count * length),
-        "top1_agreement": agreements / (count * length),
+        "perplexity": perplexity(losses),
+        "base_perplexity": perplexity(base_losses),
+        "kl": float(kls[marks].mean()),
+        "kl_stderr": _standard_error(kls.sum(1), marks.sum(1)),
+        "kl_p99": high,
+        "kl_p999": highest,
+        "top1_agreement": float(agreements[marks].mean()),
+        "tokens": int(marks.sum()),
     }
+
+
+def _standard_error(sums: Tensor, counts: Tensor) -> float | None:
+    """That of the mean, by windows: the tokens of one window are alike, and so no fair sample."""
+    if (windows := int(counts.count_nonzero())) < 2:
+        return None
+    residuals = sums - counts * sums.sum() / counts.sum()
+    return math.sqrt(windows / (windows - 1) * residuals.square().sum()) / int(counts.sum())
 
 
 @torch.no_grad()
@@ -67,13 +98,13 @@ def divergences(model: BlockModel, original: Tensor, others: Sequence[Tensor]) -
 
 
 def _compare(logits: Tensor, base_logits: Tensor, following: Tensor) -> Tensor:
-    """Return sums over positions. A window's last position has no following token."""
+    """Return for each position both models' losses, the KL, and whether the likeliest agree."""
     actual, expected = logits.log_softmax(-1), base_logits.log_softmax(-1)
     positions = torch.arange(len(following), device=following.device)
-    sums = [
-        -actual[positions, following].sum(),
-        -expected[positions, following].sum(),
-        (expected - actual).mul_(expected.exp()).sum(-1).sum(),
-        (actual.argmax(-1) == expected.argmax(-1)).sum(),
+    rows = [
+        -actual[positions, following],
+        -expected[positions, following],
+        (expected - actual).mul_(expected.exp()).sum(-1),
+        actual.argmax(-1) == expected.argmax(-1),
     ]
-    return torch.stack([value.double() for value in sums]).cpu()
+    return torch.stack([row.double() for row in rows]).cpu()

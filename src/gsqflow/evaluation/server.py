@@ -27,14 +27,22 @@ def reply(server: Server, prompt: str, as_chat: bool, limit: int) -> str:
         "chat_template_kwargs": {"enable_thinking": False},
     }
     asked = chat if as_chat else {"prompt": prompt}
-    body = asked | {"model": server.model, "max_tokens": limit, "temperature": 0}
+    choice = first_choice(server, asked | {"max_tokens": limit, "temperature": 0})
+    return (choice["message"]["content"] if as_chat else choice["text"]) or ""
+
+
+def first_choice(server: Server, asked: dict[str, Any]) -> dict[str, Any]:
+    """Return a choice with a `message` if `messages` are asked, and else with a `text`."""
+    body, as_chat = asked | {"model": server.model}, "messages" in asked
     url = endpoint(server, "chat/completions" if as_chat else "completions")
     request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     if key := os.environ.get(KEY_VARIABLE):
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
         choice = _send(request)["choices"][0]
-        return (choice["message"]["content"] if as_chat else choice["text"]) or ""
+        if as_chat:  # an answer that only calls a tool may have none
+            return choice | {"message": {"content": None} | choice["message"]}
+        return choice | {"text": choice["text"]}
     except HTTPError as error:
         said = " ".join(error.read().decode(errors="replace").split()[:40])
         raise GsqflowError(f"{url} answers {error.code}: {said}") from error

@@ -25,6 +25,8 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 
 def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     """Return each row's codes, on the device that holds `packed`."""
+    if bits == 8:  # as codebooks' are, which distillation unpacks for every pass
+        return packed.contiguous().view(torch.int8) ^ -128
     used = packed.contiguous().view(torch.uint8).reshape(-1, bits)
     word = torch.int32 if bits <= 4 else torch.int64
     stream = torch.nn.functional.pad(used, (0, word.itemsize - bits)).view(word)[:, 0]

@@ -67,7 +67,7 @@ def _check_untrained(norm: Weight, config: Config) -> None:
     if config.recipe(norm.layer).gumbel.train_norms or config.distill.steps:
         raise GsqflowError(
             f"The base file has no tensor that is clearly {norm}, so trained gains would have no "
-            "place. Set `gumbel: {train_norms: false}`, and leave out `distill`."
+            "place. Set `gumbel: {train_norms: false}` and `distill: false`."
         )
 
 

@@ -10,7 +10,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from gsqflow.files import digest_of, replacing
+from gsqflow.files import digest_of, remove, replacing
+from gsqflow.process_group import ProcessGroup
 from gsqflow.tensor_files import load_tensors, save_tensors
 
 logger = logging.getLogger(__name__)
@@ -46,3 +47,32 @@ class CheckpointFile:
         for name in sorted(saved):
             checksum.update(saved[name].cpu().flatten().view(torch.uint8).numpy().data)
         return torch.tensor(list(checksum.digest()), dtype=torch.uint8)
+
+
+@dataclass(frozen=True)
+class CheckpointParts:
+    """A file for each process, beside the checkpoint, which says by its step which ones count."""
+
+    folder: Path
+    input_digests: Mapping[str, str]
+    process_group: ProcessGroup
+
+    def save(self, step: int, own: dict[str, Tensor]) -> None:
+        self._file(step, self.process_group.rank).save(own)
+
+    def load(self, step: int, count: int) -> list[dict[str, Tensor]] | None:
+        """Return all, mapped and not yet read, if all are whole. Every process must call this."""
+        files = [self._file(step, rank) for rank in range(count)]
+        checked = (files[rank].load() is None for rank in self.process_group.share(count))
+        if self.process_group.any(any(checked))[0]:
+            logger.warning("%s lacks a part of the checkpoint; starting over.", self.folder)
+            return None
+        return [load_tensors(file.path) for file in files]
+
+    def remove_all_but(self, step: int) -> None:
+        for path in self.folder.glob("*"):
+            if not path.name.startswith(f"{step}-"):
+                remove(path)
+
+    def _file(self, step: int, rank: int) -> CheckpointFile:
+        return CheckpointFile(self.folder / f"{step}-{rank}.safetensors", self.input_digests)

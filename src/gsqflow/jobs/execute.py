@@ -107,7 +107,8 @@ def produce(running: RunningJob, script: Path) -> None:
         _drop_files(running, results)
     else:  # a later attempt has another config
         results.move_aside(folder, layout.superseded_path(job.name, job.key))
-    layout.checkpoint(job).unlink(missing_ok=True)
+    for path in layout.checkpoints(job):
+        remove(path)
     status.state, status.usage = "finished", record.usage
     logger.info("Finished in %.1f s: %s", record.usage.seconds, record.metrics)
 

@@ -40,6 +40,10 @@ class Input:
     def tokens(self) -> Tensor:
         return self.load(TOKENS)["tokens"].long()
 
+    def scored(self) -> Tensor | None:
+        """Mark the positions of `tokens` that count in a score, unless all do."""
+        return self.load(TOKENS).get("scored")
+
     def weights(self) -> QuantizedBlock[Any]:
         return QuantizedBlock.from_tensors(self.load(WEIGHTS))
 

@@ -29,7 +29,7 @@ from gsqflow.models.gguf.places import Places
 from gsqflow.models.lora import merge_adapter
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.result_files import BASE_GGUF, PLACES
+from gsqflow.pipeline.result_files import BASE_GGUF, PLACES, distilled_folder
 from gsqflow.pipeline.settings import SchemeSettings
 from gsqflow.pipeline.spec import Spec
 from gsqflow.store.layout import Layout
@@ -84,13 +84,26 @@ class JobIO:
             for each in self.several("tables")
         ]
 
+    def packed_layers(
+        self, model: BlockModel, layers: Sequence[SchemeSettings]
+    ) -> list[PackedLayer]:
+        """Return them as they were distilled, if the job reads a distillation that helped."""
+        return [
+            PackedLayer(model, each.schemes(self.allocation), self._final_pack(each.layer, pack))
+            for each, pack in zip(layers, self.several("packs"), strict=True)
+        ]
+
+    def _final_pack(self, layer: int, pack: Input) -> Checkpoint:
+        if distilled := self.inputs.get("distill"):
+            own = [n for n in distilled.record.files if n.startswith(f"{distilled_folder(layer)}/")]
+            if own:
+                return Checkpoint(distilled.folder / name for name in sorted(own))
+        return pack.open()
+
     def quantized_model(self, layers: Sequence[SchemeSettings] = ()) -> BlockModel:
         """Open the original, or the file to refine, with the job's tables and packed layers."""
         original = self.model()
-        packed = [
-            PackedLayer(original, each.schemes(self.allocation), pack.open())
-            for each, pack in zip(layers, self.several("packs"), strict=True)
-        ]
+        packed = self.packed_layers(original, layers) if layers else []
         base = with_tables(self.init_gguf.file or original.checkpoint, self.packed_tables(original))
         return self.model(checkpoint=with_layers(base, packed))
 

@@ -14,7 +14,7 @@ import torch
 from gsqflow.activations.overlap import Background
 from gsqflow.device import limit_gpu_memory, set_cpu_precision
 from gsqflow.jobs import slurm
-from gsqflow.jobs.checkpoints import CheckpointFile
+from gsqflow.jobs.checkpoints import CheckpointFile, CheckpointParts
 from gsqflow.jobs.gpu_check import check_collective, check_device
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.jobs.signals import Stopped, StopSignals
@@ -27,7 +27,7 @@ from gsqflow.store.records import Usage, read_record
 from gsqflow.store.results import Results
 from gsqflow.store.status import JobStatus
 from gsqflow.training.runtime import Runtime, Supervisor
-from gsqflow.training.state import TrainState
+from gsqflow.training.state import Resumable
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,9 @@ class RunningJob(Supervisor):
             upstream.name: results.require(upstream, verify=False)[1].digest
             for upstream in (*job.depends, *job.reads.values())
         }
-        self._checkpoint = CheckpointFile(layout.checkpoint(job), self.input_digests)
+        main, parts = layout.checkpoints(job)
+        self._checkpoint = CheckpointFile(main, self.input_digests)
+        self._parts = CheckpointParts(parts, self.input_digests, process_group)
         self.earlier_seconds = 0.0  # spent by attempts whose checkpoint this one resumes
         self._started = self._last_report = time.monotonic()
         self._first_report: tuple[float, int] | None = None
@@ -105,9 +107,11 @@ class RunningJob(Supervisor):
             check_device(device, self.spec.config.cuda.kernels)
             check_collective(self._process_group, device)
 
-    def resume(self, state: TrainState) -> None:
-        if saved := self._checkpoint.load():
-            state.restore(saved)
+    def resume(self, state: Resumable) -> None:
+        saved = self._checkpoint.load()
+        parts = saved and self._parts.load(int(saved["steps_done"]), int(saved.get("parts", 0)))
+        if saved and isinstance(parts, list):
+            state.restore(saved, parts)
             self.earlier_seconds = float(saved["seconds"])
             logger.info("Resuming after step %d", state.steps_done)
         self._saved_at = self.seconds
@@ -116,7 +120,7 @@ class RunningJob(Supervisor):
         # This fails if a process has just stopped, where a GPU's collective would hang.
         self._process_group.any(True)
 
-    def after_step(self, state: TrainState) -> None:
+    def after_step(self, state: Resumable) -> None:
         """Save if it is time to. Save and stop if any process has a signal, or no time left."""
         due = self.seconds - self._saved_at >= 60 * self.spec.config.checkpoint_minutes
         is_late = state.steps_done < state.steps and slurm.is_out_of_time()
@@ -124,9 +128,12 @@ class RunningJob(Supervisor):
         if due or stopping:
             self._saving.wait()
             saved = state.gather() | {"seconds": torch.tensor(self.seconds)}
+            if own := state.own_parts():
+                self._parts.save(state.steps_done, own)
+                saved["parts"] = self._process_group.sum(torch.tensor(1))  # so all have saved
             if self._process_group.is_rank_zero:
                 self._saving.run(partial(self._save, saved))
-            if stopping:
+            if stopping or own:
                 self._saving.wait()
             self._process_group.any(True)  # a process that left now would have rank 0 killed
             self._saved_at = self.seconds
@@ -135,6 +142,7 @@ class RunningJob(Supervisor):
 
     def _save(self, saved: dict[str, torch.Tensor]) -> None:
         self._checkpoint.save(saved)
+        self._parts.remove_all_but(int(saved["steps_done"]))
         logger.info("Saved a checkpoint")
 
     def report(self, done: int, total: int, loss: float | None = None) -> None:

@@ -18,6 +18,8 @@ class UserFiles:
     init_gguf: Path | None  # the GGUF file that the run refines
     base_gguf: Path | None  # the converter's file, if the user has made it
     converter: Path | None
+    chat_prompts: Path | None  # of `self_chat`
+    chat_server: str | None  # its address
     texts: dict[str, list[str]]  # the names of each split's sources
     text_files: dict[str, list[Path]]  # by source
     task_files: dict[str, list[Path]]  # each task's definition and data, unless lm-eval has it
@@ -25,6 +27,7 @@ class UserFiles:
     @classmethod
     def of(cls, spec: Spec) -> Self:
         splits, gguf = spec.config.splits.items(), spec.config.gguf
+        chat = spec.config.self_chat
         return cls(
             model=spec.model.folder,
             shape=spec.model.shape,
@@ -34,6 +37,8 @@ class UserFiles:
             init_gguf=spec.init_gguf,
             base_gguf=spec.workdir / gguf.base if gguf.base else None,
             converter=spec.workdir / gguf.converter if gguf.converter else None,
+            chat_prompts=spec.workdir / chat.prompts if chat.prompts else None,
+            chat_server=chat.server.url if chat.server else None,
             texts={split: [part.source for part in text.parts] for split, text in splits},
             text_files={source: spec.text_paths(source) for source in spec.text_files},
             task_files={task: [spec.workdir / n for n in own] for task, own in spec.tasks.items()},

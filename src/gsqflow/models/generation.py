@@ -3,8 +3,9 @@
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 # All samples open alike, and calibrating on those openings ruins low-bit models.
 DROPPED_TOKENS = 16
+KEPT_SHARE = 0.75  # once no more rows than this are writing, the others leave the cache
 LOADING_BYTES = 6  # for each weight of the block that is being read: as stored, and in float32
 
 
@@ -49,6 +51,11 @@ class _PreallocatedLayer(DynamicLayer):
         self.keys, self.values = (buffer[:, :, :stop] for buffer in self._buffers)
         return self.keys, self.values
 
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self._buffers:
+            self._buffers = [buffer[beam_idx.to(buffer.device)] for buffer in self._buffers]
+            self.keys, self.values = (each[:, :, : self.get_seq_length()] for each in self._buffers)
+
 
 def resident_blocks(model: BlockModel, cache_bytes: int = 0) -> int:
     """Return how many blocks fit in memory beside the ends. That changes nothing but the speed."""
@@ -64,6 +71,24 @@ def fits_in_memory(model: BlockModel) -> bool:
     return resident_blocks(model) == len(model.blocks)
 
 
+def most_rows(model: BlockModel, steps: int) -> int:
+    """Return how many texts of so many tokens are written at once."""
+    fitting = portions(model.device).cache // (steps * _cache_bytes_per_token(model))
+    return min(FEW_ROWS, max(1, fitting))
+
+
+def ready_to_write(model: BlockModel, rows: int, steps: int) -> AbstractContextManager[Any]:
+    """Yield the whole model. Every token needs every block, so as many as fit stay in memory."""
+    resident = resident_blocks(model, rows * steps * _cache_bytes_per_token(model))
+    if left := len(model.blocks) - resident:
+        logger.warning(
+            "The model doesn't fit in memory, so %d of its blocks are read anew for every token. "
+            "A text file as `source` would be far quicker.",
+            left,
+        )
+    return model.runnable(resident, matmul_type(model.device))
+
+
 def generate_windows(
     model: BlockModel,
     start_token: int,
@@ -74,18 +99,8 @@ def generate_windows(
 ) -> Iterator[np.ndarray]:
     """Yield one window per sample number: temperature 1, no top-k, straight through end tokens."""
     steps = DROPPED_TOKENS + length
-    sample_bytes = steps * _cache_bytes_per_token(model)
-    limit = min(FEW_ROWS, max(1, portions(model.device).cache // sample_bytes))
-    batches = np.array_split(samples, math.ceil(len(samples) / limit))
-    # Every token needs every block, so this is the one place that holds more than one.
-    resident = resident_blocks(model, len(batches[0]) * sample_bytes)
-    if left := len(model.blocks) - resident:
-        logger.warning(
-            "The model doesn't fit in memory, so %d of its blocks are read anew for every token. "
-            "A text file as `source` would be far quicker.",
-            left,
-        )
-    with model.runnable(resident, matmul_type(model.device)) as whole:
+    batches = np.array_split(samples, math.ceil(len(samples) / most_rows(model, steps)))
+    with ready_to_write(model, len(batches[0]), steps) as whole:
         for number, batch in enumerate(batches):
             streams = [np.random.default_rng(derive_seed(seed, int(sample))) for sample in batch]
             draws = torch.tensor(np.stack([stream.random(steps) for stream in streams]))
@@ -99,22 +114,66 @@ def generate_windows(
 @torch.no_grad()
 def sample_tokens(model: Any, start_token: int, draws: Tensor) -> Iterator[Tensor]:
     """Yield the next token of every row, chosen by uniform `draws` of `[rows, steps]`."""
-    advance = _decoder(model, draws.shape[1])
+    advance = _Decoder(model, draws.shape[1])
     tokens = torch.full((len(draws), 1), start_token, device=draws.device)
     for draw in draws.T:
-        logits = advance(tokens)
-        # On the host, because CUDA has no deterministic cumulative sum.
-        cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
-        threshold = draw.cpu().float().unsqueeze(1) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, threshold).to(draws.device)
+        tokens = _drawn(advance(tokens), draw).to(draws.device)
         yield tokens
+
+
+def _drawn(logits: Tensor, draws: Tensor) -> Tensor:
+    # On the host, because CUDA has no deterministic cumulative sum.
+    cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
+    return torch.searchsorted(cumulative, draws.cpu().float().unsqueeze(1) * cumulative[:, -1:])
+
+
+@torch.no_grad()
+def continue_prompts(
+    model: Any,
+    prompts: Sequence[list[int]],
+    limits: Sequence[int],
+    ends: Collection[int],
+    temperature: float = 0.0,
+    seeds: Sequence[int] = (),
+) -> list[list[int]]:
+    """Return the tokens after each prompt, up to its limit or without the end token that came.
+
+    All rows begin at the same position, and a longer prompt is still being read while others
+    write. So there is no padding, which not every architecture can mask.
+    """
+    if not prompts:
+        return []
+    device = model.get_input_embeddings().weight.device
+    stops = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
+    advance, texts = _Decoder(model, max(stops)), [list(prompt) for prompt in prompts]
+    streams = [np.random.default_rng(seed) for seed in seeds]
+    rows, writing = list(range(len(prompts))), set(range(len(prompts)))
+    position = min(map(len, prompts))
+    fed = [text[:position] for text in texts]
+    while writing:
+        logits = advance(torch.tensor(fed, device=device))
+        if temperature:
+            draws = torch.tensor([streams[row].random() for row in rows])
+            tokens = _drawn(logits.float() / temperature, draws)[:, 0].tolist()
+        else:
+            tokens = logits.argmax(-1).tolist()
+        for row, token in zip(rows, tokens, strict=True):
+            if row in writing and len(texts[row]) == position:
+                texts[row] += [] if token in ends else [token]
+                writing -= {row} if token in ends or position + 1 == stops[row] else set()
+        if 0 < len(writing) <= KEPT_SHARE * len(rows):
+            advance.keep([place for place, row in enumerate(rows) if row in writing])
+            rows = sorted(writing)
+        fed = [texts[row][position : position + 1] or texts[row][-1:] for row in rows]
+        position += 1
+    return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
 
 
 @torch.no_grad()
 def complete(model: Any, tokenizer: Any, prompt: list[int], limit: int, stop: str = "") -> str:
     """Return the likeliest text after `prompt`, up to an end token or a `stop` within it."""
     device = model.get_input_embeddings().weight.device
-    advance, ends = _decoder(model, len(prompt) + limit), end_tokens(tokenizer)
+    advance, ends = _Decoder(model, len(prompt) + limit), end_tokens(tokenizer)
     written: list[int] = []
     while len(written) < limit and not (stop and stop in tokenizer.decode(written).lstrip()):
         token = int(advance(torch.tensor([written[-1:] or prompt], device=device)).argmax())
@@ -124,22 +183,29 @@ def complete(model: Any, tokenizer: Any, prompt: list[int], limit: int, stop: st
     return tokenizer.decode(written, skip_special_tokens=True)
 
 
-def _decoder(model: Any, capacity: int) -> Callable[[Tensor], Tensor]:
-    """Return a function from each row's further tokens to the logits that follow them."""
-    cache = DynamicCache(config=model.config)
-    cache.layers = [
-        _PreallocatedLayer(capacity) if type(layer) is DynamicLayer else layer
-        for layer in cache.layers
-    ]
-    # transformers renamed this argument within the versions that we support.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+class _Decoder:
+    """A function from each row's further tokens to the logits that follow them."""
 
-    def advance(tokens: Tensor) -> Tensor:
+    def __init__(self, model: Any, capacity: int) -> None:
+        self._model, self._cache = model, DynamicCache(config=model.config)
+        self._cache.layers = [
+            _PreallocatedLayer(capacity) if type(layer) is DynamicLayer else layer
+            for layer in self._cache.layers
+        ]
+        known = inspect.signature(model.forward).parameters
+        # transformers renamed this argument within the versions that we support.
+        self._options: dict[str, Any] = {
+            "cache" if "cache" in known else "past_key_values": self._cache
+        }
+        self._options |= {"logits_to_keep": 1} if "logits_to_keep" in known else {}
+
+    def __call__(self, tokens: Tensor) -> Tensor:
         # No mask is passed, so a start token that doubles as padding is still attended to.
         with quick_attention(tokens):
-            return model(input_ids=tokens, use_cache=True, **{name: cache}).logits[:, -1]
+            return self._model(input_ids=tokens, use_cache=True, **self._options).logits[:, -1]
 
-    return advance
+    def keep(self, rows: list[int]) -> None:
+        self._cache.reorder_cache(cast(torch.LongTensor, torch.tensor(rows)))
 
 
 def _cache_bytes_per_token(model: BlockModel) -> int:

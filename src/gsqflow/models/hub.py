@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gsqflow.errors import GsqflowError
@@ -37,6 +37,16 @@ def download_small_files(model: str, folder: Path, with_code: bool, with_adapter
     patterns += sources.CODE_FILES if with_code else ()
     patterns += [sources.ADAPTER_WEIGHTS] if with_adapter else ()
     _download(model, folder, patterns)
+
+
+def download_if_there(model: str, folder: Path, names: Iterable[str]) -> None:
+    """The hub's cache remembers which files a commit lacks, so only the first call asks."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    for name in names:
+        if try_to_load_from_cache(model, name, revision=folder.name) is None:
+            with hub_errors("model", model), suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(model, name, revision=folder.name)
 
 
 def download_weights(model: str, folder: Path) -> None:

@@ -61,7 +61,7 @@ def check_fit(config: Config, shape: ModelShape) -> None:
     for layer in config.layers:
         if layer > last:
             raise GsqflowError(f"layers.{layer}: the model's layers are 0 to {last}.")
-    for key, text in (("data", config.data), ("eval", config.eval)):
+    for key, text in config.texts.items():
         if shape.positions and text.length > shape.positions:
             raise GsqflowError(
                 f"{key}.length is {text.length}, but the model takes {shape.positions} tokens."
@@ -100,11 +100,6 @@ def check_fit(config: Config, shape: ModelShape) -> None:
 
 def _check_tables(config: Config, shape: ModelShape) -> None:
     for name, choice in quantized_tables(config, shape).items():
-        if config.distill.steps:
-            raise GsqflowError(
-                f"A model with a quantized {name} can't be distilled. Set `{name}: bf16`, or leave "
-                "out `distill`."
-            )
         has_groups = isinstance(choice, int) or (choice is None and not config.chooses_types)
         size = config.quant.model_copy(update={"format": None}).group_within(0) or GROUP_SIZES[0]
         if shape.width % (size if has_groups else GROUP_SIZES[0]):

@@ -5,6 +5,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from gsqflow.config.evaluation import CALIBRATION
+from gsqflow.config.schema import split_of
 from gsqflow.evaluation.tasks import ANSWERS_TASK, ORIGINAL, SUBJECTS
 from gsqflow.files import digest_of
 from gsqflow.formats.widths import nominal_bits
@@ -35,19 +37,32 @@ class FinalJobs:
         config = self.spec.config
         distilling = self._distillation() if config.distill.steps else []
         refined = config.init_gguf and config.defaults.refines_whole_file
-        held_out = {"tokens": self.tokens["calibration"]}
+        distilled = {job.stage: job for job in distilling[-1:]}
+        held_out = {"tokens": self.tokens["calibration"]} | distilled
         comparing = [self._on_packs(COMPARE, {}, self.packs, held_out)] if refined else []
-        verdicts = {job.stage: job for job in (*distilling[-1:], *comparing)}
+        verdicts = distilled | {job.stage: job for job in comparing}
         export = self._on_packs(EXPORT, self._formats(), self.packs, verdicts | self.base)
         # The text's name is a setting here, because metrics.json states it.
         settings: KeyedValues = {"text": text_name(config.eval)}
         settings |= {"prompts": config.eval.prompts} if config.eval.prompts else {}
         settings |= {} if config.eval.samples else {"samples": False}
+        settings |= {"replies": config.eval.replies} if config.eval.replies else {}
+        texts = self._further_texts()
+        settings |= {"texts": list(texts)} if texts else {}
         reads = {"export": export, "tokens": self.tokens["evaluation"]}
-        evaluate = make_job(EVALUATE, settings, reads=reads)
+        reads |= {f"texts/{name}": job for name, job in texts.items()}
+        inherited = {"calibration": calibration_of(self.tokens)}
+        evaluate = make_job(EVALUATE, settings, reads=reads, inherited=inherited)
         tasks = [self._task(t, who, export, evaluate) for t in self.spec.tasks for who in SUBJECTS]
         jobs = [*self._scores(), *distilling, *comparing, export, evaluate, *tasks]
         return [*jobs, *self._baseline(export, evaluate)] if config.baseline else jobs
+
+    def _further_texts(self) -> dict[str, Job]:
+        """Return the named texts' windows, and calibration's if others are to be held to those."""
+        config = self.spec.config
+        texts = {name: self.tokens[split_of(name)] for name in config.eval.texts}
+        differs = config.defaults.aligns_conversations and config.eval.parts != config.data.parts
+        return texts | ({CALIBRATION: self.tokens["calibration"]} if texts or differs else {})
 
     def _on_packs(
         self, stage: Stage, settings: KeyedValues, packs: dict[int, Job], reads: dict[str, Job]
@@ -99,8 +114,8 @@ class FinalJobs:
             reads = reads | {"teacher": jobs[0]}
         schemes = [s for c in self.choices.values() for s in (*c.linears.values(), c.experts) if s]
         bits = config.target_bits or mean(nominal_bits(scheme.bits) for scheme in schemes)
-        settings = distill.keyed(bits, config.defaults)
-        if distill.train == "codes":
+        settings = distill.keyed(bits, config.defaults, config.quant)
+        if distill.train == "codes" and not settings.get("offsets"):
             settings |= config.gumbel.model_dump(mode="json", include={"kappa", "tau"})
         return [*jobs, self._on_packs(DISTILL, settings, self.packs, reads)]
 

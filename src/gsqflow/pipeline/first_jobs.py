@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from gsqflow.config.schema import EMBEDDING, HEAD, Config
+from gsqflow.config.schema import EMBEDDING, HEAD, Config, split_of
+from gsqflow.config.text import SELF_CHAT
 from gsqflow.files import digest_of
 from gsqflow.pipeline.budget import has_free_groups, layer_bits
 from gsqflow.pipeline.choice import LayerChoice, pattern_settings
@@ -14,8 +15,8 @@ from gsqflow.pipeline.stage import KeyedValues
 from gsqflow.pipeline.stages import token_tables as stages
 from gsqflow.pipeline.stages.budget import ALLOCATE, MEASURE, PROBE
 from gsqflow.pipeline.stages.gguf_base import CONVERT, MATCH
-from gsqflow.pipeline.stages.prepare import CAPTURE, PREFLIGHT, TOKENIZE
-from gsqflow.pipeline.text_keys import text_settings
+from gsqflow.pipeline.stages.prepare import CAPTURE, CONVERSE, PREFLIGHT, TOKENIZE
+from gsqflow.pipeline.text_keys import conversation_settings, text_settings
 from gsqflow.pipeline.token_tables import quantized_tables
 
 
@@ -71,18 +72,26 @@ def _changed_weights(spec: Spec, layers: Collection[int]) -> str:
 
 def token_jobs(spec: Spec, preflight: Job) -> dict[str, Job]:
     """Return them by split. Each keeps clear of the text of those before it."""
-    jobs: dict[str, Job] = {}
-    for split, text in spec.config.splits.items():
-        settings = text_settings(spec, text)
-        settings |= {"split": split, "model": spec.model.digest, "seed": spec.config.seed}
+    config, jobs = spec.config, dict[str, Job]()
+    named = {split_of(name): f"texts/{name}" for name in config.eval.texts}
+    for split, text in config.splits.items():
+        shared = {"split": split, "model": spec.model.digest, "seed": config.seed}
+        aligned = config.defaults.aligns_conversations or split in named
+        # Scored texts may overlap each other.
+        apart = ["calibration"] if split in named else jobs
+        reads = {named.get(other, other): jobs[other] for other in apart}
+        if text.share_of(SELF_CHAT):
+            writing, name = conversation_settings(spec, text) | shared, f"conversations/{split}"
+            reads["conversations"] = make_job(CONVERSE, writing, name=name, after=(preflight,))
+        own = [job.key for role, job in reads.items() if role in ("calibration", "conversations")]
         jobs[split] = make_job(
             TOKENIZE,
-            settings,
+            text_settings(spec, text, aligned) | shared,
             name=f"tokens/{split}",
-            reads=dict(jobs),
+            reads=reads,
             after=(preflight,),
             # Other evaluation text remakes these windows, and what follows only if they differ.
-            lineage=jobs["calibration"].key if split == "distillation" else None,
+            lineage="".join(own) if split == "distillation" else None,
         )
     return jobs
 

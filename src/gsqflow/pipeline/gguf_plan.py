@@ -149,8 +149,6 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
                 "init.gguf keeps the file's types and trains each block at once. Leave out "
                 "quant.format, formats, embedding, head and staged phases."
             )
-    if config.init_gguf and config.distill.steps:
-        raise GsqflowError("A file that is refined can't be distilled. Leave out `distill`.")
     if config.chooses_types and any(isinstance(each, int) for each in config.tables.values()):
         raise GsqflowError("With target_size, give `embedding` and `head` GGUF types, not bits.")
     for layer, entries in config.formats.items():

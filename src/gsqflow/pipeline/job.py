@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gsqflow.config.schema import Config
+from gsqflow.config.text import GENERATED
 from gsqflow.files import digest_of
 from gsqflow.pipeline.settings import Settings
 from gsqflow.pipeline.stage import LAYER_INPUTS, KeyedValues, Launch, Stage
@@ -70,7 +71,8 @@ class Job:
     @property
     def hub_sources(self) -> list[dict[str, Any]]:
         """The data sets that a `tokenize` job streams, for which it needs the network."""
-        return [part for part in self.settings.get("parts", ()) if not part["files"]]
+        parts = self.settings.get("parts", ())
+        return [part for part in parts if not part["files"] and part["source"] not in GENERATED]
 
     @property
     def experts(self) -> range:

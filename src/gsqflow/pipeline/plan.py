@@ -42,7 +42,8 @@ class Plan:
         layers = self._layer_jobs(preflight, tokens, tables, allocate) if self.layers else []
         packs = dict(zip(self.layers, (j for j in layers if j.declaration is PACK), strict=True))
         ending = FinalJobs(spec, self.choices, packs, tables, tokens, allocate, base).all()
-        jobs = [*base.values(), preflight, *tokens.values(), *choosing, *ends, *layers, *ending]
+        texts = [each for job in tokens.values() for each in (*job.inputs("conversations"), job)]
+        jobs = [*base.values(), preflight, *texts, *choosing, *ends, *layers, *ending]
         self.jobs = {job.name: job for job in jobs}  # each after all that it needs
 
     @cached_property

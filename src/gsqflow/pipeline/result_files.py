@@ -1,6 +1,7 @@
 """The names of the files within results."""
 
 TOKENS = "tokens.safetensors"
+CONVERSATIONS = "conversations.jsonl"
 STATISTICS = "statistics.safetensors"
 WEIGHTS = "weights.safetensors"
 UNROUNDED = "unrounded.safetensors"

@@ -20,6 +20,7 @@ from gsqflow.pipeline.gguf_base import base_files
 from gsqflow.pipeline.gguf_plan import check_exports, settle_formats
 from gsqflow.pipeline.model_source import LocalModel, ModelSource, hub_source
 from gsqflow.pipeline.options import check_extras, check_options
+from gsqflow.pipeline.self_chat import check_self_chat, has_chat_template
 from gsqflow.pipeline.size_target import check_reachable, check_target
 from gsqflow.text.documents import first_column
 from gsqflow.text.files import format_of
@@ -73,8 +74,9 @@ def resolve(
     `read_contents=False` skips hashing, for a look at a run that has no results to match.
     `commit` is the one that a hub model's output began with, if its manifest can't say.
     """
-    config = with_allocation_file(config)
-    config = completed(config, choose_edition(config, previous.config if previous else None))
+    stated = with_allocation_file(config)
+    edition = choose_edition(stated, previous.config if previous else None)
+    config = completed(stated, edition)
     check_extras(config)
     check_target(config)
     text_files, chats = _texts(config, previous)
@@ -89,6 +91,9 @@ def resolve(
         folder = workdir / config.model
         sources.check_adapter(folder, config.adapter)
     shape = read_shape(folder)
+    if config.effort and config.defaults.chat_effort and has_chat_template(config.model, folder):
+        config = completed(stated, edition, for_chat=True)
+    check_self_chat(config, folder)
     gguf_files = base_files(config)
     check_options(config, shape)
     config, fallbacks = settle_formats(config, shape, folder)
@@ -101,7 +106,7 @@ def resolve(
     names = [name for each in (*text_files.values(), *tasks.values()) for name in each]
     if config.init_gguf:
         gguf_files = [config.init_gguf, *map(str, part_paths(Path(config.init_gguf))[1:])]
-    names += gguf_files
+    names += [*gguf_files, *filter(None, [config.self_chat.prompts])]
     paths = [*(local.paths if local else ()), *(workdir / name for name in names)]
     known = previous.files if previous else {}
     files = fingerprints(paths, known) if read_contents else {}
@@ -168,6 +173,7 @@ def check_unchanged(spec: Spec, reads_text: bool) -> None:
     """Refuse to go on if a file was written since the run identified it."""
     texts = {str(path) for source in spec.text_files for path in spec.text_paths(source)}
     texts |= {str(spec.workdir / name) for names in spec.tasks.values() for name in names}
+    texts |= {str(spec.workdir / name) for name in [spec.config.self_chat.prompts] if name}
     for name, known in spec.files.items():
         if name in texts and not reads_text:
             continue

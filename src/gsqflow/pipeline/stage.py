@@ -62,6 +62,7 @@ class Stage:
     uses_gpu: Callable[[KeyedValues], bool] = always
     launch: Callable[[KeyedValues, Config], Launch] = alone
     trains: bool = False  # whether it has `steps`, checkpoints and held-out losses
+    resumes: bool = False  # whether it has checkpoints, though it doesn't train
     initialized_by: str | None = None  # the role of the weights that it trains
     on_experts: bool = False  # whether it works on a layer's routed experts
     to_save_memory: str = (

@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any
 
 from gsqflow import display
+from gsqflow.config.evaluation import CALIBRATION
 from gsqflow.evaluation.tasks import SUBJECTS
 from gsqflow.export.paths import EXPORT_PATHS, export_paths
 from gsqflow.pipeline.loaders import notices
@@ -18,6 +19,8 @@ from gsqflow.store.overview import overview
 from gsqflow.store.worklist import Worklist
 
 Row = tuple[str, ...]
+TEXT_COLUMNS = ("text", "tokens", "mean KL", "99th percentile", "99.9th", "top-1 agreement")
+FAULTS = {"looping": "Answers that loop", "unstopped": "Answers that don't stop"}
 NOT_KEPT = {
     "gptq": "Training didn't lower the held-out loss, and wasn't kept.",
     "file": "The file's own weights had the lowest held-out loss, and were kept.",
@@ -105,8 +108,37 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
         if is_a_copy(work):
             rows.append(("Refining was no better, so this is", "", "a copy of the file"))
         rows.append(("Top-1 agreement", "", f"{scores['top1_agreement']:.1%}"))
+        if replies := scored.metrics.get("replies"):
+            for fault, label in FAULTS.items():
+                counts = (f"{replies[who][fault]} of {replies['count']}" for who in SUBJECTS)
+                rows.append((label, *counts))
     for row in task_rows(work.finished):
         rows.append((task_label(row), *(describe_score(row, subject) for subject in SUBJECTS)))
+    return rows
+
+
+def text_rows(work: Worklist) -> list[Row]:
+    """Return the scores on each text. Results of earlier releases have only a mean."""
+    record = work.finished.get(work.plan.jobs["evaluate"])
+    if not record or "kl_p99" not in record.metrics:
+        return []
+    rows: list[Row] = []
+    for name, own in [
+        (record.metrics["text"], record.metrics),
+        *record.metrics.get("texts", {}).items(),
+    ]:
+        is_part = own["tokens"] < own["windows"] * own["length"]
+        label = "held-out calibration" if name == CALIBRATION else name
+        error = "" if own["kl_stderr"] is None else f" ± {own['kl_stderr']:.4f}"
+        rows.append(
+            (
+                label + " (answers)" * is_part,
+                f"{own['tokens']:,}",
+                f"{own['kl']:.4f}{error}",
+                *(f"{own[key]:.3f}" for key in ("kl_p99", "kl_p999")),
+                f"{own['top1_agreement']:.1%}",
+            )
+        )
     return rows
 
 
@@ -173,7 +205,9 @@ def measured_on(work: Worklist, public: bool = False) -> str:
     text = scored.metrics["text"]
     if public:
         text = public_text_name(work.plan.config.eval, local_sources(work.plan.spec))
-    return f"Measured on {text}: {windows}, unseen in calibration."
+    is_part = scored.metrics.get("tokens", count * length) < count * length
+    answers = " Of conversations, only the answers count." * is_part
+    return f"Measured on {text}: {windows}, unseen in calibration.{answers}"
 
 
 def in_llama_cpp(work: Worklist) -> str | None:

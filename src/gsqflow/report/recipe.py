@@ -9,10 +9,9 @@ from gsqflow.config.completion import choose_edition, completed
 from gsqflow.config.editions import EDITIONS
 from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import TABLES, Config, size_name
-from gsqflow.config.text import SELF, Text
+from gsqflow.config.text import GENERATED, Text
 from gsqflow.config.values import merged
 from gsqflow.pipeline.spec import Spec
-from gsqflow.text.sources import text_name
 
 OWN_TEXT, OWN_FILE = "the publisher's own text", "the file that was refined"
 CONVERTED = "the 16-bit file from llama.cpp's converter"
@@ -33,9 +32,8 @@ def local_sources(spec: Spec) -> set[str]:
 
 def public_text_name(text: Text, local: Collection[str]) -> str:
     """Name a text, but none of the `local` sources, whose names are the user's own affair."""
-    if text.source == SELF:
-        return text_name(text)
-    names = (OWN_TEXT if part.source in local else part.source for part in text.parts)
+    sources = (part.source for part in text.parts)
+    names = (OWN_TEXT if name in local else GENERATED.get(name, name) for name in sources)
     return " + ".join(dict.fromkeys(names))
 
 

@@ -38,6 +38,8 @@ def _page(work: Worklist) -> str:
         jobs_left=len(work.pending),
         quality=facts.quality_rows(work),
         measured_on=facts.measured_on(work),
+        texts=facts.text_rows(work),
+        text_columns=facts.TEXT_COLUMNS,
         in_llama_cpp=facts.in_llama_cpp(work),
         gains=facts.gain_rows(work),
         charts=list(charts(work)),

@@ -113,8 +113,10 @@ class Layout:
     def scratch(self, job: Job) -> Path:
         return self.work / "scratch" / f"{_flat(job.name)}-{job.key}"
 
-    def checkpoint(self, job: Job) -> Path:
-        return self.work / "checkpoints" / f"{_flat(job.name)}-{job.key}.safetensors"
+    def checkpoints(self, job: Job) -> tuple[Path, Path]:
+        """The job's checkpoint, and the folder for the parts that several processes save."""
+        folder, name = self.work / "checkpoints", _flat(job.name)
+        return folder / f"{name}-{job.key}.safetensors", folder / f"{name}-parts-{job.key}"
 
     @property
     def tickets(self) -> Path:

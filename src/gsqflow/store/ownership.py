@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gsqflow.config.schema import Config
-from gsqflow.config.text import SELF
+from gsqflow.config.text import GENERATED
 from gsqflow.config.variants import FOLDER
 from gsqflow.errors import GsqflowError
 from gsqflow.pipeline.job import Job
@@ -94,12 +94,13 @@ def _inputs(config: Config) -> Iterator[tuple[str, str]]:
     single = {"model": config.model, "init.gguf": config.init_gguf}
     single |= {"eval.answers": config.eval.answers, "gguf.projector": config.gguf.projector}
     single |= {"gguf.converter": config.gguf.converter, "gguf.base": config.gguf.base}
+    single |= {"self_chat.prompts": config.self_chat.prompts}
     if isinstance(config.allocation, str):
         single["allocation"] = config.allocation
     named = [*single.items(), *(("eval.tasks", task) for task in config.eval.tasks)]
     yield from ((key, name) for key, name in named if name and Path(name).exists())
     for key, text in config.texts.items():
-        for name in (location(part.source) for part in text.parts if part.source != SELF):
+        for name in (location(part.source) for part in text.parts if part.source not in GENERATED):
             if Path(name).exists() or glob.has_magic(name):
                 yield f"{key}.source", name
 

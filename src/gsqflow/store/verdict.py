@@ -26,7 +26,7 @@ def time_problems(work: Worklist, estimates: Estimates) -> list[str]:
     """A job that trains goes on from its checkpoint. Any other must end within Slurm's limit."""
     limit, whole = (
         work.plan.config.slurm.max_time,
-        (j for j in work.pending if not j.declaration.trains),
+        (j for j in work.pending if not (j.declaration.trains or j.declaration.resumes)),
     )
     longest = {
         job.stage: estimates.seconds(job) / 60 for job in sorted(whole, key=estimates.seconds)

@@ -36,7 +36,7 @@ def render_chat(tokenizer: Any, turns: list[Any], record: dict[str, Any]) -> str
         raise GsqflowError(
             "this is a conversation, but the model has no chat template. Use plain text for it."
         )
-    messages = [_message(turn) for turn in turns]
+    messages = [parsed_message(turn) for turn in turns]
     if not messages:
         return ""
     system = record.get("system")
@@ -61,7 +61,7 @@ def _render(tokenizer: Any, messages: list[Message], tools: list[Any] | None) ->
         else message
         for number, message in enumerate(messages)
     ]
-    probe = _apply(tokenizer, marked, tools)
+    probe = apply_template(tokenizer, marked, tools)
     if marked == messages:
         return probe
     dropped = {
@@ -75,7 +75,9 @@ def _render(tokenizer: Any, messages: list[Message], tools: list[Any] | None) ->
         else message
         for number, message in enumerate(messages)
     ]
-    return _PLACE.sub(lambda place: _thought(place, dropped), _apply(tokenizer, slotted, tools))
+    return _PLACE.sub(
+        lambda place: _thought(place, dropped), apply_template(tokenizer, slotted, tools)
+    )
 
 
 def _thought(place: re.Match[str], dropped: dict[str, str]) -> str:
@@ -92,25 +94,27 @@ def _slot(number: int) -> str:
     return f"\ue000{number}\ue001"  # private-use characters, which no template alters
 
 
-def _apply(tokenizer: Any, messages: list[Message], tools: list[Any] | None) -> str:
+def apply_template(
+    tokenizer: Any, messages: list[Message], tools: list[Any] | None = None, **options: Any
+) -> str:
     try:
         own = tokenizer.get_chat_template(tools=tools)
         template = _DATE_CALL.sub(lambda call: repr(TODAY.strftime(call[2])), own)
         return tokenizer.apply_chat_template(
-            messages, tools, chat_template=template, tokenize=False
+            messages, tools, chat_template=template, tokenize=False, **options
         )
     # A template is a program, and can fail in any way.
     except Exception as error:
         if len(messages) > 1 and [each["role"] for each in messages[:2]] == ["system", "user"]:
             system, first, *rest = messages  # some templates know no system role
             joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
-            return _apply(tokenizer, [joined, *rest], tools)
+            return apply_template(tokenizer, [joined, *rest], tools, **options)
         raise GsqflowError(
             f"the model's chat template refuses this conversation: {error}"
         ) from error
 
 
-def _message(turn: Any) -> Message:
+def parsed_message(turn: Any) -> Message:
     # Tables give every message each field that any has, as a null.
     fields = turn.items() if isinstance(turn, dict) else ()
     given: Message = {

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Calibration tokenizes a sample of its source: about four times the text that it needs.
 SAMPLED_CHARACTERS_PER_TOKEN = 16
+OPENING_CHARACTERS_PER_TOKEN = 10  # enough of a conversation to fill a window
 LEAST_SAMPLED_CHARACTERS = 1 << 22
 STREAMED_SAMPLES = 4  # a data set may be endless, so only this many samples' worth is read
 # Short passages spread a sample over a long document. Long ones tokenize much as the whole does.
@@ -34,10 +36,18 @@ MOST_NAMED = 10  # of the skipped files, in the warning. The log names all.
 
 class Corpus:
     def __init__(
-        self, part: Source, paths: list[Path], workdir: Path, tokenizer: Any, length: int
+        self,
+        part: Source,
+        paths: list[Path],
+        workdir: Path,
+        tokenizer: Any,
+        length: int,
+        aligned: bool = False,
     ) -> None:
         """`paths` are the source's local files, and `workdir` what its name is relative to."""
         self._part, self._tokenizer, self._length = part, tokenizer, length
+        self._aligned = aligned
+        self._cut = partial(cut_windows, tokenizer=tokenizer, length=length, aligned=aligned)
         self._paths = [path for path in paths if format_of(path)]
         self._folder = workdir / location(part.source)
         self._dataset = None if paths else location(part.source)
@@ -52,10 +62,12 @@ class Corpus:
         tokens = (training + held_out) * self._length
         characters = max(LEAST_SAMPLED_CHARACTERS, SAMPLED_CHARACTERS_PER_TOKEN * tokens)
         passages = self._passages("calibration", seed)
+        if self._aligned:
+            passages = _openings(passages, OPENING_CHARACTERS_PER_TOKEN * self._length)
         if self._dataset:
             passages = _first(passages, STREAMED_SAMPLES * characters)
         sample = sample_passages(passages, characters, seed)
-        windows = list(cut_windows(sample, self._tokenizer, self._length))
+        windows = list(self._cut(sample))
         order = np.random.default_rng(seed).permutation(len(windows))
         trained, held = split_windows([windows[index] for index in order], training, held_out)
         shared = documents_of(trained) & documents_of(held)
@@ -65,13 +77,13 @@ class Corpus:
 
     def streamed(self, seed: int) -> Iterator[Window]:
         """Yield windows as they are read: a file's in order, and a data set's shuffled."""
-        return cut_windows(self._passages("calibration", seed), self._tokenizer, self._length)
+        return self._cut(self._passages("calibration", seed))
 
     def evaluation(self, count: int, seen: np.ndarray, used: Collection[int]) -> list[Window]:
         """Return the first windows that share no text with `seen`, nor any `used` document."""
 
         def first(passages: Iterable[Passage]) -> list[Window]:
-            windows = cut_windows(passages, self._tokenizer, self._length)
+            windows = self._cut(passages)
             return list(
                 islice(unseen_windows(windows, self._length, seen, consecutive=True), count)
             )
@@ -128,6 +140,15 @@ class Corpus:
             self._part.source,
             splits,
         )
+
+
+def _openings(passages: Iterable[Passage], characters: int) -> Iterator[Passage]:
+    """Keep of each conversation what a window can use, so that long ones don't fill the sample."""
+    for passage in passages:
+        if not passage.is_chat:
+            yield passage
+        elif passage.opens:
+            yield replace(passage, text=passage.text[:characters])
 
 
 def _first(passages: Iterable[Passage], characters: int) -> Iterator[Passage]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from gsqflow.text.documents import Passage
+from gsqflow.text.turns import Turns
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +16,7 @@ class Window:
     tokens: np.ndarray
     documents: frozenset[int] = frozenset()
     opening: int = 0  # how many of its tokens were put before the text
+    unscored: np.ndarray | None = None  # marks the tokens of conversations that are no answer's
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
@@ -22,31 +25,52 @@ def opening_tokens(tokenizer: Any) -> list[int]:
     return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
 
-def cut_windows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Iterator[Window]:
+def cut_windows(
+    passages: Iterable[Passage], tokenizer: Any, length: int, aligned: bool = False
+) -> Iterator[Window]:
     """Join documents with the end token and cut them up, without padding.
 
     Each window opens as the model's inputs do, since models park attention on that first token.
+    If `aligned`, none opens within a conversation, whose rest is dropped where a window ends.
     """
     usual, end, start = opening_tokens(tokenizer), tokenizer.eos_token_id, tokenizer.bos_token_id
+    turns = cache(partial(Turns, tokenizer))
     tokens: list[int] = []
+    unscored: list[bool] = []
     documents: set[int] = set()
     opening, added, last = usual, 0, list[int]()
     for passage in passages:
-        # A chat template writes its own start token, even where the tokenizer adds none.
-        marks = passage.opens and not passage.is_chat
-        ids = tokenizer(passage.text, add_special_tokens=marks, verbose=False).input_ids
+        if (is_aligned := aligned and passage.is_chat) and not passage.opens:
+            continue
+        ids, skipped = _encoded(passage, tokenizer, turns() if is_aligned else None)
         if passage.opens:
             opening = [start] if passage.is_chat and ids[:1] == [start] else usual
-            if last and end is not None and end not in last:
-                ids = [end, *ids]
+            if last and end is not None and end not in last and (tokens or not is_aligned):
+                ids, skipped = [end, *ids], [is_aligned, *skipped]
         last, position = ids[-2 if passage.is_chat else -1 :], 0
         while position < len(ids):
             if not tokens and ids[position : position + len(opening)] != opening:
-                tokens, added = list(opening), len(opening)
-            taken = ids[position : position + length - len(tokens)]
-            tokens += taken
-            position += len(taken)
+                tokens, unscored, added = list(opening), [is_aligned] * len(opening), len(opening)
+            taken = slice(position, position := position + length - len(tokens))
+            tokens += ids[taken]
+            unscored += skipped[taken]
             documents.add(passage.document)
             if len(tokens) == length:
-                yield Window(np.array(tokens, np.int32), frozenset(documents), added)
-                tokens, documents, added = [], set(), 0
+                marks = np.array(unscored) if any(unscored) else None
+                yield Window(np.array(tokens, np.int32), frozenset(documents), added, marks)
+                tokens, unscored, documents, added = [], [], set(), 0
+                if is_aligned:
+                    break
+
+
+def _encoded(passage: Passage, tokenizer: Any, turns: Turns | None) -> tuple[list[int], list[bool]]:
+    """Return its tokens, and for each whether it lies outside the answers that `turns` finds."""
+    # A chat template writes its own start token, even where the tokenizer adds none.
+    options = {"add_special_tokens": passage.opens and not passage.is_chat, "verbose": False}
+    encoded = tokenizer(passage.text, return_offsets_mapping=turns is not None, **options)
+    if turns is None:
+        return encoded.input_ids, [False] * len(encoded.input_ids)
+    in_answer = np.zeros(len(passage.text) + 1, bool)  # by where a token ends
+    for first, stop in turns.answer_spans(passage.text):
+        in_answer[first + 1 : stop + 1] = True
+    return encoded.input_ids, [not in_answer[stop] for _, stop in encoded.offset_mapping]

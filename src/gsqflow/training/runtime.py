@@ -10,19 +10,19 @@ import torch
 from gsqflow.config.schema import Cuda
 from gsqflow.models.checkpoint import CPU
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
-from gsqflow.training.state import TrainState
+from gsqflow.training.state import Resumable
 from gsqflow.training.triton_support import uses_triton
 
 Report = Callable[[int, int], None]  # is told how much of how much is done
 
 
 class Supervisor:
-    """Whoever watches a training loop. This one keeps nothing and tells nobody."""
+    """Whoever watches long work. This one keeps nothing and tells nobody."""
 
-    def resume(self, state: TrainState) -> None:
+    def resume(self, state: Resumable) -> None:
         """Restore the state, if an earlier attempt left one."""
 
-    def after_step(self, state: TrainState) -> None:
+    def after_step(self, state: Resumable) -> None:
         """Save the state if it is time to, or stop the training with an exception."""
 
     def report(self, done: int, total: int, loss: float | None = None) -> None:

@@ -1,6 +1,7 @@
 """All that training changes, which is what a checkpoint holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -19,6 +20,40 @@ class Shard(Protocol):
         """Take this process's part of it."""
 
 
+@dataclass(frozen=True)
+class Part:
+    """This process's stretch of a flat tensor that is too large to gather."""
+
+    values: Tensor
+    start: int
+
+    def restore(self, saved: Tensor, start: int) -> None:
+        """Take what another stretch has of this one."""
+        first, last = max(start, self.start), min(start + len(saved), self.start + len(self.values))
+        if first < last:
+            own = self.values[first - self.start : last - self.start]
+            own.copy_(saved[first - start : last - start])
+
+
+class Resumable(Protocol):
+    """Work that goes in steps, between which it can be saved."""
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def steps_done(self) -> int: ...
+
+    def gather(self) -> dict[str, Tensor]:
+        """Return the state on the host. Every process must call this, and rank 0 gets all of it."""
+
+    def own_parts(self) -> dict[str, Tensor]:
+        """Return the rest of it, of which each process saves its own."""
+
+    def restore(self, saved: Mapping[str, Tensor], parts: Sequence[Mapping[str, Tensor]]) -> None:
+        """`parts` may be of another number of processes."""
+
+
 class TrainState:
     """Noise, the order of the windows and the rates follow from the step, so none is here."""
 
@@ -29,9 +64,10 @@ class TrainState:
         validations: Tensor,
         device: torch.device,
         process_group: ProcessGroup,
+        parts: Mapping[str, Part] | None = None,
     ) -> None:
         """The trainer changes `tensors` in place. `validations` is its table with no rows yet."""
-        self._tensors, self._process_group = tensors, process_group
+        self._tensors, self._parts, self._process_group = tensors, parts or {}, process_group
         self.steps, self.steps_done = steps, 0
         self.losses = torch.zeros(steps, device=device)
         self.validations = validations  # a row holds a step's number, and its held-out losses
@@ -50,7 +86,6 @@ class TrainState:
 
     @torch.no_grad()
     def gather(self) -> dict[str, Tensor]:
-        """Return the state on the host. Every process must call this, and rank 0 gets all of it."""
         saved = {
             "steps_done": torch.tensor(self.steps_done),
             "losses": self.losses.cpu(),
@@ -60,10 +95,22 @@ class TrainState:
             whole = tensor.detach() if isinstance(tensor, Tensor) else tensor.gather()
             if self._process_group.is_rank_zero:
                 saved[name] = whole.cpu()
+        if self._process_group.size == 1:
+            saved |= {name: part.values.cpu() for name, part in self._parts.items()}
         return saved
 
+    def own_parts(self) -> dict[str, Tensor]:
+        parts = self._parts.items() if self._process_group.size > 1 else ()
+        starts = {f"{name}.start": torch.tensor(part.start) for name, part in parts}
+        return starts | {name: part.values.cpu() for name, part in parts}
+
     @torch.no_grad()
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
+    def restore(
+        self, saved: Mapping[str, Tensor], parts: Sequence[Mapping[str, Tensor]] = ()
+    ) -> None:
+        for file in parts or [saved]:
+            for name, part in self._parts.items():
+                part.restore(file[name], int(file.get(f"{name}.start", 0)))
         for name, tensor in self._tensors.items():
             if isinstance(tensor, Tensor):
                 tensor.copy_(saved[name])

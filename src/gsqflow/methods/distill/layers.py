@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from gsqflow.device import matmul_type
 from gsqflow.methods.distill.bundle import Bundle, ByteBundle
-from gsqflow.methods.distill.weights import Draw, LayerWeights, Tensors
+from gsqflow.methods.distill.codes import Draw
+from gsqflow.methods.distill.weights import LayerWeights, Tensors
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.experts import expert_name, stacks_from
 from gsqflow.models.states import States

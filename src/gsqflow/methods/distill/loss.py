@@ -10,12 +10,13 @@ from gsqflow.config.distill import Losses
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 NO_LABEL = -100
+Head = Callable[[Tensor], Tensor]  # from the last block's output to the logits
 
 
 class DistillationLoss:
-    def __init__(self, head: Callable[[Tensor], Tensor], vocabulary: int, weights: Losses) -> None:
-        """Student and teacher share `head`, from the last block's output to the logits."""
-        self._head, self._vocabulary, self._weights = head, vocabulary, weights
+    def __init__(self, head: Head, teacher_head: Head, vocabulary: int, weights: Losses) -> None:
+        self._head, self._teacher_head = head, teacher_head
+        self._vocabulary, self._weights = vocabulary, weights
 
     def __call__(
         self, outputs: Sequence[Tensor], targets: Sequence[Tensor], tokens: Tensor
@@ -43,11 +44,11 @@ class DistillationLoss:
         for start in range(0, len(rows), size):
             part, loss = slice(start, start + size), hidden.new_zeros(())
             leaf = rows[part].requires_grad_()
-            actual = self._log_probabilities(leaf)
+            actual = _log_probabilities(self._head, leaf)
             if weights.kl:
                 assert target is not None
                 with torch.no_grad():
-                    expected = self._log_probabilities(target.flatten(0, 1)[part])
+                    expected = _log_probabilities(self._teacher_head, target.flatten(0, 1)[part])
                     probabilities = expected.exp()
                 loss = loss + weights.kl / len(rows) * ((expected - actual) * probabilities).sum()
             if weights.next_token:
@@ -58,5 +59,6 @@ class DistillationLoss:
             total += loss.detach()
         return total, gradient.view_as(hidden)
 
-    def _log_probabilities(self, rows: Tensor) -> Tensor:
-        return self._head(rows.unsqueeze(0))[0].float().log_softmax(-1)
+
+def _log_probabilities(head: Head, rows: Tensor) -> Tensor:
+    return head(rows.unsqueeze(0))[0].float().log_softmax(-1)

@@ -1,6 +1,7 @@
 """Distilling a whole model: training it, and keeping the step with the least held-out loss."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from gsqflow.methods.distill.trainer import (
     LiveTeacher,
     Teacher,
 )
-from gsqflow.methods.distill.weights import LayerWeights
+from gsqflow.methods.distill.weights import LayerWeights, Trained
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.adapter import BlockModel
 from gsqflow.training.loop import train
@@ -34,26 +35,33 @@ class Distilled:
 
 
 def live_teacher(model: BlockModel, all_layers: bool, runtime: Runtime) -> Teacher:
-    layers = (Layer(model, n, {}, LayerWeights({}, {}, "")) for n in range(len(model.blocks)))
-    return LiveTeacher(Chain(layers, runtime.process_group, runtime.device), all_layers)
+    layers = (
+        Layer(model, n, {}, LayerWeights({}, {}, Trained())) for n in range(len(model.blocks))
+    )
+    return LiveTeacher(
+        model.embed, Chain(layers, runtime.process_group, runtime.device), all_layers
+    )
 
 
 def distill(
-    model: BlockModel,
+    ends: BlockModel,
+    original: BlockModel,
     student: Chain,
     data: DistillationData,
     settings: Distill,
     schedule: GumbelSchedule,
     runtime: Runtime,
 ) -> Distilled:
-    """Student and teacher share the embedding and the head of `model`."""
-    loss = DistillationLoss(model.logits, model.config.vocab_size, settings.losses)
+    """The student has the embedding and the head of `ends`, which may be the original."""
+    loss = DistillationLoss(ends.logits, original.logits, ends.config.vocab_size, settings.losses)
     trainer = Distiller(student, loss, data, settings, schedule, runtime.process_group)
     state = trainer.state
     rates = "distill.rate" + " or distill.code_rate" * (settings.train == "codes")
     try:
-        with model.ends():
-            model.narrow(model.model)
+        with ExitStack() as held:
+            for model in dict.fromkeys((ends, original)):
+                held.enter_context(model.ends())
+                model.narrow(model.model)
             train(trainer, runtime.supervisor, settings.validation_steps, trainer.validate)
             trainer.validate()
     except Diverged:

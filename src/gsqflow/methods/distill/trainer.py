@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gsqflow.config.distill import Distill
 from gsqflow.device import block_precision, unused_bytes
+from gsqflow.methods.distill.codes import Draw
 from gsqflow.methods.distill.layers import Chain
 from gsqflow.methods.distill.loss import DistillationLoss
 from gsqflow.methods.distill.schedule import rate_share
-from gsqflow.methods.distill.weights import Draw
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.states import States
 from gsqflow.process_group import ProcessGroup
@@ -22,20 +22,22 @@ from gsqflow.seeds import derive_seed
 from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import micro_batches
 from gsqflow.training.schedule import batch_at
-from gsqflow.training.state import Shard, TrainState
+from gsqflow.training.state import Part, TrainState
 
 logger = logging.getLogger("gsqflow.distill")
 
-# Given windows' numbers and their embeddings, returns the original's outputs.
-Teacher = Callable[[Sequence[int], States], list[Tensor]]
+# Given windows' numbers and their tokens, returns the original's outputs.
+Teacher = Callable[[Sequence[int], Tensor], list[Tensor]]
 
 
 @dataclass(frozen=True)
 class LiveTeacher:
+    embed: Callable[[Tensor], States]
     chain: Chain
     all_layers: bool
 
-    def __call__(self, _windows: Sequence[int], states: States) -> list[Tensor]:
+    def __call__(self, _windows: Sequence[int], tokens: Tensor) -> list[Tensor]:
+        states = self.embed(tokens)
         return self.chain(states.hidden, states.side, None, self.all_layers)
 
 
@@ -54,17 +56,9 @@ class DistillationData:
     micro_batch: int
 
 
-@dataclass(frozen=True)
-class _FsdpShard:
-    tensor: Any  # a DTensor
-    process_group: ProcessGroup
-
-    def gather(self) -> Tensor:
-        return self.tensor.detach().full_tensor()
-
-    def restore(self, whole: Tensor) -> None:
-        own = self.process_group.share(len(whole))
-        self.tensor.to_local().copy_(whole[own.start : own.stop])
+def _own_part(flat: Any, process_group: ProcessGroup) -> Part:
+    local = flat.detach().to_local() if hasattr(flat, "to_local") else flat.detach()
+    return Part(local, process_group.share(len(flat)).start)
 
 
 class Distiller:
@@ -92,12 +86,13 @@ class Distiller:
         self._device = student.device
         self._is_settled = student.device.type != "cuda"
         best = {f"{name}.best": tensor for name, tensor in self._best.items()}
-        tensors: dict[str, Tensor | Shard] = {
-            name: _FsdpShard(tensor, process_group) if hasattr(tensor, "to_local") else tensor
-            for name, tensor in (self._adam.tensors() | best).items()
-        }
+        tensors = self._adam.tensors() | best
+        counts = {name: each for name, each in tensors.items() if not each.ndim}
+        parts = {n: _own_part(each, process_group) for n, each in tensors.items() if each.ndim}
         validations = torch.zeros(0, 2, dtype=torch.float64)  # a step's number and its loss
-        self.state = TrainState(tensors, settings.steps, validations, self._device, process_group)
+        self.state = TrainState(
+            counts, settings.steps, validations, self._device, process_group, parts
+        )
 
     @property
     def best(self) -> tuple[int, float]:
@@ -157,7 +152,7 @@ class Distiller:
         with block_precision(self._device):
             with torch.no_grad():
                 states = self._data.embed(tokens)
-                targets = self._data.teacher(windows, states)
+                targets = self._data.teacher(windows, tokens)
             all_layers = bool(self._settings.losses.hidden)
             outputs = self._student(states.hidden, states.side, draw, all_layers)
             return self._loss(outputs, targets, tokens)

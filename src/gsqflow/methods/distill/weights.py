@@ -1,8 +1,7 @@
 """What distillation trains of a packed layer, and the weights that follow from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -16,52 +15,36 @@ from gsqflow.formats.binary_factors import (
     trainable_signs,
 )
 from gsqflow.formats.block import modules_with, norms_in
-from gsqflow.formats.grid import Grid, Listed, Unrounded
+from gsqflow.formats.grid import Grid
 from gsqflow.formats.packing import CODES, SCALE, SHAPE, pack_codes, parts_of, unpack_weight
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
-from gsqflow.methods.gsq.listed import blend
-from gsqflow.methods.gsq.logits import Prior, initial_logits
-from gsqflow.methods.gsq.noise import GumbelNoise
-from gsqflow.methods.gsq.sampler import probabilities_of, relax
+from gsqflow.methods.distill.codes import CodeTraining, Draw, RelaxedLogits
 from gsqflow.seeds import derive_seed
 from gsqflow.training.lion import LEAST_SHARE
 
 Tensors = dict[str, Tensor]
 SCALE_ENDINGS = tuple(f".{name}" for name in (SCALE, *(STORED[part] for part in SCALES)))
+MINIMUM_ENDING = ".weight_min_scales"
 
 
 @dataclass(frozen=True)
-class Draw:
-    """What a step's soft codes follow from, so that every pass and process gets the same."""
+class Trained:
+    """What is trained besides the scales and the norms, and how."""
 
-    seed: int
-    kappa: float
-    tau: float
-
-
-class _Relaxed(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, logits: Tensor, candidates: Tensor, draw: Draw) -> Tensor:
-        noise = GumbelNoise(draw.seed, logits.device).draw(logits.shape)
-        with torch.autocast(logits.device.type, enabled=False):
-            soft, derivatives = relax(logits, candidates, noise, draw.kappa, draw.tau)
-        context.save_for_backward(derivatives)
-        return soft
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.saved_tensors[0] * gradient, None, None
+    minimums: bool = False
+    codes: CodeTraining = field(default_factory=RelaxedLogits)
+    sign_gradient: str = ""  # of binary factors
 
 
 class LayerWeights:
     """It holds no weights. Its methods take the stored ones, `gains` and `latents`.
 
-    A scale or norm weight is its stored value times one plus its gain. Latents are the logits of
-    codes, or the values behind the signs of binary factors.
+    A scale or norm weight is its stored value times one plus its gain. Latents are the values
+    behind codes, or behind the signs of binary factors.
     """
 
-    def __init__(self, stored: Tensors, grids: Mapping[str, Grid], sign_gradient: str) -> None:
-        self._grids, self._sign_gradient = grids, sign_gradient
+    def __init__(self, stored: Tensors, grids: Mapping[str, Grid], trained: Trained) -> None:
+        self._grids, self._trained = grids, trained
         self._coded = modules_with(stored, CODES)
         self._factored = modules_with(stored, STORED["middle"])
         # On the host, where reading them doesn't wait for a GPU.
@@ -69,17 +52,15 @@ class LayerWeights:
         self._norms = list(norms_in(stored))
 
     def initial_gains(self, stored: Tensors) -> Tensors:
-        names = [*self._norms, *sorted(name for name in stored if name.endswith(SCALE_ENDINGS))]
+        endings = (*SCALE_ENDINGS, MINIMUM_ENDING) if self._trained.minimums else SCALE_ENDINGS
+        names = [*self._norms, *sorted(name for name in stored if name.endswith(endings))]
         return {name: torch.zeros_like(stored[name], dtype=torch.float32) for name in names}
 
     def initial_latents(self, stored: Tensors, seed: int) -> Tensors:
         latents = {}
         for name in self._coded:
             codes = unpack_weight(parts_of(stored, name)).codes
-            (logits,) = initial_logits(
-                codes, Unrounded(codes), self._grids[name], Prior(), slice(None)
-            )
-            latents[name] = logits.values
+            latents[name] = self._trained.codes.initial(codes, self._grids[name])
         for name in self._factored:
             factors = Factors.from_packed(parts_of(stored, name))
             for part in SIGNS:
@@ -100,7 +81,7 @@ class LayerWeights:
             parameters[f"{name}.weight"] = weight.dequantize()
         for name in self._factored:
             own = parts_of(latents, name)
-            signs = {part: trainable_signs(own[part], self._sign_gradient) for part in own}
+            signs = {part: trainable_signs(own[part], self._trained.sign_gradient) for part in own}
             factors = replace(Factors.from_packed(parts_of(stored, name)), **signs)
             parameters |= factors.thin_parameters(name)
         return parameters
@@ -130,18 +111,9 @@ class LayerWeights:
             for name, each in _scaled(stored, gains).items()
         }
 
-    def _codes(self, name: str, old: Tensor, logits: Tensor, draw: Draw | None) -> Tensor:
-        """Return soft codes, or without a `draw` the likeliest."""
-        candidates = self._grids[name].candidates(old, Unrounded(old), Prior().shifts)
-        if not draw:
-            return candidates.pick(logits.max(0).indices).view(old.shape)
-        own = replace(draw, seed=derive_seed(draw.seed, name))
-        if isinstance(candidates, Listed):
-            noise = GumbelNoise(own.seed, old.device).draw(logits.shape)
-            chances = probabilities_of(logits, noise, own.kappa, own.tau)
-            return blend(chances, candidates.choices.float()).reshape(old.shape)
-        soft = _Relaxed.apply(logits, candidates.values(old.device), own)
-        return candidates.around_origins(soft).view(old.shape)
+    def _codes(self, name: str, packed: Tensor, latent: Tensor, draw: Draw | None) -> Tensor:
+        own = draw and replace(draw, seed=derive_seed(draw.seed, name))
+        return self._trained.codes.codes(packed, self._grids[name], latent, own)
 
 
 def _spread(signs: Tensor, seed: int) -> Tensor:

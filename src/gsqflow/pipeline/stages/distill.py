@@ -44,22 +44,26 @@ TEACHER = Stage(
 
 class DistillSettings(PackedLayers):
     distill: Distill  # its keyed values, with the rate and the warm-up filled in
-    gumbel: Gumbel  # kappa and tau, if codes are trained
+    gumbel: Gumbel  # kappa and tau, if codes are trained through logits
     calibration: Calibration
+    minimums: bool = False  # whether those of GGUF's types are trained
+    offsets: bool = False  # whether codes are trained through those, or else through logits
 
 
 def _distill_cost(load: Workload) -> Cost:
     config, sizes, distill = load.config, load.sizes, load.config.distill
     trained = sizes.quantized_weights // (config.quant.group_within(0) or load.shape.width)
     if distill.train == "codes":
-        signs, logits = 8 * sizes.packed_model_bytes, LOGITS_PER_CODE * sizes.quantized_weights
-        trained += signs if config.quant.is_factored else logits
+        each = 1 if load.settings.get("offsets") else LOGITS_PER_CODE
+        signs, latents = 8 * sizes.packed_model_bytes, each * sizes.quantized_weights
+        trained += signs if config.quant.is_factored else latents
     checkpoint = 4 * STATE_COPIES * trained
     checks = (2 + distill.steps // distill.validation_steps) * config.data.held_out
     live = distill.teacher == "live" and distill.losses.needs_teacher
     windows = (4 + live) * distill.steps * distill.batch + (1 + live) * checks
     processes, frozen = config.distill_processes, _frozen_bytes(load, live)
-    ends = (2 if load.on_gpu else 4) * sizes.table_weights
+    own_ends = bool(load.job.inputs("tables") or config.init_gguf)  # beside the teacher's
+    ends = (2 if load.on_gpu else 4) * sizes.table_weights * (1 + own_ends)
     needed = ends + _step_bytes(load) + (checkpoint + 4 * trained) // processes
     # On one GPU, the frozen weights for which there is no room stay on the host.
     offloads = load.on_gpu and processes == 1
@@ -67,11 +71,13 @@ def _distill_cost(load: Workload) -> Cost:
     spare = min(frozen, load.room(needed + load.portions.training_pass // 2)) * offloads
     passes = 2 * distill.steps * math.ceil(distill.batch / _micro_batch(load)) + checks
     return Cost(
-        memory=max(needed, load.table_bytes + 3 * checkpoint // (4 * processes)),
+        memory=max(
+            needed, load.table_bytes + ends // 2 * own_ends + 3 * checkpoint // (4 * processes)
+        ),
         spare_memory=spare,
         # Pinned memory comes in powers of two.
         host_memory=2 * sizes.table_weights + 3 * frozen // 2 * offloads,
-        saving_memory=checkpoint * load.on_gpu,
+        saving_memory=checkpoint // processes * load.on_gpu,
         operations=load.model_operations * windows * config.data.length,
         traffic=sizes.base_model_bytes * (1 + live)
         + sizes.packed_model_bytes
@@ -123,7 +129,7 @@ DISTILL = Stage(
     name="distill",
     version=1,
     settings=DistillSettings,
-    inputs=("packs", "tokens", "teacher"),
+    inputs=("packs", "tables", "tokens", "teacher"),
     folders="distill",
     cost=_distill_cost,
     files=(LOSSES,),

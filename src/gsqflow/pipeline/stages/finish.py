@@ -1,5 +1,6 @@
 """The stages that export the model and score it."""
 
+import math
 from dataclasses import replace
 
 from gsqflow.config.evaluation import Server
@@ -37,7 +38,12 @@ def _compare_cost(load: Workload) -> Cost:
 
 
 COMPARE = replace(
-    SCORE, name="compare", settings=CompareSettings, folders="compare", cost=_compare_cost
+    SCORE,
+    name="compare",
+    settings=CompareSettings,
+    inputs=(*SCORE.inputs, "distill"),
+    folders="compare",
+    cost=_compare_cost,
 )
 
 
@@ -72,10 +78,18 @@ class EvaluateSettings(Settings):
     text: str  # its name, which metrics.json states
     prompts: list[str] = []
     samples: bool = True
+    replies: int = 0
+    texts: list[str] = []  # the names of the further ones
+    calibration: Calibration
 
 
 def _evaluate_cost(load: Workload) -> Cost:
-    scoring, (least, held, missing) = _scoring_cost(load), load.resident(0)
+    sizes = [
+        (each.windows, each.length) for each in (load.config.eval, *load.config.eval.named.values())
+    ]
+    length = max(own for _, own in sizes)
+    scoring = load.scoring(math.ceil(sum(count * own for count, own in sizes) / length), length)
+    least, held, missing = load.resident(0)
     is_small = load.on_gpu or load.sizes.model_weights <= MOST_SAMPLED_WEIGHTS
     if not load.settings.get("samples", True) or missing or not is_small:
         return scoring
@@ -88,7 +102,7 @@ EVALUATE = Stage(
     name="evaluate",
     version=1,
     settings=EvaluateSettings,
-    inputs=("export", "tokens"),
+    inputs=("export", "tokens", "texts"),
     folders="evaluate",
     cost=_evaluate_cost,
     files=(METRICS, SAMPLES),

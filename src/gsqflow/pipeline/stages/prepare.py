@@ -4,7 +4,7 @@ import math
 
 from gsqflow.config.schema import Include
 from gsqflow.config.text import SELF, Reading, Source, Text
-from gsqflow.pipeline.result_files import TOKENS
+from gsqflow.pipeline.result_files import CONVERSATIONS, TOKENS
 from gsqflow.pipeline.settings import Settings
 from gsqflow.pipeline.stage import LAYER_INPUTS, KeyedValues, Stage, never
 from gsqflow.pipeline.workload import Cost, Workload
@@ -73,6 +73,7 @@ class TokenizeSettings(Settings):
     text_field: str | None = None
     parts: list[TextPart] = []
     template: str | None = None
+    aligned: bool = False  # whether windows start where conversations do
 
     def text(self, names: list[str]) -> Text:
         """Return how to read the sources of these names, which keys know only by contents."""
@@ -87,15 +88,26 @@ class TokenizeSettings(Settings):
         return Text(source=parts, length=self.length)
 
 
+def _generated_share(values: KeyedValues) -> float:
+    parts = values.get("parts") or [{"source": values.get("kind"), "weight": 1}]
+    own = sum(part["weight"] for part in parts if part["source"] == SELF)
+    return float(own / sum(part["weight"] for part in parts))
+
+
 def _generates(values: KeyedValues) -> bool:
-    return values.get("kind") == SELF
+    return _generated_share(values) > 0
 
 
 def _tokenize_cost(load: Workload) -> Cost:
-    sizes, values = load.sizes, load.settings
+    values = load.settings
     if not _generates(values):
         return Cost(memory=32 * load.tokens, waiting_seconds=load.tokens / 1e6)
     windows = sum(values.get(name, 0) for name in ("sequences", "held_out", "windows"))
+    return _generation_cost(load, math.ceil(windows * _generated_share(values)))
+
+
+def _generation_cost(load: Workload, windows: int) -> Cost:
+    sizes, values = load.sizes, load.settings
     length, linears = values["length"], load.shape.linears(sizes.largest_layer)
     keys = linears.get("self_attn.k_proj", (load.shape.width,))[0]
     window = (4 if load.on_gpu else 8) * load.shape.layers * keys * length
@@ -113,11 +125,45 @@ def _tokenize_cost(load: Workload) -> Cost:
     )
 
 
+class ConverseSettings(Settings):
+    split: str
+    model: str
+    template: str | None
+    seed: int
+    windows: int
+    length: int
+    prompts: str | None = None  # the digest of the user's
+    served_as: str | None = None  # the model's name on a server, whose address may change
+
+
+def _converses_here(values: KeyedValues) -> bool:
+    return "served_as" not in values
+
+
+def _converse_cost(load: Workload) -> Cost:
+    # Short conversations share a window, and each waits for its batch's longest.
+    cost = _generation_cost(load, 2 * load.settings["windows"])
+    return cost if _converses_here(load.settings) else Cost(waiting_seconds=cost.waiting_seconds)
+
+
+CONVERSE = Stage(
+    name="converse",
+    version=1,
+    settings=ConverseSettings,
+    inputs=(),
+    folders="conversations/*",
+    cost=_converse_cost,
+    files=(CONVERSATIONS,),
+    uses_gpu=_converses_here,
+    resumes=True,
+    reads_text=True,
+    to_save_memory="Name a `self_chat.server`, or another `source`.",
+)
 TOKENIZE = Stage(
     name="tokenize",
     version=1,
     settings=TokenizeSettings,
-    inputs=("calibration", "evaluation"),
+    inputs=("calibration", "evaluation", "texts", "conversations"),
     folders="tokens/*",
     cost=_tokenize_cost,
     files=(TOKENS,),

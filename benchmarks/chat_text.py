@@ -1,0 +1,168 @@
+"""What the calibration text and distillation do for a chat model, at the size of stock's IQ2_M.
+
+It needs llama.cpp's programs on PATH. All results stay in FOLDER, and a second call goes on from
+them. Everything runs on one thread, so calls with different `--only` names can run side by side.
+Without `--only`, it prints the tables and exits 1 on a miss.
+"""
+
+import argparse
+import hashlib
+import shutil
+import sys
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import stock_tool
+import torch
+from torch import Tensor
+from training import report
+from versus_stock import INSTRUCT, Bench, Row, widen, write_texts
+
+import gsqflow
+from gsqflow import display
+from gsqflow.evaluation.replies import questions
+from gsqflow.evaluation.scoring import score
+from gsqflow.evaluation.stock_files import StockRecipe
+from gsqflow.files import locked
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import CPU
+from gsqflow.models.gguf.checkpoint import GgufCheckpoint
+from gsqflow.models.tokenizer import load_tokenizer
+from gsqflow.pipeline.result_files import TOKENS
+from gsqflow.tensor_files import load_tensors
+
+LENGTH, SEEDS, IMPORTANCE_WINDOWS = 256, (0, 1), 32
+SOURCES, CHOSEN = ("web", "self_chat", "mixture"), "mixture"
+TEXTS = ("wikitext", "code", "answers")
+
+
+class Original(BlockModel):
+    """Every file is compared with it on the same windows, so it goes through those once."""
+
+    @cached_property
+    def _known(self) -> dict[bytes, Tensor]:
+        return {}
+
+    def final_hidden(self, tokens: Tensor, depth: int | None = None) -> Tensor:
+        if (key := tokens.numpy().tobytes()) not in self._known:
+            self._known[key] = super().final_hidden(tokens, depth)
+        return self._known[key]
+
+
+class ChatBench(Bench):
+    def stock_file(self, name: str, text: Path) -> Path:
+        path, recipe = self.folder / f"stock-{name}.gguf", StockRecipe("IQ2_M")
+        stock_tool.quantize(self.original, text, path, recipe, IMPORTANCE_WINDOWS)
+        return path
+
+    def source(self, name: str) -> Any:
+        web = str(self.calibration)
+        return {"web": web, "self_chat": "self_chat", "mixture": [web, "self_chat"]}[name]
+
+    def settings(self, source: str, seed: int) -> dict[str, Any]:
+        return {
+            "seed": seed,
+            "target_size": self.stock_file("web", self.texts["importance"]).stat().st_size,
+            "data": {"source": self.source(source), "sequences": 32, "length": LENGTH},
+            "probe": {"sequences": 8},
+            "gumbel": {"steps": 10},
+            "eval": {
+                "source": self.source("web"),
+                "windows": 2,
+                "length": LENGTH,
+                "samples": False,
+            },
+        }
+
+    def calibrated(self, source: str, seed: int) -> Row:
+        if not (path := self.folder / f"{source}-{seed}.gguf").exists():
+            shutil.copy(self.run(path.stem, self.settings(source, seed)) / "model.gguf", path)
+        return self.judged(path)
+
+    @cached_property
+    def windows(self) -> dict[str, dict[str, Tensor]]:
+        """The answers are to questions of which `self_chat` knows nothing."""
+        (prompts := self.folder / "questions.txt").write_text("\n".join(questions(128)))
+        texts = {name: str(self.texts[name]) for name in TEXTS[:2]} | {"answers": "self_chat"}
+        scored = {"source": self.source("web"), "windows": 16, "length": LENGTH, "texts": texts}
+        changes = {"seed": 99, "eval": scored, "self_chat": {"prompts": str(prompts)}}
+        with locked(self.folder / "texts.lock"):
+            output = self.run("texts", changes, "--until", "tokenize")
+        return {n: load_tensors(output / f"tokens/evaluation-{n}" / TOKENS) for n in TEXTS}
+
+    @cached_property
+    def _original(self) -> Original:
+        return Original(Path(self.model), CPU)
+
+    def judged(self, path: Path) -> Row:
+        def scores() -> dict[str, Any]:
+            model = BlockModel(Path(self.model), CPU, False, GgufCheckpoint(path, self._original))
+            scoring = partial(score, model, self._original, report=lambda *_: None)
+            return {
+                name: scoring(own["tokens"].long(), scored=own.get("scored"))
+                for name, own in self.windows.items()
+            }
+
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        found = stock_tool.remembered(self.folder / f"{digest}.scores", scores)
+        row = {"name": path.stem, "path": path} | {name: found[name]["kl"] for name in TEXTS}
+        print(row, flush=True)
+        return row
+
+    def stock_rows(self) -> list[Row]:
+        """Stock gets its importance matrix from the web text, and from our mixture's windows."""
+        if not (mixed := self.folder / "mixture.txt").exists():
+            data = self.settings("mixture", 0)["data"] | {"sequences": 80}
+            output = self.run("importance", {"data": data}, "--until", "tokenize")
+            tokenizer = load_tokenizer(Path(self.model))
+            mixed.write_text("".join(map(tokenizer.decode, gsqflow.open_run(output).tokens())))
+        texts = {"web": self.texts["importance"], "mixture": mixed}
+        return [self.judged(self.stock_file(name, text)) for name, text in texts.items()]
+
+
+def source_checks(stock: list[Row], ours: dict[str, list[Row]]) -> dict[str, bool]:
+    means = {s: {t: mean(row[t] for row in rows) for t in TEXTS} for s, rows in ours.items()}
+    gain = 1 - means[CHOSEN]["answers"] / means["web"]["answers"]
+    checks = {f"{CHOSEN} lowers the KL on answers by at least 15%: {gain:.0%}": gain >= 0.15}
+    for text in TEXTS:
+        share = max(row[text] for row in ours[CHOSEN]) / min(row[text] for row in stock)
+        checks[f"On {text} it is no worse than llama-quantize: {share:.2f}"] = share <= 1
+    return checks
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for argument in ("calibration", "wikitext", "folder"):
+        parser.add_argument(argument, type=lambda name: Path(name).absolute())
+    runs = {f"{source}-{seed}": (source, seed) for source in SOURCES for seed in SEEDS}
+    parser.add_argument("--only", nargs="+", choices=["stock", *runs])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    folder, wide = options.folder, options.folder / "widened-model"
+    with locked(folder / "lock"):
+        texts = write_texts(options.calibration, options.wikitext, folder)
+        if not (wide / "model.safetensors").exists():
+            widen(wide, INSTRUCT)
+    bench = ChatBench(str(wide), folder / "runs", options.calibration, texts)
+    bench.folder.mkdir(exist_ok=True)
+    parts = {name: partial(bench.calibrated, *run) for name, run in runs.items()}
+    if options.only:
+        for name in options.only:
+            (parts | {"stock": bench.stock_rows})[name]()
+        return 0
+
+    stock = bench.stock_rows()
+    ours = {source: [bench.calibrated(source, seed) for seed in SEEDS] for source in SOURCES}
+    table = display.table("file", "bytes", *TEXTS)
+    for row in (*stock, *(row for rows in ours.values() for row in rows)):
+        table.add_row(
+            row["name"], f"{row['path'].stat().st_size:,}", *(f"{row[t]:.3f}" for t in TEXTS)
+        )
+    display.console().print(table)
+    return report(source_checks(stock, ours))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

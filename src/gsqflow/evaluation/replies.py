@@ -1,0 +1,57 @@
+"""How often a chat model's answers go round in a loop, or don't stop."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.generation import continue_prompts, most_rows, ready_to_write
+from gsqflow.models.tokenizer import end_tokens
+from gsqflow.text.chat import apply_template
+
+MOST_TOKENS = 512
+RUN, REPEATS = 16, 4  # an answer loops if it has the same run of tokens this often
+# Each of these can be answered in far fewer tokens than the limit.
+FORMS = (
+    *("Briefly, what is {}?", "Give three facts about {}.", "Write a short poem about {}."),
+    *("Explain {} to a child in one paragraph.", "Ask me two quiz questions on {}."),
+    *("Write a short note that invites a friend to a talk on {}.", "Why does {} matter?"),
+    "Suggest five titles for a book on {}.",
+)
+TOPICS = (
+    *("gravity", "the Roman Empire", "recursion", "inflation", "jazz", "photosynthesis", "chess"),
+    *("the Moon", "baking bread", "a prime number", "democracy", "the internet", "sleep"),
+    *("a volcano", "machine translation", "the Pacific Ocean"),
+)
+
+
+def questions(count: int) -> list[str]:
+    """Neighbours differ in both form and topic."""
+    pairs = product(range(len(FORMS)), range(len(TOPICS)))
+    return [FORMS[(turn + n) % len(FORMS)].format(TOPICS[n]) for turn, n in pairs][:count]
+
+
+def question_tokens(tokenizer: Any, text: str) -> list[int]:
+    # Thinking would take all of an answer's tokens.
+    asked = [{"role": "user", "content": text}]
+    chat = apply_template(tokenizer, asked, add_generation_prompt=True, enable_thinking=False)
+    return tokenizer(chat, add_special_tokens=False).input_ids
+
+
+def loops(tokens: Sequence[int]) -> bool:
+    runs = Counter(tuple(tokens[n : n + RUN]) for n in range(len(tokens) - RUN + 1))
+    return max(runs.values(), default=0) >= REPEATS
+
+
+def count_faults(model: BlockModel, tokenizer: Any, count: int) -> dict[str, int]:
+    """Count them among the likeliest answers to `count` questions."""
+    prompts = [question_tokens(tokenizer, text) for text in questions(count)]
+    steps, ends = MOST_TOKENS + max(map(len, prompts)), end_tokens(tokenizer)
+    rows, answers = min(count, most_rows(model, steps)), []
+    with ready_to_write(model, rows, steps) as whole:
+        for start in range(0, count, rows):
+            own = prompts[start : start + rows]
+            answers += continue_prompts(whole, own, [MOST_TOKENS] * len(own), ends)
+    unstopped = sum(len(answer) == MOST_TOKENS for answer in answers)
+    return {"looping": sum(map(loops, answers)), "unstopped": unstopped}

@@ -1,0 +1,1 @@
+"""Conversations that a model writes through its own chat template."""

@@ -1,0 +1,35 @@
+"""The user's own first messages, from which the model writes conversations."""
+
+from pathlib import Path
+from typing import Any
+
+from gsqflow import limits
+from gsqflow.errors import GsqflowError
+from gsqflow.files import open_text
+from gsqflow.text.chat import parsed_message
+from gsqflow.text.documents import record_passages
+from gsqflow.text.files import SUFFIXES, format_of, read_records
+from gsqflow.text.records import numbered_lines
+
+
+def read_prompts(path: Path) -> list[str]:
+    """A text file has one on each line, and any other in each record."""
+    if not path.is_file():
+        raise GsqflowError(f"there is no file {path.absolute()}.")
+    if (kind := format_of(path)) is None:
+        raise GsqflowError(f"{path} is none of {', '.join(SUFFIXES)}, gzipped or not.")
+    if kind == ".txt":
+        with open_text(path) as file:
+            texts = [line for _, line in numbered_lines(path, file)]
+    else:
+        records = read_records(path)
+        passages = record_passages(records, None, _first_message, limits.RECORD_CHARACTERS)
+        texts = [passage.text for passage in passages]
+    if not (prompts := list(dict.fromkeys(filter(None, map(str.strip, texts))))):
+        raise GsqflowError(f"{path} holds no prompt.")
+    return prompts
+
+
+def _first_message(turns: list[Any], _record: dict[str, Any]) -> str:
+    messages = map(parsed_message, turns)
+    return next((each["content"] for each in messages if each["role"] == "user"), "")

@@ -1,0 +1,48 @@
+"""Have the model write conversations, for a text whose source is `self_chat`."""
+
+from contextlib import ExitStack
+
+import numpy as np
+
+from gsqflow.config.evaluation import Server
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.self_chat.dialogue import PROMPT_TOKENS, Dialogue
+from gsqflow.methods.self_chat.transcript import Transcript
+from gsqflow.methods.self_chat.writers import LocalWriter, ServerWriter, Writer
+from gsqflow.models.generation import most_rows, ready_to_write
+from gsqflow.pipeline.result_files import CONVERSATIONS
+from gsqflow.pipeline.stages.prepare import ConverseSettings
+from gsqflow.seeds import derive_seed
+from gsqflow.text.prompts import read_prompts
+
+SERVER_BATCH = 64
+SCORED_SHARE = 5  # one in so many of the user's prompts is kept for the scores
+
+
+def run(settings: ConverseSettings, io: JobIO) -> Metrics:
+    tokenizer, steps = io.tokenizer(), settings.length + PROMPT_TOKENS
+    transcript = Transcript(tokenizer, settings.windows, settings.length)
+    with ExitStack() as held:
+        writer: Writer
+        if settings.served_as and (url := io.sources.chat_server):
+            writer = ServerWriter(Server(url=url, model=settings.served_as), tokenizer)
+            most = SERVER_BATCH
+        else:
+            most = most_rows(model := io.model(), steps)
+            writer = LocalWriter(held.enter_context(ready_to_write(model, most, steps)), tokenizer)
+        dialogue = Dialogue(writer, tokenizer, settings.length)
+        seed = derive_seed(settings.seed, "converse", settings.split)
+        transcript.write(dialogue, prompts_of(settings, io), most, seed, io.runtime.supervisor)
+    (io.folder / CONVERSATIONS).write_bytes(transcript.data)
+    return {"conversations": len(transcript.lines)}
+
+
+def prompts_of(settings: ConverseSettings, io: JobIO) -> list[str]:
+    """Return those of the job's split, shuffled. Scores get none that training gets."""
+    if not io.sources.chat_prompts:
+        return []
+    prompts = read_prompts(io.sources.chat_prompts)
+    order = np.random.default_rng(derive_seed(settings.seed, "prompts")).permutation(len(prompts))
+    count = max(1, len(prompts) // SCORED_SHARE)
+    is_scored = settings.split.startswith("evaluation")
+    return [prompts[place] for place in (order[:count] if is_scored else order[count:])]

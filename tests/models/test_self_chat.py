@@ -1,0 +1,248 @@
+"""Conversations that the model writes, and scores on several texts, against stock transformers."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from support.chats import TEMPLATES, THINKING, chat_tokenizer, make_chat_model
+from support.direct import Direct
+from support.families import make_family, stock_load
+from support.moments import EVERY_STEP
+from support.project import LEFT_OUT
+from support.server import serving
+from support.stopping import killed_after
+from support.tiny import make_model
+
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation import replies
+from gsqflow.methods.self_chat.dialogue import Conversation, Dialogue
+from gsqflow.methods.self_chat.subjects import TOOLS, Start
+from gsqflow.models import generation
+from gsqflow.models.adapter import BlockModel
+from gsqflow.models.checkpoint import CPU
+from gsqflow.report.writing import write_report
+from gsqflow.store.output import look_at
+
+UNTRAINED = {"gumbel": {"steps": 0}, "hessian": {"sequential": False}}
+CHAT = {"source": "self_chat", "sequences": 6, "held_out": 2, "length": 128}
+
+
+def written(project, split="calibration"):
+    data = (project.output / f"conversations/{split}/conversations.jsonl").read_bytes()
+    return [json.loads(line) for line in data.splitlines()]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        *(pytest.param(n, marks=pytest.mark.long) for n in ("gemma4", "qwen3_5", "nemotron_h")),
+    ],
+)
+def test_a_batch_of_unlike_prompts_goes_on_as_each_would_alone(family, tmp_path):
+    stock = make_family(tmp_path, family, torch.float32)
+    prompts = [torch.randint(1, 200, (size,)).tolist() for size in (3, 9, 4, 17, 3)]
+    limits, expected = [12, 2, 20, 9, 5], []
+    for prompt, limit in zip(prompts, limits, strict=True):
+        tokens = list(prompt)
+        for _ in range(limit):
+            tokens.append(
+                int(stock(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax())
+            )
+        expected.append(tokens[len(prompt) :])
+    end = expected[0][4]
+    expected = [each[: [*each, end].index(end)] for each in expected]
+    with BlockModel(tmp_path, CPU).runnable(resident=99) as whole:
+        assert generation.continue_prompts(whole, prompts, limits, [end]) == expected
+
+
+def test_a_killed_generation_resumes_to_the_same_bytes_and_its_file_can_be_reused(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(generation, "FEW_ROWS", 4)
+    make_chat_model(tmp_path / "model")
+    project = Direct.around(tmp_path, data=CHAT, **UNTRAINED, **EVERY_STEP)
+    windows, expected = project.finish("tokens/calibration").tokens(), written(project)
+    assert windows.shape == (8, 128)
+    subjects = {"chat", "code", "mathematics", "languages", "tools"}
+    assert {each["subject"] for each in expected} == subjects
+    assert all(each["messages"][-1]["role"] == "assistant" for each in expected)
+
+    shutil.copy(project.output / "conversations/calibration/conversations.jsonl", tmp_path)
+    shutil.rmtree(project.output)
+    with killed_after("converse", 1):
+        project.finish()
+    with caplog.at_level("INFO", "gsqflow"):
+        assert torch.equal(project.finish("tokens/calibration").tokens(), windows)
+    assert "Resuming after step" in caplog.text and written(project) == expected
+
+    data = CHAT | {"source": "conversations.jsonl", "sequences": 4, "length": 64}
+    project.configure(data=data, output="again", **UNTRAINED)
+    project.output = tmp_path / "again"
+    starts = {tuple(row[:30].tolist()) for row in project.finish("tokens/calibration").tokens()}
+    tokenizer = chat_tokenizer(tmp_path, None)
+    assert all(tokenizer.decode(each).startswith(("<user>", "<system>")) for each in starts)
+
+
+def test_mixed_sources_and_named_texts_are_scored_as_a_stock_model_scores_them(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(replies, "MOST_TOKENS", 20)
+    original = stock_load(make_chat_model(tmp_path / "model", dtype=torch.float32))
+    (tmp_path / "prompts.txt").write_text("\n".join(f"Question {n}?" for n in range(10)))
+    (tmp_path / "odd.txt").write_text("".join(map(str, range(900))))
+    texts = {"chat": {"source": "self_chat", "length": 64}, "odd": "odd.txt"}
+    data = {"source": ["self_chat", "self", "calibration.jsonl"], "sequences": 9, "held_out": 3}
+    changes = {"data": data, "self_chat": {"prompts": "prompts.txt"}, **UNTRAINED}
+    project = Direct.around(tmp_path, eval={"texts": texts, "replies": 3}, **changes)
+    run = project.finish()
+    tokenizer, quantized = chat_tokenizer(tmp_path, None), stock_load(project.output / "model")
+    shown = [tokenizer.decode(row) for row in run.tokens()]
+    assert sum(each.startswith("<user>\nQuestion") for each in shown) == 4
+    asked, scored = (
+        {each["messages"][0]["content"] for each in written(project, split)}
+        for split in ("calibration", "evaluation-chat")
+    )
+    assert len(asked) == 8 and len(scored) == 2 and not asked & scored
+
+    assert list(run.metrics["texts"]) == ["chat", "odd", "calibration"]
+    for name in texts:
+        windows, ours = run.tokens(f"evaluation-{name}").long(), run.metrics["texts"][name]
+        with torch.no_grad():
+            pair = [
+                torch.distributions.Categorical(logits=m(windows).logits)
+                for m in (original, quantized)
+            ]
+        kls = torch.distributions.kl_divergence(*pair).numpy()
+        if name == "chat":
+            counts = answer_positions(windows, tokenizer)
+            assert ours["tokens"] == counts.sum() < counts.size
+        else:
+            counts = np.ones_like(kls, bool)
+            assert ours["kl_stderr"] == pytest.approx(kls.mean(1).std(ddof=1) / 2, rel=1e-3)
+        expected = [kls[counts].mean(), *np.quantile(kls[counts], [0.99, 0.999])]
+        assert [ours[key] for key in ("kl", "kl_p99", "kl_p999")] == pytest.approx(
+            expected, rel=1e-3
+        )
+        agreeing = (pair[0].logits.argmax(-1) == pair[1].logits.argmax(-1)).numpy()
+        assert ours["top1_agreement"] == pytest.approx(agreeing[counts].mean(), abs=0.01)
+
+    prompts = [
+        torch.tensor([replies.question_tokens(chat_tokenizer(tmp_path, TEMPLATES["chatml"]), q)])
+        for q in replies.questions(3)
+    ]
+    lasts = [
+        quantized.generate(each, max_new_tokens=20, do_sample=False)[0, -1] for each in prompts
+    ]
+    assert run.metrics["replies"]["quantized"]["unstopped"] == sum(last != 0 for last in lasts)
+    page = write_report(look_at(project.output)).read_text()
+    assert "chat (answers)" in page and "Answers that loop" in page
+
+    project.configure(eval={"texts": texts | {"more": "self"}}, **changes)
+    project.finish()
+    assert project.computed == {"tokens/evaluation-more", "evaluate"}
+
+
+def answer_positions(windows, tokenizer):
+    """Mark the positions that predict a token between an answer's header and its end token."""
+    header, marks = tokenizer("<assistant>\n").input_ids, np.zeros(windows.shape, bool)
+    for row, tokens in enumerate(windows.tolist()):
+        inside = False
+        for place, token in enumerate(tokens[:-1]):
+            inside = (inside and token != 0) or tokens[: place + 1][-len(header) :] == header
+            marks[row, place] = inside
+    marks[:, -1] = marks[:, -2]
+    return marks
+
+
+def test_a_text_that_fares_much_worse_than_calibration_is_named(tmp_path):
+    make_model(tmp_path / "model", layers=1)
+    (tmp_path / "narrow.txt").write_text("ab " * 900)
+    changes = {"data": {"source": "narrow.txt"}, "gumbel": {"steps": 0}}
+    project = Direct.around(tmp_path, eval={"texts": {"alike": "narrow.txt"}}, **changes)
+    project.finish()
+    (warning,) = project.read("evaluate/result.json")["warnings"]
+    assert warning.startswith("The KL on evaluation.txt is")
+    assert warning in write_report(look_at(project.output)).read_text()
+
+
+def test_a_loop_is_a_run_that_comes_again_and_again():
+    start, phrase = list(range(100, 140)), list(range(16))
+    assert replies.loops(start + 4 * phrase) and replies.loops(start + [5] * 19)
+    assert not replies.loops(start + 3 * phrase) and not replies.loops([])
+    assert len(set(replies.questions(128))) == 128
+
+
+def test_a_server_writes_them_and_its_address_is_no_part_of_any_key(tmp_path):
+    model = stock_load(make_chat_model(tmp_path / "model"))
+    data = CHAT | {"sequences": 2, "held_out": 1, "length": 32}
+    with serving(model, chat_tokenizer(tmp_path, None)) as (url, requests):
+        chat = {"server": {"url": url, "model": "m"}}
+        project = Direct.around(tmp_path, data=data, self_chat=chat, **UNTRAINED)
+        assert len(project.finish("tokens/calibration").tokens()) == 3
+    assert {path for path, *_ in requests} == {"/v1/completions", "/v1/chat/completions"}
+    sent = [body["messages"] for *_, body in requests if "messages" in body]
+    assert all(each["messages"][:-1] in sent for each in written(project))
+
+    chat["server"]["url"] += "/moved"
+    project.configure(data=data, self_chat=chat, **UNTRAINED)
+    project.finish("tokens/calibration")
+    assert not project.computed
+    project.configure(data=data, self_chat=chat, seed=1, **UNTRAINED)
+    with pytest.raises(GsqflowError, match="can't be reached"):
+        project.finish()
+
+
+class Calling:
+    """Stands in for a model that calls whatever tool it is offered."""
+
+    def texts(self, requests):
+        return [(" Oslo? And the", False) for _ in requests]
+
+    def answers(self, requests):
+        said = (TOOLS[0].name if "celsius" not in each.text else "Rain." for each in requests)
+        return [({"role": "assistant", "content": text}, True) for text in said]
+
+
+@pytest.mark.parametrize(
+    ("template", "roles"),
+    [
+        (THINKING, "user assistant tool assistant"),
+        (TEMPLATES["chatml"], "system user assistant user assistant"),
+    ],
+)
+def test_a_called_tool_gives_its_result_and_the_model_goes_on(template, roles, tmp_path):
+    dialogue = Dialogue(Calling(), chat_tokenizer(tmp_path, template), 2000)
+    (done,) = dialogue.write([Conversation(Start("tools", "Weather in", tool=TOOLS[0]), 0)])
+    assert [each["role"] for each in done.messages] == roles.split()
+    assert done.messages[-4]["content"] == "Weather in Oslo?"
+    assert done.messages[-1]["content"] == "Rain."
+
+
+def test_effort_takes_self_chat_only_for_a_chat_model_and_bad_settings_are_refused(tmp_path):
+    make_model(tmp_path / "model", layers=1)
+    unnamed = {name: {"source": LEFT_OUT} for name in ("data", "eval")}
+    project = Direct.around(tmp_path, effort="quick", **unnamed)
+    assert project.survey().plan.config.data.source == "self"
+    refused = {
+        "needs a chat template": {"data": {"source": "self_chat"}},
+        "no text uses this": {"self_chat": {"prompts": "evaluation.txt"}},
+        "a text's name": {"eval": {"texts": {"../x": "self"}}},
+        "eval.texts.a.source: there is no file": {"eval": {"texts": {"a": "a.txt"}}},
+    }
+    for message, changes in refused.items():
+        project.configure(**changes)
+        with pytest.raises(GsqflowError, match=message):
+            project.survey()
+
+    make_chat_model(tmp_path / "model")
+    project.configure(effort="quick", **unnamed)
+    assert "conversations/calibration" in project.survey().plan.jobs
+    for changes in ({"edition": 4, **unnamed}, {"eval": unnamed["eval"]}):
+        project.configure(effort="quick", **changes)
+        assert "conversations/calibration" not in project.survey().plan.jobs
+    project.configure(data={"source": "self_chat"}, self_chat={"prompts": "evaluation.txt"})
+    with pytest.raises(GsqflowError, match="at least two prompts"):
+        project.survey()
