@@ -7,8 +7,11 @@ import pytest
 import torch
 from support.direct import Direct
 from support.families import make_family, stock_load
+from support.gguf_files import around, assert_it_holds_and_runs_our_weights, file_kl
+from support.llama_cpp import make_wide_model
 from support.moments import EVERY_STEP
 from support.oracles import with_packed_layers
+from support.project import LEFT_OUT, NO_QUANT
 from support.stopping import killed_after
 from support.tiny import make_jsonl, make_model
 from transformers import optimization
@@ -16,10 +19,15 @@ from transformers import optimization
 from gsqflow.commands import inspect, plan
 from gsqflow.config.distill import Distill
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.lookup import gguf_format
+from gsqflow.methods.distill.codes import RoundedOffsets
 from gsqflow.methods.distill.loss import LOGITS_PER_CHUNK
 from gsqflow.methods.distill.schedule import rate_share
+from gsqflow.models.checkpoint import CPU
 from gsqflow.pipeline.selection import Selection
+from gsqflow.process_group import ProcessGroup
 from gsqflow.store.output import look_at
+from gsqflow.training.state import Part, TrainState
 
 ALL_LOSSES = {"kl": 1.0, "hidden": 0.3, "next_token": 0.5}
 UNTRAINED = {"gumbel": {"steps": 0}, "hessian": {"sequential": False}}
@@ -54,7 +62,7 @@ def true_loss(student, teacher, tokens, kl=1.0, hidden=0.0, next_token=0.0):
     ("family", "changes", "losses"),
     [
         ("llama", {"teacher": "cached"}, ALL_LOSSES),
-        ("qwen3_moe", {"train": "codes", "code_rate": 5e-3}, {}),
+        ("qwen3_moe", {"train": "codes", "code_rate": 0.15}, {}),
         ("gemma4", {"activation_checkpointing": False}, {}),
         ("deepseek_v3", {}, {"kl": 0.0, "next_token": 1.0}),
     ],
@@ -81,6 +89,77 @@ def test_the_export_has_the_least_held_out_loss(family, changes, losses, tmp_pat
     inspect.show(
         json.loads(json.dumps(inspect.gather(look_at(project.output), Selection(stage="distill"))))
     )
+
+
+def test_a_file_of_a_target_size_is_distilled_behind_its_quantized_tables(tmp_path):
+    make_wide_model(tmp_path / "model", layers=1)
+    formats = {0: {"mlp.up_proj": "iq2_xs", "mlp.gate_proj": "q2_k", "self_attn.v_proj": "iq4_xs"}}
+    changes = NO_QUANT | UNTRAINED | {"target_size": "200kB", "formats": formats}
+    project, path = around(tmp_path, **changes), tmp_path / "packed.gguf"
+    held_out = project.finish("export").tokens()[8:]
+    shutil.copy(project.output / "model.gguf", path)
+    around(tmp_path, **changes, distill={"steps": 8, "train": "codes", "code_rate": 0.15})
+    run, distilled = project.finish(), project.output / "model.gguf"
+    assert project.computed <= {"distill", "export", "evaluate"}
+    assert distilled.stat().st_size == path.stat().st_size
+    assert_it_holds_and_runs_our_weights(project, run)
+    figures = project.read("distill/result.json")["figures"]
+    before, after = (file_kl(each, tmp_path / "model", held_out) for each in (path, distilled))
+    assert [figures["packed_loss"], figures["distilled_loss"]] == pytest.approx(
+        [before, after], rel=1e-3
+    )
+    assert after < before
+    blocks = run.block(0, "distill"), run.block(0)
+    assert all(blocks[0].flipped_share(blocks[1], [name]) > 0 for name in formats[0])
+    assert not torch.equal(*(each.linears["mlp.gate_proj"].min_scales for each in blocks))
+
+
+def test_a_refined_file_is_distilled_with_what_it_keeps(tmp_path):
+    make_wide_model(tmp_path / "model", layers=2)
+    project = around(tmp_path, **UNTRAINED, quant={"bits": LEFT_OUT, "format": "q2_k"}, head="q4_0")
+    project.finish("export")
+    shutil.copy(project.output / "model.gguf", tmp_path / "start.gguf")
+    changes = {"init": {"gguf": "start.gguf"}, "start_layer": 1, "exclude": "k_proj"}
+    project.configure(**NO_QUANT, **UNTRAINED, **changes, distill={"steps": 4, "batch": 8})
+    run = project.finish()
+    kl = file_kl(project.output / "model.gguf", tmp_path / "model", run.tokens()[16:])
+    distilled, compared = (
+        project.read(f"{n}/result.json")["figures"] for n in ("distill", "compare")
+    )
+    assert distilled["kept"] == "distilled" and compared["kept"] == "refined"
+    assert [distilled["distilled_loss"], compared["refined_kl"]] == pytest.approx(
+        [kl, kl], rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("name", ["q3_k", "iq4_xs", "iq2_xxs", "iq3_s"])
+def test_an_offset_moves_a_code_to_the_nearest_that_its_type_has(name):
+    grid = gguf_format(name).grid
+    packed = grid.nearest(grid.draw(torch.Size([8, 64]), torch.Generator().manual_seed(0)))
+    offsets = torch.empty(8, 64).uniform_(-0.4, 0.4)
+    offsets[:4, ::4] += 2 * torch.randn(4, 16).sign()
+    codes = RoundedOffsets().codes(packed.to(torch.int8), grid, offsets.requires_grad_(), None)
+    assert torch.equal(codes[:4], grid.nearest(packed + grid.spacing * offsets.detach())[:4])
+    assert not torch.equal(codes[:4], packed[:4]) and torch.equal(codes[4:], packed[4:])
+    codes.sum().backward()
+    assert offsets.grad.unique().tolist() == [pytest.approx(grid.spacing)]
+
+
+@pytest.mark.parametrize(("saving", "resuming"), [(1, 3), (3, 2), (4, 1), (2, 2)])
+def test_parts_that_any_number_of_processes_saved_restore_under_any_other(saving, resuming):
+    def states(size, whole):
+        for group in (ProcessGroup(rank, size) for rank in range(size)):
+            share = group.share(len(whole))
+            parts = {"a": Part(whole[share.start : share.stop], share.start)}
+            yield TrainState({}, 1, torch.zeros(0), CPU, group, parts)
+
+    expected, restored = torch.randn(5), torch.zeros(5)
+    before = list(states(saving, expected))
+    files = [own for each in before if (own := each.own_parts())]
+    assert ("a" in before[0].gather()) == (saving == 1) == (not files)
+    for state in states(resuming, restored):
+        state.restore(before[0].gather(), files)
+    assert torch.equal(restored, expected)
 
 
 def test_steps_are_those_of_adam_on_a_stock_model(tmp_path):

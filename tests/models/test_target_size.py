@@ -139,7 +139,6 @@ def test_a_list_of_sizes_shares_one_measurement(tmp_path, monkeypatch):
         ({"quant": {"bits": LEFT_OUT, "format": "q4_k"}}, "since it chooses the types"),
         ({"layers": {0: {"quant": {"bits": 2}}}}, "leave out quant.bits"),
         ({"head": 4}, "GGUF types, not bits"),
-        ({"distill": {"steps": 2, "batch": 2}}, "distill"),
     ],
 )
 def test_what_cannot_work_is_refused_at_planning(changes, message, tmp_path):

@@ -79,7 +79,9 @@ def test_effort_sets_text_steps_and_distillation_and_any_key_overrides_it():
     own = work(effort="standard", data={"length": 256}, gumbel={"epochs": 1}, distill=False).plan
     assert (own.config.data.sequences, own.config.data.length) == (1024, 256)
     assert own.config.gumbel.steps == 64 and "distill" not in own.jobs
-    assert "distill" not in work(effort="best", quant={"format": "q4_k_m"}).plan.jobs
+    typed = {"effort": "best", "quant": {"format": "q4_k_m"}}
+    assert "distill" in work(**typed).plan.jobs
+    assert "distill" not in work(**typed, edition=4).plan.jobs
 
 
 def test_a_gpu_run_on_the_defaults_is_told_that_they_are_for_a_trial():

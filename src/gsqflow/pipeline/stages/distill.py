@@ -13,6 +13,7 @@ from gsqflow.portions import DISTILLED_TOKENS
 
 STATE_COPIES = 4  # of what is trained: its values, Adam's two moments, and the best so far
 LOGITS_PER_CODE = 4
+CODEBOOK_BYTES = 1.07  # for each weight, with its share of the multipliers
 PINNED_SPEED = 2e10  # bytes a second, from the host to a GPU
 
 
@@ -79,11 +80,9 @@ def _distill_cost(load: Workload) -> Cost:
         host_memory=2 * sizes.table_weights + 3 * frozen // 2 * offloads,
         saving_memory=checkpoint // processes * load.on_gpu,
         operations=load.model_operations * windows * config.data.length,
-        traffic=sizes.base_model_bytes * (1 + live)
-        + sizes.packed_model_bytes
-        + _teacher_traffic(load),
+        traffic=sizes.base_model_bytes * (1 + live) + _packed_bytes(load) + _teacher_traffic(load),
         waiting_seconds=passes * (frozen - spare) * offloads / PINNED_SPEED,
-        result_bytes=sizes.packed_model_bytes,
+        result_bytes=_packed_bytes(load),
         checkpoint_bytes=checkpoint,
     )
 
@@ -91,9 +90,13 @@ def _distill_cost(load: Workload) -> Cost:
 def _frozen_bytes(load: Workload, with_teacher: bool) -> int:
     sizes, each = load.sizes, 2 if load.on_gpu else 4
     blocks = sizes.model_weights - sizes.table_weights
-    return sizes.packed_model_bytes + each * (
-        blocks - sizes.quantized_weights + blocks * with_teacher
-    )
+    return _packed_bytes(load) + each * (blocks - sizes.quantized_weights + blocks * with_teacher)
+
+
+def _packed_bytes(load: Workload) -> int:
+    """A packed layer has a whole byte for each code of a codebook, and a size may choose those."""
+    most = int(CODEBOOK_BYTES * load.sizes.quantized_weights) * load.config.uses_gguf_types
+    return max(load.sizes.packed_model_bytes, most)
 
 
 def _micro_batch(load: Workload) -> int:
