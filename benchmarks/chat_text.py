@@ -78,7 +78,11 @@ class ChatBench(Bench):
 
     def calibrated(self, source: str, seed: int) -> Row:
         if not (path := self.folder / f"{source}-{seed}.gguf").exists():
-            shutil.copy(self.run(path.stem, self.settings(source, seed)) / "model.gguf", path)
+            shutil.copy(
+                self.run(path.stem, self.settings(source, seed), "--until", "export")
+                / "model.gguf",
+                path,
+            )
         return self.judged(path)
 
     @cached_property
@@ -89,7 +93,7 @@ class ChatBench(Bench):
         scored = {"source": self.source("web"), "windows": 16, "length": LENGTH, "texts": texts}
         changes = {"seed": 99, "eval": scored, "self_chat": {"prompts": str(prompts)}}
         with locked(self.folder / "texts.lock"):
-            output = self.run("texts", changes, "--until", "tokenize")
+            output = self.run("texts", changes, "--until", "capture")
         return {n: load_tensors(output / f"tokens/evaluation-{n}" / TOKENS) for n in TEXTS}
 
     @cached_property
@@ -115,7 +119,7 @@ class ChatBench(Bench):
         """Stock gets its importance matrix from the web text, and from our mixture's windows."""
         if not (mixed := self.folder / "mixture.txt").exists():
             data = self.settings("mixture", 0)["data"] | {"sequences": 80}
-            output = self.run("importance", {"data": data}, "--until", "tokenize")
+            output = self.run("importance", {"data": data}, "--until", "capture")
             tokenizer = load_tokenizer(Path(self.model))
             mixed.write_text("".join(map(tokenizer.decode, gsqflow.open_run(output).tokens())))
         texts = {"web": self.texts["importance"], "mixture": mixed}

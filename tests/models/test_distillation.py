@@ -62,7 +62,7 @@ def true_loss(student, teacher, tokens, kl=1.0, hidden=0.0, next_token=0.0):
     ("family", "changes", "losses"),
     [
         ("llama", {"teacher": "cached"}, ALL_LOSSES),
-        ("qwen3_moe", {"train": "codes", "code_rate": 0.15}, {}),
+        ("qwen3_moe", {"train": "codes", "code_rate": 0.3}, {}),
         ("gemma4", {"activation_checkpointing": False}, {}),
         ("deepseek_v3", {}, {"kl": 0.0, "next_token": 1.0}),
     ],
@@ -71,7 +71,9 @@ def test_the_export_has_the_least_held_out_loss(family, changes, losses, tmp_pat
     monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 257 * 50)
     original = make_family(tmp_path / "model", family, torch.float32)
     distill = {"steps": 8, "batch": 4, "validation_steps": 3, "losses": losses} | changes
-    project = Direct.around(tmp_path, distill=distill, **UNTRAINED)
+    # So few tokens can't tell which of GPTQ's codes to change.
+    init = "random" if "train" in changes else "gptq"
+    project = Direct.around(tmp_path, distill=distill, init=init, **UNTRAINED)
     assert plan.gather(project.survey())["disk_bytes"] > 0
     run = project.finish()
     checks, held_out = run.distillation().dropna(subset="held_out"), run.tokens().long()[16:]
@@ -94,11 +96,12 @@ def test_the_export_has_the_least_held_out_loss(family, changes, losses, tmp_pat
 def test_a_file_of_a_target_size_is_distilled_behind_its_quantized_tables(tmp_path):
     make_wide_model(tmp_path / "model", layers=1)
     formats = {0: {"mlp.up_proj": "iq2_xs", "mlp.gate_proj": "q2_k", "self_attn.v_proj": "iq4_xs"}}
-    changes = NO_QUANT | UNTRAINED | {"target_size": "200kB", "formats": formats}
+    changes = NO_QUANT | UNTRAINED | {"target_size": "200kB", "formats": formats, "init": "random"}
     project, path = around(tmp_path, **changes), tmp_path / "packed.gguf"
     held_out = project.finish("export").tokens()[8:]
     shutil.copy(project.output / "model.gguf", path)
-    around(tmp_path, **changes, distill={"steps": 8, "train": "codes", "code_rate": 0.15})
+    distill = {"steps": 6, "batch": 4, "train": "codes", "code_rate": 0.4}
+    around(tmp_path, **changes, distill=distill, **EVERY_STEP)
     run, distilled = project.finish(), project.output / "model.gguf"
     assert project.computed <= {"distill", "export", "evaluate"}
     assert distilled.stat().st_size == path.stat().st_size
@@ -113,16 +116,31 @@ def test_a_file_of_a_target_size_is_distilled_behind_its_quantized_tables(tmp_pa
     assert all(blocks[0].flipped_share(blocks[1], [name]) > 0 for name in formats[0])
     assert not torch.equal(*(each.linears["mlp.gate_proj"].min_scales for each in blocks))
 
+    expected = distilled.read_bytes()
+    shutil.rmtree(project.output / "distill")
+    with killed_after("distill", 4):
+        project.finish()
+    project.finish("export")
+    assert "distill" in project.computed and distilled.read_bytes() == expected
 
+
+@pytest.mark.long
 def test_a_refined_file_is_distilled_with_what_it_keeps(tmp_path):
     make_wide_model(tmp_path / "model", layers=2)
-    project = around(tmp_path, **UNTRAINED, quant={"bits": LEFT_OUT, "format": "q2_k"}, head="q4_0")
+    poor = {"quant": {"bits": LEFT_OUT, "format": "q2_k"}, "head": "q4_0", "init": "rtn"}
+    project = around(tmp_path, **UNTRAINED, **poor)
     project.finish("export")
     shutil.copy(project.output / "model.gguf", tmp_path / "start.gguf")
     changes = {"init": {"gguf": "start.gguf"}, "start_layer": 1, "exclude": "k_proj"}
-    project.configure(**NO_QUANT, **UNTRAINED, **changes, distill={"steps": 4, "batch": 8})
+    project.configure(
+        **NO_QUANT,
+        **UNTRAINED,
+        **changes,
+        distill={"steps": 8, "batch": 16},
+        data={"sequences": 48},
+    )
     run = project.finish()
-    kl = file_kl(project.output / "model.gguf", tmp_path / "model", run.tokens()[16:])
+    kl = file_kl(project.output / "model.gguf", tmp_path / "model", run.tokens()[48:])
     distilled, compared = (
         project.read(f"{n}/result.json")["figures"] for n in ("distill", "compare")
     )

@@ -58,13 +58,18 @@ def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_pat
     project = Direct.around(tmp_path / "two", distill=team, **SETTINGS, **EVERY_STEP)
     project.finish("layers/001/pack")
 
-    with paused(project, {"path": "checkpoints/distill", "after": 3}, *command) as (run, leader):
+    # The fourth step's parts are written, and the checkpoint still names those of the third.
+    moment = {"path": r"checkpoints/distill-\w+\.safetensors", "after": 3}
+    with paused(project, moment, *command) as (run, leader):
+        (parts,) = project.output.glob(".work/checkpoints/distill-parts-*")
+        assert {path.stem for path in parts.iterdir()} == {"3-0", "3-1", "4-0", "4-1"}
         worker = psutil.Process(leader)
         os.killpg(run.pid, signal.SIGKILL)
         run.wait()
         assert psutil.wait_procs([worker], timeout=300)[0]
     project.call(*command)
     assert "Resuming after step 3" in (project.output / "logs/distill.log").read_text()
+    assert not parts.exists()
 
     actual = gsqflow.open_run(project.output)
     curves = (torch.tensor(each.distillation().to_numpy()) for each in (actual, expected))
