@@ -119,7 +119,7 @@ def test_keys_are_stable_across_releases():
         ({"data": {"source": "*.csv"}}, "no file matches"),
         ({"data": {"source": "m/model.safetensors"}}, "is none of .txt"),
         ({"data": {"source": "a.txt", "split": "test"}}, "are for data sets"),
-        ({"eval": {"source": ["self", "a.txt"]}}, "eval.source: `self` can't be part of a mixture"),
+        ({"eval": {"source": ["self_chat", "a.txt"]}}, "`self_chat` needs a chat template"),
         ({"exclude": "down_porj"}, "`down_porj` matches nothing .* mlp.down_proj"),
         ({"include": "layers.4"}, "`layers.4` matches nothing"),
         ({"include": "mlp", "exclude": "*_proj"}, "leave nothing to quantize"),

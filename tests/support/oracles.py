@@ -27,10 +27,15 @@ def stock_scores(export, source, windows):
         for folder in (export, source)
     )
     actual, expected = (torch.distributions.Categorical(logits=x.logits) for x in (ours, theirs))
+    kls = torch.distributions.kl_divergence(expected, actual)
     return {
         "perplexity": float(ours.loss.exp()),
         "base_perplexity": float(theirs.loss.exp()),
-        "kl": float(torch.distributions.kl_divergence(expected, actual).mean()),
+        "kl": float(kls.mean()),
+        "kl_stderr": float(kls.mean(1).std()) / len(kls) ** 0.5,
+        "kl_p99": float(kls.quantile(0.99)),
+        "kl_p999": float(kls.quantile(0.999)),
+        "tokens": kls.numel(),
         "top1_agreement": float((actual.mode == expected.mode).float().mean()),
     }
 

@@ -4,12 +4,12 @@ import re
 from itertools import takewhile
 from typing import Any
 
-from gsqflow.errors import GsqflowError
 from gsqflow.models.tokenizer import end_tokens
 from gsqflow.text.chat import REASONING_FIELDS, Message, apply_template
 
 # Private-use characters, which no template alters.
 FIRST, ANSWER, SECOND, THOUGHT = "\ue010", "\ue011", "\ue012", "\ue013"
+NOWHERE = "\ue014"  # the opening of an answer, under a template that has none
 ASKED: list[Message] = [{"role": "user", "content": FIRST}]
 
 
@@ -49,9 +49,7 @@ class Turns:
         )
         shared = after_user if prompted == ended else _shared_start(prompted, after_user)
         own = shared.removeprefix(_shared_start(ended, shared))
-        if not (opening := own if own.strip() else shared):
-            raise GsqflowError("The model's chat template doesn't mark where an answer begins.")
-        return opening
+        return (own if own.strip() else shared) or NOWHERE
 
     def _reasoning_marks(self) -> tuple[str, str]:
         """Return what opens and what closes reasoning, by the template or else as is usual."""

@@ -68,9 +68,10 @@ def _encoded(passage: Passage, tokenizer: Any, turns: Turns | None) -> tuple[lis
     # A chat template writes its own start token, even where the tokenizer adds none.
     options = {"add_special_tokens": passage.opens and not passage.is_chat, "verbose": False}
     encoded = tokenizer(passage.text, return_offsets_mapping=turns is not None, **options)
-    if turns is None:
+    # A conversation without an answer counts as plain text.
+    if not (spans := turns.answer_spans(passage.text) if turns else []):
         return encoded.input_ids, [False] * len(encoded.input_ids)
     in_answer = np.zeros(len(passage.text) + 1, bool)  # by where a token ends
-    for first, stop in turns.answer_spans(passage.text):
+    for first, stop in spans:
         in_answer[first + 1 : stop + 1] = True
     return encoded.input_ids, [not in_answer[stop] for _, stop in encoded.offset_mapping]
