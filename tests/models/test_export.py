@@ -267,7 +267,9 @@ def test_scores_match_stock_transformers_however_the_work_is_split(tmp_path, mon
     scores = scoring.score(
         BlockModel(target, CPU), BlockModel(source, CPU), windows, lambda *_: None
     )
-    assert scores == pytest.approx(stock_scores(target, source, windows), rel=1e-4)
+    assert scores == pytest.approx(
+        stock_scores(target, source, windows, with_spread=True), rel=1e-4
+    )
 
 
 def test_code_that_is_not_copied_is_not_named(tmp_path):

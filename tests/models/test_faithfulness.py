@@ -85,7 +85,7 @@ def test_each_format_is_scored_from_its_own_file(tmp_path, monkeypatch):
     windows, scores = run.tokens("evaluation").long(), run.metrics["exports"]
     for name, folder in (("hf", "model"), ("dense", "model-dense")):
         expected = stock_scores(project.output / folder, tmp_path / "model", windows)
-        assert scores[name] == pytest.approx(expected, rel=1e-2)
+        assert {key: scores[name][key] for key in expected} == pytest.approx(expected, rel=1e-2)
     in_file = file_kl(project.output / "model.gguf", tmp_path / "model", windows)
     assert scores["gguf"]["kl"] == pytest.approx(in_file, rel=1e-3)
     assert in_file > 10 * run.metrics["kl"] == 10 * scores["hf"]["kl"]

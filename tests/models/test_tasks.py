@@ -142,7 +142,9 @@ def test_a_score_along_the_way_is_that_of_an_export_of_those_layers(tmp_path):
     project.configure(max_layers=2, export="dense", **UNTRAINED)
     figures, windows = run.record(1, "score").figures, run.tokens("evaluation").long()
     project.finish("export")
-    expected = stock_scores(project.output / "model-dense", tmp_path / "model", windows)
+    expected = stock_scores(
+        project.output / "model-dense", tmp_path / "model", windows, with_spread=True
+    )
     assert figures == pytest.approx(expected, rel=1e-3)
 
 

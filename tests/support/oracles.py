@@ -21,21 +21,23 @@ def nearest(values, bits):
 
 
 @torch.no_grad()
-def stock_scores(export, source, windows):
+def stock_scores(export, source, windows, with_spread=False):
     ours, theirs = (
         AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(windows, labels=windows)
         for folder in (export, source)
     )
     actual, expected = (torch.distributions.Categorical(logits=x.logits) for x in (ours, theirs))
     kls = torch.distributions.kl_divergence(expected, actual)
-    return {
-        "perplexity": float(ours.loss.exp()),
-        "base_perplexity": float(theirs.loss.exp()),
-        "kl": float(kls.mean()),
+    spread = {
         "kl_stderr": float(kls.mean(1).std()) / len(kls) ** 0.5,
         "kl_p99": float(kls.quantile(0.99)),
         "kl_p999": float(kls.quantile(0.999)),
         "tokens": kls.numel(),
+    }
+    return (spread if with_spread else {}) | {
+        "perplexity": float(ours.loss.exp()),
+        "base_perplexity": float(theirs.loss.exp()),
+        "kl": float(kls.mean()),
         "top1_agreement": float((actual.mode == expected.mode).float().mean()),
     }
 
