@@ -35,6 +35,8 @@ from gsqflow.tensor_files import load_tensors
 
 LENGTH, SEEDS, IMPORTANCE_WINDOWS = 256, (0, 1), 32
 SOURCES, CHOSEN = ("web", "self_chat", "mixture"), "mixture"
+DISTILL = {"batch": 4, "micro_batch": 4, "activation_checkpointing": False, "teacher": "cached"}
+TRAINED = ("scales", "codes")
 TEXTS = ("wikitext", "code", "answers")
 
 
@@ -84,6 +86,22 @@ class ChatBench(Bench):
                 path,
             )
         return self.judged(path)
+
+    def distilled(self, train: str, steps: int) -> Row:
+        """Distil the chosen source's first file on further web text, and score it in llama.cpp too."""
+        if not (path := self.folder / f"{train}-{steps}-steps.gguf").exists():
+            own = {"steps": steps, "train": train, "data": {"source": self.source("web")}}
+            changes = self.settings(CHOSEN, 0) | {"distill": DISTILL | own}
+            output = self.run(f"{CHOSEN}-0", changes, "--until", "export")
+            jobs = gsqflow.open_run(output).jobs()
+            seconds = jobs["seconds"][jobs["stage"].isin(["teacher", "distill"])].sum()
+            stock_tool.remembered(path.with_suffix(".seconds"), lambda: float(seconds))
+            shutil.copy(output / "model.gguf", path)
+        minutes = float(path.with_suffix(".seconds").read_text()) / 60
+        return self.in_llama_cpp(self.judged(path)) | {"minutes": minutes}
+
+    def in_llama_cpp(self, row: Row) -> Row:
+        return row | {"llama.cpp": self.scored(dict(row))["wikitext"]}
 
     @cached_property
     def windows(self) -> dict[str, dict[str, Tensor]]:
@@ -141,7 +159,8 @@ def main() -> int:
     for argument in ("calibration", "wikitext", "folder"):
         parser.add_argument(argument, type=lambda name: Path(name).absolute())
     runs = {f"{source}-{seed}": (source, seed) for source in SOURCES for seed in SEEDS}
-    parser.add_argument("--only", nargs="+", choices=["stock", *runs])
+    parser.add_argument("--only", nargs="+", choices=["stock", *runs, *TRAINED])
+    parser.add_argument("--steps", type=int, default=64, help="of a distillation")
     options = parser.parse_args()
     torch.set_num_threads(1)
     folder, wide = options.folder, options.folder / "widened-model"
@@ -152,6 +171,7 @@ def main() -> int:
     bench = ChatBench(str(wide), folder / "runs", options.calibration, texts)
     bench.folder.mkdir(exist_ok=True)
     parts = {name: partial(bench.calibrated, *run) for name, run in runs.items()}
+    parts |= {train: partial(bench.distilled, train, options.steps) for train in TRAINED}
     if options.only:
         for name in options.only:
             (parts | {"stock": bench.stock_rows})[name]()
@@ -165,7 +185,17 @@ def main() -> int:
             row["name"], f"{row['path'].stat().st_size:,}", *(f"{row[t]:.3f}" for t in TEXTS)
         )
     display.console().print(table)
-    return report(source_checks(stock, ours))
+
+    start = bench.in_llama_cpp(ours[CHOSEN][0]) | {"minutes": 0}
+    distilled = [parts[train]() for train in TRAINED]
+    columns = (*TEXTS, "llama.cpp")
+    table = display.table("file", "minutes", *columns)
+    for row in (start, *distilled):
+        table.add_row(row["name"], f"{row['minutes']:.0f}", *(f"{row[c]:.3f}" for c in columns))
+    display.console().print(table)
+    gain = 1 - min(row["llama.cpp"] for row in distilled) / start["llama.cpp"]
+    check = {f"Distillation lowers the KL in llama.cpp by at least 15%: {gain:.0%}": gain >= 0.15}
+    return report(source_checks(stock, ours) | check)
 
 
 if __name__ == "__main__":

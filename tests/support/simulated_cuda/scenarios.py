@@ -99,10 +99,22 @@ def k_quant(folder, device, until=None):
 
 
 def sized(folder, device, until=None):
-    """A target size, which chooses codebooks, and types for the embedding and the head."""
+    """A target size, which chooses codebooks, and types for the embedding and the head.
+
+    It is distilled behind those, and also scored on conversations.
+    """
     make_wide_model(folder / "model", layers=1)
+    (folder / "prompts.txt").write_text("a\nb")
     formats = {0: {"mlp.up_proj": "iq4_xs"}}
-    changes = settings(device, target_size="690kB", include=["v_proj", "up_proj"], formats=formats)
+    changes = settings(
+        device,
+        target_size="690kB",
+        include=["v_proj", "up_proj"],
+        formats=formats,
+        distill={"steps": 2, "batch": 2},
+        eval={"texts": {"chat": {"source": "self_chat", "length": 48}}},
+        self_chat={"prompts": "prompts.txt"},
+    )
     return Direct.around(folder, **changes | NO_QUANT).finish(until)
 
 
