@@ -88,7 +88,7 @@ class ChatBench(Bench):
         return self.judged(path)
 
     def distilled(self, train: str, steps: int) -> Row:
-        """Distil the chosen source's first file on further web text, and score it in llama.cpp too."""
+        """Distil the chosen source's first file on further web text."""
         if not (path := self.folder / f"{train}-{steps}-steps.gguf").exists():
             own = {"steps": steps, "train": train, "data": {"source": self.source("web")}}
             changes = self.settings(CHOSEN, 0) | {"distill": DISTILL | own}
