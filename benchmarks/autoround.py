@@ -19,6 +19,7 @@ from pipeline import usage_by_stage
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gsqflow import display
+from gsqflow.config.values import merged
 from gsqflow.evaluation.scoring import score
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU
@@ -29,30 +30,29 @@ from gsqflow.tensor_files import load_tensors
 BITS, GROUP_SIZE, WINDOWS, LENGTH, STEPS, BATCH = 3, 64, 128, 256, 40, 4
 TIMED = ("capture", "hessian", "gptq", "gumbel", "pack", "propagate")
 SETTINGS: dict[str, dict[str, Any]] = {
+    # As AutoRound, it trains every linear and no norm, with two codes for each weight.
     "same": {
-        "sequences": WINDOWS,
-        "hessian": {"sequences": 32, "sequential": False},
-        "steps": STEPS,
+        "data": {"sequences": WINDOWS},
+        "hessian": {"sequences": 12, "sequential": False},
+        "gptq": {"drift_correction": 0},
+        "gumbel": {"steps": STEPS, "batch": BATCH, "shifts": "nearest", "train_norms": False},
     },
-    "short": {"sequences": 24, "hessian": {"sequential": True}, "steps": 0},
+    "short": {"data": {"sequences": 24}, "gumbel": {"steps": 0, "batch": BATCH}},
 }
 
 
 def run_config(options: argparse.Namespace, name: str, *flags: str) -> None:
-    own, path = SETTINGS[name], options.folder / f"{name}.yaml"
-    text = {"sequences": own["sequences"], "held_out": 4, "length": LENGTH}
+    path = options.folder / f"{name}.yaml"
     config = {
         "model": options.model,
         "output": str(options.folder / name),
         "device": "cpu",
         "threads": 1,
-        "data": {"source": options.calibration} | text,
+        "data": {"source": options.calibration, "held_out": 4, "length": LENGTH},
         "quant": {"bits": BITS, "group_size": GROUP_SIZE},
-        "hessian": own["hessian"],
-        "gumbel": {"steps": own["steps"], "batch": BATCH, "shifts": "nearest"},
         "eval": {"source": options.evaluation, "windows": options.windows, "samples": False},
     }
-    path.write_text(json.dumps(config))
+    path.write_text(json.dumps(merged(config, SETTINGS[name])))
     command = [sys.executable, "-m", "gsqflow.cli", "run", str(path), "--cores", "1"]
     subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
 
@@ -116,8 +116,9 @@ def main() -> int:
             name, f"{seconds / layers:.1f}", f"{own['perplexity']:.2f}", f"{own['kl']:.3f}"
         )
     display.console().print(table)
-    (same, _), (short, scores), (theirs, their_scores) = rows.values()
-    return 0 if same <= theirs and 2 * short <= theirs and scores["kl"] < their_scores["kl"] else 1
+    (same, same_scores), (short, short_scores), (theirs, their_scores) = rows.values()
+    is_better = max(same_scores["kl"], short_scores["kl"]) < their_scores["kl"]
+    return 0 if same <= theirs and 2 * short <= theirs and is_better else 1
 
 
 if __name__ == "__main__":

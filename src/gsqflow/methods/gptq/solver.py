@@ -130,7 +130,7 @@ def correct_drift(
 
     With `lag`, those outputs also make up for what the residual stream lacks.
     """
-    if curvature.damping is None:
+    if curvature.damping is None or not share:
         return weight
     pull = weight @ drift if lag is None else weight @ drift + lag
     # A drift that was taken in bfloat16 has no digits that float64 would save.
