@@ -21,8 +21,7 @@ class PairCodes(GumbelCodes):
         lower, upper = initial.values
         super().__init__(replace(initial, values=(upper - lower).unsqueeze(0) / 2), place, state)
         assert isinstance(initial.candidates, Pair) and initial.candidates.origins is not None
-        # bfloat16 holds every code, and becomes float32 far sooner than int8 does.
-        self._lower = initial.candidates.origins.view(-1, place.group_size).bfloat16()
+        self._lower = initial.candidates.origins.view(-1, place.group_size)
         # The upper code's probability in the last draw, until its logit's gradient replaces it.
         self._drawn = torch.empty_like(self._lower, dtype=torch.float32)
         self._draws: list[tuple[slice, Tensor | None]] = []
@@ -45,7 +44,7 @@ class PairCodes(GumbelCodes):
         return grad_scale
 
     def hard(self) -> Tensor:
-        return self._lower.to(torch.int8) + (self.logits > 0).view_as(self._lower)
+        return self._lower + (self.logits > 0).view_as(self._lower)
 
     def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
         grad_scale = self._backward(gradient, scales, step)
