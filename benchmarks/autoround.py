@@ -37,7 +37,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "gptq": {"drift_correction": 0},
         "gumbel": {"steps": STEPS, "batch": BATCH, "shifts": "nearest", "train_norms": False},
     },
-    "short": {"data": {"sequences": 24}, "gumbel": {"steps": 0, "batch": BATCH}},
+    "short": {"data": {"sequences": 16}, "gumbel": {"steps": 0, "batch": BATCH}},
 }
 
 
