@@ -1,10 +1,14 @@
 """Have the model write conversations, for a text whose source is `self_chat`."""
 
+import logging
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
 from gsqflow.config.evaluation import Server
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.replies import question_tokens
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.self_chat.dialogue import PROMPT_TOKENS, Dialogue
 from gsqflow.methods.self_chat.transcript import Transcript
@@ -15,12 +19,15 @@ from gsqflow.pipeline.stages.prepare import ConverseSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.text.prompts import read_prompts
 
+logger = logging.getLogger("gsqflow.converse")
+
 SERVER_BATCH = 64
 SCORED_SHARE = 5  # one in so many of the user's prompts is kept for the scores
 
 
 def run(settings: ConverseSettings, io: JobIO) -> Metrics:
     tokenizer, steps = io.tokenizer(), settings.length + PROMPT_TOKENS
+    prompts = fitting(prompts_of(settings, io), tokenizer, settings.length)
     transcript = Transcript(tokenizer, settings.windows, settings.length)
     with ExitStack() as held:
         writer: Writer
@@ -32,7 +39,7 @@ def run(settings: ConverseSettings, io: JobIO) -> Metrics:
             writer = LocalWriter(held.enter_context(ready_to_write(model, most, steps)), tokenizer)
         dialogue = Dialogue(writer, tokenizer, settings.length)
         seed = derive_seed(settings.seed, "converse", settings.split)
-        transcript.write(dialogue, prompts_of(settings, io), most, seed, io.runtime.supervisor)
+        transcript.write(dialogue, prompts, most, seed, io.runtime.supervisor)
     (io.folder / CONVERSATIONS).write_bytes(transcript.data)
     return {"conversations": len(transcript.lines)}
 
@@ -46,3 +53,15 @@ def prompts_of(settings: ConverseSettings, io: JobIO) -> list[str]:
     count = max(1, len(prompts) // SCORED_SHARE)
     is_scored = settings.split.startswith("evaluation")
     return [prompts[place] for place in (order[:count] if is_scored else order[count:])]
+
+
+def fitting(prompts: list[str], tokenizer: Any, length: int) -> list[str]:
+    """Return those behind which a window has room for an answer."""
+    short = [text for text in prompts if len(question_tokens(tokenizer, text)) < length]
+    if prompts and not short:
+        raise GsqflowError(
+            f"self_chat.prompts: each fills a window of {length} tokens. Raise the text's `length`."
+        )
+    if left := len(prompts) - len(short):
+        logger.warning("%d prompts are left out, since each fills a window by itself.", left)
+    return short

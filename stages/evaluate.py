@@ -4,9 +4,9 @@ import logging
 import math
 from functools import partial
 
-from gsqflow.config.evaluation import CALIBRATION
+from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
-from gsqflow.evaluation.replies import MOST_TOKENS, count_faults, question_tokens
+from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
 from gsqflow.files import write_json
 from gsqflow.jobs.io import JobIO, Metrics
@@ -19,7 +19,7 @@ logger = logging.getLogger("gsqflow.evaluate")
 
 METRICS_FORMAT = SAMPLES_FORMAT = 1
 MUCH_WORSE, LEAST_WARNED_KL = 1.5, 0.01  # a text's KL over calibration's, and one that matters
-SAMPLE_TOKENS, REPLY_TOKENS = 32, 64
+SAMPLE_TOKENS, CHAT_SAMPLE_TOKENS = 32, 64
 # A model without a chat template goes on from these. None ends a sentence, where it might stop.
 OPENINGS = (
     "The capital of France is",
@@ -114,7 +114,7 @@ def reply_faults(count: int, io: JobIO, models: dict[str, BlockModel]) -> Metric
     except Exception as error:
         logger.warning("eval.replies: generating failed with %r.", error, exc_info=True)
         return {}
-    return {"count": count, "most_tokens": MOST_TOKENS} | faults
+    return {"count": count, "most_tokens": REPLY_TOKENS} | faults
 
 
 def samples(settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]) -> Metrics:
@@ -124,7 +124,7 @@ def samples(settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]
         return {"samples": [], "left_out": "the model is too large to hold whole"}
     tokenizer = io.tokenizer()
     chat = bool(tokenizer.chat_template)
-    texts, limit = (QUESTIONS, REPLY_TOKENS) if chat else (OPENINGS, SAMPLE_TOKENS)
+    texts, limit = (QUESTIONS, CHAT_SAMPLE_TOKENS) if chat else (OPENINGS, SAMPLE_TOKENS)
     rows = [{"prompt": text} for text in settings.prompts or texts]
     try:
         prompts = [

@@ -10,7 +10,6 @@ from support.chats import TEMPLATES, THINKING, chat_tokenizer, make_chat_model
 from support.direct import Direct
 from support.families import make_family, stock_load
 from support.moments import EVERY_STEP
-from support.project import LEFT_OUT
 from support.server import serving
 from support.stopping import killed_after
 from support.tiny import make_model
@@ -19,11 +18,13 @@ from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import replies
 from gsqflow.methods.self_chat.dialogue import Conversation, Dialogue
 from gsqflow.methods.self_chat.subjects import TOOLS, Start
+from gsqflow.methods.self_chat.transcript import Transcript, windows_of
 from gsqflow.models import generation
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU
 from gsqflow.report.writing import write_report
 from gsqflow.store.output import look_at
+from gsqflow.training.runtime import Supervisor
 
 UNTRAINED = {"gumbel": {"steps": 0}, "hessian": {"sequential": False}}
 CHAT = {"source": "self_chat", "sequences": 6, "held_out": 2, "length": 128}
@@ -89,18 +90,18 @@ def test_a_killed_generation_resumes_to_the_same_bytes_and_its_file_can_be_reuse
 def test_mixed_sources_and_named_texts_are_scored_as_a_stock_model_scores_them(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(replies, "MOST_TOKENS", 20)
+    monkeypatch.setattr(replies, "REPLY_TOKENS", 20)
     original = stock_load(make_chat_model(tmp_path / "model", dtype=torch.float32))
-    (tmp_path / "prompts.txt").write_text("\n".join(f"Question {n}?" for n in range(10)))
+    (tmp_path / "prompts.txt").write_text("\n".join(f"Query {n}?" for n in range(10)))
     (tmp_path / "odd.txt").write_text("".join(map(str, range(900))))
-    texts = {"chat": {"source": "self_chat", "length": 64}, "odd": "odd.txt"}
+    texts = {"chat": {"source": "self_chat", "length": 64}, "odd": {"odd.txt": 1}}
     data = {"source": ["self_chat", "self", "calibration.jsonl"], "sequences": 9, "held_out": 3}
     changes = {"data": data, "self_chat": {"prompts": "prompts.txt"}, **UNTRAINED}
     project = Direct.around(tmp_path, eval={"texts": texts, "replies": 3}, **changes)
     run = project.finish()
     tokenizer, quantized = chat_tokenizer(tmp_path, None), stock_load(project.output / "model")
     shown = [tokenizer.decode(row) for row in run.tokens()]
-    assert sum(each.startswith("<user>\nQuestion") for each in shown) == 4
+    assert sum(each.startswith("<user>\nQuery") for each in shown) == 4
     asked, scored = (
         {each["messages"][0]["content"] for each in written(project, split)}
         for split in ("calibration", "evaluation-chat")
@@ -221,11 +222,28 @@ def test_a_called_tool_gives_its_result_and_the_model_goes_on(template, roles, t
     assert done.messages[-1]["content"] == "Rain."
 
 
-def test_effort_takes_self_chat_only_for_a_chat_model_and_bad_settings_are_refused(tmp_path):
+def test_batches_that_are_shorter_than_a_window_add_up(tmp_path):
+    tokenizer = chat_tokenizer(tmp_path, TEMPLATES["chatml"])
+    transcript = Transcript(tokenizer, windows=3, length=200)
+    transcript.write(Dialogue(Calling(), tokenizer, 200), ["Hello?"], 1, 0, Supervisor())
+    counts = (len(list(windows_of(transcript.lines[:stop], tokenizer, 200))) for stop in (-1, None))
+    assert list(counts) == [2, 3] and len(transcript.lines) > 9
+
+
+def test_a_prompt_that_fills_a_window_is_left_out(tmp_path):
+    make_chat_model(tmp_path / "model")
+    (tmp_path / "p.txt").write_text("\n".join(f"{n}{'?' * 500 * (n % 2)}" for n in range(10)))
+    data = CHAT | {"length": 32}
+    project = Direct.around(tmp_path, data=data, self_chat={"prompts": "p.txt"})
+    project.finish("tokens/calibration")
+    assert all(len(each["messages"][0]["content"]) == 1 for each in written(project))
+    assert "left out" in project.read("conversations/calibration/result.json")["warnings"][0]
+
+
+def test_effort_counts_loops_only_of_a_chat_model_and_bad_settings_are_refused(tmp_path):
     make_model(tmp_path / "model", layers=1)
-    unnamed = {name: {"source": LEFT_OUT} for name in ("data", "eval")}
-    project = Direct.around(tmp_path, effort="quick", **unnamed)
-    assert project.survey().plan.config.data.source == "self"
+    project = Direct.around(tmp_path, effort="quick")
+    assert project.survey().plan.config.eval.replies == 0
     refused = {
         "needs a chat template": {"data": {"source": "self_chat"}},
         "no text uses this": {"self_chat": {"prompts": "evaluation.txt"}},
@@ -238,11 +256,9 @@ def test_effort_takes_self_chat_only_for_a_chat_model_and_bad_settings_are_refus
             project.survey()
 
     make_chat_model(tmp_path / "model")
-    project.configure(effort="quick", **unnamed)
-    assert "conversations/calibration" in project.survey().plan.jobs
-    for changes in ({"edition": 4, **unnamed}, {"eval": unnamed["eval"]}):
-        project.configure(effort="quick", **changes)
-        assert "conversations/calibration" not in project.survey().plan.jobs
+    for edition, count in ((5, 32), (4, 0)):
+        project.configure(effort="quick", edition=edition)
+        assert project.survey().plan.config.eval.replies == count
     project.configure(data={"source": "self_chat"}, self_chat={"prompts": "evaluation.txt"})
     with pytest.raises(GsqflowError, match="at least two prompts"):
         project.survey()

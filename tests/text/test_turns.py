@@ -7,6 +7,7 @@ import re
 import pytest
 from support.chats import TEMPLATES, THINKING, chat_tokenizer
 from support.tiny import END
+from transformers import ByT5Tokenizer
 
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.self_chat.transcript import windows_of
@@ -60,7 +61,7 @@ def test_reasoning_is_told_from_the_answer(template, written, reasoning, content
     ("name", "text"),
     [
         ("a.txt", "one?\r\n\r\n two \r\none?"),
-        ("a.csv", "prompt\none?\ntwo\n"),
+        ("a.csv", "id,Question\n1,one?\n2,two\n"),
         ("a.json", '["one?", "two"]'),
         (
             "a.jsonl",
@@ -84,3 +85,12 @@ def test_prompts_are_read_from_any_kind_of_file(name, text, tmp_path):
     (tmp_path / "empty.txt").write_text("\n")
     with pytest.raises(GsqflowError, match="holds no prompt"):
         read_prompts(tmp_path / "empty.txt")
+
+
+def test_answers_are_found_with_a_tokenizer_that_gives_no_offsets(tmp_path):
+    tokenizer = ByT5Tokenizer()
+    tokenizer.chat_template = TEMPLATES["plain"]
+    tokenizer.name_or_path = chat_tokenizer(tmp_path, None).name_or_path
+    lines = [json.dumps({"messages": conversation(random.Random(0), 4)})]
+    (window,) = windows_of(lines, tokenizer, 100)
+    assert set(tokenizer.decode(window.tokens[~window.unscored])) == set("7 ")

@@ -10,7 +10,7 @@ from gsqflow.config.text import Reading, Sources, Text
 from gsqflow.config.values import Count, Index, Location, Section, as_list
 
 CALIBRATION = "calibration"  # among the scores, the name of its held-out windows
-MOST_REPLIES = 128
+MOST_REPLIES, REPLY_TOKENS = 128, 512
 
 
 class Server(Section):
@@ -34,7 +34,8 @@ class NamedText(Reading):
     @model_validator(mode="before")
     @classmethod
     def _from_source(cls, values: Any) -> Any:
-        return {"source": values} if isinstance(values, str | list) else values
+        is_mixture = isinstance(values, dict) and not values.keys() & cls.model_fields.keys()
+        return {"source": values} if is_mixture or isinstance(values, str | list) else values
 
 
 def _text_name(name: str) -> str:

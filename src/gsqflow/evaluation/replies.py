@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
+from gsqflow.config.evaluation import REPLY_TOKENS
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.generation import continue_prompts, most_rows, ready_to_write
 from gsqflow.models.tokenizer import end_tokens
 from gsqflow.text.chat import apply_template
 
-MOST_TOKENS = 512
 RUN, REPEATS = 16, 4  # an answer loops if it has the same run of tokens this often
 # Each of these can be answered in far fewer tokens than the limit.
 FORMS = (
@@ -47,11 +47,11 @@ def loops(tokens: Sequence[int]) -> bool:
 def count_faults(model: BlockModel, tokenizer: Any, count: int) -> dict[str, int]:
     """Count them among the likeliest answers to `count` questions."""
     prompts = [question_tokens(tokenizer, text) for text in questions(count)]
-    steps, ends = MOST_TOKENS + max(map(len, prompts)), end_tokens(tokenizer)
+    steps, ends = REPLY_TOKENS + max(map(len, prompts)), end_tokens(tokenizer)
     rows, answers = min(count, most_rows(model, steps)), []
     with ready_to_write(model, rows, steps) as whole:
         for start in range(0, count, rows):
             own = prompts[start : start + rows]
-            answers += continue_prompts(whole, own, [MOST_TOKENS] * len(own), ends)
-    unstopped = sum(len(answer) == MOST_TOKENS for answer in answers)
+            answers += continue_prompts(whole, own, [REPLY_TOKENS] * len(own), ends)
+    unstopped = sum(len(answer) == REPLY_TOKENS for answer in answers)
     return {"looping": sum(map(loops, answers)), "unstopped": unstopped}

@@ -108,7 +108,7 @@ def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
         if is_a_copy(work):
             rows.append(("Refining was no better, so this is", "", "a copy of the file"))
         rows.append(("Top-1 agreement", "", f"{scores['top1_agreement']:.1%}"))
-        if replies := scored.metrics.get("replies"):
+        if export in (None, scored_export(work)) and (replies := scored.metrics.get("replies")):
             for fault, label in FAULTS.items():
                 counts = (f"{replies[who][fault]} of {replies['count']}" for who in SUBJECTS)
                 rows.append((label, *counts))

@@ -63,6 +63,8 @@ def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
         del values["quant"]
     if config.gguf.from_converter:
         values["gguf"] = {"base": CONVERTED}
+    if config.self_chat.prompts:
+        values["self_chat"] = {"prompts": OWN_TEXT}
     values.get("distill", {}).pop("ray_address", None)
     for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):
         if section is not None and text:

@@ -7,9 +7,11 @@ from gsqflow import limits
 from gsqflow.errors import GsqflowError
 from gsqflow.files import open_text
 from gsqflow.text.chat import parsed_message
-from gsqflow.text.documents import record_passages
+from gsqflow.text.documents import CHAT_COLUMNS, TEXT_COLUMNS, record_passages
 from gsqflow.text.files import SUFFIXES, format_of, read_records
 from gsqflow.text.records import numbered_lines
+
+COLUMNS = ("prompt", "question", "instruction", *CHAT_COLUMNS, *TEXT_COLUMNS)
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -23,11 +25,21 @@ def read_prompts(path: Path) -> list[str]:
             texts = [line for _, line in numbered_lines(path, file)]
     else:
         records = read_records(path)
-        passages = record_passages(records, None, _first_message, limits.RECORD_CHARACTERS)
+        passages = record_passages(records, _column(path), _first_message, limits.RECORD_CHARACTERS)
         texts = [passage.text for passage in passages]
     if not (prompts := list(dict.fromkeys(filter(None, map(str.strip, texts))))):
         raise GsqflowError(f"{path} holds no prompt.")
     return prompts
+
+
+def _column(path: Path) -> str | None:
+    _, first = next(read_records(path), (None, None))
+    if not isinstance(first, dict):
+        return None
+    known = (name for usual in COLUMNS for name in first if name.lower() == usual)
+    if not (column := next(known, None)) and len(first) != 1:
+        raise GsqflowError(f"{path} needs a column that is called one of {', '.join(COLUMNS)}.")
+    return column or next(iter(first))
 
 
 def _first_message(turns: list[Any], _record: dict[str, Any]) -> str:

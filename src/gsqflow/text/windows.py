@@ -42,7 +42,7 @@ def cut_windows(
     for passage in passages:
         if (is_aligned := aligned and passage.is_chat) and not passage.opens:
             continue
-        ids, skipped = _encoded(passage, tokenizer, turns() if is_aligned else None)
+        ids, skipped = _encoded(passage, tokenizer, turns() if is_aligned else None, length)
         if passage.opens:
             opening = [start] if passage.is_chat and ids[:1] == [start] else usual
             if last and end is not None and end not in last and (tokens or not is_aligned):
@@ -63,15 +63,19 @@ def cut_windows(
                     break
 
 
-def _encoded(passage: Passage, tokenizer: Any, turns: Turns | None) -> tuple[list[int], list[bool]]:
+def _encoded(
+    passage: Passage, tokenizer: Any, turns: Turns | None, length: int
+) -> tuple[list[int], list[bool]]:
     """Return its tokens, and for each whether it lies outside the answers that `turns` finds."""
     # A chat template writes its own start token, even where the tokenizer adds none.
-    options = {"add_special_tokens": passage.opens and not passage.is_chat, "verbose": False}
-    encoded = tokenizer(passage.text, return_offsets_mapping=turns is not None, **options)
-    # A conversation without an answer counts as plain text.
-    if not (spans := turns.answer_spans(passage.text) if turns else []):
-        return encoded.input_ids, [False] * len(encoded.input_ids)
-    in_answer = np.zeros(len(passage.text) + 1, bool)  # by where a token ends
-    for first, stop in spans:
-        in_answer[first + 1 : stop + 1] = True
-    return encoded.input_ids, [not in_answer[stop] for _, stop in encoded.offset_mapping]
+    marks = passage.opens and not passage.is_chat
+    encode = partial(tokenizer, add_special_tokens=marks, verbose=False)
+    ids, spans = encode(passage.text).input_ids, turns.answer_spans(passage.text) if turns else []
+    skipped = np.full(len(ids), bool(spans))  # a conversation without an answer counts whole
+    for span in spans:
+        # Not every tokenizer says where its tokens lie.
+        first, stop = (len(encode(passage.text[:place]).input_ids) for place in span)
+        skipped[first:stop] = False
+        if stop >= length:  # no window holds more of a conversation
+            break
+    return ids, skipped.tolist()

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ LEAST_BATCH = 8  # fewer would take about as long
 WHOLE = 1 << 30  # characters in a passage, so that no conversation is split
 
 
-def windows_of(lines: Sequence[str], tokenizer: Any, length: int) -> Iterator[Window]:
+def windows_of(lines: Iterable[str], tokenizer: Any, length: int) -> Iterator[Window]:
     """Cut the lines of a transcript in their order, which is random already."""
     records = ((f"conversation {n}", json.loads(line)) for n, line in enumerate(lines, 1))
     passages = record_passages(records, "messages", partial(render_chat, tokenizer), WHOLE)
@@ -38,6 +39,7 @@ class Transcript:
         self.lines: list[str] = []  # of JSON
         self.steps_done = 0  # the windows that they fill
         self._begun = 0
+        self._used = 0  # the lines in those windows
 
     def write(
         self, dialogue: Dialogue, prompts: Sequence[str], most: int, seed: int, watcher: Supervisor
@@ -53,10 +55,11 @@ class Transcript:
                     "The model's chat template refuses what the model writes. Name a "
                     "`self_chat.server`, which parses that, or another `source`."
                 )
-            lines = [json.dumps(each.record(), ensure_ascii=False) for each in written]
-            self.lines += lines
-            # Read as a whole they fill no fewer, since no batch's last window is then lost.
-            self.steps_done += sum(1 for _ in windows_of(lines, self._tokenizer, self._length))
+            self.lines += [json.dumps(each.record(), ensure_ascii=False) for each in written]
+            unused = iter(self.lines[self._used :])
+            for _ in windows_of(unused, self._tokenizer, self._length):
+                self.steps_done += 1
+                self._used = len(self.lines) - length_hint(unused)
             self._begun += count
             watcher.report(min(self.steps_done, self.steps), self.steps)
             watcher.after_step(self)
@@ -67,7 +70,7 @@ class Transcript:
 
     def gather(self) -> dict[str, Tensor]:
         lines = torch.from_numpy(np.frombuffer(self.data, np.uint8).copy())
-        counts = {"steps_done": self.steps_done, "begun": self._begun}
+        counts = {"steps_done": self.steps_done, "begun": self._begun, "used": self._used}
         return {"lines": lines} | {name: torch.tensor(count) for name, count in counts.items()}
 
     def own_parts(self) -> dict[str, Tensor]:
@@ -76,6 +79,7 @@ class Transcript:
     def restore(self, saved: Mapping[str, Tensor], parts: Sequence[Mapping[str, Tensor]]) -> None:
         self.lines = lines_of(saved["lines"].numpy().tobytes())
         self.steps_done, self._begun = int(saved["steps_done"]), int(saved["begun"])
+        self._used = int(saved["used"])
 
 
 def lines_of(data: bytes) -> list[str]:

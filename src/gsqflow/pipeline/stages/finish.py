@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
-from gsqflow.config.evaluation import Server
+from gsqflow.config.evaluation import REPLY_TOKENS, Server
 from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
 from gsqflow.pipeline.result_files import EXPERTS_TABLE, LAYERS_TABLE, METRICS, SAMPLES
 from gsqflow.pipeline.settings import Calibration, GgufSettings, PackedLayers, Settings
 from gsqflow.pipeline.stage import LAYER_FOLDERS, KeyedValues, Stage, never
+from gsqflow.pipeline.stages.prepare import generation_cost
 from gsqflow.pipeline.workload import GIB, Cost, Workload
 
 MOST_SAMPLED_WEIGHTS = 2e9  # for the report's samples on a CPU, which hold the whole model
@@ -91,8 +92,15 @@ def _evaluate_cost(load: Workload) -> Cost:
     scoring = load.scoring(math.ceil(sum(count * own for count, own in sizes) / length), length)
     least, held, missing = load.resident(0)
     is_small = load.on_gpu or load.sizes.model_weights <= MOST_SAMPLED_WEIGHTS
-    if not load.settings.get("samples", True) or missing or not is_small:
+    replies = load.settings.get("replies", 0)
+    if not (load.settings.get("samples", True) or replies) or missing or not is_small:
         return scoring
+    if replies:
+        writing = generation_cost(load, replies, REPLY_TOKENS)
+        waiting = scoring.waiting_seconds + 2 * writing.waiting_seconds  # for both models
+        scoring = replace(
+            scoring, memory=max(scoring.memory, writing.memory), waiting_seconds=waiting
+        )
     if not load.on_gpu:
         return replace(scoring, memory=max(scoring.memory, least + held))
     return replace(scoring, spare_memory=max(0, least + held - scoring.memory))

@@ -103,12 +103,11 @@ def _tokenize_cost(load: Workload) -> Cost:
     if not _generates(values):
         return Cost(memory=32 * load.tokens, waiting_seconds=load.tokens / 1e6)
     windows = sum(values.get(name, 0) for name in ("sequences", "held_out", "windows"))
-    return _generation_cost(load, math.ceil(windows * _generated_share(values)))
+    return generation_cost(load, math.ceil(windows * _generated_share(values)), values["length"])
 
 
-def _generation_cost(load: Workload, windows: int) -> Cost:
-    sizes, values = load.sizes, load.settings
-    length, linears = values["length"], load.shape.linears(sizes.largest_layer)
+def generation_cost(load: Workload, windows: int, length: int) -> Cost:
+    sizes, linears = load.sizes, load.shape.linears(load.sizes.largest_layer)
     keys = linears.get("self_attn.k_proj", (load.shape.width,))[0]
     window = (4 if load.on_gpu else 8) * load.shape.layers * keys * length
     batch = max(1, min(windows, MOST_GENERATED_ROWS, load.portions.cache // window))
@@ -142,7 +141,7 @@ def _converses_here(values: KeyedValues) -> bool:
 
 def _converse_cost(load: Workload) -> Cost:
     # Short conversations share a window, and each waits for its batch's longest.
-    cost = _generation_cost(load, 2 * load.settings["windows"])
+    cost = generation_cost(load, 2 * load.settings["windows"], load.settings["length"])
     return cost if _converses_here(load.settings) else Cost(waiting_seconds=cost.waiting_seconds)
 
 
