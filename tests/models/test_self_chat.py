@@ -248,6 +248,9 @@ def test_effort_counts_loops_only_of_a_chat_model_and_bad_settings_are_refused(t
         "needs a chat template": {"data": {"source": "self_chat"}},
         "no text uses this": {"self_chat": {"prompts": "evaluation.txt"}},
         "a text's name": {"eval": {"texts": {"../x": "self"}}},
+        "did you mean eval.texts.a.windows": {
+            "eval": {"texts": {"a": {"source": "self", "window": 1}}}
+        },
         "eval.texts.a.source: there is no file": {"eval": {"texts": {"a": "a.txt"}}},
     }
     for message, changes in refused.items():

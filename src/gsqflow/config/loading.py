@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from gsqflow.config.evaluation import Server
+from gsqflow.config.evaluation import NamedText, Server
 from gsqflow.config.recipe import FileInit
 from gsqflow.config.schema import TABLES, Config, Include, Override
 from gsqflow.config.text import Source
@@ -20,11 +20,16 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 
 # The keys whose values are numbered entries, and what an entry holds.
-ENTRIES: dict[str, type[Section]] = {"layers": Override, "include": Include, "source": Source}
+ENTRIES: dict[str, type[Section]] = {
+    "layers": Override,
+    "include": Include,
+    "source": Source,
+    "texts": NamedText,
+}
 # The sections that have no default.
 OPTIONAL: dict[str, type[Section]] = {"init": FileInit, "server": Server, "base_server": Server}
 # As pydantic names them.
-LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats")
+LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats", "texts")
 BUDGETS = {"steps", "epochs"}
 
 
@@ -117,7 +122,7 @@ def _explain(detail: ErrorDetails) -> str:
 
 
 def _explain_unknown(place: str) -> str:
-    entry = re.match(rf".*\b({'|'.join(ENTRIES)})\.\d+\.", place)
+    entry = re.match(rf".*\b({'|'.join(ENTRIES)})\.[\w-]+\.", place)
     known = list(_keys(ENTRIES[entry[1]], entry[0]) if entry else _keys(Config))
     parent, _, name = place.rpartition(".")
     siblings = {key.rpartition(".")[2]: key for key in known if key.rpartition(".")[0] == parent}
