@@ -53,7 +53,7 @@ class DistillSettings(PackedLayers):
 
 def _distill_cost(load: Workload) -> Cost:
     config, sizes, distill = load.config, load.sizes, load.config.distill
-    trained = sizes.quantized_weights // (config.quant.group_within(0) or load.shape.width)
+    trained = sizes.quantized_weights // _weights_per_scale(load)
     if distill.train == "codes":
         each = 1 if load.settings.get("offsets") else LOGITS_PER_CODE
         signs, latents = 8 * sizes.packed_model_bytes, each * sizes.quantized_weights
@@ -85,6 +85,13 @@ def _distill_cost(load: Workload) -> Cost:
         result_bytes=_packed_bytes(load),
         checkpoint_bytes=checkpoint,
     )
+
+
+def _weights_per_scale(load: Workload) -> int:
+    if load.config.chooses_types or load.config.init_gguf:
+        # Blocks of 256 have one or two scales. Rows that those don't fit take blocks of 32.
+        return 32 if load.shape.width % 256 else 128
+    return load.config.quant.group_within(0) or load.shape.width
 
 
 def _frozen_bytes(load: Workload, with_teacher: bool) -> int:
