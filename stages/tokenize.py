@@ -42,9 +42,8 @@ def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
         if split == "calibration":
             found = windows.calibration(settings.sequences, settings.held_out)
         else:
-            found = windows.evaluation(
-                settings.windows, split.replace("evaluation", "eval", 1).replace("-", ".texts.", 1)
-            )
+            name = split.partition("-")[2]
+            found = windows.evaluation(settings.windows, f"eval.texts.{name}" if name else "eval")
         tokens, count = np.stack([window.tokens for window in found]).astype(np.int32), len(found)
         windows.check_tokens(tokens)
         documents = torch.tensor(sorted(documents_of(found)), dtype=torch.int64)
@@ -99,13 +98,11 @@ class Windows:
         seen = calibrated["tokens"].cpu().numpy()
         used = set(calibrated["documents"].tolist()) if "documents" in calibrated else set()
         windows: list[Window] = []
-        for number, (part, count) in enumerate(
-            zip(self.text.parts, self._shares(total), strict=True)
-        ):
+        shares = zip(self.text.parts, self._shares(total), strict=True)
+        for number, (part, count) in enumerate(shares):
             if part.source in GENERATED:
-                found = list(
-                    islice(self._unseen(part, self._written(part, number, count), seen), count)
-                )
+                made = self._written(part, number, count)
+                found = list(islice(self._unseen(part, made, seen), count))
             else:
                 found = self._corpus(part).evaluation(count, seen, used)
             need = f"leaving out what calibration uses; {section}.windows needs {count}"
