@@ -40,9 +40,9 @@ def completed(stated: Config, number: int, for_chat: bool = False) -> Config:
     if stated.effort:
         effort = dict(edition.efforts[stated.effort])
         distill = effort.pop("distill", None)
-        changes = with_changes(
-            with_changes(changes, effort), edition.chat_effort if for_chat else {}
-        )
+        changes = with_changes(changes, effort)
+        if for_chat:
+            changes = with_changes(changes, edition.chat_effort)
         if distill and _effort_distils(stated, edition):
             stated = stated.model_copy(update={"distill": Distill(**distill)})
     if stated.recipe_name == "paper":

@@ -158,9 +158,12 @@ def continue_prompts(
         else:
             tokens = logits.argmax(-1).tolist()
         for row, token in zip(rows, tokens, strict=True):
-            if row in writing and len(texts[row]) == position:
-                texts[row] += [] if token in ends else [token]
-                writing -= {row} if token in ends or position + 1 == stops[row] else set()
+            if row not in writing or position < len(texts[row]):  # done, or still in its prompt
+                continue
+            if token not in ends:
+                texts[row].append(token)
+            if token in ends or len(texts[row]) == stops[row]:
+                writing.remove(row)
         if 0 < len(writing) <= KEPT_SHARE * len(rows):
             advance.keep([place for place, row in enumerate(rows) if row in writing])
             rows = sorted(writing)
