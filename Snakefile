@@ -28,6 +28,7 @@ rule allocation:
     localrule: True
 
 
+include: "rules/train.smk"
 include: "rules/gguf_base.smk"
 include: "rules/prepare.smk"
 include: "rules/budget.smk"

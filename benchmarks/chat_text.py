@@ -37,7 +37,7 @@ LENGTH, SEEDS, IMPORTANCE_WINDOWS = 256, (0, 1), 32
 SOURCES, CHOSEN = ("web", "self_chat", "mixture"), "mixture"
 DISTILL = {"batch": 4, "micro_batch": 4, "activation_checkpointing": False, "teacher": "cached"}
 TRAINED = ("scales", "codes")
-TEXTS = ("wikitext", "code", "answers")
+TEXTS = ("wikitext", "code", "answers", "questions")
 
 
 class Original(BlockModel):
@@ -105,14 +105,21 @@ class ChatBench(Bench):
 
     @cached_property
     def windows(self) -> dict[str, dict[str, Tensor]]:
-        """The answers are to questions of which `self_chat` knows nothing."""
+        """`answers` are those of held-out conversations. `questions` are on other subjects."""
         (prompts := self.folder / "questions.txt").write_text("\n".join(questions(128)))
-        texts = {name: str(self.texts[name]) for name in TEXTS[:2]} | {"answers": "self_chat"}
-        scored = {"source": self.source("web"), "windows": 16, "length": LENGTH, "texts": texts}
-        changes = {"seed": 99, "eval": scored, "self_chat": {"prompts": str(prompts)}}
+        files = {name: str(self.texts[name]) for name in ("wikitext", "code")}
+        asked = {"self_chat": {"prompts": str(prompts)}}
+        found = self._windows_of("files", files, 16, {})
+        found |= self._windows_of("answers", {"answers": "self_chat"}, 32, {})
+        return found | self._windows_of("questions", {"questions": "self_chat"}, 16, asked)
+
+    def _windows_of(
+        self, name: str, texts: dict[str, str], count: int, changes: dict[str, Any]
+    ) -> dict[str, dict[str, Tensor]]:
+        scored = {"source": self.source("web"), "windows": count, "length": LENGTH, "texts": texts}
         with locked(self.folder / "texts.lock"):
-            output = self.run("texts", changes, "--until", "capture")
-        return {n: load_tensors(output / f"tokens/evaluation-{n}" / TOKENS) for n in TEXTS}
+            output = self.run(name, changes | {"seed": 99, "eval": scored}, "--until", "capture")
+        return {n: load_tensors(output / f"tokens/evaluation-{n}" / TOKENS) for n in texts}
 
     @cached_property
     def _original(self) -> Original:

@@ -87,6 +87,7 @@ rule task:
     """Score the export or the original on a benchmark."""
     input:
         export=flow.reads("export"),
+        examples=flow.reads("examples"),
         after=flow.waits_for,
     output:
         flow.path("tasks/{subject}/{task}/{key}.done"),

@@ -47,6 +47,7 @@ rule tokenize:
         evaluation=flow.reads("evaluation"),
         texts=flow.reads("texts"),
         conversations=flow.reads("conversations"),
+        examples=flow.reads("examples"),
         after=flow.waits_for,
     output:
         flow.path("tokens/{split}/{key}.done"),
@@ -71,6 +72,7 @@ rule tokenize_streamed:
         evaluation=flow.reads("evaluation"),
         texts=flow.reads("texts"),
         conversations=flow.reads("conversations"),
+        examples=flow.reads("examples"),
         after=flow.waits_for,
     output:
         flow.path("tokens/{split}/{key}.done"),

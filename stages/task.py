@@ -1,9 +1,10 @@
-"""Score the export or the original on one of lm-eval's tasks, or on the user's questions."""
+"""Score the export or the original on an lm-eval task, the user's questions or `train`'s."""
 
 import json
 import math
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
+from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -12,19 +13,26 @@ import torch
 from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import harness
-from gsqflow.evaluation.questions import first_line, read_questions
+from gsqflow.evaluation.questions import PLAIN_PROMPT, first_line, read_questions
 from gsqflow.evaluation.server import reply
 from gsqflow.evaluation.tasks import ANSWERS_TASK
 from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.train.answering import own_batches, replies
+from gsqflow.methods.train.examples import read_examples
+from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.generation import complete, fits_in_memory
-from gsqflow.pipeline.result_files import ANSWERS
+from gsqflow.models.reasoning import Reasoning, read_reasoning
+from gsqflow.pipeline.result_files import ANSWERS, EXAMPLES
 from gsqflow.pipeline.stages.finish import TaskSettings
+from gsqflow.portions import TOKENS_PER_PASS
+from gsqflow.process_group import SINGLE_PROCESS
 
 
 @torch.no_grad()
 def run(settings: TaskSettings, io: JobIO) -> Metrics:
     tokenizer = io.tokenizer()
     scores = answer_scores if settings.task == ANSWERS_TASK else harness_scores
+    scores = example_scores if "examples" in io.inputs else scores
     with subject(io, settings.server) as model:
         return {"scores": scores(settings, io, model, tokenizer)}
 
@@ -61,9 +69,10 @@ def harness_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any
 def answer_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
     (path,) = io.sources.task_files[ANSWERS_TASK]
     questions, right = list(islice(read_questions(path), settings.limit)), 0
+    reasoning = read_reasoning(io.sources.model)
     with (io.folder / ANSWERS).open("w", encoding="utf-8") as file:
         for number, question in enumerate(questions, 1):
-            given = answer(model, tokenizer, question.text, settings)
+            given = answer(model, tokenizer, question.text, settings, reasoning)
             right += (correct := question.is_answered_by(given))
             row = {
                 "question": question.text,
@@ -72,15 +81,46 @@ def answer_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any)
             }
             print(json.dumps(row | {"correct": correct}), file=file)
             io.report(number, len(questions))
-    count, share = len(questions), right / len(questions)
+    return [share_score(ANSWERS_TASK, "exact_match", right, len(questions))]
+
+
+def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
+    examples = list(read_examples(io.inputs["examples"].folder / EXAMPLES["test"]))
+    reasoning, length = read_reasoning(io.sources.model), settings.answer_tokens
+    assert reasoning
+    encoder, rows = Encoder(tokenizer, reasoning), list[Metrics]()
+    size = max(1, TOKENS_PER_PASS[io.device.type] // length)
+    for batch, _ in own_batches(examples, size, SINGLE_PROCESS):
+        written = replies(model, encoder, [example.question for example in batch], length)
+        for example, given in zip(batch, written, strict=True):
+            row = asdict(example) | {"given": given, "correct": example.is_answered_by(given)}
+            rows.append(row | {"as_taught": example.is_followed_by(given, reasoning.dropped_steps)})
+        io.report(len(rows), len(examples))
+    (io.folder / ANSWERS).write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
+    columns = {"exact_match": "correct"}
+    if reasoning.dropped_steps is not None and any(example.steps for example in examples):
+        columns["exact_match_with_steps"] = "as_taught"
+    return [
+        share_score(settings.task, metric, sum(row[column] for row in rows), len(rows))
+        for metric, column in columns.items()
+    ]
+
+
+def share_score(task: str, metric: str, right: int, count: int) -> Metrics:
+    share = right / count
     error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
-    score = {"task": ANSWERS_TASK, "metric": "exact_match", "value": share}
-    return [score | {"stderr": error, "questions": count}]
+    return {"task": task, "metric": metric, "value": share, "stderr": error, "questions": count}
 
 
-def answer(model: Any, tokenizer: Any, question: str, settings: TaskSettings) -> str:
+def answer(
+    model: Any, tokenizer: Any, question: str, settings: TaskSettings, reasoning: Reasoning | None
+) -> str:
+    if reasoning and not isinstance(model, Server):  # it writes any steps first
+        (prompt_tokens,) = Encoder(tokenizer, reasoning).prompts([question])
+        given = complete(model, tokenizer, prompt_tokens, settings.answer_tokens)
+        return given.strip().rpartition("\n")[2]
     as_chat, limit = bool(tokenizer.chat_template and settings.chat), settings.answer_tokens
-    prompt = question if as_chat else f"Question: {question}\nAnswer:"
+    prompt = question if as_chat else PLAIN_PROMPT.format(question)
     if isinstance(model, Server):
         return reply(model, prompt, as_chat, limit)
     if as_chat:

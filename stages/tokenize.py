@@ -10,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, Source, Text
+from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, TRAIN_EXAMPLES, Source, Text
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.self_chat.transcript import lines_of, windows_of
+from gsqflow.methods.train.examples import read_examples
+from gsqflow.methods.train.rows import Encoder, example_windows
 from gsqflow.models.generation import generate_windows
+from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.tokenizer import check_embedded, start_token
-from gsqflow.pipeline.result_files import CONVERSATIONS, TOKENS
+from gsqflow.pipeline.result_files import CONVERSATIONS, EXAMPLES, TOKENS
 from gsqflow.pipeline.stages.prepare import TokenizeSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.text.corpus import Corpus
@@ -82,7 +85,10 @@ class Windows:
         shares = zip(self.text.parts, self._shares(sequences), self._shares(held_out), strict=True)
         for number, (part, *counts) in enumerate(shares):
             seed = derive_seed(self.seed, number)
-            if part.source in GENERATED:
+            if part.source == TRAIN_EXAMPLES:
+                trained = list(islice(self._examples("training"), counts[0]))
+                held = list(islice(self._examples("held_out"), counts[1]))
+            elif part.source in GENERATED:
                 made = list(islice(self._written(part, number, sum(counts)), sum(counts)))
                 trained, held = made[: counts[0]], made[counts[0] :]
             else:
@@ -100,7 +106,9 @@ class Windows:
         windows: list[Window] = []
         shares = zip(self.text.parts, self._shares(total), strict=True)
         for number, (part, count) in enumerate(shares):
-            if part.source in GENERATED:
+            if part.source == TRAIN_EXAMPLES:
+                found = list(islice(self._examples("test"), count))
+            elif part.source in GENERATED:
                 made = self._written(part, number, count)
                 found = list(islice(self._unseen(part, made, seen), count))
             else:
@@ -149,7 +157,7 @@ class Windows:
     def _unseen(
         self, part: Source, windows: Iterator[Window], seen: np.ndarray
     ) -> Iterator[Window]:
-        if part.source == SELF_CHAT:  # each split has conversations of its own
+        if part.source in (SELF_CHAT, TRAIN_EXAMPLES):  # of which each split has its own
             return windows
         return unseen_windows(windows, self.text.length, seen, consecutive=part.source != SELF)
 
@@ -157,6 +165,8 @@ class Windows:
         """Yield at least `count` windows of the model's own, for the part of that number."""
         if part.source == SELF_CHAT:
             return self._conversations
+        if part.source == TRAIN_EXAMPLES:
+            return self._examples("training")
         first = number << 32
         rounds = (
             range(first + n * count, first + (n + 1) * count) for n in range(GENERATION_ROUNDS)
@@ -167,6 +177,12 @@ class Windows:
     def _conversations(self) -> Iterator[Window]:
         data = (self.io.inputs["conversations"].folder / CONVERSATIONS).read_bytes()
         return windows_of(lines_of(data), self.tokenizer, self.text.length)
+
+    def _examples(self, split: str) -> Iterator[Window]:
+        examples = list(read_examples(self.io.inputs["examples"].folder / EXAMPLES[split]))
+        reasoning = read_reasoning(self.io.sources.model)
+        assert reasoning
+        return example_windows(examples, Encoder(self.tokenizer, reasoning), self.text.length)
 
     def _generated(self, samples: range) -> Iterator[Window]:
         opening, model = np.array(opening_tokens(self.tokenizer), np.int32), self.io.model()

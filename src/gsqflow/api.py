@@ -18,6 +18,7 @@ from gsqflow.formats.block import QuantizedBlock
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.methods import method_of
 from gsqflow.pipeline.result_files import LOSSES, distilled_folder
+from gsqflow.pipeline.selection import Selection, select
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.store.metrics import TASK_COLUMNS, task_rows
 from gsqflow.store.records import Record
@@ -70,11 +71,12 @@ class Run:
 
     def distillation(self) -> pd.DataFrame:
         """The training loss at each step, and the held-out loss where it was taken."""
-        tensors = load_tensors(self._folder(self._distill_job) / LOSSES)
-        training = dict(enumerate(tensors["training_loss"].tolist(), 1))
-        held_out = {int(step): loss for step, loss in tensors["held_out_loss"].tolist()}
-        frame = pd.DataFrame({"loss": training, "held_out": held_out}).sort_index()
-        return frame.rename_axis("step").reset_index()
+        return self._curves(self._distill_job)
+
+    def training(self, stage: int = 0) -> pd.DataFrame:
+        """The same for a stage of `train`, with the held-out accuracy in a curriculum."""
+        (job,) = select(self._plan, Selection(stage="train", phase=str(stage)))
+        return self._curves(job)
 
     def losses(
         self, layer: int, shard: int | None = None, phase: str | None = None
@@ -164,6 +166,14 @@ class Run:
         """A layer's inputs as `[sequences, length, width]`, by default all of them."""
         stream = self.stream(layer, name)
         return stream.read(range(stream.shape[0]) if sequences is None else sequences)
+
+    def _curves(self, job: Job) -> pd.DataFrame:
+        tensors = load_tensors(self._folder(job) / LOSSES)
+        columns = {"loss": dict(enumerate(tensors["training_loss"].tolist(), 1))}
+        steps, *scores = tensors["held_out_loss"].T.tolist()
+        for name, values in zip(("held_out", "accuracy"), scores, strict=False):
+            columns[name] = dict(zip(map(int, steps), values, strict=True))
+        return pd.DataFrame(columns).sort_index().rename_axis("step").reset_index()
 
     def _training(self, layer: int, shard: int | None, phase: str | None) -> dict[str, Tensor]:
         own = method_of(self._plan.config).training.name

@@ -40,7 +40,9 @@ Source = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file or a
 Layer = Annotated[int | None, typer.Option(help="A layer's number, from 0.")]
 Stage = Annotated[str | None, typer.Option(help=f"One of {', '.join(SELECTABLE)}.")]
 Shard = Annotated[int | None, typer.Option(help="One shard of a layer's experts, from 0.")]
-Phase = Annotated[str | None, typer.Option(help=f"Of a staged layer: {', '.join(PHASES)}.")]
+Phase = Annotated[
+    str | None, typer.Option(help=f"Of a staged layer: {', '.join(PHASES)}. Of `train`: 0, 1, ...")
+]
 Variant = Annotated[str | None, typer.Option(help="One of a sweep's variants.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-n", help="Change nothing.")]

@@ -22,12 +22,12 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.methods.distill.codes import RoundedOffsets
 from gsqflow.methods.distill.loss import LOGITS_PER_CHUNK
-from gsqflow.methods.distill.schedule import rate_share
 from gsqflow.models.checkpoint import CPU
 from gsqflow.pipeline.selection import Selection
 from gsqflow.process_group import ProcessGroup
 from gsqflow.store.output import look_at
 from gsqflow.training.state import Part, TrainState
+from gsqflow.training.whole_model import rate_share
 
 ALL_LOSSES = {"kl": 1.0, "hidden": 0.3, "next_token": 0.5}
 UNTRAINED = {"gumbel": {"steps": 0}, "hessian": {"sequential": False}}

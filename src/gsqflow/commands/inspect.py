@@ -61,13 +61,16 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     elif job.stage == "tokenize":
         tokens = run.tokens(job.settings["split"])
         details["distinct_tokens"] = len(tokens.unique())
-    elif job.stage == "distill":
-        curve = run.distillation()
+    elif job.stage in ("distill", "train"):
+        curve = run.training(int(job.phase)) if job.phase else run.distillation()
         checks = curve.dropna(subset="held_out").itertuples()
         details["loss_curve"] = list(map(_finite, curve["loss"][1:]))
         details["held_out"] = {
             f"held-out loss after {c.step} steps": _finite(c.held_out) for c in checks
         }
+        if job.settings.get("by_accuracy"):
+            scored = curve.dropna(subset="accuracy")
+            details["held_out_accuracy"] = scored["accuracy"].tolist()
     elif job.layer is not None and job.declaration.holds_layer_tensors:
         details = _explain_layer(run, work, job, job.layer)
     record = run.job_record(job)

@@ -9,21 +9,10 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from gsqflow.config.editions import Edition
 from gsqflow.config.recipe import Quant
 from gsqflow.config.text import Reading, Sources
-from gsqflow.config.values import (
-    Batch,
-    Count,
-    Index,
-    NotNegative,
-    Positive,
-    Processes,
-    Section,
-    Share,
-    Steps,
-)
+from gsqflow.config.values import Count, Index, NotNegative, Positive, Section, Steps
+from gsqflow.config.whole_model import WholeModelTraining
 
 USUAL_STEPS = 300
-# These decide where the work is done and how it is split, and so only the rounding.
-UNKEYED = {"data", "micro_batch", "activation_checkpointing", "gpus", "launcher", "ray_address"}
 
 
 class Losses(Section):
@@ -47,10 +36,8 @@ class DistillData(Reading):
     sequences: Count | None = Field(None, description="By default enough for one pass.")
 
 
-class Distill(Section):
+class Distill(WholeModelTraining):
     steps: Steps = Field(0, description="Optimizer steps; 300 once any other key here is set.")
-    batch: Batch = Field(8, description="Windows in a step.")
-    micro_batch: Count | None = Field(None, description="Windows in a pass of one process.")
     train: Literal["scales", "codes"] = Field(
         "scales", description="Scales and norm weights, or also the codes."
     )
@@ -63,18 +50,7 @@ class Distill(Section):
     code_rate: Positive = Field(
         3e-4, description="For the values behind codes or signs. In new outputs it goes by steps."
     )
-    decay: Literal["linear", "cosine", "cosine_restarts", "constant", "wsd"] = Field(
-        "linear", description="How the rates fall to zero after the warm-up."
-    )
     warmup: Index | None = Field(None, description="By default a fifth of the steps, up to 10.")
-    cycles: Count = Field(2, description="With cosine_restarts: how often the rates fall.")
-    stable_share: Share = Field(0.8, lt=1, description="With wsd: the steps at the full rates.")
-    clip: Positive | None = Field(1.0, description="The largest norm of a step's gradient.")
-    validation_steps: Count = Field(25, description="Steps between held-out losses.")
-    activation_checkpointing: bool = Field(True, description="Run each layer again for gradients.")
-    gpus: Processes | None = Field(None, description="Processes that share the model; else `gpus`.")
-    launcher: Literal["torchrun", "ray"] = Field("torchrun", description="ray: across machines.")
-    ray_address: str | None = Field(None, description="A Ray cluster; by default a private one.")
 
     @model_validator(mode="before")
     @classmethod
@@ -97,12 +73,7 @@ class Distill(Section):
     def keyed(self, bits: float, edition: Edition, quant: Quant) -> dict[str, Any]:
         """Return the settings, with what was left unsaid filled in for codes of this width."""
         rate = self.rate or edition.distill_rates[0 if bits < 3 else 1]
-        used = {
-            "cycles": self.decay == "cosine_restarts",
-            "stable_share": self.decay == "wsd",
-            "code_rate": self.train == "codes",
-        }
-        stated = self.model_dump(mode="json", exclude=UNKEYED | {k for k in used if not used[k]})
+        stated = self.keyed_without("data", *["code_rate"] * (self.train != "codes"))
         stated |= {"rate": rate, "warmup": self.warmup_steps(edition)}
         flags = {
             "minimums": edition.distills_every_format,

@@ -26,6 +26,7 @@ from gsqflow.config.hardware import Hardware, Slurm
 from gsqflow.config.recipe import FileInit, Recipe
 from gsqflow.config.self_chat import SelfChat
 from gsqflow.config.text import Data, Text
+from gsqflow.config.train import Train
 from gsqflow.config.values import (
     Bits,
     Count,
@@ -190,6 +191,7 @@ class Config(Recipe):
     variants: Annotated[dict[str, dict[str, Any] | None], BeforeValidator(by_name)] = Field(
         {}, description="Changes to this config by name, each run beside the others."
     )
+    train: Train | None = Field(None, description="Train the model before it is quantized.")
     data: Data = Data()
     eval: Eval = Eval()
     self_chat: SelfChat = SelfChat()
@@ -280,10 +282,6 @@ class Config(Recipe):
         return self.init.gguf if isinstance(self.init, FileInit) else None
 
     @property
-    def distill_processes(self) -> int:
-        return self.distill.gpus or self.gpus
-
-    @property
     def distill_text(self) -> Data | None:
         """The distillation's own text, unless it takes the calibration windows."""
         own = self.distill.data.model_dump(exclude_none=True)
@@ -296,15 +294,16 @@ class Config(Recipe):
     @property
     def texts(self) -> dict[str, Text]:
         """Every text of the run, by its section."""
-        own = {"distill.data": text} if (text := self.distill_text) else {}
         named = {f"eval.texts.{name}": text for name, text in self.eval.named.items()}
-        return {"data": self.data, "eval": self.eval, **named, **own}
+        own = {"distill.data": self.distill_text, "train.data": self.train and self.train.data.text}
+        return {"data": self.data, "eval": self.eval, **named} | {k: t for k, t in own.items() if t}
 
     @property
     def splits(self) -> dict[str, Text]:
-        """The same by what their windows are for."""
-        names = "calibration", "evaluation", *map(split_of, self.eval.texts), "distillation"
-        return dict(zip(names, self.texts.values(), strict=False))
+        """Those that `tokenize` cuts into windows, by what these are for."""
+        named = {split_of(name): text for name, text in self.eval.named.items()}
+        own = {"distillation": text} if (text := self.distill_text) else {}
+        return {"calibration": self.data, "evaluation": self.eval, **named, **own}
 
     @property
     def output_folder(self) -> Path:

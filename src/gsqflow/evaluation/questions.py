@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 LEADING_COLUMNS = ("system", "instruction", "context", "passage")
 QUESTION_COLUMNS = ("question", "prompt", "input")
 ANSWER_COLUMNS = ("answer", "answers", "target", "output")
+PLAIN_PROMPT = "Question: {}\nAnswer:"  # for a model without a chat template
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,13 @@ def read_questions(path: Path, warn: bool = False) -> Iterator[Question]:
         raise GsqflowError(f"eval.answers: {path} is none of {', '.join(SUFFIXES[1:])}.")
     found = False
     for place, record in read_records(path):
-        cells = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+        cells = cells_of(record)
         try:
-            asking, answering = _question_columns(cells), _first(cells, ANSWER_COLUMNS)
+            asking, answering = _question_columns(cells), first_column(cells, ANSWER_COLUMNS)
             answer = cells[answering]
             if format_of(path) in UNTYPED:
                 answer = _list_in_cell(answer, is_plural=answering == "answers")
-            question = Question(_text([cells[name] for name in asking]), _answers(answer))
+            question = Question(question_in(cells), _answers(answer))
         except GsqflowError as error:
             raise GsqflowError(f"{place}: {error}") from None
         if warn and not found and (unused := [n for n in cells if n not in (*asking, answering)]):
@@ -63,7 +64,11 @@ def read_questions(path: Path, warn: bool = False) -> Iterator[Question]:
         raise GsqflowError(f"eval.answers: {path} holds no questions.")
 
 
-def _first(cells: dict[str, Any], names: tuple[str, ...]) -> str:
+def cells_of(record: Any) -> dict[str, Any]:
+    return {name.lower(): cell for name, cell in record.items()} if isinstance(record, dict) else {}
+
+
+def first_column(cells: dict[str, Any], names: tuple[str, ...]) -> str:
     for name in names:
         if name in cells:
             return name
@@ -71,12 +76,12 @@ def _first(cells: dict[str, Any], names: tuple[str, ...]) -> str:
 
 
 def _question_columns(cells: dict[str, Any]) -> list[str]:
-    main = _first(cells, (*QUESTION_COLUMNS, "instruction"))
+    main = first_column(cells, (*QUESTION_COLUMNS, "instruction"))
     return [*(name for name in LEADING_COLUMNS if name in cells and name != main), main]
 
 
-def _text(parts: list[Any]) -> str:
-    given = [part for part in parts if part is not None]
+def question_in(cells: dict[str, Any]) -> str:
+    given = [cells[name] for name in _question_columns(cells) if cells[name] is not None]
     if not all(isinstance(part, str) for part in given) or not "".join(given).strip():
         raise GsqflowError("the question is empty, or not text.")
     return "\n\n".join(part for part in given if part.strip())

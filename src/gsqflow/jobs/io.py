@@ -29,9 +29,10 @@ from gsqflow.models.gguf.places import Places
 from gsqflow.models.lora import merge_adapter
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.result_files import BASE_GGUF, PLACES, distilled_folder
+from gsqflow.pipeline.result_files import BASE_GGUF, PLACES, TRAINED_MODEL, distilled_folder
 from gsqflow.pipeline.settings import SchemeSettings
 from gsqflow.pipeline.spec import Spec
+from gsqflow.pipeline.stages.train import TRAINED
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Record
 from gsqflow.store.results import Results
@@ -46,12 +47,19 @@ class JobIO:
 
     def __init__(self, spec: Spec, job: Job, layout: Layout, runtime: Runtime) -> None:
         self._config, self._job, self._results = spec.config, job, Results(layout)
-        self.sources, self.folder = UserFiles.of(spec), layout.scratch(job)
+        self.sources, self.folder = UserFiles.of(spec, self._trained_folder()), layout.scratch(job)
         self.runtime, self.device, self.report = runtime, runtime.device, runtime.supervisor.report
         self.inputs = {
             role: Input(up, self._results, self.device) for role, up in job.reads.items()
         }
         self._models: list[BlockModel] = []
+
+    def _trained_folder(self) -> Path | None:
+        """The first job that reads the model checks it. Reading it whole would slow all others."""
+        if not (job := next((j for j in self._job.depends if j.declaration is TRAINED), None)):
+            return None
+        is_first = self._job.upstream == (job,)
+        return self._results.require(job, verify=is_first)[0] / TRAINED_MODEL
 
     def several(self, role: str) -> list[Input]:
         return [each for name, each in self.inputs.items() if name.startswith(f"{role}/")]

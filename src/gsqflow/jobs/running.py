@@ -21,6 +21,7 @@ from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.spec import Spec
 from gsqflow.pipeline.stages.prepare import PREFLIGHT, suits_bfloat16
+from gsqflow.pipeline.stages.train import TRAIN
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Usage, read_record
@@ -65,15 +66,15 @@ class RunningJob(Supervisor):
         return time.monotonic() - self._started + self.earlier_seconds
 
     def _cpu_precision(self) -> str:
-        """`auto` goes by the model as well as by the processor."""
+        """`auto` goes by the processor and, once preflight has tried it, by the model."""
         stated = self.spec.config.cpu_precision
-        if stated != "auto" or self.job.declaration is PREFLIGHT:
+        if stated != "auto" or self.job.declaration in (TRAIN, PREFLIGHT):
             return stated
         record = read_record(self.layout.root / PREFLIGHT.folders)
         return stated if record is None or suits_bfloat16(record.metrics) else "float32"
 
     def run_stage(self, script: Path, device: torch.device) -> tuple[Metrics, Usage]:
-        config = self.spec.config
+        config, launch = self.spec.config, self.job.launch(self.spec.config)
         set_cpu_precision(self._cpu_precision())
         limit_gpu_memory(device, config.hardware.gpu_memory)
         runtime = Runtime(
@@ -83,8 +84,8 @@ class RunningJob(Supervisor):
             scratch=self.layout.scratch(self.job),
             cuda=config.cuda,
             validation_steps=config.validation_steps,
-            micro_batch=config.distill.micro_batch,
-            activation_checkpointing=config.distill.activation_checkpointing,
+            micro_batch=launch.micro_batch,
+            activation_checkpointing=launch.activation_checkpointing,
         )
         io = JobIO(self.spec, self.job, self.layout, runtime)
         self._check_gpu(device)

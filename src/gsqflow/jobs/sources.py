@@ -25,11 +25,13 @@ class UserFiles:
     task_files: dict[str, list[Path]]  # each task's definition and data, unless lm-eval has it
 
     @classmethod
-    def of(cls, spec: Spec) -> Self:
-        splits, gguf = spec.config.splits.items(), spec.config.gguf
-        chat = spec.config.self_chat
+    def of(cls, spec: Spec, trained: Path | None) -> Self:
+        """`trained` is the folder that `train` has made, for the jobs that follow it."""
+        splits, gguf, chat = spec.config.splits, spec.config.gguf, spec.config.self_chat
+        if training := spec.config.texts.get("train.data"):
+            splits["training"] = training
         return cls(
-            model=spec.model.folder,
+            model=trained or spec.model.folder,
             shape=spec.model.shape,
             trust_remote_code=spec.config.trust_remote_code,
             merges_adapter=spec.config.adapter == "merge",
@@ -39,7 +41,7 @@ class UserFiles:
             converter=spec.workdir / gguf.converter if gguf.converter else None,
             chat_prompts=spec.workdir / chat.prompts if chat.prompts else None,
             chat_server=chat.server.url if chat.server else None,
-            texts={split: [part.source for part in text.parts] for split, text in splits},
+            texts={split: [part.source for part in text.parts] for split, text in splits.items()},
             text_files={source: spec.text_paths(source) for source in spec.text_files},
             task_files={task: [spec.workdir / n for n in own] for task, own in spec.tasks.items()},
         )

@@ -25,8 +25,10 @@ from gsqflow.models.block import (
 )
 from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.experts import Experts
+from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.skeleton import Skeleton
 from gsqflow.models.states import Arguments, States, differing, input_name
+from gsqflow.models.thoughts import embedded_as, latent_places, thinking_forward
 
 COMPARED_ROWS = 4096
 
@@ -44,8 +46,10 @@ class BlockModel:
         self.checkpoint = self._skeleton.checkpoint
         self.model, self.source_keys = self._skeleton.model, self._skeleton.source_keys
         self.config = self.model.config.get_text_config()
-        self.blocks_name, self.blocks = _find_blocks(self.model, self.config.num_hidden_layers)
+        self.blocks_name, self.blocks = find_blocks(self.model, self.config.num_hidden_layers)
         self.width: int = self.model.get_input_embeddings().embedding_dim
+        self.reasoning = read_reasoning(folder)
+        self.latent_token = self.reasoning.latent_token if self.reasoning else None
         for block in self.blocks:
             exempt_routers(block, device)
         _reuse_last_position(self.model, getattr(self.config, "max_position_embeddings", None))
@@ -177,6 +181,9 @@ class BlockModel:
                 stack.enter_context(forwarding(block, partial(load_and_run, layer)))
                 if experts:
                     stack.enter_context(forwarding(experts.module, experts.own_forward))
+            if self.latent_token is not None:
+                thinking = thinking_forward(self.model, self.latent_token)
+                stack.enter_context(forwarding(self.model, thinking))
             stack.enter_context(precision(self.device, dtype))
             yield self.model
 
@@ -190,8 +197,21 @@ class BlockModel:
 
     def embed(self, tokens: Tensor) -> States:
         """Return the first block's input, with all else that blocks get from the tokens."""
+        states = self._embedded(tokens := tokens.to(self.device))
+        if self.latent_token is None:
+            return states
+        places = latent_places(tokens, self.latent_token)
+        # A thought follows from all before it, so each pass settles one more in every row.
+        for _ in range(int(places.sum(1).max())):
+            self.advance(batches := [states], range(len(self.blocks)))
+            thoughts = self.head_inputs(batches[0].hidden).roll(1, dims=1)
+            with embedded_as(self.model, places, thoughts):
+                states = self._embedded(tokens)
+        return states
+
+    def _embedded(self, tokens: Tensor) -> States:
         last = max((layer for layer, _ in self._token_arguments), default=0)
-        calls = self._calls(last, tokens.to(self.device))
+        calls = self._calls(last, tokens)
         side = {input_name(n, slot): calls[n][1][slot] for n, slot in self._token_arguments}
         return States(calls[0][0].float(), side)
 
@@ -336,7 +356,7 @@ def _reuse_last_position(model: Any, positions: int | None) -> None:
             table.register_forward_pre_hook(lambda t, args: args[0].clamp_max(t.num_embeddings - 1))
 
 
-def _find_blocks(model: Any, count: int) -> tuple[str, nn.ModuleList]:
+def find_blocks(model: Any, count: int) -> tuple[str, nn.ModuleList]:
     decoder_parts = set(model.get_decoder().modules())
     for name, module in model.named_modules():
         if isinstance(module, nn.ModuleList) and len(module) == count and module in decoder_parts:

@@ -88,15 +88,20 @@ def _without_weights() -> Iterator[None]:
 
 
 def build_empty(folder: Path, trust_remote_code: bool, all_towers: bool) -> Any:
+    with _without_weights():
+        return build_random(folder, trust_remote_code, all_towers)
+
+
+def build_random(folder: Path, trust_remote_code: bool, all_towers: bool = True) -> Any:
+    """Initialize it as its own class does, from torch's global random stream."""
     try:
         config = load_config(folder, trust_remote_code)
         remote = trust_remote_code and dense_values(folder)["model_type"] not in CONFIG_MAPPING
-        with _without_weights():
-            return (
-                auto_class(config, all_towers)
-                .from_config(config, dtype=torch.float32, trust_remote_code=remote)
-                .eval()
-            )
+        return (
+            auto_class(config, all_towers)
+            .from_config(config, dtype=torch.float32, trust_remote_code=remote)
+            .eval()
+        )
     except GsqflowError:
         raise
     # Config classes, and a model's own code, raise errors of every type.

@@ -26,7 +26,9 @@ def check_replay(model: BlockModel) -> float:
     The model is of no further use, since it is left with only some of its experts.
     """
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.config.vocab_size, PROBE_SHAPE, generator=generator)
+    # A latent token would split the model's own pass into several.
+    plain = model.latent_token or model.config.vocab_size
+    tokens = torch.randint(plain, PROBE_SHAPE, generator=generator)
     for experts in filter(None, map(model.experts, range(len(model.blocks)))):
         experts.check_complete()
         experts.slices = experts.slices[:EXPERT_SLICES]

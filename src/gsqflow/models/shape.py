@@ -19,6 +19,7 @@ from gsqflow.models.projection import (
     project_experts,
     project_linears,
 )
+from gsqflow.models.reasoning import reasoning_in
 
 # A job that runs a whole layer holds no more of its experts than this at once, or else one.
 SLICE_WEIGHTS = 1 << 26
@@ -57,6 +58,7 @@ class ModelShape(BaseModel):
     kinds: list[Linears]  # each distinct block
     kind_by_layer: list[int]
     experts: ExpertShape | None
+    latents: int = 0  # the thoughts with which it was trained to answer
 
     def linears(self, layer: int) -> Linears:
         return self.kinds[self.kind_by_layer[layer]]
@@ -153,6 +155,7 @@ def _shape(outer: Values) -> ModelShape:
         kinds=kinds,
         kind_by_layer=[kinds.index(block) for block in blocks],
         experts=experts,
+        latents=reasoning.latents if (reasoning := reasoning_in(outer)) else 0,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from gsqflow.config.evaluation import CALIBRATION
 from gsqflow.config.schema import split_of
+from gsqflow.config.text import TRAIN_EXAMPLES
 from gsqflow.evaluation.tasks import ANSWERS_TASK, ORIGINAL, SUBJECTS
 from gsqflow.files import digest_of
 from gsqflow.formats.widths import nominal_bits
@@ -31,6 +32,7 @@ class FinalJobs:
     tokens: dict[str, Job]  # by split
     allocate: Job | None
     base: dict[str, Job]  # those that get the converter's file, by stage
+    examples: Job | None  # the one that makes those of `train`
 
     def all(self) -> list[Job]:
         """Return the jobs in order."""
@@ -54,6 +56,7 @@ class FinalJobs:
         inherited = {"calibration": calibration_of(self.tokens)}
         evaluate = make_job(EVALUATE, settings, reads=reads, inherited=inherited)
         tasks = [self._task(t, who, export, evaluate) for t in self.spec.tasks for who in SUBJECTS]
+        tasks += [self._examples(who, export, evaluate) for who in SUBJECTS if self.examples]
         jobs = [*self._scores(), *distilling, *comparing, export, evaluate, *tasks]
         return [*jobs, *self._baseline(export, evaluate)] if config.baseline else jobs
 
@@ -150,3 +153,19 @@ class FinalJobs:
         return make_job(
             TASK, settings, name=f"tasks/{subject}/{task}", reads=reads, after=(evaluate,)
         )
+
+    def _examples(self, subject: str, export: Job, evaluate: Job) -> Job:
+        """The task of answering the examples that training never saw."""
+        assert self.examples
+        settings = {
+            "task": TRAIN_EXAMPLES,
+            "subject": subject,
+            "files": [],
+            "model": [self.spec.model.digest],
+            "server": None,
+            "limit": self.examples.settings["test"],
+            "answer_tokens": self.examples.settings["length"],
+        }
+        reads = {"examples": self.examples} | ({} if subject == ORIGINAL else {"export": export})
+        name = f"tasks/{subject}/{TRAIN_EXAMPLES}"
+        return make_job(TASK, settings, name=name, reads=reads, after=(evaluate,))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from gsqflow.config.schema import EMBEDDING, HEAD, Config, split_of
-from gsqflow.config.text import SELF_CHAT
+from gsqflow.config.text import SELF_CHAT, TRAIN_EXAMPLES
 from gsqflow.files import digest_of
 from gsqflow.pipeline.budget import has_free_groups, layer_bits
 from gsqflow.pipeline.choice import LayerChoice, pattern_settings
@@ -70,7 +70,7 @@ def _changed_weights(spec: Spec, layers: Collection[int]) -> str:
     )
 
 
-def token_jobs(spec: Spec, preflight: Job) -> dict[str, Job]:
+def token_jobs(spec: Spec, preflight: Job, examples: Job | None) -> dict[str, Job]:
     """Return them by split. Each keeps clear of the text of those before it."""
     config, jobs = spec.config, dict[str, Job]()
     named = {split_of(name): f"texts/{name}" for name in config.eval.texts}
@@ -83,6 +83,8 @@ def token_jobs(spec: Spec, preflight: Job) -> dict[str, Job]:
         if text.share_of(SELF_CHAT):
             writing, name = conversation_settings(spec, text) | shared, f"conversations/{split}"
             reads["conversations"] = make_job(CONVERSE, writing, name=name, after=(preflight,))
+        if examples and text.share_of(TRAIN_EXAMPLES):
+            reads["examples"] = examples
         own = [job.key for role, job in reads.items() if role in ("calibration", "conversations")]
         jobs[split] = make_job(
             TOKENIZE,

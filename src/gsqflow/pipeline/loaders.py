@@ -1,6 +1,7 @@
 """What loaders are known to misread or to lack, so that users hear of it before a run."""
 
 from gsqflow import display
+from gsqflow.config.text import TRAIN_EXAMPLES
 from gsqflow.formats.widths import stored_bits
 from gsqflow.pipeline.engines import vllm_refusals
 from gsqflow.pipeline.gguf_plan import gguf_notices
@@ -35,6 +36,16 @@ def notices(plan: Plan) -> list[str]:
     config, shape = plan.config, plan.spec.model.shape
     found = [*plan.spec.fallbacks, *table_notices(config, shape), *gguf_notices(config, shape)]
     found += method_of(plan.config).notices(plan.sizes) + vllm_refusals(plan)
+    if shape.latents:
+        found.append(
+            "This model answers after latent thoughts, which only `gsqflow.load` gives it. Stock "
+            "transformers, vLLM and llama.cpp can't run it that way, and would answer wrongly."
+        )
+    if shape.latents and not config.data.share_of(TRAIN_EXAMPLES):
+        found.append(
+            f"Calibration sees latent thoughts only in `train`'s `{TRAIN_EXAMPLES}`, and "
+            "data.source has none."
+        )
     if problem := stock_loader_problem(plan):
         found.append(
             f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"

@@ -30,6 +30,8 @@ class ModelSource(BaseModel):
         sources.check_adapter(self.folder, config.adapter)
         sources.check_tokenizer_code(self.folder, trust)
         sources.check_links(self.folder, trust)
+        if config.train and config.train.init == "random":
+            return
         if self.revision:
             hub.download_weights(config.model, self.folder)
         sources.weight_files(self.folder)

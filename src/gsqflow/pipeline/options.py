@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from gsqflow.config.recipe import FileInit
 from gsqflow.config.schema import Config
+from gsqflow.config.whole_model import WholeModelTraining
 from gsqflow.errors import GsqflowError
 from gsqflow.models.shape import ModelShape
 from gsqflow.pipeline.methods import method_of
@@ -19,7 +20,8 @@ def check_options(config: Config, shape: ModelShape) -> None:
             raise GsqflowError(f"layers.{layer}.quant.method: all layers must have the same.")
     method_of(config).check(config, shape)
     if config.distill.steps:
-        _check_distillation(config)
+        warmup = {"warmup": config.distill.warmup_steps(config.defaults)}
+        check_whole_model_training("distill", config.distill.model_copy(update=warmup), config)
     if (config.eval.server or config.eval.base_server) and not (
         config.eval.tasks or config.eval.answers
     ):
@@ -31,6 +33,7 @@ def check_extras(config: Config) -> None:
         ("eval.tasks", "lm_eval", "eval"): config.eval.tasks,
         ("distill.launcher", "ray", "ray"): config.distill.steps
         and config.distill.launcher == "ray",
+        ("train.launcher", "ray", "ray"): config.train and config.train.launcher == "ray",
         ("wandb.project", "wandb", "wandb"): config.wandb.project,
     }
     for (key, package, extra), needed in needs.items():
@@ -40,13 +43,13 @@ def check_extras(config: Config) -> None:
             )
 
 
-def _check_distillation(config: Config) -> None:
-    settings, processes = config.distill, config.distill_processes
-    if settings.batch % processes:
+def check_whole_model_training(key: str, settings: WholeModelTraining, config: Config) -> None:
+    """`settings` are those of the section `key`, with the warm-up filled in."""
+    if settings.batch % (processes := settings.gpus or config.gpus):
         raise GsqflowError(
-            f"distill.batch is {settings.batch}, which {processes} processes can't share evenly."
+            f"{key}.batch is {settings.batch}, which {processes} processes can't share evenly."
         )
-    if settings.warmup_steps(config.defaults) >= settings.steps:
-        raise GsqflowError(f"distill.warmup of {settings.warmup} takes all {settings.steps} steps.")
+    if (settings.warmup or 0) >= settings.steps:
+        raise GsqflowError(f"{key}.warmup of {settings.warmup} takes all {settings.steps} steps.")
     if settings.ray_address and settings.launcher != "ray":
-        raise GsqflowError("distill.ray_address needs `launcher: ray` beside it.")
+        raise GsqflowError(f"{key}.ray_address needs `launcher: ray` beside it.")

@@ -24,6 +24,7 @@ from gsqflow.pipeline.sizes import Sizes
 from gsqflow.pipeline.spec import Spec
 from gsqflow.pipeline.stages import STAGES
 from gsqflow.pipeline.stages.layers import PACK, PROPAGATE
+from gsqflow.pipeline.train_jobs import after_training, as_trained, train_jobs
 
 
 class Plan:
@@ -32,18 +33,26 @@ class Plan:
         self.choices = choose_layers(self.config, spec.model.shape)
         self.layers = list(self.choices)
 
+        training = train_jobs(spec)
+        spec = as_trained(spec, training[-1]) if training else spec
+        self.model_digest = spec.model.digest  # of the model that is quantized
+        examples = training[0] if spec.trains_on_examples else None
         base = base_jobs(spec)
         preflight = preflight_job(spec, self.layers, base.get("match"))
-        tokens = token_jobs(spec, preflight)
+        tokens = token_jobs(spec, preflight, examples)
         choosing = allocation_jobs(spec, self.choices, tokens, base.get("match"))
         allocate = choosing[-1] if choosing else None
         ends = table_jobs(spec, tokens, allocate)
         tables = {job.stage: job for job in ends if job.stage in TABLES}
         layers = self._layer_jobs(preflight, tokens, tables, allocate) if self.layers else []
         packs = dict(zip(self.layers, (j for j in layers if j.declaration is PACK), strict=True))
-        ending = FinalJobs(spec, self.choices, packs, tables, tokens, allocate, base).all()
+        ending = FinalJobs(
+            spec, self.choices, packs, tables, tokens, allocate, base, examples
+        ).all()
         texts = [each for job in tokens.values() for each in (*job.inputs("conversations"), job)]
         jobs = [*base.values(), preflight, *texts, *choosing, *ends, *layers, *ending]
+        if training:
+            jobs = [*training, *after_training(jobs, training[-1])]
         self.jobs = {job.name: job for job in jobs}  # each after all that it needs
 
     @cached_property

@@ -6,6 +6,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.pipeline.job import Job
 from gsqflow.pipeline.plan import Plan
 from gsqflow.pipeline.stages import STAGES
+from gsqflow.pipeline.stages.train import TRAIN
 
 ACTIVATIONS = "activations"  # a layer's inputs, whichever job makes them
 SELECTABLE = (*STAGES, ACTIVATIONS)
@@ -26,6 +27,8 @@ def select(plan: Plan, selection: Selection) -> list[Job]:
     if layer is None:
         if stage is None:
             raise GsqflowError("Give --layer N, or --stage with a stage such as export.")
+        if stage == TRAIN.name and phase and shard is None:
+            return _stage_of_training(plan, phase)
         if per_layer or shard is not None or phase:
             flag = f"--stage {stage}" if per_layer else "--phase" if phase else "--shard"
             raise GsqflowError(f"{flag} needs --layer.")
@@ -37,3 +40,10 @@ def select(plan: Plan, selection: Selection) -> list[Job]:
     return (
         [plan.inputs_of(layer)] if stage == ACTIVATIONS else plan.all_at(layer, stage, shard, phase)
     )
+
+
+def _stage_of_training(plan: Plan, phase: str) -> list[Job]:
+    jobs = select(plan, Selection(stage=TRAIN.name))
+    if found := [job for job in jobs if job.phase == phase]:
+        return found
+    raise GsqflowError(f"Training has no phase {phase}, only 0 to {len(jobs) - 1}.")

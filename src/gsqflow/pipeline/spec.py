@@ -22,6 +22,12 @@ from gsqflow.pipeline.model_source import LocalModel, ModelSource, hub_source
 from gsqflow.pipeline.options import check_extras, check_options
 from gsqflow.pipeline.self_chat import check_self_chat, has_chat_template
 from gsqflow.pipeline.size_target import check_reachable, check_target
+from gsqflow.pipeline.train_checks import (
+    calibrated_on_examples,
+    check_train,
+    trained_shape,
+    trains_on_examples,
+)
 from gsqflow.text.documents import first_column
 from gsqflow.text.files import format_of
 from gsqflow.text.folders import is_dataset_folder
@@ -40,6 +46,7 @@ class Spec(BaseModel):
     chats: list[str] = []  # the sources whose first file holds conversations
     gguf_files: list[str] = []  # the parts of the base or of the file to refine, or the converter
     fallbacks: list[str] = []  # notices of the types that rows don't fit
+    trains_on_examples: bool = False  # whether `train` has questions and answers, and not text
 
     def text_paths(self, source: str) -> list[Path]:
         return [self.workdir / name for name in self.text_files[source]]
@@ -79,7 +86,8 @@ def resolve(
     config = completed(stated, edition)
     check_extras(config)
     check_target(config)
-    text_files, chats = _texts(config, previous)
+    has_examples = trains_on_examples(config.train)
+    text_files, chats = _texts(config, previous, has_examples)
     tasks = find_tasks(config.eval)
     workdir = Path.cwd()
     from_hub = hub.is_hub_id(config.model)
@@ -90,9 +98,12 @@ def resolve(
     else:
         folder = workdir / config.model
         sources.check_adapter(folder, config.adapter)
-    shape = read_shape(folder)
+    shape = trained_shape(read_shape(folder), config.train)
     if config.effort and config.defaults.chat_effort and has_chat_template(config.model, folder):
         config = completed(stated, edition, for_chat=True)
+    check_train(config, shape, has_examples)
+    if has_examples:
+        config = calibrated_on_examples(config, stated)
     check_self_chat(config, folder)
     gguf_files = base_files(config)
     check_options(config, shape)
@@ -124,15 +135,21 @@ def resolve(
         chats=chats,
         gguf_files=gguf_files,
         fallbacks=fallbacks,
+        trains_on_examples=has_examples,
     )
 
 
-def _texts(config: Config, previous: Spec | None) -> tuple[dict[str, list[str]], list[str]]:
+def _texts(
+    config: Config, previous: Spec | None, has_examples: bool
+) -> tuple[dict[str, list[str]], list[str]]:
     """Return each source's files, and the sources that hold conversations."""
     found = (find_files(key, text) for key, text in config.texts.items())
     text_files = {source: names for each in found for source, names in each.items()}
     chats = set()
+    examples = config.texts.get("train.data") if has_examples else None
     for part in _parts(config):
+        if examples and part in examples.parts:  # which have no column of text
+            continue
         if not (names := text_files.get(part.source)):
             continue
         if previous and _is_as_before(part, names, previous):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gsqflow.config.groups import QK
 from gsqflow.config.schema import Config
+from gsqflow.config.whole_model import WholeModelTraining
 from gsqflow.pipeline.result_files import PACKED, WEIGHTS
 from gsqflow.pipeline.settings import Settings
 
@@ -25,6 +26,8 @@ class Launch:
     processes: int = 1  # each with a GPU, if the job uses any
     by_ray: bool = False
     ray_address: str | None = None  # of a cluster that does the work, while the job only waits
+    micro_batch: int | None = None  # of a job that trains the whole model
+    activation_checkpointing: bool = True  # likewise
 
     @property
     def is_distributed(self) -> bool:
@@ -46,6 +49,11 @@ def alone(_values: KeyedValues, _config: Config) -> Launch:
 def on_all_gpus(values: KeyedValues, config: Config) -> Launch:
     """A layer's training shares out its windows, if it takes steps on any."""
     return Launch(config.gpus if values["steps"] and values.get("phase") != QK else 1)
+
+
+def whole_model_launch(own: WholeModelTraining, config: Config) -> Launch:
+    processes, by_ray = own.gpus or config.gpus, own.launcher == "ray"
+    return Launch(processes, by_ray, own.ray_address, own.micro_batch, own.activation_checkpointing)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,9 +28,12 @@ def text_settings(spec: Spec, text: Text, aligned: bool) -> dict[str, Any]:
                 "kind": kind,
                 "text_field": text.text_field or "text",
             }
-    parts = [part.model_dump() | _contents(spec, part.source) for part in text.parts]
-    settings = counts | {"parts": parts, "template": spec.model.template_digest}
+    settings = counts | {"parts": part_settings(spec, text), "template": spec.model.template_digest}
     return settings | ({"aligned": True} if aligned else {})
+
+
+def part_settings(spec: Spec, text: Text) -> list[dict[str, Any]]:
+    return [part.model_dump() | _contents(spec, part.source) for part in text.parts]
 
 
 def conversation_settings(spec: Spec, text: Text) -> dict[str, Any]:

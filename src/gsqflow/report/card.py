@@ -16,6 +16,10 @@ from gsqflow.report.recipe import local_sources, recipe_of
 from gsqflow.store.worklist import Worklist
 
 LICENCE_KEYS = ("license", "license_name", "license_link")
+TRAINED = {
+    "pretrained": "trained further and then ",
+    "random": "trained from random weights and then ",
+}
 STOCK = """from transformers import AutoModelForCausalLM
 
 model = AutoModelForCausalLM.from_pretrained("""
@@ -47,8 +51,10 @@ def hub_metadata(work: Worklist, tags: Sequence[str] = ()) -> dict[str, Any]:
     if languages := front_matter(spec.model.folder / MODEL_CARD).get("language"):
         header["language"] = languages
     header["tags"] = ["gsqflow", "quantized", *tags]
-    if spec.model.revision:
-        header |= {"base_model": work.plan.spec.model_name, "base_model_relation": "quantized"}
+    train = spec.config.train
+    if spec.model.revision and not (train and train.init == "random"):
+        relation = "finetune" if train else "quantized"
+        header |= {"base_model": spec.model_name, "base_model_relation": relation}
     return header
 
 
@@ -56,10 +62,11 @@ def opening(works: Sequence[Worklist], header: dict[str, Any]) -> list[str]:
     """Return the sections that say what the model is, given runs on one base model."""
     spec, name = works[0].plan.spec, escaped(works[0].plan.spec.model_name)
     commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
+    trained = TRAINED[spec.config.train.init] if spec.config.train else ""
     return [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {name}, quantized",
-        f"This is {name}{commit}, {', or '.join(dict.fromkeys(map(_made, works)))}.",
+        f"This is {name}{commit}, {trained}{', or '.join(dict.fromkeys(map(_made, works)))}.",
         _terms(spec, _licence(spec)),
     ]
 
@@ -112,11 +119,16 @@ def _terms(spec: Spec, licence: dict[str, Any]) -> str:
 
 
 def loading(work: Worklist, export: str, subfolder: str = "") -> str:
+    thinks = work.plan.spec.model.shape.latents
+    if export == "gguf" and thinks:
+        return "This model answers after latent thoughts, which llama.cpp can't give it."
     if export == "gguf":
         return fenced("sh", f"llama-cli --model {GGUF_FILE}\n")
     stock = work.finished[work.plan.jobs["export"]].metrics.get("stock_loader", {})
     misread = stock.get(EXPORT_FOLDERS["hf"], {}).get("problem")
-    if export == "dense":
+    if thinks:
+        note, code = "This model answers after latent thoughts, so load it with gsqflow.", OURS
+    elif export == "dense":
         note, code = "These weights are dequantized, and so as large as the original's.", STOCK
     elif misread or not method_of(work.plan.config).stock_loaders_read_it:
         note, code = "Stock transformers doesn't read this export, so load it with gsqflow.", OURS

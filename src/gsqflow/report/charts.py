@@ -60,7 +60,9 @@ def charts(work: Worklist) -> Iterator[Chart]:
     if scores:
         yield _chart("Perplexity as layers are quantized", "last layer", _draw_scores, scores)
     if (job := work.plan.jobs.get("distill")) and job in work.finished:
-        yield _chart("Distillation loss", "step", _draw_distillation, _curves(work, job))
+        yield _chart("Distillation loss", "step", _draw_losses, _curves(work, job))
+    for job in (job for job in work.finished if job.stage == "train"):
+        yield _chart(f"Training loss, stage {job.phase}", "step", _draw_losses, _curves(work, job))
 
 
 def _by_layer(work: Worklist, stage: str) -> dict[Any, dict[str, Any]]:
@@ -122,8 +124,8 @@ def _draw_scores(axes: Axes, scores: dict[int, dict[str, Any]]) -> None:
     axes.legend()
 
 
-def _draw_distillation(axes: Axes, curves: dict[str, Any]) -> None:
+def _draw_losses(axes: Axes, curves: dict[str, Any]) -> None:
     training = curves["training_loss"]
     axes.plot(range(1, len(training) + 1), training, color=BEFORE, linewidth=0.8, label="training")
-    axes.plot(*curves["held_out_loss"].T, ".-", color=AFTER, label="held out")
+    axes.plot(*curves["held_out_loss"].T[:2], ".-", color=AFTER, label="held out")
     axes.legend()

@@ -11,6 +11,7 @@ from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import TABLES, Config, size_name
 from gsqflow.config.text import GENERATED, Text
 from gsqflow.config.values import merged
+from gsqflow.config.whole_model import UNKEYED
 from gsqflow.pipeline.spec import Spec
 
 OWN_TEXT, OWN_FILE = "the publisher's own text", "the file that was refined"
@@ -66,6 +67,11 @@ def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
     if config.self_chat.prompts:
         values["self_chat"] = {"prompts": OWN_TEXT}
     values.get("distill", {}).pop("ray_address", None)
+    if train := config.train:
+        values["train"] = train.model_dump(mode="json", exclude=UNKEYED, exclude_defaults=True)
+        if text := train.data.text:
+            source = public_text_name(text, local)
+            values["train"]["data"] = {"source": source, "length": text.length}
     for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):
         if section is not None and text:
             section["data"] = {

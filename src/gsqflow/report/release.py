@@ -22,7 +22,7 @@ PATH_KEYS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
 def write_release(root: Path, works: Mapping[str, Worklist]) -> list[str]:
     """Bring the folder up to date, and return what its user should know before uploading it."""
     offers, notices = offers_of(works), []
-    if len({offer.work.plan.spec.model.digest for offer in offers}) > 1:
+    if len({offer.work.plan.model_digest for offer in offers}) > 1:
         offers, notices = [], ["There is no release, since the variants are of different models."]
     if offers and any(work.pending for work in works.values()):
         notices.append("Jobs are left, so the release has only what is scored so far.")

@@ -8,21 +8,34 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow import display
+from gsqflow.config.text import TRAIN_EXAMPLES
 from gsqflow.config.variants import FOLDER
 from gsqflow.files import replacing
 from gsqflow.store.layout import SWEEP_MARK
+from gsqflow.store.metrics import task_rows
 from gsqflow.store.ownership import in_the_way
 from gsqflow.store.worklist import Worklist
 
 NAME = "sweep.csv"
 FORMAT = 1
 COLUMNS = ("bits_per_weight", "least_bits_per_weight", "model_bytes", "perplexity", "kl")
+ACCURACIES = {"original": "base_accuracy", "quantized": "accuracy"}
 Row = dict[str, Any]
 
 
 def comparison_rows(works: Mapping[str, Worklist]) -> list[Row]:
     """A variant that isn't finished has no metrics."""
-    return [_row(name, work) for name, work in works.items()]
+    rows = [_row(name, work) for name, work in works.items()]
+    if not any(work.plan.spec.trains_on_examples for work in works.values()):
+        return rows
+    return [row | _accuracies(work) for row, work in zip(rows, works.values(), strict=True)]
+
+
+def _accuracies(work: Worklist) -> Row:
+    """Return both models' share of right answers to the examples that training never saw."""
+    scores = (row for row in task_rows(work.finished) if row["task"] == TRAIN_EXAMPLES)
+    first = next(scores, {})
+    return {column: first.get(subject) for subject, column in ACCURACIES.items()}
 
 
 def _row(name: str, work: Worklist) -> Row:
@@ -85,7 +98,9 @@ def _as_csv(rows: list[Row]) -> bytes:
 
 
 def show_comparison(rows: list[Row]) -> None:
-    table = display.table("variant", "bits per weight", "size", "perplexity", "KL", "time")
+    scored = [column for column in ACCURACIES.values() if column in rows[0]]
+    titles = (column.replace("_", " ") for column in scored)
+    table = display.table("variant", "bits per weight", "size", "perplexity", "KL", *titles, "time")
     for row in rows:
         if row["kl"] is None:
             table.add_row(row["variant"], "unfinished")
@@ -96,6 +111,7 @@ def show_comparison(rows: list[Row]) -> None:
             display.size(row["model_bytes"]),
             f"{row['perplexity']:.2f}",
             f"{row['kl']:.4f}",
+            *("" if row[column] is None else f"{row[column]:.3f}" for column in scored),
             display.duration(row["seconds"]),
         )
     display.console().print(table)

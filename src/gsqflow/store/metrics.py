@@ -22,7 +22,7 @@ TASK_COLUMNS = (
 
 def loss_span(metrics: Mapping[str, Any]) -> tuple[float, float]:
     """Return a training job's held-out loss at its start, and that of what it kept."""
-    initial = (metrics.get(f"{name}_loss") for name in ("file", "packed", "gptq"))
+    initial = (metrics.get(f"{name}_loss") for name in ("initial", "file", "packed", "gptq"))
     return next(loss for loss in initial if loss is not None), metrics[f"{metrics['kept']}_loss"]
 
 
@@ -55,6 +55,6 @@ def describe_losses(metrics: dict[str, Any]) -> str:
     start, end = loss_span(metrics)
     return (
         f"{start:.4g}, {KEPT[metrics['kept']]} kept"
-        if end == start
+        if end == start and metrics["kept"] in KEPT
         else f"{start:.4g} -> {end:.4g}"
     )

@@ -10,7 +10,8 @@ from gsqflow.config.text import GENERATED
 from gsqflow.config.variants import FOLDER
 from gsqflow.errors import GsqflowError
 from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.result_files import ANSWERS, LAYERS_TABLE, METRICS
+from gsqflow.pipeline.result_files import ANSWERS, LAYERS_TABLE, METRICS, TRAINED_MODEL
+from gsqflow.pipeline.stages.train import TRAINED
 from gsqflow.store.checksummed import is_as_written
 from gsqflow.store.layout import RECORD, REPORT, Layout
 from gsqflow.store.records import read_versioned
@@ -76,6 +77,8 @@ def check_inputs(config: Config, root: Path) -> None:
     """
     root, layout = root.resolve(), Layout(config.output_folder)
     own = layout.own_names | {FOLDER, layout.work.name}
+    if not (config.train or (layout.root / TRAINED.folders).exists()):
+        own -= {"train", TRAINED_MODEL}  # which are common names of users' own folders
     for key, name in _inputs(config):
         path = Path(name).resolve()
         if path.is_relative_to(root) and own & set(path.relative_to(root).parts[:1]):

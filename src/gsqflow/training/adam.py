@@ -1,4 +1,4 @@
-"""Adam, with all its state under names so that a checkpoint can hold it."""
+"""AdamW, with all its state under names so that a checkpoint can hold it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,13 +10,21 @@ EPSILON = 1e-12  # the usual one exceeds the gradient of a mean loss by a single
 
 
 class Adam:
-    def __init__(self, groups: Sequence[tuple[float, Mapping[str, Tensor]]]) -> None:
-        """`groups` pairs a rate with its parameters."""
+    def __init__(
+        self,
+        groups: Sequence[tuple[float, Mapping[str, Tensor]]],
+        epsilon: float = EPSILON,
+        weight_decay: float = 0.0,
+    ) -> None:
+        """`groups` pairs a rate with its parameters. Only matrices decay."""
         self.parameters = {name: each for _, own in groups for name, each in own.items()}
-        self._rates = [rate for rate, own in groups if own]
-        settings = [{"params": list(own.values())} for _, own in groups if own]
+        self._rates = [rate for rate, own in groups for _ in own]
+        settings = [
+            {"params": [each], "weight_decay": weight_decay if each.ndim > 1 else 0.0}
+            for each in self.parameters.values()
+        ]
         # One tensor at a time, or a step would hold a further copy of all of them.
-        self._adam = torch.optim.Adam(settings, betas=BETAS, eps=EPSILON, foreach=False)
+        self._adam = torch.optim.AdamW(settings, betas=BETAS, eps=epsilon, foreach=False)
         for parameter in self.parameters.values():
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[parameter] = moments | {"step": torch.tensor(0.0)}

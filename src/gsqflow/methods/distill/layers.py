@@ -1,9 +1,9 @@
 """A whole model's blocks as modules that own their tensors, so that FSDP can shard them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from gsqflow.models.experts import expert_name, stacks_from
 from gsqflow.models.states import States
 from gsqflow.process_group import ProcessGroup
 from gsqflow.seeds import derive_seed
+from gsqflow.training.whole_model import sharding, whole
 
 
 class Layer(nn.Module):
@@ -101,7 +102,7 @@ class Chain(nn.Module):
     ) -> None:
         """Each layer is sharded before the next is built, so no process ever holds the model."""
         super().__init__()
-        shard = _sharding(process_group, device)
+        shard = sharding(process_group, device)
         self.device = device
         on_one_gpu = process_group.size == 1 and device.type == "cuda"
         self.layers = nn.ModuleList(map(_on_host if on_one_gpu else shard, layers))
@@ -130,18 +131,3 @@ def _on_host(layer: Layer) -> Layer:
     """Its frozen tensors then go to the GPU for each call, which changes only the speed."""
     layer.frozen = nn.Parameter(layer.frozen.cpu().pin_memory(), False)
     return layer
-
-
-def _sharding(process_group: ProcessGroup, device: torch.device) -> Callable[[nn.Module], Any]:
-    if process_group.size == 1:
-        return lambda module: module
-    # Late, since these take seconds to import.
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    return partial(fully_shard, mesh=init_device_mesh(device.type, (process_group.size,)))
-
-
-def whole(tensor: Tensor | None) -> Tensor | None:
-    """Gather a tensor, if it is sharded."""
-    return tensor.full_tensor() if tensor is not None and hasattr(tensor, "full_tensor") else tensor

@@ -14,7 +14,6 @@ from gsqflow.methods.distill.loss import DistillationLoss
 from gsqflow.methods.distill.trainer import (
     DistillationData,
     Distiller,
-    Diverged,
     LiveTeacher,
     Teacher,
 )
@@ -23,6 +22,7 @@ from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.adapter import BlockModel
 from gsqflow.training.loop import train
 from gsqflow.training.runtime import Runtime
+from gsqflow.training.whole_model import Diverged
 
 logger = logging.getLogger("gsqflow.distill")
 

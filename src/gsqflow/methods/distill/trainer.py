@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from gsqflow.device import block_precision, unused_bytes
 from gsqflow.methods.distill.codes import Draw
 from gsqflow.methods.distill.layers import Chain
 from gsqflow.methods.distill.loss import DistillationLoss
-from gsqflow.methods.distill.schedule import rate_share
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.states import States
 from gsqflow.process_group import ProcessGroup
@@ -22,7 +20,7 @@ from gsqflow.seeds import derive_seed
 from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import micro_batches
 from gsqflow.training.schedule import batch_at
-from gsqflow.training.state import Part, TrainState
+from gsqflow.training.whole_model import BestStep, Diverged, rate_share
 
 logger = logging.getLogger("gsqflow.distill")
 
@@ -41,10 +39,6 @@ class LiveTeacher:
         return self.chain(states.hidden, states.side, None, self.all_layers)
 
 
-class Diverged(Exception):
-    """The held-out loss isn't finite, so no further step could help."""
-
-
 @dataclass(frozen=True)
 class DistillationData:
     """The windows, which are read as they are needed, and what the original makes of them."""
@@ -54,11 +48,6 @@ class DistillationData:
     teacher: Teacher
     held_out: range
     micro_batch: int
-
-
-def _own_part(flat: Any, process_group: ProcessGroup) -> Part:
-    local = flat.detach().to_local() if hasattr(flat, "to_local") else flat.detach()
-    return Part(local, process_group.share(len(flat)).start)
 
 
 class Distiller:
@@ -82,17 +71,10 @@ class Distiller:
                 for end, rate in rates.items()
             ]
         )
-        self._best = {name: each.detach().clone() for name, each in self._adam.parameters.items()}
+        self._best = BestStep(self._adam)
         self._device = student.device
         self._is_settled = student.device.type != "cuda"
-        best = {f"{name}.best": tensor for name, tensor in self._best.items()}
-        tensors = self._adam.tensors() | best
-        counts = {name: each for name, each in tensors.items() if not each.ndim}
-        parts = {n: _own_part(each, process_group) for n, each in tensors.items() if each.ndim}
-        validations = torch.zeros(0, 2, dtype=torch.float64)  # a step's number and its loss
-        self.state = TrainState(
-            counts, settings.steps, validations, self._device, process_group, parts
-        )
+        self.state = self._best.train_state(settings.steps, 1, self._device, process_group)
 
     @property
     def best(self) -> tuple[int, float]:
@@ -139,13 +121,10 @@ class Distiller:
         if not math.isfinite(held_out):
             raise Diverged
         if self.best[0] == self.state.steps_done:
-            for name, parameter in self._adam.parameters.items():
-                self._best[name].copy_(parameter)
+            self._best.keep()
 
-    @torch.no_grad()
     def return_to_best(self) -> None:
-        for name, parameter in self._adam.parameters.items():
-            parameter.copy_(self._best[name])
+        self._best.restore()
 
     def _mean_loss(self, windows: Sequence[int], draw: Draw | None) -> Tensor:
         tokens = self._data.tokens(windows)

@@ -12,10 +12,11 @@ from gsqflow.pipeline.stages import (
     layers,
     prepare,
     token_tables,
+    train,
 )
 
 _MODULES = (
-    *(gguf_base, prepare, budget, token_tables, layers, experts, factors, distill),
+    *(train, gguf_base, prepare, budget, token_tables, layers, experts, factors, distill),
     *(finish, baseline),
 )
 # In the order in which tables list them.

@@ -7,7 +7,7 @@ from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
 from gsqflow.pipeline.result_files import LOSSES
 from gsqflow.pipeline.settings import Calibration, PackedLayers, Settings
-from gsqflow.pipeline.stage import KeyedValues, Launch, Stage
+from gsqflow.pipeline.stage import KeyedValues, Launch, Stage, whole_model_launch
 from gsqflow.pipeline.workload import Cost, Workload
 from gsqflow.portions import DISTILLED_TOKENS
 
@@ -62,7 +62,7 @@ def _distill_cost(load: Workload) -> Cost:
     checks = (2 + distill.steps // distill.validation_steps) * config.data.held_out
     live = distill.teacher == "live" and distill.losses.needs_teacher
     windows = (4 + live) * distill.steps * distill.batch + (1 + live) * checks
-    processes, frozen = config.distill_processes, _frozen_bytes(load, live)
+    processes, frozen = distill.gpus or config.gpus, _frozen_bytes(load, live)
     own_ends = bool(load.job.inputs("tables") or config.init_gguf)  # beside the teacher's
     ends = (2 if load.on_gpu else 4) * sizes.table_weights * (1 + own_ends)
     needed = ends + _step_bytes(load) + (checkpoint + 4 * trained) // processes
@@ -131,8 +131,7 @@ def _teacher_traffic(load: Workload) -> int:
 
 
 def _distill_launch(_: KeyedValues, config: Config) -> Launch:
-    by_ray = config.distill.launcher == "ray"
-    return Launch(config.distill_processes, by_ray, config.distill.ray_address)
+    return whole_model_launch(config.distill, config)
 
 
 DISTILL = Stage(

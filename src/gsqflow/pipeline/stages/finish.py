@@ -126,7 +126,7 @@ class TaskSettings(Settings):
     server: Server | None
     limit: int | None
     few_shot: int | None = None  # of an lm-eval task
-    answer_tokens: int = 0  # of the user's own questions
+    answer_tokens: int = 0  # of the user's own questions; of `train`'s, with the question's
     chat: bool = False  # likewise
 
 
@@ -149,7 +149,7 @@ TASK = Stage(
     name="task",
     version=1,
     settings=TaskSettings,
-    inputs=("export",),
+    inputs=("export", "examples"),
     folders="tasks/*/*",
     cost=_task_cost,
     uses_gpu=_runs_here,

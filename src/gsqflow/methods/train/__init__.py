@@ -1,0 +1,1 @@
+"""Training a model ahead of its quantization: on text, or on examples with latent thoughts."""

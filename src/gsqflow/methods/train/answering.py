@@ -1,0 +1,54 @@
+"""Greedy replies to questions, after the model's latent thoughts."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from transformers import DynamicCache
+
+from gsqflow.methods.train.rows import Batch, Encoder, Row
+from gsqflow.models.tokenizer import end_tokens
+from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
+
+T = TypeVar("T")
+
+
+def own_batches(
+    items: Sequence[T], size: int, process_group: ProcessGroup
+) -> Iterator[tuple[Sequence[T], bool]]:
+    """Yield this process's batches, and whether each counts.
+
+    All processes take part in each pass, so one that has no items left repeats the first.
+    """
+    for start in range(0, len(items), size * process_group.size):
+        own = items[start + size * process_group.rank :][:size]
+        yield own or items[:1], bool(own)
+
+
+@torch.no_grad()
+def replies(
+    model: Any,
+    encoder: Encoder,
+    questions: Sequence[str],
+    length: int,
+    process_group: ProcessGroup = SINGLE_PROCESS,
+) -> list[str]:
+    """Each ends with an end token, or where it and its question have `length` tokens."""
+    prompts, ends = encoder.prompts(questions), end_tokens(encoder.tokenizer)
+    limit = length + len(encoder.reasoning.thoughts)
+    device = model.get_input_embeddings().weight.device
+    batch = Batch.of([Row(prompt, prompt, len(prompt)) for prompt in prompts], device)
+    tokens, mask, cache = batch.tokens, batch.mask, DynamicCache(config=model.config)
+    written: list[list[int]] = [[] for _ in prompts]
+    writing = set(range(len(prompts)))
+    while process_group.any(bool(writing))[0]:
+        positions = (mask.cumsum(1) - 1).clamp(0, limit - 1)[:, -tokens.shape[1] :]
+        inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+        output = model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        tokens, mask = output.logits.argmax(-1), torch.nn.functional.pad(mask, (0, 1), value=1)
+        for row, token in enumerate(tokens[:, 0].tolist()):
+            if row in writing and token not in ends:
+                written[row].append(token)
+            if token in ends or len(prompts[row]) + len(written[row]) >= limit:
+                writing.discard(row)
+    return [encoder.tokenizer.decode(each, skip_special_tokens=True) for each in written]

@@ -1,0 +1,91 @@
+"""Questions with their steps and answers, and the files that hold them. Free of torch."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.questions import (
+    ANSWER_COLUMNS,
+    QUESTION_COLUMNS,
+    cells_of,
+    first_column,
+    plain,
+    question_in,
+)
+from gsqflow.json_values import Number
+from gsqflow.text.documents import CHAT_COLUMNS, TEXT_COLUMNS
+from gsqflow.text.files import format_of, read_records
+
+
+@dataclass(frozen=True)
+class Example:
+    question: str
+    steps: tuple[str, ...]
+    answer: str
+
+    def reply(self, dropped_steps: int | None) -> str:
+        """Return the steps that are left, each on a line, and then the answer."""
+        steps = () if dropped_steps is None else self.steps[dropped_steps:]
+        return "\n".join([*steps, self.answer])
+
+    def is_answered_by(self, reply: str) -> bool:
+        wanted = _lines(self.answer)
+        return _lines(reply)[-len(wanted) :] == wanted
+
+    def is_followed_by(self, reply: str, dropped_steps: int | None) -> bool:
+        """Whether the steps are right too."""
+        return _lines(reply) == _lines(self.reply(dropped_steps))
+
+
+def _lines(text: str) -> list[str]:
+    return [plain(line) for line in text.splitlines() if line.strip()]
+
+
+def holds_examples(path: Path) -> bool:
+    """Go by the first record. One that also has a text or a conversation counts as that."""
+    if format_of(path) in (None, ".txt"):
+        return False
+    names = next((set(cells_of(record)) for _, record in read_records(path)), set[str]())
+    is_text = names & {TEXT_COLUMNS[0], *CHAT_COLUMNS}
+    asks = names & {*QUESTION_COLUMNS, "instruction"}
+    return bool(asks and names & {*ANSWER_COLUMNS} and not is_text)
+
+
+def read_examples(path: Path) -> Iterator[Example]:
+    for place, record in read_records(path):
+        cells = cells_of(record)
+        try:
+            answer = cells[first_column(cells, ANSWER_COLUMNS)]
+            yield Example(question_in(cells), _steps(cells.get("steps")), _answer(answer))
+        except GsqflowError as error:
+            raise GsqflowError(f"{place}: {error}") from None
+
+
+def _steps(value: Any) -> tuple[str, ...]:
+    """A table's cell holds a step on each line."""
+    steps = value.splitlines() if isinstance(value, str) else [] if value is None else value
+    if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
+        raise GsqflowError("`steps` must be a list of texts, or a text with a step on each line.")
+    return tuple(_storable(step) for step in steps if step.strip())
+
+
+def _answer(value: Any) -> str:
+    """Of several answers that count as right, the first is trained on."""
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, str | int | float | Decimal) or not str(first).strip():
+        raise GsqflowError("expected an answer: text or a number.")
+    return _storable(first.text if isinstance(first, Number) else str(first))
+
+
+def _storable(text: str) -> str:
+    return text.strip().encode(errors="replace").decode()  # tokenizers refuse half a surrogate pair
+
+
+def write_examples(path: Path, examples: Iterable[Example]) -> None:
+    with path.open("w", encoding="utf-8", errors="replace") as file:
+        for example in examples:
+            print(json.dumps(asdict(example), ensure_ascii=False), file=file)

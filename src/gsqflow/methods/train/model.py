@@ -1,0 +1,84 @@
+"""The model while it is trained, and the folder that it is then written to."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gsqflow.errors import GsqflowError
+from gsqflow.methods.train.rows import Encoder
+from gsqflow.models.adapter import find_blocks
+from gsqflow.models.building import dense_values
+from gsqflow.models.reasoning import KEY, LATENT_TOKENS, Reasoning
+from gsqflow.models.shape import dtype_name, write_model_config
+from gsqflow.models.sources import carried_files
+from gsqflow.models.thoughts import thinking_forward
+from gsqflow.training.runtime import Runtime
+from gsqflow.training.whole_model import sharding, whole
+
+
+@torch.no_grad()
+def add_latent_tokens(model: Any, tokenizer: Any) -> None:
+    """They start as a prompt's last token, behind which the model has learnt to reason."""
+    like = Encoder(tokenizer, Reasoning()).prompts(["?"])[0][-1]
+    rows = model.get_input_embeddings().num_embeddings
+    tokenizer.add_tokens(list(LATENT_TOKENS), special_tokens=True)
+    numbers, grown = tokenizer.convert_tokens_to_ids(list(LATENT_TOKENS)), rows + len(LATENT_TOKENS)
+    if max(numbers) >= grown:
+        raise GsqflowError(
+            f"The tokenizer has more tokens than the embedding's {rows} rows, so the latent "
+            "tokens have no place. Resize the embedding."
+        )
+    model.resize_token_embeddings(grown, mean_resizing=False)
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.weight[[*range(rows, grown), *numbers]] = table.weight[like].clone()
+
+
+class TrainedModel:
+    def __init__(self, model: Any, reasoning: Reasoning | None, runtime: Runtime) -> None:
+        """Shard the model, and put it on its device. `reasoning` is None for plain text."""
+        self.model, self._reasoning, self._process_group = model, reasoning, runtime.process_group
+        for parameter in model.parameters():
+            parameter.data = parameter.data.contiguous()
+        model.requires_grad_(True)
+        if reasoning and reasoning.latent_token is not None:
+            # Running a layer again would add to the cache again.
+            model.forward = thinking_forward(model, reasoning.latent_token)
+        elif runtime.activation_checkpointing and model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        shard = sharding(runtime.process_group, runtime.device)
+        for block in find_blocks(model, model.config.get_text_config().num_hidden_layers)[1]:
+            shard(block)
+        shard(model).to(runtime.device)
+        # After a pass without gradients, FSDP leaves stale, gathered copies in their places.
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+
+    def save(self, source: Path, target: Path, with_code: bool) -> None:
+        """Write a folder like `source`. Every process must call this, and rank 0 writes."""
+        values = dense_values(source)
+        weights = self._gathered(getattr(torch, dtype_name(values)))
+        if not self._process_group.is_rank_zero:
+            return
+        self.model.save_pretrained(target, state_dict=weights)
+        rows = self.model.get_input_embeddings().num_embeddings
+        (values.get("text_config") or values)["vocab_size"] = rows
+        values.pop(KEY, None)
+        values |= {KEY: self._reasoning.model_dump()} if self._reasoning else {}
+        write_model_config(target, values)
+        for path in carried_files(source, with_code):
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+
+    def _gathered(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Tied parameters stay one tensor, which is then stored once."""
+        found: dict[Tensor, Tensor] = {}
+        for parameter in dict.fromkeys(self._parameters.values()):
+            gathered = whole(parameter.detach())
+            if self._process_group.is_rank_zero:
+                found[parameter] = gathered.to("cpu", dtype)
+        stored = self.model.state_dict()
+        buffers = {name: each.cpu() for name, each in self.model.named_buffers() if name in stored}
+        return buffers | {name: found[p] for name, p in self._parameters.items() if p in found}

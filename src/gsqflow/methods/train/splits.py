@@ -1,0 +1,69 @@
+"""Choosing what is trained on, and what is held out."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from gsqflow.errors import GsqflowError
+from gsqflow.methods.train.examples import Example
+from gsqflow.methods.train.rows import NO_LABEL, Encoder
+from gsqflow.models.tokenizer import check_embedded
+from gsqflow.text.windows import Window
+
+logger = logging.getLogger("gsqflow.train")
+
+MOST_SET_ASIDE = 0.1  # of the questions, for each of the held-out and the test examples
+ENCODED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Splits:
+    training: list[Example]
+    held_out: list[Example]
+    test: list[Example]
+
+
+def fitting(examples: Iterable[Example], encoder: Encoder, length: int, rows: int) -> list[Example]:
+    """Return those of up to `length` tokens. `rows` are the embedding's."""
+    kept, total, remaining = list[Example](), 0, iter(examples)
+    while some := list(islice(remaining, ENCODED_AT_ONCE)):
+        encoded, total = encoder.rows(some), total + len(some)
+        check_embedded(encoder.tokenizer, (max(row.tokens) for row in encoded), rows, "train.data")
+        kept += (each for each, row in zip(some, encoded, strict=True) if len(row.tokens) <= length)
+    too_long = f"{total - len(kept):,} of {total:,} examples have more than {length} tokens"
+    if total and not kept:
+        raise GsqflowError(f"{too_long}. Raise train.data.length.")
+    if len(kept) < total:
+        logger.warning("%s, and are left out. train.data.length sets that limit.", too_long)
+    return kept
+
+
+def split_examples(
+    examples: Sequence[Example], most: int, held_out: int, test: int, seed: int
+) -> Splits:
+    """No question is in two of the splits. Training gets `most` examples, if there are so many."""
+    shuffled = [examples[n] for n in np.random.default_rng(seed).permutation(len(examples))]
+    distinct = list({example.question: example for example in shuffled}.values())
+    if len(distinct) < 3:
+        raise GsqflowError(
+            f"train.data has {len(distinct)} different questions. Training, holding out and "
+            "testing need one each."
+        )
+    if len(distinct) < most + held_out + test:
+        share = max(1, int(MOST_SET_ASIDE * len(distinct)))
+        held_out, test = min(held_out, share), min(test, share)
+    aside = distinct[: test + held_out]
+    unseen = {example.question for example in aside}
+    training = [example for example in shuffled if example.question not in unseen]
+    return Splits(training[:most], aside[test:], aside[:test])
+
+
+def labelled_windows(windows: Iterable[Window]) -> Iterator[np.ndarray]:
+    """Yield the tokens and the labels of those windows that have something to learn from."""
+    for window in windows:
+        skipped = np.zeros(len(window.tokens), bool) if window.unscored is None else window.unscored
+        if not skipped[1:].all():
+            yield np.stack([window.tokens, np.where(skipped, NO_LABEL, window.tokens)])

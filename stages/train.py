@@ -1,0 +1,95 @@
+"""Train all of the model's weights, in one stage of a curriculum if there is one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gsqflow.export.loading import load_weights
+from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.train.answering import own_batches, replies
+from gsqflow.methods.train.examples import read_examples
+from gsqflow.methods.train.model import TrainedModel, add_latent_tokens
+from gsqflow.methods.train.rows import Encoder, Row
+from gsqflow.methods.train.trainer import Trainer, TrainingData
+from gsqflow.models.building import build_random
+from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.reasoning import LATENT_TOKENS, Reasoning
+from gsqflow.models.tokenizer import load_tokenizer
+from gsqflow.pipeline.result_files import EXAMPLES, LOSSES, STAGE_MODEL, TOKENS
+from gsqflow.pipeline.stages.train import TrainSettings
+from gsqflow.portions import DISTILLED_TOKENS
+from gsqflow.seeds import derive_seed
+
+
+def run(settings: TrainSettings, io: JobIO) -> Metrics:
+    earlier, trust = io.inputs.get("earlier"), io.sources.trust_remote_code
+    source = earlier.folder / STAGE_MODEL if earlier else io.sources.model
+    seed, tokenizer = (
+        derive_seed(settings.seed, "train", settings.phase),
+        load_tokenizer(source, trust),
+    )
+    torch.manual_seed(seed)
+    if settings.init == "random" and not earlier:
+        model = build_random(source, trust)
+    else:
+        model = load_weights(source, torch.float32, trust)
+    if settings.adds_tokens:
+        add_latent_tokens(model, tokenizer)
+
+    size = io.runtime.micro_batch or max(1, DISTILLED_TOKENS[io.device.type] // settings.length)
+    if TOKENS in io.inputs["data"].record.files:
+        reasoning, data = None, windows(io.inputs["data"].open(), size)
+    else:
+        reasoning = reasoning_of(settings, tokenizer)
+        data = examples(settings, io, model, Encoder(tokenizer, reasoning), size)
+    trained = TrainedModel(model, reasoning, io.runtime)
+    trainer = Trainer(model, data, settings.optimizing, seed, io.runtime)
+    metrics = trainer.run()
+
+    trained.save(source, io.folder / STAGE_MODEL, trust)
+    if settings.adds_tokens and io.runtime.process_group.is_rank_zero:
+        tokenizer.save_pretrained(io.folder / STAGE_MODEL)
+    io.save(LOSSES, trainer.state.curves())
+    return metrics
+
+
+def reasoning_of(settings: TrainSettings, tokenizer: Any) -> Reasoning:
+    tokens = tokenizer.convert_tokens_to_ids(list(LATENT_TOKENS)) if settings.latents else None
+    return Reasoning(dropped_steps=settings.dropped_steps, latents=settings.latents, tokens=tokens)
+
+
+def windows(stored: Checkpoint, size: int) -> TrainingData:
+    def read(split: str, numbers: Sequence[int]) -> list[Row]:
+        return [Row(*stored.read(split, range(n, n + 1))[0].tolist()) for n in numbers]
+
+    held_out = read("held_out", range(stored.shape("held_out")[0]))
+    count = stored.shape("training")[0]
+    return TrainingData(lambda numbers: read("training", numbers), count, held_out, size)
+
+
+def examples(
+    settings: TrainSettings, io: JobIO, model: Any, encoder: Encoder, size: int
+) -> TrainingData:
+    folder: Path = io.inputs["data"].folder
+    training, held_out = (
+        list(read_examples(folder / EXAMPLES[n])) for n in ("training", "held_out")
+    )
+    process_group = io.runtime.process_group
+
+    def accuracy() -> float:
+        right = 0
+        for own, counts in own_batches(held_out, size, process_group):
+            questions = [example.question for example in own]
+            given = replies(model, encoder, questions, settings.length, process_group)
+            right += counts * sum(e.is_answered_by(g) for e, g in zip(own, given, strict=True))
+        return int(process_group.sum(torch.tensor(right))) / len(held_out)
+
+    return TrainingData(
+        rows=lambda numbers: encoder.rows([training[n] for n in numbers]),
+        count=len(training),
+        held_out=encoder.rows(held_out),
+        micro_batch=size,
+        accuracy=accuracy if settings.by_accuracy else None,
+    )
