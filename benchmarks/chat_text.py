@@ -26,17 +26,28 @@ from gsqflow.evaluation.replies import questions
 from gsqflow.evaluation.scoring import score
 from gsqflow.evaluation.stock_files import StockRecipe
 from gsqflow.files import locked
+from gsqflow.methods.self_chat.writers import REQUESTS_AT_ONCE
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint
 from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.pipeline.result_files import TOKENS
+from gsqflow.pipeline.result_files import CONVERSATIONS, TOKENS
 from gsqflow.tensor_files import load_tensors
 
 LENGTH, SEEDS, IMPORTANCE_WINDOWS = 256, (0, 1), 32
 SOURCES, CHOSEN = ("web", "self_chat", "mixture"), "mixture"
-DISTILL = {"batch": 4, "micro_batch": 4, "activation_checkpointing": False, "teacher": "cached"}
-TRAINED = ("scales", "codes")
+DISTILL = {"activation_checkpointing": False, "teacher": "cached"}
+SHORT, ON_ANSWERS = {"steps": 64, "batch": 4}, {"steps": 24, "batch": 4}
+DISTILLATIONS: dict[str, dict[str, Any]] = {
+    "scales": SHORT,
+    "codes": SHORT | {"train": "codes"},
+    # Four held-out windows are too few to choose among many steps, so the last is taken.
+    "hour": {"train": "codes", "steps": 160, "batch": 8, "validation_steps": 160},
+    "originals-answers": ON_ANSWERS,
+    "students-answers": ON_ANSWERS,
+}
+WRITERS = {"originals-answers": "original", "students-answers": "student"}  # else it is web text
+ANSWERED_WINDOWS = 104
 TEXTS = ("wikitext", "code", "answers", "questions")
 
 
@@ -87,10 +98,26 @@ class ChatBench(Bench):
             )
         return self.judged(path)
 
-    def distilled(self, train: str, steps: int) -> Row:
-        """Distil the chosen source's first file on further web text."""
-        if not (path := self.folder / f"{train}-{steps}-steps.gguf").exists():
-            own = {"steps": steps, "train": train, "data": {"source": self.source("web")}}
+    def conversations(self, writer: str) -> Path:
+        """Have the original or the chosen source's first file answer the same prompts."""
+        if not (path := self.folder / f"{writer}s-answers.jsonl").exists():
+            model = self.original if writer == "original" else self.calibrated(CHOSEN, 0)["path"]
+            self.calibrated("self_chat", 0)
+            prompts = self.folder / "self_chat-0/conversations/calibration" / CONVERSATIONS
+            data = {"source": "self_chat", "sequences": ANSWERED_WINDOWS, "length": LENGTH}
+            with stock_tool.serving(model, REQUESTS_AT_ONCE) as url:
+                chat = {"prompts": str(prompts), "server": {"url": url, "model": writer}}
+                changes = {"seed": 7, "data": data, "self_chat": chat}
+                output = self.run(path.stem, changes, "--until", "capture")
+            shutil.copy(output / "conversations/calibration" / CONVERSATIONS, path)
+        return path
+
+    def distilled(self, name: str) -> Row:
+        """Distil the chosen source's first file on further text."""
+        if not (path := self.folder / f"{name}.gguf").exists():
+            own, writer = DISTILLATIONS[name], WRITERS.get(name)
+            source = str(self.conversations(writer)) if writer else self.source("web")
+            own = own | {"micro_batch": own["batch"], "data": {"source": source}}
             changes = self.settings(CHOSEN, 0) | {"distill": DISTILL | own}
             output = self.run(f"{CHOSEN}-0", changes, "--until", "export")
             jobs = gsqflow.open_run(output).jobs()
@@ -166,8 +193,7 @@ def main() -> int:
     for argument in ("calibration", "wikitext", "folder"):
         parser.add_argument(argument, type=lambda name: Path(name).absolute())
     runs = {f"{source}-{seed}": (source, seed) for source in SOURCES for seed in SEEDS}
-    parser.add_argument("--only", nargs="+", choices=["stock", *runs, *TRAINED])
-    parser.add_argument("--steps", type=int, default=64, help="of a distillation")
+    parser.add_argument("--only", nargs="+", choices=["stock", *runs, *DISTILLATIONS])
     options = parser.parse_args()
     torch.set_num_threads(1)
     folder, wide = options.folder, options.folder / "widened-model"
@@ -178,7 +204,7 @@ def main() -> int:
     bench = ChatBench(str(wide), folder / "runs", options.calibration, texts)
     bench.folder.mkdir(exist_ok=True)
     parts = {name: partial(bench.calibrated, *run) for name, run in runs.items()}
-    parts |= {train: partial(bench.distilled, train, options.steps) for train in TRAINED}
+    parts |= {name: partial(bench.distilled, name) for name in DISTILLATIONS}
     if options.only:
         for name in options.only:
             (parts | {"stock": bench.stock_rows})[name]()
@@ -194,7 +220,7 @@ def main() -> int:
     display.console().print(table)
 
     start = bench.in_llama_cpp(ours[CHOSEN][0]) | {"minutes": 0}
-    distilled = [parts[train]() for train in TRAINED]
+    distilled = [parts[name]() for name in DISTILLATIONS]
     columns = (*TEXTS, "llama.cpp")
     table = display.table("file", "minutes", *columns)
     for row in (start, *distilled):

@@ -3,16 +3,17 @@
 model: config/tiny-reasoner
 output: results/latent-thoughts
 threads: 1
-cpu_precision: float32  # such small matmuls gain nothing from bfloat16
+cpu_precision: float32
 train:
   init: random
-  data: {graphs: {hops: 3, chains: 3}, length: 40, held_out: 256, test: 1024}
-  steps: 1500
-  batch: 64
-  micro_batch: 64
-  rate: 2.0e-3
+  data: {graphs: {hops: 3, chains: 3}, length: 40, sequences: 100000, held_out: 256, test: 1024}
+  steps: 800
+  batch: 32
+  micro_batch: 32
+  rate: 3.0e-3
+  decay: wsd
   activation_checkpointing: false
-  curriculum: {stages: 3, steps: 500}
+  curriculum: {stages: 3}
 quant: {bits: 2}
 data: {sequences: 512, held_out: 32}
 eval: {windows: 256, samples: false}

@@ -11,7 +11,7 @@ from gsqflow.config.whole_model import WholeModelTraining
 
 RATES = {"pretrained": 2e-5, "random": 1e-3}
 MOST_WARMUP = 100
-GRAPH_WORDS = 40
+GRAPH_WORDS = 20
 
 
 def _as_switch(value: Any) -> Any:
@@ -35,7 +35,9 @@ class Graphs(Section):
 
 class TrainData(Reading):
     source: Sources | None = Field(None, description="Text, conversations, or files of examples.")
-    graphs: Annotated[Graphs | None, BeforeValidator(_as_switch)] = Field(None, description="Generate multi-hop questions instead.")
+    graphs: Annotated[Graphs | None, BeforeValidator(_as_switch)] = Field(
+        None, description="Generate multi-hop questions instead."
+    )
     length: int = Field(
         512, ge=16, le=limits.COUNT, description="Tokens in a window, or the most in an example."
     )
@@ -96,7 +98,9 @@ class Train(Optimizing):
         "pretrained", description="random: the model's folder needs no weights."
     )
     data: TrainData = Field(description="What to train on.")
-    curriculum: Annotated[Curriculum | None, BeforeValidator(_as_switch)] = Field(None, description="Latent thoughts, stage by stage.")
+    curriculum: Annotated[Curriculum | None, BeforeValidator(_as_switch)] = Field(
+        None, description="Latent thoughts, stage by stage."
+    )
 
     @property
     def stages(self) -> range:

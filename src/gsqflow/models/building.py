@@ -1,5 +1,6 @@
 """The transformers config and class for a model folder, and that model without its weights."""
 
+import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -110,6 +111,11 @@ def build_random(folder: Path, trust_remote_code: bool, all_towers: bool = True)
         raise GsqflowError(
             f"transformers can't build {folder} as a causal language model: {reason}"
         ) from error
+
+
+def cache_argument(model: Any) -> str:
+    """transformers renamed it within the versions that we support."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def replace_transposed_linears(model: nn.Module) -> set[str]:

@@ -15,6 +15,7 @@ from transformers.cache_utils import DynamicLayer
 
 from gsqflow.device import free_bytes, matmul_type, portions
 from gsqflow.models.adapter import BlockModel
+from gsqflow.models.building import cache_argument
 from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.cpu_linear import FEW_ROWS
 from gsqflow.models.tokenizer import end_tokens
@@ -196,10 +197,7 @@ class _Decoder:
             for layer in self._cache.layers
         ]
         known = inspect.signature(model.forward).parameters
-        # transformers renamed this argument within the versions that we support.
-        self._options: dict[str, Any] = {
-            "cache" if "cache" in known else "past_key_values": self._cache
-        }
+        self._options: dict[str, Any] = {cache_argument(model): self._cache}
         self._options |= {"logits_to_keep": 1} if "logits_to_keep" in known else {}
 
     def __call__(self, tokens: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from gsqflow.models.building import cache_argument
 from gsqflow.models.reasoning import Reasoning
 
 # Arguments with a value for each new token. The attention mask also covers the cached ones.
@@ -39,15 +40,15 @@ def thinking_forward(model: Any, latent: int) -> Callable[..., Any]:
 
     Rows whose latents are lined up share their passes. Gradients flow through all of them.
     """
-    forward = model.forward
+    forward, cache = model.forward, cache_argument(model)
 
     @wraps(forward)  # `generate` goes by its signature
     def in_passes(input_ids: Tensor | None = None, **options: Any) -> Any:
         if input_ids is None or not (places := latent_places(input_ids, latent)).any():
             return forward(input_ids=input_ids, **options)
         length, labels = input_ids.shape[1], options.pop("labels", None)
-        if options.get("past_key_values") is None:
-            options["past_key_values"] = DynamicCache(config=model.config)
+        if options.get(cache) is None and options.get("past_key_values") is None:
+            options[cache] = DynamicCache(config=model.config)
         hidden: list[Tensor] = []
         logits: list[Tensor] = []
 

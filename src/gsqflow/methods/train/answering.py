@@ -7,6 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from gsqflow.methods.train.rows import Batch, Encoder, Row
+from gsqflow.models.building import cache_argument
 from gsqflow.models.tokenizer import end_tokens
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 
@@ -38,13 +39,14 @@ def replies(
     limit = length + len(encoder.reasoning.thoughts)
     device = model.get_input_embeddings().weight.device
     batch = Batch.of([Row(prompt, prompt, len(prompt)) for prompt in prompts], device)
-    tokens, mask, cache = batch.tokens, batch.mask, DynamicCache(config=model.config)
+    tokens, mask = batch.tokens, batch.mask
+    cache = {cache_argument(model): DynamicCache(config=model.config)}
     written: list[list[int]] = [[] for _ in prompts]
     writing = set(range(len(prompts)))
     while process_group.any(bool(writing))[0]:
         positions = (mask.cumsum(1) - 1).clamp(0, limit - 1)[:, -tokens.shape[1] :]
         inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
-        output = model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        output = model(**inputs, **cache, use_cache=True, logits_to_keep=1)
         tokens, mask = output.logits.argmax(-1), torch.nn.functional.pad(mask, (0, 1), value=1)
         for row, token in enumerate(tokens[:, 0].tolist()):
             if row in writing and token not in ends:

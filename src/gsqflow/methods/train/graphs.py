@@ -8,7 +8,7 @@ import numpy as np
 from gsqflow.config.train import Graphs
 from gsqflow.methods.train.examples import Example
 
-ONSETS, ENDINGS = ("bl", "dr", "gr", "kl", "sn", "tr", "v", "z"), ("arp", "eb", "ilv", "ont", "ux")
+ONSETS, ENDINGS = ("bl", "dr", "gr", "kl"), ("arp", "eb", "ilv", "ont", "ux")
 WORDS = tuple(map("".join, product(ONSETS, ENDINGS)))
 
 
