@@ -180,11 +180,15 @@ class ChatBench(Bench):
 
 def source_checks(stock: list[Row], ours: dict[str, list[Row]]) -> dict[str, bool]:
     means = {s: {t: mean(row[t] for row in rows) for t in TEXTS} for s, rows in ours.items()}
-    gain = 1 - means[CHOSEN]["answers"] / means["web"]["answers"]
-    checks = {f"{CHOSEN} lowers the KL on answers by at least 15%: {gain:.0%}": gain >= 0.15}
-    for text in TEXTS:
-        share = max(row[text] for row in ours[CHOSEN]) / min(row[text] for row in stock)
-        checks[f"On {text} it is no worse than llama-quantize: {share:.2f}"] = share <= 1
+    checks = {}
+    for source in ("self_chat", "mixture"):
+        gain = 1 - means[source]["answers"] / means["web"]["answers"]
+        checks[f"{source} lowers the KL on answers by at least 15%: {gain:.0%}"] = gain >= 0.15
+        for text in TEXTS:
+            share = max(row[text] for row in ours[source]) / min(row[text] for row in stock)
+            checks[f"On {text} it is no worse than llama-quantize: {source}, {share:.2f}"] = (
+                share <= 1
+            )
     return checks
 
 

@@ -10,6 +10,7 @@ from support.chats import TEMPLATES, THINKING, chat_tokenizer, make_chat_model
 from support.direct import Direct
 from support.families import make_family, stock_load
 from support.moments import EVERY_STEP
+from support.project import LEFT_OUT
 from support.server import serving
 from support.stopping import killed_after
 from support.tiny import make_model
@@ -240,7 +241,7 @@ def test_a_prompt_that_fills_a_window_is_left_out(tmp_path):
     assert "left out" in project.read("conversations/calibration/result.json")["warnings"][0]
 
 
-def test_effort_counts_loops_only_of_a_chat_model_and_bad_settings_are_refused(tmp_path):
+def test_effort_chats_only_with_a_chat_model_and_bad_settings_are_refused(tmp_path):
     make_model(tmp_path / "model", layers=1)
     project = Direct.around(tmp_path, effort="quick")
     assert project.survey().plan.config.eval.replies == 0
@@ -262,6 +263,11 @@ def test_effort_counts_loops_only_of_a_chat_model_and_bad_settings_are_refused(t
     for edition, count in ((5, 32), (4, 0)):
         project.configure(effort="quick", edition=edition)
         assert project.survey().plan.config.eval.replies == count
+    unnamed = {"data": {"source": LEFT_OUT}, "eval": {"source": LEFT_OUT}}
+    for changes, source in (({"effort": "quick"}, "self_chat"), ({}, "self")):
+        project.configure(**unnamed, **changes)
+        config = project.survey().plan.config
+        assert config.data.source == config.eval.source == source
     project.configure(data={"source": "self_chat"}, self_chat={"prompts": "evaluation.txt"})
     with pytest.raises(GsqflowError, match="at least two prompts"):
         project.survey()

@@ -13,6 +13,7 @@ from support.tiny import SIZES
 
 from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
+from gsqflow.config.train import Curriculum, Graphs, Train, TrainData
 from gsqflow.config.values import Section, merged
 from gsqflow.errors import GsqflowError
 from gsqflow.models.gguf.names import TABLE_NAMES, weight_name
@@ -40,7 +41,10 @@ CONFIGS = [
     {"export": "gguf", "baseline": "llama-quantize"},
     {"export": "gguf", "gguf": {"converter": "a.csv"}},
     {"quant": {"bits": 1}, "eval": {"source": "a/b"}, "distill": {"data": {"source": "a/b"}}},
+    {"train": {"data": {"source": "a/b", "length": 64}, "decay": "cosine_restarts"}},
+    {"train": {"data": {"graphs": {}, "length": 64}, "curriculum": {}, "decay": "wsd"}},
 ]
+TEXTS = ("data", "eval", "distill.data", "train.data")
 SERVER = {"url": "http://localhost:1/v1", "model": "m"}
 # Other values for the keys whose types don't suggest one.
 OTHERS = {
@@ -69,16 +73,25 @@ OTHERS = {
     "self_chat.server": SERVER,
     "eval.server": SERVER,
     "eval.base_server": SERVER,
-    **{f"{text}.source": "b.csv" for text in ("data", "eval", "distill.data")},
-    **{f"{text}.text_field": "answer" for text in ("data", "eval", "distill.data")},
+    **{f"{text}.source": "b.csv" for text in TEXTS},
+    **{f"{text}.text_field": "answer" for text in TEXTS},
+}
+OPTIONAL = {
+    "train": Train,
+    "train.data": TrainData,
+    "train.data.graphs": Graphs,
+    "train.curriculum": Curriculum,
 }
 # These decide where and how fast the work is done, or what is kept and shown of it.
 UNKEYED = {
     *("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda", "slurm", "wandb"),
     *("max_activation_sets", "keep_activations", "checkpoint_minutes", "validation_steps"),
     *("hardware", "keep_hessians", "gguf.projector", "gguf.split_size"),
-    *("distill.micro_batch", "distill.activation_checkpointing", "distill.gpus"),
-    *("distill.launcher", "distill.ray_address"),
+    *(
+        f"{section}.{key}"
+        for section in ("distill", "train")
+        for key in ("micro_batch", "activation_checkpointing", "gpus", "launcher", "ray_address")
+    ),
     "revision",  # of a hub model, which is keyed as its commit
 }
 
@@ -90,6 +103,8 @@ def leaves(section, prefix=""):
             continue
         if isinstance(info.default, Section):
             yield from leaves(type(info.default), f"{key}.")
+        elif key in OPTIONAL:
+            yield from leaves(OPTIONAL[key], f"{key}.")
         else:
             yield key, info
 

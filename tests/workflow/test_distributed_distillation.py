@@ -10,21 +10,11 @@ import torch
 from support.direct import Direct
 from support.families import make_family
 from support.moments import EVERY_STEP, paused
-from support.needs import lacking
+from support.needs import ON_LOOPBACK, lacking
 from support.project import BIN
 
 import gsqflow
 
-# Ray looks for its address and for cloud services, so it gets a network with only loopback.
-SINGLE_PROCESS = [
-    "unshare",
-    "--net",
-    "--map-root-user",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "sh",
-]
 SETTINGS = {"gumbel": {"steps": 0}, "data": {"held_out": 3}, "hessian": {"sequential": False}}
 DISTILL = {"steps": 6, "batch": 4, "micro_batch": 1, "validation_steps": 2, "clip": 0.01}
 
@@ -39,14 +29,14 @@ DISTILL = {"steps": 6, "batch": 4, "micro_batch": 1, "validation_steps": 2, "cli
 @pytest.mark.long
 def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_path):
     command = [
-        *(SINGLE_PROCESS if launcher == "ray" else []),
+        *(ON_LOOPBACK if launcher == "ray" else []),
         BIN / "gsqflow",
         "run",
         "config.yaml",
     ]
     if (
         launcher == "ray"
-        and subprocess.run(["sh", "-c", '"$@"', "sh", *SINGLE_PROCESS, "true"]).returncode
+        and subprocess.run(["sh", "-c", '"$@"', "sh", *ON_LOOPBACK, "true"]).returncode
     ):
         lacking("A private network needs unshare and ip")
     for name in ("one", "two"):

@@ -14,6 +14,7 @@ from gsqflow.config.completion import completed
 from gsqflow.config.editions import EDITIONS
 from gsqflow.config.loading import validated, with_changes
 from gsqflow.config.schema import Config
+from gsqflow.config.text import SELF, SELF_CHAT
 from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
 from gsqflow.models import hub
@@ -21,6 +22,7 @@ from gsqflow.models.gguf.names import FAMILIES
 from gsqflow.models.shape import ModelShape, read_shape
 from gsqflow.pipeline.engines import split_problem, vllm_refusals
 from gsqflow.pipeline.hardware import Machine
+from gsqflow.pipeline.self_chat import has_chat_template
 from gsqflow.store.output import survey
 from gsqflow.store.worklist import Worklist
 
@@ -28,6 +30,7 @@ Values = dict[str, Any]
 NIGHT_SECONDS = 10 * 3600
 EFFORTS = ("standard", "quick", None)
 GENERATING_SHARE = 0.25  # of the time, above which text is taken from the hub
+WRITING = ("tokenize", "converse")  # the stages in which the model writes text
 HUB_TEXT = {"data": {"source": "fineweb_edu"}, "eval": {"source": "wikitext2"}}
 SAVINGS: list[Values] = [
     {},
@@ -40,7 +43,7 @@ COMMENTS = {
     "export": "gguf is a file for llama.cpp, and hf a folder for vLLM and transformers.",
     "quant": "`group_size` weights share a scale. It must divide each GPU's part of a row.",
     "effort": "quick, standard or best: how much text, and how many steps.",
-    "data": "The text to calibrate on. With `self`, the model writes it.",
+    "data": "The text to calibrate on. With `self` or `self_chat`, the model writes it.",
     "eval": "The text that the result is scored on.",
     "keep_hessians": "These would take most of the disk.",
     "gumbel": "How each layer is trained.",
@@ -106,9 +109,9 @@ def _candidates(
 ) -> Iterator[tuple[Values, dict[str, Any]]]:
     stated = validated(with_changes(wanted, overrides), "The command line")
     is_on_hub = hub.is_hub_id(stated.model)
-    shape = read_shape(
-        hub.hub_snapshot(stated.model, stated.revision) if is_on_hub else Path(stated.model)
-    )
+    folder = hub.hub_snapshot(stated.model, stated.revision) if is_on_hub else Path(stated.model)
+    shape = read_shape(folder)
+    source = SELF_CHAT if has_chat_template(stated.model, folder) else SELF
     positions, machine = shape.positions, Machine.here(stated)
     wanted = wanted | _export(serving.engine, stated, shape)
     if serving.engine == Engine.VLLM:
@@ -117,12 +120,12 @@ def _candidates(
     hardware = {"hardware": {"gpu_memory": f"{sized // 10**8 / 10:g}GB"}} if sized else {}
     for effort, count in product(EFFORTS, range(len(SAVINGS))):
         values = wanted | ({"effort": effort} if effort else {"keep_hessians": False})
-        values |= {"data": {"source": "self"}}
+        values |= {"data": {"source": source}}
         for saving in SAVINGS[: count + 1]:
             values = values | saving
         values = _within(with_changes(values | hardware, overrides), positions)
         plan = _plan(values)
-        generating = sum(row["seconds"] for row in plan["stages"] if row["stage"] == "tokenize")
+        generating = sum(row["seconds"] for row in plan["stages"] if row["stage"] in WRITING)
         if generating > max(3600, GENERATING_SHARE * plan["seconds"]):
             values = with_changes(with_changes(values, HUB_TEXT), overrides)
             plan = _plan(values)

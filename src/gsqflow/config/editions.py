@@ -156,7 +156,7 @@ FOURTH = replace(
 )
 FIFTH = replace(
     FOURTH,
-    chat_effort={"eval": {"replies": 32}},
+    chat_effort={"data": {"source": "self_chat"}, "eval": {"source": "self_chat", "replies": 32}},
     distills_every_format=True,
     aligns_conversations=True,
 )

@@ -77,8 +77,8 @@ def check_train(config: Config, shape: ModelShape, has_examples: bool) -> None:
     untrained = {"init.gguf": config.init_gguf, "gguf.base": config.gguf.base}
     if named := [key for key, path in untrained.items() if path]:
         raise GsqflowError(
-            f"{named[0]} holds the weights from before `train`. Train first, with `--until trained`, "
-            "and make that file from trained/."
+            f"{named[0]} holds the weights from before `train`. Train first, with "
+            "`--until trained`, and make that file from trained/."
         )
     if config.adapter:
         raise GsqflowError("`train` takes a model without an adapter. Merge or remove that first.")
