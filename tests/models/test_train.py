@@ -135,13 +135,16 @@ def test_of_conversations_only_the_answers_are_learnt(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "gemma3"])
-def test_other_layouts_of_weights_are_written_as_they_were_read(family, tmp_path):
+def test_other_layouts_of_weights_load_in_transformers_as_they_were_trained(family, tmp_path):
     make_family(tmp_path / "model", family, torch.float32)
     project = Direct.around(tmp_path, train=TRAIN | {"steps": 1, "rate": 1e-4}, **EVERY_STEP)
     project.finish("preflight")
-    before, after = read_weights(tmp_path / "model"), trained_weights(project)
+    folders = tmp_path / "model", project.output / "trained"
+    before, after = (AutoModelForCausalLM.from_pretrained(each).state_dict() for each in folders)
     torch.testing.assert_close(after, before, atol=2e-4, rtol=0)
     assert any(not torch.equal(after[name], before[name]) for name in before)
+    experts = ({name for name in read_weights(each) if "experts" in name} for each in folders)
+    assert next(experts) == next(experts)  # which other engines read one linear at a time
 
 
 def test_a_divergence_keeps_the_best_step_or_else_fails(tmp_path, monkeypatch):

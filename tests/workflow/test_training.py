@@ -10,7 +10,7 @@ import pytest
 import torch
 from support.moments import EVERY_STEP, paused
 from support.needs import ON_LOOPBACK, lacking
-from support.project import BIN, contents
+from support.project import BIN, contents, replay
 from support.training import CURRICULUM, ON_EXAMPLES, reasoning_project, trained_weights
 
 import gsqflow
@@ -26,7 +26,8 @@ def test_variants_share_the_training_and_a_stage_can_be_rerun_and_inspected(tmp_
     }
     trained = contents(project.output / "trained")
     assert "train/stage-1" not in project.run()
-    assert project.run("--stage", "train", "--phase", "1", command="rerun") == {"train/stage-1"}
+    redone = project.run("--stage", "train", "--phase", "1", command="rerun")
+    assert redone == {"train/stage-1"} | replay(2)
     assert contents(project.output / "trained") == trained
     assert "held_out_accuracy" in project.gsqflow("inspect", "--stage", "train", "--phase", "0")
     assert "Training loss, stage 1" in (project.output / "report.html").read_text()

@@ -10,7 +10,7 @@ from torch import Tensor
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.adapter import find_blocks
-from gsqflow.models.building import dense_values
+from gsqflow.models.building import build_empty, dense_values
 from gsqflow.models.reasoning import KEY, LATENT_TOKENS, Reasoning
 from gsqflow.models.shape import dtype_name, write_model_config
 from gsqflow.models.sources import carried_files
@@ -39,7 +39,7 @@ def add_latent_tokens(model: Any, tokenizer: Any) -> None:
 class TrainedModel:
     def __init__(self, model: Any, reasoning: Reasoning | None, runtime: Runtime) -> None:
         """Shard the model, and put it on its device. `reasoning` is None for plain text."""
-        self.model, self._reasoning, self._process_group = model, reasoning, runtime.process_group
+        self._model, self._reasoning, self._process_group = model, reasoning, runtime.process_group
         for parameter in model.parameters():
             parameter.data = parameter.data.contiguous()
         model.requires_grad_(True)
@@ -61,8 +61,9 @@ class TrainedModel:
         weights = self._gathered(getattr(torch, dtype_name(values)))
         if not self._process_group.is_rank_zero:
             return
-        self.model.save_pretrained(target, state_dict=weights)
-        rows = self.model.get_input_embeddings().num_embeddings
+        # A new model writes its family's usual layout, such as one tensor for each expert.
+        build_empty(source, with_code, all_towers=True).save_pretrained(target, state_dict=weights)
+        rows = self._model.get_input_embeddings().num_embeddings
         (values.get("text_config") or values)["vocab_size"] = rows
         values.pop(KEY, None)
         values |= {KEY: self._reasoning.model_dump()} if self._reasoning else {}
@@ -79,6 +80,6 @@ class TrainedModel:
             gathered = whole(parameter.detach())
             if self._process_group.is_rank_zero:
                 found[parameter] = gathered.to("cpu", dtype)
-        stored = self.model.state_dict()
-        buffers = {name: each.cpu() for name, each in self.model.named_buffers() if name in stored}
+        stored = self._model.state_dict()
+        buffers = {name: each.cpu() for name, each in self._model.named_buffers() if name in stored}
         return buffers | {name: found[p] for name, p in self._parameters.items() if p in found}
