@@ -2,6 +2,7 @@
 
 It needs llama.cpp's programs on PATH. All results stay in FOLDER, and a second call goes on from
 them. Everything runs on one thread, so calls with different `--only` names can run side by side.
+Only the distillations of one file must run one after the other, as they share its folder.
 Without `--only`, it prints the tables and exits 1 on a miss.
 """
 
@@ -35,14 +36,14 @@ from gsqflow.pipeline.result_files import CONVERSATIONS, TOKENS
 from gsqflow.tensor_files import load_tensors
 
 LENGTH, SEEDS, IMPORTANCE_WINDOWS = 256, (0, 1), 32
-SOURCES, CHOSEN = ("web", "self_chat", "mixture"), "mixture"
+SOURCES = ("web", "self_chat", "mixture")
+RUNS = {f"{source}-{seed}": (source, seed) for source in SOURCES for seed in SEEDS}
 DISTILL = {"activation_checkpointing": False, "teacher": "cached"}
 SHORT, ON_ANSWERS = {"steps": 64, "batch": 4}, {"steps": 24, "batch": 4}
 DISTILLATIONS: dict[str, dict[str, Any]] = {
     "scales": SHORT,
     "codes": SHORT | {"train": "codes"},
-    # Four held-out windows are too few to choose among many steps, so the last is taken.
-    "hour": {"train": "codes", "steps": 160, "batch": 8, "validation_steps": 160},
+    "longer": SHORT | {"steps": 128},
     "originals-answers": ON_ANSWERS,
     "students-answers": ON_ANSWERS,
 }
@@ -89,21 +90,18 @@ class ChatBench(Bench):
             },
         }
 
-    def calibrated(self, source: str, seed: int) -> Row:
-        if not (path := self.folder / f"{source}-{seed}.gguf").exists():
-            shutil.copy(
-                self.run(path.stem, self.settings(source, seed), "--until", "export")
-                / "model.gguf",
-                path,
-            )
+    def calibrated(self, run: str) -> Row:
+        if not (path := self.folder / f"{run}.gguf").exists():
+            output = self.run(run, self.settings(*RUNS[run]), "--until", "export")
+            shutil.copy(output / "model.gguf", path)
         return self.judged(path)
 
-    def conversations(self, writer: str) -> Path:
-        """Have the original or the chosen source's first file answer the same prompts."""
-        if not (path := self.folder / f"{writer}s-answers.jsonl").exists():
-            model = self.original if writer == "original" else self.calibrated(CHOSEN, 0)["path"]
-            self.calibrated("self_chat", 0)
-            prompts = self.folder / "self_chat-0/conversations/calibration" / CONVERSATIONS
+    def conversations(self, run: str, writer: str) -> Path:
+        """Have the original, or the file of a run, answer the prompts of a calibration text."""
+        if not (path := self.folder / f"{run}-{writer}.jsonl").exists():
+            model = self.original if writer == "original" else self.calibrated(run)["path"]
+            self.calibrated(asking := f"self_chat-{RUNS[run][1]}")
+            prompts = self.folder / asking / "conversations/calibration" / CONVERSATIONS
             data = {"source": "self_chat", "sequences": ANSWERED_WINDOWS, "length": LENGTH}
             with stock_tool.serving(model, REQUESTS_AT_ONCE) as url:
                 chat = {"prompts": str(prompts), "server": {"url": url, "model": writer}}
@@ -112,14 +110,15 @@ class ChatBench(Bench):
             shutil.copy(output / "conversations/calibration" / CONVERSATIONS, path)
         return path
 
-    def distilled(self, name: str) -> Row:
-        """Distil the chosen source's first file on further text."""
-        if not (path := self.folder / f"{name}.gguf").exists():
+    def distilled(self, run: str, name: str) -> Row:
+        """Distil the file of a run on further text."""
+        if not (path := self.folder / f"{run}-{name}.gguf").exists():
+            self.calibrated(run)
             own, writer = DISTILLATIONS[name], WRITERS.get(name)
-            source = str(self.conversations(writer)) if writer else self.source("web")
+            source = str(self.conversations(run, writer)) if writer else self.source("web")
             own = own | {"micro_batch": own["batch"], "data": {"source": source}}
-            changes = self.settings(CHOSEN, 0) | {"distill": DISTILL | own}
-            output = self.run(f"{CHOSEN}-0", changes, "--until", "export")
+            changes = self.settings(*RUNS[run]) | {"distill": DISTILL | own}
+            output = self.run(run, changes, "--until", "export")
             jobs = gsqflow.open_run(output).jobs()
             seconds = jobs["seconds"][jobs["stage"].isin(["teacher", "distill"])].sum()
             stock_tool.remembered(path.with_suffix(".seconds"), lambda: float(seconds))
@@ -196,8 +195,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for argument in ("calibration", "wikitext", "folder"):
         parser.add_argument(argument, type=lambda name: Path(name).absolute())
-    runs = {f"{source}-{seed}": (source, seed) for source in SOURCES for seed in SEEDS}
-    parser.add_argument("--only", nargs="+", choices=["stock", *runs, *DISTILLATIONS])
+    parser.add_argument("--only", nargs="+", choices=["stock", *RUNS, *DISTILLATIONS])
+    parser.add_argument("--distil", choices=RUNS, default="self_chat-1", help="the file to distil")
     options = parser.parse_args()
     torch.set_num_threads(1)
     folder, wide = options.folder, options.folder / "widened-model"
@@ -207,15 +206,15 @@ def main() -> int:
             widen(wide, INSTRUCT)
     bench = ChatBench(str(wide), folder / "runs", options.calibration, texts)
     bench.folder.mkdir(exist_ok=True)
-    parts = {name: partial(bench.calibrated, *run) for name, run in runs.items()}
-    parts |= {name: partial(bench.distilled, name) for name in DISTILLATIONS}
+    parts = {name: partial(bench.calibrated, name) for name in RUNS}
+    parts |= {name: partial(bench.distilled, options.distil, name) for name in DISTILLATIONS}
     if options.only:
         for name in options.only:
             (parts | {"stock": bench.stock_rows})[name]()
         return 0
 
     stock = bench.stock_rows()
-    ours = {source: [bench.calibrated(source, seed) for seed in SEEDS] for source in SOURCES}
+    ours = {source: [bench.calibrated(f"{source}-{seed}") for seed in SEEDS] for source in SOURCES}
     table = display.table("file", "bytes", *TEXTS)
     for row in (*stock, *(row for rows in ours.values() for row in rows)):
         table.add_row(
@@ -223,7 +222,7 @@ def main() -> int:
         )
     display.console().print(table)
 
-    start = bench.in_llama_cpp(ours[CHOSEN][0]) | {"minutes": 0}
+    start = bench.in_llama_cpp(bench.calibrated(options.distil)) | {"minutes": 0}
     distilled = [parts[name]() for name in DISTILLATIONS]
     columns = (*TEXTS, "llama.cpp")
     table = display.table("file", "minutes", *columns)

@@ -29,7 +29,7 @@ from gsqflow.report.baseline import Point, kl_chart
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH, HEAD_WIDTH = 768, 64
-OURS = {"threads": 1, "device": "cpu", "cpu_precision": "bfloat16"}
+OURS = {"threads": 1, "device": "cpu"}
 WINDOWS = {"sequences": 64, "length": 256, "held_out": 4}
 # The most that our KL may be of stock's, at the size of each of these files.
 SIZES = {"IQ2_XS": 0.5, "IQ2_M": 0.6, "IQ3_XXS": 0.6, "Q3_K_M": 0.6, "Q4_K_M": 0.8}
