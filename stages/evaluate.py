@@ -3,6 +3,8 @@
 import logging
 import math
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
@@ -10,8 +12,10 @@ from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
 from gsqflow.files import write_json
 from gsqflow.jobs.io import JobIO, Metrics
+from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.generation import complete, fits_in_memory
+from gsqflow.models.reasoning import read_reasoning
 from gsqflow.pipeline.result_files import METRICS, SAMPLES
 from gsqflow.pipeline.stages.finish import MOST_SAMPLED_WEIGHTS, EvaluateSettings
 
@@ -117,6 +121,14 @@ def reply_faults(count: int, io: JobIO, models: dict[str, BlockModel]) -> Metric
     return {"count": count, "most_tokens": REPLY_TOKENS} | faults
 
 
+def sample_prompts(texts: list[str], tokenizer: Any, model: Path) -> list[list[int]]:
+    if reasoning := read_reasoning(model):  # it is asked as it was trained to be
+        return Encoder(tokenizer, reasoning).prompts(texts)
+    if tokenizer.chat_template:
+        return [question_tokens(tokenizer, text) for text in texts]
+    return [tokenizer(text).input_ids for text in texts]
+
+
 def samples(settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]) -> Metrics:
     if not settings.samples:
         return {"samples": [], "left_out": "eval.samples is off"}
@@ -127,10 +139,7 @@ def samples(settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]
     texts, limit = (QUESTIONS, CHAT_SAMPLE_TOKENS) if chat else (OPENINGS, SAMPLE_TOKENS)
     rows = [{"prompt": text} for text in settings.prompts or texts]
     try:
-        prompts = [
-            question_tokens(tokenizer, text) if chat else tokenizer(text).input_ids
-            for text in (row["prompt"] for row in rows)
-        ]
+        prompts = sample_prompts([row["prompt"] for row in rows], tokenizer, io.sources.model)
         if any(token >= io.sources.shape.vocabulary for prompt in prompts for token in prompt):
             return {"samples": [], "left_out": "a prompt has a token that the embedding lacks"}
         for name, model in models.items():

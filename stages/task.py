@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -85,7 +84,8 @@ def answer_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any)
 
 
 def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
-    examples = list(read_examples(io.inputs["examples"].folder / EXAMPLES["test"]))
+    path = io.inputs["examples"].folder / EXAMPLES["test"]
+    examples = list(islice(read_examples(path), settings.limit))
     reasoning, length = read_reasoning(io.sources.model), settings.answer_tokens
     assert reasoning
     encoder, rows = Encoder(tokenizer, reasoning), list[Metrics]()
@@ -93,7 +93,7 @@ def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any
     for batch, _ in own_batches(examples, size, SINGLE_PROCESS):
         written = replies(model, encoder, [example.question for example in batch], length)
         for example, given in zip(batch, written, strict=True):
-            row = asdict(example) | {"given": given, "correct": example.is_answered_by(given)}
+            row = example.record() | {"given": given, "correct": example.is_answered_by(given)}
             rows.append(row | {"as_taught": example.is_followed_by(given, reasoning.dropped_steps)})
         io.report(len(rows), len(examples))
     (io.folder / ANSWERS).write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")

@@ -107,6 +107,8 @@ class Windows:
         shares = zip(self.text.parts, self._shares(total), strict=True)
         for number, (part, count) in enumerate(shares):
             if part.source == TRAIN_EXAMPLES:
+                # A repeated one would make the standard error look smaller.
+                count = min(count, self.io.inputs["examples"].metrics["test"])
                 found = list(islice(self._examples("test"), count))
             elif part.source in GENERATED:
                 made = self._written(part, number, count)

@@ -18,8 +18,7 @@ from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.reasoning import LATENT_TOKENS, Reasoning
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.pipeline.result_files import EXAMPLES, LOSSES, STAGE_MODEL, TOKENS
-from gsqflow.pipeline.stages.train import TrainSettings
-from gsqflow.portions import DISTILLED_TOKENS
+from gsqflow.pipeline.stages.train import TrainSettings, usual_micro_batch
 from gsqflow.seeds import derive_seed
 
 
@@ -38,7 +37,7 @@ def run(settings: TrainSettings, io: JobIO) -> Metrics:
     if settings.adds_tokens:
         add_latent_tokens(model, tokenizer)
 
-    size = io.runtime.micro_batch or max(1, DISTILLED_TOKENS[io.device.type] // settings.length)
+    size = io.runtime.micro_batch or usual_micro_batch(io.device.type, settings.length)
     if TOKENS in io.inputs["data"].record.files:
         reasoning, data = None, windows(io.inputs["data"].open(), size)
     else:
@@ -62,7 +61,8 @@ def reasoning_of(settings: TrainSettings, tokenizer: Any) -> Reasoning:
 
 def windows(stored: Checkpoint, size: int) -> TrainingData:
     def read(split: str, numbers: Sequence[int]) -> list[Row]:
-        return [Row(*stored.read(split, range(n, n + 1))[0].tolist()) for n in numbers]
+        rows = (Row(*stored.read(split, range(n, n + 1))[0].tolist()) for n in numbers)
+        return [row.trimmed() for row in rows]
 
     held_out = read("held_out", range(stored.shape("held_out")[0]))
     count = stored.shape("training")[0]

@@ -15,8 +15,14 @@ from gsqflow.export.writer import Entry, write_file
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.train.examples import Example, read_examples, write_examples
 from gsqflow.methods.train.graphs import graph_examples
-from gsqflow.methods.train.rows import Encoder
-from gsqflow.methods.train.splits import fitting, labelled_windows, split_examples
+from gsqflow.methods.train.rows import Encoder, Row
+from gsqflow.methods.train.splits import (
+    MOST_SET_ASIDE,
+    fitting,
+    held_out_count,
+    split_examples,
+    text_rows,
+)
 from gsqflow.models.reasoning import Reasoning
 from gsqflow.models.shape import read_shape
 from gsqflow.models.tokenizer import check_embedded
@@ -24,6 +30,7 @@ from gsqflow.pipeline.result_files import EXAMPLES, TOKENS
 from gsqflow.pipeline.stages.train import TrainDataSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.text.corpus import Corpus
+from gsqflow.text.documents import Passage
 from gsqflow.text.splits import apportion
 
 logger = logging.getLogger("gsqflow.train")
@@ -31,7 +38,7 @@ logger = logging.getLogger("gsqflow.train")
 
 def run(settings: TrainDataSettings, io: JobIO) -> Metrics:
     seed, tokenizer = derive_seed(settings.seed, "train", "data"), io.tokenizer()
-    return (write_splits if settings.test else write_windows)(settings, io, tokenizer, seed)
+    return (write_splits if settings.test else write_rows)(settings, io, tokenizer, seed)
 
 
 def write_splits(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int) -> Metrics:
@@ -42,7 +49,8 @@ def write_splits(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: i
         found = islice(graph_examples(settings.graphs, seed), sum(counts))
     else:
         (source,) = io.sources.texts["training"]
-        found = chain.from_iterable(map(read_examples, io.sources.text_files[source]))
+        paths = io.sources.text_files[source]
+        found = chain.from_iterable(read_examples(path, warn=True) for path in paths)
     examples = fitting(found, Encoder(tokenizer, Reasoning()), settings.length, embedding_rows(io))
     splits = vars(split_examples(examples, *counts, seed))
     for split, name in EXAMPLES.items():
@@ -50,26 +58,29 @@ def write_splits(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: i
     return {split: len(own) for split, own in splits.items()}
 
 
-def write_windows(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int) -> Metrics:
-    """Each source's first windows are held out. The rest go through a file, as they may be many."""
-    weights, held_out, count = [part.weight for part in settings.parts], [], 0
+def write_rows(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int) -> Metrics:
+    """Each source's first rows are held out. The rest go through a file, as they may be many."""
+    weights, count = [part.weight for part in settings.parts], 0
+    held_out: list[torch.Tensor] = []
     shares = (apportion(each, weights) for each in (settings.held_out, settings.sequences))
     parts = zip(settings.parts, io.sources.texts["training"], *shares, strict=True)
     with TemporaryFile(dir=io.folder) as file:
         for number, (part, name, unseen, most) in enumerate(parts):
             source = Source(**part.model_dump(exclude={"files"}) | {"source": name})
             paths, workdir = io.sources.text_files[name], io.sources.workdir
-            corpus = Corpus(source, paths, workdir, tokenizer, settings.length, aligned=True)
-            windows = labelled_windows(corpus.streamed(derive_seed(seed, number)))
-            found = 0
-            for found, window in enumerate(islice(windows, unseen + most), 1):
-                check_embedded(tokenizer, [window.max()], embedding_rows(io), name)
-                if found <= unseen:
-                    held_out.append(torch.from_numpy(window.astype(np.int32)))
-                else:
-                    file.write(window.astype(np.int32).tobytes())
-                    io.report(count := count + 1, settings.sequences)
-            check_enough(name, found, unseen, most, settings.length)
+            corpus = Corpus(source, paths, workdir, tokenizer, settings.length)
+            passages = corpus.streamed_passages(derive_seed(seed, number))
+            rows = stored_rows(passages, name, io, tokenizer, settings.length, unseen + most)
+            # Only a look ahead shows whether the source is too short to spare all of these.
+            first = list(islice(rows, round(unseen / MOST_SET_ASIDE)))
+            if len(first) < unseen + most:
+                unseen = held_out_count(len(first), unseen)
+            held_out += map(torch.from_numpy, first[:unseen])
+            before = count
+            for row in chain(first[unseen:], rows):
+                file.write(row.tobytes())
+                io.report(count := count + 1, settings.sequences)
+            check_enough(name, count - before, most, settings.length)
         file.flush()
         shape = (2, settings.length)
         stored = np.memmap(file, np.int32, "c", shape=(count, *shape))
@@ -81,18 +92,39 @@ def write_windows(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: 
     return {"training": count, "held_out": len(held_out)}
 
 
+def stored_rows(
+    passages: Iterator[Passage], name: str, io: JobIO, tokenizer: Any, length: int, most: int
+) -> Iterator[np.ndarray]:
+    """Yield up to `most` that have something to learn from, each as its tokens and its labels."""
+    found, too_long, vocabulary = 0, 0, embedding_rows(io)
+    for whole in text_rows(passages, tokenizer, length):
+        too_long += len(whole.tokens) > length
+        if (row := Row(whole.tokens[:length], whole.labels[:length])).labelled:
+            check_embedded(tokenizer, row.tokens, vocabulary, name)
+            yield row.padded(length)
+            if (found := found + 1) >= most:
+                break
+    if too_long:
+        logger.warning(
+            "%s: %d conversations have more than %d tokens, and their ends aren't learnt. "
+            "train.data.length sets that limit.",
+            *(name, too_long, length),
+        )
+
+
 def embedding_rows(io: JobIO) -> int:
     return read_shape(io.sources.model).vocabulary  # before any latent tokens are added
 
 
-def check_enough(name: str, found: int, held_out: int, most: int, length: int) -> None:
-    if found < held_out + bool(most):
+def check_enough(name: str, found: int, most: int, length: int) -> None:
+    if most and not found:
         raise GsqflowError(
-            f"Too little text: {name} gives {found} windows of {length} tokens, and "
-            f"train.data.held_out takes {held_out}. Lower that or train.data.length."
+            f"Too little text: {name} must give at least two windows of {length} tokens, or two "
+            "conversations whose answers begin within as many. train.data.length sets that number."
         )
-    if found < held_out + most:
+    if found < most:
         logger.warning(
-            "%s gives %d of the %d windows that were asked for, so training repeats them.",
-            *(name, found - held_out, most),
+            "%s gives %d of the %d windows or conversations that were asked for, so training "
+            "repeats them.",
+            *(name, found, most),
         )

@@ -3,14 +3,16 @@
 import json
 import random
 import re
+from contextlib import chdir
 from itertools import islice
 
 import pytest
 import torch
-from support.chats import make_chat_model
+from support.chats import TEMPLATES, chat_tokenizer, make_chat_model
 from support.direct import Direct
+from support.llama_cpp import make_wide_model
 from support.moments import EVERY_STEP
-from support.project import contents
+from support.project import NO_QUANT, contents
 from support.stopping import killed_after
 from support.tiny import make_model
 from support.training import (
@@ -28,11 +30,13 @@ from gsqflow.config.train import GRAPH_WORDS, Graphs
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.train.examples import Example, read_examples, write_examples
 from gsqflow.methods.train.graphs import WORDS, graph_examples
-from gsqflow.methods.train.rows import NO_LABEL, Batch, Row
+from gsqflow.methods.train.rows import NO_LABEL, Batch, Encoder, Row
 from gsqflow.methods.train.splits import split_examples
 from gsqflow.methods.train.trainer import summed_loss
+from gsqflow.models.reasoning import Reasoning
 from gsqflow.models.thoughts import thinking_forward
 from gsqflow.pipeline.loaders import notices
+from gsqflow.report.release import write_release
 
 LATENT = 256
 THOUGHTS = "<|start-latent|><|latent|><|latent|><|end-latent|>"
@@ -121,6 +125,41 @@ def test_a_bad_example_is_named(record, message, tmp_path):
     assert next(examples) == Example("a", ("b", "c"), "4")
     with pytest.raises(GsqflowError, match=f"line 2: .*{message}"):
         next(examples)
+
+
+def test_lists_in_a_tables_cells_are_steps_and_answers(tmp_path, caplog):
+    path = tmp_path / "a.csv"
+    path.write_text('question,steps,answers,note\nq,"[""s"", ""t""]","[""a"", ""b""]",x\n')
+    (example,) = read_examples(path, warn=True)
+    assert example.reply(0) == "s\nt\na" and example.is_answered_by("b")
+    assert "left out: note" in caplog.text
+    write_examples(tmp_path / "a.jsonl", [example])
+    assert list(read_examples(tmp_path / "a.jsonl")) == [example]
+
+
+def test_an_example_ends_as_the_template_ends_an_answer(tmp_path):
+    tokenizer = chat_tokenizer(tmp_path, TEMPLATES["chatml"])
+    tokenizer.eos_token = "z"
+    (row,) = Encoder(tokenizer, Reasoning()).rows([Example("q", (), "a")])
+    assert tokenizer.decode(row.tokens[row.reply_at :]) == "a<|end|>"
+
+
+def test_a_gguf_file_of_a_model_with_latents_is_not_offered_to_engines(tmp_path):
+    make_wide_model(tmp_path / "model", layers=1)
+    rows = (f"Why {n}?,So.,yes" for n in range(30))
+    (tmp_path / "qa.csv").write_text("\n".join(["question,steps,answer", *rows]))
+    train = {"data": {"source": "qa.csv", "length": 48}, "steps": 1, "curriculum": {"stages": 1}}
+    quant = NO_QUANT["quant"] | {"format": "q4_0"}
+    changes = {"quant": quant, "export": ["gguf", "dense"], "init": "rtn"}
+    scored = {"eval": ON_EXAMPLES["eval"] | {"limit": 1, "windows": 9}}
+    project = Direct.around(tmp_path, **ON_EXAMPLES | scored, train=train, **changes)
+    run = project.finish()
+    assert run.metrics["windows"] == 3 and set(run.tasks()["questions"]) == {1}
+    with chdir(tmp_path):
+        write_release(project.output, {"": project.survey()})
+    card = (project.output / "release/README.md").read_text()
+    assert "llama.cpp can't give it" in card and "ollama" not in card
+    assert not (project.output / "release/Modelfile").exists()
 
 
 @pytest.fixture(scope="module")

@@ -118,20 +118,36 @@ def test_other_bytes_under_the_same_key_make_all_later_results_stale(tmp_path):
     assert project.export() != before
 
 
-def test_of_conversations_only_the_answers_are_learnt(tmp_path):
+def test_each_conversation_is_a_row_of_which_only_the_answer_is_learnt(tmp_path):
     make_chat_model(tmp_path / "model")
-    turns = [[("user", f"QQ {n}?"), ("assistant", "aaa")] for n in range(40)]
+    answers = ["a" * n for n in (*range(1, 21), 99)]
+    turns = [[("user", "QQ?"), ("assistant", answer)] for answer in answers]
     lines = (json.dumps({"messages": [{"role": r, "content": c} for r, c in t]}) for t in turns)
     (tmp_path / "chats.jsonl").write_text("\n".join(lines))
-    project = Direct.around(tmp_path, train=TRAIN | {"data": TEXT | {"source": "chats.jsonl"}})
+    data = {"source": "chats.jsonl", "length": 64}
+    project = Direct.around(tmp_path, train=TRAIN | {"data": data})
     run = project.finish("train/stage-0")
     stored = load_file(project.output / "train/data/tokens.safetensors")
-    tokens, labels = stored["held_out"].long().unbind(1)
+    assert len(stored["held_out"]) == 2  # a tenth, and not the 32 that a long file would give
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
-    assert {tokenizer.decode(row[row >= 0]) for row in labels} == {"aaa<|end|>"}
+    rows = torch.cat([stored["held_out"], stored["training"]])[:, 1]
+    *whole, cut = (tokenizer.decode(row[row >= 0]) for row in rows)
+    assert whole == [f"{answer}<|end|>" for answer in answers[:-1]] and set(cut) == {"a"}
+    assert "1 conversations have more" in project.read("train/data/result.json")["warnings"][0]
+
+    tokens, labels = stored["held_out"].long().unbind(1)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
     expected = model(tokens, labels=labels).loss.item()
     assert run.training()["held_out"][0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_new_licence_reaches_the_export_and_retrains_nothing(tmp_path):
+    project = project_in(tmp_path)
+    project.finish()
+    (tmp_path / "model/LICENSE").write_text("MIT")
+    project.finish()
+    assert project.computed == {"train/result", "export", "evaluate"}
+    assert (project.output / "model/LICENSE").read_text() == "MIT"
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "gemma3"])
@@ -175,6 +191,10 @@ def test_bad_settings_are_refused_in_planning(tmp_path):
         "part of a mixture": {"data": TEXT | {"source": ["qa.jsonl", "calibration.jsonl"]}},
         "the latents take 5 more": graphs | {"data": GRAPHS | {"length": 124}},
         "20 at most": {"data": {"graphs": {"hops": 9}}},
+        "train.rat: unknown key; did you mean train.rate": {"rat": 1},
+        "did you mean train.curriculum.stages": graphs | {"curriculum": {"stage": 2}},
+        "train.curriculum.mode: should be": graphs | {"curriculum": {"mode": "cot"}},
+        "did you mean train.data.graphs.hops": {"data": {"graphs": {"hop": 2}}},
     }
     for message, changes in refused.items():
         project.configure(train=TRAIN | changes)
@@ -183,9 +203,16 @@ def test_bad_settings_are_refused_in_planning(tmp_path):
     project.configure(train=TRAIN, data={"source": "train_examples"})
     with pytest.raises(GsqflowError, match="needs `train` with examples"):
         project.survey()
+    project.configure(train=TRAIN | graphs, quant={"format": "q4_0"})
+    with pytest.raises(GsqflowError, match="nothing gives a GGUF file"):
+        project.survey()
     project.configure(train=TRAIN)
     with pytest.raises(GsqflowError, match="no phase 1"):
         select(project.survey().plan, Selection(stage="train", phase="1"))
+    (tmp_path / "model/model.safetensors").unlink()
+    spec = project.survey().plan.spec
+    with pytest.raises(GsqflowError, match="init: random"):
+        spec.model.fetch(spec.config)
 
 
 def test_a_run_without_train_may_read_from_folders_of_those_names(tmp_path):

@@ -158,6 +158,13 @@ def test_init_writes_a_short_config_that_fits_the_machines_gpu(nvidia_smi, tmp_p
     assert (tmp_path / "gsqflow.yaml").read_text() == text
 
 
+def test_init_has_a_chat_model_write_conversations(nvidia_smi, tmp_path):
+    (tmp_path / "llama-3.1-8b/chat_template.jinja").write_text("{{ messages }}")
+    given = "--config", "hardware={disk: 500GB, host_memory: 32GB}"
+    assert command("init", "llama-3.1-8b", "--size", "3.5GB", *given).exit_code == 0
+    assert look_at(tmp_path / "gsqflow.yaml").plan.config.data.source == "self_chat"
+
+
 def test_init_adapts_to_the_model_or_writes_nothing(nvidia_smi, tmp_path):
     shape = SHAPES["gemma-3-27b"] | {"max_position_embeddings": 1024}
     (tmp_path / "gemma-3-27b/config.json").write_text(json.dumps(shape))

@@ -47,6 +47,6 @@ def test_a_question_and_its_answers_are_read_whole(name, text, question, answers
 
 def test_what_is_left_out_or_unclear_is_named(tmp_path, caplog):
     (tmp_path / "a.tsv").write_text("question\tchoices\tanswer\nWho?\ta or b\ta\nWho?\t\t['a' 'b']")
-    with pytest.raises(GsqflowError, match="line 3: a list of answers must be JSON"):
+    with pytest.raises(GsqflowError, match="line 3: a list in a cell must be JSON"):
         list(read_questions(tmp_path / "a.tsv", warn=True))
     assert "left out: choices." in caplog.text

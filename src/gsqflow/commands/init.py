@@ -126,7 +126,9 @@ def _candidates(
         values = _within(with_changes(values | hardware, overrides), positions)
         plan = _plan(values)
         generating = sum(row["seconds"] for row in plan["stages"] if row["stage"] in WRITING)
-        if generating > max(3600, GENERATING_SHARE * plan["seconds"]):
+        # Conversations give a better model than the hub's text, so they may take longer.
+        worth_it = source == SELF_CHAT and plan["seconds"] <= NIGHT_SECONDS
+        if generating > max(3600, GENERATING_SHARE * plan["seconds"]) and not worth_it:
             values = with_changes(with_changes(values, HUB_TEXT), overrides)
             plan = _plan(values)
         yield values, plan

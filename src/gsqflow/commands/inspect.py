@@ -69,8 +69,10 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
             f"held-out loss after {c.step} steps": _finite(c.held_out) for c in checks
         }
         if job.settings.get("by_accuracy"):
-            scored = curve.dropna(subset="accuracy")
-            details["held_out_accuracy"] = scored["accuracy"].tolist()
+            scored = curve.dropna(subset="accuracy").itertuples()
+            details["held_out"] |= {
+                f"held-out accuracy after {c.step} steps": c.accuracy for c in scored
+            }
     elif job.layer is not None and job.declaration.holds_layer_tensors:
         details = _explain_layer(run, work, job, job.layer)
     record = run.job_record(job)

@@ -5,13 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from gsqflow.config.evaluation import NamedText, Server
-from gsqflow.config.recipe import FileInit
+from gsqflow.config.evaluation import NamedText
 from gsqflow.config.schema import TABLES, Config, Include, Override
 from gsqflow.config.text import Source
 from gsqflow.config.values import Section, merged
@@ -26,8 +25,6 @@ ENTRIES: dict[str, type[Section]] = {
     "source": Source,
     "texts": NamedText,
 }
-# The sections that have no default.
-OPTIONAL: dict[str, type[Section]] = {"init": FileInit, "server": Server, "base_server": Server}
 # As pydantic names them.
 LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats", "texts")
 BUDGETS = {"steps", "epochs"}
@@ -73,10 +70,15 @@ def validated(values: Mapping[str, Any], origin: str) -> Config:
 def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + (field.alias or name)
-        if isinstance(field.default, Section):
-            yield from _keys(type(field.default), f"{prefix}{name}.")
-        elif name in OPTIONAL:
-            yield from _keys(OPTIONAL[name], f"{prefix}{name}.")
+        for inner in () if name in ENTRIES else _sections_in(field.annotation):
+            yield from _keys(inner, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> list[type[Section]]:
+    """Return the sections that a key takes, whether it needs one or may have other values."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for member in get_args(annotation) for section in _sections_in(member)]
 
 
 def _place(detail: ErrorDetails) -> str:

@@ -39,10 +39,14 @@ class TrainData(Reading):
         None, description="Generate multi-hop questions instead."
     )
     length: int = Field(
-        512, ge=16, le=limits.COUNT, description="Tokens in a window, or the most in an example."
+        512,
+        ge=16,
+        le=limits.COUNT,
+        description="The most tokens in a row of a batch.",
     )
     sequences: Count | None = Field(
-        None, description="The most windows or examples to train on; by default steps times batch."
+        None,
+        description="The most rows to train on; by default the most steps times batch.",
     )
     held_out: Count = Field(32, description="Further ones that decide which step is kept.")
     test: Count = Field(256, description="Further examples, on which both models are scored.")
@@ -113,7 +117,8 @@ class Train(Optimizing):
 
     @property
     def sequences(self) -> int:
-        return self.data.sequences or min(self.steps * self.batch, limits.COUNT)
+        longest = max(map(self.steps_in, self.stages))
+        return self.data.sequences or min(longest * self.batch, limits.COUNT)
 
     def steps_in(self, stage: int) -> int:
         return (self.curriculum.steps if stage and self.curriculum else None) or self.steps

@@ -3,17 +3,18 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gsqflow.errors import GsqflowError
 from gsqflow.json_values import Number, parse_json
 from gsqflow.text.files import SUFFIXES, UNTYPED, format_of, read_records
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # A question is those of these that it has, followed by the first of QUESTION_COLUMNS.
 LEADING_COLUMNS = ("system", "instruction", "context", "passage")
@@ -46,29 +47,45 @@ def read_questions(path: Path, warn: bool = False) -> Iterator[Question]:
     if format_of(path) in (None, ".txt"):
         raise GsqflowError(f"eval.answers: {path} is none of {', '.join(SUFFIXES[1:])}.")
     found = False
-    for place, record in read_records(path):
-        cells = cells_of(record)
-        try:
-            asking, answering = _question_columns(cells), first_column(cells, ANSWER_COLUMNS)
-            answer = cells[answering]
-            if format_of(path) in UNTYPED:
-                answer = _list_in_cell(answer, is_plural=answering == "answers")
-            question = Question(question_in(cells), _answers(answer))
-        except GsqflowError as error:
-            raise GsqflowError(f"{place}: {error}") from None
-        if warn and not found and (unused := [n for n in cells if n not in (*asking, answering)]):
-            logger.warning("%s: these columns are left out: %s.", path, ", ".join(unused))
+    for question in read_asked(path, _question, warn):
         found = True
         yield question
     if not found:
         raise GsqflowError(f"eval.answers: {path} holds no questions.")
 
 
+def _question(text: str, answers: list[str], _: Any) -> Question:
+    if any("\n" in answer.strip() for answer in answers):
+        raise GsqflowError("an answer has several lines, and only one is compared.")
+    return Question(text, answers)
+
+
+def read_asked(
+    path: Path, make: Callable[[str, list[str], Any], T], warn: bool, further: str | None = None
+) -> Iterator[T]:
+    """Give `make` each record's question, its answers, and its cell of the `further` column."""
+    for place, record in read_records(path):
+        cells = cells_of(record)
+        try:
+            asking, answering = _question_columns(cells), _first_column(cells, ANSWER_COLUMNS)
+            answer, other = cells[answering], cells.get(further) if further else None
+            if format_of(path) in UNTYPED:
+                answer = _list_in_cell(answer, is_plural=answering == "answers")
+                other = other and _list_in_cell(other, is_plural=False)
+            made = make(_question_in(cells), _answers(answer), other)
+        except GsqflowError as error:
+            raise GsqflowError(f"{place}: {error}") from None
+        if warn and (unused := [n for n in cells if n not in (*asking, answering, further)]):
+            logger.warning("%s: these columns are left out: %s.", path, ", ".join(unused))
+        warn = False
+        yield made
+
+
 def cells_of(record: Any) -> dict[str, Any]:
     return {name.lower(): cell for name, cell in record.items()} if isinstance(record, dict) else {}
 
 
-def first_column(cells: dict[str, Any], names: tuple[str, ...]) -> str:
+def _first_column(cells: dict[str, Any], names: tuple[str, ...]) -> str:
     for name in names:
         if name in cells:
             return name
@@ -76,11 +93,11 @@ def first_column(cells: dict[str, Any], names: tuple[str, ...]) -> str:
 
 
 def _question_columns(cells: dict[str, Any]) -> list[str]:
-    main = first_column(cells, (*QUESTION_COLUMNS, "instruction"))
+    main = _first_column(cells, (*QUESTION_COLUMNS, "instruction"))
     return [*(name for name in LEADING_COLUMNS if name in cells and name != main), main]
 
 
-def question_in(cells: dict[str, Any]) -> str:
+def _question_in(cells: dict[str, Any]) -> str:
     given = [cells[name] for name in _question_columns(cells) if cells[name] is not None]
     if not all(isinstance(part, str) for part in given) or not "".join(given).strip():
         raise GsqflowError("the question is empty, or not text.")
@@ -94,9 +111,7 @@ def _list_in_cell(cell: str, is_plural: bool) -> Any:
     try:
         return parse_json(cell, with_digits=True)
     except ValueError as error:
-        raise GsqflowError(
-            f'a list of answers must be JSON, as in ["a", "b"] ({error}).'
-        ) from error
+        raise GsqflowError(f'a list in a cell must be JSON, as in ["a", "b"] ({error}).') from error
 
 
 def _answers(value: Any) -> list[str]:
@@ -107,6 +122,4 @@ def _answers(value: Any) -> list[str]:
     texts = [each.text if isinstance(each, Number) else str(each) for each in listed]
     # A column of numbers may have made 4.0 of 4.
     texts += [str(int(each)) for each in listed if isinstance(each, float) and each.is_integer()]
-    if any("\n" in text.strip() for text in texts):
-        raise GsqflowError("an answer has several lines, and only one is compared.")
     return texts

@@ -56,7 +56,7 @@ class JobIO:
 
     def _trained_folder(self) -> Path | None:
         """The first job that reads the model checks it. Reading it whole would slow all others."""
-        if not (job := next((j for j in self._job.depends if j.declaration is TRAINED), None)):
+        if not (job := next((j for j in self._job.after if j.declaration is TRAINED), None)):
             return None
         is_first = self._job.upstream == (job,)
         return self._results.require(job, verify=is_first)[0] / TRAINED_MODEL

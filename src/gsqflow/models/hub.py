@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from gsqflow.errors import GsqflowError
@@ -36,26 +36,17 @@ def download_small_files(model: str, folder: Path, with_code: bool, with_adapter
     patterns += sources.TOKENIZER_FILES + sources.EXTRA_FILES
     patterns += sources.CODE_FILES if with_code else ()
     patterns += [sources.ADAPTER_WEIGHTS] if with_adapter else ()
-    _download(model, folder, patterns)
-
-
-def download_if_there(model: str, folder: Path, names: Iterable[str]) -> None:
-    """The hub's cache remembers which files a commit lacks, so only the first call asks."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    for name in names:
-        if try_to_load_from_cache(model, name, revision=folder.name) is None:
-            with hub_errors("model", model), suppress(errors.RemoteEntryNotFoundError):
-                hf_hub_download(model, name, revision=folder.name)
+    download(model, folder, patterns)
 
 
 def download_weights(model: str, folder: Path) -> None:
-    _download(model, folder, [glob.escape(sources.named_weights(folder) or sources.MODEL_FILE)])
+    download(model, folder, [glob.escape(sources.named_weights(folder) or sources.MODEL_FILE)])
     if missing := [name for name in sources.weight_names(folder) if not (folder / name).exists()]:
-        _download(model, folder, map(glob.escape, missing))
+        download(model, folder, map(glob.escape, missing))
 
 
-def _download(model: str, folder: Path, patterns: Iterable[str]) -> None:
+def download(model: str, folder: Path, patterns: Iterable[str]) -> None:
+    """Fetch those of the commit's files that match."""
     from huggingface_hub import snapshot_download
 
     with hub_errors("model", model):

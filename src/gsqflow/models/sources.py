@@ -26,14 +26,8 @@ TOKENIZER_FILES = (
 )
 CODE_FILES = ("*.py",)  # fetched and copied only with `trust_remote_code`
 LEGAL_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
-# Copied into the export. Only the chat template can affect the quantized weights.
-EXTRA_FILES = (
-    GENERATION_CONFIG,
-    "*processor_config.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
-    *LEGAL_FILES,
-)
+INERT_FILES = (GENERATION_CONFIG, "*processor_config.json", *LEGAL_FILES)  # which change no weight
+EXTRA_FILES = (*INERT_FILES, "chat_template.*", "additional_chat_templates/*")  # all are exported
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".bin", ".ckpt", ".joblib", ".dill", ".npy")
 # Pickles of protocol 2 and up, and the zip files in which torch saves them.
 PICKLE_OPENINGS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK\x03\x04")

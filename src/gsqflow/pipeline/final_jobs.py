@@ -157,13 +157,14 @@ class FinalJobs:
     def _examples(self, subject: str, export: Job, evaluate: Job) -> Job:
         """The task of answering the examples that training never saw."""
         assert self.examples
+        most = self.examples.settings["test"]
         settings = {
             "task": TRAIN_EXAMPLES,
             "subject": subject,
             "files": [],
             "model": [self.spec.model.digest],
             "server": None,
-            "limit": self.examples.settings["test"],
+            "limit": min(self.spec.config.eval.limit or most, most),
             "answer_tokens": self.examples.settings["length"],
         }
         reads = {"examples": self.examples} | ({} if subject == ORIGINAL else {"export": export})

@@ -46,6 +46,8 @@ def notices(plan: Plan) -> list[str]:
             f"Calibration sees latent thoughts only in `train`'s `{TRAIN_EXAMPLES}`, and "
             "data.source has none."
         )
+    if shape.latents and (config.eval.tasks or config.eval.replies):
+        found.append("eval.tasks and eval.replies ask this model without its latent thoughts.")
     if problem := stock_loader_problem(plan):
         found.append(
             f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"

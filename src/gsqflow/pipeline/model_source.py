@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from gsqflow.config.schema import Config
+from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of
 from gsqflow.models import hub, sources
 from gsqflow.models.shape import ModelShape
@@ -34,6 +35,11 @@ class ModelSource(BaseModel):
             return
         if self.revision:
             hub.download_weights(config.model, self.folder)
+        if config.train and not sources.weight_names(self.folder):
+            raise GsqflowError(
+                f"{config.model} has no safetensors weights. To train it from random ones, set "
+                "`train: {init: random}`."
+            )
         sources.weight_files(self.folder)
 
 

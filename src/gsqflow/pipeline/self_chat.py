@@ -14,8 +14,12 @@ TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 
 
 def has_chat_template(model: str, folder: Path) -> bool:
-    if hub.is_hub_id(model):
-        hub.download_if_there(model, folder, [TEMPLATE, TOKENIZER_CONFIG])
+    if hub.is_hub_id(model) and not _holds_template(folder):
+        hub.download(model, folder, [TEMPLATE, TOKENIZER_CONFIG])
+    return _holds_template(folder)
+
+
+def _holds_template(folder: Path) -> bool:
     if (folder / TEMPLATE).is_file():
         return True
     settings = folder / TOKENIZER_CONFIG

@@ -29,7 +29,12 @@ def trains_on_examples(train: Train | None) -> bool:
             "train.data.source: examples can't be part of a mixture. Name their files with one "
             "folder or glob."
         )
-    if kinds[0] and train.curriculum:
+    if train.curriculum and not kinds[0]:
+        raise GsqflowError(
+            "train.curriculum needs examples: `graphs`, or files whose records have a `question`, "
+            "`steps` and an `answer`."
+        )
+    if train.curriculum:
         examples = (
             each for name in files[text.parts[0].source] for each in read_examples(Path(name))
         )
@@ -72,6 +77,11 @@ def check_train(config: Config, shape: ModelShape, has_examples: bool) -> None:
             "A server can't ask as the model was trained to be asked. Leave out eval.server and "
             "eval.base_server."
         )
+    if shape.latents and config.export == ["gguf"]:
+        raise GsqflowError(
+            "This model answers after latent thoughts, which nothing gives a GGUF file. Set "
+            "`export: [gguf, dense]`, for a folder that `gsqflow.load` runs."
+        )
     if not (train := config.train):
         return
     untrained = {"init.gguf": config.init_gguf, "gguf.base": config.gguf.base}
@@ -82,11 +92,6 @@ def check_train(config: Config, shape: ModelShape, has_examples: bool) -> None:
         )
     if config.adapter:
         raise GsqflowError("`train` takes a model without an adapter. Merge or remove that first.")
-    if train.curriculum and not has_examples:
-        raise GsqflowError(
-            "train.curriculum needs examples: `graphs`, or files whose records have a `question`, "
-            "`steps` and an `answer`."
-        )
     for stage in train.stages[:2]:
         values = train.keyed(stage)
         check_whole_model_training("train", train.model_copy(update=values), config)

@@ -18,7 +18,6 @@ def train_jobs(spec: Spec) -> list[Job]:
         settings = train.keyed(stage) | {
             "phase": str(stage),
             "init": train.init,
-            "extras": spec.model.extras_digest,
             "seed": spec.config.seed,
             "length": train.data.length,
             "dropped_steps": curriculum.dropped_in(stage) if curriculum else 0,
@@ -28,7 +27,8 @@ def train_jobs(spec: Spec) -> list[Job]:
         }
         reads = {"data": jobs[0]} | ({"earlier": jobs[-1]} if stage else {})
         jobs.append(make_job(TRAIN, settings, name=f"train/stage-{stage}", reads=reads))
-    return [*jobs, make_job(TRAINED, {}, name=TRAINED.folders, reads={"train": jobs[-1]})]
+    extras = {"extras": spec.model.extras_digest}
+    return [*jobs, make_job(TRAINED, extras, name=TRAINED.folders, reads={"train": jobs[-1]})]
 
 
 def _data_job(spec: Spec) -> Job:
@@ -50,17 +50,18 @@ def _data_job(spec: Spec) -> Job:
 
 def as_trained(spec: Spec, trained: Job) -> Spec:
     """Return the spec by which later jobs are keyed: they know the model by its training."""
-    return spec.model_copy(update={"model": spec.model.model_copy(update={"digest": trained.key})})
+    model = spec.model.model_copy(update={"digest": trained.reads["train"].key})
+    return spec.model_copy(update={"model": model})
 
 
 def after_training(jobs: Iterable[Job], trained: Job) -> list[Job]:
-    """Have each job wait for the trained model, and be stale once that has other bytes."""
+    """Have each job wait for the trained model, and be stale once training gives other bytes."""
     new: dict[Job, Job] = {}
     for job in jobs:
         new[job] = replace(
             job,
             reads={role: new.get(each, each) for role, each in job.reads.items()},
             after=(trained, *(new.get(each, each) for each in job.after)),
-            depends=(trained, *(new.get(each, each) for each in job.depends)),
+            depends=(trained.reads["train"], *(new.get(each, each) for each in job.depends)),
         )
     return list(new.values())

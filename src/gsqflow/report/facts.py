@@ -206,7 +206,7 @@ def measured_on(work: Worklist, public: bool = False) -> str:
     if public:
         text = public_text_name(work.plan.config.eval, local_sources(work.plan.spec))
     is_part = scored.metrics.get("tokens", count * length) < count * length
-    answers = " Of conversations, only the answers count." * is_part
+    answers = " Questions aren't scored, only their answers." * is_part
     return f"Measured on {text}: {windows}, unseen in calibration.{answers}"
 
 

@@ -38,7 +38,7 @@ def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:
     for offer in offers:
         own = files_of(offer)
         files |= own | _allocation(offer)
-        if offer.export == "gguf":
+        if offer.export == "gguf" and not offer.work.plan.spec.model.shape.latents:
             runnable[next(iter(own))] = weights.exported_header(offer.work)
     if runnable:
         model = offers[0].work.plan.spec.model.folder

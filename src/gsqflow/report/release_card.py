@@ -11,15 +11,14 @@ from gsqflow.store.layout import CARD
 from gsqflow.store.metrics import describe_score, task_rows
 
 CHART = "kl-against-size.png"
-HUB_TAGS = {"gguf": ["gguf", "llama.cpp", "ollama"], "hf": []}
+GGUF_TAGS = ["gguf", "llama.cpp", "ollama"]
 COLUMNS = ("", "Size", "Bits per quantized weight", "Perplexity", "KL", "Top-1 agreement")
 
 
 def card_files(offers: list[Offer], ggufs: list[str], projectors: list[str]) -> dict[str, bytes]:
     """Return the card and its chart. `ggufs` and `projectors` are names that an engine is given."""
     comparison, chart = _against_stock([offer for offer in offers if offer.export == "gguf"])
-    work, formats = offers[0].work, dict.fromkeys(offer.export for offer in offers)
-    header = card.hub_metadata(work, [tag for name in formats for tag in HUB_TAGS[name]])
+    header = card.hub_metadata(offers[0].work, GGUF_TAGS if ggufs else [])
     header |= {"pipeline_tag": "image-text-to-text"} if projectors else {}
     sections = [
         *card.opening([offer.work for offer in offers], header),
@@ -29,7 +28,7 @@ def card_files(offers: list[Offer], ggufs: list[str], projectors: list[str]) -> 
         *comparison,
         *_tasks(offers),
         *(_running(offers[0], ggufs[-1], projectors) if ggufs else []),
-        *_loading([offer for offer in offers if offer.export == "hf"]),
+        *_loading([offer for offer in offers if offer.export == "hf" or not ggufs]),
         "## Recipe",
         card.recipe_note([offer.work for offer in offers]),
         *_recipes(offers),
@@ -117,10 +116,10 @@ def _running(offer: Offer, gguf: str, projectors: list[str]) -> list[str]:
     return ["## Running", card.fenced("sh", "\n".join(commands) + "\n")]
 
 
-def _loading(folders: list[Offer]) -> list[str]:
-    if not folders:
+def _loading(offers: list[Offer]) -> list[str]:
+    if not offers:
         return []
-    ways = dict.fromkeys(card.loading(offer.work, "hf", offer.path) for offer in folders)
+    ways = dict.fromkeys(card.loading(offer.work, offer.export, offer.path) for offer in offers)
     return ["## Loading", *ways]
 
 

@@ -76,8 +76,11 @@ class Corpus:
         return trained, held
 
     def streamed(self, seed: int) -> Iterator[Window]:
-        """Yield windows as they are read: a file's in order, and a data set's shuffled."""
-        return self._cut(self._passages("calibration", seed))
+        return self._cut(self.streamed_passages(seed))
+
+    def streamed_passages(self, seed: int) -> Iterator[Passage]:
+        """Yield them as they are read: a file's in order, and a data set's shuffled."""
+        return self._passages("calibration", seed)
 
     def evaluation(self, count: int, seen: np.ndarray, used: Collection[int]) -> list[Window]:
         """Return the first windows that share no text with `seen`, nor any `used` document."""

@@ -20,12 +20,19 @@ class Turns:
         again = apply_template(tokenizer, [*answered, {"role": "user", "content": SECOND}])
         self._opening = self._find_opening(_between(again, FIRST, ANSWER))
         ends = [re.escape(tokenizer.decode([token])) for token in end_tokens(tokenizer)]
-        ends += [f"(?={re.escape(_between(again, ANSWER, SECOND))})", r"\Z"]
+        self._closing = _between(again, ANSWER, SECOND)
+        ends += [f"(?={re.escape(self._closing)})", r"\Z"]
         self._answer = re.compile(f"{re.escape(self._opening)}(.*?(?:{'|'.join(ends)}))", re.DOTALL)
 
     def answer_spans(self, conversation: str) -> list[tuple[int, int]]:
         """Return where the model's own words lie, with its reasoning and each end token."""
         return [found.span(1) for found in self._answer.finditer(conversation)]
+
+    def end_token(self) -> int | None:
+        """Return the one with which the template ends an answer, if it has one."""
+        tokens = self._tokenizer(self._closing, add_special_tokens=False).input_ids
+        ends = end_tokens(self._tokenizer)
+        return next((token for token in tokens if token in ends), None)
 
     def before_message(self, earlier: list[Message], tools: list[Any] | None) -> str:
         """Return the text up to where the user's next message begins."""

@@ -42,7 +42,7 @@ def cut_windows(
     for passage in passages:
         if (is_aligned := aligned and passage.is_chat) and not passage.opens:
             continue
-        ids, skipped = _encoded(passage, tokenizer, turns() if is_aligned else None, length)
+        ids, skipped = encoded(passage, tokenizer, turns() if is_aligned else None, length)
         if passage.opens:
             opening = [start] if passage.is_chat and ids[:1] == [start] else usual
             if last and end is not None and end not in last and (tokens or not is_aligned):
@@ -63,7 +63,7 @@ def cut_windows(
                     break
 
 
-def _encoded(
+def encoded(
     passage: Passage, tokenizer: Any, turns: Turns | None, length: int
 ) -> tuple[list[int], list[bool]]:
     """Return its tokens, and for each whether it lies outside the answers that `turns` finds."""

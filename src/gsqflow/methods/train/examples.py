@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from decimal import Decimal
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,9 @@ from gsqflow.evaluation.questions import (
     ANSWER_COLUMNS,
     QUESTION_COLUMNS,
     cells_of,
-    first_column,
     plain,
-    question_in,
+    read_asked,
 )
-from gsqflow.json_values import Number
 from gsqflow.text.documents import CHAT_COLUMNS, TEXT_COLUMNS
 from gsqflow.text.files import format_of, read_records
 
@@ -26,6 +23,12 @@ class Example:
     question: str
     steps: tuple[str, ...]
     answer: str
+    other_answers: tuple[str, ...] = ()  # which count as right, but aren't taught
+
+    def record(self) -> dict[str, Any]:
+        """Return it as a file holds it."""
+        answer = [self.answer, *self.other_answers] if self.other_answers else self.answer
+        return {"question": self.question, "steps": self.steps, "answer": answer}
 
     def reply(self, dropped_steps: int | None) -> str:
         """Return the steps that are left, each on a line, and then the answer."""
@@ -33,8 +36,8 @@ class Example:
         return "\n".join([*steps, self.answer])
 
     def is_answered_by(self, reply: str) -> bool:
-        wanted = _lines(self.answer)
-        return _lines(reply)[-len(wanted) :] == wanted
+        answers = map(_lines, (self.answer, *self.other_answers))
+        return any(_lines(reply)[-len(wanted) :] == wanted for wanted in answers)
 
     def is_followed_by(self, reply: str, dropped_steps: int | None) -> bool:
         """Whether the steps are right too."""
@@ -55,14 +58,14 @@ def holds_examples(path: Path) -> bool:
     return bool(asks and names & {*ANSWER_COLUMNS} and not is_text)
 
 
-def read_examples(path: Path) -> Iterator[Example]:
-    for place, record in read_records(path):
-        cells = cells_of(record)
-        try:
-            answer = cells[first_column(cells, ANSWER_COLUMNS)]
-            yield Example(question_in(cells), _steps(cells.get("steps")), _answer(answer))
-        except GsqflowError as error:
-            raise GsqflowError(f"{place}: {error}") from None
+def read_examples(path: Path, warn: bool = False) -> Iterator[Example]:
+    """With `warn`, the columns that play no part are named."""
+    return read_asked(path, _example, warn, further="steps")
+
+
+def _example(question: str, answers: list[str], steps: Any) -> Example:
+    first, *others = map(_storable, answers)
+    return Example(question, _steps(steps), first, tuple(others))
 
 
 def _steps(value: Any) -> tuple[str, ...]:
@@ -73,14 +76,6 @@ def _steps(value: Any) -> tuple[str, ...]:
     return tuple(_storable(step) for step in steps if step.strip())
 
 
-def _answer(value: Any) -> str:
-    """Of several answers that count as right, the first is trained on."""
-    first = value[0] if isinstance(value, list) and value else value
-    if not isinstance(first, str | int | float | Decimal) or not str(first).strip():
-        raise GsqflowError("expected an answer: text or a number.")
-    return _storable(first.text if isinstance(first, Number) else str(first))
-
-
 def _storable(text: str) -> str:
     return text.strip().encode(errors="replace").decode()  # tokenizers refuse half a surrogate pair
 
@@ -88,4 +83,4 @@ def _storable(text: str) -> str:
 def write_examples(path: Path, examples: Iterable[Example]) -> None:
     with path.open("w", encoding="utf-8", errors="replace") as file:
         for example in examples:
-            print(json.dumps(asdict(example), ensure_ascii=False), file=file)
+            print(json.dumps(example.record(), ensure_ascii=False), file=file)

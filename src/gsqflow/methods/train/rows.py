@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, cycle
 from typing import Any
 
@@ -14,6 +15,7 @@ from gsqflow.evaluation.questions import PLAIN_PROMPT
 from gsqflow.evaluation.replies import question_tokens
 from gsqflow.methods.train.examples import Example
 from gsqflow.models.reasoning import Reasoning
+from gsqflow.text.turns import Turns
 from gsqflow.text.windows import Window
 
 NO_LABEL = -100  # which torch's cross entropy leaves out
@@ -29,6 +31,16 @@ class Row:
     def labelled(self) -> int:
         """Nothing predicts the first token."""
         return len(self.labels) - 1 - self.labels[1:].count(NO_LABEL)
+
+    def padded(self, length: int) -> np.ndarray:
+        """Return the tokens and the labels, as they are stored."""
+        gap = length - len(self.tokens)
+        return np.array([self.tokens + [0] * gap, self.labels + [NO_LABEL] * gap], np.int32)
+
+    def trimmed(self) -> "Row":
+        """Drop what follows the last label, since it can't affect the loss."""
+        end = 1 + max(place for place, label in enumerate(self.labels) if label != NO_LABEL)
+        return Row(self.tokens[:end], self.labels[:end], self.reply_at)
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,7 @@ class Encoder:
     reasoning: Reasoning
 
     def prompts(self, questions: Sequence[str]) -> list[list[int]]:
-        """Return each question's tokens with the latents behind them."""
+        """Return each question's tokens with the latents after them."""
         if self.tokenizer.chat_template:
             asked = [question_tokens(self.tokenizer, question) for question in questions]
         else:
@@ -74,15 +86,21 @@ class Encoder:
         return [[*tokens, *self.reasoning.thoughts] for tokens in asked]
 
     def rows(self, examples: Sequence[Example]) -> list[Row]:
-        if (end := self.tokenizer.eos_token_id) is None:
-            raise GsqflowError("The tokenizer has no end token, with which an answer could end.")
-        space = "" if self.tokenizer.chat_template else " "
+        end, space = self._end, "" if self.tokenizer.chat_template else " "
         texts = [space + example.reply(self.reasoning.dropped_steps) for example in examples]
         prompts = self.prompts([example.question for example in examples])
         return [
             Row([*prompt, *reply, end], [*[NO_LABEL] * len(prompt), *reply, end], len(prompt))
             for prompt, reply in zip(prompts, self._encoded(texts, False), strict=True)
         ]
+
+    @cached_property
+    def _end(self) -> int:
+        """A template may end an answer with another token than the one that ends a text."""
+        own = Turns(self.tokenizer).end_token() if self.tokenizer.chat_template else None
+        if (end := self.tokenizer.eos_token_id if own is None else own) is None:
+            raise GsqflowError("The tokenizer has no end token, with which an answer could end.")
+        return end
 
     def _encoded(self, texts: list[str], with_start: bool) -> list[list[int]]:
         options = {"return_attention_mask": False, "verbose": False}

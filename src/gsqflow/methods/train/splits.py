@@ -3,19 +3,23 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cache, partial
+from itertools import groupby, islice
+from typing import Any
 
 import numpy as np
 
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.train.examples import Example
-from gsqflow.methods.train.rows import NO_LABEL, Encoder
+from gsqflow.methods.train.rows import NO_LABEL, Encoder, Row
 from gsqflow.models.tokenizer import check_embedded
-from gsqflow.text.windows import Window
+from gsqflow.text.documents import Passage
+from gsqflow.text.turns import Turns
+from gsqflow.text.windows import cut_windows, encoded
 
 logger = logging.getLogger("gsqflow.train")
 
-MOST_SET_ASIDE = 0.1  # of the questions, for each of the held-out and the test examples
+MOST_SET_ASIDE = 0.1  # of a short source, for each of the held-out and the test split
 ENCODED_AT_ONCE = 1024
 
 
@@ -53,17 +57,26 @@ def split_examples(
             "testing need one each."
         )
     if len(distinct) < most + held_out + test:
-        share = max(1, int(MOST_SET_ASIDE * len(distinct)))
-        held_out, test = min(held_out, share), min(test, share)
+        held_out, test = (held_out_count(len(distinct), each) for each in (held_out, test))
     aside = distinct[: test + held_out]
     unseen = {example.question for example in aside}
     training = [example for example in shuffled if example.question not in unseen]
     return Splits(training[:most], aside[test:], aside[:test])
 
 
-def labelled_windows(windows: Iterable[Window]) -> Iterator[np.ndarray]:
-    """Yield the tokens and the labels of those windows that have something to learn from."""
-    for window in windows:
-        skipped = np.zeros(len(window.tokens), bool) if window.unscored is None else window.unscored
-        if not skipped[1:].all():
-            yield np.stack([window.tokens, np.where(skipped, NO_LABEL, window.tokens)])
+def text_rows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Iterator[Row]:
+    """Text is cut into windows. A conversation is a row of its own, however long it is."""
+    turns = cache(partial(Turns, tokenizer))
+    for is_chat, group in groupby(passages, lambda passage: passage.is_chat):
+        if not is_chat:
+            for window in cut_windows(group, tokenizer, length):
+                yield Row(window.tokens.tolist(), window.tokens.tolist())
+            continue
+        for passage in filter(lambda passage: passage.opens, group):
+            tokens, skipped = encoded(passage, tokenizer, turns(), length)
+            yield Row(tokens, np.where(skipped, NO_LABEL, tokens).tolist())
+
+
+def held_out_count(found: int, wanted: int) -> int:
+    """Of a source that is too short, most must be left to train on."""
+    return min(wanted, max(1, int(MOST_SET_ASIDE * found)))

@@ -47,7 +47,6 @@ class TrainSettings(Settings):
     optimizing: Optimizing
     phase: str  # the curriculum's stage
     init: str
-    extras: str  # the digest of the files that are copied
     seed: int
     length: int
     dropped_steps: int | None
@@ -56,11 +55,15 @@ class TrainSettings(Settings):
     by_accuracy: bool  # or else the held-out loss decides which step is kept
 
 
+def usual_micro_batch(device: str, length: int) -> int:
+    return max(1, DISTILLED_TOKENS[device] // length)
+
+
 def _train_cost(load: Workload) -> Cost:
     own, values, shape = load.config.train, load.settings, load.shape
     assert own
     weights, processes = load.sizes.model_weights, own.gpus or load.config.gpus
-    rows = own.micro_batch or max(1, DISTILLED_TOKENS[load.device] // values["length"])
+    rows = own.micro_batch or usual_micro_batch(load.device, values["length"])
     tokens = min(rows, values["batch"]) * values["length"]
     layer = tokens * (14 * load.widest + 36 * shape.width)
     recomputes = own.activation_checkpointing and not values["latents"]
@@ -103,6 +106,10 @@ TRAIN = Stage(
 )
 
 
+class TrainedSettings(Settings):
+    extras: str  # the digest of the source's files that are copied, such as its licence
+
+
 def _trained_cost(_: Workload) -> Cost:
     return Cost()  # its files are links
 
@@ -110,7 +117,7 @@ def _trained_cost(_: Workload) -> Cost:
 TRAINED = Stage(
     name="trained",
     version=1,
-    settings=Settings,
+    settings=TrainedSettings,
     inputs=("train",),
     folders="train/result",
     cost=_trained_cost,
