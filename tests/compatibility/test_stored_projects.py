@@ -1,13 +1,16 @@
 """Projects as commit 2e2020c left them open whole, and go on without repeating any work."""
 
 import json
+import os
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from support.matrix import Named, unpack
 from support.oracles import stock_scores
-from support.project import contents
+from support.project import CHECKOUT, contents
 from support.stopping import killed_after
 from support.stored import SAVED, STEPS, STOPS, training_losses
 from torch.testing import assert_close
@@ -16,6 +19,13 @@ import gsqflow
 from gsqflow.store.output import look_at
 
 ARCHIVE = Path(__file__).parents[1] / "support/format-3.tar.gz"
+RESUME = """
+from pathlib import Path
+from support.matrix import Named
+from support.stored import STOPS
+for name, stop in STOPS.items():
+    Named(Path.cwd(), name).finish(stop.job)
+"""
 
 
 @pytest.fixture
@@ -58,11 +68,20 @@ def test_a_killed_project_goes_on_from_its_checkpoint(name, folder):
     run = project.finish()
     assert not project.computed & stored and not project.survey().pending
 
-    losses = training_losses(run, stop)
-    released = json.loads((folder / "uninterrupted-losses.json").read_text())[name]
-    assert losses[:SAVED] == released[:SAVED]
-    # These show that weights and momenta came back. Other processors round them otherwise.
-    assert losses[SAVED:] == pytest.approx(released[SAVED:], rel=1e-3)
+    assert len(training_losses(run, stop)) == STEPS
+
+
+@pytest.mark.long
+def test_killed_projects_go_on_with_the_losses_of_the_release(folder):
+    # MKL's own code for Intel rounds otherwise, which flips the sign of a step of Lion. It reads
+    # this setting only as a process starts.
+    changes = {"MKL_CBWR": "COMPATIBLE", "PYTHONPATH": f"{CHECKOUT / 'tests'}:{CHECKOUT / 'src'}"}
+    subprocess.run([sys.executable, "-c", RESUME], cwd=folder, env=os.environ | changes, check=True)
+    for name, released in json.loads((folder / "uninterrupted-losses.json").read_text()).items():
+        losses = training_losses(gsqflow.open_run(Named(folder, name).output), STOPS[name])
+        assert losses[:SAVED] == released[:SAVED], name
+        # These show that weights and momenta came back. Other processors round them otherwise.
+        assert losses[SAVED:] == pytest.approx(released[SAVED:], rel=1e-3), name
 
 
 def test_without_its_checkpoint_a_job_takes_more_steps_than_that(folder):

@@ -140,7 +140,7 @@ def test_the_original_gets_right_the_tasks_that_stock_transformers_answered(simu
     assert scores["original"].to_dict() == {"pick": 1, "answers": 1}
 
 
-@pytest.mark.parametrize("name", ["dense", "experts", "factors"])
+@pytest.mark.parametrize("name", ["dense", "experts", "factors", "thinking"])
 def test_each_trainer_resumes_from_a_checkpoint(simulation, name):
     assert RESUMED in simulation.outcome(name)["log"]
 

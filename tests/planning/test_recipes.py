@@ -4,9 +4,10 @@ import pytest
 from recipes import RECIPES, stand_in
 
 from gsqflow.commands.plan import gather
+from gsqflow.config.variants import load_sweep
 from gsqflow.pipeline.estimates import Estimates
 from gsqflow.pipeline.workload import CUDA_BYTES
-from gsqflow.store.output import look_at
+from gsqflow.store.output import look_at, survey
 
 # The published counts of weights. Kimi's leaves out the vision tower.
 WEIGHTS = {
@@ -18,7 +19,15 @@ WEIGHTS = {
 
 
 def test_every_recipe_is_covered():
-    assert {path.stem for path in RECIPES.glob("*.yaml")} == {"config", *WEIGHTS}
+    assert {path.stem for path in RECIPES.glob("*.yaml")} == {"config", "latent-thoughts", *WEIGHTS}
+
+
+def test_the_recipe_for_latent_thoughts_plans_four_stages_in_each_mode(tmp_path, monkeypatch):
+    monkeypatch.chdir(RECIPES.parent)
+    sweep = load_sweep([RECIPES / "latent-thoughts.yaml"], {"output": str(tmp_path / "out")})
+    plans = [survey(config, look_only=True).plan for config in sweep.configs.values()]
+    assert [sum(job.stage == "train" for job in plan.jobs.values()) for plan in plans] == [4] * 4
+    assert [plan.spec.model.shape.latents for plan in plans] == [3, 0, 0, 0]
 
 
 @pytest.mark.parametrize("name", WEIGHTS)

@@ -58,7 +58,7 @@ def load_weights(folder: Path, dtype: Any, trust_remote_code: bool, **options: A
         state_dict=weights,
         dtype=dtype,
         output_loading_info=True,
-        **options,
+        **{"use_kernels": False} | options,  # on a GPU, it would fetch those from the hub
     )
     if missing := sorted(report["missing_keys"]):
         raise GsqflowError(f"The weight files in {folder} lack {missing[0]}.")

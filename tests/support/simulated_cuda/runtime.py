@@ -97,6 +97,8 @@ def patch_torch():
     torch.Generator = Generator
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.autograd.set_multithreading_enabled(False)  # or a GPU's gradients get their own thread
+    # `Module.to` otherwise assigns to `.data`, which can't make a DeviceTensor of a parameter.
+    torch.__future__.set_swap_module_params_on_conversion(True)
 
 
 def patch_triton():

@@ -10,6 +10,7 @@ from support.project import NO_QUANT
 from support.stopping import killed_after
 from support.tasks import write_tasks
 from support.tiny import make_model, make_tokenizer
+from support.training import CURRICULUM, GRAPHS, UNNAMED, reasoning_project
 
 STEPS = 5  # a graph is recorded at the third
 TRAINING = "layers/000/gumbel"
@@ -118,7 +119,19 @@ def sized(folder, device, until=None):
     return Direct.around(folder, **changes | NO_QUANT).finish(until)
 
 
-WHOLE_RUNS = {run.__name__: run for run in (dense, staged, experts, factors, k_quant, sized)}
+def thinking(folder, device, until=None):
+    """Training from random weights, with latent thoughts."""
+    data = GRAPHS | {"held_out": 1, "test": 1}
+    train = CURRICULUM | {"data": data, "steps": 2, "batch": 2, "curriculum": {"stages": 1}}
+    changes = settings(device, train=train, include="v_proj", max_layers=1)
+    for name in ("data", "eval"):
+        changes[name] = changes[name] | UNNAMED
+    changes["eval"] |= {"samples": False}
+    return finish_after_a_kill(reasoning_project(folder, **changes), "train", until)
+
+
+RUNS = dense, staged, experts, factors, k_quant, sized, thinking
+WHOLE_RUNS = {run.__name__: run for run in RUNS}
 
 
 def one_linear(folder, device, **cuda):
