@@ -19,6 +19,7 @@ import stock_tool
 import torch
 from torch import Tensor
 from training import report
+from transformers import AutoModelForCausalLM
 from versus_stock import INSTRUCT, Bench, Row, widen, write_texts
 
 import gsqflow
@@ -27,7 +28,6 @@ from gsqflow.evaluation.replies import questions
 from gsqflow.evaluation.scoring import score
 from gsqflow.evaluation.stock_files import StockRecipe
 from gsqflow.files import locked
-from gsqflow.methods.self_chat.writers import REQUESTS_AT_ONCE
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.checkpoint import CPU
 from gsqflow.models.gguf.checkpoint import GgufCheckpoint
@@ -43,12 +43,13 @@ SHORT, ON_ANSWERS = {"steps": 64, "batch": 4}, {"steps": 24, "batch": 4}
 DISTILLATIONS: dict[str, dict[str, Any]] = {
     "scales": SHORT,
     "codes": SHORT | {"train": "codes"},
-    "longer": SHORT | {"steps": 128},
+    # Four held-out windows are too few to choose among many steps, so the last is taken.
+    "hour": SHORT | {"steps": 160, "validation_steps": 160},
     "originals-answers": ON_ANSWERS,
     "students-answers": ON_ANSWERS,
 }
 WRITERS = {"originals-answers": "original", "students-answers": "student"}  # else it is web text
-ANSWERED_WINDOWS = 104
+ANSWERED_WINDOWS = 48
 TEXTS = ("wikitext", "code", "answers", "questions")
 
 
@@ -99,24 +100,36 @@ class ChatBench(Bench):
     def conversations(self, run: str, writer: str) -> Path:
         """Have the original, or the file of a run, answer the prompts of a calibration text."""
         if not (path := self.folder / f"{run}-{writer}.jsonl").exists():
-            model = self.original if writer == "original" else self.calibrated(run)["path"]
             self.calibrated(asking := f"self_chat-{RUNS[run][1]}")
             prompts = self.folder / asking / "conversations/calibration" / CONVERSATIONS
             data = {"source": "self_chat", "sequences": ANSWERED_WINDOWS, "length": LENGTH}
-            with stock_tool.serving(model, REQUESTS_AT_ONCE) as url:
-                chat = {"prompts": str(prompts), "server": {"url": url, "model": writer}}
-                changes = {"seed": 7, "data": data, "self_chat": chat}
-                output = self.run(path.stem, changes, "--until", "capture")
+            changes = {"seed": 7, "data": data, "self_chat": {"prompts": str(prompts)}}
+            changes["model"] = self.dequantized(run) if writer == "student" else self.model
+            output = self.run(path.stem, changes, "--until", "capture")
             shutil.copy(output / "conversations/calibration" / CONVERSATIONS, path)
         return path
+
+    def dequantized(self, run: str) -> str:
+        """Write the file of a run as a model's folder."""
+        weights = GgufCheckpoint(self.calibrated(run)["path"], self._original)
+        model = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(weights.read(name))
+        model.save_pretrained(folder := self.folder / f"{run}-model")
+        load_tokenizer(Path(self.model)).save_pretrained(folder)
+        return str(folder)
 
     def distilled(self, run: str, name: str) -> Row:
         """Distil the file of a run on further text."""
         if not (path := self.folder / f"{run}-{name}.gguf").exists():
             self.calibrated(run)
             own, writer = DISTILLATIONS[name], WRITERS.get(name)
-            source = str(self.conversations(run, writer)) if writer else self.source("web")
-            own = own | {"micro_batch": own["batch"], "data": {"source": source}}
+            data = {"source": self.source("web")}
+            if writer:
+                # A few are left out, for sharing text with a scored window.
+                data = {"source": str(self.conversations(run, writer))}
+                data["sequences"] = ANSWERED_WINDOWS - 8
+            own = own | {"micro_batch": own["batch"], "data": data}
             changes = self.settings(*RUNS[run]) | {"distill": DISTILL | own}
             output = self.run(run, changes, "--until", "export")
             jobs = gsqflow.open_run(output).jobs()

@@ -2,11 +2,8 @@
 
 import json
 import re
-import socket
-import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,24 +60,3 @@ def answer(model: Path, question: str) -> str:
     chat = "--jinja", "--conversation", "--single-turn", "--no-display-prompt", "-p", question
     done = llama_cpp.call("llama-completion", "-m", model, "-t", 1, "--temp", 0, "-n", 400, *chat)
     return done.stdout.strip()
-
-
-@contextmanager
-def serving(model: Path, slots: int) -> Iterator[str]:
-    """Run llama-server on a free port of loopback, and yield its address."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        host, port = free.getsockname()
-    place = "--host", host, "--port", port, "--offline"
-    command = "llama-server", "-m", model, *place, "--jinja", "-np", slots, "-c", slots * LENGTH
-    with (path := model.with_suffix(".log")).open("w") as log:
-        server = subprocess.Popen([*map(str, command), "-t", "1"], stdout=log, stderr=log)
-    try:
-        while b"server is listening" not in path.read_bytes():
-            if server.poll() is not None:
-                raise RuntimeError(f"llama-server didn't start: see {path}")
-            time.sleep(0.5)
-        yield f"http://{host}:{port}/v1"
-    finally:
-        server.terminate()
-        server.wait()

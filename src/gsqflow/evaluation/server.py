@@ -12,7 +12,7 @@ from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 1800  # a server on a CPU may write only a few tokens a second
 BUSY, WAITS = (429, 502, 503, 504), (1, 4, 16)
 
 
