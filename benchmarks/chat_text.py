@@ -10,6 +10,7 @@ import argparse
 import hashlib
 import shutil
 import sys
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import mean
@@ -39,12 +40,12 @@ LENGTH, SEEDS, IMPORTANCE_WINDOWS = 256, (0, 1), 32
 SOURCES = ("web", "self_chat", "mixture")
 RUNS = {f"{source}-{seed}": (source, seed) for source in SOURCES for seed in SEEDS}
 DISTILL = {"activation_checkpointing": False, "teacher": "cached"}
-SHORT, ON_ANSWERS = {"steps": 64, "batch": 4}, {"steps": 24, "batch": 4}
+# Four held-out windows are too few to choose among many steps, so the last is taken.
+ON_WEB = {"steps": 256, "batch": 4, "validation_steps": 256}
+ON_ANSWERS = {"steps": 24, "batch": 4}
 DISTILLATIONS: dict[str, dict[str, Any]] = {
-    "scales": SHORT,
-    "codes": SHORT | {"train": "codes"},
-    # Four held-out windows are too few to choose among many steps, so the last is taken.
-    "hour": SHORT | {"steps": 160, "validation_steps": 160},
+    "scales": ON_WEB,
+    "codes": ON_WEB | {"train": "codes"},
     "originals-answers": ON_ANSWERS,
     "students-answers": ON_ANSWERS,
 }
@@ -139,6 +140,9 @@ class ChatBench(Bench):
         minutes = float(path.with_suffix(".seconds").read_text()) / 60
         return self.in_llama_cpp(self.judged(path)) | {"minutes": minutes}
 
+    def undistilled(self, run: str) -> Row:
+        return self.in_llama_cpp(self.calibrated(run)) | {"minutes": 0}
+
     def in_llama_cpp(self, row: Row) -> Row:
         return row | {"llama.cpp": self.scored(dict(row))["wikitext"]}
 
@@ -208,7 +212,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for argument in ("calibration", "wikitext", "folder"):
         parser.add_argument(argument, type=lambda name: Path(name).absolute())
-    parser.add_argument("--only", nargs="+", choices=["stock", *RUNS, *DISTILLATIONS])
+    names = ["stock", *RUNS, "undistilled", *DISTILLATIONS]
+    parser.add_argument("--only", nargs="+", choices=names)
     parser.add_argument("--distil", choices=RUNS, default="self_chat-1", help="the file to distil")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -219,11 +224,12 @@ def main() -> int:
             widen(wide, INSTRUCT)
     bench = ChatBench(str(wide), folder / "runs", options.calibration, texts)
     bench.folder.mkdir(exist_ok=True)
-    parts = {name: partial(bench.calibrated, name) for name in RUNS}
+    parts: dict[str, Callable[[], Any]] = {name: partial(bench.calibrated, name) for name in RUNS}
     parts |= {name: partial(bench.distilled, options.distil, name) for name in DISTILLATIONS}
+    parts |= {"stock": bench.stock_rows, "undistilled": partial(bench.undistilled, options.distil)}
     if options.only:
         for name in options.only:
-            (parts | {"stock": bench.stock_rows})[name]()
+            parts[name]()
         return 0
 
     stock = bench.stock_rows()
@@ -235,7 +241,7 @@ def main() -> int:
         )
     display.console().print(table)
 
-    start = bench.in_llama_cpp(bench.calibrated(options.distil)) | {"minutes": 0}
+    start = bench.undistilled(options.distil)
     distilled = [parts[name]() for name in DISTILLATIONS]
     columns = (*TEXTS, "llama.cpp")
     table = display.table("file", "minutes", *columns)
