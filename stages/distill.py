@@ -13,7 +13,7 @@ from gsqflow.formats.packing import CODES
 from gsqflow.jobs.inputs import Input
 from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.distill.codes import RelaxedLogits, RoundedOffsets
-from gsqflow.methods.distill.layers import Chain, Layer
+from gsqflow.methods.distill.layers import Chain, Layer, original_layer
 from gsqflow.methods.distill.model import distill, live_teacher
 from gsqflow.methods.distill.trainer import DistillationData, Teacher
 from gsqflow.methods.distill.weights import LayerWeights, Trained
@@ -21,7 +21,7 @@ from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.adapter import BlockModel
 from gsqflow.pipeline.result_files import LOSSES, distilled_folder, teacher_array
 from gsqflow.pipeline.stages.distill import DistillSettings
-from gsqflow.portions import DISTILLED_TOKENS
+from gsqflow.portions import usual_micro_batch
 from gsqflow.seeds import derive_seed
 
 
@@ -39,7 +39,7 @@ def run(settings: DistillSettings, io: JobIO) -> Metrics:
         rows = (tokens.read("tokens", range(n, n + 1), io.device) for n in windows)
         return torch.cat(list(rows)).long()
 
-    size = runtime.micro_batch or max(1, DISTILLED_TOKENS[io.device.type] // length)
+    size = runtime.micro_batch or usual_micro_batch(io.device.type, length)
     data = DistillationData(read, model.embed, teacher_of(own.losses, io, original), held_out, size)
     assert own.rate
     schedule = GumbelSchedule(
@@ -62,13 +62,7 @@ def student_layer(
     settings: DistillSettings, io: JobIO, model: BlockModel, number: int, pack: Input | None
 ) -> Layer:
     if pack is None:
-        return Layer(
-            model,
-            number,
-            {},
-            LayerWeights({}, {}, Trained()),
-            recompute=io.runtime.activation_checkpointing,
-        )
+        return original_layer(model, number, io.runtime.activation_checkpointing)
     stored = {key: each for name in pack.record.files for key, each in pack.load(name).items()}
     schemes = next(each for each in settings.layers if each.layer == number).schemes(io.allocation)
     module = experts.local_name if (experts := model.experts(number)) else None

@@ -141,7 +141,10 @@ class Windows:
                 self.io.report(sum(counts[:number]) + found, sequences)
                 self.check_tokens(window.tokens)
                 yield torch.from_numpy(window.tokens.astype(np.int32))
-            need = f"leaving out what is held out or scored; distill.data.sequences needs {count}"
+            need = (
+                f"leaving out what is held out or scored; distill.data.sequences needs {count}. "
+                "Unless you state that key, it is steps x batch. Lower it to repeat the text"
+            )
             self._check_enough(part, found, count, need)
         yield held
 

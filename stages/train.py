@@ -18,7 +18,8 @@ from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.reasoning import LATENT_TOKENS, Reasoning
 from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.pipeline.result_files import EXAMPLES, LOSSES, STAGE_MODEL, TOKENS
-from gsqflow.pipeline.stages.train import TrainSettings, usual_micro_batch
+from gsqflow.pipeline.stages.train import TrainSettings
+from gsqflow.portions import usual_micro_batch
 from gsqflow.seeds import derive_seed
 
 

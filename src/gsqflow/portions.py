@@ -7,7 +7,8 @@ decides the rounding, and so the bytes.
 from dataclasses import dataclass
 
 TOKENS_PER_PASS = {"cpu": 1024, "cuda": 8192}
-DISTILLED_TOKENS = {"cpu": 256, "cuda": 2048}  # in a pass through the whole model
+WHOLE_MODEL_TOKENS = {"cpu": 256, "cuda": 2048}  # in a training pass through the whole model
+LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 TABLE_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 26}  # of an embedding or a head that is being solved
 PEAK_OVER_SAVED = 1.25  # for the gradients that exist beside a training pass's saved activations
 POOL_VISITS = 2  # how often each window enters a layer's pool
@@ -29,6 +30,11 @@ class Portions:
 
 # A CPU's passes go by tokens, and it has the page cache for what is read again.
 CPU_PORTIONS = Portions(training_pass=0, round=1 << 29, cache=1700 << 20)
+
+
+def usual_micro_batch(device: str, length: int) -> int:
+    """Return the windows of a training pass through the whole model."""
+    return max(1, WHOLE_MODEL_TOKENS[device] // length)
 
 
 def pool_size(pool: int | None, uses: int, sequences: int) -> int | None:

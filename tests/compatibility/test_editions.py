@@ -137,6 +137,7 @@ def test_a_variant_that_is_added_later_takes_its_sweeps_edition(tmp_path, monkey
         {"edition": 1, "quant": {"bits": 2}},
         {"quant": {"bits": 2}, "gptq": {"damping": 0.01}, "gumbel": {"loss": "normalized"}},
         {"recipe": "paper", "streams": 2, "phases": "joint", "gumbel": {"train_norms": True}},
+        {"distill": {"steps": 5, "data": {"source": "fineweb_edu", "sequences": 12}}},
     ],
 )
 def test_a_cards_recipe_gives_the_same_settings_in_a_new_output(stated):

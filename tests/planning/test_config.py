@@ -47,6 +47,8 @@ def load(tmp_path):
         ("allocation: {0: {mlp.down_proj: 7}}", "allocation.0"),
         ("variants: [{quant: {bits: 2}}]", "variants: each entry of the list needs a `name`"),
         ("quant: 3", "quant: expected keys and values below it"),
+        ("distill: 300", "distill: expected true, false, or keys and values, as in"),
+        ("distill: {data: chats.jsonl}", "distill.data: expected keys and values, as in"),
         ("gumbel: {steps: yes}", "gumbel.steps: should be a valid integer"),
         ("gumbel: {steps: -1}", "gumbel.steps: should be greater than or equal to 0"),
         ("gumbel: {logit_rate: .nan}", "gumbel.logit_rate: should be a valid number"),

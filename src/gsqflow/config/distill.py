@@ -73,7 +73,8 @@ class Distill(WholeModelTraining):
     def keyed(self, bits: float, edition: Edition, quant: Quant) -> dict[str, Any]:
         """Return the settings, with what was left unsaid filled in for codes of this width."""
         rate = self.rate or edition.distill_rates[0 if bits < 3 else 1]
-        stated = self.keyed_without("data", *["code_rate"] * (self.train != "codes"))
+        unused = () if self.train == "codes" else ("code_rate",)
+        stated = self.keyed_without("data", *unused)
         stated |= {"rate": rate, "warmup": self.warmup_steps(edition)}
         flags = {
             "minimums": edition.distills_every_format,

@@ -116,6 +116,10 @@ def _explain(detail: ErrorDetails) -> str:
         return detail["msg"].removeprefix("Value error, ")
     elif place.endswith(("kappa", "tau")):
         expected = "expected two positive numbers, as in [4, 0.5]"
+    elif place == "distill":
+        expected = "expected true, false, or keys and values, as in {steps: 300}"
+    elif place in ("data", "distill.data", "train.data") and detail["type"] == "model_type":
+        expected = "expected keys and values, as in {source: my-text.jsonl}"
     elif detail["type"] in ("model_type", "dict_type"):
         expected = "expected keys and values below it"
     else:

@@ -76,7 +76,7 @@ def _divergence(model: BlockModel, tokens: Tensor, theirs: Tensor) -> float | No
     ours = ours.maximum(ours.amax(-1, keepdim=True) - DUMPED_RANGE).log_softmax(-1)
     # The median, since rounding can tip a router's choice at a single position.
     kl = (ours.exp() * (ours - theirs.log_softmax(-1))).sum(-1).median()
-    return float(kl) if kl.isfinite() else None
+    return max(0.0, float(kl)) if kl.isfinite() else None  # rounding can take it below zero
 
 
 def _disagreement(kl: float | None, tokens: Tensor, ours: list[int]) -> str | None:

@@ -116,6 +116,7 @@ class FinalJobs:
             jobs.append(make_job(TEACHER, {"all_layers": bool(distill.losses.hidden)}, reads=reads))
             reads = reads | {"teacher": jobs[0]}
         schemes = [s for c in self.choices.values() for s in (*c.linears.values(), c.experts) if s]
+        # A target size chooses its types later. Until then they count as 3 bits: the lower rate.
         bits = config.target_bits or mean(nominal_bits(scheme.bits) for scheme in schemes)
         settings = distill.keyed(bits, config.defaults, config.quant)
         if distill.train == "codes" and not settings.get("offsets"):

@@ -9,7 +9,7 @@ from gsqflow.config.completion import choose_edition, completed
 from gsqflow.config.editions import EDITIONS
 from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import TABLES, Config, size_name
-from gsqflow.config.text import GENERATED, Text
+from gsqflow.config.text import GENERATED, Data, Text
 from gsqflow.config.values import merged
 from gsqflow.config.whole_model import UNKEYED
 from gsqflow.pipeline.spec import Spec
@@ -72,14 +72,14 @@ def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
         if text := train.data.text:
             source = public_text_name(text, local)
             values["train"]["data"] = {"source": source, "length": text.length}
-    for section, text in ((values, config.data), (values.get("distill"), config.distill_text)):
-        if section is not None and text:
-            section["data"] = {
-                "source": public_text_name(text, local),
-                "sequences": text.sequences,
-                "length": text.length,
-            }
+    values["data"] = _public_text(config.data, local) | {"length": config.data.length}
+    if config.distill_text:
+        values["distill"]["data"] = _public_text(config.distill_text, local)
     return values
+
+
+def _public_text(text: Data, local: Collection[str]) -> dict[str, Any]:
+    return {"source": public_text_name(text, local), "sequences": text.sequences}
 
 
 def _unlike_edition(config: Config) -> dict[str, Any]:

@@ -75,8 +75,8 @@ class RelaxedLogits:
             return candidates.pick(latent.max(0).indices).view(packed.shape)
         if isinstance(candidates, Listed):
             noise = GumbelNoise(draw.seed, packed.device).draw(latent.shape)
-            chances = probabilities_of(latent, noise, draw.kappa, draw.tau)
-            return blend(chances, candidates.choices.float()).reshape(packed.shape)
+            probabilities = probabilities_of(latent, noise, draw.kappa, draw.tau)
+            return blend(probabilities, candidates.choices.float()).reshape(packed.shape)
         soft = _Relaxation.apply(latent, candidates.values(packed.device), draw)
         return candidates.around_origins(soft).view(packed.shape)
 

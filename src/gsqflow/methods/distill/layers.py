@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from gsqflow.device import matmul_type
 from gsqflow.methods.distill.bundle import Bundle, ByteBundle
 from gsqflow.methods.distill.codes import Draw
-from gsqflow.methods.distill.weights import LayerWeights, Tensors
+from gsqflow.methods.distill.weights import LayerWeights, Tensors, Trained
 from gsqflow.models.adapter import BlockModel
 from gsqflow.models.experts import expert_name, stacks_from
 from gsqflow.models.states import States
@@ -34,7 +34,6 @@ class Layer(nn.Module):
         recompute: bool = False,
         seed: int = 0,
     ) -> None:
-        """Without `stored` tensors, this is the original layer."""
         super().__init__()
         self.number, self._weights, self._recompute = number, weights, recompute
         packed = {name.rpartition(".")[0] + ".weight" for name in stored}
@@ -51,7 +50,7 @@ class Layer(nn.Module):
         self.frozen = nn.Parameter(self._bytes.join(stored | dense, model.device), False)
         gains = weights.initial_gains(stored)
         latents = weights.initial_latents(stored, seed) if train_codes else {}
-        self._layouts = Bundle(gains), Bundle(latents)
+        self._gain_layout, self._latent_layout = Bundle(gains), Bundle(latents)
         self.gains, self.latents = (
             nn.Parameter(Bundle.join(each)) if each else None for each in (gains, latents)
         )
@@ -76,7 +75,7 @@ class Layer(nn.Module):
         assert frozen is not None
         stored = self._bytes.split(frozen.to(self._device, non_blocking=True))
         dense = {name: stored.pop(name) for name in self._dense}
-        return stored, dense, self._layouts[0].split(gains), self._layouts[1].split(latents)
+        return stored, dense, self._gain_layout.split(gains), self._latent_layout.split(latents)
 
     def _run(self, hidden: Tensor, side: Tensors, draw: Draw | None) -> tuple[Tensor, Tensors]:
         stored, dense, gains, latents = self._split(self.frozen, self.gains, self.latents)
@@ -94,6 +93,11 @@ class Layer(nn.Module):
         (outputs,) = self._block.run([states], parameters, read_experts)
         states = states.after(self.number, outputs)
         return states.hidden, states.side
+
+
+def original_layer(model: BlockModel, number: int, recompute: bool = False) -> Layer:
+    """Return a layer with nothing packed, and so nothing to train."""
+    return Layer(model, number, {}, LayerWeights({}, {}, Trained()), recompute=recompute)
 
 
 class Chain(nn.Module):

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import mse_loss, nll_loss
 
 from gsqflow.config.distill import Losses
+from gsqflow.portions import LOGITS_PER_CHUNK
 
-LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 NO_LABEL = -100
 Head = Callable[[Tensor], Tensor]  # from the last block's output to the logits
 

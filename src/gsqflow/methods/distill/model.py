@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gsqflow.config.distill import Distill
 from gsqflow.errors import GsqflowError
-from gsqflow.methods.distill.layers import Chain, Layer
+from gsqflow.methods.distill.layers import Chain, original_layer
 from gsqflow.methods.distill.loss import DistillationLoss
 from gsqflow.methods.distill.trainer import (
     DistillationData,
@@ -17,7 +17,6 @@ from gsqflow.methods.distill.trainer import (
     LiveTeacher,
     Teacher,
 )
-from gsqflow.methods.distill.weights import LayerWeights, Trained
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.models.adapter import BlockModel
 from gsqflow.training.loop import train
@@ -35,9 +34,7 @@ class Distilled:
 
 
 def live_teacher(model: BlockModel, all_layers: bool, runtime: Runtime) -> Teacher:
-    layers = (
-        Layer(model, n, {}, LayerWeights({}, {}, Trained())) for n in range(len(model.blocks))
-    )
+    layers = (original_layer(model, number) for number in range(len(model.blocks)))
     return LiveTeacher(
         model.embed, Chain(layers, runtime.process_group, runtime.device), all_layers
     )
@@ -75,7 +72,8 @@ def distill(
     else:
         logger.warning(
             "Distillation never lowered the held-out loss, so the packed layers are exported. "
-            "Try a lower %s.",
+            "Try a lower %s. The held-out windows are those of `data`, so any `distill.data` "
+            "must help on that kind of text.",
             rates,
         )
     metrics = {

@@ -106,10 +106,13 @@ class LayerWeights:
         return unpack_weight(parts_of(stored, name) | {SHAPE: self._shapes[name]})
 
     def _rounded(self, stored: Tensors, gains: Tensors) -> Tensors:
-        return {
-            name: (Tensor.to if name in self._norms else storable_scales)(each, stored[name].dtype)
-            for name, each in _scaled(stored, gains).items()
-        }
+        rounded = {}
+        for name, scaled in _scaled(stored, gains).items():
+            kind = stored[name].dtype
+            rounded[name] = (
+                scaled.to(kind) if name in self._norms else storable_scales(scaled, kind)
+            )
+        return rounded
 
     def _codes(self, name: str, packed: Tensor, latent: Tensor, draw: Draw | None) -> Tensor:
         own = draw and replace(draw, seed=derive_seed(draw.seed, name))

@@ -9,7 +9,7 @@ from gsqflow.pipeline.result_files import LOSSES
 from gsqflow.pipeline.settings import Calibration, PackedLayers, Settings
 from gsqflow.pipeline.stage import KeyedValues, Launch, Stage, whole_model_launch
 from gsqflow.pipeline.workload import Cost, Workload
-from gsqflow.portions import DISTILLED_TOKENS
+from gsqflow.portions import LOGITS_PER_CHUNK, usual_micro_batch
 
 STATE_COPIES = 4  # of what is trained: its values, Adam's two moments, and the best so far
 LOGITS_PER_CODE = 4
@@ -61,6 +61,7 @@ def _distill_cost(load: Workload) -> Cost:
     checkpoint = 4 * STATE_COPIES * trained
     checks = (2 + distill.steps // distill.validation_steps) * config.data.held_out
     live = distill.teacher == "live" and distill.losses.needs_teacher
+    # In forward passes: a step runs the student twice, and its gradients cost two more.
     windows = (4 + live) * distill.steps * distill.batch + (1 + live) * checks
     processes, frozen = distill.gpus or config.gpus, _frozen_bytes(load, live)
     own_ends = bool(load.job.inputs("tables") or config.init_gguf)  # beside the teacher's
@@ -107,7 +108,7 @@ def _packed_bytes(load: Workload) -> int:
 
 
 def _micro_batch(load: Workload) -> int:
-    usual = max(1, DISTILLED_TOKENS[load.device] // load.config.data.length)
+    usual = usual_micro_batch(load.device, load.config.data.length)
     return min(load.config.distill.batch, load.config.distill.micro_batch or usual)
 
 
@@ -115,7 +116,7 @@ def _step_bytes(load: Workload) -> int:
     """Return those of the activations, of the layer that is being run, and of some logits."""
     tokens, shape = _micro_batch(load) * load.config.data.length, load.shape
     whole = 12 * load.held + tokens * (14 * load.widest + 36 * shape.width)
-    logits = 20 * min(tokens * shape.vocabulary, 1 << (27 if load.on_gpu else 24))
+    logits = 20 * min(tokens * shape.vocabulary, LOGITS_PER_CHUNK[load.device])
     if not load.config.distill.activation_checkpointing:
         return shape.layers * whole + logits
     return 4 * tokens * shape.width * shape.layers + max(whole, logits)

@@ -7,7 +7,7 @@ from gsqflow.pipeline.settings import Settings
 from gsqflow.pipeline.stage import KeyedValues, Launch, Stage, never, whole_model_launch
 from gsqflow.pipeline.stages.prepare import TextPart
 from gsqflow.pipeline.workload import Cost, Workload
-from gsqflow.portions import DISTILLED_TOKENS
+from gsqflow.portions import usual_micro_batch
 
 STATE_COPIES = 4  # in float32: the weights, AdamW's two moments, and the best so far
 
@@ -53,10 +53,6 @@ class TrainSettings(Settings):
     latents: int
     adds_tokens: bool
     by_accuracy: bool  # or else the held-out loss decides which step is kept
-
-
-def usual_micro_batch(device: str, length: int) -> int:
-    return max(1, DISTILLED_TOKENS[device] // length)
 
 
 def _train_cost(load: Workload) -> Cost:
