@@ -40,8 +40,8 @@ LENGTH, SEEDS, IMPORTANCE_WINDOWS = 256, (0, 1), 32
 SOURCES = ("web", "self_chat", "mixture")
 RUNS = {f"{source}-{seed}": (source, seed) for source in SOURCES for seed in SEEDS}
 DISTILL = {"activation_checkpointing": False, "teacher": "cached"}
-# Four held-out windows are too few to choose among many steps, so the last is taken.
-ON_WEB = {"steps": 256, "batch": 4, "validation_steps": 256}
+# Eight held-out windows are too few to choose among many steps, so only the last is judged.
+ON_WEB = {"steps": 384, "batch": 4, "validation_steps": 384}
 ON_ANSWERS = {"steps": 24, "batch": 4}
 DISTILLATIONS: dict[str, dict[str, Any]] = {
     "scales": ON_WEB,

@@ -33,7 +33,7 @@ def run(settings: DistillSettings, io: JobIO) -> Metrics:
     layers = (student_layer(settings, io, model, n, packs.get(n)) for n in range(len(model.blocks)))
     student, tokens = Chain(layers, runtime.process_group, io.device), io.inputs["tokens"].open()
     count, length = tokens.shape("tokens")
-    held_out = range(count - settings.calibration.held_out, count)
+    held_out = range(count - settings.own_held_out - settings.calibration.held_out, count)
 
     def read(windows: Sequence[int]) -> Tensor:
         rows = (tokens.read("tokens", range(n, n + 1), io.device) for n in windows)

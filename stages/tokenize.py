@@ -38,8 +38,8 @@ def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
     windows = Windows(text, io, io.tokenizer(), seed, settings.aligned)
     if split == "distillation":
         # These are streamed to disk, so that memory sets no limit.
-        count = settings.sequences + settings.held_out
-        rows = partial(windows.distillation, settings.sequences, settings.held_out)
+        counts = settings.sequences, settings.own_held_out, settings.held_out
+        count, rows = sum(counts), partial(windows.distillation, *counts)
         write_file([Entry("tokens", "I32", [count, text.length], rows)], io.folder / TOKENS)
     else:
         if split == "calibration":
@@ -120,8 +120,8 @@ class Windows:
             windows += found
         return windows
 
-    def distillation(self, sequences: int, held_out: int) -> Iterator[Tensor]:
-        """Yield one window at a time, and then calibration's held-out ones."""
+    def distillation(self, sequences: int, own_held_out: int, held_out: int) -> Iterator[Tensor]:
+        """Yield one window at a time, then this text's held-out ones, and last calibration's."""
         inputs = (
             self.io.inputs["calibration"],
             self.io.inputs["evaluation"],
@@ -129,7 +129,10 @@ class Windows:
         )
         calibration, *scored = (each.load(TOKENS)["tokens"].cpu() for each in inputs)
         held, counts = calibration[-held_out:], self._shares(sequences)
-        for number, (part, count) in enumerate(zip(self.text.parts, counts, strict=True)):
+        own_held: list[Tensor] = []
+        shares = zip(self.text.parts, counts, self._shares(own_held_out), strict=True)
+        for number, (part, trained, untrained) in enumerate(shares):
+            count = trained + untrained
             if part.source in GENERATED:
                 windows = self._written(part, number, count)
             else:
@@ -138,14 +141,21 @@ class Windows:
                 windows = self._unseen(part, windows, seen.numpy())
             found = 0
             for found, window in enumerate(islice(windows, count), 1):
-                self.io.report(sum(counts[:number]) + found, sequences)
                 self.check_tokens(window.tokens)
-                yield torch.from_numpy(window.tokens.astype(np.int32))
+                tokens = torch.from_numpy(window.tokens.astype(np.int32))
+                if found > trained:
+                    own_held.append(tokens)
+                else:
+                    self.io.report(sum(counts[:number]) + found, sequences)
+                    yield tokens
+            further = f", and {untrained} more are held out" if untrained else ""
             need = (
-                f"leaving out what is held out or scored; distill.data.sequences needs {count}. "
-                "Unless you state that key, it is steps x batch. Lower it to repeat the text"
+                f"leaving out what is held out or scored; distill.data.sequences needs {trained}"
+                f"{further}. Unless you state that key, it is steps x batch. Lower it to repeat "
+                "the text"
             )
             self._check_enough(part, found, count, need)
+        yield from own_held
         yield held
 
     def check_tokens(self, tokens: np.ndarray) -> None:

@@ -243,6 +243,21 @@ def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(
     assert project.export() == plain
 
 
+@pytest.mark.parametrize(("edition", "own"), [(4, 0), (5, 4)])
+def test_the_held_out_loss_covers_its_own_sources_too(edition, own, tmp_path):
+    make_model(tmp_path / "model", layers=1, dtype=torch.float32)
+    for seed, name in enumerate(("a.jsonl", "b.jsonl"), 5):
+        make_jsonl(tmp_path / name, seed=seed)
+    distill = {"steps": 3, "batch": 4, "data": {"source": ["a.jsonl", "b.jsonl"]}}
+    run = Direct.around(tmp_path, distill=distill, edition=edition, **UNTRAINED).finish("distill")
+    windows = run.tokens("distillation").long()
+    assert len(windows) == len(windows.unique(dim=0)) == 12 + own + 4
+    packed = with_packed_layers(stock_load(tmp_path / "model"), run)
+    with torch.no_grad():
+        expected = float(true_loss(packed, stock_load(tmp_path / "model"), windows[12:]))
+    assert run.distillation()["held_out"][0] == pytest.approx(expected, rel=1e-4)
+
+
 def test_its_own_text_is_streamed_without_what_is_held_out_or_scored(tmp_path):
     make_model(tmp_path / "model", layers=1)
     lines = make_jsonl(tmp_path / "more.jsonl", seed=5).read_text()
@@ -254,17 +269,17 @@ def test_its_own_text_is_streamed_without_what_is_held_out_or_scored(tmp_path):
     )
     run = project.finish("tokens/distillation")
     windows, held_out = run.tokens("distillation"), run.tokens()[16:]
-    assert len(windows) == 154 and torch.equal(windows[150:], held_out)
+    assert len(windows) == 158 and torch.equal(windows[154:], held_out)
 
     def runs(rows):
         return set(map(tuple, rows.unfold(1, 31, 1).flatten(0, 1).tolist()))
 
-    assert not runs(windows[:150]) & (runs(held_out) | runs(run.tokens("evaluation")))
+    assert not runs(windows[:154]) & (runs(held_out) | runs(run.tokens("evaluation")))
     key = project.survey().plan.jobs["distill"].key
     project.configure(distill=distill, eval={"windows": 2}, **UNTRAINED)
     assert project.survey().plan.jobs["distill"].key == key
     project.configure(distill=distill | {"steps": 300}, **UNTRAINED)
-    with pytest.raises(GsqflowError, match=r"distill\.data\.sequences needs 1500"):
+    with pytest.raises(GsqflowError, match=r"distill\.data\.sequences needs 1500, and 4 more"):
         project.finish()
     assert not any(name.startswith("layers") for name in project.computed)
 

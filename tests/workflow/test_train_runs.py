@@ -29,7 +29,7 @@ def test_variants_share_the_training_and_a_stage_can_be_rerun_and_inspected(tmp_
     redone = project.run("--stage", "train", "--phase", "1", command="rerun")
     assert redone == {"train/stage-1"} | replay(2)
     assert contents(project.output / "trained") == trained
-    assert "held_out_accuracy" in project.gsqflow("inspect", "--stage", "train", "--phase", "0")
+    assert "held-out accuracy" in project.gsqflow("inspect", "--stage", "train", "--phase", "0")
     assert "Training loss, stage 1" in (project.output / "report.html").read_text()
     card = (project.output / "release/README.md").read_text()
     assert "trained from random weights" in card and "gsqflow.load" in card

@@ -40,6 +40,7 @@ class Edition:
     explains_layers: bool  # whether a layer also reports its types, and its losses without GPTQ
     # Whether distillation trains minimums and rounds offsets, and `effort` distils GGUF files too.
     distills_every_format: bool
+    validates_on_distill_text: bool  # whether a `distill.data.source` has held-out windows too
     # Whether windows start with a conversation, and scores go by answers and beside calibration.
     aligns_conversations: bool
 
@@ -115,6 +116,7 @@ FIRST = Edition(
     refines_whole_file=False,
     explains_layers=False,
     distills_every_format=False,
+    validates_on_distill_text=False,
     aligns_conversations=False,
 )
 SECOND = replace(
@@ -158,6 +160,7 @@ FIFTH = replace(
     FOURTH,
     chat_effort={"data": {"source": "self_chat"}, "eval": {"source": "self_chat", "replies": 32}},
     distills_every_format=True,
+    validates_on_distill_text=True,
     aligns_conversations=True,
 )
 EDITIONS = {1: FIRST, 2: SECOND, 3: THIRD, 4: FOURTH, 5: FIFTH}

@@ -292,6 +292,12 @@ class Config(Recipe):
         return Data(**usual | {"sequences": sequences} | own)
 
     @property
+    def distill_held_out(self) -> int:
+        """The held-out windows of the distillation's own source, which join calibration's."""
+        has_own = self.distill.data.source and self.defaults.validates_on_distill_text
+        return self.data.held_out if has_own else 0
+
+    @property
     def texts(self) -> dict[str, Text]:
         """Every text of the run, by its section."""
         named = {f"eval.texts.{name}": text for name, text in self.eval.named.items()}

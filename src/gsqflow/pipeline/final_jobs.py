@@ -119,6 +119,8 @@ class FinalJobs:
         # A target size chooses its types later. Until then they count as 3 bits: the lower rate.
         bits = config.target_bits or mean(nominal_bits(scheme.bits) for scheme in schemes)
         settings = distill.keyed(bits, config.defaults, config.quant)
+        if config.distill_held_out:
+            settings["own_held_out"] = config.distill_held_out
         if distill.train == "codes" and not settings.get("offsets"):
             settings |= config.gumbel.model_dump(mode="json", include={"kappa", "tau"})
         return [*jobs, self._on_packs(DISTILL, settings, self.packs, reads)]

@@ -86,9 +86,12 @@ def token_jobs(spec: Spec, preflight: Job, examples: Job | None) -> dict[str, Jo
         if examples and text.share_of(TRAIN_EXAMPLES):
             reads["examples"] = examples
         own = [job.key for role, job in reads.items() if role in ("calibration", "conversations")]
+        settings = text_settings(spec, text, aligned) | shared
+        if split == "distillation" and config.distill_held_out:
+            settings["own_held_out"] = config.distill_held_out
         jobs[split] = make_job(
             TOKENIZE,
-            text_settings(spec, text, aligned) | shared,
+            settings,
             name=f"tokens/{split}",
             reads=reads,
             after=(preflight,),

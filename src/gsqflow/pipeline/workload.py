@@ -178,4 +178,4 @@ class Workload:
     @property
     def distillation_tokens(self) -> int:
         text = self.config.distill_text or self.config.data
-        return (text.sequences + text.held_out) * text.length
+        return (text.sequences + text.held_out + self.config.distill_held_out) * text.length

@@ -72,8 +72,7 @@ def distill(
     else:
         logger.warning(
             "Distillation never lowered the held-out loss, so the packed layers are exported. "
-            "Try a lower %s. The held-out windows are those of `data`, so any `distill.data` "
-            "must help on that kind of text.",
+            "Try a lower %s. If distill.data is another kind of text than data, mix the two.",
             rates,
         )
     metrics = {

@@ -47,6 +47,7 @@ class DistillSettings(PackedLayers):
     distill: Distill  # its keyed values, with the rate and the warm-up filled in
     gumbel: Gumbel  # kappa and tau, if codes are trained through logits
     calibration: Calibration
+    own_held_out: int = 0  # windows of its own text, ahead of calibration's held-out ones
     minimums: bool = False  # whether those of GGUF's types are trained
     offsets: bool = False  # whether codes are trained through those, or else through logits
 
@@ -59,7 +60,8 @@ def _distill_cost(load: Workload) -> Cost:
         signs, latents = 8 * sizes.packed_model_bytes, each * sizes.quantized_weights
         trained += signs if config.quant.is_factored else latents
     checkpoint = 4 * STATE_COPIES * trained
-    checks = (2 + distill.steps // distill.validation_steps) * config.data.held_out
+    held_out = config.data.held_out + config.distill_held_out
+    checks = (2 + distill.steps // distill.validation_steps) * held_out
     live = distill.teacher == "live" and distill.losses.needs_teacher
     # In forward passes: a step runs the student twice, and its gradients cost two more.
     windows = (4 + live) * distill.steps * distill.batch + (1 + live) * checks

@@ -66,6 +66,7 @@ class TokenizeSettings(Settings):
     length: int
     sequences: int = 0
     held_out: int = 0
+    own_held_out: int = 0  # of distillation's text; its `held_out` windows are calibration's
     windows: int = 0
     # Generated text and one plain file have a short form. Anything else has `parts`.
     source: str | None = None
