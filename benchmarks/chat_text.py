@@ -46,6 +46,8 @@ ON_ANSWERS = {"steps": 24, "batch": 4}
 DISTILLATIONS: dict[str, dict[str, Any]] = {
     "scales": ON_WEB,
     "codes": ON_WEB | {"train": "codes"},
+    # Fewer steps, as the conversations take time to write.
+    "mixed": ON_WEB | {"steps": 256, "validation_steps": 256},
     "originals-answers": ON_ANSWERS,
     "students-answers": ON_ANSWERS,
 }
@@ -126,7 +128,9 @@ class ChatBench(Bench):
             self.calibrated(run)
             own, writer = DISTILLATIONS[name], WRITERS.get(name)
             data = {"source": self.source("web")}
-            if writer:
+            if name == "mixed":
+                data = {"source": {self.source("web"): 3, "self_chat": 1}}
+            elif writer:
                 # A few are left out, for sharing text with a scored window.
                 data = {"source": str(self.conversations(run, writer))}
                 data["sequences"] = ANSWERED_WINDOWS - 8
@@ -134,7 +138,8 @@ class ChatBench(Bench):
             changes = self.settings(*RUNS[run]) | {"distill": DISTILL | own}
             output = self.run(run, changes, "--until", "export")
             jobs = gsqflow.open_run(output).jobs()
-            seconds = jobs["seconds"][jobs["stage"].isin(["teacher", "distill"])].sum()
+            writing = jobs["name"].eq("conversations/distillation")
+            seconds = jobs["seconds"][writing | jobs["stage"].isin(["teacher", "distill"])].sum()
             stock_tool.remembered(path.with_suffix(".seconds"), lambda: float(seconds))
             shutil.copy(output / "model.gguf", path)
         minutes = float(path.with_suffix(".seconds").read_text()) / 60
