@@ -21,9 +21,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from gsqflow import display
 from gsqflow.config.values import merged
 from gsqflow.evaluation.scoring import score
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import CPU
-from gsqflow.pipeline.result_files import TOKENS
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import CPU
+from gsqflow.planning.graph.result_files import TOKENS
 from gsqflow.store.output import look_at
 from gsqflow.tensor_files import load_tensors
 

@@ -29,11 +29,11 @@ from gsqflow.evaluation.replies import questions
 from gsqflow.evaluation.scoring import score
 from gsqflow.evaluation.stock_files import StockRecipe
 from gsqflow.files import locked
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import CPU
-from gsqflow.models.gguf.checkpoint import GgufCheckpoint
-from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.pipeline.result_files import CONVERSATIONS, TOKENS
+from gsqflow.gguf.checkpoint import GgufCheckpoint
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import CPU
+from gsqflow.models.sources.tokenizer import load_tokenizer
+from gsqflow.planning.graph.result_files import CONVERSATIONS, TOKENS
 from gsqflow.tensor_files import load_tensors
 
 LENGTH, SEEDS, IMPORTANCE_WINDOWS = 256, (0, 1), 32

@@ -18,7 +18,7 @@ from training import report
 from transformers import AutoModelForCausalLM
 
 from gsqflow.export.gguf_model import write_gguf
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 LENGTH, WINDOWS = 512, 16

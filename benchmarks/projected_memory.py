@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from gsqflow import display
-from gsqflow.pipeline.estimates import Estimates
+from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.store.output import look_at
 
 

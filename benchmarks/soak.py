@@ -24,7 +24,7 @@ import psutil
 
 from gsqflow import display
 from gsqflow.files import file_digest
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.registry import STAGES
 
 INPUTS = Path(__file__).parents[1] / "tests/support/inputs.tar.gz"
 COMMON = {

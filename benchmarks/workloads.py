@@ -21,9 +21,9 @@ from gsqflow.formats.weight import QuantizedWeight, storable_scales
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
 from gsqflow.methods.gsq.trainer import BlockTrainer
-from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Routing
-from gsqflow.models.routing import DOWN, GATE_UP
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.experts.routing import DOWN, GATE_UP
 from gsqflow.training.objectives.base import Objective
 from gsqflow.training.objectives.block import BlockObjective
 from gsqflow.training.objectives.experts import ExpertObjective

@@ -8,13 +8,13 @@ from typing import Any
 from gsqflow.config import allocation_file
 from gsqflow.config.schema import Chosen
 from gsqflow.errors import GsqflowError
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.jobs.size_items import BaseSizeItems, SizeItems
 from gsqflow.methods.allocation.by_size import Place, as_chosen, choose_options, least_size
 from gsqflow.methods.allocation.choice import Group, GroupName, choose_bits
-from gsqflow.pipeline.result_files import COSTS
-from gsqflow.pipeline.size_target import too_small
-from gsqflow.pipeline.stages.budget import AllocateSettings, SizeTarget
+from gsqflow.planning.graph.allocation import AllocateSettings, SizeTarget
+from gsqflow.planning.graph.result_files import COSTS
+from gsqflow.planning.resolve.size_target import too_small
+from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.size_items import BaseSizeItems, SizeItems
 
 logger = logging.getLogger("gsqflow.allocate")
 

@@ -8,10 +8,10 @@ import torch
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.scoring import score
 from gsqflow.evaluation.stock_files import nearest_recipes, quantize
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.jobs.original_gguf import original_gguf
-from gsqflow.models.gguf.header import read_header
-from gsqflow.pipeline.stages.baseline import IMPORTANCE, OriginalSettings
+from gsqflow.gguf.header import read_header
+from gsqflow.planning.graph.baseline import IMPORTANCE, OriginalSettings
+from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.original_gguf import original_gguf
 
 logger = logging.getLogger("gsqflow.baseline")
 

@@ -4,8 +4,8 @@ import torch
 
 from gsqflow.activations.arrays import ORIGINAL, QUANTIZED
 from gsqflow.activations.sets import StateStream
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.pipeline.stages.prepare import CaptureSettings
+from gsqflow.planning.graph.prepare import CaptureSettings
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 @torch.no_grad()

@@ -3,8 +3,8 @@
 import logging
 
 from gsqflow.evaluation.scoring import score
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.pipeline.stages.finish import CompareSettings
+from gsqflow.planning.graph.finish import CompareSettings
+from gsqflow.stage_io.io import JobIO, Metrics
 
 logger = logging.getLogger("gsqflow.compare")
 

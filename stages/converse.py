@@ -9,14 +9,14 @@ import numpy as np
 from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.replies import question_tokens
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.self_chat.dialogue import PROMPT_TOKENS, Dialogue
 from gsqflow.methods.self_chat.transcript import Transcript
 from gsqflow.methods.self_chat.writers import LocalWriter, ServerWriter, Writer
 from gsqflow.models.generation import most_rows, ready_to_write
-from gsqflow.pipeline.result_files import CONVERSATIONS
-from gsqflow.pipeline.stages.prepare import ConverseSettings
+from gsqflow.planning.graph.prepare import ConverseSettings
+from gsqflow.planning.graph.result_files import CONVERSATIONS
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.text.prompts import read_prompts
 
 logger = logging.getLogger("gsqflow.converse")

@@ -7,14 +7,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gsqflow.errors import GsqflowError
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.shape import dtype_name, read_model_config
-from gsqflow.pipeline.result_files import BASE_GGUF, PROJECTOR
-from gsqflow.pipeline.stages.gguf_base import ConvertSettings
+from gsqflow.planning.graph.base_file import ConvertSettings
+from gsqflow.planning.graph.result_files import BASE_GGUF, PROJECTOR
+from gsqflow.stage_io.io import JobIO, Metrics
 
 logger = logging.getLogger("gsqflow.convert")
 
-LAUNCHER = "gsqflow.models.gguf.converting"
+LAUNCHER = "gsqflow.gguf.converting"
 
 
 def run(settings: ConvertSettings, io: JobIO) -> Metrics:

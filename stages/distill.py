@@ -10,19 +10,19 @@ from gsqflow.config.distill import Losses
 from gsqflow.formats.block import modules_with
 from gsqflow.formats.lookup import code_grid
 from gsqflow.formats.packing import CODES
-from gsqflow.jobs.inputs import Input
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.distill.codes import RelaxedLogits, RoundedOffsets
 from gsqflow.methods.distill.layers import Chain, Layer, original_layer
 from gsqflow.methods.distill.model import distill, live_teacher
 from gsqflow.methods.distill.trainer import DistillationData, Teacher
 from gsqflow.methods.distill.weights import LayerWeights, Trained
 from gsqflow.methods.gsq.step import GumbelSchedule
-from gsqflow.models.adapter import BlockModel
-from gsqflow.pipeline.result_files import LOSSES, distilled_folder, teacher_array
-from gsqflow.pipeline.stages.distill import DistillSettings
+from gsqflow.models.block_model import BlockModel
+from gsqflow.planning.graph.distill import DistillSettings
+from gsqflow.planning.graph.result_files import LOSSES, distilled_folder, teacher_array
 from gsqflow.portions import usual_micro_batch
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.inputs import Input
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: DistillSettings, io: JobIO) -> Metrics:

@@ -11,13 +11,13 @@ from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
 from gsqflow.files import write_json
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.train.rows import Encoder
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.reasoning import read_reasoning
-from gsqflow.pipeline.result_files import METRICS, SAMPLES
-from gsqflow.pipeline.stages.finish import MOST_SAMPLED_WEIGHTS, EvaluateSettings
+from gsqflow.planning.graph.finish import MOST_SAMPLED_WEIGHTS, EvaluateSettings
+from gsqflow.planning.graph.result_files import METRICS, SAMPLES
+from gsqflow.stage_io.io import JobIO, Metrics
 
 logger = logging.getLogger("gsqflow.evaluate")
 

@@ -10,13 +10,13 @@ import torch
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.gptq.experts import expert_statistics, solve_stack
 from gsqflow.methods.gptq.layer import solver_for
 from gsqflow.methods.gptq.solver import with_random_codes
-from gsqflow.pipeline.result_files import UNROUNDED, WEIGHTS
-from gsqflow.pipeline.stages.experts import ExpertGptqSettings
+from gsqflow.planning.graph.experts import ExpertGptqSettings
+from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 
 logger = logging.getLogger("gsqflow.gptq")
 

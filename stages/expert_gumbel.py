@@ -4,11 +4,11 @@ from functools import partial
 
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.scale_search import SEARCHES
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.gsq.layer import train_codes
-from gsqflow.pipeline.result_files import LOSSES, UNROUNDED, WEIGHTS
-from gsqflow.pipeline.stages.experts import ExpertGumbelSettings
+from gsqflow.planning.graph.experts import ExpertGumbelSettings
+from gsqflow.planning.graph.result_files import LOSSES, UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.training.layer import LayerProblem
 from gsqflow.training.objectives.experts import ExpertObjective
 

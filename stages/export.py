@@ -3,24 +3,24 @@
 import logging
 from pathlib import Path
 
+from gsqflow.export.csv_files import expert_rows, layer_rows, write_table
 from gsqflow.export.exporters import FOLDER_EXPORTERS
 from gsqflow.export.gguf_base import PlacedWeights, write_over_base
 from gsqflow.export.gguf_model import GgufTensors, write_gguf
 from gsqflow.export.layers import PackedLayer
+from gsqflow.export.packed_tables import PackedTable
 from gsqflow.export.paths import export_paths
 from gsqflow.export.stock import stock_misreading
-from gsqflow.export.tables import expert_rows, layer_rows, write_table
-from gsqflow.export.token_tables import PackedTable
 from gsqflow.export.verification import check_own_reading
 from gsqflow.files import size_on_disk
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.gguf.assembly import merge_parts
-from gsqflow.models.gguf.checkpoint import GgufCheckpoint
-from gsqflow.models.sources import weight_files
-from gsqflow.pipeline.loaders import ROUTES
-from gsqflow.pipeline.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES
-from gsqflow.pipeline.stages.finish import ExportSettings
+from gsqflow.gguf.assembly import merge_parts
+from gsqflow.gguf.checkpoint import GgufCheckpoint
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.model_files import weight_files
+from gsqflow.planning.graph.finish import ExportSettings
+from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES
+from gsqflow.planning.notices import ROUTES
+from gsqflow.stage_io.io import JobIO, Metrics
 
 logger = logging.getLogger("gsqflow.export")
 

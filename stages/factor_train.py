@@ -3,11 +3,11 @@
 from functools import partial
 
 from gsqflow.activations.sets import targets_array
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.littlebit.layer import train_factors
-from gsqflow.pipeline.result_files import LOSSES, WEIGHTS
-from gsqflow.pipeline.stages.factors import FactorTrainSettings
+from gsqflow.planning.graph.factors import FactorTrainSettings
+from gsqflow.planning.graph.result_files import LOSSES, WEIGHTS
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.training.layer import LayerProblem
 from gsqflow.training.objectives.block import BlockObjective
 

@@ -2,10 +2,10 @@
 
 from gsqflow.activations.statistics import input_statistics
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.littlebit.layer import factorize_linears
-from gsqflow.pipeline.result_files import WEIGHTS
-from gsqflow.pipeline.stages.factors import FactorizeSettings
+from gsqflow.planning.graph.factors import FactorizeSettings
+from gsqflow.planning.graph.result_files import WEIGHTS
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: FactorizeSettings, io: JobIO) -> Metrics:

@@ -14,13 +14,13 @@ from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.models.block import Block, Parameters
-from gsqflow.pipeline.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
-from gsqflow.pipeline.stages.layers import GumbelSettings
+from gsqflow.planning.graph.layers import GumbelSettings
+from gsqflow.planning.graph.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.training.layer import INHERITED, ROUNDED, BuildObjective, LayerProblem
 from gsqflow.training.objectives.block import BlockObjective
 from gsqflow.training.objectives.hessian import HessianObjective, LinearTarget

@@ -1,9 +1,9 @@
 """Take the Hessian of the head's inputs, in the original model."""
 
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.methods.gptq.token_tables import head_hessian
-from gsqflow.pipeline.result_files import STATISTICS
-from gsqflow.pipeline.stages.token_tables import HeadHessianSettings
+from gsqflow.methods.gptq.tables import head_hessian
+from gsqflow.planning.graph.result_files import STATISTICS
+from gsqflow.planning.graph.tables import HeadHessianSettings
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: HeadHessianSettings, io: JobIO) -> Metrics:

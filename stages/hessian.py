@@ -1,10 +1,10 @@
 """Take the statistics of each distinct input of a layer's linears."""
 
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.gptq.calibration import joint_statistics, sequential_statistics
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
-from gsqflow.pipeline.result_files import STATISTICS
-from gsqflow.pipeline.stages.layers import HessianSettings
+from gsqflow.planning.graph.layers import HessianSettings
+from gsqflow.planning.graph.result_files import STATISTICS
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: HessianSettings, io: JobIO) -> Metrics:

@@ -3,9 +3,9 @@
 import torch
 
 from gsqflow.evaluation.stock_files import importance_matrix
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.jobs.original_gguf import original_gguf
-from gsqflow.pipeline.stages.baseline import IMPORTANCE, ImatrixSettings
+from gsqflow.planning.graph.baseline import IMPORTANCE, ImatrixSettings
+from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.original_gguf import original_gguf
 from gsqflow.text.windows import opening_tokens
 
 # It refuses fewer than two windows, and text may take fewer tokens when it is read again.

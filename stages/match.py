@@ -2,10 +2,10 @@
 
 import torch
 
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.models.gguf.matching import find_places
-from gsqflow.pipeline.result_files import PLACES
-from gsqflow.pipeline.stages.gguf_base import MatchSettings
+from gsqflow.gguf.matching import find_places
+from gsqflow.planning.graph.base_file import MatchSettings
+from gsqflow.planning.graph.result_files import PLACES
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 @torch.no_grad()

@@ -5,16 +5,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gsqflow.config.schema import HEAD, TABLES
-from gsqflow.export.token_tables import table_keys
+from gsqflow.export.packed_tables import table_keys
 from gsqflow.files import write_json
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format, gguf_format
 from gsqflow.formats.table import types_for
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.allocation.measuring import Measurer
-from gsqflow.pipeline.result_files import COSTS
-from gsqflow.pipeline.stages.budget import COSTS_FORMAT, MeasureSettings
+from gsqflow.planning.graph.allocation import COSTS_FORMAT, MeasureSettings
+from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: MeasureSettings, io: JobIO) -> Metrics:

@@ -8,11 +8,11 @@ from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import weight_format
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.formats.widths import Width
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.models.experts import expert_name
-from gsqflow.models.routing import GATE_UP, PROJECTIONS, UNGATED_PROJECTIONS
-from gsqflow.pipeline.result_files import PACKED, packed_shard
-from gsqflow.pipeline.stages.layers import PackSettings
+from gsqflow.models.experts.routed import expert_name
+from gsqflow.models.experts.routing import GATE_UP, PROJECTIONS, UNGATED_PROJECTIONS
+from gsqflow.planning.graph.layers import PackSettings
+from gsqflow.planning.graph.result_files import PACKED, packed_shard
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: PackSettings, io: JobIO) -> Metrics:

@@ -10,11 +10,11 @@ from gsqflow.device import matmul_type
 from gsqflow.evaluation.harness import load_task
 from gsqflow.evaluation.questions import read_questions
 from gsqflow.evaluation.tasks import ANSWERS_TASK
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.models.gguf.checkpoint import check_same_model
+from gsqflow.gguf.checkpoint import check_same_model
 from gsqflow.models.preflight import bfloat16_divergence, check_replay
-from gsqflow.models.tokenizer import check_embedded
-from gsqflow.pipeline.stages.prepare import BFLOAT16_KL, PreflightSettings, suits_bfloat16
+from gsqflow.models.sources.tokenizer import check_embedded
+from gsqflow.planning.graph.prepare import BFLOAT16_KL, PreflightSettings, suits_bfloat16
+from gsqflow.stage_io.io import JobIO, Metrics
 
 logger = logging.getLogger("gsqflow.preflight")
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from gsqflow.config.groups import grouped
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.allocation.probing import Prober
 from gsqflow.models.block import find_linears
-from gsqflow.pipeline.stages.budget import ProbeSettings
+from gsqflow.planning.graph.allocation import ProbeSettings
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: ProbeSettings, io: JobIO) -> Metrics:

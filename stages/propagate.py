@@ -5,11 +5,11 @@ from functools import partial
 from gsqflow.activations.arrays import ORIGINAL, QUANTIZED
 from gsqflow.activations.sets import RunBlock
 from gsqflow.files import link_tree
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.models.block import Block
-from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.models.experts import packed_experts
-from gsqflow.pipeline.stages.layers import PropagateSettings
+from gsqflow.models.experts.routed import packed_experts
+from gsqflow.models.sources.checkpoint import Checkpoint
+from gsqflow.planning.graph.layers import PropagateSettings
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: PropagateSettings, io: JobIO) -> Metrics:

@@ -4,8 +4,8 @@ import torch
 
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.device import block_precision
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.pipeline.settings import LayerSettings
+from gsqflow.planning.graph.settings import LayerSettings
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 @torch.no_grad()

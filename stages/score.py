@@ -1,8 +1,8 @@
 """Score the model as it stands: quantized up to a layer, and the rest as it was."""
 
 from gsqflow.evaluation.scoring import score
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.pipeline.settings import PackedLayers
+from gsqflow.planning.graph.settings import PackedLayers
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: PackedLayers, io: JobIO) -> Metrics:

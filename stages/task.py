@@ -15,16 +15,16 @@ from gsqflow.evaluation import harness
 from gsqflow.evaluation.questions import PLAIN_PROMPT, first_line, read_questions
 from gsqflow.evaluation.server import reply
 from gsqflow.evaluation.tasks import ANSWERS_TASK
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.train.answering import own_batches, replies
 from gsqflow.methods.train.examples import read_examples
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.reasoning import Reasoning, read_reasoning
-from gsqflow.pipeline.result_files import ANSWERS, EXAMPLES
-from gsqflow.pipeline.stages.finish import TaskSettings
+from gsqflow.planning.graph.finish import TaskSettings
+from gsqflow.planning.graph.result_files import ANSWERS, EXAMPLES
 from gsqflow.portions import TOKENS_PER_PASS
 from gsqflow.process_group import SINGLE_PROCESS
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 @torch.no_grad()

@@ -4,9 +4,9 @@ import torch
 
 from gsqflow.activations.stream import Stream
 from gsqflow.device import block_precision, passes, windows_per_round
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.pipeline.result_files import teacher_array
-from gsqflow.pipeline.stages.distill import TeacherSettings
+from gsqflow.planning.graph.distill import TeacherSettings
+from gsqflow.planning.graph.result_files import teacher_array
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 @torch.no_grad()

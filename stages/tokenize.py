@@ -13,16 +13,16 @@ from torch import Tensor
 from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, TRAIN_EXAMPLES, Source, Text
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.self_chat.transcript import lines_of, windows_of
 from gsqflow.methods.train.examples import read_examples
 from gsqflow.methods.train.rows import Encoder, example_windows
 from gsqflow.models.generation import generate_windows
 from gsqflow.models.reasoning import read_reasoning
-from gsqflow.models.tokenizer import check_embedded, start_token
-from gsqflow.pipeline.result_files import CONVERSATIONS, EXAMPLES, TOKENS
-from gsqflow.pipeline.stages.prepare import TokenizeSettings
+from gsqflow.models.sources.tokenizer import check_embedded, start_token
+from gsqflow.planning.graph.prepare import TokenizeSettings
+from gsqflow.planning.graph.result_files import CONVERSATIONS, EXAMPLES, TOKENS
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.text.corpus import Corpus
 from gsqflow.text.sources import text_name
 from gsqflow.text.splits import apportion, documents_of, unseen_windows

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 
 from gsqflow.export.loading import load_weights
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.train.answering import own_batches, replies
 from gsqflow.methods.train.examples import read_examples
 from gsqflow.methods.train.model import TrainedModel, add_latent_tokens
 from gsqflow.methods.train.rows import Encoder, Row
 from gsqflow.methods.train.trainer import Trainer, TrainingData
 from gsqflow.models.building import build_random
-from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.reasoning import LATENT_TOKENS, Reasoning
-from gsqflow.models.tokenizer import load_tokenizer
-from gsqflow.pipeline.result_files import EXAMPLES, LOSSES, STAGE_MODEL, TOKENS
-from gsqflow.pipeline.stages.train import TrainSettings
+from gsqflow.models.sources.checkpoint import Checkpoint
+from gsqflow.models.sources.tokenizer import load_tokenizer
+from gsqflow.planning.graph.result_files import EXAMPLES, LOSSES, STAGE_MODEL, TOKENS
+from gsqflow.planning.graph.train import TrainSettings
 from gsqflow.portions import usual_micro_batch
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: TrainSettings, io: JobIO) -> Metrics:

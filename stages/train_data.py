@@ -12,7 +12,6 @@ import torch
 from gsqflow.config.text import Source
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.methods.train.examples import Example, read_examples, write_examples
 from gsqflow.methods.train.graphs import graph_examples
 from gsqflow.methods.train.rows import Encoder, Row
@@ -25,10 +24,11 @@ from gsqflow.methods.train.splits import (
 )
 from gsqflow.models.reasoning import Reasoning
 from gsqflow.models.shape import read_shape
-from gsqflow.models.tokenizer import check_embedded
-from gsqflow.pipeline.result_files import EXAMPLES, TOKENS
-from gsqflow.pipeline.stages.train import TrainDataSettings
+from gsqflow.models.sources.tokenizer import check_embedded
+from gsqflow.planning.graph.result_files import EXAMPLES, TOKENS
+from gsqflow.planning.graph.train import TrainDataSettings
 from gsqflow.seeds import derive_seed
+from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.text.corpus import Corpus
 from gsqflow.text.documents import Passage
 from gsqflow.text.splits import apportion

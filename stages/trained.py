@@ -3,10 +3,10 @@
 import shutil
 
 from gsqflow.files import link_tree
-from gsqflow.jobs.io import JobIO, Metrics
-from gsqflow.models.sources import INERT_FILES, carried_files, matching
-from gsqflow.pipeline.result_files import STAGE_MODEL, TRAINED_MODEL
-from gsqflow.pipeline.stages.train import TrainedSettings
+from gsqflow.models.sources.model_files import INERT_FILES, carried_files, matching
+from gsqflow.planning.graph.result_files import STAGE_MODEL, TRAINED_MODEL
+from gsqflow.planning.graph.train import TrainedSettings
+from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(_: TrainedSettings, io: JobIO) -> Metrics:

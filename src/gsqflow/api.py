@@ -13,13 +13,13 @@ from gsqflow.activations.stream import Stream
 from gsqflow.config import allocation_file
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.export.tables import expert_rows, layer_rows
+from gsqflow.export.csv_files import expert_rows, layer_rows
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.methods import method_of
-from gsqflow.pipeline.result_files import LOSSES, distilled_folder
-from gsqflow.pipeline.selection import Selection, select
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.methods import method_of
+from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.graph.result_files import LOSSES, distilled_folder
+from gsqflow.planning.graph.selection import Selection, select
 from gsqflow.store.metrics import TASK_COLUMNS, task_rows
 from gsqflow.store.records import Record
 from gsqflow.store.worklist import Worklist

@@ -22,7 +22,7 @@ from gsqflow.driver import rerun as rerunning
 from gsqflow.driver.launch import launch
 from gsqflow.driver.snakemake_internals import keeping_text, parse_config
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.selection import SELECTABLE, Selection
+from gsqflow.planning.graph.selection import SELECTABLE, Selection
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.output import exclusive, look_at, look_at_all
 from gsqflow.store.overview import overview

@@ -23,8 +23,8 @@ from gsqflow.jobs.execute import execute
 from gsqflow.jobs.gpu_check import check_device
 from gsqflow.jobs.signals import StopSignals
 from gsqflow.methods.gsq import kernels
-from gsqflow.models.checkpoint import CPU
-from gsqflow.pipeline.selection import Selection
+from gsqflow.models.sources.checkpoint import CPU
+from gsqflow.planning.graph.selection import Selection
 
 
 @pytest.fixture

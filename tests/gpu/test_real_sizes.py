@@ -12,7 +12,7 @@ from support.project import CHECKOUT
 from support.simulated_cuda.shim import Unavailable, build_shim
 from support.simulated_cuda.sizes import GPUS, layer_traffic, memory_cases
 
-from gsqflow.pipeline.estimates import Estimates
+from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.portions import USABLE_SHARE
 from gsqflow.store.output import look_at
 

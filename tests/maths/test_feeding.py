@@ -17,8 +17,8 @@ from gsqflow.activations.overlap import Background
 from gsqflow.activations.pool import Pool
 from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
-from gsqflow.models.checkpoint import CPU
 from gsqflow.models.cpu_attention import quick_attention
+from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.portions import POOL_VISITS
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.schedule import Schedule

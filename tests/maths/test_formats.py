@@ -17,7 +17,7 @@ from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
 from gsqflow.methods.gptq.solver import factor_hessian
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.methods.gsq.listed import ListedCodes
-from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.tensor_files import save_tensors
 from gsqflow.training.layer import LayerProblem
 from gsqflow.training.runtime import Runtime

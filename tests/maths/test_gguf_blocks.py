@@ -16,12 +16,12 @@ from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.table import TYPES, smallest_type
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.gguf.header import read_header
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, flat_curvature, gptq_under
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.step import GumbelSchedule, Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
-from gsqflow.models.gguf.header import read_header
 from gsqflow.process_group import SINGLE_PROCESS
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.experts import solve_stack
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq, gptq_together
-from gsqflow.models.routing import DOWN, GATE_UP, Dispatch, ExpertFunction
+from gsqflow.models.experts.routing import DOWN, GATE_UP, Dispatch, ExpertFunction
 
 
 def swiglu(gate_up):

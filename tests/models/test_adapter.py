@@ -6,10 +6,10 @@ from transformers import AutoModelForCausalLM
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models import generation
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.preflight import check_replay
+from gsqflow.models.sources.tokenizer import load_tokenizer
 from gsqflow.models.states import States
-from gsqflow.models.tokenizer import load_tokenizer
 from gsqflow.portions import Portions
 
 CPU = torch.device("cpu")

@@ -21,8 +21,8 @@ from gsqflow.config.distill import Distill
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.methods.distill.codes import RoundedOffsets
-from gsqflow.models.checkpoint import CPU
-from gsqflow.pipeline.selection import Selection
+from gsqflow.models.sources.checkpoint import CPU
+from gsqflow.planning.graph.selection import Selection
 from gsqflow.portions import LOGITS_PER_CHUNK
 from gsqflow.process_group import ProcessGroup
 from gsqflow.store.output import look_at

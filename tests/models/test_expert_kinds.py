@@ -20,11 +20,11 @@ from gsqflow.config.recipe import Hessian
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.allocation.routed import RoutedSensitivity
 from gsqflow.methods.gptq.experts import expert_statistics
-from gsqflow.models import experts as experts_module
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import CPU, Checkpoint
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.experts import routed as experts_module
 from gsqflow.models.preflight import check_replay
-from gsqflow.models.sources import weight_files
+from gsqflow.models.sources.checkpoint import CPU, Checkpoint
+from gsqflow.models.sources.model_files import weight_files
 from gsqflow.models.states import States
 from gsqflow.report.weights import folder_bytes_by_type
 

@@ -17,9 +17,9 @@ from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import scoring
 from gsqflow.export import folder as export_folder
 from gsqflow.export import stock, writer
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import CPU, Checkpoint
-from gsqflow.pipeline.loaders import stock_loader_problem
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import CPU, Checkpoint
+from gsqflow.planning.notices import stock_loader_problem
 
 UNTRAINED = {"gumbel": {"steps": 0}}
 TOKENS = torch.randint(VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -94,7 +94,7 @@ def test_planning_foresees_what_the_stock_loader_misreads(family, changes, misre
 
 def test_a_large_model_is_verified_on_a_slice_with_every_kind_of_layer(tmp_path, monkeypatch):
     monkeypatch.setattr(stock, "STOCK_WEIGHTS", 1)
-    monkeypatch.setattr("gsqflow.models.experts.SLICE_WEIGHTS", 3 * 3 * 64 * 32)
+    monkeypatch.setattr("gsqflow.models.experts.routed.SLICE_WEIGHTS", 3 * 3 * 64 * 32)
     make_family(tmp_path / "model", "deepseek_v3", num_hidden_layers=7)
     changes = {"include": ["*", {"layers.3.self_attn": 4}], "export": ["hf", "dense"]}
     verdicts = Direct.around(tmp_path, **UNTRAINED, **changes).finish().metrics["stock_loader"]

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from gsqflow.errors import GsqflowError
 from gsqflow.export import gguf_model
-from gsqflow.export.gguf_vocabulary import STOP_NAMES
+from gsqflow.gguf.vocabulary import STOP_NAMES
 from gsqflow.models.building import build_empty
 from gsqflow.report.card import card_of
 

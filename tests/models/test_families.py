@@ -8,11 +8,11 @@ from support.oracles import with_packed_layers
 from torch import nn
 
 import gsqflow
-from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import find_linears
-from gsqflow.models.checkpoint import CPU, Checkpoint
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.shape import read_shape
-from gsqflow.pipeline.loaders import stock_loader_problem
+from gsqflow.models.sources.checkpoint import CPU, Checkpoint
+from gsqflow.planning.notices import stock_loader_problem
 
 MISREAD = ("granitemoe", "gemma4_moe", "gpt_oss", "gpt2")
 LONG = ("llama4", "nemotron_h", "nemotron_h_latent", "gpt_neox")

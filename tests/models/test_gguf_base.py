@@ -14,9 +14,9 @@ from support.llama_cpp import make_wide_model
 from support.tiny import make_model, rewrite
 
 from gsqflow.errors import GsqflowError
-from gsqflow.models.gguf.assembly import merge_parts, split_parts
-from gsqflow.models.gguf.converting import run_converter
-from gsqflow.models.gguf.header import read_header
+from gsqflow.gguf.assembly import merge_parts, split_parts
+from gsqflow.gguf.converting import run_converter
+from gsqflow.gguf.header import read_header
 
 Q4 = {"format": "q4_0", "bits": 4}
 BASE = {"gguf": {"base": "base.gguf"}, "quant": Q4}

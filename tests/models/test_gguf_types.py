@@ -28,8 +28,8 @@ from gsqflow.commands import plan
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TRAINABLE
-from gsqflow.models.gguf.names import weight_name
-from gsqflow.pipeline.gguf_types import quantized_modules
+from gsqflow.gguf.names import weight_name
+from gsqflow.planning.resolve.gguf_types import quantized_modules
 
 LINEARS = [f"self_attn.{n}_proj" for n in "qkvo"] + [
     f"mlp.{n}_proj" for n in ("gate", "up", "down")

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gsqflow
 from gsqflow.commands import inspect, plan, status
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.selection import Selection
+from gsqflow.planning.graph.selection import Selection
 from gsqflow.store.output import look_at
 from gsqflow.store.overview import overview
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gsqflow import device
 from gsqflow.activations import prefetch
 from gsqflow.methods.gsq.trainer import BlockTrainer
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 from gsqflow.training.objectives import block
 from gsqflow.training.tuning import Tuning
 

@@ -13,7 +13,7 @@ from support.tiny import make_model
 
 from gsqflow.commands import inspect, plan, status
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.selection import Selection
+from gsqflow.planning.graph.selection import Selection
 from gsqflow.store.output import look_at
 from gsqflow.store.overview import overview
 

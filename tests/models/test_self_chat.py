@@ -21,8 +21,8 @@ from gsqflow.methods.self_chat.dialogue import Conversation, Dialogue
 from gsqflow.methods.self_chat.subjects import TOOLS, Start
 from gsqflow.methods.self_chat.transcript import Transcript, windows_of
 from gsqflow.models import generation
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import CPU
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.report.writing import write_report
 from gsqflow.store.output import look_at
 from gsqflow.training.runtime import Supervisor

@@ -13,7 +13,7 @@ from torch import nn
 
 import gsqflow
 from gsqflow.errors import GsqflowError
-from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.sources.checkpoint import Checkpoint
 
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
 FP8 = {"num_bits": 8, "type": "float"}

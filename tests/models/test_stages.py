@@ -14,7 +14,7 @@ from gsqflow import device
 from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.gptq import solver as gptq
-from gsqflow.models.checkpoint import Checkpoint
+from gsqflow.models.sources.checkpoint import Checkpoint
 
 LAYER = "model.layers.1"
 
@@ -97,7 +97,7 @@ def test_experts_that_get_no_tokens_are_rounded_and_reported(tmp_path):
 def test_holding_fewer_experts_at_once_changes_nothing_but_rounding(tmp_path, monkeypatch):
     streams = []
     for name, weights in (("all", 10**9), ("one", 1)):
-        monkeypatch.setattr("gsqflow.models.experts.SLICE_WEIGHTS", weights)
+        monkeypatch.setattr("gsqflow.models.experts.routed.SLICE_WEIGHTS", weights)
         make_family(tmp_path / name / "model", "granitemoe", torch.float32)
         project = Direct.around(tmp_path / name, keep_activations="all")
         run = project.finish(until="layers/000/propagate")
@@ -266,7 +266,7 @@ def test_the_replay_is_not_repeated_for_the_same_model(tmp_path, monkeypatch):
 
 
 def test_an_expert_that_the_first_check_leaves_out_is_named_by_its_shard(tmp_path, monkeypatch):
-    monkeypatch.setattr("gsqflow.models.experts.SLICE_WEIGHTS", 1)
+    monkeypatch.setattr("gsqflow.models.experts.routed.SLICE_WEIGHTS", 1)
     make_family(tmp_path / "model", "qwen3_moe")
     rewrite(
         tmp_path / "model",

@@ -35,7 +35,7 @@ from gsqflow.methods.train.splits import split_examples
 from gsqflow.methods.train.trainer import summed_loss
 from gsqflow.models.reasoning import Reasoning
 from gsqflow.models.thoughts import thinking_forward
-from gsqflow.pipeline.loaders import notices
+from gsqflow.planning.notices import notices
 from gsqflow.report.release import write_release
 
 LATENT = 256

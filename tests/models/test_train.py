@@ -17,7 +17,7 @@ from support.training import GRAPHS, trained_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.selection import Selection, select
+from gsqflow.planning.graph.selection import Selection, select
 from gsqflow.seeds import derive_seed
 from gsqflow.training.schedule import batch_at
 

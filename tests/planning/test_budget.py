@@ -10,9 +10,9 @@ from gsqflow.config.schema import Chosen, Config
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE
 from gsqflow.methods.allocation.knapsack import cheapest_choice
-from gsqflow.pipeline.loaders import stock_loader_problem
-from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.spec import resolve
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.notices import stock_loader_problem
+from gsqflow.planning.resolve.spec import resolve
 
 SPARSE = {"model_type": "qwen3_moe", "num_experts": 32, "moe_intermediate_size": 64}
 

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from gsqflow import cli
 from gsqflow.config.loading import load_config, validated
-from gsqflow.pipeline.engines import engine_limits, vllm_refusals
-from gsqflow.pipeline.loaders import notices
+from gsqflow.planning.engines import engine_limits, vllm_refusals
+from gsqflow.planning.notices import notices
 from gsqflow.store.output import survey
 
 LLAMA, QWEN = "llama-3.1-8b", "qwen3-30b-a3b"

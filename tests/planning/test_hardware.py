@@ -21,8 +21,8 @@ from gsqflow.driver import rules, slurm_plugin
 from gsqflow.errors import GsqflowError
 from gsqflow.models.projection import UNGATED
 from gsqflow.models.shape import read_shape
-from gsqflow.pipeline.estimates import Estimates
-from gsqflow.pipeline.hardware import TRIAL_NOTICE, Machine
+from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.cost.hardware import TRIAL_NOTICE, Machine
 from gsqflow.store.output import look_at, survey
 
 CONSUMER = {"gpu_memory": "24GB", "tflops": 150, "disk_speed": "2GB", "disk": "300GB"}

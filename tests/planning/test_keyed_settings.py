@@ -16,12 +16,12 @@ from gsqflow.config.schema import Config
 from gsqflow.config.train import Curriculum, Graphs, Train, TrainData
 from gsqflow.config.values import Section, merged
 from gsqflow.errors import GsqflowError
-from gsqflow.models.gguf.names import TABLE_NAMES, weight_name
+from gsqflow.gguf.names import TABLE_NAMES, weight_name
 from gsqflow.models.shape import read_shape
-from gsqflow.pipeline.methods.base import LayerJobs
-from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.spec import resolve
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.method import LayerJobs
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.resolve.spec import resolve
 
 TEXT = {"source": "a.csv", "length": 64}
 SHAPES = {

@@ -7,8 +7,8 @@ from support.tiny import SIZES
 
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.spec import resolve
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.resolve.spec import resolve
 from gsqflow.store.output import survey
 
 ALL = range(4)

@@ -5,8 +5,8 @@ from recipes import RECIPES, stand_in
 
 from gsqflow.commands.plan import gather
 from gsqflow.config.variants import load_sweep
-from gsqflow.pipeline.estimates import Estimates
-from gsqflow.pipeline.workload import CUDA_BYTES
+from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.cost.workload import CUDA_BYTES
 from gsqflow.store.output import look_at, survey
 
 # The published counts of weights. Kimi's leaves out the vision tower.

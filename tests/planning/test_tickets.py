@@ -8,7 +8,7 @@ from support.project import CHECKOUT
 from support.tiny import make_model
 
 from gsqflow.jobs.execute import execute
-from gsqflow.pipeline.plan import Plan
+from gsqflow.planning.graph.plan import Plan
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import begin_attempt
 from gsqflow.store.tickets import read_ticket, write_tickets

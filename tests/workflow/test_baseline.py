@@ -12,7 +12,7 @@ from support.project import NO_QUANT
 from gsqflow.commands import plan
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.stock_files import nearest_recipes
-from gsqflow.pipeline.stages.baseline import IMPORTANCE
+from gsqflow.planning.graph.baseline import IMPORTANCE
 
 QUICK = {"gumbel": {"steps": 0}, "init": "rtn"}
 BASELINE = {"baseline": "llama-quantize"}

@@ -13,7 +13,7 @@ from support.toys import stage
 from transformers import AutoModelForCausalLM
 
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.pipeline.workload import PROCESS_BYTES
+from gsqflow.planning.cost.workload import PROCESS_BYTES
 from gsqflow.tensor_files import load_tensors
 
 ROW = '"tq2_0": GgufType(35, 37, 256, 66, TERNARY, "tq2_0.TQ2_0"),'

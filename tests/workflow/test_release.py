@@ -15,7 +15,7 @@ from support.project import NO_QUANT, Project, contents
 
 import gsqflow
 from gsqflow.errors import GsqflowError
-from gsqflow.models.gguf.header import read_header
+from gsqflow.gguf.header import read_header
 from gsqflow.report import weights
 from gsqflow.report.modelfile import go_template
 from gsqflow.report.release import write_release

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from gsqflow.cli import app
 from gsqflow.driver.real_files import require_job_of
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.output import look_at
 
 PACKED = "layers/001/pack/packed.safetensors"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from gsqflow.models.routing import Dispatch
+from gsqflow.models.experts.routing import Dispatch
 
 OUTLIER_NORM = 4.0  # in medians; longer tokens are scaled down to this length
 MEDIAN_SEQUENCES = 32

@@ -13,7 +13,7 @@ from gsqflow.activations.arrays import ORIGINAL, QUANTIZED
 from gsqflow.activations.power import channel_power, token_power
 from gsqflow.activations.sets import StateStream
 from gsqflow.models.block import Routing
-from gsqflow.models.routing import Dispatch
+from gsqflow.models.experts.routing import Dispatch
 
 CHOSEN, GATES, POWER, CHANNELS, SUMS = "chosen", "gates", "token_power", "channel_power", "row_sums"
 

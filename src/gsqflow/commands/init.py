@@ -17,12 +17,12 @@ from gsqflow.config.schema import Config
 from gsqflow.config.text import SELF, SELF_CHAT
 from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
-from gsqflow.models import hub
-from gsqflow.models.gguf.names import FAMILIES
+from gsqflow.gguf.names import FAMILIES
 from gsqflow.models.shape import ModelShape, read_shape
-from gsqflow.pipeline.engines import split_problem, vllm_refusals
-from gsqflow.pipeline.hardware import Machine
-from gsqflow.pipeline.self_chat import has_chat_template
+from gsqflow.models.sources import hub
+from gsqflow.planning.cost.hardware import Machine
+from gsqflow.planning.engines import split_problem, vllm_refusals
+from gsqflow.planning.resolve.self_chat import has_chat_template
 from gsqflow.store.output import survey
 from gsqflow.store.worklist import Worklist
 

@@ -16,9 +16,9 @@ from gsqflow.config.groups import in_part
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import weight_format
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.selection import Selection, select
-from gsqflow.pipeline.stage import ROUTED_TOKENS
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.selection import Selection, select
+from gsqflow.planning.graph.stage import ROUTED_TOKENS
 from gsqflow.store.results import is_dropped
 from gsqflow.store.worklist import Worklist
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from gsqflow import display
-from gsqflow.pipeline.checks import check_baseline_programs
-from gsqflow.pipeline.engines import engine_limits
-from gsqflow.pipeline.estimates import Estimates
-from gsqflow.pipeline.hardware import trial_notices
-from gsqflow.pipeline.loaders import notices
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.cost.hardware import trial_notices
+from gsqflow.planning.engines import engine_limits
+from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.notices import notices
+from gsqflow.planning.resolve.checks import check_baseline_programs
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.verdict import disk_problems, memory_problems, time_problems
 from gsqflow.store.worklist import Worklist

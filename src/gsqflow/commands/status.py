@@ -5,7 +5,7 @@ from typing import Any
 from rich.table import Table
 
 from gsqflow import display
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.metrics import describe_losses
 
 STATES_BY_URGENCY = ("failed", "damaged", "stopped", "running", "waiting")

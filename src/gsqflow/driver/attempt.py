@@ -9,7 +9,7 @@ from gsqflow.driver.progress import Progress
 from gsqflow.driver.tracking import Tracker
 from gsqflow.errors import GsqflowError
 from gsqflow.files import remove
-from gsqflow.models import hub
+from gsqflow.models.sources import hub
 from gsqflow.store.layout import RECORD
 from gsqflow.store.manifest import AttemptStatus, begin_attempt, manifest_damage, next_attempt
 from gsqflow.store.output import exclusive

@@ -29,11 +29,11 @@ from gsqflow.driver.whole_run import WholeRun, is_compared
 from gsqflow.errors import GsqflowError
 from gsqflow.export.paths import EXPORT_FOLDERS
 from gsqflow.machine import visible_gpus
-from gsqflow.pipeline.estimates import Estimates
-from gsqflow.pipeline.hardware import Machine, trial_notices
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.loaders import notices
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.cost.hardware import Machine, trial_notices
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.notices import notices
 from gsqflow.store import comparison
 from gsqflow.store.layout import REPORT, Layout
 from gsqflow.store.output import is_sweep, survey_all

@@ -6,7 +6,7 @@ Both graphs hang the pending jobs below the attempt's mark, which is always made
 from collections.abc import Iterable
 from functools import cached_property
 
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.layout import REPORT
 from gsqflow.store.manifest import next_attempt, read_manifest
 from gsqflow.store.worklist import Worklist

@@ -7,7 +7,7 @@ from gsqflow.config.schema import Config
 from gsqflow.display import exit_with, plain_errors
 from gsqflow.driver.rules import Rules, variant_of
 from gsqflow.driver.snakemake_internals import Snakemake
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.tickets import read_ticket
 

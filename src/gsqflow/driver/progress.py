@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.text import Text
 
 from gsqflow import display
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.metrics import describe_losses
 from gsqflow.store.records import Record, read_record
 from gsqflow.store.status import JobStatus, read_status

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from gsqflow.errors import GsqflowError
 from gsqflow.export.paths import EXPORT_PATHS, export_paths
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.result_files import EXPERTS_TABLE
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.graph.result_files import EXPERTS_TABLE
 from gsqflow.store.layout import RECORD, result_patterns
 from gsqflow.store.worklist import Worklist
 

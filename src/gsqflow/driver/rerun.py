@@ -13,9 +13,9 @@ from gsqflow.display import console
 from gsqflow.driver.real_files import job_of
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.selection import Selection, select
-from gsqflow.pipeline.stage import ROUTED_TOKENS
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.selection import Selection, select
+from gsqflow.planning.graph.stage import ROUTED_TOKENS
 from gsqflow.store.worklist import Worklist
 
 _VARIABLE = "GSQFLOW_RERUN"

@@ -10,8 +10,8 @@ from gsqflow.config import variants
 from gsqflow.config.schema import Config
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.jobs.scripts import workflow_folder
-from gsqflow.pipeline.hardware import CLUSTER_THREADS
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.cost.hardware import CLUSTER_THREADS
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.layout import Layout
 
 THREADS_PER_GPU = 4

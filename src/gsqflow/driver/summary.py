@@ -2,7 +2,7 @@
 
 from gsqflow import display
 from gsqflow.export.paths import export_paths
-from gsqflow.pipeline.loaders import ROUTES
+from gsqflow.planning.notices import ROUTES
 from gsqflow.report.facts import (
     TEXT_COLUMNS,
     in_llama_cpp,

@@ -8,8 +8,8 @@ from typing import Any
 
 from gsqflow import display
 from gsqflow.files import write_json
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.result_files import LOSSES
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.store.metrics import loss_curves
 from gsqflow.store.records import Record
 from gsqflow.store.worklist import Worklist

@@ -16,7 +16,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.server import fork_server
 from gsqflow.machine import driver_fault, first_gpu
-from gsqflow.pipeline.checks import check_baseline_programs
+from gsqflow.planning.resolve.checks import check_baseline_programs
 from gsqflow.report.facts import in_llama_cpp
 from gsqflow.store import comparison
 from gsqflow.store.disk import disk_needs

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import llama_cpp
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 
 logger = logging.getLogger("gsqflow.evaluate")
 

@@ -6,9 +6,9 @@ from itertools import product
 from typing import Any
 
 from gsqflow.config.evaluation import REPLY_TOKENS
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.generation import continue_prompts, most_rows, ready_to_write
-from gsqflow.models.tokenizer import end_tokens
+from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.text.chat import apply_template
 
 RUN, REPEATS = 16, 4  # an answer loops if it has the same run of tokens this often

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gsqflow.device import windows_per_round
 from gsqflow.errors import GsqflowError
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 
 POSITIONS_PER_SLICE = 128  # bounds the logits, which are far wider than the hidden states
 LARGEST_LOSS = 700  # of a ruined model, whose perplexity would otherwise overflow

@@ -8,7 +8,7 @@ from pathlib import Path
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import llama_cpp
 from gsqflow.formats.table import fitting_type
-from gsqflow.models.gguf.header import part_paths, read_header
+from gsqflow.gguf.header import part_paths, read_header
 
 IMATRIX, QUANTIZE = "llama-imatrix", "llama-quantize"
 # Of two of one size, the first is taken. Q4_0 and its kin have given way to these.

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from gsqflow.export.folder import entry_of, write_folder
 from gsqflow.export.layers import PackedLayer
-from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
+from gsqflow.export.packed_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.export.writer import Entry, dense_entry
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import CPU
-from gsqflow.models.experts import Experts, packed_experts
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.experts.routed import Experts, packed_experts
+from gsqflow.models.sources.checkpoint import CPU
 
 
 def export_dense(

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.export.layers import PackedLayer
-from gsqflow.export.token_tables import PackedTable
+from gsqflow.export.packed_tables import PackedTable
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import dense_values
-from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.shape import write_model_config
-from gsqflow.models.sources import carried_files
+from gsqflow.models.sources.checkpoint import Checkpoint
+from gsqflow.models.sources.model_files import carried_files
 
 
 def write_folder(

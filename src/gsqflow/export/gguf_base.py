@@ -14,12 +14,12 @@ from gsqflow.errors import GsqflowError
 from gsqflow.export.gguf_model import GgufTensors, commonest_file_type
 from gsqflow.export.layers import PackedLayer, with_layers
 from gsqflow.formats.table import TYPES
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import CPU, Checkpoint, Overlay
-from gsqflow.models.gguf.assembly import FileTensor, copied, with_file_type, write_file
-from gsqflow.models.gguf.checkpoint import InFile, stored_rows, values_of
-from gsqflow.models.gguf.header import TensorPlace, read_header
-from gsqflow.models.gguf.places import Piece, Placed, Places
+from gsqflow.gguf.assembly import FileTensor, copied, with_file_type, write_file
+from gsqflow.gguf.checkpoint import InFile, stored_rows, values_of
+from gsqflow.gguf.header import TensorPlace, read_header
+from gsqflow.gguf.places import Piece, Placed, Places
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import CPU, Checkpoint, Overlay
 
 FLOAT32 = 0  # GGUF's number for the type of its norms
 

@@ -14,18 +14,18 @@ from gguf import GGML_QUANT_VERSION, GGUFWriter
 from torch import Tensor
 
 from gsqflow.errors import GsqflowError
-from gsqflow.export.gguf_metadata import rope_factors, write_metadata
 from gsqflow.export.layers import PackedLayer
-from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
+from gsqflow.export.packed_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.packing import unpack_weight
 from gsqflow.formats.table import TYPE_NAMES, TYPES, UNQUANTIZED
 from gsqflow.formats.weight import SMALLEST_SCALE
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import Checkpoint
-from gsqflow.models.gguf.assembly import padded
-from gsqflow.models.gguf.checkpoint import GgufCheckpoint, InFile, in_file_order
-from gsqflow.models.gguf.names import gguf_name
+from gsqflow.gguf.assembly import padded
+from gsqflow.gguf.checkpoint import GgufCheckpoint, InFile, in_file_order
+from gsqflow.gguf.metadata import rope_factors, write_metadata
+from gsqflow.gguf.names import gguf_name
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import Checkpoint
 
 logger = logging.getLogger("gsqflow.export")
 

@@ -15,12 +15,12 @@ from gsqflow.config.values import ROW
 from gsqflow.export.folder import entry_of, write_folder
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.module_patterns import module_patterns
-from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
+from gsqflow.export.packed_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.export.writer import Entry, stored_entry
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import FACTOR_FORMAT, FACTOR_METHOD, Checkpoint
-from gsqflow.models.experts import Experts
-from gsqflow.models.joint_experts import joint_key, usual_keys
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.experts.joint import joint_key, usual_keys
+from gsqflow.models.experts.routed import Experts
+from gsqflow.models.sources.checkpoint import FACTOR_FORMAT, FACTOR_METHOD, Checkpoint
 
 FORMAT = "pack-quantized"
 ENTRY_BYTES = 128  # the most that a tensor takes in a file's header, besides its key

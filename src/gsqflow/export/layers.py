@@ -6,9 +6,9 @@ from functools import cached_property
 
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schemes import Schemes
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.checkpoint import Checkpoint, Overlay
-from gsqflow.models.experts import Experts, expert_name
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.experts.routed import Experts, expert_name
+from gsqflow.models.sources.checkpoint import Checkpoint, Overlay
 
 
 @dataclass(frozen=True)

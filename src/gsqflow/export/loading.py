@@ -8,18 +8,18 @@ from transformers import GenerationConfig
 
 from gsqflow.errors import GsqflowError
 from gsqflow.export.paths import EXPORT_FOLDERS
-from gsqflow.models import hub, sources
-from gsqflow.models.checkpoint import CPU
 from gsqflow.models.factored import placeholder, put_factors
 from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.shape import dtype_name, read_model_config
 from gsqflow.models.skeleton import Skeleton
+from gsqflow.models.sources import hub, model_files
+from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.models.thoughts import make_thinking
 
 
 def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any) -> Any:
     folder = _folder(source, trust_remote_code)
-    if (folder / sources.ADAPTER_CONFIG).exists():
+    if (folder / model_files.ADAPTER_CONFIG).exists():
         raise GsqflowError(f"{folder} holds an adapter, which gsqflow.load wouldn't apply.")
     model = load_weights(folder, dtype, trust_remote_code, **options)
     if reasoning := read_reasoning(folder):

@@ -16,9 +16,9 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.values import ROW
 from gsqflow.export.folder import carried_keys
 from gsqflow.export.layers import PackedLayer
-from gsqflow.export.token_tables import PackedTable
+from gsqflow.export.packed_tables import PackedTable
 from gsqflow.formats.widths import stored_bits
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 
 Packing = tuple[int, int | str]  # stored bits, and the group size
 Patterns = dict[Packing | None, list[str]]  # None stands for dense

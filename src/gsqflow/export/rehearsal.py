@@ -20,12 +20,12 @@ from gsqflow.export.paths import export_paths
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.models.adapter import BlockModel
+from gsqflow.gguf.checkpoint import GgufCheckpoint
+from gsqflow.gguf.names import BASE_ROUTE
 from gsqflow.models.block import find_linears
-from gsqflow.models.checkpoint import CPU, Checkpoint, Overlay
-from gsqflow.models.gguf.checkpoint import GgufCheckpoint
-from gsqflow.models.gguf.names import BASE_ROUTE
-from gsqflow.models.tokenizer import load_tokenizer
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import CPU, Checkpoint, Overlay
+from gsqflow.models.sources.tokenizer import load_tokenizer
 from gsqflow.tensor_files import save_tensors
 
 GROUP = 32

@@ -18,9 +18,9 @@ from gsqflow.export.layers import PackedLayer
 from gsqflow.export.verification import is_same
 from gsqflow.export.writer import Entry, stored_entry, write_weights
 from gsqflow.files import link_or_copy
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import auto_class
-from gsqflow.models.experts import Experts
+from gsqflow.models.experts.routed import Experts
 from gsqflow.models.projection import EXPERT_COUNTS
 from gsqflow.models.shape import read_model_config, write_model_config
 from gsqflow.models.skeleton import no_dispatch

@@ -8,9 +8,9 @@ from torch import Tensor
 from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
 from gsqflow.export.layers import PackedLayer
-from gsqflow.export.token_tables import TABLE_WEIGHT, PackedTable
+from gsqflow.export.packed_tables import TABLE_WEIGHT, PackedTable
 from gsqflow.formats.weight import SMALLEST_SCALE
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 
 ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 

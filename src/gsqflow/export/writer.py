@@ -13,8 +13,8 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
-from gsqflow.models.checkpoint import TYPES, Checkpoint
-from gsqflow.models.sources import INDEX, MODEL_FILE
+from gsqflow.models.sources.checkpoint import TYPES, Checkpoint
+from gsqflow.models.sources.model_files import INDEX, MODEL_FILE
 
 SHARD_BYTES = 2 << 30
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}

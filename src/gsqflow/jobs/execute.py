@@ -17,7 +17,7 @@ from gsqflow.jobs.launchers import run_distributed
 from gsqflow.jobs.logs import Warnings, cause_of, log_to
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped, StopSignals
-from gsqflow.pipeline.spec import check_unchanged
+from gsqflow.planning.resolve.spec import check_unchanged
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import now, require_manifest
 from gsqflow.store.records import Record

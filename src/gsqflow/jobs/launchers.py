@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 import torch
 
 from gsqflow.errors import GsqflowError
-from gsqflow.jobs.io import Metrics
 from gsqflow.jobs.meeting import ENVIRONMENT, OUTCOME, POLL_SECONDS, STOP
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped
+from gsqflow.stage_io.io import Metrics
 from gsqflow.store.records import Usage
 
 

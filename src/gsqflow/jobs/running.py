@@ -16,13 +16,13 @@ from gsqflow.device import limit_gpu_memory, set_cpu_precision
 from gsqflow.jobs import slurm
 from gsqflow.jobs.checkpoints import CheckpointFile, CheckpointParts
 from gsqflow.jobs.gpu_check import check_collective, check_device
-from gsqflow.jobs.io import JobIO, Metrics
 from gsqflow.jobs.signals import Stopped, StopSignals
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.spec import Spec
-from gsqflow.pipeline.stages.prepare import PREFLIGHT, suits_bfloat16
-from gsqflow.pipeline.stages.train import TRAIN
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.prepare import PREFLIGHT, suits_bfloat16
+from gsqflow.planning.graph.train import TRAIN
+from gsqflow.planning.resolve.spec import Spec
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
+from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Usage, read_record
 from gsqflow.store.results import Results

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.gguf.checkpoint import GgufCheckpoint
 from gsqflow.models.block import Block, Parameters
-from gsqflow.models.gguf.checkpoint import GgufCheckpoint
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from torch.func import functional_call
 from gsqflow.device import portions
 from gsqflow.formats.binary_factors import THIN_IN, THIN_OUT
 from gsqflow.models.cpu_attention import quick_attention
-from gsqflow.models.expert_layout import is_experts
-from gsqflow.models.experts import Experts, ReadExperts
-from gsqflow.models.routing import Dispatch
+from gsqflow.models.experts.layout import is_experts
+from gsqflow.models.experts.routed import Experts, ReadExperts
+from gsqflow.models.experts.routing import Dispatch
 from gsqflow.models.states import Arguments, States, filled, left_behind
 
 # Each distinct input, under the names of the linears that read it.

@@ -24,7 +24,7 @@ from transformers.pytorch_utils import Conv1D
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.shape import read_model_config
-from gsqflow.models.sources import NAMED_WEIGHTS
+from gsqflow.models.sources.model_files import NAMED_WEIGHTS
 
 # Architectures that transformers has, under names that it doesn't know.
 ALIASES = {"kimi_k2": "deepseek_v3"}

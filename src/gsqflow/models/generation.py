@@ -14,11 +14,11 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from gsqflow.device import free_bytes, matmul_type, portions
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import cache_argument
 from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.cpu_linear import FEW_ROWS
-from gsqflow.models.tokenizer import end_tokens
+from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.seeds import derive_seed
 
 logger = logging.getLogger(__name__)

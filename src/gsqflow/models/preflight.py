@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gsqflow.device import precision
 from gsqflow.errors import GsqflowError
-from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block, hidden_of
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.states import States
 
 PROBE_SHAPE = (2, 16)

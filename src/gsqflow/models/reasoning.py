@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from gsqflow.errors import GsqflowError
 from gsqflow.json_values import read_json_object
-from gsqflow.models.sources import CONFIG
+from gsqflow.models.sources.model_files import CONFIG
 
 KEY, FORMAT = "gsqflow_reasoning", 1
 LATENT_TOKENS = ("<|start-latent|>", "<|latent|>", "<|end-latent|>")

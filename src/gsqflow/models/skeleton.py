@@ -25,11 +25,11 @@ from transformers.utils.logging import disable_progress_bar
 
 from gsqflow.errors import GsqflowError
 from gsqflow.models.building import build_empty, replace_transposed_linears
-from gsqflow.models.checkpoint import Checkpoint
 from gsqflow.models.cpu_linear import speed_up_linears
-from gsqflow.models.expert_layout import BIAS
-from gsqflow.models.experts import Experts, find_experts
-from gsqflow.models.routing import DOWN, GATE_UP, UP
+from gsqflow.models.experts.layout import BIAS
+from gsqflow.models.experts.routed import Experts, find_experts
+from gsqflow.models.experts.routing import DOWN, GATE_UP, UP
+from gsqflow.models.sources.checkpoint import Checkpoint
 
 _EXPERT_LINEAR = re.compile(r"(?P<module>.*)\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
 # The conversions that merely stack experts' linears, as (operation, dimension).

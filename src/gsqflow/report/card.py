@@ -8,9 +8,9 @@ import yaml
 
 from gsqflow.config.yaml_files import front_matter
 from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
-from gsqflow.models.sources import MODEL_CARD, matching
-from gsqflow.pipeline.methods import method_of
-from gsqflow.pipeline.spec import Spec
+from gsqflow.models.sources.model_files import MODEL_CARD, matching
+from gsqflow.planning.graph.methods import method_of
+from gsqflow.planning.resolve.spec import Spec
 from gsqflow.report import facts
 from gsqflow.report.recipe import local_sources, recipe_of
 from gsqflow.store.worklist import Worklist

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.graph.job import Job
 from gsqflow.report import weights
 from gsqflow.store.metrics import loss_curves, loss_span
 from gsqflow.store.worklist import Worklist

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.metrics import loss_curves, loss_span
 from gsqflow.store.worklist import Worklist
 

@@ -9,9 +9,9 @@ from gsqflow import display
 from gsqflow.config.evaluation import CALIBRATION
 from gsqflow.evaluation.tasks import SUBJECTS
 from gsqflow.export.paths import EXPORT_PATHS, export_paths
-from gsqflow.pipeline.loaders import notices
-from gsqflow.pipeline.result_files import SAMPLES
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.graph.result_files import SAMPLES
+from gsqflow.planning.notices import notices
 from gsqflow.report import weights
 from gsqflow.report.recipe import local_sources, public_text_name
 from gsqflow.store.metrics import describe_score, task_rows

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from gsqflow.gguf.header import Header
 from gsqflow.json_values import read_json_object
-from gsqflow.models.gguf.header import Header
 
 MODELFILE = "Modelfile"
 # Ollama's names for the sampling defaults that a file's header holds.

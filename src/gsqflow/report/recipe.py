@@ -12,7 +12,7 @@ from gsqflow.config.schema import TABLES, Config, size_name
 from gsqflow.config.text import GENERATED, Data, Text
 from gsqflow.config.values import merged
 from gsqflow.config.whole_model import UNKEYED
-from gsqflow.pipeline.spec import Spec
+from gsqflow.planning.resolve.spec import Spec
 
 OWN_TEXT, OWN_FILE = "the publisher's own text", "the file that was refined"
 CONVERTED = "the 16-bit file from llama.cpp's converter"

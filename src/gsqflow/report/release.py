@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gsqflow.config import allocation_file
-from gsqflow.models.sources import LEGAL_FILES, carried_files
+from gsqflow.models.sources.model_files import LEGAL_FILES, carried_files
 from gsqflow.report import weights
 from gsqflow.report.modelfile import MODELFILE, modelfile
 from gsqflow.report.release_card import card_files

@@ -11,8 +11,8 @@ from typing import Any
 from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
 from gsqflow.files import file_digest
 from gsqflow.formats.mixes import MIXES
-from gsqflow.models.gguf.assembly import split_parts
-from gsqflow.models.gguf.header import read_header
+from gsqflow.gguf.assembly import split_parts
+from gsqflow.gguf.header import read_header
 from gsqflow.report import facts, weights
 from gsqflow.store.release import ReleaseFile, projector_of
 from gsqflow.store.results import WEIGHTS_SUFFIXES

@@ -14,8 +14,8 @@ from safetensors import safe_open
 
 from gsqflow.export.paths import GGUF_FILE
 from gsqflow.formats.table import TYPE_NAMES
-from gsqflow.models.gguf.header import Header, TensorPlace, read_header
-from gsqflow.models.joint_experts import usual_keys
+from gsqflow.gguf.header import Header, TensorPlace, read_header
+from gsqflow.models.experts.joint import usual_keys
 from gsqflow.store.worklist import Worklist
 
 METADATA = "metadata"

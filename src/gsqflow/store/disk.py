@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gsqflow.files import size_on_disk
-from gsqflow.pipeline.estimates import Estimates
+from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.store.worklist import Worklist
 
 # Estimates are rough, so only a run that needs clearly more than there is gets refused.

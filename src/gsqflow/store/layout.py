@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gsqflow.config.variants import FOLDER as VARIANTS
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.stage import ROUTED_TOKENS
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.graph.stage import ROUTED_TOKENS
 
 RECORD, REPORT, CARD = "result.json", "report.html", "README.md"
 SWEEP_MARK = ".sweep"  # in the folder of a sweep's variants

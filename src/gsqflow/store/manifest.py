@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
-from gsqflow.pipeline.spec import Spec
+from gsqflow.planning.resolve.spec import Spec
 from gsqflow.store.layout import Layout
 from gsqflow.store.migrations import upgraded_manifest
 from gsqflow.store.records import read_versioned

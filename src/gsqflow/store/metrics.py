@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.result_files import LOSSES
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.store.records import Record
 
 KEPT = {"gptq": "GPTQ", "file": "the file's", "packed": "the packed model"}

@@ -13,9 +13,9 @@ from gsqflow.config.schema import Config
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
 from gsqflow.errors import GsqflowError
 from gsqflow.files import is_locked, locked
-from gsqflow.pipeline.checks import check_baseline, check_output, check_projector
-from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.spec import resolve
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.resolve.checks import check_baseline, check_output, check_projector
+from gsqflow.planning.resolve.spec import resolve
 from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.manifest import read_manifest, require_manifest
 from gsqflow.store.ownership import check_inputs

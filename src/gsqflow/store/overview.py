@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.manifest import manifest_damage, read_manifest
 from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status

@@ -9,9 +9,9 @@ from gsqflow.config.schema import Config
 from gsqflow.config.text import GENERATED
 from gsqflow.config.variants import FOLDER
 from gsqflow.errors import GsqflowError
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.result_files import ANSWERS, LAYERS_TABLE, METRICS, TRAINED_MODEL
-from gsqflow.pipeline.stages.train import TRAINED
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.result_files import ANSWERS, LAYERS_TABLE, METRICS, TRAINED_MODEL
+from gsqflow.planning.graph.train import TRAINED
 from gsqflow.store.checksummed import is_as_written
 from gsqflow.store.layout import RECORD, REPORT, Layout
 from gsqflow.store.records import read_versioned

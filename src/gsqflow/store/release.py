@@ -9,9 +9,9 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from gsqflow.files import digest_of, file_digest, link_or_copy, replacing, write_json
-from gsqflow.models.gguf.assembly import Data
-from gsqflow.models.sources import MODEL_CARD
-from gsqflow.pipeline.result_files import PROJECTOR
+from gsqflow.gguf.assembly import Data
+from gsqflow.models.sources.model_files import MODEL_CARD
+from gsqflow.planning.graph.result_files import PROJECTOR
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import read_versioned
 from gsqflow.store.results import Results

@@ -14,8 +14,8 @@ from gsqflow.activations.chunks import find_chunk_damage
 from gsqflow.errors import GsqflowError
 from gsqflow.export.paths import GGUF_FILE
 from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, replacing
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.checksummed import is_as_written
 from gsqflow.store.layout import CARD, RECORD, Layout, result_patterns
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record

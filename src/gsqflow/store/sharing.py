@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gsqflow.files import link_tree, remove
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.layout import RECORD, Layout
 from gsqflow.store.records import Record
 from gsqflow.store.results import Results, is_dropped

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from gsqflow.files import write_json
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import Usage, read_versioned
 

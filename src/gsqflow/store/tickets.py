@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from gsqflow.files import replacing
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.stages import STAGES
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.layout import Layout
 from gsqflow.store.records import read_versioned
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from gsqflow import display
-from gsqflow.pipeline.estimates import Estimates
-from gsqflow.pipeline.job import Job
+from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.graph.job import Job
 from gsqflow.portions import USABLE_SHARE
 from gsqflow.store.disk import DiskNeeds
 from gsqflow.store.worklist import Worklist

@@ -5,9 +5,9 @@ from copy import copy
 from pathlib import Path
 
 from gsqflow.files import remove
-from gsqflow.pipeline.job import Job
-from gsqflow.pipeline.plan import Plan
-from gsqflow.pipeline.stage import LAYER_INPUTS
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.graph.stage import LAYER_INPUTS
 from gsqflow.store.layout import RECORD, Layout, keyed_entries
 from gsqflow.store.records import Record, Usage, read_record
 from gsqflow.store.results import Results, is_dropped

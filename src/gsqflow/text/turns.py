@@ -4,7 +4,7 @@ import re
 from itertools import takewhile
 from typing import Any
 
-from gsqflow.models.tokenizer import end_tokens
+from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.text.chat import REASONING_FIELDS, Message, apply_template
 
 # Private-use characters, which no template alters.

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from gsqflow.config.schema import Cuda
-from gsqflow.models.checkpoint import CPU
+from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.state import Resumable
 from gsqflow.training.triton_support import uses_triton

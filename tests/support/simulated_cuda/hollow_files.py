@@ -9,7 +9,7 @@ import torch
 from gsqflow import files, tensor_files
 from gsqflow.activations import chunks, stream
 from gsqflow.jobs.checkpoints import CheckpointFile
-from gsqflow.models.checkpoint import TYPES, Checkpoint
+from gsqflow.models.sources.checkpoint import TYPES, Checkpoint
 from support.simulated_cuda.hollow import MOST_REAL
 from support.simulated_cuda.state import state
 

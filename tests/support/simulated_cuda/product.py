@@ -7,8 +7,8 @@ from unittest.mock import patch
 import torch
 
 from gsqflow.config.loading import read_values, with_changes
-from gsqflow.pipeline.stages import STAGES
-from gsqflow.pipeline.stages.baseline import PROGRAMS
+from gsqflow.planning.graph.baseline import PROGRAMS
+from gsqflow.planning.graph.registry import STAGES
 from gsqflow.training.loss import NormalizedError
 from support import direct
 

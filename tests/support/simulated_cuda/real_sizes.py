@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gsqflow.jobs import execute, running
 from gsqflow.models import generation
-from gsqflow.pipeline.estimates import Estimates
-from gsqflow.pipeline.result_files import TOKENS
+from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.graph.result_files import TOKENS
 from support.direct import Direct
 from support.simulated_cuda import product
 from support.simulated_cuda.hollow import hollow_out

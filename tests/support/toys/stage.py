@@ -23,7 +23,7 @@ JOBS = (
     "export, evaluate, *tasks]",
     'export, evaluate, *tasks, self._on_packs(finish.TALLY, {"unit": "ones"}, self.packs, {})]',
 )
-JOBS_IMPORT = "from gsqflow.pipeline.stages import finish\n"
+JOBS_IMPORT = "from gsqflow.planning.graph.registry import finish\n"
 RULE = """
 
 rule tally:

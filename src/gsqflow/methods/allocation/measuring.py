@@ -24,8 +24,8 @@ from gsqflow.methods.allocation.routed import RoutedSensitivity
 from gsqflow.methods.allocation.sensitivity import Sensitivity
 from gsqflow.methods.gptq.layer import solver_for
 from gsqflow.methods.gptq.solver import Curvature, Runs, factor_hessian, flat_curvature, shrunk
-from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.states import States, is_shared
 from gsqflow.tensor_files import load_tensors, save_tensors
 from gsqflow.training.objectives.logits import positions_per_slice

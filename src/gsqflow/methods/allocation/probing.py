@@ -13,8 +13,8 @@ from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.scoring import divergences
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
-from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block, Parameters
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.states import States
 from gsqflow.training.runtime import Runtime
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.device import block_precision
 from gsqflow.methods.allocation.sensitivity import Sensitivity
-from gsqflow.models.experts import Experts
-from gsqflow.models.routing import DOWN, Dispatch, first_stack
+from gsqflow.models.experts.routed import Experts
+from gsqflow.models.experts.routing import DOWN, Dispatch, first_stack
 
 
 class RoutedSensitivity:

@@ -13,8 +13,8 @@ from gsqflow.device import matmul_type
 from gsqflow.methods.distill.bundle import Bundle, ByteBundle
 from gsqflow.methods.distill.codes import Draw
 from gsqflow.methods.distill.weights import LayerWeights, Tensors, Trained
-from gsqflow.models.adapter import BlockModel
-from gsqflow.models.experts import expert_name, stacks_from
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.experts.routed import expert_name, stacks_from
 from gsqflow.models.states import States
 from gsqflow.process_group import ProcessGroup
 from gsqflow.seeds import derive_seed

@@ -18,7 +18,7 @@ from gsqflow.methods.distill.trainer import (
     Teacher,
 )
 from gsqflow.methods.gsq.step import GumbelSchedule
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 from gsqflow.training.loop import train
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.whole_model import Diverged

@@ -20,7 +20,7 @@ from gsqflow.methods.gptq.solver import (
     remedy,
     shrunk,
 )
-from gsqflow.models.routing import DOWN, ExpertFunction, Stacks
+from gsqflow.models.experts.routing import DOWN, ExpertFunction, Stacks
 from gsqflow.training.runtime import Report
 
 # Of Hessians, whose factors are held in float64.

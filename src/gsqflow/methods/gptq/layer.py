@@ -28,8 +28,8 @@ from gsqflow.methods.gptq.solver import (
     remedy,
     shrunk,
 )
-from gsqflow.models.adapter import BlockModel
 from gsqflow.models.block import Block
+from gsqflow.models.block_model import BlockModel
 
 logger = logging.getLogger("gsqflow.gptq")
 

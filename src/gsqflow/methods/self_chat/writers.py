@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from gsqflow.config.evaluation import Server
 from gsqflow.evaluation.server import first_choice
 from gsqflow.models.generation import continue_prompts
-from gsqflow.models.tokenizer import end_tokens
+from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.text.chat import REASONING_FIELDS, Message
 from gsqflow.text.turns import Turns
 

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from gsqflow.methods.train.rows import Batch, Encoder, Row
 from gsqflow.models.building import cache_argument
-from gsqflow.models.tokenizer import end_tokens
+from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 
 T = TypeVar("T")

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.train.rows import Encoder
-from gsqflow.models.adapter import find_blocks
+from gsqflow.models.block_model import find_blocks
 from gsqflow.models.building import build_empty, dense_values
 from gsqflow.models.reasoning import KEY, LATENT_TOKENS, Reasoning
 from gsqflow.models.shape import dtype_name, write_model_config
-from gsqflow.models.sources import carried_files
+from gsqflow.models.sources.model_files import carried_files
 from gsqflow.models.thoughts import thinking_forward
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.whole_model import sharding, whole

@@ -12,7 +12,7 @@ import numpy as np
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.train.examples import Example
 from gsqflow.methods.train.rows import NO_LABEL, Encoder, Row
-from gsqflow.models.tokenizer import check_embedded
+from gsqflow.models.sources.tokenizer import check_embedded
 from gsqflow.text.documents import Passage
 from gsqflow.text.turns import Turns
 from gsqflow.text.windows import cut_windows, encoded

@@ -12,8 +12,8 @@ from gsqflow.activations.pool import Pool, joined, numbered
 from gsqflow.activations.prefetch import Prefetcher, Tensors
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.device import block_precision, matmul_type, micro_batch
-from gsqflow.models.experts import Experts
-from gsqflow.models.routing import DOWN, Dispatch
+from gsqflow.models.experts.routed import Experts
+from gsqflow.models.experts.routing import DOWN, Dispatch
 from gsqflow.tensor_files import load_tensors, save_tensors
 from gsqflow.training.loss import CHANNEL_SEQUENCES, error_named
 from gsqflow.training.objectives.workspace import Workspace

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.device import block_precision
-from gsqflow.models.adapter import BlockModel
+from gsqflow.models.block_model import BlockModel
 
 # On a CPU, larger tensors come straight from the system each time, which is slow.
 LOGITS_PER_SLICE = {"cpu": 7 << 20, "cuda": 1 << 27}

@@ -1,0 +1,1 @@
+"""The GGUF file: reading it, finding a model's weights in it, and writing it."""

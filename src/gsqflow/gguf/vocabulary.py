@@ -1,0 +1,142 @@
+"""A tokenizer as llama.cpp reads it."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from gsqflow.errors import GsqflowError
+from gsqflow.models.sources.tokenizer import end_tokens
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp has each way of splitting text built in, under a name.
+SPLITTERS = {
+    (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
+    (_WORDS + r"\p{N}" + _REST,): "qwen2",
+    ("single digits", "words"): "smollm",
+    ("words",): "gpt-2",
+}
+SPACE = "\u2581"  # SentencePiece's
+# llama.cpp stops at a token of one of these names, whether or not the file says that it should.
+STOP_NAMES = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>"),
+    *("<|endoftext|>", "<|end_of_text|>"),
+)
+STOP_ROLES = ("eom", "eot")  # besides `eos`
+# It normalizes no text. The converter passes over NFC too, since typed text is in that form.
+HARMLESS_NORMALIZERS = ("Sequence", "NFC")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        """Refuses a tokenizer that llama.cpp would apply differently."""
+        folder = Path(tokenizer.name_or_path)
+        path, self._tokenizer = folder / "tokenizer.json", tokenizer
+        if not (path.is_file() or hasattr(tokenizer, "backend_tokenizer")):
+            raise GsqflowError(f"export: gguf needs a tokenizer.json, and {folder} has none.")
+        text = path.read_text("utf-8") if path.is_file() else tokenizer.backend_tokenizer.to_str()
+        self._description = json.loads(text)
+        model = self._description["model"]
+        self._merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ())]
+        self._splitter = SPLITTERS.get(tuple(_splits(self._description.get("pre_tokenizer"))))
+        if not self._merges or not (self._splitter or model.get("byte_fallback")):
+            raise GsqflowError(
+                "export: gguf takes SentencePiece BPE tokenizers, and byte-level ones that split "
+                f"text as Llama 3, Qwen, SmolLM or GPT-2 do. That of {folder} is none of these."
+            )
+        for step in _steps(self._description.get("normalizer")):
+            marks_spaces = SPACE in (step.get("prepend"), step.get("content"))
+            if step["type"] not in HARMLESS_NORMALIZERS and not marks_spaces:
+                raise GsqflowError(
+                    f"export: llama.cpp can't apply this tokenizer's {step['type']} normalizer."
+                )
+
+    def write(self, writer: GGUFWriter, size: int) -> None:
+        """`size` is the number of embeddings."""
+        tokenizer = self._tokenizer
+        known = {number: token for token, number in tokenizer.get_vocab().items()}
+        tokens = [known.get(number, f"[PAD{number}]") for number in range(size)]
+        writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
+        writer.add_tokenizer_pre(self._splitter or "default")
+        writer.add_token_list(tokens)
+        added = tokenizer.added_tokens_decoder
+        writer.add_token_types([self._type(n, known.get(n), added.get(n)) for n in range(size)])
+        if self._splitter:
+            writer.add_token_merges(list(map(" ".join, self._merges)))
+        else:
+            # llama.cpp joins the pair whose token scores highest, as the earliest merge would.
+            ranks = {"".join(pair): -1.0 - n for n, pair in reversed(list(enumerate(self._merges)))}
+            writer.add_token_scores([ranks.get(token, -1e9) for token in tokens])
+            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
+        roles = {
+            role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "unk", "pad")
+        }
+        for role, number in (roles | self._stop_roles(tokens)).items():
+            if number is not None and number < size:
+                getattr(writer, f"add_{role}_token_id")(number)
+        marked, plain = (tokenizer("a", add_special_tokens=add).input_ids for add in (True, False))
+        if marked not in [
+            [*a, *plain, *b] for a in ([], [roles["bos"]]) for b in ([], [roles["eos"]])
+        ]:
+            raise GsqflowError(
+                "export: this tokenizer adds more than a start and an end token to each text, "
+                "which llama.cpp can't."
+            )
+        writer.add_add_bos_token(marked[0] == tokenizer.bos_token_id)
+        writer.add_add_eos_token(marked[-1] == tokenizer.eos_token_id)
+        if isinstance(template := tokenizer.chat_template, dict):
+            template = [{"name": name, "template": text} for name, text in template.items()]
+        if template:
+            writer.add_chat_template(template)
+
+    def _stop_roles(self, tokens: list[str]) -> dict[str, int]:
+        """Give each token that ends generation a role at which llama.cpp stops."""
+        ends = [number for number in end_tokens(self._tokenizer) if 0 <= number < len(tokens)]
+        unknown = [number for number in ends[1:] if tokens[number] not in STOP_NAMES]
+        if len(unknown) > len(STOP_ROLES):
+            raise GsqflowError(
+                f"export: the model stops at {', '.join(tokens[number] for number in ends)}, and a "
+                "GGUF file can name only three such tokens. List fewer under eos_token_id in its "
+                "generation_config.json, or set `export: hf`."
+            )
+        numbers = [*ends[:1], *reversed(unknown or ends[1:][-1:])]
+        return dict(zip(("eos", *STOP_ROLES), numbers, strict=False))
+
+    def _type(self, number: int, token: str | None, added: Any) -> TokenType:
+        if token is None:
+            return TokenType.UNUSED
+        if not self._splitter and number == self._tokenizer.unk_token_id:
+            return TokenType.UNKNOWN
+        if not self._splitter and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            return TokenType.BYTE
+        if added is None:
+            return TokenType.NORMAL
+        return TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+
+
+def _steps(normalizer: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if normalizer:
+        yield normalizer
+        for inner in normalizer.get("normalizers", ()):
+            yield from _steps(inner)
+
+
+def _splits(step: dict[str, Any] | None) -> Iterator[str]:
+    """Name each step of a pre-tokenizer that splits text."""
+    if not step:
+        return
+    if step["type"] == "Sequence":
+        for inner in step["pretokenizers"]:
+            yield from _splits(inner)
+    elif step["type"] == "Split":
+        yield step["pattern"].get("Regex", "")
+    elif step["type"] == "Digits" and step["individual_digits"]:
+        yield "single digits"
+    elif step["type"] != "ByteLevel" or step["add_prefix_space"]:
+        yield "unknown"
+    elif step.get("use_regex", True):
+        yield "words"

@@ -1,1 +1,0 @@
-"""Reading a GGUF file as a model's weights."""

@@ -1,0 +1,116 @@
+"""Fetching a model from the hub, and saying why that fails."""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gsqflow.errors import GsqflowError
+from gsqflow.models.sources import model_files
+
+
+def is_hub_id(model: str) -> bool:
+    if Path(model).is_dir():
+        return False
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or Path(model).exists():
+        raise GsqflowError(f"model: there is no folder {Path(model).absolute()}.")
+    return True
+
+
+def hub_snapshot(model: str, revision: str | None) -> Path:
+    """Return the model's folder in the hub's cache, fetching config.json at most."""
+    # Imported here, since a run on a local model shouldn't wait for it.
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    with hub_errors("model", model):
+        cached = try_to_load_from_cache(model, model_files.CONFIG, revision=revision)
+        if not isinstance(cached, str):
+            cached = hf_hub_download(model, model_files.CONFIG, revision=revision)
+    return Path(cached).parent
+
+
+def download_small_files(model: str, folder: Path, with_code: bool, with_adapter: bool) -> None:
+    """Fetch all but the weights, which can then be spared if the model is refused."""
+    patterns = [
+        model_files.CONFIG,
+        model_files.INDEX,
+        model_files.MODEL_CARD,
+        model_files.ADAPTER_CONFIG,
+    ]
+    patterns += model_files.TOKENIZER_FILES + model_files.EXTRA_FILES
+    patterns += model_files.CODE_FILES if with_code else ()
+    patterns += [model_files.ADAPTER_WEIGHTS] if with_adapter else ()
+    download(model, folder, patterns)
+
+
+def download_weights(model: str, folder: Path) -> None:
+    download(
+        model, folder, [glob.escape(model_files.named_weights(folder) or model_files.MODEL_FILE)]
+    )
+    if missing := [
+        name for name in model_files.weight_names(folder) if not (folder / name).exists()
+    ]:
+        download(model, folder, map(glob.escape, missing))
+
+
+def download(model: str, folder: Path, patterns: Iterable[str]) -> None:
+    """Fetch those of the commit's files that match."""
+    from huggingface_hub import snapshot_download
+
+    with hub_errors("model", model):
+        snapshot_download(
+            model, revision=folder.name, allow_patterns=[*patterns], ignore_patterns="original/*"
+        )
+
+
+def check_dataset(name: str, revision: str | None) -> None:
+    from huggingface_hub import HfApi
+
+    with hub_errors("source", name):
+        HfApi().dataset_info(name, revision=revision)
+
+
+@contextmanager
+def hub_errors(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except GsqflowError:
+        raise
+    # The hub's client lets its HTTP library's errors through, and they share no base class.
+    except Exception as error:
+        raise GsqflowError(_explain(error, key, name)) from error
+
+
+def _explain(error: BaseException, key: str, name: str) -> str:
+    from huggingface_hub import errors, is_offline_mode
+
+    # The client blames the connection for whatever kept it from a file. The cause knows better.
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    opening = f"{key}: {name} is not a folder here, and"
+    if is_offline_mode():
+        return (
+            f"{opening} offline mode is on, while the hub's cache lacks what is needed of it. "
+            "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, or fetch it with `hf download`."
+        )
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{opening} the hub doesn't know it. Check the name; if it is private, run "
+            "`hf auth login`."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"revision: {name} has no such branch, tag or commit."
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"{key}: {name} has no config.json on the hub, so it is no whole transformers model."
+    if isinstance(error, errors.HfHubHTTPError):
+        code = error.response.status_code
+        if code in (401, 403):
+            return (
+                f"{opening} the hub refuses access to it ({code}). Check that your token may read "
+                "it, with `hf auth whoami`, and that no proxy or mirror blocks it."
+            )
+        return f"{opening} the hub answers {code}. Try again later."
+    return f"{opening} can't be fetched from the hub: {' '.join(str(error).split()[:40])}"

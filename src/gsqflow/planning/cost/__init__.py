@@ -1,0 +1,1 @@
+"""What a plan will take in time, memory and disk."""

@@ -1,0 +1,101 @@
+"""What there is to declare of a stage."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from gsqflow.config.groups import QK
+from gsqflow.config.schema import Config
+from gsqflow.config.whole_model import WholeModelTraining
+from gsqflow.planning.graph.result_files import PACKED, WEIGHTS
+from gsqflow.planning.graph.settings import Settings
+
+if TYPE_CHECKING:
+    from gsqflow.planning.cost.workload import Cost, Workload
+
+KeyedValues = dict[str, Any]
+# What a job makes: a result that lasts, or activations that go once their readers have finished.
+RESULT, LAYER_INPUTS, ROUTED_TOKENS = "result", "layer inputs", "routed tokens"
+LAYER_FOLDERS = "layers/*/*"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a job's work is started."""
+
+    processes: int = 1  # each with a GPU, if the job uses any
+    by_ray: bool = False
+    ray_address: str | None = None  # of a cluster that does the work, while the job only waits
+    micro_batch: int | None = None  # of a job that trains the whole model
+    activation_checkpointing: bool = True  # likewise
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.processes > 1 or self.by_ray
+
+
+def always(_: KeyedValues) -> bool:
+    return True
+
+
+def never(_: KeyedValues) -> bool:
+    return False
+
+
+def alone(_values: KeyedValues, _config: Config) -> Launch:
+    return Launch()
+
+
+def on_all_gpus(values: KeyedValues, config: Config) -> Launch:
+    """A layer's training shares out its windows, if it takes steps on any."""
+    return Launch(config.gpus if values["steps"] and values.get("phase") != QK else 1)
+
+
+def whole_model_launch(own: WholeModelTraining, config: Config) -> Launch:
+    processes, by_ray = own.gpus or config.gpus, own.launcher == "ray"
+    return Launch(processes, by_ray, own.ray_address, own.micro_batch, own.activation_checkpointing)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    name: str  # also that of its script in stages/, and of its rule
+    version: int  # raise it when results change in meaning, so that old ones aren't reused
+    settings: type[Settings]
+    inputs: tuple[str, ...]  # the roles of the results that its jobs may read
+    folders: str  # a glob for its jobs' names, which are the folders of their results
+    cost: Callable[["Workload"], "Cost"]
+    output: str = RESULT
+    files: tuple[str, ...] = ()  # the main ones of a result
+    published: tuple[str, ...] = ()  # entries that also appear at the top of the output folder
+    uses_gpu: Callable[[KeyedValues], bool] = always
+    launch: Callable[[KeyedValues, Config], Launch] = alone
+    trains: bool = False  # whether it has `steps`, checkpoints and held-out losses
+    resumes: bool = False  # whether it has checkpoints, though it doesn't train
+    initialized_by: str | None = None  # the role of the weights that it trains
+    on_experts: bool = False  # whether it works on a layer's routed experts
+    to_save_memory: str = (
+        "It needs a machine that has more."  # what a user can change, if its jobs don't fit
+    )
+    drops: str | None = None  # the stage whose files it deletes, without `keep_hessians`
+    reads_text: bool = False  # whether it opens the user's text or task files
+
+    @property
+    def makes_activations(self) -> bool:
+        return self.output != RESULT
+
+    @property
+    def per_layer(self) -> bool:
+        return self.folders == LAYER_FOLDERS
+
+    @property
+    def trains_a_layer(self) -> bool:
+        return self.trains and self.per_layer
+
+    @property
+    def holds_layer_tensors(self) -> bool:
+        """Whether its results are among a layer's own, which `--layer` alone selects."""
+        return self.per_layer and bool(self.files)
+
+    @property
+    def holds_layer_weights(self) -> bool:
+        return self.per_layer and (WEIGHTS in self.files or PACKED in self.files)

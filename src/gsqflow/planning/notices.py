@@ -1,0 +1,61 @@
+"""What loaders are known to misread or to lack, so that users hear of it before a run."""
+
+from gsqflow import display
+from gsqflow.config.text import TRAIN_EXAMPLES
+from gsqflow.formats.widths import stored_bits
+from gsqflow.planning.engines import vllm_refusals
+from gsqflow.planning.graph.methods import method_of
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.resolve.gguf_plan import gguf_notices
+from gsqflow.planning.resolve.table_choices import table_notices
+
+# Their experts are stored as one tensor, for which transformers has no packed form.
+FUSED_EXPERTS = ("granitemoe", "gemma4", "qwen3_vl_moe", "gpt_oss")
+USUAL_MEMORY = 8e9
+ROUTES = "Load it with `gsqflow.load`, or add `dense` to `export` for a dequantized copy."
+
+
+def stock_loader_problem(plan: Plan) -> str | None:
+    shape = plan.spec.model.shape
+    meant_for_it = "hf" in plan.config.export and method_of(plan.config).stock_loaders_read_it
+    if meant_for_it and shape.text_family == "gpt2":
+        return "it can't unpack gpt2's linears, which are transposed"
+    if not meant_for_it or not shape.experts:
+        return None
+    schemes = [plan.choices[n].experts if n in plan.choices else None for n in shape.experts.layers]
+    if shape.text_family.startswith(FUSED_EXPERTS):
+        return f"it can't unpack {shape.text_family}'s experts" if any(schemes) else None
+    if not all(schemes):
+        return "once anything is packed, it expects all routed experts to be"
+    if len({(stored_bits(each.bits), each.group_size) for each in schemes if each}) > 1:
+        return "it takes one layer's bits and group size for the experts of all"
+    return None
+
+
+def notices(plan: Plan) -> list[str]:
+    config, shape = plan.config, plan.spec.model.shape
+    found = [*plan.spec.fallbacks, *table_notices(config, shape), *gguf_notices(config, shape)]
+    found += method_of(plan.config).notices(plan.sizes) + vllm_refusals(plan)
+    if shape.latents:
+        found.append(
+            "This model answers after latent thoughts, which only `gsqflow.load` gives it. Stock "
+            "transformers, vLLM and llama.cpp can't run it that way, and would answer wrongly."
+        )
+    if shape.latents and not config.data.share_of(TRAIN_EXAMPLES):
+        found.append(
+            f"Calibration sees latent thoughts only in `train`'s `{TRAIN_EXAMPLES}`, and "
+            "data.source has none."
+        )
+    if shape.latents and (config.eval.tasks or config.eval.replies):
+        found.append("eval.tasks and eval.replies ask this model without its latent thoughts.")
+    if problem := stock_loader_problem(plan):
+        found.append(
+            f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
+        )
+    local = any(job.stage == "task" and job.uses_gpu for job in plan.jobs.values())
+    if local and (needed := 4 * plan.sizes.model_weights) > USUAL_MEMORY:
+        found.append(
+            f"Tasks will hold the whole model: {display.size(needed)} on a GPU, and twice that on "
+            "a CPU. If you lack that, name servers in eval.server and eval.base_server."
+        )
+    return found

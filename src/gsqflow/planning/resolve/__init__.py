@@ -1,0 +1,1 @@
+"""The config against the model: its sources, checks, types and budgets."""

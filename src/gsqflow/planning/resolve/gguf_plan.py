@@ -1,0 +1,158 @@
+"""What a run in GGUF's types will hold, and whether it can, settled before any job starts."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from gsqflow.config.schema import EMBEDDING, Config
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.mixes import MIXES
+from gsqflow.formats.table import TYPES, UNQUANTIZED
+from gsqflow.gguf.names import BASE_ROUTE, FAMILIES, ROPE_TYPES, TABLE_PARAMETERS
+from gsqflow.models.shape import ModelShape, read_model_config
+from gsqflow.planning.resolve.choice import projected_names
+from gsqflow.planning.resolve.gguf_base import with_reshaped
+from gsqflow.planning.resolve.gguf_types import Fallback, quantized_modules, with_types
+from gsqflow.planning.resolve.table_choices import quantized_tables, stored_tables
+
+
+def settle_formats(config: Config, shape: ModelShape, folder: Path) -> tuple[Config, list[str]]:
+    """Also return a notice of each fallback, which the settled config no longer shows."""
+    if config.init_gguf or ("gguf" in config.export and not config.gguf.from_converter):
+        _check_model(config, shape, folder)
+    if not config.uses_gguf_types:
+        return config, []
+    _check_settings(config, shape)
+    config, fallbacks = with_types(config, shape)
+    notices = _fallback_notices(fallbacks, len(list(quantized_modules(config, shape))))
+    if not config.gguf.from_converter:
+        return config, notices
+    config, reshaped = with_reshaped(config, shape, folder)
+    return config, notices + reshaped
+
+
+def gguf_settings(config: Config, shape: ModelShape) -> dict[str, Any]:
+    """Return all that decides a file, besides the tensors that jobs make."""
+    if config.gguf.from_converter:  # whose file has the name, and all that isn't quantized
+        return {"avoid": sorted(config.gguf.avoid)}
+    plain: dict[str, Any] = {
+        f"model.layers.{layer}.{name}.weight": choice
+        for layer, entries in config.formats.items()
+        for name, choice in entries.items()
+    }
+    for name, table_choice in stored_tables(config, shape).items():
+        plain[TABLE_PARAMETERS[EMBEDDING if shape.tied else name]] = table_choice
+    plain = {key: choice for key, choice in plain.items() if choice in UNQUANTIZED}
+    settings = {"avoid": sorted(config.gguf.avoid), "name": Path(config.model).name}
+    return settings | ({"plain": plain} if plain else {})
+
+
+def check_exports(config: Config, shape: ModelShape) -> None:
+    schemes = [each for _, _, each, _ in quantized_modules(config, shape)]
+    if config.distill.steps and not schemes:
+        raise GsqflowError("distill: this config quantizes no layer that could be distilled.")
+    tables = (choice for choice in quantized_tables(config, shape).values() if choice)
+    schemes += filter(None, map(config.quant.stored_as, tables))
+    if config.init_gguf and config.export != ["gguf"]:
+        raise GsqflowError("With init.gguf, the only `export` is gguf.")
+    lacking = [each.format for each in schemes if each.format and not TYPES[each.format].in_hf]
+    if "hf" in config.export and lacking:
+        raise GsqflowError(
+            f"export: hf has no {lacking[0].upper()}. Export gguf, and dense if you like."
+        )
+    if "hf" in config.export and not schemes and not config.target_size:
+        raise GsqflowError("export: this config quantizes nothing that hf could hold.")
+    inexact = any(not each.format and each.scale_type == "model" for each in schemes)
+    if "gguf" in config.export and shape.bytes_per_weight > 2 and inexact:
+        raise GsqflowError(
+            "export: gguf holds float16 scales, and would round those of this float32 model. "
+            "Set `quant: {scale_type: float16}`."
+        )
+
+
+def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
+    if "gguf" not in config.export or config.init_gguf:
+        return []
+    notices = []
+    linears = [(n, each, widths[0]) for n, _, each, widths in quantized_modules(config, shape)]
+    if any(each.gguf_type(width, config.gguf.avoid) == "q2_0" for _, each, width in linears):
+        notices.append(
+            "model.gguf holds Q2_0, which only a recent llama.cpp reads. `gguf: {avoid: q2_0}` "
+            "writes the same weights in a larger type."
+        )
+    if any(each.bits == 3 and each.gguf_type(width, ()) == "q4_0" for _, each, width in linears):
+        notices.append(
+            "In model.gguf, these 3-bit codes take 4.5 bits. `quant: {format: q3_k}` takes 3.44."
+        )
+    return notices
+
+
+def _fallback_notices(fallbacks: list[Fallback], quantized: int) -> list[str]:
+    widths: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for wanted, taken, width in fallbacks:
+        widths[wanted, taken].append(width)
+    total = quantized + sum(each.taken in UNQUANTIZED for each in fallbacks)
+    return [
+        f"{wanted.upper()} needs rows of whole {TYPES[wanted].block}s, so {len(own)} of "
+        f"{total} linears, {' or '.join(map(str, dict.fromkeys(own)))} wide, are stored as "
+        f"{taken.upper()} ({TYPES[taken].bits_per_weight if taken in TYPES else 16:.3g} bits)."
+        for (wanted, taken), own in widths.items()
+    ]
+
+
+def _check_model(config: Config, shape: ModelShape, folder: Path) -> None:
+    if not (problem := _beyond_own_writer(shape, folder)):
+        return
+    if config.init_gguf:
+        raise GsqflowError(f"init.gguf can't refine this model's files: {problem}.")
+    raise GsqflowError(f"gsqflow can't write this model's GGUF file alone: {problem}. {BASE_ROUTE}")
+
+
+def _beyond_own_writer(shape: ModelShape, folder: Path) -> str | None:
+    if shape.family not in FAMILIES:
+        return f"it knows {' and '.join(FAMILIES)} models, and this one is {shape.family}"
+    values = read_model_config(folder)
+    # Of the two keys, transformers prefers the older. The rest of it is left to `preflight`.
+    rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind not in ROPE_TYPES:
+        return f"it doesn't know the {kind} rotary embedding"
+    if values.get("use_sliding_window") or values.get("hidden_act", "silu") != "silu":
+        return f"it knows {shape.family} models with full attention and SiLU"
+    if shape.family == "qwen3" and values.get("attention_bias"):
+        return "it knows qwen3 models without biases"
+    return None
+
+
+def _check_settings(config: Config, shape: ModelShape) -> None:
+    if (
+        config.target_bits
+        or config.allocation
+        or any(r.bits or r.group_size for r in config.include)
+    ):
+        raise GsqflowError(
+            "A GGUF type sets bits and groups, so it can't go with target_bits, allocation, or "
+            "bits in a pattern. Mix types with `formats` or `layers`."
+        )
+    for recipe in config.recipes:
+        quant = recipe.quant
+        own = TYPES.get(MIXES[quant.format].base if quant.format in MIXES else str(quant.format))
+        if own and quant.bits != own.bits:
+            raise GsqflowError(
+                f"quant.format {quant.format} sets the bits. Leave out `bits: {quant.bits}`."
+            )
+        if quant.scales == "positive":
+            raise GsqflowError("GGUF's types have signed scales. Leave out quant.scales.")
+        typed = quant.format or config.formats or config.tables
+        if config.init_gguf and (typed or recipe.phases == "staged"):
+            raise GsqflowError(
+                "init.gguf keeps the file's types and trains each block at once. Leave out "
+                "quant.format, formats, embedding, head and staged phases."
+            )
+    if config.chooses_types and any(isinstance(each, int) for each in config.tables.values()):
+        raise GsqflowError("With target_size, give `embedding` and `head` GGUF types, not bits.")
+    for layer, entries in config.formats.items():
+        if unknown := sorted(entries.keys() - set(projected_names(shape).get(layer, ()))):
+            raise GsqflowError(
+                f"formats or allocation: the model has no layer {layer} with a linear {unknown[0]}."
+            )

@@ -1,0 +1,43 @@
+"""What planning needs to know before the model can write conversations."""
+
+from pathlib import Path
+
+from gsqflow.config.schema import Config
+from gsqflow.config.self_chat import SelfChat
+from gsqflow.config.text import SELF_CHAT
+from gsqflow.errors import GsqflowError
+from gsqflow.json_values import read_json_object
+from gsqflow.models.sources import hub
+from gsqflow.text.prompts import read_prompts
+
+TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+
+
+def has_chat_template(model: str, folder: Path) -> bool:
+    if hub.is_hub_id(model) and not _holds_template(folder):
+        hub.download(model, folder, [TEMPLATE, TOKENIZER_CONFIG])
+    return _holds_template(folder)
+
+
+def _holds_template(folder: Path) -> bool:
+    if (folder / TEMPLATE).is_file():
+        return True
+    settings = folder / TOKENIZER_CONFIG
+    return settings.is_file() and bool(read_json_object(settings).get("chat_template"))
+
+
+def check_self_chat(config: Config, folder: Path) -> None:
+    own = config.self_chat
+    if not any(text.share_of(SELF_CHAT) for text in config.texts.values()):
+        if own != SelfChat():
+            raise GsqflowError("self_chat: no text uses this. Set `data: {source: self_chat}`.")
+        return
+    if not has_chat_template(config.model, folder):
+        raise GsqflowError(
+            f"`self_chat` needs a chat template, and {config.model} has none. Use `self`."
+        )
+    try:
+        if own.prompts and len(read_prompts(Path(own.prompts))) < 2:
+            raise GsqflowError("give at least two prompts, since the scores need one of their own.")
+    except GsqflowError as error:
+        raise GsqflowError(f"self_chat.prompts: {error}") from None

@@ -1,0 +1,198 @@
+"""A config together with the identity of everything it names."""
+
+from os.path import normpath
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from gsqflow.config.completion import choose_edition, completed
+from gsqflow.config.schema import Config
+from gsqflow.config.text import Source
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.tasks import find_tasks
+from gsqflow.gguf.header import part_paths
+from gsqflow.models.shape import read_shape
+from gsqflow.models.sources import hub, model_files
+from gsqflow.planning.resolve.budget import settle_allocation, with_allocation_file
+from gsqflow.planning.resolve.checks import check_fit
+from gsqflow.planning.resolve.fingerprints import Fingerprints, digest_in, fingerprints
+from gsqflow.planning.resolve.gguf_base import base_files
+from gsqflow.planning.resolve.gguf_plan import check_exports, settle_formats
+from gsqflow.planning.resolve.model_source import LocalModel, ModelSource, hub_source
+from gsqflow.planning.resolve.options import check_extras, check_options
+from gsqflow.planning.resolve.self_chat import check_self_chat, has_chat_template
+from gsqflow.planning.resolve.size_target import check_reachable, check_target
+from gsqflow.planning.resolve.train_checks import (
+    calibrated_on_examples,
+    check_train,
+    trained_shape,
+    trains_on_examples,
+)
+from gsqflow.text.documents import first_column
+from gsqflow.text.files import format_of
+from gsqflow.text.folders import is_dataset_folder
+from gsqflow.text.sources import find_files, location
+
+
+class Spec(BaseModel):
+    """All that a job needs to know. Jobs read it from the manifest, never from the config file."""
+
+    config: Config
+    model: ModelSource
+    files: Fingerprints  # of the local model and text
+    workdir: Path  # what the config's relative paths start from
+    text_files: dict[str, list[str]]  # by source; none for a hub data set
+    tasks: dict[str, list[str]] = {}  # the local files of each, of which a built-in one has none
+    chats: list[str] = []  # the sources whose first file holds conversations
+    gguf_files: list[str] = []  # the parts of the base or of the file to refine, or the converter
+    fallbacks: list[str] = []  # notices of the types that rows don't fit
+    trains_on_examples: bool = False  # whether `train` has questions and answers, and not text
+
+    def text_paths(self, source: str) -> list[Path]:
+        return [self.workdir / name for name in self.text_files[source]]
+
+    @property
+    def model_name(self) -> str:
+        """The hub's id, or the name of a folder without its path."""
+        return self.config.model if self.model.revision else Path(normpath(self.model.folder)).name
+
+    @property
+    def init_gguf(self) -> Path | None:
+        return self.workdir / name if (name := self.config.init_gguf) else None
+
+    @property
+    def refined_parts(self) -> list[Path]:
+        """Those of `init_gguf`. An earlier release's manifest lists none, as it took only one."""
+        others = [self.workdir / name for name in self.gguf_files[1:]]
+        return [self.init_gguf, *others] if self.init_gguf else []
+
+    def digest_of_file(self, name: str) -> str:
+        return digest_in(self.files, self.workdir / name)
+
+    def text_digests(self, source: str) -> list[str]:
+        return [digest_in(self.files, path) for path in self.text_paths(source)]
+
+
+def resolve(
+    config: Config, previous: Spec | None, read_contents: bool = True, commit: str | None = None
+) -> Spec:
+    """Complete the config, and identify the model and the text. Downloads no weights.
+
+    `read_contents=False` skips hashing, for a look at a run that has no results to match.
+    `commit` is the one that a hub model's output began with, if its manifest can't say.
+    """
+    stated = with_allocation_file(config)
+    edition = choose_edition(stated, previous.config if previous else None)
+    config = completed(stated, edition)
+    check_extras(config)
+    check_target(config)
+    has_examples = trains_on_examples(config.train)
+    text_files, chats = _texts(config, previous, has_examples)
+    tasks = find_tasks(config.eval)
+    workdir = Path.cwd()
+    from_hub = hub.is_hub_id(config.model)
+    if from_hub:
+        folder = hub.hub_snapshot(config.model, commit or _pinned_revision(config, previous))
+    elif config.revision:
+        raise GsqflowError(f"revision is for hub models, and {config.model} is a folder.")
+    else:
+        folder = workdir / config.model
+        model_files.check_adapter(folder, config.adapter)
+    shape = trained_shape(read_shape(folder), config.train)
+    if config.effort and config.defaults.chat_effort and has_chat_template(config.model, folder):
+        config = completed(stated, edition, for_chat=True)
+    check_train(config, shape, has_examples)
+    if has_examples:
+        config = calibrated_on_examples(config, stated)
+    check_self_chat(config, folder)
+    gguf_files = base_files(config)
+    check_options(config, shape)
+    config, fallbacks = settle_formats(config, shape, folder)
+    check_fit(config, shape)
+    config = settle_allocation(config, shape)
+    check_exports(config, shape)
+    check_reachable(config, shape)
+
+    local = None if from_hub else LocalModel.of(config, folder)
+    names = [name for each in (*text_files.values(), *tasks.values()) for name in each]
+    if config.init_gguf:
+        gguf_files = [config.init_gguf, *map(str, part_paths(Path(config.init_gguf))[1:])]
+    names += [*gguf_files, *filter(None, [config.self_chat.prompts])]
+    paths = [*(local.paths if local else ()), *(workdir / name for name in names)]
+    known = previous.files if previous else {}
+    files = fingerprints(paths, known) if read_contents else {}
+    if local:
+        model = local.source(shape, files, previous.model if previous else None, known)
+    else:
+        model = hub_source(config, folder, shape)
+    return Spec(
+        config=config,
+        model=model,
+        files=files,
+        workdir=workdir,
+        text_files=text_files,
+        tasks=tasks,
+        chats=chats,
+        gguf_files=gguf_files,
+        fallbacks=fallbacks,
+        trains_on_examples=has_examples,
+    )
+
+
+def _texts(
+    config: Config, previous: Spec | None, has_examples: bool
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Return each source's files, and the sources that hold conversations."""
+    found = (find_files(key, text) for key, text in config.texts.items())
+    text_files = {source: names for each in found for source, names in each.items()}
+    chats = set()
+    examples = config.texts.get("train.data") if has_examples else None
+    for part in _parts(config):
+        if examples and part in examples.parts:  # which have no column of text
+            continue
+        if not (names := text_files.get(part.source)):
+            continue
+        if previous and _is_as_before(part, names, previous):
+            # Both are part of the windows' key, which an upgrade must not change.
+            text_files[part.source] = previous.text_files[part.source]
+            chats |= {part.source} & set(previous.chats)
+        elif not is_dataset_folder(Path(location(part.source))):
+            # This also finds a wrong column before any job starts.
+            column = first_column(Path(names[0]), part.text_field)
+            chats |= {part.source} if column and column.is_chat else set()
+    return text_files, sorted(chats)
+
+
+def _parts(config: Config) -> list[Source]:
+    return [part for text in config.texts.values() for part in text.parts]
+
+
+def _is_as_before(part: Source, names: list[str], previous: Spec) -> bool:
+    """Whether the last run had this source, with these files and perhaps some that aren't text."""
+    before = previous.text_files.get(part.source, [])
+    if part not in _parts(previous.config) or not set(names) <= set(before):
+        return False
+    if any(format_of(Path(name)) or not Path(name).is_file() for name in set(before) - set(names)):
+        return False
+    known = previous.files.get(str(previous.workdir / names[0]))
+    return known is not None and known.holds_for(Path(names[0]))
+
+
+def _pinned_revision(config: Config, previous: Spec | None) -> str | None:
+    """Stay on the commit that the output began with, or a push to the hub would void a run."""
+    asked = (config.model, config.revision)
+    if previous and (previous.config.model, previous.config.revision) == asked:
+        return previous.model.revision
+    return config.revision
+
+
+def check_unchanged(spec: Spec, reads_text: bool) -> None:
+    """Refuse to go on if a file was written since the run identified it."""
+    texts = {str(path) for source in spec.text_files for path in spec.text_paths(source)}
+    texts |= {str(spec.workdir / name) for names in spec.tasks.values() for name in names}
+    texts |= {str(spec.workdir / name) for name in [spec.config.self_chat.prompts] if name}
+    for name, known in spec.files.items():
+        if name in texts and not reads_text:
+            continue
+        if not known.holds_for(Path(name)):
+            raise GsqflowError(f"{name} changed during the run. Run again to use it as it is now.")

@@ -1,0 +1,1 @@
+"""What the scripts in stages/ are given, and what several of them share."""

@@ -1,0 +1,79 @@
+"""Whether a converter's file can hold all that a config will change."""
+
+import logging
+
+from gsqflow.config.schema import Config
+from gsqflow.config.schemes import Schemes
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import TRAINABLE, TYPES
+from gsqflow.gguf.places import Module, Places, Weight
+from gsqflow.models.shape import ModelShape
+from gsqflow.planning.resolve.choice import choose_layers
+from gsqflow.planning.resolve.gguf_base import TRANSPOSED
+from gsqflow.planning.resolve.table_choices import quantized_tables
+
+logger = logging.getLogger("gsqflow.preflight")
+
+
+def check_base(places: Places, config: Config, shape: ModelShape) -> None:
+    layers, tables = choose_layers(config, shape), quantized_tables(config, shape)
+
+    def type_of(module: Module, width: int) -> str | None:
+        """One that `target_size` will choose counts as the largest."""
+        layer, name = module
+        if layer is None:
+            scheme = (
+                config.quant.stored_as(tables[name] or TRAINABLE[-1]) if name in tables else None
+            )
+        else:
+            scheme = Schemes.of_layer(config, layer).of(name) if layer in layers else None
+        return scheme.gguf_type(width, config.gguf.avoid) if scheme else None
+
+    carried = []
+    for weight in places.missing:
+        if weight.is_norm:
+            if weight.layer in layers:
+                _check_untrained(weight, config)
+        elif type_of((weight.layer, weight.module), weight.shape[1]):
+            raise GsqflowError(_not_found(weight))
+        elif weight.module != TRANSPOSED:
+            carried.append(weight)
+    if carried:
+        logger.warning(
+            "%d unquantized matrices, such as %s, weren't found in the base file. The export takes "
+            "the file's own tensors for them, and the scores assume that these do the same.",
+            *(len(carried), carried[0]),
+        )
+
+    for modules, tensors in places.joined():
+        layer, names = modules[0][0], " and ".join(name for _, name in modules)
+        for tensor in tensors:
+            first, *others = (type_of(module, tensor.shape[-1]) for module in modules)
+            if any(other != first for other in others):
+                raise GsqflowError(
+                    f"llama.cpp keeps layer {layer}'s {names} in one tensor, so they must be "
+                    "stored alike. Give them one type in `formats`, or exclude them all."
+                )
+            if first and tensor.run % TYPES[first].block:
+                raise GsqflowError(
+                    f"llama.cpp reorders the inputs of layer {layer}'s {names} in runs of "
+                    f"{tensor.run}, which {first.upper()}'s blocks of {TYPES[first].block} don't "
+                    "fit. Give it another type in `formats`, or leave it out with `exclude`."
+                )
+
+
+def _check_untrained(norm: Weight, config: Config) -> None:
+    assert norm.layer is not None
+    if config.recipe(norm.layer).gumbel.train_norms or config.distill.steps:
+        raise GsqflowError(
+            f"The base file has no tensor that is clearly {norm}, so trained gains would have no "
+            "place. Set `gumbel: {train_norms: false}` and `distill: false`."
+        )
+
+
+def _not_found(weight: Weight) -> str:
+    remedy = f"`{weight.module}: bf16`" if weight.layer is None else f"`exclude: {weight.module}`"
+    return (
+        f"The base file doesn't hold the rows of {weight}. Either it was made from another model, "
+        f"or the converter changes this matrix. In that case, leave it unquantized with {remedy}."
+    )

@@ -1,0 +1,183 @@
+"""What a stage script is given besides its settings: its inputs, and a folder for its result."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from torch import Tensor
+
+from gsqflow.config import allocation_file
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Chosen
+from gsqflow.export.gguf_base import PlacedWeights
+from gsqflow.export.layers import PackedLayer, with_layers
+from gsqflow.export.packed_tables import PackedTable, with_tables
+from gsqflow.export.paths import EXPORT_PATHS
+from gsqflow.export.rehearsal import rehearse
+from gsqflow.formats.block import QuantizedBlock
+from gsqflow.gguf.checkpoint import GgufCheckpoint
+from gsqflow.gguf.places import Places
+from gsqflow.methods.init_gguf import InitGguf
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import Checkpoint
+from gsqflow.models.sources.lora import merge_adapter
+from gsqflow.models.sources.tokenizer import load_tokenizer
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES, TRAINED_MODEL, distilled_folder
+from gsqflow.planning.graph.settings import SchemeSettings
+from gsqflow.planning.graph.train import TRAINED
+from gsqflow.planning.resolve.spec import Spec
+from gsqflow.stage_io.base_check import check_base
+from gsqflow.stage_io.inputs import Input
+from gsqflow.stage_io.structure import check_structure
+from gsqflow.stage_io.user_files import UserFiles
+from gsqflow.store.layout import Layout
+from gsqflow.store.records import Record
+from gsqflow.store.results import Results
+from gsqflow.tensor_files import save_tensors
+from gsqflow.training.runtime import Runtime
+
+Metrics = dict[str, Any]
+
+
+class JobIO:
+    """It keeps the config to itself, so that a stage can't go by a setting that its key lacks."""
+
+    def __init__(self, spec: Spec, job: Job, layout: Layout, runtime: Runtime) -> None:
+        self._config, self._job, self._results = spec.config, job, Results(layout)
+        self.sources, self.folder = UserFiles.of(spec, self._trained_folder()), layout.scratch(job)
+        self.runtime, self.device, self.report = runtime, runtime.device, runtime.supervisor.report
+        self.inputs = {
+            role: Input(up, self._results, self.device) for role, up in job.reads.items()
+        }
+        self._models: list[BlockModel] = []
+
+    def _trained_folder(self) -> Path | None:
+        """The first job that reads the model checks it. Reading it whole would slow all others."""
+        if not (job := next((j for j in self._job.after if j.declaration is TRAINED), None)):
+            return None
+        is_first = self._job.upstream == (job,)
+        return self._results.require(job, verify=is_first)[0] / TRAINED_MODEL
+
+    def several(self, role: str) -> list[Input]:
+        return [each for name, each in self.inputs.items() if name.startswith(f"{role}/")]
+
+    def weights(self, role: str) -> QuantizedBlock[Any]:
+        """Return the weights of a result: none, if the job reads no such one."""
+        return self.inputs[role].weights() if role in self.inputs else QuantizedBlock({}, {})
+
+    @cached_property
+    def allocation(self) -> Chosen:
+        """What a target chose, if the job waits for that."""
+        if not (job := self._job.allocation):
+            return Chosen()
+        return allocation_file.read_allocation(self._results.require(job)[0] / allocation_file.NAME)
+
+    def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
+        """Open the original model, or the one in `folder`, or either with other weights."""
+        own, trust = folder or self.sources.model, self.sources.trust_remote_code
+        self._models.append(model := BlockModel(own, self.device, trust, checkpoint))
+        if self.sources.merges_adapter and not folder and not checkpoint:
+            merge_adapter(model)
+        return model
+
+    def packed_tables(self, model: BlockModel) -> list[PackedTable]:
+        """Return the quantized embedding and head, as far as the job reads them."""
+        return [
+            PackedTable(
+                model, each.metrics["parameters"], Quant(**each.metrics["scheme"]), each.open()
+            )
+            for each in self.several("tables")
+        ]
+
+    def packed_layers(
+        self, model: BlockModel, layers: Sequence[SchemeSettings]
+    ) -> list[PackedLayer]:
+        """Return them as they were distilled, if the job reads a distillation that helped."""
+        return [
+            PackedLayer(model, each.schemes(self.allocation), self._final_pack(each.layer, pack))
+            for each, pack in zip(layers, self.several("packs"), strict=True)
+        ]
+
+    def _final_pack(self, layer: int, pack: Input) -> Checkpoint:
+        if distilled := self.inputs.get("distill"):
+            own = [n for n in distilled.record.files if n.startswith(f"{distilled_folder(layer)}/")]
+            if own:
+                return Checkpoint(distilled.folder / name for name in sorted(own))
+        return pack.open()
+
+    def quantized_model(self, layers: Sequence[SchemeSettings] = ()) -> BlockModel:
+        """Open the original, or the file to refine, with the job's tables and packed layers."""
+        original = self.model()
+        packed = self.packed_layers(original, layers) if layers else []
+        base = with_tables(self.init_gguf.file or original.checkpoint, self.packed_tables(original))
+        return self.model(checkpoint=with_layers(base, packed))
+
+    def exports(self) -> dict[str, Path]:
+        """Return each exported format's path. The first is the one that stands for the run."""
+        paths = {name: self.inputs["export"].folder / path for name, path in EXPORT_PATHS.items()}
+        return {name: path for name, path in paths.items() if path.exists()}
+
+    def exported_model(self, path: Path | None = None) -> BlockModel:
+        """Open one of `exports`, by default the first."""
+        path = path or next(iter(self.exports().values()))
+        if path.is_dir():
+            return self.model(path)
+        return self.gguf_model(path)
+
+    def gguf_model(self, path: Path) -> BlockModel:
+        """Open the model with the weights of a file that has the export's tensors, in any types."""
+        if self.places:
+            weights = PlacedWeights(path, self.places, self.model()).over_original()
+            return self.model(checkpoint=weights)
+        return self.model(checkpoint=GgufCheckpoint(path, self.model()))
+
+    @cached_property
+    def places(self) -> Places | None:
+        """Where the converter's file has the weights, if the run starts from one.
+
+        An export keeps a copy, for the jobs that read its file.
+        """
+        folders = (self.inputs[role].folder for role in ("match", "export") if role in self.inputs)
+        path = next((each / PLACES for each in folders if (each / PLACES).exists()), None)
+        return Places.load(path) if path else None
+
+    def base_gguf(self) -> Path:
+        return self.sources.base_gguf or self.inputs["convert"].folder / BASE_GGUF
+
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.sources.model, self.sources.trust_remote_code)
+
+    @cached_property
+    def init_gguf(self) -> InitGguf:
+        path = self.sources.init_gguf
+        return InitGguf(GgufCheckpoint(path, self.model()) if path else None)
+
+    def save(self, name: str, tensors: dict[str, Tensor]) -> None:
+        if self.runtime.process_group.is_rank_zero:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            save_tensors(self.folder / name, tensors)
+
+    def check_plan(self, model: BlockModel) -> None:
+        """Refuse a config whose plan, made from config.json, doesn't fit the model's modules."""
+        check_structure(model, self._config, self.sources.shape)
+        if self.places:
+            check_base(self.places, self._config, self.sources.shape)
+
+    def rehearse(self, model: BlockModel) -> None:
+        """Refuse a model that can't be exported and scored. Another's GGUF file needs no trial."""
+        is_copied = self.sources.init_gguf or self.places
+        formats = [name for name in self._config.export if name != "gguf" or not is_copied]
+        with TemporaryDirectory(dir=self.folder) as folder:
+            rehearse(model, formats, Path(folder))
+
+    def superseded(self) -> list[Record]:
+        """Return the job's records under other configs, unless it has been asked to run again."""
+        records = self._results.superseded(self._job)
+        return [] if any(record.key == self._job.key for record in records) else records
+
+    @property
+    def loading_seconds(self) -> float:
+        return sum(model.loading_seconds for model in self._models)

@@ -1,0 +1,139 @@
+"""What `target_size` has to choose among, with the bytes that each choice takes in the export."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gsqflow.config.groups import grouped
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import Chosen
+from gsqflow.export.gguf_model import gguf_bytes_besides
+from gsqflow.export.hf import hf_bytes_besides, packed_entry_bytes
+from gsqflow.export.packed_tables import table_keys
+from gsqflow.formats.table import TYPES
+from gsqflow.formats.widths import Width
+from gsqflow.gguf.assembly import padded
+from gsqflow.gguf.places import Places
+from gsqflow.methods.allocation.by_size import Item, Option, Place
+from gsqflow.models.block import find_linears
+from gsqflow.models.block_model import BlockModel
+from gsqflow.planning.graph.allocation import SizeTarget
+
+
+@dataclass(frozen=True)
+class _Tensors:
+    """One module's matrices."""
+
+    keys: list[str]  # in the source
+    shapes: list[Sequence[int]]  # in the export
+    scheme: Quant
+    costs: dict[str, float]  # as measured, by the name of a type or by bits
+
+
+class SizeItems:
+    def __init__(self, model: BlockModel, target: SizeTarget, costs: dict[str, Any]) -> None:
+        self._model, self._target, self._costs = model, target, costs
+        self._keys: set[str] = set()
+        self.items = [*self._tables(), *self._layers()]
+
+    def other_bytes(self, scratch: Path) -> int:
+        """The rest of the export: exactly for GGUF, and at most for hf."""
+        if gguf := self._target.gguf:
+            return gguf_bytes_besides(self._model, self._keys, gguf.plain, gguf.name, scratch)
+        return hf_bytes_besides(self._model, self._keys)
+
+    def _tables(self) -> Iterator[Item]:
+        model, target = self._model, self._target
+        for name, fixed in target.tables.items():
+            keys = table_keys(model, name, target.tied)
+            shape, costs = model.checkpoint.shape(keys[0]), self._costs["tables"][name]
+            yield self._item([(None, name)], [_Tensors(keys, [shape], target.quant, costs)], fixed)
+
+    def _layers(self) -> Iterator[Item]:
+        # Stock loaders of an hf export need one width for the routed experts of all layers.
+        routed: dict[Place, _Tensors] = {}
+        for settings in self._target.layers:
+            layer, schemes = settings.layer, settings.schemes(Chosen())
+            experts = self._model.experts(layer)
+            names = [
+                *find_linears(self._model.blocks[layer]),
+                *([experts.local_name] if experts else []),
+            ]
+            chosen = schemes.chosen(names)
+            groups = {name: [name] for name in chosen} if self._target.gguf else grouped(chosen)
+            for group, modules in groups.items():
+                tensors = [self._tensors(layer, name, chosen[name]) for name in modules]
+                whole_layer = layer in self._target.fixed_layers
+                fixed = chosen[modules[0]].format or schemes.fixed_bits(modules, whole_layer)
+                is_routed = experts and group == experts.local_name
+                if is_routed and not fixed and not self._target.gguf:
+                    routed[layer, group] = tensors[0]
+                else:
+                    yield self._item([(layer, group)], tensors, fixed)
+        if routed:
+            yield self._item(list(routed), list(routed.values()), None)
+
+    def _tensors(self, layer: int, name: str, scheme: Quant) -> _Tensors:
+        model, costs = self._model, self._costs["layers"][str(layer)][name]
+        if (experts := model.experts(layer)) and name == experts.local_name:
+            return _Tensors(experts.keys, [*experts.linear_shapes.values()], scheme, costs)
+        key = model.source_key(layer, f"{name}.weight")
+        return _Tensors([key], [model.checkpoint.shape(key)], scheme, costs)
+
+    def _item(self, places: list[Place], tensors: list[_Tensors], fixed: Width | None) -> Item:
+        self._keys |= {key for each in tensors for key in each.keys}
+        measured = [name for name in tensors[0].costs if all(name in t.costs for t in tensors)]
+        choices = [fixed] if fixed else [int(n) if n.isdecimal() else n for n in measured]
+        return Item(
+            places,
+            [
+                Option(
+                    choice,
+                    sum(self._bytes(each, choice) for each in tensors),
+                    sum(t.costs[str(choice)] for t in tensors) if str(choice) in measured else None,
+                )
+                for choice in choices
+            ],
+        )
+
+    def _bytes(self, tensors: _Tensors, choice: Width) -> int:
+        if choice in TYPES:
+            return sum(padded(TYPES[str(choice)].bytes_for(math.prod(s))) for s in tensors.shapes)
+        scheme, key = tensors.scheme.model_copy(update={"bits": choice}), max(tensors.keys, key=len)
+        scale_bytes = self._model.checkpoint.dtype(key).itemsize
+        return sum(
+            scheme.packed_bytes(rows, width, scale_bytes) + packed_entry_bytes(key)
+            for rows, width in tensors.shapes
+        )
+
+
+class BaseSizeItems(SizeItems):
+    """The same for a converter's file, whose own tensors decide the bytes."""
+
+    def __init__(
+        self, model: BlockModel, target: SizeTarget, costs: dict[str, Any], places: Places
+    ) -> None:
+        super().__init__(model, target, costs)
+        singles = {item.places[0]: item for item in self.items}
+        self._other_bytes, self.items = places.file_bytes, []
+        for modules, tensors in places.joined():
+            if modules[0] not in singles:
+                continue
+            costs_by_module = [{o.choice: o.kl for o in singles[each].options} for each in modules]
+            options = []
+            for choice in costs_by_module[0]:
+                kind = TYPES[str(choice)]
+                if any(choice not in each for each in costs_by_module) or any(
+                    each.run % kind.block for each in tensors
+                ):
+                    continue
+                size = sum(padded(kind.bytes_for(each.weights)) for each in tensors)
+                kls = [kl for each in costs_by_module if (kl := each[choice]) is not None]
+                options.append(Option(choice, size, sum(kls) if kls else None))
+            self.items.append(Item([*modules], options))
+            self._other_bytes -= sum(padded(each.size) for each in tensors)
+
+    def other_bytes(self, scratch: Path) -> int:
+        return self._other_bytes
