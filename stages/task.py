@@ -22,7 +22,7 @@ from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.reasoning import Reasoning, read_reasoning
 from gsqflow.planning.graph.finish import TaskSettings
 from gsqflow.planning.graph.result_files import ANSWERS, EXAMPLES
-from gsqflow.portions import TOKENS_PER_PASS
+from gsqflow.portions import PROFILES
 from gsqflow.process_group import SINGLE_PROCESS
 from gsqflow.stage_io.io import JobIO, Metrics
 
@@ -89,7 +89,7 @@ def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any
     reasoning, length = read_reasoning(io.sources.model), settings.answer_tokens
     assert reasoning
     encoder, rows = Encoder(tokenizer, reasoning), list[Metrics]()
-    size = max(1, TOKENS_PER_PASS[io.device.type] // length)
+    size = max(1, PROFILES[io.device.type].tokens_per_pass // length)
     for batch, _ in own_batches(examples, size, SINGLE_PROCESS):
         written = replies(model, encoder, [example.question for example in batch], length)
         for example, given in zip(batch, written, strict=True):

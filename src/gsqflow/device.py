@@ -11,7 +11,13 @@ import torch
 
 from gsqflow import machine
 from gsqflow.errors import GsqflowError
-from gsqflow.portions import CPU_PORTIONS, PEAK_OVER_SAVED, TOKENS_PER_PASS, USABLE_SHARE, Portions
+from gsqflow.portions import (
+    CPU_PORTIONS,
+    PEAK_OVER_SAVED,
+    PROFILES,
+    USABLE_SHARE,
+    Portions,
+)
 
 _MATMUL_TYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 _MEMORY_LIMITS: dict[torch.device, int] = {}
@@ -108,7 +114,7 @@ def micro_batch(
 ) -> int:
     """Return the sequences in a training pass, given what one saves for the backward pass."""
     if device.type == "cpu":
-        return max(1, TOKENS_PER_PASS["cpu"] // length)
+        return max(1, PROFILES["cpu"].tokens_per_pass // length)
     fitting = portions(device).training_pass / (PEAK_OVER_SAVED * saved_bytes())
     return even_size(batch, int(fitting))
 
@@ -124,7 +130,7 @@ def even_size(count: int, limit: int) -> int:
 
 def passes(sequences: Sequence[int], length: int, device: torch.device) -> list[Sequence[int]]:
     """Split sequence numbers into the batches that go through a block together."""
-    size = max(1, TOKENS_PER_PASS[device.type] // length)
+    size = max(1, PROFILES[device.type].tokens_per_pass // length)
     return [sequences[start : start + size] for start in range(0, len(sequences), size)]
 
 

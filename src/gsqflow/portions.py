@@ -6,13 +6,47 @@ decides the rounding, and so the bytes.
 
 from dataclasses import dataclass
 
-TOKENS_PER_PASS = {"cpu": 1024, "cuda": 8192}
-WHOLE_MODEL_TOKENS = {"cpu": 256, "cuda": 2048}  # in a training pass through the whole model
-LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
-TABLE_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 26}  # of an embedding or a head that is being solved
 PEAK_OVER_SAVED = 1.25  # for the gradients that exist beside a training pass's saved activations
 POOL_VISITS = 2  # how often each window enters a layer's pool
 USABLE_SHARE = 0.9  # of a GPU's memory; CUDA itself and the allocator's gaps take the rest
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceProfile:
+    """The sizes that suit a kind of device. A CPU's fit its caches, and a GPU's save launches."""
+
+    tokens_per_pass: int  # through one block
+    whole_model_tokens: int  # in a training pass through the whole model
+    distilled_logits: int  # computed at once in a distillation
+    layer_logits: int  # likewise, while the last layer trains through the head
+    table_weights: int  # of an embedding or a head, solved at once
+    hessian_entries: int  # of experts' Hessians, factored at once in float64
+    weights_per_chunk: int  # of elementwise work
+    batches_ahead: int  # that threads read while a step runs
+
+
+PROFILES = {
+    "cpu": DeviceProfile(
+        tokens_per_pass=1024,
+        whole_model_tokens=256,
+        distilled_logits=1 << 24,
+        layer_logits=7 << 20,  # larger tensors come straight from the system, which is slow
+        table_weights=1 << 22,
+        hessian_entries=1 << 25,
+        weights_per_chunk=1 << 17,
+        batches_ahead=0,  # the step itself needs the cores
+    ),
+    "cuda": DeviceProfile(
+        tokens_per_pass=8192,
+        whole_model_tokens=2048,
+        distilled_logits=1 << 27,
+        layer_logits=1 << 27,
+        table_weights=1 << 26,
+        hessian_entries=1 << 28,
+        weights_per_chunk=1 << 24,
+        batches_ahead=4,  # one thread reads about 5 GB/s from the page cache
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +68,7 @@ CPU_PORTIONS = Portions(training_pass=0, round=1 << 29, cache=1700 << 20)
 
 def usual_micro_batch(device: str, length: int) -> int:
     """Return the windows of a training pass through the whole model."""
-    return max(1, WHOLE_MODEL_TOKENS[device] // length)
+    return max(1, PROFILES[device].whole_model_tokens // length)
 
 
 def pool_size(pool: int | None, uses: int, sequences: int) -> int | None:

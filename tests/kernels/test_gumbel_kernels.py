@@ -5,9 +5,9 @@ import torch
 import triton
 import triton.language as tl
 from support.kernel_noise import kernel_noise
+from support.profiles import change_cpu_profile
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
-from gsqflow.formats import chunks
 from gsqflow.formats.grid import UniformGrid
 from gsqflow.methods.gsq.kernels import tile, update_kernel
 from gsqflow.methods.gsq.sampler import FusedCodes, PlainCodes
@@ -47,7 +47,7 @@ def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shifts, sha
 
 @pytest.mark.parametrize("kind", [PlainCodes, FusedCodes])
 def test_a_share_of_the_groups_gets_the_weights_that_it_gets_in_the_whole(kind, monkeypatch):
-    monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
+    change_cpu_profile(monkeypatch, weights_per_chunk=50)
     begun, scales, noise = start(UniformGrid(3), (7, 32)), torch.randn(7), torch.randn(3, 7 * 32)
     whole, *parts = (
         codes_of(kind, begun, own).sample(

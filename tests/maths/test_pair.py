@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from support.profiles import change_cpu_profile
 from support.steps import FixedNoise, codes_of, start, step_with
 
-from gsqflow.formats import chunks
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior
@@ -28,7 +28,7 @@ def test_the_candidates_are_the_two_codes_nearest_to_the_unrounded_value(bits):
 @pytest.mark.parametrize("own", [range(7), range(2, 6)])
 @pytest.mark.parametrize("draws", [1, 2])
 def test_one_logit_trains_as_two_do(own, draws, monkeypatch):
-    monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
+    change_cpu_profile(monkeypatch, weights_per_chunk=50)
     begun, scales = start(UniformGrid(3)), torch.randn(len(own))
     both = [codes_of(kind, begun, own, shifts="nearest") for kind in (PairCodes, PlainCodes)]
     for _ in range(5):

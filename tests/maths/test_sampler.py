@@ -5,9 +5,9 @@ import pytest
 import torch
 from lion_pytorch import Lion
 from support.oracles import CODES
+from support.profiles import change_cpu_profile
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
-from gsqflow.formats import chunks
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior, initial_logits
@@ -34,7 +34,7 @@ def test_derivatives_match_autograd_in_float64(kappa, tau):
 
 @pytest.mark.parametrize(("bits", "shifts"), [("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2)])
 def test_chunked_training_matches_autograd_and_lion_pytorch(bits, shifts, monkeypatch):
-    monkeypatch.setitem(chunks.WEIGHTS_PER_CHUNK, "cpu", 50)
+    change_cpu_profile(monkeypatch, weights_per_chunk=50)
     codes, unrounded, grid = start(UniformGrid(bits))
     ours = codes_of(PlainCodes, (codes, unrounded, grid), shifts=shifts)
 

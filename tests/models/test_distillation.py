@@ -11,6 +11,7 @@ from support.gguf_files import around, assert_it_holds_and_runs_our_weights, fil
 from support.llama_cpp import make_wide_model
 from support.moments import EVERY_STEP
 from support.oracles import with_packed_layers
+from support.profiles import change_cpu_profile
 from support.project import LEFT_OUT, NO_QUANT
 from support.stopping import killed_after
 from support.tiny import make_jsonl, make_model
@@ -23,7 +24,6 @@ from gsqflow.formats.lookup import gguf_format
 from gsqflow.methods.distill.codes import RoundedOffsets
 from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.planning.graph.selection import Selection
-from gsqflow.portions import LOGITS_PER_CHUNK
 from gsqflow.process_group import ProcessGroup
 from gsqflow.store.output import look_at
 from gsqflow.training.state import Part, TrainState
@@ -68,7 +68,7 @@ def true_loss(student, teacher, tokens, kl=1.0, hidden=0.0, next_token=0.0):
     ],
 )
 def test_the_export_has_the_least_held_out_loss(family, changes, losses, tmp_path, monkeypatch):
-    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 257 * 50)
+    change_cpu_profile(monkeypatch, distilled_logits=257 * 50)
     original = make_family(tmp_path / "model", family, torch.float32)
     distill = {"steps": 8, "batch": 4, "validation_steps": 3, "losses": losses} | changes
     # So few tokens can't tell which of GPTQ's codes to change.

@@ -9,10 +9,10 @@ import torch
 from support.direct import Direct
 from support.families import FAMILIES, make_family
 from support.oracles import with_packed_layers
+from support.profiles import change_cpu_profile
 from support.steps import needs_triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gsqflow import device
 from gsqflow.activations import prefetch
 from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.block_model import BlockModel
@@ -43,16 +43,16 @@ def files(records):
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_moe"])
 def test_resident_streamed_and_prefetched_data_give_the_same_bytes(family, tmp_path, monkeypatch):
-    monkeypatch.setitem(device.TOKENS_PER_PASS, "cpu", 64)
+    change_cpu_profile(monkeypatch, tokens_per_pass=64)
     expected = files(results(tmp_path / "streamed", family, start_layer=1, max_layers=2))
-    monkeypatch.setitem(prefetch.BATCHES_AHEAD, "cpu", 3)
+    change_cpu_profile(monkeypatch, batches_ahead=3)
     for room in (50_000, 10**9):  # the first holds only some of the experts' sequences
         with_room(monkeypatch, room)
         assert files(results(tmp_path / str(room), family, start_layer=1, max_layers=2)) == expected
 
 
 def test_batches_are_loaded_ahead_in_other_threads_and_no_further(monkeypatch):
-    monkeypatch.setitem(prefetch.BATCHES_AHEAD, "cpu", 2)
+    change_cpu_profile(monkeypatch, batches_ahead=2)
     threads, loaded = {}, threading.Semaphore(0)
 
     def load(sequences):

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from gsqflow.device import mark, wait_for
+from gsqflow.portions import PROFILES
 
 Tensors = dict[str, Tensor]
 Load = Callable[[Sequence[int]], Tensors]
-# One thread reads about 5 GB/s from the page cache. A CPU needs its cores for the step itself.
-BATCHES_AHEAD = {"cpu": 0, "cuda": 4}
 
 
 class Prefetcher:
     def __init__(self, load: Load, device: torch.device) -> None:
         """`load` returns the tensors of some sequences, wherever they are."""
-        self._load, self._device, self._ahead = load, device, BATCHES_AHEAD[device.type]
+        self._load, self._device, self._ahead = load, device, PROFILES[device.type].batches_ahead
         self._pool = ThreadPoolExecutor(max(1, self._ahead))
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._coming: Iterator[Sequence[int]] = iter(())

@@ -2,12 +2,11 @@
 
 import torch
 
-# On a CPU a chunk's temporaries stay in the cache; on a GPU launches must be few.
-WEIGHTS_PER_CHUNK = {"cpu": 1 << 17, "cuda": 1 << 24}
+from gsqflow.portions import PROFILES
 
 
 def cache_sized(count: int, device: torch.device, weights_per_item: int = 1) -> list[slice]:
-    size = max(1, WEIGHTS_PER_CHUNK[device.type] // weights_per_item)
+    size = max(1, PROFILES[device.type].weights_per_chunk // weights_per_item)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 

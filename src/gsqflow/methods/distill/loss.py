@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss, nll_loss
 
 from gsqflow.config.distill import Losses
-from gsqflow.portions import LOGITS_PER_CHUNK
+from gsqflow.portions import PROFILES
 
 NO_LABEL = -100
 Head = Callable[[Tensor], Tensor]  # from the last block's output to the logits
@@ -38,7 +38,7 @@ class DistillationLoss:
         weights, rows = self._weights, hidden.flatten(0, 1)
         labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=NO_LABEL).flatten()
         total, gradient = hidden.new_zeros(()), torch.zeros_like(rows)
-        size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // self._vocabulary)
+        size = max(1, PROFILES[hidden.device.type].distilled_logits // self._vocabulary)
         if not (weights.kl or weights.next_token):
             return total, gradient.view_as(hidden)
         for start in range(0, len(rows), size):

@@ -21,10 +21,9 @@ from gsqflow.methods.gptq.solver import (
     shrunk,
 )
 from gsqflow.models.experts.routing import DOWN, ExpertFunction, Stacks
+from gsqflow.portions import PROFILES
 from gsqflow.training.runtime import Report
 
-# Of Hessians, whose factors are held in float64.
-ENTRIES_SOLVED_TOGETHER = {"cpu": 1 << 25, "cuda": 1 << 28}
 # A Hessian from few tokens is mostly noise. The damping grows by this, times inputs per token.
 SCARCITY_DAMPING = 0.3
 
@@ -39,7 +38,7 @@ def solve_stack(
 ) -> tuple[GptqResult, list[str | None]]:
     """Also return what was done about each singular Hessian. An idle expert rounds to nearest."""
     width, runs = stack.shape[-1], runs_of(weight_format, solver)
-    together = max(1, ENTRIES_SOLVED_TOGETHER[stack.device.type] // width**2)
+    together = max(1, PROFILES[stack.device.type].hessian_entries // width**2)
     results: list[GptqResult] = []
     remedies: list[str | None] = []
     for start in range(0, len(stack), together):

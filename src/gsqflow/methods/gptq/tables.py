@@ -13,7 +13,7 @@ from gsqflow.methods.gptq.layer import solver_for
 from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
 from gsqflow.methods.gptq.solver import factor_hessian, flat_curvature, shrunk
 from gsqflow.models.block_model import BlockModel
-from gsqflow.portions import TABLE_WEIGHTS
+from gsqflow.portions import PROFILES
 from gsqflow.training.runtime import Report, Runtime
 
 
@@ -52,7 +52,7 @@ def quantize_table(
     else:
         hessian, runs = shrunk(hessian, settings.shrinkage), runs_of(weight_format, solver)
         curvature = factor_hessian(hessian, settings.damping, solver.by_importance, runs)
-    size, parts = max(1, TABLE_WEIGHTS[model.device.type] // width), []
+    size, parts = max(1, PROFILES[model.device.type].table_weights // width), []
     for start in range(0, count, size):
         rows = model.read_rows(key, range(start, start + size))
         if not rows.isfinite().all():

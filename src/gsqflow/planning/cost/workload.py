@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.graph.job import Job
-from gsqflow.portions import CPU_PORTIONS, TOKENS_PER_PASS, USABLE_SHARE
+from gsqflow.portions import CPU_PORTIONS, PROFILES, USABLE_SHARE
 
 GIB = 1 << 30
 PROCESS_BYTES = GIB // 2  # Python with torch and transformers
@@ -99,7 +99,7 @@ class Workload:
 
     def pass_tokens(self, length: int | None = None) -> int:
         length = length or self.config.data.length
-        return max(1, TOKENS_PER_PASS[self.device] // length) * length
+        return max(1, PROFILES[self.device].tokens_per_pass // length) * length
 
     def pass_bytes(self, length: int | None = None) -> int:
         """Return those of the activations of one pass through a block, without gradients."""

@@ -9,7 +9,7 @@ from gsqflow.planning.cost.workload import Cost, Workload
 from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.planning.graph.settings import Calibration, PackedLayers, Settings
 from gsqflow.planning.graph.stage import KeyedValues, Launch, Stage, whole_model_launch
-from gsqflow.portions import LOGITS_PER_CHUNK, usual_micro_batch
+from gsqflow.portions import PROFILES, usual_micro_batch
 
 STATE_COPIES = 4  # of what is trained: its values, Adam's two moments, and the best so far
 LOGITS_PER_CODE = 4
@@ -118,7 +118,7 @@ def _step_bytes(load: Workload) -> int:
     """Return those of the activations, of the layer that is being run, and of some logits."""
     tokens, shape = _micro_batch(load) * load.config.data.length, load.shape
     whole = 12 * load.held + tokens * (14 * load.widest + 36 * shape.width)
-    logits = 20 * min(tokens * shape.vocabulary, LOGITS_PER_CHUNK[load.device])
+    logits = 20 * min(tokens * shape.vocabulary, PROFILES[load.device].distilled_logits)
     if not load.config.distill.activation_checkpointing:
         return shape.layers * whole + logits
     return 4 * tokens * shape.width * shape.layers + max(whole, logits)

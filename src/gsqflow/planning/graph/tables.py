@@ -8,7 +8,7 @@ from gsqflow.planning.cost.workload import Cost, Workload
 from gsqflow.planning.graph.result_files import PACKED, STATISTICS
 from gsqflow.planning.graph.settings import Settings
 from gsqflow.planning.graph.stage import Stage
-from gsqflow.portions import TABLE_WEIGHTS
+from gsqflow.portions import PROFILES
 
 
 class HeadHessianSettings(Settings):
@@ -49,7 +49,7 @@ def _table_cost(load: Workload) -> Cost:
     packing = 4 * weights  # on the host
     return Cost(
         memory=20 * width**2
-        + 28 * min(weights, TABLE_WEIGHTS[load.device])
+        + 28 * min(weights, PROFILES[load.device].table_weights)
         + packing * (not load.on_gpu),
         host_memory=packing,
         operations=weights * (load.slowness.float32 * width + load.slowness.fitting),

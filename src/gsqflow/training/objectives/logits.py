@@ -5,13 +5,11 @@ from torch import Tensor
 
 from gsqflow.device import block_precision
 from gsqflow.models.block_model import BlockModel
-
-# On a CPU, larger tensors come straight from the system each time, which is slow.
-LOGITS_PER_SLICE = {"cpu": 7 << 20, "cuda": 1 << 27}
+from gsqflow.portions import PROFILES
 
 
 def positions_per_slice(model: BlockModel) -> int:
-    return max(1, LOGITS_PER_SLICE[model.device.type] // int(model.config.vocab_size))
+    return max(1, PROFILES[model.device.type].layer_logits // int(model.config.vocab_size))
 
 
 class LogitError:
