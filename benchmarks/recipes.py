@@ -13,7 +13,8 @@ import yaml
 
 from gsqflow import display
 from gsqflow.commands.plan import gather
-from gsqflow.store.manifest import begin_attempt, require_manifest
+from gsqflow.store.history import begin_attempt
+from gsqflow.store.manifest import require_manifest
 from gsqflow.store.output import look_at
 from gsqflow.store.tickets import read_ticket
 from gsqflow.store.worklist import Worklist

@@ -13,8 +13,8 @@ from gsqflow.methods.self_chat.dialogue import PROMPT_TOKENS, Dialogue
 from gsqflow.methods.self_chat.transcript import Transcript
 from gsqflow.methods.self_chat.writers import LocalWriter, ServerWriter, Writer
 from gsqflow.models.generation import most_rows, ready_to_write
-from gsqflow.planning.graph.prepare import ConverseSettings
 from gsqflow.planning.graph.result_files import CONVERSATIONS
+from gsqflow.planning.graph.texts import ConverseSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.text.prompts import read_prompts

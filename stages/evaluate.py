@@ -15,7 +15,8 @@ from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.reasoning import read_reasoning
-from gsqflow.planning.graph.finish import MOST_SAMPLED_WEIGHTS, EvaluateSettings
+from gsqflow.planning.cost.final_costs import MOST_SAMPLED_WEIGHTS
+from gsqflow.planning.graph.finish import EvaluateSettings
 from gsqflow.planning.graph.result_files import METRICS, SAMPLES
 from gsqflow.stage_io.io import JobIO, Metrics
 

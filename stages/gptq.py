@@ -5,7 +5,7 @@ import torch
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
 from gsqflow.methods.gptq.solver import with_random_codes
-from gsqflow.planning.graph.layers import GptqSettings
+from gsqflow.planning.graph.gsq import GptqSettings
 from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics

@@ -17,7 +17,7 @@ from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.models.block import Block, Parameters
-from gsqflow.planning.graph.layers import GumbelSettings
+from gsqflow.planning.graph.gsq import GumbelSettings
 from gsqflow.planning.graph.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics

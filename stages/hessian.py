@@ -2,7 +2,7 @@
 
 from gsqflow.methods.gptq.calibration import joint_statistics, sequential_statistics
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
-from gsqflow.planning.graph.layers import HessianSettings
+from gsqflow.planning.graph.gsq import HessianSettings
 from gsqflow.planning.graph.result_files import STATISTICS
 from gsqflow.stage_io.io import JobIO, Metrics
 

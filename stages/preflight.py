@@ -13,7 +13,7 @@ from gsqflow.evaluation.tasks import ANSWERS_TASK
 from gsqflow.gguf.checkpoint import check_same_model
 from gsqflow.models.preflight import bfloat16_divergence, check_replay
 from gsqflow.models.sources.tokenizer import check_embedded
-from gsqflow.planning.graph.prepare import BFLOAT16_KL, PreflightSettings, suits_bfloat16
+from gsqflow.planning.graph.preflight import BFLOAT16_KL, PreflightSettings, suits_bfloat16
 from gsqflow.stage_io.io import JobIO, Metrics
 
 logger = logging.getLogger("gsqflow.preflight")

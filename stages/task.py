@@ -20,8 +20,8 @@ from gsqflow.methods.train.examples import read_examples
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.reasoning import Reasoning, read_reasoning
-from gsqflow.planning.graph.finish import TaskSettings
 from gsqflow.planning.graph.result_files import ANSWERS, EXAMPLES
+from gsqflow.planning.graph.tasks import TaskSettings
 from gsqflow.portions import PROFILES
 from gsqflow.process_group import SINGLE_PROCESS
 from gsqflow.stage_io.io import JobIO, Metrics

@@ -19,8 +19,8 @@ from gsqflow.methods.train.rows import Encoder, example_windows
 from gsqflow.models.generation import generate_windows
 from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.sources.tokenizer import check_embedded, start_token
-from gsqflow.planning.graph.prepare import TokenizeSettings
 from gsqflow.planning.graph.result_files import CONVERSATIONS, EXAMPLES, TOKENS
+from gsqflow.planning.graph.texts import TokenizeSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.text.corpus import Corpus

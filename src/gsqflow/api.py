@@ -132,9 +132,7 @@ class Run:
     def tokens(self, split: str = "calibration") -> Tensor:
         """The `calibration`, `evaluation`, `evaluation-NAME` or `distillation` windows."""
         if f"tokens/{split}" not in self._plan.jobs:
-            splits = (
-                job.settings["split"] for job in self._plan.jobs.values() if job.stage == "tokenize"
-            )
+            splits = self._plan.config.splits
             raise GsqflowError(f"The splits are {' and '.join(splits)}, not {split}.")
         return self._load(self._plan.jobs[f"tokens/{split}"])["tokens"]
 

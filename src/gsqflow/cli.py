@@ -24,7 +24,7 @@ from gsqflow.driver.snakemake_internals import keeping_text, parse_config
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.graph.selection import SELECTABLE, Selection
 from gsqflow.store.manifest import require_manifest
-from gsqflow.store.output import exclusive, look_at, look_at_all
+from gsqflow.store.output import exclusive, look_at, look_at_all, plan_all
 from gsqflow.store.overview import overview
 
 app = typer.Typer(
@@ -143,7 +143,7 @@ def plan(
     config: Source, variant: Variant = None, as_json: AsJson = False, overrides: Overrides = None
 ) -> None:
     """Project hours, memory, disk and the final size, without weights. Exit 1 if it won't fit."""
-    works = look_at_all(config, False, variant, _parsed(overrides))
+    works = plan_all(config, variant, _parsed(overrides))
     plans = {name: planning.gather(work) for name, work in works.items()}
     _print_each(plans, variant, planning.show, as_json)
     if not all(each["fits"] for each in plans.values()):
@@ -208,7 +208,9 @@ def report(config: Source, variant: Variant = None, overrides: Overrides = None)
 def clean(
     config: Source,
     dry_run: DryRun = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Delete the last run's results too.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Delete earlier models and the last run's results too.")
+    ] = False,
     variant: Variant = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
@@ -216,11 +218,11 @@ def clean(
     """Delete superseded results and whatever else the config no longer uses."""
     values = _parsed(overrides)
     work = look_at(config, variant=variant, overrides=values)
-    entries = cleaning.gather(work)
+    entries, spared = cleaning.gather(work, yes)
     if entries and not dry_run:
         with exclusive(work.layout):
             work = look_at(config, variant=variant, overrides=values)  # a run may have just ended
-            entries = cleaning.gather(work)
+            entries, spared = cleaning.gather(work, yes)
             in_place = sum(entry["in_place"] for entry in entries)
             if in_place and not yes:
                 raise GsqflowError(
@@ -230,7 +232,7 @@ def clean(
                 )
             cleaning.delete(work, entries)
     verb = "Would remove" if dry_run else "Removed"
-    _print(entries, lambda rows: cleaning.show(rows, verb), as_json)
+    _print(entries, lambda rows: cleaning.show(rows, verb, spared), as_json)
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, Any]:

@@ -5,19 +5,19 @@ from dataclasses import asdict, replace
 
 import pytest
 import yaml
+from gsqflow.config.editions import EDITIONS
 from support.direct import Direct
 from support.project import CHECKOUT
 from support.tiny import make_model
 
 from gsqflow.config.completion import choose_edition, completed
-from gsqflow.config.editions import EDITIONS
 from gsqflow.config.loading import load_config
 from gsqflow.config.schema import Config
 from gsqflow.config.text import Source
 from gsqflow.config.values import Section
 from gsqflow.errors import GsqflowError
 from gsqflow.report.recipe import recipe_of
-from gsqflow.store.manifest import begin_attempt
+from gsqflow.store.history import begin_attempt
 from gsqflow.store.output import look_at, look_at_all
 
 RECORDED = json.loads((CHECKOUT / "tests/support/editions.json").read_text())

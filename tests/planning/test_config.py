@@ -2,10 +2,10 @@ import json
 import re
 
 import pytest
+from gsqflow.config.editions import EDITIONS
 from support.project import CHECKOUT
 
 from gsqflow.config.completion import completed
-from gsqflow.config.editions import EDITIONS
 from gsqflow.config.loading import load_config
 from gsqflow.config.patterns import concerns, matches
 from gsqflow.config.recipe import Gumbel

@@ -10,7 +10,7 @@ from gsqflow import cli
 from gsqflow.config.loading import load_config, validated
 from gsqflow.planning.engines import engine_limits, vllm_refusals
 from gsqflow.planning.notices import notices
-from gsqflow.store.output import survey
+from gsqflow.store.survey import survey
 
 LLAMA, QWEN = "llama-3.1-8b", "qwen3-30b-a3b"
 SHALLOW = {"num_hidden_layers": 2}

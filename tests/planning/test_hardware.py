@@ -23,7 +23,8 @@ from gsqflow.models.projection import UNGATED
 from gsqflow.models.shape import read_shape
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.hardware import TRIAL_NOTICE, Machine
-from gsqflow.store.output import look_at, survey
+from gsqflow.store.output import look_at
+from gsqflow.store.survey import survey
 
 CONSUMER = {"gpu_memory": "24GB", "tflops": 150, "disk_speed": "2GB", "disk": "300GB"}
 CONSUMER |= {"host_memory": "64GB"}

@@ -18,7 +18,7 @@ from gsqflow.config.values import Section, merged
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.names import TABLE_NAMES, weight_name
 from gsqflow.models.shape import read_shape
-from gsqflow.planning.graph.method import LayerJobs
+from gsqflow.planning.graph.layers import LayerJobs
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.resolve.spec import resolve

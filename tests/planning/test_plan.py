@@ -9,7 +9,7 @@ from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.resolve.spec import resolve
-from gsqflow.store.output import survey
+from gsqflow.store.survey import survey
 
 ALL = range(4)
 TOKENS = {"tokens/calibration", "tokens/evaluation"}

@@ -7,7 +7,8 @@ from gsqflow.commands.plan import gather
 from gsqflow.config.variants import load_sweep
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.workload import CUDA_BYTES
-from gsqflow.store.output import look_at, survey
+from gsqflow.store.output import look_at
+from gsqflow.store.survey import survey
 
 # The published counts of weights. Kimi's leaves out the vision tower.
 WEIGHTS = {

@@ -9,8 +9,8 @@ from support.tiny import make_model
 
 from gsqflow.jobs.execute import execute
 from gsqflow.planning.graph.plan import Plan
+from gsqflow.store.history import begin_attempt
 from gsqflow.store.layout import Layout
-from gsqflow.store.manifest import begin_attempt
 from gsqflow.store.tickets import read_ticket, write_tickets
 
 

@@ -8,9 +8,9 @@ from gsqflow.config.loading import load_config
 from gsqflow.jobs.execute import produce
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import StopSignals
-from gsqflow.store.manifest import begin_attempt, next_attempt
-from gsqflow.store.output import survey
+from gsqflow.store.history import begin_attempt, next_attempt
 from gsqflow.store.status import JobStatus
+from gsqflow.store.survey import survey
 from gsqflow.store.tickets import read_ticket
 from support.project import CHECKOUT, Project
 from support.tiny import make_jsonl, make_text

@@ -11,7 +11,6 @@ import yaml
 
 from gsqflow.commands.plan import duration, gather
 from gsqflow.config.completion import completed
-from gsqflow.config.editions import EDITIONS
 from gsqflow.config.loading import validated, with_changes
 from gsqflow.config.schema import Config
 from gsqflow.config.text import SELF, SELF_CHAT
@@ -23,7 +22,7 @@ from gsqflow.models.sources import hub
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.engines import split_problem, vllm_refusals
 from gsqflow.planning.resolve.self_chat import has_chat_template
-from gsqflow.store.output import survey
+from gsqflow.store.survey import Purpose, survey
 from gsqflow.store.worklist import Worklist
 
 Values = dict[str, Any]
@@ -160,7 +159,7 @@ def _for_vllm(wanted: Values, overrides: Values, gpus: int, positions: int | Non
 
 def _within(values: Values, positions: int | None) -> Values:
     """Shorten windows that the model can't take."""
-    config = completed(validated(values, "The command line"), max(EDITIONS))
+    config = completed(validated(values, "The command line"))
     long = (key for key in ("data", "eval") if positions and config.texts[key].length > positions)
     return with_changes(values, {key: {"length": positions} for key in long})
 
@@ -170,4 +169,4 @@ def _plan(values: Values) -> dict[str, Any]:
 
 
 def _survey(values: Values) -> Worklist:
-    return survey(validated(values, "The command line"), look_only=True)
+    return survey(validated(values, "The command line"), Purpose(reads_contents=False))

@@ -59,7 +59,7 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
             for name, stream in streams.items()
         }
     elif job.stage == "tokenize":
-        tokens = run.tokens(job.settings["split"])
+        tokens = run.tokens(job.name.removeprefix("tokens/"))
         details["distinct_tokens"] = len(tokens.unique())
     elif job.stage in ("distill", "train"):
         curve = run.training(int(job.phase)) if job.phase else run.distillation()
@@ -68,7 +68,7 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
         details["held_out"] = {
             f"held-out loss after {c.step} steps": _finite(c.held_out) for c in checks
         }
-        if job.settings.get("by_accuracy"):
+        if "accuracy" in curve:
             scored = curve.dropna(subset="accuracy").itertuples()
             details["held_out"] |= {
                 f"held-out accuracy after {c.step} steps": c.accuracy for c in scored

@@ -7,9 +7,9 @@ from gsqflow import display
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.hardware import trial_notices
 from gsqflow.planning.engines import engine_limits
+from gsqflow.planning.graph.baseline import check_baseline_programs
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.notices import notices
-from gsqflow.planning.resolve.checks import check_baseline_programs
 from gsqflow.store.disk import disk_needs
 from gsqflow.store.verdict import disk_problems, memory_problems, time_problems
 from gsqflow.store.worklist import Worklist
@@ -44,11 +44,11 @@ def gather(work: Worklist) -> dict[str, Any]:
     disk = replace(disk, free=config.hardware.disk or disk.free)
     problems = [*memory_problems(work, estimates), *disk_problems(work, disk)]
     problems += time_problems(work, estimates)
-    said = [*notices(work.plan), *trial_notices(config, machine.on_gpu)]
+    said = [*work.notices, *notices(work.plan), *trial_notices(config, machine.on_gpu)]
     return {
         "model": work.plan.config.model,
         "output": str(work.layout.root),
-        "edition": work.plan.config.edition,
+        "pins": work.plan.spec.pins,
         "layers": work.plan.spec.model.shape.layers,
         "quantized_layers": len(work.plan.layers),
         "stages": stages,
@@ -69,10 +69,10 @@ def gather(work: Worklist) -> dict[str, Any]:
             "disk_speed": machine.disk_speed,
         },
         "memory_bytes": max(stage["memory_bytes"] for stage in stages),
-        "base_model_bytes": work.plan.sizes.base_model_bytes,
-        "model_bytes": work.plan.sizes.model_bytes,
-        "export_bytes": {n: work.plan.sizes.export_bytes[n] for n in work.plan.config.export},
-        "bits_per_weight": work.plan.sizes.bits_per_weight,
+        "base_model_bytes": estimates.sizes.base_model_bytes,
+        "model_bytes": estimates.sizes.model_bytes,
+        "export_bytes": {n: estimates.sizes.export_bytes[n] for n in work.plan.config.export},
+        "bits_per_weight": estimates.sizes.bits_per_weight,
         "notice": "\n".join(said) or None,
         "engine_limits": engine_limits(work.plan),
     }
@@ -103,7 +103,6 @@ def show(plan: dict[str, Any]) -> None:
         f"Model: {size(plan['base_model_bytes'])} -> {size(plan['model_bytes'])}, "
         f"{plan['bits_per_weight']:.3f} bits per quantized weight\n"
         f"Exports: {exports}\n"
-        f"Defaults: edition {plan['edition']}\n"
         "These are projections from the model's config.json. `hardware` describes another machine."
     )
     for limit in plan["engine_limits"]:

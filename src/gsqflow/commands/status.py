@@ -5,6 +5,7 @@ from typing import Any
 from rich.table import Table
 
 from gsqflow import display
+from gsqflow.config.pins import describe
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.metrics import describe_losses
 
@@ -36,6 +37,8 @@ def show(status: dict[str, Any]) -> None:
         console.print(f"{path} differs from what was written. Delete it and run to restore it.")
     if status["manifest_damage"]:
         console.print(status["manifest_damage"])
+    if published := status["published"]:
+        console.print(_published_line(published))
     line = f"{status['output']}: {status['state']}"
     if status["jobs_left"]:
         line += f", {status['jobs_left']} jobs left"
@@ -47,6 +50,18 @@ def show(status: dict[str, Any]) -> None:
             f"on {metrics['text']}"
         )
     console.print(line)
+
+
+def _published_line(published: dict[str, Any]) -> str:
+    paths = " and ".join(published["paths"])
+    if published["is_current"]:
+        return f"The model in {paths} is of this config."
+    differences = describe(published["differences"])
+    origin = f"an earlier config ({differences})" if differences else "an earlier run"
+    return (
+        f"The model in {paths} is of {origin}, made in attempt {published['attempt']}. It stays "
+        "until its successor is finished and checked."
+    )
 
 
 def _cell(rows: list[dict[str, Any]]) -> str:

@@ -1,100 +1,97 @@
-"""From what a user stated to a config in which every value is settled."""
+"""From what a user stated to a config in which every value is settled.
 
-import math
+From the weakest to the strongest, a value comes from the defaults, from what the model implies,
+from the output's pins, and from the user.
+"""
+
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
 
-from gsqflow.config.distill import Distill
-from gsqflow.config.editions import EDITIONS, FIRST_WITH_SIZES, Edition, Values
+from gsqflow.config.defaults import BY_KIND, EFFORTS, PAPER, TARGET_SIZE, Kind, Values
 from gsqflow.config.loading import with_changes
-from gsqflow.config.recipe import Keyed, Quant, Recipe
-from gsqflow.config.schema import Config, Override
-from gsqflow.errors import GsqflowError
-from gsqflow.formats.table import UNQUANTIZED
-from gsqflow.formats.widths import nominal_bits
+from gsqflow.config.recipe import Recipe
+from gsqflow.config.schema import TABLES, CompletedConfig, Config, Override
+from gsqflow.config.values import Section
+from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 
 
-def choose_edition(stated: Config, previous: Config | None) -> int:
-    """`previous` is the config of the output's last run, if it had one."""
-    if stated.edition:
-        return stated.edition
-    if previous is None or previous.edition is None:
-        return max(EDITIONS)
-    # A size chooses every type anew, so there is no earlier result to keep.
-    if stated.target_size:
-        return max(previous.edition, FIRST_WITH_SIZES)
-    # Naming a recipe is the documented way for an output of the first edition to the second.
-    if previous.edition == 1 and "recipe_name" in stated.model_fields_set:
-        return 2
-    return previous.edition
+@dataclass(frozen=True)
+class Pins:
+    """The values that an output began with, where today's defaults would give others."""
+
+    run: Values = field(default_factory=dict)
+    # Those of recipes, by an override's layer or by None. They hold only for their kind of layer.
+    recipes: dict[tuple[int | None, Kind], Values] = field(default_factory=dict)
+
+    def of_recipe(self, layer: int | None, kind: Kind) -> Values:
+        return self.recipes.get((layer, kind), self.recipes.get((None, kind), {}))
 
 
-def completed(stated: Config, number: int, for_chat: bool = False) -> Config:
-    """Fill in an edition's defaults, give each override all else, and turn epochs into steps."""
-    if number not in EDITIONS:
-        raise GsqflowError(
-            f"edition: this gsqflow has the editions 1 to {max(EDITIONS)}, and not {number}."
-        )
-    edition = EDITIONS[number]
-    changes = with_changes(dict(edition.changes), edition.sized if stated.target_size else {})
-    if stated.effort:
-        effort = dict(edition.efforts[stated.effort])
-        distill = effort.pop("distill", None)
-        changes = with_changes(changes, effort)
-        if for_chat:
-            changes = with_changes(changes, edition.chat_effort)
-        if distill and _effort_distils(stated, edition):
-            stated = stated.model_copy(update={"distill": Distill(**distill)})
-    if stated.recipe_name == "paper":
-        usual = low_bit = three_bit = _over(stated, changes, edition.paper)
-    elif stated.uses_gguf_types and edition.typed is not None:
-        usual = low_bit = three_bit = _over(stated, changes, edition.typed)
-    else:
-        usual = _over(stated, changes)
-        low_bit = _over(stated, changes, edition.low_bit)
-        three_bit = _over(stated, edition.three_bit, changes)
+def stated_values(stated: Config) -> Values:
+    """Return the keys that the user stated, as a config file would have them."""
+    values = stated.model_dump(mode="json", exclude_unset=True)
+    if stated.distill.steps and not values["distill"]:
+        values["distill"] = True
+    return _without_open_tables(values)
 
-    def base_for(quant: Quant) -> Config:
-        chosen_later = (usual.target_bits or usual.target_size) and quant.bits == usual.quant.bits
-        # Whatever the target, so that another one can reuse the probes.
-        bits = usual.probe.bits[0] if chosen_later else nominal_bits(quant.bits)
-        if quant.is_factored or bits > 3:
-            return usual
-        return three_bit if bits == 3 else low_bit
 
-    layers = {
-        layer: _overridden(base_for(_overridden(usual, override).quant), override)
-        for layer, override in stated.layers.items()
-    }
-    config = base_for(usual.quant).model_copy(update={"layers": layers, "edition": number})
+def completed(
+    stated: Config, implied: Values | None = None, pins: Pins | None = None
+) -> CompletedConfig:
+    """Fill in all defaults, give each override all else, and turn epochs into steps.
+
+    `implied` are the defaults that follow from the model.
+    """
+    pins = pins or Pins()
+    presets = [
+        TARGET_SIZE if stated.target_size else {},
+        EFFORTS[stated.effort] if stated.effort else {},
+        implied or {},
+        PAPER if stated.recipe_name == "paper" else {},
+    ]
+    own = _without_open_tables(stated.model_dump(exclude_unset=True))
+    steps = _distill_steps(stated, [*presets, pins.run])
+
+    def with_defaults(kind: Kind, layer: int | None = None) -> CompletedConfig:
+        sources = [BY_KIND[kind], *presets, pins.run, pins.of_recipe(layer, kind), own]
+        values: Values = reduce(with_changes, [*sources, {"distill": {"steps": steps}}], {})
+        return CompletedConfig.model_validate(values)
+
+    plain = with_defaults(Kind.OTHER)  # enough to tell each layer's kind
+    config = with_defaults(plain.kind_of(plain.quant))
+    if config.uses_gguf_types and "export" not in config.model_fields_set:
+        config.export = ["gguf"]
+    for layer, override in stated.layers.items():
+        kind = plain.kind_of(_overridden(plain, override).quant, layer)
+        config.layers[layer] = _overridden(with_defaults(kind, layer), override)
+    if _has_types_in_parts(plain):
+        typed = with_defaults(Kind.GGUF_TYPES)
+        config.typed_recipe = Recipe(**{name: getattr(typed, name) for name in Recipe.model_fields})
     for recipe in config.recipes:
         recipe.gumbel = recipe.gumbel.in_steps(config.data.sequences)
-    if config.uses_gguf_types and "export" not in stated.model_fields_set:
-        config.export = ["gguf"]
-    distill = config.distill
-    if (
-        distill.trains_offsets(edition, config.quant)
-        and "code_rate" not in distill.model_fields_set
-    ):
-        # Noise alone then carries an offset equally far, however long the run.
-        distill.code_rate = round(edition.offset_rate / math.sqrt(distill.steps), 6)
     return config
 
 
-def _effort_distils(stated: Config, edition: Edition) -> bool:
-    if "distill" in stated.model_fields_set:
-        return False
-    if edition.distills_every_format:
-        return stated.quant.format not in UNQUANTIZED
-    return not (stated.tables or stated.target_size or stated.uses_gguf_types)
+def _without_open_tables(values: Values) -> Values:
+    """`embedding: null` says nothing, and so leaves the table to the defaults."""
+    return {key: value for key, value in values.items() if value or key not in TABLES}
 
 
-def _over(stated: Config, *defaults: Values) -> Config:
-    own = stated.model_dump(exclude_unset=True)
-    values: dict[str, Any] = reduce(with_changes, [*defaults, own], {})
-    if "distill" in values:  # or a default in that section would switch distillation on
-        values["distill"]["steps"] = stated.distill.steps
-    return Config.model_validate(values)
+def _distill_steps(stated: Config, defaults: list[Values]) -> int:
+    """Stating `distill` switches it on or off, and without `steps` leaves those to the defaults."""
+    steps = [each["distill"]["steps"] for each in defaults if "steps" in each.get("distill", {})]
+    if "distill" not in stated.model_fields_set:
+        return steps[-1] if steps and stated.quant.format not in UNQUANTIZED else 0
+    if not stated.distill.steps or "steps" in stated.distill.model_fields_set:
+        return stated.distill.steps
+    return next((count for count in reversed(steps) if count), stated.distill.steps)
+
+
+def _has_types_in_parts(config: Config) -> bool:
+    """Whether some linears or tables have GGUF types, though the config as a whole has none."""
+    types = [name for layer in config.formats.values() for name in layer.values()]
+    is_typed = config.kind_of(config.quant) == Kind.GGUF_TYPES
+    return not is_typed and any(name in TRAINABLE for name in (*types, *config.tables.values()))
 
 
 def _overridden(base: Config, override: Override) -> Override:
@@ -103,9 +100,9 @@ def _overridden(base: Config, override: Override) -> Override:
         stated["gumbel"]["epochs"] = None
     values = {}
     for name in Recipe.model_fields:
-        own = getattr(base, name)
-        if isinstance(own, Keyed):
-            values[name] = own.model_copy(update=stated.get(name))
+        usual = getattr(base, name)
+        if isinstance(usual, Section) and name != "init":
+            values[name] = usual.model_copy(update=stated.get(name))
         elif name not in stated:
-            values[name] = own
+            values[name] = usual
     return override.model_copy(update=values)

@@ -1,18 +1,23 @@
 """The config keys of whole-model distillation."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
-from gsqflow.config.editions import Edition
 from gsqflow.config.recipe import Quant
 from gsqflow.config.text import Reading, Sources
 from gsqflow.config.values import Count, Index, NotNegative, Positive, Section, Steps
 from gsqflow.config.whole_model import WholeModelTraining
 
-USUAL_STEPS = 300
+USUAL_STEPS, MOST_WARMUP = 300, 10
+RATE, LOW_BIT_RATE = 1e-3, 3e-3  # Adam's, for scales and norms
+SIGN_RATE = 3e-4  # for the values behind binary factors
+# For the offsets of codes. Divided by the root of the steps, it lets noise alone carry an offset
+# equally far in a run of any length.
+OFFSET_RATE = 0.25
 
 
 class Losses(Section):
@@ -37,7 +42,7 @@ class DistillData(Reading):
 
 
 class Distill(WholeModelTraining):
-    steps: Steps = Field(0, description="Optimizer steps; 300 once any other key here is set.")
+    steps: Steps = Field(0, description="Once any other key here is set, those of `effort` or 300.")
     train: Literal["scales", "codes"] = Field(
         "scales", description="Scales and norm weights, or also the codes."
     )
@@ -47,37 +52,36 @@ class Distill(WholeModelTraining):
     )
     data: DistillData = DistillData()
     rate: Positive | None = Field(None, description="For scales and norms; by default by bits.")
-    code_rate: Positive = Field(
-        3e-4, description="For the values behind codes or signs. In new outputs it goes by steps."
-    )
+    code_rate: Positive | None = Field(None, description="For codes or signs; by default by steps.")
     warmup: Index | None = Field(None, description="By default a fifth of the steps, up to 10.")
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _switch_on(cls, values: Any) -> Any:
+    def _switch_on(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        """Take `true`, or any key, for the usual steps. Those then don't count as stated."""
+        is_on = bool(values) and isinstance(values, Mapping) and "steps" not in values
         if isinstance(values, bool | str):
             with suppress(ValidationError):
-                return {"steps": USUAL_STEPS * TypeAdapter(bool).validate_python(values)}
-        return (
-            {"steps": USUAL_STEPS, **values} if values and isinstance(values, Mapping) else values
+                is_on, values = TypeAdapter(bool).validate_python(values), {}
+        distill = validate(values)
+        if is_on:
+            distill.steps = USUAL_STEPS
+            distill.model_fields_set.discard("steps")
+        return distill
+
+    @property
+    def warmup_steps(self) -> int:
+        return min(MOST_WARMUP, self.steps // 5) if self.warmup is None else self.warmup
+
+    def usual_code_rate(self, quant: Quant) -> float:
+        return SIGN_RATE if quant.is_factored else round(OFFSET_RATE / math.sqrt(self.steps), 6)
+
+    def for_job(self, bits: float, quant: Quant) -> Self:
+        """Return the settings with all that was left unsaid filled in, for codes of this width."""
+        code_rate = self.code_rate or self.usual_code_rate(quant)
+        return self.as_keyed(
+            data=DistillData(),
+            rate=self.rate or (LOW_BIT_RATE if bits < 3 else RATE),
+            code_rate=code_rate if self.train == "codes" else None,
+            warmup=self.warmup_steps,
         )
-
-    def warmup_steps(self, edition: Edition) -> int:
-        usual = min(edition.most_distill_warmup, self.steps // 5)
-        return usual if self.warmup is None else self.warmup
-
-    def trains_offsets(self, edition: Edition, quant: Quant) -> bool:
-        trains_codes = bool(self.steps) and self.train == "codes" and not quant.is_factored
-        return trains_codes and edition.distills_every_format
-
-    def keyed(self, bits: float, edition: Edition, quant: Quant) -> dict[str, Any]:
-        """Return the settings, with what was left unsaid filled in for codes of this width."""
-        rate = self.rate or edition.distill_rates[0 if bits < 3 else 1]
-        unused = () if self.train == "codes" else ("code_rate",)
-        stated = self.keyed_without("data", *unused)
-        stated |= {"rate": rate, "warmup": self.warmup_steps(edition)}
-        flags = {
-            "minimums": edition.distills_every_format,
-            "offsets": self.trains_offsets(edition, quant),
-        }
-        return stated | {name: True for name, holds in flags.items() if holds}

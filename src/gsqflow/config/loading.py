@@ -28,6 +28,11 @@ ENTRIES: dict[str, type[Section]] = {
 # As pydantic names them.
 LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats", "texts")
 BUDGETS = {"steps", "epochs"}
+REMOVED_KEYS = {
+    "edition": "there are no editions any more. Delete this line: an existing output keeps the "
+    "settings that it began with",
+    "probe.windows": "target_bits no longer scores held-out windows. Delete this line",
+}
 
 
 def load_config(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Config:
@@ -97,7 +102,7 @@ def _place(detail: ErrorDetails) -> str:
 def _explain(detail: ErrorDetails) -> str:
     place = _place(detail)
     if detail["type"] == "extra_forbidden":
-        return _explain_unknown(place)
+        return REMOVED_KEYS.get(place) or _explain_unknown(place)
     if detail["type"] == "missing" and place == "model":
         return "required: a hub id or a folder"
     if detail["type"] == "missing" and not place.endswith(("kappa", "tau")):

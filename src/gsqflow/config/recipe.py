@@ -1,16 +1,13 @@
-"""The settings that decide how a layer is quantized.
-
-The defaults here are the first edition's, and never change. editions.py holds the better ones.
-"""
+"""The settings that decide how a layer is quantized. defaults.py has further defaults."""
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from gsqflow import limits
-from gsqflow.config.editions import Edition
+from gsqflow.config import defaults
 from gsqflow.config.values import (
     ROW,
     Batch,
@@ -30,25 +27,12 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.ranks import KEY_AND_VALUE, rank_for
 from gsqflow.formats.table import TRAINABLE, TYPES, UNQUANTIZED, smallest_type
-from gsqflow.formats.widths import Width, nominal_bits, stored_bits
+from gsqflow.formats.widths import Width, stored_bits
 
 LITTLEBIT = "littlebit"
 
 
-class Keyed(Section):
-    """Settings that go into the keys of jobs."""
-
-    # Any other is left out at the first edition's default, so a new setting changes no old key.
-    ALWAYS_KEYED: ClassVar[set[str]]
-
-    def keyed(self) -> dict[str, Any]:
-        always = self.model_dump(mode="json", include=self.ALWAYS_KEYED)
-        return always | self.model_dump(mode="json", exclude_defaults=True)
-
-
-class Quant(Keyed):
-    ALWAYS_KEYED: ClassVar[set[str]] = {"bits", "group_size"}
-
+class Quant(Section):
     bits: BitsOrFraction = Field(
         3, description="Bits in a code, or `ternary`; 0.1 to 1 a weight for littlebit."
     )
@@ -79,6 +63,11 @@ class Quant(Keyed):
     @property
     def is_factored(self) -> bool:
         return self.method == LITTLEBIT
+
+    @property
+    def grouping(self) -> "Quant":
+        """How uniform codes are grouped and scaled, with the defaults for all else."""
+        return Quant(group_size=self.group_size, scales=self.scales, scale_type=self.scale_type)
 
     def group_within(self, inputs: int) -> int:
         """Return the weights that share a stored scale."""
@@ -122,9 +111,7 @@ Init = Annotated[
 ]
 
 
-class Hessian(Keyed):
-    ALWAYS_KEYED: ClassVar[set[str]] = {"sequences"}
-
+class Hessian(Section):
     sequences: Count = Field(128, description="The most windows to take statistics from.")
     sequential: bool = Field(
         False, description="Take each input behind the linears before it. On up to 3 bits."
@@ -132,9 +119,12 @@ class Hessian(Keyed):
     limit_outliers: bool = Field(True, description="Scale down tokens with very large inputs.")
 
 
-class Gptq(Keyed):
-    ALWAYS_KEYED: ClassVar[set[str]] = {"damping", "drift_correction"}
+def _fitted_as_weighted(value: Any) -> Any:
+    """Read `fitted` as the search that goes with it: a GGUF type's scales are always fitted."""
+    return "weighted" if value == "fitted" else value
 
+
+class Gptq(Section):
     damping: Positive = Field(
         0.01, description="Added to the diagonal, as a share of its mean. 0.1 up to 3 bits."
     )
@@ -145,14 +135,12 @@ class Gptq(Keyed):
     order: Literal["importance", "column"] = Field(
         "importance", description="The order in which columns are rounded."
     )
-    scale_search: Literal["weighted", "fitted", "paper"] = Field(
-        "weighted", description="How each group's scale is chosen. fitted with GGUF types."
+    scale_search: Annotated[Literal["weighted", "paper"], BeforeValidator(_fitted_as_weighted)] = (
+        Field("weighted", description="How the scale of evenly spaced codes is chosen.")
     )
 
 
-class Gumbel(Keyed):
-    ALWAYS_KEYED: ClassVar[set[str]] = {"steps", "batch", "kappa", "tau"}
-
+class Gumbel(Section):
     steps: Steps = Field(40, description="Training steps. 0 keeps the initial codes.")
     epochs: Positive | None = Field(None, description="Passes over the windows, in place of steps.")
     hessian_steps: Steps | None = Field(
@@ -225,28 +213,23 @@ class Gumbel(Keyed):
         fewest = math.ceil(self.batch / (self.noise_batch or self.batch))
         return next(count for count in range(fewest, self.batch + 1) if self.batch % count == 0)
 
-    def for_factors(self, edition: Edition) -> dict[str, Any]:
-        """Return the settings that the training of binary factors goes by."""
-        used = {"steps", "batch", "decay", "warmup", "clip", "loss", "train_norms"}
-        used |= {"pool"} if self.pool else set()
-        return self.model_dump(mode="json", include=used) | {
-            "logit_rate": self.logit_rate or edition.factor_rates[0],
-            "scale_rate": self.scale_rate or edition.factor_rates[1],
-        }
+    def for_factors(self) -> "Gumbel":
+        """Return the settings that the training of binary factors goes by, and no others."""
+        used = {"steps", "batch", "pool", "decay", "warmup", "clip", "loss", "train_norms"}
+        logit_rate, scale_rate = defaults.FACTOR_RATES
+        return Gumbel(
+            **self.model_dump(include=used),
+            logit_rate=self.logit_rate or logit_rate,
+            scale_rate=self.scale_rate or scale_rate,
+        )
 
-    def resolved(self, bits: Width, edition: Edition, typed: bool = False) -> dict[str, Any]:
-        """Return the settings, with missing rates taken from the nearest measured run."""
-        table = (edition.typed_rates if typed else None) or edition.gumbel_rates
-        rates = table[min(table, key=lambda width: abs(nominal_bits(width) - nominal_bits(bits)))]
-        nearest = min(rates, key=lambda steps: abs(math.log(max(1, self.steps) / steps)))
-        logit_rate, scale_rate = rates[nearest]
+    def learning_rates(self, bits: Width, in_gguf_types: bool) -> tuple[float, float]:
+        """Return the rates of the logits and of the scales, for codes of this width."""
+        table = defaults.GGUF_RATES if in_gguf_types else defaults.UNIFORM_RATES
+        logit_rate, scale_rate = defaults.nearest_rates(table, bits, self.steps)
         if self.scale_steps == "absolute":
-            scale_rate = edition.absolute_scale_rate
-        settings = self.model_copy(update={"hessian_steps": None}).keyed()
-        return settings | {
-            "logit_rate": self.logit_rate or logit_rate,
-            "scale_rate": self.scale_rate or scale_rate,
-        }
+            scale_rate = defaults.ABSOLUTE_SCALE_RATE
+        return self.logit_rate or logit_rate, self.scale_rate or scale_rate
 
 
 class Recipe(Section):
@@ -263,5 +246,5 @@ class Recipe(Section):
 
     @property
     def solves(self) -> bool:
-        """Whether GPTQ finds the initial codes. Under a file's scales, it does."""
+        """Whether GPTQ finds the initial codes, as it also does for a file that is refined."""
         return self.init not in ("rtn", "random")

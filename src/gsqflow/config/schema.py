@@ -1,7 +1,4 @@
-"""Every config key, with its type. The larger sections have modules of their own.
-
-The defaults here are the first edition's, and never change. editions.py holds the better ones.
-"""
+"""Every config key, with its type and plain default. Larger sections have their own modules."""
 
 from decimal import Decimal
 from pathlib import Path
@@ -19,11 +16,11 @@ from pydantic import (
 )
 
 from gsqflow import limits
+from gsqflow.config.defaults import Kind
 from gsqflow.config.distill import Distill
-from gsqflow.config.editions import EDITIONS, Edition
 from gsqflow.config.evaluation import Eval
 from gsqflow.config.hardware import Hardware, Slurm
-from gsqflow.config.recipe import FileInit, Recipe
+from gsqflow.config.recipe import FileInit, Quant, Recipe
 from gsqflow.config.self_chat import SelfChat
 from gsqflow.config.text import Data, Text
 from gsqflow.config.train import Train
@@ -48,7 +45,7 @@ from gsqflow.config.values import (
     by_name,
 )
 from gsqflow.formats.table import TRAINABLE
-from gsqflow.formats.widths import TERNARY
+from gsqflow.formats.widths import TERNARY, nominal_bits
 
 
 class Include(Section):
@@ -74,12 +71,11 @@ class Probe(Section):
         [2, 3, 4], description="The widths to choose among; all of them for a `target_size` in hf."
     )
     sequences: Count = Field(16, description="The most calibration windows to measure on.")
-    windows: Count = Field(2, description="target_bits: the most held-out windows for the KL.")
 
 
 Allocation = dict[Index, dict[str, Bits]]
 EMBEDDING, HEAD = TABLES = ("embedding", "head")  # the matrices that have a row for each token
-NAMED_BY_BITS = (None, "q2_k", "q3_k", "q4_0")  # in a default output's name, as they were released
+NAMED_BY_BITS = (None, "q2_k", "q3_k", "q4_0")  # in the name of a default output
 
 
 def _without_empty_layers(table: Any) -> Any:
@@ -159,8 +155,7 @@ class Config(Recipe):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA, else CPU.")
     threads: Processes | None = Field(None, description="CPU threads of a job.")
     cpu_precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "float32",
-        description="Of a CPU's matmuls in calibration and training. auto in new outputs.",
+        "auto", description="Of a CPU's matmuls in calibration and training."
     )
     hardware: Hardware = Hardware()
     effort: Literal["quick", "standard", "best"] | None = Field(
@@ -171,9 +166,6 @@ class Config(Recipe):
     recipe_name: Literal["default", "paper"] = Field(
         "default", alias="recipe", description="A preset, which any other key overrides."
     )
-    edition: Count | None = Field(
-        None, description="Which defaults hold; by default the output's own, or else the newest."
-    )
     streams: OneOrTwo = Field(2, description="1: targets come from the quantized stream.")
     target_bits: Positive | None = Field(
         None, description="The mean bits of a code to stay within."
@@ -181,7 +173,7 @@ class Config(Recipe):
     target_size: Size | list[Size] | None = Field(
         None, description="The most that the export may take, as in 3.5GB. A list is a sweep."
     )
-    embedding: TypeOrBits | None = Field(None, description="Its GGUF type or bits; else as it is.")
+    embedding: TypeOrBits | None = Field(None, description="Its GGUF type or bits.")
     head: TypeOrBits | None = Field(None, description="The same for the output matrix.")
     probe: Probe = Probe()
     allocation: Annotated[
@@ -259,11 +251,6 @@ class Config(Recipe):
         return Chosen(embedding=self.embedding, head=self.head).tables
 
     @property
-    def defaults(self) -> Edition:
-        assert self.edition, "the config isn't completed"
-        return EDITIONS[self.edition]
-
-    @property
     def recipes(self) -> list[Recipe]:
         """The config's own, and that of each override."""
         return [self, *self.layers.values()]
@@ -294,8 +281,7 @@ class Config(Recipe):
     @property
     def distill_held_out(self) -> int:
         """The held-out windows of the distillation's own source, which join calibration's."""
-        has_own = self.distill.data.source and self.defaults.validates_on_distill_text
-        return self.data.held_out if has_own else 0
+        return self.data.held_out if self.distill.data.source else 0
 
     @property
     def texts(self) -> dict[str, Text]:
@@ -337,11 +323,41 @@ class Config(Recipe):
         return self.model_copy(update=changes)
 
     def recipe(self, layer: int) -> Recipe:
-        return self.layers.get(layer, self)
+        return self.layers.get(layer) or self.usual_recipe(self.kind_of(self.quant, layer))
+
+    def usual_recipe(self, kind: Kind) -> Recipe:
+        """Return the recipe of a table, or of a layer that has no override."""
+        return self
+
+    def kind_of(self, quant: Quant, layer: int | None = None) -> Kind:
+        """Return the kind of a layer that has this scheme, which decides its defaults."""
+        types = self.formats.get(layer, {}).values() if layer is not None else ()
+        if quant.format or self.init_gguf or self.chooses_types or set(types) & set(TRAINABLE):
+            return Kind.GGUF_TYPES
+        # A target may choose the narrowest width, whatever its number.
+        is_chosen = (self.target_bits or self.target_size) and quant.bits == self.quant.bits
+        bits = self.probe.bits[0] if is_chosen else nominal_bits(quant.bits)
+        if quant.is_factored or bits > 3:
+            return Kind.OTHER
+        return Kind.THREE_BITS if bits == 3 else Kind.BELOW_3_BITS
 
     def keeps_inputs_of(self, layer: int) -> bool:
         every = 1 if self.keep_activations == "all" else int(self.keep_activations)
         return every > 0 and layer % every == 0
+
+
+class CompletedConfig(Config):
+    """A config with its defaults filled in."""
+
+    # For the layers and the tables that have GGUF types, if the config as a whole has none.
+    typed_recipe: Recipe | None = None
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [*super().recipes, *filter(None, [self.typed_recipe])]
+
+    def usual_recipe(self, kind: Kind) -> Recipe:
+        return self.typed_recipe if self.typed_recipe and kind == Kind.GGUF_TYPES else self
 
 
 def split_of(name: str) -> str:

@@ -123,9 +123,9 @@ class Train(Optimizing):
     def steps_in(self, stage: int) -> int:
         return (self.curriculum.steps if stage and self.curriculum else None) or self.steps
 
-    def keyed(self, stage: int) -> dict[str, Any]:
-        """Return a stage's `Optimizing`, with what was left unsaid filled in."""
+    def optimizing(self, stage: int) -> Optimizing:
+        """Return what a stage goes by, with all that was left unsaid filled in."""
         steps = self.steps_in(stage)
         warmup = min(MOST_WARMUP, steps // 10) if self.warmup is None else self.warmup
         filled = {"steps": steps, "rate": self.rate or RATES[self.init], "warmup": warmup}
-        return self.keyed_without("init", "data", "curriculum") | filled
+        return Optimizing(**self.model_dump(include=set(Optimizing.model_fields)) | filled)

@@ -1,6 +1,6 @@
 """The config keys that `train` and `distill` share: schedules, validation and launchers."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -27,8 +27,9 @@ class WholeModelTraining(Section):
     launcher: Literal["torchrun", "ray"] = Field("torchrun", description="ray: across machines.")
     ray_address: str | None = Field(None, description="A Ray cluster; by default a private one.")
 
-    def keyed_without(self, *names: str) -> dict[str, Any]:
-        """Return the settings that decide the result, but for those named."""
+    def as_keyed(self, **changes: Any) -> Self:
+        """Return a copy with `changes`, and with the defaults for all that shapes no result."""
         used = {"cycles": self.decay == "cosine_restarts", "stable_share": self.decay == "wsd"}
-        unused = {name for name, is_used in used.items() if not is_used}
-        return self.model_dump(mode="json", exclude=UNKEYED | unused | set(names))
+        unused = UNKEYED | {name for name, is_used in used.items() if not is_used}
+        usual = {name: type(self).model_fields[name].default for name in unused}
+        return self.model_copy(update=usual | changes)

@@ -10,8 +10,10 @@ from gsqflow.driver.tracking import Tracker
 from gsqflow.errors import GsqflowError
 from gsqflow.files import remove
 from gsqflow.models.sources import hub
+from gsqflow.planning.graph.texts import hub_sources
+from gsqflow.store.history import begin_attempt, next_attempt
 from gsqflow.store.layout import RECORD
-from gsqflow.store.manifest import AttemptStatus, begin_attempt, manifest_damage, next_attempt
+from gsqflow.store.manifest import AttemptStatus, manifest_damage
 from gsqflow.store.output import exclusive
 from gsqflow.store.ownership import check_overwrites
 from gsqflow.store.worklist import Worklist
@@ -41,8 +43,8 @@ class Attempt:
         spec = self._work.plan.spec
         if not self._work.pending:
             return
-        for part in (part for job in self._work.pending for part in job.hub_sources):
-            hub.check_dataset(location(part["source"]), part["revision"])
+        for part in (part for job in self._work.pending for part in hub_sources(job)):
+            hub.check_dataset(location(str(part.source)), part.revision)
         spec.model.fetch(spec.config)
 
     def begin(self) -> None:

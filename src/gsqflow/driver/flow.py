@@ -33,11 +33,13 @@ from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.hardware import Machine, trial_notices
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.graph.texts import hub_sources
 from gsqflow.planning.notices import notices
 from gsqflow.store import comparison
-from gsqflow.store.layout import REPORT, Layout
-from gsqflow.store.output import is_sweep, survey_all
+from gsqflow.store.layout import REPORT, Layout, is_sweep
+from gsqflow.store.output import survey_all
 from gsqflow.store.release import is_released
+from gsqflow.store.survey import Purpose
 from gsqflow.store.verdict import memory_problems, time_problems
 
 # Tells the Snakefile on a compute node which output to follow in place of the config file.
@@ -74,7 +76,7 @@ class Flow(Rules):
         self.sweep = sweep
         # A dry run spares itself hashing the model, unless a target needs the true keys.
         names_a_key = any(re.search(r"[0-9a-f]{16}(\.done)?$", word) for word in sys.argv[1:])
-        self._works = survey_all(sweep, look_only=snakemake.is_dry_run and not names_a_key)
+        self._works = survey_all(sweep, Purpose(names_a_key or not snakemake.is_dry_run))
         self._jobs = {
             (name, job.key): job
             for name, work in self._works.items()
@@ -84,7 +86,7 @@ class Flow(Rules):
             name: Estimates(work.plan, Machine.on_a_cluster(work.plan.config))
             for name, work in self._works.items()
         }
-        streaming = (job.key for job in self._jobs.values() if job.hub_sources)
+        streaming = (job.key for job in self._jobs.values() if hub_sources(job))
         self.streaming_keys = "|".join(streaming) or NO_MATCH
         self.file_pattern = real_files.file_pattern()
         self._graphs: dict[str, RunGraph] = {}
@@ -133,7 +135,7 @@ class Flow(Rules):
             root = graph.work.layout.root
             for job in graph.work.finished:
                 names = [n for n in job.declaration.published if n.endswith(REPORTED_SUFFIXES)]
-                if names and graph.is_in_place(job):
+                if names and graph.work.is_in_place(job):
                     paths += [root / name for name in names if (root / name).exists()]
             if graph.has_current_report:
                 paths.append(root / REPORT)
@@ -154,7 +156,7 @@ class Flow(Rules):
         graph = self._graph(wildcards)
         with plain_errors():
             job = real_files.require_job_of(graph.work, wildcards.file)
-        if not graph.is_in_place(job):
+        if not graph.work.is_in_place(job):
             self._require_planned(graph.mark)
         # A model's folder holds its card, which states the scores and is written with the report.
         has_card = wildcards.file in EXPORT_FOLDERS.values()
@@ -212,7 +214,8 @@ class Flow(Rules):
             self._works[name] = work.narrowed_to(chosen)
         rerun.announce(self._works, snakemake.is_dry_run)
         busy = [work.plan for work in self._works.values() if work.pending]
-        said = [*chain.from_iterable(map(notices, busy))]
+        said = [notice for work in self._works.values() if work.pending for notice in work.notices]
+        said += chain.from_iterable(map(notices, busy))
         for config in (plan.config for plan in busy):
             on_gpu = self._gpus if snakemake.runs_locally else config.device != "cpu"
             said += trial_notices(config, bool(on_gpu))

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from gsqflow.planning.graph.job import Job
+from gsqflow.store.history import next_attempt
 from gsqflow.store.layout import REPORT
-from gsqflow.store.manifest import next_attempt, read_manifest
+from gsqflow.store.manifest import read_manifest
 from gsqflow.store.worklist import Worklist
 
 
@@ -22,8 +23,10 @@ class RunGraph:
 
     @cached_property
     def is_idle(self) -> bool:
-        has_manifest = self.attempt > 1
-        return has_manifest and not self.pending and self.work.is_tidy()
+        """An attempt without jobs still mends the manifest, or brings it to today's format."""
+        manifest = read_manifest(self.work.layout)
+        is_current = manifest is not None and not manifest.earlier
+        return is_current and not self.pending and self.work.is_tidy()
 
     def stamp(self, job: Job) -> str:
         return str(self.work.layout.stamp(job))
@@ -47,11 +50,7 @@ class RunGraph:
 
     def result_of(self, job: Job) -> list[str]:
         """Return what puts the job's files in their places."""
-        return [*([] if self.is_in_place(job) else [self.mark]), *self.stamps([job])]
-
-    def is_in_place(self, job: Job) -> bool:
-        record = self.work.finished.get(job)
-        return record is not None and self.work.results.is_published(job, record)
+        return [*([] if self.work.is_in_place(job) else [self.mark]), *self.stamps([job])]
 
     @cached_property
     def has_current_report(self) -> bool:
@@ -69,7 +68,7 @@ class TrueGraph(RunGraph):
     """For `--dag`, `--summary` and `--report`, which run nothing: each job has all its inputs."""
 
     def stamps(self, jobs: Iterable[Job]) -> list[str]:
-        return list(map(self.stamp, jobs))
+        return [self.stamp(job) for job in jobs if job not in self.work.bypassed]
 
     def reads(self, job: Job, role: str) -> list[str]:
         return self.stamps(job.inputs(role))

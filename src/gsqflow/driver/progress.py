@@ -74,7 +74,9 @@ class Progress:
     def label(self, job: Job) -> str:
         layers = self._work.plan.layers
         if job.layer is None:
-            which = (job.settings.get(key) for key in ("split", "task", "subject", "phase"))
+            which = (
+                getattr(job.settings, key, None) for key in ("split", "task", "subject", "phase")
+            )
             return self._prefix + " ".join([job.stage, *filter(None, which)])
         place = f" ({layers.index(job.layer) + 1} of {len(layers)})" if job.layer in layers else ""
         return f"{self._prefix}layer {job.layer:03d}{place} {job.name.rpartition('/')[2]}"

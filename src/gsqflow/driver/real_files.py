@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from gsqflow.driver.summary import held_back_notice
 from gsqflow.errors import GsqflowError
 from gsqflow.export.paths import EXPORT_PATHS, export_paths
 from gsqflow.planning.graph.job import Job
@@ -47,6 +48,10 @@ def require_job_of(work: Worklist, file: str) -> Job:
     made = {each.split("/")[0] for each in work.finished[job].files} if job in work.finished else ()
     if made and name not in (RECORD, *made):
         raise GsqflowError(f"With this config, {job.name} makes no {name}.")
+    if job.stage in ("export", "evaluate") and file == name and work.is_held_back:
+        job = work.plan.jobs["evaluate"]  # behind an earlier model, it appears only once scored
+        if job in work.finished:
+            raise GsqflowError(held_back_notice(work))
     return job
 
 

@@ -11,6 +11,7 @@ from gsqflow.report.facts import (
     stock_files,
     text_rows,
 )
+from gsqflow.store.publishing import failed_check
 from gsqflow.store.worklist import Worklist
 
 KINDS = {"hf": "The model", "dense": "A dequantized copy", "gguf": "The GGUF file"}
@@ -32,9 +33,21 @@ def print_summary(work: Worklist) -> None:
     for each in (each for each in stock_files(work) if each["file"]):
         size = display.size(each["bytes"])
         console.print(f"llama-quantize's {each['name']} takes {size}, at a KL of {each['kl']:.4f}.")
+    if work.is_held_back:
+        console.print(held_back_notice(work), style="red")
+        output = work.layout.folder(work.plan.jobs["export"])
     for name, path in export_paths(work.plan.config.export).items():
         console.print(f"{KINDS[name]} is in {output / path}")
         if metrics.get("stock_loader", {}).get(path, {}).get("problem"):
             console.print(f"Stock transformers misreads it. {ROUTES}", style="yellow")
     if checked := in_llama_cpp(work):
         console.print(checked)
+
+
+def held_back_notice(work: Worklist) -> str:
+    problem = failed_check(work.finished[work.plan.jobs["evaluate"]].metrics)
+    return (
+        f"The new export failed its check in llama.cpp: {problem}. So the model in "
+        f"{work.layout.root} is still the earlier one. To replace it all the same, move it away "
+        "and run again."
+    )

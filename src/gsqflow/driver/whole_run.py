@@ -16,7 +16,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.server import fork_server
 from gsqflow.machine import driver_fault, first_gpu
-from gsqflow.planning.resolve.checks import check_baseline_programs
+from gsqflow.planning.graph.baseline import check_baseline_programs
 from gsqflow.report.facts import in_llama_cpp
 from gsqflow.store import comparison
 from gsqflow.store.disk import disk_needs
@@ -97,6 +97,8 @@ class WholeRun:
             self._release()
             if not succeeded:
                 message = "Finished work is kept. The same command goes on from here."
+                if any(work.is_held_back for work in self._works.values()):
+                    message += " The last finished model stays where it was until then."
                 display.console(stderr=True).print(message)
 
     def _report(self, work: Worklist, is_written: bool) -> None:

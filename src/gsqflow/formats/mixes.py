@@ -31,8 +31,6 @@ class Mix:
     base: str
     # By the ending of a linear's name: other types, of which the first that holds is taken.
     linears: Mapping[str, list[tuple[Layers, str]]] = field(default_factory=dict)
-    head: str = "q6_k"  # also that of an embedding which is tied to it
-    embedding: str | None = None  # by default the base
     narrow_values: str | None = None  # v_proj's, where four or more heads share their values
 
     def type_of(self, linear: str, layer: int, count: int, narrow_values: bool) -> str:
@@ -51,8 +49,6 @@ MIXES = {
     "iq2_m": Mix(
         "iq2_s",
         _other("iq3_s", _all, "v", "o") | _other("iq3_s", _first_of(8), "down"),
-        head="q5_k",
-        embedding="iq3_s",
         narrow_values="q4_k",
     ),
     "q2_k_s": Mix("q2_k", _other("q4_k", _first_of(8), "down"), narrow_values="q4_k"),
@@ -77,3 +73,17 @@ MIXES = {
     "q5_k_s": Mix("q5_k"),
     "q5_k_m": Mix("q5_k", _other("q6_k", _ends_and_every_third, "v", "down")),
 }
+
+# llama-quantize's types for the embedding and the head in a file that is named after one type,
+# where those aren't that type and Q6_K.
+_TABLES = {
+    **dict.fromkeys(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs"), ("q2_k", "q5_k")),
+    **dict.fromkeys(("iq2_s", "iq3_xxs"), ("iq3_s", "q5_k")),
+    "q8_0": ("q8_0", "q8_0"),
+}
+
+
+def table_types(name: str) -> tuple[str, str]:
+    """Return the types of the embedding and of the head that go with a type or a mix."""
+    base = MIXES[name].base if name in MIXES else name
+    return _TABLES.get(base, (base, "q6_k"))

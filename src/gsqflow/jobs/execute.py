@@ -20,6 +20,7 @@ from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.planning.resolve.spec import check_unchanged
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import now, require_manifest
+from gsqflow.store.publishing import Publisher
 from gsqflow.store.records import Record
 from gsqflow.store.results import Results, describe_files, is_dropped
 from gsqflow.store.sharing import borrow
@@ -52,7 +53,7 @@ def execute(arguments: list[str]) -> int:
     signals = StopSignals()
     log_to(layout.log(job))
     logger.info("Attempt %d of the run, in process %d", status.attempt, os.getpid())
-    logger.info("Key %s, settings %s", job.key, job.settings)
+    logger.info("Key %s, settings %s", job.key, job.settings.model_dump_json())
 
     with ExitStack() as stack:
         try:
@@ -86,7 +87,7 @@ def produce(running: RunningJob, script: Path) -> None:
     results, folder = Results(layout), layout.scratch(job)
     if standing := _standing_result(running, results):
         logger.info("The inputs are unchanged, so the result stands")
-        results.publish(job, standing)
+        _publish(running, results, standing)
         _drop_files(running, results)
         status.state = "unchanged"
         return
@@ -103,7 +104,7 @@ def produce(running: RunningJob, script: Path) -> None:
     running.signals.defer()
     if layout.ticket(job.key).exists():
         results.install(job, folder)
-        results.publish(job, record, fresh=True)
+        _publish(running, results, record)
         _drop_files(running, results)
     else:  # a later attempt has another config
         results.move_aside(folder, layout.superseded_path(job.name, job.key))
@@ -128,7 +129,7 @@ def _compute(running: RunningJob, script: Path) -> Record:
         stage=job.stage,
         layer=job.layer,
         key=job.key,
-        settings=job.settings,
+        settings=job.settings.model_dump(mode="json"),
         inputs=running.input_digests,
         files={} if job.makes_activations else describe_files(folder),
         figures=metrics,
@@ -137,6 +138,19 @@ def _compute(running: RunningJob, script: Path) -> Record:
         attempt=status.attempt,
         finished=now(),
     )
+
+
+def _publish(running: RunningJob, results: Results, record: Record) -> None:
+    job, manifest = running.job, running.spec
+    if job.declaration.published:
+        # An export that has waited for its scores is published with them.
+        exports = {
+            export: results.require(export, verify=False)[1] for export in job.inputs("export")
+        }
+        stages = {stored.stage for stored in manifest.jobs}
+        with locked(running.layout.lock("publishing")):
+            Publisher(running.layout).publish(exports | {job: record}, stages, manifest.stated)
+    results.stamp(job)
 
 
 def _drop_files(running: RunningJob, results: Results) -> None:
@@ -149,10 +163,9 @@ def _standing_result(running: RunningJob, results: Results) -> Record | None:
     job = running.job
     if found := results.find(job):
         folder, record = found
-        same = all(
-            record.inputs.get(up.name) == running.input_digests[up.name] for up in job.depends
-        )
         in_place = folder == running.layout.folder(job) and not is_dropped(folder)
-        if same and in_place and not results.damage(job, folder, record, thorough=True):
-            return record
+        if in_place and record.is_made_from(job, running.input_digests):
+            damage = results.damage(job, folder, record, thorough=True)
+            if not (damage or Publisher(running.layout).damage(record, folder, thorough=True)):
+                return record
     return None

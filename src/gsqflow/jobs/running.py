@@ -18,12 +18,12 @@ from gsqflow.jobs.checkpoints import CheckpointFile, CheckpointParts
 from gsqflow.jobs.gpu_check import check_collective, check_device
 from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.planning.graph.job import Job
-from gsqflow.planning.graph.prepare import PREFLIGHT, suits_bfloat16
+from gsqflow.planning.graph.preflight import PREFLIGHT, suits_bfloat16
 from gsqflow.planning.graph.train import TRAIN
-from gsqflow.planning.resolve.spec import Spec
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.store.layout import Layout
+from gsqflow.store.manifest import Manifest
 from gsqflow.store.records import Usage, read_record
 from gsqflow.store.results import Results
 from gsqflow.store.status import JobStatus
@@ -38,7 +38,7 @@ SECONDS_BETWEEN_REPORTS = 1.0
 class RunningJob(Supervisor):
     def __init__(
         self,
-        spec: Spec,
+        spec: Manifest,
         job: Job,
         layout: Layout,
         status: JobStatus,
@@ -91,7 +91,7 @@ class RunningJob(Supervisor):
         self._check_gpu(device)
         # A GPU's state is saved from a copy on the host, while training goes on.
         with Background(device) as self._saving:
-            metrics = runpy.run_path(str(script))["run"](self.job.typed_settings(), io)
+            metrics = runpy.run_path(str(script))["run"](self.job.settings, io)
         on_gpu, unit = device.type == "cuda", 1 if sys.platform == "darwin" else 1024
         return metrics, Usage(
             seconds=round(self.seconds, 3),

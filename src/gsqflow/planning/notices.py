@@ -3,6 +3,7 @@
 from gsqflow import display
 from gsqflow.config.text import TRAIN_EXAMPLES
 from gsqflow.formats.widths import stored_bits
+from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.engines import vllm_refusals
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.graph.plan import Plan
@@ -35,7 +36,7 @@ def stock_loader_problem(plan: Plan) -> str | None:
 def notices(plan: Plan) -> list[str]:
     config, shape = plan.config, plan.spec.model.shape
     found = [*plan.spec.fallbacks, *table_notices(config, shape), *gguf_notices(config, shape)]
-    found += method_of(plan.config).notices(plan.sizes) + vllm_refusals(plan)
+    found += _factor_notices(plan) + vllm_refusals(plan)
     if shape.latents:
         found.append(
             "This model answers after latent thoughts, which only `gsqflow.load` gives it. Stock "
@@ -52,10 +53,24 @@ def notices(plan: Plan) -> list[str]:
         found.append(
             f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
         )
-    local = any(job.stage == "task" and job.uses_gpu for job in plan.jobs.values())
-    if local and (needed := 4 * plan.sizes.model_weights) > USUAL_MEMORY:
+    has_tasks = any(job.stage == "task" for job in plan.jobs.values())
+    local = has_tasks and not (config.eval.server and config.eval.base_server)
+    if local and (needed := 4 * shape.weights) > USUAL_MEMORY:
         found.append(
             f"Tasks will hold the whole model: {display.size(needed)} on a GPU, and twice that on "
             "a CPU. If you lack that, name servers in eval.server and eval.base_server."
         )
     return found
+
+
+def _factor_notices(plan: Plan) -> list[str]:
+    if not plan.config.quant.is_factored:
+        return []
+    notices, bits = [], Sizes(plan).bits_per_weight
+    if "hf" in plan.config.export:
+        notices.append("Stock transformers can't load binary factors. `gsqflow.load` does.")
+    if bits > 1.05 * float(plan.config.quant.bits):
+        notices.append(
+            f"With the least rank and kv_factor, these factors take {bits:.3f} bits a weight."
+        )
+    return notices

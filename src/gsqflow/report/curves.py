@@ -30,7 +30,11 @@ class Curve:
 
 def training_curves(work: Worklist) -> list[Curve]:
     """Of very many, as with shards of experts, an even selection is shown."""
-    jobs = [j for j in work.finished if j.declaration.trains_a_layer and j.settings["steps"]]
+    jobs = [
+        j
+        for j in work.finished
+        if j.declaration.trains_a_layer and work.plan.config.recipe(j.layer or 0).gumbel.steps
+    ]
     curves = (_curve(work, job) for job in jobs[:: max(1, -(-len(jobs) // MOST_CURVES))])
     return [curve for curve in curves if curve]
 

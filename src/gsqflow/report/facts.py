@@ -250,7 +250,11 @@ def remarks(work: Worklist) -> list[tuple[str, str]]:
     found = [("plan", notice) for notice in notices(work.plan)]
     for job, row in zip(work.plan.jobs.values(), overview(work)["jobs"], strict=True):
         found += [(job.name, text) for text in (row.get("error"), *row.get("warnings", ())) if text]
-        kept = row.get("figures", {}).get("kept") if job.settings.get("steps") else None
+        kept = (
+            row.get("figures", {}).get("kept")
+            if work.plan.config.recipe(job.layer or 0).gumbel.steps
+            else None
+        )
         found += [(job.name, NOT_KEPT[kept])] if kept in NOT_KEPT else []
     return found
 

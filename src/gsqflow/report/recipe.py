@@ -5,10 +5,10 @@ from typing import Any
 
 import yaml
 
-from gsqflow.config.completion import choose_edition, completed
-from gsqflow.config.editions import EDITIONS
+from gsqflow.config.completion import completed
+from gsqflow.config.pins import differing
 from gsqflow.config.recipe import Recipe
-from gsqflow.config.schema import TABLES, Config, size_name
+from gsqflow.config.schema import Config, size_name
 from gsqflow.config.text import GENERATED, Data, Text
 from gsqflow.config.values import merged
 from gsqflow.config.whole_model import UNKEYED
@@ -46,12 +46,14 @@ def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
     shaping |= {"allocation"} if config.init_gguf else {"allocation", "formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
     values |= {} if config.init_gguf else config.tables
+    if config.quant.format and not config.tables and not config.include:
+        values["exclude"] = [*config.exclude, "embed_tokens", "lm_head"]
     values |= {"target_size": size_name(config.target_bytes)} if config.target_bytes else {}
     values |= {"export": config.export} if config.target_size else {}
-    values = merged(values, _unlike_edition(config))
-    if config.edition != max(EDITIONS):  # which a new output would take
-        values["edition"] = config.edition
-    values["quant"] = config.quant.keyed()
+    values = merged(values, _unlike_defaults(config))
+    values["quant"] = config.quant.model_dump(include={"bits", "group_size"}) | values.get(
+        "quant", {}
+    )
     if config.quant.format or config.quant.is_factored:
         del values["quant"]["group_size"]
     values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
@@ -82,22 +84,21 @@ def _public_text(text: Data, local: Collection[str]) -> dict[str, Any]:
     return {"source": public_text_name(text, local), "sequences": text.sequences}
 
 
-def _unlike_edition(config: Config) -> dict[str, Any]:
-    """Return the settings of the recipe that its edition wouldn't have filled in."""
-    keys = {"model", "recipe_name", "quant", "target_bits", "target_size", "probe", "export"}
-    deciding = config.model_dump(include={*keys, *TABLES, "formats"})
-    usual = completed(Config.model_validate(deciding), choose_edition(config, None))
-    names = {*Recipe.model_fields, "streams"}
-    ours, theirs = (each.model_dump(mode="json", include=names) for each in (config, usual))
-    return _differing(ours, theirs)
-
-
-def _differing(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _differing(value, theirs[key]) if isinstance(theirs[key], dict) else value
-        for key, value in ours.items()
-        if value != theirs[key]
+def _unlike_defaults(config: Config) -> dict[str, Any]:
+    """Return the settings of the recipe that a new output wouldn't take by itself."""
+    keys = {
+        "model",
+        "recipe_name",
+        "quant",
+        "init",
+        "target_bits",
+        "target_size",
+        "probe",
+        "export",
     }
+    usual = completed(Config.model_validate(config.model_dump(include=keys)))
+    names = {*Recipe.model_fields, "streams"}
+    return differing(*(each.model_dump(mode="json", include=names) for each in (config, usual)))
 
 
 def as_yaml(values: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from gsqflow.report.modelfile import MODELFILE, modelfile
 from gsqflow.report.release_card import card_files
 from gsqflow.report.release_files import Offer, files_of, offers_of, projector_files
 from gsqflow.store.layout import Layout
-from gsqflow.store.release import ReleaseFile, put_release, release_signature
+from gsqflow.store.release import ReleaseFile, put_release, release_signature, takes_weights_away
 from gsqflow.store.worklist import Worklist
 
 # llama-quantize notes the paths of its importance matrix and of that one's text.
@@ -28,8 +28,11 @@ def write_release(root: Path, works: Mapping[str, Worklist]) -> list[str]:
         notices.append("Jobs are left, so the release has only what is scored so far.")
     notices += [notice for offer in offers for notice in _paths_in_header(offer)]
     notices += [notice for offer in offers for notice in _failed_check(offer)]
-    files = _files(offers) if offers else {}
-    return notices + put_release(Layout(root), files, release_signature(works))
+    files, layout = _files(offers) if offers else {}, Layout(root)
+    is_finished = all(work.is_in_place(work.plan.jobs["evaluate"]) for work in works.values())
+    if not is_finished and takes_weights_away(layout, files):
+        return [f"{layout.release} stays as it was, until all that replaces it is finished."]
+    return notices + put_release(layout, files, release_signature(works))
 
 
 def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:

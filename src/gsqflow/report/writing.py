@@ -19,7 +19,7 @@ from gsqflow.store.worklist import Worklist
 
 def write_report(work: Worklist) -> Path:
     root = work.layout.root
-    if work.is_stamped(work.plan.jobs["export"]):
+    if work.is_in_place(work.plan.jobs["export"]):
         for name, path in export_paths(work.plan.config.export).items():
             folder = root if name == "gguf" else root / path
             write_unless_edited(folder / CARD, card_of(work, name))

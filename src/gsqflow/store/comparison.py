@@ -11,6 +11,7 @@ from gsqflow import display
 from gsqflow.config.text import TRAIN_EXAMPLES
 from gsqflow.config.variants import FOLDER
 from gsqflow.files import replacing
+from gsqflow.planning.graph.stage import always
 from gsqflow.store.layout import SWEEP_MARK
 from gsqflow.store.metrics import task_rows
 from gsqflow.store.ownership import in_the_way
@@ -41,7 +42,8 @@ def _accuracies(work: Worklist) -> Row:
 def _row(name: str, work: Worklist) -> Row:
     config, scored = work.plan.config, work.finished.get(work.plan.jobs["evaluate"])
     metrics = scored.metrics if scored else {}
-    usages = [record.usage for job, record in work.finished.items() if job.uses_gpu]
+    computing = (job for job in work.finished if job.declaration.uses_gpu is always)
+    usages = [work.finished[job].usage for job in computing]
     return {
         "variant": name,
         **{key: metrics.get(key) for key in (*COLUMNS, "top1_agreement", "base_perplexity")},

@@ -11,12 +11,16 @@ from gsqflow.planning.graph.stage import ROUTED_TOKENS
 
 RECORD, REPORT, CARD = "result.json", "report.html", "README.md"
 SWEEP_MARK = ".sweep"  # in the folder of a sweep's variants
-_KEYED_NAME = re.compile(r"\.?[\w.-]+-[0-9a-f]{16}(-replaced|\.safetensors(\.partial)?)?")
+_KEYED_NAME = re.compile(r"\.?[\w.-]+-[0-9a-f]{16}(-replaced(-\d+)?|\.safetensors(\.partial)?)?")
 
 
 def keyed_entries(folder: Path) -> list[Path]:
     """Return those that are named after a job's key. Any others are the user's."""
     return sorted(path for path in folder.glob("*") if _KEYED_NAME.fullmatch(path.name))
+
+
+def is_sweep(root: Path) -> bool:
+    return (root / VARIANTS / SWEEP_MARK).exists()
 
 
 def result_patterns() -> set[str]:
@@ -31,6 +35,22 @@ class Layout:
     @property
     def manifest(self) -> Path:
         return self.root / "manifest.json"
+
+    @property
+    def manifest_copies(self) -> Path:
+        return self.work / "manifests"
+
+    def manifest_copy(self, attempt: int) -> Path:
+        return self.manifest_copies / f"{attempt}.json"
+
+    @property
+    def published_ledger(self) -> Path:
+        return self.work / "published.json"
+
+    @property
+    def publishing(self) -> Path:
+        """Where files wait that are about to be published, or have just been replaced."""
+        return self.work / "publishing"
 
     @property
     def activations(self) -> Path:

@@ -1,26 +1,26 @@
-"""manifest.json: the frozen spec of the latest attempt, and the history of all attempts."""
+"""manifest.json: the spec and the jobs of the latest attempt, and a list of all attempts."""
 
 import json
-import platform
 import subprocess
-import sys
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.store.layout import Layout
-from gsqflow.store.migrations import upgraded_manifest
+from gsqflow.store.migrations.manifests import Earlier, upgraded_manifest
 from gsqflow.store.records import read_versioned
-from gsqflow.store.tickets import write_tickets
-from gsqflow.store.worklist import Worklist
 
-FORMAT = 4
+FORMAT = 5
 PACKAGES = (
     "gsqflow",
     "torch",
@@ -49,19 +49,74 @@ class AttemptRecord(BaseModel):
     git_commit: str | None
 
 
+class StoredJob(BaseModel):
+    """A job without its settings. It refers to others by their names."""
+
+    name: str
+    stage: str
+    version: int
+    key: str
+    layer: int | None = None
+    shard: int | None = None
+    phase: str | None = None
+    reads: dict[str, str] = {}
+    after: list[str] = []
+    depends: list[str] = []
+    unread: list[str] = []
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        plain = ("name", "stage", "version", "key", "layer", "shard", "phase")
+        return cls(
+            **{name: getattr(job, name) for name in plain},
+            reads={role: read.name for role, read in job.reads.items()},
+            after=[earlier.name for earlier in job.after],
+            depends=[earlier.name for earlier in job.depends],
+            unread=sorted(job.unread),
+        )
+
+    def linked(self, jobs: Mapping[str, Job]) -> Job:
+        """Return it as a job that refers to those among `jobs`, and to no others."""
+        return Job(
+            **self.model_dump(include={"name", "version", "key", "layer", "shard", "phase"}),
+            declaration=STAGES[self.stage],
+            reads={role: jobs[name] for role, name in self.reads.items() if name in jobs},
+            after=tuple(jobs[name] for name in self.after if name in jobs),
+            depends=tuple(jobs[name] for name in self.depends if name in jobs),
+            unread=frozenset(self.unread),
+        )
+
+
 class Manifest(Spec):
     format: int = FORMAT
     signature: str
     versions: dict[str, str]
     git_commit: str | None
     attempts: list[AttemptRecord] = Field(min_length=1)
+    jobs: list[StoredJob]
+    # While a manifest of an earlier format is being read: what it says, and what can't go on.
+    earlier: Earlier | None = Field(None, exclude=True)
+    restarts: list[str] = Field([], exclude=True)
 
-    def save(self, layout: Layout) -> None:
-        write_json(layout.manifest, self.model_dump(mode="json"))
+    @property
+    def attempt(self) -> int:
+        return self.attempts[-1].number
+
+    def plan(self) -> Plan:
+        """Return the jobs as they are stored, but for those of a stage that no longer exists."""
+        jobs: dict[str, Job] = {}
+        for stored in self.jobs:
+            if stored.stage in STAGES:
+                jobs[stored.name] = stored.linked(jobs)
+        return Plan(self, jobs.values())
+
+    def save(self, path: Path) -> None:
+        jobs = [job.model_dump(exclude_defaults=True) for job in self.jobs]
+        write_json(path, self.model_dump(mode="json", exclude={"jobs"}) | {"jobs": jobs})
 
     def end_attempt(self, layout: Layout, status: AttemptStatus) -> None:
         self.attempts[-1].status, self.attempts[-1].ended = status, now()
-        self.save(layout)
+        self.save(layout.manifest)
 
 
 def now() -> str:
@@ -69,7 +124,12 @@ def now() -> str:
 
 
 def read_manifest(layout: Layout) -> Manifest | None:
-    if (values := read_versioned(layout.manifest, FORMAT)) is None:
+    return read_manifest_file(layout.manifest)
+
+
+def read_manifest_file(path: Path) -> Manifest | None:
+    if (values := read_versioned(path, FORMAT)) is None:
+        return None
         return None
     try:
         return Manifest.model_validate(upgraded_manifest(values))
@@ -94,46 +154,7 @@ def require_manifest(layout: Layout) -> Manifest:
     return manifest
 
 
-def next_attempt(layout: Layout) -> int:
-    manifest = read_manifest(layout)
-    return manifest.attempts[-1].number + 1 if manifest else 1
-
-
-def begin_attempt(work: Worklist, number: int) -> Manifest:
-    """Write all that the pending jobs need in order to start."""
-    plan, layout = work.plan, work.layout
-    write_tickets(layout, work.pending)
-    previous = read_manifest(layout)
-    if previous is None and layout.manifest.exists():
-        work.results.leave_over(layout.manifest)
-    attempts = previous.attempts if previous else []
-    for attempt in attempts:
-        if attempt.status == "running":
-            attempt.status = "interrupted"
-    versions = {"python": platform.python_version()} | {n: metadata.version(n) for n in PACKAGES}
-    commit = _git_commit()
-    attempt = AttemptRecord(
-        number=number,
-        status="running",
-        signature=plan.signature,
-        started=now(),
-        host=platform.node(),
-        command=sys.argv,
-        versions=versions,
-        git_commit=commit,
-    )
-    manifest = Manifest(
-        **dict(plan.spec),
-        signature=plan.signature,
-        versions=versions,
-        git_commit=commit,
-        attempts=[*attempts, attempt],
-    )
-    manifest.save(layout)
-    return manifest
-
-
-def _git_commit() -> str | None:
+def git_commit() -> str | None:
     """Return gsqflow's commit: that of its checkout, or the one it was installed from."""
     checkout = Path(__file__).parents[3]
     if (checkout / ".git").exists():

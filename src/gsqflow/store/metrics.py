@@ -40,7 +40,7 @@ def task_rows(finished: Mapping[Job, Record]) -> list[dict[str, Any]]:
             continue
         for score in record.metrics["scores"]:
             row = rows.setdefault((score["task"], score["metric"]), dict.fromkeys(TASK_COLUMNS))
-            subject = job.settings["subject"]
+            subject = job.name.split("/")[1]
             row |= {key: score[key] for key in TASK_COLUMNS[:3]}
             row |= {subject: score["value"], f"{subject}_stderr": score["stderr"]}
     return list(rows.values())

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from gsqflow.config.pins import differing, dotted
+from gsqflow.export.paths import EXPORT_PATHS
 from gsqflow.planning.graph.job import Job
-from gsqflow.store.manifest import manifest_damage, read_manifest
+from gsqflow.store.manifest import Manifest, manifest_damage, read_manifest
 from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.timing import seconds_left
@@ -12,21 +14,20 @@ from gsqflow.store.worklist import Worklist
 
 def overview(work: Worklist) -> dict[str, Any]:
     manifest, active = read_manifest(work.layout), is_in_use(work.layout)
-    attempt = manifest.attempts[-1].number if manifest else 0
+    attempt = manifest.attempt if manifest else 0
     statuses = {
         job: status for job in work.plan.jobs.values() if (status := read_status(work.layout, job))
     }
     seconds = work.seconds()
     latest = {job: status for job, status in statuses.items() if status.attempt == attempt}
     pending = set(work.pending)
+    shown = [job for job in work.plan.jobs.values() if job not in work.bypassed]
     jobs = [
         _describe(work, job, job in pending, latest.get(job), seconds.get(job), active)
-        for job in work.plan.jobs.values()
+        for job in shown
     ]
     running = {
-        job: latest[job]
-        for job, row in zip(work.plan.jobs.values(), jobs, strict=True)
-        if row["state"] == "running"
+        job: latest[job] for job, row in zip(shown, jobs, strict=True) if row["state"] == "running"
     }
     if not pending:
         state = "finished"
@@ -39,14 +40,28 @@ def overview(work: Worklist) -> dict[str, Any]:
         "jobs_left": len(pending),
         "seconds_left": seconds_left(work.pending, seconds, running),
         "jobs": jobs,
-        "edited": [
-            str(path)
-            for job, record in work.finished.items()
-            if work.is_stamped(job)
-            for path in work.results.edited(record)
-        ],
+        "edited": list(map(str, work.publisher.edited())),
+        "published": _published(work, manifest),
         "manifest_damage": manifest_damage(work.layout),
         "metrics": scored.metrics if scored else None,
+    }
+
+
+def _published(work: Worklist, manifest: Manifest | None) -> dict[str, Any] | None:
+    """Tell which config the model at the top of the folder is of."""
+    entry, record = work.publisher.published("export"), work.finished.get(work.plan.jobs["export"])
+    names = {name.split("/")[0] for name in entry.files} if entry else set()
+    paths = [work.layout.root / name for name in EXPORT_PATHS.values() if name in names]
+    if entry is None or not any(path.exists() for path in paths):
+        return None
+    theirs, ours = entry.stated or (manifest.stated if manifest else {}), work.plan.spec.stated
+    unstated = dict.fromkeys(dotted(ours).keys() - dotted(theirs).keys())
+    return {
+        "paths": list(map(str, paths)),
+        "is_current": record is not None and work.publisher.is_published(record),
+        "attempt": entry.attempt,
+        "config": theirs,
+        "differences": dict(sorted((differing(dotted(theirs), dotted(ours)) | unstated).items())),
     }
 
 

@@ -1,6 +1,7 @@
 """result.json: what a result is, what it was made from, and how to tell that it is whole."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of, file_digest, write_json
+from gsqflow.planning.graph.job import Job
 from gsqflow.store.layout import RECORD
 
 FORMAT = 1
@@ -59,6 +61,13 @@ class Record(BaseModel):
     def figures(self) -> dict[str, Any]:
         """The metrics, under the name that result.json and the Python API give them."""
         return self.metrics
+
+    def is_made_from(self, job: Job, digests: Mapping[str, str]) -> bool:
+        """Whether the job's inputs, which now have these digests by name, are the ones it read."""
+        names = (
+            up.name for up in job.depends if up.name in self.inputs or up.name not in job.unread
+        )
+        return all(name in digests and digests[name] == self.inputs.get(name) for name in names)
 
     @property
     def digest(self) -> str:

@@ -8,11 +8,12 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from gsqflow.files import digest_of, file_digest, link_or_copy, replacing, write_json
+from gsqflow.files import digest_of, file_digest, link_or_copy, remove, replacing, write_json
 from gsqflow.gguf.assembly import Data
 from gsqflow.models.sources.model_files import MODEL_CARD
 from gsqflow.planning.graph.result_files import PROJECTOR
 from gsqflow.store.layout import Layout
+from gsqflow.store.publishing import is_weights
 from gsqflow.store.records import read_versioned
 from gsqflow.store.results import Results
 from gsqflow.store.worklist import Worklist
@@ -54,6 +55,7 @@ class _Ledger(BaseModel):
     format: int = FORMAT
     signature: str | None = None  # None until all files are in place
     files: dict[str, str] = {}  # their digests, by path within the folder
+    replaced: list[tuple[str, str]] = []  # the paths and digests of those that are on their way out
 
 
 def release_signature(works: Mapping[str, Worklist]) -> str:
@@ -91,38 +93,55 @@ def is_released(layout: Layout, works: Mapping[str, Worklist]) -> bool:
     return is_whole and ledger.signature == release_signature(works)
 
 
+def takes_weights_away(layout: Layout, files: Mapping[str, ReleaseFile]) -> bool:
+    """Whether the folder holds weights that it would lose, if it were made to hold `files`."""
+    kept, ledger = {file.sha256 for file in files.values()}, _read_ledger(layout)
+    return any(
+        is_weights(name) and digest not in kept and (layout.release / name).exists()
+        for name, digest in (*ledger.files.items(), *ledger.replaced)
+    )
+
+
 def put_release(layout: Layout, files: Mapping[str, ReleaseFile], signature: str) -> list[str]:
-    """Make the folder hold `files`, and return what a user should know of their own files."""
-    folder, before, notices = layout.release, _read_ledger(layout).files, []
-    for name in dict.fromkeys([*before, *files]):
-        path = folder / name
-        # A user's file may stand where ours, or its folder, belongs.
-        blocking = next((each for each in (path, *path.parents) if each.is_file()), path)
-        if not (blocking.exists() or blocking.is_symlink()):
-            continue
-        if blocking == path and _stays(path, files.get(name), before.get(name)):
-            continue
-        if path.is_file() and file_digest(path) == before.get(name):
-            path.unlink()
-            _remove_if_empty(path.parent, folder)
-        else:
-            Results(layout).leave_over(blocking)
-            notices.append(f"{blocking} wasn't as gsqflow wrote it, and is in {layout.leftovers}.")
+    """Make the folder hold `files`, and return what a user should know of their own files.
+
+    All new files are written before the first is moved in, and old ones go last. So wherever a
+    run is killed, the folder has a model.
+    """
+    folder, staged, before = layout.release, layout.publishing / "release", _read_ledger(layout)
+    wanted = [n for n in files if not _stays(folder / n, files[n], before.files.get(n))]
+    remove(staged)
+    for name in wanted:
+        with replacing(staged / name) as partial:
+            files[name].write(partial)
 
     # The ledger comes first, so that what a killed run has put there is known for ours.
-    ledger = _Ledger(files={name: file.sha256 for name, file in files.items()})
-    write_json(layout.release_ledger, ledger.model_dump())
-    for name, file in files.items():
-        if not (folder / name).exists():
-            with replacing(folder / name) as partial:
-                file.write(partial)
-    write_json(layout.release_ledger, ledger.model_dump() | {"signature": signature})
+    digests = {name: file.sha256 for name, file in files.items()}
+    written = sorted({*before.files.items(), *before.replaced})
+    write_json(layout.release_ledger, _Ledger(files=digests, replaced=written).model_dump())
+    notices = []
+    for name in dict.fromkeys([*wanted, *(name for name, _ in written if name not in files)]):
+        path = folder / name
+        # A user's file may stand where ours, or its folder, belongs.
+        blocking = next((place for place in (path, *path.parents) if place.is_file()), path)
+        is_ours = path.is_file() and (name, file_digest(path)) in written
+        if not is_ours and (blocking.exists() or blocking.is_symlink()):
+            Results(layout).leave_over(blocking)
+            notices.append(f"{blocking} wasn't as gsqflow wrote it, and is in {layout.leftovers}.")
+        if name in files:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).replace(path)
+        elif is_ours:
+            path.unlink()
+            _remove_if_empty(path.parent, folder)
+    write_json(layout.release_ledger, _Ledger(files=digests, signature=signature).model_dump())
+    remove(staged)
     return notices + _added_files(folder, files)
 
 
-def _stays(path: Path, wanted: ReleaseFile | None, written: str | None) -> bool:
+def _stays(path: Path, wanted: ReleaseFile, written: str | None) -> bool:
     """An edit of a text stands for as long as we would write the same as before."""
-    if wanted is None or not path.is_file():
+    if not path.is_file():
         return False
     if isinstance(wanted.source, Path) and path.samefile(wanted.source):
         return True
@@ -148,5 +167,6 @@ def _read_ledger(layout: Layout) -> _Ledger:
         ledger = _Ledger.model_validate(read_versioned(layout.release_ledger, FORMAT))
     except ValidationError:
         return _Ledger()
-    leads_out = any(Path(name).is_absolute() or ".." in Path(name).parts for name in ledger.files)
+    names = [*ledger.files, *dict(ledger.replaced)]
+    leads_out = any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
     return _Ledger() if leads_out else ledger

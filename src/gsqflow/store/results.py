@@ -1,10 +1,8 @@
-"""Publishing results, and moving them between their stable paths and `superseded/`.
+"""Finding results, and moving them between their stable paths and `superseded/`.
 
 A result is a folder. It appears by one rename, and is never deleted by a run.
 """
 
-import json
-import shutil
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -12,16 +10,12 @@ from pathlib import Path
 from gsqflow.activations.arrays import ORIGINAL, QUANTIZED, TARGETS
 from gsqflow.activations.chunks import find_chunk_damage
 from gsqflow.errors import GsqflowError
-from gsqflow.export.paths import GGUF_FILE
-from gsqflow.files import file_digest, flush_to_disk, link_or_copy, remove, replacing
+from gsqflow.files import file_digest, flush_to_disk, remove
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
-from gsqflow.store.checksummed import is_as_written
-from gsqflow.store.layout import CARD, RECORD, Layout, result_patterns
+from gsqflow.store.layout import RECORD, Layout, result_patterns
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
-# Published as hard links. Other files are published as copies, which users are free to edit.
-WEIGHTS_SUFFIXES = (".safetensors", ".gguf")
 DROPPED = "dropped"  # an empty file, in a result of which only the record is kept
 
 
@@ -64,33 +58,14 @@ class Results:
             raise GsqflowError(f"{damage}. Delete {folder} and run again to recompute it.")
         return found
 
+    def is_begun(self, job: Job) -> bool:
+        return bool(self.find(job)) or self.layout.checkpoints(job)[0].exists()
+
     def damage(self, job: Job, folder: Path, record: Record, thorough: bool) -> str | None:
-        """Name a damaged file of a result, or of the weights that are published for it."""
-        # Without a checksum, the settings are all of a record that can be checked.
-        if not record.checksum and record.settings != json.loads(json.dumps(job.settings)):
-            return f"{folder / RECORD} was altered after it was written"
+        """Name a damaged file of a result."""
         if job.makes_activations:
             return _activation_damage(folder, record, thorough)
-        if is_dropped(folder):
-            return None
-        root, published = self.layout.root, _published_files(record)
-        weights = {
-            name: entry for name, entry in published.items() if name.endswith(WEIGHTS_SUFFIXES)
-        }
-        in_place = folder == self.layout.folder(job)
-        present = {name: weights[name] for name in weights if in_place and (root / name).exists()}
-        # No job reads weights that are about to be published, so this is their only check.
-        own = find_damage(folder, record.files, thorough or present != weights)
-        return own or find_damage(root, present, thorough)
-
-    def edited(self, record: Record) -> list[Path]:
-        """Return the published copies that no longer match the result."""
-        copies = {
-            self.layout.root / name: entry.sha256
-            for name, entry in _published_files(record).items()
-            if not name.endswith(WEIGHTS_SUFFIXES)
-        }
-        return [path for path in copies if path.is_file() and file_digest(path) != copies[path]]
+        return None if is_dropped(folder) else find_damage(folder, record.files, thorough)
 
     def superseded(self, job: Job) -> list[Record]:
         """Return the records that were set aside from the job's folder, whatever their keys."""
@@ -122,13 +97,18 @@ class Results:
         if not (record := read_record(folder)):
             self.leave_over(folder)
             return
-        self.unpublish(record)
         name = folder.relative_to(self.layout.root).as_posix()
         place = self.layout.replaced if replaced else self.layout.superseded_path
         self.move_aside(folder, place(name, record.key))
 
     def move_aside(self, folder: Path, target: Path) -> None:
-        if target.exists():
+        """Replace any result at `target`, unless that is another export or trained model."""
+        record, moved = read_record(target), read_record(folder)
+        if record and holds_a_model(record) and not (moved and moved.digest == record.digest):
+            first = self.layout.replaced(record.name, record.key)
+            places = (first.with_name(f"{first.name}-{number}") for number in count(2))
+            target.rename(next(place for place in places if not place.exists()))
+        elif target.exists():
             self.discard(target)
         _move(folder, target)
 
@@ -150,49 +130,25 @@ class Results:
                 for name in record.files:
                     (folder / name).unlink(missing_ok=True)
 
-    def leave_over(self, path: Path) -> None:
+    def leave_over(self, path: Path, name: str | None = None) -> None:
         """Move what no record accounts for, such as a user's edits, to `leftovers/`."""
         if path.is_symlink() or path.is_file() or not all(p.is_dir() for p in path.rglob("*")):
-            name = path.relative_to(self.layout.root)
+            name = name or path.relative_to(self.layout.root).as_posix()
             stamps = count(path.lstat().st_mtime_ns)
             places = (self.layout.leftovers / str(stamp) / name for stamp in stamps)
             _move(path, next(place for place in places if not place.exists()))
         else:
             remove(path)
 
-    def is_published(self, job: Job, record: Record) -> bool:
-        published = (self.layout.root / name for name in _published_files(record))
-        return self.layout.stamp(job).exists() and all(path.exists() for path in published)
-
-    def publish(self, job: Job, record: Record, fresh: bool = False) -> None:
-        """Stamp a result, and put what users look for at the top of the output folder.
-
-        A `fresh` result first clears away what one that was deleted by hand left there.
-        """
-        if fresh:
-            self._clear_leftovers(record)
-        for name in _published_files(record):
-            if not (self.layout.root / name).exists():
-                put = link_or_copy if name.endswith(WEIGHTS_SUFFIXES) else shutil.copyfile
-                with replacing(self.layout.root / name) as partial:
-                    put(self.layout.folder(job) / name, partial)
+    def stamp(self, job: Job) -> None:
+        """Tell Snakemake that the result is there. A stamp that exists keeps its time."""
         if not self.layout.stamp(job).exists():
             self.layout.stamp(job).touch()
 
-    def unpublish(self, record: Record) -> None:
-        for name, entry in _published_files(record).items():
-            path = self.layout.root / name
-            if path.is_file() and file_digest(path) == entry.sha256:
-                path.unlink()
-        self._clear_leftovers(record)
 
-    def _clear_leftovers(self, record: Record) -> None:
-        for name in _published(record):
-            path = self.layout.root / name
-            card = path.with_name(CARD) if name == GGUF_FILE else path / CARD
-            if is_as_written(card):
-                card.unlink()
-            self.leave_over(path)
+def holds_a_model(record: Record) -> bool:
+    """A record may be of a stage that only another version has."""
+    return record.stage in STAGES and STAGES[record.stage].holds_a_model
 
 
 def is_dropped(folder: Path) -> bool:
@@ -210,13 +166,3 @@ def _activation_damage(folder: Path, record: Record, thorough: bool) -> str | No
     inputs = [folder / name for name in (ORIGINAL, QUANTIZED)[: record.metrics["streams"]]]
     arrays = [*inputs, *folder.glob(f"*{TARGETS}")]
     return next(filter(None, (find_chunk_damage(path, thorough) for path in arrays)), None)
-
-
-def _published(record: Record) -> tuple[str, ...]:
-    """A record may be of a stage that only another version has."""
-    return STAGES[record.stage].published if record.stage in STAGES else ()
-
-
-def _published_files(record: Record) -> dict[str, FileEntry]:
-    published = _published(record)
-    return {name: entry for name, entry in record.files.items() if name.split("/")[0] in published}

@@ -19,7 +19,7 @@ def borrow(job: Job, layout: Layout, digests: Mapping[str, str], target: Path) -
         if not (found := results.find(job)):
             continue
         folder, record = found
-        same = all(record.inputs.get(up.name) == digests[up.name] for up in job.depends)
+        same = record.is_made_from(job, digests)
         is_linked = same and _link(folder, target) and not is_dropped(target)
         if is_linked and not results.damage(job, target, record, True):
             return record

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from gsqflow import display
 from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.graph.gsq import GumbelSettings
 from gsqflow.planning.graph.job import Job
 from gsqflow.portions import USABLE_SHARE
 from gsqflow.store.disk import DiskNeeds
@@ -69,6 +70,7 @@ def _too_large(
 
 
 def _advice(job: Job) -> str:
-    is_wide = "kappa" in job.settings and job.settings.get("state") != "bfloat16"
-    state = "Set `gumbel: {state: bfloat16}`. " if is_wide and job.declaration.per_layer else ""
+    has_logits = isinstance(job.settings, GumbelSettings)
+    is_wide = has_logits and job.settings.gumbel.state != "bfloat16"
+    state = "Set `gumbel: {state: bfloat16}`. " if is_wide else ""
     return state + job.declaration.to_save_memory

@@ -9,6 +9,7 @@ from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.graph.stage import LAYER_INPUTS
 from gsqflow.store.layout import RECORD, Layout, keyed_entries
+from gsqflow.store.publishing import Publisher
 from gsqflow.store.records import Record, Usage, read_record
 from gsqflow.store.results import Results, is_dropped
 from gsqflow.store.status import read_status
@@ -25,7 +26,8 @@ class Worklist:
     ) -> None:
         """`redo` are results to recompute, and `wanted` activations to make for their own sake."""
         self.plan, self.layout, self.redo, self._wanted = plan, layout, redo, wanted
-        self.results = Results(layout)
+        self.results, self.publisher = Results(layout), Publisher(layout)
+        self.notices: list[str] = []  # for whoever plans or starts the run
         self._found = {
             job: found for job in plan.jobs.values() if (found := self.results.find(job))
         }
@@ -37,18 +39,19 @@ class Worklist:
             and (path := layout.folder(job) / RECORD).exists()
             and not read_record(path.parent)
         }
-        digests: dict[Job, str] = {}
+        digests: dict[str, str] = {}
         for job, (folder, record) in self._found.items():
-            if damage := self.results.damage(job, folder, record, thorough):
+            damage = self.results.damage(job, folder, record, thorough)
+            if damage := damage or self.publisher.damage(record, folder, thorough):
                 self.damage[job] = damage
-            elif job not in redo and all(
-                up in digests and digests[up] == record.inputs.get(up.name) for up in job.depends
-            ):
+            elif job not in redo and record.is_made_from(job, digests):
                 self.finished[job] = record
-                digests[job] = record.digest
+                digests[job.name] = record.digest
+        self.bypassed = self._bypassed()
 
         # Activations are made only for a job that reads them, or because the config keeps them.
-        self._needed = {job for job in plan.jobs.values() if self.is_lasting(job)} | {*wanted}
+        lasting = set(filter(self.is_lasting, plan.jobs.values()))
+        self._needed = (lasting - self.bypassed) | {*wanted}
         for job in reversed(plan.jobs.values()):
             if job in self._needed and job not in self.finished:
                 self._needed.update(job.reads.values())
@@ -59,11 +62,20 @@ class Worklist:
             job for job in plan.jobs.values() if job in self._needed and job not in self.finished
         ]
 
+    def _bypassed(self) -> set[Job]:
+        """Return the jobs that only serve results which an earlier release made without them."""
+        unread = {name for job in self.finished for name in job.unread}
+        waiting = (job for job in self.plan.jobs.values() if job not in self.finished)
+        read = {up.name for job in waiting if not job.makes_activations for up in job.depends}
+        jobs = (self.plan.jobs.get(name) for name in unread - read)
+        return {job for job in jobs if job and job not in self._found}
+
     def narrowed_to(self, jobs: Collection[Job]) -> "Worklist":
         """Return the worklist of a run that does only these pending jobs, and spares the rest."""
         redo = {job for job in self.redo if job in jobs}
         if len(redo) < len(self.redo):
             work = Worklist(self.plan, self.layout, redo=redo, wanted=self._wanted)
+            work.notices = self.notices
         else:
             work = copy(self)
         work.pending = [job for job in work.pending if job in jobs]
@@ -86,10 +98,24 @@ class Worklist:
     def is_stamped(self, job: Job) -> bool:
         return job in self.finished and self.layout.stamp(job).exists()
 
+    @property
+    def is_held_back(self) -> bool:
+        """Whether the export waits behind an earlier model, which stays published meanwhile."""
+        export, evaluate = (self.finished.get(self.plan.jobs[n]) for n in ("export", "evaluate"))
+        if export is None:
+            return self.publisher.has_finished_model()
+        return self.publisher.holds_back(export, evaluate)
+
+    def is_in_place(self, job: Job) -> bool:
+        """Whether the job is finished, and its files are at all their paths."""
+        return self.is_stamped(job) and self.publisher.is_whole(self.finished[job])
+
     def is_tidy(self) -> bool:
         """Whether the stable paths show the finished results, and nothing else."""
+        waiting = ("export", "evaluate") if self.is_held_back else ()
         return not self.stale_folders() and all(
-            self.results.is_published(job, record) for job, record in self.finished.items()
+            self.is_stamped(job) if job.stage in waiting else self.is_in_place(job)
+            for job in self.finished
         )
 
     def unused_activations(self) -> list[Path]:
@@ -102,18 +128,19 @@ class Worklist:
             self.results.supersede(folder)
         for folder in self.unused_activations():
             remove(folder)
-        for job, (folder, record) in self._found.items():
+        for job, (folder, _) in self._found.items():
             if job.makes_activations:
                 continue
-            moved = folder != self.layout.folder(job)
-            if moved:
+            if folder != self.layout.folder(job):
                 self.results.install(job, folder)
             if job in self.finished:
-                self.results.publish(job, record, fresh=moved)
+                self.results.stamp(job)
             elif job in self.redo:
                 self.results.supersede(self.layout.folder(job), replaced=True)
             else:
                 self.layout.stamp(job).unlink(missing_ok=True)
+        stages = {job.stage for job in self.plan.jobs.values()}
+        self.publisher.publish(self.finished, stages, self.plan.spec.stated)
 
     def stale_folders(self) -> list[Path]:
         keys = {self.layout.folder(job): job.key for job in self.plan.jobs.values()}

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 
 from gsqflow.config.groups import VO
+from gsqflow.planning.cost.formulas import FORMULAS
 from gsqflow.planning.cost.hardware import Machine
+from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.cost.workload import CUDA_BYTES, PROCESS_BYTES, Cost, Workload
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
@@ -16,7 +18,7 @@ JOB_SECONDS = 1.0  # to start a job, and to check its inputs
 
 class Estimates:
     def __init__(self, plan: Plan, machine: Machine | None = None) -> None:
-        self._plan, self._config = plan, plan.config
+        self.sizes, self._config = Sizes(plan), plan.config
         self.machine = machine or Machine.here(plan.config)
         self._costs: dict[Job, Cost] = {}
 
@@ -37,7 +39,7 @@ class Estimates:
         routing = sum(job.declaration.output == ROUTED_TOKENS for job in jobs)
         routed = min(self._layers_at_once, routing)
         staged = min(self._layers_at_once, sum(job.phase == VO for job in jobs))  # their targets
-        return (streams * bool(made) + 3 * routed + staged) * self._plan.sizes.stream_bytes
+        return (streams * bool(made) + 3 * routed + staged) * self.sizes.stream_bytes
 
     def checkpoint_bytes(self, jobs: Collection[Job]) -> int:
         """A job in training has one checkpoint, and a second while that is being replaced."""
@@ -108,7 +110,8 @@ class Estimates:
 
     def _cost(self, job: Job) -> Cost:
         if job not in self._costs:
-            self._costs[job] = job.declaration.cost(Workload(job, self._plan.sizes, self.machine))
+            formula, load = FORMULAS.get(job.stage), Workload(job, self.sizes, self.machine)
+            self._costs[job] = formula(load) if formula else Cost()
         return self._costs[job]
 
     def _gpus(self, job: Job) -> int:

@@ -72,6 +72,5 @@ class Machine:
 def trial_notices(config: Config, on_gpu: bool) -> list[str]:
     usual = Config(model=config.model)
     texts = {(each.data.sequences, each.data.length) for each in (config, usual)}
-    # No edition's default has more steps than the first's.
     is_trial = len(texts) == 1 and config.gumbel.steps <= usual.gumbel.steps
     return [TRIAL_NOTICE] if on_gpu and is_trial else []

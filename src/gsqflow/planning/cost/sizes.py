@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from gsqflow.config.groups import in_part
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Config
 from gsqflow.formats.ranks import factor_bytes
 from gsqflow.formats.table import TRAINABLE, TYPES
-from gsqflow.models.shape import SLICE_WEIGHTS, ModelShape
+from gsqflow.models.shape import SLICE_WEIGHTS
 from gsqflow.planning.graph.job import Job
-from gsqflow.planning.resolve.choice import LayerChoice
+from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
 INT8_BYTES = 1 + 2 / 32  # of an activation, with its share of a scale
@@ -28,15 +26,9 @@ class Part:
 
 
 class Sizes:
-    def __init__(
-        self,
-        config: Config,
-        shape: ModelShape,
-        choices: dict[int, LayerChoice],
-        allocates: bool,
-        refined_parts: list[Path],
-    ) -> None:
-        """`allocates` says whether a job has yet to choose the bits."""
+    def __init__(self, plan: Plan) -> None:
+        config, shape, choices = plan.config, plan.spec.model.shape, plan.choices
+        allocates, refined_parts = "allocate" in plan.jobs, plan.spec.refined_parts
         self.config, self.shape, self.choices = config, shape, choices
         self.tokens = (config.data.sequences + config.data.held_out) * config.data.length
         each = INT8_BYTES if config.activation_type == "int8" else shape.bytes_per_weight
@@ -92,7 +84,7 @@ class Sizes:
         if job.layer not in self.choices:
             return []
         if job.shard is not None:
-            return self._experts(job.layer, len(job.experts))
+            return self._experts(job.layer, len(range(*job.settings.experts)))
         return self._linears(job.layer, job.phase)
 
     def scale_bytes(self, parts: list[Part]) -> int:

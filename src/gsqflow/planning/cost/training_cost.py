@@ -6,9 +6,6 @@ from gsqflow.config.groups import MLP, QK, phase_of
 from gsqflow.planning.cost.workload import Cost, Workload
 from gsqflow.portions import PEAK_OVER_SAVED, POOL_VISITS, pool_size
 
-# Bytes for each trained weight: the original, its codes, a draw, and that one's gradient and sum.
-WHOLE_BYTES = {"cuda": 11, "cpu": 26}
-
 
 def training_cost(
     load: Workload, state_bytes: int, working_bytes: int, result_bytes: int, beside: int = 0
@@ -17,18 +14,21 @@ def training_cost(
 
     `beside` is what the objective holds besides the block.
     """
-    steps, batch, data = load.settings["steps"], load.settings["batch"], load.config.data
+    gumbel, data = load.settings.gumbel, load.config.data
+    steps, batch = gumbel.steps, gumbel.batch
     processes, on_hessian = load.job.launch(load.config).processes, load.job.phase == QK
     uses = 0 if on_hessian else steps * batch
     untrained = (2 if load.on_gpu else 4) * (load.held - load.quantized)
-    trained = WHOLE_BYTES[load.device] * load.quantized + (state_bytes + working_bytes) // processes
+    trained = (
+        load.figures.trained_bytes * load.quantized + (state_bytes + working_bytes) // processes
+    )
     memory = beside + _pass_bytes(load, math.ceil(batch / processes)) + untrained
     memory = max(load.block_bytes, memory + (trained if steps else 16 * load.quantized))
 
     window = 2 * load.met_share * load.stream_bytes / (data.sequences + data.held_out)
     used, pool = (
         min(uses, data.sequences),
-        pool_size(load.settings.get("pool"), uses, data.sequences),
+        pool_size(gumbel.pool, uses, data.sequences),
     )
     room = load.room(memory + 2 * load.portions.training_pass)
     if pool:
@@ -44,7 +44,13 @@ def training_cost(
     cached = _cached_streams(load, pool) * load.stream_bytes
     # A shard computes a window's targets whenever it reads one for the pool.
     passes = 3 * uses + checks + (reads if pool else used) * (load.job.shard is not None)
-    sampling = load.slowness.sampling * load.quantized * steps * batch / _draw_batch(load)
+    sampling = (
+        load.figures.sampling
+        * load.quantized
+        * steps
+        * batch
+        / min(batch, gumbel.noise_batch or batch)
+    )
     return Cost(
         memory=memory + (0 if load.on_gpu else int(kept)),
         spare_memory=int(min(kept, room)),
@@ -56,10 +62,6 @@ def training_cost(
         checkpoint_bytes=state_bytes if steps else 0,
         cache_bytes=int(cached),
     )
-
-
-def _draw_batch(load: Workload) -> int:
-    return min(load.settings["batch"], load.settings.get("noise_batch") or load.settings["batch"])
 
 
 def _pass_bytes(load: Workload, batch: int) -> int:

@@ -1,4 +1,4 @@
-"""The sizes from which a stage's declaration projects the cost of a job.
+"""The sizes from which the formulas project the cost of a job.
 
 Bytes of memory are fitted to the peaks that the tests count on a simulated GPU, and to those that
 jobs record on a CPU: see docs/figures.md.
@@ -33,8 +33,8 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Slowness:
-    """What other work takes, in operations of the device's usual matmuls. These are rough."""
+class DeviceFigures:
+    """Rough figures of a kind of device. Other work is counted in operations of its matmuls."""
 
     block: float  # for each operation of a block's matmuls, with all that lies between them
     float32: float  # for each operation in that type
@@ -42,10 +42,30 @@ class Slowness:
     sampling: float  # for each trained weight in each step
     rounding: float  # for each weight that GPTQ rounds to evenly spaced codes
     fitting: float  # the same for a GGUF type
+    memory_speed: float  # bytes a second
+    trained_bytes: int  # for each trained weight: the original, its codes, a draw and gradients
 
 
-GPU_SLOWNESS = Slowness(block=1.3, float32=4, float64=120, sampling=2e4, rounding=1e6, fitting=2e7)
-CPU_SLOWNESS = Slowness(block=1.0, float32=1, float64=3, sampling=2e3, rounding=3e4, fitting=3e5)
+GPU_FIGURES = DeviceFigures(
+    block=1.3,
+    float32=4,
+    float64=120,
+    sampling=2e4,
+    rounding=1e6,
+    fitting=2e7,
+    memory_speed=8e11,
+    trained_bytes=11,
+)
+CPU_FIGURES = DeviceFigures(
+    block=1.0,
+    float32=1,
+    float64=3,
+    sampling=2e3,
+    rounding=3e4,
+    fitting=3e5,
+    memory_speed=2e10,
+    trained_bytes=26,
+)
 
 
 class Workload:
@@ -60,13 +80,16 @@ class Workload:
         self.on_gpu = machine.on_gpu and job.uses_gpu
         self.device = "cuda" if self.on_gpu else "cpu"
         self.portions = machine.portions if self.on_gpu else CPU_PORTIONS
-        self.slowness = GPU_SLOWNESS if self.on_gpu else CPU_SLOWNESS
+        self.figures = GPU_FIGURES if self.on_gpu else CPU_FIGURES
 
         shape, layer = sizes.shape, sizes.largest_layer if job.layer is None else job.layer
         active = sizes.routed_weights(layer, active=True)
         self.met_share = 1.0  # of the tokens, which the job's weights meet
         if job.shard is not None and (experts := shape.experts):
-            count, widths = len(job.experts), [experts.latent or shape.width, experts.width]
+            count, widths = (
+                len(range(*job.settings.experts)),
+                [experts.latent or shape.width, experts.width],
+            )
             self.held = self.quantized  # weights in memory at once
             self.largest = 2 * self.quantized // 3  # in one matrix or stack
             self.per_token = active * count // experts.count  # weights that a token meets
@@ -127,7 +150,7 @@ class Workload:
     def forward_operations(self) -> float:
         """Those of one token in one block."""
         attention = 2 * self.config.data.length * self.shape.width * (self.job.shard is None)
-        return self.slowness.block * (2 * self.per_token + attention)
+        return self.figures.block * (2 * self.per_token + attention)
 
     @property
     def model_operations(self) -> float:
@@ -140,13 +163,13 @@ class Workload:
         return 9 * self.held + 20 * self.widest**2 + 24 * self.largest
 
     def solving_operations(self, weights: int | None = None) -> float:
-        slowness, weights = self.slowness, self.held if weights is None else weights
+        figures, weights = self.figures, self.held if weights is None else weights
         factoring = 1.3 * self.widest * self.hessian_entries + 2.4 * self.widest * weights
-        rounding = slowness.fitting if self.config.uses_gguf_types else slowness.rounding
-        return slowness.float64 * factoring + rounding * weights
+        rounding = figures.fitting if self.config.uses_gguf_types else figures.rounding
+        return figures.float64 * factoring + rounding * weights
 
     def statistics_operations(self, tokens: int) -> float:
-        return 3.2 * self.slowness.float32 * self.hessian_entries * tokens
+        return 3.2 * self.figures.float32 * self.hessian_entries * tokens
 
     def room(self, needed: int) -> int:
         """Return what a GPU has left beside so many bytes."""
@@ -157,7 +180,7 @@ class Workload:
         """Return the cost of scoring a model against the original."""
         tokens, logits = windows * length, 20 * 128 * self.shape.vocabulary
         heads = self.round_bytes(2 * tokens) + 10 * self.head_weights + logits
-        head = 2 * self.head_weights * (self.slowness.float32 - 1)
+        head = 2 * self.head_weights * (self.figures.float32 - 1)
         return Cost(
             memory=max(self.whole_model_bytes(2 * tokens, length), heads),
             host_memory=2 * self.sizes.table_weights,

@@ -1,51 +1,22 @@
 """The stages that choose bits or types, for `target_bits` and `target_size`."""
 
-from pydantic import BaseModel
+from collections.abc import Mapping
 
 from gsqflow.config import allocation_file
-from gsqflow.config.groups import grouped
 from gsqflow.config.recipe import Gptq, Hessian, Quant
-from gsqflow.config.values import Bits, TypeOrBits
-from gsqflow.planning.cost.workload import Cost, Workload
+from gsqflow.config.values import TypeOrBits
+from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.planning.graph.settings import Calibration, GgufSettings, SchemeSettings, Settings
-from gsqflow.planning.graph.stage import LAYER_FOLDERS, Stage, never
+from gsqflow.planning.graph.stage import Stage, never
+from gsqflow.planning.graph.texts import calibration_of
+from gsqflow.planning.resolve.budget import has_free_groups, layer_bits
+from gsqflow.planning.resolve.choice import LayerChoice, patterns_of
+from gsqflow.planning.resolve.gguf_plan import gguf_settings
+from gsqflow.planning.resolve.spec import Spec
+from gsqflow.planning.resolve.table_choices import quantized_tables
 
 COSTS_FORMAT = 1
-
-
-class ProbeSettings(SchemeSettings):
-    candidates: list[int]
-    windows: int
-    fixed: Bits | None  # the bits that an override sets for the whole layer
-    hessian: Hessian
-    gptq: Gptq
-    calibration: Calibration
-
-
-def _probe_cost(load: Workload) -> Cost:
-    assert load.job.layer is not None
-    values, groups = load.settings, grouped(load.sizes.choices[load.job.layer].linears)
-    trials = 1 + len(groups) * len(values["candidates"])
-    tokens = (values["sequences"] + trials * values["windows"]) * load.config.data.length
-    solving = load.solving_bytes + 8 * load.hessian_entries + 12 * load.quantized
-    return Cost(
-        memory=max(solving, load.table_bytes) + 4 * load.shape.width * tokens,
-        host_memory=2 * load.sizes.table_weights,
-        operations=len(values["candidates"]) * load.solving_operations()
-        + load.model_operations * tokens,
-        traffic=2 * load.sizes.base_model_bytes,
-    )
-
-
-PROBE = Stage(
-    name="probe",
-    version=1,
-    settings=ProbeSettings,
-    inputs=("tokens",),
-    folders=LAYER_FOLDERS,
-    cost=_probe_cost,
-)
 
 
 class MeasureSettings(Settings):
@@ -57,35 +28,20 @@ class MeasureSettings(Settings):
     calibration: Calibration
 
 
-def _measure_cost(load: Workload) -> Cost:
-    tokens, shape = load.settings["sequences"] * load.config.data.length, load.shape
-    inputs = shape.layers * tokens * shape.width * shape.bytes_per_weight
-    solving = 4 * load.held + 8 * load.hessian_entries + 20 * load.widest**2
-    backward = 6 * load.held + 6 * load.hessian_entries + 3 * load.pass_bytes()
-    statistics = load.statistics_operations(tokens) + load.solving_operations(0)
-    return Cost(
-        memory=max(solving, backward, load.table_bytes) + 8 * tokens * shape.width,
-        host_memory=2 * load.sizes.table_weights,
-        operations=6 * load.model_operations * tokens + 2 * shape.layers * statistics,
-        traffic=2 * load.sizes.base_model_bytes + 2 * inputs,
-        cache_bytes=inputs,
-    )
-
-
 MEASURE = Stage(
     name="measure",
     version=1,
     settings=MeasureSettings,
     inputs=("tokens",),
     folders="measure",
-    cost=_measure_cost,
     files=(COSTS,),
     to_save_memory="Lower `probe.sequences` or `data.length`.",
 )
 
 
-class SizeTarget(BaseModel):
-    size: int
+class AllocateSettings(Settings):
+    target_bits: float | None
+    size: int | None  # in its place
     layers: list[SchemeSettings]
     fixed_layers: list[int]  # whose bits an override sets
     tables: dict[str, TypeOrBits | None]
@@ -95,20 +51,57 @@ class SizeTarget(BaseModel):
     extras: str | None  # the digest of files that the header quotes, if we write it
 
 
-class AllocateSettings(Settings):
-    target_bits: float | None = None
-    expert_bits: dict[int, Bits] = {}  # by layer
-    size: SizeTarget | None = None
-
-
 ALLOCATE = Stage(
     name="allocate",
     version=1,
     settings=AllocateSettings,
-    inputs=("probes", "measure", "match"),
+    inputs=("measure", "match"),
     folders="allocate",
-    cost=lambda _: Cost(),
     files=(allocation_file.NAME,),
     published=(allocation_file.NAME,),
     uses_gpu=never,
 )
+
+
+def allocation_jobs(
+    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job], match: Job | None
+) -> list[Job]:
+    """Return the job that measures and the one that chooses, if a target leaves a choice."""
+    config, shape, by_size = spec.config, spec.model.shape, bool(spec.config.target_size)
+    free_layers = (has_free_groups(config, n, choice.linears) for n, choice in choices.items())
+    if not by_size and not (config.target_bits and any(free_layers)):
+        return []
+    measure = _measure_job(spec, tokens)
+    settings = AllocateSettings(
+        target_bits=config.target_bits,
+        size=config.target_bytes,
+        layers=[
+            SchemeSettings(layer=n, quant=config.recipe(n).quant, patterns=patterns_of(config, n))
+            for n in choices
+        ],
+        fixed_layers=[layer for layer in choices if layer_bits(config, layer)],
+        tables=quantized_tables(config, shape) if by_size else {},
+        tied=shape.tied,
+        quant=config.quant.grouping,
+        gguf=GgufSettings(**gguf_settings(config, shape)) if config.chooses_types else None,
+        extras=spec.model.extras_digest if by_size and not match else None,
+    )
+    reads = {"measure": measure} | ({"match": match} if match and by_size else {})
+    # Another base file has the choice made again, and the layers redone only if that differs.
+    return [measure, make_job(ALLOCATE, settings, reads=reads, lineage=measure.key)]
+
+
+def _measure_job(spec: Spec, tokens: Mapping[str, Job]) -> Job:
+    """All matrices are measured whatever the config chooses, so that other targets share that."""
+    config = spec.config
+    sequences = min(config.probe.sequences, config.data.sequences)
+    settings = MeasureSettings(
+        widths=[] if config.chooses_types else config.probe.bits,
+        tied=spec.model.shape.tied,
+        quant=config.quant.grouping,
+        hessian=Hessian(sequences=sequences, limit_outliers=config.hessian.limit_outliers),
+        gptq=config.gptq,
+        calibration=calibration_of(tokens),
+    )
+    reads = {"tokens": tokens["calibration"]}
+    return make_job(MEASURE, settings, reads=reads, after=(tokens["evaluation"],))

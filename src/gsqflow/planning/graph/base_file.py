@@ -1,9 +1,10 @@
 """The stages that get a converter's GGUF file of the model, and find the weights in it."""
 
-from gsqflow.planning.cost.workload import Cost, Workload
+from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES
 from gsqflow.planning.graph.settings import Settings
 from gsqflow.planning.graph.stage import Stage, never
+from gsqflow.planning.resolve.spec import Spec
 
 
 class ConvertSettings(Settings):
@@ -14,19 +15,12 @@ class ConvertSettings(Settings):
     projector: bool  # whether to convert the vision tower too
 
 
-def _convert_cost(load: Workload) -> Cost:
-    size = 2 * load.sizes.model_weights
-    largest = max(load.head_weights, load.sizes.routed_weights(load.sizes.largest_layer) // 3)
-    return Cost(memory=14 * largest, traffic=2 * size, result_bytes=size)
-
-
 CONVERT = Stage(
     name="convert",
     version=1,
     settings=ConvertSettings,
     inputs=(),
     folders="convert",
-    cost=_convert_cost,
     files=(BASE_GGUF,),
     uses_gpu=never,
 )
@@ -37,18 +31,31 @@ class MatchSettings(Settings):
     base: list[str] = []  # the digests of its parts, unless a job makes it
 
 
-def _match_cost(load: Workload) -> Cost:
-    memory = 10 * load.sizes.block_weights(load.sizes.largest_layer)
-    return Cost(memory=memory, traffic=2 * load.sizes.base_model_bytes)
-
-
 MATCH = Stage(
     name="match",
     version=1,
     settings=MatchSettings,
     inputs=("convert",),
     folders="match",
-    cost=_match_cost,
     files=(PLACES,),
     uses_gpu=never,
 )
+
+
+def base_jobs(spec: Spec) -> dict[str, Job]:
+    """Return the jobs by their stages, or none if the run needs no converter's file."""
+    config, model = spec.config, spec.model
+    digests = list(map(spec.digest_of_file, spec.gguf_files))
+    if config.gguf.base:
+        return {"match": make_job(MATCH, MatchSettings(model=model.digest, base=digests))}
+    if not config.gguf.converter:
+        return {}
+    settings = ConvertSettings(
+        model=[model.digest, model.extras_digest],
+        converter=digests[0],
+        name=spec.model_name.rpartition("/")[2],
+        trust_remote_code=config.trust_remote_code,
+        projector=model.shape.family != model.shape.text_family,
+    )
+    reads = {"convert": make_job(CONVERT, settings)}
+    return reads | {"match": make_job(MATCH, MatchSettings(model=model.digest), reads=reads)}

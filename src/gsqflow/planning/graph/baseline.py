@@ -1,17 +1,18 @@
 """The stages that make llama-quantize's files of the same model, and score them."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from gsqflow.evaluation import stock_files
-from gsqflow.planning.cost.workload import Cost, Workload
+from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.settings import Settings
 from gsqflow.planning.graph.stage import Stage
+from gsqflow.planning.resolve.spec import Spec
 
 IMPORTANCE = "imatrix.gguf"
 # As many windows as our own Hessians take by default. More barely change a mean of squares.
 LEAST_IMPORTANCE_WINDOWS = 128
 KEPT_FILES = 2
-SECONDS_PER_WEIGHT = 2e-7  # of llama-quantize on one thread, which is a rough guess
 
 
 class OriginalSettings(Settings):
@@ -25,43 +26,14 @@ class ImatrixSettings(OriginalSettings):
     sequences: int
 
 
-def _imatrix_cost(load: Workload) -> Cost:
-    length, original = load.config.data.length, load.sizes.base_model_bytes
-    return Cost(
-        # llama.cpp maps the file, and leaves on the host what doesn't fit a GPU.
-        memory=load.table_bytes + load.block_bytes + 4 * length * load.shape.vocabulary,
-        spare_memory=min(original, load.room(load.table_bytes + load.block_bytes)),
-        host_memory=load.table_bytes + load.block_bytes,
-        operations=load.model_operations * load.settings["sequences"] * length,
-        traffic=3 * original,
-        cache_bytes=original,
-    )
-
-
 IMATRIX = Stage(
     name="imatrix",
     version=1,
     settings=ImatrixSettings,
     inputs=("tokens", "convert", "match"),
     folders="imatrix",
-    cost=_imatrix_cost,
     files=(IMPORTANCE,),
 )
-
-
-def _baseline_cost(load: Workload) -> Cost:
-    scoring = load.scoring(load.config.eval.windows, load.config.eval.length)
-    files, size = stock_files.MOST_FILES, load.sizes.export_bytes["gguf"]
-    seconds = SECONDS_PER_WEIGHT * load.sizes.model_weights / (load.config.threads or 4)
-    return replace(
-        scoring,
-        host_memory=scoring.host_memory + load.table_bytes,
-        operations=files * scoring.operations,
-        traffic=files * (scoring.traffic + load.sizes.base_model_bytes),
-        waiting_seconds=files * seconds,
-        result_bytes=KEPT_FILES * size,
-        cache_bytes=load.sizes.base_model_bytes + (files - KEPT_FILES) * size,
-    )
 
 
 BASELINE = Stage(
@@ -70,7 +42,27 @@ BASELINE = Stage(
     settings=OriginalSettings,
     inputs=("imatrix", "export", "tokens", "convert", "match"),
     folders="baseline",
-    cost=_baseline_cost,
 )
 
 PROGRAMS = {IMATRIX.name: stock_files.IMATRIX, BASELINE.name: stock_files.QUANTIZE}
+
+
+def baseline_jobs(
+    spec: Spec, tokens: Mapping[str, Job], base: dict[str, Job], export: Job, evaluate: Job
+) -> list[Job]:
+    """They wait for our own scores, which a failure of another tool must not hold up."""
+    config = spec.config
+    if not config.baseline:
+        return []
+    original = OriginalSettings(name=Path(config.model).name, extras=spec.model.extras_digest)
+    most = max(LEAST_IMPORTANCE_WINDOWS, config.hessian.sequences)
+    settings = ImatrixSettings(**dict(original), sequences=min(most, config.data.sequences))
+    reads = {"tokens": tokens["calibration"]} | base
+    imatrix = make_job(IMATRIX, settings, reads=reads, after=(evaluate,))
+    reads = {"imatrix": imatrix, "export": export, "tokens": tokens["evaluation"]} | base
+    return [imatrix, make_job(BASELINE, original, reads=reads, after=(evaluate,))]
+
+
+def check_baseline_programs(pending: Iterable[Job]) -> None:
+    """Only planning and running ask for them. A baseline that is finished needs none."""
+    stock_files.check_programs([PROGRAMS[job.stage] for job in pending if job.stage in PROGRAMS])

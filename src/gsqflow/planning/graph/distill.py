@@ -1,36 +1,21 @@
 """The stages that train the whole quantized model against the original."""
 
-import math
+from collections.abc import Iterable
+from statistics import mean
 
 from gsqflow.config.distill import Distill
-from gsqflow.config.recipe import Gumbel
-from gsqflow.config.schema import Config
-from gsqflow.planning.cost.workload import Cost, Workload
+from gsqflow.formats.widths import nominal_bits
+from gsqflow.planning.graph.job import Job, make_job
+from gsqflow.planning.graph.packed import PackedModel
 from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.planning.graph.settings import Calibration, PackedLayers, Settings
-from gsqflow.planning.graph.stage import KeyedValues, Launch, Stage, whole_model_launch
-from gsqflow.portions import PROFILES, usual_micro_batch
-
-STATE_COPIES = 4  # of what is trained: its values, Adam's two moments, and the best so far
-LOGITS_PER_CODE = 4
-CODEBOOK_BYTES = 1.07  # for each weight, with its share of the multipliers
-PINNED_SPEED = 2e10  # bytes a second, from the host to a GPU
+from gsqflow.planning.graph.stage import Stage, whole_model_launch
+from gsqflow.planning.graph.texts import calibration_of
+from gsqflow.planning.resolve.choice import LayerChoice
 
 
 class TeacherSettings(Settings):
     all_layers: bool
-
-
-def _teacher_cost(load: Workload) -> Cost:
-    shape, tokens = load.shape, load.distillation_tokens
-    arrays = shape.layers if load.settings["all_layers"] else 1
-    return Cost(
-        memory=load.whole_model_bytes(tokens),
-        host_memory=2 * load.sizes.table_weights,
-        operations=load.model_operations * tokens,
-        traffic=load.model_traffic(tokens),
-        result_bytes=arrays * tokens * shape.width * shape.bytes_per_weight,
-    )
 
 
 TEACHER = Stage(
@@ -39,102 +24,12 @@ TEACHER = Stage(
     settings=TeacherSettings,
     inputs=("tokens",),
     folders="teacher",
-    cost=_teacher_cost,
 )
 
 
 class DistillSettings(PackedLayers):
-    distill: Distill  # its keyed values, with the rate and the warm-up filled in
-    gumbel: Gumbel  # kappa and tau, if codes are trained through logits
+    distill: Distill  # with the rates and the warm-up filled in
     calibration: Calibration
-    own_held_out: int = 0  # windows of its own text, ahead of calibration's held-out ones
-    minimums: bool = False  # whether those of GGUF's types are trained
-    offsets: bool = False  # whether codes are trained through those, or else through logits
-
-
-def _distill_cost(load: Workload) -> Cost:
-    config, sizes, distill = load.config, load.sizes, load.config.distill
-    trained = sizes.quantized_weights // _weights_per_scale(load)
-    if distill.train == "codes":
-        each = 1 if load.settings.get("offsets") else LOGITS_PER_CODE
-        signs, latents = 8 * sizes.packed_model_bytes, each * sizes.quantized_weights
-        trained += signs if config.quant.is_factored else latents
-    checkpoint = 4 * STATE_COPIES * trained
-    held_out = config.data.held_out + config.distill_held_out
-    checks = (2 + distill.steps // distill.validation_steps) * held_out
-    live = distill.teacher == "live" and distill.losses.needs_teacher
-    # In forward passes: a step runs the student twice, and its gradients cost two more.
-    windows = (4 + live) * distill.steps * distill.batch + (1 + live) * checks
-    processes, frozen = distill.gpus or config.gpus, _frozen_bytes(load, live)
-    own_ends = bool(load.job.inputs("tables") or config.init_gguf)  # beside the teacher's
-    ends = (2 if load.on_gpu else 4) * sizes.table_weights * (1 + own_ends)
-    needed = ends + _step_bytes(load) + (checkpoint + 4 * trained) // processes
-    # On one GPU, the frozen weights for which there is no room stay on the host.
-    offloads = load.on_gpu and processes == 1
-    needed += 0 if offloads else frozen // processes
-    spare = min(frozen, load.room(needed + load.portions.training_pass // 2)) * offloads
-    passes = 2 * distill.steps * math.ceil(distill.batch / _micro_batch(load)) + checks
-    return Cost(
-        memory=max(
-            needed, load.table_bytes + ends // 2 * own_ends + 3 * checkpoint // (4 * processes)
-        ),
-        spare_memory=spare,
-        # Pinned memory comes in powers of two.
-        host_memory=2 * sizes.table_weights + 3 * frozen // 2 * offloads,
-        saving_memory=checkpoint // processes * load.on_gpu,
-        operations=load.model_operations * windows * config.data.length,
-        traffic=sizes.base_model_bytes * (1 + live) + _packed_bytes(load) + _teacher_traffic(load),
-        waiting_seconds=passes * (frozen - spare) * offloads / PINNED_SPEED,
-        result_bytes=_packed_bytes(load),
-        checkpoint_bytes=checkpoint,
-    )
-
-
-def _weights_per_scale(load: Workload) -> int:
-    if load.config.chooses_types or load.config.init_gguf:
-        # Blocks of 256 have one or two scales. Rows that those don't fit take blocks of 32.
-        return 32 if load.shape.width % 256 else 128
-    return load.config.quant.group_within(0) or load.shape.width
-
-
-def _frozen_bytes(load: Workload, with_teacher: bool) -> int:
-    sizes, each = load.sizes, 2 if load.on_gpu else 4
-    blocks = sizes.model_weights - sizes.table_weights
-    return _packed_bytes(load) + each * (blocks - sizes.quantized_weights + blocks * with_teacher)
-
-
-def _packed_bytes(load: Workload) -> int:
-    """A packed layer has a whole byte for each code of a codebook, and a size may choose those."""
-    most = int(CODEBOOK_BYTES * load.sizes.quantized_weights) * load.config.uses_gguf_types
-    return max(load.sizes.packed_model_bytes, most)
-
-
-def _micro_batch(load: Workload) -> int:
-    usual = usual_micro_batch(load.device, load.config.data.length)
-    return min(load.config.distill.batch, load.config.distill.micro_batch or usual)
-
-
-def _step_bytes(load: Workload) -> int:
-    """Return those of the activations, of the layer that is being run, and of some logits."""
-    tokens, shape = _micro_batch(load) * load.config.data.length, load.shape
-    whole = 12 * load.held + tokens * (14 * load.widest + 36 * shape.width)
-    logits = 20 * min(tokens * shape.vocabulary, PROFILES[load.device].distilled_logits)
-    if not load.config.distill.activation_checkpointing:
-        return shape.layers * whole + logits
-    return 4 * tokens * shape.width * shape.layers + max(whole, logits)
-
-
-def _teacher_traffic(load: Workload) -> int:
-    if "teacher" not in load.job.reads:
-        return 0
-    distill, shape = load.config.distill, load.shape
-    window = load.config.data.length * shape.width * shape.bytes_per_weight
-    arrays = shape.layers if distill.losses.hidden else 1
-    return arrays * window * (distill.steps * distill.batch + load.config.data.sequences)
-
-
-def _distill_launch(_: KeyedValues, config: Config) -> Launch:
-    return whole_model_launch(config.distill, config)
 
 
 DISTILL = Stage(
@@ -143,12 +38,31 @@ DISTILL = Stage(
     settings=DistillSettings,
     inputs=("packs", "tables", "tokens", "teacher"),
     folders="distill",
-    cost=_distill_cost,
     files=(LOSSES,),
-    launch=_distill_launch,
+    launch=lambda _, config: whole_model_launch(config.distill, config),
     trains=True,
     to_save_memory=(
         "Set `distill: {teacher: cached, train: scales}`, raise `quant.group_size` or "
         "`distill.gpus`, or set `distill: false`."
     ),
 )
+
+
+def distill_jobs(model: PackedModel, choices: Iterable[LayerChoice]) -> list[Job]:
+    config, distill, jobs = model.spec.config, model.spec.config.distill, list[Job]()
+    if not distill.steps:
+        return []
+    reads = {"tokens": model.tokens.get("distillation", model.tokens["calibration"])}
+    if distill.teacher == "cached" and distill.losses.needs_teacher:
+        caching = TeacherSettings(all_layers=bool(distill.losses.hidden))
+        jobs.append(make_job(TEACHER, caching, reads=reads))
+        reads = reads | {"teacher": jobs[0]}
+    schemes = [s for choice in choices for s in (*choice.linears.values(), choice.experts) if s]
+    # A target size chooses its types later. Until then they count as 3 bits: the lower rate.
+    bits = config.target_bits or mean(nominal_bits(scheme.bits) for scheme in schemes)
+    settings = DistillSettings(
+        layers=model.layers,
+        distill=distill.for_job(bits, config.quant),
+        calibration=calibration_of(model.tokens),
+    )
+    return [*jobs, model.job(DISTILL, settings, reads)]

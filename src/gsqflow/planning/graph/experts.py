@@ -1,24 +1,16 @@
 """The stages of a layer's routed experts, which are split into shards."""
 
-from dataclasses import replace
+from functools import partial
 
-from gsqflow.config.recipe import Hessian
-from gsqflow.planning.cost.workload import Cost, Workload
-from gsqflow.planning.graph.layers import GptqSettings, GumbelSettings, gptq_cost, gumbel_cost
+from gsqflow.config.recipe import Hessian, Quant, Recipe
+from gsqflow.config.schemes import Patterns
+from gsqflow.planning.graph import gsq
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.layers import LayerJobs
 from gsqflow.planning.graph.result_files import LOSSES, UNROUNDED, WEIGHTS
 from gsqflow.planning.graph.settings import LayerSettings
-from gsqflow.planning.graph.stage import LAYER_FOLDERS, ROUTED_TOKENS, Stage, on_all_gpus
-
-
-def _route_cost(load: Workload) -> Cost:
-    linears = load.sizes.linear_weights(load.job.layer or 0)
-    routed = load.slowness.block * 2 * (load.per_token - linears)
-    return Cost(
-        memory=8 * linears + 2 * load.pass_bytes(),
-        operations=2 * (load.forward_operations - routed) * load.tokens,
-        traffic=4 * load.stream_bytes,
-    )
-
+from gsqflow.planning.graph.stage import LAYER_FOLDERS, ROUTED_TOKENS, Stage
+from gsqflow.planning.resolve.choice import expert_shards
 
 ROUTE = Stage(
     name="route",
@@ -26,29 +18,15 @@ ROUTE = Stage(
     settings=LayerSettings,
     inputs=("activations", "gumbel"),
     folders=LAYER_FOLDERS,
-    cost=_route_cost,
     output=ROUTED_TOKENS,
     on_experts=True,
 )
 
 
-class ExpertGptqSettings(GptqSettings):
+class ExpertGptqSettings(gsq.GptqSettings):
     shard: int
     experts: tuple[int, int]  # the first, and the one after the last
     hessian: Hessian
-
-
-def _expert_gptq_cost(load: Workload) -> Cost:
-    tokens, experts = load.settings["sequences"] * load.config.data.length, len(load.job.experts)
-    pairs = tokens * load.per_token * experts // load.quantized
-    taking = 2 * load.forward_operations * tokens + load.statistics_operations(pairs) / experts
-    solving = gptq_cost(load)
-    return replace(
-        solving,
-        memory=12 * load.quantized + 14 * load.hessian_entries + 2 * load.pass_bytes(),
-        operations=solving.operations + taking,
-        traffic=2 * load.met_share * load.stream_bytes * tokens / load.tokens + 2 * load.held,
-    )
 
 
 EXPERT_GPTQ = Stage(
@@ -57,14 +35,13 @@ EXPERT_GPTQ = Stage(
     settings=ExpertGptqSettings,
     inputs=("routed", "gumbel"),
     folders=LAYER_FOLDERS,
-    cost=_expert_gptq_cost,
     files=(WEIGHTS, UNROUNDED),
     to_save_memory="Raise `experts.shards`.",
     on_experts=True,
 )
 
 
-class ExpertGumbelSettings(GumbelSettings):
+class ExpertGumbelSettings(gsq.GumbelSettings):
     experts: tuple[int, int]
 
 
@@ -74,11 +51,33 @@ EXPERT_GUMBEL = Stage(
     settings=ExpertGumbelSettings,
     inputs=("gptq", "routed", "gumbel"),
     folders=LAYER_FOLDERS,
-    cost=gumbel_cost,
     files=(WEIGHTS, LOSSES),
-    launch=on_all_gpus,
+    launch=gsq.on_all_gpus,
     trains=True,
     initialized_by="gptq",
     to_save_memory="Raise `experts.shards`.",
     on_experts=True,
 )
+
+
+def expert_jobs(place: LayerJobs, recipe: Recipe, scheme: Quant, linears: Job | None) -> list[Job]:
+    """`linears` is the job that has trained the rest of the block, if any of that is quantized."""
+    trained = {"gumbel": linears} if linears else {}
+    inputs = {"activations": place.activations} | trained
+    route = place.job(ROUTE, LayerSettings(layer=place.layer), inputs)
+    # A shard reads `gumbel` only through its tokens, but is stale once that changes.
+    reads, lineage = {"routed": route} | trained, linears.key if linears else place.lineage
+    # `target_bits` settles the experts' bits while planning, and `target_size` in its job.
+    waits = bool(place.config.target_size)
+    widths = {scheme.bits, *(gsq.choosable_widths(place) if waits else ())}
+    hessian = gsq.hessian_settings(place, recipe, sequential=False)
+    solving = gsq.solving_settings(place, recipe, scheme, Patterns(), None)
+    training = gsq.training_settings(place, recipe, None, solving, widths)
+    initial, results = [], []
+    for shard, experts in enumerate(expert_shards(place.config, place.shape)):
+        job, span = partial(place.job, part=shard, needs_bits=waits), (experts.start, experts.stop)
+        first = ExpertGptqSettings(**dict(solving), shard=shard, experts=span, hessian=hessian)
+        initial.append(job(EXPERT_GPTQ, first, reads, lineage=lineage))
+        second = ExpertGumbelSettings(**dict(training), experts=span)
+        results.append(job(EXPERT_GUMBEL, second, {"gptq": initial[-1]} | reads))
+    return [route, *initial, *results]

@@ -1,24 +1,18 @@
 """The stages that find and train a layer's binary factors."""
 
-from gsqflow.config.recipe import Gumbel
-from gsqflow.planning.cost.training_cost import training_cost
-from gsqflow.planning.cost.workload import Cost, Workload
+from gsqflow.config.recipe import LITTLEBIT, Gumbel, Quant, Recipe
+from gsqflow.config.schema import Config
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.layers import PACK, LayerJobs, PackSettings
 from gsqflow.planning.graph.result_files import LOSSES, WEIGHTS
 from gsqflow.planning.graph.settings import Calibration, LayerSettings, SchemeSettings
-from gsqflow.planning.graph.stage import LAYER_FOLDERS, Stage, on_all_gpus
+from gsqflow.planning.graph.stage import LAYER_FOLDERS, Launch, Stage
+
+FACTOR_SEQUENCES = 8  # enough to measure how loud each input is
 
 
 class FactorizeSettings(SchemeSettings):
     sequences: int
-
-
-def _factorize_cost(load: Workload) -> Cost:
-    return Cost(
-        memory=load.solving_bytes,
-        operations=2 * load.solving_operations(),
-        traffic=load.stream_bytes,
-        result_bytes=32 * load.sizes.packed_bytes(load.parts),  # a float32 for each sign
-    )
 
 
 FACTORIZE = Stage(
@@ -27,7 +21,6 @@ FACTORIZE = Stage(
     settings=FactorizeSettings,
     inputs=("activations",),
     folders=LAYER_FOLDERS,
-    cost=_factorize_cost,
     files=(WEIGHTS,),
 )
 
@@ -38,10 +31,8 @@ class FactorTrainSettings(LayerSettings):
     calibration: Calibration
 
 
-def _factor_train_cost(load: Workload) -> Cost:
-    signs = 8 * load.sizes.packed_bytes(load.parts)
-    # Each has a latent value and Adam's two moments, and in a step a gradient and its sum.
-    return training_cost(load, 12 * signs, 8 * signs, signs)
+def _launch(settings: FactorTrainSettings, config: Config) -> Launch:
+    return Launch(config.gpus if settings.gumbel.steps else 1)
 
 
 FACTOR_TRAIN = Stage(
@@ -50,9 +41,32 @@ FACTOR_TRAIN = Stage(
     settings=FactorTrainSettings,
     inputs=("factorize", "activations"),
     folders=LAYER_FOLDERS,
-    cost=_factor_train_cost,
     files=(WEIGHTS, LOSSES),
-    launch=on_all_gpus,
+    launch=_launch,
     trains=True,
     initialized_by="factorize",
 )
+
+
+def factor_jobs(place: LayerJobs, recipe: Recipe) -> list[Job]:
+    layer, inputs = place.layer, {"activations": place.activations}
+    patterns, gradient = place.patterns(with_bits=False), recipe.quant.sign_gradient
+    ranks = Quant(
+        method=LITTLEBIT, **recipe.quant.model_dump(include={"bits", "residual", "kv_factor"})
+    )
+    sequences = min(recipe.hessian.sequences, place.calibration.sequences, FACTOR_SEQUENCES)
+    factorizing = FactorizeSettings(
+        layer=layer, quant=ranks, patterns=patterns, sequences=sequences
+    )
+    initial = place.job(FACTORIZE, factorizing, inputs, lineage=place.lineage)
+    training = FactorTrainSettings(
+        layer=layer,
+        gumbel=recipe.gumbel.for_factors(),
+        sign_gradient=gradient,
+        calibration=place.calibration,
+    )
+    trained = place.job(FACTOR_TRAIN, training, {"factorize": initial} | inputs)
+    quant = ranks.model_copy(update={"sign_gradient": gradient})
+    stored = SchemeSettings(layer=layer, quant=quant, patterns=patterns)
+    pack = place.job(PACK, PackSettings(bits=None, stored=stored), {"linears": trained})
+    return [initial, trained, pack]

@@ -1,24 +1,18 @@
 """The stages that export the model and score it."""
 
-import math
 from dataclasses import replace
 
-from gsqflow.config.evaluation import REPLY_TOKENS, Server
+from gsqflow.config.evaluation import CALIBRATION
+from gsqflow.config.schema import split_of
 from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
-from gsqflow.planning.cost.workload import GIB, Cost, Workload
-from gsqflow.planning.graph.prepare import generation_cost
+from gsqflow.planning.graph.job import Job, make_job
+from gsqflow.planning.graph.packed import PackedModel
 from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LAYERS_TABLE, METRICS, SAMPLES
 from gsqflow.planning.graph.settings import Calibration, GgufSettings, PackedLayers, Settings
-from gsqflow.planning.graph.stage import LAYER_FOLDERS, KeyedValues, Stage, never
-
-MOST_SAMPLED_WEIGHTS = 2e9  # for the report's samples on a CPU, which hold the whole model
-# A task's size is unknown before it is loaded. The largest of the preset have about these.
-QUESTIONS, TOKENS_PER_QUESTION = 10_000, 500
-
-
-def _scoring_cost(load: Workload) -> Cost:
-    return load.scoring(load.config.eval.windows, load.config.eval.length)
-
+from gsqflow.planning.graph.stage import LAYER_FOLDERS, Stage, never
+from gsqflow.planning.graph.texts import calibration_of
+from gsqflow.planning.resolve.gguf_plan import gguf_settings
+from gsqflow.text.sources import text_name
 
 SCORE = Stage(
     name="score",
@@ -26,16 +20,11 @@ SCORE = Stage(
     settings=PackedLayers,
     inputs=("packs", "tables", "tokens"),
     folders=LAYER_FOLDERS,
-    cost=_scoring_cost,
 )
 
 
 class CompareSettings(PackedLayers):
     calibration: Calibration
-
-
-def _compare_cost(load: Workload) -> Cost:
-    return load.scoring(load.config.data.held_out, load.config.data.length)
 
 
 COMPARE = replace(
@@ -44,115 +33,98 @@ COMPARE = replace(
     settings=CompareSettings,
     inputs=(*SCORE.inputs, "distill"),
     folders="compare",
-    cost=_compare_cost,
 )
 
 
 class ExportSettings(PackedLayers):
     formats: list[str]
     extras: str  # the digest of the files that are copied
-    trust_remote_code: bool = False
+    trust_remote_code: bool
     gguf: GgufSettings
-    target_size: int | None = None
-
-
-def _export_cost(load: Workload) -> Cost:
-    size = sum(load.sizes.export_bytes[name] for name in set(load.settings["formats"]))
-    memory = max(load.table_bytes, 10 * load.head_weights) + 8 * load.held
-    return Cost(memory=memory, traffic=2 * size, result_bytes=size)
+    target_size: int | None
 
 
 EXPORT = Stage(
     name="export",
-    version=1,
+    version=2,
+    mended="a GGUF file could lack end tokens, sampling defaults or a stored head",
     settings=ExportSettings,
     inputs=("packs", "tables", "distill", "compare", "convert", "match"),
     folders="export",
-    cost=_export_cost,
     files=(LAYERS_TABLE,),
     published=(*EXPORT_FOLDERS.values(), GGUF_FILE, LAYERS_TABLE, EXPERTS_TABLE),
+    holds_a_model=True,
     uses_gpu=never,
 )
 
 
 class EvaluateSettings(Settings):
     text: str  # its name, which metrics.json states
-    prompts: list[str] = []
-    samples: bool = True
-    replies: int = 0
-    texts: list[str] = []  # the names of the further ones
+    prompts: list[str]
+    samples: bool
+    replies: int
+    texts: list[str]  # the names of the further ones
     calibration: Calibration
-
-
-def _evaluate_cost(load: Workload) -> Cost:
-    sizes = [
-        (each.windows, each.length) for each in (load.config.eval, *load.config.eval.named.values())
-    ]
-    length = max(own for _, own in sizes)
-    scoring = load.scoring(math.ceil(sum(count * own for count, own in sizes) / length), length)
-    least, held, missing = load.resident(0)
-    is_small = load.on_gpu or load.sizes.model_weights <= MOST_SAMPLED_WEIGHTS
-    replies = load.settings.get("replies", 0)
-    if not (load.settings.get("samples", True) or replies) or missing or not is_small:
-        return scoring
-    if replies:
-        writing = generation_cost(load, replies, REPLY_TOKENS)
-        waiting = scoring.waiting_seconds + 2 * writing.waiting_seconds  # for both models
-        scoring = replace(
-            scoring, memory=max(scoring.memory, writing.memory), waiting_seconds=waiting
-        )
-    if not load.on_gpu:
-        return replace(scoring, memory=max(scoring.memory, least + held))
-    return replace(scoring, spare_memory=max(0, least + held - scoring.memory))
 
 
 EVALUATE = Stage(
     name="evaluate",
-    version=1,
+    version=2,
+    mended="only the first of several formats was scored, and samples could begin within a text",
     settings=EvaluateSettings,
     inputs=("export", "tokens", "texts"),
     folders="evaluate",
-    cost=_evaluate_cost,
     files=(METRICS, SAMPLES),
     published=(METRICS,),
 )
 
 
-class TaskSettings(Settings):
-    task: str
-    subject: str
-    files: list[str]  # digests
-    model: list[str]  # likewise
-    server: Server | None
-    limit: int | None
-    few_shot: int | None = None  # of an lm-eval task
-    answer_tokens: int = 0  # of the user's own questions; of `train`'s, with the question's
-    chat: bool = False  # likewise
+def score_jobs(model: PackedModel) -> list[Job]:
+    """Return those of `eval.every`. The last layer needs none, since `evaluate` follows."""
+    every, packs, jobs = model.spec.config.eval.every, list(model.packs.items()), []
+    for count in range(every, len(packs), every) if every else ():
+        so_far = replace(model, packs=dict(packs[:count]))
+        settings = PackedLayers(layers=so_far.layers)
+        jobs.append(so_far.job(SCORE, settings, {"tokens": model.tokens["evaluation"]}))
+    return jobs
 
 
-def _runs_here(values: KeyedValues) -> bool:
-    return not values["server"]
+def export_jobs(model: PackedModel, distill: Job | None, base: dict[str, Job]) -> list[Job]:
+    """Return the export's job, behind the one that judges a refined file if there is such a file.
 
-
-def _task_cost(load: Workload) -> Cost:
-    questions = load.settings["limit"] or QUESTIONS
-    whole = (2 if load.on_gpu else 8) * load.sizes.model_weights + load.block_bytes
-    return Cost(
-        memory=whole + GIB if _runs_here(load.settings) else 0,
-        host_memory=2 * load.sizes.table_weights,
-        operations=2 * load.model_operations * TOKENS_PER_QUESTION * questions,
-        traffic=load.sizes.base_model_bytes,
+    `base` are the jobs that get the converter's file, by stage.
+    """
+    spec, config, jobs = model.spec, model.spec.config, []
+    reads = {"distill": distill} if distill else {}
+    if config.init_gguf:
+        comparing = CompareSettings(layers=model.layers, calibration=calibration_of(model.tokens))
+        jobs.append(model.job(COMPARE, comparing, {"tokens": model.tokens["calibration"]} | reads))
+        reads["compare"] = jobs[0]
+    gguf = gguf_settings(config, spec.model.shape) if "gguf" in config.export else {}
+    settings = ExportSettings(
+        layers=model.layers,
+        formats=config.export,
+        extras=spec.model.extras_digest,
+        trust_remote_code=config.trust_remote_code,
+        gguf=GgufSettings(**gguf),
+        target_size=config.target_bytes,
     )
+    return [*jobs, model.job(EXPORT, settings, reads | base)]
 
 
-TASK = Stage(
-    name="task",
-    version=1,
-    settings=TaskSettings,
-    inputs=("export", "examples"),
-    folders="tasks/*/*",
-    cost=_task_cost,
-    uses_gpu=_runs_here,
-    reads_text=True,
-    to_save_memory="Serve the model, and name the server in `eval.server` and `eval.base_server`.",
-)
+def evaluate_job(model: PackedModel, export: Job) -> Job:
+    config, tokens = model.spec.config, model.tokens
+    texts = {name: tokens[split_of(name)] for name in config.eval.texts}
+    if texts or config.eval.parts != config.data.parts:  # to hold the others' scores to this one's
+        texts[CALIBRATION] = tokens["calibration"]
+    settings = EvaluateSettings(
+        text=text_name(config.eval),
+        prompts=config.eval.prompts,
+        samples=config.eval.samples,
+        replies=config.eval.replies,
+        texts=list(texts),
+        calibration=calibration_of(tokens),
+    )
+    reads = {"export": export, "tokens": tokens["evaluation"]}
+    reads |= {f"texts/{name}": job for name, job in texts.items()}
+    return make_job(EVALUATE, settings, reads=reads)

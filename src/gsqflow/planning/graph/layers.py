@@ -1,172 +1,41 @@
-"""The stages that take a layer's linears from their inputs to packed codes."""
+"""What all methods share in a layer: its inputs, its packed result, and the chain of layers."""
 
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from pydantic import model_validator
-
-from gsqflow.config.recipe import Gptq, Gumbel, Hessian, Quant
+from gsqflow.config.recipe import Recipe
+from gsqflow.config.schema import EMBEDDING, HEAD, Config
+from gsqflow.config.schemes import Patterns
 from gsqflow.config.values import Bits
-from gsqflow.formats.widths import NEAREST, TERNARY, Width
-from gsqflow.planning.cost.training_cost import training_cost
-from gsqflow.planning.cost.workload import GIB, Cost, Workload
-from gsqflow.planning.graph.result_files import LOSSES, PACKED, STATISTICS, UNROUNDED, WEIGHTS
+from gsqflow.files import digest_of
+from gsqflow.models.shape import ModelShape
+from gsqflow.planning.graph.job import Job, make_job
+from gsqflow.planning.graph.result_files import PACKED
 from gsqflow.planning.graph.settings import Calibration, LayerSettings, SchemeSettings, Settings
-from gsqflow.planning.graph.stage import LAYER_FOLDERS, LAYER_INPUTS, Stage, never, on_all_gpus
-
-WIDTH_SUFFIX = "_bit"
-
-
-class SolvingSettings(SchemeSettings):
-    gptq: Gptq
-    init: Literal["gptq", "rtn", "random"] = "gptq"  # also under the scales of a file
-    phase: str | None = None
+from gsqflow.planning.graph.stage import LAYER_FOLDERS, LAYER_INPUTS, Stage, never
+from gsqflow.planning.graph.texts import calibration_of
+from gsqflow.planning.resolve.choice import LayerChoice, patterns_of
+from gsqflow.planning.resolve.spec import Spec
 
 
-class HessianSettings(SolvingSettings):
-    """Only a sequential pass solves. The key of any other has no bits and no `gptq` settings."""
-
-    hessian: Hessian
-    calibration: Calibration
+class CaptureSettings(Settings):
+    gguf: str | None  # the digest of a file that is refined
+    in_int8: bool  # all later activations are stored as these are
 
 
-def _hessian_cost(load: Workload) -> Cost:
-    sequential, width = "sequential" in load.settings, load.shape.width
-    tokens, entries = load.settings["sequences"] * load.config.data.length, load.hessian_entries
-    passing = load.pass_tokens() * (20 * load.widest + 24 * width)
-    taking = (7 if sequential else 4) * load.held + 8 * entries + passing
-    # A sequential pass goes a part of the way for each input. Any other also makes the targets.
-    passes = 4 * tokens if sequential else tokens + load.tokens
-    streams = 8 * tokens / load.tokens if sequential else 2 + tokens / load.tokens
-    solving = load.solving_operations(load.held - load.largest) / 2 * sequential
-    return Cost(
-        memory=max(taking, 4 * load.held + 16 * entries),
-        host_memory=8 * entries,
-        operations=load.forward_operations * passes + load.statistics_operations(tokens) + solving,
-        traffic=streams * load.stream_bytes + 2 * load.held,
-        result_bytes=8 * entries + 4 * width * (width + load.widest) * sequential,
-    )
-
-
-HESSIAN = Stage(
-    name="hessian",
+CAPTURE = Stage(
+    name="capture",
     version=1,
-    settings=HessianSettings,
-    inputs=("activations", "earlier"),
-    folders=LAYER_FOLDERS,
-    cost=_hessian_cost,
-    files=(STATISTICS,),
-)
-
-
-class GptqSettings(SolvingSettings):
-    calibration: Calibration
-
-
-def gptq_cost(load: Workload) -> Cost:
-    return Cost(
-        memory=load.solving_bytes,
-        host_memory=max(4 * load.widest**2, 3 * load.quantized),
-        operations=load.solving_operations(load.quantized),
-        traffic=16 * load.hessian_entries + 2 * load.held,
-        result_bytes=3 * load.quantized + load.sizes.scale_bytes(load.parts),
-    )
-
-
-GPTQ = Stage(
-    name="gptq",
-    version=1,
-    settings=GptqSettings,
-    inputs=("hessian",),
-    folders=LAYER_FOLDERS,
-    cost=gptq_cost,
-    files=(WEIGHTS, UNROUNDED),
-)
-
-
-class GumbelSettings(LayerSettings):
-    bits: Bits
-    gumbel: Gumbel  # with the rates for `bits`
-    other_widths: dict[str, Gumbel]  # the same for other bits that the layer may have
-    phase: str | None = None
-    solving: SolvingSettings
-    explained: bool = False  # whether it also reports the losses that it starts among
-    limit_outliers: bool = True  # of the Hessians, in the phase that trains on them
-    calibration: Calibration
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_widths(cls, flat: dict[str, Any]) -> dict[str, Any]:
-        widths = {key: value for key, value in flat.items() if key.endswith(WIDTH_SUFFIX)}
-        return {key: flat[key] for key in flat if key not in widths} | {"other_widths": widths}
-
-    def rates(self, bits: Width) -> tuple[float, float]:
-        """Return those of the logits and of the scales."""
-        gumbel = self.gumbel if bits == self.bits else self.other_widths[f"{bits}{WIDTH_SUFFIX}"]
-        assert gumbel.logit_rate and gumbel.scale_rate
-        return gumbel.logit_rate, gumbel.scale_rate
-
-
-def _logits_per_weight(load: Workload, scheme: Quant) -> float:
-    shifts = load.settings.get("shifts", 1)
-    shifted = 2 if shifts == NEAREST else 1 + 2 * shifts
-    if load.config.chooses_types or (load.job.allocation and not scheme.format):
-        return max(4, shifted)  # the most of any choice
-    if scheme.format and scheme.format.startswith("iq") and scheme.bits != 4:
-        return 1.5  # a codebook's few for each vector, with the candidates themselves
-    return {1: 2, 2: 4, TERNARY: 3}.get(scheme.bits, shifted)
-
-
-def gumbel_cost(load: Workload) -> Cost:
-    logits = int(sum(part.weights * _logits_per_weight(load, part.scheme) for part in load.parts))
-    state = logits * (4 if load.settings.get("state") == "bfloat16" else 8)  # with their momenta
-    is_plain = not load.on_gpu or load.config.cuda.kernels == "plain"
-    # The plain path keeps a draw's derivatives, and several draws' gradients are summed.
-    working = 4 * logits * (is_plain + ("noise_batch" in load.settings))
-    result = load.quantized + load.sizes.scale_bytes(load.parts)
-    heads = (4 if load.on_gpu else 8) * load.head_weights + GIB * load.on_gpu
-    cost = training_cost(load, state, working, result, heads * bool(load.job.inputs("tables")))
-    if load.job.inputs("tables"):
-        tokens = load.settings["steps"] * load.settings["batch"] * load.config.data.length
-        cost = replace(cost, operations=cost.operations + 6 * load.head_weights * tokens)
-    hessian = load.job.reads["gptq"].reads.get("hessian")
-    if load.job.shard is not None or (hessian and "sequential" not in hessian.settings):
-        return cost
-    # This job makes the targets.
-    operations = cost.operations + load.forward_operations * load.tokens
-    return replace(cost, operations=operations, traffic=cost.traffic + 2 * load.stream_bytes)
-
-
-GUMBEL = Stage(
-    name="gumbel",
-    version=1,
-    settings=GumbelSettings,
-    inputs=("hessian", "gptq", "activations", "earlier", "tables"),
-    folders=LAYER_FOLDERS,
-    cost=gumbel_cost,
-    files=(WEIGHTS, LOSSES),
-    launch=on_all_gpus,
-    trains=True,
-    initialized_by="gptq",
-    to_save_memory="A lower `data.length` or more `gpus` would help.",
+    settings=CaptureSettings,
+    inputs=("tokens", "tables"),
+    folders="capture",
+    output=LAYER_INPUTS,
 )
 
 
 class PackSettings(Settings):
-    bits: Bits | None = None  # the layer's own, where `stored` may be its experts'
-    names_types: bool = False  # whether its metrics do, in place of bits and groups
+    bits: Bits | None  # the layer's own, where `stored` may be its experts'
     stored: SchemeSettings
-
-
-def _pack_cost(load: Workload) -> Cost:
-    assert load.job.layer is not None
-    sizes, parts = load.sizes, load.sizes.whole_layer(load.job.layer)
-    largest = max(Workload(job, sizes, load.machine).quantized for job in load.job.reads.values())
-    return Cost(
-        memory=3 * largest + 8 * load.largest,
-        traffic=2 * sum(part.weights for part in parts),
-        result_bytes=sizes.packed_bytes(parts),
-    )
 
 
 PACK = Stage(
@@ -175,28 +44,14 @@ PACK = Stage(
     settings=PackSettings,
     inputs=("linears", "shards"),
     folders=LAYER_FOLDERS,
-    cost=_pack_cost,
     files=(PACKED,),
-    drops=HESSIAN.name,
+    drops="hessian",
     uses_gpu=never,
 )
 
 
 class PropagateSettings(LayerSettings):
-    streams: int = 2
-
-
-def _propagate_cost(load: Workload) -> Cost:
-    # Behind routed experts, no earlier job has made the original's outputs.
-    streams, experts = 2 if load.routed_bytes else 1, load.kept_experts_bytes
-    held = load.round_bytes(3 * load.tokens) if load.routed_bytes else 0
-    rounds = -(-12 * load.tokens * load.shape.width // load.portions.round)
-    again = (rounds - 1) * (load.routed_bytes - experts) * load.on_gpu
-    return Cost(
-        memory=8 * load.held + load.pass_bytes() + experts + held,
-        operations=streams * load.forward_operations * load.tokens,
-        traffic=streams * (2 * load.stream_bytes + load.routed_bytes + again) + 3 * load.held,
-    )
+    streams: int
 
 
 PROPAGATE = Stage(
@@ -205,6 +60,115 @@ PROPAGATE = Stage(
     settings=PropagateSettings,
     inputs=("activations", "pack"),
     folders=LAYER_FOLDERS,
-    cost=_propagate_cost,
     output=LAYER_INPUTS,
 )
+
+
+@dataclass(frozen=True)
+class LayerJobs:
+    """Where one layer stands in the graph. A method makes the layer's jobs through this."""
+
+    config: Config
+    shape: ModelShape
+    layer: int
+    choice: LayerChoice
+    lineage: str  # stands for the earlier layers in this one's keys
+    activations: Job
+    preflight: Job
+    allocate: Job | None
+    head: Job | None  # the quantized one, if this layer is the model's last
+    calibration: Calibration
+
+    def job(
+        self,
+        stage: Stage,
+        settings: Settings,
+        reads: dict[str, Job],
+        *,
+        part: int | str | None = None,
+        lineage: str | None = None,
+        needs_bits: bool = False,
+    ) -> Job:
+        """Make one of the layer's jobs. One that `needs_bits` waits for a target to choose them."""
+        after = (self.preflight, *([self.allocate] if self.allocate and needs_bits else []))
+        return make_job(
+            stage, settings, layer=self.layer, part=part, reads=reads, after=after, lineage=lineage
+        )
+
+    def patterns(self, with_bits: bool = True) -> Patterns:
+        return patterns_of(self.config, self.layer, with_bits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """What planning needs to know of a method that quantizes layers."""
+
+    credit: str  # for the model card
+    jobs: Callable[[LayerJobs, Recipe], list[Job]]  # in order; the last is `pack`
+    training: Stage  # the one that trains a layer's linears
+    stock_loaders_read_it: bool = True
+
+
+def layer_jobs(
+    spec: Spec,
+    method: Method,
+    choices: Mapping[int, LayerChoice],
+    preflight: Job,
+    tokens: Mapping[str, Job],
+    tables: Mapping[str, Job],
+    allocate: Job | None,
+) -> list[Job]:
+    """Return the jobs from the first layer's inputs to the last quantized layer's `pack`."""
+    config, shape, last = spec.config, spec.model.shape, max(choices)
+    sequential = config.schedule == "sequential"
+    activations = _capture_job(spec, tokens, tables)
+    jobs, lineage = [activations], activations.key
+    packs: dict[int, Job] = {}
+    for layer in range(last + 1):
+        reads = {"activations": activations}
+        if layer in choices:
+            place = LayerJobs(
+                config=config,
+                shape=shape,
+                layer=layer,
+                choice=choices[layer],
+                lineage=lineage,
+                activations=activations,
+                preflight=preflight,
+                allocate=allocate,
+                head=tables.get(HEAD) if layer == shape.layers - 1 else None,
+                calibration=calibration_of(tokens),
+            )
+            jobs += method.jobs(place, config.recipe(layer))
+            packs[layer] = jobs[-1]
+            if sequential:
+                reads["pack"] = packs[layer]
+                lineage = _lineage_behind(place, method, packs[layer])
+        if layer < last:
+            # A new set of activations waits until an old one's last reader has finished.
+            oldest = packs.get(layer + 1 - config.max_activation_sets)
+            after = (oldest,) if oldest and not sequential else ()
+            streams = config.streams if "pack" in reads else 2
+            settings = PropagateSettings(layer=layer, streams=streams)
+            activations = make_job(PROPAGATE, settings, layer=layer, reads=reads, after=after)
+            jobs.append(activations)
+    return jobs
+
+
+def _capture_job(spec: Spec, tokens: Mapping[str, Job], tables: Mapping[str, Job]) -> Job:
+    calibration, *others = tokens.values()
+    embedding = tables.get(HEAD if spec.model.shape.tied else EMBEDDING)
+    reads = {"tokens": calibration} | ({"tables/embedding": embedding} if embedding else {})
+    in_int8 = spec.config.activation_type == "int8"
+    settings = CaptureSettings(gguf=spec.refined_digest, in_int8=in_int8)
+    # Waiting for the other texts finds their faults now, and not days later.
+    return make_job(CAPTURE, settings, reads=reads, after=tuple(others))
+
+
+def _lineage_behind(place: LayerJobs, method: Method, pack: Job) -> str:
+    """With `keep_later`, the later layers are keyed as if this one had no override."""
+    config, override = place.config, place.config.layers.get(place.layer)
+    if override and override.keep_later:
+        usual = config.usual_recipe(config.kind_of(config.quant, place.layer))
+        pack = method.jobs(place, usual)[-1]
+    return digest_of(pack.key, config.streams)

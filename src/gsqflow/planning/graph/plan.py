@@ -1,64 +1,35 @@
-"""The graph of all jobs for a spec."""
+"""A run's jobs, and finding those that a user names."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 from gsqflow.config.groups import ATTENTION, QK, VO
-from gsqflow.config.schema import HEAD, TABLES
 from gsqflow.errors import GsqflowError
-from gsqflow.files import digest_of
-from gsqflow.planning.cost.sizes import Sizes
-from gsqflow.planning.graph.final_jobs import FinalJobs
-from gsqflow.planning.graph.first_jobs import (
-    allocation_jobs,
-    base_jobs,
-    calibration_of,
-    capture_job,
-    preflight_job,
-    table_jobs,
-    token_jobs,
-)
-from gsqflow.planning.graph.job import Job, make_job
-from gsqflow.planning.graph.layers import PACK, PROPAGATE
-from gsqflow.planning.graph.method import LayerJobs
-from gsqflow.planning.graph.methods import method_of
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.layers import PACK
 from gsqflow.planning.graph.registry import STAGES
-from gsqflow.planning.graph.train_jobs import after_training, as_trained, train_jobs
-from gsqflow.planning.resolve.choice import choose_layers
+from gsqflow.planning.resolve.choice import LayerChoice, choose_layers
 from gsqflow.planning.resolve.spec import Spec
 
 
 class Plan:
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.config = spec, spec.config
-        self.choices = choose_layers(self.config, spec.model.shape)
-        self.layers = list(self.choices)
+    """The jobs that `build.make_plan` makes of a spec, or that a manifest lists."""
 
-        training = train_jobs(spec)
-        spec = as_trained(spec, training[-1]) if training else spec
-        self.model_digest = spec.model.digest  # of the model that is quantized
-        examples = training[0] if spec.trains_on_examples else None
-        base = base_jobs(spec)
-        preflight = preflight_job(spec, self.layers, base.get("match"))
-        tokens = token_jobs(spec, preflight, examples)
-        choosing = allocation_jobs(spec, self.choices, tokens, base.get("match"))
-        allocate = choosing[-1] if choosing else None
-        ends = table_jobs(spec, tokens, allocate)
-        tables = {job.stage: job for job in ends if job.stage in TABLES}
-        layers = self._layer_jobs(preflight, tokens, tables, allocate) if self.layers else []
-        packs = dict(zip(self.layers, (j for j in layers if j.declaration is PACK), strict=True))
-        ending = FinalJobs(
-            spec, self.choices, packs, tables, tokens, allocate, base, examples
-        ).all()
-        texts = [each for job in tokens.values() for each in (*job.inputs("conversations"), job)]
-        jobs = [*base.values(), preflight, *texts, *choosing, *ends, *layers, *ending]
-        if training:
-            jobs = [*training, *after_training(jobs, training[-1])]
+    def __init__(self, spec: Spec, jobs: Iterable[Job]) -> None:
+        self.spec, self.config = spec, spec.config
         self.jobs = {job.name: job for job in jobs}  # each after all that it needs
+        packs = (job.layer for job in self.jobs.values() if job.declaration is PACK)
+        self.layers = [layer for layer in packs if layer is not None]
 
     @cached_property
-    def sizes(self) -> Sizes:
-        shape, allocates = self.spec.model.shape, "allocate" in self.jobs
-        return Sizes(self.config, shape, self.choices, allocates, self.spec.refined_parts)
+    def choices(self) -> dict[int, LayerChoice]:
+        return choose_layers(self.config, self.spec.model.shape)
+
+    @property
+    def model_digest(self) -> str:
+        """That of the model which is quantized. A trained one goes by the key of its training."""
+        trained = self.jobs.get("train/result")
+        return trained.reads["train"].key if trained else self.spec.model.digest
 
     @property
     def signature(self) -> str:
@@ -111,47 +82,6 @@ class Plan:
         if layer not in range(self.layers[-1] + 1):
             raise GsqflowError(f"This config has activations for layers 0 to {self.layers[-1]}.")
         return self.at(layer - 1, "propagate") if layer else self.jobs["capture"]
-
-    def _layer_jobs(
-        self, preflight: Job, tokens: dict[str, Job], tables: dict[str, Job], allocate: Job | None
-    ) -> list[Job]:
-        config, method = self.config, method_of(self.config)
-        sequential = config.schedule == "sequential"
-        one_stream = {"streams": 1} if sequential and config.streams == 1 else {}
-        activations = capture_job(self.spec, tokens, tables)
-        jobs, lineage = [activations], activations.key
-        packs: dict[int, Job] = {}
-        for layer in range(self.layers[-1] + 1):
-            reads = {"activations": activations}
-            if choice := self.choices.get(layer):
-                place = LayerJobs(
-                    config=config,
-                    shape=self.spec.model.shape,
-                    layer=layer,
-                    choice=choice,
-                    lineage=lineage,
-                    activations=activations,
-                    preflight=preflight,
-                    allocate=allocate,
-                    head=tables.get(HEAD) if layer == self.spec.model.shape.layers - 1 else None,
-                    calibration=calibration_of(tokens),
-                )
-                recipe = config.recipe(layer)
-                jobs += method.jobs(place, recipe)
-                packs[layer] = jobs[-1]
-                if sequential:
-                    reads["pack"] = packs[layer]
-                    spared = getattr(recipe, "keep_later", False)
-                    lineage = (method.jobs(place, config)[-1] if spared else packs[layer]).key
-                    lineage = digest_of(lineage, one_stream) if one_stream else lineage
-            if layer < self.layers[-1]:
-                # A new set of activations waits until an old one's last reader has finished.
-                oldest = packs.get(layer + 1 - config.max_activation_sets)
-                after = (oldest,) if oldest and not sequential else ()
-                settings = one_stream if "pack" in reads else {}
-                activations = make_job(PROPAGATE, settings, layer=layer, reads=reads, after=after)
-                jobs.append(activations)
-        return jobs
 
 
 def _in_phase(jobs: list[Job], phase: str) -> list[Job]:

@@ -1,4 +1,4 @@
-"""The declaration of every stage. Each module goes with the rules of its name."""
+"""The declaration of every stage."""
 
 from gsqflow.planning.graph import (
     allocation,
@@ -8,21 +8,24 @@ from gsqflow.planning.graph import (
     experts,
     factors,
     finish,
+    gsq,
     layers,
-    prepare,
+    preflight,
     tables,
+    tasks,
+    texts,
     train,
 )
 from gsqflow.planning.graph.stage import Stage
 
-_MODULES = (
-    *(train, base_file, prepare, allocation, tables, layers, experts, factors, distill),
-    *(finish, baseline),
+_IN_ORDER = (  # in which tables list them
+    *(train.TRAIN_DATA, train.TRAIN, train.TRAINED, base_file.CONVERT, base_file.MATCH),
+    *(preflight.PREFLIGHT, texts.CONVERSE, texts.TOKENIZE, allocation.MEASURE, allocation.ALLOCATE),
+    *(tables.HEAD_HESSIAN, tables.EMBEDDING, tables.HEAD, layers.CAPTURE),
+    *(gsq.HESSIAN, gsq.GPTQ, gsq.GUMBEL, layers.PACK, layers.PROPAGATE),
+    *(experts.ROUTE, experts.EXPERT_GPTQ, experts.EXPERT_GUMBEL),
+    *(factors.FACTORIZE, factors.FACTOR_TRAIN, distill.TEACHER, distill.DISTILL),
+    *(finish.SCORE, finish.COMPARE, finish.EXPORT, finish.EVALUATE, tasks.TASK),
+    *(baseline.IMATRIX, baseline.BASELINE),
 )
-# In the order in which tables list them.
-STAGES: dict[str, Stage] = {
-    each.name: each
-    for module in _MODULES
-    for each in vars(module).values()
-    if isinstance(each, Stage)
-}
+STAGES: dict[str, Stage] = {stage.name: stage for stage in _IN_ORDER}

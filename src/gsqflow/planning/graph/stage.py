@@ -2,18 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gsqflow.config.groups import QK
 from gsqflow.config.schema import Config
 from gsqflow.config.whole_model import WholeModelTraining
 from gsqflow.planning.graph.result_files import PACKED, WEIGHTS
 from gsqflow.planning.graph.settings import Settings
 
-if TYPE_CHECKING:
-    from gsqflow.planning.cost.workload import Cost, Workload
-
-KeyedValues = dict[str, Any]
 # What a job makes: a result that lasts, or activations that go once their readers have finished.
 RESULT, LAYER_INPUTS, ROUTED_TOKENS = "result", "layer inputs", "routed tokens"
 LAYER_FOLDERS = "layers/*/*"
@@ -34,48 +29,47 @@ class Launch:
         return self.processes > 1 or self.by_ray
 
 
-def always(_: KeyedValues) -> bool:
+def always(_: Any) -> bool:
     return True
 
 
-def never(_: KeyedValues) -> bool:
+def never(_: Any) -> bool:
     return False
 
 
-def alone(_values: KeyedValues, _config: Config) -> Launch:
+def alone(_settings: Any, _config: Config) -> Launch:
     return Launch()
 
 
-def on_all_gpus(values: KeyedValues, config: Config) -> Launch:
-    """A layer's training shares out its windows, if it takes steps on any."""
-    return Launch(config.gpus if values["steps"] and values.get("phase") != QK else 1)
-
-
-def whole_model_launch(own: WholeModelTraining, config: Config) -> Launch:
-    processes, by_ray = own.gpus or config.gpus, own.launcher == "ray"
-    return Launch(processes, by_ray, own.ray_address, own.micro_batch, own.activation_checkpointing)
+def whole_model_launch(training: WholeModelTraining, config: Config) -> Launch:
+    return Launch(
+        processes=training.gpus or config.gpus,
+        by_ray=training.launcher == "ray",
+        ray_address=training.ray_address,
+        micro_batch=training.micro_batch,
+        activation_checkpointing=training.activation_checkpointing,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     name: str  # also that of its script in stages/, and of its rule
-    version: int  # raise it when results change in meaning, so that old ones aren't reused
+    version: int  # raise it only if stored results are wrong: all of them are then redone
+    mended: str = ""  # what was wrong in the version before, for the run to say
     settings: type[Settings]
     inputs: tuple[str, ...]  # the roles of the results that its jobs may read
     folders: str  # a glob for its jobs' names, which are the folders of their results
-    cost: Callable[["Workload"], "Cost"]
     output: str = RESULT
     files: tuple[str, ...] = ()  # the main ones of a result
     published: tuple[str, ...] = ()  # entries that also appear at the top of the output folder
-    uses_gpu: Callable[[KeyedValues], bool] = always
-    launch: Callable[[KeyedValues, Config], Launch] = alone
+    holds_a_model: bool = False  # whether its results are deleted only if the user says so
+    uses_gpu: Callable[[Any], bool] = always  # given a job's settings
+    launch: Callable[[Any, Config], Launch] = alone
     trains: bool = False  # whether it has `steps`, checkpoints and held-out losses
     resumes: bool = False  # whether it has checkpoints, though it doesn't train
     initialized_by: str | None = None  # the role of the weights that it trains
     on_experts: bool = False  # whether it works on a layer's routed experts
-    to_save_memory: str = (
-        "It needs a machine that has more."  # what a user can change, if its jobs don't fit
-    )
+    to_save_memory: str = "It needs a machine that has more."  # said if its jobs don't fit
     drops: str | None = None  # the stage whose files it deletes, without `keep_hessians`
     reads_text: bool = False  # whether it opens the user's text or task files
 

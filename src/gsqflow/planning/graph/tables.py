@@ -1,29 +1,22 @@
 """The stages that quantize the embedding and the head."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+from gsqflow.config import schema
+from gsqflow.config.defaults import Kind
 from gsqflow.config.recipe import Gptq, Hessian, Quant
 from gsqflow.config.values import TypeOrBits
-from gsqflow.planning.cost.workload import Cost, Workload
+from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import PACKED, STATISTICS
 from gsqflow.planning.graph.settings import Settings
 from gsqflow.planning.graph.stage import Stage
-from gsqflow.portions import PROFILES
+from gsqflow.planning.resolve.spec import Spec
+from gsqflow.planning.resolve.table_choices import quantized_tables
 
 
 class HeadHessianSettings(Settings):
     hessian: Hessian
-
-
-def _head_hessian_cost(load: Workload) -> Cost:
-    tokens = load.settings["sequences"] * load.config.data.length
-    return Cost(
-        memory=load.whole_model_bytes(tokens),
-        host_memory=2 * load.sizes.table_weights,
-        operations=load.model_operations * tokens,
-        traffic=load.model_traffic(tokens),
-        result_bytes=4 * load.shape.width**2,
-    )
 
 
 HEAD_HESSIAN = Stage(
@@ -32,7 +25,6 @@ HEAD_HESSIAN = Stage(
     settings=HeadHessianSettings,
     inputs=("tokens",),
     folders="head_hessian",
-    cost=_head_hessian_cost,
     files=(STATISTICS,),
 )
 
@@ -44,27 +36,36 @@ class TableSettings(Settings):
     gptq: Gptq
 
 
-def _table_cost(load: Workload) -> Cost:
-    weights, width = load.shape.vocabulary * load.shape.width, load.shape.width
-    packing = 4 * weights  # on the host
-    return Cost(
-        memory=20 * width**2
-        + 28 * min(weights, PROFILES[load.device].table_weights)
-        + packing * (not load.on_gpu),
-        host_memory=packing,
-        operations=weights * (load.slowness.float32 * width + load.slowness.fitting),
-        traffic=2 * weights,
-        result_bytes=weights * 9 // 8,
-    )
-
-
 EMBEDDING = Stage(
     name="embedding",
     version=1,
     settings=TableSettings,
     inputs=(),
     folders="embedding",
-    cost=_table_cost,
     files=(PACKED,),
 )
 HEAD = replace(EMBEDDING, name="head", inputs=("hessian",), folders="head")
+
+
+def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> list[Job]:
+    config, shape, jobs = spec.config, spec.model.shape, []
+    for name, choice in quantized_tables(config, shape).items():
+        recipe = config.usual_recipe(Kind.GGUF_TYPES) if isinstance(choice, str) else config
+        stage, reads, lineage = EMBEDDING, {}, spec.model.digest
+        if name == schema.HEAD:
+            hessian = plain_hessian(recipe.hessian, config.data.sequences)
+            text = {"tokens": tokens["calibration"]}
+            jobs.append(make_job(HEAD_HESSIAN, HeadHessianSettings(hessian=hessian), reads=text))
+            stage, reads, lineage = HEAD, {"hessian": jobs[-1]}, jobs[-1].key
+        after = (tokens["evaluation"], *([allocate] if allocate and not choice else []))
+        settings = TableSettings(
+            choice=choice, tied=shape.tied, quant=config.quant.grouping, gptq=recipe.gptq
+        )
+        jobs.append(make_job(stage, settings, reads=reads, after=after, lineage=lineage))
+    return jobs
+
+
+def plain_hessian(hessian: Hessian, most_sequences: int) -> Hessian:
+    """Return the settings for statistics that are taken in one pass of the original model."""
+    sequences = min(hessian.sequences, most_sequences)
+    return hessian.model_copy(update={"sequences": sequences, "sequential": False})

@@ -1,15 +1,16 @@
 """The stages that train the model before it is quantized."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from gsqflow.config.schema import Config
-from gsqflow.config.train import Graphs, Optimizing
-from gsqflow.planning.cost.workload import Cost, Workload
-from gsqflow.planning.graph.prepare import TextPart
+from gsqflow.config.train import Graphs, Optimizing, Train
+from gsqflow.planning.graph.job import Job, changed, make_job
 from gsqflow.planning.graph.result_files import LOSSES, TRAINED_MODEL
 from gsqflow.planning.graph.settings import Settings
-from gsqflow.planning.graph.stage import KeyedValues, Launch, Stage, never, whole_model_launch
-from gsqflow.portions import usual_micro_batch
-
-STATE_COPIES = 4  # in float32: the weights, AdamW's two moments, and the best so far
+from gsqflow.planning.graph.stage import Launch, Stage, never, whole_model_launch
+from gsqflow.planning.graph.texts import TextPart, text_parts
+from gsqflow.planning.resolve.spec import Spec
 
 
 class TrainDataSettings(Settings):
@@ -24,20 +25,12 @@ class TrainDataSettings(Settings):
     graphs: Graphs | None
 
 
-def _data_cost(load: Workload) -> Cost:
-    values = load.settings
-    tokens = (values["sequences"] + values["held_out"]) * values["length"]
-    held = 16 * tokens if values["test"] else 0  # examples are held as text
-    return Cost(memory=held, waiting_seconds=tokens / 1e6, result_bytes=8 * tokens)
-
-
 TRAIN_DATA = Stage(
     name="train_data",
     version=1,
     settings=TrainDataSettings,
     inputs=(),
     folders="train/data",
-    cost=_data_cost,
     uses_gpu=never,
     reads_text=True,
 )
@@ -55,32 +48,7 @@ class TrainSettings(Settings):
     by_accuracy: bool  # or else the held-out loss decides which step is kept
 
 
-def _train_cost(load: Workload) -> Cost:
-    own, values, shape = load.config.train, load.settings, load.shape
-    assert own
-    weights, processes = load.sizes.model_weights, own.gpus or load.config.gpus
-    rows = own.micro_batch or usual_micro_batch(load.device, values["length"])
-    tokens = min(rows, values["batch"]) * values["length"]
-    layer = tokens * (14 * load.widest + 36 * shape.width)
-    recomputes = own.activation_checkpointing and not values["latents"]
-    kept = shape.layers * (4 * tokens * shape.width if recomputes else layer + 2 * load.held)
-    # FSDP gathers the tables and one block, with their gradients.
-    gathered = 8 * (load.sizes.table_weights + load.held) * (processes > 1)
-    checkpoint = 4 * STATE_COPIES * weights
-    step = kept + layer + 14 * tokens * shape.vocabulary + gathered
-    passes = (3 + recomputes) * values["steps"] * values["batch"] * values["length"]
-    return Cost(
-        memory=(checkpoint + 4 * weights) // processes + step,
-        host_memory=6 * weights,  # each process loads the whole model
-        saving_memory=checkpoint * load.on_gpu,
-        operations=load.model_operations * passes,
-        traffic=load.sizes.base_model_bytes,
-        result_bytes=shape.bytes_per_weight * weights,
-        checkpoint_bytes=checkpoint,
-    )
-
-
-def _train_launch(_: KeyedValues, config: Config) -> Launch:
+def _train_launch(_: TrainSettings, config: Config) -> Launch:
     assert config.train
     return whole_model_launch(config.train, config)
 
@@ -91,10 +59,10 @@ TRAIN = Stage(
     settings=TrainSettings,
     inputs=("data", "earlier"),
     folders="train/stage-*",
-    cost=_train_cost,
     files=(LOSSES,),
     launch=_train_launch,
     trains=True,
+    holds_a_model=True,
     to_save_memory=(
         "Training takes 20 bytes a weight. Raise `train.gpus`, or lower `train.micro_batch` or "
         "`train.data.length`."
@@ -106,17 +74,68 @@ class TrainedSettings(Settings):
     extras: str  # the digest of the source's files that are copied, such as its licence
 
 
-def _trained_cost(_: Workload) -> Cost:
-    return Cost()  # its files are links
-
-
 TRAINED = Stage(
     name="trained",
     version=1,
     settings=TrainedSettings,
     inputs=("train",),
     folders="train/result",
-    cost=_trained_cost,
     published=(TRAINED_MODEL,),
+    holds_a_model=True,
     uses_gpu=never,
 )
+
+
+def train_jobs(spec: Spec) -> list[Job]:
+    """The first makes the data, and the last holds the model. None goes by the quantization."""
+    if not (train := spec.config.train):
+        return []
+    jobs, curriculum = [_data_job(spec, train)], train.curriculum
+    for stage in train.stages:
+        settings = TrainSettings(
+            optimizing=train.optimizing(stage).as_keyed(),
+            phase=str(stage),
+            init=train.init,
+            seed=spec.config.seed,
+            length=train.data.length,
+            dropped_steps=curriculum.dropped_in(stage) if curriculum else 0,
+            latents=curriculum.latents_in(stage) if curriculum else 0,
+            adds_tokens=stage == 1 and bool(train.latents),
+            by_accuracy=bool(curriculum),
+        )
+        reads = {"data": jobs[0]} | ({"earlier": jobs[-1]} if stage else {})
+        jobs.append(make_job(TRAIN, settings, name=f"train/stage-{stage}", reads=reads))
+    extras = TrainedSettings(extras=spec.model.extras_digest)
+    return [*jobs, make_job(TRAINED, extras, name=TRAINED.folders, reads={"train": jobs[-1]})]
+
+
+def _data_job(spec: Spec, train: Train) -> Job:
+    data = train.data
+    settings = TrainDataSettings(
+        model=spec.model.digest,
+        template=spec.model.template_digest,
+        seed=spec.config.seed,
+        length=data.length,
+        sequences=train.sequences,
+        held_out=data.held_out,
+        test=data.test if spec.trains_on_examples else None,
+        parts=text_parts(spec, data.text) if data.text else [],
+        graphs=data.graphs,
+    )
+    return make_job(TRAIN_DATA, settings, name=TRAIN_DATA.folders)
+
+
+def as_trained(spec: Spec, trained: Job) -> Spec:
+    """Return the spec by which later jobs are keyed: they know the model by its training."""
+    model = spec.model.model_copy(update={"digest": trained.reads["train"].key})
+    return spec.model_copy(update={"model": model})
+
+
+def after_training(jobs: Iterable[Job], trained: Job) -> list[Job]:
+    """Have each job wait for the trained model, and be stale once training gives other bytes."""
+
+    def waiting(job: Job) -> Job:
+        depends = (trained.reads["train"], *job.depends)
+        return replace(job, after=(trained, *job.after), depends=depends)
+
+    return changed(jobs, waiting)

@@ -1,18 +1,14 @@
 """Checks of a config against its model, made before any job starts."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
-from gsqflow.evaluation.stock_files import check_programs
 from gsqflow.gguf.header import read_header
 from gsqflow.models.shape import ModelShape
-from gsqflow.planning.graph.baseline import PROGRAMS
-from gsqflow.planning.graph.job import Job
 from gsqflow.planning.resolve.choice import choose_layers
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
@@ -31,11 +27,6 @@ def check_baseline(config: Config) -> None:
         raise GsqflowError(
             "baseline compares GGUF files. Add `gguf` to `export`, which retrains nothing."
         )
-
-
-def check_baseline_programs(pending: Iterable[Job]) -> None:
-    """Only planning and running ask for them. A baseline that is finished needs none."""
-    check_programs([PROGRAMS[job.stage] for job in pending if job.stage in PROGRAMS])
 
 
 def check_projector(config: Config) -> None:

@@ -1,17 +1,15 @@
 """What a config quantizes, and to how many bits."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any
 
 from gsqflow.config.patterns import NEVER_QUANTIZED, concerns, full_name, matches
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Config
-from gsqflow.config.schemes import Schemes
+from gsqflow.config.schema import Config, Include
+from gsqflow.config.schemes import Patterns, Schemes
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.table import UNQUANTIZED
+from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
 
@@ -22,16 +20,15 @@ class LayerChoice:
     experts: Quant | None
 
 
-def pattern_settings(config: Config, layer: int, with_bits: bool) -> dict[str, Any]:
-    """Return the patterns for a layer's keys: only those that can touch it, and none if none do."""
+def patterns_of(config: Config, layer: int, with_bits: bool = True) -> Patterns:
+    """Return the patterns for a layer's keys, which are only those that can touch it."""
     rules = [rule for rule in config.include if concerns(rule.pattern, layer)]
-    settings = {
-        "include": [rule.model_dump() if with_bits else rule.pattern for rule in rules],
-        "exclude": sorted({pattern for pattern in config.exclude if concerns(pattern, layer)}),
-        "formats": config.formats.get(layer),
-        "allocation": with_bits and config.allocated.get(layer),
-    }
-    return {key: value for key, value in settings.items() if value}
+    return Patterns(
+        include=[rule if with_bits else Include(pattern=rule.pattern) for rule in rules],
+        exclude=sorted({pattern for pattern in config.exclude if concerns(pattern, layer)}),
+        formats=config.formats.get(layer, {}),
+        allocation=config.allocated.get(layer, {}) if with_bits else {},
+    )
 
 
 def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
@@ -59,8 +56,7 @@ def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
         raise GsqflowError(
             "`include`, `exclude` and `start_layer` leave nothing to quantize."
             + (
-                f" Of a GGUF file, only {', '.join(config.defaults.refined_types).upper()} "
-                "are refined."
+                f" Of a GGUF file, only {', '.join(TRAINABLE).upper()} are refined."
                 if config.init_gguf
                 else ""
             )
@@ -96,10 +92,8 @@ def check_patterns(config: Config, names: Mapping[int, Collection[str]]) -> None
 
 def expert_shards(config: Config, shape: ModelShape) -> list[range]:
     """Split a layer's experts as evenly as they go."""
-    count = shape.experts.count if shape.experts else 0
-    fitting = max(1, config.defaults.shard_weights // max(1, shape.expert_weights))
-    shards = config.experts.shards or math.ceil(count / fitting)
-    edges = [number * count // max(1, shards) for number in range(shards + 1)]
+    count, shards = shape.experts.count if shape.experts else 0, config.experts.shards or 1
+    edges = [number * count // shards for number in range(shards + 1)]
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 

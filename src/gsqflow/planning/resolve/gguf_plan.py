@@ -8,18 +8,22 @@ from gsqflow.config.schema import EMBEDDING, Config
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPES, UNQUANTIZED
-from gsqflow.gguf.names import BASE_ROUTE, FAMILIES, ROPE_TYPES, TABLE_PARAMETERS
-from gsqflow.models.shape import ModelShape, read_model_config
+from gsqflow.gguf.names import BASE_ROUTE, TABLE_PARAMETERS
+from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import projected_names
 from gsqflow.planning.resolve.gguf_base import with_reshaped
 from gsqflow.planning.resolve.gguf_types import Fallback, quantized_modules, with_types
+from gsqflow.planning.resolve.own_writer import beyond_own_writer
 from gsqflow.planning.resolve.table_choices import quantized_tables, stored_tables
 
 
 def settle_formats(config: Config, shape: ModelShape, folder: Path) -> tuple[Config, list[str]]:
-    """Also return a notice of each fallback, which the settled config no longer shows."""
-    if config.init_gguf or ("gguf" in config.export and not config.gguf.from_converter):
-        _check_model(config, shape, folder)
+    """Give each tensor a type that fits it. Return that config, and a notice of each fallback."""
+    is_own = "gguf" in config.export and not (config.gguf.from_converter or config.init_gguf)
+    if is_own and (problem := beyond_own_writer(shape, folder)):
+        raise GsqflowError(
+            f"gsqflow can't write this model's GGUF file alone: {problem}. {BASE_ROUTE}"
+        )
     if not config.uses_gguf_types:
         return config, []
     _check_settings(config, shape)
@@ -100,30 +104,6 @@ def _fallback_notices(fallbacks: list[Fallback], quantized: int) -> list[str]:
     ]
 
 
-def _check_model(config: Config, shape: ModelShape, folder: Path) -> None:
-    if not (problem := _beyond_own_writer(shape, folder)):
-        return
-    if config.init_gguf:
-        raise GsqflowError(f"init.gguf can't refine this model's files: {problem}.")
-    raise GsqflowError(f"gsqflow can't write this model's GGUF file alone: {problem}. {BASE_ROUTE}")
-
-
-def _beyond_own_writer(shape: ModelShape, folder: Path) -> str | None:
-    if shape.family not in FAMILIES:
-        return f"it knows {' and '.join(FAMILIES)} models, and this one is {shape.family}"
-    values = read_model_config(folder)
-    # Of the two keys, transformers prefers the older. The rest of it is left to `preflight`.
-    rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ROPE_TYPES:
-        return f"it doesn't know the {kind} rotary embedding"
-    if values.get("use_sliding_window") or values.get("hidden_act", "silu") != "silu":
-        return f"it knows {shape.family} models with full attention and SiLU"
-    if shape.family == "qwen3" and values.get("attention_bias"):
-        return "it knows qwen3 models without biases"
-    return None
-
-
 def _check_settings(config: Config, shape: ModelShape) -> None:
     if (
         config.target_bits
@@ -143,12 +123,8 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
             )
         if quant.scales == "positive":
             raise GsqflowError("GGUF's types have signed scales. Leave out quant.scales.")
-        typed = quant.format or config.formats or config.tables
-        if config.init_gguf and (typed or recipe.phases == "staged"):
-            raise GsqflowError(
-                "init.gguf keeps the file's types and trains each block at once. Leave out "
-                "quant.format, formats, embedding, head and staged phases."
-            )
+        if config.init_gguf and recipe.phases == "staged":
+            raise GsqflowError("init.gguf trains each block at once. Leave out staged phases.")
     if config.chooses_types and any(isinstance(each, int) for each in config.tables.values()):
         raise GsqflowError("With target_size, give `embedding` and `head` GGUF types, not bits.")
     for layer, entries in config.formats.items():

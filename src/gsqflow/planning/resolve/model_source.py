@@ -20,8 +20,6 @@ class ModelSource(BaseModel):
     extras_digest: str  # of the files that are copied into the export
     template_digest: str | None = None  # of the chat template, which is among those
     shape: ModelShape
-    # Up to manifest format 3, shards in subfolders weren't hashed. This is when they were read.
-    last_read: float | None = None
 
     def fetch(self, config: Config) -> None:
         """Download a hub model, and refuse a folder that a run couldn't go through with."""
@@ -84,41 +82,18 @@ class LocalModel:
     def paths(self) -> list[Path]:
         return [*self.core, *self.further, *self.extras]
 
-    def source(
-        self,
-        shape: ModelShape,
-        files: Fingerprints,
-        earlier: ModelSource | None,
-        earlier_files: Fingerprints,
-    ) -> ModelSource:
-        def by_name(paths: list[Path]) -> dict[str, str]:
-            return {path.name: digest_in(files, path) for path in paths}
-
-        further = {self._name(path): digest_in(files, path) for path in self.further}
-        digest = digest_of(by_name(self.core))
-        # An output whose keys leave out the further weights keeps them while those are unchanged.
-        if not (
-            earlier and earlier.digest == digest and self._are_as(earlier, earlier_files, further)
-        ):
-            digest = digest_of(by_name(self.core) | further)
+    def source(self, shape: ModelShape, files: Fingerprints) -> ModelSource:
+        templates = [path for path in self.extras if "chat_template" in path.name]
         return ModelSource(
             folder=self.folder,
             revision=None,
-            digest=digest,
-            extras_digest=digest_of(by_name(self.extras)),
-            template_digest=digest_of(
-                by_name([p for p in self.extras if "chat_template" in p.name])
-            ),
+            digest=self.digest([*self.core, *self.further], files),
+            extras_digest=self.digest(self.extras, files),
+            template_digest=self.digest(templates, files),
             shape=shape,
         )
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self.folder).as_posix()
-
-    def _are_as(self, earlier: ModelSource, files: Fingerprints, further: dict[str, str]) -> bool:
-        if earlier.last_read is None:
-            return all(digest_in(files, earlier.folder / n) == each for n, each in further.items())
-        # Without digests only file times can tell, and not even those once the folder was copied.
-        config = files.get(str(self.folder / model_files.CONFIG))
-        was_copied = not (config and config.looks_unwritten(self.folder / model_files.CONFIG))
-        return was_copied or all(int(p.stat().st_mtime) <= earlier.last_read for p in self.further)
+    def digest(self, paths: list[Path], files: Fingerprints) -> str:
+        return digest_of(
+            {p.relative_to(self.folder).as_posix(): digest_in(files, p) for p in paths}
+        )

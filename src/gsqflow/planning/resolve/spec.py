@@ -5,28 +5,28 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from gsqflow.config.completion import choose_edition, completed
-from gsqflow.config.schema import Config
+from gsqflow.config.completion import Pins, completed, stated_values
+from gsqflow.config.defaults import Values
+from gsqflow.config.pins import differing
+from gsqflow.config.schema import CompletedConfig, Config
 from gsqflow.config.text import Source
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
+from gsqflow.files import digest_of
 from gsqflow.gguf.header import part_paths
-from gsqflow.models.shape import read_shape
-from gsqflow.models.sources import hub, model_files
-from gsqflow.planning.resolve.budget import settle_allocation, with_allocation_file
-from gsqflow.planning.resolve.checks import check_fit
+from gsqflow.models.sources import hub
+from gsqflow.planning.resolve.budget import settle_allocation
+from gsqflow.planning.resolve.checks import check_baseline, check_fit, check_projector
 from gsqflow.planning.resolve.fingerprints import Fingerprints, digest_in, fingerprints
 from gsqflow.planning.resolve.gguf_base import base_files
 from gsqflow.planning.resolve.gguf_plan import check_exports, settle_formats
+from gsqflow.planning.resolve.implied import ModelFacts
 from gsqflow.planning.resolve.model_source import LocalModel, ModelSource, hub_source
 from gsqflow.planning.resolve.options import check_extras, check_options
-from gsqflow.planning.resolve.self_chat import check_self_chat, has_chat_template
+from gsqflow.planning.resolve.self_chat import check_self_chat
 from gsqflow.planning.resolve.size_target import check_reachable, check_target
 from gsqflow.planning.resolve.train_checks import (
-    calibrated_on_examples,
     check_train,
-    trained_shape,
-    trains_on_examples,
 )
 from gsqflow.text.documents import first_column
 from gsqflow.text.files import format_of
@@ -37,7 +37,9 @@ from gsqflow.text.sources import find_files, location
 class Spec(BaseModel):
     """All that a job needs to know. Jobs read it from the manifest, never from the config file."""
 
-    config: Config
+    stated: Values  # the keys that the user stated
+    pins: Values = {}  # what the output keeps, where today's defaults would give other values
+    config: CompletedConfig
     model: ModelSource
     files: Fingerprints  # of the local model and text
     workdir: Path  # what the config's relative paths start from
@@ -66,6 +68,11 @@ class Spec(BaseModel):
         others = [self.workdir / name for name in self.gguf_files[1:]]
         return [self.init_gguf, *others] if self.init_gguf else []
 
+    @property
+    def refined_digest(self) -> str | None:
+        parts = [digest_in(self.files, path) for path in self.refined_parts]
+        return digest_of(*parts) if parts else None
+
     def digest_of_file(self, name: str) -> str:
         return digest_in(self.files, self.workdir / name)
 
@@ -74,36 +81,20 @@ class Spec(BaseModel):
 
 
 def resolve(
-    config: Config, previous: Spec | None, read_contents: bool = True, commit: str | None = None
+    stated: Config, facts: ModelFacts, pins: Pins, previous: Spec | None, read_contents: bool
 ) -> Spec:
-    """Complete the config, and identify the model and the text. Downloads no weights.
+    """Complete the config, check it against the model, and identify the files that it names.
 
     `read_contents=False` skips hashing, for a look at a run that has no results to match.
-    `commit` is the one that a hub model's output began with, if its manifest can't say.
     """
-    stated = with_allocation_file(config)
-    edition = choose_edition(stated, previous.config if previous else None)
-    config = completed(stated, edition)
+    implied, shape, folder, workdir = facts.implied(stated), facts.shape, facts.folder, Path.cwd()
+    config: Config = completed(stated, implied, pins)
+    kept = differing(*(c.model_dump(mode="json") for c in (config, completed(stated, implied))))
     check_extras(config)
     check_target(config)
-    has_examples = trains_on_examples(config.train)
-    text_files, chats = _texts(config, previous, has_examples)
+    text_files, chats = _texts(config, previous, facts.has_examples)
     tasks = find_tasks(config.eval)
-    workdir = Path.cwd()
-    from_hub = hub.is_hub_id(config.model)
-    if from_hub:
-        folder = hub.hub_snapshot(config.model, commit or _pinned_revision(config, previous))
-    elif config.revision:
-        raise GsqflowError(f"revision is for hub models, and {config.model} is a folder.")
-    else:
-        folder = workdir / config.model
-        model_files.check_adapter(folder, config.adapter)
-    shape = trained_shape(read_shape(folder), config.train)
-    if config.effort and config.defaults.chat_effort and has_chat_template(config.model, folder):
-        config = completed(stated, edition, for_chat=True)
-    check_train(config, shape, has_examples)
-    if has_examples:
-        config = calibrated_on_examples(config, stated)
+    check_train(config, shape, facts.has_examples)
     check_self_chat(config, folder)
     gguf_files = base_files(config)
     check_options(config, shape)
@@ -112,22 +103,22 @@ def resolve(
     config = settle_allocation(config, shape)
     check_exports(config, shape)
     check_reachable(config, shape)
+    check_projector(config)
+    check_baseline(config)
 
-    local = None if from_hub else LocalModel.of(config, folder)
-    names = [name for each in (*text_files.values(), *tasks.values()) for name in each]
+    local = None if hub.is_hub_id(config.model) else LocalModel.of(config, folder)
+    names = [name for files in (*text_files.values(), *tasks.values()) for name in files]
     if config.init_gguf:
         gguf_files = [config.init_gguf, *map(str, part_paths(Path(config.init_gguf))[1:])]
     names += [*gguf_files, *filter(None, [config.self_chat.prompts])]
     paths = [*(local.paths if local else ()), *(workdir / name for name in names)]
-    known = previous.files if previous else {}
-    files = fingerprints(paths, known) if read_contents else {}
-    if local:
-        model = local.source(shape, files, previous.model if previous else None, known)
-    else:
-        model = hub_source(config, folder, shape)
+    files = fingerprints(paths, previous.files if previous else {}) if read_contents else {}
+    assert isinstance(config, CompletedConfig)
     return Spec(
+        stated=stated_values(stated),
+        pins=kept,
         config=config,
-        model=model,
+        model=local.source(shape, files) if local else hub_source(config, folder, shape),
         files=files,
         workdir=workdir,
         text_files=text_files,
@@ -135,7 +126,7 @@ def resolve(
         chats=chats,
         gguf_files=gguf_files,
         fallbacks=fallbacks,
-        trains_on_examples=has_examples,
+        trains_on_examples=facts.has_examples,
     )
 
 
@@ -178,7 +169,7 @@ def _is_as_before(part: Source, names: list[str], previous: Spec) -> bool:
     return known is not None and known.holds_for(Path(names[0]))
 
 
-def _pinned_revision(config: Config, previous: Spec | None) -> str | None:
+def pinned_revision(config: Config, previous: Spec | None) -> str | None:
     """Stay on the commit that the output began with, or a push to the hub would void a run."""
     asked = (config.model, config.revision)
     if previous and (previous.config.model, previous.config.revision) == asked:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gsqflow.config.defaults import Values
 from gsqflow.config.schema import Config
 from gsqflow.config.text import TRAIN_EXAMPLES
 from gsqflow.config.train import Train
@@ -43,17 +44,11 @@ def trains_on_examples(train: Train | None) -> bool:
     return kinds[0]
 
 
-def calibrated_on_examples(config: Config, stated: Config) -> Config:
-    """Take the examples for calibration and for the KL, unless the user has named a text."""
-    assert config.train
-    changes = {}
-    for name in ("data", "eval"):
-        said = getattr(stated, name).model_fields_set
-        if "source" not in said:
-            length = config.train.data.length + _thought_tokens(config.train)
-            own = {"source": TRAIN_EXAMPLES} | ({} if "length" in said else {"length": length})
-            changes[name] = getattr(config, name).model_copy(update=own)
-    return config.model_copy(update=changes)
+def example_texts(stated: Config, train: Train) -> Values:
+    """Return the examples as the text of calibration and of the KL, where the user names none."""
+    text = {"source": TRAIN_EXAMPLES, "length": train.data.length + _thought_tokens(train)}
+    sections = {"data": stated.data, "eval": stated.eval}
+    return {key: text for key, said in sections.items() if "source" not in said.model_fields_set}
 
 
 def _thought_tokens(train: Train) -> int:
@@ -93,8 +88,7 @@ def check_train(config: Config, shape: ModelShape, has_examples: bool) -> None:
     if config.adapter:
         raise GsqflowError("`train` takes a model without an adapter. Merge or remove that first.")
     for stage in train.stages[:2]:
-        values = train.keyed(stage)
-        check_whole_model_training("train", train.model_copy(update=values), config)
+        check_whole_model_training("train", train.optimizing(stage), config)
     if shape.positions and train.data.length + _thought_tokens(train) > shape.positions:
         thoughts = f", and the latents take {_thought_tokens(train)} more" * bool(train.latents)
         raise GsqflowError(

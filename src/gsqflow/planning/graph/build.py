@@ -1,0 +1,56 @@
+"""The graph of all jobs for a spec, feature by feature."""
+
+from gsqflow.config.schema import TABLES
+from gsqflow.planning.graph.allocation import allocation_jobs
+from gsqflow.planning.graph.base_file import base_jobs
+from gsqflow.planning.graph.baseline import baseline_jobs
+from gsqflow.planning.graph.distill import distill_jobs
+from gsqflow.planning.graph.finish import evaluate_job, export_jobs, score_jobs
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.layers import PACK, layer_jobs
+from gsqflow.planning.graph.methods import method_of
+from gsqflow.planning.graph.packed import PackedModel
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.graph.preflight import preflight_job
+from gsqflow.planning.graph.tables import table_jobs
+from gsqflow.planning.graph.tasks import task_jobs
+from gsqflow.planning.graph.texts import token_jobs
+from gsqflow.planning.graph.train import after_training, as_trained, train_jobs
+from gsqflow.planning.resolve.choice import choose_layers
+from gsqflow.planning.resolve.spec import Spec
+
+
+def make_plan(spec: Spec) -> Plan:
+    if not (training := train_jobs(spec)):
+        return Plan(spec, _quantizing_jobs(spec, None))
+    examples, trained = training[0] if spec.trains_on_examples else None, training[-1]
+    quantizing = _quantizing_jobs(as_trained(spec, trained), examples)
+    return Plan(spec, [*training, *after_training(quantizing, trained)])
+
+
+def _quantizing_jobs(spec: Spec, examples: Job | None) -> list[Job]:
+    choices = choose_layers(spec.config, spec.model.shape)
+    base = base_jobs(spec)
+    preflight = preflight_job(spec, choices, base.get("match"))
+    tokens = token_jobs(spec, preflight, examples)
+    jobs = [*base.values(), preflight]
+    for job in tokens.values():
+        jobs += [*job.inputs("conversations"), job]
+
+    choosing = allocation_jobs(spec, choices, tokens, base.get("match"))
+    allocate = choosing[-1] if choosing else None
+    jobs += choosing + table_jobs(spec, tokens, allocate)
+    tables = {job.stage: job for job in jobs if job.stage in TABLES}
+    if choices:
+        method = method_of(spec.config)
+        jobs += layer_jobs(spec, method, choices, preflight, tokens, tables, allocate)
+
+    packs = dict(zip(choices, (job for job in jobs if job.declaration is PACK), strict=True))
+    model = PackedModel(spec, packs, tables, tokens, allocate)
+    distilling = distill_jobs(model, choices.values())
+    jobs += score_jobs(model) + distilling
+    jobs += export_jobs(model, distilling[-1] if distilling else None, base)
+    export = jobs[-1]
+    evaluate = evaluate_job(model, export)
+    jobs += [evaluate, *task_jobs(spec, export, evaluate, examples)]
+    return jobs + baseline_jobs(spec, tokens, base, export, evaluate)

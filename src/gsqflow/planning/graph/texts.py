@@ -1,0 +1,170 @@
+"""The stages that turn text into windows of tokens. Keys know a file by its contents alone."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from gsqflow.config.schema import split_of
+from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, TRAIN_EXAMPLES, Reading, Source, Text
+from gsqflow.planning.graph.job import Job, make_job
+from gsqflow.planning.graph.result_files import CONVERSATIONS, TOKENS
+from gsqflow.planning.graph.settings import Calibration, Settings
+from gsqflow.planning.graph.stage import Stage
+from gsqflow.planning.resolve.spec import Spec
+from gsqflow.text.files import format_of
+from gsqflow.text.sources import PRESETS, location
+
+WINDOW_COUNTS = {"sequences", "held_out", "windows"}
+
+
+class ConverseSettings(Settings):
+    split: str
+    model: str
+    template: str | None
+    seed: int
+    windows: int
+    length: int
+    prompts: str | None  # the digest of the user's
+    served_as: str | None  # the model's name on a server, whose address may change
+
+
+CONVERSE = Stage(
+    name="converse",
+    version=1,
+    settings=ConverseSettings,
+    inputs=(),
+    folders="conversations/*",
+    files=(CONVERSATIONS,),
+    uses_gpu=lambda settings: not settings.served_as,
+    resumes=True,
+    reads_text=True,
+    to_save_memory="Name a `self_chat.server`, or another `source`.",
+)
+
+
+class TextPart(Reading):
+    source: str | None  # generated text, a preset or a hub id
+    files: list[tuple[str | None, str]]  # each one's format or name, and its digest
+    weight: float
+
+
+class TokenizeSettings(Settings):
+    split: str
+    model: str
+    template: str | None  # the digest of the chat template, if the text may go through it
+    seed: int
+    length: int
+    sequences: int = 0
+    held_out: int = 0
+    own_held_out: int  # of distillation's text; its `held_out` windows are calibration's
+    windows: int = 0
+    parts: list[TextPart]
+
+    @property
+    def generated_share(self) -> float:
+        generated = sum(part.weight for part in self.parts if part.source == SELF)
+        return generated / sum(part.weight for part in self.parts)
+
+    def text(self, names: list[str]) -> Text:
+        """Return how to read the sources of these names."""
+        parts = [
+            Source(**part.model_dump(exclude={"files"}) | {"source": name})
+            for name, part in zip(names, self.parts, strict=True)
+        ]
+        return Text(source=parts, length=self.length)
+
+
+TOKENIZE = Stage(
+    name="tokenize",
+    version=1,
+    settings=TokenizeSettings,
+    inputs=("calibration", "evaluation", "texts", "conversations", "examples"),
+    folders="tokens/*",
+    files=(TOKENS,),
+    uses_gpu=lambda settings: settings.generated_share > 0,
+    reads_text=True,
+    to_save_memory="Name a `data.source` and an `eval.source`, so that no text is generated.",
+)
+
+
+def token_jobs(spec: Spec, preflight: Job, examples: Job | None) -> dict[str, Job]:
+    """Return the `tokenize` jobs by split. Each keeps clear of the text of those before it."""
+    config, jobs = spec.config, dict[str, Job]()
+    roles = {split_of(name): f"texts/{name}" for name in config.eval.texts}
+    for split, text in config.splits.items():
+        apart = ["calibration"] if split in roles else jobs  # scored texts may overlap each other
+        reads = {roles.get(other, other): jobs[other] for other in apart}
+        if text.share_of(SELF_CHAT):
+            reads["conversations"] = _converse_job(spec, split, text, preflight)
+        if examples and text.share_of(TRAIN_EXAMPLES):
+            reads["examples"] = examples
+        settings = TokenizeSettings(
+            **text.model_dump(include=WINDOW_COUNTS),
+            split=split,
+            model=spec.model.digest,
+            template=spec.model.template_digest if _may_hold_chats(spec, text) else None,
+            seed=config.seed,
+            length=text.length,
+            own_held_out=config.distill_held_out if split == "distillation" else 0,
+            parts=text_parts(spec, text),
+        )
+        lineage = None
+        if split == "distillation":
+            # Other evaluation text remakes these windows, and what follows only if they differ.
+            lineage = "".join(reads[r].key for r in ("calibration", "conversations") if r in reads)
+        name = f"tokens/{split}"
+        jobs[split] = make_job(
+            TOKENIZE, settings, name=name, reads=reads, after=(preflight,), lineage=lineage
+        )
+    return jobs
+
+
+def calibration_of(tokens: Mapping[str, Job]) -> Calibration:
+    settings = tokens["calibration"].settings
+    return Calibration(**{name: getattr(settings, name) for name in Calibration.model_fields})
+
+
+def hub_sources(job: Job) -> list[TextPart]:
+    """Return the data sets that a job streams, for which it needs the network."""
+    parts = getattr(job.settings, "parts", ())
+    return [part for part in parts if not part.files and part.source not in GENERATED]
+
+
+def text_parts(spec: Spec, text: Text) -> list[TextPart]:
+    parts = []
+    for part in text.parts:
+        files = [] if part.source in GENERATED else _labelled_files(spec, part.source)
+        source = part.source if part.source in PRESETS or not files else None
+        parts.append(TextPart(**part.model_dump(exclude={"source"}), source=source, files=files))
+    return parts
+
+
+def _labelled_files(spec: Spec, source: str) -> list[tuple[str | None, str]]:
+    """Within a data set's folder, names decide the splits. Elsewhere only the format counts."""
+    folder = Path(location(source))
+    labels = [
+        str(path.relative_to(folder)) if folder in path.parents else format_of(path)
+        for path in map(Path, spec.text_files[source])
+    ]
+    return list(zip(labels, spec.text_digests(source), strict=True))
+
+
+def _may_hold_chats(spec: Spec, text: Text) -> bool:
+    """Planning looks into a source's first file, and so knows all of a source that is one file."""
+    sources = {part.source for part in text.parts} - {SELF}
+    return any(spec.text_files.get(name) != [name] or name in spec.chats for name in sources)
+
+
+def _converse_job(spec: Spec, split: str, text: Text, preflight: Job) -> Job:
+    counts, chat = text.model_dump(include=WINDOW_COUNTS), spec.config.self_chat
+    settings = ConverseSettings(
+        split=split,
+        model=spec.model.digest,
+        template=spec.model.template_digest,
+        seed=spec.config.seed,
+        windows=sum(math.ceil(count * text.share_of(SELF_CHAT)) for count in counts.values()),
+        length=text.length,
+        prompts=chat.prompts and spec.digest_of_file(chat.prompts),
+        served_as=chat.server.model if chat.server else None,
+    )
+    return make_job(CONVERSE, settings, name=f"conversations/{split}", after=(preflight,))

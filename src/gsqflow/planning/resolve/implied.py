@@ -1,0 +1,83 @@
+"""The defaults that follow from the model, and from the files that a config names."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Self
+
+from gsqflow.config import defaults
+from gsqflow.config.defaults import Values
+from gsqflow.config.loading import with_changes
+from gsqflow.config.schema import EMBEDDING, HEAD, Config
+from gsqflow.errors import GsqflowError
+from gsqflow.formats.mixes import MIXES, table_types
+from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
+from gsqflow.models.shape import ModelShape, read_shape
+from gsqflow.models.sources import hub, model_files
+from gsqflow.planning.resolve.refined_file import FileTypes, file_types
+from gsqflow.planning.resolve.self_chat import has_chat_template
+from gsqflow.planning.resolve.table_choices import open_tables
+from gsqflow.planning.resolve.train_checks import example_texts, trained_shape, trains_on_examples
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str  # as the config gives it
+    folder: Path
+    shape: ModelShape  # once any training is done
+    has_examples: bool  # whether `train` has questions and answers, and not text
+    refined: FileTypes | None
+
+    @classmethod
+    def of(cls, stated: Config, revision: str | None) -> Self:
+        """Look at the model's config.json. Downloads no weights."""
+        has_examples = trains_on_examples(stated.train)
+        if hub.is_hub_id(stated.model):
+            folder = hub.hub_snapshot(stated.model, revision)
+        elif stated.revision:
+            raise GsqflowError(f"revision is for hub models, and {stated.model} is a folder.")
+        else:
+            folder = Path.cwd() / stated.model
+            model_files.check_adapter(folder, stated.adapter)
+        shape = trained_shape(read_shape(folder), stated.train)
+        refined = file_types(stated, shape, folder) if stated.init_gguf else None
+        return cls(stated.model, folder, shape, has_examples, refined)
+
+    @cached_property
+    def is_for_chat(self) -> bool:
+        return has_chat_template(self.name, self.folder)
+
+    def implied(self, stated: Config) -> Values:
+        parts = [self._shards(), self._types(stated)]
+        if stated.effort and self.is_for_chat:
+            parts.append(defaults.CHAT_EFFORT)
+        if stated.train and self.has_examples:
+            parts.append(example_texts(stated, stated.train))
+        return reduce(with_changes, parts, {})
+
+    def _shards(self) -> Values:
+        if not self.shape.experts:
+            return {}
+        fitting = max(1, defaults.SHARD_WEIGHTS // max(1, self.shape.expert_weights))
+        return {"experts": {"shards": math.ceil(self.shape.experts.count / fitting)}}
+
+    def _types(self, stated: Config) -> Values:
+        names = open_tables(stated, self.shape)
+        if stated.init_gguf and self.refined:
+            tables = {name: self.refined.tables.get(name) for name in names}
+            return {"formats": self.refined.linears} | tables
+        tables = _usual_tables(stated)
+        return {name: tables.get(name) for name in names}
+
+
+def _usual_tables(stated: Config) -> dict[str, str | None]:
+    """Return the types that the embedding and the head take beside `quant.format`."""
+    name = stated.quant.format
+    if name in UNQUANTIZED:
+        return {EMBEDDING: name, HEAD: name}
+    # `include` lists all that is to be quantized, and an hf export can't hold these types.
+    exports_hf = "export" in stated.model_fields_set and "hf" in stated.export
+    if name in MIXES or (name in TRAINABLE and not stated.include and not exports_hf):
+        return dict(zip((EMBEDDING, HEAD), table_types(str(name)), strict=True))
+    return {}

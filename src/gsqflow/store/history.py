@@ -1,0 +1,100 @@
+"""The manifests of an output's earlier configs, by which their results are still known."""
+
+import platform
+import sys
+from importlib import metadata
+
+from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.resolve.spec import Spec
+from gsqflow.store import manifest as manifests
+from gsqflow.store.layout import Layout
+from gsqflow.store.manifest import AttemptRecord, Manifest, StoredJob, read_manifest
+from gsqflow.store.migrations.jobs import with_jobs
+from gsqflow.store.publishing import Publisher
+from gsqflow.store.tickets import write_tickets
+from gsqflow.store.worklist import Worklist
+
+
+def read_history(layout: Layout, now: Spec | None = None) -> list[Manifest]:
+    """Return the output's manifests, the newest first. `now` is the spec of a run to come."""
+    copies = _copies(layout)
+    current = read_manifest(layout)
+    if current is None:
+        return copies
+    others = [copy for copy in copies if copy.attempt != current.attempt]
+    # A copy was made before anything moved, while the folder could still tell the keys.
+    if current.earlier and len(others) < len(copies):
+        current = next(copy for copy in copies if copy.attempt == current.attempt)
+    elif current.earlier:
+        current = with_jobs(current, layout, now)
+    return [current, *others]
+
+
+def last_plan(layout: Layout) -> Plan:
+    """Return the jobs of the last attempt, as its manifest lists them."""
+    manifest = manifests.require_manifest(layout)
+    return (read_history(layout)[0] if manifest.earlier else manifest).plan()
+
+
+def next_attempt(layout: Layout) -> int:
+    manifest = read_manifest(layout) or next(iter(_copies(layout)), None)
+    return manifest.attempt + 1 if manifest else 1
+
+
+def begin_attempt(work: Worklist, number: int) -> Manifest:
+    """Write all that the pending jobs need in order to start."""
+    plan, layout = work.plan, work.layout
+    previous = next(iter(read_history(layout, plan.spec)), None)
+    if previous:
+        Publisher(layout).note_what_is_published(previous.stated)
+        if previous.earlier:
+            previous.save(layout.manifest_copy(previous.attempt))
+    if layout.manifest.exists() and not read_manifest(layout):
+        work.results.leave_over(layout.manifest)
+    write_tickets(layout, work.pending)
+    manifest = _new_manifest(plan, number, previous.attempts if previous else [])
+    manifest.save(layout.manifest)
+    manifest.save(layout.manifest_copy(number))
+    _forget_unused(work, number)
+    return manifest
+
+
+def _new_manifest(plan: Plan, number: int, attempts: list[AttemptRecord]) -> Manifest:
+    for attempt in attempts:
+        if attempt.status == "running":
+            attempt.status = "interrupted"
+    packages = {name: metadata.version(name) for name in manifests.PACKAGES}
+    attempt = AttemptRecord(
+        number=number,
+        status="running",
+        signature=plan.signature,
+        started=manifests.now(),
+        host=platform.node(),
+        command=sys.argv,
+        versions={"python": platform.python_version()} | packages,
+        git_commit=manifests.git_commit(),
+    )
+    return Manifest(
+        **{name: getattr(plan.spec, name) for name in Spec.model_fields},
+        signature=plan.signature,
+        versions=attempt.versions,
+        git_commit=attempt.git_commit,
+        attempts=[*attempts, attempt],
+        jobs=list(map(StoredJob.of, plan.jobs.values())),
+    )
+
+
+def _copies(layout: Layout) -> list[Manifest]:
+    copies = map(manifests.read_manifest_file, layout.manifest_copies.glob("*.json"))
+    return sorted(filter(None, copies), key=lambda copy: -copy.attempt)
+
+
+def _forget_unused(work: Worklist, newest: int) -> None:
+    """Delete each copy that names no result or checkpoint which the newer ones lack."""
+    layout, known = work.layout, set[str]()
+    for copy in _copies(layout):
+        jobs = [job for job in copy.plan().jobs.values() if job.key not in known]
+        if copy.attempt == newest or any(map(work.results.is_begun, jobs)):
+            known |= {job.key for job in jobs}
+        else:
+            layout.manifest_copy(copy.attempt).unlink(missing_ok=True)

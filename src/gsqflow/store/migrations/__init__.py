@@ -1,0 +1,1 @@
+"""Bringing the files of earlier releases up to date, as they are read."""

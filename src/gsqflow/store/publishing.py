@@ -1,0 +1,233 @@
+"""The files at the top of an output folder, such as model.gguf, and which results they are of.
+
+They stay when their result is set aside, until a successor takes their place. For an export, that
+is once its successor has been scored and has passed its check.
+"""
+
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from gsqflow.config.defaults import Values
+from gsqflow.export.paths import GGUF_FILE
+from gsqflow.files import file_digest, link_or_copy, remove, replacing, write_json
+from gsqflow.planning.graph.finish import EVALUATE, EXPORT
+from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.registry import STAGES
+from gsqflow.store.checksummed import is_as_written
+from gsqflow.store.layout import CARD, Layout
+from gsqflow.store.records import FileEntry, Record, find_damage, read_record, read_versioned
+from gsqflow.store.results import Results
+
+FORMAT = 1
+
+
+def is_weights(name: str) -> bool:
+    """Those are published as hard links, and other files as copies, which users may edit."""
+    return name.endswith((".safetensors", ".gguf"))
+
+
+def failed_check(metrics: Mapping[str, Any]) -> str | None:
+    """Return what llama.cpp found wrong with the export, given the metrics of `evaluate`."""
+    return metrics.get("llama_cpp", {}).get("problem")
+
+
+class Published(BaseModel):
+    """A result whose files are at the top of the output folder."""
+
+    key: str
+    attempt: int  # that made it, which tells it from a rerun under the same key
+    files: dict[str, FileEntry]
+    failed_check: str | None = None
+    stated: Values | None = None  # the config of the run that published it
+
+    @classmethod
+    def of(cls, record: Record, stated: Values | None) -> Self:
+        names = STAGES[record.stage].published
+        return cls(
+            key=record.key,
+            attempt=record.attempt,
+            files={n: entry for n, entry in record.files.items() if n.split("/")[0] in names},
+            failed_check=failed_check(record.metrics),
+            stated=stated,
+        )
+
+
+class _Ledger(BaseModel):
+    format: int = FORMAT
+    results: dict[str, Published] = {}  # by stage
+    # What is about to take their place, or None for what is to go. Its files are all staged.
+    incoming: dict[str, Published | None] = {}
+
+
+class Publisher:
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._results = layout, Results(layout)
+        self._staged, self._outgoing = layout.publishing / "new", layout.publishing / "old"
+
+    def published(self, stage: str) -> Published | None:
+        return self._read().results.get(stage)
+
+    def is_published(self, record: Record) -> bool:
+        """Whether the files at the top of the folder are this result's, if it has any."""
+        if not STAGES[record.stage].published:
+            return True
+        ledger = self._read()
+        entry = ledger.results.get(record.stage)
+        is_same = entry is not None and (entry.key, entry.attempt) == (record.key, record.attempt)
+        return is_same and record.stage not in ledger.incoming
+
+    def keeps(self, record: Record) -> bool:
+        """Whether the result is a published one, or holds the same weights."""
+        weights = {file.sha256 for name, file in record.files.items() if is_weights(name)}
+        entries = self._read().results.values()
+        published = {file.sha256 for entry in entries for file in entry.files.values()}
+        return bool(weights) and weights <= published
+
+    def is_whole(self, record: Record) -> bool:
+        files = Published.of(record, None).files
+        return self.is_published(record) and all((self._layout.root / n).exists() for n in files)
+
+    def has_finished_model(self) -> bool:
+        """Whether a scored export is published, which only a checked successor may replace."""
+        ledger, root = self._read(), self._layout.root
+        weights = ledger.results[EXPORT.name].files if EXPORT.name in ledger.results else ()
+        is_there = any((root / name).exists() for name in weights if is_weights(name))
+        return is_there and EVALUATE.name in ledger.results
+
+    def holds_back(self, export: Record, evaluate: Record | None) -> bool:
+        """Whether an export has to wait, because it is unscored or fails where the last didn't."""
+        if self.is_published(export) or not self.has_finished_model():
+            return False
+        if evaluate is None:
+            return True
+        scores = self.published(EVALUATE.name)
+        return bool(failed_check(evaluate.metrics)) and not (scores and scores.failed_check)
+
+    def publish(
+        self, records: Mapping[Job, Record], stages: Collection[str], stated: Values
+    ) -> None:
+        """Put these results' files at the top of the folder, or restore those that are missing.
+
+        `stages` are all that the run has, and `stated` is its config.
+        """
+        self.finish_replacing()
+        by_stage = {job.stage: job for job in records if job.declaration.published}
+        export, evaluate = (by_stage.get(stage.name) for stage in (EXPORT, EVALUATE))
+        if export and self.holds_back(records[export], records[evaluate] if evaluate else None):
+            by_stage = {n: job for n, job in by_stage.items() if job not in (export, evaluate)}
+        ledger = self._read()
+        for stage, job in by_stage.items():
+            entry, is_new = Published.of(records[job], stated), not self.is_published(records[job])
+            for name in entry.files:
+                target = (self._staged if is_new else self._layout.root) / name
+                if not target.exists():
+                    _put(self._layout.folder(job) / name, target)
+            if is_new:
+                ledger.incoming[stage] = entry
+        if EVALUATE.name in by_stage:  # what the last model had beside it goes with it
+            ledger.incoming |= dict.fromkeys(ledger.results.keys() - set(stages))
+        elif EXPORT.name in ledger.incoming:
+            ledger.incoming[EVALUATE.name] = None
+        if ledger.incoming:
+            self._write(ledger)
+            self.finish_replacing()
+
+    def finish_replacing(self) -> None:
+        """Swap in what is staged. Each step can be repeated, so a killed swap is just resumed."""
+        ledger = self._read()
+        for stage, entry in ledger.incoming.items():
+            old = ledger.results.pop(stage, None)
+            wanted = {name.split("/")[0] for name in entry.files} if entry else set()
+            for name in STAGES[stage].published if stage in STAGES else ():
+                if (self._staged / name).exists() or name not in wanted:
+                    self._swap(name, old.files if old else {})
+                self._discard_outgoing(name, old.files if old else {})
+            ledger.results |= {stage: entry} if entry else {}
+        if ledger.incoming:
+            self._write(_Ledger(results=ledger.results))
+        remove(self._staged)
+
+    def damage(self, record: Record, folder: Path, thorough: bool) -> str | None:
+        """Name a damaged file among the result's published weights, or those that are to be."""
+        files, root = Published.of(record, None).files, self._layout.root
+        weights = {name: entry for name, entry in files.items() if is_weights(name)}
+        if not weights:
+            return None
+        is_published = self.is_published(record)
+        present = {n: weights[n] for n in weights if is_published and (root / n).exists()}
+        # No job reads weights that are about to be published, so this is their only check.
+        waiting = find_damage(folder, weights, thorough=True) if present != weights else None
+        return waiting or find_damage(root, present, thorough)
+
+    def edited(self) -> list[Path]:
+        """Return the published copies that no longer match their results."""
+        copies = {
+            self._layout.root / name: file.sha256
+            for entry in self._read().results.values()
+            for name, file in entry.files.items()
+            if not is_weights(name)
+        }
+        return [path for path in copies if path.is_file() and file_digest(path) != copies[path]]
+
+    def note_what_is_published(self, stated: Values) -> None:
+        """Write the ledger of an output that has none, before its results are set aside."""
+        if self._read_file() is None and (ledger := self._from_results(stated)).results:
+            self._write(ledger)
+
+    def _swap(self, name: str, old_files: Mapping[str, FileEntry]) -> None:
+        path, staged = self._layout.root / name, self._staged / name
+        if name == GGUF_FILE and is_as_written(card := path.with_name(CARD)):
+            card.unlink()
+        # One rename replaces a file. A folder takes two, as does a file that the user has edited.
+        is_replaced = staged.exists() and _is_ours(path, old_files.get(name))
+        if not is_replaced and (path.exists() or path.is_symlink()):
+            self._outgoing.mkdir(parents=True, exist_ok=True)
+            path.rename(self._outgoing / name)
+        if staged.exists():
+            staged.replace(path)
+
+    def _discard_outgoing(self, name: str, old_files: Mapping[str, FileEntry]) -> None:
+        """Delete the files that are as they were published. Any others go to `leftovers/`."""
+        for file, entry in old_files.items():
+            if file.split("/")[0] == name and _is_ours(self._outgoing / file, entry):
+                (self._outgoing / file).unlink()
+        if is_as_written(card := self._outgoing / name / CARD):
+            card.unlink()
+        self._results.leave_over(self._outgoing / name, name)
+
+    def _read(self) -> _Ledger:
+        return self._read_file() or self._from_results(None)
+
+    def _read_file(self) -> _Ledger | None:
+        try:
+            ledger = _Ledger.model_validate(read_versioned(self._layout.published_ledger, FORMAT))
+        except ValidationError:
+            return None
+        names = (Path(name) for entry in ledger.results.values() for name in entry.files)
+        return None if any(name.is_absolute() or ".." in name.parts for name in names) else ledger
+
+    def _from_results(self, stated: Values | None) -> _Ledger:
+        """Without a ledger, the published files are those of the results in place."""
+        root, results = self._layout.root, {}
+        for stage in (stage for stage in STAGES.values() if stage.published):
+            record = read_record(root / stage.folders)
+            if record and any((root / name).exists() for name in stage.published):
+                results[stage.name] = Published.of(record, stated)
+        return _Ledger(results=results)
+
+    def _write(self, ledger: _Ledger) -> None:
+        write_json(self._layout.published_ledger, ledger.model_dump(mode="json"))
+
+
+def _is_ours(path: Path, entry: FileEntry | None) -> bool:
+    return entry is not None and path.is_file() and file_digest(path) == entry.sha256
+
+
+def _put(source: Path, target: Path) -> None:
+    put = link_or_copy if is_weights(source.name) else shutil.copyfile
+    with replacing(target) as partial:
+        put(source, partial)
