@@ -1,23 +1,5 @@
-rule probe:
-    """Measure what each width would cost each group of a layer's linears."""
-    input:
-        tokens=flow.reads("tokens"),
-        after=flow.waits_for,
-    output:
-        flow.path("layers/{layer}/probe/{key}.done"),
-    log:
-        flow.log("probe-{layer}-{key}"),
-    threads: flow.threads
-    resources:
-        **flow.resources,
-    params:
-        own_log=flow.own_log,
-    shell:
-        flow.command("probe")
-
-
 rule measure:
-    """Estimate what each type or width would cost each matrix, for `target_size`."""
+    """Estimate what each type or width would cost each matrix."""
     input:
         tokens=flow.reads("tokens"),
         after=flow.waits_for,
@@ -37,7 +19,6 @@ rule measure:
 rule allocate:
     """Choose bits or types, within `target_bits` or `target_size`."""
     input:
-        probes=flow.reads("probes"),
         measure=flow.reads("measure"),
         match=flow.reads("match"),
         after=flow.waits_for,

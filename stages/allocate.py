@@ -2,74 +2,91 @@
 
 import json
 import logging
-from collections import defaultdict
 from typing import Any
 
 from gsqflow.config import allocation_file
-from gsqflow.config.schema import Chosen
 from gsqflow.errors import GsqflowError
-from gsqflow.methods.allocation.by_size import Place, as_chosen, choose_options, least_size
-from gsqflow.methods.allocation.choice import Group, GroupName, choose_bits
-from gsqflow.planning.graph.allocation import AllocateSettings, SizeTarget
+from gsqflow.formats.widths import budget_bits, stored_bits
+from gsqflow.methods.allocation.choice import Item, Option, as_chosen, choose_options, least_size
+from gsqflow.planning.graph.allocation import AllocateSettings
 from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.planning.resolve.size_target import too_small
 from gsqflow.stage_io.io import JobIO, Metrics
-from gsqflow.stage_io.size_items import BaseSizeItems, SizeItems
+from gsqflow.stage_io.size_items import BaseSizeItems, CodeBitItems, SizeItems
 
 logger = logging.getLogger("gsqflow.allocate")
 
 
 def run(settings: AllocateSettings, io: JobIO) -> Metrics:
-    return for_size(settings.size, io) if settings.size else for_bits(settings, io)
-
-
-def for_size(target: SizeTarget, io: JobIO) -> Metrics:
     costs = json.loads((io.inputs["measure"].folder / COSTS).read_text("utf-8"))
-    given = io.model(), target, costs
+    return for_size(settings, costs, io) if settings.size else for_bits(settings, costs, io)
+
+
+def for_size(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Metrics:
+    assert settings.size
+    given = io.model(), settings, costs
     sizes = BaseSizeItems(*given, io.places) if io.places else SizeItems(*given)
     items, others = sizes.items, sizes.other_bytes(io.folder)
-    if (least := others + least_size(items)) > target.size:
-        raise GsqflowError(too_small(target.size, least, "whole export takes"))
-    taken = choose_options(items, target.size - others)
-    if all(option == item.useful[-1] for item, option in zip(items, taken, strict=True)):
-        logger.warning("Every tensor takes its largest choice, so the export is under target_size.")
+    if (least := others + least_size(items)) > settings.size:
+        raise GsqflowError(too_small(settings.size, least, "whole export takes"))
+    taken = choose_options(items, settings.size - others)
     pairs = list(zip(items, taken, strict=True))
-    notes = {place: item.note(option) for item, option in pairs for place in item.places}
-    chosen = as_chosen(items, taken, "types" if target.gguf else "bits")
-    allocation_file.write_allocation(io.folder / allocation_file.NAME, chosen, notes, True)
+    if all(option == item.useful[-1] for item, option in pairs):
+        logger.warning("Every tensor takes its largest choice, so the export is under target_size.")
+    notes = {place: size_note(item, option) for item, option in pairs for place in item.places}
+    chosen = as_chosen(items, taken, "types" if settings.gguf else "bits")
+    allocation_file.write_allocation(io.folder / allocation_file.NAME, chosen, notes, for_size=True)
     return {
         "model_bytes": others + sum(option.size for option in taken),
         "summed_kl": sum(option.kl or 0 for option in taken),
     }
 
 
-def for_bits(settings: AllocateSettings, io: JobIO) -> Metrics:
+def for_bits(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Metrics:
     assert settings.target_bits
-    groups = all_groups(settings, io)
-    chosen, metrics = choose_bits(groups, settings.target_bits)
-    table: dict[int, dict[str, Any]] = defaultdict(dict)
-    for (layer, name), bits in chosen.items():
-        table[layer][name] = bits
-    notes: dict[Place, str] = {place: note(group) for place, group in groups.items()}
+    items = CodeBitItems(io.model(), settings, costs).items
+    weights = sum(map(weights_of, items))
+    budget = budget_bits(settings.target_bits, weights)
+    if (least := least_size(items)) > budget:
+        raise GsqflowError(
+            f"target_bits is {settings.target_bits:g}, but this config needs {least / weights:.4f}."
+        )
+    taken = choose_options(items, budget, exact=True)
+    notes = {place: bits_note(item) for item in items for place in item.places}
     allocation_file.write_allocation(
-        io.folder / allocation_file.NAME, Chosen(bits=table), notes, False
+        io.folder / allocation_file.NAME, as_chosen(items, taken, "bits"), notes, for_size=False
     )
-    return metrics
+    return {
+        "mean_bits": sum(option.size for option in taken) / weights,
+        "summed_kl": sum(option.kl or 0 for option in taken),
+    }
 
 
-def all_groups(settings: AllocateSettings, io: JobIO) -> dict[GroupName, Group]:
-    groups: dict[GroupName, Group] = {}
-    for probe in io.several("probes"):
-        assert probe.layer is not None
-        groups |= {(probe.layer, name): group for name, group in probe.metrics["groups"].items()}
-    shape = io.sources.shape
-    for layer, bits in settings.expert_bits.items():
-        assert shape.experts
-        weights = shape.experts.count * shape.expert_weights
-        groups[layer, shape.experts.module] = {"weights": weights, "bits": bits, "kl": {}}
-    return dict(sorted(groups.items(), key=lambda item: item[0][0]))
+def weights_of(item: Item) -> int:
+    """Count the weights of an item whose sizes are code bits."""
+    return item.options[0].size // stored_bits(item.options[0].choice)
 
 
-def note(group: Group) -> str:
-    measured = ", ".join(f"{kl:.3g} at {bits}" for bits, kl in group["kl"].items())
-    return f"{group['weights']:,} weights; {measured or 'not measured'}"
+def size_note(item: Item, taken: Option) -> str:
+    """Give the bytes and the KL of the option taken, and of the next smaller and larger one."""
+
+    def figures(option: Option) -> str:
+        return f"{option.size:,} B, " + (
+            "not measured" if option.kl is None else f"{option.kl:.2g}"
+        )
+
+    useful = item.useful
+    index = useful.index(taken)
+    neighbours = useful[:index][-1:] + useful[index + 1 :][:1]
+    note = "; ".join([figures(taken), *(f"{n.choice}: {figures(n)}" for n in neighbours)])
+    if len(item.places) == 1:
+        return note
+    layers = {layer for layer, _ in item.places}
+    return ("for all layers, " if len(layers) > 1 else "for their one tensor, ") + note
+
+
+def bits_note(item: Item) -> str:
+    kls = [
+        f"{option.kl:.3g} at {option.choice}" for option in item.options if option.kl is not None
+    ]
+    return f"{weights_of(item):,} weights; {', '.join(kls) or 'not measured'}"

@@ -8,7 +8,7 @@ import torch
 import yaml
 from support.direct import Direct
 from support.families import make_family, stock_load
-from support.oracles import CODES, dense_weight, nearest, stock_scores, with_packed_layers
+from support.oracles import CODES, dense_weight, nearest, with_packed_layers
 from support.tiny import make_model
 
 from gsqflow.commands import inspect, plan, status
@@ -146,7 +146,7 @@ def test_staging_with_two_streams_in_other_families(family, tmp_path):
     assert_stock_loads_it(project, run, original)
 
 
-def test_a_target_is_met_from_true_kls_and_its_allocation_can_be_reused(tmp_path):
+def test_a_target_is_met_and_its_allocation_can_be_reused(tmp_path):
     changes = {"target_bits": 2.7, "include": ["*", {"layers.1.mlp.down_proj": 4}]}
     project = project_of(tmp_path, **changes)
     run = project.finish()
@@ -160,21 +160,11 @@ def test_a_target_is_met_from_true_kls_and_its_allocation_can_be_reused(tmp_path
             words = packed[f"self_attn.{name}_proj.weight_packed"].shape[1]
             assert words == 2 * groups["self_attn.qkv_proj"]
 
-    measured, exported = run.record(0, "probe").figures["groups"], project.export()
+    exported = project.export()
     shutil.copy(project.output / "allocation.yaml", tmp_path / "mine.yaml")
     project.configure(allocation="mine.yaml", gumbel={"steps": 2}, **changes)
     project.finish()
     assert "allocate" not in project.computed and project.export() == exported
-
-    # A run that quantizes one group alone, by GPTQ, is what its probe measured.
-    project.configure(
-        include=["layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"],
-        gumbel={"steps": 0},
-        hessian={"sequential": False},
-    )
-    windows = project.finish().tokens().long()[16:18]
-    expected = stock_scores(project.output / "model", tmp_path / "model", windows)["kl"]
-    assert measured["mlp.gate_up_proj"]["kl"]["2"] == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_target_for_a_mixture_of_experts_loads_in_stock_transformers(tmp_path):
@@ -184,7 +174,8 @@ def test_a_target_for_a_mixture_of_experts_loads_in_stock_transformers(tmp_path)
     assert 2 < run.metrics["bits_per_weight"] - 1 <= 2.5
     assert_stock_loads_it(project, run, original)
     project.configure(target_bits=3.5, gumbel={"steps": 0})
-    assert not any(job.stage == "probe" for job in project.survey().pending)
+    pending = {job.stage for job in project.survey().pending}
+    assert "allocate" in pending and "measure" not in pending
 
 
 @torch.no_grad()

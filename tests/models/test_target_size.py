@@ -22,7 +22,7 @@ from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.scale_search import SEARCHES
-from gsqflow.methods.allocation.by_size import Item, Option, choose_options
+from gsqflow.methods.allocation.choice import Item, Option, choose_options
 from gsqflow.methods.allocation.sensitivity import Sensitivity
 from gsqflow.methods.gptq.solver import Solver, flat_curvature
 from gsqflow.models.block import Block
@@ -83,17 +83,20 @@ def test_the_measured_cost_is_near_the_kl_of_that_tensor_alone(family, modules, 
     project = around(tmp_path, quant={"bits": LEFT_OUT}, target_size="1GB", export="hf", **text)
     project.finish("measure")
     costs = project.read("measure/costs.json")["layers"]
-    for module in modules:
-        project.configure(quant={"bits": 4}, export="dense", include=f"layers.{module}", **text)
+    for module, bits in product(modules, (2, 4)):
+        project.configure(quant={"bits": bits}, export="dense", include=f"layers.{module}", **text)
         windows = project.finish("export").tokens().long()
         real = stock_scores(project.output / "model-dense", tmp_path / "model", windows)["kl"]
         layer, name = module.split(".", 1)
-        assert costs[layer][name]["4"] == pytest.approx(real, rel=0.4)
+        assert costs[layer][name][str(bits)] == pytest.approx(real, rel=0.4)
 
 
 def test_a_layer_that_hardly_matters_gets_fewer_bits(tmp_path):
     make_model(tmp_path / "model", layers=2)
-    rewrite(tmp_path / "model", lambda own: own["model.layers.0.mlp.down_proj.weight"].mul_(1e-3))
+    rewrite(
+        tmp_path / "model",
+        lambda tensors: tensors["model.layers.0.mlp.down_proj.weight"].mul_(1e-3),
+    )
     target = weight_bytes(tmp_path / "model") // 2
     project = around(tmp_path, quant={"bits": LEFT_OUT}, target_size=target, export="hf")
     project.finish("allocate")
@@ -156,22 +159,22 @@ def test_the_choice_is_the_best_of_all_that_fit(seed):
     ]
     every = list(product(*(item.options for item in items)))
     budget = sum(option.size for option in source.choice(every))
-    fitting = [each for each in every if sum(option.size for option in each) <= budget]
+    fitting = [picked for picked in every if sum(option.size for option in picked) <= budget]
     taken = tuple(choose_options(items, budget))
-    assert taken == min(fitting, key=lambda each: sum(option.kl for option in each))
+    assert taken == min(fitting, key=lambda picked: sum(option.kl for option in picked))
 
 
 def test_one_huge_weight_in_any_row_leaves_the_types_costs_in_proportion():
     """A trained model has a few such weights, which make its attention sinks."""
-    own, weight = Sensitivity((48, 256), torch.device("cpu")), torch.randn(48, 256)
-    own.add(torch.randn(999, 256), torch.ones(999, 48))
+    sensitivity, weight = Sensitivity((48, 256), torch.device("cpu")), torch.randn(48, 256)
+    sensitivity.add(torch.randn(999, 256), torch.ones(999, 48))
     formats = {name: gguf_format(name) for name in ("q3_k", "iq3_s")}
     solving = flat_curvature(256, torch.device("cpu")), formats, Solver(SEARCHES["fitted"])
-    usual = own.costs(weight.__getitem__, *solving)
+    usual = sensitivity.costs(weight.__getitem__, *solving)
     for row in range(4):
         spiked = weight.clone()
         spiked[row, 0] = 1000
-        costs = own.costs(spiked.__getitem__, *solving)
+        costs = sensitivity.costs(spiked.__getitem__, *solving)
         # At worst the rest of that row is lost, which costs about as much as all others do.
         assert usual["q3_k"] < costs["q3_k"] < 3 * usual["q3_k"]
         assert costs["iq3_s"] > usual["iq3_s"]

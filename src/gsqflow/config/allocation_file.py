@@ -14,8 +14,8 @@ from gsqflow.errors import GsqflowError
 NAME = "allocation.yaml"
 FORMAT = 2  # which adds `types`, `embedding` and `head`
 BITS_HEADING = """\
-# The bits of each group of linears, by layer. A comment gives the group's weights, and the
-# whole model's KL with only that group quantized to each width.
+# The bits of each group of linears, by layer. A comment gives the group's weights, and an
+# estimate of what it adds to the whole model's KL at each width.
 """
 SIZE_HEADING = """\
 # How each tensor is stored. A comment gives its bytes, and an estimate of what it adds to the
@@ -48,13 +48,14 @@ def read_allocation(path: Path) -> Chosen:
 
 
 def write_allocation(path: Path, chosen: Chosen, notes: Notes, for_size: bool) -> None:
-    """One for `target_bits` needs no more than the first format."""
+    """Write the choice with its notes as comments. Bits alone need only the first format."""
     lines = [f"format: {FORMAT if for_size else 1}"]
-    lines += [f"{name}: {each}  # {notes[None, name]}" for name, each in chosen.tables.items()]
+    lines += [f"{name}: {width}  # {notes[None, name]}" for name, width in chosen.tables.items()]
     for key, table in (("bits", chosen.bits), ("types", chosen.types)):
         lines += [f"{key}:"] if table else []
         for layer, entries in table.items():
             lines.append(f"  {layer}:")
-            lines += [f"    {name}: {own}  # {notes[layer, name]}" for name, own in entries.items()]
+            for name, width in entries.items():
+                lines.append(f"    {name}: {width}  # {notes[layer, name]}")
     heading = SIZE_HEADING if for_size else BITS_HEADING
     path.write_text(heading + REUSE + "\n".join(lines) + "\n", "utf-8")

@@ -1,4 +1,4 @@
-"""What `target_size` has to choose among, with the bytes that each choice takes in the export."""
+"""What a target has to choose among, with the size and the measured KL of each choice."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,13 @@ from gsqflow.export.gguf_model import gguf_bytes_besides
 from gsqflow.export.hf import hf_bytes_besides, packed_entry_bytes
 from gsqflow.export.packed_tables import table_keys
 from gsqflow.formats.table import TYPES
-from gsqflow.formats.widths import Width
+from gsqflow.formats.widths import Width, stored_bits
 from gsqflow.gguf.assembly import padded
 from gsqflow.gguf.places import Places
-from gsqflow.methods.allocation.by_size import Item, Option, Place
+from gsqflow.methods.allocation.choice import Item, Option, Place
 from gsqflow.models.block import find_linears
 from gsqflow.models.block_model import BlockModel
-from gsqflow.planning.graph.allocation import SizeTarget
+from gsqflow.planning.graph.allocation import AllocateSettings
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,15 @@ class _Tensors:
 
 
 class SizeItems:
-    def __init__(self, model: BlockModel, target: SizeTarget, costs: dict[str, Any]) -> None:
+    """The items of `target_size`, whose sizes are the bytes that they take in the export."""
+
+    def __init__(self, model: BlockModel, target: AllocateSettings, costs: dict[str, Any]) -> None:
         self._model, self._target, self._costs = model, target, costs
         self._keys: set[str] = set()
         self.items = [*self._tables(), *self._layers()]
 
     def other_bytes(self, scratch: Path) -> int:
-        """The rest of the export: exactly for GGUF, and at most for hf."""
+        """Count the rest of the export: exactly for GGUF, and at most for hf."""
         if gguf := self._target.gguf:
             return gguf_bytes_besides(self._model, self._keys, gguf.plain, gguf.name, scratch)
         return hf_bytes_besides(self._model, self._keys)
@@ -83,7 +85,7 @@ class SizeItems:
         return _Tensors([key], [model.checkpoint.shape(key)], scheme, costs)
 
     def _item(self, places: list[Place], tensors: list[_Tensors], fixed: Width | None) -> Item:
-        self._keys |= {key for each in tensors for key in each.keys}
+        self._keys |= {key for module in tensors for key in module.keys}
         measured = [name for name in tensors[0].costs if all(name in t.costs for t in tensors)]
         choices = [fixed] if fixed else [int(n) if n.isdecimal() else n for n in measured]
         return Item(
@@ -91,14 +93,14 @@ class SizeItems:
             [
                 Option(
                     choice,
-                    sum(self._bytes(each, choice) for each in tensors),
+                    sum(self._size(module, choice) for module in tensors),
                     sum(t.costs[str(choice)] for t in tensors) if str(choice) in measured else None,
                 )
                 for choice in choices
             ],
         )
 
-    def _bytes(self, tensors: _Tensors, choice: Width) -> int:
+    def _size(self, tensors: _Tensors, choice: Width) -> int:
         if choice in TYPES:
             return sum(padded(TYPES[str(choice)].bytes_for(math.prod(s))) for s in tensors.shapes)
         scheme, key = tensors.scheme.model_copy(update={"bits": choice}), max(tensors.keys, key=len)
@@ -109,11 +111,21 @@ class SizeItems:
         )
 
 
+class CodeBitItems(SizeItems):
+    """The items of `target_bits`, which counts the layers' stored codes alone, in bits."""
+
+    def _tables(self) -> Iterator[Item]:
+        return iter(())
+
+    def _size(self, tensors: _Tensors, choice: Width) -> int:
+        return stored_bits(choice) * sum(map(math.prod, tensors.shapes))
+
+
 class BaseSizeItems(SizeItems):
-    """The same for a converter's file, whose own tensors decide the bytes."""
+    """The items of `target_size` for a converter's file, whose tensors decide the bytes."""
 
     def __init__(
-        self, model: BlockModel, target: SizeTarget, costs: dict[str, Any], places: Places
+        self, model: BlockModel, target: AllocateSettings, costs: dict[str, Any], places: Places
     ) -> None:
         super().__init__(model, target, costs)
         singles = {item.places[0]: item for item in self.items}
@@ -121,19 +133,19 @@ class BaseSizeItems(SizeItems):
         for modules, tensors in places.joined():
             if modules[0] not in singles:
                 continue
-            costs_by_module = [{o.choice: o.kl for o in singles[each].options} for each in modules]
+            costs_by_module = [{o.choice: o.kl for o in singles[name].options} for name in modules]
             options = []
             for choice in costs_by_module[0]:
                 kind = TYPES[str(choice)]
-                if any(choice not in each for each in costs_by_module) or any(
-                    each.run % kind.block for each in tensors
+                if any(choice not in by_choice for by_choice in costs_by_module) or any(
+                    tensor.run % kind.block for tensor in tensors
                 ):
                     continue
-                size = sum(padded(kind.bytes_for(each.weights)) for each in tensors)
-                kls = [kl for each in costs_by_module if (kl := each[choice]) is not None]
+                size = sum(padded(kind.bytes_for(tensor.weights)) for tensor in tensors)
+                kls = [kl for by_choice in costs_by_module if (kl := by_choice[choice]) is not None]
                 options.append(Option(choice, size, sum(kls) if kls else None))
             self.items.append(Item([*modules], options))
-            self._other_bytes -= sum(padded(each.size) for each in tensors)
+            self._other_bytes -= sum(padded(tensor.size) for tensor in tensors)
 
     def other_bytes(self, scratch: Path) -> int:
         return self._other_bytes

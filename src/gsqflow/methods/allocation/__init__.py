@@ -1,1 +1,1 @@
-"""The choice of bits for each group of linears within a budget."""
+"""The choice of bits or types within a budget, from estimates of what each adds to the KL."""

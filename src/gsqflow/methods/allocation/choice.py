@@ -1,36 +1,66 @@
-"""Choosing each group's bits, for the least sum of the probes' KL within the budget."""
+"""Choosing how each tensor is stored, for the least sum of measured KL within a budget."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from gsqflow.errors import GsqflowError
-from gsqflow.formats.widths import Width, budget_bits, stored_bits
+from gsqflow.config.schema import Chosen
+from gsqflow.formats.widths import Width
 from gsqflow.methods.allocation.knapsack import cheapest_choice
 
-GroupName = tuple[int, str]  # a layer, and the name of a group of its linears
-Group = dict[str, Any]  # as a probe measures it: `weights`, any fixed `bits`, and the `kl` by bits
+Place = tuple[int | None, str]  # a layer and a name in it; the two tables are in no layer
+SIZE_STEPS = 8192  # partial choices that are closer than this fraction of the budget count as one
 
 
-def choose_bits(
-    groups: Mapping[GroupName, Group], target: float
-) -> tuple[dict[GroupName, Width], dict[str, float]]:
-    """Return the bits, and what they come to."""
-    # A group whose bits are fixed has one option, which costs nothing.
-    costs = [
-        {int(bits): kl for bits, kl in group["kl"].items()} or {group["bits"]: 0.0}
-        for group in groups.values()
+@dataclass(frozen=True)
+class Option:
+    choice: Width  # a GGUF type, or bits
+    size: int  # in the budget's unit: bytes for `target_size`, code bits for `target_bits`
+    kl: float | None  # unknown for a fixed choice that wasn't measured
+
+
+@dataclass(frozen=True)
+class Item:
+    """Tensors that are stored alike."""
+
+    places: list[Place]
+    options: list[Option]
+
+    @property
+    def useful(self) -> list[Option]:
+        """The options that beat every smaller one, from the smallest up."""
+        kept: list[Option] = []
+        for option in sorted(self.options, key=lambda option: (option.size, option.kl or 0)):
+            if not kept or (option.kl or 0) < (kept[-1].kl or 0):
+                kept.append(option)
+        return kept
+
+
+def least_size(items: Sequence[Item]) -> int:
+    return sum(item.useful[0].size for item in items)
+
+
+def choose_options(items: Sequence[Item], budget: int, exact: bool = False) -> list[Option]:
+    """Pick an option of each item, within a budget of at least `least_size`.
+
+    An exact solution is quick only for sizes with a large common divisor, as code bits have.
+    """
+    useful = [item.useful for item in items]
+    # Counted from each item's smallest, so that no partial choice leaves too little for the rest.
+    upgrades = [
+        [(option.size - options[0].size, option.kl or 0.0) for option in options]
+        for options in useful
     ]
-    items = [
-        [(stored_bits(bits) * group["weights"], kl) for bits, kl in own.items()]
-        for group, own in zip(groups.values(), costs, strict=True)
-    ]
-    weights = sum(group["weights"] for group in groups.values())
-    choices = cheapest_choice(items, budget_bits(target, weights))
-    if choices is None:
-        least = sum(min(options)[0] for options in items) / weights
-        raise GsqflowError(f"target_bits is {target:g}, but this config needs {least:.4f}.")
-    chosen: dict[GroupName, Width] = {
-        place: list(own)[choice] for place, own, choice in zip(groups, costs, choices, strict=True)
-    }
-    sizes, kls = zip(*(options[n] for options, n in zip(items, choices, strict=True)), strict=True)
-    return chosen, {"mean_bits": sum(sizes) / weights, "summed_kl": sum(kls)}
+    spare = min(budget - least_size(items), sum(options[-1][0] for options in upgrades))
+    choices = cheapest_choice(upgrades, spare, 1 if exact else max(1, spare // SIZE_STEPS))
+    assert choices is not None
+    return [options[choice] for options, choice in zip(useful, choices, strict=True)]
+
+
+def as_chosen(items: Sequence[Item], taken: Sequence[Option], key: str) -> Chosen:
+    """Return the options as an allocation, with the layers' under `key`: `types` or `bits`."""
+    values: dict[str, Any] = {key: {}}
+    for item, option in zip(items, taken, strict=True):
+        for layer, name in item.places:
+            (values if layer is None else values[key].setdefault(layer, {}))[name] = option.choice
+    return Chosen.model_validate(values)

@@ -16,10 +16,10 @@ def cheapest_choice(items: Sequence[Options], budget: int, step: int = 1) -> lis
     sizes, costs = np.zeros(1, np.int64), np.zeros(1)
     trail = []
     for options in items:
-        own_sizes, own_costs = map(np.array, zip(*options, strict=True))
+        option_sizes, option_costs = map(np.array, zip(*options, strict=True))
         sizes, costs = (
-            np.add.outer(sizes, own_sizes).ravel(),
-            np.add.outer(costs, own_costs).ravel(),
+            np.add.outer(sizes, option_sizes).ravel(),
+            np.add.outer(costs, option_costs).ravel(),
         )
         order = np.lexsort((costs, sizes))
         order = order[sizes[order] <= budget]

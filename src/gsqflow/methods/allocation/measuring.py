@@ -35,7 +35,7 @@ Costs = dict[str, float]  # the KL that each format adds, by its name
 Gradients = dict[str, Tensor]  # by a block's hidden states, and by what blocks share
 HIDDEN = "hidden"
 SUB_BLOCK = 32
-TYPICAL_SHARE = 0.1  # of a module's cost, which is that of its typical layer
+MEDIAN_FRACTION = 0.1  # of a module's cost is replaced by its median over the layers
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Measurer:
 
         key = table_keys.get(EMBEDDING, table_keys[HEAD])
         embedding = Sensitivity(model.checkpoint.shape(key), model.device)
-        first = torch.cat([each[HIDDEN] for each in gradients])
+        first = torch.cat([batch[HIDDEN] for batch in gradients])
         embedding.add_lookups(self.tokens.to(model.device), first)
         tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_curvature)}
         if EMBEDDING in table_keys:
@@ -86,7 +86,7 @@ class Measurer:
         else:
             as_input = self._costs(embedding, partial(self._rows, key), head_curvature)
             tables[HEAD] = {name: kl + as_input[name] for name, kl in tables[HEAD].items()}
-        return _hedged(dict(sorted(layers.items()))), tables
+        return _toward_medians(dict(sorted(layers.items()))), tables
 
     def _through_head(
         self, batches: list[States], key: str
@@ -103,8 +103,8 @@ class Measurer:
                     leaf = hidden[None].detach().requires_grad_()
                     with _watching({model.head_module: head}), block_precision(device):
                         logits = model.logits(leaf)
-                    probe = _fisher_probe(logits.detach(), random).to(logits.dtype)
-                    parts.append(torch.autograd.grad(logits, leaf, probe)[0][0])
+                    noise = _fisher_noise(logits.detach(), random).to(logits.dtype)
+                    parts.append(torch.autograd.grad(logits, leaf, noise)[0][0])
                 gradients.append({HIDDEN: torch.cat(parts).view_as(states.hidden)})
         return gradients, head, self._curvature(sums.hessian)
 
@@ -113,16 +113,19 @@ class Measurer:
     ) -> dict[str, Costs]:
         """Turn the `gradients` by the block's outputs into those by its inputs, in place."""
         device, linears = self.model.device, block.linears
-        found = {name: Sensitivity(each.weight.shape, device) for name, each in linears.items()}
+        sensitivities = {
+            name: Sensitivity(linear.weight.shape, device) for name, linear in linears.items()
+        }
         routed = block.experts and RoutedSensitivity(block.experts, device, self.limit_outliers)
         for number, states in enumerate(inputs):
             leaves = {n: t.requires_grad_() for n, t in _differentiable(states).items()}
-            with _watching({linears[n]: found[n] for n in linears}), block_precision(device):
+            with (
+                _watching({linears[n]: sensitivities[n] for n in linears}),
+                block_precision(device),
+            ):
                 outputs = block.run_with(states, routed) if routed else block(states)
-            following, upstream = (
-                _differentiable(states.after(block.layer, outputs)),
-                gradients[number],
-            )
+            following = _differentiable(states.after(block.layer, outputs))
+            upstream = gradients[number]
             by_leaf = torch.autograd.grad(
                 [following[name] for name in upstream],
                 list(leaves.values()),
@@ -139,12 +142,12 @@ class Measurer:
             curvature = self._curvature(hessians.pop(names[0]))
             for name in names:
                 rows = linears[name].weight.__getitem__
-                costs[name] = self._costs(found.pop(name), rows, curvature)
+                costs[name] = self._costs(sensitivities.pop(name), rows, curvature)
         costs = {name: costs[name] for name in linears if name in costs}
         if routed and block.experts:
             first, second = (
-                self._costs(own, partial(routed.read_rows, stack), self._curvature(hessian))
-                for stack, own, hessian in routed.stacks()
+                self._costs(sensitivity, partial(routed.read_rows, stack), self._curvature(hessian))
+                for stack, sensitivity, hessian in routed.stacks()
             )
             both = {name: kl + second[name] for name, kl in first.items() if name in second}
             costs[block.experts.local_name] = both
@@ -152,13 +155,14 @@ class Measurer:
 
     @torch.no_grad()
     def _costs(
-        self, own: Sensitivity, read_rows: Callable[[list[int]], Tensor], curvature: Curvature
+        self,
+        sensitivity: Sensitivity,
+        read_rows: Callable[[list[int]], Tensor],
+        curvature: Curvature,
     ) -> Costs:
-        formats, solver = (
-            self.formats_for(len(own.moments)),
-            solver_for(self.gptq, self.runtime.fused),
-        )
-        sums = own.costs(read_rows, curvature, formats, solver, self.gptq.shrinkage)
+        formats = self.formats_for(len(sensitivity.moments))
+        solver = solver_for(self.gptq, self.runtime.fused)
+        sums = sensitivity.costs(read_rows, curvature, formats, solver, self.gptq.shrinkage)
         if not all(map(math.isfinite, sums.values())):
             raise GsqflowError("The model's gradients hold NaN or infinite values.")
         return {name: total / self.tokens.numel() for name, total in sums.items()}
@@ -177,8 +181,8 @@ class Measurer:
         return States(side.pop(HIDDEN).float(), side)
 
 
-def _hedged(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, Costs]]:
-    """A matrix that this text hardly uses may matter to other text, so none counts as free."""
+def _toward_medians(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, Costs]]:
+    """Shrink costs toward their medians: other text may need a matrix that this hardly uses."""
     seen = defaultdict(list)
     for modules in layers.values():
         for module, costs in modules.items():
@@ -187,16 +191,17 @@ def _hedged(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, Costs]]:
     return {
         layer: {
             module: {
-                n: kl + TYPICAL_SHARE * (median(seen[module, n]) - kl) for n, kl in own.items()
+                name: kl + MEDIAN_FRACTION * (median(seen[module, name]) - kl)
+                for name, kl in costs.items()
             }
-            for module, own in modules.items()
+            for module, costs in modules.items()
         }
         for layer, modules in layers.items()
     }
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A file can't hold views, or one tensor under two names."""
+    """Copy the tensors, since a file can't hold views, or one tensor under two names."""
     return {n: t.clone(memory_format=torch.contiguous_format) for n, t in tensors.items()}
 
 
@@ -204,12 +209,12 @@ def _differentiable(states: States) -> Gradients:
     return {HIDDEN: states.hidden} | {n: t for n, t in states.side.items() if is_shared(n)}
 
 
-def _fisher_probe(logits: Tensor, random: torch.Generator) -> Tensor:
+def _fisher_noise(logits: Tensor, random: torch.Generator) -> Tensor:
     """Return noise of the covariance `diag(p) - pp'`. It varies less than sampled tokens would."""
-    chances = logits.float().softmax(-1)
-    signs = torch.empty_like(chances).uniform_(-1, 1, generator=random)
-    noise = chances.sqrt().copysign_(signs)
-    return noise.sub_(chances.mul_(noise.sum(-1, keepdim=True)))
+    probabilities = logits.float().softmax(-1)
+    signs = torch.empty_like(probabilities).uniform_(-1, 1, generator=random)
+    noise = probabilities.sqrt().copysign_(signs)
+    return noise.sub_(probabilities.mul_(noise.sum(-1, keepdim=True)))
 
 
 @contextmanager

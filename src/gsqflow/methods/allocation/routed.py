@@ -15,11 +15,14 @@ from gsqflow.models.experts.routing import DOWN, Dispatch, first_stack
 
 
 class RoutedSensitivity:
-    """It runs in the experts' place. Either way, it holds one slice of them at a time."""
+    """Stands in for the experts in both passes, and holds one slice of them at a time."""
 
     def __init__(self, experts: Experts, device: torch.device, limit_outliers: bool) -> None:
         self._experts, shapes = experts, experts.shapes
-        self._found = {n: Sensitivity((s[0] * s[1], s[2]), device) for n, s in shapes.items()}
+        self._sensitivities = {
+            stack: Sensitivity((count * rows, width), device)
+            for stack, (count, rows, width) in shapes.items()
+        }
         self._inputs = {n: InputStatistics(s[2], device, limit_outliers) for n, s in shapes.items()}
 
     def __call__(self, inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
@@ -27,10 +30,11 @@ class RoutedSensitivity:
 
     def stacks(self) -> Iterator[tuple[str, Sensitivity, Tensor]]:
         """Yield each stack's name, sensitivity and Hessian."""
-        return ((name, own, self._inputs[name].hessian) for name, own in self._found.items())
+        for stack, sensitivity in self._sensitivities.items():
+            yield stack, sensitivity, self._inputs[stack].hessian
 
     def read_rows(self, stack: str, rows: list[int]) -> Tensor:
-        """Rows are numbered through all experts."""
+        """Read rows of a stack, which are numbered through all experts."""
         places = (divmod(row, self._experts.shapes[stack][1]) for row in rows)
         read = self._experts.read
         return torch.stack([read(range(n, n + 1))[stack][0, row].clone() for n, row in places])
@@ -38,8 +42,8 @@ class RoutedSensitivity:
     def output(self, inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
         total, experts = torch.zeros_like(inputs, dtype=torch.float32), self._experts
         for numbers, dispatch in self._dispatches(chosen, gates):
-            own, stacks = inputs[dispatch.tokens], experts.read(numbers)
-            total[dispatch.tokens] += experts.function(numbers)(own, dispatch, stacks)
+            tokens, stacks = inputs[dispatch.tokens], experts.read(numbers)
+            total[dispatch.tokens] += experts.function(numbers)(tokens, dispatch, stacks)
         return total
 
     @torch.enable_grad()
@@ -47,7 +51,7 @@ class RoutedSensitivity:
         self, inputs: Tensor, chosen: Tensor, gates: Tensor, upstream: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Take note of the tokens, and return the gradients by the inputs and by the gates."""
-        inputs, gates = (each.detach().requires_grad_() for each in (inputs, gates))
+        inputs, gates = inputs.detach().requires_grad_(), gates.detach().requires_grad_()
         grad_inputs, grad_gates = torch.zeros_like(inputs), torch.zeros_like(gates)
         for numbers, dispatch in self._dispatches(chosen, gates):
             tokens, stacks = dispatch.tokens[dispatch.rows], self._experts.read(numbers)
@@ -56,12 +60,12 @@ class RoutedSensitivity:
                 rows, dispatch = function.pairs(inputs[dispatch.tokens], dispatch)
                 first = function.linear(name, stacks, rows, dispatch)
                 second = function.linear(DOWN, stacks, inner := function.activate(first), dispatch)
-            found = torch.autograd.grad(
+            by_inputs, by_gates, by_first, by_second = torch.autograd.grad(
                 second * dispatch.gates, [inputs, gates, first, second], upstream[tokens]
             )
-            grad_inputs, grad_gates = grad_inputs + found[0], grad_gates + found[1]
-            self._add(name, numbers, dispatch, rows.detach(), found[2])
-            self._add(DOWN, numbers, dispatch, inner.detach(), found[3])
+            grad_inputs, grad_gates = grad_inputs + by_inputs, grad_gates + by_gates
+            self._add(name, numbers, dispatch, rows.detach(), by_first)
+            self._add(DOWN, numbers, dispatch, inner.detach(), by_second)
         return grad_inputs, grad_gates
 
     def _dispatches(self, chosen: Tensor, gates: Tensor) -> Iterator[tuple[range, Dispatch]]:
@@ -76,7 +80,7 @@ class RoutedSensitivity:
         spans, count = pairwise([0, *dispatch.ends.tolist()]), gradient.shape[1]
         for expert, (start, stop) in zip(numbers, spans, strict=True):
             rows = slice(expert * count, (expert + 1) * count)
-            self._found[stack].add(inputs[start:stop], gradient[start:stop], rows)
+            self._sensitivities[stack].add(inputs[start:stop], gradient[start:stop], rows)
 
 
 class _Routed(torch.autograd.Function):

@@ -25,7 +25,7 @@ CODEBOOK_ROWS = slice(2, None, 4)  # of those, since codebooks are slow to searc
 
 
 class Sensitivity:
-    """It keeps how much each row matters, and the inputs' moments, counted by how much they do."""
+    """One matrix's squared gradients by row, and its inputs' second moments weighted by those."""
 
     def __init__(self, shape: Sequence[int], device: torch.device) -> None:
         rows, width = shape
@@ -41,7 +41,7 @@ class Sensitivity:
         self.moments += weighted.T @ weighted
 
     def add_lookups(self, tokens: Tensor, gradient: Tensor) -> None:
-        """The same for an embedding, whose rows are themselves the outputs."""
+        """Add tokens to an embedding, whose rows are themselves the outputs."""
         gradient = gradient.flatten(0, -2)
         self.rows.index_add_(0, tokens.flatten(), gradient.square().sum(1))
         self.moments += gradient.T @ gradient
@@ -64,11 +64,15 @@ class Sensitivity:
         prices = (moments @ spread).mul_(spread).sum(0)[order.argsort()]
         rows, importance = read_rows(self._sampled_rows()), importance_of(curvature)
 
-        def by_row(own: CodeFormat, which: slice) -> Tensor:
-            return _errors(rows[which], importance, own, solver).square() @ prices / 2
+        def by_row(code_format: CodeFormat, which: slice) -> Tensor:
+            return _errors(rows[which], importance, code_format, solver).square() @ prices / 2
 
-        scalar = {n: by_row(own, slice(None)) for n, own in formats.items() if own.grid.vector == 1}
-        costs = {name: each.mean() for name, each in scalar.items()}
+        scalar = {
+            name: by_row(code_format, slice(None))
+            for name, code_format in formats.items()
+            if code_format.grid.vector == 1
+        }
+        costs = {name: row_costs.mean() for name, row_costs in scalar.items()}
         for name in formats.keys() - scalar.keys():
             # Rows differ greatly, so the first scalar format tells how the few stand for all.
             first = next(iter(scalar.values()))
@@ -83,8 +87,8 @@ class Sensitivity:
         return torch.searchsorted(totals, marks).clamp_max(len(totals) - 1).tolist()
 
 
-def _errors(rows: Tensor, importance: Tensor, own: CodeFormat, solver: Solver) -> Tensor:
-    if scaling := own.scaling_for(solver.search):
-        return rounding_errors(rows, importance, own, scaling, solver.fused)
-    found = own.search_scales(rows, importance, solver.search_for(own.grid))
-    return rows - own.round_under(rows, found).dequantize()
+def _errors(rows: Tensor, importance: Tensor, code_format: CodeFormat, solver: Solver) -> Tensor:
+    if scaling := code_format.scaling_for(solver.search):
+        return rounding_errors(rows, importance, code_format, scaling, solver.fused)
+    scaled = code_format.search_scales(rows, importance, solver.search_for(code_format.grid))
+    return rows - code_format.round_under(rows, scaled).dequantize()
