@@ -86,4 +86,13 @@ def test_every_family_is_measured_and_meets_its_target(family, tmp_path):
             assert costs["2"] > costs["3"] > costs["4"] > 0, (layer, module)
     entries = [entry for groups in allocation["bits"].values() for entry in groups.items()]
     routed = {bits for group, bits in entries if group.split(".")[-1] == "experts"}
-    assert routed == ({3} if project.survey().plan.spec.model.shape.experts else set())
+    choices = project.survey().plan.choices.values()
+    assert routed == {choice.experts.bits for choice in choices if choice.experts}
+    assert len(routed) <= 1
+
+
+def test_a_model_with_few_positions_and_a_projected_embedding_is_measured(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "opt", ("opt", {"ffn_dim": 128, "word_embed_proj_dim": 32}, None))
+    make_family(tmp_path / "model", "opt")
+    _, metrics = allocate(Direct.around(tmp_path, target_bits=3.2))
+    assert 3.1 < metrics["mean_bits"] <= 3.2

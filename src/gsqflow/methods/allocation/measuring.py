@@ -75,17 +75,19 @@ class Measurer:
                 layers[layer] = self._through_block(block, list(map(self._load, paths)), gradients)
             self.runtime.supervisor.report(5 * count - 4 * layer, 5 * count)
 
-        key = table_keys.get(EMBEDDING, table_keys[HEAD])
-        embedding = Sensitivity(model.checkpoint.shape(key), model.device)
-        first = torch.cat([batch[HIDDEN] for batch in gradients])
-        embedding.add_lookups(self.tokens.to(model.device), first)
         tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_curvature)}
-        if EMBEDDING in table_keys:
-            flat = flat_curvature(model.width, model.device)
-            tables[EMBEDDING] = self._costs(embedding, partial(self._rows, key), flat)
-        else:
-            as_input = self._costs(embedding, partial(self._rows, key), head_curvature)
-            tables[HEAD] = {name: kl + as_input[name] for name, kl in tables[HEAD].items()}
+        first = torch.cat([batch[HIDDEN] for batch in gradients])
+        # An embedding that is projected to another width, as in OPT, is quantized by no export.
+        if first.shape[-1] == model.width:
+            key = table_keys.get(EMBEDDING, table_keys[HEAD])
+            embedding = Sensitivity(model.checkpoint.shape(key), model.device)
+            embedding.add_lookups(self.tokens.to(model.device), first)
+            if EMBEDDING in table_keys:
+                flat = flat_curvature(model.width, model.device)
+                tables[EMBEDDING] = self._costs(embedding, partial(self._rows, key), flat)
+            else:
+                as_input = self._costs(embedding, partial(self._rows, key), head_curvature)
+                tables[HEAD] = {name: kl + as_input[name] for name, kl in tables[HEAD].items()}
         return _toward_medians(dict(sorted(layers.items()))), tables
 
     def _through_head(
@@ -100,11 +102,12 @@ class Measurer:
                 sums.add(model.head_inputs(states.hidden), None)
                 parts = []
                 for hidden in states.hidden.flatten(0, 1).split(positions_per_slice(model)):
-                    leaf = hidden[None].detach().requires_grad_()
+                    # A sequence for each token, since a slice may exceed the model's positions.
+                    leaf = hidden[:, None].detach().requires_grad_()
                     with _watching({model.head_module: head}), block_precision(device):
                         logits = model.logits(leaf)
                     noise = _fisher_noise(logits.detach(), random).to(logits.dtype)
-                    parts.append(torch.autograd.grad(logits, leaf, noise)[0][0])
+                    parts.append(torch.autograd.grad(logits, leaf, noise)[0])
                 gradients.append({HIDDEN: torch.cat(parts).view_as(states.hidden)})
         return gradients, head, self._curvature(sums.hessian)
 
