@@ -1,7 +1,7 @@
 """Perplexity, KL and top-1 agreement of a quantized model against its original."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -80,21 +80,6 @@ def _standard_error(sums: Tensor, counts: Tensor) -> float | None:
         return None
     residuals = sums - counts * sums.sum() / counts.sum()
     return math.sqrt(windows / (windows - 1) * residuals.square().sum()) / int(counts.sum())
-
-
-@torch.no_grad()
-def divergences(model: BlockModel, original: Tensor, others: Sequence[Tensor]) -> list[float]:
-    """Return the mean KL that each of `others` causes in place of the last block's `original`."""
-    totals = torch.zeros(len(others), dtype=torch.float64, device=model.device)
-    with model.head():
-        rows = (each.flatten(0, 1).split(POSITIONS_PER_SLICE) for each in (original, *others))
-        for own, *changed in zip(*rows, strict=True):
-            expected = model.logits(own[None]).log_softmax(-1)
-            probabilities = expected.exp()
-            for number, hidden in enumerate(changed):
-                actual = model.logits(hidden[None]).log_softmax(-1)
-                totals[number] += actual.neg_().add_(expected).mul_(probabilities).sum(-1).sum()
-    return (totals / original.shape[:2].numel()).tolist()
 
 
 def _compare(logits: Tensor, base_logits: Tensor, following: Tensor) -> Tensor:
