@@ -10,12 +10,9 @@ from gsqflow.config.distill import Losses
 from gsqflow.formats.block import modules_with
 from gsqflow.formats.lookup import code_grid
 from gsqflow.formats.packing import CODES
-from gsqflow.methods.distill.codes import RelaxedLogits, RoundedOffsets
 from gsqflow.methods.distill.layers import Chain, Layer, original_layer
-from gsqflow.methods.distill.model import distill, live_teacher
-from gsqflow.methods.distill.trainer import DistillationData, Teacher
-from gsqflow.methods.distill.weights import LayerWeights, Trained
-from gsqflow.methods.gsq.step import GumbelSchedule
+from gsqflow.methods.distill.trainer import DistillationData, Distiller, LiveTeacher, Teacher
+from gsqflow.methods.distill.weights import LayerWeights
 from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.distill import DistillSettings
 from gsqflow.planning.graph.result_files import LOSSES, distilled_folder, teacher_array
@@ -26,36 +23,20 @@ from gsqflow.stage_io.io import JobIO, Metrics
 
 
 def run(settings: DistillSettings, io: JobIO) -> Metrics:
-    own, original, runtime = settings.distill, io.model(), io.runtime
+    original, runtime = io.model(), io.runtime
     # What isn't trained is as the export will have it.
     model = io.quantized_model() if io.several("tables") or io.init_gguf.file else original
     packs = dict(zip((layer.layer for layer in settings.layers), io.several("packs"), strict=True))
     layers = (student_layer(settings, io, model, n, packs.get(n)) for n in range(len(model.blocks)))
-    student, tokens = Chain(layers, runtime.process_group, io.device), io.inputs["tokens"].open()
-    count, length = tokens.shape("tokens")
-    held_out = range(count - settings.own_held_out - settings.calibration.held_out, count)
+    student = Chain(layers, runtime.process_group, io.device)
+    data = distillation_data(settings, io, original)
 
-    def read(windows: Sequence[int]) -> Tensor:
-        rows = (tokens.read("tokens", range(n, n + 1), io.device) for n in windows)
-        return torch.cat(list(rows)).long()
-
-    size = runtime.micro_batch or usual_micro_batch(io.device.type, length)
-    data = DistillationData(read, model.embed, teacher_of(own.losses, io, original), held_out, size)
-    assert own.rate
-    schedule = GumbelSchedule(
-        steps=own.steps,
-        batch=own.batch,
-        norm_rate=own.rate,
-        sequences=held_out.start,
-        seed=derive_seed(settings.calibration.seed, "distill"),
-        kappa=settings.gumbel.kappa,
-        tau=settings.gumbel.tau,
-    )
-    distilled = distill(model, original, student, data, own, schedule, runtime)
-    if distilled.improved:
+    distiller = Distiller(student, model, original, data, settings.distill, runtime)
+    metrics = distiller.distill()
+    if metrics["kept"] == "distilled":
         write_layers(io, student, packs)
-    io.save(LOSSES, distilled.curves)
-    return distilled.metrics
+    io.save(LOSSES, distiller.state.curves())
+    return metrics
 
 
 def student_layer(
@@ -63,20 +44,42 @@ def student_layer(
 ) -> Layer:
     if pack is None:
         return original_layer(model, number, io.runtime.activation_checkpointing)
-    stored = {key: each for name in pack.record.files for key, each in pack.load(name).items()}
-    schemes = next(each for each in settings.layers if each.layer == number).schemes(io.allocation)
+    stored = {key: tensor for name in pack.record.files for key, tensor in pack.load(name).items()}
+    schemes = next(layer for layer in settings.layers if layer.layer == number).schemes(
+        io.allocation
+    )
     module = experts.local_name if (experts := model.experts(number)) else None
     grids = {n: code_grid(schemes.of_packed(n, module)) for n in modules_with(stored, CODES)}
-    codes = RoundedOffsets() if settings.offsets else RelaxedLogits()
-    trained = Trained(settings.minimums, codes, schemes.quant.sign_gradient)
     return Layer(
         model,
         number,
         stored,
-        LayerWeights(stored, grids, trained),
+        LayerWeights(stored, grids, schemes.quant.sign_gradient),
         train_codes=settings.distill.train == "codes",
         recompute=io.runtime.activation_checkpointing,
         seed=derive_seed(settings.calibration.seed, "distill", "latents", number),
+    )
+
+
+def distillation_data(
+    settings: DistillSettings, io: JobIO, original: BlockModel
+) -> DistillationData:
+    tokens = io.inputs["tokens"].open()
+    count, length = tokens.shape("tokens")
+    # The last windows are calibration's held-out ones. Before them come any of the distillation's
+    # own text, which only the record can tell, since stored tokens may have none.
+    own_held_out = io.inputs["tokens"].record.settings.get("own_held_out", 0)
+
+    def read(windows: Sequence[int]) -> Tensor:
+        rows = (tokens.read("tokens", range(n, n + 1), io.device) for n in windows)
+        return torch.cat(list(rows)).long()
+
+    return DistillationData(
+        tokens=read,
+        teacher=teacher_of(settings.distill.losses, io, original),
+        held_out=range(count - own_held_out - settings.calibration.held_out, count),
+        micro_batch=io.runtime.micro_batch or usual_micro_batch(io.device.type, length),
+        seed=derive_seed(settings.calibration.seed, "distill"),
     )
 
 
@@ -84,7 +87,7 @@ def teacher_of(losses: Losses, io: JobIO, model: BlockModel) -> Teacher:
     if not losses.needs_teacher:
         return lambda *_: []
     if "teacher" not in io.inputs:
-        return live_teacher(model, bool(losses.hidden), io.runtime)
+        return LiveTeacher(model, bool(losses.hidden), io.runtime)
     paths = (io.inputs["teacher"].folder / teacher_array(n) for n in range(len(model.blocks)))
     streams = [Stream(path, io.device) for path in paths if path.exists()]
     return lambda windows, _: [stream.read(windows) for stream in streams]
@@ -97,5 +100,5 @@ def write_layers(io: JobIO, student: Chain, packs: dict[int, Input]) -> None:
         assert isinstance(layer, Layer)
         tensors, stored = layer.packed(), pack.open().stored
         for name in pack.record.files:
-            own = {key: tensors[key] for key in stored if stored[key].path.name == name}
-            io.save(f"{distilled_folder(number)}/{name}", own)
+            in_file = {key: tensors[key] for key in stored if stored[key].path.name == name}
+            io.save(f"{distilled_folder(number)}/{name}", in_file)

@@ -26,10 +26,8 @@ from gsqflow.stage_io.io import JobIO, Metrics
 def run(settings: TrainSettings, io: JobIO) -> Metrics:
     earlier, trust = io.inputs.get("earlier"), io.sources.trust_remote_code
     source = earlier.folder / STAGE_MODEL if earlier else io.sources.model
-    seed, tokenizer = (
-        derive_seed(settings.seed, "train", settings.phase),
-        load_tokenizer(source, trust),
-    )
+    tokenizer = load_tokenizer(source, trust)
+    seed = derive_seed(settings.seed, "train", settings.phase)
     torch.manual_seed(seed)
     if settings.init == "random" and not earlier:
         model = build_random(source, trust)
@@ -38,15 +36,15 @@ def run(settings: TrainSettings, io: JobIO) -> Metrics:
     if settings.adds_tokens:
         add_latent_tokens(model, tokenizer)
 
-    size = io.runtime.micro_batch or usual_micro_batch(io.device.type, settings.length)
+    micro_batch = io.runtime.micro_batch or usual_micro_batch(io.device.type, settings.length)
     if TOKENS in io.inputs["data"].record.files:
-        reasoning, data = None, windows(io.inputs["data"].open(), size)
+        reasoning, data = None, windows(io.inputs["data"].open(), micro_batch)
     else:
         reasoning = reasoning_of(settings, tokenizer)
-        data = examples(settings, io, model, Encoder(tokenizer, reasoning), size)
+        data = examples(settings, io, model, Encoder(tokenizer, reasoning), micro_batch)
     trained = TrainedModel(model, reasoning, io.runtime)
     trainer = Trainer(model, data, settings.optimizing, seed, io.runtime)
-    metrics = trainer.run()
+    metrics = trainer.train()
 
     trained.save(source, io.folder / STAGE_MODEL, trust)
     if settings.adds_tokens and io.runtime.process_group.is_rank_zero:
@@ -60,18 +58,18 @@ def reasoning_of(settings: TrainSettings, tokenizer: Any) -> Reasoning:
     return Reasoning(dropped_steps=settings.dropped_steps, latents=settings.latents, tokens=tokens)
 
 
-def windows(stored: Checkpoint, size: int) -> TrainingData:
+def windows(stored: Checkpoint, micro_batch: int) -> TrainingData:
     def read(split: str, numbers: Sequence[int]) -> list[Row]:
         rows = (Row(*stored.read(split, range(n, n + 1))[0].tolist()) for n in numbers)
         return [row.trimmed() for row in rows]
 
     held_out = read("held_out", range(stored.shape("held_out")[0]))
     count = stored.shape("training")[0]
-    return TrainingData(lambda numbers: read("training", numbers), count, held_out, size)
+    return TrainingData(lambda numbers: read("training", numbers), count, held_out, micro_batch)
 
 
 def examples(
-    settings: TrainSettings, io: JobIO, model: Any, encoder: Encoder, size: int
+    settings: TrainSettings, io: JobIO, model: Any, encoder: Encoder, micro_batch: int
 ) -> TrainingData:
     folder: Path = io.inputs["data"].folder
     training, held_out = (
@@ -81,16 +79,16 @@ def examples(
 
     def accuracy() -> float:
         right = 0
-        for own, counts in own_batches(held_out, size, process_group):
-            questions = [example.question for example in own]
+        for batch, counts in own_batches(held_out, micro_batch, process_group):
+            questions = [example.question for example in batch]
             given = replies(model, encoder, questions, settings.length, process_group)
-            right += counts * sum(e.is_answered_by(g) for e, g in zip(own, given, strict=True))
+            right += counts * sum(e.is_answered_by(g) for e, g in zip(batch, given, strict=True))
         return int(process_group.sum(torch.tensor(right))) / len(held_out)
 
     return TrainingData(
         rows=lambda numbers: encoder.rows([training[n] for n in numbers]),
         count=len(training),
         held_out=encoder.rows(held_out),
-        micro_batch=size,
+        micro_batch=micro_batch,
         accuracy=accuracy if settings.by_accuracy else None,
     )

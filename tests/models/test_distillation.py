@@ -21,13 +21,13 @@ from gsqflow.commands import inspect, plan
 from gsqflow.config.distill import Distill
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.methods.distill.codes import RoundedOffsets
+from gsqflow.methods.distill.codes import offset_codes
 from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.planning.graph.selection import Selection
 from gsqflow.process_group import ProcessGroup
 from gsqflow.store.output import look_at
 from gsqflow.training.state import Part, TrainState
-from gsqflow.training.whole_model import rate_share
+from gsqflow.training.whole_model import lr_fraction
 
 ALL_LOSSES = {"kl": 1.0, "hidden": 0.3, "next_token": 0.5}
 UNTRAINED = {"gumbel": {"steps": 0}, "hessian": {"sequential": False}}
@@ -157,7 +157,7 @@ def test_an_offset_moves_a_code_to_the_nearest_that_its_type_has(name):
     packed = grid.nearest(grid.draw(torch.Size([8, 64]), torch.Generator().manual_seed(0)))
     offsets = torch.empty(8, 64).uniform_(-0.4, 0.4)
     offsets[:4, ::4] += 2 * torch.randn(4, 16).sign()
-    codes = RoundedOffsets().codes(packed.to(torch.int8), grid, offsets.requires_grad_(), None)
+    codes = offset_codes(packed.to(torch.int8), offsets.requires_grad_(), grid)
     assert torch.equal(codes[:4], grid.nearest(packed + grid.spacing * offsets.detach())[:4])
     assert not torch.equal(codes[:4], packed[:4]) and torch.equal(codes[4:], packed[4:])
     codes.sum().backward()
@@ -235,7 +235,7 @@ def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(
     assert project.export() == plain
 
     # No rate that a config allows overflows so small a model.
-    monkeypatch.setattr("gsqflow.methods.distill.trainer.rate_share", lambda *_: 1e21)
+    monkeypatch.setattr("gsqflow.training.whole_model.lr_fraction", lambda *_: 1e21)
     project.configure(distill={"steps": 9, "rate": 1e9, "validation_steps": 3}, **UNTRAINED)
     assert project.finish("export").distillation()["step"].max() == 3
     record = project.read("distill/result.json")
@@ -243,15 +243,14 @@ def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(
     assert project.export() == plain
 
 
-@pytest.mark.parametrize(("edition", "own"), [(4, 0), (5, 4)])
-def test_the_held_out_loss_covers_its_own_sources_too(edition, own, tmp_path):
+def test_the_held_out_loss_covers_its_own_sources_too(tmp_path):
     make_model(tmp_path / "model", layers=1, dtype=torch.float32)
     for seed, name in enumerate(("a.jsonl", "b.jsonl"), 5):
         make_jsonl(tmp_path / name, seed=seed)
     distill = {"steps": 3, "batch": 4, "data": {"source": ["a.jsonl", "b.jsonl"]}}
-    run = Direct.around(tmp_path, distill=distill, edition=edition, **UNTRAINED).finish("distill")
+    run = Direct.around(tmp_path, distill=distill, **UNTRAINED).finish("distill")
     windows = run.tokens("distillation").long()
-    assert len(windows) == len(windows.unique(dim=0)) == 12 + own + 4
+    assert len(windows) == len(windows.unique(dim=0)) == 12 + 4 + 4
     packed = with_packed_layers(stock_load(tmp_path / "model"), run)
     with torch.no_grad():
         expected = float(true_loss(packed, stock_load(tmp_path / "model"), windows[12:]))
@@ -297,6 +296,6 @@ def test_its_own_text_is_streamed_without_what_is_held_out_or_scored(tmp_path):
 def test_rates_are_those_of_transformers(decay, name, options):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
     (expected,) = optimization.get_scheduler(name, optimizer, 4, 44, options).lr_lambdas
-    shares = [rate_share(Distill(steps=44, warmup=4, decay=decay), step) for step in range(44)]
-    assert shares[:4] == [0.2, 0.4, 0.6, 0.8]  # theirs wastes a step at zero
-    assert shares[4:] == pytest.approx(list(map(expected, range(4, 44))))
+    fractions = [lr_fraction(Distill(steps=44, warmup=4, decay=decay), step) for step in range(44)]
+    assert fractions[:4] == [0.2, 0.4, 0.6, 0.8]  # theirs wastes a step at zero
+    assert fractions[4:] == pytest.approx(list(map(expected, range(4, 44))))

@@ -164,8 +164,8 @@ def test_other_layouts_of_weights_load_in_transformers_as_they_were_trained(fami
 
 
 def test_a_divergence_keeps_the_best_step_or_else_fails(tmp_path, monkeypatch):
-    shares = "gsqflow.methods.train.trainer.rate_share"
-    monkeypatch.setattr(shares, lambda _, step: 1.0 if step < 4 else math.nan)
+    fraction = "gsqflow.training.whole_model.lr_fraction"
+    monkeypatch.setattr(fraction, lambda _, step: 1.0 if step < 4 else math.nan)
     project = project_in(tmp_path)
     project.finish("train/result")
     record = project.read("train/stage-0/result.json")

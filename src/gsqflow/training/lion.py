@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 BETAS = (0.9, 0.95)
-LEAST_SHARE = 0.01  # of its initial value, for a value that must stay positive
+LEAST_FRACTION = 0.01  # of its initial value, for a value that must stay positive
 _GOLDEN_RATIO = -1640531535  # 2^32 over it, as an int32: a product's high bits mix all the others
 
 
@@ -37,7 +37,7 @@ class LionParameter:
     def __init__(self, initial: Tensor, relative: bool = True, positive: bool = False) -> None:
         self._initial = initial.float()
         self._magnitude = self._initial.abs() if relative else torch.ones_like(self._initial)
-        self._least = (LEAST_SHARE - 1) * self._initial / self._magnitude if positive else None
+        self._least = (LEAST_FRACTION - 1) * self._initial / self._magnitude if positive else None
         self.change = torch.zeros_like(self._initial)
         self.momentum = torch.zeros_like(self._initial)
 

@@ -1,26 +1,138 @@
-"""What training a whole model needs: FSDP, the rates, and a state that keeps the best step."""
+"""What `distill` and `train` share: FSDP, the learning rates, and keeping the best step."""
 
+import logging
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gsqflow.config.whole_model import WholeModelTraining
+from gsqflow.errors import GsqflowError
 from gsqflow.process_group import ProcessGroup
 from gsqflow.training.adam import Adam
+from gsqflow.training.loop import train
+from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import DECAYS
 from gsqflow.training.state import Part, TrainState
 
+logger = logging.getLogger("gsqflow.training")
 
-class Diverged(Exception):
+
+class Validation(NamedTuple):
+    step: int
+    loss: float
+    accuracy: float = math.nan
+
+
+class _Diverged(Exception):
     """The held-out loss isn't finite, so no further step could help."""
 
 
-def rate_share(settings: WholeModelTraining, step: int) -> float:
-    """Return the share of the full rates. It would reach zero one step after the last."""
+class WholeModelTrainer(ABC):
+    """Trains, validates and keeps the best step, the same alone, under torchrun and under Ray."""
+
+    def __init__(
+        self,
+        adam: Adam,
+        settings: WholeModelTraining,
+        runtime: Runtime,
+        lr_keys: str,
+        may_keep_start: bool,
+        accuracy: Callable[[], float] | None = None,
+    ) -> None:
+        """`lr_keys` names the config's learning rates, for messages.
+
+        `accuracy` adds a column to the validations. Unless it is NaN, it decides which step is
+        best, and the loss only breaks ties.
+        """
+        self._adam, self._optimizing, self._runtime = adam, settings, runtime
+        self._process_group = runtime.process_group
+        self.lr_keys, self._may_keep_start, self._accuracy = lr_keys, may_keep_start, accuracy
+        self._best = {name: tensor.detach().clone() for name, tensor in adam.parameters.items()}
+
+        saved = adam.tensors() | {f"{name}.best": tensor for name, tensor in self._best.items()}
+        counters = {name: tensor for name, tensor in saved.items() if not tensor.ndim}
+        parts = {
+            name: _local_part(tensor, self._process_group)
+            for name, tensor in saved.items()
+            if tensor.ndim
+        }
+        validations = torch.zeros(0, 3 if accuracy else 2, dtype=torch.float64)
+        self.state = TrainState(
+            counters, settings.steps, validations, runtime.device, self._process_group, parts
+        )
+
+    @abstractmethod
+    def micro_batch_losses(self, step: int) -> Iterator[Tensor]:
+        """Yield terms that add up to this process's loss. FSDP takes the processes' mean."""
+
+    @abstractmethod
+    def held_out_loss(self) -> float:
+        """Return the mean for each token, over all processes."""
+
+    def run(self) -> tuple[Validation, Validation]:
+        """Train, and return to the best step. Return the first validation and the best one."""
+        try:
+            train(self, self._runtime.supervisor, self._optimizing.validation_steps, self._validate)
+            self._validate()
+        except _Diverged:
+            if not self.state.steps_done:
+                raise GsqflowError("The held-out loss isn't finite even before training.") from None
+            problem = f"Training diverged by step {self.state.steps_done}. Lower {self.lr_keys}."
+            if not self._best_validation():
+                raise GsqflowError(problem) from None
+            logger.warning(problem)
+        with torch.no_grad():
+            for name, parameter in self._adam.parameters.items():
+                parameter.copy_(self._best[name])
+        best = self._best_validation()
+        assert best
+        return self._validations()[0], best
+
+    def begin(self) -> None:
+        if not len(self.state.validations):
+            self._validate()
+
+    def step(self) -> None:
+        step = self.state.steps_done
+        total = torch.zeros((), device=self._runtime.device)
+        for loss in self.micro_batch_losses(step):
+            loss.backward()
+            total += loss.detach()
+        self._adam.step(lr_fraction(self._optimizing, step), self._optimizing.clip)
+        self.state.finish_step(self._process_group.sum(total) / self._process_group.size)
+
+    @torch.no_grad()
+    def _validate(self) -> None:
+        """Record the held-out scores, and copy the parameters if they are the best so far."""
+        step, loss = self.state.steps_done, self.held_out_loss()
+        logger.info("Held-out loss after %d steps: %.6g", step, loss)
+        if not math.isfinite(loss):
+            raise _Diverged
+        scores = (loss, self._accuracy()) if self._accuracy else (loss,)
+        self.state.add_validation(*scores)
+        best = self._best_validation()
+        if best and best.step == step:
+            for name, parameter in self._adam.parameters.items():
+                self._best[name].copy_(parameter)
+
+    def _validations(self) -> list[Validation]:
+        return [Validation(int(step), *scores) for step, *scores in self.state.validations.tolist()]
+
+    def _best_validation(self) -> Validation | None:
+        def rank(validation: Validation) -> tuple[float, float]:
+            return 0.0 if math.isnan(validation.accuracy) else -validation.accuracy, validation.loss
+
+        eligible = self._validations() if self._may_keep_start else self._validations()[1:]
+        return min(eligible, key=rank, default=None)
+
+
+def lr_fraction(settings: WholeModelTraining, step: int) -> float:
+    """Return the fraction of the full learning rates, which reaches zero after the last step."""
     warmup = settings.warmup or 0
     if step < warmup:
         return (step + 1) / (warmup + 1)
@@ -33,6 +145,7 @@ def rate_share(settings: WholeModelTraining, step: int) -> float:
 
 
 def sharding(process_group: ProcessGroup, device: torch.device) -> Callable[[nn.Module], Any]:
+    """Return a function that shards a module with FSDP, or leaves it be in a lone process."""
     if process_group.size == 1:
         return lambda module: module
     # Late, since these take seconds to import.
@@ -47,36 +160,8 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-class BestStep:
-    """A copy of the parameters at the best step so far."""
-
-    def __init__(self, adam: Adam) -> None:
-        self._adam = adam
-        self._kept = {name: each.detach().clone() for name, each in adam.parameters.items()}
-
-    def train_state(
-        self, steps: int, scores: int, device: torch.device, process_group: ProcessGroup
-    ) -> TrainState:
-        """Return one that saves this copy and the optimizer. A validation has so many `scores`."""
-        tensors = self._adam.tensors() | {f"{name}.best": each for name, each in self._kept.items()}
-        counts = {name: each for name, each in tensors.items() if not each.ndim}
-        parts = {n: _own_part(each, process_group) for n, each in tensors.items() if each.ndim}
-        validations = torch.zeros(0, 1 + scores, dtype=torch.float64)
-        return TrainState(counts, steps, validations, device, process_group, parts)
-
-    @torch.no_grad()
-    def keep(self) -> None:
-        for name, parameter in self._adam.parameters.items():
-            self._kept[name].copy_(parameter)
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for name, parameter in self._adam.parameters.items():
-            parameter.copy_(self._kept[name])
-
-
-def _own_part(tensor: Any, process_group: ProcessGroup) -> Part:
-    """FSDP shares out the rows, so each process has one stretch of the flattened tensor."""
+def _local_part(tensor: Any, process_group: ProcessGroup) -> Part:
+    """Return this process's stretch of the flattened tensor, since FSDP shards by rows."""
     local: Tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
     start = process_group.share(len(tensor)).start * math.prod(tensor.shape[1:])
     return Part(local.view(local.numel()), start)

@@ -1,7 +1,6 @@
 """A whole model's blocks as modules that own their tensors, so that FSDP can shard them."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -11,18 +10,16 @@ from torch.utils.checkpoint import checkpoint
 
 from gsqflow.device import matmul_type
 from gsqflow.methods.distill.bundle import Bundle, ByteBundle
-from gsqflow.methods.distill.codes import Draw
-from gsqflow.methods.distill.weights import LayerWeights, Tensors, Trained
+from gsqflow.methods.distill.weights import LayerWeights, Tensors
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.experts.routed import expert_name, stacks_from
 from gsqflow.models.states import States
 from gsqflow.process_group import ProcessGroup
-from gsqflow.seeds import derive_seed
 from gsqflow.training.whole_model import sharding, whole
 
 
 class Layer(nn.Module):
-    """Its codes stay packed, and become weights only for the length of a call."""
+    """A block whose codes stay packed, and become weights only for the length of a call."""
 
     def __init__(
         self,
@@ -38,11 +35,11 @@ class Layer(nn.Module):
         self.number, self._weights, self._recompute = number, weights, recompute
         packed = {name.rpartition(".")[0] + ".weight" for name in stored}
         with model.block(number) as block:
-            own = {n: p.data for n, p in block.module.named_parameters() if not p.is_meta}
-            narrow = {f"{name}.weight" for name in block.linears}
+            loaded = {n: p.data for n, p in block.module.named_parameters() if not p.is_meta}
+            matrices = {f"{name}.weight" for name in block.linears}
             dense = {
-                name: tensor.to(matmul_type(model.device)) if name in narrow else tensor
-                for name, tensor in own.items()
+                name: tensor.to(matmul_type(model.device)) if name in matrices else tensor
+                for name, tensor in loaded.items()
                 if name not in packed
             }
         self._block, self._dense, self._device = block, list(dense), model.device
@@ -51,15 +48,14 @@ class Layer(nn.Module):
         gains = weights.initial_gains(stored)
         latents = weights.initial_latents(stored, seed) if train_codes else {}
         self._gain_layout, self._latent_layout = Bundle(gains), Bundle(latents)
-        self.gains, self.latents = (
-            nn.Parameter(Bundle.join(each)) if each else None for each in (gains, latents)
-        )
+        self.gains = nn.Parameter(Bundle.join(gains)) if gains else None
+        self.latents = nn.Parameter(Bundle.join(latents)) if latents else None
 
-    def forward(self, hidden: Tensor, side: Tensors, draw: Draw | None) -> tuple[Tensor, Tensors]:
-        """Without a `draw`, run the layer as it would be stored."""
+    def forward(self, hidden: Tensor, side: Tensors) -> tuple[Tensor, Tensors]:
+        """Run the layer. In evaluation mode, it is just as it would be stored."""
         if self._recompute and torch.is_grad_enabled():
-            return checkpoint(self._run, hidden, side, draw, use_reentrant=False)
-        return self._run(hidden, side, draw)
+            return checkpoint(self._run, hidden, side, use_reentrant=False)
+        return self._run(hidden, side)
 
     @torch.no_grad()
     def packed(self) -> Tensors:
@@ -77,10 +73,9 @@ class Layer(nn.Module):
         dense = {name: stored.pop(name) for name in self._dense}
         return stored, dense, self._gain_layout.split(gains), self._latent_layout.split(latents)
 
-    def _run(self, hidden: Tensor, side: Tensors, draw: Draw | None) -> tuple[Tensor, Tensors]:
+    def _run(self, hidden: Tensor, side: Tensors) -> tuple[Tensor, Tensors]:
         stored, dense, gains, latents = self._split(self.frozen, self.gains, self.latents)
-        own = draw and replace(draw, seed=derive_seed(draw.seed, self.number))
-        parameters = dense | self._weights.parameters(stored, gains, latents, own)
+        parameters = dense | self._weights.parameters(stored, gains, latents, self.training)
         read_experts = None
         if experts := self._block.experts:
             names = [name for name in parameters if name.startswith(f"{experts.local_name}.")]
@@ -97,14 +92,16 @@ class Layer(nn.Module):
 
 def original_layer(model: BlockModel, number: int, recompute: bool = False) -> Layer:
     """Return a layer with nothing packed, and so nothing to train."""
-    return Layer(model, number, {}, LayerWeights({}, {}, Trained()), recompute=recompute)
+    return Layer(model, number, {}, LayerWeights({}, {}), recompute=recompute)
 
 
 class Chain(nn.Module):
+    """All layers of a model, without its embedding and its head."""
+
     def __init__(
         self, layers: Iterable[Layer], process_group: ProcessGroup, device: torch.device
     ) -> None:
-        """Each layer is sharded before the next is built, so no process ever holds the model."""
+        """Shard each layer before the next is built, so no process ever holds the model."""
         super().__init__()
         shard = sharding(process_group, device)
         self.device = device
@@ -120,18 +117,16 @@ class Chain(nn.Module):
                 layer.frozen = nn.Parameter(layer.frozen.to(self.device), False)
         return room
 
-    def forward(
-        self, hidden: Tensor, side: Tensors, draw: Draw | None, all_layers: bool
-    ) -> list[Tensor]:
+    def forward(self, hidden: Tensor, side: Tensors, all_layers: bool) -> list[Tensor]:
         """Return the output of every layer, or of the last alone."""
         outputs: list[Tensor] = []
         for layer in self.layers:
-            hidden, side = layer(hidden, side, draw)
+            hidden, side = layer(hidden, side)
             outputs = [*outputs, hidden] if all_layers else [hidden]
         return outputs
 
 
 def _on_host(layer: Layer) -> Layer:
-    """Its frozen tensors then go to the GPU for each call, which changes only the speed."""
+    """Keep the frozen tensors on the host, from where each call copies them to the GPU."""
     layer.frozen = nn.Parameter(layer.frozen.cpu().pin_memory(), False)
     return layer

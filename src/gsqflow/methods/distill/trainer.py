@@ -1,26 +1,24 @@
-"""The steps of distillation, which are the same alone, under torchrun and under Ray."""
+"""Distillation: training the packed model to put out what the original does."""
 
 import logging
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gsqflow.config.distill import Distill
 from gsqflow.device import block_precision, unused_bytes
-from gsqflow.methods.distill.codes import Draw
-from gsqflow.methods.distill.layers import Chain
+from gsqflow.methods.distill.layers import Chain, original_layer
 from gsqflow.methods.distill.loss import DistillationLoss
-from gsqflow.methods.gsq.step import GumbelSchedule
-from gsqflow.models.states import States
-from gsqflow.process_group import ProcessGroup
-from gsqflow.seeds import derive_seed
+from gsqflow.models.block_model import BlockModel
 from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import micro_batches
+from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import batch_at
-from gsqflow.training.whole_model import BestStep, Diverged, rate_share
+from gsqflow.training.whole_model import WholeModelTrainer
 
 logger = logging.getLogger("gsqflow.distill")
 
@@ -28,15 +26,17 @@ logger = logging.getLogger("gsqflow.distill")
 Teacher = Callable[[Sequence[int], Tensor], list[Tensor]]
 
 
-@dataclass(frozen=True)
 class LiveTeacher:
-    embed: Callable[[Tensor], States]
-    chain: Chain
-    all_layers: bool
+    """Runs the original model beside the student."""
+
+    def __init__(self, model: BlockModel, all_layers: bool, runtime: Runtime) -> None:
+        self._model, self._all_layers = model, all_layers
+        layers = (original_layer(model, number) for number in range(len(model.blocks)))
+        self.chain = Chain(layers, runtime.process_group, runtime.device)
 
     def __call__(self, _windows: Sequence[int], tokens: Tensor) -> list[Tensor]:
-        states = self.embed(tokens)
-        return self.chain(states.hidden, states.side, None, self.all_layers)
+        states = self._model.embed(tokens)
+        return self.chain(states.hidden, states.side, self._all_layers)
 
 
 @dataclass(frozen=True)
@@ -44,94 +44,89 @@ class DistillationData:
     """The windows, which are read as they are needed, and what the original makes of them."""
 
     tokens: Callable[[Sequence[int]], Tensor]
-    embed: Callable[[Tensor], States]
     teacher: Teacher
-    held_out: range
+    held_out: range  # the windows before these are trained on
     micro_batch: int
+    seed: int  # of their order
 
 
-class Distiller:
+class Distiller(WholeModelTrainer):
     def __init__(
         self,
         student: Chain,
-        loss: DistillationLoss,
+        ends: BlockModel,
+        original: BlockModel,
         data: DistillationData,
         settings: Distill,
-        schedule: GumbelSchedule,
-        process_group: ProcessGroup,
+        runtime: Runtime,
     ) -> None:
-        """`schedule` gives the order of the windows, the noise, and the rate of scales."""
-        self._student, self._loss, self._data = student, loss, data
-        self._settings, self._schedule, self._process_group = settings, schedule, process_group
+        """The student has the embedding and the head of `ends`, which may be the original."""
+        self._student, self._ends, self._original = student, ends, original
+        self._data, self._settings = data, settings
+        vocabulary = ends.config.vocab_size
+        self._loss = DistillationLoss(ends.logits, original.logits, vocabulary, settings.losses)
+
         named = dict(student.named_parameters())
-        rates = {".gains": schedule.norm_rate, ".latents": settings.code_rate}
-        self._adam = Adam(
-            [
-                (rate, {n: p for n, p in named.items() if n.endswith(end)})
-                for end, rate in rates.items()
-            ]
-        )
-        self._best = BestStep(self._adam)
-        self._device = student.device
+        gains = {name: named[name] for name in named if name.endswith(".gains")}
+        latents = {name: named[name] for name in named if name.endswith(".latents")}
+        assert settings.rate and settings.code_rate
+        adam = Adam([(settings.rate, gains), (settings.code_rate, latents)])
+        lr_keys = "distill.rate or distill.code_rate" if latents else "distill.rate"
+        super().__init__(adam, settings, runtime, lr_keys, may_keep_start=True)
         self._is_settled = student.device.type != "cuda"
-        self.state = self._best.train_state(settings.steps, 1, self._device, process_group)
 
-    @property
-    def best(self) -> tuple[int, float]:
-        """The step with the least held-out loss, and that loss. Step 0 is the packed model."""
-        rows = self.state.validations
-        step, loss = rows[rows[:, 1].nan_to_num(math.inf).argmin()].tolist()
-        return int(step), loss
-
-    def begin(self) -> None:
-        if not len(self.state.validations):
-            self.validate()
+    def distill(self) -> dict[str, Any]:
+        """Leave the student as it was at its least held-out loss, and return the metrics."""
+        with ExitStack() as held:
+            for model in dict.fromkeys((self._ends, self._original)):
+                held.enter_context(model.ends())
+                model.narrow(model.model)
+            packed, best = self.run()
+        if not best.step:
+            logger.warning(
+                "Distillation never lowered the held-out loss, so the packed layers are exported. "
+                "Try a lower %s. If distill.data is another kind of text than data, mix the two.",
+                self.lr_keys,
+            )
+        return {
+            "packed_loss": packed.loss,
+            "distilled_loss": best.loss,
+            "best_step": best.step,
+            "kept": "distilled" if best.step else "packed",
+        }
 
     def step(self) -> None:
-        step, schedule = self.state.steps_done, self._schedule
-        batch = batch_at(step, schedule.batch, schedule.sequences, schedule.seed)
-        own = [batch[place] for place in self._process_group.share(len(batch))]
-        draw = Draw(derive_seed(schedule.seed, "noise", step), *schedule.at(step)[:2])
-        total = torch.zeros((), device=self._device)
-        for part in micro_batches(len(own), self._data.micro_batch):
-            # FSDP takes the mean of the processes' gradients.
-            loss = self._mean_loss(own[part], draw) * len(own[part]) / len(own)
-            loss.backward()
-            total += loss.detach()
-        self._adam.step(rate_share(self._settings, step), self._settings.clip)
-        self.state.finish_step(self._process_group.sum(total) / self._process_group.size)
+        super().step()
         if not self._is_settled:  # the first step has shown how much memory a step takes
-            room, self._is_settled = self._student.settle(unused_bytes(self._device)), True
+            self._is_settled = True
+            room = self._student.settle(unused_bytes(self._student.device))
             if isinstance(self._data.teacher, LiveTeacher):
                 self._data.teacher.chain.settle(room)
 
-    @torch.no_grad()
-    def validate(self) -> None:
-        """Note the held-out loss for each token, of the model as it would be stored."""
+    def micro_batch_losses(self, step: int) -> Iterator[Tensor]:
+        batch = batch_at(step, self._settings.batch, self._data.held_out.start, self._data.seed)
+        windows = [batch[place] for place in self._process_group.share(len(batch))]
+        self._student.train()
+        for part in micro_batches(len(windows), self._data.micro_batch):
+            yield self._mean_loss(windows[part]) * len(windows[part]) / len(windows)
+
+    def held_out_loss(self) -> float:
         windows, process_group = self._data.held_out, self._process_group
+        self._student.eval()
         total = torch.zeros((), dtype=torch.float64)
         # All processes take part in each pass, so one that has no window left repeats another.
         for first in range(0, len(windows), process_group.size):
             place = first + process_group.rank
-            loss = self._mean_loss([windows[place % len(windows)]], None)
+            loss = self._mean_loss([windows[place % len(windows)]])
             total += float(loss) if place < len(windows) else 0.0
-        held_out = float(process_group.sum(total)) / len(windows)
-        self.state.add_validation(held_out)
-        logger.info("Held-out loss after %d steps: %.6g", self.state.steps_done, held_out)
-        if not math.isfinite(held_out):
-            raise Diverged
-        if self.best[0] == self.state.steps_done:
-            self._best.keep()
+        return float(process_group.sum(total)) / len(windows)
 
-    def return_to_best(self) -> None:
-        self._best.restore()
-
-    def _mean_loss(self, windows: Sequence[int], draw: Draw | None) -> Tensor:
+    def _mean_loss(self, windows: Sequence[int]) -> Tensor:
         tokens = self._data.tokens(windows)
-        with block_precision(self._device):
+        with block_precision(self._student.device):
             with torch.no_grad():
-                states = self._data.embed(tokens)
+                states = self._ends.embed(tokens)
                 targets = self._data.teacher(windows, tokens)
             all_layers = bool(self._settings.losses.hidden)
-            outputs = self._student(states.hidden, states.side, draw, all_layers)
+            outputs = self._student(states.hidden, states.side, all_layers)
             return self._loss(outputs, targets, tokens)
