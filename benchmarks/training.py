@@ -119,7 +119,7 @@ def time_sampling(work: Workloads, part: str, engine: Engine) -> float:
     def run() -> None:
         for linear, gradient in zip(linears, gradients, strict=True):
             linear.sample(step)
-            linear.update(linear.own_share(gradient), step, step.values[2])
+            linear.update(linear.reduce_scatter(gradient), step, step.values[2])
 
     return seconds(run, work.device, repeats=work.sizes.repeats)
 

@@ -1,9 +1,8 @@
-"""Train a shard of a layer's experts on their share of the router-weighted output."""
+"""Train a shard of a layer's experts on their part of the router-weighted output."""
 
 from functools import partial
 
 from gsqflow.formats.lookup import code_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.planning.graph.experts import ExpertGumbelSettings
 from gsqflow.planning.graph.result_files import LOSSES, UNROUNDED, WEIGHTS
@@ -23,14 +22,13 @@ def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
     outcome = train_codes(
         LayerProblem(layer, initial, objective, text.held_out_windows, text.length),
         formats={
-            name: code_format(quant, each.shape[-1]) for name, each in initial.linears.items()
+            name: code_format(quant, stack.shape[-1]) for name, stack in initial.linears.items()
         },
         rates=dict.fromkeys(initial.linears, settings.rates(quant.bits)),
         load_unrounded=partial(solved.load, UNROUNDED),
         gumbel=settings.gumbel,
         seed=derive_seed(text.seed, layer, "expert_gumbel", numbers.start),
         runtime=io.runtime,
-        search=SEARCHES[settings.solving.gptq.scale_search],
     )
     io.save(WEIGHTS, outcome.block.tensors())
     io.save(LOSSES, outcome.curves)

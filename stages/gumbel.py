@@ -1,5 +1,6 @@
 """Train a layer's linears, other than its routed experts: all at once, or those of one phase."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,11 +13,11 @@ from gsqflow.config.groups import MLP, QK, VO, phase_of
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.models.block import Block, Parameters
+from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.layers import GumbelSettings
 from gsqflow.planning.graph.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
@@ -28,58 +29,79 @@ from gsqflow.training.objectives.logits import LogitError
 
 
 def run(settings: GumbelSettings, io: JobIO) -> Metrics:
-    layer, phase, text = settings.layer, settings.phase, settings.calibration
-    solved, earlier = io.weights("gptq"), io.weights("earlier")
-    schemes = settings.solving.schemes(io.allocation).chosen(solved.linears, phase)
-    initial = QuantizedBlock({n: solved.linears[n] for n in schemes}, solved.norms | earlier.norms)
-    formats = {name: code_format(schemes[name], w.shape[1]) for name, w in initial.linears.items()}
-    in_file = io.init_gguf.weights(layer, schemes)
+    layer, phase, calibration = settings.layer, settings.phase, settings.calibration
+    from_gptq, from_earlier_phases = io.weights("gptq"), io.weights("earlier")
+    schemes = settings.solving.schemes(io.allocation).chosen(from_gptq.linears, phase)
+    linears = {name: from_gptq.linears[name] for name in schemes}
+    initial = QuantizedBlock(linears, from_gptq.norms | from_earlier_phases.norms)
+    formats = {name: code_format(schemes[name], linears[name].shape[1]) for name in schemes}
+    in_refined_file = io.init_gguf.weights(layer, schemes)
+
     model = io.model()
     with model.block(layer) as block, ExitStack() as held:
-        objective: BuildObjective
         if phase == QK:
-            targets = linear_targets(settings, io, block, formats)
-            objective = partial(HessianObjective, targets, text.sequences)
+            objective = hessian_objective(settings, io, block, formats)
         else:
-            activations = io.inputs["activations"].activations()
-            # Without its MLP, a block puts out its input plus the attention's output.
-            silent = [name for name in block.linears if phase == VO and phase_of(name) == MLP]
-            held.enter_context(block.silencing(silent))
-            array = ATTENTION_TARGETS if silent else targets_array(block)
-            model.narrow(block.module)
-            group = io.runtime.process_group
-            streams = activations.quantized, activations.targets(partial(map, block), array, group)
-            held.enter_context(
-                block.holding(earlier.parameters() | io.init_gguf.fixed(block, schemes))
+            objective = block_objective(
+                settings, io, model, block, schemes, from_earlier_phases, held
             )
-            error = logit_error(io, held) if io.several("tables") else None
-            objective = partial(
-                BlockObjective, block, schemes, *streams, text.sequences, error=error
-            )
-        baseline = QuantizedBlock(in_file, {}) if in_file else None
-        compared = partial(references, block, initial, formats) if settings.explained else dict
-        windows = text.held_out_windows, text.length
+        problem = LayerProblem(
+            layer=layer,
+            initial=initial,
+            build_objective=objective,
+            held_out=calibration.held_out_windows,
+            length=calibration.length,
+            baseline=QuantizedBlock(in_refined_file, {}) if in_refined_file else None,
+            references=partial(references, block, initial, formats),
+        )
         outcome = train_codes(
-            LayerProblem(layer, initial, objective, *windows, baseline, compared),
+            problem,
             formats=formats,
             rates={name: settings.rates(scheme.bits) for name, scheme in schemes.items()},
             load_unrounded=partial(io.inputs["gptq"].load, UNROUNDED),
             gumbel=settings.gumbel,
-            seed=derive_seed(text.seed, layer, "gumbel", *([phase] if phase else [])),
+            seed=derive_seed(calibration.seed, layer, "gumbel", *([phase] if phase else [])),
             runtime=io.runtime,
-            search=SEARCHES[settings.solving.gptq.scale_search],
         )
-    io.save(WEIGHTS, (earlier | outcome.block).tensors())
+    io.save(WEIGHTS, (from_earlier_phases | outcome.block).tensors())
     io.save(LOSSES, outcome.curves)
     return outcome.metrics | ({"loss": "kl"} if io.several("tables") else {})
 
 
+def block_objective(
+    settings: GumbelSettings,
+    io: JobIO,
+    model: BlockModel,
+    block: Block,
+    trained: Collection[str],
+    earlier: QuantizedBlock[QuantizedWeight],
+    held: ExitStack,
+) -> BuildObjective:
+    """Aim at the original block's output. Until `held` closes, the `earlier` weights stand in."""
+    # The phase of v and o aims at the attention's output. Without its MLP, a block puts out that
+    # plus its input.
+    silent = [name for name in block.linears if settings.phase == VO and phase_of(name) == MLP]
+    held.enter_context(block.silencing(silent))
+    model.narrow(block.module)
+
+    # The targets come first, while the block still has its original weights.
+    activations = io.inputs["activations"].activations()
+    array = ATTENTION_TARGETS if silent else targets_array(block)
+    targets = activations.targets(partial(map, block), array, io.runtime.process_group)
+    held.enter_context(block.holding(earlier.parameters() | io.init_gguf.fixed(block, trained)))
+
+    error = logit_error(io, held) if io.several("tables") else None
+    inputs, sequences = activations.quantized, settings.calibration.sequences
+    return partial(BlockObjective, block, trained, inputs, targets, sequences, error=error)
+
+
 def logit_error(io: JobIO, held: ExitStack) -> LogitError:
-    models = io.quantized_model(), io.model()
-    for model in models:
+    """Return the last layer's loss behind the quantized head: the KL to the original's logits."""
+    quantized, original = io.quantized_model(), io.model()
+    for model in (quantized, original):
         held.enter_context(model.head())
         model.narrow(model.model)
-    return LogitError(*models)
+    return LogitError(quantized, original)
 
 
 def references(
@@ -89,25 +111,25 @@ def references(
     weights = {name: block.weights[name].detach() for name in formats}
     rounded = {n: formats[n].round_under(w.float(), initial.linears[n]) for n, w in weights.items()}
     return {
-        INHERITED: {f"{name}.weight": own for name, own in weights.items()},
+        INHERITED: {f"{name}.weight": weight for name, weight in weights.items()},
         ROUNDED: QuantizedBlock(rounded, initial.norms).parameters(),
     }
 
 
 @torch.no_grad()
-def linear_targets(
+def hessian_objective(
     settings: GumbelSettings, io: JobIO, block: Block, formats: dict[str, CodeFormat]
-) -> dict[str, LinearTarget]:
-    """Return what GPTQ aimed at, with the Hessians of the training and the held-out windows."""
-    stream, taken = io.inputs["activations"].activations().quantized, io.inputs["hessian"]
+) -> BuildObjective:
+    """Aim at what GPTQ did, under the Hessians of the training and of the held-out windows."""
+    stream = io.inputs["activations"].activations().quantized
     batches = stream.batches(settings.calibration.held_out_windows, block.layer)
-    held_out = input_statistics(block, formats, batches, io.device, settings.limit_outliers)
-    unseen, seen = held_out.tensors(block.layer), taken.load(STATISTICS)
+    statistics = input_statistics(block, formats, batches, io.device, settings.limit_outliers)
+    training, held_out = io.inputs["hessian"].load(STATISTICS), statistics.tensors(block.layer)
     solver = LayerSolver(block.weights, formats, settings.solving.gptq)
     targets: dict[str, LinearTarget] = {}
-    for names in taken.metrics["shared_inputs"]:
-        if own := [name for name in names if name in formats]:
-            weights = solver.targets(names, seen, solver.curvature(names, seen))
-            hessians = seen[f"{names[0]}.hessian"], unseen[f"{own[0]}.hessian"]
-            targets |= {name: LinearTarget(weights[name], *hessians) for name in own}
-    return targets
+    for names in io.inputs["hessian"].metrics["shared_inputs"]:
+        if trained := [name for name in names if name in formats]:
+            weights = solver.targets(names, training, solver.curvature(names, training))
+            hessians = training[f"{names[0]}.hessian"], held_out[f"{trained[0]}.hessian"]
+            targets |= {name: LinearTarget(weights[name], *hessians) for name in trained}
+    return partial(HessianObjective, targets, settings.calibration.sequences)

@@ -44,40 +44,42 @@ def run(settings: TrainDataSettings, io: JobIO) -> Metrics:
 def write_splits(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int) -> Metrics:
     assert settings.test
     counts = settings.sequences, settings.held_out, settings.test
-    found: Iterator[Example]
+    candidates: Iterator[Example]
     if settings.graphs:
-        found = islice(graph_examples(settings.graphs, seed), sum(counts))
+        candidates = islice(graph_examples(settings.graphs, seed), sum(counts))
     else:
         (source,) = io.sources.texts["training"]
         paths = io.sources.text_files[source]
-        found = chain.from_iterable(read_examples(path, warn=True) for path in paths)
-    examples = fitting(found, Encoder(tokenizer, Reasoning()), settings.length, embedding_rows(io))
+        candidates = chain.from_iterable(read_examples(path, warn=True) for path in paths)
+    examples = fitting(
+        candidates, Encoder(tokenizer, Reasoning()), settings.length, embedding_rows(io)
+    )
     splits = vars(split_examples(examples, *counts, seed))
     for split, name in EXAMPLES.items():
         write_examples(io.folder / name, splits[split])
-    return {split: len(own) for split, own in splits.items()}
+    return {split: len(splits[split]) for split in splits}
 
 
 def write_rows(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int) -> Metrics:
-    """Each source's first rows are held out. The rest go through a file, as they may be many."""
+    """Hold out each source's first rows, and write the rest through a file, as they are many."""
     weights, count = [part.weight for part in settings.parts], 0
     held_out: list[torch.Tensor] = []
     shares = (apportion(each, weights) for each in (settings.held_out, settings.sequences))
     parts = zip(settings.parts, io.sources.texts["training"], *shares, strict=True)
     with TemporaryFile(dir=io.folder) as file:
-        for number, (part, name, unseen, most) in enumerate(parts):
+        for number, (part, name, set_aside, most) in enumerate(parts):
             source = Source(**part.model_dump(exclude={"files"}) | {"source": name})
             paths, workdir = io.sources.text_files[name], io.sources.workdir
             corpus = Corpus(source, paths, workdir, tokenizer, settings.length)
             passages = corpus.streamed_passages(derive_seed(seed, number))
-            rows = stored_rows(passages, name, io, tokenizer, settings.length, unseen + most)
+            rows = stored_rows(passages, name, io, tokenizer, settings.length, set_aside + most)
             # Only a look ahead shows whether the source is too short to spare all of these.
-            first = list(islice(rows, round(unseen / MOST_SET_ASIDE)))
-            if len(first) < unseen + most:
-                unseen = held_out_count(len(first), unseen)
-            held_out += map(torch.from_numpy, first[:unseen])
+            first = list(islice(rows, round(set_aside / MOST_SET_ASIDE)))
+            if len(first) < set_aside + most:
+                set_aside = held_out_count(len(first), set_aside)
+            held_out += map(torch.from_numpy, first[:set_aside])
             before = count
-            for row in chain(first[unseen:], rows):
+            for row in chain(first[set_aside:], rows):
                 file.write(row.tobytes())
                 io.report(count := count + 1, settings.sequences)
             check_enough(name, count - before, most, settings.length)
@@ -95,14 +97,14 @@ def write_rows(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int
 def stored_rows(
     passages: Iterator[Passage], name: str, io: JobIO, tokenizer: Any, length: int, most: int
 ) -> Iterator[np.ndarray]:
-    """Yield up to `most` that have something to learn from, each as its tokens and its labels."""
-    found, too_long, vocabulary = 0, 0, embedding_rows(io)
+    """Yield up to `most` rows that have something to learn from, as tokens and labels."""
+    count, too_long, vocabulary = 0, 0, embedding_rows(io)
     for whole in text_rows(passages, tokenizer, length):
         too_long += len(whole.tokens) > length
         if (row := Row(whole.tokens[:length], whole.labels[:length])).labelled:
             check_embedded(tokenizer, row.tokens, vocabulary, name)
             yield row.padded(length)
-            if (found := found + 1) >= most:
+            if (count := count + 1) >= most:
                 break
     if too_long:
         logger.warning(
@@ -116,15 +118,15 @@ def embedding_rows(io: JobIO) -> int:
     return read_shape(io.sources.model).vocabulary  # before any latent tokens are added
 
 
-def check_enough(name: str, found: int, most: int, length: int) -> None:
-    if most and not found:
+def check_enough(name: str, count: int, most: int, length: int) -> None:
+    if most and not count:
         raise GsqflowError(
             f"Too little text: {name} must give at least two windows of {length} tokens, or two "
             "conversations whose answers begin within as many. train.data.length sets that number."
         )
-    if found < most:
+    if count < most:
         logger.warning(
             "%s gives %d of the %d windows or conversations that were asked for, so training "
             "repeats them.",
-            *(name, found, most),
+            *(name, count, most),
         )

@@ -1,8 +1,9 @@
-"""The kernels for lookup tables and codebooks against the plain path, in Triton's interpreter."""
+"""The kernels for lookup tables and codebooks, in Triton's interpreter."""
 
 import pytest
 import torch
 from support.kernel_noise import kernel_noise
+from support.reference import COOLING, FIRST, assert_trains_as_the_reference, matrix
 from support.steps import FixedNoise, codes_of, start, step_with
 
 from gsqflow.formats.lookup import gguf_format
@@ -21,28 +22,33 @@ def test_the_search_matches_the_plain_one(name, count):
     torch.testing.assert_close(*errors, atol=1e-2, rtol=1e-3)
 
 
-@pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "draws"), [((1, 16), 2), ((67, 32), 1)])
+@pytest.mark.parametrize("name", ["iq4_nl", "iq3_s", "iq2_xs", "iq1_m"])
+def test_the_kernels_train_as_the_reference(name, shape, draws):
+    initial, linear = matrix(gguf_format(name).grid, shape)
+    tolerances = {"weights": (1e-4, 1e-5), "momenta": (1e-3, 1e-4), "scale_momenta": (5e-5, 1e-4)}
+    assert_trains_as_the_reference(initial, linear, True, draws, COOLING, **tolerances)
+
+
 @pytest.mark.parametrize("shape", [(1, 16), (67, 32)])
 @pytest.mark.parametrize("name", ["iq4_nl", "iq3_s", "iq2_xs", "iq1_m"])
-def test_training_matches_the_plain_path_given_the_same_noise(name, shape, state):
-    first, begun = 2**33 + 5, start(gguf_format(name).grid, shape)
+def test_in_bfloat16_the_kernels_round_as_the_plain_path_does(name, shape):
+    begun, state = start(gguf_format(name).grid, shape), torch.bfloat16
     plain, fused = (
-        codes_of(kind, begun, state=state, first=first) for kind in (ListedCodes, FusedListedCodes)
+        codes_of(kind, begun, state=state, first=FIRST) for kind in (ListedCodes, FusedListedCodes)
     )
-    scales, half = torch.randn(shape[0]) / begun[2].spacing, state == torch.bfloat16
+    scales = torch.randn(shape[0]) / begun[2].spacing
     fused.momentum.copy_(plain.momentum.normal_())
     seed, gradient = 2**62, torch.randn(shape).to(state)
-    noise = kernel_noise(seed, plain.logits.shape[1], first)[: len(plain.logits)]
+    noise = kernel_noise(seed, plain.logits.shape[1], FIRST)[: len(plain.logits)]
     step = step_with(FixedNoise(noise), 500, 4, 0.5, seed)
     weights = [each.sample(scales, step, state) for each in (fused, plain)]
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=2**-7 if half else 1e-5)
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=2**-7)
     grad_scale = [each.update(gradient, scales, step, 1e-4) for each in (fused, plain)]
     torch.testing.assert_close(*grad_scale, atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(
-        fused.momentum, plain.momentum, atol=1e-3, rtol=2**-7 if half else 1e-4
-    )
+    torch.testing.assert_close(fused.momentum, plain.momentum, atol=1e-3, rtol=2**-7)
     # Rounding in float32 tips about one stochastic rounding in 65,536.
-    assert ((fused.logits - plain.logits).abs() > 1e-7).sum() <= half
+    assert ((fused.logits - plain.logits).abs() > 1e-7).sum() <= 1
 
 
 def test_a_share_of_the_groups_accumulates_as_it_does_in_the_whole():

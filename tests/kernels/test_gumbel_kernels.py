@@ -1,4 +1,4 @@
-"""The Triton kernels against the plain path, in Triton's interpreter."""
+"""The Triton kernels against the reference and the plain path, in Triton's interpreter."""
 
 import pytest
 import torch
@@ -6,43 +6,55 @@ import triton
 import triton.language as tl
 from support.kernel_noise import kernel_noise
 from support.profiles import change_cpu_profile
+from support.reference import COOLING, FIRST, WARM, assert_trains_as_the_reference, matrix
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
 from gsqflow.formats.grid import UniformGrid
 from gsqflow.methods.gsq.kernels import tile, update_kernel
 from gsqflow.methods.gsq.sampler import FusedCodes, PlainCodes
 
+SHAPES = [(1, 1), (7, 33), (5, 96), (21, 32), (9, 64), (5, 128), (3, 384)]
+GRIDS = [(1, 1), ("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2), (3, "nearest")]
 
-@pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(1, 1), (7, 33), (5, 96), (21, 32), (9, 64), (5, 128), (3, 384)])
-@pytest.mark.parametrize(
-    ("bits", "shifts"), [(1, 1), ("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2), (3, "nearest")]
-)
-def test_the_kernels_match_the_plain_path_given_the_same_noise(bits, shifts, shape, state):
-    first, begun = 2**33 + 5, start(UniformGrid(bits), shape)
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("bits", "shifts"), GRIDS)
+def test_the_kernels_train_as_the_reference(bits, shifts, shape):
+    initial, linear = matrix(UniformGrid(bits), shape, shifts=shifts)
+    tolerances = {"weights": (1e-4, 1e-5), "momenta": (1e-3, 1e-4)}
+    assert_trains_as_the_reference(initial, linear, fused=True, steps=COOLING, **tolerances)
+
+
+@pytest.mark.parametrize(("bits", "prior"), [(3, {"shifts": 2}), ("ternary", {"factored": True})])
+def test_the_kernels_accumulate_as_the_reference(bits, prior):
+    initial, linear = matrix(UniformGrid(bits), (5, 96), **prior)
+    tolerances = {"weights": (1e-4, 1e-5), "momenta": (1e-4, 1e-4)}
+    assert_trains_as_the_reference(initial, linear, True, draws=3, steps=WARM[:1], **tolerances)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("bits", "shifts"), GRIDS)
+def test_in_bfloat16_the_kernels_round_as_the_plain_path_does(bits, shifts, shape):
+    begun, state = start(UniformGrid(bits), shape), torch.bfloat16
     plain, fused = (
-        codes_of(kind, begun, state=state, first=first, shifts=shifts)
+        codes_of(kind, begun, state=state, first=FIRST, shifts=shifts)
         for kind in (PlainCodes, FusedCodes)
     )
-    scales, half = torch.randn(shape[0]), state == torch.bfloat16
+    scales = torch.randn(shape[0])
     plain.momentum.normal_()
-    for kappa, tau, share in ((500, 4, 1.0), (1000, 0.5, 0.1)):
+    for kappa, tau, lr_fraction in COOLING:
         fused.logits.copy_(plain.logits)
         fused.momentum.copy_(plain.momentum)
         seed, gradient = 2**62 + kappa, torch.randn(shape).to(state)
-        noise = kernel_noise(seed, gradient.numel(), first)[: len(plain.logits)]
-        step = step_with(FixedNoise(noise), kappa, tau, share, seed)
+        noise = kernel_noise(seed, gradient.numel(), FIRST)[: len(plain.logits)]
+        step = step_with(FixedNoise(noise), kappa, tau, lr_fraction, seed)
         weights = [each.sample(scales, step, state) for each in (fused, plain)]
-        torch.testing.assert_close(*weights, atol=1e-4, rtol=2**-7 if half else 1e-5)
+        torch.testing.assert_close(*weights, atol=1e-4, rtol=2**-7)
         grad_scale = [each.update(gradient, scales, step, 1e-4) for each in (fused, plain)]
         torch.testing.assert_close(*grad_scale, atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(
-            fused.momentum, plain.momentum, atol=1e-3, rtol=2**-7 if half else 1e-4
-        )
-        if half:  # rounding in float32 tips about one stochastic rounding in 65,536
-            assert (fused.logits != plain.logits).sum() <= 1
-        else:
-            torch.testing.assert_close(fused.logits, plain.logits, atol=1e-7, rtol=0)
+        torch.testing.assert_close(fused.momentum, plain.momentum, atol=1e-3, rtol=2**-7)
+        # Rounding in float32 tips about one stochastic rounding in 65,536.
+        assert (fused.logits != plain.logits).sum() <= 1
 
 
 @pytest.mark.parametrize("kind", [PlainCodes, FusedCodes])
@@ -56,26 +68,6 @@ def test_a_share_of_the_groups_gets_the_weights_that_it_gets_in_the_whole(kind, 
         for own in (range(7), range(4), range(4, 7), range(7, 7))
     )
     torch.testing.assert_close(torch.cat(parts), whole)
-
-
-def test_the_kernels_accumulate_as_the_plain_path_does():
-    begun, scales = start(UniformGrid(3), (5, 96)), torch.randn(5)
-    plain, fused = (codes_of(kind, begun, shifts=2) for kind in (PlainCodes, FusedCodes))
-    for seed in range(3):
-        gradient, step = (
-            torch.randn(5, 96),
-            step_with(FixedNoise(kernel_noise(seed, 480)), seed=seed),
-        )
-        plain.sample(scales, step, torch.float32)
-        torch.testing.assert_close(
-            *(each.accumulate(gradient, scales, step) for each in (fused, plain)),
-            atol=1e-4,
-            rtol=1e-4,
-        )
-    for each in (plain, fused):
-        each.apply(step_with(FixedNoise(torch.empty(0, 480))), 1e-4)
-    torch.testing.assert_close(fused.momentum, plain.momentum, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(fused.logits, plain.logits, atol=1e-7, rtol=0)
 
 
 def test_the_noise_is_standard_gumbel_and_independent():

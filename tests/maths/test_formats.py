@@ -5,12 +5,11 @@ from itertools import product
 import gguf
 import pytest
 import torch
-from support.steps import FixedNoise, codes_of, start, step_with
+from support.steps import codes_of, start
 
 from gsqflow.config.recipe import Gptq, Gumbel
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.table import TRAINABLE, TYPES, fitting_type, types_for
 from gsqflow.methods.gptq.layer import LayerSolver, solver_for
 from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
@@ -73,7 +72,6 @@ def test_a_type_is_solved_trained_packed_and_read_by_the_library(name, tmp_path)
         gumbel=Gumbel(steps=100, batch=4, noise_batch=4, scale_rate=2e-3),
         seed=0,
         runtime=Runtime(),
-        search=SEARCHES["fitted"],
     )
     trained = outcome.block.linears["linear"]
     assert outcome.metrics["trained_loss"] < 0.7 * outcome.metrics["gptq_loss"]
@@ -166,19 +164,9 @@ def test_gptq_by_sub_blocks_passes_on_errors_as_a_naive_one_does(name):
 
 
 @pytest.mark.parametrize("name", ["iq4_nl", *CODEBOOKS])
-def test_listed_candidates_get_the_gradient_that_autograd_gives(name):
+def test_listed_candidates_start_at_the_nearest_codes(name):
     begun = start(gguf_format(name).grid, (5, 32))
-    ours, scales, upstream = codes_of(ListedCodes, begun), torch.randn(5), torch.randn(5, 32)
-    logits, noise = ours.logits.clone().requires_grad_(), torch.randn(ours.logits.shape)
-    probabilities = ((100 * logits + noise) / 4).softmax(0).unsqueeze(1)
-    expected = (probabilities * ours._choices).sum(0).T.reshape(5, 32) * scales[:, None]
-    (expected * upstream).sum().backward()
-
-    step = step_with(FixedNoise(noise))
-    assert torch.equal(ours.hard().view(5, 32), begun[0])
-    torch.testing.assert_close(ours.sample(scales, step, torch.float32), expected.detach())
-    ours.update(upstream, scales, step, 1e-4)
-    torch.testing.assert_close(ours.momentum, 0.05 * logits.grad, atol=1e-3, rtol=1e-3)
+    assert torch.equal(codes_of(ListedCodes, begun).hard().view(5, 32), begun[0])
 
 
 @pytest.mark.parametrize("name", TRAINABLE)

@@ -2,12 +2,15 @@
 
 import random
 from contextlib import suppress
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
 import torch
 from support.oracles import CODES, dense_weight, nearest
+from support.reference import WARM, assert_trains_as_the_reference
+from support.steps import step_with
 
 from gsqflow.config.recipe import Gptq
 from gsqflow.errors import GsqflowError
@@ -19,12 +22,11 @@ from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.gguf.header import read_header
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, flat_curvature, gptq_under
-from gsqflow.methods.gsq.logits import Prior
-from gsqflow.methods.gsq.step import GumbelSchedule, Step
+from gsqflow.methods.gsq.noise import GumbelNoise
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
-from gsqflow.process_group import SINGLE_PROCESS
 
 CPU = torch.device("cpu")
+BLOCK_TOLERANCES = {"weights": (1e-4, 1e-4), "momenta": (1e-3, 1e-3), "scale_momenta": (1e-3, 1e-3)}
 
 
 def read(data, name):
@@ -101,26 +103,21 @@ def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error)
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("follow", [False, True])
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_1", "iq4_xs", "iq2_xs", "iq1_s"])
-def test_a_blocks_scale_gets_its_true_gradient(name, follow, fused):
-    start, gradient = gguf_format(name).decode(random_blocks(name)), torch.randn(3, 512)
-    unrounded, grid = Unrounded(start.codes.float()), gguf_format(name).grid
-    linear = LinearInit(unrounded, grid, 1e-9, 1e-2, Prior(), minimums_follow=follow)
-    trained = TrainedLinear(start, linear, Engine(fused), 0)
-    step = Step(
-        GumbelSchedule(1, 1, 0, 1, 0, kappa=(1e5, 1e5), tau=(1, 1)), SINGLE_PROCESS, CPU
-    )  # so sharp as to be hard
-    torch.testing.assert_close(trained.sample(step), start.dequantize(), atol=1e-4, rtol=1e-4)
-    trained.update(trained.own_share(gradient), step, 1.0)
-    scales = start.scales.float().requires_grad_()
-    parts = start.parts() | {"scales": scales}
-    if follow and start.min_scales is not None:
-        parts["min_scales"] = start.min_scales * scales / start.scales
-    (QuantizedWeight(**parts).dequantize() * gradient).sum().backward()
-    torch.testing.assert_close(
-        trained.state()["momentum"].gather(), 0.05 * scales.grad, atol=1e-3, rtol=1e-3
-    )
+def test_a_blocks_scale_gets_its_true_gradient(name, fused):
+    start = gguf_format(name).decode(random_blocks(name))
+    linear = LinearInit(Unrounded(start.codes.float()), gguf_format(name).grid, 1e-9, 1e-2)
+    hard = step_with(GumbelNoise(0, CPU), kappa=1e5, tau=1)
+    drawn = TrainedLinear(start, linear, Engine(fused), 0).sample(hard)
+    torch.testing.assert_close(drawn, start.dequantize(), atol=1e-4, rtol=1e-4)
+    assert_trains_as_the_reference(start, linear, fused, steps=WARM[:1], **BLOCK_TOLERANCES)
+
+
+def test_a_stored_q2_k_start_without_minimums_trains():
+    q2_k = gguf_format("q2_k")
+    start = replace(q2_k.decode(random_blocks("q2_k")), mins=None, min_scales=None)
+    linear = LinearInit(Unrounded(start.codes.float()), q2_k.grid, 1e-4, 1e-2)
+    assert_trains_as_the_reference(start, linear, **BLOCK_TOLERANCES)
 
 
 def test_a_header_reads_as_the_library_does_and_damage_is_a_clear_error(tmp_path):

@@ -1,4 +1,4 @@
-"""`gumbel.shifts: nearest`. The general sampler, which autograd vouches for, is the oracle."""
+"""`gumbel.shifts: nearest`. test_reference.py checks its gradient."""
 
 import pytest
 import torch
@@ -9,7 +9,6 @@ from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.pair import PairCodes
-from gsqflow.methods.gsq.sampler import PlainCodes
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 
 
@@ -25,30 +24,19 @@ def test_the_candidates_are_the_two_codes_nearest_to_the_unrounded_value(bits):
     )
 
 
-@pytest.mark.parametrize("own", [range(7), range(2, 6)])
-@pytest.mark.parametrize("draws", [1, 2])
-def test_one_logit_trains_as_two_do(own, draws, monkeypatch):
+def test_a_share_of_the_groups_trains_as_it_does_in_the_whole(monkeypatch):
     change_cpu_profile(monkeypatch, weights_per_chunk=50)
-    begun, scales = start(UniformGrid(3)), torch.randn(len(own))
-    both = [codes_of(kind, begun, own, shifts="nearest") for kind in (PairCodes, PlainCodes)]
+    begun, scales = start(UniformGrid(3)), torch.randn(7)
+    whole, share = (codes_of(PairCodes, begun, n, shifts="nearest") for n in (None, range(2, 6)))
     for _ in range(5):
-        for _ in range(draws):
-            noise, gradient = torch.randn(2, 7 * 33), torch.randn(len(own), 33)
-            found = []
-            for each in both:
-                step = step_with(FixedNoise(noise))
-                weights = each.sample(scales, step, torch.float32)
-                if draws == 1:
-                    found.append((weights, each.update(gradient, scales, step, 1e-3)))
-                else:
-                    found.append((weights, each.accumulate(gradient, scales, step)))
-            torch.testing.assert_close(*found)
-        for each in both if draws > 1 else ():
-            each.apply(step_with(FixedNoise(noise)), 1e-3)
-    ours, general = both
-    torch.testing.assert_close(ours.logits[0], general.logits[1], atol=1e-7, rtol=1e-5)
-    assert torch.equal(ours.hard(), general.hard())
-    assert not torch.equal(ours.hard(), begun[0][own.start : own.stop])
+        noise, gradient = torch.randn(2, 7 * 33), torch.randn(7, 33)
+        for codes, rows in ((whole, slice(None)), (share, slice(2, 6))):
+            step = step_with(FixedNoise(noise))
+            codes.sample(scales[rows], step, torch.float32)
+            codes.update(gradient[rows], scales[rows], step, 1e-3)
+    torch.testing.assert_close(share.momentum, whole.momentum[:, 2 * 33 : 6 * 33])
+    assert torch.equal(share.hard(), whole.hard()[2:6])
+    assert not torch.equal(share.hard(), begun[0][2:6])
 
 
 @pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])

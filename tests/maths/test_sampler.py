@@ -5,61 +5,32 @@ import pytest
 import torch
 from lion_pytorch import Lion
 from support.oracles import CODES
-from support.profiles import change_cpu_profile
-from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
+from support.steps import codes_of, distance_from_gumbel, start, step_with
 
 from gsqflow.formats.grid import UniformGrid, Unrounded
-from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.noise import GumbelNoise
-from gsqflow.methods.gsq.sampler import PlainCodes, relax
-from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
+from gsqflow.methods.gsq.sampler import PlainCodes
 from gsqflow.training.lion import LionParameter, lion_step, round_stochastically
 
 CPU = torch.device("cpu")
 ONES = torch.ones(7)
 
 
-@pytest.mark.parametrize(("kappa", "tau"), [(500, 4), (1000, 0.5)])
-def test_derivatives_match_autograd_in_float64(kappa, tau):
-    logits = (0.002 * torch.randn(4, 500, dtype=torch.float64)).requires_grad_()
-    noise = torch.randn(4, 500, dtype=torch.float64)
-    candidates = torch.tensor([-2.0, -1, 0, 1], dtype=torch.float64)
-    expected = (((kappa * logits + noise) / tau).softmax(0) * candidates[:, None]).sum(0)
-    expected.sum().backward()
-    soft, derivatives = relax(logits.detach(), candidates, noise, kappa, tau)
-    torch.testing.assert_close(soft, expected.detach())
-    torch.testing.assert_close(derivatives, logits.grad)
-
-
 @pytest.mark.parametrize(("bits", "shifts"), [("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2)])
-def test_chunked_training_matches_autograd_and_lion_pytorch(bits, shifts, monkeypatch):
-    change_cpu_profile(monkeypatch, weights_per_chunk=50)
+def test_logits_start_by_each_candidates_distance_from_the_unrounded_value(bits, shifts):
     codes, unrounded, grid = start(UniformGrid(bits))
-    ours = codes_of(PlainCodes, (codes, unrounded, grid), shifts=shifts)
-
     if bits in ("ternary", 2):
-        candidates = torch.tensor(CODES[bits])[:, None].expand(-1, codes.numel()).double()
+        candidates = torch.tensor(CODES[bits])[:, None].expand(-1, codes.numel())
     else:
-        candidates = codes.flatten() + torch.arange(-shifts, shifts + 1).double()[:, None]
+        candidates = codes.flatten() + torch.arange(-shifts, shifts + 1)[:, None]
     valid = (candidates >= grid.low) & (candidates <= grid.high)
-    logits = -0.03 * (candidates - unrounded.flatten()) ** 2
-    logits = (logits - logits.where(valid, torch.nan).nanmean(0)).requires_grad_()
-    optimizer = Lion([logits], lr=1e-4, betas=(0.9, 0.95), weight_decay=1.0)
-
-    for _ in range(5):
-        noise, upstream = torch.randn(logits.shape), torch.randn(codes.shape)
-        scores = ((100 * logits + noise) / 4).masked_fill(~valid, -torch.inf)
-        expected = (scores.softmax(0) * candidates).sum(0).view(codes.shape)
-        optimizer.zero_grad()
-        (expected * upstream).sum().backward()
-        optimizer.step()
-        step = step_with(FixedNoise(noise))
-        torch.testing.assert_close(ours.sample(ONES, step, torch.float32), expected.float())
-        ours.update(upstream, ONES, step, 1e-4)
-    torch.testing.assert_close(ours.logits[valid], logits[valid].float(), atol=1e-7, rtol=1e-5)
-    momentum = optimizer.state[logits]["exp_avg"].float()
-    torch.testing.assert_close(ours.momentum, momentum, atol=1e-5, rtol=1e-4)
+    logits = -0.03 * (candidates.double() - unrounded.flatten()) ** 2
+    logits = (logits - logits.where(valid, torch.nan).nanmean(0)).where(valid, -torch.inf)
+    (ours,) = initial_logits(codes, Unrounded(unrounded), grid, Prior(shifts=shifts), slice(None))
+    torch.testing.assert_close(ours.values, logits.float(), atol=1e-7, rtol=1e-5)
+    for place, expected in enumerate(candidates):
+        assert torch.equal(ours.candidates.pick(torch.full_like(expected, place)), expected.float())
 
 
 @pytest.mark.parametrize("bits", CODES)
@@ -127,37 +98,6 @@ def test_absolute_steps_and_values_that_stay_positive():
     for _ in range(2):
         parameter.update(torch.tensor([1.0, 1.0]), 0.1)
     torch.testing.assert_close(parameter.value, torch.tensor([1.8, 0.0015]))
-
-
-@pytest.mark.parametrize("bits", [1, "ternary"])
-def test_binary_factors_train_as_the_papers_single_logits(bits):
-    """A sign is `2 sigmoid((2 kappa l + n) / tau) - 1`. A ternary code is a mask times one."""
-    codes, unrounded, grid = start(UniformGrid(bits))
-    scales, prior = torch.rand(7, 1) + 0.5, Prior(random=True, factored=True)
-    begin = LinearInit(Unrounded(unrounded), grid, 1e-4, 0.0, prior)
-    ours = TrainedLinear(QuantizedWeight(codes, scales), begin, Engine(), 0)
-
-    def single_logits():
-        planes = [each.gather() for name, each in ours.state().items() if name.endswith("logits")]
-        assert all(torch.allclose(each[0], -each[1], atol=1e-9) for each in planes)
-        return torch.stack([each[1] for each in planes]).double()
-
-    logits = single_logits().requires_grad_()
-    optimizer = Lion([logits], lr=1e-4, betas=(0.9, 0.95), weight_decay=1.0)
-    for _ in range(5):
-        noise, upstream = torch.randn(2, logits.numel()), torch.randn(codes.shape)
-        probabilities = ((2 * 100 * logits + (noise[1] - noise[0]).view_as(logits)) / 4).sigmoid()
-        soft = (2 * probabilities[-1] - 1) * (probabilities[0] if bits == "ternary" else 1)
-        expected = soft.view(codes.shape) * scales
-        optimizer.zero_grad()
-        (expected * upstream).sum().backward()
-        optimizer.step()
-        step = step_with(FixedNoise(noise))
-        torch.testing.assert_close(ours.sample(step), expected.float())
-        ours.update(upstream, step, 1.0)
-    torch.testing.assert_close(single_logits(), logits.detach(), atol=1e-7, rtol=1e-5)
-    hard = logits[-1].sign() * (logits[0] > 0 if bits == "ternary" else 1)
-    assert torch.equal(ours.result().codes.flatten(), hard.to(torch.int8))
 
 
 @pytest.mark.parametrize(("bits", "strength"), [(1, 6), ("ternary", 3), (2, 6), (4, 6)])

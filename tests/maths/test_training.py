@@ -12,6 +12,7 @@ from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
 from gsqflow.methods.gsq.logits import Prior
+from gsqflow.methods.gsq.reference import ReferenceLinear
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
 from gsqflow.methods.gsq.trainer import BlockTrainer
@@ -83,21 +84,18 @@ def test_training_moves_everything_and_lowers_the_held_out_loss(bits, engine):
         assert not torch.equal(tensor, toy.start.tensors()[name]), name
 
 
-@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=needs_triton)])
-def test_the_scales_get_the_gradient_that_autograd_gives(fused):
-    direction, seen = torch.randn(16, 64), {}
-
-    class Linear(Toy):
-        def __call__(self, parameters, *_):
-            seen["weight"] = parameters["linear.weight"].detach().clone()
-            return (parameters["linear.weight"] * direction).sum()
-
-    toy = Linear()
-    state = train(toy.trainer(fused=fused), 1).state.gather()
-    scales = toy.start.linears["linear"].scales.clone().requires_grad_()
-    soft = seen["weight"] / scales.detach().repeat_interleave(32, 1)
-    (soft * scales.repeat_interleave(32, 1) * direction).sum().backward()
-    torch.testing.assert_close(state["linear.momentum"], 0.05 * scales.grad)
+@pytest.mark.parametrize("draws", [1, 2])
+def test_a_block_trains_and_resumes_alike_with_the_reference_swapped_in(draws, monkeypatch):
+    toy, schedule = Toy(3), replace(SCHEDULE, draws=draws)
+    expected = train(toy.trainer(schedule), 20)
+    monkeypatch.setattr("gsqflow.methods.gsq.trainer.TrainedLinear", ReferenceLinear)
+    stopped, resumed = train(toy.trainer(schedule), 10), toy.trainer(schedule)
+    stopped.validate(range(8, 12))
+    resumed.state.restore(stopped.state.gather())
+    result = train(resumed, 20).result()
+    torch.testing.assert_close(resumed.state.losses, expected.state.losses, atol=0, rtol=1e-4)
+    torch.testing.assert_close(result.tensors(), expected.result().tensors())
+    assert result.flipped_share(toy.start) > 0
 
 
 @pytest.mark.parametrize("engine", [{}, pytest.param(FUSED, marks=needs_triton)])

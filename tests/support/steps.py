@@ -24,13 +24,13 @@ class FixedNoise:
         return self.values[:, self.used - shape[1] : self.used]
 
 
-def step_with(noise, kappa=100, tau=4, rate_share=1.0, seed=0):
+def step_with(noise, kappa=100, tau=4, lr_fraction=1.0, seed=0):
     return SimpleNamespace(
         noise=noise,
         kappa=kappa,
         tau=tau,
-        rate_share=rate_share,
-        values=torch.tensor([kappa, tau, rate_share], dtype=torch.float32),
+        lr_fraction=lr_fraction,
+        values=torch.tensor([kappa, tau, lr_fraction], dtype=torch.float32),
         seed=torch.tensor([seed]),
     )
 

@@ -16,12 +16,12 @@ class Adam:
         epsilon: float = EPSILON,
         weight_decay: float = 0.0,
     ) -> None:
-        """`groups` pairs a rate with its parameters. Only matrices decay."""
-        self.parameters = {name: each for _, own in groups for name, each in own.items()}
-        self._rates = [rate for rate, own in groups for _ in own]
+        """`groups` pairs a learning rate with its parameters. Only matrices decay."""
+        self.parameters = {name: tensor for _, group in groups for name, tensor in group.items()}
+        self._learning_rates = [lr for lr, group in groups for _ in group]
         settings = [
-            {"params": [each], "weight_decay": weight_decay if each.ndim > 1 else 0.0}
-            for each in self.parameters.values()
+            {"params": [tensor], "weight_decay": weight_decay if tensor.ndim > 1 else 0.0}
+            for tensor in self.parameters.values()
         ]
         # One tensor at a time, or a step would hold a further copy of all of them.
         self._adam = torch.optim.AdamW(settings, betas=BETAS, eps=epsilon, foreach=False)
@@ -29,11 +29,11 @@ class Adam:
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[parameter] = moments | {"step": torch.tensor(0.0)}
 
-    def step(self, rate_share: float, clip: float | None) -> None:
+    def step(self, lr_fraction: float, clip: float | None) -> None:
         if clip:
             torch.nn.utils.clip_grad_norm_(self.parameters.values(), clip, foreach=False)
-        for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
-            group["lr"] = rate * rate_share
+        for group, lr in zip(self._adam.param_groups, self._learning_rates, strict=True):
+            group["lr"] = lr * lr_fraction
         self._adam.step()
         self._adam.zero_grad()
 

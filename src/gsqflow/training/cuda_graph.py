@@ -58,7 +58,7 @@ def _waits_for_the_device(function: Callable[[], None]) -> bool:
             function()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    waits = any("called a synchronizing" in str(each.message) for each in caught)
+    waits = any("called a synchronizing" in str(warning.message) for warning in caught)
     if waits:
         logger.warning("This block waits for the GPU, so its steps aren't replayed as a graph.")
     return waits

@@ -25,7 +25,7 @@ from gsqflow.training.tuning import Tuning
 logger = logging.getLogger("gsqflow.training")
 
 BuildObjective = Callable[[Workspace], Objective]
-# Results store these names, for the initialization, a file's own weights and what training made.
+# Results store these names, for the initial weights, a refined file's and the trained ones.
 INITIAL, BASELINE, TRAINED = "gptq", "file", "trained"
 # And these, for the original weights behind the quantized layers, and for plain rounding.
 INHERITED, ROUNDED = "inherited", "rounded"
@@ -76,7 +76,8 @@ def train_and_keep_best(
     with TemporaryDirectory(dir=runtime.scratch) as folder:
         objective = problem.build_objective(tuning.workspace(held_out, loss, Path(folder)))
         losses = {
-            n: mean_loss(objective, each.parameters(), held_out) for n, each in blocks.items()
+            name: mean_loss(objective, block.parameters(), held_out)
+            for name, block in blocks.items()
         }
         if not math.isfinite(losses[INITIAL]):
             raise GsqflowError(

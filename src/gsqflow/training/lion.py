@@ -16,10 +16,10 @@ def _direction(momentum: Tensor, gradient: Tensor) -> Tensor:
 
 
 def lion_step(
-    parameter: Tensor, momentum: Tensor, gradient: Tensor, rate: float, weight_decay: float = 0.0
+    parameter: Tensor, momentum: Tensor, gradient: Tensor, lr: float, weight_decay: float = 0.0
 ) -> None:
     """Update `parameter` and `momentum` in place."""
-    parameter.mul_(1 - rate * weight_decay).add_(_direction(momentum, gradient), alpha=-rate)
+    parameter.mul_(1 - lr * weight_decay).add_(_direction(momentum, gradient), alpha=-lr)
 
 
 def round_stochastically(values: Tensor, noise: Tensor) -> Tensor:
@@ -37,7 +37,9 @@ class LionParameter:
     def __init__(self, initial: Tensor, relative: bool = True, positive: bool = False) -> None:
         self._initial = initial.float()
         self._magnitude = self._initial.abs() if relative else torch.ones_like(self._initial)
-        self._least = (LEAST_FRACTION - 1) * self._initial / self._magnitude if positive else None
+        self._least_change = (
+            (LEAST_FRACTION - 1) * self._initial / self._magnitude if positive else None
+        )
         self.change = torch.zeros_like(self._initial)
         self.momentum = torch.zeros_like(self._initial)
 
@@ -45,7 +47,8 @@ class LionParameter:
     def value(self) -> Tensor:
         return torch.addcmul(self._initial, self._magnitude, self.change)
 
-    def update(self, gradient: Tensor, rate: float | Tensor) -> None:
-        self.change.sub_(_direction(self.momentum, gradient).mul_(rate))
-        if self._least is not None:
-            self.change.clamp_(min=self._least)
+    def update(self, gradient: Tensor, lr: float | Tensor) -> None:
+        """Take a step, given the gradient by `value`."""
+        self.change.sub_(_direction(self.momentum, gradient).mul_(lr))
+        if self._least_change is not None:
+            self.change.clamp_(min=self._least_change)

@@ -29,7 +29,7 @@ class Trainer(Protocol):
 def train(
     trainer: Trainer, supervisor: Supervisor, every: int, validate: Callable[[], object]
 ) -> None:
-    """Call `validate` after `every` so many steps, but not after the last."""
+    """Take the remaining steps, and `validate` after `every` so many, but not after the last."""
     state, reports = trainer.state, _LossReports(supervisor, trainer.state.losses)
     supervisor.resume(state)
     trainer.begin()

@@ -25,7 +25,7 @@ class NormalizedError:
     def __call__(
         self, outputs: Tensor, targets: Tensor, background: Tensor | float = 0.0
     ) -> Tensor:
-        """`background` is the power of what the targets are added to, if they are only a part."""
+        """Return the mean error. `background` is the power of what the targets are added to."""
         targets = targets.float()
         weights = self._channel_weights / (token_power(targets) + background)
         errors = (outputs - targets).square() * weights

@@ -17,7 +17,7 @@ Report = Callable[[int, int], None]  # is told how much of how much is done
 
 
 class Supervisor:
-    """Whoever watches long work. This one keeps nothing and tells nobody."""
+    """Saves, resumes and reports long work. This base class does none of that."""
 
     def resume(self, state: Resumable) -> None:
         """Restore the state, if an earlier attempt left one."""

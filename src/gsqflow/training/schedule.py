@@ -1,4 +1,4 @@
-"""The order of the windows, and the rates from step to step."""
+"""The order of the windows, and the learning rates from step to step."""
 
 import math
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from gsqflow.portions import POOL_VISITS, pool_size
 from gsqflow.process_group import ProcessGroup
 from gsqflow.seeds import derive_seed
 
-FINAL_RATE_SHARE = 0.1
-# From the share of the steps that is done, to how much of the way down is still to go.
+FINAL_LR_FRACTION = 0.1
+# From the fraction of the steps that is done, to how much of the way down is still to go.
 DECAYS: dict[str, Callable[[float], float]] = {
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-    "linear": lambda done: 1 - done,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
     "constant": lambda _: 1.0,
 }
 
@@ -23,10 +23,10 @@ DECAYS: dict[str, Callable[[float], float]] = {
 class Schedule:
     steps: int
     batch: int
-    norm_rate: float
+    norm_lr: float  # the learning rate of norm weights
     sequences: int  # to train on
     seed: int
-    draws: int = 1  # equal parts of the batch, each of which gets its own noise
+    draws: int = 1  # equal parts of the batch, each with fresh noise
     decay: str = "cosine"
     warmup: int = 0
     clip: float | None = None
@@ -36,23 +36,23 @@ class Schedule:
     def draw_batch(self) -> int:
         return self.batch // self.draws
 
-    def rate_share(self, step: int) -> float:
-        """Return the share of the full rates."""
+    def lr_fraction(self, step: int) -> float:
+        """Return the fraction of the full learning rates."""
         if step < self.warmup:
             return (step + 1) / (self.warmup + 1)
         left = DECAYS[self.decay]((step - self.warmup) / max(1, self.steps - 1 - self.warmup))
-        return FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * left
+        return FINAL_LR_FRACTION + (1 - FINAL_LR_FRACTION) * left
 
     def batches(self, process_group: ProcessGroup) -> list[list[int]]:
         """Return this process's sequences for each draw of each step."""
-        own, draws = process_group.share(self.draw_batch), range(self.steps * self.draws)
+        local, draws = process_group.share(self.draw_batch), range(self.steps * self.draws)
         if pool := self.used_pool:
             order = pooled_order(self.steps * self.batch, pool, self.sequences, self.seed)
             # In order, so that a window mostly stays with the process that holds it.
             whole = np.sort(order.reshape(-1, self.draw_batch)).tolist()
         else:
             whole = [batch_at(draw, self.draw_batch, self.sequences, self.seed) for draw in draws]
-        return [batch[own.start : own.stop] for batch in whole]
+        return [batch[local.start : local.stop] for batch in whole]
 
     @property
     def used_pool(self) -> int | None:
@@ -61,10 +61,10 @@ class Schedule:
 
 def pooled_order(uses: int, pool: int, sequences: int, seed: int) -> np.ndarray:
     """Return sweeps through a pool, each in a fresh shuffle. After each, the oldest leave."""
-    random = np.random.default_rng(derive_seed(seed, "pool"))
-    queue = np.tile(random.permutation(sequences), POOL_VISITS)
+    generator = np.random.default_rng(derive_seed(seed, "pool"))
+    queue = np.tile(generator.permutation(sequences), POOL_VISITS)
     starts = np.linspace(0, len(queue) - pool, math.ceil(uses / pool)).round().astype(int)
-    return np.concatenate([random.permutation(queue[n : n + pool]) for n in starts])[:uses]
+    return np.concatenate([generator.permutation(queue[n : n + pool]) for n in starts])[:uses]
 
 
 def batch_at(step: int, batch: int, sequences: int, seed: int) -> list[int]:

@@ -17,7 +17,7 @@ class Shard(Protocol):
         """Return the whole, which reads the same whatever the group's size."""
 
     def restore(self, whole: Tensor) -> None:
-        """Take this process's part of it."""
+        """Take this process's part of the whole."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Part:
     start: int
 
     def restore(self, saved: Tensor, start: int) -> None:
-        """Take what another stretch has of this one."""
+        """Copy what a saved stretch, which begins at `start`, has in common with this one."""
         first, last = max(start, self.start), min(start + len(saved), self.start + len(self.values))
         if first < last:
-            own = self.values[first - self.start : last - self.start]
-            own.copy_(saved[first - start : last - start])
+            overlap = self.values[first - self.start : last - self.start]
+            overlap.copy_(saved[first - start : last - start])
 
 
 class Resumable(Protocol):
@@ -48,14 +48,14 @@ class Resumable(Protocol):
         """Return the state on the host. Every process must call this, and rank 0 gets all of it."""
 
     def own_parts(self) -> dict[str, Tensor]:
-        """Return the rest of it, of which each process saves its own."""
+        """Return the rest of the state, which each process saves for itself."""
 
     def restore(self, saved: Mapping[str, Tensor], parts: Sequence[Mapping[str, Tensor]]) -> None:
-        """`parts` may be of another number of processes."""
+        """Take on a saved state, whose `parts` may be of another number of processes."""
 
 
 class TrainState:
-    """Noise, the order of the windows and the rates follow from the step, so none is here."""
+    """What a checkpoint holds. Noise, batches and learning rates follow from the step alone."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class TrainState:
         self.validations = validations  # a row holds a step's number, and its held-out losses
 
     def finish_step(self, loss: Tensor) -> None:
-        """Nothing here waits for the device."""
+        """Record a step's loss, without waiting for the device."""
         self.losses[self.steps_done] = loss
         self.steps_done += 1
 

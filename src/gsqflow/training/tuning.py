@@ -43,6 +43,7 @@ class Tuning:
         return self._on_gpu and long and self.runtime.fused
 
     def workspace(self, held_out: range, loss: str, folder: Path) -> Workspace:
+        """Return what the objective may use, with the memory that training leaves to it."""
         device, process_group = self.runtime.device, self.runtime.process_group
         batches = self.schedule.batches(process_group)
         room = 0  # a CPU has the page cache
@@ -54,11 +55,20 @@ class Tuning:
         if self.compiled and self.runtime.cuda.compile == "auto":
             _run_uncompiled_on_errors()
         batch = len(process_group.share(self.schedule.draw_batch))
-        pool = self.schedule.used_pool, self._pool_room
-        return Workspace(device, sequences, batch, folder, room, self.compiled, loss, *pool)
+        return Workspace(
+            device=device,
+            sequences=sequences,
+            batch=batch,
+            folder=folder,
+            room=room,
+            compiled=self.compiled,
+            loss=loss,
+            pool=self.schedule.used_pool,
+            pool_room=self._pool_room,
+        )
 
     def _pool_room(self) -> int:
-        """Return what the state leaves free, less what a step takes."""
+        """Return the bytes that the state leaves free, less those of a step."""
         if not self._on_gpu:
             return 0
         per_weight = STEP_BYTES_PER_WEIGHT + (self.schedule.draws > 1) * SUMS_BYTES_PER_WEIGHT
@@ -67,7 +77,7 @@ class Tuning:
 
     @property
     def _pass_bytes(self) -> int:
-        """Twice, for the batches on their way and for the allocator's gaps."""
+        """The bytes of two passes, to allow for prefetched batches and the allocator's gaps."""
         return 2 * portions(self.runtime.device).training_pass
 
     @property
@@ -76,12 +86,12 @@ class Tuning:
 
     @property
     def _operations(self) -> float:
-        """Those of one process in one step."""
+        """The floating-point operations of one process in one step."""
         tokens = self.length * self.schedule.batch / self.runtime.process_group.size
         return 6 * self.weights * tokens
 
 
 def _run_uncompiled_on_errors() -> None:
-    """torch has no public switch for this. Without the private one, such an error stops the job."""
+    """Have torch run uncompiled what it fails to compile. The only switch for that is private."""
     with suppress(AttributeError):
         torch._dynamo.config.suppress_errors = True

@@ -32,7 +32,7 @@ def tile(program, count, SEGMENT: tl.constexpr, SEGMENTS: tl.constexpr):
 
 @triton.jit
 def _log2(values):
-    """The GPU's own approximation: exact logarithms would nearly double the instructions."""
+    """Use the GPU's approximation, as exact logarithms would nearly double the instructions."""
     if _INTERPRETED:
         return tl.log2(values)
     else:
@@ -73,21 +73,22 @@ def load_logit(logits, index, inside, count, CANDIDATE: tl.constexpr, CANDIDATES
 
 @triton.jit
 def softmax(a, b, c, d, e, tau, CANDIDATES: tl.constexpr):
+    """Return up to five probabilities, and the mean place among the candidates under them."""
     top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
     if CANDIDATES > 4:
         top = tl.maximum(top, e)
-    cooling = 1.0 / (tau * _LN2)
-    a, b = tl.exp2((a - top) * cooling), tl.exp2((b - top) * cooling)
-    c, d = tl.exp2((c - top) * cooling), tl.exp2((d - top) * cooling)
+    inverse_tau = 1.0 / (tau * _LN2)
+    a, b = tl.exp2((a - top) * inverse_tau), tl.exp2((b - top) * inverse_tau)
+    c, d = tl.exp2((c - top) * inverse_tau), tl.exp2((d - top) * inverse_tau)
     total = a + b + c + d
     if CANDIDATES > 4:
-        e = tl.exp2((e - top) * cooling)
+        e = tl.exp2((e - top) * inverse_tau)
         total += e
-    share = 1.0 / total
-    place = b * share + 2 * (c * share) + 3 * (d * share)
+    normalizer = 1.0 / total
+    place = b * normalizer + 2 * (c * normalizer) + 3 * (d * normalizer)
     if CANDIDATES > 4:
-        place += 4 * (e * share)
-    return a * share, b * share, c * share, d * share, e * share, place
+        place += 4 * (e * normalizer)
+    return a * normalizer, b * normalizer, c * normalizer, d * normalizer, e * normalizer, place
 
 
 @triton.jit
@@ -127,7 +128,7 @@ def sample_kernel(
 
 @triton.jit
 def lion_update(
-    logits, momenta, index, inside, count, logit, gradient, noise, rate,
+    logits, momenta, index, inside, count, logit, gradient, noise, lr,
     BETA1: tl.constexpr, BETA2: tl.constexpr, DECAY: tl.constexpr,
     CANDIDATE: tl.constexpr, CANDIDATES: tl.constexpr,
 ):  # fmt: skip
@@ -138,8 +139,8 @@ def lion_update(
             tl.store(momenta + place, momentum + gradient, inside)
         else:
             blend = BETA1 * momentum + (1 - BETA1) * gradient
-            step = tl.where(blend > 0, rate, tl.where(blend < 0, -rate, 0.0))
-            logit = logit * (1 - rate * DECAY) - step
+            step = tl.where(blend > 0, lr, tl.where(blend < 0, -lr, 0.0))
+            logit = logit * (1 - lr * DECAY) - step
             if logits.dtype.element_ty == tl.bfloat16:  # as `round_stochastically` does
                 dither = (noise.to(tl.int32, bitcast=True) * -1640531535 >> 16) & 0xFFFF
                 bits = (logit.to(tl.int32, bitcast=True) + dither) & -0x10000
@@ -150,14 +151,14 @@ def lion_update(
 
 @triton.jit
 def update_kernel(
-    sums, gradients, momenta, rate,
+    sums, gradients, momenta, lr,
     logits, origins, scales, values, seed, first, count, segments_per_group,
     CANDIDATES: tl.constexpr, LOW: tl.constexpr, SPACING: tl.constexpr, SHIFTED: tl.constexpr,
     SEGMENT: tl.constexpr, SEGMENTS: tl.constexpr,
     BETA1: tl.constexpr, BETA2: tl.constexpr, DECAY: tl.constexpr,
 ):  # fmt: skip
     segments, index, inside = tile(tl.program_id(0), count, SEGMENT, SEGMENTS)
-    kappa, tau, rate = tl.load(values), tl.load(values + 1), rate * tl.load(values + 2)
+    kappa, tau, lr = tl.load(values), tl.load(values + 1), lr * tl.load(values + 2)
     n0, n1, n2, n3 = gumbel_noise(tl.load(seed), index + first)
     l0 = load_logit(logits, index, inside, count, 0, CANDIDATES)
     l1 = load_logit(logits, index, inside, count, 1, CANDIDATES)
@@ -176,23 +177,23 @@ def update_kernel(
     tl.store(sums + segments, tl.sum(code * gradient, 1), used)
 
     scale = tl.load(scales + segments // segments_per_group, used, 0.0)
-    pull = gradient * (scale * (SPACING * kappa / tau))[:, None]
-    g0, g1 = pull * p0 * -place, pull * p1 * (1 - place)
-    g2, g3, g4 = pull * p2 * (2 - place), pull * p3 * (3 - place), pull * p4 * (4 - place)
+    gain = gradient * (scale * (SPACING * kappa / tau))[:, None]
+    g0, g1 = gain * p0 * -place, gain * p1 * (1 - place)
+    g2, g3, g4 = gain * p2 * (2 - place), gain * p3 * (3 - place), gain * p4 * (4 - place)
     lion_update(
-        logits, momenta, index, inside, count, l0, g0, n0, rate, BETA1, BETA2, DECAY, 0, CANDIDATES
+        logits, momenta, index, inside, count, l0, g0, n0, lr, BETA1, BETA2, DECAY, 0, CANDIDATES
     )
     lion_update(
-        logits, momenta, index, inside, count, l1, g1, n1, rate, BETA1, BETA2, DECAY, 1, CANDIDATES
+        logits, momenta, index, inside, count, l1, g1, n1, lr, BETA1, BETA2, DECAY, 1, CANDIDATES
     )
     lion_update(
-        logits, momenta, index, inside, count, l2, g2, n2, rate, BETA1, BETA2, DECAY, 2, CANDIDATES
+        logits, momenta, index, inside, count, l2, g2, n2, lr, BETA1, BETA2, DECAY, 2, CANDIDATES
     )
     lion_update(
-        logits, momenta, index, inside, count, l3, g3, n3, rate, BETA1, BETA2, DECAY, 3, CANDIDATES
+        logits, momenta, index, inside, count, l3, g3, n3, lr, BETA1, BETA2, DECAY, 3, CANDIDATES
     )
     lion_update(
-        logits, momenta, index, inside, count, l4, g4, n4, rate, BETA1, BETA2, DECAY, 4, CANDIDATES
+        logits, momenta, index, inside, count, l4, g4, n4, lr, BETA1, BETA2, DECAY, 4, CANDIDATES
     )
 
 
@@ -207,7 +208,7 @@ class Relaxation:
     first: int  # the number of the first weight, for its noise
 
     def sample(self, scales: Tensor, values: Tensor, seed: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return soft weights. `values` holds kappa, tau and the share of the full rate."""
+        """Return soft weights. `values` holds kappa, tau and the learning rate's fraction."""
         weights = self.logits.new_empty(len(scales), self.group_size, dtype=dtype)
         self._launch(sample_kernel, [weights], scales, values, seed)
         return weights
@@ -219,7 +220,7 @@ class Relaxation:
         scales: Tensor,
         values: Tensor,
         seed: Tensor,
-        rate: float,
+        lr: float,
         lion: tuple[float, float, float] | None,
     ) -> Tensor:
         """Take a Lion step with two betas and a decay, and return the scales' gradient.
@@ -227,8 +228,8 @@ class Relaxation:
         Without `lion`, only add the logits' gradient to `momentum`.
         """
         sums = scales.new_empty(len(scales), self.group_size // self._segment)
-        own = [sums, gradient.contiguous(), momentum, rate]
-        self._launch(update_kernel, own, scales, values, seed, *(lion or (None,) * 3))
+        leading = [sums, gradient.contiguous(), momentum, lr]
+        self._launch(update_kernel, leading, scales, values, seed, *(lion or (None,) * 3))
         return sums.sum(1) if sums.shape[1] > 1 else sums[:, 0]
 
     @property
@@ -238,7 +239,7 @@ class Relaxation:
     def _launch(
         self,
         kernel: Any,
-        own: list[Any],
+        leading: list[Any],
         scales: Tensor,
         values: Tensor,
         seed: Tensor,
@@ -248,7 +249,7 @@ class Relaxation:
         shifted = self.origins is not None
         if count:
             kernel[(triton.cdiv(count, WEIGHTS_PER_PROGRAM),)](
-                *own,
+                *leading,
                 *(self.logits, self.origins if shifted else self.logits, scales, values, seed),
                 *(self.first, count, self.group_size // segment),
                 *(len(self.candidates), self.candidates.start, self.candidates.step, shifted),

@@ -10,7 +10,6 @@ from gsqflow.device import matmul_type
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.grid import Unrounded
-from gsqflow.formats.scale_search import SEARCHES, ScaleSearch
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.step import GumbelSchedule
@@ -22,28 +21,26 @@ from gsqflow.training.objectives.base import Objective
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.tuning import Tuning
 
-Rates = tuple[float, float]  # of a linear's logits, and of its scales
-
 
 def train_codes(
     problem: LayerProblem[QuantizedWeight],
     formats: Mapping[str, CodeFormat],
-    rates: Mapping[str, Rates],
+    rates: Mapping[str, tuple[float, float]],
     load_unrounded: Callable[[], Mapping[str, Tensor]],
     gumbel: Gumbel,
     seed: int,
     runtime: Runtime,
-    search: ScaleSearch = SEARCHES["weighted"],
 ) -> Outcome[QuantizedWeight]:
-    """The training windows are those before the held-out ones, and `search` is what GPTQ did.
+    """Train on the windows before the held-out ones, and keep the result if it is better.
 
-    GPTQ's unrounded values are loaded late, so that they are held only while the logits are made.
+    `rates` holds each linear's learning rates, for its logits and for its scales. GPTQ's unrounded
+    values are loaded late, so that they are held only while the logits are made.
     """
     assert gumbel.scale_rate
     schedule = GumbelSchedule(
         steps=gumbel.steps,
         batch=gumbel.batch,
-        norm_rate=gumbel.scale_rate,
+        norm_lr=gumbel.scale_rate,
         sequences=problem.held_out.start,
         seed=seed,
         draws=gumbel.draws,
@@ -55,23 +52,34 @@ def train_codes(
         tau=gumbel.tau,
     )
 
-    def linear_init(name: str, unrounded: Unrounded) -> LinearInit:
-        prior = Prior(
-            random=gumbel.logits == "paper",
-            shifts=gumbel.shifts,
-            factored=gumbel.ternary == "mask_and_sign",
-            seed=derive_seed(seed, "logits", name),
+    def linear_init(name: str, unrounded: Mapping[str, Tensor]) -> LinearInit:
+        logit_lr, scale_lr = rates[name]
+        return LinearInit(
+            unrounded=Unrounded.from_tensors(unrounded, name),
+            grid=formats[name].grid,
+            logit_lr=logit_lr,
+            scale_lr=scale_lr,
+            prior=Prior(
+                random=gumbel.logits == "paper",
+                shifts=gumbel.shifts,
+                factored=gumbel.ternary == "mask_and_sign",
+                seed=derive_seed(seed, "logits", name),
+            ),
+            relative=gumbel.scale_steps == "relative",
+            signed=formats[name].signed,
         )
-        own, relative = formats[name], gumbel.scale_steps == "relative"
-        fitted = own.scaling_for(search) is not None
-        return LinearInit(unrounded, own.grid, *rates[name], prior, relative, own.signed, fitted)
 
     def make_trainer(objective: Objective, tuning: Tuning) -> BlockTrainer:
         unrounded, initial = load_unrounded(), problem.initial
-        linears = {n: linear_init(n, Unrounded.from_tensors(unrounded, n)) for n in initial.linears}
+        linears = {name: linear_init(name, unrounded) for name in initial.linears}
         trained = initial if gumbel.train_norms else QuantizedBlock(initial.linears, {})
-        state, weights = getattr(torch, gumbel.state), matmul_type(runtime.device)
-        engine = Engine(runtime.fused, tuning.graphs, state, weights, runtime.process_group)
+        engine = Engine(
+            fused=runtime.fused,
+            graphs=tuning.graphs,
+            state=getattr(torch, gumbel.state),
+            weights=matmul_type(runtime.device),
+            process_group=runtime.process_group,
+        )
         return BlockTrainer(trained, linears, objective, schedule, engine)
 
     return train_and_keep_best(problem, make_trainer, schedule, gumbel.loss, runtime)

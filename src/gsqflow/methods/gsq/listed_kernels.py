@@ -53,14 +53,14 @@ def sample_kernel(
 
 @triton.jit
 def update_kernel(
-    sums, gradients, momenta, rate,
+    sums, gradients, momenta, lr,
     logits, choices, scales, values, seed, first, count, vectors_per_group,
     CANDIDATES: tl.constexpr, SIZE: tl.constexpr, VECTORS: tl.constexpr,
     BETA1: tl.constexpr, BETA2: tl.constexpr, DECAY: tl.constexpr,
 ):  # fmt: skip
     vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)[:, None]
     place, inside = tl.arange(0, SIZE)[None, :].to(tl.int64), vector < count
-    kappa, tau, rate = tl.load(values), tl.load(values + 1), rate * tl.load(values + 2)
+    kappa, tau, lr = tl.load(values), tl.load(values + 1), lr * tl.load(values + 2)
     n0, n1, n2, n3 = gumbel_noise(tl.load(seed), vector + first)
     l0 = load_logit(logits, vector, inside, count, 0, CANDIDATES)
     l1 = load_logit(logits, vector, inside, count, 1, CANDIDATES)
@@ -79,19 +79,19 @@ def update_kernel(
     blend = p0 * a0 + p1 * a1 + p2 * a2 + p3 * a3
     tl.store(sums + vector, blend, inside)
 
-    pull = tl.load(scales + vector // vectors_per_group, inside, 0.0) * (kappa / tau)
-    g0, g1 = pull * p0 * (a0 - blend), pull * p1 * (a1 - blend)
-    g2, g3 = pull * p2 * (a2 - blend), pull * p3 * (a3 - blend)
+    gain = tl.load(scales + vector // vectors_per_group, inside, 0.0) * (kappa / tau)
+    g0, g1 = gain * p0 * (a0 - blend), gain * p1 * (a1 - blend)
+    g2, g3 = gain * p2 * (a2 - blend), gain * p3 * (a3 - blend)
     state = logits, momenta, vector, inside, count
-    lion_update(*state, l0, g0, n0, rate, BETA1, BETA2, DECAY, 0, CANDIDATES)
-    lion_update(*state, l1, g1, n1, rate, BETA1, BETA2, DECAY, 1, CANDIDATES)
-    lion_update(*state, l2, g2, n2, rate, BETA1, BETA2, DECAY, 2, CANDIDATES)
-    lion_update(*state, l3, g3, n3, rate, BETA1, BETA2, DECAY, 3, CANDIDATES)
+    lion_update(*state, l0, g0, n0, lr, BETA1, BETA2, DECAY, 0, CANDIDATES)
+    lion_update(*state, l1, g1, n1, lr, BETA1, BETA2, DECAY, 1, CANDIDATES)
+    lion_update(*state, l2, g2, n2, lr, BETA1, BETA2, DECAY, 2, CANDIDATES)
+    lion_update(*state, l3, g3, n3, lr, BETA1, BETA2, DECAY, 3, CANDIDATES)
 
 
 @dataclass(frozen=True)
 class ListedRelaxation:
-    """It has the methods of `Relaxation`, for up to four candidates."""
+    """The same as `Relaxation`, for up to four listed candidates."""
 
     logits: Tensor  # [candidates, vectors]
     choices: Tensor  # [candidates, vector size, vectors]
@@ -110,28 +110,28 @@ class ListedRelaxation:
         scales: Tensor,
         values: Tensor,
         seed: Tensor,
-        rate: float,
+        lr: float,
         lion: tuple[float, float, float] | None,
     ) -> Tensor:
         sums = scales.new_empty(len(scales), self.group_size // self.choices.shape[1])
-        own = [sums, gradient.contiguous(), momentum, rate]
-        self._launch(update_kernel, own, scales, values, seed, *(lion or (None,) * 3))
+        leading = [sums, gradient.contiguous(), momentum, lr]
+        self._launch(update_kernel, leading, scales, values, seed, *(lion or (None,) * 3))
         return sums.sum(1)
 
     def _launch(
         self,
         kernel: Any,
-        own: list[Any],
+        leading: list[Any],
         scales: Tensor,
         values: Tensor,
         seed: Tensor,
         *last: float | None,
     ) -> None:
         candidates, size, count = self.choices.shape
-        each = WEIGHTS_PER_PROGRAM // min(size, 4)  # a vector for each of a program's threads
+        per_program = WEIGHTS_PER_PROGRAM // min(size, 4)  # a vector for each thread
         if count:
-            kernel[(triton.cdiv(count, each),)](
-                *own,
+            kernel[(triton.cdiv(count, per_program),)](
+                *leading,
                 *(self.logits, self.choices, scales, values, seed),
-                *(self.first, count, self.group_size // size, candidates, size, each, *last),
+                *(self.first, count, self.group_size // size, candidates, size, per_program, *last),
             )

@@ -28,19 +28,19 @@ class PairCodes(GumbelCodes):
 
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
         self._draws = []
-        for own, noise in self._chunks(step):
-            lead = torch.sub(noise[1], noise[0], out=self._drawn.view(-1)[own])
-            lead.add_(self.logits[0, own], alpha=2 * step.kappa).mul_(1 / step.tau).sigmoid_()
-            self._draws.append((own, None if self.logits.dtype == torch.float32 else noise))
+        for part, noise in self._chunks(step):
+            log_odds = torch.sub(noise[1], noise[0], out=self._drawn.view(-1)[part])
+            log_odds.add_(self.logits[0, part], alpha=2 * step.kappa).mul_(1 / step.tau).sigmoid_()
+            self._draws.append((part, None if self.logits.dtype == torch.float32 else noise))
         weights = torch.empty_like(self._drawn, dtype=dtype)
         for rows in self._rows():
             weights[rows] = self._soft(rows).mul_(scales[rows].unsqueeze(1))
         return weights
 
-    def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
+    def update(self, gradient: Tensor, scales: Tensor, step: Step, lr: float) -> Tensor:
         grad_scale = self._backward(gradient, scales, step)
-        for own, noise in self._draws:
-            self._step(own, self._drawn.view(1, -1)[:, own], noise, step.rate_share * rate)
+        for part, noise in self._draws:
+            self._lion_step(part, self._drawn.view(1, -1)[:, part], noise, step.lr_fraction * lr)
         return grad_scale
 
     def hard(self) -> Tensor:
@@ -55,9 +55,10 @@ class PairCodes(GumbelCodes):
         """Leave the logits' gradient in `_drawn`, and return that by the scales."""
         grad_scale, gains = torch.empty_like(scales), scales.unsqueeze(1) * (step.kappa / step.tau)
         for rows in self._rows():
-            own, chance = gradient[rows].float(), self._drawn[rows]
-            grad_scale[rows] = self._soft(rows).mul_(own).sum(-1)
-            chance.addcmul_(chance, chance, value=-1).mul_(own).mul_(gains[rows])
+            grad_weights, p = gradient[rows].float(), self._drawn[rows]
+            grad_scale[rows] = self._soft(rows).mul_(grad_weights).sum(-1)
+            # The sigmoid's derivative is p - p².
+            p.addcmul_(p, p, value=-1).mul_(grad_weights).mul_(gains[rows])
         return grad_scale
 
     def _soft(self, rows: slice) -> Tensor:

@@ -1,4 +1,8 @@
-"""Trainable codes: the Gumbel-Softmax relaxation and its hand-written gradient."""
+"""Trainable codes: the Gumbel-Softmax relaxation of reference.py, with a hand-written gradient.
+
+With probabilities `p = softmax((kappa * logits + noise) / tau)`, the soft code is `sum(p * c)` over
+the candidates `c`. Its derivative by a candidate's logit is `kappa / tau * p * (c - soft code)`.
+"""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -34,7 +38,8 @@ class Place:
     first: int = 0  # the number of the matrix's first weight within the block
 
 
-def probabilities_of(logits: Tensor, noise: Tensor, kappa: float, tau: float) -> Tensor:
+def gumbel_softmax(logits: Tensor, noise: Tensor, kappa: float, tau: float) -> Tensor:
+    """Return the candidates' probabilities, as `[candidates, n]`."""
     return torch.add(noise, logits, alpha=kappa).div_(tau).softmax(0)
 
 
@@ -47,7 +52,7 @@ def relax(
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the soft codes `[n]`, and the derivative `[candidates, n]` of each by its logits."""
-    probabilities = probabilities_of(logits, noise, kappa, tau)
+    probabilities = gumbel_softmax(logits, noise, kappa, tau)
     soft = candidates @ probabilities
     distances = torch.sub(candidates.unsqueeze(1), soft, out=out)
     return soft, distances.mul_(probabilities).mul_(kappa / tau)
@@ -68,7 +73,7 @@ class GumbelCodes(ABC):
         """Draw soft weights of `[groups, size]`, given a float32 scale for each group."""
 
     @abstractmethod
-    def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
+    def update(self, gradient: Tensor, scales: Tensor, step: Step, lr: float) -> Tensor:
         """Train the logits, given the gradient by this step's draw. Return that by the scales."""
 
     @abstractmethod
@@ -76,19 +81,21 @@ class GumbelCodes(ABC):
         """Add the logits' gradient to `sums`, and return that by the scales."""
 
     def accumulate(self, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
-        """As `update`, for one of a step's several draws. The logits wait for `apply`."""
+        """Do as `update` for one of a step's several draws, but leave the logits to `apply`."""
         if self._sums is None:
             self._sums = torch.zeros_like(self.logits, dtype=torch.float32)
         return self._add_gradient(self._sums, gradient, scales, step)
 
-    def apply(self, step: Step, rate: float) -> None:
+    def apply(self, step: Step, lr: float) -> None:
+        """Take one step on the accumulated gradients."""
         assert self._sums is not None
         rounded = self.logits.dtype != torch.float32
-        for own, noise in self._chunks(step, with_noise=rounded):
-            self._step(own, self._sums[:, own], noise, step.rate_share * rate)
+        for part, noise in self._chunks(step, with_noise=rounded):
+            self._lion_step(part, self._sums[:, part], noise, step.lr_fraction * lr)
         self._sums.zero_()
 
     def hard(self) -> Tensor:
+        """Return the candidates with the largest logits."""
         codes = self._candidates.pick(self.logits.max(0).indices)
         return codes.to(torch.int8).view(-1, self._place.group_size)
 
@@ -100,21 +107,22 @@ class GumbelCodes(ABC):
         for chunk in cache_sized(self._place.whole // self.vector, self.logits.device, self.vector):
             noise = step.noise.draw(torch.Size([planes, chunk.stop - chunk.start]))
             offset = chunk.start - start
-            own = slice(max(0, offset), min(count, chunk.stop - start))
-            if own.start < own.stop:
-                yield own, noise[:, own.start - offset : own.stop - offset]
+            part = slice(max(0, offset), min(count, chunk.stop - start))
+            if part.start < part.stop:
+                yield part, noise[:, part.start - offset : part.stop - offset]
 
-    def _step(self, own: slice, gradient: Tensor, noise: Tensor | None, rate: float) -> None:
-        logits, momentum = self.logits[:, own].float(), self.momentum[:, own].float()
-        lion_step(logits, momentum, gradient, rate, WEIGHT_DECAY)
+    def _lion_step(self, part: slice, gradient: Tensor, noise: Tensor | None, lr: float) -> None:
+        """Update some logits. In bfloat16, their `noise` also drives the stochastic rounding."""
+        logits, momentum = self.logits[:, part].float(), self.momentum[:, part].float()
+        lion_step(logits, momentum, gradient, lr, WEIGHT_DECAY)
         if self.logits.dtype != torch.float32:  # then those were copies
             assert noise is not None
-            self.logits[:, own] = round_stochastically(logits, noise[: len(logits)])
-            self.momentum[:, own] = momentum
+            self.logits[:, part] = round_stochastically(logits, noise[: len(logits)])
+            self.momentum[:, part] = momentum
 
 
 class PlainCodes(GumbelCodes):
-    """Evenly spaced candidates in PyTorch, a chunk at a time. It keeps each draw's derivatives."""
+    """Evenly spaced candidates in PyTorch, a chunk at a time, keeping each draw's derivatives."""
 
     @cached_property
     def _derivatives(self) -> Tensor:
@@ -129,24 +137,24 @@ class PlainCodes(GumbelCodes):
         soft, values = self._soft.view(-1), self._candidates.values(scales.device)
         origins = self._candidates.origins
         self._draws: list[tuple[slice, Tensor | None]] = []
-        for own, noise in self._pieces(step):
-            logits, derivatives = self.logits[:, own].float(), self._derivatives[:, own]
-            soft[own] = relax(logits, values, noise, step.kappa, step.tau, derivatives)[0]
+        for part, noise in self._pieces(step):
+            logits, derivatives = self.logits[:, part].float(), self._derivatives[:, part]
+            soft[part] = relax(logits, values, noise, step.kappa, step.tau, derivatives)[0]
             if origins is not None:
-                soft[own].add_(origins[own])
-            self._draws.append((own, None if self.logits.dtype == torch.float32 else noise))
+                soft[part].add_(origins[part])
+            self._draws.append((part, None if self.logits.dtype == torch.float32 else noise))
         weights = torch.empty_like(self._soft, dtype=dtype)
         for rows in cache_sized(len(weights), weights.device, self._place.group_size):
             weights[rows] = self._soft[rows] * scales[rows].unsqueeze(1)
         return weights
 
-    def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
+    def update(self, gradient: Tensor, scales: Tensor, step: Step, lr: float) -> Tensor:
         gradient = gradient.to(torch.float32, copy=True)
         grad_scale = self._soft.mul_(gradient).sum(-1)
         grad_code = gradient.mul_(scales.unsqueeze(1)).flatten()
-        for own, noise in self._draws:
-            grad_logits = self._derivatives[:, own].mul_(grad_code[own])
-            self._step(own, grad_logits, noise, step.rate_share * rate)
+        for part, noise in self._draws:
+            grad_logits = self._derivatives[:, part].mul_(grad_code[part])
+            self._lion_step(part, grad_logits, noise, step.lr_fraction * lr)
         return grad_scale
 
     def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
@@ -154,14 +162,15 @@ class PlainCodes(GumbelCodes):
         return self._soft.mul_(gradient).sum(-1)
 
     def _pieces(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
-        for own, noise in self._chunks(step):
-            size = CPU_PIECE * torch.get_num_threads() if noise.is_cpu else own.stop - own.start
-            for start, part in zip(itertools.count(own.start, size), noise.split(size, dim=1)):
-                yield slice(start, start + part.shape[1]), part
+        """Split the chunks further on a CPU, without changing their noise."""
+        for part, noise in self._chunks(step):
+            size = CPU_PIECE * torch.get_num_threads() if noise.is_cpu else part.stop - part.start
+            for start, piece in zip(itertools.count(part.start, size), noise.split(size, dim=1)):
+                yield slice(start, start + piece.shape[1]), piece
 
 
 class FusedCodes(GumbelCodes):
-    """In two Triton kernels, which keep nothing between them."""
+    """Evenly spaced candidates in two Triton kernels, which keep nothing between them."""
 
     @cached_property
     def _kernels(self) -> "Relaxation | ListedRelaxation":
@@ -175,10 +184,10 @@ class FusedCodes(GumbelCodes):
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
         return self._kernels.sample(scales, step.values, step.seed, dtype)
 
-    def update(self, gradient: Tensor, scales: Tensor, step: Step, rate: float) -> Tensor:
+    def update(self, gradient: Tensor, scales: Tensor, step: Step, lr: float) -> Tensor:
         lion = (*BETAS, WEIGHT_DECAY)
         return self._kernels.update(
-            gradient, self.momentum, scales, step.values, step.seed, rate, lion
+            gradient, self.momentum, scales, step.values, step.seed, lr, lion
         )
 
     def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:

@@ -16,10 +16,10 @@ class GumbelSchedule(Schedule):
     tau: tuple[float, float]  # the temperature
 
     def at(self, step: int) -> tuple[float, float, float]:
-        """Return kappa, tau and the share of the full rates."""
-        done = step / max(1, self.steps - 1)
-        kappa, tau = (first + (last - first) * done for first, last in (self.kappa, self.tau))
-        return kappa, tau, self.rate_share(step)
+        """Return kappa, tau and the fraction of the full learning rates."""
+        progress = step / max(1, self.steps - 1)
+        kappa, tau = (first + (last - first) * progress for first, last in (self.kappa, self.tau))
+        return kappa, tau, self.lr_fraction(step)
 
 
 class Step:
@@ -41,11 +41,13 @@ class Step:
             torch.tensor(self._seeds, device=device).unsqueeze(1),
             torch.tensor(self.batches, dtype=torch.long, device=device),
         )
+        # `values` holds kappa, tau and the fraction of the learning rates.
         self.values, self.seed, self.batch_on_device = (table[0].clone() for table in self._tables)
         self.move_to(0)
 
     def move_to(self, step: int, draw: int = 0) -> None:
-        self.kappa, self.tau, self.rate_share = self._schedule.at(step)
+        """Take on the settings, the batch and the noise of one draw of a step."""
+        self.kappa, self.tau, self.lr_fraction = self._schedule.at(step)
         number = step * self._schedule.draws + draw
         self.batch = self.batches[number]
         self.noise = GumbelNoise(self._seeds[number], self._device)

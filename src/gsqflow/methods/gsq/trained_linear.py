@@ -1,4 +1,4 @@
-"""One linear in training: the codes and scales of this process's share of its groups."""
+"""One linear in training, as in reference.py but quick, and sharded by groups over processes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -33,12 +33,11 @@ class LinearInit:
 
     unrounded: Unrounded
     grid: Grid
-    logit_rate: float
-    scale_rate: float
+    logit_lr: float
+    scale_lr: float
     prior: Prior = field(default_factory=Prior)
     relative: bool = True  # whether a scale's steps are in proportion to it
     signed: bool = True  # whether a scale may be negative
-    minimums_follow: bool = False  # whether a block's minimums grow and shrink with its scale
 
 
 @dataclass(frozen=True)
@@ -56,155 +55,168 @@ class Engine:
 class _GroupShard:
     """One process's groups of a tensor of the state."""
 
-    own: Tensor  # a view of `[planes, own groups, values]`
+    local: Tensor  # a view of `[planes, local groups, values]`
     shape: tuple[int, ...]  # of the whole, in a checkpoint
     process_group: ProcessGroup
     groups: int
-    mirrored: bool = False  # whether `own` is the second of two opposite planes
+    mirrored: bool = False  # whether `local` is the second of two opposite planes
 
     def gather(self) -> Tensor:
-        whole = self.process_group.gather(self.own.transpose(0, 1), self.groups)
+        whole = self.process_group.gather(self.local.transpose(0, 1), self.groups)
         whole = whole.transpose(0, 1).reshape(self.shape)
         return torch.cat([-whole, whole]) if self.mirrored else whole
 
     def restore(self, whole: Tensor) -> None:
         if self.mirrored:
             whole = (whole[1] - whole[0]) / 2
-        share = self.process_group.share(self.groups)
-        self.own.copy_(whole.reshape(len(self.own), self.groups, -1)[:, share.start : share.stop])
+        groups = self.process_group.share(self.groups)
+        by_group = whole.reshape(len(self.local), self.groups, -1)
+        self.local.copy_(by_group[:, groups.start : groups.stop])
 
 
 class TrainedLinear:
+    """Trains the codes and each group's scale.
+
+    In a GGUF type, a group is a block, whose sub-blocks have integer scales and minimums of their
+    own. Those stay as they are, so both grow and shrink with the block's scale.
+    """
+
     def __init__(
         self, initial: QuantizedWeight, linear: LinearInit, engine: Engine, first: int
     ) -> None:
+        """`first` is the number of the matrix's first weight within the block, for its noise."""
         self._initial, self._engine, self._process_group = initial, engine, engine.process_group
-        self._logit_rate, self._scale_rate = linear.logit_rate, linear.scale_rate
+        self._logit_lr, self._scale_lr = linear.logit_lr, linear.scale_lr
         self._groups = initial.scales.numel()
-        self._own = own = engine.process_group.share(self._groups)
-        self._size = size = initial.codes.numel() // self._groups
-        flat = slice(own.start * size, own.stop * size)
-        choices = initial_logits(
-            initial.codes, linear.unrounded, linear.grid, linear.prior, flat, engine.fused
+        self._group_size = initial.codes.numel() // self._groups
+        self._sub_block_size = initial.codes.numel() // initial.fine_scales.numel()
+        groups = engine.process_group.share(self._groups)
+        self._local_groups = len(groups)
+        weights = slice(groups.start * self._group_size, groups.stop * self._group_size)
+
+        # A code is the product of its factors. It has one, unless it is a mask times a sign.
+        factors = initial_logits(
+            initial.codes, linear.unrounded, linear.grid, linear.prior, weights, engine.fused
         )
-        kind = SAMPLERS[type(choices[0].candidates)][engine.fused]
-
-        def by_group(part: Tensor | None) -> Tensor | None:
-            if part is None:
-                return None
-            return part.reshape(self._groups, -1)[own.start : own.stop].float()
-
-        self._multipliers, self._floors = by_group(initial.multipliers), by_group(initial.floors)
-        self._lifts = None  # for each sub-block, if a code of zero stands for anything but zero
-        if initial.offsets is not None:
-            self._lifts = by_group(torch.zeros_like(initial.offsets) + initial.code_lift)
-        self._follow = linear.minimums_follow and self._floors is not None
-        self._fine_size = initial.codes.numel() // initial.fine_scales.numel()
-        place = Place(self._fine_size, initial.codes.numel(), own.start * size)
-        # The code is their product. There is one, or a mask and a sign.
+        sampler = SAMPLERS[type(factors[0].candidates)][engine.fused]
+        place = Place(self._sub_block_size, initial.codes.numel(), weights.start)
         self._factors = [
-            kind(logits, replace(place, first=first + n * FACTOR_NUMBERS), engine.state)
-            for n, logits in enumerate(choices)
+            sampler(logits, replace(place, first=first + number * FACTOR_NUMBERS), engine.state)
+            for number, logits in enumerate(factors)
         ]
-        scales = initial.scales.flatten()[own.start : own.stop]
+
+        def local(tensor: Tensor) -> Tensor:
+            return tensor.reshape(self._groups, -1)[groups.start : groups.stop].float()
+
+        scales = initial.scales.flatten()[groups.start : groups.stop]
         self._scales = LionParameter(scales, linear.relative, positive=not linear.signed)
-        if self._follow and self._floors is not None:
-            self._floors = self._floors / scales.unsqueeze(1)
         self._grad_scale: Tensor | None = None
+        # A weight is `scale * (sub_scale * (code + code_offset) - minimum)`.
+        self._sub_scales = self._code_offsets = self._minimums = None
+        if initial.multipliers is not None:
+            self._sub_scales = local(initial.multipliers)
+        if initial.offsets is not None:
+            self._code_offsets = local(torch.zeros_like(initial.offsets) + initial.code_lift)
+        if initial.floors is not None:
+            self._minimums = local(initial.floors) / scales.unsqueeze(1)
 
     def sample(self, step: Step) -> Tensor:
+        """Draw the whole matrix's soft weights."""
         scales = self._scales.value
-        if self._multipliers is not None:
-            scales = (scales.unsqueeze(1) * self._multipliers).flatten()
+        if self._sub_scales is not None:
+            scales = (scales.unsqueeze(1) * self._sub_scales).flatten()
         self._drawn_scales = scales
         if len(self._factors) == 1:
-            own = self._factors[0].sample(scales, step, self._engine.weights)
+            weights = self._factors[0].sample(scales, step, self._engine.weights)
         else:
             ones = torch.ones_like(scales)
-            self._soft = [each.sample(ones, step, torch.float32) for each in self._factors]
-            own = (self._soft[0] * self._soft[1] * scales.unsqueeze(1)).to(self._engine.weights)
-        if self._lifts is not None:
-            offsets = self._lifts * scales.view_as(self._lifts)
-            if self._floors is not None:
-                factor = self._scales.value.unsqueeze(1) if self._follow else 1.0
-                offsets = offsets - self._floors * factor
-            own = (own + offsets.view(-1, 1)).to(own.dtype)
-        return self._gathered(own)
+            self._soft = [factor.sample(ones, step, torch.float32) for factor in self._factors]
+            weights = (self._soft[0] * self._soft[1] * scales.unsqueeze(1)).to(self._engine.weights)
+        if self._code_offsets is not None:
+            offsets = self._code_offsets * scales.view_as(self._code_offsets)
+            if self._minimums is not None:
+                offsets = offsets - self._minimums * self._scales.value.unsqueeze(1)
+            weights = (weights + offsets.view(-1, 1)).to(weights.dtype)
+        return self._all_gather(weights)
 
-    def own_share(self, gradient: Tensor) -> Tensor:
+    def reduce_scatter(self, gradient: Tensor) -> Tensor:
         """Return the gradient, summed over all processes, for this process's groups."""
-        return self._process_group.sum_shares(gradient.reshape(self._groups, -1)).reshape(
-            -1, self._fine_size
-        )
+        local = self._process_group.sum_shares(gradient.reshape(self._groups, -1))
+        return local.reshape(-1, self._sub_block_size)
 
-    def update(self, own: Tensor, step: Step, rate_share: float | Tensor) -> None:
-        """Take a step, given the gradient of its only draw."""
+    def update(self, gradient: Tensor, step: Step, lr_fraction: float | Tensor) -> None:
+        """Take a step, given the gradient of its only draw, from `reduce_scatter`."""
         # Every factor gives the same gradient by the scales.
-        for factor, gradient in self._by_factor(own):
-            grad_scale = factor.update(gradient, self._drawn_scales, step, self._logit_rate)
-        self._scales.update(self._grad_stored_scale(grad_scale, own), rate_share * self._scale_rate)
+        for factor, grad_factor in self._by_factor(gradient):
+            grad_scale = factor.update(grad_factor, self._drawn_scales, step, self._logit_lr)
+        grad_scale = self._grad_group_scale(grad_scale, gradient)
+        self._scales.update(grad_scale, lr_fraction * self._scale_lr)
 
-    def accumulate(self, own: Tensor, step: Step) -> None:
+    def accumulate(self, gradient: Tensor, step: Step) -> None:
         """Add the gradient of one of a step's draws."""
-        for factor, gradient in self._by_factor(own):
-            grad_scale = factor.accumulate(gradient, self._drawn_scales, step)
-        grad_scale = self._grad_stored_scale(grad_scale, own)
+        for factor, grad_factor in self._by_factor(gradient):
+            grad_scale = factor.accumulate(grad_factor, self._drawn_scales, step)
+        grad_scale = self._grad_group_scale(grad_scale, gradient)
         self._grad_scale = grad_scale if self._grad_scale is None else self._grad_scale + grad_scale
 
     def apply(self, step: Step) -> None:
         """Take a step on the accumulated gradients."""
         assert self._grad_scale is not None
         for factor in self._factors:
-            factor.apply(step, self._logit_rate)
-        self._scales.update(self._grad_scale, step.rate_share * self._scale_rate)
+            factor.apply(step, self._logit_lr)
+        self._scales.update(self._grad_scale, step.lr_fraction * self._scale_lr)
         self._grad_scale = None
 
     def result(self) -> QuantizedWeight:
-        hard = reduce(torch.mul, (factor.hard() for factor in self._factors))
-        scales = self._process_group.gather(self._scales.value, self._groups).view_as(
-            self._initial.scales
-        )
-        scales = storable_scales(scales, self._initial.scales.dtype)
-        result = replace(self._initial, codes=self._gathered(hard), scales=scales)
-        if not self._follow or (min_scales := result.min_scales) is None:
+        """Return the hard codes, and the scales as they are stored."""
+        initial = self._initial
+        codes = reduce(torch.mul, (factor.hard() for factor in self._factors))
+        scales = self._process_group.gather(self._scales.value, self._groups)
+        scales = storable_scales(scales.view_as(initial.scales), initial.scales.dtype)
+        result = replace(initial, codes=self._all_gather(codes), scales=scales)
+        if initial.min_scales is None:
             return result
-        grown = min_scales.float() * (scales.float() / self._initial.scales.float())
-        return replace(result, min_scales=storable_scales(grown, min_scales.dtype))
+        grown = initial.min_scales.float() * (scales.float() / initial.scales.float())
+        return replace(result, min_scales=storable_scales(grown, initial.min_scales.dtype))
 
     def state(self) -> dict[str, Shard]:
         """Return what training changes, by the names that a checkpoint gives it."""
         shard = partial(_GroupShard, process_group=self._process_group, groups=self._groups)
         scales = {"change": self._scales.change, "momentum": self._scales.momentum}
         state: dict[str, Shard] = {
-            name: shard(each.view(1, len(each), 1), self._initial.scales.shape)
-            for name, each in scales.items()
+            name: shard(tensor.view(1, len(tensor), 1), self._initial.scales.shape)
+            for name, tensor in scales.items()
         }
         for prefix, codes in zip(("", "sign_"), self._factors, strict=False):
-            by_group = len(self._own), self._size // codes.vector
+            by_group = self._local_groups, self._group_size // codes.vector
             # The kernels hold both planes, and either path may resume the other's checkpoint.
             mirrored = isinstance(codes, PairCodes)
             for name, planes in (("logits", codes.logits), ("logit_momentum", codes.momentum)):
-                own = planes.unflatten(1, by_group)
-                state[prefix + name] = shard(own, (len(planes), -1), mirrored=mirrored)
+                local = planes.unflatten(1, by_group)
+                state[prefix + name] = shard(local, (len(planes), -1), mirrored=mirrored)
         return state
 
-    def _gathered(self, own: Tensor) -> Tensor:
-        whole = self._process_group.gather(own.view(-1, self._size), self._groups)
+    def _all_gather(self, local: Tensor) -> Tensor:
+        whole = self._process_group.gather(local.view(-1, self._group_size), self._groups)
         return whole.view(self._initial.codes.shape)
 
-    def _grad_stored_scale(self, grad_scale: Tensor, grad_weight: Tensor) -> Tensor:
-        """A K-quant's multipliers stay as they are, which keeps its block structure exact."""
-        if self._lifts is not None:
+    def _grad_group_scale(self, grad_scale: Tensor, grad_weight: Tensor) -> Tensor:
+        """Backpropagate from the sub-blocks' scales and offsets to their group's scale."""
+        if self._code_offsets is not None:
             grad_offsets = grad_weight.sum(-1)
-            grad_scale = grad_scale + self._lifts.flatten() * grad_offsets
-        if self._multipliers is not None:
-            grad_scale = (grad_scale.view_as(self._multipliers) * self._multipliers).sum(-1)
-        if self._follow and self._floors is not None:
-            grad_scale = grad_scale - (grad_offsets.view_as(self._floors) * self._floors).sum(-1)
+            grad_scale = grad_scale + self._code_offsets.flatten() * grad_offsets
+        if self._sub_scales is not None:
+            grad_scale = (grad_scale.view_as(self._sub_scales) * self._sub_scales).sum(-1)
+        if self._minimums is not None:
+            grad_scale = grad_scale - (grad_offsets.view_as(self._minimums) * self._minimums).sum(
+                -1
+            )
         return grad_scale
 
     def _by_factor(self, gradient: Tensor) -> Iterator[tuple[GumbelCodes, Tensor]]:
+        """Yield each factor with its gradient, by the product rule."""
         if len(self._factors) == 1:
             yield self._factors[0], gradient
         else:
-            yield from zip(self._factors, (gradient * x for x in self._soft[::-1]), strict=True)
+            grad_factors = (gradient * other for other in reversed(self._soft))
+            yield from zip(self._factors, grad_factors, strict=True)

@@ -19,11 +19,11 @@ from gsqflow.training.state import Shard, TrainState
 
 
 def _sum_of_squares(tensors: Iterable[Tensor]) -> Any:
-    return sum(torch.linalg.vector_norm(each, dtype=torch.float32) ** 2 for each in tensors)
+    return sum(torch.linalg.vector_norm(tensor, dtype=torch.float32) ** 2 for tensor in tensors)
 
 
 class BlockTrainer:
-    """Each process of a group takes a share of the batch, and holds a share of the state."""
+    """Trains a block. Each process takes a part of the batch, and holds a shard of the state."""
 
     def __init__(
         self,
@@ -35,7 +35,8 @@ class BlockTrainer:
     ) -> None:
         self._initial, self._objective = initial, objective
         self._schedule, self._engine = schedule, engine
-        firsts = accumulate((each.codes.numel() for each in initial.linears.values()), initial=0)
+        # The kernels draw a weight's noise by its number within the block.
+        firsts = accumulate((w.codes.numel() for w in initial.linears.values()), initial=0)
         self._linears = {
             name: TrainedLinear(weight, linears[name], engine, first)
             for (name, weight), first in zip(initial.linears.items(), firsts, strict=False)
@@ -78,6 +79,7 @@ class BlockTrainer:
         self.state.finish_step(self._loss)
 
     def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
+        """Record and return the losses of a soft draw and of the hard codes."""
         self._step.move_to(self.state.steps_done - 1)
         soft = mean_loss(self._objective, self._sample(), sequences)
         hard = mean_loss(self._objective, self.result().parameters(), sequences)
@@ -98,46 +100,53 @@ class BlockTrainer:
         return weights | {name: norm.value for name, norm in self._norms.items()}
 
     def _compute(self) -> None:
+        """Draw weights, backpropagate the loss to them, and update logits, scales and norms."""
         step, draws = self._step, self._schedule.draws
-        # A recorded step would keep a plain number for ever.
-        rate_share = step.values[2] if self._engine.fused else step.rate_share
+        # A CUDA graph would keep a plain number for ever.
+        lr_fraction = step.values[2] if self._engine.fused else step.lr_fraction
         self._loss.zero_()
         grad_norms: Parameters = {}
         for draw in range(draws):
             if draw:
                 step.move_to(self.state.steps_done, draw)
-            for name, gradient in self._own_gradients():
+            for name, gradient in self._local_gradients():
                 if name in self._norms:
                     grad_norms[name] = grad_norms[name] + gradient if draw else gradient
                 elif draws == 1:
-                    self._linears[name].update(gradient, step, rate_share)
+                    self._linears[name].update(gradient, step, lr_fraction)
                 else:
                     self._linears[name].accumulate(gradient, step)
         if draws > 1:
             for linear in self._linears.values():
                 linear.apply(step)
         for name, norm in self._norms.items():
-            norm.update(grad_norms[name], rate_share * self._schedule.norm_rate)
+            norm.update(grad_norms[name], lr_fraction * self._schedule.norm_lr)
         self._engine.process_group.sum(self._loss)
 
-    def _own_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """Draw weights, and yield the summed gradients for what this process trains."""
-        process_group, found = self._engine.process_group, self._gradients(self._sample())
-        norms = {name: process_group.sum(found.pop(name)) for name in self._norms}
-        shares = (
-            (n, each.own_share(found.pop(f"{n}.weight"))) for n, each in self._linears.items()
+    def _local_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """Draw weights, and yield the summed and clipped gradients for this process's shard."""
+        process_group = self._engine.process_group
+        gradients = self._gradients(self._sample())
+        norms = {name: process_group.sum(gradients.pop(name)) for name in self._norms}
+        # Lazily, so that each whole gradient is freed before the next is reduced.
+        shards = (
+            (name, linear.reduce_scatter(gradients.pop(f"{name}.weight")))
+            for name, linear in self._linears.items()
         )
         if self._schedule.clip is None:
-            yield from chain(shares, norms.items())
+            yield from chain(shards, norms.items())
             return
-        own = dict(shares)
-        total = process_group.sum(_sum_of_squares(own.values())) + _sum_of_squares(norms.values())
-        # A draw's gradient is its part of the batch's mean, so the limit is shared out too.
-        factor = (self._schedule.clip / self._schedule.draws / total.sqrt()).clamp_max(1)
-        yield from ((name, gradient * factor) for name, gradient in (own | norms).items())
+        linears = dict(shards)
+        squared_norm = process_group.sum(_sum_of_squares(linears.values()))
+        squared_norm = squared_norm + _sum_of_squares(norms.values())
+        # A draw's gradient is its part of the batch's mean, so the limit is divided too.
+        factor = (self._schedule.clip / self._schedule.draws / squared_norm.sqrt()).clamp_max(1)
+        yield from ((name, gradient * factor) for name, gradient in (linears | norms).items())
 
     def _gradients(self, parameters: Parameters) -> Parameters:
-        step, leaves = self._step, [each.requires_grad_() for each in parameters.values()]
+        """Return the gradient of this process's part of the loss, one micro-batch at a time."""
+        step = self._step
+        leaves = [parameter.requires_grad_() for parameter in parameters.values()]
         # A sum is taken in float32. A lone gradient can stay in the weights' type.
         summed = (
             len(step.batch) > self._objective.micro_batch or self._engine.process_group.size > 1
@@ -147,15 +156,15 @@ class BlockTrainer:
             self._objective, parameters, step.batch, step.batch_on_device, self._schedule.batch
         ):
             self._loss += term.detach()
-            found = (
-                torch.autograd.grad(term, leaves, allow_unused=True) if term.requires_grad else ()
-            )
-            for name, gradient in zip(parameters, found, strict=False):
+            if not term.requires_grad:  # no token was routed to these experts
+                continue
+            gradients = torch.autograd.grad(term, leaves, allow_unused=True)
+            for name, gradient in zip(parameters, gradients, strict=True):
                 if gradient is not None and name in sums:
                     sums[name] += gradient
                 elif gradient is not None:
                     sums[name] = gradient.float().contiguous() if summed else gradient
-            del found  # or they would last through the next pass
+            del gradients  # or they would last through the next pass
         return {
             name: sums[name] if name in sums else torch.zeros_like(leaf, dtype=torch.float32)
             for name, leaf in parameters.items()

@@ -10,18 +10,18 @@ from gsqflow.formats.weight import storable_scales
 
 ROTATIONS, POWER_ITERATIONS = 30, 10
 EPSILON = 1e-12
-DAMPING = 0.1  # of the inputs' powers, as a share of their mean
+DAMPING = 0.1  # of the inputs' powers, as a fraction of their mean
 
 
 def factorize_weight(weight: Tensor, input_power: Tensor, rank: int, paths: int) -> Factors:
     """Fit one path after another, with each column's error weighted by its input's power."""
-    loudness = (input_power / input_power.mean().clamp_min(EPSILON) + DAMPING).sqrt()
-    left_over, found = weight.float() * loudness, []
+    column_weights = (input_power / input_power.mean().clamp_min(EPSILON) + DAMPING).sqrt()
+    residual, fitted = weight.float() * column_weights, []
     for _ in range(paths):
-        found.append(_path(left_over, rank))
-        left_over = left_over - found[-1].dequantize()
-    joined = Factors(*map(torch.cat, zip(*(vars(each).values() for each in found), strict=True)))
-    joined = replace(joined, columns=joined.columns / loudness)
+        fitted.append(_path(residual, rank))
+        residual = residual - fitted[-1].dequantize()
+    joined = Factors(*map(torch.cat, zip(*(vars(path).values() for path in fitted), strict=True)))
+    joined = replace(joined, columns=joined.columns / column_weights)
     return replace(joined, **{n: storable_scales(getattr(joined, n), SCALE_TYPE) for n in SCALES})
 
 

@@ -42,13 +42,13 @@ def train_factors(
     seed: int,
     runtime: Runtime,
 ) -> Outcome[Factors]:
-    """LittleBit takes its budget, rates and loss from the `gumbel` section."""
-    latent_rate, scale_rate = settings.logit_rate, settings.scale_rate
-    assert latent_rate and scale_rate
+    """Train a layer's factors, with the steps, learning rates and loss of the `gumbel` section."""
+    latent_lr, scale_lr = settings.logit_rate, settings.scale_rate
+    assert latent_lr and scale_lr
     schedule = Schedule(
         steps=settings.steps,
         batch=settings.batch,
-        norm_rate=scale_rate,
+        norm_lr=scale_lr,
         sequences=problem.held_out.start,
         seed=seed,
         decay=settings.decay,
@@ -60,9 +60,7 @@ def train_factors(
     def make_trainer(objective: Objective, _: Tuning) -> FactorTrainer:
         initial, process_group = problem.initial, runtime.process_group
         trained = initial if settings.train_norms else QuantizedBlock(initial.linears, {})
-        return FactorTrainer(
-            trained, sign_gradient, latent_rate, objective, schedule, process_group
-        )
+        return FactorTrainer(trained, sign_gradient, latent_lr, objective, schedule, process_group)
 
     # Each call swaps the linears' code, which a compiled block wouldn't follow.
     uncompiled = replace(runtime, cuda=runtime.cuda.model_copy(update={"compile": False}))

@@ -16,13 +16,13 @@ from gsqflow.training.state import TrainState
 
 
 class FactorTrainer:
-    """Each process of a group takes a share of the batch, and holds all of the small state."""
+    """Trains a block. Each process takes a part of the batch, and holds all of the small state."""
 
     def __init__(
         self,
         initial: QuantizedBlock[Factors],
         sign_gradient: str,
-        latent_rate: float,
+        latent_lr: float,
         objective: Objective,
         schedule: Schedule,
         process_group: ProcessGroup,
@@ -40,7 +40,7 @@ class FactorTrainer:
             name: tensors[name].float() for name in tensors if name not in self._latents
         }
         self._gains = {n: torch.zeros_like(t).requires_grad_() for n, t in self._scaled.items()}
-        self._adam = Adam([(latent_rate, self._latents), (schedule.norm_rate, self._gains)])
+        self._adam = Adam([(latent_lr, self._latents), (schedule.norm_lr, self._gains)])
         self._batches = schedule.batches(process_group)
         self._device = next(iter(tensors.values())).device
         validations = torch.zeros(0, 3)  # as a Gumbel trainer's, but no loss is soft here
@@ -57,16 +57,16 @@ class FactorTrainer:
     def step(self) -> None:
         batch, parameters = self._batches[self.state.steps_done], self._parameters()
         # The factors are built once, however many micro-batches there are.
-        leaves = {name: each.detach().requires_grad_() for name, each in parameters.items()}
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in parameters.items()}
         on_device = torch.tensor(batch, dtype=torch.long, device=self._device)
         loss = torch.zeros((), device=self._device)
         for term in loss_terms(self._objective, leaves, batch, on_device, self._schedule.batch):
             term.backward()
             loss += term.detach()
-        found = (torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values())
-        gradients = [self._process_group.sum(gradient.contiguous()) for gradient in found]
+        local = (torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values())
+        gradients = [self._process_group.sum(gradient.contiguous()) for gradient in local]
         torch.autograd.backward(list(parameters.values()), gradients)
-        self._adam.step(self._schedule.rate_share(self.state.steps_done), self._schedule.clip)
+        self._adam.step(self._schedule.lr_fraction(self.state.steps_done), self._schedule.clip)
         self.state.finish_step(self._process_group.sum(loss))
 
     def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
@@ -79,7 +79,7 @@ class FactorTrainer:
         block = self._block(self._latents)
         norms = {n: block.norms[n].to(norm.dtype) for n, norm in self._initial.norms.items()}
         return QuantizedBlock(
-            {name: each.hardened() for name, each in block.linears.items()}, norms
+            {name: factors.hardened() for name, factors in block.linears.items()}, norms
         )
 
     def _block(self, signs: dict[str, Tensor]) -> QuantizedBlock[Factors]:
@@ -90,4 +90,4 @@ class FactorTrainer:
         signs = {n: trainable_signs(t, self._sign_gradient) for n, t in self._latents.items()}
         block = self._block(signs)
         thin = (factors.thin_parameters(name) for name, factors in block.linears.items())
-        return block.norms | {name: tensor for own in thin for name, tensor in own.items()}
+        return block.norms | {name: tensor for pair in thin for name, tensor in pair.items()}

@@ -22,8 +22,8 @@ def own_batches(
     All processes take part in each pass, so one that has no items left repeats the first.
     """
     for start in range(0, len(items), size * process_group.size):
-        own = items[start + size * process_group.rank :][:size]
-        yield own or items[:1], bool(own)
+        batch = items[start + size * process_group.rank :][:size]
+        yield batch or items[:1], bool(batch)
 
 
 @torch.no_grad()
@@ -34,7 +34,7 @@ def replies(
     length: int,
     process_group: ProcessGroup = SINGLE_PROCESS,
 ) -> list[str]:
-    """Each ends with an end token, or where it and its question have `length` tokens."""
+    """Return a reply to each question, up to an end token or to `length` tokens in all."""
     prompts, ends = encoder.prompts(questions), end_tokens(encoder.tokenizer)
     limit = length + len(encoder.reasoning.thoughts)
     device = model.get_input_embeddings().weight.device
@@ -53,4 +53,4 @@ def replies(
                 written[row].append(token)
             if token in ends or len(prompts[row]) + len(written[row]) >= limit:
                 writing.discard(row)
-    return [encoder.tokenizer.decode(each, skip_special_tokens=True) for each in written]
+    return [encoder.tokenizer.decode(reply, skip_special_tokens=True) for reply in written]

@@ -13,7 +13,7 @@ WORDS = tuple(map("".join, product(ONSETS, ENDINGS)))
 
 
 def graph_examples(settings: Graphs, seed: int) -> Iterator[Example]:
-    """Yield them without end, each about a graph of its own.
+    """Yield examples without end, each about a graph of its own.
 
     A graph's chains are equally long and its facts are shuffled, so only following the
     question's chain tells which end is the answer.

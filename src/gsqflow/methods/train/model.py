@@ -21,7 +21,7 @@ from gsqflow.training.whole_model import sharding, whole
 
 @torch.no_grad()
 def add_latent_tokens(model: Any, tokenizer: Any) -> None:
-    """They start as a prompt's last token, behind which the model has learnt to reason."""
+    """Add the latent tokens as copies of a prompt's last one, after which the model reasons."""
     like = Encoder(tokenizer, Reasoning()).prompts(["?"])[0][-1]
     rows = model.get_input_embeddings().num_embeddings
     tokenizer.add_tokens(list(LATENT_TOKENS), special_tokens=True)
@@ -74,12 +74,12 @@ class TrainedModel:
             shutil.copyfile(path, copy)
 
     def _gathered(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Tied parameters stay one tensor, which is then stored once."""
-        found: dict[Tensor, Tensor] = {}
+        """Return the weights on rank 0. Tied ones stay one tensor, which is then stored once."""
+        on_host: dict[Tensor, Tensor] = {}
         for parameter in dict.fromkeys(self._parameters.values()):
             gathered = whole(parameter.detach())
             if self._process_group.is_rank_zero:
-                found[parameter] = gathered.to("cpu", dtype)
+                on_host[parameter] = gathered.to("cpu", dtype)
         stored = self._model.state_dict()
-        buffers = {name: each.cpu() for name, each in self._model.named_buffers() if name in stored}
-        return buffers | {name: found[p] for name, p in self._parameters.items() if p in found}
+        buffers = {name: b.cpu() for name, b in self._model.named_buffers() if name in stored}
+        return buffers | {name: on_host[p] for name, p in self._parameters.items() if p in on_host}

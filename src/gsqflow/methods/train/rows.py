@@ -29,7 +29,7 @@ class Row:
 
     @property
     def labelled(self) -> int:
-        """Nothing predicts the first token."""
+        """The number of labels that count. Nothing predicts the first token."""
         return len(self.labels) - 1 - self.labels[1:].count(NO_LABEL)
 
     def padded(self, length: int) -> np.ndarray:
@@ -63,7 +63,7 @@ class Batch:
         return cls(*(torch.from_numpy(each).to(device) for each in (tokens, labels, mask)))
 
     def inputs(self) -> dict[str, Tensor]:
-        """Padding is hidden, and takes no positions."""
+        """Return the model's arguments, in which padding is hidden and takes no positions."""
         if self.mask.all():
             return {"input_ids": self.tokens}
         positions = (self.mask.cumsum(1) - 1).clamp_min(0)
@@ -96,9 +96,9 @@ class Encoder:
 
     @cached_property
     def _end(self) -> int:
-        """A template may end an answer with another token than the one that ends a text."""
-        own = Turns(self.tokenizer).end_token() if self.tokenizer.chat_template else None
-        if (end := self.tokenizer.eos_token_id if own is None else own) is None:
+        """The token that ends an answer, which under a template may not be that of a text."""
+        of_turn = Turns(self.tokenizer).end_token() if self.tokenizer.chat_template else None
+        if (end := self.tokenizer.eos_token_id if of_turn is None else of_turn) is None:
             raise GsqflowError("The tokenizer has no end token, with which an answer could end.")
         return end
 

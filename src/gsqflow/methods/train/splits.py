@@ -31,7 +31,7 @@ class Splits:
 
 
 def fitting(examples: Iterable[Example], encoder: Encoder, length: int, rows: int) -> list[Example]:
-    """Return those of up to `length` tokens. `rows` are the embedding's."""
+    """Return the examples of up to `length` tokens. `rows` are the embedding's."""
     kept, total, remaining = list[Example](), 0, iter(examples)
     while some := list(islice(remaining, ENCODED_AT_ONCE)):
         encoded, total = encoder.rows(some), total + len(some)
@@ -48,7 +48,7 @@ def fitting(examples: Iterable[Example], encoder: Encoder, length: int, rows: in
 def split_examples(
     examples: Sequence[Example], most: int, held_out: int, test: int, seed: int
 ) -> Splits:
-    """No question is in two of the splits. Training gets `most` examples, if there are so many."""
+    """Split the examples so that no question is in two splits. Training gets up to `most`."""
     shuffled = [examples[n] for n in np.random.default_rng(seed).permutation(len(examples))]
     distinct = list({example.question: example for example in shuffled}.values())
     if len(distinct) < 3:
@@ -65,7 +65,7 @@ def split_examples(
 
 
 def text_rows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Iterator[Row]:
-    """Text is cut into windows. A conversation is a row of its own, however long it is."""
+    """Yield a row for each window of text, and for each conversation however long it is."""
     turns = cache(partial(Turns, tokenizer))
     for is_chat, group in groupby(passages, lambda passage: passage.is_chat):
         if not is_chat:
@@ -77,6 +77,6 @@ def text_rows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Itera
             yield Row(tokens, np.where(skipped, NO_LABEL, tokens).tolist())
 
 
-def held_out_count(found: int, wanted: int) -> int:
-    """Of a source that is too short, most must be left to train on."""
-    return min(wanted, max(1, int(MOST_SET_ASIDE * found)))
+def held_out_count(available: int, wanted: int) -> int:
+    """Return how many to set aside of a short source, most of which must be left to train on."""
+    return min(wanted, max(1, int(MOST_SET_ASIDE * available)))

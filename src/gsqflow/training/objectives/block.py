@@ -75,16 +75,16 @@ class BlockObjective:
             f"{name}.weight": self._block.linears[name].weight.to(dtype) for name in trained
         }
         parameters = {
-            n: each.detach().requires_grad_()
-            for n, each in (parameters | self._block.norms).items()
+            name: tensor.detach().requires_grad_()
+            for name, tensor in (parameters | self._block.norms).items()
         }
         saved: dict[int, int] = {}
 
-        def note(tensor: Tensor) -> Tensor:
+        def record(tensor: Tensor) -> Tensor:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda each: each):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(record, lambda x: x):
             self(parameters, [sequence], torch.tensor([sequence], device=self._device))
         for weight in (self._constants | parameters).values():
             saved.pop(weight.untyped_storage().data_ptr(), None)

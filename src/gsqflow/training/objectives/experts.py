@@ -23,9 +23,9 @@ ROUTING = ("chosen", "gates")  # these stay on the host, which sorts the tokens 
 
 
 class ExpertObjective:
-    """A sequence's targets are computed as it enters the pool, or without one all at the start.
+    """Computes a sequence's targets as it enters the pool, or without a pool all at the start.
 
-    Then sequences stay on the device for as long as there is room, and the rest go to disk.
+    In that case sequences stay on the device for as long as there is room, and the rest go to disk.
     """
 
     is_static = False  # the number of tokens differs from step to step
@@ -87,8 +87,8 @@ class ExpertObjective:
     def _read(self, sequences: Sequence[int]) -> Tensors:
         if not (examples := list(filter(None, map(self._pool.take, sequences)))):
             return {}
-        chosen, gates = (torch.cat([each[name] for each in examples]) for name in ROUTING)
-        rows = numbered({name: each[name] for name in ROWS} for each in examples)
+        chosen, gates = (torch.cat([example[name] for example in examples]) for name in ROUTING)
+        rows = numbered({name: example[name] for name in ROWS} for example in examples)
         return vars(Dispatch.of(chosen, gates, self._numbers)) | rows
 
     def _compute_all(self, workspace: Workspace) -> None:
@@ -96,14 +96,14 @@ class ExpertObjective:
         for sequence, example in self._examples(workspace.sequences):
             room -= sum(example[name].nbytes for name in ROWS)
             if room >= 0:
-                self._held[sequence] = {name: each.clone() for name, each in example.items()}
+                self._held[sequence] = {name: part.clone() for name, part in example.items()}
             else:
                 save_tensors(self._path(sequence), example)
                 self._stored.add(sequence)
         self._originals.clear()
 
     def _computed(self, sequence: int) -> Tensors:
-        """Return nothing for a sequence that has no tokens for this shard."""
+        """Return a sequence's rows, or nothing if it has no tokens for this shard."""
         if sequence in self._stored:
             return load_tensors(self._path(sequence))
         return self._held.get(sequence, {})
@@ -123,6 +123,6 @@ class ExpertObjective:
                 minlength=len(batch.sequences)
             )
             parts = zip(*(tensor.split(counts.tolist()) for tensor in tensors), strict=True)
-            for sequence, own in zip(batch.sequences, parts, strict=True):
-                if len(own[0]):
-                    yield sequence, dict(zip((*ROWS, *ROUTING), own, strict=True))
+            for sequence, example in zip(batch.sequences, parts, strict=True):
+                if len(example[0]):
+                    yield sequence, dict(zip((*ROWS, *ROUTING), example, strict=True))

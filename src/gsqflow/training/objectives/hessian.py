@@ -1,4 +1,4 @@
-"""The error of some linears' own outputs, which their Hessians give without any windows."""
+"""The error of some linears' outputs, which their Hessians give without any windows."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class HessianObjective:
         return "on Hessians alone"
 
     def expect(self, batches: Iterable[Sequence[int]]) -> None:
-        """Nothing: there is no data to load."""
+        """Do nothing, as there is no data to load."""
 
     def __call__(
         self, parameters: dict[str, Tensor], sequences: Sequence[int], on_device: Tensor
@@ -40,6 +40,6 @@ class HessianObjective:
         errors = []
         for name, target in self._targets.items():
             hessian = target.hessian if sequences[0] < self._training else target.held_out_hessian
-            miss = parameters[f"{name}.weight"].float() - target.weight
-            errors.append(((miss @ hessian) * miss).sum(1))
+            error = parameters[f"{name}.weight"].float() - target.weight
+            errors.append(((error @ hessian) * error).sum(1))
         return torch.cat(errors).mean()
