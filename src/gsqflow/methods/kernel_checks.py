@@ -55,7 +55,7 @@ def _stepped(
     start = LinearInit(Unrounded(solved.unrounded, solved.metric), weight_format.grid, 1e-2, 1e-2)
     linear = TrainedLinear(solved.weight, start, Engine(fused), 0)
     before = linear.sample(step)
-    linear.update(linear.own_share(gradient), step, 1.0)
+    linear.update(linear.reduce_scatter(gradient), step, 1.0)
     return before, linear.sample(step) - before
 
 
