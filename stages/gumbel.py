@@ -120,7 +120,7 @@ def references(
 def hessian_objective(
     settings: GumbelSettings, io: JobIO, block: Block, formats: dict[str, CodeFormat]
 ) -> BuildObjective:
-    """Aim at what GPTQ did, under the Hessians of the training and of the held-out windows."""
+    """Aim at the targets of GPTQ, under the Hessians of the training and held-out windows."""
     stream = io.inputs["activations"].activations().quantized
     batches = stream.batches(settings.calibration.held_out_windows, block.layer)
     statistics = input_statistics(block, formats, batches, io.device, settings.limit_outliers)

@@ -125,7 +125,7 @@ class ReferenceLinear:
 
     def state(self) -> dict[str, Tensor]:
         """Return what a checkpoint holds: the parameters and their momenta."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for number, parameter in enumerate([*self.logits, self.scale_change]):
             momentum = self.optimizer.state[parameter].setdefault(
                 "exp_avg", torch.zeros_like(parameter)
