@@ -1,6 +1,5 @@
-"""File operations that survive crashes and other processes."""
+"""Opening a user's text, and file operations that survive crashes and other processes."""
 
-import codecs
 import errno
 import fcntl
 import gzip
@@ -20,13 +19,6 @@ from gsqflow.errors import GsqflowError
 
 logger = logging.getLogger(__name__)
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 
 class Readable(Protocol):
     """A local file's path, or a file on the hub."""
@@ -39,31 +31,29 @@ class Readable(Protocol):
 
 @contextmanager
 def open_text(path: Readable) -> Iterator[TextIO]:
-    """Open a user's text file, gzipped or not: UTF-8, or whatever its byte-order mark says."""
+    """Open a user's text file, gzipped or not, as UTF-8, UTF-16 or UTF-32."""
     try:
         with path.open("rb") as stored:
             raw = gzip.open(stored) if path.name.lower().endswith(".gz") else stored  # noqa: SIM115
-            head = raw.read(4)
-            raw.seek(0)
-            marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
-            encoding = next(marked, "utf-8-sig")
-            if encoding == "utf-8-sig" and b"\0" in head:
-                raise _not_text(path, 1)
-            file = io.TextIOWrapper(raw, encoding)
+            # This goes by the byte-order mark, and serves any text as well as JSON.
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.read(4)))
+            file.seek(0)
             try:
                 yield file
             except UnicodeDecodeError as error:
-                file.seek(0)
-                file.reconfigure(errors="replace")
-                lines = (number for number, text in enumerate(file, 1) if "\ufffd" in text)
-                raise _not_text(path, next(lines, 1)) from error
+                raise GsqflowError(
+                    f"{path}, line {_first_undecodable_line(file)}: this is not "
+                    f"{error.encoding.upper()} text. Save the file as UTF-8."
+                ) from error
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise GsqflowError(f"Can't read {path}: {reason}.") from error
 
 
-def _not_text(path: Readable, line: int) -> GsqflowError:
-    return GsqflowError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+def _first_undecodable_line(file: io.TextIOWrapper) -> int:
+    file.seek(0)
+    file.reconfigure(errors="replace")
+    return next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
 
 
 def file_digest(path: Path) -> str:

@@ -1,6 +1,7 @@
 """Parsing a user's JSON, within the limit on nesting."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ class Number(float):
 
 
 def parse_json(text: str | bytes, with_digits: bool = False) -> Any:
-    """Raises a ValueError that gives the reason."""
+    """Parse one JSON value, or raise a ValueError that gives the reason."""
     try:
         value = json.loads(text, parse_float=Number if with_digits else None)
     except RecursionError:
@@ -31,11 +32,16 @@ def parse_json(text: str | bytes, with_digits: bool = False) -> Any:
         raise ValueError(error.msg) from error
     level = [value]
     for _ in range(limits.NESTING):
-        outer = (each for each in level if isinstance(each, dict | list))
-        level = [v for each in outer for v in (each.values() if isinstance(each, dict) else each)]
+        level = [child for parent in level for child in _children(parent)]
         if not level:
             return value
     raise ValueError(TOO_DEEP)
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

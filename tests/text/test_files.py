@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import re
 
 import pyarrow
 import pytest
@@ -26,9 +27,11 @@ def documents(seed=0):
     return ["x" + "".join(source.choices('a é\n\u2028"😀,;\t[]{}\\', k=30)) for _ in range(10)]
 
 
-def as_table(rows, delimiter):
+def as_table(rows, delimiter, quoting=csv.QUOTE_MINIMAL):
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), delimiter=delimiter, lineterminator="\n")
+    writer = csv.DictWriter(
+        text, list(rows[0]), delimiter=delimiter, lineterminator="\n", quoting=quoting
+    )
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
@@ -47,7 +50,8 @@ WRITERS = {
     "é;.csv": lambda rows: "\n;\n" + as_table(rows, ";") + ";\n",
     "excel.csv": lambda rows: "sep=|\n" + as_table(rows, "|"),
     "one.csv": lambda rows: as_table([{"Text": row["body"]} for row in rows], ","),
-    "a.tsv.gz": lambda rows: as_table(rows, "\t"),
+    # With two columns, a text that has a tab on its second line would look like two rows.
+    "a.tsv.gz": lambda rows: as_table([{"n": 0} | row for row in rows], "\t"),
 }
 
 
@@ -78,25 +82,28 @@ def test_a_conversation_is_found_in_a_cell_of_any_column(tmp_path):
     assert texts(tmp_path / "a.csv", "log") == [str(turns)]
 
 
-@pytest.mark.parametrize(
-    ("name", "header", "rows"),
-    [
-        ("train.csv", "text", ["Prices fell, then rose", "NA", "null", "007"]),
-        ("a.csv", "text", ['"Stop," she said.', '"Unclosed', 'a "b" c', '"Go" or "stay"']),
-        ("a.tsv", "text", ['"Opening words', "the middle", 'a screen of 15"']),
-        ("a.tsv", "id\ttext", ['"Opening words', "the middle", 'a screen of 15"', '"Stop," she']),
-    ],
-)
-def test_quotes_that_people_type_stay_text(name, header, rows, tmp_path):
-    lines = [f"{n}\t{row}" if "\t" in header else row for n, row in enumerate(rows)]
-    (tmp_path / name).write_text("\n".join([header, *lines]))
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_table_of_one_column_keeps_its_cells_as_they_stand(name, tmp_path):
+    rows = ["Prices fell, then rose", "NA", "null", "007", 'a "b" c', 'a screen of 15"', " a; b"]
+    (tmp_path / name).write_text("\n".join(["text", *rows]))
     assert texts(tmp_path / name) == rows
 
 
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_the_header_shows_the_delimiter(name, delimiter, tmp_path):
+    rows = [{"the user's name, in full": "a", "text": "b, c; d", "the user's town": "e"}]
+    (tmp_path / name).write_text(as_table(rows, delimiter, csv.QUOTE_ALL))
+    assert texts(tmp_path / name) == ["b, c; d"]
+    rows = [{"user's name": "a", "text": "b, c; d", "user's town": "e"}]
+    (tmp_path / name).write_text(as_table(rows, delimiter))
+    assert [row for _, row in read_records(tmp_path / name)] == rows
+
+
 @pytest.mark.parametrize("delimiter", ",;\t")
-def test_random_tables_come_back_as_a_library_wrote_them(delimiter, tmp_path, caplog):
+def test_random_tables_come_back_as_a_library_wrote_them(delimiter, tmp_path):
     source, path = random.Random(0), tmp_path / ("a.tsv" if delimiter == "\t" else "a.csv")
-    warned = 0
+    refused = 0
     for _ in range(300):
         names = ["text", "b", "c"][: source.randint(1, 3)]
         rows = [
@@ -109,15 +116,12 @@ def test_random_tables_come_back_as_a_library_wrote_them(delimiter, tmp_path, ca
         path.write_text(
             as_table(rows, delimiter if len(names) > 1 else "\t" if delimiter == "\t" else ",")
         )
-        caplog.clear()
         try:
-            found = [record for _, record in read_records(path)]
-        except GsqflowError:
-            found = None
-        # Only a TSV can be read in two ways, and then it never passes in silence.
-        warned += bool(caplog.text)
-        assert found == rows or (delimiter == "\t" and "are read as rows" in caplog.text)
-    assert warned < 90
+            assert [record for _, record in read_records(path)] == rows
+        except GsqflowError as error:  # only a TSV can be read in two ways
+            assert delimiter == "\t" and "several rows with stray quotes" in str(error)
+            refused += 1
+    assert refused < 90
 
 
 def test_a_repeated_column_name_hides_no_column(tmp_path):
@@ -127,14 +131,20 @@ def test_a_repeated_column_name_hides_no_column(tmp_path):
     ]
 
 
-def test_random_tables_without_quoting_keep_every_row(tmp_path):
+def test_random_tables_without_quoting_keep_every_row_or_are_refused(tmp_path):
     source, path = random.Random(0), tmp_path / "a.tsv"
     pieces = ["word", '"word', 'word"', '"a," b', "a, b", "NA"]
+    read = 0
     for _ in range(500):
         names = ["text", "b", "c"][: source.randint(1, 3)]
         rows = [[source.choice(pieces) for _ in names] for _ in range(6)]
         path.write_text("\n".join("\t".join(row) for row in [names, *rows]))
-        assert [list(record.values()) for _, record in read_records(path)] == rows
+        try:
+            assert [list(record.values()) for _, record in read_records(path)] == rows
+            read += 1
+        except GsqflowError as error:
+            assert re.search(r"a\.tsv, line \d: .*quote.* \.jsonl", str(error))
+    assert read
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "wrapped.json", "a.csv"])
@@ -196,6 +206,11 @@ FINE = b'{"text": "fine"}\n'
             "line 4: 3 cells, where the header on line 1 has 2",
         ),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is unbalanced"),
+        ("a.csv", b'text\na\n"Stop," she said.', "line 3: a quote is unbalanced.* double the"),
+        ("a.tsv", b'id\ttext\n1\t"Go\n2\ta\n3\t15"', "line 2: this could be one quoted cell"),
+        ("a.tsv", b'text\n"Go\na\n15"', "line 2: this could be one quoted cell"),
+        ("a.json", FINE + b'{"text": "a", "n": NaN}', "record 2: .* name the file .jsonl"),
+        ("a.json", b'{"data": ["a"], "text": "b"}', 'could be in "data" or in "text"'),
         ("a.csv", b"My export\nid,text\n1,a\n", "first row must be its header"),
         ("a.csv", b"```csv\nid,text\n1,a\n```\n", "first row must be its header"),
         ("a.parquet", FINE, "is not a readable Parquet file"),

@@ -22,9 +22,9 @@ def is_within_limits(value: Any) -> bool:
     """Check parsed values or YAML's nodes, level by level, since aliases may form a loop."""
     level, count = [value], 0
     for _ in range(limits.NESTING):
-        outer, level = level, []
-        for each in outer:
-            level += _children(each)
+        parents, level = level, []
+        for parent in parents:
+            level += _children(parent)
             if count + len(level) > limits.YAML_VALUES:
                 return False
         if not level:
@@ -42,7 +42,21 @@ def _children(value: Any) -> list[Any]:
     return list(inner) if isinstance(inner, list | tuple) else []
 
 
-class _Loader(yaml.SafeLoader):
+class _WithinLimits(yaml.composer.Composer):
+    """Refuses a document before its aliases are spelled out, which could take for ever."""
+
+    def compose_document(self) -> yaml.Node | None:
+        with suppress(RecursionError):
+            if is_within_limits(node := super().compose_document()):
+                return node
+        raise ValueError(TOO_MUCH)
+
+
+class _AnyTagsLoader(_WithinLimits, yaml.BaseLoader):
+    """Passes over tags, and leaves every value as text."""
+
+
+class _Loader(_WithinLimits, yaml.SafeLoader):
     """YAML without its surprises: a repeated key winning, or 007, 1.10 and `no` losing their text.
 
     Such values stay text, which the config's own types then read as what the key takes.
@@ -82,19 +96,8 @@ def number_or_text(text: str) -> int | float | str:
     return text
 
 
-def _parse(text: str, loader_type: Any) -> Any:
-    loader = loader_type(text)
-    try:
-        node = loader.get_single_node()
-    except RecursionError:
-        raise ValueError(TOO_MUCH) from None
-    if not is_within_limits(node):
-        raise ValueError(TOO_MUCH)
-    return node and loader.construct_document(node)
-
-
 def read_yaml(path: Path, any_tags: bool = False) -> Mapping[str, Any]:
-    """With `any_tags`, another program's own tags are passed over, and all values are text."""
+    """Return a file's keys and values. `any_tags` is for another program's file, as lm-eval's."""
     try:
         with open_text(path) as file:
             text = file.read(limits.YAML_CHARACTERS + 1)
@@ -105,7 +108,7 @@ def read_yaml(path: Path, any_tags: bool = False) -> Mapping[str, Any]:
         if pasted and not any_tags:
             line = text.count("\n", 0, pasted.end()) + 1
             raise GsqflowError(f"{path}, line {line}: retype the no-break space as a plain one.")
-        values = _parse(text, yaml.BaseLoader if any_tags else _Loader)
+        values = yaml.load(text, _AnyTagsLoader if any_tags else _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         starred = "alias" in f"{error.context} {error.problem}"
@@ -123,7 +126,7 @@ def front_matter(card: Path) -> Mapping[str, Any]:
     text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
     front = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
     try:
-        values = _parse(front[1], _Loader) if front else None
+        values = yaml.load(front[1], _Loader) if front else None
     except (yaml.YAMLError, ValueError):
         return {}
     return values if isinstance(values, dict) else {}

@@ -1,13 +1,14 @@
 """The one reader of each file type. Nothing is read whole."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import Readable
 from gsqflow.text.json_files import json_document, json_lines
 from gsqflow.text.records import Records, without_nulls
-from gsqflow.text.tables import csv_rows, tsv_rows
+from gsqflow.text.tables import table_rows
 
 PARQUET_ROWS = 256
 UNTYPED = (".csv", ".tsv")  # whose cells can hold a list only as JSON
@@ -40,8 +41,8 @@ def _parquet(path: Readable) -> Records:
 _READERS: dict[str, Callable[[Readable], Records]] = {
     ".jsonl": json_lines,
     ".json": json_document,
-    ".csv": csv_rows,
-    ".tsv": tsv_rows,
+    ".csv": partial(table_rows, delimiters=",;\t|"),
+    ".tsv": partial(table_rows, delimiters="\t,;|"),
     ".parquet": _parquet,
 }
 SUFFIXES = (".txt", *_READERS)

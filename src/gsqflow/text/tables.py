@@ -1,52 +1,89 @@
-"""The rows of .csv and .tsv files."""
+"""The rows of .csv and .tsv files, which are quoted as RFC 4180 says."""
 
 import csv
-import logging
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 
 from gsqflow import limits
 from gsqflow.errors import GsqflowError
 from gsqflow.files import Readable, open_text
 from gsqflow.text.records import Records, numbered_lines, too_long
 
-logger = logging.getLogger(__name__)
-
-Line = tuple[int, str]
-NO_DELIMITER = "\x1f"  # in a file of one column no cell ends early, whatever commas it holds
-
-
-def csv_rows(path: Readable) -> Records:
-    return _rows(path, ",;\t|")
+NO_DELIMITER = "\x1f"  # in a table of one column no cell ends early, whatever commas it holds
+HOW_TO_QUOTE = (
+    "Put a cell that holds a quote, a delimiter or a line break in quotes, and double the quotes "
+    'in it, as in """Stop,"" she said.". Or save the table as .jsonl.'
+)
+_ABOVE_HEADER = re.compile(r"(sep=.)?[,;\s]*")  # an empty row, or Excel's note of the delimiter
 
 
-def tsv_rows(path: Readable) -> Records:
-    return _rows(path, "\t,;|")
+def table_rows(path: Readable, delimiters: str) -> Records:
+    """Yield each row by the header's names. `delimiters` are the possible ones, likeliest first."""
+    rows = _cells(path, delimiters)
+    header_line, header = next(rows, (1, []))
+    names = _distinct([name.strip() for name in header])
+    for line, row in rows:
+        place = f"{path}, line {line}"
+        if not any(map(str.strip, row)):
+            continue
+        if len(row) < len(names) or any(row[len(names) :]):
+            raise GsqflowError(
+                f"{place}: {len(row)} cells, where the header on line {header_line} has "
+                f"{len(names)}. A table's first row must be its header. {HOW_TO_QUOTE}"
+            )
+        yield place, dict(zip(names, row, strict=False))
 
 
-def _rows(path: Readable, delimiters: str) -> Records:
-    csv.field_size_limit(2**31 - 1)  # `_Lines` has the limit
+def _cells(path: Readable, delimiters: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the header and then each row, with the line on which it starts."""
+    csv.field_size_limit(limits.RECORD_CHARACTERS)
     with open_text(path) as file:
-        numbered = numbered_lines(path, file)
-        first, header = next(((n, t) for n, t in numbered if t.strip(",;\t \n")), (1, ""))
-        if stated := re.fullmatch(r"sep=(.)\n", header):  # as Excel allows
-            first, header = next(numbered, (2, ""))
-        delimiter = stated[1] if stated else max(delimiters, key=header.count)
-        lines = _Lines(path, numbered)
-        lines.returned.append((first, header))
-        table = _Table(path, lines, delimiter, is_one_column=delimiter not in header)
-        names = _distinct([name.strip() for name in table.next_row(None) or ()])
-        while (row := table.next_row(len(names))) is not None:
-            place = f"{path}, line {lines.taken[0][0]}"
-            if _is_empty(row):
-                continue
-            if not _fits(row, len(names)):
-                raise GsqflowError(
-                    f"{place}: {len(row)} cells, where the header on line {first} has "
-                    f"{len(names)}. Text with a `{delimiter}` or a line break needs quotes."
-                )
-            yield place, dict(zip(names, row, strict=False))
+        lines = numbered_lines(path, file)
+        filled = ((number, text) for number, text in lines if not _ABOVE_HEADER.fullmatch(text))
+        header_line, header = next(filled, (1, ""))
+        line = header_line
+        try:
+            delimiter = _delimiter(header, delimiters)
+            reader = csv.reader(
+                chain([header], (text for _, text in lines)),
+                delimiter=delimiter,
+                skipinitialspace=delimiter != NO_DELIMITER,
+                strict=True,
+            )
+            for row in reader:
+                if sum(map(len, row)) > limits.RECORD_CHARACTERS:
+                    raise too_long(f"{path}, line {line}")
+                if "\t" in (delimiter, delimiters[0]) and _may_be_several_rows(row):
+                    raise GsqflowError(
+                        f"{path}, line {line}: this could be one quoted cell of several lines, or "
+                        "several rows with stray quotes. Save the table as .csv or .jsonl."
+                    )
+                yield line, row
+                line = header_line + reader.line_num
+        except csv.Error as error:
+            place = f"{path}, line {line}"
+            if "field limit" in str(error):
+                raise too_long(place) from error
+            raise GsqflowError(f"{place}: a quote is unbalanced. {HOW_TO_QUOTE}") from error
+
+
+def _delimiter(header: str, delimiters: str) -> str:
+    if not set(header) & set(delimiters):
+        return NO_DELIMITER
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(delimiters)
+    return sniffer.sniff(header, delimiters).delimiter
+
+
+def _may_be_several_rows(row: list[str]) -> bool:
+    """Whether each of a row's lines is a whole row. Tabs are often written without quoting."""
+    long_cells = [cell for cell in row if "\n" in cell]
+    if not long_cells or any('"' in cell for cell in long_cells):  # a doubled quote is no stray one
+        return False
+    lines = "\t".join(row).split("\n")
+    return all(line.strip() and line.count("\t") == len(row) - 1 for line in lines)
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -57,103 +94,3 @@ def _distinct(names: list[str]) -> list[str]:
         distinct.append(f"{name}.{seen[name]}" if seen[name] else name)
         seen[name] += 1
     return distinct
-
-
-def _is_empty(row: list[str]) -> bool:
-    return not any(map(str.strip, row))
-
-
-def _fits(row: list[str], width: int) -> bool:
-    return len(row) >= width and not any(row[width:])
-
-
-class _Lines:
-    """A file's lines, of which those of the last row can be read again."""
-
-    def __init__(self, path: Readable, lines: Iterator[Line]) -> None:
-        self._path, self._lines, self._characters = path, lines, 0
-        self.taken: list[Line] = []
-        self.returned: deque[Line] = deque()
-
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        self.taken.append(self.returned.popleft() if self.returned else next(self._lines))
-        self._characters += len(self.taken[-1][1])
-        if self._characters > limits.RECORD_CHARACTERS:
-            raise too_long(f"{self._path}, line {self.taken[0][0]}")
-        return self.taken[-1][1]
-
-    def begin_row(self) -> None:
-        self.taken, self._characters = [], 0
-
-    def keep_first(self) -> None:
-        self.returned.extendleft(reversed(self.taken[1:]))
-
-
-class _Table:
-    """Quotes follow RFC 4180. With tabs or in one column, people also write them as mere text."""
-
-    def __init__(self, path: Readable, lines: _Lines, delimiter: str, is_one_column: bool) -> None:
-        self._path, self._lines, self._warned_of = path, lines, set[bool]()
-        self._has_tabs = delimiter == "\t"
-        self._may_be_plain = self._has_tabs or is_one_column
-        self._delimiter = NO_DELIMITER if is_one_column else delimiter
-        self._reader = csv.reader(
-            lines, delimiter=self._delimiter, skipinitialspace=not is_one_column, strict=True
-        )
-
-    def next_row(self, width: int | None) -> list[str] | None:
-        """`width` is the header's, once that has been read."""
-        self._lines.begin_row()
-        try:
-            row = next(self._reader, None)
-        except csv.Error as error:
-            if width and self._is_plain(self._lines.taken[0][1], width):
-                return self._first_line()
-            place = f"{self._path}, line {self._lines.taken[0][0]}"
-            raise GsqflowError(f"{place}: a quote is unbalanced ({error}).") from error
-        if not row or not width:
-            return row
-        if self._may_have_merged_rows(width):
-            are_rows = self._numbers_line_up()
-            self._warn(are_rows)
-            return self._first_line() if are_rows else row
-        if not _fits(row, width) and self._is_plain(self._lines.taken[0][1], width):
-            return self._first_line()
-        return row
-
-    def _cells(self, line: str) -> list[str]:
-        return line.removesuffix("\n").split(self._delimiter)
-
-    def _is_plain(self, line: str, width: int) -> bool:
-        return self._may_be_plain and len(self._cells(line)) == width
-
-    def _may_have_merged_rows(self, width: int) -> bool:
-        """Whether two stray quotes enclose lines that are whole rows, with none doubled between."""
-        lines = [line for _, line in self._lines.taken]
-        if not self._has_tabs or len(lines) == 1:
-            return False
-        return all(self._is_plain(t, width) and t.strip() and '""' not in t for t in lines)
-
-    def _numbers_line_up(self) -> bool:
-        """Rows have their numbers, such as an id, in the same columns. Lines of prose don't."""
-        first, *others = (self._cells(line) for _, line in self._lines.taken)
-        columns = [column for column, cell in enumerate(first) if cell.isdecimal()]
-        return all(re.search(r"\d", cells[column]) for cells in others for column in columns)
-
-    def _first_line(self) -> list[str]:
-        self._lines.keep_first()
-        return self._cells(self._lines.taken[0][1])
-
-    def _warn(self, are_rows: bool) -> None:
-        if are_rows in self._warned_of:
-            return
-        self._warned_of.add(are_rows)
-        logger.warning(
-            "%s: lines %d to %d could be rows with stray quotes, or one quoted cell, and are read "
-            "as %s. A .csv or .jsonl file leaves no such doubt.",
-            *(self._path, self._lines.taken[0][0], self._lines.taken[-1][0]),
-            "rows" if are_rows else "one cell",
-        )
