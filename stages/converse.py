@@ -22,41 +22,42 @@ from gsqflow.text.prompts import read_prompts
 logger = logging.getLogger("gsqflow.converse")
 
 SERVER_BATCH = 64
-SCORED_SHARE = 5  # one in so many of the user's prompts is kept for the scores
+SCORED_ONE_IN = 5  # one in so many of the user's prompts is kept for the scores
 
 
 def run(settings: ConverseSettings, io: JobIO) -> Metrics:
     tokenizer, steps = io.tokenizer(), settings.length + PROMPT_TOKENS
     prompts = fitting(prompts_of(settings, io), tokenizer, settings.length)
     transcript = Transcript(tokenizer, settings.windows, settings.length)
-    with ExitStack() as held:
+    with ExitStack() as stack:
         writer: Writer
         if settings.served_as and (url := io.sources.chat_server):
             writer = ServerWriter(Server(url=url, model=settings.served_as), tokenizer)
-            most = SERVER_BATCH
+            batch_size = SERVER_BATCH
         else:
-            most = most_rows(model := io.model(), steps)
-            writer = LocalWriter(held.enter_context(ready_to_write(model, most, steps)), tokenizer)
+            batch_size = most_rows(model := io.model(), steps)
+            ready = stack.enter_context(ready_to_write(model, batch_size, steps))
+            writer = LocalWriter(ready, tokenizer)
         dialogue = Dialogue(writer, tokenizer, settings.length)
         seed = derive_seed(settings.seed, "converse", settings.split)
-        transcript.write(dialogue, prompts, most, seed, io.runtime.supervisor)
+        transcript.write(dialogue, prompts, batch_size, seed, io.runtime.supervisor)
     (io.folder / CONVERSATIONS).write_bytes(transcript.data)
     return {"conversations": len(transcript.lines)}
 
 
 def prompts_of(settings: ConverseSettings, io: JobIO) -> list[str]:
-    """Return those of the job's split, shuffled. Scores get none that training gets."""
+    """Return the prompts of the job's split, shuffled. Scores get none that training gets."""
     if not io.sources.chat_prompts:
         return []
     prompts = read_prompts(io.sources.chat_prompts)
     order = np.random.default_rng(derive_seed(settings.seed, "prompts")).permutation(len(prompts))
-    count = max(1, len(prompts) // SCORED_SHARE)
+    count = max(1, len(prompts) // SCORED_ONE_IN)
     is_scored = settings.split.startswith("evaluation")
     return [prompts[place] for place in (order[:count] if is_scored else order[count:])]
 
 
 def fitting(prompts: list[str], tokenizer: Any, length: int) -> list[str]:
-    """Return those behind which a window has room for an answer."""
+    """Return the prompts behind which a window has room for an answer."""
     short = [text for text in prompts if len(question_tokens(tokenizer, text)) < length]
     if prompts and not short:
         raise GsqflowError(

@@ -80,7 +80,7 @@ def answer_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any)
             }
             print(json.dumps(row | {"correct": correct}), file=file)
             io.report(number, len(questions))
-    return [share_score(ANSWERS_TASK, "exact_match", right, len(questions))]
+    return [accuracy_score(ANSWERS_TASK, "exact_match", right, len(questions))]
 
 
 def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
@@ -101,15 +101,15 @@ def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any
     if reasoning.dropped_steps is not None and any(example.steps for example in examples):
         columns["exact_match_with_steps"] = "as_taught"
     return [
-        share_score(settings.task, metric, sum(row[column] for row in rows), len(rows))
+        accuracy_score(settings.task, metric, sum(row[column] for row in rows), len(rows))
         for metric, column in columns.items()
     ]
 
 
-def share_score(task: str, metric: str, right: int, count: int) -> Metrics:
-    share = right / count
-    error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
-    return {"task": task, "metric": metric, "value": share, "stderr": error, "questions": count}
+def accuracy_score(task: str, metric: str, right: int, count: int) -> Metrics:
+    accuracy = right / count
+    error = math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else None
+    return {"task": task, "metric": metric, "value": accuracy, "stderr": error, "questions": count}
 
 
 def answer(

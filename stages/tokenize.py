@@ -35,24 +35,26 @@ def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
     split = settings.split
     text = settings.text(io.sources.texts[split])
     seed = derive_seed(settings.seed, "tokenize", split)
-    windows = Windows(text, io, io.tokenizer(), seed, settings.aligned)
+    splitter = Splitter(text, io, io.tokenizer(), seed)
     if split == "distillation":
         # These are streamed to disk, so that memory sets no limit.
         counts = settings.sequences, settings.own_held_out, settings.held_out
-        count, rows = sum(counts), partial(windows.distillation, *counts)
+        count, rows = sum(counts), partial(splitter.distillation, *counts)
         write_file([Entry("tokens", "I32", [count, text.length], rows)], io.folder / TOKENS)
     else:
         if split == "calibration":
-            found = windows.calibration(settings.sequences, settings.held_out)
+            windows = splitter.calibration(settings.sequences, settings.held_out)
         else:
             name = split.partition("-")[2]
-            found = windows.evaluation(settings.windows, f"eval.texts.{name}" if name else "eval")
-        tokens, count = np.stack([window.tokens for window in found]).astype(np.int32), len(found)
-        windows.check_tokens(tokens)
-        documents = torch.tensor(sorted(documents_of(found)), dtype=torch.int64)
+            section = f"eval.texts.{name}" if name else "eval"
+            windows = splitter.evaluation(settings.windows, section)
+        count = len(windows)
+        tokens = np.stack([window.tokens for window in windows]).astype(np.int32)
+        splitter.check_tokens(tokens)
+        documents = torch.tensor(sorted(documents_of(windows)), dtype=torch.int64)
         tensors = {"tokens": torch.from_numpy(tokens), "documents": documents}
-        if any(window.unscored is not None for window in found):
-            tensors["scored"] = scored_positions(found)
+        if any(window.unscored is not None for window in windows):
+            tensors["scored"] = scored_positions(windows)
             if split != "calibration" and not tensors["scored"].any():
                 raise GsqflowError(
                     f"No answer in {text_name(text)} begins within a window's {text.length} "
@@ -63,75 +65,81 @@ def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
 
 
 def scored_positions(windows: list[Window]) -> Tensor:
-    """Mark those from which a scored token is predicted. The last goes by its own token."""
-    plain = np.zeros(len(windows[0].tokens), bool)
-    scored = ~np.stack([plain if each.unscored is None else each.unscored for each in windows])
+    """Mark the positions that predict a scored token. The last goes by the token that it has."""
+    scored = np.ones((len(windows), len(windows[0].tokens)), bool)
+    for row, window in zip(scored, windows, strict=True):
+        if window.unscored is not None:
+            row[window.unscored] = False
     return torch.from_numpy(np.concatenate([scored[:, 1:], scored[:, -1:]], axis=1))
 
 
 @dataclass(frozen=True)
-class Windows:
+class Splitter:
+    """Draws each split's windows from the parts of a text."""
+
     text: Text
     io: JobIO
     tokenizer: Any
     seed: int
-    aligned: bool
 
     def calibration(self, sequences: int, held_out: int) -> list[Window]:
-        if self.text.source == SELF:
+        """Return the training windows, and then the held-out ones."""
+        if [part.source for part in self.text.parts] == [SELF]:
             return self._shuffled(list(self._generated(range(sequences + held_out))))
         training: list[Window] = []
         unseen: list[Window] = []
-        shares = zip(self.text.parts, self._shares(sequences), self._shares(held_out), strict=True)
-        for number, (part, *counts) in enumerate(shares):
+        parts = zip(self.text.parts, self._counts(sequences), self._counts(held_out), strict=True)
+        for number, (part, training_count, held_count) in enumerate(parts):
+            count = training_count + held_count
             seed = derive_seed(self.seed, number)
             if part.source == TRAIN_EXAMPLES:
-                trained = list(islice(self._examples("training"), counts[0]))
-                held = list(islice(self._examples("held_out"), counts[1]))
+                trained = list(islice(self._examples("training"), training_count))
+                held = list(islice(self._examples("held_out"), held_count))
             elif part.source in GENERATED:
-                made = list(islice(self._written(part, number, sum(counts)), sum(counts)))
-                trained, held = made[: counts[0]], made[counts[0] :]
+                generated = list(islice(self._written(part, number, count), count))
+                trained, held = generated[:training_count], generated[training_count:]
             else:
-                trained, held = self._corpus(part).calibration(counts[0], counts[1], seed)
-            need = f"data.sequences and data.held_out need {sum(counts)}"
-            self._check_enough(part, len(trained) + len(held), sum(counts), need)
+                trained, held = self._corpus(part).calibration(training_count, held_count, seed)
+            need = f"data.sequences and data.held_out need {count}"
+            self._check_enough(part, len(trained) + len(held), count, need)
             training += trained
             unseen += held
         return self._shuffled(training) + unseen
 
     def evaluation(self, total: int, section: str) -> list[Window]:
+        """Return windows that calibration hasn't seen. `section` is the config's, for messages."""
         calibrated = self.io.inputs["calibration"].load(TOKENS)
         seen = calibrated["tokens"].cpu().numpy()
         used = set(calibrated["documents"].tolist()) if "documents" in calibrated else set()
         windows: list[Window] = []
-        shares = zip(self.text.parts, self._shares(total), strict=True)
-        for number, (part, count) in enumerate(shares):
+        parts = zip(self.text.parts, self._counts(total), strict=True)
+        for number, (part, count) in enumerate(parts):
             if part.source == TRAIN_EXAMPLES:
                 # A repeated one would make the standard error look smaller.
                 count = min(count, self.io.inputs["examples"].metrics["test"])
-                found = list(islice(self._examples("test"), count))
+                drawn = list(islice(self._examples("test"), count))
             elif part.source in GENERATED:
-                made = self._written(part, number, count)
-                found = list(islice(self._unseen(part, made, seen), count))
+                generated = self._written(part, number, count)
+                drawn = list(islice(self._unseen(part, generated, seen), count))
             else:
-                found = self._corpus(part).evaluation(count, seen, used)
+                drawn = self._corpus(part).evaluation(count, seen, used)
             need = f"leaving out what calibration uses; {section}.windows needs {count}"
-            self._check_enough(part, len(found), count, need)
-            windows += found
+            self._check_enough(part, len(drawn), count, need)
+            windows += drawn
         return windows
 
-    def distillation(self, sequences: int, own_held_out: int, held_out: int) -> Iterator[Tensor]:
-        """Yield one window at a time, then this text's held-out ones, and last calibration's."""
+    def distillation(self, sequences: int, text_held_out: int, held_out: int) -> Iterator[Tensor]:
+        """Yield the training windows, then this text's held-out ones, and last calibration's."""
         inputs = (
             self.io.inputs["calibration"],
             self.io.inputs["evaluation"],
             *self.io.several("texts"),
         )
-        calibration, *scored = (each.load(TOKENS)["tokens"].cpu() for each in inputs)
-        held, counts = calibration[-held_out:], self._shares(sequences)
-        own_held: list[Tensor] = []
-        shares = zip(self.text.parts, counts, self._shares(own_held_out), strict=True)
-        for number, (part, trained, untrained) in enumerate(shares):
+        calibration, *scored = (result.load(TOKENS)["tokens"].cpu() for result in inputs)
+        held, counts = calibration[-held_out:], self._counts(sequences)
+        text_held: list[Tensor] = []
+        parts = zip(self.text.parts, counts, self._counts(text_held_out), strict=True)
+        for number, (part, trained, untrained) in enumerate(parts):
             count = trained + untrained
             if part.source in GENERATED:
                 windows = self._written(part, number, count)
@@ -139,14 +147,14 @@ class Windows:
                 windows = self._corpus(part).streamed(derive_seed(self.seed, number))
             for seen in (held, *scored):
                 windows = self._unseen(part, windows, seen.numpy())
-            found = 0
-            for found, window in enumerate(islice(windows, count), 1):
+            drawn = 0
+            for drawn, window in enumerate(islice(windows, count), 1):
                 self.check_tokens(window.tokens)
                 tokens = torch.from_numpy(window.tokens.astype(np.int32))
-                if found > trained:
-                    own_held.append(tokens)
+                if drawn > trained:
+                    text_held.append(tokens)
                 else:
-                    self.io.report(sum(counts[:number]) + found, sequences)
+                    self.io.report(sum(counts[:number]) + drawn, sequences)
                     yield tokens
             further = f", and {untrained} more are held out" if untrained else ""
             need = (
@@ -154,20 +162,20 @@ class Windows:
                 f"{further}. Unless you state that key, it is steps x batch. Lower it to repeat "
                 "the text"
             )
-            self._check_enough(part, found, count, need)
-        yield from own_held
+            self._check_enough(part, drawn, count, need)
+        yield from text_held
         yield held
 
     def check_tokens(self, tokens: np.ndarray) -> None:
         rows = self.io.sources.shape.vocabulary
         check_embedded(self.tokenizer, [tokens.max()], rows, text_name(self.text))
 
-    def _shares(self, count: int) -> list[int]:
+    def _counts(self, count: int) -> list[int]:
         return apportion(count, [part.weight for part in self.text.parts])
 
     def _corpus(self, part: Source) -> Corpus:
         paths, workdir = self.io.sources.text_files[part.source], self.io.sources.workdir
-        return Corpus(part, paths, workdir, self.tokenizer, self.text.length, self.aligned)
+        return Corpus(part, paths, workdir, self.tokenizer, self.text.length)
 
     def _unseen(
         self, part: Source, windows: Iterator[Window], seen: np.ndarray
@@ -177,7 +185,7 @@ class Windows:
         return unseen_windows(windows, self.text.length, seen, consecutive=part.source != SELF)
 
     def _written(self, part: Source, number: int, count: int) -> Iterator[Window]:
-        """Yield at least `count` windows of the model's own, for the part of that number."""
+        """Yield at least `count` generated windows, for the part of that number."""
         if part.source == SELF_CHAT:
             return self._conversations
         if part.source == TRAIN_EXAMPLES:
@@ -209,9 +217,9 @@ class Windows:
         order = np.random.default_rng(self.seed).permutation(len(windows))
         return [windows[index] for index in order]
 
-    def _check_enough(self, part: Source, found: int, wanted: int, need: str) -> None:
-        if found < wanted:
+    def _check_enough(self, part: Source, drawn: int, wanted: int, need: str) -> None:
+        if drawn < wanted:
             raise GsqflowError(
-                f"Too little text: {part.source} gives {found} windows of {self.text.length} "
+                f"Too little text: {part.source} gives {drawn} windows of {self.text.length} "
                 f"tokens, {need}."
             )

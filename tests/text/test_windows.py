@@ -3,6 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from support.chats import TEMPLATES, chat_tokenizer
 from support.tiny import END, make_tokenizer
 
 from gsqflow.text.documents import Passage
@@ -37,11 +38,14 @@ def test_every_window_opens_with_the_start_token_once():
 
 
 @pytest.mark.parametrize("adds_start", [True, False])
-def test_a_conversation_keeps_its_templates_own_start_and_end(adds_start):
+def test_a_conversation_keeps_its_templates_start_and_end_and_stops_with_the_window(
+    adds_start, tmp_path
+):
     tokenizer = make_tokenizer("^" if adds_start else None)
-    tokenizer.bos_token = "^"
-    passages = [Passage(f"^{body}{END}\n", 0, is_chat=True) for body in ("abcd", "ef")]
-    assert cut(tokenizer, 4, *passages) == ["^abc", f"^d{END}\n", f"^ef{END}"]
+    tokenizer.bos_token, tokenizer.chat_template = "^", TEMPLATES["chatml"]
+    tokenizer.name_or_path = chat_tokenizer(tmp_path, None).name_or_path
+    passages = [Passage(f"^{body}{END}\n", 0, is_chat=True) for body in ("abcdefg", "h", "ij")]
+    assert cut(tokenizer, 6, *passages) == ["^abcde", f"^h{END}\n^i"]
 
 
 def test_passages_are_sampled_evenly_and_by_the_seed():

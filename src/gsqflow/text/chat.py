@@ -81,7 +81,7 @@ def _render(tokenizer: Any, messages: list[Message], tools: list[Any] | None) ->
 
 
 def _thought(place: re.Match[str], dropped: dict[str, str]) -> str:
-    """Fill the template's own empty block if it writes one, as Kimi's does, and else add one."""
+    """Put reasoning into the template's empty block, as Kimi's has, or else into a new one."""
     if (reasoning := dropped.get(place["slot"])) is None:
         return place[0]
     if place["after"] is None:
@@ -98,14 +98,17 @@ def apply_template(
     tokenizer: Any, messages: list[Message], tools: list[Any] | None = None, **options: Any
 ) -> str:
     try:
-        own = tokenizer.get_chat_template(tools=tools)
-        template = _DATE_CALL.sub(lambda call: repr(TODAY.strftime(call[2])), own)
+        template = tokenizer.get_chat_template(tools=tools)
+        template = _DATE_CALL.sub(lambda call: repr(TODAY.strftime(call[2])), template)
         return tokenizer.apply_chat_template(
             messages, tools, chat_template=template, tokenize=False, **options
         )
     # A template is a program, and can fail in any way.
     except Exception as error:
-        if len(messages) > 1 and [each["role"] for each in messages[:2]] == ["system", "user"]:
+        if len(messages) > 1 and [message["role"] for message in messages[:2]] == [
+            "system",
+            "user",
+        ]:
             system, first, *rest = messages  # some templates know no system role
             joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
             return apply_template(tokenizer, [joined, *rest], tools, **options)

@@ -36,18 +36,11 @@ MOST_NAMED = 10  # of the skipped files, in the warning. The log names all.
 
 class Corpus:
     def __init__(
-        self,
-        part: Source,
-        paths: list[Path],
-        workdir: Path,
-        tokenizer: Any,
-        length: int,
-        aligned: bool = False,
+        self, part: Source, paths: list[Path], workdir: Path, tokenizer: Any, length: int
     ) -> None:
-        """`paths` are the source's local files, and `workdir` what its name is relative to."""
+        """Take the source's local files as `paths`. Its name is relative to `workdir`."""
         self._part, self._tokenizer, self._length = part, tokenizer, length
-        self._aligned = aligned
-        self._cut = partial(cut_windows, tokenizer=tokenizer, length=length, aligned=aligned)
+        self._cut = partial(cut_windows, tokenizer=tokenizer, length=length)
         self._paths = [path for path in paths if format_of(path)]
         self._folder = workdir / location(part.source)
         self._dataset = None if paths else location(part.source)
@@ -62,24 +55,23 @@ class Corpus:
         tokens = (training + held_out) * self._length
         characters = max(LEAST_SAMPLED_CHARACTERS, SAMPLED_CHARACTERS_PER_TOKEN * tokens)
         passages = self._passages("calibration", seed)
-        if self._aligned:
-            passages = _openings(passages, OPENING_CHARACTERS_PER_TOKEN * self._length)
+        passages = _openings(passages, OPENING_CHARACTERS_PER_TOKEN * self._length)
         if self._dataset:
             passages = _first(passages, STREAMED_SAMPLES * characters)
         sample = sample_passages(passages, characters, seed)
         windows = list(self._cut(sample))
         order = np.random.default_rng(seed).permutation(len(windows))
-        trained, held = split_windows([windows[index] for index in order], training, held_out)
-        shared = documents_of(trained) & documents_of(held)
-        if shared and len(trained) == training and len(documents_of(windows)) > 1:
+        train, held = split_windows([windows[index] for index in order], training, held_out)
+        shared = documents_of(train) & documents_of(held)
+        if shared and len(train) == training and len(documents_of(windows)) > 1:
             self._warn_of_sharing("training and held-out")
-        return trained, held
+        return train, held
 
     def streamed(self, seed: int) -> Iterator[Window]:
         return self._cut(self.streamed_passages(seed))
 
     def streamed_passages(self, seed: int) -> Iterator[Passage]:
-        """Yield them as they are read: a file's in order, and a data set's shuffled."""
+        """Yield passages as they are read: a file's in order, and a data set's shuffled."""
         return self._passages("calibration", seed)
 
     def evaluation(self, count: int, seen: np.ndarray, used: Collection[int]) -> list[Window]:
@@ -91,7 +83,8 @@ class Corpus:
                 islice(unseen_windows(windows, self._length, seen, consecutive=True), count)
             )
 
-        windows = first(each for each in self._passages("evaluation") if each.document not in used)
+        passages = self._passages("evaluation")
+        windows = first(passage for passage in passages if passage.document not in used)
         if len(windows) < count:
             windows = first(self._passages("evaluation"))
             if len(windows) == count and len(documents_of(windows)) > 1:
@@ -171,7 +164,7 @@ def _interleaved(files: Sequence[Iterator[Passage]], seed: int) -> Iterator[Pass
 
 
 def _documents(passages: Iterator[Passage]) -> Iterator[Iterable[Passage]]:
-    """Each must be read to its end before the next is asked for."""
+    """Group passages by document. Read a group to its end before asking for the next."""
     opened = 0
 
     def number(passage: Passage) -> int:

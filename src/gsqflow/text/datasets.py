@@ -53,7 +53,7 @@ class Split:
 
 
 def find_split(path: str, part: Source, purpose: str) -> Split:
-    """`path` is a folder's, or a hub id."""
+    """Return the split to read of the data set at `path`, a folder or a hub id."""
     folder = Path(path)
     if folder.is_dir() and not folders.lists_its_files(folder) and (splits := _by_name(folder)):
         if part.subset not in (None, "default"):
@@ -69,7 +69,7 @@ def find_split(path: str, part: Source, purpose: str) -> Split:
     subset = part.subset or (PRESETS[part.source].subset if part.source in PRESETS else None)
     with explained(part.source):
         builder = datasets.load_dataset_builder(path, subset, revision=part.revision)
-    urls = {str(name): each for name, each in builder.config.data_files.items()}
+    urls = {str(name): files for name, files in builder.config.data_files.items()}
     name = _chosen(urls, part, purpose)
     files: list[Readable] = [HubFile(url) if "://" in url else Path(url) for url in urls[name]]
     has_options = any(getattr(builder.config, option, None) for option in READER_OPTIONS)
@@ -77,7 +77,7 @@ def find_split(path: str, part: Source, purpose: str) -> Split:
 
 
 def _by_name(folder: Path) -> dict[str, list[Readable]]:
-    """Where no file names a split, all are for training."""
+    """Group files by the split that they name. Where none names one, all are for training."""
     files = [f for f in folders.visible_files(folder) if format_of(f) and f.name not in NOT_DATA]
     splits: dict[str, list[Readable]] = defaultdict(list)
     for file in files:

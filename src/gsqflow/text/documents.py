@@ -45,8 +45,8 @@ def first_column(path: Readable, field: str | None) -> Column | None:
     """Return the column that the file's first text shows, if it has columns."""
     if format_of(path) == ".txt":
         return None
-    found = _with_column(read_records(path), field)
-    return next((column for _, record, column in found if record[column.name]), None)
+    records = _with_column(read_records(path), field)
+    return next((column for _, record, column in records if record[column.name]), None)
 
 
 def file_passages(
@@ -131,11 +131,11 @@ def _texts(records: Records, field: str | None, render: Render) -> Iterator[tupl
 def _with_column(
     records: Records, field: str | None
 ) -> Iterator[tuple[str, dict[str, Any], Column]]:
-    """The first record shows the column, and the first that isn't empty shows what it holds."""
+    """Yield each record with the text's column, whose first cell that isn't empty sets its kind."""
     name, is_chat = field, None
-    for place, found in records:
-        bare = found is None or isinstance(found, str) or _is_list_of_objects(found)
-        record = {field or "text": found} if bare else found
+    for place, parsed in records:
+        bare = parsed is None or isinstance(parsed, str) or _is_list_of_objects(parsed)
+        record = {field or "text": parsed} if bare else parsed
         if not isinstance(record, dict):
             raise GsqflowError(
                 f'{place}: expected an object such as {{"{field or "text"}": "..."}}.'

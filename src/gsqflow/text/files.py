@@ -1,4 +1,4 @@
-"""The one reader of each file type. Nothing is read whole."""
+"""The one reader of each file type. All of them stream."""
 
 from collections.abc import Callable
 from functools import partial

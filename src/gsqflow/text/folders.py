@@ -19,12 +19,12 @@ _TRAINING_SPLIT = re.compile(r"(^|/)train([-_.]?\d+|-of-)*[./]")
 
 def entries(folder: Path) -> list[Path]:
     """Return all that a folder holds, by relative path. Links and hidden folders stay closed."""
-    found: list[Path] = []
+    paths: list[Path] = []
     for parent, folders, files in os.walk(folder):
         closed = [n for n in folders if n.startswith(".") or Path(parent, n).is_symlink()]
         folders[:] = [name for name in folders if name not in closed]
-        found += (Path(parent, name).relative_to(folder) for name in (*files, *closed))
-    return sorted(found)
+        paths += (Path(parent, name).relative_to(folder) for name in (*files, *closed))
+    return sorted(paths)
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -45,7 +45,7 @@ def lists_its_files(folder: Path) -> bool:
 
 
 def is_dataset_folder(path: Path) -> bool:
-    """A file that happens to have `test` in its name doesn't make a data set of a folder."""
+    """Whether a folder has a card or splits. One file with `test` in its name isn't enough."""
     if not path.is_dir():
         return False
     if lists_its_files(path):

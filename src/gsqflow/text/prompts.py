@@ -15,7 +15,7 @@ COLUMNS = ("prompt", "question", "instruction", *CHAT_COLUMNS, *TEXT_COLUMNS)
 
 
 def read_prompts(path: Path) -> list[str]:
-    """A text file has one on each line, and any other in each record."""
+    """Return the distinct prompts: the lines of a .txt file, or the records of any other."""
     if not path.is_file():
         raise GsqflowError(f"there is no file {path.absolute()}.")
     if (kind := format_of(path)) is None:
@@ -44,4 +44,4 @@ def _column(path: Path) -> str | None:
 
 def _first_message(turns: list[Any], _record: dict[str, Any]) -> str:
     messages = map(parsed_message, turns)
-    return next((each["content"] for each in messages if each["role"] == "user"), "")
+    return next((message["content"] for message in messages if message["role"] == "user"), "")

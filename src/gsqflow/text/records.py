@@ -27,7 +27,7 @@ def numbered_lines(path: Readable, file: TextIO) -> Iterator[tuple[int, str]]:
 
 
 def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """In a typed table a null is an empty cell, or a field that only another row's value has."""
+    """Turn a typed table's null cells into empty text, and drop the null fields inside cells."""
     return {name: "" if value is None else _stated(value) for name, value in row.items()}
 
 

@@ -27,7 +27,7 @@ PRESETS = {
 
 
 def location(source: str) -> str:
-    """A preset stands for its hub id, which may also be a local copy's path."""
+    """Return a source's path or hub id. A preset's hub id may also be a local copy's path."""
     return PRESETS[source].dataset if source in PRESETS else source
 
 
@@ -41,13 +41,13 @@ def text_name(text: Text) -> str:
 
 def find_files(key: str, text: Text) -> dict[str, list[str]]:
     """Return each source's local files. A hub data set has none."""
-    found = {}
+    files = {}
     for part in (part for part in text.parts if part.source not in GENERATED):
         try:
-            found[part.source] = _files_of(part)
+            files[part.source] = _files_of(part)
         except GsqflowError as error:
             raise GsqflowError(f"{key}.source: {error}") from None
-    return found
+    return files
 
 
 def _files_of(part: Source) -> list[str]:
@@ -60,8 +60,8 @@ def _files_of(part: Source) -> list[str]:
     elif _is_hub_id(location(part.source)):
         return []
     else:
-        found = glob.glob(part.source, recursive=True)  # noqa: PTH207 (may be absolute)
-        names = [name for name in found if Path(name).is_file()]
+        matches = glob.glob(part.source, recursive=True)  # noqa: PTH207 (may be absolute)
+        names = [name for name in matches if Path(name).is_file()]
     if not names:
         raise GsqflowError(_explain_missing(part.source))
     if not dataset:

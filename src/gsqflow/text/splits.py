@@ -14,17 +14,17 @@ from gsqflow.text.windows import Window
 SHARED_RUN = 32
 # A run that calibration holds this often, and in a tenth of its windows, is a prompt or a template.
 BOILERPLATE_REPEATS = 4
-# Held-out windows from all over a text may cost this share of it; else they come from one place.
+# Held-out windows from all over a text may cost this fraction of it; else they come from one place.
 MOST_SET_ASIDE = 0.2
 _HASH_BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
 def apportion(count: int, weights: Sequence[float]) -> list[int]:
-    """Share `count` out by `weights`, giving what is left to the largest remainders."""
+    """Divide `count` by `weights`, giving what is left to the largest remainders."""
     exact = count * np.array(weights) / sum(weights)
-    shares = np.floor(exact).astype(int)
-    shares[np.argsort(shares - exact, kind="stable")[: count - shares.sum()]] += 1
-    return shares.tolist()
+    counts = np.floor(exact).astype(int)
+    counts[np.argsort(counts - exact, kind="stable")[: count - counts.sum()]] += 1
+    return counts.tolist()
 
 
 def sample_passages(passages: Iterable[Passage], characters: int, seed: int) -> list[Passage]:

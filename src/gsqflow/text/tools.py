@@ -12,14 +12,14 @@ def tool_definitions(record: dict[str, Any]) -> list[Any] | None:
 
 
 def with_tool_calls(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates test whether the field is there, so an empty one goes."""
+    """Put any calls under `tool_calls`. Templates test whether that is there, so never empty."""
     rest = {k: v for k, v in message.items() if k not in ("tool_calls", "function_call")}
     calls = _functions(message.get("tool_calls") or message.get("function_call"), "tool_calls")
     return rest | ({"tool_calls": calls} if calls else {})
 
 
 def with_arguments_parsed(message: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's format holds a call's arguments as JSON text."""
+    """Parse the calls' arguments, which OpenAI's format holds as JSON text."""
     if "tool_calls" not in message:
         return message
     return message | {"tool_calls": list(map(_parsed, message["tool_calls"]))}
@@ -41,9 +41,11 @@ def _functions(value: Any, field: str) -> list[dict[str, Any]]:
     except ValueError as error:
         raise GsqflowError(f'"{field}" is not valid JSON ({error}).') from error
     entries = value if isinstance(value, list) else [value] if value else []
-    if not all(isinstance(each, dict) for each in entries):
+    if not all(isinstance(entry, dict) for entry in entries):
         raise GsqflowError(f'"{field}" must be a list of objects.')
     return [
-        each if isinstance(each.get("function"), dict) else {"type": "function", "function": each}
-        for each in entries
+        entry
+        if isinstance(entry.get("function"), dict)
+        else {"type": "function", "function": entry}
+        for entry in entries
     ]

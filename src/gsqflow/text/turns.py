@@ -25,11 +25,11 @@ class Turns:
         self._answer = re.compile(f"{re.escape(self._opening)}(.*?(?:{'|'.join(ends)}))", re.DOTALL)
 
     def answer_spans(self, conversation: str) -> list[tuple[int, int]]:
-        """Return where the model's own words lie, with its reasoning and each end token."""
-        return [found.span(1) for found in self._answer.finditer(conversation)]
+        """Return where the assistant's words lie, with its reasoning and each end token."""
+        return [match.span(1) for match in self._answer.finditer(conversation)]
 
     def end_token(self) -> int | None:
-        """Return the one with which the template ends an answer, if it has one."""
+        """Return the token with which the template ends an answer, if there is one."""
         tokens = self._tokenizer(self._closing, add_special_tokens=False).input_ids
         ends = end_tokens(self._tokenizer)
         return next((token for token in tokens if token in ends), None)
@@ -55,8 +55,8 @@ class Turns:
             for add in (False, True)
         )
         shared = after_user if prompted == ended else _shared_start(prompted, after_user)
-        own = shared.removeprefix(_shared_start(ended, shared))
-        return (own if own.strip() else shared) or NOWHERE
+        opening = shared.removeprefix(_shared_start(ended, shared))
+        return (opening if opening.strip() else shared) or NOWHERE
 
     def _reasoning_marks(self) -> tuple[str, str]:
         """Return what opens and what closes reasoning, by the template or else as is usual."""

@@ -26,7 +26,7 @@ _WHOLE_SENTENCES = re.compile(r".*[.?!\u3002\uff1f]", re.DOTALL)
 class Conversation:
     start: Start
     seed: int
-    given: str | None = None  # the user's own first message
+    given: str | None = None  # the user's first message, if the model doesn't write it
     messages: list[Message] = field(default_factory=list)
     tools: list[Any] | None = None
     is_cut: bool = False
@@ -39,27 +39,29 @@ class Conversation:
 
 class Dialogue:
     def __init__(self, writer: Writer, tokenizer: Any, length: int) -> None:
-        """A conversation stops where it fills a window of `length` tokens."""
+        """Hold conversations that stop where they fill a window of `length` tokens."""
         self._writer, self._tokenizer, self._length = writer, tokenizer, length
         self._turns = Turns(tokenizer)
         offered = apply_template(tokenizer, ASKED, [TOOLS[0].definition])
         self._takes_tools = TOOLS[0].name in offered
 
     def write(self, batch: Sequence[Conversation]) -> list[Conversation]:
-        """Return those that the template accepts."""
-        for each in batch:
-            if each.start.tool:
-                self._offer(each, each.start.tool)
-            if each.given:
-                each.messages.append({"role": "user", "content": each.given})
-        self._ask([each for each in batch if not each.given], lambda start: start.opening)
+        """Take conversations through their turns, and return those that the template accepts."""
+        for chat in batch:
+            if chat.start.tool:
+                self._offer(chat, chat.start.tool)
+            if chat.given:
+                chat.messages.append({"role": "user", "content": chat.given})
+        self._ask([chat for chat in batch if not chat.given], lambda start: start.opening)
         self._answer(batch)
-        accepted = [each for each in batch if self._room(each) is not None]
-        going = [c for c in accepted if not c.is_cut and (self._room(c) or 0) >= LEAST_ROOM]
-        asking = [each for each in going if each.start.follow_up]
+        accepted = [chat for chat in batch if self._room(chat) is not None]
+        going = [
+            chat for chat in accepted if not chat.is_cut and (self._room(chat) or 0) >= LEAST_ROOM
+        ]
+        asking = [chat for chat in going if chat.start.follow_up]
         self._ask(asking, lambda start: start.follow_up or "")
         self._answer([*asking, *filter(self._return_result, going)])
-        return [each for each in accepted if self._room(each) is not None]
+        return [chat for chat in accepted if self._room(chat) is not None]
 
     def _offer(self, conversation: Conversation, tool: Tool) -> None:
         if self._takes_tools:
@@ -70,24 +72,26 @@ class Dialogue:
         conversation.messages.append({"role": "system", "content": offer})
 
     def _ask(self, batch: Sequence[Conversation], opening: Callable[[Start], str]) -> None:
-        texts = (self._turns.before_message(c.messages, c.tools) + opening(c.start) for c in batch)
-        requests = [_request(c, text, PROMPT_TOKENS) for c, text in zip(batch, texts, strict=True)]
-        for each, (text, ended) in zip(batch, self._writer.texts(requests), strict=True):
+        requests = []
+        for chat in batch:
+            text = self._turns.before_message(chat.messages, chat.tools) + opening(chat.start)
+            requests.append(_request(chat, text, PROMPT_TOKENS))
+        for chat, (text, ended) in zip(batch, self._writer.texts(requests), strict=True):
             whole = None if ended else _WHOLE_SENTENCES.match(text)
-            content = opening(each.start) + (whole[0] if whole else text)
-            each.messages.append({"role": "user", "content": content.strip()})
+            content = opening(chat.start) + (whole[0] if whole else text)
+            chat.messages.append({"role": "user", "content": content.strip()})
 
     def _answer(self, batch: Sequence[Conversation]) -> None:
         requests = []
-        for each in batch:
+        for chat in batch:
             text = apply_template(
-                self._tokenizer, each.messages, each.tools, add_generation_prompt=True
+                self._tokenizer, chat.messages, chat.tools, add_generation_prompt=True
             )
             limit = max(LEAST_ANSWER_TOKENS, self._length - self._tokens(text))
-            requests.append(_request(each, text, limit))
-        for each, (message, ended) in zip(batch, self._writer.answers(requests), strict=True):
-            each.messages.append(message)
-            each.is_cut = not ended
+            requests.append(_request(chat, text, limit))
+        for chat, (message, ended) in zip(batch, self._writer.answers(requests), strict=True):
+            chat.messages.append(message)
+            chat.is_cut = not ended
 
     def _return_result(self, conversation: Conversation) -> bool:
         """Give the tool's result if the answer called it, and say whether it was given."""
@@ -106,7 +110,7 @@ class Dialogue:
         return True
 
     def _room(self, conversation: Conversation) -> int | None:
-        """Return the tokens that its window has left, or None if the template refuses it."""
+        """Return the tokens left in the window, or None if the template refuses the text."""
         try:
             text = render_chat(self._tokenizer, conversation.messages, conversation.record())
         except GsqflowError as error:

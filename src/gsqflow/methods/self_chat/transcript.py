@@ -28,11 +28,11 @@ def windows_of(lines: Iterable[str], tokenizer: Any, length: int) -> Iterator[Wi
     """Cut the lines of a transcript in their order, which is random already."""
     records = ((f"conversation {n}", json.loads(line)) for n, line in enumerate(lines, 1))
     passages = record_passages(records, "messages", partial(render_chat, tokenizer), WHOLE)
-    return cut_windows(passages, tokenizer, length, aligned=True)
+    return cut_windows(passages, tokenizer, length)
 
 
 class Transcript:
-    """Each batch follows from those before it, so a resumed one has the same bytes."""
+    """The conversations so far. A batch follows from those before it, so resuming is exact."""
 
     def __init__(self, tokenizer: Any, windows: int, length: int) -> None:
         self._tokenizer, self._length, self.steps = tokenizer, length, windows
@@ -42,27 +42,32 @@ class Transcript:
         self._used = 0  # the lines in those windows
 
     def write(
-        self, dialogue: Dialogue, prompts: Sequence[str], most: int, seed: int, watcher: Supervisor
+        self,
+        dialogue: Dialogue,
+        prompts: Sequence[str],
+        batch_size: int,
+        seed: int,
+        supervisor: Supervisor,
     ) -> None:
-        """`most` conversations go in a batch. They begin with the `prompts`, if there are any."""
-        watcher.resume(self)
+        """Fill the windows with conversations, which begin with the `prompts` if there are any."""
+        supervisor.resume(self)
         while (missing := self.steps - self.steps_done) > 0:
-            each = (self._begun + 1) / (self.steps_done + 1)  # conversations for a window
-            count = min(most, max(LEAST_BATCH, math.ceil(each * missing)))
+            per_window = (self._begun + 1) / (self.steps_done + 1)
+            count = min(batch_size, max(LEAST_BATCH, math.ceil(per_window * missing)))
             numbers = range(self._begun, self._begun + count)
             if not (written := dialogue.write([_begin(n, prompts, seed) for n in numbers])):
                 raise GsqflowError(
                     "The model's chat template refuses what the model writes. Name a "
                     "`self_chat.server`, which parses that, or another `source`."
                 )
-            self.lines += [json.dumps(each.record(), ensure_ascii=False) for each in written]
+            self.lines += [json.dumps(chat.record(), ensure_ascii=False) for chat in written]
             unused = iter(self.lines[self._used :])
             for _ in windows_of(unused, self._tokenizer, self._length):
                 self.steps_done += 1
                 self._used = len(self.lines) - length_hint(unused)
             self._begun += count
-            watcher.report(min(self.steps_done, self.steps), self.steps)
-            watcher.after_step(self)
+            supervisor.report(min(self.steps_done, self.steps), self.steps)
+            supervisor.after_step(self)
 
     @property
     def data(self) -> bytes:
@@ -87,7 +92,7 @@ def lines_of(data: bytes) -> list[str]:
 
 
 def _begin(number: int, prompts: Sequence[str], seed: int) -> Conversation:
-    own = derive_seed(seed, number)
+    seed = derive_seed(seed, number)
     if prompts:
-        return Conversation(Start("given", ""), own, prompts[number % len(prompts)])
-    return Conversation(start_of(number, own), own)
+        return Conversation(Start("given", ""), seed, prompts[number % len(prompts)])
+    return Conversation(start_of(number, seed), seed)

@@ -27,7 +27,7 @@ class Request:
 
 
 class Writer(Protocol):
-    """Both methods also say of each result whether it ended by itself."""
+    """Continues texts and answers messages, and says of each whether it ended by itself."""
 
     def texts(self, requests: Sequence[Request]) -> list[tuple[str, bool]]: ...
 
@@ -43,12 +43,17 @@ class LocalWriter:
 
     def answers(self, requests: Sequence[Request]) -> list[tuple[Message, bool]]:
         written = zip(requests, self._continued(requests, ANSWER_TEMPERATURE), strict=True)
-        return [(self._turns.as_message(each.text, text), ended) for each, (text, ended) in written]
+        return [
+            (self._turns.as_message(request.text, text), ended)
+            for request, (text, ended) in written
+        ]
 
     def _continued(self, requests: Sequence[Request], temperature: float) -> list[tuple[str, bool]]:
         tokenizer = self._tokenizer
-        prompts = [tokenizer(each.text, add_special_tokens=False).input_ids for each in requests]
-        limits, seeds = [each.limit for each in requests], [each.seed for each in requests]
+        texts = [request.text for request in requests]
+        prompts = [tokenizer(text, add_special_tokens=False).input_ids for text in texts]
+        limits = [request.limit for request in requests]
+        seeds = [request.seed for request in requests]
         ends = end_tokens(tokenizer)
         rows = continue_prompts(self._model, prompts, limits, ends, temperature, seeds)
         results = []
