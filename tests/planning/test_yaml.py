@@ -63,6 +63,11 @@ def test_numbers_and_switches_are_still_read_where_a_key_takes_them(load):
     assert (config.keep_activations, config.head) == (2, 6)
 
 
+def test_a_tab_is_named_with_its_line_and_the_fix(load):
+    with pytest.raises(GsqflowError, match=r"line 3: .* Indent with spaces"):
+        load("model: m\ndata:\n\tlength: 64")
+
+
 def multiplying(merge):
     levels = (", ".join([f"*a{n}"] * 9) for n in range(12))
     form = "a{}: &a{} {{<<: [{}]}}" if merge else "a{}: &a{} [{}]"

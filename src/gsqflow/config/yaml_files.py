@@ -16,6 +16,10 @@ TOO_MUCH = (
     f"it is nested more than {limits.NESTING} deep, or holds more than {limits.YAML_VALUES:,} "
     "values once its aliases are spelled out"
 )
+_FIXES = {  # by what the parser's message holds
+    "alias": "Put quotes around a value that starts with `*`.",
+    r"'\t'": "Indent with spaces, and not with tabs.",
+}
 
 
 def is_within_limits(value: Any) -> bool:
@@ -111,8 +115,8 @@ def read_yaml(path: Path, any_tags: bool = False) -> Mapping[str, Any]:
         values = yaml.load(text, _AnyTagsLoader if any_tags else _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        starred = "alias" in f"{error.context} {error.problem}"
-        hint = " Put quotes around a value that starts with `*`." if starred else ""
+        said = f"{error.context} {error.problem}"
+        hint = "".join(f" {fix}" for symptom, fix in _FIXES.items() if symptom in said)
         raise GsqflowError(f"{path}, line {line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise GsqflowError(f"{path} can't be read as YAML: {error}.") from None

@@ -1,5 +1,7 @@
 """The user's own first messages, from which the model writes conversations."""
 
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from gsqflow.text.chat import parsed_message
 from gsqflow.text.documents import CHAT_COLUMNS, TEXT_COLUMNS, record_passages
 from gsqflow.text.files import SUFFIXES, format_of, read_records
 from gsqflow.text.records import numbered_lines
+
+logger = logging.getLogger(__name__)
 
 COLUMNS = ("prompt", "question", "instruction", *CHAT_COLUMNS, *TEXT_COLUMNS)
 
@@ -33,13 +37,21 @@ def read_prompts(path: Path) -> list[str]:
 
 
 def _column(path: Path) -> str | None:
-    _, first = next(read_records(path), (None, None))
+    place, first = next(read_records(path), (None, None))
     if not isinstance(first, dict):
         return None
     known = (name for usual in COLUMNS for name in first if name.lower() == usual)
-    if not (column := next(known, None)) and len(first) != 1:
-        raise GsqflowError(f"{path} needs a column that is called one of {', '.join(COLUMNS)}.")
-    return column or next(iter(first))
+    if column := next(known, None):
+        return column
+    names = list(first)
+    # Anything but plain words is more likely a title, or the first prompt, than a header.
+    if len(names) != 1 or not re.fullmatch(r"\w[\w .-]*", names[0]):
+        raise GsqflowError(
+            f"{place}: there is no column called one of {', '.join(COLUMNS)}. "
+            "A table's first row must be its header."
+        )
+    logger.warning('%s: "%s" is taken for the name of the prompts\' column.', path, names[0])
+    return names[0]
 
 
 def _first_message(turns: list[Any], _record: dict[str, Any]) -> str:
