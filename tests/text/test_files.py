@@ -211,6 +211,8 @@ FINE = b'{"text": "fine"}\n'
         ("a.tsv", b'text\n"Go\na\n15"', "line 2: this could be one quoted cell"),
         ("a.json", FINE + b'{"text": "a", "n": NaN}', "record 2: .* name the file .jsonl"),
         ("a.json", b'{"data": ["a"], "text": "b"}', 'could be in "data" or in "text"'),
+        ("a.csv", b"id;size, cm;text\n1;2;a", "line 2: .* If ',' isn't the delimiter, take it out"),
+        ("a.tsv", b'text\n"Go\na\tb\n15"', "line 2: this could be one quoted cell"),
         ("a.csv", b"My export\nid,text\n1,a\n", "first row must be its header"),
         ("a.csv", b"```csv\nid,text\n1,a\n```\n", "first row must be its header"),
         ("a.parquet", FINE, "is not a readable Parquet file"),
