@@ -14,8 +14,8 @@ from gsqflow.formats.mixes import MIXES
 from gsqflow.gguf.assembly import split_parts
 from gsqflow.gguf.header import read_header
 from gsqflow.report import facts, weights
+from gsqflow.store.publishing import is_weights
 from gsqflow.store.release import ReleaseFile, projector_of
-from gsqflow.store.results import WEIGHTS_SUFFIXES
 from gsqflow.store.worklist import Worklist
 
 RELEASED_FORMATS = ("gguf", "hf")  # a dense export is as large as the original
@@ -92,7 +92,7 @@ def files_of(offer: Offer) -> dict[str, ReleaseFile]:
     files, prefix = {}, f"{EXPORT_FOLDERS['hf']}/"
     for name in (name for name in made if name.startswith(prefix)):
         path = offer.path + name.removeprefix(prefix)
-        if name.endswith(WEIGHTS_SUFFIXES):
+        if is_weights(name):
             files[path] = ReleaseFile(folder / name, made[name].sha256)
         else:
             files[path] = ReleaseFile.of(_without_places(folder / name))

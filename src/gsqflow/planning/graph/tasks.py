@@ -24,7 +24,7 @@ class TaskSettings(Settings):
 TASK = Stage(
     name="task",
     version=2,
-    mended="a server's answers, and questions with lists, fractions or an instruction, were misread",
+    mended="servers, and questions with lists, fractions or an instruction, were misread",
     settings=TaskSettings,
     inputs=("export", "examples"),
     folders="tasks/*/*",

@@ -38,9 +38,7 @@ def with_jobs(manifest: Manifest, layout: Layout, now: Spec | None) -> Manifest:
         begun = [f"{job.name}-{keys.get(job.name)}".replace("/", "-") for job in jobs]
         checkpoints = {path.stem for path in layout.work.glob("checkpoints/*")}
         if any(job.name in finished for job in jobs) or checkpoints & set(begun):
-            restarts.append(
-                f"{what} was begun with an algorithm that gsqflow no longer has, so it starts again."
-            )
+            restarts.append(f"{what} was begun with an algorithm that is gone, so it starts again.")
         for job in jobs:
             keys.pop(job.name, None)
             finished.pop(job.name, None)
@@ -110,7 +108,7 @@ def _ticket_keys(layout: Layout) -> dict[str, str]:
 
 
 def _with_inputs(keys: dict[str, str], records: list[Record]) -> dict[str, str]:
-    """Add the results that those were made from, since the ones in place may be another config's."""
+    """Add the results that those were made from, as those in place may be another config's."""
     by_key = {(record.name, record.key): record for record in records}
     by_digest = {(record.name, record.digest): record for record in reversed(records)}
     waiting = list(keys)
