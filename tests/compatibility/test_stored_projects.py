@@ -1,92 +1,81 @@
-"""Projects as commit 2e2020c left them open whole, and go on without repeating any work."""
+"""Projects as releases left them open whole, and go on without repeating any work."""
 
 import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
-from pathlib import Path
+from contextlib import chdir
+from unittest.mock import patch
 
 import pytest
-from support.matrix import Named, unpack
+from support.matrix import Named
 from support.oracles import stock_scores
 from support.project import CHECKOUT, contents
-from support.stopping import killed_after
-from support.stored import SAVED, STEPS, STOPS, training_losses
+from support.stored import FINISHED, HALF_FINISHED, LOSSES, PROJECTS, SAVED, training_losses
 from torch.testing import assert_close
+from typer.testing import CliRunner
 
 import gsqflow
-from gsqflow.store.output import look_at
+from gsqflow import cli
+from gsqflow.jobs.running import RunningJob
 
-ARCHIVE = Path(__file__).parents[1] / "support/format-3.tar.gz"
+RESUMING = [stored for stored in HALF_FINISHED if not stored.starts_again]
 RESUME = """
+import sys
 from pathlib import Path
 from support.matrix import Named
-from support.stored import STOPS
-for name, stop in STOPS.items():
-    Named(Path.cwd(), name).finish(stop.job)
+for folder, name, job in zip(*[iter(sys.argv[1:])] * 3):
+    Named(Path(folder), name).finish(job)
 """
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return unpack(ARCHIVE, tmp_path)
+def command(project, *words):
+    with chdir(project.folder):
+        result = CliRunner().invoke(cli.app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
-def test_a_finished_project_has_nothing_pending_and_opens_whole(folder):
-    project = Named(folder, "finished")
-    for work in (project.survey(), look_at(project.output, thorough=True)):
-        assert not work.pending and not work.damage
-        assert {job.name for job in work.finished} == set(work.plan.jobs)
-    run = gsqflow.open_run(project.output)
-    assert run.metrics["perplexity"] == project.read("metrics.json")["perplexity"]
-    windows = run.tokens("evaluation").long()
-    expected = stock_scores(project.output / "model", folder / "llama", windows)
-    assert run.metrics["kl"] == pytest.approx(expected["kl"], rel=1e-3)
-    assert run.activations(1).shape == (6, 16, 32) and len(run.layers()) == 2
-    assert len(run.losses(1)) == STEPS and list(run.held_out_losses(1)["step"]) == [2, 4, 6]
-    weight = gsqflow.load(project.output, "float32").model.layers[1].mlp.up_proj.weight
-    assert_close(weight, run.block(1).linears["mlp.up_proj"].dequantize())
-
-    exported = contents(project.output / "model")
-    project.finish()
-    assert not project.computed and contents(project.output / "model") == exported
+def variants_of(project, stored):
+    return [Named(project.folder, stored.name, name) for name in stored.variants] or [project]
 
 
-@pytest.mark.parametrize("name", STOPS)
-def test_a_killed_project_goes_on_from_its_checkpoint(name, folder):
-    project, stop = Named(folder, name), STOPS[name]
-    work = project.survey()
-    stored = {json.loads(p.read_text())["name"] for p in project.output.rglob("result.json")}
-    assert {job.name for job in work.finished} == stored and not work.damage
-    assert work.pending[0].name == stop.job
-
-    # A kill that spares only the steps that are left must never come, which killed_after reports.
-    with suppress(pytest.fail.Exception), killed_after(stop.stage, STEPS - SAVED):
-        project.finish(stop.job)
-    assert project.computed == {stop.job}, "the steps before the checkpoint were taken again"
-    run = project.finish()
-    assert not project.computed & stored and not project.survey().pending
-
-    assert len(training_losses(run, stop)) == STEPS
+def records(output):
+    """Return each result's record by its job's name, straight from the files."""
+    paths = set(output.rglob("result.json")) - set(output.glob("logs/**/*"))
+    return {record["name"]: record for record in (json.loads(path.read_text()) for path in paths)}
 
 
-@pytest.mark.long
-def test_killed_projects_go_on_with_the_losses_of_the_release(folder):
-    # MKL's own code for Intel rounds otherwise, which flips the sign of a step of Lion. It reads
-    # this setting only as a process starts.
-    changes = {"MKL_CBWR": "COMPATIBLE", "PYTHONPATH": f"{CHECKOUT / 'tests'}:{CHECKOUT / 'src'}"}
-    subprocess.run([sys.executable, "-c", RESUME], cwd=folder, env=os.environ | changes, check=True)
-    for name, released in json.loads((folder / "uninterrupted-losses.json").read_text()).items():
-        losses = training_losses(gsqflow.open_run(Named(folder, name).output), STOPS[name])
-        assert losses[:SAVED] == released[:SAVED], name
-        # These show that weights and momenta came back. Other processors round them otherwise.
-        assert losses[SAVED:] == pytest.approx(released[SAVED:], rel=1e-3), name
+def packed_layers(output):
+    return {path: path.read_bytes() for path in output.glob("layers/*/pack/*.safetensors")}
 
 
-def test_without_its_checkpoint_a_job_takes_more_steps_than_that(folder):
-    project = Named(folder, "gumbel")
-    (checkpoint,) = project.output.glob(".work/checkpoints/*")
-    checkpoint.unlink()
-    with killed_after("gumbel", STEPS - SAVED):
-        project.finish(STOPS["gumbel"].job)
+def steps_to_finish(project, job):
+    """Run up to `job`, and return how many steps of training that took."""
+    with patch.object(RunningJob, "after_step", autospec=True) as after_step:
+        project.finish(job)
+    return after_step.call_count
+
+
+@pytest.mark.parametrize("source", ["config", "output"])
+@pytest.mark.parametrize("stored", PROJECTS, ids=str)
+def test_it_opens_through_status_report_and_the_api(stored, source, tmp_path):
+    project = stored.unpack(tmp_path)
+    path = getattr(project, source)
+    command(project, "status", path, "--verify")
+    command(project, "report", path)
+    for variant in variants_of(project, stored):
+        results, name = records(variant.output), variant.variant or None
+        assert "<html" in (variant.output / "report.html").read_text()
+        with chdir(tmp_path):
+            run = gsqflow.open_run(path, variant=name)
+        assert set(run.jobs()["name"]) == set(results)
+        if not stored.killed:
+            assert run.metrics["kl"] == variant.read("metrics.json")["kl"]
+
+
+@pytest.mark.parametrize("stored", RESUMING, ids=str)
+def test_a_killed_project_goes_on_from_its_checkpoint(stored, tmp_path):
+    project = stored.unpack(tmp_path)
+    assert steps_to_finish(project, stored.killed) == stored.steps - SAVED
+    assert len(training_losses(project.output, stored.killed)) == stored.steps

@@ -1,4 +1,4 @@
-"""The configs of matrix.yaml: their keys, and as a script their runs.
+"""The configs of matrix.yaml. As a script, it runs those that are named.
 
 benchmarks/same_bytes.py runs this file on earlier commits too, so it imports only what they have.
 """
@@ -6,42 +6,35 @@ benchmarks/same_bytes.py runs this file on earlier commits too, so it imports on
 import gc
 import sys
 import tarfile
-import tomllib
 import traceback
 from contextlib import chdir
 from pathlib import Path
-from pkgutil import resolve_name
-from unittest.mock import patch
 
 import torch
 import yaml
 
 import gsqflow
-from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.store.output import survey_all
 from support.direct import Direct
 from support.project import CHECKOUT
 
 HERE = Path(__file__).parent
-INPUTS, KEYS = HERE / "inputs.tar.gz", HERE / "keys.json"
-# The defaults of an output that the release began. The release itself had no such key.
-AS_RELEASED = {"edition": 2} if "edition" in Config.model_fields else {}
+INPUTS = HERE / "inputs.tar.gz"
 MATRIX = yaml.safe_load((HERE / "matrix.yaml").read_text())
 
 
 def merged(values, changes):
-    """Merge one level deep. None takes a key out of its section."""
+    """Merge one level deep. None takes a key out."""
     result = values | changes
     for key, section in changes.items():
         if isinstance(section, dict):
             both = values.get(key, {}) | section
             result[key] = {name: value for name, value in both.items() if value is not None}
-    return result
+    return {key: value for key, value in result.items() if value is not None}
 
 
-CONFIGS = {name: merged(MATRIX["small"], own) for name, own in MATRIX["run"].items()}
-CONFIGS |= MATRIX["planned"]
+CONFIGS = {name: merged(MATRIX["small"], entry) for name, entry in MATRIX["run"].items()}
 
 
 def unpack(archive, folder):
@@ -61,8 +54,8 @@ class Named(Direct):
             self.output = self.output / "variants" / variant
 
     def write(self, values):
-        own = {"output": f"outputs/{self.name}"}
-        self.config.write_text(yaml.safe_dump(values | own, sort_keys=False))
+        output = {"output": f"outputs/{self.name}"}
+        self.config.write_text(yaml.safe_dump(values | output, sort_keys=False))
         return self
 
     def survey_all(self):
@@ -73,37 +66,15 @@ class Named(Direct):
         return self.survey_all()[self.variant]
 
 
-def planned_keys(folder, name):
-    """Return each job's key by name, given a folder with the inputs."""
-    works = Named(folder, name).write(AS_RELEASED | CONFIGS[name]).survey_all()
-    return {
-        f"variants/{variant}/{job.name}" if variant else job.name: job.key
-        for variant, work in works.items()
-        for job in work.plan.jobs.values()
-    }
-
-
 def run(folder, name):
     torch.manual_seed(0)
     torch.set_flush_denormal(False)  # which an earlier config's job may have changed
-    project = Named(folder, name).write(AS_RELEASED | CONFIGS[name])
+    project = Named(folder, name).write(CONFIGS[name])
     if "variants" in CONFIGS[name]:
         (project.output / "variants").mkdir(parents=True)
         (project.output / "variants/.sweep").touch()  # as a run does, for them to share results
     for variant in CONFIGS[name].get("variants", [""]):
         Named(folder, name, variant).finish()
-    write_cards(project)
-
-
-def write_cards(project):
-    """Call `gsqflow report` in this process, wherever this commit has its command."""
-    scripts = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["scripts"]
-    with chdir(project.folder), patch("sys.argv", ["gsqflow", "report", project.config.name]):
-        try:
-            resolve_name(scripts["gsqflow"])()
-        except SystemExit as end:
-            if end.code:
-                raise RuntimeError(f"`gsqflow report` ended with {end.code}") from end
 
 
 def main(folder, names):

@@ -1,96 +1,165 @@
-"""Record what this checkout plans and stores, for later code to be held to. Run it on a release.
+"""Record what this checkout stores, for later code to be held to. Run it on a release.
 
-PYTHONPATH=src:tests python -m support.record keys      writes keys.json
 PYTHONPATH=src:tests python -m support.record projects  writes format-N.tar.gz
 PYTHONPATH=src:tests python -m support.record inputs    writes inputs.tar.gz
 
-Other inputs give other keys, so keep the released ones. Making them needs llama-quantize on PATH.
+Both need llama-quantize on PATH, and the inputs `make converter` too. Set MKL_CBWR=COMPATIBLE, as
+the test of the losses does. Describe a new archive's projects in stored.py, and keep the old ones.
 """
 
 import gc
 import gzip
 import json
 import shutil
+import subprocess
 import sys
 import tarfile
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 import yaml
 
-from support import llama_cpp
+from gsqflow.store.worklist import Worklist
+from support import converter, llama_cpp
 from support.families import make_family
-from support.matrix import CONFIGS, HERE, INPUTS, KEYS, Named, merged, planned_keys, unpack
+from support.matrix import HERE, INPUTS, Named, merged
 from support.project import CHECKOUT
-from support.stopping import killed_after
-from support.stored import SAVED, STEPS, STOPS, training_losses
+from support.stopping import Killed, killed_after
+from support.stored import LAST_LAYER, LOSSES, SAVED, STEPS, training_losses
 from support.tiny import make_jsonl, make_model, make_text, make_tokenizer, rewrite
 
 # Room for the default windows, and no head to store.
 USUAL = {"max_position_embeddings": 512, "tie_word_embeddings": True}
 NARROW = USUAL | {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+FOR_GGUF = NARROW | {"num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.1}
+UNTIED = FOR_GGUF | {"tie_word_embeddings": False}
 
+# Under each project's config. Few linears, since a checkpoint takes tens of bytes a weight.
 STORED = {
     "model": "llama",
     "device": "cpu",
     "threads": 1,
+    "cpu_precision": "float32",
     "data": {"source": "calibration.jsonl", "sequences": 4, "held_out": 2, "length": 16},
-    "quant": {"group_size": 32},
+    "include": ["v_proj"],
     "gumbel": {"steps": STEPS},
-    "eval": {"source": "evaluation.txt", "windows": 2, "length": 16},
+    "eval": {"source": "evaluation.txt", "windows": 2, "length": 16, "samples": False},
     "validation_steps": 2,
+    "keep_hessians": False,
 }
-FINISHED = {"quant": {"bits": 2}, "keep_activations": "all"}
-# Few linears, since a checkpoint takes tens of bytes a weight.
-HALF = {"include": ["v_proj", "down_proj"], "checkpoint_minutes": 1e-9}
-DISTILL = {"steps": STEPS, "batch": 2, "validation_steps": 2}
+GROUPS = {"quant": {"group_size": 32}}
+DEFAULT_STEPS = {"gumbel": {"steps": None}}
+WHOLE_LAYERS = {"include": None}
+SIZED = WHOLE_LAYERS | {"target_size": "26kB"}
+BUDGETED = GROUPS | {"target_bits": 2.8, "include": ["o_proj", "down_proj"]}
+REFINED = {"init": {"gguf": "llama-Q4_0.gguf"}}
+DISTILLED = GROUPS | {
+    "gumbel": {"steps": 0},
+    "distill": {"steps": STEPS, "batch": 2, "validation_steps": 2},
+}
+DISTILLED_CODES = merged(DISTILLED, {"distill": {"train": "codes"}})
+TRAINED = GROUPS | {
+    "model": "slim",
+    "include": ["down_proj"],
+    "train": {
+        "steps": STEPS,
+        "batch": 2,
+        "validation_steps": 2,
+        "data": {"source": "calibration.jsonl", "length": 16, "held_out": 2, "test": 2},
+    },
+}
+LAST_LAYER_AT_4_BITS = {"layers": {1: {"quant": {"bits": 4}}}}
+
+FINISHED = {
+    "default": GROUPS | DEFAULT_STEPS | {"keep_hessians": None, "keep_activations": "all"},
+    "target-size": SIZED,
+    "target-bits": BUDGETED,
+    "refined": REFINED,
+    "distilled": DISTILLED,
+    "trained": TRAINED,
+    "single-type": WHOLE_LAYERS | {"model": "untied", "quant": {"format": "q4_0"}},
+    "type-in-last-layer": GROUPS | {"layers": {1: {"quant": {"format": "q4_0"}}}},
+    "effort": GROUPS | DEFAULT_STEPS | {"effort": "quick", "data": {"sequences": 8}},
+    "sweep": GROUPS | DEFAULT_STEPS | {"variants": {"three": {}, "four": LAST_LAYER_AT_4_BITS}},
+    "changed": GROUPS | DEFAULT_STEPS,  # see `begin_a_change`
+}
+# Each with the job that is killed.
 HALF_FINISHED = {
-    "gumbel": {"quant": {"bits": 2}},
-    "gumbel-paper": {
-        "recipe": "paper",
-        "phases": "joint",
-        "quant": {"bits": "ternary"},
-        "gumbel": {"state": "bfloat16", "logit_rate": 0.01, "scale_rate": 0.002},
-    },
-    "expert_gumbel": {"model": "qwen3_moe", "include": ["experts"], "experts": {"shards": 2}},
-    "factor_train": {"quant": {"method": "littlebit", "bits": 1, "group_size": None}},
-    "distill-scales": {"gumbel": {"steps": 0}, "distill": DISTILL},
-    "distill-codes": {
-        "include": ["layers.1.self_attn.v_proj"],
-        "gumbel": {"steps": 0},
-        "distill": DISTILL | {"train": "codes"},
-    },
+    "default-half": (GROUPS | DEFAULT_STEPS, LAST_LAYER),
+    "q2_k-half": ({"model": "wide", "quant": {"format": "q2_k"}}, LAST_LAYER),
+    "target-size-half": (SIZED | {"include": ["v_proj"], "target_size": "40.5kB"}, LAST_LAYER),
+    "target-bits-half": (BUDGETED, LAST_LAYER),
+    "refined-half": (REFINED, LAST_LAYER),
+    "distilled-half": (DISTILLED, "distill"),
+    "distilled-codes-half": (DISTILLED_CODES, "distill"),
+    "training-half": (TRAINED, "train/stage-0"),
+    "trained-half": (TRAINED, LAST_LAYER),
 }
-
-
-def record_keys(folder):
-    unpack(INPUTS, folder)
-    keys = {name: planned_keys(folder, name) for name in CONFIGS}
-    KEYS.write_text(json.dumps(keys, indent=1) + "\n")
 
 
 def record_projects(folder):
-    make_model(folder / "llama", layers=2, num_key_value_heads=1, **NARROW)
-    make_family(folder / "qwen3_moe", "qwen3_moe", num_hidden_layers=1, **NARROW)
+    make_stored_inputs(folder)
+    for name, values in FINISHED.items():
+        record_finished(folder, name, values)
+    begin_a_change(Named(folder, "changed"))
+    losses = {name: record_killed(folder, name, *entry) for name, entry in HALF_FINISHED.items()}
+    (folder / LOSSES).write_text(json.dumps(losses, indent=1))
+    scrub(folder)
+    number = Named(folder, "default").read("manifest.json")["format"]
+    archive(folder, HERE / f"format-{number}.tar.gz")
+
+
+def make_stored_inputs(folder):
+    llama_cpp.make_wide_model(folder / "llama", **FOR_GGUF)
+    llama_cpp.make_wide_model(folder / "untied", **UNTIED)
+    make_model(folder / "slim", layers=2, **FOR_GGUF | {"hidden_size": 16, "head_dim": 8})
+    wide = {"hidden_size": 256, "num_attention_heads": 1}  # as K-quants need
+    llama_cpp.make_wide_model(folder / "wide", **FOR_GGUF | wide)
+    rewrite(folder / "wide", silence_most_channels)
     shrink_models(folder)
     write_text(folder)
-    finished = Named(folder, "finished").write(merged(STORED, FINISHED))
-    finished.gsqflow("run", "--cores", "1")
-    (finished.output / "report.html").unlink()  # larger than the results
+    make_stock_file(folder, "llama", "Q4_0")
+
+
+def silence_most_channels(tensors):
+    """Leave 3 of 4 channels at zero, so that the model, its activations and Hessians compress."""
+    silent = torch.arange(256) % 64 >= 16
+    for name, tensor in tensors.items():
+        if "embed" in name:
+            tensor[:, silent] = 0
+        elif "o_proj" in name or "down_proj" in name:
+            tensor[silent] = 0
+
+
+def record_finished(folder, name, values):
+    project = Named(folder, name).write(merged(STORED, values))
+    project.gsqflow("run", "--cores", "1")
+    for report in project.output.rglob("report.html"):
+        report.unlink()  # larger than the results
     shutil.rmtree(folder / ".snakemake", ignore_errors=True)
 
-    losses = {}
-    for name, stop in STOPS.items():
-        project = Named(folder, name).write(merged(STORED | HALF, HALF_FINISHED[name]))
-        losses[name] = training_losses(project.finish(), stop)
-        shutil.rmtree(project.output)
-        jobs = [job.name for job in project.survey().pending if job.stage == stop.stage]
-        with killed_after(stop.stage, jobs.index(stop.job) * STEPS + SAVED):
-            project.finish()
-    (folder / "uninterrupted-losses.json").write_text(json.dumps(losses, indent=1))
-    scrub(folder)
-    archive(folder, HERE / f"format-{finished.read('manifest.json')['format']}.tar.gz")
+
+def begin_a_change(project):
+    """Change a finished project's config, and kill its run once that has written the manifest."""
+    project.write(yaml.safe_load(project.config.read_text()) | LAST_LAYER_AT_4_BITS)
+    with patch.object(Worklist, "tidy", side_effect=Killed), suppress(Killed):
+        project.finish()
+
+
+def record_killed(folder, name, values, job):
+    """Leave a checkpoint of `job`, and return the losses that it has when nothing kills it."""
+    project = Named(folder, name).write(merged(STORED, values) | {"checkpoint_minutes": 1e-9})
+    project.finish(job)
+    losses = training_losses(project.output, job)
+    shutil.rmtree(project.output)
+    stages = {pending.name: pending.stage for pending in project.survey().pending}
+    alike = [other for other, stage in stages.items() if stage == stages[job]]
+    with killed_after(stages[job], alike.index(job) * len(losses) + SAVED):
+        project.finish()
+    return losses
 
 
 def record_inputs(folder):
@@ -104,21 +173,34 @@ def record_inputs(folder):
     make_family(folder / "deepseek_v3", "deepseek_v3", **NARROW | deepseek)
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     llama_cpp.make_wide_model(folder / "wide", intermediate_size=64, **USUAL | heads)
+    llama_cpp.make_wide_model(folder / "untied", **UNTIED)
     shrink_models(folder)
     write_text(folder)
     write_further_text(folder)
     table = {"self_attn.qkv_proj": 4, "self_attn.o_proj": 2, "mlp.gate_up_proj": 2}
     allocation = {"format": 1, "bits": {0: table, 1: {"mlp.down_proj": 4}}}
     (folder / "allocation.yaml").write_text(yaml.safe_dump(allocation))
+    make_stock_file(folder, "wide", "Q2_K")
+    make_base_file(folder, "untied")
+    archive(folder, INPUTS)
 
-    barely = {"model": "wide", "export": "gguf", "include": "layers.1.mlp.down_proj"}
-    project = Named(folder, "source").write(merged(STORED, barely | {"quant": {"bits": 4}}))
+
+def make_stock_file(folder, model, mix):
+    """Write MODEL-MIX.gguf with llama-quantize, from an export that leaves nearly all as it is."""
+    barely = {"model": model, "export": "gguf", "include": "layers.1.mlp.down_proj"}
+    quant = {"quant": {"bits": 4, "group_size": 32}}
+    project = Named(folder, "source").write(merged(STORED, barely | quant))
     project.finish("export")
-    files = project.output / "model.gguf", folder / "wide-Q2_K.gguf"
-    llama_cpp.call("llama-quantize", "--allow-requantize", *files, "Q2_K", 1)
+    files = project.output / "export/model.gguf", folder / f"{model}-{mix}.gguf"
+    llama_cpp.call("llama-quantize", "--allow-requantize", *files, mix, 1)
     shutil.rmtree(project.output.parent)
     project.config.unlink()
-    archive(folder, INPUTS)
+
+
+def make_base_file(folder, model):
+    """Write MODEL-BF16.gguf with llama.cpp's converter."""
+    options = "--outtype", "bf16", "--outfile", f"{model}-BF16.gguf"
+    subprocess.run([sys.executable, converter.__file__, model, *options], cwd=folder, check=True)
 
 
 def shrink_models(folder):
@@ -168,13 +250,14 @@ def write_further_text(folder):
 
 def scrub(folder):
     """Make the projects look as if they had run in /project, on a machine called host."""
-    for path in folder.glob("outputs/*/manifest.json"):
-        manifest = json.loads(path.read_text())
+    for path in folder.glob("outputs/**/manifest.json"):
+        manifest, name = json.loads(path.read_text()), path.relative_to(folder).parts[1]
         for attempt in manifest["attempts"]:
-            attempt.update(host="host", command=["gsqflow", "run", f"{path.parent.name}.yaml"])
+            attempt.update(host="host", command=["gsqflow", "run", f"{name}.yaml"])
         path.write_text(json.dumps(manifest, indent=2).replace(str(folder), "/project") + "\n")
-    for path in folder.glob("outputs/*/logs/**/*.log"):
-        path.write_text(path.read_text().replace(str(folder), "/project"))
+    for path in folder.glob("outputs/**/*.log"):
+        text = path.read_text().replace(str(folder), "/project")
+        path.write_text(text.replace(sys.prefix, "/python").replace(str(CHECKOUT), "/gsqflow"))
 
 
 def archive(folder, target):
@@ -193,7 +276,7 @@ def archive(folder, target):
 
 
 if __name__ == "__main__":
-    recorders = {"keys": record_keys, "projects": record_projects, "inputs": record_inputs}
+    recorders = {"projects": record_projects, "inputs": record_inputs}
     if len(sys.argv) != 2 or sys.argv[1] not in recorders:
         sys.exit(__doc__)
     torch.set_num_threads(1)
