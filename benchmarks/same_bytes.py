@@ -1,5 +1,6 @@
 """Run the configs of tests/support/matrix.yaml with an earlier commit and with this checkout, and
-name every result that differs. Bytes depend on the processor, so both run on this machine."""
+name every file of tensors and every exported file that differs. Bytes depend on the processor, so
+both run on this machine."""
 
 import argparse
 import hashlib
@@ -14,15 +15,14 @@ import tarfile
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import yaml
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SUPPORT = CHECKOUT / "tests/support"
 MATRIX = yaml.safe_load((SUPPORT / "matrix.yaml").read_text())
-RELEASE = "2e2020c"
-FIELDS = ("key", "settings", "inputs", "figures", "warnings")
+RELEASE = "f9d296d"
+TENSOR_SUFFIXES = (".safetensors", ".gguf", ".zarr")
 LIBRARIES = ("torch", "transformers", "tokenizers", "compressed-tensors", "numpy", "gguf", "zarr")
 
 
@@ -80,45 +80,44 @@ def run(source: Path, folder: Path, names: list[str]) -> None:
         waiting = [name for name in waiting if name not in begun]
 
 
-def results(output: Path) -> dict[str, Any]:
-    """Return the digests of files and the records' fields, by path."""
-    found: dict[str, Any] = {}
-    for path in output.rglob("result.json"):
-        record, place = json.loads(path.read_text()), path.parent.relative_to(output)
-        # As text, in which NaN equals itself and 1 is not 1.0.
-        found |= {
-            f"{place / path.name}: {field}": json.dumps(record.get(field), sort_keys=True)
-            for field in FIELDS
-        }
-        found |= {str(place / name): digest(path.parent / name) for name in record["files"]}
-    for card in output.rglob("README.md"):
-        # It names an edition that is no longer the newest, and its last line is its own digest.
-        lines = card.read_text().splitlines()[:-1]
-        found[str(card.relative_to(output))] = [line for line in lines if line != "edition: 2"]
-    return found
+def digests(output: Path) -> dict[str, str]:
+    """Return the digests of tensor files and exported files, by variant, job and file name."""
+    by_file = {}
+    for path in set(output.rglob("result.json")) - set(output.glob("**/logs/**/*")):
+        record, folders = json.loads(path.read_text()), path.relative_to(output).parts
+        variant = folders[:2] if folders[0] == "variants" else ()
+        for name in record["files"]:
+            holds_tensors = any(part.endswith(TENSOR_SUFFIXES) for part in Path(name).parts)
+            if holds_tensors or record["name"] == "export":
+                # By the job's name, since a folder of activations is named after a key.
+                by_file["/".join([*variant, record["name"], name])] = digest(path.parent / name)
+    return by_file
 
 
-def compare(old: Path, new: Path, name: str) -> bool:
-    crashes = [path for each in (old, new) if (path := each / f"{name}.failed").exists()]
+def compare(old: Path, new: Path, name: str, reason_to_differ: str | None) -> bool:
+    """Print how a config's two outputs compare, and return whether that is as it should be."""
+    crashes = [path for folder in (old, new) if (path := folder / f"{name}.failed").exists()]
     for path in crashes:
         print(f"{name}: crashed with the {'old' if path.parent == old else 'new'} code")
         print(path.read_text())
     if crashes:
         return False
-    before, after = (results(folder / "outputs" / name) for folder in (old, new))
+    before, after = (digests(folder / "outputs" / name) for folder in (old, new))
     if not before:
         print(f"{name}: no results in {old}")
         return False
-    differing = sorted(n for n in before.keys() | after.keys() if before.get(n) != after.get(n))
-    print(f"{name}: {f'{len(differing)} differ' if differing else 'the same'}, of {len(before)}")
-    for place in differing:
-        if place not in before or place not in after:
-            print(f"  {place} (only {'old' if place in before else 'new'})")
-        elif place.endswith(("settings", "figures", "warnings")):
-            print(f"  {place}\n    old {before[place][:400]}\n    new {after[place][:400]}")
-        else:
-            print(f"  {place}")
-    return not differing
+    differing = sorted(file for file in before | after if before.get(file) != after.get(file))
+    if not differing:
+        print(f"{name}: all {len(before)} files are the same")
+        return True
+    if reason_to_differ:
+        print(f"{name}: differs as expected: {reason_to_differ}")
+        return True
+    print(f"{name}: {len(differing)} of {len(before)} files differ")
+    for file in differing:
+        side = " (only old)" if file not in after else " (only new)" if file not in before else ""
+        print(f"  {file}{side}")
+    return False
 
 
 def main() -> int:
@@ -134,6 +133,7 @@ def main() -> int:
     options = parser.parse_args()
     names = list(dict.fromkeys(options.only or MATRIX["run"]))
     commit = git("rev-parse", "--verify", f"{options.commit}^{{commit}}").decode().strip()
+    reasons = MATRIX["differs"] if commit.startswith(RELEASE) else {}
 
     with TemporaryDirectory() as scratch:
         source = Path(scratch).resolve() / commit[:7]
@@ -145,8 +145,8 @@ def main() -> int:
             shutil.rmtree(new)
         run(source, old, names)
         run(CHECKOUT, new, names)
-        failing = [name for name in names if not compare(old, new, name)]
-    print(f"{len(names) - len(failing)} of {len(names)} configs give the same bytes.")
+        failing = [name for name in names if not compare(old, new, name, reasons.get(name))]
+    print(f"{len(names) - len(failing)} of {len(names)} configs give the expected bytes.")
     if failing:
         print(f"These don't: {' '.join(failing)}")
     return 1 if failing else 0

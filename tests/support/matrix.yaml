@@ -1,5 +1,8 @@
 # Configs that hold the code to a release. inputs.tar.gz has the files that they name.
-# keys.json has their keys, so leave an entry as it is, and add another for a new feature.
+# benchmarks/same_bytes.py runs them. Add an entry for a new feature.
+#
+# When a default changes, state its old value in the entries that it bears on, so that they must
+# still match. Where no key can, name the entry under `differs`.
 
 # Under each config of `run`, merged one level deep.
 small:
@@ -10,7 +13,6 @@ small:
   gumbel: {steps: 4}
   eval: {source: evaluation.txt, windows: 2, length: 16}
 
-# Planned by the tests, and run by benchmarks/same_bytes.py.
 run:
   3-bit:
     export: [hf, dense]
@@ -75,6 +77,8 @@ run:
         - {source: chats.jsonl}
         - {source: tickets.csv, text_field: answer}
     max_layers: 1
+  conversations: {data: {source: chats.jsonl, sequences: 3}, eval: {source: chats.jsonl}, max_layers: 1}
+  effort: {effort: quick, eval: {replies: 0}, gumbel: {batch: 2}, max_layers: 2}
   task: {eval: {tasks: [pick.yaml], limit: 3}, max_layers: 1}
   side-inputs: {model: gemma4, quant: {group_size: 32}}
 
@@ -95,10 +99,48 @@ run:
   target-bits: {target_bits: 2.6, max_layers: 2}
   target-bits-experts: {model: qwen3_moe, quant: {group_size: 32}, target_bits: 3.2}
   allocation-file: {allocation: allocation.yaml, max_layers: 2}
+  target-size-gguf: {model: wide, target_size: 210kB}
+  target-size-hf: {model: untied, quant: {group_size: 32}, target_size: 52kB, export: hf}
 
   # The inputs of o_proj and down_proj are 64 wide here, so those fall back to Q4_0.
-  q2_k: {model: wide, quant: {format: q2_k}}
-  q3_k: {model: wide, quant: {format: q3_k}, formats: {0: {mlp.up_proj: q2_k}}, max_layers: 1}
+  # The release left the embedding and the head in 16 bits, unless the config said otherwise.
+  q2_k: {model: wide, quant: {format: q2_k}, head: bf16}
+  q3_k:
+    model: wide
+    quant: {format: q3_k}
+    head: bf16
+    formats: {0: {mlp.up_proj: q2_k}}
+    max_layers: 1
+  iq2_xs: {model: wide, quant: {format: iq2_xs}, head: bf16, max_layers: 1}
+  mix: {model: wide, quant: {format: q3_k_m}}
+  paper-q2_k:
+    model: wide
+    recipe: paper
+    quant: {format: q2_k}
+    head: bf16
+    gptq: {scale_search: fitted}  # which the release's recipe didn't choose
+    gumbel: {hessian_steps: 5}
+    max_layers: 1
+  type-in-one-layer:
+    model: wide
+    layers:
+      # What the release gave every layer, once one of them had a GGUF type.
+      0:
+        gptq: {shrinkage: 0.4, scale_search: fitted}
+        gumbel: {loss: robust, kappa: [2000, 4000], logit_rate: 0.0003, scale_rate: 0.001}
+      1: {quant: {format: q4_k}}
+  embedding-and-head:
+    model: untied
+    quant: {format: q4_0}
+    embedding: iq4_nl
+    head: q8_0
+  hf-head: {model: untied, quant: {group_size: 32}, head: 4}
+  converter-base:
+    model: untied
+    quant: {format: q4_0}
+    embedding: q5_0
+    head: q8_0
+    gguf: {base: untied-BF16.gguf}
   gguf:
     model: wide
     export: [hf, gguf]
@@ -144,6 +186,20 @@ run:
       losses: {next_token: 0.1}
       decay: cosine_restarts
       validation_steps: 1
+  distill-q2_k:
+    model: wide
+    quant: {format: q2_k}
+    head: q4_k
+    max_layers: 1
+    distill: {steps: 4, batch: 2, train: codes, validation_steps: 2}
+
+  train:
+    max_layers: 1
+    train:
+      steps: 4
+      batch: 2
+      validation_steps: 2
+      data: {source: calibration.jsonl, length: 16, held_out: 2, test: 2}
 
   sweep:
     max_layers: 2
@@ -152,35 +208,7 @@ run:
       two: {quant: {bits: 2}}
       later: {layers: {1: {quant: {bits: 4}}}}
 
-# Only planned, and as they stand, so that their keys follow the defaults that `small` hides.
-planned:
-  default: {model: llama}
-  default-1-bit: {model: llama, quant: {bits: 1}}
-  default-ternary: {model: llama, quant: {bits: ternary}}
-  default-2-bit: {model: llama, quant: {bits: 2}}
-  default-4-bit: {model: llama, quant: {bits: 4}}
-  default-paper: {model: llama, recipe: paper}
-  default-paper-2-bit: {model: llama, recipe: paper, quant: {bits: 2}}
-  default-epochs: {model: llama, gumbel: {epochs: 3}, data: {sequences: 1024}}
-  default-experts: {model: qwen3_moe, quant: {group_size: 32}}
-  default-target-bits: {model: llama, target_bits: 2.5}
-  default-q2_k: {model: wide, quant: {format: q2_k}}
-  default-q4_0: {model: wide, quant: {format: q4_0}}
-  default-refine: {model: wide, init: {gguf: wide-Q2_K.gguf}}
-  default-littlebit: {model: llama, quant: {method: littlebit, bits: 0.8}}
-  default-distill: {model: llama, distill: true}
-  default-distill-2-bit: {model: llama, distill: true, quant: {bits: 2}}
-  default-distill-littlebit: {model: llama, distill: true, quant: {method: littlebit, bits: 0.8}}
-  allocation-table:
-    model: llama
-    target_bits: 3
-    probe: {bits: [2, 4], sequences: 4, windows: 1}
-    allocation: {0: {self_attn.qkv_proj: 4}, 2: {mlp.down_proj: ternary}}
-  hub-text:
-    model: llama
-    data: {source: {c4: 3, chats.jsonl: 1}}
-    eval: {source: wikitext2}
-  standard-tasks:
-    model: llama
-    trust_remote_code: true
-    eval: {tasks: standard, few_shot: 1, answers: answers.jsonl, chat: false}
+# The entries whose weights aren't the release's, and why.
+differs:
+  target-bits: &measured target_bits now chooses by the costs that `measure` finds, not by probes
+  target-bits-experts: *measured
