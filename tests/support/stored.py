@@ -1,5 +1,6 @@
-"""What the projects in the archives format-N.tar.gz are."""
+"""What the projects in the archives format-N.tar.gz are, and how to read them unaided."""
 
+import json
 import tarfile
 from pathlib import Path
 from typing import NamedTuple
@@ -88,3 +89,15 @@ CHANGED = Stored(4, "changed")
 
 def training_losses(output, job):
     return load_file(output / job / "losses.safetensors")["training_loss"].tolist()
+
+
+def records(output):
+    """Return each result's record by its job's name, straight from the files."""
+    elsewhere = {*output.glob("logs/**/*"), *output.glob("superseded/**/*")}
+    paths = set(output.rglob("result.json")) - elsewhere
+    return {record["name"]: record for record in (json.loads(path.read_text()) for path in paths)}
+
+
+def packed_layers(output):
+    """Return the bytes of each packed file, by its path."""
+    return {path: path.read_bytes() for path in output.glob("layers/*/pack/*.safetensors")}

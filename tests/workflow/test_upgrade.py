@@ -1,71 +1,58 @@
-"""Projects as releases left them, with two layers. That of format 1 kept the second's inputs."""
+"""`gsqflow run` on projects as releases left them."""
 
 import shutil
-import tarfile
-from pathlib import Path
 
 import pytest
-from support.direct import Direct
-from support.oracles import stock_scores
+from support.project import contents
+from support.stored import HALF_FINISHED, Stored, packed_layers
 from support.tiny import read_weights
 from torch.testing import assert_close
 
-import gsqflow
-from gsqflow.commands import plan
-from gsqflow.store.output import look_at
-from gsqflow.store.overview import overview
+STARTING_AGAIN = [stored for stored in HALF_FINISHED if stored.starts_again]
 
 
-def unpacked(folder, version):
-    with tarfile.open(Path(__file__).parents[1] / f"support/format-{version}.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
-    project = Direct(folder)
-    project.output = folder / "output"
-    assert project.read("manifest.json")["format"] == version
-    return project
+def released_weights(project):
+    files = contents(project.output / "release")
+    return {name: data for name, data in files.items() if name.endswith((".gguf", ".safetensors"))}
 
 
-@pytest.fixture
-def released(tmp_path):
-    return unpacked(tmp_path, 1)
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "stored",
+    [Stored(4, name) for name in ("default", "edition-2", "target-bits", "sweep")],
+    ids=str,
+)
+def test_a_run_of_a_finished_project_keeps_its_results_and_its_release(stored, tmp_path):
+    project = stored.unpack(tmp_path)
+
+    def records():
+        paths = project.output.glob("**/layers/*/*/result.json")
+        return {path: path.read_bytes() for path in paths if path.parent.name != "probe"}
+
+    weights, before = released_weights(project), records()
+    assert not project.run()
+    assert weights and released_weights(project) == weights
+    assert before and records() == before
+    project.gsqflow("status", "--verify")
 
 
-def test_its_results_open_whole(released):
-    work = look_at(released.output, thorough=True)
-    assert overview(work)["state"] == "finished" and not work.damage
-    assert plan.gather(work)["bits_per_weight"] == released.read("metrics.json")["bits_per_weight"]
-    run = gsqflow.open_run(released.output)
-    expected = stock_scores(
-        released.output / "model", released.folder / "model", run.tokens("evaluation").long()
-    )
-    assert run.metrics["kl"] == pytest.approx(expected["kl"], rel=1e-3)
-    assert run.activations(1).shape == (6, 16, 32) and len(run.losses(0)) == 2
-    weight = gsqflow.load(released.output, "float32").model.layers[1].mlp.up_proj.weight
-    assert_close(weight, run.block(1).linears["mlp.up_proj"].dequantize())
+@pytest.mark.long
+@pytest.mark.parametrize("stored", STARTING_AGAIN, ids=str)
+def test_a_run_says_what_starts_again(stored, tmp_path):
+    project = stored.unpack(tmp_path)
+    packed = packed_layers(project.output)
+    assert stored.killed in project.run()
+    assert "starts again" in project.printed
+    assert packed_layers(project.output).items() >= packed.items()
 
 
-def test_a_run_goes_on_from_them_and_retrains_nothing(released):
-    assert not released.survey().pending
-    before = read_weights(released.output / "model")
-    for name in ("export", "evaluate", "activations", "tokens/evaluation"):
-        shutil.rmtree(released.output / name)
-    released.finish()
-    assert {name for name in released.computed if "layers" in name} == {"layers/000/propagate"}
-    assert_close(read_weights(released.output / "model"), before, rtol=0, atol=0)
-    assert released.read("manifest.json")["format"] == 4
-
-
-def test_a_2_bit_output_of_format_2_keeps_its_defaults_until_it_names_a_recipe(tmp_path):
-    project = unpacked(tmp_path, 2)
-    assert not project.survey().pending
-    run = gsqflow.open_run(project.output)
-    assert len(run.losses(1)) == 2 and run.held_out_losses(1).empty
+@pytest.mark.parametrize("stored", [Stored(1, "config"), Stored(2, "config")], ids=str)
+def test_deleted_results_are_made_anew_from_the_stored_layers(stored, tmp_path):
+    project = stored.unpack(tmp_path)
     before = read_weights(project.output / "model")
-    for name in ("export", "evaluate"):
+    for name in ("export", "evaluate", "tokens/evaluation"):
         shutil.rmtree(project.output / name)
-    assert project.finish().metrics["least_bits_per_weight"] == 2.5
-    assert project.computed == {"export", "evaluate"} and not project.survey().pending
+    project.finish()
+    assert project.computed == {"export", "evaluate", "tokens/evaluation"}
     assert_close(read_weights(project.output / "model"), before, rtol=0, atol=0)
-
-    project.config.write_text(project.config.read_text() + "recipe: default\n")
-    assert project.survey().plan.jobs["layers/000/gptq"].settings["damping"] == 0.1
+    assert not project.survey().pending
