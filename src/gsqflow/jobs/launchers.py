@@ -24,7 +24,7 @@ def _torchrun(count: int, meeting: Path) -> list[str]:
         *("--nnodes=1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
         *("--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting / 'launcher'}"),
         f"--log-dir={meeting / 'logs'}",
-        *("--no-python", sys.executable, "-P", "-m", "gsqflow.jobs.meeting"),
+        *("--no-python", sys.executable, "-P", "-m", "gsqflow.jobs.start_worker"),
     ]
 
 

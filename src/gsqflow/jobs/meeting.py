@@ -9,8 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 from select import select
 
-from gsqflow.jobs.imports import long_imports
-
 POLL_SECONDS = 0.2
 STOP, OUTCOME = "stop", "outcome"  # files in that folder
 # The others wait for as long as rank 0 takes to write a checkpoint.
@@ -42,16 +40,3 @@ def end_with_the_job() -> None:
     """End at once when the job's own process has gone, which closes our standard input."""
     select([sys.stdin], [], [])
     os._exit(1)
-
-
-def join(*arguments: str) -> int:
-    """Become one of the job's processes, and return its exit code."""
-    with long_imports():
-        from gsqflow.jobs.worker import main
-
-    return main(*arguments)
-
-
-if __name__ == "__main__":
-    # Without the usual cleanup, which can wait for ever on a process that has failed.
-    os._exit(join(*sys.argv[1:]))

@@ -9,16 +9,9 @@ from typing import Any
 
 from gsqflow.files import write_json
 from gsqflow.jobs.imports import long_imports
-from gsqflow.jobs.meeting import (
-    BACKENDS,
-    OUTCOME,
-    PATIENCE,
-    STOP,
-    end_with_the_job,
-    join,
-    on_request,
-)
+from gsqflow.jobs.meeting import BACKENDS, OUTCOME, PATIENCE, STOP, end_with_the_job, on_request
 from gsqflow.jobs.scripts import workflow_folder
+from gsqflow.jobs.start_worker import start_worker
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.tickets import read_ticket
@@ -31,7 +24,8 @@ STARTED = "started"
 def _work(settings: dict[str, Any]) -> None:
     script, output, key, threads, meeting = settings["arguments"]
     (Path(meeting) / STARTED).touch()
-    if join(str(workflow_folder() / "stages" / Path(script).name), output, key, threads, meeting):
+    script = workflow_folder() / "stages" / Path(script).name  # as installed on this machine
+    if start_worker(str(script), output, key, threads, meeting):
         raise RuntimeError("A process failed.")  # so that Ray ends the others
 
 
