@@ -43,6 +43,7 @@ lint: $(READY)
 	$(BIN)/python .ci/lint_workflow.py
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python .ci/lint_cycles.py
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/pipeline.py results/demo $(MAKE) demo
