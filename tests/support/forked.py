@@ -120,13 +120,13 @@ class _WaitingServer:
 
     @staticmethod
     def _serve(channel):
-        from gsqflow.jobs import server
+        from gsqflow.jobs import protocol, server
 
         request, descriptors, _, _ = socket.recv_fds(channel, 1 << 20, 1)
         if request:
             stages, family, environment = json.loads(request)
             _set_environment(environment)
-            os.dup2(channel.fileno(), server.LIFELINE)
+            os.dup2(channel.fileno(), protocol.LIFELINE)
             server.serve(socket.socket(fileno=descriptors[0]), Path(stages), family)
 
     def start(self, command, stdin, pass_fds, env):

@@ -5,21 +5,17 @@ The kernels that it has compiled and loaded stay too. After any failure it is re
 
 import logging
 import os
-import select
-import signal
 import socket
 import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from gsqflow.device import release_host_memory
-from gsqflow.jobs.client import LIFELINE, read_request, run_on_server
 from gsqflow.jobs.execute import execute, parse
 from gsqflow.jobs.gpus import SHARED_GPUS, claim_gpus
-from gsqflow.jobs.signals import STOP_SIGNALS
+from gsqflow.jobs.protocol import connections, receive_job, send_exit_code, send_job, stoppable_by
 from gsqflow.machine import VISIBLE
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
@@ -38,7 +34,7 @@ def run_job(arguments: list[str], folder: Path) -> int:
         job, config = read_ticket(layout, options.key), require_manifest(layout).config
         if job and job.gpus(config) and not job.launch(config).is_distributed:
             with claim_gpus(layout.shared, 1) as (number,):
-                code = run_on_server(address_of(folder, number), arguments)
+                code = send_job(address_of(folder, number), arguments)
             if code is not None:
                 return code
     return execute(arguments)
@@ -47,40 +43,18 @@ def run_job(arguments: list[str], folder: Path) -> int:
 def work(listener: socket.socket, gpu: str) -> int:
     """Run jobs until one fails or the run ends."""
     os.environ.update({VISIBLE: gpu, SHARED_GPUS: ""})  # whoever sends a job has claimed the GPU
-    while LIFELINE not in select.select([listener.fileno(), LIFELINE], [], [])[0]:
-        with listener.accept()[0] as connection:
-            if (arguments := read_request(connection)) is None:
-                continue
-            code = _run_watched(arguments, connection)
-            _forget_the_job()
-            with suppress(OSError):
-                connection.sendall(bytes([code]))
+    stderr = os.dup(sys.stderr.fileno())  # which each job points at its log
+    for connection in connections(listener):
+        if (arguments := receive_job(connection)) is None:
+            continue
+        with stoppable_by(connection):
+            code = execute(arguments)
+        os.dup2(stderr, sys.stderr.fileno())
+        _forget_the_job()
+        send_exit_code(connection, code)
         if code:  # an error of CUDA's may have spoilt this process
             return code
     return 0
-
-
-def _run_watched(arguments: list[str], connection: socket.socket) -> int:
-    """Run a job, and stop it if its sender asks or the run goes away."""
-    ended, alive = os.pipe()
-
-    def watch() -> None:
-        if ended not in select.select([ended, connection.fileno(), LIFELINE], [], [])[0]:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
-    errors = os.dup(sys.stderr.fileno())
-    code = execute(arguments)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    os.close(alive)
-    watcher.join()
-    os.dup2(errors, sys.stderr.fileno())
-    os.close(errors)
-    os.close(ended)
-    return code
 
 
 def _forget_the_job() -> None:

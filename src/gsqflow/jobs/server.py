@@ -1,11 +1,13 @@
 """A fork server: it imports torch and transformers once, and forks a process for each job.
 
+A fresh process gives a job an exact peak of memory, and nothing left over from another job. Only
+on a GPU, where starting is slow, do jobs share a process: see gpu_worker.py.
+
 The server itself must only import. After one parallel tensor operation, forks would hang.
 """
 
 import os
 import runpy
-import select
 import shutil
 import signal
 import socket
@@ -15,13 +17,20 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from gsqflow.jobs.client import LIFELINE, SOCKET_VARIABLE, read_request
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.imports import long_imports
+from gsqflow.jobs.protocol import (
+    SOCKET_VARIABLE,
+    connections,
+    receive_job,
+    send_exit_code,
+    stoppable_by,
+)
 from gsqflow.jobs.scripts import SNAKEMAKE_FOLDER
-from gsqflow.jobs.signals import STOP_SIGNALS
+from gsqflow.jobs.signals import handle_stop_signals
 
 ENVIRONMENT = {
     # Asking whether there is a GPU must not initialize CUDA, which no fork survives.
@@ -65,21 +74,21 @@ def fork_server(stages: Path, family: str) -> Iterator[None]:
 
 
 def serve(listener: socket.socket, stages: Path, family: str) -> None:
-    for number in (*STOP_SIGNALS, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    address = Path(listener.getsockname())
+    """Import, start a worker for each GPU, and fork a process for each job until the run ends."""
+    handle_stop_signals(signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    folder = Path(listener.getsockname()).parent
     if not _preload(stages, family):
         return
-    for place, gpu in enumerate(os.environ.get(SHARED_GPUS, "").split()):
-        _start_worker(listener, place, gpu)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the supervisors
-    while LIFELINE not in select.select([listener.fileno(), LIFELINE], [], [])[0]:
-        with listener.accept()[0] as connection:
-            _fork(lambda: _supervise(listener, connection))
-    shutil.rmtree(address.parent, ignore_errors=True)  # the run was killed, and couldn't do this
+    for number, gpu in enumerate(os.environ.get(SHARED_GPUS, "").split()):
+        _start_gpu_worker(listener, folder, number, gpu)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the jobs
+    for connection in connections(listener):
+        _fork(partial(_become_job, listener, connection, folder))
+    shutil.rmtree(folder, ignore_errors=True)  # the run was killed, and couldn't do this
 
 
-def _start_worker(server: socket.socket, number: int, gpu: str) -> None:
+def _start_gpu_worker(server: socket.socket, folder: Path, number: int, gpu: str) -> None:
     from gsqflow.jobs.gpu_worker import address_of, work
 
     def replace_while_it_fails() -> int:
@@ -89,7 +98,7 @@ def _start_worker(server: socket.socket, number: int, gpu: str) -> None:
         return 0
 
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(address_of(Path(server.getsockname()).parent, number))
+        listener.bind(address_of(folder, number))
         listener.listen()
         _fork(replace_while_it_fails)
 
@@ -118,30 +127,18 @@ def _preload(stages: Path, family: str) -> bool:
     return os.waitpid(_fork(lambda: int(is_spoilt())), 0)[1] == 0
 
 
-def _supervise(listener: socket.socket, connection: socket.socket) -> int:
-    """Run a job in a child. Stop it if its client asks or the run goes away, and report its end."""
+def _become_job(listener: socket.socket, connection: socket.socket, folder: Path) -> int:
+    """Run the job that a client sends, and tell the client how it ended."""
     from gsqflow.jobs.gpu_worker import run_job
 
-    folder = Path(listener.getsockname()).parent
     listener.close()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if (arguments := read_request(connection)) is None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a job waits for the programs that it starts
+    if (arguments := receive_job(connection)) is None:
         return 1
-
-    def run() -> int:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        return run_job(arguments, folder)
-
-    ended, alive = os.pipe()
-    job = _fork(run)
-    os.close(alive)
-    if ended not in select.select([ended, connection.fileno(), LIFELINE], [], [])[0]:
-        os.kill(job, signal.SIGTERM)
-    code = os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
-    with suppress(OSError):
-        connection.sendall(bytes([code if code >= 0 else 128 - code]))
-    return 0
+    with stoppable_by(connection):
+        code = run_job(arguments, folder)
+    send_exit_code(connection, code)
+    return code
 
 
 def _fork(function: Callable[[], int]) -> int:

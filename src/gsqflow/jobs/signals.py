@@ -1,8 +1,12 @@
 """Ctrl-C and SIGTERM, as an exception that training can put off until it has saved."""
 
 import signal
+from collections.abc import Callable
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+def handle_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
 
 
 class Stopped(BaseException):
@@ -15,8 +19,7 @@ class StopSignals:
         self._deferred = False
 
     def install(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._handle)
+        handle_stop_signals(self._handle)
 
     def defer(self) -> None:
         """From now on a signal only sets `received`. Acting on that is up to the caller."""
