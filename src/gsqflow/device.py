@@ -41,7 +41,7 @@ def choose_device(setting: str, index: int = 0) -> torch.device:
 
 def _refuse_unusable_gpu() -> None:
     gpu = machine.first_gpu()
-    if not (seen := gpu.name if gpu else machine.driver_fault()):
+    if not (name := gpu.name if gpu else machine.driver_fault()):
         return
     remedy = (
         f"This torch is built for CUDA {torch.version.cuda}. Update the driver, or install a "
@@ -50,7 +50,7 @@ def _refuse_unusable_gpu() -> None:
         else "This torch is built without CUDA. Install a build that has it"
     )
     raise GsqflowError(
-        f"This machine has a GPU ({seen}), but torch can't use it. {remedy}, or set `device: cpu`."
+        f"This machine has a GPU ({name}), but torch can't use it. {remedy}, or set `device: cpu`."
     )
 
 
@@ -73,8 +73,8 @@ def portions(device: torch.device) -> Portions:
 def set_cpu_precision(name: str) -> None:
     """Set the type of this process's matmuls on the CPU, before its threads start."""
     if name == "auto":
-        found = torch.cpu.get_capabilities()
-        name = "bfloat16" if found.get("avx512_bf16") or found.get("amx_bf16") else "float32"
+        features = torch.cpu.get_capabilities()
+        name = "bfloat16" if features.get("avx512_bf16") or features.get("amx_bf16") else "float32"
     _MATMUL_TYPES["cpu"] = getattr(torch, name)
     # A sharp softmax is full of subnormal numbers, which slow Intel's matmuls many times over.
     torch.set_flush_denormal(True)
@@ -85,12 +85,12 @@ def matmul_type(device: torch.device) -> torch.dtype:
 
 
 def drift_type(device: torch.device) -> torch.dtype:
-    """A GPU is quick enough in float32."""
+    """Return the type for the products that correct drift. A GPU is quick enough in float32."""
     return matmul_type(device) if device.type == "cpu" else torch.float32
 
 
 def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
-    """Run matmuls in that type. A cache of converted weights can't be part of a graph."""
+    """Run matmuls in `dtype`. Autocast's cache is off, since a CUDA graph can't hold it."""
     half = dtype == torch.bfloat16
     return torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
@@ -100,12 +100,12 @@ def block_precision(device: torch.device) -> AbstractContextManager[object]:
 
 
 def inference_type(device: torch.device) -> torch.dtype:
-    """That of the matmuls in scoring, tasks and samples. A CPU's stay exact."""
+    """Return the type of the matmuls in scoring, tasks and samples. A CPU's stay exact."""
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
 def windows_per_round(length: int, width: int, device: torch.device) -> int:
-    """Return how many go through the blocks together. Further ones take another round."""
+    """Return how many windows go through the blocks together."""
     return max(1, portions(device).round // (4 * length * width))
 
 
@@ -135,7 +135,7 @@ def passes(sequences: Sequence[int], length: int, device: torch.device) -> list[
 
 
 def mark(device: torch.device) -> torch.cuda.Event | None:
-    """Mark this point in a GPU's current stream. A thread that waits for it sleeps."""
+    """Record an event in a GPU's current stream. A thread that waits for it sleeps."""
     if device.type != "cuda":
         return None
     event = torch.cuda.Event(blocking=True)
@@ -153,8 +153,8 @@ def free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     used = torch.cuda.memory_allocated(device)
     cached = torch.cuda.memory_reserved(device) - used
-    own = int(USABLE_SHARE * gpu_memory(device)) - used
-    return min(own, torch.cuda.mem_get_info(device)[0] + cached)
+    within_limit = int(USABLE_SHARE * gpu_memory(device)) - used
+    return min(within_limit, torch.cuda.mem_get_info(device)[0] + cached)
 
 
 def unused_bytes(device: torch.device) -> int:

@@ -20,26 +20,26 @@ class ProcessGroup:
 
     def share(self, count: int) -> range:
         """Return this process's part of `count` items. The last ones may get fewer, or none."""
-        each = math.ceil(count / self.size)
-        return range(min(self.rank * each, count), min((self.rank + 1) * each, count))
+        per_rank = math.ceil(count / self.size)
+        return range(min(self.rank * per_rank, count), min((self.rank + 1) * per_rank, count))
 
     def gather(self, part: Tensor, count: int) -> Tensor:
         """Join the processes' shares of `count` rows."""
         if self.size == 1:
             return part
-        each = math.ceil(count / self.size)
-        whole = part.new_empty(each * self.size, *part.shape[1:])
-        _collective("all_gather_single", "all_gather_into_tensor")(whole, _padded(part, each))
+        per_rank = math.ceil(count / self.size)
+        whole = part.new_empty(per_rank * self.size, *part.shape[1:])
+        _collective("all_gather_single", "all_gather_into_tensor")(whole, _padded(part, per_rank))
         return whole[:count]
 
     def sum_shares(self, whole: Tensor) -> Tensor:
         """Add up the processes' tensors, and return this one's share of the rows."""
         if self.size == 1:
             return whole
-        each = math.ceil(len(whole) / self.size)
-        part = whole.new_empty(each, *whole.shape[1:])
+        per_rank = math.ceil(len(whole) / self.size)
+        part = whole.new_empty(per_rank, *whole.shape[1:])
         _collective("reduce_scatter_single", "reduce_scatter_tensor")(
-            part, _padded(whole, each * self.size)
+            part, _padded(whole, per_rank * self.size)
         )
         return part[: len(self.share(len(whole)))]
 
@@ -55,7 +55,7 @@ class ProcessGroup:
 
 
 def _collective(name: str, older_name: str) -> Callable[[Tensor, Tensor], object]:
-    """torch renamed these within the versions that we support."""
+    """Return a collective that torch renamed within the versions that we support."""
     return getattr(distributed, name if hasattr(distributed, name) else older_name)
 
 

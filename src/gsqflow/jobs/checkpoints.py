@@ -57,14 +57,14 @@ class CheckpointParts:
     input_digests: Mapping[str, str]
     process_group: ProcessGroup
 
-    def save(self, step: int, own: dict[str, Tensor]) -> None:
-        self._file(step, self.process_group.rank).save(own)
+    def save(self, step: int, tensors: dict[str, Tensor]) -> None:
+        self._file(step, self.process_group.rank).save(tensors)
 
     def load(self, step: int, count: int) -> list[dict[str, Tensor]] | None:
-        """Return all, mapped and not yet read, if all are whole. Every process must call this."""
+        """Return all ranks' parts, memory-mapped, if all are whole. Every rank must call this."""
         files = [self._file(step, rank) for rank in range(count)]
-        checked = (files[rank].load() is None for rank in self.process_group.share(count))
-        if self.process_group.any(any(checked))[0]:
+        damaged = (files[rank].load() is None for rank in self.process_group.share(count))
+        if self.process_group.any(any(damaged))[0]:
             logger.warning("%s lacks a part of the checkpoint; starting over.", self.folder)
             return None
         return [load_tensors(file.path) for file in files]

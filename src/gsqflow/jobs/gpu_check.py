@@ -26,8 +26,8 @@ def check_device(device: torch.device, kernels: str) -> dict[str, float]:
     """Return the relative error of each check, if all are small."""
     left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
     try:
-        narrow = (each.to(device, matmul_type(device)) for each in (left, right))
-        product = torch.mm(*narrow).float().cpu()
+        cast = (matrix.to(device, matmul_type(device)) for matrix in (left, right))
+        product = torch.mm(*cast).float().cpu()
     except RuntimeError as error:
         raise GsqflowError(f"The GPU can't multiply two matrices: {error}") from error
     errors = {"a matmul": float((product - left @ right).norm() / (left @ right).norm())}

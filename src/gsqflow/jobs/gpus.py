@@ -22,17 +22,18 @@ def claim_gpus(layout: Layout, count: int) -> Iterator[list[int]]:
         yield []
         return
     with ExitStack() as stack:
-        claimed: dict[int, str] = {}
+        claimed: list[int] = []
         # One job gathers at a time, or two could each hold half of what both need.
         with locked(layout.lock("gpus")):
-            for number, gpu in cycle(enumerate(gpus)):
+            for number in cycle(range(len(gpus))):
                 if number not in claimed:
                     try:
                         stack.enter_context(locked(layout.lock(f"gpu-{number}"), wait=False))
-                        claimed[number] = gpu
+                        claimed.append(number)
                     except BlockingIOError:
                         time.sleep(0.1 / len(gpus))
                 if len(claimed) == min(count, len(gpus)):
-                    os.environ[VISIBLE] = ",".join(claimed[each] for each in sorted(claimed))
                     break
-        yield sorted(claimed)
+        claimed.sort()
+        os.environ[VISIBLE] = ",".join(gpus[number] for number in claimed)
+        yield claimed

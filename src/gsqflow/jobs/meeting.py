@@ -26,7 +26,7 @@ ENVIRONMENT = {
 
 
 def on_request(file: Path, act: Callable[[], None]) -> None:
-    """Act, in a thread of its own, once the file appears."""
+    """Call `act` from another thread once the file appears."""
 
     def watch() -> None:
         while not file.exists():

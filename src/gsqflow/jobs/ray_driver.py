@@ -30,7 +30,7 @@ def _work(settings: dict[str, Any]) -> None:
 
 
 def _give_up_waiting(meeting: Path) -> None:
-    """Until Ray has found room for the workers, none of them can act on a request to stop."""
+    """Exit if no worker has started: until Ray has room for them, none can act on a stop."""
     if not (meeting / STARTED).exists():
         os._exit(0)
 

@@ -66,7 +66,7 @@ class RunningJob(Supervisor):
         return time.monotonic() - self._started + self.earlier_seconds
 
     def _cpu_precision(self) -> str:
-        """`auto` goes by the processor and, once preflight has tried it, by the model."""
+        """Return the config's `cpu_precision`, or float32 if preflight has ruled bfloat16 out."""
         stated = self.spec.config.cpu_precision
         if stated != "auto" or self.job.declaration in (TRAIN, PREFLIGHT):
             return stated
@@ -74,6 +74,7 @@ class RunningJob(Supervisor):
         return stated if record is None or suits_bfloat16(record.metrics) else "float32"
 
     def run_stage(self, script: Path, device: torch.device) -> tuple[Metrics, Usage]:
+        """Run the stage's script, and return its metrics and the time and memory that it took."""
         config, launch = self.spec.config, self.job.launch(self.spec.config)
         set_cpu_precision(self._cpu_precision())
         limit_gpu_memory(device, config.hardware.gpu_memory)
@@ -103,12 +104,13 @@ class RunningJob(Supervisor):
         )
 
     def _check_gpu(self, device: torch.device) -> None:
-        """A local run has checked its GPUs as it began. On a cluster, each job gets others."""
+        """Check the GPUs that Slurm gave this job. A local run checks its GPUs as it begins."""
         if device.type == "cuda" and slurm.job_id():
             check_device(device, self.spec.config.cuda.kernels)
             check_collective(self._process_group, device)
 
     def resume(self, state: Resumable) -> None:
+        """Restore `state` from the job's checkpoint, if there is a whole one."""
         saved = self._checkpoint.load()
         parts = saved and self._parts.load(int(saved["steps_done"]), int(saved.get("parts", 0)))
         if saved and isinstance(parts, list):
@@ -129,12 +131,12 @@ class RunningJob(Supervisor):
         if due or stopping:
             self._saving.wait()
             saved = state.gather() | {"seconds": torch.tensor(self.seconds)}
-            if own := state.own_parts():
-                self._parts.save(state.steps_done, own)
+            if part := state.own_parts():
+                self._parts.save(state.steps_done, part)
                 saved["parts"] = self._process_group.sum(torch.tensor(1))  # so all have saved
             if self._process_group.is_rank_zero:
                 self._saving.run(partial(self._save, saved))
-            if stopping or own:
+            if stopping or part:
                 self._saving.wait()
             self._process_group.any(True)  # a process that left now would have rank 0 killed
             self._saved_at = self.seconds

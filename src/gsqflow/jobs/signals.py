@@ -22,7 +22,7 @@ class StopSignals:
         handle_stop_signals(self._handle)
 
     def defer(self) -> None:
-        """From now on a signal only sets `received`. Acting on that is up to the caller."""
+        """Have later signals only set `received`. Acting on that is up to the caller."""
         self._deferred = True
 
     def _handle(self, *_: object) -> None:

@@ -14,7 +14,7 @@ SECONDS_BETWEEN_QUESTIONS = 600
 
 
 def job_id() -> str | None:
-    """Return None also for a local run within the user's own allocation."""
+    """Return this job's Slurm id. A local run has none, even within the user's allocation."""
     return None if SHARED_GPUS in os.environ else os.environ.get("SLURM_JOB_ID")
 
 

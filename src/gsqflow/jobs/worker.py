@@ -30,12 +30,12 @@ logger = logging.getLogger("gsqflow")
 def work(
     script: Path, layout: Layout, key: str, process_group: ProcessGroup, meeting: Path
 ) -> dict[str, Any]:
-    """Ray has formed the process group and chosen the GPU by now. torchrun leaves that to us."""
-    manifest, signals, by_ray = (
-        require_manifest(layout),
-        StopSignals(),
-        distributed.is_initialized(),
-    )
+    """Run this rank's part of the job, and return the outcome, which only rank 0 has.
+
+    Ray has formed the process group and chosen the GPU by now. torchrun leaves that to us.
+    """
+    manifest, signals = require_manifest(layout), StopSignals()
+    by_ray = distributed.is_initialized()
     if (job := read_ticket(layout, key)) is None:
         raise Stopped
     if by_ray:  # whose workers call this outside their main thread, where no signal arrives

@@ -79,19 +79,19 @@ def find_norms(block: nn.Module) -> Parameters:
 
 @contextmanager
 def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Have `forward` run in place of the module's own."""
-    own = vars(module).get("forward")
+    """Replace the module's `forward` for the time being."""
+    previous = vars(module).get("forward")
     module.forward = forward
     try:
         yield
     finally:
         del module.forward
-        if own:
-            module.forward = own
+        if previous:
+            module.forward = previous
 
 
 class Block:
-    """Only `run` computes routed experts. Where nothing stands in for them, they put out zeros."""
+    """A block with its weights loaded. Its routed experts put out zeros, except in `run`."""
 
     def __init__(
         self,
@@ -128,9 +128,9 @@ class Block:
             yield from (self(states, parameters) for states in batches)
             return
         read = experts.keeping(read_experts or experts.read)
-        for taken in _rounds(batches):
-            routings = [self.routing(states, parameters) for states in taken]
-            totals = [torch.zeros_like(each.inputs, dtype=torch.float32) for each in routings]
+        for group in _rounds(batches):
+            routings = [self.routing(states, parameters) for states in group]
+            totals = [torch.zeros_like(routing.inputs, dtype=torch.float32) for routing in routings]
             for numbers in experts.slices:
                 stacks, function = read(numbers), experts.function(numbers)
                 for routing, total in zip(routings, totals, strict=True):
@@ -139,7 +139,7 @@ class Block:
                         inputs = routing.inputs[dispatch.tokens]
                         total[dispatch.tokens] += function(inputs, dispatch, stacks)
                 del stacks
-            for states, total in zip(taken, totals, strict=True):
+            for states, total in zip(group, totals, strict=True):
                 yield self._call(states, parameters, lambda *_, total=total: total)
 
     def run_with(self, states: States, routed: Callable[..., Tensor]) -> States:
@@ -148,15 +148,15 @@ class Block:
 
     def routing(self, states: States, parameters: Parameters | None = None) -> Routing:
         """Run the block as far as its routed experts."""
-        found: list[Routing] = []
+        routings: list[Routing] = []
 
-        def note(inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-            found.append(Routing(inputs, chosen, gates))
+        def record(inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+            routings.append(Routing(inputs, chosen, gates))
             raise Reached
 
         with suppress(Reached):
-            self._call(states, parameters, note)
-        return found[0]
+            self._call(states, parameters, record)
+        return routings[0]
 
     @contextmanager
     def silencing(self, linears: Iterable[str]) -> Iterator[None]:
@@ -168,14 +168,16 @@ class Block:
 
     @contextmanager
     def holding(self, parameters: Parameters) -> Iterator[None]:
-        """Have `parameters` stand in for the block's own, in every call."""
-        own = {name: self.module.get_parameter(name) for name in parameters}
-        fixed = {name: nn.Parameter(each, requires_grad=False) for name, each in parameters.items()}
+        """Use `parameters` in place of the block's, in every call."""
+        originals = {name: self.module.get_parameter(name) for name in parameters}
+        frozen = {
+            name: nn.Parameter(tensor, requires_grad=False) for name, tensor in parameters.items()
+        }
         try:
-            self._assign(fixed)
+            self._assign(frozen)
             yield
         finally:
-            self._assign(own)
+            self._assign(originals)
 
     def trace(self, states: States) -> tuple[States, Inputs]:
         """Run the block, and also return its linears' inputs."""
@@ -219,15 +221,15 @@ class Block:
     def _recording(self, last: Collection[str] | None) -> Iterator[Inputs]:
         inputs: Inputs = {}
 
-        def note(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        def record(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
             readers = next((names for names, seen in inputs.items() if seen is args[0]), ())
             inputs.pop(readers, None)
             inputs[*readers, name] = args[0]
-            if last and set(last) <= {each for names in inputs for each in names}:
+            if last and set(last) <= {reader for names in inputs for reader in names}:
                 raise Reached
 
         hooks = [
-            linear.register_forward_pre_hook(partial(note, name))
+            linear.register_forward_pre_hook(partial(record, name))
             for name, linear in self.linears.items()
         ]
         try:
@@ -259,7 +261,7 @@ def _zeros(outputs: int, inputs: Tensor) -> Tensor:
 
 
 def _call_module(module: nn.Module, parameters: Parameters, args: Any, kwargs: Any) -> Any:
-    """A frame of our own for the compiler to start from: it skips those inside torch."""
+    """Call the module. The compiler needs a frame to start from, and skips those inside torch."""
     return functional_call(module, parameters, args, kwargs)
 
 

@@ -90,21 +90,24 @@ class BlockModel:
 
     @property
     def table_names(self) -> list[str]:
-        """Those of the embedding's and the head's matrices."""
+        """The parameter names of the embedding's matrix and of the head's."""
         names = {module: name for name, module in self.model.named_modules()}
         return [
-            f"{names[each]}.weight"
-            for each in (self.model.get_input_embeddings(), self.head_module)
+            f"{names[table]}.weight"
+            for table in (self.model.get_input_embeddings(), self.head_module)
         ]
 
     def table_key(self, name: str) -> str:
         """Return the checkpoint's key for one of `table_names`, or else for its tied twin."""
-        stored = (each for each in (name, *self.table_names) if each in self.source_keys)
+        stored = (table for table in (name, *self.table_names) if table in self.source_keys)
         return self.source_keys[next(stored)]
 
     @cached_property
     def is_tied(self) -> bool:
-        """Whatever config.json says, transformers ties no two matrices that are stored unlike."""
+        """Whether the head shares the embedding's matrix.
+
+        Whatever config.json says, transformers ties no two matrices that are stored unlike.
+        """
         if self.table_names[1] not in self.model.all_tied_weights_keys:
             return False
         keys = [self.source_keys[name] for name in self.table_names if name in self.source_keys]
@@ -126,12 +129,13 @@ class BlockModel:
 
     def experts(self, layer: int) -> Experts | None:
         prefix = self.prefix(layer)
-        found = [each for name, each in self._skeleton.experts.items() if name.startswith(prefix)]
-        if len(found) > 1:
+        by_name = self._skeleton.experts
+        in_layer = [experts for name, experts in by_name.items() if name.startswith(prefix)]
+        if len(in_layer) > 1:
             raise GsqflowError(
                 f"Layer {layer} has several sets of experts, which is not supported."
             )
-        return next(iter(found), None)
+        return next(iter(in_layer), None)
 
     @contextmanager
     def block(self, layer: int) -> Iterator[Block]:
@@ -180,7 +184,7 @@ class BlockModel:
                     continue
                 stack.enter_context(forwarding(block, partial(load_and_run, layer)))
                 if experts:
-                    stack.enter_context(forwarding(experts.module, experts.own_forward))
+                    stack.enter_context(forwarding(experts.module, experts.sliced_forward))
             if self.latent_token is not None:
                 thinking = thinking_forward(self.model, self.latent_token)
                 stack.enter_context(forwarding(self.model, thinking))
@@ -188,12 +192,12 @@ class BlockModel:
             yield self.model
 
     def narrow(self, module: nn.Module, dtype: torch.dtype | None = None) -> None:
-        """Turn the loaded matrices into what autocast would make of them, by default on a GPU."""
+        """Cast the loaded matrices as autocast would, by default to `inference_type`."""
         routers = {block.get_submodule(n) for block in self.blocks for n in router_names(block)}
-        for each in module.modules():
-            is_matrix = isinstance(each, nn.Linear | nn.Embedding) and each not in routers
-            if is_matrix and not each.weight.is_meta:
-                each.weight.data = each.weight.data.to(dtype or inference_type(self.device))
+        for child in module.modules():
+            is_matrix = isinstance(child, nn.Linear | nn.Embedding) and child not in routers
+            if is_matrix and not child.weight.is_meta:
+                child.weight.data = child.weight.data.to(dtype or inference_type(self.device))
 
     def embed(self, tokens: Tensor) -> States:
         """Return the first block's input, with all else that blocks get from the tokens."""
@@ -224,20 +228,20 @@ class BlockModel:
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
         """Return what the head's matrix is applied to, for the last block's output."""
-        found: list[Tensor] = []
+        recorded: list[Tensor] = []
 
-        def note(inputs: Tensor) -> Tensor:
-            found.append(inputs)
+        def record(inputs: Tensor) -> Tensor:
+            recorded.append(inputs)
             raise Reached
 
-        with forwarding(self.head_module, note), suppress(Reached):
+        with forwarding(self.head_module, record), suppress(Reached):
             self.logits(hidden)
-        return found[0]
+        return recorded[0]
 
     def embed_in_batches(self, tokens: Tensor) -> list[States]:
         with self.ends():
-            rows = passes(range(len(tokens)), tokens.shape[1], self.device)
-            return [self.embed(tokens[list(each)]) for each in rows]
+            batches = passes(range(len(tokens)), tokens.shape[1], self.device)
+            return [self.embed(tokens[list(rows)]) for rows in batches]
 
     def advance(self, batches: list[States], layers: range) -> None:
         """Take the batches through these layers in place, loading one block at a time."""
@@ -297,16 +301,19 @@ class BlockModel:
 
     @cached_property
     def _returns_tuples(self) -> bool:
-        """Older code unpacks a block's output or takes its first item, as it can a batch of two."""
+        """Whether the model expects a tuple from each block.
+
+        Such code unpacks the output or takes its first item, so a batch of two loses a dimension.
+        """
         seen: list[Tensor] = []
 
-        def note(_layer: int, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        def record(_layer: int, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
             seen.append(hidden_states)
             if len(seen) > 1:
                 raise Reached
             return hidden_states
 
-        with self._stubbed(note), suppress(Reached):
+        with self._stubbed(record), suppress(Reached):
             self.model(
                 input_ids=torch.zeros(2, 2, dtype=torch.long, device=self.device), use_cache=False
             )
@@ -315,9 +322,9 @@ class BlockModel:
     def _arguments(self, layer: int, shape: torch.Size) -> Arguments:
         """Record this very layer's arguments: masks and rotary tables differ between layers."""
         with torch.no_grad(), self._skeleton.hollow(self._tables), self.ends():
-            return self._calls(layer, torch.zeros(shape, dtype=torch.long, device=self.device))[-1][
-                1
-            ]
+            tokens = torch.zeros(shape, dtype=torch.long, device=self.device)
+            _, arguments = self._calls(layer, tokens)[-1]
+            return arguments
 
     def _calls(self, last: int, tokens: Tensor) -> list[tuple[Tensor, Arguments]]:
         """Return what the model passes to each block up to `last`, if blocks change nothing."""
@@ -346,9 +353,10 @@ class BlockModel:
 
 
 def _reuse_last_position(model: Any, positions: int | None) -> None:
-    """Windows fit a learnt table of positions, but generating one takes a few tokens more.
+    """Have a learnt table of positions repeat its last row for positions beyond its end.
 
-    `logits` may be given the tokens of many windows in one row, too.
+    Windows fit the table, but generating one takes a few tokens more, and `logits` may be given
+    the tokens of many windows in one row.
     """
     for table in model.modules():
         is_embedding = type(table) is nn.Embedding and table is not model.get_input_embeddings()

@@ -42,7 +42,7 @@ def dense_values(folder: Path) -> dict[str, Any]:
 
 
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
-    """Prefer transformers' own classes, even where the model's code may be run."""
+    """Return the model's config: of transformers' class if it has one, else of shipped code."""
     values = dense_values(folder)
     family = values["model_type"]
     if family in CONFIG_MAPPING:
@@ -62,7 +62,7 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _as_float(values: dict[str, Any]) -> Any:
-    """transformers saves infinity as `{"__float__": "Infinity"}`."""
+    """Decode a float that transformers saved as, say, `{"__float__": "Infinity"}`."""
     return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
@@ -76,13 +76,16 @@ def auto_class(config: Any, all_towers: bool = False) -> Any:
 
 @contextmanager
 def _without_weights() -> Iterator[None]:
-    """Under torch.device("meta") the rotary buffers, which no checkpoint holds, would be lost."""
-    usual: Any = torch.empty
+    """Build modules with their parameters on the meta device, and their buffers real.
+
+    Under torch.device("meta") the rotary buffers, which no checkpoint holds, would be lost.
+    """
+    torch_empty: Any = torch.empty
 
     # accelerate drops a parameter only once it has been allocated: 45 GB, for Kimi's experts.
     def empty(*size: Any, **options: Any) -> torch.Tensor:
-        hollow = usual(*size, **options | {"device": "meta"})
-        return hollow if hollow.numel() > MOST_ALLOCATED else usual(*size, **options)
+        meta = torch_empty(*size, **options | {"device": "meta"})
+        return meta if meta.numel() > MOST_ALLOCATED else torch_empty(*size, **options)
 
     with init_empty_weights(include_buffers=False), no_init_weights(), patch("torch.empty", empty):
         yield
@@ -94,7 +97,7 @@ def build_empty(folder: Path, trust_remote_code: bool, all_towers: bool) -> Any:
 
 
 def build_random(folder: Path, trust_remote_code: bool, all_towers: bool = True) -> Any:
-    """Initialize it as its own class does, from torch's global random stream."""
+    """Build the model as its class initializes it, from torch's global random stream."""
     try:
         config = load_config(folder, trust_remote_code)
         remote = trust_remote_code and dense_values(folder)["model_type"] not in CONFIG_MAPPING
@@ -114,13 +117,15 @@ def build_random(folder: Path, trust_remote_code: bool, all_towers: bool = True)
 
 
 def cache_argument(model: Any) -> str:
-    """transformers renamed it within the versions that we support."""
+    """Return the name of `forward`'s cache argument, which depends on transformers' version."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def replace_transposed_linears(model: nn.Module) -> set[str]:
     """Turn GPT-2's kind of linear into the usual one, and return the names of those weights."""
-    found = {name: each for name, each in model.named_modules() if isinstance(each, Conv1D)}
-    for name, each in found.items():
-        model.set_submodule(name, nn.Linear(each.nx, each.nf, device="meta"))
-    return {f"{name}.weight" for name in found}
+    transposed = {
+        name: module for name, module in model.named_modules() if isinstance(module, Conv1D)
+    }
+    for name, module in transposed.items():
+        model.set_submodule(name, nn.Linear(module.nx, module.nf, device="meta"))
+    return {f"{name}.weight" for name in transposed}

@@ -17,7 +17,7 @@ LENGTHS = range(BAND, 2048 + 1)  # longer windows would keep too many scores for
 
 
 def quick_attention(hidden: Tensor) -> AbstractContextManager[object]:
-    """Within this, a model or block that is given `hidden` takes a quicker way if there is one."""
+    """Return a context in which attention over `hidden` takes a quicker way, if there is one."""
     length = hidden.shape[1]
     applies = (
         hidden.is_cpu and torch.is_autocast_enabled("cpu") and (length == 1 or length in LENGTHS)
@@ -26,7 +26,10 @@ def quick_attention(hidden: Tensor) -> AbstractContextManager[object]:
 
 
 def banded_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-    """All are `[batch, heads, length, width]`, and heads of queries may share their keys."""
+    """Compute causal attention in bfloat16, a band of queries at a time.
+
+    All tensors are `[batch, heads, length, width]`, and heads of queries may share their keys.
+    """
     (batch, heads, length, width), groups = queries.shape, keys.shape[1]
     queries = (queries * (scale or width**-0.5)).bfloat16()
     keys, values = keys.bfloat16().contiguous(), values.bfloat16().contiguous()
@@ -35,8 +38,8 @@ def banded_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float
         stop = min(start + BAND, length)
         band = queries[:, :, start:stop].reshape(batch, groups, -1, width)
         scores = (band @ keys[:, :, :stop].mT).view(batch, heads, -1, stop)
-        chances = (scores + mask[start:stop, :stop]).softmax(-1).view(batch, groups, -1, stop)
-        outputs.append((chances @ values[:, :, :stop]).view(batch, heads, stop - start, -1))
+        probabilities = (scores + mask[start:stop, :stop]).softmax(-1).view(batch, groups, -1, stop)
+        outputs.append((probabilities @ values[:, :, :stop]).view(batch, heads, stop - start, -1))
     return torch.cat(outputs, 2)
 
 

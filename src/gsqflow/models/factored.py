@@ -10,7 +10,7 @@ from gsqflow.formats.binary_factors import STORED, Factors
 
 
 class FactoredLinear(nn.Module):
-    """Its signs stay at one bit each, and no call builds the dense weight."""
+    """A linear whose signs stay at one bit each. No call builds the dense weight."""
 
     def __init__(self, stored: Mapping[str, Tensor], bias: Tensor | None) -> None:
         super().__init__()

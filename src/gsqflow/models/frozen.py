@@ -45,18 +45,18 @@ class FrozenPart:
     def output(self, states: States) -> Tensor:
         outputs = []
 
-        def note(_module: nn.Module, _args: Any, output: Any) -> None:
+        def record(_module: nn.Module, _args: Any, output: Any) -> None:
             self._rest = (None,) * (len(output) - 1) if isinstance(output, tuple) else None
             outputs.append(hidden_of(output))
             raise Reached
 
-        with self._module.register_forward_hook(note), suppress(Reached):
+        with self._module.register_forward_hook(record), suppress(Reached):
             self._block(states)
         return outputs[0]
 
     def run_rest(self, states: States, parameters: Parameters, output: Tensor) -> Tensor:
         """Run the block with `output` in this part's place."""
-        parameters = {name: each for name, each in parameters.items() if name not in self.norms}
+        parameters = {name: tensor for name, tensor in parameters.items() if name not in self.norms}
         # Passed as a parameter, so that a compiled block takes it for an input.
         parameters[f"{self.name}.{_OUTPUT}"] = output.to(matmul_type(output.device))
         self._module.register_buffer(_OUTPUT, torch.empty(0), persistent=False)

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # All samples open alike, and calibrating on those openings ruins low-bit models.
 DROPPED_TOKENS = 16
-KEPT_SHARE = 0.75  # once no more rows than this are writing, the others leave the cache
+ACTIVE_FRACTION = 0.75  # once no more rows than this are writing, the others leave the cache
 LOADING_BYTES = 6  # for each weight of the block that is being read: as stored, and in float32
 
 
@@ -55,17 +55,18 @@ class _PreallocatedLayer(DynamicLayer):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self._buffers:
             self._buffers = [buffer[beam_idx.to(buffer.device)] for buffer in self._buffers]
-            self.keys, self.values = (each[:, :, : self.get_seq_length()] for each in self._buffers)
+            length = self.get_seq_length()
+            self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
 
 
 def resident_blocks(model: BlockModel, cache_bytes: int = 0) -> int:
     """Return how many blocks fit in memory beside the ends. That changes nothing but the speed."""
     # A CPU holds float32 weights, and also holds them repacked.
-    each, layers = 8 if model.device.type == "cpu" else 2, len(model.blocks)
+    weight_bytes, layers = 8 if model.device.type == "cpu" else 2, len(model.blocks)
     ends = sum(math.prod(model.checkpoint.shape(key)) for key in model.end_keys())
     block = (model.checkpoint.weight_count() - ends) / layers
-    room = free_bytes(model.device) - cache_bytes - each * ends - LOADING_BYTES * block
-    return max(0, min(layers, int(room / (each * block))))
+    room = free_bytes(model.device) - cache_bytes - weight_bytes * ends - LOADING_BYTES * block
+    return max(0, min(layers, int(room / (weight_bytes * block))))
 
 
 def fits_in_memory(model: BlockModel) -> bool:
@@ -118,11 +119,11 @@ def sample_tokens(model: Any, start_token: int, draws: Tensor) -> Iterator[Tenso
     advance = _Decoder(model, draws.shape[1])
     tokens = torch.full((len(draws), 1), start_token, device=draws.device)
     for draw in draws.T:
-        tokens = _drawn(advance(tokens), draw).to(draws.device)
+        tokens = _sample(advance(tokens), draw).to(draws.device)
         yield tokens
 
 
-def _drawn(logits: Tensor, draws: Tensor) -> Tensor:
+def _sample(logits: Tensor, draws: Tensor) -> Tensor:
     # On the host, because CUDA has no deterministic cumulative sum.
     cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
     return torch.searchsorted(cumulative, draws.cpu().float().unsqueeze(1) * cumulative[:, -1:])
@@ -155,7 +156,7 @@ def continue_prompts(
         logits = advance(torch.tensor(fed, device=device))
         if temperature:
             draws = torch.tensor([streams[row].random() for row in rows])
-            tokens = _drawn(logits.float() / temperature, draws)[:, 0].tolist()
+            tokens = _sample(logits.float() / temperature, draws)[:, 0].tolist()
         else:
             tokens = logits.argmax(-1).tolist()
         for row, token in zip(rows, tokens, strict=True):
@@ -165,7 +166,7 @@ def continue_prompts(
                 texts[row].append(token)
             if token in ends or len(texts[row]) == stops[row]:
                 writing.remove(row)
-        if 0 < len(writing) <= KEPT_SHARE * len(rows):
+        if 0 < len(writing) <= ACTIVE_FRACTION * len(rows):
             advance.keep([place for place, row in enumerate(rows) if row in writing])
             rows = sorted(writing)
         fed = [texts[row][position : position + 1] or texts[row][-1:] for row in rows]

@@ -34,7 +34,7 @@ def check_replay(model: BlockModel) -> float:
         experts.slices = experts.slices[:EXPERT_SLICES]
     refusal = f"{model.config.model_type} models can't be run one block at a time"
     try:
-        distances = _replay(model, tokens, *_own_pass(model, tokens))
+        distances = _replay(model, tokens, *_reference_pass(model, tokens))
     except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
         raise GsqflowError(f"{refusal}: {type(error).__name__}: {error}") from error
     for place, distance in distances.items():
@@ -58,14 +58,16 @@ def bfloat16_divergence(model: BlockModel) -> float:
     return float((expected.exp() * (expected - actual)).sum(-1).median())
 
 
-def _own_pass(model: BlockModel, tokens: Tensor) -> tuple[dict[int, Tensor], Tensor]:
+def _reference_pass(model: BlockModel, tokens: Tensor) -> tuple[dict[int, Tensor], Tensor]:
     """Return each block's output and the logits, from the model's own code."""
     outputs: dict[int, Tensor] = {}
 
-    def note(layer: int, _block: Any, _args: Any, output: Any) -> None:
+    def record(layer: int, _block: Any, _args: Any, output: Any) -> None:
         outputs[layer] = hidden_of(output).clone()
 
-    hooks = [each.register_forward_hook(partial(note, n)) for n, each in enumerate(model.blocks)]
+    hooks = [
+        block.register_forward_hook(partial(record, n)) for n, block in enumerate(model.blocks)
+    ]
     try:
         with model.runnable(resident=0) as whole:
             return outputs, whole(input_ids=tokens.to(model.device), use_cache=False).logits
@@ -77,7 +79,10 @@ def _own_pass(model: BlockModel, tokens: Tensor) -> tuple[dict[int, Tensor], Ten
 def _replay(
     model: BlockModel, tokens: Tensor, outputs: dict[int, Tensor], logits: Tensor
 ) -> dict[str, float]:
-    """Each block starts from the model's own states, or rounding could tip a router's choice."""
+    """Run one block at a time, and return how far each output is from the reference pass.
+
+    Each block starts from the reference's states, or rounding could tip a router's choice.
+    """
     distances = {}
     with model.ends():
         _check_finite(model.model.named_parameters(), "The model")

@@ -72,8 +72,8 @@ def project_experts(config: Values, family: str) -> ExpertShape | None:
 def project_linears(config: Values, family: str, layer: int, sparse: bool) -> Linears:
     """Return a block's linears other than routers. A `sparse` block also has routed experts."""
     width = config["hidden_size"]
-    if family in _OWN_BLOCKS:
-        return _OWN_BLOCKS[family](config, layer)
+    if family in _BLOCKS_BY_FAMILY:
+        return _BLOCKS_BY_FAMILY[family](config, layer)
     if family.startswith("qwen3_5"):
         mixer = _qwen3_5_mixer(config, layer)
     else:
@@ -90,7 +90,7 @@ def project_linears(config: Values, family: str, layer: int, sparse: bool) -> Li
 
 def nemotron_mixers(config: Values) -> list[str]:
     stated = config.get("layers_block_type") or config["hybrid_override_pattern"]
-    return [NEMOTRON_MIXERS[each] for each in stated]
+    return [NEMOTRON_MIXERS[name] for name in stated]
 
 
 def _is_sparse(config: Values, family: str, layer: int) -> bool:
@@ -169,12 +169,13 @@ def _gemma4(config: Values, layer: int) -> Linears:
     )
     full = _has_full_attention(config, layer, interval=6) or layer == depth - 1
     values_are_keys = full and config.get("attention_k_eq_v")
-    own = {"head_dim": config.get("global_head_dim", 512)} if full else {}
+    overrides = {"head_dim": config.get("global_head_dim", 512)} if full else {}
     if values_are_keys and (heads := config.get("num_global_key_value_heads")):
-        own["num_key_value_heads"] = heads
+        overrides["num_key_value_heads"] = heads
     if "per_layer_config" in config:
-        own = {int(n): each for n, each in config["per_layer_config"].items()}.get(layer, {})
-    linears = _attention(config | own)
+        by_layer = {int(n): values for n, values in config["per_layer_config"].items()}
+        overrides = by_layer.get(layer, {})
+    linears = _attention(config | overrides)
     borrows_keys = layer >= depth - (config.get("num_kv_shared_layers") or 0)
     if borrows_keys:
         del linears["self_attn.k_proj"]
@@ -208,7 +209,7 @@ def _nemotron_h(config: Values, layer: int) -> Linears:
 
 
 def _mamba2(prefix: str, width: int, inner: int, states: int, heads: int) -> Linears:
-    """One matrix gives the gate and the input, B and C, and each head's time step."""
+    """Return a Mamba-2 mixer's linears. `in_proj` gives gate, input, B, C and the time steps."""
     outputs = 2 * inner + 2 * states + heads
     return {f"{prefix}in_proj": (outputs, width), f"{prefix}out_proj": (width, inner)}
 
@@ -226,7 +227,7 @@ def _gpt_neox(config: Values, _layer: int) -> Linears:
     return attention | {"mlp.dense_h_to_4h": (inner, width), "mlp.dense_4h_to_h": (width, inner)}
 
 
-_OWN_BLOCKS: dict[str, Callable[[Values, int], Linears]] = {
+_BLOCKS_BY_FAMILY: dict[str, Callable[[Values, int], Linears]] = {
     "gemma4": _gemma4,
     "llama4": _llama4,
     "nemotron_h": _nemotron_h,

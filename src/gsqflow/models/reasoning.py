@@ -35,7 +35,7 @@ class Reasoning(BaseModel):
 
 
 def reasoning_in(values: dict[str, Any]) -> Reasoning | None:
-    """`values` are those of config.json."""
+    """Return the reasoning that the `values` of a config.json state, if any."""
     if KEY not in values:
         return None
     try:

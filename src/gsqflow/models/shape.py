@@ -72,14 +72,14 @@ class ModelShape(BaseModel):
 
     @property
     def weights(self) -> int:
-        """Those of all matrices."""
+        """The number of weights in all matrices."""
         linears = (size for n in range(self.layers) for size in self.linears(n).values())
         experts = self.experts.count * len(self.experts.layers) if self.experts else 0
         return self.table_weights + sum(map(math.prod, linears)) + experts * self.expert_weights
 
     @property
     def expert_linears(self) -> Linears:
-        """Those of one routed expert."""
+        """The linears of one routed expert."""
         return self.experts.linears(self.width) if self.experts else {}
 
     @property
@@ -98,7 +98,7 @@ def read_model_config(folder: Path) -> Values:
 
 
 def write_model_config(folder: Path, values: Values) -> None:
-    """Infinity stays as the source spells it, which may be beyond strict JSON."""
+    """Write config.json. Infinity stays as the source spells it, even beyond strict JSON."""
     (folder / "config.json").write_text(json.dumps(values, indent=2) + "\n", "utf-8")
 
 
@@ -108,9 +108,8 @@ def text_values(outer: Values) -> Values:
 
 
 def dtype_name(outer: Values) -> str:
-    stated = (
-        each.get(key) for each in (text_values(outer), outer) for key in ("dtype", "torch_dtype")
-    )
+    sections = text_values(outer), outer
+    stated = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
     return next(filter(None, stated), "bfloat16")
 
 
@@ -130,7 +129,7 @@ def read_shape(folder: Path) -> ModelShape:
 def _shape(outer: Values) -> ModelShape:
     family = text_values(outer)["model_type"].removesuffix("_text")
     config = DEFAULTS.get(family, {}) | text_values(outer)
-    config |= {name: config[own] for own, name in SYNONYMS.get(family, {}).items() if own in config}
+    config |= {name: config[key] for key, name in SYNONYMS.get(family, {}).items() if key in config}
     if family == "nemotron_h":
         config["num_hidden_layers"] = len(nemotron_mixers(config))
     if not 0 < config["num_hidden_layers"] <= limits.LAYERS:

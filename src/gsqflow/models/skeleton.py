@@ -51,7 +51,7 @@ class Skeleton:
         all_towers: bool = False,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        """`checkpoint` stands in for the folder's weights."""
+        """Build the model on the meta device. `checkpoint` stands in for the folder's weights."""
         started = time.monotonic()
         disable_progress_bar()
         self.checkpoint = checkpoint or Checkpoint.of_model(folder)
@@ -83,37 +83,37 @@ class Skeleton:
 
     @contextmanager
     def hollow(self, names: Iterable[str]) -> Iterator[None]:
-        """Stand zeros that take no memory in for these parameters, unless they are loaded."""
+        """Give those of these parameters that are on the meta device zeros that take no memory."""
         named = {name: self.model.get_parameter(name) for name in names}
-        empty = {name: parameter for name, parameter in named.items() if parameter.is_meta}
+        meta = {name: parameter for name, parameter in named.items() if parameter.is_meta}
         try:
-            for name, parameter in empty.items():
+            for name, parameter in meta.items():
                 zeros = torch.zeros((), device=self._device).expand(parameter.shape)
                 self._assign(name, nn.Parameter(zeros, requires_grad=False))
             yield
         finally:
-            for name, parameter in empty.items():
+            for name, parameter in meta.items():
                 self._assign(name, parameter)
 
     @contextmanager
     def loaded(self, wanted: Callable[[str], bool]) -> Iterator[None]:
         """Hold the tensors whose names are `wanted` in memory, in float32, except experts."""
         started = time.monotonic()
-        empty = {
+        meta = {
             name: parameter
             for name, parameter in self.model.named_parameters(remove_duplicate=False)
             if parameter.is_meta and wanted(name) and name.rpartition(".")[0] not in self.experts
         }
         try:
             self._load(
-                lambda name: name in empty or (wanted(name) and not self._names[name].is_meta)
+                lambda name: name in meta or (wanted(name) and not self._names[name].is_meta)
             )
-            for name in empty:
+            for name in meta:
                 self._finish(name)
             self.loading_seconds += time.monotonic() - started
             yield
         finally:
-            for name, parameter in empty.items():
+            for name, parameter in meta.items():
                 self._assign(name, parameter)
 
     def _rename(self, key: str) -> tuple[str, str | None]:
@@ -143,7 +143,7 @@ class Skeleton:
                 self.experts[module].linear_keys[int(linear["expert"]), linear["projection"]] = key
 
     def _route_experts(self, key: str, experts: Experts, stack: str, pattern: str | None) -> None:
-        """A conversion that isn't known here leaves the key out, so reading it is refused."""
+        """Tell `experts` what a key holds. After an unknown conversion it stays unreadable."""
         if pattern is None:
             experts.stack_keys[stack] = key
             return

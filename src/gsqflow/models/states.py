@@ -1,6 +1,6 @@
 """What travels from block to block, and how it enters a block's arguments.
 
-Besides the hidden states, some models hand each block an input of its own that depends on the
+Besides the hidden states, some models hand each block a further input that depends on the
 tokens, and some let blocks leave tensors for later ones in a shared mapping. Gemma 4 does both.
 """
 
@@ -33,7 +33,7 @@ def is_read_by(name: str, layer: int) -> bool:
 
 
 def is_shared(name: str) -> bool:
-    """Whether a block left this for later ones."""
+    """Return whether a block left the tensor of this name for later blocks."""
     return _owner(name) is None
 
 
@@ -76,7 +76,9 @@ def left_behind(
             for key, tensors in arguments[slot].items():
                 if not isinstance(tensors, tuple) or not re.fullmatch(r"\w+", str(key)):
                     raise TypeError(f"blocks share `{slot}` in a form that is not supported")
-                yield from ((f"shared.{slot}.{key}.{n}", each) for n, each in enumerate(tensors))
+                yield from (
+                    (f"shared.{slot}.{key}.{n}", tensor) for n, tensor in enumerate(tensors)
+                )
 
     return {name: tensor for name, tensor in entries() if side.get(name) is not tensor}
 

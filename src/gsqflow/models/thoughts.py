@@ -18,7 +18,7 @@ BY_POSITION = ("position_ids", "cache_position", "token_type_ids")
 
 
 def latent_places(tokens: Tensor, latent: int) -> Tensor:
-    """Mark them. Nothing comes before the first position, so that one keeps its embedding."""
+    """Return a mask of the latent tokens, other than at position 0, which has nothing before it."""
     places = tokens == latent
     places[:, 0] = False
     return places
@@ -52,16 +52,16 @@ def thinking_forward(model: Any, latent: int) -> Callable[..., Any]:
         hidden: list[Tensor] = []
         logits: list[Tensor] = []
 
-        def note(_head: Any, inputs: tuple[Tensor, ...]) -> None:
+        def record(_head: Any, inputs: tuple[Tensor, ...]) -> None:
             hidden.append(inputs[0][:, -1:])
 
         cuts = [0, *places.any(0).nonzero()[:, 0].tolist(), length]
-        with model.get_output_embeddings().register_forward_pre_hook(note):
+        with model.get_output_embeddings().register_forward_pre_hook(record):
             for start, stop in pairwise(cuts):
-                own = _within(options, start, stop, length) | {"use_cache": True}
+                arguments = _within(options, start, stop, length) | {"use_cache": True}
                 thought = hidden[-1] if hidden else torch.zeros((), device=input_ids.device)
                 with embedded_as(model, places[:, start:stop], thought):
-                    output = forward(input_ids=input_ids[:, start:stop], **own)
+                    output = forward(input_ids=input_ids[:, start:stop], **arguments)
                 logits.append(output.logits)
         output.logits = torch.cat(logits, dim=1)[:, -options.get("logits_to_keep", 0) :]
         if labels is not None:
@@ -74,10 +74,10 @@ def thinking_forward(model: Any, latent: int) -> Callable[..., Any]:
 
 def _within(options: dict[str, Any], start: int, stop: int, length: int) -> dict[str, Any]:
     """Return the arguments for a stretch of the new tokens."""
-    own = {n: options[n][..., start:stop] for n in BY_POSITION if options.get(n) is not None}
+    sliced = {n: options[n][..., start:stop] for n in BY_POSITION if options.get(n) is not None}
     if (mask := options.get("attention_mask")) is not None:
-        own["attention_mask"] = mask[:, : mask.shape[1] - length + stop]
-    return options | own
+        sliced["attention_mask"] = mask[:, : mask.shape[1] - length + stop]
+    return options | sliced
 
 
 def make_thinking(model: Any, reasoning: Reasoning) -> None:

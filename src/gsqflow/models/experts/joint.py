@@ -15,16 +15,16 @@ _USUAL_KEY = re.compile(rf"{_EXPERT}\.({'|'.join(_MATRIX_OF)})\.{_PART}")
 
 
 def joint_key(key: str) -> str:
-    """Return the key of the tensor that holds this one's rows, which for most is its own."""
-    if not (found := _USUAL_KEY.fullmatch(key)):
+    """Return the key under which vLLM takes this tensor's rows. Most keys stay as they are."""
+    if not (match := _USUAL_KEY.fullmatch(key)):
         return key
-    expert, linear, part = found.groups()
+    expert, linear, part = match.groups()
     return f"{expert}.{_MATRIX_OF[linear]}_{part}"
 
 
 def usual_keys(key: str) -> list[str]:
     """Undo `joint_key`. The tensors give a row each in turn, in this order."""
-    if not (found := _JOINT_KEY.fullmatch(key)):
+    if not (match := _JOINT_KEY.fullmatch(key)):
         return [key]
-    expert, matrix, part = found.groups()
+    expert, matrix, part = match.groups()
     return [f"{expert}.{linear}.{part}" for linear in _LINEARS[matrix]]

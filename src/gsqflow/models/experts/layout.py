@@ -35,7 +35,7 @@ class ExpertLayout:
 
 
 def layout_of(module: Any) -> ExpertLayout | None:
-    """Return none unless the module is routed experts, with nothing added but biases."""
+    """Return the layout of a module of routed experts with at most biases added, or else None."""
     if type(module).__name__ in GATING_THEIR_INPUTS:
         return ExpertLayout(PROJECTIONS, is_transposed=True, gates_inputs=True)
     if not hasattr(module, "is_concatenated"):  # which transformers gives all its other experts

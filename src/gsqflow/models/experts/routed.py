@@ -37,7 +37,7 @@ def expert_name(module: str, expert: int, projection: str) -> str:
 def stacks_from(
     projections: Projections, weight_of: Callable[[int, str], Tensor], experts: range
 ) -> Stacks:
-    """`weight_of` is given an expert's number and the name of one of its linears."""
+    """Stack the experts' linears. `weight_of` takes an expert's number and a linear's name."""
     return {
         stack: torch.stack([torch.cat([weight_of(n, p) for p in names]) for n in experts]).float()
         for stack, names in projections.items()
@@ -57,16 +57,16 @@ def packed_experts(pack: Checkpoint, module: str, device: torch.device) -> ReadE
 def find_experts(
     model: nn.Module, checkpoint: Checkpoint, device: torch.device
 ) -> dict[str, "Experts"]:
-    found = {}
+    experts = {}
     for name, module in model.named_modules():
         if layout := layout_of(module):
             kind = InputGatedExperts if layout.gates_inputs else Experts
-            found[name] = kind(model, name, layout, checkpoint, device)
-    return found
+            experts[name] = kind(model, name, layout, checkpoint, device)
+    return experts
 
 
 class Experts:
-    """Their weights are never loaded with the block, but read a range of experts at a time."""
+    """A block's routed experts, which are read a range at a time and never with the block."""
 
     def __init__(
         self,
@@ -94,12 +94,12 @@ class Experts:
 
     @property
     def keys(self) -> list[str]:
-        """Those of the matrices."""
+        """The checkpoint's keys for the experts' matrices."""
         return [*self.stack_keys.values(), *self.linear_keys.values()]
 
     @property
     def places(self) -> list[tuple[int, str]]:
-        """Each linear, as its expert's number and its own name."""
+        """Each linear, as its expert's number and its name within the expert."""
         return [(n, name) for n in range(self.count) for name in chain(*self.projections.values())]
 
     @property
@@ -144,7 +144,7 @@ class Experts:
 
     def read_finite(self, experts: range, owner: str) -> Stacks:
         stacks = self.read(experts)
-        biases = {stack + BIAS: each for stack, each in self._read_biases(experts).items()}
+        biases = {stack + BIAS: bias for stack, bias in self._read_biases(experts).items()}
         for name, stack in (stacks | biases).items():
             if places := (~stack.isfinite().flatten(1).all(1)).nonzero()[:, 0].tolist():
                 raise GsqflowError(
@@ -166,14 +166,14 @@ class Experts:
         linears = {}
         for stack, weights in self.read(experts).items():
             names = self.projections[stack]
-            for expert, own in zip(experts, weights, strict=True):
-                for name, rows in zip(names, own.chunk(len(names)), strict=True):
+            for expert, matrix in zip(experts, weights, strict=True):
+                for name, rows in zip(names, matrix.chunk(len(names)), strict=True):
                     linears[expert_name(self.local_name, expert, name)] = rows
         return linears
 
     @property
     def linear_shapes(self) -> dict[str, list[int]]:
-        """Those of what `read_linears` returns for all experts."""
+        """The shapes of what `read_linears` returns for all experts."""
         return {
             expert_name(self.local_name, expert, name): [rows // len(names), width]
             for stack, names in self.projections.items()
@@ -189,33 +189,33 @@ class Experts:
 
     @contextmanager
     def holding(self, experts: range) -> Iterator[None]:
-        """Make the module one of these experts alone."""
-        empty = dict(self.module.named_parameters())
+        """Load these experts into the module, as if it had no others."""
+        meta = dict(self.module.named_parameters())
         try:
             for suffix, stacks in (("", self.read(experts)), (BIAS, self._read_biases(experts))):
                 for stack, values in stacks.items():
-                    own = self.layout.to_module(stack, values).to(inference_type(self._device))
-                    setattr(self.module, stack + suffix, nn.Parameter(own.contiguous(), False))
+                    weights = self.layout.to_module(stack, values).to(inference_type(self._device))
+                    setattr(self.module, stack + suffix, nn.Parameter(weights.contiguous(), False))
             self.module.num_experts = len(experts)
             yield
         finally:
             self.module.num_experts = self.count
-            for name, parameter in empty.items():
+            for name, parameter in meta.items():
                 setattr(self.module, name, parameter)
 
     def stand_in(self, routed: Routed) -> tuple[nn.Module, Callable[..., Any]]:
         """Return a module and a `forward` for it, with which `routed` takes the experts' place."""
         return self.module, routed
 
-    def own_forward(self, inputs: Tensor, *routing: Tensor) -> Tensor:
-        """Run the module's own code on one slice after another. Only for a few tokens."""
+    def sliced_forward(self, inputs: Tensor, *routing: Tensor) -> Tensor:
+        """Run transformers' code on one slice of experts after another. Only for a few tokens."""
         total, (chosen, gates) = torch.zeros_like(inputs), routing
         for experts in self.slices:
             inside = (chosen >= experts.start) & (chosen < experts.stop)
             if inside.any():
                 with self.holding(experts):
-                    own = (chosen - experts.start) * inside
-                    total += type(self.module).forward(self.module, inputs, own, gates * inside)
+                    local = (chosen - experts.start) * inside
+                    total += type(self.module).forward(self.module, inputs, local, gates * inside)
         return total
 
     def _activate(self, outputs: Tensor) -> Tensor:
@@ -261,7 +261,7 @@ class Experts:
 
 
 class InputGatedExperts(Experts):
-    """Their module never learns the router's choices, so the module around it is stood in for."""
+    """Experts whose module never learns the router's choices, so its parent is replaced."""
 
     def stand_in(self, routed: Routed) -> tuple[nn.Module, Callable[..., Any]]:
         def forward(hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -273,14 +273,14 @@ class InputGatedExperts(Experts):
 
         return self._parent, forward
 
-    def own_forward(self, inputs: Tensor, *_: Tensor) -> Tensor:
+    def sliced_forward(self, inputs: Tensor, *_: Tensor) -> Tensor:
         by_expert = inputs.unflatten(0, (self.count, -1))
         outputs = torch.zeros_like(by_expert)
         for experts in self.slices:
             rows = slice(experts.start, experts.stop)
-            if (own := by_expert[rows]).any():
+            if (tokens := by_expert[rows]).any():
                 with self.holding(experts):
-                    outputs[rows] = type(self.module).forward(self.module, own).view_as(own)
+                    outputs[rows] = type(self.module).forward(self.module, tokens).view_as(tokens)
         return outputs.flatten(0, 1)
 
     def _activate(self, outputs: Tensor) -> Tensor:

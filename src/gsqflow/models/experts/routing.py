@@ -35,8 +35,8 @@ class Dispatch:
         numbers, order = numbers[pairs].sort(stable=True)
         pairs = pairs[order]
         tokens, rows = (pairs // chosen.shape[1]).unique(return_inverse=True)
-        each = torch.arange(experts.start, experts.stop, device=chosen.device)
-        ends = torch.searchsorted(numbers, each, right=True, out_int32=True)
+        expert_numbers = torch.arange(experts.start, experts.stop, device=chosen.device)
+        ends = torch.searchsorted(numbers, expert_numbers, right=True, out_int32=True)
         return cls(tokens, rows, gates.flatten()[pairs].float().unsqueeze(1), ends)
 
     @property
@@ -86,7 +86,7 @@ class ExpertFunction:
     def stack_inputs(
         self, inputs: Tensor, dispatch: Dispatch, stacks: Stacks
     ) -> tuple[Stacks, Dispatch]:
-        """Like `pairs`, but return what each stack reads."""
+        """Return each stack's inputs, and the dispatch as `pairs` returns it."""
         first, (rows, dispatch) = first_stack(stacks), self.pairs(inputs, dispatch)
         hidden = self.activate(self.linear(first, stacks, rows, dispatch))
         return {first: rows, DOWN: hidden}, dispatch

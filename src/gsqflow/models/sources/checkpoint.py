@@ -59,7 +59,7 @@ class Stored:
 
 
 class Checkpoint:
-    """A quantized tensor appears under its plain key, and is dequantized when it is read."""
+    """A model's tensors. A quantized one has its plain key, and is dequantized when it is read."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Checkpoint:
         dtype: torch.dtype = torch.float32,
         block: list[int] | None = None,
     ) -> None:
-        """`dtype` is what quantized tensors stand for, and `block` an FP8 scale's reach."""
+        """Read the headers. Quantized tensors stand for `dtype`; an FP8 scale covers `block`."""
         self._dtype, self._block = dtype, block
         self.stored: dict[str, Stored] = {}
         self.edits: dict[str, Edit] = {}  # as by an adapter
@@ -101,7 +101,7 @@ class Checkpoint:
         ):
             raise GsqflowError(f"{folder} was written by a later gsqflow. Upgrade gsqflow.")
         schemes = (
-            each.get("weights") or {} for each in quantization.get("config_groups", {}).values()
+            group.get("weights") or {} for group in quantization.get("config_groups", {}).values()
         )
         blocks = [
             quantization.get("weight_block_size"),

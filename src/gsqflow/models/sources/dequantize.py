@@ -40,14 +40,14 @@ def dequantize(key: str, parts: dict[str, Tensor], block: list[int] | None) -> T
         values = unpack_codes(parts[PACKED_SUFFIX], bits)[:, :columns].float()
         if ZERO_SUFFIX in parts:  # packed down its columns
             zeros = unpack_codes(parts[ZERO_SUFFIX].T, bits)[:, :rows].T
-            values -= _spread(key, zeros.float(), values.shape, None)
+            values -= _expand_scales(key, zeros.float(), values.shape, None)
     else:
         values = parts[""].float()
-    return values.mul_(_spread(key, scales, values.shape, block))
+    return values.mul_(_expand_scales(key, scales, values.shape, block))
 
 
 def _from_mxfp4(key: str, codes: Tensor, exponents: Tensor) -> Tensor:
-    """gpt-oss has blocks of `[experts, outputs, blocks, 16]` for `[experts, inputs, outputs]`."""
+    """Decode gpt-oss's `[experts, outputs, blocks, 16]` into `[experts, inputs, outputs]`."""
     if codes.shape[:-1] != exponents.shape or {codes.dtype, exponents.dtype} != {torch.uint8}:
         raise GsqflowError(f"{key}{MXFP4_CODES} and its scales are not in the form of MXFP4.")
     levels = torch.tensor([*E2M1, *(-level for level in E2M1)], device=codes.device)
@@ -56,7 +56,7 @@ def _from_mxfp4(key: str, codes: Tensor, exponents: Tensor) -> Tensor:
     return values.mul_((exponents.float() - 127).exp2().unsqueeze(-1)).flatten(-2).mT
 
 
-def _spread(key: str, scales: Tensor, shape: torch.Size, block: list[int] | None) -> Tensor:
+def _expand_scales(key: str, scales: Tensor, shape: torch.Size, block: list[int] | None) -> Tensor:
     """Repeat each scale over the weights that it covers."""
     scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
     for axis, stated in zip((-2, -1), block or (0, 0), strict=True):

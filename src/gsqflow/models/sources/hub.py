@@ -55,7 +55,7 @@ def download_weights(model: str, folder: Path) -> None:
 
 
 def download(model: str, folder: Path, patterns: Iterable[str]) -> None:
-    """Fetch those of the commit's files that match."""
+    """Fetch the commit's files that match the patterns."""
     from huggingface_hub import snapshot_download
 
     with hub_errors("model", model):

@@ -26,22 +26,22 @@ _SECOND_FACTOR = re.compile(r".*\.lora_(embedding_)?B(\.weight)?")
 
 
 def merge_adapter(model: BlockModel) -> None:
-    """From now on the model's checkpoint gives `W + scale * B @ A`, rounded to the stored type."""
+    """Have the model's checkpoint give `W + scale * B @ A`, rounded to the stored type."""
     settings = read_json_object(model.folder / ADAPTER_CONFIG)
     adapter = Checkpoint([model.folder / ADAPTER_WEIGHTS])
     _check_settings(settings)
     wholes: dict[str, str] = {}  # the adapter's keys, by that of the tensor that they change
     factors: dict[str, tuple[str, str, float]] = {}
     for key in adapter.keys:
-        if found := _FIRST_FACTOR.fullmatch(key):
+        if match := _FIRST_FACTOR.fullmatch(key):
             second = "B".join(key.rsplit("A", 1))
             if second not in adapter.keys:
                 raise _refusal(f"it lacks {second}")
             shape = [adapter.shape(second)[0], adapter.shape(key)[1]]
             target = _target(
-                model, f"{found['module']}.weight", shape[:: -1 if found["table"] else 1]
+                model, f"{match['module']}.weight", shape[:: -1 if match["table"] else 1]
             )
-            factors[target] = key, second, _scale(settings, found["module"], adapter.shape(key)[0])
+            factors[target] = key, second, _scale(settings, match["module"], adapter.shape(key)[0])
         elif not _SECOND_FACTOR.fullmatch(key):  # a module that was saved whole, or a bias
             wholes[_target(model, key.replace(".base_layer.", "."), adapter.shape(key))] = key
     for target in {*wholes, *factors}:
@@ -78,8 +78,10 @@ def _check_settings(settings: dict[str, Any]) -> None:
 def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
     patterns = settings.get("alpha_pattern") or {}
     name = module.removeprefix(PREFIX)
-    own = (alpha for ending, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({ending})", name))
-    alpha = next(own, settings.get("lora_alpha", 8))
+    alphas = (
+        alpha for ending, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({ending})", name)
+    )
+    alpha = next(alphas, settings.get("lora_alpha", 8))
     return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 

@@ -113,9 +113,12 @@ def _is_pickle(path: Path) -> bool:
 
 
 def _is_at_home(folder: Path, path: Path) -> bool:
-    """A folder may consist of links into another, or into the hub's cache, as config.json shows."""
+    """Return whether a file lies in the model's folder, once links are followed.
+
+    A folder may consist of links into another, or into the hub's cache, as config.json shows.
+    """
     config = (folder / CONFIG).resolve()
-    caches = (each.parent for each in config.parents if each.name.startswith("models--"))
+    caches = (parent.parent for parent in config.parents if parent.name.startswith("models--"))
     homes = [folder.resolve(), next(caches, config.parent)]
     if folder.resolve().parent.name == "snapshots":
         homes.append(folder.resolve().parents[2])
@@ -131,7 +134,7 @@ def _require_at_home(folder: Path, path: Path) -> None:
 
 
 def check_adapter(folder: Path, choice: str | None) -> None:
-    """With peft installed, transformers applies an adapter that lies in a model's folder."""
+    """Require a choice about an adapter in the folder, which transformers might apply unasked."""
     has_adapter = (folder / ADAPTER_CONFIG).is_file()
     if has_adapter and not (folder / CONFIG).is_file():
         raise GsqflowError(
@@ -150,7 +153,7 @@ def check_adapter(folder: Path, choice: str | None) -> None:
 
 
 def check_tokenizer_code(folder: Path, trust_remote_code: bool) -> None:
-    """Without the code that a tokenizer is, transformers may build another, and not say so."""
+    """Refuse a tokenizer of untrusted code, for which transformers may silently build another."""
     path = folder / "tokenizer_config.json"
     values = read_json_object(path) if path.is_file() else {}
     shipped = values.get("auto_map")

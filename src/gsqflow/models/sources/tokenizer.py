@@ -43,14 +43,14 @@ def generation_settings(folder: Path) -> dict[str, Any]:
 
 
 def end_tokens(tokenizer: Any) -> list[int]:
-    """Return all that stop generation: the tokenizer's own, and those of its folder's settings."""
+    """Return the tokens that stop generation: the tokenizer's, and those of its settings."""
     stated = generation_settings(Path(tokenizer.name_or_path)).get("eos_token_id")
     tokens = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
     return [token for token in dict.fromkeys(tokens) if token is not None]
 
 
 def check_embedded(tokenizer: Any, tokens: Iterable[int], rows: int, place: object) -> None:
-    """A tokenizer may have more tokens than the embedding has `rows`."""
+    """Refuse tokens beyond the embedding's `rows`, which a tokenizer may have."""
     if (largest := int(max(tokens, default=0))) >= rows:
         raise GsqflowError(
             f"{place} holds {tokenizer.convert_ids_to_tokens(largest)}, which is token {largest}, "
