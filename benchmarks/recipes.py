@@ -103,7 +103,6 @@ def start_seconds(work: Worklist) -> float:
         require_manifest(work.layout)
         ticket = read_ticket(work.layout, job.key)
         assert ticket
-        ticket.typed_settings()
     return (time.monotonic() - started) / len(jobs)
 
 

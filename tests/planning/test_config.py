@@ -2,7 +2,6 @@ import json
 import re
 
 import pytest
-from gsqflow.config.editions import EDITIONS
 from support.project import CHECKOUT
 
 from gsqflow.config.completion import completed

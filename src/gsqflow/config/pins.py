@@ -48,7 +48,7 @@ def differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Values:
 
 def dotted(values: Mapping[str, Any]) -> Values:
     """Flatten sections, into keys such as `gumbel.steps`."""
-    flat = {}
+    flat: Values = {}
     for key, value in values.items():
         if isinstance(value, dict) and value:
             flat |= {f"{key}.{name}": leaf for name, leaf in dotted(value).items()}

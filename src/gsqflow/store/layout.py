@@ -124,18 +124,18 @@ class Layout:
         return self.folder(job) if job.makes_activations else self.folder(job) / f"{job.key}.done"
 
     def superseded_path(self, name: str, key: str) -> Path:
-        return self.superseded / f"{_flat(name)}-{key}"
+        return self.superseded / f"{flat_name(name)}-{key}"
 
     def replaced(self, name: str, key: str) -> Path:
         """Where a result goes that must never be brought back."""
         return self.superseded_path(name, f"{key}-replaced")
 
     def scratch(self, job: Job) -> Path:
-        return self.work / "scratch" / f"{_flat(job.name)}-{job.key}"
+        return self.work / "scratch" / f"{flat_name(job.name)}-{job.key}"
 
     def checkpoints(self, job: Job) -> tuple[Path, Path]:
         """The job's checkpoint, and the folder for the parts that several processes save."""
-        folder, name = self.work / "checkpoints", _flat(job.name)
+        folder, name = self.work / "checkpoints", flat_name(job.name)
         return folder / f"{name}-{job.key}.safetensors", folder / f"{name}-parts-{job.key}"
 
     @property
@@ -146,7 +146,7 @@ class Layout:
         return self.tickets / f"{key}.json"
 
     def lock(self, name: str) -> Path:
-        return self.work / "locks" / _flat(name)
+        return self.work / "locks" / flat_name(name)
 
     def attempt_mark(self, attempt: int) -> Path:
         return self.work / "attempts" / str(attempt)
@@ -158,5 +158,5 @@ class Layout:
         return self.root / "logs" / f"{job.name}.json"
 
 
-def _flat(name: str) -> str:
+def flat_name(name: str) -> str:
     return name.replace("/", "-")

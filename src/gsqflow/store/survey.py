@@ -106,7 +106,8 @@ def _specs(
         choices = [pins_in(siblings.manifests[0])]  # so that the variants stay comparable
     else:
         choices = [*map(pins_in, history), Pins()]
-    configs, previous = [], next(iter(history), None)
+    configs: list[Config] = []
+    previous: Spec | None = next(iter(history), None)
     for pins in choices:
         if (config := completed(stated, facts.implied(stated), pins)) in configs:
             continue

@@ -30,7 +30,7 @@ class HessianSettings(GptqSettings):
 
 
 class GumbelSettings(LayerSettings):
-    gumbel: Gumbel
+    gumbel: Gumbel  # with the rates of the layer's own width, at which its norms are trained
     learning_rates: dict[str, tuple[float, float]]  # by each width that the job may meet
     phase: str | None
     solving: GptqSettings
@@ -170,11 +170,11 @@ def training_settings(
     gumbel = recipe.gumbel.on_hessian() if phase == QK else recipe.gumbel
     is_typed = place.config.kind_of(recipe.quant, place.layer) == Kind.GGUF_TYPES
     rates = {str(bits): gumbel.learning_rates(bits, is_typed) for bits in sorted(widths, key=str)}
-    # Stating a rate that is the default anyway thus changes no key.
-    replaced = dict.fromkeys(("hessian_steps", "logit_rate", "scale_rate"))
+    logit_rate, scale_rate = rates[str(solving.quant.bits)]
+    filled = {"logit_rate": logit_rate, "scale_rate": scale_rate, "hessian_steps": None}
     return GumbelSettings(
         layer=place.layer,
-        gumbel=gumbel.model_copy(update=replaced),
+        gumbel=gumbel.model_copy(update=filled),
         learning_rates=rates,
         phase=phase,
         solving=solving,

@@ -13,7 +13,7 @@ from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.resolve.fingerprints import digest_in
 from gsqflow.planning.resolve.model_source import LocalModel
 from gsqflow.planning.resolve.spec import Spec
-from gsqflow.store.layout import Layout, keyed_entries
+from gsqflow.store.layout import Layout, flat_name, keyed_entries
 from gsqflow.store.manifest import Manifest, StoredJob
 from gsqflow.store.migrations.manifests import Earlier
 from gsqflow.store.records import Record, read_record, read_versioned
@@ -29,15 +29,19 @@ def with_jobs(manifest: Manifest, layout: Layout, now: Spec | None) -> Manifest:
     """`now` identifies the model's files as they are today, unless the output is only read."""
     assert manifest.earlier
     plan, keys = make_plan(manifest), _stored_keys(manifest, layout)
+    # A checkpoint's name has its key, but only with a single config is that surely this one's.
+    checkpoints = dict(path.stem.rsplit("-", 1) for path in _checkpoints(layout))
+    if len({attempt.signature for attempt in manifest.attempts}) == 1:
+        keys = {
+            n: checkpoints[flat_name(n)] for n in plan.jobs if flat_name(n) in checkpoints
+        } | keys
     records = {(record.name, record.key): record for record in _records(layout)}
     finished = {name: records[name, key] for name, key in keys.items() if (name, key) in records}
     restarts = []
     for what, jobs in _under_deleted_algorithms(plan, manifest.earlier):
         if jobs[-1].name in finished:
             continue
-        begun = [f"{job.name}-{keys.get(job.name)}".replace("/", "-") for job in jobs]
-        checkpoints = {path.stem for path in layout.work.glob("checkpoints/*")}
-        if any(job.name in finished for job in jobs) or checkpoints & set(begun):
+        if any(job.name in finished or flat_name(job.name) in checkpoints for job in jobs):
             restarts.append(f"{what} was begun with an algorithm that is gone, so it starts again.")
         for job in jobs:
             keys.pop(job.name, None)
@@ -120,6 +124,10 @@ def _with_inputs(keys: dict[str, str], records: list[Record]) -> dict[str, str]:
                 keys[upstream[0]] = by_digest[upstream].key
                 waiting.append(upstream[0])
     return keys
+
+
+def _checkpoints(layout: Layout) -> list[Path]:
+    return [path for path in keyed_entries(layout.work / "checkpoints") if path.is_file()]
 
 
 def _records(layout: Layout) -> list[Record]:

@@ -18,6 +18,7 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "quant.group_size": (64,),
     **{f"{text}.source": ("self",) for text in ("data", "eval")},
     **{f"{text}.length": (512,) for text in ("data", "eval")},
+    **{f"{text}.text_field": (None, "text") for text in ("data", "eval")},
     "data.sequences": (64,),
     "data.held_out": (4,),
     "eval.windows": (16,),
