@@ -4,7 +4,7 @@ import torch
 
 from gsqflow.activations.arrays import ORIGINAL, QUANTIZED
 from gsqflow.activations.sets import StateStream
-from gsqflow.planning.graph.layers import CaptureSettings
+from gsqflow.planning.graph.capture import CaptureSettings
 from gsqflow.stage_io.io import JobIO, Metrics
 
 

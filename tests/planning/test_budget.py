@@ -10,9 +10,8 @@ from gsqflow.config.schema import Chosen, Config
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE
 from gsqflow.methods.allocation.knapsack import cheapest_choice
-from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.notices import stock_loader_problem
-from gsqflow.planning.resolve.spec import resolve
+from gsqflow.store.survey import FOR_A_PLAN, survey
 
 SPARSE = {"model_type": "qwen3_moe", "num_experts": 32, "moe_intermediate_size": 64}
 
@@ -26,7 +25,7 @@ def plan(tmp_path, monkeypatch):
         (tmp_path / "config.json").write_text(json.dumps(values | (model or {})))
         text = {"length": 64}
         config = {"model": ".", "output": "out", "data": text, "eval": text} | changes
-        return Plan(resolve(Config.model_validate(config), None, read_contents=False))
+        return survey(Config.model_validate(config), FOR_A_PLAN).plan
 
     return plan
 
@@ -76,7 +75,7 @@ def test_an_allocation_reads_back_as_it_was_written(tmp_path):
         ({"allocation": {3: {"mlp.down_proj": 2}}}, "the layers are 0 to 2"),
         ({"allocation": "missing.yaml"}, "Can't read missing.yaml"),
         ({"allocation": "config.json"}, "not a valid allocation: format"),
-        ({"gumbel": {"warmup": 10}}, "takes all 10 steps"),
+        ({"gumbel": {"warmup": 40}}, "takes all 40 steps"),
         ({"gumbel": {"batch": 8, "noise_batch": 1}, "gpus": 2}, "parts of 1"),
     ],
 )
@@ -92,14 +91,14 @@ def test_the_experts_of_all_layers_get_one_width(plan, target, bits):
     assert not stock_loader_problem(planned)
 
 
-def test_another_target_reuses_the_probes_and_an_edit_spares_earlier_layers(plan):
+def test_another_target_reuses_the_measurement_and_an_edit_spares_earlier_layers(plan):
     def changed(first, second):
         jobs = [job for job in second.jobs.values() if not job.makes_activations]
         return {job.name for job in jobs if job.key != first.jobs[job.name].key}
 
     names = changed(plan(target_bits=2.5), plan(target_bits=3))
     assert {"allocate", "layers/000/gptq", "export"} <= names
-    assert not [name for name in names if "probe" in name]
+    assert "measure" in plan(target_bits=3).jobs.keys() - names
     before, after = (
         plan(allocation={0: {"mlp.down_proj": 2}, 2: {"mlp.down_proj": n}}) for n in (2, 4)
     )

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import yaml
 from support.project import CHECKOUT
 
 from gsqflow.config.completion import completed
@@ -11,6 +12,7 @@ from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
+from gsqflow.report.recipe import recipe_of
 
 WRONG_BITS = (
     "quant.bits: should be 1, 'ternary', 2 to 6 or 8, or from 0.1 to 1 with `method: littlebit`"
@@ -21,7 +23,7 @@ WRONG_BITS = (
 def load(tmp_path):
     def load(text, overrides=None, encoding="utf-8"):
         (tmp_path / "c.yaml").write_bytes(f"model: m\n{text}".encode(encoding))
-        return completed(load_config([tmp_path / "c.yaml"], overrides), 2)
+        return completed(load_config([tmp_path / "c.yaml"], overrides))
 
     return load
 
@@ -39,6 +41,9 @@ def load(tmp_path):
         ("quant: {bits: 7}", f"{WRONG_BITS}; got 7"),
         ("quant: {bits: true}", f"{WRONG_BITS}; got 'true'"),
         ("recipe: papr", "recipe: should be 'default'"),
+        ("edition: 5", "edition: there are no editions any more. Delete this line"),
+        ("probe: {windows: 2}", "probe.windows: target_bits no longer scores held-out windows."),
+        ("typed_recipe: {}", "typed_recipe: unknown key"),
         ("recipes: paper", "did you mean recipe?"),
         ("recipe: paper\ngumbel: 3", "gumbel: expected keys and values below it"),
         ("gumbel: {steps: 3, epochs: 2}", "gumbel: give `steps` or `epochs`, not both"),
@@ -90,7 +95,7 @@ def test_command_line_values_merge_deeply(load):
     assert (recipe.quant.bits, recipe.quant.group_size) == (4, 32)
     assert (recipe.gumbel.steps, recipe.gumbel.batch) == (9, 5)
     assert config.recipe(6).gumbel == Gumbel()
-    assert Config.model_validate(config.model_dump()).model_dump() == config.model_dump()
+    assert type(config).model_validate(config.model_dump()).model_dump() == config.model_dump()
 
 
 def test_the_output_is_named_after_the_model_and_the_bits():
@@ -102,8 +107,7 @@ def test_the_output_is_named_after_the_model_and_the_bits():
     [(2, 40, (1e-4, 2e-3)), (2, 100, (2e-4, 2e-3)), (2, 5000, (1e-4, 1e-3)), (3, 40, (7e-5, 1e-3))],
 )
 def test_rates_follow_bits_and_steps(bits, steps, rates):
-    settings = Gumbel(steps=steps).resolved(bits, EDITIONS[2])
-    assert (settings["logit_rate"], settings["scale_rate"]) == rates
+    assert Gumbel(steps=steps).learning_rates(bits, in_gguf_types=False) == rates
 
 
 def test_the_schema_for_editors_is_current():
@@ -148,12 +152,9 @@ def test_patterns_match_whole_parts_of_names(pattern, expected):
 def test_a_recipe_is_nothing_but_its_options(load):
     paper = load("recipe: paper\ngptq: {damping: 0.1}\nhessian:\nlayers: {3: {phases: joint}}")
     assert (paper.streams, paper.gptq.order, paper.gptq.damping) == (1, "column", 0.1)
-    assert (
-        paper.hessian.sequences == 512
-        and paper.gumbel.resolved(2, EDITIONS[2])["scale_rate"] == 5e-5
-    )
+    assert paper.hessian.sequences == 512 and paper.gumbel.learning_rates(2, False)[1] == 5e-5
     assert (paper.recipe(3).phases, paper.recipe(3).gumbel) == ("joint", paper.gumbel)
-    spelled_out = Config.model_validate(paper.model_dump() | {"recipe": "default"})
+    spelled_out = type(paper).model_validate(paper.model_dump() | {"recipe": "default"})
     assert spelled_out.model_dump() | {"recipe": "paper"} == paper.model_dump()
 
 
@@ -162,7 +163,7 @@ def test_a_budget_in_epochs_or_steps(load):
     config = load(text + "layers: {1: {gumbel: {batch: 4}}, 2: {gumbel: {steps: 5}}}")
     assert [config.recipe(layer).gumbel.steps for layer in range(3)] == [11, 28, 5]
     assert load(text, {"gumbel": {"steps": 7}}).gumbel.steps == 7
-    assert Config.model_validate(config.model_dump()).model_dump() == config.model_dump()
+    assert type(config).model_validate(config.model_dump()).model_dump() == config.model_dump()
 
 
 @pytest.mark.parametrize(("batch", "most", "draws"), [(64, 8, 8), (2, 8, 1), (10, 4, 5), (7, 6, 7)])
@@ -173,7 +174,9 @@ def test_a_batch_is_split_evenly_among_its_draws(batch, most, draws):
 @pytest.mark.parametrize(
     ("text", "dampings"),
     [
-        ("layers: {1: {quant: {bits: ternary}}}", [0.01, 0.1]),
+        ("quant: {bits: 4}\nlayers: {1: {quant: {bits: ternary}}}", [0.01, 0.1]),
+        ("quant: {bits: 4}\nlayers: {1: {quant: {format: q8_0}}}", [0.01, 0.1]),
+        ("quant: {bits: 4}\nformats: {1: {mlp.up_proj: q8_0}}", [0.01, 0.1]),
         ("quant: {bits: 2}\nlayers: {1: {quant: {bits: 4}}}", [0.1, 0.01]),
         ("target_bits: 2.5\nlayers: {1: {gptq: {damping: 0.01}}}", [0.1, 0.01]),
         ("quant: {bits: 2}\ngptq: {damping: 0.03}\nlayers: {1: {}}", [0.03, 0.03]),
@@ -183,6 +186,49 @@ def test_a_batch_is_split_evenly_among_its_draws(batch, most, draws):
 def test_defaults_follow_each_layers_bits_and_yield_to_what_is_stated(load, text, dampings):
     config = load(text)
     assert [config.recipe(layer).gptq.damping for layer in (0, 1)] == dampings
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("effort: best\ndistill: {gpus: 4}", (1000, "cached")),
+        ("effort: best\ndistill: true", (1000, "cached")),
+        ("effort: best\ndistill: {steps: 300}", (300, "cached")),
+        ("effort: best\ndistill: {teacher: live}", (1000, "live")),
+        ("effort: best\ndistill: false", (0, "cached")),
+        ("effort: best\nquant: {format: bf16}", (0, "cached")),
+        ("effort: quick\ndistill: {gpus: 4}", (300, "live")),
+        ("effort: quick", (0, "live")),
+    ],
+)
+def test_a_distill_section_changes_only_the_keys_that_it_states(load, text, expected):
+    distill = load(text).distill
+    assert (distill.steps, distill.teacher) == expected
+
+
+def test_no_width_takes_less_work_than_another_and_best_takes_more_hessian_windows(load):
+    configs = [load(f"quant: {{bits: {bits}}}") for bits in (1, 2, 3, 4)]
+    assert {(config.gumbel.steps, config.hessian.sequences) for config in configs} == {(40, 128)}
+    assert load("effort: best").hessian.sequences == 1024
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"quant": {"bits": 2}, "hessian": {"sequential": False}},
+        {"quant": {"bits": 2}, "gptq": {"damping": 0.01}, "gumbel": {"loss": "normalized"}},
+        {"quant": {"format": "q4_0"}, "head": "q8_0", "gptq": {"shrinkage": 0}},
+        {"recipe": "paper", "streams": 2, "phases": "joint", "gumbel": {"train_norms": True}},
+        {"distill": {"steps": 5, "data": {"source": "fineweb_edu", "sequences": 12}}},
+    ],
+)
+def test_a_cards_recipe_gives_the_same_settings_in_a_new_output(stated):
+    def settled(values):
+        return completed(Config.model_validate(values | {"model": "m"}))
+
+    config = settled(stated)
+    again = settled(yaml.safe_load(recipe_of(config)))
+    assert again.model_dump(exclude={"data"}) == config.model_dump(exclude={"data"})
 
 
 def test_the_loss_is_robust_below_3_bits(load):

@@ -10,7 +10,7 @@ from gsqflow import cli
 from gsqflow.config.loading import load_config, validated
 from gsqflow.planning.engines import engine_limits, vllm_refusals
 from gsqflow.planning.notices import notices
-from gsqflow.store.survey import survey
+from gsqflow.store.survey import FOR_A_PLAN, survey
 
 LLAMA, QWEN = "llama-3.1-8b", "qwen3-30b-a3b"
 SHALLOW = {"num_hidden_layers": 2}
@@ -37,7 +37,7 @@ def _models(tmp_path, monkeypatch):
 
 
 def planned(model, values):
-    return survey(validated({"model": model} | values, "It"), look_only=True).plan
+    return survey(validated({"model": model} | values, "It"), FOR_A_PLAN).plan
 
 
 def assert_says(said, expected):

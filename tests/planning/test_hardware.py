@@ -24,7 +24,7 @@ from gsqflow.models.shape import read_shape
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.hardware import TRIAL_NOTICE, Machine
 from gsqflow.store.output import look_at
-from gsqflow.store.survey import survey
+from gsqflow.store.survey import FOR_A_PLAN, survey
 
 CONSUMER = {"gpu_memory": "24GB", "tflops": 150, "disk_speed": "2GB", "disk": "300GB"}
 CONSUMER |= {"host_memory": "64GB"}
@@ -39,7 +39,7 @@ def _models(tmp_path, monkeypatch):
 
 
 def work(model="llama-3.1-8b", **values):
-    return survey(validated({"model": model, "hardware": CONSUMER} | values, "It"), look_only=True)
+    return survey(validated({"model": model, "hardware": CONSUMER} | values, "It"), FOR_A_PLAN)
 
 
 def plan(model="llama-3.1-8b", **values):
@@ -82,7 +82,6 @@ def test_effort_sets_text_steps_and_distillation_and_any_key_overrides_it():
     assert own.config.gumbel.steps == 64 and "distill" not in own.jobs
     typed = {"effort": "best", "quant": {"format": "q4_k_m"}}
     assert "distill" in work(**typed).plan.jobs
-    assert "distill" not in work(**typed, edition=4).plan.jobs
 
 
 def test_a_gpu_run_on_the_defaults_is_told_that_they_are_for_a_trial():

@@ -1,9 +1,8 @@
-"""Each config key is changed in turn, to find a setting that a stage sees and its key lacks."""
+"""Each config key is changed in turn, to find one that reaches no job's key."""
 
 import json
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from typing import Literal, get_args, get_origin
 
 import gguf
@@ -11,17 +10,16 @@ import numpy as np
 import pytest
 from support.tiny import SIZES
 
-from gsqflow.config.recipe import Gumbel
+from gsqflow.config.recipe import Hessian
 from gsqflow.config.schema import Config
 from gsqflow.config.train import Curriculum, Graphs, Train, TrainData
 from gsqflow.config.values import Section, merged
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.names import TABLE_NAMES, weight_name
 from gsqflow.models.shape import read_shape
-from gsqflow.planning.graph.layers import LayerJobs
-from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.graph import allocation
 from gsqflow.planning.graph.registry import STAGES
-from gsqflow.planning.resolve.spec import resolve
+from gsqflow.store.survey import survey
 
 TEXT = {"source": "a.csv", "length": 64}
 SHAPES = {
@@ -49,7 +47,6 @@ SERVER = {"url": "http://localhost:1/v1", "model": "m"}
 # Other values for the keys whose types don't suggest one.
 OTHERS = {
     "model": "sparse",
-    "edition": 1,
     "target_size": "2MB",
     "embedding": "q4_0",
     "head": "q4_0",
@@ -131,7 +128,7 @@ def nested(key, value):
 
 def jobs_of(values):
     config = Config.model_validate(merged({"model": "dense", "data": TEXT, "eval": TEXT}, values))
-    return Plan(resolve(config, None)).jobs
+    return survey(config).plan.jobs
 
 
 def write_empty_gguf(path, shape, type_name):
@@ -165,50 +162,48 @@ def folder(tmp_path, monkeypatch):
         (tmp_path / f"{name}.csv").write_text(f"text,question,answer\n{name},{name},{name}\n")
 
 
-def slips(keys):
-    """Return the config keys that reach no job's key, and the jobs that see more than theirs."""
-    unkeyed, seen = set(), set()
+def unkeyed(keys):
+    """Return the config keys that reach no job's key."""
     usual = [jobs_of(config) for config in CONFIGS]
-    for key, info in keys:
-        reached = False
-        for config, before in zip(CONFIGS, usual, strict=True):
-            for value in other_values(key, info):
-                with suppress(GsqflowError, ValueError):  # this value doesn't go with this config
-                    after = jobs_of(merged(config, nested(key, value)))
-                    same = [n for n in before if n in after and after[n].key == before[n].key]
-                    seen |= {
-                        (key, name)
-                        for name in same
-                        if after[name].inherited != before[name].inherited
-                    }
-                    if len(same) < max(len(before), len(after)):
-                        reached = True
-                        break
-        unkeyed |= set() if reached else {key}
-    return unkeyed, seen
+
+    def reaches(key, value, config, before):
+        with suppress(GsqflowError, ValueError):  # this value doesn't go with this config
+            after = jobs_of(merged(config, nested(key, value)))
+            return {job.key for job in after.values()} != {job.key for job in before.values()}
+
+    return {
+        key
+        for key, info in keys
+        if not any(
+            reaches(key, value, config, before)
+            for config, before in zip(CONFIGS, usual, strict=True)
+            for value in other_values(key, info)
+        )
+    }
 
 
-def test_every_setting_reaches_a_key_and_no_job_sees_one_that_its_key_lacks(folder):
-    assert slips(leaves(Config)) == (set(), set())
+def test_every_setting_reaches_a_key(folder):
+    assert not unkeyed(leaves(Config))
 
 
-def test_every_jobs_settings_parse_and_hold_no_config(folder):
+@pytest.mark.parametrize("key", ["micro_batch", "gpus"])
+def test_how_a_training_is_launched_reaches_no_key(folder, key):
+    config = {"distill": {"steps": 9}, "train": {"data": {"source": "a/b", "length": 64}}}
+    before = [job.key for job in jobs_of(config).values()]
+    for name in (f"distill.{key}", f"train.{key}"):
+        assert [job.key for job in jobs_of(merged(config, nested(name, 2))).values()] == before
+
+
+def test_every_jobs_settings_parse_from_their_dump_and_hold_no_config(folder):
     jobs = [job for config in CONFIGS for job in jobs_of(config).values()]
     assert {job.stage for job in jobs} == set(STAGES)
     for job in jobs:
-        assert not any(isinstance(value, Config) for _, value in job.typed_settings())
+        dump = job.settings.model_dump(mode="json")
+        assert job.declaration.settings.model_validate(dump).model_dump(mode="json") == dump
+        assert not any(isinstance(value, Config) for _, value in job.settings)
 
 
-def test_a_slip_of_either_kind_is_found(folder, monkeypatch):
-    warmup = [each for each in leaves(Config) if each[0] == "gumbel.warmup"]
-    resolved, job = Gumbel.resolved, LayerJobs.job
-
-    def leaking(place, *arguments, **options):
-        made = job(place, *arguments, **options)
-        return replace(made, inherited=made.inherited | {"warmup": place.config.gumbel.warmup})
-
-    monkeypatch.setattr(LayerJobs, "job", leaking)
-    assert ("gumbel.warmup", "layers/000/gptq") in slips(warmup)[1]
-    monkeypatch.setattr(Gumbel, "resolved", lambda *given: resolved(*given) | {"warmup": 0})
-    monkeypatch.setattr(Gumbel, "for_factors", lambda *_: {})
-    assert slips(warmup)[0] == {"gumbel.warmup"}
+def test_a_setting_that_is_dropped_on_its_way_is_found(folder, monkeypatch):
+    sequences = [leaf for leaf in leaves(Config) if leaf[0] == "probe.sequences"]
+    monkeypatch.setattr(allocation, "Hessian", lambda **_: Hessian())
+    assert unkeyed(sequences) == {"probe.sequences"}

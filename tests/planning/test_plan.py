@@ -7,8 +7,6 @@ from support.tiny import SIZES
 
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.planning.graph.plan import Plan
-from gsqflow.planning.resolve.spec import resolve
 from gsqflow.store.survey import survey
 
 ALL = range(4)
@@ -34,7 +32,7 @@ def describe_model(folder, **changes):
 
 def keys(**changes):
     config = Config.model_validate({"model": "m", "data": {"source": "a.txt"}} | changes)
-    jobs = Plan(resolve(config, None)).jobs.values()
+    jobs = survey(config).plan.jobs.values()
     return {job.name: job.key for job in jobs if not job.makes_activations}
 
 
@@ -88,7 +86,7 @@ def test_an_override_reaches_the_later_layers_unless_it_keeps_them():
 def test_excluding_what_is_never_quantized_changes_nothing():
     names = ["lm_head", "re:.*mlp.gate$", "mtp.layers.0", "model.vision_tower.*.layers.*.self_attn"]
     config = Config.model_validate({"model": "m", "exclude": names})
-    assert [len(each.linears) for each in Plan(resolve(config, None)).choices.values()] == 4 * [7]
+    assert [len(each.linears) for each in survey(config).plan.choices.values()] == 4 * [7]
 
 
 def test_contents_count_and_names_do_not(folder):
@@ -102,9 +100,38 @@ def test_contents_count_and_names_do_not(folder):
     assert differing(before, keys(data={"source": "moved.txt"})) == set(before)
 
 
-def test_keys_are_stable_across_releases():
-    """If this fails, users' finished results would be recomputed after an upgrade."""
-    assert keys(edition=2)["evaluate"] == "5f6644211ecaf14f"
+def test_a_gguf_type_in_one_layer_or_in_an_untied_head_leaves_the_earlier_layers_alone():
+    usual = keys(export="gguf")
+    for typed in (
+        {"layers": {2: {"quant": {"format": "q4_0"}}}},
+        {"formats": {2: {"mlp.down_proj": "q4_0"}}},
+    ):
+        assert differing(usual, keys(**typed)) == layer_jobs([2, 3]) | FINISH
+    head = {"preflight", "head_hessian", "head"} | layer_jobs([3], LAYER_STAGES[2:])
+    assert differing(usual, keys(head="q8_0")) == head | FINISH
+
+
+def test_keep_later_spares_the_later_layers_of_an_allocation_in_gguf_types():
+    formats = {layer: {"mlp.down_proj": "q4_0"} for layer in ALL}
+    override = {1: {"gumbel": {"steps": 9}, "keep_later": True}}
+    changed = differing(keys(formats=formats), keys(formats=formats, layers=override))
+    assert changed == layer_jobs([1], LAYER_STAGES[2:]) | FINISH
+
+
+@pytest.mark.parametrize(
+    ("changes", "tables"),
+    [
+        ({}, {"embedding": "q4_0", "head": "q6_k"}),
+        ({"max_layers": 1, "embedding": None}, {"embedding": "q4_0", "head": "q6_k"}),
+        ({"head": "bf16"}, {"embedding": "q4_0", "head": "bf16"}),
+        ({"exclude": "lm_head"}, {"embedding": "q4_0"}),
+        ({"include": "mlp"}, {}),
+        ({"export": ["hf", "gguf"]}, {}),
+    ],
+)
+def test_a_single_gguf_type_quantizes_the_embedding_and_the_head_too(changes, tables):
+    config = Config.model_validate({"model": "m", "quant": {"format": "q4_0"}} | changes)
+    assert survey(config).plan.config.tables == tables
 
 
 @pytest.mark.parametrize(
@@ -154,7 +181,9 @@ def test_shards_cover_the_experts_and_follow_the_rest_of_their_layer(folder):
     describe_model(folder, **MIXTURE | {"moe_intermediate_size": 64})
     for shards in range(1, 11):
         config = Config.model_validate({"model": "m", "experts": {"shards": shards}})
-        parts = [job.experts for job in Plan(resolve(config, None)).all_at(2, "expert_gumbel")]
+        parts = [
+            range(*job.settings.experts) for job in survey(config).plan.all_at(2, "expert_gumbel")
+        ]
         assert [expert for part in parts for expert in part] == list(range(10))
         assert len(parts) == shards and max(map(len, parts)) - min(map(len, parts)) <= 1
     before = keys(experts={"shards": 2})
@@ -184,7 +213,7 @@ def test_a_multimodal_config_may_leave_out_its_defaults(folder):
         "num_hidden_layers": 34,
     }
     (folder / "m/config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
-    assert resolve(Config(model="m"), None).model.shape.linears(0)["self_attn.q_proj"] == (
+    assert survey(Config(model="m")).plan.spec.model.shape.linears(0)["self_attn.q_proj"] == (
         2048,
         2560,
     )

@@ -8,7 +8,7 @@ from gsqflow.config.variants import load_sweep
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.workload import CUDA_BYTES
 from gsqflow.store.output import look_at
-from gsqflow.store.survey import survey
+from gsqflow.store.survey import FOR_A_PLAN, survey
 
 # The published counts of weights. Kimi's leaves out the vision tower.
 WEIGHTS = {
@@ -26,7 +26,7 @@ def test_every_recipe_is_covered():
 def test_the_recipe_for_latent_thoughts_plans_four_stages_in_each_mode(tmp_path, monkeypatch):
     monkeypatch.chdir(RECIPES.parent)
     sweep = load_sweep([RECIPES / "latent-thoughts.yaml"], {"output": str(tmp_path / "out")})
-    plans = [survey(config, look_only=True).plan for config in sweep.configs.values()]
+    plans = [survey(config, FOR_A_PLAN).plan for config in sweep.configs.values()]
     assert [sum(job.stage == "train" for job in plan.jobs.values()) for plan in plans] == [4] * 4
     assert [plan.spec.model.shape.latents for plan in plans] == [3, 0, 0, 0]
 

@@ -19,7 +19,7 @@ def described(job):
         return [(each.name, each.stage, each.key, each.layer, each.shard) for each in jobs]
 
     upstream = [names(each) for each in ([job], job.reads.values(), job.after, job.depends)]
-    return upstream, list(job.reads), job.settings, job.typed_settings()
+    return upstream, list(job.reads), job.settings, job.phase
 
 
 def test_a_ticket_gives_the_job_of_the_plan_and_goes_with_its_attempt(tmp_path):

@@ -35,10 +35,10 @@ def add_format(checkout):
 
 
 def add_stage(checkout):
-    pipeline = checkout / "src/gsqflow/pipeline"
-    append_to(pipeline / "stages/finish.py", stage.DECLARATION)
-    replace_in(pipeline / "final_jobs.py", *stage.JOBS)
-    append_to(pipeline / "final_jobs.py", stage.JOBS_IMPORT)
+    graph = checkout / "src/gsqflow/planning/graph"
+    append_to(graph / "finish.py", stage.DECLARATION)
+    replace_in(graph / "build.py", *stage.JOBS)
+    append_to(graph / "build.py", stage.JOBS_IMPORT)
     append_to(checkout / "rules/finish.smk", stage.RULE)
     (checkout / "stages/tally.py").write_text(stage.SCRIPT)
 
@@ -61,6 +61,7 @@ def checkout(tmp_path):
 def test_a_new_format_takes_two_files_and_a_new_stage_four(checkout, tmp_path):
     assert files_touched_by(add_format, checkout) == 2
     assert files_touched_by(add_stage, checkout) == 4
+    append_to(checkout / "src/gsqflow/planning/cost/formulas.py", stage.COST)
 
     llama_cpp.make_wide_model(tmp_path / "model", layers=1)
     quant, extended = {"format": "tq2_0", "bits": "ternary"}, {"PYTHONPATH": str(checkout / "src")}

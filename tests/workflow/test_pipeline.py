@@ -68,7 +68,7 @@ def test_a_second_run_does_nothing(finished):
 def test_the_manifest_and_the_records_say_where_results_came_from(baseline):
     manifest, record = baseline.read("manifest.json"), baseline.read("layers/001/gptq/result.json")
     assert manifest["signature"] == baseline.read("evaluate/result.json")["key"]
-    assert manifest["config"]["gptq"]["damping"] == record["settings"]["damping"] == 0.1
+    assert manifest["config"]["gptq"]["damping"] == record["settings"]["gptq"]["damping"] == 0.1
     assert manifest["versions"]["torch"] == torch.__version__
     assert [attempt["status"] for attempt in manifest["attempts"]] == ["finished"]
     hessian = gsqflow.open_run(baseline.output).record(1, "hessian")

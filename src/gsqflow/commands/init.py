@@ -22,7 +22,7 @@ from gsqflow.models.sources import hub
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.engines import split_problem, vllm_refusals
 from gsqflow.planning.resolve.self_chat import has_chat_template
-from gsqflow.store.survey import Purpose, survey
+from gsqflow.store.survey import FOR_A_PLAN, survey
 from gsqflow.store.worklist import Worklist
 
 Values = dict[str, Any]
@@ -169,4 +169,4 @@ def _plan(values: Values) -> dict[str, Any]:
 
 
 def _survey(values: Values) -> Worklist:
-    return survey(validated(values, "The command line"), Purpose(reads_contents=False))
+    return survey(validated(values, "The command line"), FOR_A_PLAN)

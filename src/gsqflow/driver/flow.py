@@ -39,7 +39,7 @@ from gsqflow.store import comparison
 from gsqflow.store.layout import REPORT, Layout, is_sweep
 from gsqflow.store.output import survey_all
 from gsqflow.store.release import is_released
-from gsqflow.store.survey import Purpose
+from gsqflow.store.survey import FOR_A_PLAN, FOR_A_RUN
 from gsqflow.store.verdict import memory_problems, time_problems
 
 # Tells the Snakefile on a compute node which output to follow in place of the config file.
@@ -76,7 +76,8 @@ class Flow(Rules):
         self.sweep = sweep
         # A dry run spares itself hashing the model, unless a target needs the true keys.
         names_a_key = any(re.search(r"[0-9a-f]{16}(\.done)?$", word) for word in sys.argv[1:])
-        self._works = survey_all(sweep, Purpose(names_a_key or not snakemake.is_dry_run))
+        only_looks = snakemake.is_dry_run and not names_a_key
+        self._works = survey_all(sweep, FOR_A_PLAN if only_looks else FOR_A_RUN)
         self._jobs = {
             (name, job.key): job
             for name, work in self._works.items()

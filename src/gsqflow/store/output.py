@@ -12,7 +12,7 @@ from gsqflow.files import is_locked, locked
 from gsqflow.store.adoption import adoption_table
 from gsqflow.store.history import last_plan, read_history
 from gsqflow.store.layout import Layout, is_sweep
-from gsqflow.store.survey import FOR_A_RUN, Purpose, Siblings, resurvey, survey
+from gsqflow.store.survey import FOR_A_PLAN, FOR_A_RUN, Purpose, Siblings, resurvey, survey
 from gsqflow.store.worklist import Worklist
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def plan_all(
 ) -> dict[str, Worklist]:
     """Return what a run would do, of a config file or of an output folder's last config."""
     if not path.is_dir():
-        return survey_all(load_sweep([path], overrides), Purpose(reads_contents=False), variant)
+        return survey_all(load_sweep([path], overrides), FOR_A_PLAN, variant)
     return {
         name: resurvey(layout) for name, layout in _outputs_in(path, variant, overrides).items()
     }

@@ -44,7 +44,7 @@ class Purpose:
     takes_wrong_results: bool = False  # those that a run would redo can still be read
 
 
-FOR_A_RUN, NO_SIBLINGS = Purpose(), Siblings()
+FOR_A_RUN, FOR_A_PLAN, NO_SIBLINGS = Purpose(), Purpose(reads_contents=False), Siblings()
 
 
 def survey(

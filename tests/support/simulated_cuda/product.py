@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import reduce
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -15,7 +16,7 @@ from support import direct
 
 def gpu_stages():
     """Return the stages of which some job uses a GPU: for generated text, or without a server."""
-    settings = {"kind": "self", "server": None}
+    settings = SimpleNamespace(generated_share=1, served_as=None, server=None)
     # The baseline's jobs hold a GPU for llama.cpp, which can't run on the simulated one.
     ours = (stage for stage in STAGES.values() if stage.name not in PROGRAMS)
     return {stage.name for stage in ours if stage.uses_gpu(settings)}

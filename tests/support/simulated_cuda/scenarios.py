@@ -54,7 +54,7 @@ def dense(folder, device, until=None):
         device,
         include=["v_proj", "down_proj"],
         target_bits=3,
-        probe={"bits": [2, 4], "windows": 1},
+        probe={"bits": [2, 4]},
         layers={1: {"hessian": {"sequential": True}}},
         distill={"steps": 3, "batch": 2, "train": "codes", "teacher": "cached"},
         eval=judging,

@@ -12,18 +12,19 @@ TALLY = Stage(
     settings=TallySettings,
     inputs=("packs",),
     folders="tally",
-    cost=lambda load: Cost(memory=123 * GIB),
     files=("tally.txt",),
     published=("tally.txt",),
     uses_gpu=never,
 )
+
+
+def tally_job(model):
+    return model.job(TALLY, TallySettings(layers=model.layers, unit="ones"), {})
 """
 # In place of the first, the graph gets the second.
-JOBS = (
-    "export, evaluate, *tasks]",
-    'export, evaluate, *tasks, self._on_packs(finish.TALLY, {"unit": "ones"}, self.packs, {})]',
-)
-JOBS_IMPORT = "from gsqflow.planning.graph.registry import finish\n"
+JOBS = "jobs += [evaluate, ", "jobs += [evaluate, tally_job(model), "
+JOBS_IMPORT = "from gsqflow.planning.graph.finish import tally_job\n"
+COST = 'FORMULAS["tally"] = lambda load: Cost(memory=123 << 30)\n'
 RULE = """
 
 rule tally:

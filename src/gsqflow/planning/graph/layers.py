@@ -1,14 +1,15 @@
-"""What all methods share in a layer: its inputs, its packed result, and the chain of layers."""
+"""What all methods share: a layer's packed result, and the chain from one layer to the next."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gsqflow.config.recipe import Recipe
-from gsqflow.config.schema import EMBEDDING, HEAD, Config
+from gsqflow.config.schema import HEAD, Config
 from gsqflow.config.schemes import Patterns
 from gsqflow.config.values import Bits
 from gsqflow.files import digest_of
 from gsqflow.models.shape import ModelShape
+from gsqflow.planning.graph.capture import capture_job
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import PACKED
 from gsqflow.planning.graph.settings import Calibration, LayerSettings, SchemeSettings, Settings
@@ -16,21 +17,6 @@ from gsqflow.planning.graph.stage import LAYER_FOLDERS, LAYER_INPUTS, Stage, nev
 from gsqflow.planning.graph.texts import calibration_of
 from gsqflow.planning.resolve.choice import LayerChoice, patterns_of
 from gsqflow.planning.resolve.spec import Spec
-
-
-class CaptureSettings(Settings):
-    gguf: str | None  # the digest of a file that is refined
-    in_int8: bool  # all later activations are stored as these are
-
-
-CAPTURE = Stage(
-    name="capture",
-    version=1,
-    settings=CaptureSettings,
-    inputs=("tokens", "tables"),
-    folders="capture",
-    output=LAYER_INPUTS,
-)
 
 
 class PackSettings(Settings):
@@ -121,7 +107,7 @@ def layer_jobs(
     """Return the jobs from the first layer's inputs to the last quantized layer's `pack`."""
     config, shape, last = spec.config, spec.model.shape, max(choices)
     sequential = config.schedule == "sequential"
-    activations = _capture_job(spec, tokens, tables)
+    activations = capture_job(spec, tokens, tables)
     jobs, lineage = [activations], activations.key
     packs: dict[int, Job] = {}
     for layer in range(last + 1):
@@ -153,16 +139,6 @@ def layer_jobs(
             activations = make_job(PROPAGATE, settings, layer=layer, reads=reads, after=after)
             jobs.append(activations)
     return jobs
-
-
-def _capture_job(spec: Spec, tokens: Mapping[str, Job], tables: Mapping[str, Job]) -> Job:
-    calibration, *others = tokens.values()
-    embedding = tables.get(HEAD if spec.model.shape.tied else EMBEDDING)
-    reads = {"tokens": calibration} | ({"tables/embedding": embedding} if embedding else {})
-    in_int8 = spec.config.activation_type == "int8"
-    settings = CaptureSettings(gguf=spec.refined_digest, in_int8=in_int8)
-    # Waiting for the other texts finds their faults now, and not days later.
-    return make_job(CAPTURE, settings, reads=reads, after=tuple(others))
 
 
 def _lineage_behind(place: LayerJobs, method: Method, pack: Job) -> str:

@@ -4,6 +4,7 @@ from gsqflow.planning.graph import (
     allocation,
     base_file,
     baseline,
+    capture,
     distill,
     experts,
     factors,
@@ -18,14 +19,14 @@ from gsqflow.planning.graph import (
 )
 from gsqflow.planning.graph.stage import Stage
 
-_IN_ORDER = (  # in which tables list them
-    *(train.TRAIN_DATA, train.TRAIN, train.TRAINED, base_file.CONVERT, base_file.MATCH),
-    *(preflight.PREFLIGHT, texts.CONVERSE, texts.TOKENIZE, allocation.MEASURE, allocation.ALLOCATE),
-    *(tables.HEAD_HESSIAN, tables.EMBEDDING, tables.HEAD, layers.CAPTURE),
-    *(gsq.HESSIAN, gsq.GPTQ, gsq.GUMBEL, layers.PACK, layers.PROPAGATE),
-    *(experts.ROUTE, experts.EXPERT_GPTQ, experts.EXPERT_GUMBEL),
-    *(factors.FACTORIZE, factors.FACTOR_TRAIN, distill.TEACHER, distill.DISTILL),
-    *(finish.SCORE, finish.COMPARE, finish.EXPORT, finish.EVALUATE, tasks.TASK),
-    *(baseline.IMATRIX, baseline.BASELINE),
+_MODULES = (
+    *(train, base_file, preflight, texts, allocation, tables, capture),
+    *(gsq, layers, experts, factors, distill, finish, tasks, baseline),
 )
-STAGES: dict[str, Stage] = {stage.name: stage for stage in _IN_ORDER}
+# In the order in which tables list them.
+STAGES: dict[str, Stage] = {
+    value.name: value
+    for module in _MODULES
+    for value in vars(module).values()
+    if isinstance(value, Stage)
+}
