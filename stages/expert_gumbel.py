@@ -3,7 +3,6 @@
 from functools import partial
 
 from gsqflow.formats.lookup import code_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.planning.graph.experts import ExpertGumbelSettings
 from gsqflow.planning.graph.result_files import LOSSES, UNROUNDED, WEIGHTS
@@ -30,7 +29,6 @@ def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
         gumbel=settings.gumbel,
         seed=derive_seed(text.seed, layer, "expert_gumbel", numbers.start),
         runtime=io.runtime,
-        search=SEARCHES[settings.solving.gptq.scale_search],
     )
     io.save(WEIGHTS, outcome.block.tensors())
     io.save(LOSSES, outcome.curves)

@@ -12,7 +12,6 @@ from gsqflow.config.groups import MLP, QK, VO, phase_of
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gsq.layer import train_codes
@@ -67,7 +66,6 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
             gumbel=settings.gumbel,
             seed=derive_seed(text.seed, layer, "gumbel", *([phase] if phase else [])),
             runtime=io.runtime,
-            search=SEARCHES[settings.solving.gptq.scale_search],
         )
     io.save(WEIGHTS, (earlier | outcome.block).tensors())
     io.save(LOSSES, outcome.curves)

@@ -10,7 +10,6 @@ from support.steps import FixedNoise, codes_of, start, step_with
 from gsqflow.config.recipe import Gptq, Gumbel
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.table import TRAINABLE, TYPES, fitting_type, types_for
 from gsqflow.methods.gptq.layer import LayerSolver, solver_for
 from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
@@ -73,7 +72,6 @@ def test_a_type_is_solved_trained_packed_and_read_by_the_library(name, tmp_path)
         gumbel=Gumbel(steps=100, batch=4, noise_batch=4, scale_rate=2e-3),
         seed=0,
         runtime=Runtime(),
-        search=SEARCHES["fitted"],
     )
     trained = outcome.block.linears["linear"]
     assert outcome.metrics["trained_loss"] < 0.7 * outcome.metrics["gptq_loss"]

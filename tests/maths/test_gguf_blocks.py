@@ -101,12 +101,11 @@ def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error)
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("follow", [False, True])
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_1", "iq4_xs", "iq2_xs", "iq1_s"])
-def test_a_blocks_scale_gets_its_true_gradient(name, follow, fused):
+def test_a_blocks_scale_gets_its_true_gradient(name, fused):
     start, gradient = gguf_format(name).decode(random_blocks(name)), torch.randn(3, 512)
     unrounded, grid = Unrounded(start.codes.float()), gguf_format(name).grid
-    linear = LinearInit(unrounded, grid, 1e-9, 1e-2, Prior(), minimums_follow=follow)
+    linear = LinearInit(unrounded, grid, 1e-9, 1e-2, Prior())
     trained = TrainedLinear(start, linear, Engine(fused), 0)
     step = Step(
         GumbelSchedule(1, 1, 0, 1, 0, kappa=(1e5, 1e5), tau=(1, 1)), SINGLE_PROCESS, CPU
@@ -115,7 +114,7 @@ def test_a_blocks_scale_gets_its_true_gradient(name, follow, fused):
     trained.update(trained.own_share(gradient), step, 1.0)
     scales = start.scales.float().requires_grad_()
     parts = start.parts() | {"scales": scales}
-    if follow and start.min_scales is not None:
+    if start.min_scales is not None:
         parts["min_scales"] = start.min_scales * scales / start.scales
     (QuantizedWeight(**parts).dequantize() * gradient).sum().backward()
     torch.testing.assert_close(

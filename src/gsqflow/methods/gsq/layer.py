@@ -10,7 +10,6 @@ from gsqflow.device import matmul_type
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.grid import Unrounded
-from gsqflow.formats.scale_search import SEARCHES, ScaleSearch
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.step import GumbelSchedule
@@ -33,9 +32,8 @@ def train_codes(
     gumbel: Gumbel,
     seed: int,
     runtime: Runtime,
-    search: ScaleSearch = SEARCHES["weighted"],
 ) -> Outcome[QuantizedWeight]:
-    """The training windows are those before the held-out ones, and `search` is what GPTQ did.
+    """The training windows are those before the held-out ones.
 
     GPTQ's unrounded values are loaded late, so that they are held only while the logits are made.
     """
@@ -63,8 +61,7 @@ def train_codes(
             seed=derive_seed(seed, "logits", name),
         )
         own, relative = formats[name], gumbel.scale_steps == "relative"
-        fitted = own.scaling_for(search) is not None
-        return LinearInit(unrounded, own.grid, *rates[name], prior, relative, own.signed, fitted)
+        return LinearInit(unrounded, own.grid, *rates[name], prior, relative, own.signed)
 
     def make_trainer(objective: Objective, tuning: Tuning) -> BlockTrainer:
         unrounded, initial = load_unrounded(), problem.initial

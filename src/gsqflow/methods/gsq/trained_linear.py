@@ -38,7 +38,6 @@ class LinearInit:
     prior: Prior = field(default_factory=Prior)
     relative: bool = True  # whether a scale's steps are in proportion to it
     signed: bool = True  # whether a scale may be negative
-    minimums_follow: bool = False  # whether a block's minimums grow and shrink with its scale
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ class TrainedLinear:
         self._lifts = None  # for each sub-block, if a code of zero stands for anything but zero
         if initial.offsets is not None:
             self._lifts = by_group(torch.zeros_like(initial.offsets) + initial.code_lift)
-        self._follow = linear.minimums_follow and self._floors is not None
+        self._follow = self._floors is not None
         self._fine_size = initial.codes.numel() // initial.fine_scales.numel()
         place = Place(self._fine_size, initial.codes.numel(), own.start * size)
         # The code is their product. There is one, or a mask and a sign.
