@@ -41,13 +41,13 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
     unrounded: dict[str, torch.Tensor] = {}
     scheme = settings.schemes(io.allocation).of_packed(experts.local_name, None)
     for name, stack in stacks.items():
-        own = statistics.pop(name)
-        if not (own.hessians.isfinite().all() and own.drifts.isfinite().all()):
+        sums = statistics.pop(name)
+        if not (sums.hessians.isfinite().all() and sums.drifts.isfinite().all()):
             raise GsqflowError(
                 f"The Hessian of layer {layer}'s experts' {name} holds NaN or infinite values."
             )
         stored_as = code_format(scheme, stack.shape[-1], experts.dtype)
-        result, remedies = solve_stack(stack, own, counted, stored_as, solver, gptq)
+        result, remedies = solve_stack(stack, sums, counted, stored_as, solver, gptq)
         if settings.init == "random":
             seed = derive_seed(settings.calibration.seed, layer, "init", name, settings.shard)
             result = with_random_codes(result, stored_as.grid, seed)

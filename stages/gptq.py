@@ -19,8 +19,8 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
     dampings: dict[str, float | None] = {}
     with model.block(layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
-        formats, given = code_formats(model, block, schemes), io.init_gguf.weights(layer, schemes)
-        solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused, given)
+        formats = code_formats(model, block, schemes)
+        solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused)
         shared = (
             io.inputs["hessian"].metrics["shared_inputs"] if by_gptq else [[n] for n in schemes]
         )
@@ -37,13 +37,13 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
                 linears[name] = result.weight
                 unrounded |= result.unrounded_tensors(name)
             io.report(len(linears), len(schemes))
-        norms = {} if given else model.stored_norms(block)  # a file keeps its own
+        norms = {} if io.init_gguf.file else model.stored_norms(block)  # a file keeps its own
     io.save(WEIGHTS, QuantizedBlock(linears, norms).tensors())
     io.save(UNROUNDED, unrounded)
     return {"damping": dampings}
 
 
 def statistics_of(linear: str, io: JobIO) -> dict[str, torch.Tensor]:
-    """Read those of one input alone."""
+    """Read the statistics of one input alone."""
     file = io.inputs["hessian"].open()
     return {k: file.read(k, device=io.device) for k in file.keys if k.startswith(f"{linear}.")}

@@ -14,16 +14,13 @@ def run(settings: HessianSettings, io: JobIO) -> Metrics:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
         fixed = io.weights("earlier").parameters() | io.init_gguf.fixed(block, schemes)
         if hessian.sequential:
-            formats, given = (
-                code_formats(model, block, schemes),
-                io.init_gguf.weights(layer, schemes),
-            )
-            solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused, given)
+            formats = code_formats(model, block, schemes)
+            solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused)
             sums = sequential_statistics(block, solver, activations, fixed, hessian, io.report)
         else:
             sums = [joint_statistics(block, schemes, activations, fixed, hessian, io.report)]
-    io.save(STATISTICS, {name: t for each in sums for name, t in each.tensors(layer).items()})
+    io.save(STATISTICS, {name: t for taken in sums for name, t in taken.tensors(layer).items()})
     return {
-        "shared_inputs": [names for each in sums for names in each.shared_inputs],
+        "shared_inputs": [names for taken in sums for names in taken.shared_inputs],
         "tokens": hessian.sequences * settings.calibration.length,
     }

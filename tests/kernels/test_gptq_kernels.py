@@ -1,10 +1,14 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.uniform import Uniform
-from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq_together
+from gsqflow.methods.gptq import kernels
+from gsqflow.methods.gptq.inverse_hessian import invert_hessian
+from gsqflow.methods.gptq.solver import Solver, gptq_together
 
 
 @pytest.mark.parametrize(
@@ -20,10 +24,11 @@ from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq_together
 def test_the_scale_search_matches_the_plain_one(bits, group, search):
     weight, importance = torch.randn(19, 3 * group), torch.rand(3 * group)
     weight[0] = 0
-    own = Uniform(UniformGrid(bits), group, torch.bfloat16)
-    searches = [Solver(SEARCHES[search], fused=f).search_for(own.grid) for f in (True, False)]
-    fused, plain = (own.search_scales(weight, importance, each).scales for each in searches)
-    assert searches[0].choose is not searches[1].choose and torch.equal(fused, plain)
+    scheme = Uniform(UniformGrid(bits), group, torch.bfloat16)
+    solvers = (Solver(SEARCHES[search], fused=fused) for fused in (True, False))
+    with patch.object(kernels, "best_scales", wraps=kernels.best_scales) as kernel:
+        fused, plain = (solver.search_scales(weight, importance, scheme) for solver in solvers)
+    assert kernel.call_count == 1 and torch.equal(fused, plain)
 
 
 @pytest.mark.parametrize(
@@ -35,11 +40,11 @@ def test_the_column_loop_matches_the_plain_one(bits, shape, group):
         torch.randn(shape),
         torch.randn(shape[0], 300, shape[2]) @ torch.rand(shape[2], shape[2]),
     )
-    curvatures = [factor_hessian(each.T @ each, 0.01) for each in inputs]
+    inverses = [invert_hessian(each.T @ each, 0.01) for each in inputs]
     fused, plain = (
         gptq_together(
             list(weights),
-            curvatures,
+            inverses,
             Uniform(UniformGrid(bits), group, torch.float16),
             Solver(fused=f),
         )

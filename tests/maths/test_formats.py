@@ -9,11 +9,13 @@ from support.steps import FixedNoise, codes_of, start, step_with
 
 from gsqflow.config.recipe import Gptq, Gumbel
 from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.grid import Unrounded
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.table import TRAINABLE, TYPES, fitting_type, types_for
-from gsqflow.methods.gptq.layer import LayerSolver, solver_for
-from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
-from gsqflow.methods.gptq.solver import factor_hessian
+from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gptq.inverse_hessian import KeptTogether, invert_hessian
+from gsqflow.methods.gptq.layer import LayerSolver
+from gsqflow.methods.gptq.solver import Solver, gptq
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.methods.gsq.listed import ListedCodes
 from gsqflow.models.sources.checkpoint import Checkpoint
@@ -21,7 +23,6 @@ from gsqflow.tensor_files import save_tensors
 from gsqflow.training.layer import LayerProblem
 from gsqflow.training.runtime import Runtime
 
-FITTED = Gptq(scale_search="fitted")
 CODEBOOKS = [name for name in TRAINABLE if gguf_format(name).grid.vector > 1]
 
 
@@ -51,28 +52,32 @@ def by_library(data, name):
 
 
 def rounded(weight, name):
-    return LayerSolver({"w": weight}, {"w": gguf_format(name)}, FITTED).round_to_nearest("w")
+    return LayerSolver({"w": weight}, {"w": gguf_format(name)}, Gptq()).round_to_nearest("w")
+
+
+def train(initial, unrounded, weight_format, error):
+    return train_codes(
+        LayerProblem(0, initial, lambda _: error, held_out=range(32, 40), length=16),
+        formats={"linear": weight_format},
+        rates={"linear": (2e-4, 4e-3 / 2 ** (weight_format.gguf_type.bits_per_weight - 1))},
+        load_unrounded=lambda: unrounded,
+        gumbel=Gumbel(steps=100, batch=4, noise_batch=4, scale_rate=2e-3),
+        seed=0,
+        runtime=Runtime(),
+    )
 
 
 @pytest.mark.parametrize("name", TRAINABLE)
 def test_a_type_is_solved_trained_packed_and_read_by_the_library(name, tmp_path):
     own, error = gguf_format(name), OutputError()
-    solver = LayerSolver({"linear": error.weight}, {"linear": own}, FITTED)
+    solver = LayerSolver({"linear": error.weight}, {"linear": own}, Gptq())
     statistics = {"linear.hessian": error.hessian, "linear.drift": 0 * error.hessian}
     nearest, solved = solver.round_to_nearest("linear"), solver.solve(["linear"], statistics)[0]
     errors = [error.of(each.weight.dequantize()) for each in (solved["linear"], nearest)]
     assert errors[0] < errors[1] / 2
 
     initial = QuantizedBlock({"linear": nearest.weight}, {})
-    outcome = train_codes(
-        LayerProblem(0, initial, lambda _: error, held_out=range(32, 40), length=16),
-        formats={"linear": own},
-        rates={"linear": (2e-4, 4e-3 / 2 ** (own.gguf_type.bits_per_weight - 1))},
-        load_unrounded=lambda: nearest.unrounded_tensors("linear"),
-        gumbel=Gumbel(steps=100, batch=4, noise_batch=4, scale_rate=2e-3),
-        seed=0,
-        runtime=Runtime(),
-    )
+    outcome = train(initial, nearest.unrounded_tensors("linear"), own, error)
     trained = outcome.block.linears["linear"]
     assert outcome.metrics["trained_loss"] < 0.7 * outcome.metrics["gptq_loss"]
     assert outcome.metrics["flipped_share"] > 0.01
@@ -112,13 +117,32 @@ def test_rounding_beats_the_librarys_own(name):
     assert (ours - weight).norm() < (by_library(torch.tensor(theirs), name) - weight).norm()
 
 
-def test_free_minimums_beat_tied_ones():
-    weight, own = torch.randn(64, 256), {"w": gguf_format("q2_k")}
-    tied = LayerSolver({"w": weight}, own, Gptq()).round_to_nearest("w")
-    misses = [
-        (each.weight.dequantize() - weight).norm() for each in (rounded(weight, "q2_k"), tied)
-    ]
-    assert misses[0] ** 2 < 0.8 * misses[1] ** 2
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_0"])
+def test_a_type_is_fitted_whatever_the_scale_search(name):
+    weight, formats = torch.randn(8, 256), {"w": gguf_format(name)}
+    paper = LayerSolver({"w": weight}, formats, Gptq(scale_search="paper")).round_to_nearest("w")
+    assert torch.equal(paper.weight.dequantize(), rounded(weight, name).weight.dequantize())
+
+
+def test_free_minimums_beat_any_four_evenly_spaced_levels_with_a_zero():
+    weight = torch.randn(64, 256)
+    groups, steps = weight.view(-1, 16), torch.linspace(-2, 2, 400).view(-1, 1, 1)
+    tied = ((groups / steps).round().clamp(-2, 1) * steps - groups).square().sum(-1).amin(0).sum()
+    assert (rounded(weight, "q2_k").weight.dequantize() - weight).square().sum() < 0.85 * tied
+
+
+def test_q2_k_without_minimums_is_trained_packed_and_read_by_the_library():
+    """Earlier releases stored such weights."""
+    q2_k, error = gguf_format("q2_k"), OutputError()
+    values = error.weight / 0.9
+    codes, multipliers = values.round().clamp(-2, 1).to(torch.int8), torch.full((16, 16), 9)
+    stored = QuantizedWeight(codes, torch.full((16, 1), 0.1).half(), multipliers.to(torch.int8))
+    initial = QuantizedBlock.from_tensors(QuantizedBlock({"linear": stored}, {}).tensors())
+    outcome = train(initial, Unrounded(values.clamp(-2.5, 1.5)).tensors("linear"), q2_k, error)
+    assert outcome.metrics["trained_loss"] < 0.7 * outcome.metrics["gptq_loss"]
+    packed = QuantizedBlock.from_packed(outcome.block.packed({"linear": q2_k})).linears["linear"]
+    assert packed.parts().keys() == {"codes", "scales", "multipliers"}
+    assert torch.equal(by_library(q2_k.encode(packed), "q2_k"), packed.dequantize())
 
 
 def every_vector(name):
@@ -148,13 +172,13 @@ def test_the_search_in_a_codebook_is_nearly_as_good_as_trying_every_vector(name)
 
 @pytest.mark.parametrize("name", ["iq2_s", "q4_k"])
 def test_gptq_by_sub_blocks_passes_on_errors_as_a_naive_one_does(name):
-    own, error, solver = gguf_format(name), OutputError(512), solver_for(FITTED, False)
-    curvature = factor_hessian(error.hessian, 0.01, True, runs_of(own, solver))
-    (result,) = solve_matrices([error.weight], [curvature], own, solver)
+    own, error = gguf_format(name), OutputError(512)
+    inverted = invert_hessian(error.hessian, 0.01, together=KeptTogether.of(own))
+    result = gptq(error.weight, inverted, own, Solver())
     damped = error.hessian.double() + 0.01 * error.hessian.diagonal().mean() * torch.eye(512)
     left, inverse, stored = error.weight.double(), damped.inverse(), result.weight.dequantize()
     steps = result.weight.fine_scales.repeat_interleave(own.SCALING.sub_block, 1)
-    for part in curvature.order.view(-1, own.grid.vector):
+    for part in inverted.order.view(-1, own.grid.vector):
         seen = result.weight.codes[:, part] + (left - stored)[:, part] / steps[:, part]
         expected = own.grid.confine(seen.float())
         torch.testing.assert_close(result.unrounded[:, part], expected, atol=0.02, rtol=0)
@@ -191,8 +215,8 @@ def test_shrinkage_lowers_the_error_on_inputs_of_another_kind():
     seen, errors = OutputError(), []
     other = torch.randn(2000, 256) * seen.inputs.flatten(0, 1).std(0)
     statistics = {"w.hessian": seen.hessian, "w.drift": 0 * seen.hessian}
-    for share in (0, 0.4):
-        settings = FITTED.model_copy(update={"shrinkage": share})
+    for shrinkage in (0, 0.4):
+        settings = Gptq(shrinkage=shrinkage)
         solver = LayerSolver({"w": seen.weight}, {"w": gguf_format("q4_k")}, settings)
         miss = solver.solve(["w"], statistics)[0]["w"].weight.dequantize() - seen.weight
         errors.append((other @ miss.T).square().mean())

@@ -7,18 +7,16 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from support.oracles import CODES, dense_weight, nearest
+from support.oracles import CODES, dense_weight
 
 from gsqflow.config.recipe import Gptq
 from gsqflow.errors import GsqflowError
-from gsqflow.formats.grid import UniformGrid, Unrounded
+from gsqflow.formats.grid import Unrounded
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.table import TYPES, smallest_type
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.gguf.header import read_header
 from gsqflow.methods.gptq.layer import LayerSolver
-from gsqflow.methods.gptq.solver import Solver, factor_hessian, flat_curvature, gptq_under
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.step import GumbelSchedule, Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
@@ -48,7 +46,7 @@ def read(data, name):
 
 def random_blocks(name, rows=3):
     own = gguf_format(name)
-    solver = LayerSolver({"w": torch.randn(rows, 512)}, {"w": own}, Gptq(scale_search="fitted"))
+    solver = LayerSolver({"w": torch.randn(rows, 512)}, {"w": own}, Gptq())
     return own.encode(solver.round_to_nearest("w").weight)
 
 
@@ -78,26 +76,13 @@ def test_the_smallest_type_holds_our_weights_exactly(bits, group, avoid, name):
     assert torch.equal(decoded.dequantize(), dense_weight(weight))
 
 
-@pytest.mark.parametrize(("name", "bits", "most_error"), [("q2_k", 2, 0.13), ("q3_k", 3, 0.03)])
-def test_k_scales_fit_and_gptq_beats_rounding_under_them(name, bits, most_error):
-    weight, grid = torch.randn(8, 512), UniformGrid(bits)
+@pytest.mark.parametrize(("name", "most_error"), [("q2_k", 0.13), ("q3_k", 0.03)])
+def test_k_scales_fit_beside_blocks_of_zeros(name, most_error):
+    weight = torch.randn(8, 512)
     weight[0, :256], weight[1, :16] = 0, 0
-    given = gguf_format(name).search_scales(weight, torch.ones(512), SEARCHES["weighted"])
-    rounded = gptq_under(weight, flat_curvature(512, CPU), given, grid, Solver()).weight
-    assert (rounded.dequantize() - weight).square().mean() < most_error
-    scales = given.fine_scales.repeat_interleave(16, 1)
-    assert torch.equal(
-        rounded.dequantize(), nearest((weight / scales).nan_to_num(0, 9, -9), bits) * scales
-    )
-    inputs = torch.randn(2000, 64) @ torch.randn(64, 512) + torch.randn(2000, 512)
-    solved = gptq_under(
-        weight, factor_hessian(inputs.T @ inputs, 0.01), given, grid, Solver()
-    ).weight
-    errors = [
-        (inputs @ (each.dequantize() - weight).T).square().mean() for each in (solved, rounded)
-    ]
-    assert errors[0] < errors[1] / 2
-    assert torch.equal(read(gguf_format(name).encode(solved), name), solved.dequantize())
+    rounded = LayerSolver({"w": weight}, {"w": gguf_format(name)}, Gptq()).round_to_nearest("w")
+    stored = read(gguf_format(name).encode(rounded.weight), name)
+    assert (stored - weight).square().mean() < most_error
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -4,16 +4,10 @@ from support.oracles import CODES, nearest
 
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.formats.grid import UniformGrid
-from gsqflow.formats.scale_search import SEARCHES
+from gsqflow.formats.scale_search import SEARCHES, search_scales
 from gsqflow.formats.uniform import Uniform
-from gsqflow.methods.gptq.solver import (
-    Solver,
-    correct_drift,
-    factor_hessian,
-    flat_curvature,
-    gptq,
-    with_random_codes,
-)
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian, correct_drift, invert_hessian
+from gsqflow.methods.gptq.solver import Solver, gptq, with_random_codes
 
 CPU = torch.device("cpu")
 
@@ -45,7 +39,7 @@ def test_blocked_gptq_matches_the_naive_one(bits):
     weight, inputs = torch.randn(12, 288), correlated(1000, 288)
     hessian, grid = inputs.T @ inputs, UniformGrid(bits)
     result = gptq(
-        weight, factor_hessian(hessian, 0.01), Uniform(grid, 32, torch.bfloat16), Solver()
+        weight, invert_hessian(hessian, 0.01), Uniform(grid, 32, torch.bfloat16), Solver()
     )
     assert torch.equal(result.weight.codes, naive_gptq(weight, hessian, result.weight.scales, grid))
     assert (result.unrounded - result.weight.codes).abs().max() <= (1 if bits == 1 else 0.5)
@@ -53,10 +47,8 @@ def test_blocked_gptq_matches_the_naive_one(bits):
 
 def test_scale_search_matches_brute_force():
     weight, importance, grid = torch.randn(5, 64), torch.rand(64), UniformGrid(2)
-    scales = (
-        Uniform(grid, 32, torch.float32)
-        .search_scales(weight, importance, SEARCHES["weighted"])
-        .scales
+    scales = search_scales(
+        weight, importance, Uniform(grid, 32, torch.float32), SEARCHES["weighted"]
     )
     assert (scales < 0).any() and (scales > 0).any()
     for row, group in [(row, group) for row in range(5) for group in range(2)]:
@@ -76,7 +68,7 @@ def test_zero_and_tiny_groups_get_usable_scales(dtype):
     weight[0, :32], weight[1] = 0, 1e-12 * weight[1]
     result = gptq(
         weight,
-        factor_hessian(inputs.T @ inputs, 0.01),
+        invert_hessian(inputs.T @ inputs, 0.01),
         Uniform(UniformGrid(3), 32, dtype),
         Solver(),
     )
@@ -87,21 +79,21 @@ def test_zero_and_tiny_groups_get_usable_scales(dtype):
 def test_an_indefinite_hessian_is_damped_more():
     hessian = torch.eye(32)
     hessian[0, 0] = -0.05
-    assert factor_hessian(hessian, 0.01).damping == pytest.approx(0.1)
+    assert invert_hessian(hessian, 0.01).damping == pytest.approx(0.1)
 
 
 def test_an_empty_hessian_means_rounding_to_nearest():
-    weight, curvature = torch.randn(4, 32), factor_hessian(torch.zeros(32, 32), 0.01)
-    result = gptq(weight, curvature, Uniform(UniformGrid(3), 32, torch.float32), Solver()).weight
-    assert curvature.damping is None
+    weight, inverse = torch.randn(4, 32), invert_hessian(torch.zeros(32, 32), 0.01)
+    result = gptq(weight, inverse, Uniform(UniformGrid(3), 32, torch.float32), Solver()).weight
+    assert inverse.damping is None
     assert torch.equal(result.codes, (weight / result.scales).round().clamp(-4, 3).to(torch.int8))
 
 
 def test_full_drift_correction_is_the_least_squares_fit():
     original, weight = correlated(500, 32), torch.randn(6, 32)
     quantized = original + 0.3 * torch.randn_like(original)
-    curvature = factor_hessian(quantized.T @ quantized, 1e-9)
-    corrected = correct_drift(weight, (original - quantized).T @ quantized, curvature, 1.0)
+    inverse = invert_hessian(quantized.T @ quantized, 1e-9)
+    corrected = correct_drift(weight, (original - quantized).T @ quantized, inverse, 1.0)
     expected = torch.linalg.lstsq(quantized, original @ weight.T).solution.T
     torch.testing.assert_close(corrected, expected, atol=1e-3, rtol=1e-3)
 
@@ -133,8 +125,8 @@ def paper_scales(group, bits):
 def test_the_papers_gptq_searches_each_group_as_the_earlier_columns_left_it(bits):
     weight, inputs = torch.randn(6, 384), correlated(1000, 384)
     hessian, solver = inputs.T @ inputs, Solver(SEARCHES["paper"], by_importance=False)
-    curvature = factor_hessian(hessian, 0.01, by_importance=False)
-    result = gptq(weight, curvature, Uniform(UniformGrid(bits), 128, torch.float32), solver)
+    in_order = invert_hessian(hessian, 0.01, by_importance=False)
+    result = gptq(weight, in_order, Uniform(UniformGrid(bits), 128, torch.float32), solver)
 
     left, inverse, expected = weight.double(), damped(hessian).inverse(), torch.empty(6, 384)
     for j in range(384):
@@ -151,7 +143,7 @@ def test_a_one_bit_scale_is_near_the_mean_magnitude_even_beside_an_outlier(size)
     weight = torch.randn(9, size)
     weight[:, 0] = 12
     scheme = Uniform(UniformGrid(1), size, torch.float32)
-    scales = scheme.search_scales(weight, torch.ones(size), SEARCHES["weighted"]).scales
+    scales = search_scales(weight, torch.ones(size), scheme, SEARCHES["weighted"])
     torch.testing.assert_close(scales[:, 0], weight.abs().mean(1), rtol=0.03, atol=0)
 
 
@@ -161,7 +153,7 @@ def test_positive_scales_and_random_codes(bits):
         torch.randn(64, 256),
         Uniform(UniformGrid(bits), 32, torch.bfloat16, signed=False),
     )
-    start = gptq(weight, flat_curvature(256, CPU), scheme, Solver())
+    start = gptq(weight, InverseHessian.identity(256, CPU), scheme, Solver())
     assert (start.weight.scales > 0).all()
     drawn = with_random_codes(start, scheme.grid, seed=1)
     codes, counts = drawn.weight.codes.unique(return_counts=True)
@@ -171,7 +163,7 @@ def test_positive_scales_and_random_codes(bits):
 
 def test_with_the_lag_the_fit_is_to_the_original_residual_stream():
     inputs, weight, lag = correlated(500, 32), torch.randn(6, 32), torch.randn(500, 6)
-    curvature = factor_hessian(inputs.T @ inputs, 1e-9)
-    corrected = correct_drift(weight, torch.zeros(32, 32), curvature, 1.0, lag.T @ inputs)
+    inverse = invert_hessian(inputs.T @ inputs, 1e-9)
+    corrected = correct_drift(weight, torch.zeros(32, 32), inverse, 1.0, lag.T @ inputs)
     expected = torch.linalg.lstsq(inputs, inputs @ weight.T + lag).solution.T
     torch.testing.assert_close(corrected, expected, atol=1e-3, rtol=1e-3)

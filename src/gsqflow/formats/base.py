@@ -13,7 +13,6 @@ from gsqflow.formats.bit_fields import read_half
 from gsqflow.formats.chunks import cache_sized
 from gsqflow.formats.grid import Grid, UniformGrid
 from gsqflow.formats.packing import pack_weight
-from gsqflow.formats.scale_search import ScaleSearch, group_scales
 from gsqflow.formats.scaling import Scaling, divisors
 from gsqflow.formats.table import GgufType
 from gsqflow.formats.weight import QuantizedWeight
@@ -50,22 +49,6 @@ class CodeFormat(WeightFormat[QuantizedWeight]):
     dtype: torch.dtype  # of the stored scales
     signed: bool = True  # whether a scale may be negative
 
-    # Whether a group has one scale and nothing else. GPTQ can then search it as the group comes up.
-    has_plain_scales: ClassVar[bool] = True
-
-    def scaling_for(self, search: ScaleSearch) -> Scaling | None:
-        """Return how GPTQ fits each sub-block as it comes up. None leaves it to `search_scales`."""
-        return None
-
-    def search_scales(
-        self, weight: Tensor, importance: Tensor, search: ScaleSearch
-    ) -> QuantizedWeight:
-        """Return all that is stored with the least error, beside codes of zero."""
-        scales = group_scales(
-            weight, importance, self.grid, self.group_size, self.dtype, self.signed, search
-        )
-        return QuantizedWeight(torch.zeros_like(weight, dtype=torch.int8), scales)
-
     def round_under(self, weight: Tensor, given: QuantizedWeight) -> QuantizedWeight:
         """Round to nearest under the scales of `given`."""
         steps, offsets = divisors(given.fine_scales).unsqueeze(-1), given.offsets
@@ -95,8 +78,6 @@ class GgufFormat(CodeFormat):
     gguf_type: GgufType
 
     SCALING: ClassVar[Scaling] = Scaling()
-    # Whether `search_scales` serves the type. The first two editions go by it where it does.
-    SEARCHED: ClassVar[bool] = False
 
     @classmethod
     def of(cls, gguf_type: GgufType) -> Self:
@@ -116,8 +97,11 @@ class GgufFormat(CodeFormat):
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
         """The reverse, from `[blocks, bytes]`."""
 
-    def scaling_for(self, search: ScaleSearch) -> Scaling | None:
-        return None if self.SEARCHED and not search.fitted else self.SCALING
+    def block_scales(self, weight: Tensor, importance: Tensor) -> Tensor:
+        """Return `[sub-blocks of a row, 2, rows]`: the `d` and `dmin` of each one's block."""
+        size = self.SCALING.sub_block
+        values, per_block = weight.T.reshape(-1, size, len(weight)), self.group_size // size
+        return self.SCALING.block_scales(self.grid, values, importance.view(-1, size), per_block)
 
     def size(self, weight: QuantizedWeight) -> int:
         return self.gguf_type.bytes_for(weight.codes.numel())

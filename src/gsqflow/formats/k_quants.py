@@ -7,49 +7,11 @@ from torch import Tensor
 
 from gsqflow.formats.base import GgufFormat
 from gsqflow.formats.bit_fields import join_bits, read_half, split_bits
-from gsqflow.formats.chunks import cache_sized
-from gsqflow.formats.scale_search import ScaleSearch, group_scales
 from gsqflow.formats.scaling import Multipliers, Scaling
-from gsqflow.formats.weight import QuantizedWeight, storable_scales
+from gsqflow.formats.weight import QuantizedWeight
 
 
-class SearchedKQuant(GgufFormat):
-    """Its scales can also be searched ahead of GPTQ, which ties any minimums to the multipliers."""
-
-    SEARCHED, has_plain_scales = True, False
-
-    def search_scales(
-        self, weight: Tensor, importance: Tensor, search: ScaleSearch
-    ) -> QuantizedWeight:
-        grid, size, allowed = self.grid, self.SCALING.sub_block, self.SCALING.multipliers
-        assert allowed
-        multipliers = range(int(allowed.first), int(allowed.first) + allowed.count)
-        free = group_scales(weight, importance, grid, size, torch.float32, True, search)
-        free = free.view(len(weight), -1, self.group_size // size)
-        # The largest of a block's free scales takes the largest multiplier.
-        largest = free.gather(-1, free.abs().argmax(-1, keepdim=True)) / max(multipliers, key=abs)
-        trials = [largest, -largest] if multipliers.start == 0 else [largest]
-        scales = storable_scales(torch.stack(trials), self.dtype)
-
-        groups = weight.reshape(*free.shape, size)
-        importance = importance if search.weighted else torch.ones_like(importance)
-        importance, chosen, best = importance.view(groups.shape[1:]), [], []
-        for rows in cache_sized(len(weight), weight.device, weight.shape[1]):
-            steps = scales[:, rows].float().unsqueeze(-1)
-            errors = [self._errors(groups[rows], importance, m * steps) for m in multipliers]
-            least, places = torch.stack(errors).min(0)
-            trial = least.sum(-1, keepdim=True).argmin(0, keepdim=True)
-            best.append(scales[:, rows].gather(0, trial)[0, ..., 0])
-            chosen.append(places.take_along_dim(trial, 0)[0].flatten(1) + multipliers.start)
-        codes = torch.zeros_like(weight, dtype=torch.int8)
-        return QuantizedWeight(codes, torch.cat(best), torch.cat(chosen).to(torch.int8))
-
-    def _errors(self, groups: Tensor, importance: Tensor, scales: Tensor) -> Tensor:
-        rounded = self.grid.nearest((groups / scales).nan_to_num_()).mul_(scales)
-        return rounded.sub_(groups).square_().mul_(importance).sum(-1)
-
-
-class Q2_K(SearchedKQuant):
+class Q2_K(GgufFormat):
     SCALING = Scaling(16, Multipliers(16), minimums=True)
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
@@ -67,7 +29,7 @@ class Q2_K(SearchedKQuant):
         return QuantizedWeight(codes, read_half(scales), multipliers, mins, read_half(min_scales))
 
 
-class Q3_K(SearchedKQuant):
+class Q3_K(GgufFormat):
     SCALING = Scaling(16, Multipliers(64, -32))
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:

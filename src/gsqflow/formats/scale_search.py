@@ -1,4 +1,4 @@
-"""The search for each group's scale."""
+"""The search for each group's scale, for evenly spaced codes. GGUF types go by scaling.py."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.chunks import cache_sized
 from gsqflow.formats.grid import Grid
 from gsqflow.formats.weight import storable_scales
 
 LEAST_SHRINK = 0.21
-# The best scale is a smaller share of the largest weight for a coarse grid, or a whole row.
+# The best scale is a smaller fraction of the largest weight for a coarse grid, or a whole row.
 LEAST_DEEP_SHRINK, LONGEST_GROUP = 0.05, 128
 
 
@@ -33,35 +34,32 @@ class ScaleSearch:
     factors: int  # by which the widest scale is shrunk
     power: float  # of each weight's error
     weighted: bool  # whether a column's error counts by its importance
-    fitted: bool = False  # whether every GGUF type's scales are fitted in place of this search
-    choose: Callable[..., Tensor] = best_scales  # or a kernel that does the same
 
 
 SEARCHES = {
     "weighted": ScaleSearch(40, 2.0, True),
-    "fitted": ScaleSearch(40, 2.0, True, fitted=True),
+    "fitted": ScaleSearch(40, 2.0, True),
     "paper": ScaleSearch(80, 2.4, False),
 }
 
 
-def group_scales(
+def search_scales(
     weight: Tensor,
     importance: Tensor,
-    grid: Grid,
-    size: int,
-    dtype: torch.dtype,
-    signed: bool,
+    weight_format: CodeFormat,
     search: ScaleSearch,
+    choose: Callable[..., Tensor] = best_scales,
 ) -> Tensor:
-    """Return the scale with the least error for each group of `size` weights."""
+    """Return the scale with the least error for each group. `choose` may be a kernel."""
+    grid, size, dtype = weight_format.grid, weight_format.group_size, weight_format.dtype
     groups = weight.reshape(len(weight), -1, size)
     importance = (importance if search.weighted else torch.ones_like(importance)).view(-1, size)
     best = torch.empty(groups.shape[:2], dtype=dtype, device=weight.device)
-    factors = _factors(grid, size, signed, search).to(weight.device).view(-1, 1, 1)
+    factors = _factors(grid, size, weight_format.signed, search).to(weight.device).view(-1, 1, 1)
     for rows in cache_sized(len(weight), weight.device, weight.shape[1]):
         widest = 2 * groups[rows].abs().amax(-1) / (grid.high - grid.low)
         candidates = storable_scales(factors * widest, dtype).float()
-        best[rows] = search.choose(groups[rows], importance, candidates, grid, search.power)
+        best[rows] = choose(groups[rows], importance, candidates, grid, search.power)
     return best
 
 

@@ -64,8 +64,6 @@ class Q2_0(_UnknownToTheLibrary):
 
 
 class Q4_0(GgufFormat):
-    SEARCHED = True
-
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         return [blocks.scales, join_bits(blocks.codes + 8, 4, 16)]
 
@@ -95,7 +93,7 @@ class Q8_0(GgufFormat):
 class _WithMinimum(GgufFormat):
     """Another type's block, with what its lowest code stands for put in behind the scale."""
 
-    SCALING, SEARCHED = Scaling(minimums=True), False
+    SCALING = Scaling(minimums=True)
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         assert blocks.min_scales is not None

@@ -10,7 +10,7 @@ from gsqflow.models.block import Block, Parameters
 
 @dataclass(frozen=True)
 class InitGguf:
-    """A run that refines no file has one too, which holds nothing."""
+    """The weights of the file. Without a file, there are none."""
 
     file: GgufCheckpoint | None
 

@@ -6,10 +6,9 @@ from torch import Tensor
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.uniform import Uniform
-from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
-from gsqflow.methods.gptq.solver import GptqResult, Solver, factor_hessian
+from gsqflow.methods.gptq.inverse_hessian import KeptTogether, invert_hessian
+from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq
 from gsqflow.methods.gsq.step import GumbelSchedule, Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 from gsqflow.process_group import SINGLE_PROCESS
@@ -26,24 +25,19 @@ def kernel_errors(device: torch.device) -> dict[str, float]:
     weight, gradient = torch.randn(2, ROWS, COLUMNS, generator=random).to(device)
     inputs = torch.randn(2 * COLUMNS, COLUMNS, generator=random).to(device)
     formats = {
-        "uniform codes": (Uniform(UniformGrid(3), 64, torch.float16), "weighted"),
-        "a codebook": (gguf_format("iq3_xxs"), "fitted"),
+        "uniform codes": Uniform(UniformGrid(3), 64, torch.float16),
+        "a codebook": gguf_format("iq3_xxs"),
     }
     errors = {}
-    for name, (weight_format, search) in formats.items():
-        solvers = (Solver(SEARCHES[search], fused=fused) for fused in (False, True))
-        solved = [_solved(weight, inputs, weight_format, solver) for solver in solvers]
-        losses = (((each.weight.dequantize() - weight) @ inputs.T).norm() for each in solved)
+    for name, weight_format in formats.items():
+        inverse = invert_hessian(inputs.T @ inputs, 0.01, together=KeptTogether.of(weight_format))
+        solved = [gptq(weight, inverse, weight_format, Solver(fused=on)) for on in (False, True)]
+        losses = (((result.weight.dequantize() - weight) @ inputs.T).norm() for result in solved)
         errors[f"GPTQ for {name}"] = _distance(*losses)
         steps = (_stepped(solved[0], weight_format, gradient, fused) for fused in (False, True))
         for part, *pair in zip(("sampling", "training"), *steps, strict=True):
             errors[f"{part} {name}"] = _distance(*pair)
     return errors
-
-
-def _solved(weight: Tensor, inputs: Tensor, own: CodeFormat, solver: Solver) -> GptqResult:
-    curvature = factor_hessian(inputs.T @ inputs, 0.01, runs=runs_of(own, solver))
-    return solve_matrices([weight], [curvature], own, solver)[0]
 
 
 def _stepped(

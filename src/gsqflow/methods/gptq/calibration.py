@@ -75,7 +75,7 @@ def sequential_statistics(
     for number, tap in enumerate(taps):
         sums = BlockStatistics(solver.formats, original.device, settings.limit_outliers)
         streams = original.batches(taken, layer), quantized.batches(taken, layer)
-        for place, sequences in enumerate(passes, 1):
+        for passed, sequences in enumerate(passes, 1):
             with block_precision(original.device):
                 clean, stream = tap(next(streams[0]))
                 with block.holding(done):
@@ -83,9 +83,10 @@ def sequential_statistics(
             lag = None if stream is None or behind is None else stream - behind
             count = len(sequences)
             sums.add({tap.readers: clean}, {tap.readers: drifted}, count, count, lag)
-            report(number * len(passes) + place, len(taps) * len(passes))
+            report(number * len(passes) + passed, len(taps) * len(passes))
         results.append(sums)
         if tap is not taps[-1]:
             solved, _ = solver.solve(sums.shared_inputs[0], sums.tensors(layer))
-            done |= {f"{name}.weight": each.weight.dequantize() for name, each in solved.items()}
+            for name, result in solved.items():
+                done |= result.weight.parameters(name)
     return results

@@ -9,17 +9,14 @@ from gsqflow.config.recipe import Gptq, Hessian
 from gsqflow.device import block_precision
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
-from gsqflow.methods.gptq.solver import (
-    Curvature,
-    GptqResult,
-    Solver,
+from gsqflow.methods.gptq.inverse_hessian import (
+    InverseHessian,
+    KeptTogether,
     correct_drift,
-    factor_hessian,
-    flat_curvature,
-    remedy,
+    invert_hessian,
     shrunk,
 )
+from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq_together
 from gsqflow.models.experts.routing import DOWN, ExpertFunction, Stacks
 from gsqflow.portions import PROFILES
 from gsqflow.training.runtime import Report
@@ -36,33 +33,34 @@ def solve_stack(
     solver: Solver,
     settings: Gptq,
 ) -> tuple[GptqResult, list[str | None]]:
-    """Also return what was done about each singular Hessian. An idle expert rounds to nearest."""
-    width, runs = stack.shape[-1], runs_of(weight_format, solver)
-    together = max(1, PROFILES[stack.device.type].hessian_entries // width**2)
+    """Quantize one projection of several experts, and say what was done about singular Hessians.
+
+    An expert without tokens is rounded to nearest.
+    """
+    width, together = stack.shape[-1], KeptTogether.of(weight_format)
+    at_once = max(1, PROFILES[stack.device.type].hessian_entries // width**2)
     results: list[GptqResult] = []
     remedies: list[str | None] = []
-    for start in range(0, len(stack), together):
-        curvatures: list[Curvature] = []
-        targets = []
-        for expert in range(start, min(start + together, len(stack))):
-            own = settings.damping + SCARCITY_DAMPING * width / max(1, tokens[expert])
-            hessian = shrunk(statistics.hessians[expert], settings.shrinkage)
-            curvature = (
-                factor_hessian(hessian, own, solver.by_importance, runs)
-                if tokens[expert]
-                else flat_curvature(width, stack.device)
-            )
-            curvatures.append(curvature)
-            remedies.append(remedy(curvature, own) if tokens[expert] else None)
+    for start in range(0, len(stack), at_once):
+        targets, inverses = [], []
+        for expert in range(start, min(start + at_once, len(stack))):
+            if tokens[expert]:
+                damping = settings.damping + SCARCITY_DAMPING * width / tokens[expert]
+                hessian = shrunk(statistics.hessians[expert], settings.shrinkage)
+                inverse = invert_hessian(hessian, damping, solver.by_importance, together)
+                remedies.append(inverse.remedy(damping))
+            else:
+                inverse = InverseHessian.identity(width, stack.device)
+                remedies.append(None)
             drift = statistics.drifts[expert]
-            targets.append(
-                correct_drift(stack[expert], drift, curvature, settings.drift_correction)
-            )
-        results += solve_matrices(targets, curvatures, weight_format, solver)
-    weight = QuantizedWeight.joined([each.weight.map(lambda part: part[None]) for each in results])
-    metrics = [each.metric for each in results if each.metric is not None]
-    unrounded = torch.stack([each.unrounded for each in results])
-    return GptqResult(weight, unrounded, torch.stack(metrics) if metrics else None), remedies
+            targets.append(correct_drift(stack[expert], drift, inverse, settings.drift_correction))
+            inverses.append(inverse)
+        results += gptq_together(targets, inverses, weight_format, solver)
+    weights = [result.weight.map(lambda part: part[None]) for result in results]
+    metrics = [result.metric for result in results if result.metric is not None]
+    unrounded = torch.stack([result.unrounded for result in results])
+    metric = torch.stack(metrics) if metrics else None
+    return GptqResult(QuantizedWeight.joined(weights), unrounded, metric), remedies
 
 
 @torch.no_grad()
@@ -74,7 +72,7 @@ def expert_statistics(
     settings: Hessian,
     report: Report,
 ) -> tuple[dict[str, ExpertStatistics], list[int]]:
-    """Return those of each stack, and the number of tokens of each expert."""
+    """Return the statistics of each stack, and the number of tokens of each expert."""
     device = stacks[DOWN].device
     statistics = {
         name: ExpertStatistics(len(experts), stack.shape[-1], device, settings.limit_outliers)

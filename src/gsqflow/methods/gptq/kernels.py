@@ -34,11 +34,11 @@ def scale_kernel(
     cost_weights = tl.load(
         importance + (group % groups_per_row)[:, None] * GROUP + column, inside, 0.0
     )
-    places = candidates + group
-    chosen = tl.load(places, used, 1.0)
+    pointers = candidates + group
+    chosen = tl.load(pointers, used, 1.0)
     least = tl.full((GROUPS,), float("inf"), tl.float32)
     for _ in range(CANDIDATES):
-        scale = tl.load(places, used, 1.0)
+        scale = tl.load(pointers, used, 1.0)
         miss = _nearest(values / scale[:, None], LOW, HIGH, SIGNS) * scale[:, None] - values
         cost = miss * miss
         if POWER != 2:
@@ -46,33 +46,33 @@ def scale_kernel(
         error = tl.sum(cost * cost_weights, 1)
         chosen = tl.where(error < least, scale, chosen)
         least = tl.minimum(error, least)
-        places += groups
+        pointers += groups
     tl.store(best + group, chosen, used)
 
 
 @triton.jit
 def column_kernel(
-    unrounded, errors, columns, scales, spread, start, count, rows,
+    unrounded, errors, columns, scales, feedback, start, count, rows,
     LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Rows are independent, so each program takes a few of them through all the block's columns."""
+    """Take a few rows through all the block's columns. Rows are independent."""
     matrix = tl.program_id(1).to(tl.int64)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    place = tl.arange(0, BLOCK)
-    first, present = matrix * count + start, start + place < count
+    offset = tl.arange(0, BLOCK)
+    first, present = matrix * count + start, start + offset < count
     inside = present[None, :] & (row < rows)[:, None]
-    values = tl.load(columns + (first + place)[None, :] * rows + row[:, None], inside, 0.0)
+    values = tl.load(columns + (first + offset)[None, :] * rows + row[:, None], inside, 0.0)
     for index in range(BLOCK):
         used = row < tl.where(start + index < count, rows, 0)
-        column = tl.sum(tl.where(place[None, :] == index, values, 0.0), 1)
+        column = tl.sum(tl.where(offset[None, :] == index, values, 0.0), 1)
         scale = tl.load(scales + (first + index) * rows + row, used, 1.0)
         value = tl.div_rn(column, scale)
         error = column - _nearest(value, LOW, HIGH, SIGNS) * scale
         tl.store(unrounded + (first + index) * rows + row, value, used)
         tl.store(errors + (matrix * BLOCK + index) * rows + row, error, used)
-        shares = tl.load(spread + (matrix * BLOCK + index) * BLOCK + place)
-        values -= error[:, None] * shares[None, :]
+        fractions = tl.load(feedback + (matrix * BLOCK + index) * BLOCK + offset)
+        values -= error[:, None] * fractions[None, :]
 
 
 def _rounding(grid: UniformGrid) -> tuple[float, float, bool]:
@@ -85,20 +85,20 @@ def best_scales(
     """Choose among `[candidates, rows, groups]` scales for `[rows, groups, size]` weights."""
     best = candidates.new_empty(groups.shape[:2])
     width = triton.next_power_of_2(groups.shape[2])
-    each = max(1, WEIGHTS_PER_PROGRAM // width)
+    per_program = max(1, WEIGHTS_PER_PROGRAM // width)
     tensors = (tensor.contiguous() for tensor in (groups, importance, candidates))
-    scale_kernel[(triton.cdiv(best.numel(), each),)](
+    scale_kernel[(triton.cdiv(best.numel(), per_program),)](
         best, *tensors, best.numel(), best.shape[1],
-        len(candidates), groups.shape[2], power, *_rounding(grid), width, each,
+        len(candidates), groups.shape[2], power, *_rounding(grid), width, per_program,
     )  # fmt: skip
     return best
 
 
-def round_block(
+def round_columns(
     unrounded: Tensor,
     columns: Tensor,
     scales: Tensor,
-    spread: Tensor,
+    feedback: Tensor,
     block: range,
     grid: UniformGrid,
 ) -> Tensor:
@@ -107,11 +107,11 @@ def round_block(
     size = triton.next_power_of_2(len(block))
     assert len(block) == size or block.stop == count
     errors = columns.new_empty(matrices, size, rows)
-    own = spread[:, block.start : block.stop, block.start : block.stop].mT
-    shares = torch.nn.functional.pad(own, (0, size - len(block), 0, size - len(block))).contiguous()
-    each = max(1, WEIGHTS_PER_PROGRAM // size)
-    column_kernel[(triton.cdiv(rows, each), matrices)](
-        unrounded, errors, columns, scales, shares, block.start, count, rows,
-        *_rounding(grid), size, each,
+    within = feedback[:, block.start : block.stop, block.start : block.stop].mT
+    within = torch.nn.functional.pad(within, (0, size - len(block)) * 2).contiguous()
+    per_program = max(1, WEIGHTS_PER_PROGRAM // size)
+    column_kernel[(triton.cdiv(rows, per_program), matrices)](
+        unrounded, errors, columns, scales, within, block.start, count, rows,
+        *_rounding(grid), size, per_program,
     )  # fmt: skip
     return errors[:, : len(block)]

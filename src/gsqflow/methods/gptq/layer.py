@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,22 +12,15 @@ from gsqflow.config.recipe import Gptq, Quant
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.scale_search import SEARCHES
-from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
-from gsqflow.methods.gptq.solver import (
+from gsqflow.methods.gptq.inverse_hessian import (
     SINGLE_COLUMNS,
-    Curvature,
-    GptqResult,
-    Runs,
-    Solver,
+    InverseHessian,
+    KeptTogether,
     correct_drift,
-    factor_hessian,
-    flat_curvature,
-    gptq,
-    gptq_under,
-    remedy,
+    invert_hessian,
     shrunk,
 )
+from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 
@@ -41,7 +34,7 @@ def solver_for(settings: Gptq, fused: bool) -> Solver:
 def code_formats(
     model: BlockModel, block: Block, schemes: Mapping[str, Quant]
 ) -> dict[str, CodeFormat]:
-    """Return the format of each of these linears. Its scales may take the model's type."""
+    """Return the format of each of these linears. Scales may take the model's type."""
     formats = {}
     for name, scheme in schemes.items():
         dtype = model.stored_dtype(block.layer, f"{name}.weight")
@@ -51,68 +44,67 @@ def code_formats(
 
 @dataclass(frozen=True)
 class LayerSolver:
-    """Its methods take the names of linears that share an input."""
+    """GPTQ for a block's linears. `names` are always those of linears that share an input."""
 
     weights: Mapping[str, Tensor]  # the original ones, by linear
     formats: Mapping[str, CodeFormat]  # of the linears to quantize
     settings: Gptq
     fused: bool = False
-    given: Mapping[str, QuantizedWeight] = field(default_factory=dict)  # a file's, for its scales
 
     def solve(
         self, names: Sequence[str], statistics: Mapping[str, Tensor]
     ) -> tuple[dict[str, GptqResult], float | None]:
-        """Also return the damping that the Hessian took."""
+        """Return each linear's result, and the damping that the Hessian took."""
         results: dict[str, GptqResult] = {}
-        by_runs = defaultdict(list)
+        by_order = defaultdict(list)  # each order of columns has a Cholesky factor of its own
         for name in names:
-            by_runs[runs_of(self.formats[name], self._solver)].append(name)
-        for runs, own in by_runs.items():
-            curvature = self.curvature(names, statistics, runs)
-            targets = self.targets(names, statistics, curvature)
-            results |= self.round({name: targets[name] for name in own}, curvature)
-        return results, curvature.damping
+            by_order[KeptTogether.of(self.formats[name])].append(name)
+        for together, alike in by_order.items():
+            inverse = self.inverse_hessian(names, statistics, together)
+            targets = self.targets(names, statistics, inverse)
+            results |= self.round({name: targets[name] for name in alike}, inverse)
+        return results, inverse.damping
 
     def round_to_nearest(self, name: str) -> GptqResult:
         weight = self.weights[name]
-        return self.round({name: weight}, flat_curvature(weight.shape[1], weight.device))[name]
+        identity = InverseHessian.identity(weight.shape[1], weight.device)
+        return self.round({name: weight}, identity)[name]
 
-    def curvature(
-        self, names: Sequence[str], statistics: Mapping[str, Tensor], runs: Runs = SINGLE_COLUMNS
-    ) -> Curvature:
+    def inverse_hessian(
+        self,
+        names: Sequence[str],
+        statistics: Mapping[str, Tensor],
+        together: KeptTogether = SINGLE_COLUMNS,
+    ) -> InverseHessian:
         damping, by_importance = self.settings.damping, self._solver.by_importance
         hessian = shrunk(statistics[f"{names[0]}.hessian"], self.settings.shrinkage)
-        curvature = factor_hessian(hessian, damping, by_importance, runs)
-        if taken := remedy(curvature, damping):
-            logger.warning("The Hessian of %s is singular, and was %s.", ", ".join(names), taken)
-        return curvature
+        inverse = invert_hessian(hessian, damping, by_importance, together)
+        if remedy := inverse.remedy(damping):
+            logger.warning("The Hessian of %s is singular, and was %s.", ", ".join(names), remedy)
+        return inverse
 
     def targets(
-        self, names: Sequence[str], statistics: Mapping[str, Tensor], curvature: Curvature
+        self, names: Sequence[str], statistics: Mapping[str, Tensor], inverse: InverseHessian
     ) -> dict[str, Tensor]:
         """Return the weights that GPTQ aims at, which make up for some of the earlier errors."""
-        weights, share = [self.weights[name] for name in names], self.settings.drift_correction
+        weights, fraction = [self.weights[name] for name in names], self.settings.drift_correction
         drift, lag = statistics[f"{names[0]}.drift"], statistics.get(f"{names[0]}.lag")
-        joint = correct_drift(torch.cat(weights), drift, curvature, share, lag)
+        joint = correct_drift(torch.cat(weights), drift, inverse, fraction, lag)
         return dict(zip(names, joint.split(list(map(len, weights))), strict=True))
 
-    def round(self, targets: Mapping[str, Tensor], curvature: Curvature) -> dict[str, GptqResult]:
-        """Rows are independent, so linears of one format can share a loop over the columns."""
-        alike, results, solver = defaultdict(list), {}, self._solver
-        for name, weight in targets.items():
-            own = self.formats[name]
-            is_fitted = own.scaling_for(solver.search) is not None
-            if name in self.given and not is_fitted:
-                results[name] = gptq_under(weight, curvature, self.given[name], own.grid, solver)
-            elif is_fitted or own.has_plain_scales:
-                alike[own].append(name)
-            else:
-                results[name] = gptq(weight, curvature, own, solver)
-        for own, names in alike.items():
+    def round(
+        self, targets: Mapping[str, Tensor], inverse: InverseHessian
+    ) -> dict[str, GptqResult]:
+        """Run GPTQ. Rows are independent, so linears of one format share a loop over columns."""
+        by_format, results = defaultdict(list), {}
+        for name in targets:
+            by_format[self.formats[name]].append(name)
+        for weight_format, names in by_format.items():
             rows = torch.cat([targets[name] for name in names])
-            (joint,), start = solve_matrices([rows], [curvature], own, solver), 0
+            joint, start = gptq(rows, inverse, weight_format, self._solver), 0
             for name in names:
-                results[name] = joint.rows(slice(start, start := start + len(targets[name])))
+                stop = start + len(targets[name])
+                results[name], start = joint.rows(slice(start, stop)), stop
         return results
 
     @property

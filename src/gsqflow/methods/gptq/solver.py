@@ -1,70 +1,51 @@
-"""GPTQ: rounding column by column, with each error made up for by the later columns."""
+"""GPTQ: round column by column, and let the later columns make up for each error.
 
-from collections.abc import Callable, Sequence
+There are two loops, which differ in how they get their scales. Evenly spaced codes search one for
+each group. A GGUF type fits each sub-block's when its turn comes. Both take a block of 128 columns
+at a time, and update all later columns only after it, in one matrix product.
+
+The loops hold `[matrices, columns, rows]`, so that the column at hand is contiguous, and have the
+columns in the order of rounding.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gsqflow.device import drift_type
-from gsqflow.formats.base import CodeFormat
+from gsqflow.formats.base import CodeFormat, GgufFormat
+from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.grid import Grid, UniformGrid, Unrounded
-from gsqflow.formats.scale_search import SEARCHES, ScaleSearch
+from gsqflow.formats.scale_search import SEARCHES, ScaleSearch, best_scales, search_scales
+from gsqflow.formats.scaling import divisors
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian
+from gsqflow.methods.gptq.vectors import VectorRounder
 
-DAMPING_STEPS = (1, 10, 100)
 COLUMNS_PER_BLOCK = 128
-ROWS_AT_ONCE = 2048  # of a float64 matrix, of which a whole copy may take gigabytes
-NEARLY_ZERO = 1e-20  # stands for a scale of zero, which can't be divided by
-
-
-class Runs(NamedTuple):
-    """The adjacent columns that stay together when columns are put in order."""
-
-    vector: int = 1  # these keep their own order too
-    sub_block: int = 1
-
-
-SINGLE_COLUMNS = Runs()
-
-
-@dataclass(frozen=True)
-class Curvature:
-    """A damped Hessian, in the form that the solver needs."""
-
-    order: Tensor  # in which the columns are rounded
-    factor: Tensor  # float64 upper Cholesky factor of the inverse, in that order
-    damping: float | None  # None: no damping helped, and the solver rounds to nearest
 
 
 @dataclass(frozen=True)
 class Solver:
     """How codes and scales are found."""
 
-    search: ScaleSearch = SEARCHES["weighted"]
-    # Otherwise columns go in their own order, and scales are searched as their groups come up.
+    search: ScaleSearch = SEARCHES["weighted"]  # for evenly spaced codes
+    # Otherwise columns keep their order, and scales are searched as their groups come up.
     by_importance: bool = True
-    fused: bool = False
+    fused: bool = False  # whether Triton kernels may be used
 
-    def uses_kernels(self, grid: Grid) -> bool:
-        return self.fused and isinstance(grid, UniformGrid)
-
-    def search_for(self, grid: Grid) -> ScaleSearch:
-        if self.uses_kernels(grid):
-            return replace(self.search, choose=_kernels().best_scales)
-        return self.search
-
-    def round_block(self, grid: Grid) -> Callable[..., Tensor]:
-        return _kernels().round_block if self.uses_kernels(grid) else _round_block
+    def search_scales(self, weight: Tensor, importance: Tensor, uniform: CodeFormat) -> Tensor:
+        choose = _kernels().best_scales if self.fused else best_scales
+        return search_scales(weight, importance, uniform, self.search, choose)
 
 
 @dataclass(frozen=True)
 class GptqResult:
     weight: QuantizedWeight
     unrounded: Tensor  # each value over its scale, just before it was rounded
-    metric: Tensor | None = None  # by which vectors were rounded
+    metric: Tensor | None = None  # by which a codebook's vectors were rounded
 
     def rows(self, index: slice) -> "GptqResult":
         return GptqResult(self.weight.rows(index), self.unrounded[index], self.metric)
@@ -73,152 +54,145 @@ class GptqResult:
         return Unrounded(self.unrounded, self.metric).tensors(linear)
 
 
-def remedy(curvature: Curvature, damping: float) -> str | None:
-    """Say what was done about a singular Hessian, if it was one."""
-    if curvature.damping == damping:
-        return None
-    return f"damped by {curvature.damping:g}" if curvature.damping else "not used"
-
-
-def flat_curvature(width: int, device: torch.device) -> Curvature:
-    """Under this, GPTQ rounds to nearest."""
-    identity = torch.eye(width, dtype=torch.float64, device=device)
-    return Curvature(torch.arange(width, device=device), identity, None)
-
-
-def shrunk(hessian: Tensor, share: float) -> Tensor:
-    """Trust the correlations between inputs less, since other text has other ones."""
-    if not share:
-        return hessian
-    return torch.diagonal_scatter((1 - share) * hessian, hessian.diagonal())
-
-
-def factor_hessian(
-    hessian: Tensor, damping: float, by_importance: bool = True, runs: Runs = SINGLE_COLUMNS
-) -> Curvature:
-    """Factor `hessian`, raising the damping until that works."""
-    order = torch.arange(len(hessian), device=hessian.device)
-    if by_importance:
-        order = _by_importance(hessian.diagonal(), runs)
-    for step in DAMPING_STEPS:
-        # One name for each form in turn, since a 70B model's takes 7 GB.
-        matrix = hessian[order][:, order].double()
-        matrix.diagonal().add_(step * damping * matrix.diagonal().mean())
-        matrix, failed = torch.linalg.cholesky_ex(matrix)
-        if not failed:
-            matrix = torch.cholesky_inverse(matrix)
-            matrix, failed = torch.linalg.cholesky_ex(matrix, upper=True)
-        if not failed and matrix.sum().isfinite():
-            return Curvature(order, matrix, step * damping)
-        del matrix
-    return flat_curvature(len(hessian), hessian.device)
-
-
-def _by_importance(diagonal: Tensor, runs: Runs) -> Tensor:
-    """Put the sub-blocks in order, and then the vectors within each."""
-    shape = -1, runs.sub_block // runs.vector, runs.vector
-    order = torch.arange(len(diagonal), device=diagonal.device).view(shape)
-    vectors = diagonal.reshape(shape).mean(2)
-    order = order.take_along_dim(vectors.argsort(dim=1, descending=True, stable=True)[..., None], 1)
-    return order[vectors.mean(1).argsort(descending=True, stable=True)].flatten()
-
-
-def correct_drift(
-    weight: Tensor, drift: Tensor, curvature: Curvature, share: float, lag: Tensor | None = None
-) -> Tensor:
-    """Move `weight` toward the one that maps quantized inputs to the original outputs.
-
-    With `lag`, those outputs also make up for what the residual stream lacks.
-    """
-    if curvature.damping is None or not share:
-        return weight
-    pull = weight @ drift if lag is None else weight @ drift + lag
-    # A drift that was taken in bfloat16 has no digits that float64 would save.
-    exact = drift_type(weight.device) == torch.float32
-    factor = curvature.factor if exact else curvature.factor.float()
-    step = pull[:, curvature.order].to(factor.dtype) @ factor.T @ factor
-    return weight + share * step.float()[:, curvature.order.argsort()]
-
-
 def gptq(
-    weight: Tensor, curvature: Curvature, weight_format: CodeFormat, solver: Solver
+    weight: Tensor, inverse: InverseHessian, weight_format: CodeFormat, solver: Solver
 ) -> GptqResult:
-    if weight_format.has_plain_scales:
-        return gptq_together([weight], [curvature], weight_format, solver)[0]
-    grid = weight_format.grid
-    given = weight_format.search_scales(weight, importance_of(curvature), solver.search_for(grid))
-    return gptq_under(weight, curvature, given, grid, solver)
-
-
-def gptq_under(
-    weight: Tensor, curvature: Curvature, given: QuantizedWeight, grid: Grid, solver: Solver
-) -> GptqResult:
-    """Find new codes for the scales of `given`."""
-    scales, order = given.fine_scales, curvature.order
-    offsets = replace(given, codes=torch.zeros_like(given.codes)).dequantize()
-    scales = torch.where(scales == 0, NEARLY_ZERO, scales)
-    column_scales = scales.T[order // (weight.shape[1] // scales.shape[1])].unsqueeze(0)
-    columns = (weight - offsets).T[order].contiguous().unsqueeze(0)
-    spread = spread_of(curvature).unsqueeze(0)
-    (values,) = _round_columns(columns, column_scales, spread, grid, solver, lambda _: None)
-    unrounded = grid.confine(values[order.argsort()].T.contiguous())
-    return GptqResult(replace(given, codes=grid.nearest(unrounded).to(torch.int8)), unrounded)
-
-
-def importance_of(curvature: Curvature) -> Tensor:
-    """Return how much each column's error costs, in the columns' own order."""
-    diagonal = curvature.factor.diagonal()
-    return (diagonal.min() / diagonal).square().float()[curvature.order.argsort()]
-
-
-def spread_of(curvature: Curvature) -> Tensor:
-    """Return, at `[j, i]`, the share of column i's error that column j makes up for."""
-    factor = curvature.factor
-    spread, diagonal = torch.empty_like(factor, dtype=torch.float32), factor.diagonal()
-    for start in range(0, len(factor), ROWS_AT_ONCE):
-        rows = slice(start, start + ROWS_AT_ONCE)
-        spread[rows] = factor[rows] / diagonal[rows].unsqueeze(1)
-    return spread.T
+    """Quantize one matrix. The order of `inverse` must suit `KeptTogether.of(weight_format)`."""
+    return gptq_together([weight], [inverse], weight_format, solver)[0]
 
 
 def gptq_together(
     weights: Sequence[Tensor],
-    curvatures: Sequence[Curvature],
+    inverses: Sequence[InverseHessian],
     weight_format: CodeFormat,
     solver: Solver,
 ) -> list[GptqResult]:
-    """Solve matrices of one shape, such as experts, in a single loop over their columns."""
-    assert weight_format.has_plain_scales
-    size, grid = weight_format.group_size, weight_format.grid
-    orders = [curvature.order for curvature in curvatures]
-    importances = list(map(importance_of, curvatures))
-    # Transposed, so that the column at hand is contiguous.
-    columns = stacked([w.T[order].contiguous() for w, order in zip(weights, orders, strict=True)])
-    spread = stacked(list(map(spread_of, curvatures)))
-    column_scales = torch.empty_like(columns)
+    """Quantize matrices of one shape, such as experts, in a single loop over their columns."""
+    if isinstance(weight_format, GgufFormat):
+        return _gptq_gguf(weights, inverses, weight_format, solver)
+    return _gptq_uniform(weights, inverses, weight_format, solver)
 
-    def set_scales(block: range) -> None:
-        """Search the scales of the groups that begin in the block, or all at the first block."""
-        at_once = solver.by_importance or COLUMNS_PER_BLOCK % size
-        if at_once and block.start:
-            return
-        part = slice(None) if at_once else slice(block.start, block.stop)
-        for n, order in enumerate(orders):
-            values = weights[n] if at_once else columns[n, part].T
-            found = weight_format.search_scales(
-                values, importances[n][part], solver.search_for(grid)
-            )
-            column_scales[n, part] = found.scales.float().T[order[: values.shape[1]] // size]
 
-    solved = _round_columns(columns, column_scales, spread, grid, solver, set_scales)
+def _gptq_uniform(
+    weights: Sequence[Tensor],
+    inverses: Sequence[InverseHessian],
+    weight_format: CodeFormat,
+    solver: Solver,
+) -> list[GptqResult]:
+    grid, group_size, width = weight_format.grid, weight_format.group_size, weights[0].shape[1]
+    columns = _ordered_columns(weights, inverses)
+    feedback = _stack([inverse.error_feedback() for inverse in inverses])
+    importances = [inverse.importance() for inverse in inverses]
+    scales, unrounded = torch.empty_like(columns), torch.empty_like(columns)
+
+    # A group's scale can wait for its block only if all its columns are in that block.
+    search_first = solver.by_importance or COLUMNS_PER_BLOCK % group_size != 0
+    if search_first:
+        for matrix, inverse in enumerate(inverses):
+            by_group = solver.search_scales(weights[matrix], importances[matrix], weight_format)
+            scales[matrix] = by_group.float().T[inverse.order // group_size]
+
+    for start in range(0, width, COLUMNS_PER_BLOCK):
+        stop = min(start + COLUMNS_PER_BLOCK, width)
+        if not search_first:
+            for matrix, importance in enumerate(importances):
+                values = columns[matrix, start:stop].T
+                by_group = solver.search_scales(values, importance[start:stop], weight_format)
+                scales[matrix, start:stop] = by_group.float().T.repeat_interleave(group_size, 0)
+        block = range(start, stop)
+        errors = _round_columns(unrounded, columns, scales, feedback, block, grid, solver.fused)
+        columns[:, stop:].baddbmm_(feedback[:, stop:, start:stop], errors, alpha=-1)
+
     results = []
-    for values, scales, order in zip(solved, column_scales, orders, strict=True):
-        places = order.argsort()
-        unrounded = values[places].T.contiguous()
-        stored = scales[places[::size]].T.to(weight_format.dtype).contiguous()
-        quantized = QuantizedWeight(grid.nearest(unrounded).to(torch.int8), stored)
-        results.append(GptqResult(quantized, grid.confine(unrounded)))
+    for matrix, inverse in enumerate(inverses):
+        positions = inverse.order.argsort()
+        values = unrounded[matrix, positions].T.contiguous()
+        stored = scales[matrix, positions[::group_size]].T.to(weight_format.dtype).contiguous()
+        weight = QuantizedWeight(grid.nearest(values).to(torch.int8), stored)
+        results.append(GptqResult(weight, grid.confine(values)))
     return results
+
+
+def _gptq_gguf(
+    weights: Sequence[Tensor],
+    inverses: Sequence[InverseHessian],
+    weight_format: GgufFormat,
+    solver: Solver,
+) -> list[GptqResult]:
+    grid, scaling, width = weight_format.grid, weight_format.SCALING, weights[0].shape[1]
+    size = scaling.sub_block
+    feedback = _stack([inverse.error_feedback() for inverse in inverses])
+    importance = torch.stack([inverse.importance()[inverse.order] for inverse in inverses])
+    vectors = None
+    if isinstance(grid, Codebook):
+        vectors = VectorRounder(grid, feedback, importance, solver.fused)
+        importance = vectors.importance
+    columns = _ordered_columns(weights, inverses)
+    unrounded = torch.empty_like(columns)
+
+    # `d` and `dmin` are settled first, since the sub-blocks that share them come up far apart.
+    by_matrix = []
+    for matrix, inverse in enumerate(inverses):
+        unsorted = importance[matrix, inverse.order.argsort()]
+        by_sub_block = weight_format.block_scales(weights[matrix], unsorted)
+        by_matrix.append(by_sub_block[inverse.order[::size] // size])
+    block_scales = torch.stack(by_matrix)
+
+    sub_blocks: list[QuantizedWeight] = []
+    for start in range(0, width, COLUMNS_PER_BLOCK):
+        stop = min(start + COLUMNS_PER_BLOCK, width)
+        errors = torch.empty_like(columns[:, start:stop])
+        for first in range(start, stop, size):
+            here, done = slice(first, first + size), first - start
+            # Fit the sub-block's scale and min to its weights as the earlier errors left them.
+            values = columns[:, here] - feedback[:, here, start:first] @ errors[:, :done]
+            d_and_dmin = block_scales[:, first // size]
+            fitted = scaling.fit(grid, values, importance[:, here], d_and_dmin, solver.fused)
+            values = values if fitted.offsets is None else values - fitted.offsets
+            steps = divisors(fitted.fine_scales)
+            if vectors:
+                codes, scaled, new_errors = vectors.round(values, steps, first)
+            else:
+                scaled, steps = torch.empty_like(values), steps.expand_as(values).contiguous()
+                new_errors = _round_columns(
+                    scaled, values, steps, feedback[:, here, here], range(size), grid, solver.fused
+                )
+                codes = grid.nearest(scaled)
+            unrounded[:, here], errors[:, done : done + size] = scaled, new_errors
+            sub_blocks.append(replace(fitted, codes=codes.to(torch.int8)))
+        columns[:, stop:].baddbmm_(feedback[:, stop:, start:stop], errors, alpha=-1)
+
+    solved, results = QuantizedWeight.joined(sub_blocks, 1), []
+    for matrix, inverse in enumerate(inverses):
+        positions = inverse.order.argsort()
+        weight = _as_stored(solved.rows(matrix), positions, weight_format.group_size // size)
+        values = grid.confine(unrounded[matrix, positions].T.contiguous())
+        metric = None
+        if vectors:
+            metric = vectors.metric[matrix, positions[:: grid.vector] // grid.vector]
+        results.append(GptqResult(weight, values, metric))
+    return results
+
+
+def _round_columns(
+    unrounded: Tensor,
+    columns: Tensor,
+    scales: Tensor,
+    feedback: Tensor,
+    block: range,
+    grid: Grid,
+    fused: bool,
+) -> Tensor:
+    """Round the columns of `block` in turn, filling in `unrounded`. Return their errors."""
+    if fused and isinstance(grid, UniformGrid):
+        return _kernels().round_columns(unrounded, columns, scales, feedback, block, grid)
+    errors = torch.empty_like(columns[:, block.start : block.stop])
+    for done, index in enumerate(block):
+        correction = _times(feedback[:, index, block.start : index], errors[:, :done])
+        column = columns[:, index] - correction
+        unrounded[:, index] = column / scales[:, index]
+        errors[:, done] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
+    return errors
 
 
 def with_random_codes(solved: GptqResult, grid: Grid, seed: int) -> GptqResult:
@@ -229,48 +203,36 @@ def with_random_codes(solved: GptqResult, grid: Grid, seed: int) -> GptqResult:
     return GptqResult(weight, unrounded)
 
 
-def stacked(tensors: list[Tensor]) -> Tensor:
+def _ordered_columns(weights: Sequence[Tensor], inverses: Sequence[InverseHessian]) -> Tensor:
+    pairs = zip(weights, inverses, strict=True)
+    return _stack([weight.T[inverse.order].contiguous() for weight, inverse in pairs])
+
+
+def _as_stored(solved: QuantizedWeight, positions: Tensor, per_block: int) -> QuantizedWeight:
+    """Undo the loop's order and transposition, and keep one `d` and `dmin` for each block."""
+
+    def unsorted(part: Tensor) -> Tensor:
+        size = len(positions) // len(part)
+        return part[positions[::size] // size].T.contiguous()
+
+    weight = solved.map(unsorted)
+    d, dmin = weight.scales, weight.min_scales
+    dmin = None if dmin is None else dmin[:, ::per_block].contiguous()
+    return replace(weight, scales=d[:, ::per_block].contiguous(), min_scales=dmin)
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
     """Stack, without a copy of a lone matrix, which may be very large."""
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(tensors)
-
-
-def _round_columns(
-    columns: Tensor,
-    scales: Tensor,
-    spread: Tensor,
-    grid: Grid,
-    solver: Solver,
-    set_scales: Callable[[range], None],
-) -> Tensor:
-    """Return `[matrices, columns, rows]` values over their scales, each before its rounding."""
-    unrounded, count = torch.empty_like(columns), columns.shape[1]
-    round_block = solver.round_block(grid)
-    for start in range(0, count, COLUMNS_PER_BLOCK):
-        block = range(start, stop := min(start + COLUMNS_PER_BLOCK, count))
-        set_scales(block)
-        errors = round_block(unrounded, columns, scales, spread, block, grid)
-        columns[:, stop:].baddbmm_(spread[:, stop:, start:stop], errors, alpha=-1)
-    return unrounded
-
-
-def _round_block(
-    unrounded: Tensor, columns: Tensor, scales: Tensor, spread: Tensor, block: range, grid: Grid
-) -> Tensor:
-    errors = torch.empty_like(columns[:, block.start : block.stop])
-    for done, index in enumerate(block):
-        column = columns[:, index] - _times(spread[:, index, block.start : index], errors[:, :done])
-        unrounded[:, index] = column / scales[:, index]
-        errors[:, done] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
-    return errors
-
-
-def _kernels() -> ModuleType:
-    from gsqflow.methods.gptq import kernels  # late, since Triton may be absent
-
-    return kernels
 
 
 def _times(vectors: Tensor, matrices: Tensor) -> Tensor:
     if len(vectors) == 1:  # a matrix-vector product is quicker than a batch of one
         return vectors[0] @ matrices[0]
     return (vectors.unsqueeze(1) @ matrices).squeeze(1)
+
+
+def _kernels() -> ModuleType:
+    from gsqflow.methods.gptq import kernels  # late, since Triton may be absent
+
+    return kernels

@@ -9,9 +9,14 @@ from gsqflow.device import block_precision, windows_per_round
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gptq.inverse_hessian import (
+    InverseHessian,
+    KeptTogether,
+    invert_hessian,
+    shrunk,
+)
 from gsqflow.methods.gptq.layer import solver_for
-from gsqflow.methods.gptq.matrices import runs_of, solve_matrices
-from gsqflow.methods.gptq.solver import factor_hessian, flat_curvature, shrunk
+from gsqflow.methods.gptq.solver import gptq
 from gsqflow.models.block_model import BlockModel
 from gsqflow.portions import PROFILES
 from gsqflow.training.runtime import Report, Runtime
@@ -19,7 +24,7 @@ from gsqflow.training.runtime import Report, Runtime
 
 @torch.no_grad()
 def head_hessian(model: BlockModel, tokens: Tensor, limit_outliers: bool, report: Report) -> Tensor:
-    """Under it, a row's error counts by what it does to that token's logit."""
+    """Return the Hessian under which a row's error counts by its effect on that token's logit."""
     sums, layers = InputStatistics(model.width, model.device, limit_outliers), len(model.blocks)
     rounds = tokens.split(windows_per_round(tokens.shape[1], model.width, model.device))
     for number, windows in enumerate(rounds):
@@ -45,19 +50,19 @@ def quantize_table(
     settings: Gptq,
     runtime: Runtime,
 ) -> QuantizedWeight:
-    """Return it on the host. Without a `hessian`, every weight's error counts the same."""
+    """Return the quantized table on the host. Without a `hessian`, all errors count the same."""
     (count, width), solver = model.checkpoint.shape(key), solver_for(settings, runtime.fused)
     if hessian is None:
-        curvature = flat_curvature(width, model.device)
+        inverse = InverseHessian.identity(width, model.device)
     else:
-        hessian, runs = shrunk(hessian, settings.shrinkage), runs_of(weight_format, solver)
-        curvature = factor_hessian(hessian, settings.damping, solver.by_importance, runs)
+        hessian, together = shrunk(hessian, settings.shrinkage), KeptTogether.of(weight_format)
+        inverse = invert_hessian(hessian, settings.damping, solver.by_importance, together)
     size, parts = max(1, PROFILES[model.device.type].table_weights // width), []
     for start in range(0, count, size):
         rows = model.read_rows(key, range(start, start + size))
         if not rows.isfinite().all():
             raise GsqflowError(f"{key} holds NaN or infinite values.")
-        (solved,) = solve_matrices([rows], [curvature], weight_format, solver)
-        parts.append(QuantizedWeight(**{n: p.cpu() for n, p in solved.weight.parts().items()}))
+        solved = gptq(rows, inverse, weight_format, solver).weight
+        parts.append(QuantizedWeight(**{name: part.cpu() for name, part in solved.parts().items()}))
         runtime.supervisor.report(start + len(rows), count)
     return QuantizedWeight.joined(parts)

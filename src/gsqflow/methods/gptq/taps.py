@@ -20,10 +20,10 @@ class Tap:
 
     @classmethod
     def all_of(cls, block: Block, example: States) -> list[Self]:
-        """Return one for each distinct input, in the order in which the block reads them."""
+        """Return a tap for each distinct input, in the order in which the block reads them."""
         groups = list(block.inputs(example))
         taps = [
-            cls(block, readers, tuple(name for each in groups[n + 1 :] for name in each))
+            cls(block, readers, tuple(name for later in groups[n + 1 :] for name in later))
             for n, readers in enumerate(groups)
         ]
         return [replace(tap, adds_to_stream=tap._is_added(example)) for tap in taps]
@@ -40,12 +40,12 @@ class Tap:
         return inputs[self.readers], outputs.hidden
 
     def _is_added(self, example: States) -> bool:
-        """Found by trying, since families differ: some put a norm or a factor in between."""
+        """Try whether the output is added unchanged. Some families put a norm or factor first."""
         linear, *others = (self.block.linears[name] for name in self.readers)
         if others or linear.out_features != example.hidden.shape[-1]:
             return False
         inputs, before = self._with_stream(example)
         with self.block.silencing(self.later):
             change = self.block(example).hidden - before
-        own = linear(inputs).reshape(change.shape)
-        return bool((change - own).norm() < TOLERANCE * own.norm())
+        output = linear(inputs).reshape(change.shape)
+        return bool((change - output).norm() < TOLERANCE * output.norm())
