@@ -30,7 +30,8 @@ from gsqflow.device import choose_device, matmul_type
 from gsqflow.formats.uniform import Uniform
 from gsqflow.jobs.meeting import ENVIRONMENT
 from gsqflow.methods.gptq.experts import solve_stack
-from gsqflow.methods.gptq.solver import Solver, correct_drift, factor_hessian, gptq
+from gsqflow.methods.gptq.inverse_hessian import correct_drift, invert_hessian
+from gsqflow.methods.gptq.solver import Solver, gptq
 from gsqflow.methods.gsq.step import Step
 from gsqflow.methods.gsq.trained_linear import Engine, TrainedLinear
 from gsqflow.methods.kernel_checks import TOLERANCE, kernel_errors
@@ -144,9 +145,9 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
             if part == EXPERTS:
                 solve_stack(weight, own, len(weight) * [10**6], scheme, solver, Gptq())
             else:
-                curvature = factor_hessian(own.hessians[0], 0.01)
-                target = correct_drift(weight, own.drifts[0], curvature, 0.5)
-                gptq(target, curvature, scheme, solver)
+                inverse = invert_hessian(own.hessians[0], 0.01)
+                target = correct_drift(weight, own.drifts[0], inverse, 0.5)
+                gptq(target, inverse, scheme, solver)
 
     return seconds(run, work.device)
 

@@ -105,7 +105,7 @@ def linear_targets(
     targets: dict[str, LinearTarget] = {}
     for names in taken.metrics["shared_inputs"]:
         if own := [name for name in names if name in formats]:
-            weights = solver.targets(names, seen, solver.curvature(names, seen))
+            weights = solver.targets(names, seen, solver.inverse_hessian(names, seen))
             hessians = seen[f"{names[0]}.hessian"], unseen[f"{own[0]}.hessian"]
             targets |= {name: LinearTarget(weights[name], *hessians) for name in own}
     return targets

@@ -9,7 +9,8 @@ from gsqflow.config.recipe import Gptq
 from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.experts import solve_stack
-from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq, gptq_together
+from gsqflow.methods.gptq.inverse_hessian import invert_hessian
+from gsqflow.methods.gptq.solver import Solver, gptq, gptq_together
 from gsqflow.models.experts.routing import DOWN, GATE_UP, Dispatch, ExpertFunction
 
 
@@ -75,12 +76,12 @@ def test_each_hessian_comes_from_its_experts_tokens_weighted_by_their_gates():
 
 def test_matrices_solved_together_get_the_codes_they_get_alone():
     weights, inputs = torch.randn(3, 8, 160), torch.randn(3, 400, 160) * torch.rand(3, 1, 160)
-    curvatures = [factor_hessian(each.T @ each, 0.01) for each in inputs]
+    inverses = [invert_hessian(each.T @ each, 0.01) for each in inputs]
     together = gptq_together(
-        list(weights), curvatures, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver()
+        list(weights), inverses, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver()
     )
-    for result, weight, curvature in zip(together, weights, curvatures, strict=True):
-        alone = gptq(weight, curvature, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver())
+    for result, weight, inverse in zip(together, weights, inverses, strict=True):
+        alone = gptq(weight, inverse, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver())
         assert torch.equal(result.weight.codes, alone.weight.codes)
 
 

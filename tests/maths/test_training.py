@@ -10,7 +10,8 @@ from gsqflow.device import even_size
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.uniform import Uniform
-from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
+from gsqflow.methods.gptq.inverse_hessian import invert_hessian
+from gsqflow.methods.gptq.solver import Solver, gptq
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
@@ -35,7 +36,7 @@ class Toy:
         self.inputs = torch.randn(12, 32, 8) @ torch.randn(8, 64)
         start = gptq(
             self.weight,
-            factor_hessian(torch.eye(64), 0.01),
+            invert_hessian(torch.eye(64), 0.01),
             Uniform(UniformGrid(bits), 32, torch.float32),
             Solver(),
         )

@@ -13,7 +13,7 @@ from support.tiny import make_model, read_weights, rewrite
 from gsqflow import device
 from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
-from gsqflow.methods.gptq import solver as gptq
+from gsqflow.methods.gptq.inverse_hessian import DAMPING_STEPS
 from gsqflow.models.sources.checkpoint import Checkpoint
 
 LAYER = "model.layers.1"
@@ -180,7 +180,7 @@ def test_a_hessian_that_needs_more_damping_is_recorded(tmp_path):
     project = Direct.around(tmp_path, gptq={"damping": 3e-8}, hessian={"sequences": 1})
     record = project.finish().record(0, "gptq")
     damping = record.figures["damping"]["mlp.down_proj"]
-    assert damping in [3e-8 * step for step in gptq.DAMPING_STEPS[1:]]
+    assert damping in [3e-8 * step for step in DAMPING_STEPS[1:]]
     assert (
         f"The Hessian of mlp.down_proj is singular, and was damped by {damping:g}."
         in record.warnings

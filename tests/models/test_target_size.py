@@ -21,10 +21,10 @@ from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.methods.allocation.by_size import Item, Option, choose_options
 from gsqflow.methods.allocation.sensitivity import Sensitivity
-from gsqflow.methods.gptq.solver import Solver, flat_curvature
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian
+from gsqflow.methods.gptq.solver import Solver
 from gsqflow.models.block import Block
 from gsqflow.store.output import survey_all
 
@@ -166,7 +166,7 @@ def test_one_huge_weight_in_any_row_leaves_the_types_costs_in_proportion():
     own, weight = Sensitivity((48, 256), torch.device("cpu")), torch.randn(48, 256)
     own.add(torch.randn(999, 256), torch.ones(999, 48))
     formats = {name: gguf_format(name) for name in ("q3_k", "iq3_s")}
-    solving = flat_curvature(256, torch.device("cpu")), formats, Solver(SEARCHES["fitted"])
+    solving = InverseHessian.identity(256, torch.device("cpu")), formats, Solver()
     usual = own.costs(weight.__getitem__, *solving)
     for row in range(4):
         spiked = weight.clone()

@@ -18,7 +18,8 @@ from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.uniform import Uniform
-from gsqflow.methods.gptq.solver import Solver, factor_hessian, gptq
+from gsqflow.methods.gptq.inverse_hessian import invert_hessian
+from gsqflow.methods.gptq.solver import Solver, gptq
 from gsqflow.methods.gsq.listed import FusedListedCodes
 from gsqflow.methods.gsq.sampler import FusedCodes
 from support.steps import codes_of, start, step_with
@@ -64,7 +65,7 @@ for bits, search in ((2, "weighted"), (1, "paper")):
         Uniform(UniformGrid(bits), 64, torch.bfloat16),
         Solver(SEARCHES[search], fused=True),
     )
-    gptq(torch.randn(16, 128), factor_hessian(torch.eye(128), 0.01), scheme, solver)
+    gptq(torch.randn(16, 128), invert_hessian(torch.eye(128), 0.01), scheme, solver)
 for name, dtype in (
     ("iq2_xs", torch.bfloat16),
     ("iq3_s", torch.float32),

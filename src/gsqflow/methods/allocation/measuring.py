@@ -22,8 +22,13 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.base import CodeFormat
 from gsqflow.methods.allocation.routed import RoutedSensitivity
 from gsqflow.methods.allocation.sensitivity import Sensitivity
+from gsqflow.methods.gptq.inverse_hessian import (
+    InverseHessian,
+    KeptTogether,
+    invert_hessian,
+    shrunk,
+)
 from gsqflow.methods.gptq.layer import solver_for
-from gsqflow.methods.gptq.solver import Curvature, Runs, factor_hessian, flat_curvature, shrunk
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.states import States, is_shared
@@ -81,7 +86,7 @@ class Measurer:
         embedding.add_lookups(self.tokens.to(model.device), first)
         tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_curvature)}
         if EMBEDDING in table_keys:
-            flat = flat_curvature(model.width, model.device)
+            flat = InverseHessian.identity(model.width, model.device)
             tables[EMBEDDING] = self._costs(embedding, partial(self._rows, key), flat)
         else:
             as_input = self._costs(embedding, partial(self._rows, key), head_curvature)
@@ -90,7 +95,7 @@ class Measurer:
 
     def _through_head(
         self, batches: list[States], key: str
-    ) -> tuple[list[Gradients], Sensitivity, Curvature]:
+    ) -> tuple[list[Gradients], Sensitivity, InverseHessian]:
         model, device = self.model, self.model.device
         head = Sensitivity(model.checkpoint.shape(key), device)
         sums = InputStatistics(model.width, device, self.limit_outliers)
@@ -152,7 +157,7 @@ class Measurer:
 
     @torch.no_grad()
     def _costs(
-        self, own: Sensitivity, read_rows: Callable[[list[int]], Tensor], curvature: Curvature
+        self, own: Sensitivity, read_rows: Callable[[list[int]], Tensor], curvature: InverseHessian
     ) -> Costs:
         formats, solver = (
             self.formats_for(len(own.moments)),
@@ -163,10 +168,10 @@ class Measurer:
             raise GsqflowError("The model's gradients hold NaN or infinite values.")
         return {name: total / self.tokens.numel() for name, total in sums.items()}
 
-    def _curvature(self, hessian: Tensor) -> Curvature:
-        runs = Runs(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
+    def _curvature(self, hessian: Tensor) -> InverseHessian:
+        runs = KeptTogether(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
         hessian = shrunk(hessian, self.gptq.shrinkage)
-        return factor_hessian(hessian, self.gptq.damping, self.gptq.order == "importance", runs)
+        return invert_hessian(hessian, self.gptq.damping, self.gptq.order == "importance", runs)
 
     def _rows(self, key: str, rows: list[int]) -> Tensor:
         return torch.cat([self.model.read_rows(key, range(row, row + 1)) for row in rows])

@@ -76,7 +76,7 @@ class Prober:
         for group, schemes in groups.items():
             solvers = {bits: self._solver(block, schemes, bits) for bits in self.widths}
             parts = [
-                (own, solvers[self.widths[0]].curvature(names, statistics))
+                (own, solvers[self.widths[0]].inverse_hessian(names, statistics))
                 for names in sums.shared_inputs
                 if (own := [name for name in names if name in schemes])
             ]

@@ -10,16 +10,11 @@ import torch
 from torch import Tensor
 
 from gsqflow.formats.base import CodeFormat
-from gsqflow.methods.gptq.solver import (
-    NEARLY_ZERO,
-    Curvature,
-    Solver,
-    importance_of,
-    shrunk,
-    spread_of,
-)
-from gsqflow.methods.gptq.sub_blocks import rounding_errors
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian, shrunk
+from gsqflow.methods.gptq.rounding_errors import rounding_errors
+from gsqflow.methods.gptq.solver import Solver
 
+NEARLY_ZERO = 1e-20
 SAMPLED_ROWS = 48
 CODEBOOK_ROWS = slice(2, None, 4)  # of those, since codebooks are slow to search
 
@@ -49,7 +44,7 @@ class Sensitivity:
     def costs(
         self,
         read_rows: Callable[[list[int]], Tensor],
-        curvature: Curvature,
+        curvature: InverseHessian,
         formats: Mapping[str, CodeFormat],
         solver: Solver,
         shrinkage: float = 0.0,
@@ -59,13 +54,13 @@ class Sensitivity:
         GPTQ makes about the errors of plain rounding, and passes each on to later columns. So a
         column's error has a price, and no format needs to be solved.
         """
-        spread, order = spread_of(curvature), curvature.order
+        spread, order = curvature.error_feedback(), curvature.order
         moments = shrunk(self.moments[order][:, order], shrinkage)
         prices = (moments @ spread).mul_(spread).sum(0)[order.argsort()]
-        rows, importance = read_rows(self._sampled_rows()), importance_of(curvature)
+        rows, importance = read_rows(self._sampled_rows()), curvature.importance()
 
         def by_row(own: CodeFormat, which: slice) -> Tensor:
-            return _errors(rows[which], importance, own, solver).square() @ prices / 2
+            return rounding_errors(rows[which], importance, own, solver).square() @ prices / 2
 
         scalar = {n: by_row(own, slice(None)) for n, own in formats.items() if own.grid.vector == 1}
         costs = {name: each.mean() for name, each in scalar.items()}
@@ -81,10 +76,3 @@ class Sensitivity:
         totals = self.rows.cpu().double().cumsum(0)
         marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * totals[-1]
         return torch.searchsorted(totals, marks).clamp_max(len(totals) - 1).tolist()
-
-
-def _errors(rows: Tensor, importance: Tensor, own: CodeFormat, solver: Solver) -> Tensor:
-    if scaling := own.scaling_for(solver.search):
-        return rounding_errors(rows, importance, own, scaling, solver.fused)
-    found = own.search_scales(rows, importance, solver.search_for(own.grid))
-    return rows - own.round_under(rows, found).dequantize()
