@@ -32,7 +32,7 @@ class WeightFormat(ABC, Generic[Weight]):
         """Return the bytes that the matrix takes in an export."""
 
     def least_size(self, weight: Weight) -> int:
-        """The same if no bit were wasted on a grid that doesn't fill its stored width."""
+        """Return the size if no bit were wasted on a grid that doesn't fill its stored width."""
         return self.size(weight)
 
     @abstractmethod
@@ -86,7 +86,7 @@ class GgufFormat(CodeFormat):
 
     @classmethod
     def own_grid(cls) -> Grid | None:
-        """By default a type has the uniform grid of its bits."""
+        """Return the type's grid, unless that is the uniform one of its bits."""
         return None
 
     @abstractmethod
@@ -95,7 +95,7 @@ class GgufFormat(CodeFormat):
 
     @abstractmethod
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
-        """The reverse, from `[blocks, bytes]`."""
+        """Read `[blocks, bytes]`, giving a row for each block."""
 
     def block_scales(self, weight: Tensor, importance: Tensor) -> Tensor:
         """Return `[sub-blocks of a row, 2, rows]`: the `d` and `dmin` of each one's block."""
@@ -116,20 +116,20 @@ class GgufFormat(CodeFormat):
         blocks = self.decode_blocks(data.reshape(-1, self.gguf_type.size))
         return blocks.map(lambda part: part.reshape(len(data), -1))
 
-    def stored_multipliers(self, blocks: QuantizedWeight) -> Tensor:
-        """Return the numbers that a file holds. With plain scales, every multiplier is one."""
-        assert self.SCALING.multipliers
+    def stored_sub_scales(self, blocks: QuantizedWeight) -> Tensor:
+        """Return the sub-blocks' scales as a file holds them. Evenly spaced codes' are all one."""
+        assert self.SCALING.sub_scales
         ones = torch.ones_like(blocks.codes[:, :: self.SCALING.sub_block])
-        own = ones if blocks.multipliers is None else blocks.multipliers
-        return self.SCALING.multipliers.places(own)
+        scales = ones if blocks.multipliers is None else blocks.multipliers
+        return self.SCALING.sub_scales.indices(scales)
 
-    def with_multipliers(self, codes: Tensor, scales: Tensor, stored: Tensor) -> QuantizedWeight:
-        """Return blocks, given their scales' bytes and those numbers."""
-        assert self.SCALING.multipliers
-        return QuantizedWeight(codes, read_half(scales), self.SCALING.multipliers.at(stored))
+    def with_sub_scales(self, codes: Tensor, d: Tensor, scales: Tensor) -> QuantizedWeight:
+        """Return blocks, given the bytes of `d` and the sub-blocks' scales as a file holds them."""
+        assert self.SCALING.sub_scales
+        return QuantizedWeight(codes, read_half(d), self.SCALING.sub_scales.at(scales))
 
     def _encode_rows(self, weight: QuantizedWeight) -> Tensor:
-        """A group of several blocks gives its scale to each."""
+        """Encode rows, in which a group of several blocks gives its scale to each."""
         count = weight.codes.numel() // self.group_size
         scales = weight.scales.half().repeat_interleave(count // weight.scales.numel(), -1)
         blocks = replace(weight, scales=scales).map(lambda part: part.reshape(count, -1))

@@ -49,13 +49,13 @@ def trainable_signs(latents: Tensor, gradient: str) -> Tensor:
 def pack_signs(signs: Tensor) -> Tensor:
     """Write each row as a little-endian stream of bits, which are 1 for a positive sign."""
     bits = torch.nn.functional.pad((signs >= 0).to(torch.uint8), (0, -signs.shape[-1] % 8))
-    places = torch.arange(8, dtype=torch.uint8, device=signs.device)
-    return (bits.unflatten(-1, (-1, 8)) << places).sum(-1, dtype=torch.uint8)
+    shifts = torch.arange(8, dtype=torch.uint8, device=signs.device)
+    return (bits.unflatten(-1, (-1, 8)) << shifts).sum(-1, dtype=torch.uint8)
 
 
 def unpack_signs(packed: Tensor, count: int) -> Tensor:
-    places = torch.arange(8, dtype=torch.uint8, device=packed.device)
-    bits = ((packed.unsqueeze(-1) >> places) & 1).flatten(-2)[..., :count]
+    shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
+    bits = ((packed.unsqueeze(-1) >> shifts) & 1).flatten(-2)[..., :count]
     return 2 * bits.to(torch.int8) - 1
 
 
@@ -102,7 +102,7 @@ class Factors:
 
     def packed(self) -> dict[str, Tensor]:
         hard = vars(self.hardened())
-        return {STORED[n]: pack_signs(each) if n in SIGNS else each for n, each in hard.items()}
+        return {STORED[n]: pack_signs(part) if n in SIGNS else part for n, part in hard.items()}
 
     @classmethod
     def from_packed(cls, stored: Mapping[str, Tensor]) -> Self:

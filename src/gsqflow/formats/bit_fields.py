@@ -32,15 +32,15 @@ def join_words(fields: Sequence[tuple[Tensor, int]]) -> Tensor:
 
 
 def split_words(data: Tensor, fields: Sequence[tuple[int, int]]) -> list[Tensor]:
-    """The reverse. Each field is `n` values of some bits, and comes as `[blocks, words * n]`."""
+    """Unpack words into fields of `(n, bits)`, each of which comes as `[blocks, words * n]`."""
     length = sum(count * bits for count, bits in fields)
     words = (data.long().reshape(len(data), -1, length // 8) << torch.arange(0, length, 8)).sum(-1)
-    found, used = [], 0
+    values, used = [], 0
     for count, bits in fields:
         shifts = used + bits * torch.arange(count)
-        found.append((words.unsqueeze(-1) >> shifts & (1 << bits) - 1).flatten(1))
+        values.append((words.unsqueeze(-1) >> shifts & (1 << bits) - 1).flatten(1))
         used += count * bits
-    return found
+    return values
 
 
 def read_half(data: Tensor) -> Tensor:

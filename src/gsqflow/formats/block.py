@@ -66,7 +66,7 @@ class QuantizedBlock(Generic[AnyWeight]):
         return self._named({name: weight.parts() for name, weight in self.linears.items()})
 
     def packed(self, formats: Mapping[str, WeightFormat[AnyWeight]]) -> dict[str, Tensor]:
-        return self._named({name: formats[name].pack(each) for name, each in self.linears.items()})
+        return self._named({name: formats[name].pack(w) for name, w in self.linears.items()})
 
     @staticmethod
     def from_tensors(tensors: dict[str, Tensor]) -> "QuantizedBlock[Any]":
@@ -77,13 +77,16 @@ class QuantizedBlock(Generic[AnyWeight]):
         return _read(tensors, _FROM_PACKED)
 
     def flipped_share(self, initial: Self, linears: Iterable[str] | None = None) -> float:
-        """Return the share of codes or signs that differ from those of `initial`."""
+        """Return the fraction of codes or signs that differ from those of `initial`."""
         names = self.linears if linears is None else linears
         flips = [flip for n in names for flip in self.linears[n].flips(initial.linears[n])]
         return sum(int(flip.count_nonzero()) for flip in flips) / sum(map(Tensor.numel, flips))
 
     def _named(self, parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        return self.norms | {f"{n}.{p}": t for n, own in parts.items() for p, t in own.items()}
+        named = dict(self.norms)
+        for linear, tensors in parts.items():
+            named |= {f"{linear}.{part}": tensor for part, tensor in tensors.items()}
+        return named
 
 
 def _read(

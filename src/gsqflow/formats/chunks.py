@@ -13,7 +13,7 @@ def cache_sized(count: int, device: torch.device, weights_per_item: int = 1) -> 
 def tiles(
     sets: int, count: int, device: torch.device, weights_per_item: int
 ) -> list[tuple[slice, slice]]:
-    """The same for `count` items in each of some sets. Small sets share a tile."""
+    """Split sets of `count` items each into cache-sized tiles. Small sets share a tile."""
     parts = cache_sized(count, device, weights_per_item)
     together = cache_sized(sets, device, count * weights_per_item)
     return [(some, part) for some in together for part in parts]

@@ -71,8 +71,8 @@ class Codebook(Grid):
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         count = shape.numel() // self.entries.shape[1]
-        places = torch.randint(len(self.entries), (count,), generator=generator)
-        vectors = self.entries[places].view(-1, self.vector)
+        indices = torch.randint(len(self.entries), (count,), generator=generator)
+        vectors = self.entries[indices].view(-1, self.vector)
         if self._signs != "fixed":
             signs = 2 * torch.randint(2, vectors.shape, generator=generator) - 1
             if self._signs == "even":
@@ -81,17 +81,17 @@ class Codebook(Grid):
         return vectors.view(shape)
 
     def confine(self, values: Tensor) -> Tensor:
-        """Far out only: clamping one weight of a vector can make another entry the nearest."""
+        """Clamp far out only, since clamping one weight can make another entry the nearest."""
         return values.clamp_(4 * self.low, 4 * self.high)
 
     def errors(self, values: Tensor, importance: Tensor, fused: bool = False) -> Tensor:
-        """These leave out the cost of an even number of minuses, which few scales change."""
+        """Return the errors with free signs. Few scales change what even signs would add."""
         size, columns = self.entries.shape[1], values.shape[-1]
         targets = values.clamp_(-FARTHEST, FARTHEST).reshape(-1, size, columns)
         targets = targets if self._signs == "fixed" else targets.abs()
         weights = importance.expand(values.shape[:-1]).reshape(-1, size)
-        found = class_minima(targets, weights, self.entries.to(values.device), False, fused)
-        return found.amin(1).view(*values.shape[:-2], -1, columns).sum(-2)
+        minima = class_minima(targets, weights, self.entries.to(values.device), False, fused)
+        return minima.amin(1).view(*values.shape[:-2], -1, columns).sum(-2)
 
     def ranked(
         self, vectors: Tensor, metric: Tensor, count: int, fused: bool = False
@@ -104,26 +104,26 @@ class Codebook(Grid):
         codes = torch.empty(sets, count, size, n, dtype=torch.int8, device=device)
         costs = vectors.new_empty(sets, count, n)
         for some, part in tiles(sets, n, device, WORK_PER_VECTOR):
-            own = vectors[some, :, part].clamp(-FARTHEST, FARTHEST).contiguous()
-            trials = self._trials(own, metric[some].square().sum(-2), fused)
-            misses = metric[some] @ (trials - own.unsqueeze(2)).flatten(2)
-            all_costs = misses.square_().sum(1).view(len(own), -1, own.shape[-1])
+            tile = vectors[some, :, part].clamp(-FARTHEST, FARTHEST).contiguous()
+            trials = self._trials(tile, metric[some].square().sum(-2), fused)
+            misses = metric[some] @ (trials - tile.unsqueeze(2)).flatten(2)
+            all_costs = misses.square_().sum(1).view(len(tile), -1, tile.shape[-1])
             best = least(all_costs, count, 1)
             costs[some, :, part] = all_costs.gather(1, best)
             chosen = trials.gather(2, best.unsqueeze(1).expand(-1, size, -1, -1))
             codes[some, :, :, part] = chosen.transpose(1, 2)
         return codes, costs
 
-    def places(self, codes: Tensor) -> Tensor:
-        """Return the number of each entry in `[rows, weights]` codes, as a file stores it."""
+    def indices(self, codes: Tensor) -> Tensor:
+        """Return the index of each entry in `[rows, weights]` codes, as a file stores it."""
         entries = codes.reshape(len(codes), -1, self.entries.shape[1])
         known, order = self._numbers(self.entries).sort()
-        own = self._numbers(entries if self._signs == "fixed" else entries.abs())
-        return order[torch.searchsorted(known, own)]
+        wanted = self._numbers(entries if self._signs == "fixed" else entries.abs())
+        return order[torch.searchsorted(known, wanted)]
 
-    def at(self, places: Tensor) -> Tensor:
-        """The reverse, without any free signs."""
-        return self.entries.to(torch.int8)[places.long()].flatten(1)
+    def at(self, indices: Tensor) -> Tensor:
+        """Return the entries at these indices, without any free signs."""
+        return self.entries.to(torch.int8)[indices.long()].flatten(1)
 
     @staticmethod
     def _numbers(entries: Tensor) -> Tensor:
@@ -154,7 +154,7 @@ class Codebook(Grid):
         # What it costs to flip each sign, in proportion.
         cheapest = least(near * (magnitudes * weights.unsqueeze(-1)).unsqueeze(2), 3, 1)
         first, second, third = (
-            torch.ones_like(near).scatter_(1, each, -1.0) for each in cheapest.split(1, 1)
+            torch.ones_like(near).scatter_(1, flip, -1.0) for flip in cheapest.split(1, 1)
         )
         near = near * signs.unsqueeze(2)
         if self._signs == "free":
@@ -170,8 +170,8 @@ class Codebook(Grid):
         minima = class_minima(
             targets.reshape(-1, size, n), weights.reshape(-1, size), entries, True, fused
         )
-        places = minima.gather(1, least(minima, count, 1)).view(torch.int32) & (len(entries) - 1)
-        near = entries.T.contiguous().index_select(1, places.flatten())
+        indices = minima.gather(1, least(minima, count, 1)).view(torch.int32) & (len(entries) - 1)
+        near = entries.T.contiguous().index_select(1, indices.flatten())
         near = near.view(size, sets, self._parts, count, n).permute(2, 1, 0, 3, 4)
         if self._parts == 1:
             return near[0].contiguous()

@@ -1,7 +1,7 @@
 """The inner loops of the search in a codebook.
 
-Minima with their places are slow in PyTorch, and plain minima are quick. So a place is written into
-the lowest bits of its cost. Costs aren't negative, and such floats are in the order of their bits.
+Minima with their indices are slow in PyTorch, and plain minima are quick. So an index is written
+into the lowest bits of its cost. Costs aren't negative, and such floats sort as their bits do.
 """
 
 import torch
@@ -38,25 +38,25 @@ def class_minima(
     for some, part in tiles(sets, n, targets.device, count // 2):
         bits = (left[some] @ right[some, :, part]).view(torch.int32)
         if numbered:
-            _write_places(bits, 1)
+            _write_indices(bits, 1)
         minima[some, :, part] = bits.unflatten(1, (-1, CLASSES)).amin(1)
     return minima.view(torch.float32)
 
 
 def least(costs: Tensor, count: int, dim: int) -> Tensor:
-    """Return the places of the `count` least costs along `dim`, the least first."""
-    bits, places = costs.view(torch.int32).clone(), []
-    mask = _write_places(bits, dim)
+    """Return the indices of the `count` least costs along `dim`, the least first."""
+    bits, indices = costs.view(torch.int32).clone(), []
+    mask = _write_indices(bits, dim)
     for _ in range(count):
-        places.append((bits.amin(dim, keepdim=True) & mask).long())
-        bits.scatter_(dim, places[-1], torch.iinfo(torch.int32).max)
-    return torch.cat(places, dim)
+        indices.append((bits.amin(dim, keepdim=True) & mask).long())
+        bits.scatter_(dim, indices[-1], torch.iinfo(torch.int32).max)
+    return torch.cat(indices, dim)
 
 
-def _write_places(bits: Tensor, dim: int) -> int:
-    """Return the mask of the bits that were overwritten."""
+def _write_indices(bits: Tensor, dim: int) -> int:
+    """Write each cost's index into its lowest bits, and return their mask."""
     count = bits.shape[dim]
     mask = (1 << (count - 1).bit_length()) - 1
-    places = torch.arange(count, dtype=torch.int32, device=bits.device)
-    bits.bitwise_and_(~mask).bitwise_or_(places.view(-1, *[1] * (bits.ndim - dim - 1)))
+    indices = torch.arange(count, dtype=torch.int32, device=bits.device)
+    bits.bitwise_and_(~mask).bitwise_or_(indices.view(-1, *[1] * (bits.ndim - dim - 1)))
     return mask

@@ -46,9 +46,9 @@ class Spaced:
         choices = self.choices
         return torch.arange(choices.start, choices.stop, choices.step, device=device).float()
 
-    def pick(self, places: Tensor) -> Tensor:
-        """Return the flat float32 codes, given each weight's place among its candidates."""
-        return self.around_origins(self.values(places.device)[places])
+    def pick(self, indices: Tensor) -> Tensor:
+        """Return the flat float32 codes, given each weight's index among its candidates."""
+        return self.around_origins(self.values(indices.device)[indices])
 
     def around_origins(self, values: Tensor) -> Tensor:
         return values if self.origins is None else values + self.origins
@@ -63,7 +63,7 @@ class Pair(Spaced):
 
 @dataclass(frozen=True)
 class Listed:
-    """Candidates of its own for each vector. Vectors come last, so that loops run along them."""
+    """Separate candidates for each vector. Vectors come last, so that loops run along them."""
 
     choices: Tensor  # int8, [candidates, vector size, vectors]
     costs: Tensor  # [candidates, vectors]: the squared distances from the unrounded values
@@ -75,23 +75,24 @@ class Listed:
     def vector(self) -> int:
         return self.choices.shape[1]
 
-    def pick(self, places: Tensor) -> Tensor:
-        """Return the flat float32 codes, given each vector's place among its candidates."""
-        return self.choices.take_along_dim(places.view(1, 1, -1), 0)[0].T.flatten().float()
+    def pick(self, indices: Tensor) -> Tensor:
+        """Return the flat float32 codes, given each vector's index among its candidates."""
+        return self.choices.take_along_dim(indices.view(1, 1, -1), 0)[0].T.flatten().float()
 
     def part(self, weights: slice) -> "Listed":
         start, stop, _ = weights.indices(self.choices[0].numel())
-        own = slice(start // self.vector, stop // self.vector)
-        return Listed(self.choices[..., own].contiguous(), self.costs[:, own])
+        vectors = slice(start // self.vector, stop // self.vector)
+        return Listed(self.choices[..., vectors].contiguous(), self.costs[:, vectors])
 
 
 Candidates = Spaced | Listed  # what training may make of some flat weights' codes
 
 
 class Grid(ABC):
-    """Its methods take weights over their scales, with whole vectors along the last dimension.
+    """The codes that a format allows.
 
-    Where they take `fused`, it allows them to use Triton kernels.
+    Methods take weights over their scales, with whole vectors along the last dimension. `fused`
+    allows them to use Triton kernels.
     """
 
     @property
@@ -112,7 +113,7 @@ class Grid(ABC):
     def candidates(
         self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Candidates:
-        """Return a few for each weight or vector of a matrix. `shifts` is for even grids."""
+        """Return a few candidates for each weight or vector. `shifts` is for even grids."""
 
     @abstractmethod
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
@@ -183,19 +184,19 @@ class UniformGrid(Grid):
         return Spaced(range(-shifts, shifts + 1), codes.flatten())
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        places = len(self.codes) * torch.rand(shape, generator=generator) - 0.5
-        return self.low + self.codes.step * places
+        indices = len(self.codes) * torch.rand(shape, generator=generator) - 0.5
+        return self.low + self.codes.step * indices
 
 
 class LookupGrid(Grid):
-    """Unevenly spaced integers, of which a file stores each one's place."""
+    """Unevenly spaced integers, of which a file stores each one's index."""
 
     def __init__(self, levels: Sequence[int]) -> None:
         self._levels = levels
         # Levels change at multiples of a half, so a table by halves rounds without a search.
         halves = torch.arange(2 * self.low, 2 * self.high + 1) / 2 + 0.25
-        self._places = (halves.unsqueeze(1) - torch.tensor(levels)).abs().argmin(1)
-        self._rounded = torch.tensor(levels, dtype=torch.float32)[self._places]
+        self._indices = (halves.unsqueeze(1) - torch.tensor(levels)).abs().argmin(1)
+        self._rounded = torch.tensor(levels, dtype=torch.float32)[self._indices]
 
     @property
     def codes(self) -> Sequence[int]:
@@ -208,16 +209,16 @@ class LookupGrid(Grid):
     def nearest(self, values: Tensor) -> Tensor:
         return self._look_up(self._rounded.to(values), values)
 
-    def places(self, values: Tensor) -> Tensor:
-        return self._look_up(self._places.to(values.device), values)
+    def indices(self, values: Tensor) -> Tensor:
+        return self._look_up(self._indices.to(values.device), values)
 
-    def at(self, places: Tensor) -> Tensor:
-        return torch.tensor(self._levels, dtype=torch.int8, device=places.device)[places.long()]
+    def at(self, indices: Tensor) -> Tensor:
+        return torch.tensor(self._levels, dtype=torch.int8, device=indices.device)[indices.long()]
 
     def candidates(
         self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Listed:
-        middle = self.places(codes.flatten()).clamp_(1, len(self._levels) - 2)
+        middle = self.indices(codes.flatten()).clamp_(1, len(self._levels) - 2)
         choices = torch.stack([self.at(middle + shift) for shift in (-1, 0, 1)])
         return Listed(choices.unsqueeze(1), (choices - unrounded.values.flatten().float()).square())
 

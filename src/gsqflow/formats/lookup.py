@@ -40,7 +40,7 @@ def weight_format(scheme: Scheme, inputs: int) -> WeightFormat[Any]:
 
 
 def code_format(scheme: Scheme, inputs: int, dtype: torch.dtype = torch.float32) -> CodeFormat:
-    """`dtype` is the model's. It matters only where new scales are searched."""
+    """Return the scheme's format. The model's `dtype` matters only for new scales."""
     if scheme.format:
         return gguf_format(scheme.format)
     dtype = torch.float16 if scheme.scale_type == "float16" else dtype

@@ -41,13 +41,13 @@ def pack_weight(weight: QuantizedWeight, bits: int) -> dict[str, Tensor]:
         CODES: pack_codes(weight.codes, bits),
         SCALE: weight.scales,
         SHAPE: torch.tensor(weight.codes.shape),
-    } | {f"weight_{name}": each for name, each in weight.parts().items() if name in OPTIONAL_PARTS}
+    } | {f"weight_{name}": part for name, part in weight.parts().items() if name in OPTIONAL_PARTS}
 
 
 def unpack_weight(parts: dict[str, Tensor]) -> QuantizedWeight:
     bits = 32 * parts[CODES].shape[1] // int(parts[SHAPE][1])
-    further = (parts.get(f"weight_{name}") for name in OPTIONAL_PARTS)
-    return QuantizedWeight(unpack_codes(parts[CODES], bits), parts[SCALE], *further)
+    optional = (parts.get(f"weight_{name}") for name in OPTIONAL_PARTS)
+    return QuantizedWeight(unpack_codes(parts[CODES], bits), parts[SCALE], *optional)
 
 
 def parts_of(tensors: Mapping[str, Tensor], linear: str) -> dict[str, Tensor]:

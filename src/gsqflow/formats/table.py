@@ -54,8 +54,8 @@ TYPES = {
     "q6_k": GgufType(14, 18, 256, 210, 6, "k_quants.Q6_K", fallback="q5_1", holds_uniform=True),
     "q8_0": GgufType(8, 7, 32, 34, 8, "uniform.Q8_0", holds_uniform=True, in_hf=True),
 }
-TYPE_NAMES = {each.number: name for name, each in TYPES.items()}
-TRAINABLE = tuple(name for name, each in TYPES.items() if each.trainable)
+TYPE_NAMES = {kind.number: name for name, kind in TYPES.items()}
+TRAINABLE = tuple(name for name, kind in TYPES.items() if kind.trainable)
 # The types that hold a tensor unquantized, each with the file type of a whole file of it.
 UNQUANTIZED = {"f16": 1, "bf16": 32}
 
@@ -79,9 +79,9 @@ def smallest_type(bits: Width, group_size: int, avoid: Collection[str]) -> str:
     """Return the first type whose blocks lie within groups, and whose grid has all the codes."""
     return next(
         name
-        for name, each in TYPES.items()
-        if each.holds_uniform
+        for name, kind in TYPES.items()
+        if kind.holds_uniform
         and name not in avoid
-        and group_size % each.block == 0
-        and set(grid_codes(bits)) <= set(grid_codes(each.bits))
+        and group_size % kind.block == 0
+        and set(grid_codes(bits)) <= set(grid_codes(kind.bits))
     )

@@ -14,7 +14,7 @@ from gsqflow.formats.weight import QuantizedWeight
 
 
 class Uniform(CodeFormat):
-    """Any width and group size."""
+    """Evenly spaced codes of any width and group size."""
 
     def size(self, weight: QuantizedWeight) -> int:
         return _bytes(weight, self.grid.stored_bits)
@@ -54,7 +54,7 @@ class TQ1_0(GgufFormat):
 
 
 class Q2_0(_UnknownToTheLibrary):
-    """Its grid is -1 to 2, which is ours mirrored."""
+    """The codes -1 to 2, which are the 2-bit grid mirrored."""
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         return [-blocks.scales, join_bits(1 - blocks.codes, 2, 1)]
@@ -73,13 +73,13 @@ class Q4_0(GgufFormat):
 
 class Q5_0(GgufFormat):
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
-        lifted = blocks.codes + 16
-        return [blocks.scales, join_bits(lifted >> 4, 1, 1), join_bits(lifted & 15, 4, 16)]
+        unsigned = blocks.codes + 16
+        return [blocks.scales, join_bits(unsigned >> 4, 1, 1), join_bits(unsigned & 15, 4, 16)]
 
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
-        scales, high, low = data.split([2, 4, 16], 1)
+        d, high, low = data.split([2, 4, 16], 1)
         codes = 16 * split_bits(high, 1, 1) + split_bits(low, 4, 16) - 16
-        return QuantizedWeight(codes, read_half(scales))
+        return QuantizedWeight(codes, read_half(d))
 
 
 class Q8_0(GgufFormat):
@@ -91,20 +91,20 @@ class Q8_0(GgufFormat):
 
 
 class _WithMinimum(GgufFormat):
-    """Another type's block, with what its lowest code stands for put in behind the scale."""
+    """Another type's block, with what its lowest code stands for put in behind `d`."""
 
     SCALING = Scaling(minimums=True)
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         assert blocks.min_scales is not None
-        scales, *codes = super().encode_blocks(blocks)  # type: ignore[safe-super]
-        return [scales, -blocks.min_scales, *codes]
+        d, *codes = super().encode_blocks(blocks)  # type: ignore[safe-super]
+        return [d, -blocks.min_scales, *codes]
 
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
         without = torch.cat([data[:, :2], data[:, 4:]], 1)
         plain = super().decode_blocks(without)  # type: ignore[safe-super]
-        lift = torch.tensor(-self.grid.low)
-        return replace(plain, min_scales=-read_half(data[:, 2:4]), lift=lift)
+        offset = torch.tensor(-self.grid.low)
+        return replace(plain, min_scales=-read_half(data[:, 2:4]), lift=offset)
 
 
 class Q4_1(_WithMinimum, Q4_0):

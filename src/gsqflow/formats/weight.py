@@ -10,24 +10,23 @@ from torch import Tensor
 # The least magnitude that float16, bfloat16 and float32 all hold.
 SMALLEST_SCALE = 2.0**-24
 OPTIONAL_PARTS = ("multipliers", "mins", "min_scales", "lift")
-USUAL_LIFT = 2  # stored weights that have minimums and no `lift` have this one
+DEFAULT_CODE_OFFSET = 2  # of stored weights that have minimums and no `lift`
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A weight is `scale * multiplier * code`. With a lift and minimums it is
-    `scale * multiplier * (code + lift) - min_scale * min`.
+    """A weight is `scale * multiplier * (code + lift) - min_scale * min`, less any absent parts.
 
     A code is a level itself and never an index into a table, so any format's weights can be
-    dequantized without knowing the format.
+    dequantized without knowing the format. The fields are named as they are stored.
     """
 
     codes: Tensor  # int8, [outputs, inputs]
-    scales: Tensor  # as stored, [outputs, groups]
-    multipliers: Tensor | None = None  # a small number for each sub-block of a group
+    scales: Tensor  # [outputs, groups]: GGUF's `d`
+    multipliers: Tensor | None = None  # [outputs, sub-blocks]: GGUF's small integer `scales`
     mins: Tensor | None = None  # likewise; without them, `min_scales` are the minimums
-    min_scales: Tensor | None = None  # [outputs, groups]
-    lift: Tensor | None = None  # one number for all, or one for each sub-block
+    min_scales: Tensor | None = None  # [outputs, groups]: GGUF's `dmin`
+    lift: Tensor | None = None  # the codes' offset: one for all, or one for each sub-block
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,7 +40,7 @@ class QuantizedWeight:
         return scale_groups(self.multipliers.float(), self.scales.float())
 
     @property
-    def floors(self) -> Tensor | None:
+    def minimums(self) -> Tensor | None:
         """What is subtracted from each sub-block, if it has a minimum."""
         if self.min_scales is None:
             return None
@@ -50,27 +49,28 @@ class QuantizedWeight:
         return scale_groups(self.mins.float(), self.min_scales.float())
 
     @property
-    def code_lift(self) -> Tensor | int:
+    def code_offset(self) -> Tensor | int:
+        """What is added to the codes before they are scaled."""
         if self.lift is not None:
             return self.lift
-        return 0 if self.min_scales is None else USUAL_LIFT
+        return 0 if self.min_scales is None else DEFAULT_CODE_OFFSET
 
     @property
     def offsets(self) -> Tensor | None:
         """What a code of zero stands for in each sub-block, unless that is zero throughout."""
-        if (floors := self.floors) is not None:
-            return self.code_lift * self.fine_scales - floors
+        if (minimums := self.minimums) is not None:
+            return self.code_offset * self.fine_scales - minimums
         return None if self.lift is None else self.lift * self.fine_scales
 
     def dequantize(self) -> Tensor:
-        scales, floors = self.fine_scales, self.floors
-        if floors is None and self.lift is None:
+        scales, minimums = self.fine_scales, self.minimums
+        if minimums is None and self.lift is None:
             return scale_groups(self.codes.float(), scales)
         # In llama.cpp's order, so that the rounding is the same.
-        lift = self.code_lift
-        lift = lift.unsqueeze(-1) if isinstance(lift, Tensor) else lift
-        values = (self.codes.float().view(*scales.shape, -1) + lift) * scales.unsqueeze(-1)
-        return (values if floors is None else values - floors.unsqueeze(-1)).view(self.shape)
+        offset = self.code_offset
+        offset = offset.unsqueeze(-1) if isinstance(offset, Tensor) else offset
+        values = (self.codes.float().view(*scales.shape, -1) + offset) * scales.unsqueeze(-1)
+        return (values if minimums is None else values - minimums.unsqueeze(-1)).view(self.shape)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Slice or reshape all parts alike. A single number is copied, as files can't share one."""
@@ -83,7 +83,7 @@ class QuantizedWeight:
 
     @classmethod
     def joined(cls, weights: Sequence[Self], dim: int = 0) -> Self:
-        parts = {name: [each.parts()[name] for each in weights] for name in weights[0].parts()}
+        parts = {name: [weight.parts()[name] for weight in weights] for name in weights[0].parts()}
         return cls(**{n: torch.cat(p, dim) if p[0].ndim else p[0] for n, p in parts.items()})
 
     def parameters(self, linear: str) -> dict[str, Tensor]:

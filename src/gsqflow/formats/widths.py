@@ -26,17 +26,17 @@ def grid_codes(bits: Width) -> range:
 
 
 def stored_bits(bits: Width) -> int:
-    """compressed-tensors has no ternary type, and its single bit means -1 or 0."""
+    """Return a packed code's bits. compressed-tensors has no ternary, and its 1 bit is -1 or 0."""
     return 2 if bits in (1, TERNARY) else int(bits)
 
 
 def information_bits(bits: Width) -> float:
-    """The least that a code could be stored in."""
+    """Return the fewest bits that a code could be stored in."""
     return math.log2(len(_CODES[bits]))
 
 
 def nominal_bits(bits: Width) -> float:
-    """For comparing widths of any kind."""
+    """Return a number by which widths of any kind compare."""
     return information_bits(bits) if isinstance(bits, str) else bits
 
 
