@@ -93,10 +93,10 @@ class TrainedLinear:
                 return None
             return part.reshape(self._groups, -1)[own.start : own.stop].float()
 
-        self._multipliers, self._floors = by_group(initial.multipliers), by_group(initial.floors)
+        self._multipliers, self._floors = by_group(initial.multipliers), by_group(initial.minimums)
         self._lifts = None  # for each sub-block, if a code of zero stands for anything but zero
         if initial.offsets is not None:
-            self._lifts = by_group(torch.zeros_like(initial.offsets) + initial.code_lift)
+            self._lifts = by_group(torch.zeros_like(initial.offsets) + initial.code_offset)
         self._follow = self._floors is not None
         self._fine_size = initial.codes.numel() // initial.fine_scales.numel()
         place = Place(self._fine_size, initial.codes.numel(), own.start * size)
