@@ -14,7 +14,7 @@ BANDS = 6
 
 
 class _TokenWeights:
-    """A few tokens, such as attention sinks, have norms in the thousands and would own `H`."""
+    """Scales down outliers such as attention sinks, whose huge norms would dominate `H`."""
 
     def __init__(self, device: torch.device, limited: bool) -> None:
         self._norms, self._limited = torch.empty(0, device=device), limited
@@ -94,7 +94,7 @@ class InputStatistics:
 
 
 class ExpertStatistics:
-    """The same as sums, for each expert over its own tokens, which also count by their gates."""
+    """Accumulates `H` and `D` as sums over each expert's tokens, weighted by their gates too."""
 
     def __init__(
         self, experts: int, width: int, device: torch.device, limit_outliers: bool = True

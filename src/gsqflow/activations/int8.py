@@ -10,7 +10,7 @@ _LARGEST = 127
 
 
 def row_bytes(width: int) -> int:
-    """Return those of one token: its codes, and then its scales."""
+    """Return the bytes of one token: its codes, and then its scales."""
     return width + 2 * width // math.gcd(width, RUN)
 
 

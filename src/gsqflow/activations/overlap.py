@@ -34,7 +34,7 @@ def read_ahead(
 
 
 class Background:
-    """While it is entered, one task at a time runs in a thread. Its error comes with the next."""
+    """Runs one task at a time in a thread, while entered. A task's error comes with the next."""
 
     def __init__(self, device: torch.device) -> None:
         self._has_cores = device.type != "cpu"

@@ -10,7 +10,7 @@ from gsqflow.activations.prefetch import Tensors
 
 
 class Pool:
-    """Where a window is held changes nothing but the speed. Several threads may take windows."""
+    """A cache of windows, which changes nothing but the speed. Several threads may take them."""
 
     def __init__(
         self,
@@ -31,13 +31,13 @@ class Pool:
     def expect(self, uses: Iterable[int], room: int) -> None:
         """Take note of the windows to come. Those beyond `room` bytes are held on the host."""
         self._room, last = room, dict[int, int]()
-        for place, window in enumerate(uses):
+        for use, window in enumerate(uses):
             # In two sweeps a window may come first and then last, and sorting a batch moves it too.
-            if window in last and place - last[window] < 3 * self._size:
+            if window in last and use - last[window] < 3 * self._size:
                 self._stays[window][-1] += 1
             else:
                 self._stays[window].append(1)
-            last[window] = place
+            last[window] = use
 
     def take(self, window: int) -> Tensors:
         with self._lock:
@@ -54,26 +54,26 @@ class Pool:
             return self._held.pop(window, tensors)
 
     def _hold(self, window: int, tensors: Tensors) -> Tensors:
-        movable = {name: each for name, each in tensors.items() if name not in self._on_host}
-        size = sum(each.nbytes for each in movable.values())
+        movable = {name: part for name, part in tensors.items() if name not in self._on_host}
+        size = sum(part.nbytes for part in movable.values())
         with self._lock:
             if fits := size <= self._room:
                 self._room, self._taken[window] = self._room - size, size
         # The host's copy isn't pinned, since pinned memory comes in powers of two.
-        place = self._device if fits else torch.device("cpu")
-        moved = {n: t.to(place, non_blocking=fits, copy=True) for n, t in movable.items()}
+        device = self._device if fits else torch.device("cpu")
+        moved = {n: t.to(device, non_blocking=fits, copy=True) for n, t in movable.items()}
         self._held[window] = tensors | moved
         return self._held[window]
 
 
 def numbered(windows: Iterable[Tensors]) -> Tensors:
     """Return a batch's tensors apart, since some may be on the device and others on the host."""
-    return {f"{n}:{name}": each for n, own in enumerate(windows) for name, each in own.items()}
+    return {f"{n}:{name}": window[name] for n, window in enumerate(windows) for name in window}
 
 
 def joined(parts: Tensors, names: Iterable[str]) -> Tensors:
     """Undo `numbered`, once all are on the device."""
     return {
-        name: torch.cat([each for key, each in parts.items() if key.partition(":")[2] == name])
+        name: torch.cat([part for key, part in parts.items() if key.partition(":")[2] == name])
         for name in names
     }

@@ -53,8 +53,8 @@ class Prefetcher:
             # The host launches far ahead of the GPU. Loading at its pace would fill the memory.
             wait_for(reached)
             tensors = {
-                name: each.pin_memory().to(self._device, non_blocking=True) if each.is_cpu else each
-                for name, each in self._load(sequences).items()
+                name: part.pin_memory().to(self._device, non_blocking=True) if part.is_cpu else part
+                for name, part in self._load(sequences).items()
             }
             wait_for(mark(self._device))
         return tensors

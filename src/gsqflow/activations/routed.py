@@ -32,7 +32,7 @@ class ShardBatch:
 
 
 class RoutedTokens:
-    """The routing is that of the quantized stream, which is what the finished model will have."""
+    """Both streams' inputs, routed as on the quantized one, as the finished model will do."""
 
     def __init__(self, original: StateStream, quantized: StateStream | None) -> None:
         self._original, self._quantized = original, quantized
@@ -121,7 +121,7 @@ class RoutedTokens:
 
     def _rows(self, stream: StateStream, sequences: Sequence[int], tokens: Tensor) -> Tensor:
         parts = []
-        for place, sums in enumerate(stream.side[SUMS].read(sequences)):
-            if len(rows := tokens[tokens // self.length == place] % self.length):
-                parts.append(stream.read_rows(sequences[place], rows, sums[rows]))
+        for index, sums in enumerate(stream.side[SUMS].read(sequences)):
+            if len(rows := tokens[tokens // self.length == index] % self.length):
+                parts.append(stream.read_rows(sequences[index], rows, sums[rows]))
         return torch.cat(parts)

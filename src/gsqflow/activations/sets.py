@@ -34,7 +34,7 @@ class StateStream(Stream):
 
     def __init__(self, path: Path, device: torch.device) -> None:
         super().__init__(path, device)
-        self.side = {name: Stream(each, device) for name, each in side_arrays(path).items()}
+        self.side = {name: Stream(array, device) for name, array in side_arrays(path).items()}
 
     def create_alike(self, path: Path) -> "StateStream":
         return StateStream.create(path, self.shape, self.dtype, self.device, self.in_int8)
@@ -90,7 +90,7 @@ class StateStream(Stream):
         return States(self.read_stored(sequences), side)
 
     def _on_device(self, stored: States) -> States:
-        side = {name: self.side[name].on_device(each) for name, each in stored.side.items()}
+        side = {name: self.side[name].on_device(part) for name, part in stored.side.items()}
         return States(self.on_device(stored.hidden), side)
 
     def _add_side(self, stream: Stream) -> None:

@@ -49,7 +49,7 @@ class BlockStatistics:
                 )
 
     def hessians(self) -> dict[str, Tensor]:
-        """Return each input's, under the first of the linears that read it."""
+        """Return each input's Hessian, under the first of the linears that read it."""
         return {names[0]: sums.hessian for names, sums in self._sums.items()}
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
@@ -73,7 +73,7 @@ def input_statistics(
     device: torch.device,
     limit_outliers: bool,
 ) -> BlockStatistics:
-    """Return those of one stream alone, which have no drift."""
+    """Return the statistics of one stream alone, which have no drift."""
     statistics = BlockStatistics(linears, device, limit_outliers)
     for states in batches:
         with block_precision(device):
