@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from gsqflow.config.recipe import Quant
 from gsqflow.config.values import ROW
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import weight_format
@@ -18,17 +19,18 @@ from gsqflow.stage_io.io import JobIO, Metrics
 def run(settings: PackSettings, io: JobIO) -> Metrics:
     schemes = settings.stored.schemes(io.allocation)
     sizes = {"weights": 0, "packed_bytes": 0, "least_bytes": 0}
-    types: list[str] = []
+    used: list[Quant] = []
 
     def save(name: str, block: QuantizedBlock[Any], experts: str | None) -> None:
-        own = {linear: schemes.of_packed(linear, experts) for linear in block.linears}
-        formats = {n: weight_format(own[n], weight.shape[1]) for n, weight in block.linears.items()}
-        types.extend(each.format or f"{each.bits}-bit" for each in own.values())
-        io.save(name, block.packed(formats))
-        sizes["weights"] += block.weight_count
+        formats = {}
         for linear, weight in block.linears.items():
+            scheme = schemes.of_packed(linear, experts)
+            used.append(scheme)
+            formats[linear] = weight_format(scheme, weight.shape[1])
             sizes["packed_bytes"] += formats[linear].size(weight)
             sizes["least_bytes"] += formats[linear].least_size(weight)
+        sizes["weights"] += block.weight_count
+        io.save(name, block.packed(formats))
 
     training: Metrics = {}
     if linears := io.inputs.get("linears"):
@@ -38,11 +40,11 @@ def run(settings: PackSettings, io: JobIO) -> Metrics:
         for number, shard in enumerate(shards):
             module, experts = shard.metrics["module"], range(*shard.record.settings["experts"])
             save(packed_shard(number), unstacked(shard.weights(), module, experts), module)
-        bits = io.allocation.bits.get(schemes.layer, {}).get(module)
-        bits = bits or shards[0].record.settings["bits"]
+        bits = schemes.of_packed(module, None).bits
         training |= expert_metrics(bits, [shard.metrics for shard in shards])
-    if settings.names_types:
-        return {"types": " ".join(dict.fromkeys(types))} | sizes | training
+    if any(scheme.format for scheme in used):
+        types = dict.fromkeys(scheme.format or f"{scheme.bits}-bit" for scheme in used)
+        return {"types": " ".join(types)} | sizes | training
     quant = schemes.quant
     group_size = None if quant.is_factored else quant.group_within(0) or ROW
     return {"bits": settings.bits or quant.bits, "group_size": group_size} | sizes | training
@@ -54,13 +56,13 @@ def unstacked(
     """Return each expert's linears under names of their own."""
     linears = {}
     projections = PROJECTIONS if GATE_UP in stacks.linears else UNGATED_PROJECTIONS
-    for place, expert in enumerate(experts):
+    for index, expert in enumerate(experts):
         for stack, names in projections.items():
             weight = stacks.linears[stack]
-            own, size = weight.rows(place), weight.shape[1] // len(names)
+            matrix, size = weight.rows(index), weight.shape[1] // len(names)
             for number, name in enumerate(names):
                 rows = slice(number * size, (number + 1) * size)
-                linears[expert_name(module, expert, name)] = own.rows(rows)
+                linears[expert_name(module, expert, name)] = matrix.rows(rows)
     return QuantizedBlock(linears, {})
 
 

@@ -21,4 +21,4 @@ def pack_table(name: str, hessian: Tensor | None, settings: TableSettings, io: J
     weight = quantize_table(model, key, hessian, stored_as, settings.gptq, io.runtime)
     io.save(PACKED, QuantizedBlock({TABLE: weight}, {}).packed({TABLE: stored_as}))
     sizes = {"weights": weight.codes.numel(), "packed_bytes": stored_as.size(weight)}
-    return {"scheme": scheme.keyed(), "parameters": parameters} | sizes
+    return {"scheme": scheme.model_dump(mode="json"), "parameters": parameters} | sizes
