@@ -131,6 +131,7 @@ class Scaling:
     ) -> QuantizedWeight:
         """Round trials to what the type holds. Each is a block of its own, with a dummy code."""
         codes = torch.zeros_like(steps, dtype=torch.int8)
+        scales = mins = None
         if self.sub_scales:
             d, dmin = (part.expand_as(steps) for part in d_and_dmin.split(1, 1))
             scales = self.sub_scales.nearest(steps / d)
@@ -138,7 +139,6 @@ class Scaling:
         else:
             d = storable_scales(steps, torch.float16)
             dmin = storable_scales(minimums, torch.float16)
-            scales = mins = None
         if self.minimums:
             offset = torch.tensor(-grid.low, device=steps.device)
             return QuantizedWeight(codes, d, scales, mins, dmin, lift=offset)
