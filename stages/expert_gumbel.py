@@ -1,4 +1,4 @@
-"""Train a shard of a layer's experts on their share of the router-weighted output."""
+"""Train a shard of a layer's experts on their part of the router-weighted output."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
     outcome = train_codes(
         LayerProblem(layer, initial, objective, text.held_out_windows, text.length),
         formats={
-            name: code_format(quant, each.shape[-1]) for name, each in initial.linears.items()
+            name: code_format(quant, stack.shape[-1]) for name, stack in initial.linears.items()
         },
         rates=dict.fromkeys(initial.linears, settings.rates(quant.bits)),
         load_unrounded=partial(solved.load, UNROUNDED),

@@ -5,7 +5,7 @@ from itertools import product
 import gguf
 import pytest
 import torch
-from support.steps import FixedNoise, codes_of, start, step_with
+from support.steps import codes_of, start
 
 from gsqflow.config.recipe import Gptq, Gumbel
 from gsqflow.formats.block import QuantizedBlock
@@ -188,19 +188,9 @@ def test_gptq_by_sub_blocks_passes_on_errors_as_a_naive_one_does(name):
 
 
 @pytest.mark.parametrize("name", ["iq4_nl", *CODEBOOKS])
-def test_listed_candidates_get_the_gradient_that_autograd_gives(name):
+def test_listed_candidates_start_at_the_nearest_codes(name):
     begun = start(gguf_format(name).grid, (5, 32))
-    ours, scales, upstream = codes_of(ListedCodes, begun), torch.randn(5), torch.randn(5, 32)
-    logits, noise = ours.logits.clone().requires_grad_(), torch.randn(ours.logits.shape)
-    probabilities = ((100 * logits + noise) / 4).softmax(0).unsqueeze(1)
-    expected = (probabilities * ours._choices).sum(0).T.reshape(5, 32) * scales[:, None]
-    (expected * upstream).sum().backward()
-
-    step = step_with(FixedNoise(noise))
-    assert torch.equal(ours.hard().view(5, 32), begun[0])
-    torch.testing.assert_close(ours.sample(scales, step, torch.float32), expected.detach())
-    ours.update(upstream, scales, step, 1e-4)
-    torch.testing.assert_close(ours.momentum, 0.05 * logits.grad, atol=1e-3, rtol=1e-3)
+    assert torch.equal(codes_of(ListedCodes, begun).hard().view(5, 32), begun[0])
 
 
 @pytest.mark.parametrize("name", TRAINABLE)

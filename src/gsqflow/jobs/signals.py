@@ -1,8 +1,12 @@
 """Ctrl-C and SIGTERM, as an exception that training can put off until it has saved."""
 
 import signal
+from collections.abc import Callable
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+def handle_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
 
 
 class Stopped(BaseException):
@@ -15,11 +19,10 @@ class StopSignals:
         self._deferred = False
 
     def install(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._handle)
+        handle_stop_signals(self._handle)
 
     def defer(self) -> None:
-        """From now on a signal only sets `received`. Acting on that is up to the caller."""
+        """Have later signals only set `received`. Acting on that is up to the caller."""
         self._deferred = True
 
     def _handle(self, *_: object) -> None:

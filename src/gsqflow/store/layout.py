@@ -11,12 +11,16 @@ from gsqflow.planning.graph.stage import ROUTED_TOKENS
 
 RECORD, REPORT, CARD = "result.json", "report.html", "README.md"
 SWEEP_MARK = ".sweep"  # in the folder of a sweep's variants
-_KEYED_NAME = re.compile(r"\.?[\w.-]+-[0-9a-f]{16}(-replaced|\.safetensors(\.partial)?)?")
+_KEYED_NAME = re.compile(r"\.?[\w.-]+-[0-9a-f]{16}(-replaced(-\d+)?|\.safetensors(\.partial)?)?")
 
 
 def keyed_entries(folder: Path) -> list[Path]:
     """Return those that are named after a job's key. Any others are the user's."""
     return sorted(path for path in folder.glob("*") if _KEYED_NAME.fullmatch(path.name))
+
+
+def is_sweep(root: Path) -> bool:
+    return (root / VARIANTS / SWEEP_MARK).exists()
 
 
 def result_patterns() -> set[str]:
@@ -31,6 +35,22 @@ class Layout:
     @property
     def manifest(self) -> Path:
         return self.root / "manifest.json"
+
+    @property
+    def manifest_copies(self) -> Path:
+        return self.work / "manifests"
+
+    def manifest_copy(self, attempt: int) -> Path:
+        return self.manifest_copies / f"{attempt}.json"
+
+    @property
+    def published_ledger(self) -> Path:
+        return self.work / "published.json"
+
+    @property
+    def publishing(self) -> Path:
+        """Where files wait that are about to be published, or have just been replaced."""
+        return self.work / "publishing"
 
     @property
     def activations(self) -> Path:
@@ -104,18 +124,18 @@ class Layout:
         return self.folder(job) if job.makes_activations else self.folder(job) / f"{job.key}.done"
 
     def superseded_path(self, name: str, key: str) -> Path:
-        return self.superseded / f"{_flat(name)}-{key}"
+        return self.superseded / f"{flat_name(name)}-{key}"
 
     def replaced(self, name: str, key: str) -> Path:
         """Where a result goes that must never be brought back."""
         return self.superseded_path(name, f"{key}-replaced")
 
     def scratch(self, job: Job) -> Path:
-        return self.work / "scratch" / f"{_flat(job.name)}-{job.key}"
+        return self.work / "scratch" / f"{flat_name(job.name)}-{job.key}"
 
     def checkpoints(self, job: Job) -> tuple[Path, Path]:
         """The job's checkpoint, and the folder for the parts that several processes save."""
-        folder, name = self.work / "checkpoints", _flat(job.name)
+        folder, name = self.work / "checkpoints", flat_name(job.name)
         return folder / f"{name}-{job.key}.safetensors", folder / f"{name}-parts-{job.key}"
 
     @property
@@ -126,7 +146,7 @@ class Layout:
         return self.tickets / f"{key}.json"
 
     def lock(self, name: str) -> Path:
-        return self.work / "locks" / _flat(name)
+        return self.work / "locks" / flat_name(name)
 
     def attempt_mark(self, attempt: int) -> Path:
         return self.work / "attempts" / str(attempt)
@@ -138,5 +158,5 @@ class Layout:
         return self.root / "logs" / f"{job.name}.json"
 
 
-def _flat(name: str) -> str:
+def flat_name(name: str) -> str:
     return name.replace("/", "-")

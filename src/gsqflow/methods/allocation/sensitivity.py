@@ -20,7 +20,7 @@ CODEBOOK_ROWS = slice(2, None, 4)  # of those, since codebooks are slow to searc
 
 
 class Sensitivity:
-    """It keeps how much each row matters, and the inputs' moments, counted by how much they do."""
+    """One matrix's squared gradients by row, and its inputs' second moments weighted by those."""
 
     def __init__(self, shape: Sequence[int], device: torch.device) -> None:
         rows, width = shape
@@ -36,7 +36,7 @@ class Sensitivity:
         self.moments += weighted.T @ weighted
 
     def add_lookups(self, tokens: Tensor, gradient: Tensor) -> None:
-        """The same for an embedding, whose rows are themselves the outputs."""
+        """Add tokens to an embedding, whose rows are themselves the outputs."""
         gradient = gradient.flatten(0, -2)
         self.rows.index_add_(0, tokens.flatten(), gradient.square().sum(1))
         self.moments += gradient.T @ gradient
@@ -44,26 +44,31 @@ class Sensitivity:
     def costs(
         self,
         read_rows: Callable[[list[int]], Tensor],
-        curvature: InverseHessian,
+        inverse: InverseHessian,
         formats: Mapping[str, CodeFormat],
         solver: Solver,
         shrinkage: float = 0.0,
     ) -> dict[str, float]:
-        """Return the KL that each format adds, summed over the tokens, if GPTQ has this curvature.
+        """Return the KL that each format adds, summed over the tokens, under GPTQ with `inverse`.
 
         GPTQ makes about the errors of plain rounding, and passes each on to later columns. So a
         column's error has a price, and no format needs to be solved.
         """
-        spread, order = curvature.error_feedback(), curvature.order
+        feedback, order = inverse.error_feedback(), inverse.order
         moments = shrunk(self.moments[order][:, order], shrinkage)
-        prices = (moments @ spread).mul_(spread).sum(0)[order.argsort()]
-        rows, importance = read_rows(self._sampled_rows()), curvature.importance()
+        prices = (moments @ feedback).mul_(feedback).sum(0)[order.argsort()]
+        rows, importance = read_rows(self._sampled_rows()), inverse.importance()
 
-        def by_row(own: CodeFormat, which: slice) -> Tensor:
-            return rounding_errors(rows[which], importance, own, solver).square() @ prices / 2
+        def by_row(code_format: CodeFormat, which: slice) -> Tensor:
+            errors = rounding_errors(rows[which], importance, code_format, solver)
+            return errors.square() @ prices / 2
 
-        scalar = {n: by_row(own, slice(None)) for n, own in formats.items() if own.grid.vector == 1}
-        costs = {name: each.mean() for name, each in scalar.items()}
+        scalar = {
+            name: by_row(code_format, slice(None))
+            for name, code_format in formats.items()
+            if code_format.grid.vector == 1
+        }
+        costs = {name: row_costs.mean() for name, row_costs in scalar.items()}
         for name in formats.keys() - scalar.keys():
             # Rows differ greatly, so the first scalar format tells how the few stand for all.
             first = next(iter(scalar.values()))
