@@ -36,11 +36,7 @@ class ScaleSearch:
     weighted: bool  # whether a column's error counts by its importance
 
 
-SEARCHES = {
-    "weighted": ScaleSearch(40, 2.0, True),
-    "fitted": ScaleSearch(40, 2.0, True),
-    "paper": ScaleSearch(80, 2.4, False),
-}
+SEARCHES = {"weighted": ScaleSearch(40, 2.0, True), "paper": ScaleSearch(80, 2.4, False)}
 
 
 def search_scales(
