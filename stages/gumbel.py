@@ -129,7 +129,7 @@ def hessian_objective(
     targets: dict[str, LinearTarget] = {}
     for names in io.inputs["hessian"].metrics["shared_inputs"]:
         if trained := [name for name in names if name in formats]:
-            weights = solver.targets(names, training, solver.curvature(names, training))
+            weights = solver.targets(names, training, solver.inverse_hessian(names, training))
             hessians = training[f"{names[0]}.hessian"], held_out[f"{trained[0]}.hessian"]
             targets |= {name: LinearTarget(weights[name], *hessians) for name in trained}
     return partial(HessianObjective, targets, settings.calibration.sequences)

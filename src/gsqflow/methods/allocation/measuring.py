@@ -22,8 +22,13 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.base import CodeFormat
 from gsqflow.methods.allocation.routed import RoutedSensitivity
 from gsqflow.methods.allocation.sensitivity import Sensitivity
+from gsqflow.methods.gptq.inverse_hessian import (
+    InverseHessian,
+    KeptTogether,
+    invert_hessian,
+    shrunk,
+)
 from gsqflow.methods.gptq.layer import solver_for
-from gsqflow.methods.gptq.solver import Curvature, Runs, factor_hessian, flat_curvature, shrunk
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.states import States, is_shared
@@ -66,7 +71,7 @@ class Measurer:
                     model.advance(batches, range(layer, layer + 1))
                 self.runtime.supervisor.report(layer + 1, 5 * count)
 
-        gradients, head, head_curvature = self._through_head(batches, table_keys[HEAD])
+        gradients, head, head_inverse = self._through_head(batches, table_keys[HEAD])
         del batches
         layers = {}
         for layer in reversed(range(count)):
@@ -75,7 +80,7 @@ class Measurer:
                 layers[layer] = self._through_block(block, list(map(self._load, paths)), gradients)
             self.runtime.supervisor.report(5 * count - 4 * layer, 5 * count)
 
-        tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_curvature)}
+        tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_inverse)}
         first = torch.cat([batch[HIDDEN] for batch in gradients])
         # An embedding that is projected to another width, as in OPT, is quantized by no export.
         if first.shape[-1] == model.width:
@@ -83,16 +88,16 @@ class Measurer:
             embedding = Sensitivity(model.checkpoint.shape(key), model.device)
             embedding.add_lookups(self.tokens.to(model.device), first)
             if EMBEDDING in table_keys:
-                flat = flat_curvature(model.width, model.device)
-                tables[EMBEDDING] = self._costs(embedding, partial(self._rows, key), flat)
+                identity = InverseHessian.identity(model.width, model.device)
+                tables[EMBEDDING] = self._costs(embedding, partial(self._rows, key), identity)
             else:
-                as_input = self._costs(embedding, partial(self._rows, key), head_curvature)
+                as_input = self._costs(embedding, partial(self._rows, key), head_inverse)
                 tables[HEAD] = {name: kl + as_input[name] for name, kl in tables[HEAD].items()}
         return _toward_medians(dict(sorted(layers.items()))), tables
 
     def _through_head(
         self, batches: list[States], key: str
-    ) -> tuple[list[Gradients], Sensitivity, Curvature]:
+    ) -> tuple[list[Gradients], Sensitivity, InverseHessian]:
         model, device = self.model, self.model.device
         head = Sensitivity(model.checkpoint.shape(key), device)
         sums = InputStatistics(model.width, device, self.limit_outliers)
@@ -109,7 +114,7 @@ class Measurer:
                     noise = _fisher_noise(logits.detach(), random).to(logits.dtype)
                     parts.append(torch.autograd.grad(logits, leaf, noise)[0])
                 gradients.append({HIDDEN: torch.cat(parts).view_as(states.hidden)})
-        return gradients, head, self._curvature(sums.hessian)
+        return gradients, head, self._inverse(sums.hessian)
 
     def _through_block(
         self, block: Block, inputs: list[States], gradients: list[Gradients]
@@ -142,14 +147,14 @@ class Measurer:
         del sums
         inputs.clear()
         for names in shared:
-            curvature = self._curvature(hessians.pop(names[0]))
+            inverse = self._inverse(hessians.pop(names[0]))
             for name in names:
                 rows = linears[name].weight.__getitem__
-                costs[name] = self._costs(sensitivities.pop(name), rows, curvature)
+                costs[name] = self._costs(sensitivities.pop(name), rows, inverse)
         costs = {name: costs[name] for name in linears if name in costs}
         if routed and block.experts:
             first, second = (
-                self._costs(sensitivity, partial(routed.read_rows, stack), self._curvature(hessian))
+                self._costs(sensitivity, partial(routed.read_rows, stack), self._inverse(hessian))
                 for stack, sensitivity, hessian in routed.stacks()
             )
             both = {name: kl + second[name] for name, kl in first.items() if name in second}
@@ -161,19 +166,19 @@ class Measurer:
         self,
         sensitivity: Sensitivity,
         read_rows: Callable[[list[int]], Tensor],
-        curvature: Curvature,
+        inverse: InverseHessian,
     ) -> Costs:
         formats = self.formats_for(len(sensitivity.moments))
         solver = solver_for(self.gptq, self.runtime.fused)
-        sums = sensitivity.costs(read_rows, curvature, formats, solver, self.gptq.shrinkage)
+        sums = sensitivity.costs(read_rows, inverse, formats, solver, self.gptq.shrinkage)
         if not all(map(math.isfinite, sums.values())):
             raise GsqflowError("The model's gradients hold NaN or infinite values.")
         return {name: total / self.tokens.numel() for name, total in sums.items()}
 
-    def _curvature(self, hessian: Tensor) -> Curvature:
-        runs = Runs(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
+    def _inverse(self, hessian: Tensor) -> InverseHessian:
+        together = KeptTogether(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
         hessian = shrunk(hessian, self.gptq.shrinkage)
-        return factor_hessian(hessian, self.gptq.damping, self.gptq.order == "importance", runs)
+        return invert_hessian(hessian, self.gptq.damping, self.gptq.order == "importance", together)
 
     def _rows(self, key: str, rows: list[int]) -> Tensor:
         return torch.cat([self.model.read_rows(key, range(row, row + 1)) for row in rows])
