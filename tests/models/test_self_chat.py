@@ -260,9 +260,8 @@ def test_effort_chats_only_with_a_chat_model_and_bad_settings_are_refused(tmp_pa
             project.survey()
 
     make_chat_model(tmp_path / "model")
-    for edition, count in ((5, 32), (4, 0)):
-        project.configure(effort="quick", edition=edition)
-        assert project.survey().plan.config.eval.replies == count
+    project.configure(effort="quick")
+    assert project.survey().plan.config.eval.replies == 32
     unnamed = {"data": {"source": LEFT_OUT}, "eval": {"source": LEFT_OUT}}
     for changes, source in (({"effort": "quick"}, "self_chat"), ({}, "self")):
         project.configure(**unnamed, **changes)

@@ -99,7 +99,7 @@ def multiplying(merge):
 )
 def test_past_a_limit_a_config_is_refused(text, message, load):
     with pytest.raises(GsqflowError, match=re.escape(message)):
-        completed(load(f"model: m\n{text}"), 3)
+        completed(load(f"model: m\n{text}"))
 
 
 def test_planning_refuses_what_a_run_would_stumble_on(tmp_path):
@@ -150,6 +150,6 @@ def test_any_value_under_any_key_gives_a_config_or_a_message(tmp_path):
         path.write_text(text if last == "model" else f"model: m\n{text}")
         with suppress(GsqflowError):
             for config in load_sweep([path]).configs.values():
-                completed(config, 3)
+                completed(config)
             accepted += 1
     assert 250 < accepted < 2000
