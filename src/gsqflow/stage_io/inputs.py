@@ -22,7 +22,6 @@ class Input:
 
     def __init__(self, job: Job, results: Results, device: torch.device) -> None:
         self._job, self._results, self._device = job, results, device
-        self.layer = job.layer
         self.record = results.require(job, verify=False)[1]
         self.metrics = self.record.metrics
 
