@@ -5,7 +5,6 @@ import pytest
 from support.project import CHECKOUT
 
 from gsqflow.config.completion import completed
-from gsqflow.config.editions import EDITIONS
 from gsqflow.config.loading import load_config
 from gsqflow.config.patterns import concerns, matches
 from gsqflow.config.recipe import Gumbel
