@@ -50,7 +50,7 @@ def test_a_gguf_file_fills_its_size_and_its_allocation_can_be_edited(tmp_path):
     allocation["types"][0]["mlp.up_proj"], allocation["types"][1]["mlp.up_proj"] = "f16", "q5_1"
     (tmp_path / "edited.yaml").write_text(yaml.safe_dump(allocation))
     project.configure(**NO_QUANT, allocation="edited.yaml", gumbel={"steps": 0})
-    project.finish("export")
+    project.finish()
     assert "measure" not in project.computed
     assert types_of(path) == chosen | {"blk.1.ffn_up": "q5_1"}
 
