@@ -82,7 +82,7 @@ def block_objective(
     # plus its input.
     silent = [name for name in block.linears if settings.phase == VO and phase_of(name) == MLP]
     held.enter_context(block.silencing(silent))
-    model.narrow(block.module)
+    model.cast(block.module)
 
     # The targets come first, while the block still has its original weights.
     activations = io.inputs["activations"].activations()
@@ -100,7 +100,7 @@ def logit_error(io: JobIO, held: ExitStack) -> LogitError:
     quantized, original = io.quantized_model(), io.model()
     for model in (quantized, original):
         held.enter_context(model.head())
-        model.narrow(model.model)
+        model.cast(model.model)
     return LogitError(quantized, original)
 
 

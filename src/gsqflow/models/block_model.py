@@ -155,7 +155,7 @@ class BlockModel:
         usual = [self.head_module]
         usual += [self.model.get_input_embeddings()] if self.model.all_tied_weights_keys else []
         further = [name for name, table in self._tables.items() if table not in usual]
-        with self._skeleton.hollow(further), self.ends():
+        with self._skeleton.meta_as_zeros(further), self.ends():
             yield
 
     @contextmanager
@@ -173,12 +173,12 @@ class BlockModel:
 
         with ExitStack() as stack:
             stack.enter_context(self.ends())
-            self.narrow(self.model, dtype)
+            self.cast(self.model, dtype)
             for layer, block in enumerate(self.blocks):
                 experts = self.experts(layer)
                 if layer < resident:
                     stack.enter_context(self._block_weights(layer))
-                    self.narrow(block, dtype)
+                    self.cast(block, dtype)
                     if experts:
                         stack.enter_context(experts.holding(range(experts.count)))
                     continue
@@ -191,7 +191,7 @@ class BlockModel:
             stack.enter_context(precision(self.device, dtype))
             yield self.model
 
-    def narrow(self, module: nn.Module, dtype: torch.dtype | None = None) -> None:
+    def cast(self, module: nn.Module, dtype: torch.dtype | None = None) -> None:
         """Cast the loaded matrices as autocast would, by default to `inference_type`."""
         routers = {block.get_submodule(n) for block in self.blocks for n in router_names(block)}
         for child in module.modules():
@@ -321,7 +321,7 @@ class BlockModel:
 
     def _arguments(self, layer: int, shape: torch.Size) -> Arguments:
         """Record this very layer's arguments: masks and rotary tables differ between layers."""
-        with torch.no_grad(), self._skeleton.hollow(self._tables), self.ends():
+        with torch.no_grad(), self._skeleton.meta_as_zeros(self._tables), self.ends():
             tokens = torch.zeros(shape, dtype=torch.long, device=self.device)
             _, arguments = self._calls(layer, tokens)[-1]
             return arguments

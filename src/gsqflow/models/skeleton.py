@@ -82,7 +82,7 @@ class Skeleton:
         return [key for key, name in self._targets.items() if wanted(name)]
 
     @contextmanager
-    def hollow(self, names: Iterable[str]) -> Iterator[None]:
+    def meta_as_zeros(self, names: Iterable[str]) -> Iterator[None]:
         """Give those of these parameters that are on the meta device zeros that take no memory."""
         named = {name: self.model.get_parameter(name) for name in names}
         meta = {name: parameter for name, parameter in named.items() if parameter.is_meta}

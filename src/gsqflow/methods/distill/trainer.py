@@ -80,7 +80,7 @@ class Distiller(WholeModelTrainer):
         with ExitStack() as held:
             for model in dict.fromkeys((self._ends, self._original)):
                 held.enter_context(model.ends())
-                model.narrow(model.model)
+                model.cast(model.model)
             packed, best = self.run()
         if not best.step:
             logger.warning(
