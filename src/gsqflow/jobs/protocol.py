@@ -69,7 +69,8 @@ def stoppable_by(connection: socket.socket) -> Iterator[None]:
     done, working = socket.socketpair()
 
     def watch() -> None:
-        if done not in select([done, connection, LIFELINE], [], [])[0]:
+        ready, _, _ = select([done.fileno(), connection.fileno(), LIFELINE], [], [])
+        if done.fileno() not in ready:
             os.kill(os.getpid(), signal.SIGTERM)
 
     handle_stop_signals(signal.SIG_DFL)
