@@ -106,7 +106,7 @@ def test_a_file_of_a_target_size_is_distilled_behind_its_quantized_tables(tmp_pa
     assert project.computed <= {"distill", "export", "evaluate"}
     assert distilled.stat().st_size == path.stat().st_size
     assert_it_holds_and_runs_our_weights(project, run)
-    assert project.read("distill/result.json")["settings"]["rate"] == 1e-3
+    assert project.read("distill/result.json")["settings"]["distill"]["rate"] == 1e-3
     figures = project.read("distill/result.json")["figures"]
     before, after = (file_kl(each, tmp_path / "model", held_out) for each in (path, distilled))
     assert [figures["packed_loss"], figures["distilled_loss"]] == pytest.approx(

@@ -69,10 +69,13 @@ class Distiller(WholeModelTrainer):
         named = dict(student.named_parameters())
         gains = {name: named[name] for name in named if name.endswith(".gains")}
         latents = {name: named[name] for name in named if name.endswith(".latents")}
-        assert settings.rate and settings.code_rate
-        adam = Adam([(settings.rate, gains), (settings.code_rate, latents)])
-        lr_keys = "distill.rate or distill.code_rate" if latents else "distill.rate"
-        super().__init__(adam, settings, runtime, lr_keys, may_keep_start=True)
+        assert settings.rate
+        groups, lr_keys = [(settings.rate, gains)], "distill.rate"
+        if latents:
+            assert settings.code_rate
+            groups.append((settings.code_rate, latents))
+            lr_keys += " or distill.code_rate"
+        super().__init__(Adam(groups), settings, runtime, lr_keys, may_keep_start=True)
         self._is_settled = student.device.type != "cuda"
 
     def distill(self) -> dict[str, Any]:
