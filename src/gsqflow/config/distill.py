@@ -78,10 +78,10 @@ class Distill(WholeModelTraining):
 
     def for_job(self, bits: float, quant: Quant) -> Self:
         """Return the settings with all that was left unsaid filled in, for codes of this width."""
-        code_rate = self.code_rate or self.usual_code_rate(quant)
+        code_rate = self.code_rate if self.train == "codes" else None
         return self.as_keyed(
             data=DistillData(),
             rate=self.rate or (LOW_BIT_RATE if bits < 3 else RATE),
-            code_rate=code_rate if self.train == "codes" else None,
+            code_rate=code_rate or self.usual_code_rate(quant),
             warmup=self.warmup_steps,
         )

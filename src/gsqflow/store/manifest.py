@@ -130,7 +130,6 @@ def read_manifest(layout: Layout) -> Manifest | None:
 def read_manifest_file(path: Path) -> Manifest | None:
     if (values := read_versioned(path, FORMAT)) is None:
         return None
-        return None
     try:
         return Manifest.model_validate(upgraded_manifest(values))
     except (ValueError, LookupError, TypeError):
