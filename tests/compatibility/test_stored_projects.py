@@ -15,6 +15,7 @@ from support.stored import (
     CHANGED,
     FINISHED,
     HALF_FINISHED,
+    LAST_LAYER,
     LOSSES,
     PROJECTS,
     SAVED,
@@ -81,7 +82,10 @@ def test_it_opens_through_status_and_the_api(stored, source, tmp_path, monkeypat
         status = json.loads(command(project, "status", path, "--verify", "--json", *chosen))
         run = gsqflow.open_run(path, variant.variant or None)
         results = records(variant.output)
-        assert set(run.jobs()["name"]) == set(results)
+        gone = {name for name in results if name.endswith("/probe")}  # a deleted stage
+        if stored.starts_again and stored.killed == LAST_LAYER:
+            gone = {"layers/001/hessian", "layers/001/gptq"}
+        assert set(run.jobs()["name"]) == set(results) - gone
         assert {job["name"] for job in status["jobs"] if job["state"] == "done"} >= {
             name for name in results if name.endswith("/pack")
         }
