@@ -88,7 +88,8 @@ def digests(output: Path) -> dict[str, str]:
         variant = folders[:2] if folders[0] == "variants" else ()
         for name in record["files"]:
             holds_tensors = any(part.endswith(TENSOR_SUFFIXES) for part in Path(name).parts)
-            if holds_tensors or record["name"] == "export":
+            is_exported = record["name"] == "export" and not name.endswith(".csv")  # of figures
+            if holds_tensors or is_exported:
                 # By the job's name, since a folder of activations is named after a key.
                 by_file["/".join([*variant, record["name"], name])] = digest(path.parent / name)
     return by_file
