@@ -21,10 +21,10 @@ from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.methods.allocation.choice import Item, Option, choose_options
 from gsqflow.methods.allocation.sensitivity import Sensitivity
-from gsqflow.methods.gptq.solver import Solver, flat_curvature
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian
+from gsqflow.methods.gptq.solver import Solver
 from gsqflow.models.block import Block
 from gsqflow.store.output import survey_all
 
@@ -50,7 +50,7 @@ def test_a_gguf_file_fills_its_size_and_its_allocation_can_be_edited(tmp_path):
     allocation["types"][0]["mlp.up_proj"], allocation["types"][1]["mlp.up_proj"] = "f16", "q5_1"
     (tmp_path / "edited.yaml").write_text(yaml.safe_dump(allocation))
     project.configure(**NO_QUANT, allocation="edited.yaml", gumbel={"steps": 0})
-    project.finish("export")
+    project.finish()
     assert "measure" not in project.computed
     assert types_of(path) == chosen | {"blk.1.ffn_up": "q5_1"}
 
@@ -169,7 +169,7 @@ def test_one_huge_weight_in_any_row_leaves_the_types_costs_in_proportion():
     sensitivity, weight = Sensitivity((48, 256), torch.device("cpu")), torch.randn(48, 256)
     sensitivity.add(torch.randn(999, 256), torch.ones(999, 48))
     formats = {name: gguf_format(name) for name in ("q3_k", "iq3_s")}
-    solving = flat_curvature(256, torch.device("cpu")), formats, Solver(SEARCHES["fitted"])
+    solving = InverseHessian.identity(256, torch.device("cpu")), formats, Solver()
     usual = sensitivity.costs(weight.__getitem__, *solving)
     for row in range(4):
         spiked = weight.clone()

@@ -10,16 +10,11 @@ import torch
 from torch import Tensor
 
 from gsqflow.formats.base import CodeFormat
-from gsqflow.methods.gptq.solver import (
-    NEARLY_ZERO,
-    Curvature,
-    Solver,
-    importance_of,
-    shrunk,
-    spread_of,
-)
-from gsqflow.methods.gptq.sub_blocks import rounding_errors
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian, shrunk
+from gsqflow.methods.gptq.rounding_errors import rounding_errors
+from gsqflow.methods.gptq.solver import Solver
 
+NEARLY_ZERO = 1e-20
 SAMPLED_ROWS = 48
 CODEBOOK_ROWS = slice(2, None, 4)  # of those, since codebooks are slow to search
 
@@ -49,23 +44,24 @@ class Sensitivity:
     def costs(
         self,
         read_rows: Callable[[list[int]], Tensor],
-        curvature: Curvature,
+        inverse: InverseHessian,
         formats: Mapping[str, CodeFormat],
         solver: Solver,
         shrinkage: float = 0.0,
     ) -> dict[str, float]:
-        """Return the KL that each format adds, summed over the tokens, if GPTQ has this curvature.
+        """Return the KL that each format adds, summed over the tokens, under GPTQ with `inverse`.
 
         GPTQ makes about the errors of plain rounding, and passes each on to later columns. So a
         column's error has a price, and no format needs to be solved.
         """
-        spread, order = spread_of(curvature), curvature.order
+        feedback, order = inverse.error_feedback(), inverse.order
         moments = shrunk(self.moments[order][:, order], shrinkage)
-        prices = (moments @ spread).mul_(spread).sum(0)[order.argsort()]
-        rows, importance = read_rows(self._sampled_rows()), importance_of(curvature)
+        prices = (moments @ feedback).mul_(feedback).sum(0)[order.argsort()]
+        rows, importance = read_rows(self._sampled_rows()), inverse.importance()
 
         def by_row(code_format: CodeFormat, which: slice) -> Tensor:
-            return _errors(rows[which], importance, code_format, solver).square() @ prices / 2
+            errors = rounding_errors(rows[which], importance, code_format, solver)
+            return errors.square() @ prices / 2
 
         scalar = {
             name: by_row(code_format, slice(None))
@@ -85,10 +81,3 @@ class Sensitivity:
         totals = self.rows.cpu().double().cumsum(0)
         marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * totals[-1]
         return torch.searchsorted(totals, marks).clamp_max(len(totals) - 1).tolist()
-
-
-def _errors(rows: Tensor, importance: Tensor, code_format: CodeFormat, solver: Solver) -> Tensor:
-    if scaling := code_format.scaling_for(solver.search):
-        return rounding_errors(rows, importance, code_format, scaling, solver.fused)
-    scaled = code_format.search_scales(rows, importance, solver.search_for(code_format.grid))
-    return rows - code_format.round_under(rows, scaled).dequantize()

@@ -116,9 +116,9 @@ class TrainedLinear:
         if initial.multipliers is not None:
             self._sub_scales = local(initial.multipliers)
         if initial.offsets is not None:
-            self._code_offsets = local(torch.zeros_like(initial.offsets) + initial.code_lift)
-        if initial.floors is not None:
-            self._minimums = local(initial.floors) / scales.unsqueeze(1)
+            self._code_offsets = local(torch.zeros_like(initial.offsets) + initial.code_offset)
+        if initial.minimums is not None:
+            self._minimums = local(initial.minimums) / scales.unsqueeze(1)
 
     def sample(self, step: Step) -> Tensor:
         """Draw the whole matrix's soft weights."""
