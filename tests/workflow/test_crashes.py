@@ -89,7 +89,7 @@ def test_a_signal_after_the_last_step_lets_the_training_finish(finished):
     with paused(finished, {"path": r"scratch/layers-002-gumbel-\w+/result\.json$"}) as (run, job):
         os.kill(job, signal.SIGTERM)
     run.communicate(timeout=120)
-    assert finished.read("layers/002/gumbel/result.json")["settings"]["batch"] == 3
+    assert finished.read("layers/002/gumbel/result.json")["settings"]["gumbel"]["batch"] == 3
 
 
 def test_a_second_run_is_refused_and_a_killed_job_is_reported(baseline, tmp_path):

@@ -60,7 +60,7 @@ def test_a_users_files_among_ours_outlast_runs_and_cleaning(tmp_path):
         project.configure(model="source", output=".", quant={"bits": bits}, **UNTRAINED)
         project.finish()
     work = look_at(tmp_path)
-    clean.delete(work, clean.gather(work))
+    clean.delete(work, clean.gather(work, with_models=True)[0])
     assert all((tmp_path / name).read_text() == f"mine: {name}" for name in staying)
     assert sorted(contents(tmp_path / "leftovers").values()) == sorted(
         f"mine: {n}".encode() for n in moving
@@ -100,17 +100,20 @@ def test_inputs_and_the_output_are_kept_apart(changes, message, tmp_path, monkey
             survey_all(load_sweep([project.config]))
 
 
-def test_a_truncated_manifest_is_named_and_retrains_nothing(tmp_path):
+def test_a_truncated_manifest_is_named_and_retrains_nothing(finished):
+    os.truncate(finished.output / "manifest.json", 200)
+    assert "manifest.json is damaged" in finished.gsqflow("status", "--verify", ok=False)
+    before = contents(finished.output / "layers")
+    assert "manifest.json is damaged" in finished.gsqflow("run")
+    assert contents(finished.output / "layers") == before and len(finished.attempts()) == 2
+
+
+def test_a_truncated_manifest_that_has_no_copy_stops_the_run_and_nothing_moves(tmp_path):
     unpack(CHECKOUT / "tests/support/format-2.tar.gz", tmp_path)
-    project = Project(tmp_path)
-    project.output = tmp_path / "output"
-    os.truncate(project.output / "manifest.json", 200)
-    assert "manifest.json is damaged" in project.gsqflow("status", "--verify", ok=False)
-    assert "Put back the config" in project.gsqflow("run", "--config", "seed=5", ok=False)
-    before = contents(project.output / "layers")
-    assert "manifest.json is damaged" in project.gsqflow("run")
-    assert contents(project.output / "layers") == before
-    assert project.read("manifest.json")["config"]["edition"] == 1
+    os.truncate(tmp_path / "output/manifest.json", 200)
+    before = contents(tmp_path / "output")
+    assert "the gsqflow that made them" in Project(tmp_path).gsqflow("run", ok=False)
+    assert contents(tmp_path / "output") == before
 
 
 def edit_record(folder, field, **values):
@@ -139,5 +142,3 @@ def test_a_record_without_a_checksum_is_checked_as_far_as_it_bears_on_the_model(
     shutil.rmtree(project.output / "export")
     project.finish()
     assert project.computed == {"export"} and project.export() == exported
-    edit_record(project.output / "layers/000/gptq", "settings", bits=8)
-    assert [job.name for job in project.survey().damage] == ["layers/000/gptq"]

@@ -170,7 +170,11 @@ def test_clean_spares_the_last_runs_results_unless_told(finished):
     assert "Add --yes" in finished.gsqflow("clean", ok=False)
     assert contents(finished.output) == before
     finished.gsqflow("clean", "--yes")
-    assert not list(finished.output.rglob("*.safetensors"))
+    left = {
+        path.relative_to(finished.output).parts[0]
+        for path in finished.output.rglob("*.safetensors")
+    }
+    assert left == {"export", "model", "release"}  # the published model, which is one file
 
 
 def test_clean_removes_only_what_the_config_no_longer_uses(finished):
@@ -180,12 +184,13 @@ def test_clean_removes_only_what_the_config_no_longer_uses(finished):
     before = contents(finished.output)
     listed = [
         entry["path"].split("/", 1)[1][:-17]
-        for entry in json.loads(finished.gsqflow("clean", "--dry-run", "--json"))
+        for entry in json.loads(finished.gsqflow("clean", "--yes", "--dry-run", "--json"))
     ]
     assert contents(finished.output) == before
     superseded_path = ["evaluate", "export", "layers-002-gumbel", "layers-002-pack"]
     assert listed == ["activations/001", *(f"superseded/{name}" for name in superseded_path)]
-    finished.gsqflow("clean")
+    assert "which only --yes deletes" in finished.gsqflow("clean")
+    finished.gsqflow("clean", "--yes")
     gone = ("activations/001", "superseded/")
     assert contents(finished.output) == {k: v for k, v in before.items() if not k.startswith(gone)}
     assert "Nothing to be done" in finished.gsqflow("run")

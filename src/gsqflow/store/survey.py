@@ -67,8 +67,15 @@ def survey(
     table = siblings.table | adoption_table(history)
     plans = [make_plan(spec) for spec in specs]
     work = _worklist(_keeping_most(plans, table, Results(layout)), table, layout, history, purpose)
-    if not history and layout.manifest.exists():
-        _refuse_strangers(work)
+    if not history and (stale := work.stale_folders()):
+        unknown = f"{len(stale)} results in {layout.root} aren't known as those of this config"
+        if layout.manifest.exists():
+            raise GsqflowError(
+                f"{layout.manifest} is damaged, and {unknown}. Put back the config that made "
+                "them, and run it with the gsqflow that made them, which mends the manifest. To "
+                "go on and set them aside, delete the manifest."
+            )
+        work.notices.append(f"There is no manifest, and {unknown}. They are set aside.")
     return work
 
 
@@ -174,13 +181,3 @@ def _commit_of_results(layout: Layout, taken: list[str]) -> str | None:
         )
     models = (r.settings["model"].partition("+")[0] for r in records if r.name == "preflight")
     return next((name for name in models if re.fullmatch("[0-9a-f]{40}", name)), None)
-
-
-def _refuse_strangers(work: Worklist) -> None:
-    if stale := work.stale_folders():
-        raise GsqflowError(
-            f"{work.layout.manifest} is damaged, and {len(stale)} results beside it aren't known "
-            "as those of this config. Put back the config that made them, and run it with the "
-            "gsqflow that made them, which mends the manifest. To go on and set them aside, "
-            "delete the manifest."
-        )
