@@ -3,14 +3,13 @@
 import json
 import os
 import shutil
-from contextlib import chdir
 from itertools import count
 
 import pytest
 from support.direct import Direct
+from support.llama_cpp import make_wide_model
 from support.project import contents
 from support.stored import Stored
-from support.tiny import make_model
 
 from gsqflow.commands import clean
 from gsqflow.jobs.running import RunningJob
@@ -31,9 +30,8 @@ def published(project, names=(*MODEL_FILES, "README.md", "release")):
 
 def conclude(project):
     """Do what a run does after its last job."""
-    with chdir(project.folder):
-        write_report(project.survey())
-        return write_release(project.output, {"": project.survey()})
+    write_report(project.survey())
+    return write_release(project.output, {"": project.survey()})
 
 
 def change(project, bits=4):
@@ -41,9 +39,10 @@ def change(project, bits=4):
 
 
 @pytest.fixture
-def project(tmp_path):
-    make_model(tmp_path / "project/model", layers=1)
+def project(tmp_path, monkeypatch):
+    make_wide_model(tmp_path / "project/model", layers=1, intermediate_size=64)
     project = Direct.around(tmp_path / "project", **QUICK)
+    monkeypatch.chdir(project.folder)
     project.finish()
     conclude(project)
     return project
@@ -73,7 +72,7 @@ def test_a_trial_leaves_the_model_and_undoing_it_is_free(finished, target):
 def test_the_model_as_a_target_is_that_of_the_config_and_has_been_scored(finished):
     before = finished.export()
     finished.configure(max_layers=1)
-    assert finished.run(f"{finished.output.name}/layers.csv") == {"preflight", "export", "evaluate"}
+    assert finished.run(f"{finished.output.name}/layers.csv") == {"export", "evaluate"}
     assert finished.export() != before
 
 
@@ -110,7 +109,8 @@ def test_an_export_that_fails_its_check_replaces_none_that_passed(project, monke
     )
 
 
-def test_the_model_of_an_output_from_the_last_release_stays_too(tmp_path):
+def test_the_model_of_an_output_from_the_last_release_stays_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     project = Stored(4, "default").unpack(tmp_path)
     before = published(project)
     project.config.write_text(project.config.read_text() + "seed: 1\n")
@@ -159,14 +159,13 @@ def test_only_yes_deletes_a_trained_model_and_the_published_one_stays(tmp_path):
 def test_a_second_rerun_keeps_each_different_export(project):
     work = project.survey()
     job, results = work.plan.jobs["export"], work.results
-    with chdir(project.folder):
-        record, folder = work.finished[job], work.layout.folder(job)
-        for number in range(3):
-            shutil.copytree(folder, scratch := work.layout.scratch(job))
-            (scratch / "model.gguf").write_bytes(bytes([number]))
-            file = record.files["model.gguf"].model_copy(update={"sha256": str(number)})
-            record.model_copy(update={"files": record.files | {"model.gguf": file}}).save(scratch)
-            results.install(job, scratch)
+    record, folder = work.finished[job], work.layout.folder(job)
+    for number in range(3):
+        shutil.copytree(folder, scratch := work.layout.scratch(job))
+        (scratch / "model.gguf").write_bytes(bytes([number]))
+        file = record.files["model.gguf"].model_copy(update={"sha256": str(number)})
+        record.model_copy(update={"files": record.files | {"model.gguf": file}}).save(scratch)
+        results.install(job, scratch)
     assert len(exports_in(project)) == 4 and len(cleaned(project, with_models=False)) == 3
 
 
@@ -201,7 +200,6 @@ def test_a_kill_at_any_step_of_publishing_leaves_a_model_and_the_next_run_comple
     with monkeypatch.context() as patch:
         patch.setattr(Publisher, "publish", lambda *_: None)
         project.finish()
-    monkeypatch.chdir(project.folder)
     shutil.copytree(project.output, saved := tmp_path / "saved")
     project.survey().tidy()
     after, work = published(project, MODEL_FILES), project.survey()
@@ -229,7 +227,6 @@ def test_a_kill_at_any_step_of_publishing_leaves_a_model_and_the_next_run_comple
 def test_a_kill_at_any_step_of_releasing_leaves_a_model_and_the_next_run_completes_it(
     project, tmp_path, monkeypatch
 ):
-    monkeypatch.chdir(project.folder)
     models = {(project.output / "model.gguf").read_bytes()}
     change(project)
     project.finish()
