@@ -159,6 +159,12 @@ def test_a_replayed_graph_gives_the_bytes_of_no_graph(simulation):
     assert simulation.trained_bytes("graph") == simulation.trained_bytes("no graph")
 
 
+def test_each_of_several_draws_is_replayed_and_gives_the_bytes_of_no_graph(simulation):
+    replayed, launched = "two draws, graph", "two draws, no graph"
+    assert simulation.count(replayed, "graph replays") == 2 * STEPS - 2
+    assert simulation.trained_bytes(replayed) == simulation.trained_bytes(launched)
+
+
 def test_streamed_data_gives_the_same_bytes(simulation):
     assert simulation.count("streamed", "tensors passed between streams") > 0
     assert simulation.count("no graph", "tensors passed between streams") == 0

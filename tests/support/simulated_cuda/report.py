@@ -35,6 +35,8 @@ def _resume(folder, device):
 ONE_LINEAR = {
     "graph": _train,
     "no graph": partial(_train, graphs=False),
+    "two draws, graph": partial(_train, noise_batch=1),
+    "two draws, no graph": partial(_train, noise_batch=1, graphs=False),
     "resumed": _resume,
     "streamed": patch.object(state, "free_bytes", 1 << 30)(_train),
     "check": lambda _, device: check_device(choose_device(device), "auto"),

@@ -134,11 +134,11 @@ RUNS = dense, staged, experts, factors, k_quant, sized, thinking
 WHOLE_RUNS = {run.__name__: run for run in RUNS}
 
 
-def one_linear(folder, device, **cuda):
+def one_linear(folder, device, noise_batch=None, **cuda):
     """Return a project that Triton's interpreter can afford. Gradients cross the whole block."""
     make_model(folder / "model", layers=1, **NARROW)
     # The rates are high, so that a wrong or missing update shows in the next step's loss.
-    gumbel = {"steps": STEPS, "logit_rate": 3e-3, "scale_rate": 0.05}
+    gumbel = {"steps": STEPS, "logit_rate": 3e-3, "scale_rate": 0.05, "noise_batch": noise_batch}
     changes = settings(device, cuda=cuda, gumbel=gumbel, include="v_proj")
     return Direct.around(folder, **changes)
 

@@ -110,7 +110,7 @@ class TrainedLinear:
         self._scales = LionParameter(scales, linear.relative, positive=not linear.signed)
         if self._follow and self._floors is not None:
             self._floors = self._floors / scales.unsqueeze(1)
-        self._grad_scale: Tensor | None = None
+        self._grad_scale = torch.zeros_like(self._scales.change)  # in place, as a graph needs
 
     def sample(self, step: Step) -> Tensor:
         scales = self._scales.value
@@ -148,16 +148,14 @@ class TrainedLinear:
         """Add the gradient of one of a step's draws."""
         for factor, gradient in self._by_factor(own):
             grad_scale = factor.accumulate(gradient, self._drawn_scales, step)
-        grad_scale = self._grad_stored_scale(grad_scale, own)
-        self._grad_scale = grad_scale if self._grad_scale is None else self._grad_scale + grad_scale
+        self._grad_scale += self._grad_stored_scale(grad_scale, own)
 
     def apply(self, step: Step) -> None:
         """Take a step on the accumulated gradients."""
-        assert self._grad_scale is not None
         for factor in self._factors:
             factor.apply(step, self._logit_rate)
         self._scales.update(self._grad_scale, step.rate_share * self._scale_rate)
-        self._grad_scale = None
+        self._grad_scale.zero_()
 
     def result(self) -> QuantizedWeight:
         hard = reduce(torch.mul, (factor.hard() for factor in self._factors))

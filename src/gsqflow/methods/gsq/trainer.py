@@ -44,6 +44,7 @@ class BlockTrainer:
         device = next(iter(initial.linears.values())).codes.device
         self._step = Step(schedule, engine.process_group, device)
         self._loss = torch.zeros((), device=device)
+        self._grad_norms = {n: torch.zeros_like(norm.change) for n, norm in self._norms.items()}
 
         tensors: dict[str, Tensor | Shard] = {}
         for name, linear in self._linears.items():
@@ -53,7 +54,7 @@ class BlockTrainer:
         validations = torch.zeros(0, 3)  # a step's number, and its soft and hard loss
         self.state = TrainState(tensors, schedule.steps, validations, device, engine.process_group)
 
-        alone = engine.process_group.size == 1 and schedule.draws == 1
+        alone = engine.process_group.size == 1
         replayable = engine.graphs and engine.fused and objective.is_static and alone
         self._replayed = Replayed() if replayable else None
 
@@ -70,12 +71,16 @@ class BlockTrainer:
 
     def step(self) -> None:
         """Launch the next step. Nothing here waits for the device."""
-        self._step.move_to(self.state.steps_done)
-        if self._replayed:
-            self._replayed(self._compute)
-        else:
-            self._compute()
-        self.state.finish_step(self._loss)
+        self._loss.zero_()
+        for draw in range(self._schedule.draws):
+            self._step.move_to(self.state.steps_done, draw)
+            if self._replayed:
+                self._replayed(self._compute)
+            else:
+                self._compute()
+        if self._schedule.draws > 1:
+            self._apply()
+        self.state.finish_step(self._engine.process_group.sum(self._loss))
 
     def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
         self._step.move_to(self.state.steps_done - 1)
@@ -97,28 +102,31 @@ class BlockTrainer:
         weights = {f"{n}.weight": linear.sample(self._step) for n, linear in self._linears.items()}
         return weights | {name: norm.value for name, norm in self._norms.items()}
 
+    @property
+    def _rate_share(self) -> float | Tensor:
+        """A recorded draw would keep a plain number for ever."""
+        return self._step.values[2] if self._engine.fused else self._step.rate_share
+
     def _compute(self) -> None:
-        step, draws = self._step, self._schedule.draws
-        # A recorded step would keep a plain number for ever.
-        rate_share = step.values[2] if self._engine.fused else step.rate_share
-        self._loss.zero_()
-        grad_norms: Parameters = {}
-        for draw in range(draws):
-            if draw:
-                step.move_to(self.state.steps_done, draw)
-            for name, gradient in self._own_gradients():
-                if name in self._norms:
-                    grad_norms[name] = grad_norms[name] + gradient if draw else gradient
-                elif draws == 1:
-                    self._linears[name].update(gradient, step, rate_share)
-                else:
-                    self._linears[name].accumulate(gradient, step)
-        if draws > 1:
-            for linear in self._linears.values():
-                linear.apply(step)
-        for name, norm in self._norms.items():
-            norm.update(grad_norms[name], rate_share * self._schedule.norm_rate)
-        self._engine.process_group.sum(self._loss)
+        """Draw once. If that is the step's only draw, train on it, and otherwise add it up."""
+        only = self._schedule.draws == 1
+        for name, gradient in self._own_gradients():
+            if name in self._norms and only:
+                self._norms[name].update(gradient, self._rate_share * self._schedule.norm_rate)
+            elif name in self._norms:
+                self._grad_norms[name] += gradient
+            elif only:
+                self._linears[name].update(gradient, self._step, self._rate_share)
+            else:
+                self._linears[name].accumulate(gradient, self._step)
+
+    def _apply(self) -> None:
+        """Train on the sum of the step's draws."""
+        for linear in self._linears.values():
+            linear.apply(self._step)
+        for name, gradient in self._grad_norms.items():
+            self._norms[name].update(gradient, self._rate_share * self._schedule.norm_rate)
+            gradient.zero_()
 
     def _own_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """Draw weights, and yield the summed gradients for what this process trains."""
