@@ -106,7 +106,8 @@ class BlockObjective:
 
     def __call__(self, parameters: Tensors, sequences: Sequence[int], on_device: Tensor) -> Tensor:
         if self.is_static:
-            data = {name: table.index_select(0, on_device) for name, table in self._tables.items()}
+            # For so few rows, `index_select` has a CUDA kernel that is several times slower.
+            data = {name: table[on_device] for name, table in self._tables.items()}
         else:
             data = joined(self._feed(sequences), self._streams)
         data = {name: self._streams[name].decode(stored) for name, stored in data.items()}
