@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import time
+import warnings
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from support.tiny import make_model
 from gsqflow.commands import inspect
 from gsqflow.device import choose_device
 from gsqflow.errors import GsqflowError
-from gsqflow.jobs import slurm
+from gsqflow.jobs import server, slurm
 from gsqflow.jobs.execute import execute
 from gsqflow.jobs.gpu_check import check_device
 from gsqflow.jobs.signals import StopSignals
@@ -68,6 +69,17 @@ def test_a_run_finds_that_before_its_first_job(program, tmp_path):
 
 
 @pytest.mark.long  # in Triton's interpreter
+@pytest.mark.filterwarnings("error")
+def test_the_server_keeps_pythons_warning_about_threads_from_the_user(monkeypatch):
+    def fork():
+        message = "This process (pid=1) is multi-threaded, use of fork() may lead to deadlocks"
+        warnings.warn(message, DeprecationWarning, stacklevel=2)
+        return 2
+
+    monkeypatch.setattr(os, "fork", fork)
+    assert server._fork(int) == 2
+
+
 def test_the_check_passes_right_kernels_and_fails_a_wrong_one(monkeypatch):
     assert len(check_device(CPU, "triton")) == 7
     update = kernels.Relaxation.update

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -145,8 +146,11 @@ def _supervise(listener: socket.socket, connection: socket.socket) -> int:
 
 
 def _fork(function: Callable[[], int]) -> int:
-    if child := os.fork():
-        return child
+    with warnings.catch_warnings():
+        # Python 3.12 warns of any thread, even the idle ones that libraries start on import.
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+        if child := os.fork():
+            return child
     code = 1
     try:
         code = function()
