@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from gsqflow.activations.overlap import read_ahead
 from gsqflow.activations.pool import Pool, joined, numbered
 from gsqflow.activations.power import channel_power
 from gsqflow.activations.prefetch import Prefetcher, Tensors
@@ -131,9 +132,12 @@ class BlockObjective:
             name: torch.empty(stream.stored_shape, dtype=stream.stored_type, device=self._device)
             for name, stream in self._streams.items()
         }
-        for sequence in sequences:
-            for name, values in self._read(sequence).items():
-                tables[name][sequence].copy_(values[0], non_blocking=True)
+        for name, stream in self._streams.items():
+            batches = stream.passes(sequences)
+            loaded = read_ahead(stream.read_stored, batches, self._device)
+            for batch, stored in zip(batches, loaded, strict=True):
+                for sequence, values in zip(batch, stored, strict=True):
+                    tables[name][sequence].copy_(values, non_blocking=True)
         return tables
 
     @torch.no_grad()
