@@ -31,3 +31,11 @@ def test_codes_of_any_width_pack_as_compressed_tensors_packs_them(bits):
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (9, 96), dtype=torch.int8)
     assert torch.equal(pack_codes(codes, bits), pack_to_int32(codes, bits))
     assert torch.equal(unpack_codes(pack_codes(codes, bits), bits), codes)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_a_gpus_way_of_unpacking_gives_the_same_codes(bits, monkeypatch):
+    codes = torch.randint(-(1 << (bits - 1)), 1 << (bits - 1), (3, 64), dtype=torch.int8)
+    packed = pack_codes(codes, bits)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    assert torch.equal(unpack_codes(packed, bits), codes)

@@ -30,9 +30,13 @@ def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     used = packed.contiguous().view(torch.uint8).reshape(-1, bits)
     word = torch.int32 if bits <= 4 else torch.int64
     stream = torch.nn.functional.pad(used, (0, word.itemsize - bits)).view(word)[:, 0]
-    octets = torch.empty(len(stream), 8, dtype=torch.int8, device=packed.device)
-    for position in range(8):
-        octets[:, position] = (stream >> (position * bits)).bitwise_and_((1 << bits) - 1)
+    if packed.is_cpu:
+        octets = torch.empty(len(stream), 8, dtype=torch.int8)
+        for position in range(8):
+            octets[:, position] = (stream >> (position * bits)).bitwise_and_((1 << bits) - 1)
+    else:  # distillation unpacks for every pass, and a GPU would wait for so many launches
+        shifts = torch.arange(0, 8 * bits, bits, dtype=word, device=packed.device)
+        octets = (stream.unsqueeze(1) >> shifts).to(torch.int8).bitwise_and_((1 << bits) - 1)
     return octets.view(len(packed), -1).add_(-(1 << (bits - 1)))
 
 
