@@ -52,9 +52,9 @@ def work(listener: socket.socket, gpu: str) -> int:
             if (arguments := read_request(connection)) is None:
                 continue
             code = _run_watched(arguments, connection)
-            _forget_the_job()
             with suppress(OSError):
                 connection.sendall(bytes([code]))
+        _forget_the_job()  # while Snakemake starts the next
         if code:  # an error of CUDA's may have spoilt this process
             return code
     return 0
