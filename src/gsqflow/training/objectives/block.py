@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from gsqflow.activations.overlap import read_ahead
 from gsqflow.activations.pool import Pool, joined, numbered
 from gsqflow.activations.power import channel_power
 from gsqflow.activations.prefetch import Prefetcher, Tensors
@@ -106,7 +107,8 @@ class BlockObjective:
 
     def __call__(self, parameters: Tensors, sequences: Sequence[int], on_device: Tensor) -> Tensor:
         if self.is_static:
-            data = {name: table.index_select(0, on_device) for name, table in self._tables.items()}
+            # For so few rows, `index_select` has a CUDA kernel that is several times slower.
+            data = {name: table[on_device] for name, table in self._tables.items()}
         else:
             data = joined(self._feed(sequences), self._streams)
         data = {name: self._streams[name].decode(stored) for name, stored in data.items()}
@@ -130,9 +132,12 @@ class BlockObjective:
             name: torch.empty(stream.stored_shape, dtype=stream.stored_type, device=self._device)
             for name, stream in self._streams.items()
         }
-        for sequence in sequences:
-            for name, values in self._read(sequence).items():
-                tables[name][sequence].copy_(values[0], non_blocking=True)
+        for name, stream in self._streams.items():
+            batches = stream.passes(sequences)
+            loaded = read_ahead(stream.read_stored, batches, self._device)
+            for batch, stored in zip(batches, loaded, strict=True):
+                for sequence, values in zip(batch, stored, strict=True):
+                    tables[name][sequence].copy_(values, non_blocking=True)
         return tables
 
     @torch.no_grad()
