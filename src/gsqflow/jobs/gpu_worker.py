@@ -50,8 +50,8 @@ def work(listener: socket.socket, gpu: str) -> int:
         with stoppable_by(connection):
             code = execute(arguments)
         os.dup2(stderr, sys.stderr.fileno())
-        _forget_the_job()
         send_exit_code(connection, code)
+        _forget_the_job()  # while Snakemake starts the next
         if code:  # an error of CUDA's may have spoilt this process
             return code
     return 0

@@ -110,7 +110,7 @@ class TrainedLinear:
 
         scales = initial.scales.flatten()[groups.start : groups.stop]
         self._scales = LionParameter(scales, linear.relative, positive=not linear.signed)
-        self._grad_scale: Tensor | None = None
+        self._grad_scale = torch.zeros_like(self._scales.change)  # added to in place, for a graph
         # A weight is `scale * (sub_scale * (code + code_offset) - minimum)`.
         self._sub_scales = self._code_offsets = self._minimums = None
         if initial.multipliers is not None:
@@ -156,16 +156,14 @@ class TrainedLinear:
         """Add the gradient of one of a step's draws."""
         for factor, grad_factor in self._by_factor(gradient):
             grad_scale = factor.accumulate(grad_factor, self._drawn_scales, step)
-        grad_scale = self._grad_group_scale(grad_scale, gradient)
-        self._grad_scale = grad_scale if self._grad_scale is None else self._grad_scale + grad_scale
+        self._grad_scale += self._grad_group_scale(grad_scale, gradient)
 
     def apply(self, step: Step) -> None:
         """Take a step on the accumulated gradients."""
-        assert self._grad_scale is not None
         for factor in self._factors:
             factor.apply(step, self._logit_lr)
         self._scales.update(self._grad_scale, step.lr_fraction * self._scale_lr)
-        self._grad_scale = None
+        self._grad_scale.zero_()
 
     def result(self) -> QuantizedWeight:
         """Return the hard codes, and the scales as they are stored."""
