@@ -117,7 +117,7 @@ def test_the_model_of_an_output_from_the_last_release_stays_too(tmp_path, monkey
     project.finish("export")
     conclude(project)
     assert published(project) == before and "model/model.safetensors" in before
-    assert overview(project.survey())["published"]["differences"] == {"seed": None}
+    assert overview(project.survey())["published"]["differences"] == {"seed": 0}
 
 
 def exports_in(project):
@@ -166,7 +166,7 @@ def test_a_second_rerun_keeps_each_different_export(project):
         file = record.files["model.gguf"].model_copy(update={"sha256": str(number)})
         record.model_copy(update={"files": record.files | {"model.gguf": file}}).save(scratch)
         results.install(job, scratch)
-    assert len(exports_in(project)) == 4 and len(cleaned(project, with_models=False)) == 3
+    assert len(exports_in(project)) == 4 and len(cleaned(project, with_models=False)) == 2
 
 
 def killed_at(step, action):

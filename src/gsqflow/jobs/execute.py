@@ -149,7 +149,7 @@ def _publish(running: RunningJob, results: Results, record: Record) -> None:
         }
         stages = {stored.stage for stored in manifest.jobs}
         with locked(running.layout.lock("publishing")):
-            Publisher(running.layout).publish(exports | {job: record}, stages, manifest.stated)
+            Publisher(running.layout).publish(exports | {job: record}, stages, manifest.config)
     results.stamp(job)
 
 

@@ -46,7 +46,7 @@ def begin_attempt(work: Worklist, number: int) -> Manifest:
     plan, layout = work.plan, work.layout
     previous = next(iter(read_history(layout, plan.spec)), None)
     if previous:
-        Publisher(layout).note_what_is_published(previous.stated)
+        Publisher(layout).note_what_is_published(previous.config)
         if previous.earlier:
             previous.save(layout.manifest_copy(previous.attempt))
     if layout.manifest.exists() and not read_manifest(layout):

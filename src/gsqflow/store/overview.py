@@ -54,14 +54,14 @@ def _published(work: Worklist, manifest: Manifest | None) -> dict[str, Any] | No
     paths = [work.layout.root / name for name in EXPORT_PATHS.values() if name in names]
     if entry is None or not any(path.exists() for path in paths):
         return None
-    theirs, ours = entry.stated or (manifest.stated if manifest else {}), work.plan.spec.stated
-    unstated = dict.fromkeys(dotted(ours).keys() - dotted(theirs).keys())
+    last = manifest.config if manifest else work.plan.config
+    config = entry.config or last.model_dump(mode="json")
     return {
         "paths": list(map(str, paths)),
         "is_current": record is not None and work.publisher.is_published(record),
         "attempt": entry.attempt,
-        "config": theirs,
-        "differences": dict(sorted((differing(dotted(theirs), dotted(ours)) | unstated).items())),
+        "config": config,
+        "differences": dotted(differing(config, work.plan.config.model_dump(mode="json"))),
     }
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from gsqflow.config.defaults import Values
+from gsqflow.config.schema import Config
 from gsqflow.export.paths import GGUF_FILE
 from gsqflow.files import file_digest, link_or_copy, remove, replacing, write_json
 from gsqflow.planning.graph.finish import EVALUATE, EXPORT
@@ -42,17 +43,17 @@ class Published(BaseModel):
     attempt: int  # that made it, which tells it from a rerun under the same key
     files: dict[str, FileEntry]
     failed_check: str | None = None
-    stated: Values | None = None  # the config of the run that published it
+    config: Values | None = None  # of the run that published it; None for the manifest's
 
     @classmethod
-    def of(cls, record: Record, stated: Values | None) -> Self:
+    def of(cls, record: Record, config: Config | None = None) -> Self:
         names = STAGES[record.stage].published
         return cls(
             key=record.key,
             attempt=record.attempt,
             files={n: entry for n, entry in record.files.items() if n.split("/")[0] in names},
             failed_check=failed_check(record.metrics),
-            stated=stated,
+            config=config and config.model_dump(mode="json"),
         )
 
 
@@ -88,7 +89,7 @@ class Publisher:
         return bool(weights) and weights <= published
 
     def is_whole(self, record: Record) -> bool:
-        files = Published.of(record, None).files
+        files = Published.of(record).files
         return self.is_published(record) and all((self._layout.root / n).exists() for n in files)
 
     def has_finished_model(self) -> bool:
@@ -108,11 +109,11 @@ class Publisher:
         return bool(failed_check(evaluate.metrics)) and not (scores and scores.failed_check)
 
     def publish(
-        self, records: Mapping[Job, Record], stages: Collection[str], stated: Values
+        self, records: Mapping[Job, Record], stages: Collection[str], config: Config
     ) -> None:
         """Put these results' files at the top of the folder, or restore those that are missing.
 
-        `stages` are all that the run has, and `stated` is its config.
+        `stages` are all that the run has.
         """
         self.finish_replacing()
         by_stage = {job.stage: job for job in records if job.declaration.published}
@@ -121,7 +122,7 @@ class Publisher:
             by_stage = {n: job for n, job in by_stage.items() if job not in (export, evaluate)}
         ledger = self._read()
         for stage, job in by_stage.items():
-            entry, is_new = Published.of(records[job], stated), not self.is_published(records[job])
+            entry, is_new = Published.of(records[job], config), not self.is_published(records[job])
             for name in entry.files:
                 target = (self._staged if is_new else self._layout.root) / name
                 if not target.exists():
@@ -153,7 +154,7 @@ class Publisher:
 
     def damage(self, record: Record, folder: Path, thorough: bool) -> str | None:
         """Name a damaged file among the result's published weights, or those that are to be."""
-        files, root = Published.of(record, None).files, self._layout.root
+        files, root = Published.of(record).files, self._layout.root
         weights = {name: entry for name, entry in files.items() if is_weights(name)}
         if not weights:
             return None
@@ -173,9 +174,9 @@ class Publisher:
         }
         return [path for path in copies if path.is_file() and file_digest(path) != copies[path]]
 
-    def note_what_is_published(self, stated: Values) -> None:
+    def note_what_is_published(self, config: Config) -> None:
         """Write the ledger of an output that has none, before its results are set aside."""
-        if self._read_file() is None and (ledger := self._from_results(stated)).results:
+        if self._read_file() is None and (ledger := self._from_results(config)).results:
             self._write(ledger)
 
     def _swap(self, name: str, old_files: Mapping[str, FileEntry]) -> None:
@@ -210,13 +211,13 @@ class Publisher:
         names = (Path(name) for entry in ledger.results.values() for name in entry.files)
         return None if any(name.is_absolute() or ".." in name.parts for name in names) else ledger
 
-    def _from_results(self, stated: Values | None) -> _Ledger:
+    def _from_results(self, config: Config | None) -> _Ledger:
         """Without a ledger, the published files are those of the results in place."""
         root, results = self._layout.root, {}
         for stage in (stage for stage in STAGES.values() if stage.published):
             record = read_record(root / stage.folders)
             if record and any((root / name).exists() for name in stage.published):
-                results[stage.name] = Published.of(record, stated)
+                results[stage.name] = Published.of(record, config)
         return _Ledger(results=results)
 
     def _write(self, ledger: _Ledger) -> None:

@@ -109,7 +109,8 @@ def put_release(layout: Layout, files: Mapping[str, ReleaseFile], signature: str
     run is killed, the folder has a model.
     """
     folder, staged, before = layout.release, layout.publishing / "release", _read_ledger(layout)
-    wanted = [n for n in files if not _stays(folder / n, files[n], before.files.get(n))]
+    surely_written = before.files | dict(before.replaced)
+    wanted = [n for n in files if not _stays(folder / n, files[n], surely_written.get(n))]
     remove(staged)
     for name in wanted:
         with replacing(staged / name) as partial:

@@ -140,7 +140,7 @@ class Worklist:
             else:
                 self.layout.stamp(job).unlink(missing_ok=True)
         stages = {job.stage for job in self.plan.jobs.values()}
-        self.publisher.publish(self.finished, stages, self.plan.spec.stated)
+        self.publisher.publish(self.finished, stages, self.plan.config)
 
     def stale_folders(self) -> list[Path]:
         keys = {self.layout.folder(job): job.key for job in self.plan.jobs.values()}
