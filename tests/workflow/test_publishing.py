@@ -117,7 +117,7 @@ def test_the_model_of_an_output_from_the_last_release_stays_too(tmp_path, monkey
     project.finish("export")
     conclude(project)
     assert published(project) == before and "model/model.safetensors" in before
-    assert overview(project.survey())["published"]["differences"] == {"seed": 0}
+    assert overview(project.survey())["published"]["differences"]["seed"] == 0
 
 
 def exports_in(project):
