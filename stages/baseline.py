@@ -8,6 +8,7 @@ import torch
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.scoring import score
 from gsqflow.evaluation.stock_files import nearest_recipes, quantize
+from gsqflow.export.declarations import GGUF
 from gsqflow.gguf.header import read_header
 from gsqflow.planning.graph.baseline import IMPORTANCE, OriginalSettings
 from gsqflow.stage_io.io import JobIO, Metrics
@@ -17,18 +18,19 @@ logger = logging.getLogger("gsqflow.baseline")
 
 
 def run(settings: OriginalSettings, io: JobIO) -> Metrics:
-    size, matrix = io.inputs["export"].metrics["gguf"]["model_bytes"], io.inputs["imatrix"].folder
+    size = io.inputs["export"].metrics[GGUF.name]["model_bytes"]
+    matrix = io.inputs["imatrix"].folder / IMPORTANCE
     windows, files = io.inputs["tokens"].tokens(), []
     with original_gguf(io, settings.name) as original:
-        recipes = nearest_recipes(original, matrix / IMPORTANCE, size)
+        recipes = nearest_recipes(original, matrix, size)
         for number, recipe in enumerate(recipes):
             io.report(number, len(recipes))
             path = io.folder / recipe.file_name
             # The lowest mixes refuse a model of which the text didn't reach every tensor.
             try:
-                quantize(original, matrix / IMPORTANCE, recipe, path, torch.get_num_threads())
+                quantize(original, matrix, recipe, path, torch.get_num_threads())
                 scores = score(
-                    io.gguf_model(path),
+                    io.exported_model(GGUF, path),
                     io.model(),
                     windows,
                     lambda *_: None,
@@ -51,7 +53,7 @@ def run(settings: OriginalSettings, io: JobIO) -> Metrics:
 
 
 def unscored_tensors(stock: Path, original: Path, io: JobIO) -> list[str]:
-    """Return those that were quantized, and have no known place among the model's weights."""
+    """Return the tensors that were quantized, and have no known place among the model's weights."""
     if not io.places:
         return []
     before, after = (read_header(path).tensors for path in (original, stock))

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
-from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
 from gsqflow.files import write_json
@@ -39,7 +38,9 @@ QUESTIONS = (
 
 def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     windows = io.inputs["tokens"].tokens()
-    models = {"original": io.model(), "quantized": io.exported_model()}
+    exported = {export: io.exported_model(export) for export in io.exports()}
+    first, *others = exported
+    models = {"original": io.model(), "quantized": exported[first]}
     scoring = partial(
         score,
         original=models["original"],
@@ -48,10 +49,9 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         scored=io.inputs["tokens"].scored(),
     )
     scores: Metrics = scoring(models["quantized"])
-    if len(exports := io.exports()) > 1:
-        first, *others = exports
-        scores["exports"] = {first: dict(scores)} | {
-            name: scoring(io.exported_model(exports[name])) for name in others
+    if others:
+        scores["exports"] = {first.name: dict(scores)} | {
+            export.name: scoring(exported[export]) for export in others
         }
     if io.init_gguf.file:
         baseline = scoring(io.model(checkpoint=io.init_gguf.file))
@@ -61,10 +61,9 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         warn_of_narrow_calibration({settings.text: scores} | texts)
     if settings.replies and (faults := reply_faults(settings.replies, io, models)):
         scores["replies"] = faults
-    if path := exports.get("gguf"):
-        in_file = io.exported_model(path)
-        if checked := check_in_llama_cpp(path, in_file, io.tokenizer(), windows, io.folder):
-            scores["llama_cpp"] = checked
+    for export, path in io.exports().items():
+        check = io.exporter(export).check_in_engine
+        scores |= check(path, exported[export], io.tokenizer(), windows, io.folder)
     text = {"text": settings.text, "windows": len(windows), "length": windows.shape[1]}
     metrics = scores | text | io.inputs["export"].metrics
     write_json(io.folder / METRICS, {"format": METRICS_FORMAT} | metrics)

@@ -1,21 +1,13 @@
 """Assemble the packed layers into the exports, read those back, and tabulate the layers."""
 
 import logging
-from pathlib import Path
 
 from gsqflow.export.csv_files import expert_rows, layer_rows, write_table
-from gsqflow.export.exporters import FOLDER_EXPORTERS
-from gsqflow.export.gguf_base import PlacedWeights, write_over_base
-from gsqflow.export.gguf_model import GgufTensors, write_gguf
-from gsqflow.export.layers import PackedLayer
-from gsqflow.export.packed_tables import PackedTable
-from gsqflow.export.paths import export_paths
-from gsqflow.export.stock import stock_misreading
-from gsqflow.export.verification import check_own_reading
+from gsqflow.export.declarations import exports_of
+from gsqflow.export.exporters import exporter_of
+from gsqflow.export.gguf_file import GgufOptions
+from gsqflow.export.interface import PackedModel
 from gsqflow.files import size_on_disk
-from gsqflow.gguf.assembly import merge_parts
-from gsqflow.gguf.checkpoint import GgufCheckpoint
-from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.model_files import weight_files
 from gsqflow.planning.graph.finish import ExportSettings
 from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES
@@ -27,26 +19,21 @@ logger = logging.getLogger("gsqflow.export")
 
 def run(settings: ExportSettings, io: JobIO) -> Metrics:
     model = io.model()
-    packs = dict(zip((each.layer for each in settings.layers), io.several("packs"), strict=True))
-    layers = io.packed_layers(model, settings.layers)
-    tables = io.packed_tables(model)
-    paths, sizes, stock = export_paths(settings.formats), {}, {}
-    for name, path in paths.items():
-        if name == "gguf":
-            sizes[name] = gguf_file(settings, io, model, layers, tables, io.folder / path)
-            continue
-        FOLDER_EXPORTERS[name](model, layers, tables, io.folder / path)
-        export = io.model(io.folder / path)
-        check_own_reading(export, layers, tables)
-        sizes[name] = {"model_bytes": sum(map(size_on_disk, weight_files(export.folder)))}
-        if export.checkpoint.factored:  # which no stock loader is meant to read
-            continue
-        problem, checked = stock_misreading(export, layers)
-        stock[path] = {"problem": problem, "layers": checked}
-        if problem:
-            logger.warning("Stock transformers misreads %s/: %s. %s", path, problem, ROUTES)
+    packed = PackedModel(model, io.packed_layers(model, settings.layers), io.packed_tables(model))
+    sizes, stock = {}, {}
+    for export in exports_of(settings.formats):
+        exporter, path = exporter_of(export, gguf_options(settings, io)), io.folder / export.path
+        exporter.write(packed, path)
+        sizes[export.name] = exporter.verify(packed, path)
+        if checked := exporter.check_in_transformers(packed, path):
+            stock[export.path] = checked
+        if checked and (problem := checked["problem"]):
+            logger.warning("Stock transformers misreads %s/: %s. %s", export.path, problem, ROUTES)
+    if io.places:  # for the jobs that read the file
+        io.places.save(io.folder / PLACES)
 
-    metrics = {layer: pack.metrics for layer, pack in packs.items()}
+    packs = zip(packed.layers, io.several("packs"), strict=True)
+    metrics = {layer.number: pack.metrics for layer, pack in packs}
     rows = layer_rows(metrics)
     write_table(io.folder / LAYERS_TABLE, rows)
     if experts := expert_rows(metrics):
@@ -68,30 +55,15 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         "model_bytes": scored["model_bytes"],
         "base_model_bytes": sum(map(size_on_disk, weight_files(model.folder))),
         "stock_loader": stock,
-    } | ({"gguf": sizes["gguf"]} if "gguf" in sizes else {})
+    } | {name: size for name, size in sizes.items() if "bits_per_weight" in size}
 
 
-def gguf_file(
-    settings: ExportSettings,
-    io: JobIO,
-    model: BlockModel,
-    layers: list[PackedLayer],
-    tables: list[PackedTable],
-    path: Path,
-) -> Metrics:
-    gguf, init_gguf = settings.gguf, io.sources.init_gguf
-    tensors = GgufTensors(model, layers, tables, gguf.avoid)
-    is_ours = "compare" not in io.inputs or io.inputs["compare"].metrics["kept"] != "file"
-    if places := io.places:
-        write_over_base(io.base_gguf(), places, tensors, path)
-        places.save(io.folder / PLACES)
-    elif init_gguf:
-        merge_parts(init_gguf, path)
-        if is_ours:
-            tensors.write_into(path)
-    else:
-        write_gguf(model, tensors.packed, gguf.plain | tensors.types, gguf.name, path)
-    written = PlacedWeights(path, places, model) if places else GgufCheckpoint(path, model)
-    if is_ours:
-        tensors.verify(written)
-    return tensors.metrics(path, written)
+def gguf_options(settings: ExportSettings, io: JobIO) -> GgufOptions:
+    return GgufOptions(
+        places=io.places,
+        base=io.base_gguf() if io.places else io.sources.init_gguf,
+        keeps_base="compare" in io.inputs and io.inputs["compare"].metrics["kept"] == "file",
+        avoid=settings.gguf.avoid,
+        name=settings.gguf.name,
+        plain=settings.gguf.plain,
+    )

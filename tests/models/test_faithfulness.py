@@ -19,7 +19,8 @@ from tokenizers import normalizers, processors
 from torch.overrides import TorchFunctionMode
 
 from gsqflow.errors import GsqflowError
-from gsqflow.export import gguf_model
+from gsqflow.gguf import writer
+from gsqflow.gguf.names import row_order
 from gsqflow.gguf.vocabulary import STOP_NAMES
 from gsqflow.models.building import build_empty
 from gsqflow.report.card import card_of
@@ -75,11 +76,12 @@ def test_each_format_is_scored_from_its_own_file(tmp_path, monkeypatch):
     project = around(tmp_path, export=["hf", "gguf", "dense"], **QUICK)
     project.finish("preflight")
     # A fault that only the GGUF file has: its rows are in the wrong order.
-    own = gguf_model.in_file_order
     monkeypatch.setattr(
-        gguf_model,
-        "in_file_order",
-        lambda m, n, rows: own(m, n, rows.flip(0) if "ffn_up" in n else rows),
+        writer,
+        "row_order",
+        lambda family, name, rows, width: (
+            [*reversed(range(rows))] if "ffn_up" in name else row_order(family, name, rows, width)
+        ),
     )
     run = project.finish()
     windows, scores = run.tokens("evaluation").long(), run.metrics["exports"]

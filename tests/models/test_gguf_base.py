@@ -14,7 +14,7 @@ from support.llama_cpp import make_wide_model
 from support.tiny import make_model, rewrite
 
 from gsqflow.errors import GsqflowError
-from gsqflow.gguf.assembly import merge_parts, split_parts
+from gsqflow.gguf.assembly import GgufFile, split_parts
 from gsqflow.gguf.converting import run_converter
 from gsqflow.gguf.header import read_header
 
@@ -266,7 +266,7 @@ def test_llama_cpp_joins_our_parts_into_the_same_tensors(folder, most):
     assert llama_cpp.tokenize(first, "in 2024") == llama_cpp.tokenize(
         folder / "base.gguf", "in 2024"
     )
-    merge_parts(first, folder / "ours.gguf")
+    GgufFile.open(first).write(folder / "ours.gguf")
     assert (folder / "ours.gguf").read_bytes() == (folder / "base.gguf").read_bytes()
 
 

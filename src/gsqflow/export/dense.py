@@ -1,28 +1,28 @@
 """A dequantized copy: the source's keys, shapes and types, with our weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
-from gsqflow.export.folder import entry_of, write_folder
+from gsqflow.export.folder import FolderExporter, entry_of, write_folder
+from gsqflow.export.interface import PackedModel
 from gsqflow.export.layers import PackedLayer
-from gsqflow.export.packed_tables import TABLE_WEIGHT, PackedTable
+from gsqflow.export.packed_tables import TABLE_WEIGHT
 from gsqflow.export.writer import Entry, dense_entry
-from gsqflow.models.block_model import BlockModel
 from gsqflow.models.experts.routed import Experts, packed_experts
 from gsqflow.models.sources.checkpoint import CPU
 
 
-def export_dense(
-    model: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable], target: Path
-) -> None:
-    entries = [each for layer in layers for each in _entries(layer)]
-    for table in tables:
-        keys = sorted(table.replaced)
-        entries += [entry_of(key, table.tensors, TABLE_WEIGHT, model.checkpoint) for key in keys]
-    write_folder(model, [*layers, *tables], entries, {}, target)
+class DenseExporter(FolderExporter):
+    def write(self, packed: PackedModel, path: Path) -> None:
+        source = packed.original.checkpoint
+        entries = [entry for layer in packed.layers for entry in _entries(layer)]
+        for table in packed.tables:
+            keys = sorted(table.replaced)
+            entries += [entry_of(key, table.tensors, TABLE_WEIGHT, source) for key in keys]
+        write_folder(packed, entries, {}, path)
 
 
 def _entries(layer: PackedLayer) -> Iterator[Entry]:

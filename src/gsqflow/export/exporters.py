@@ -1,6 +1,11 @@
-"""The function that writes each kind of model folder."""
+"""The exporter of each declared export."""
 
-from gsqflow.export.dense import export_dense
-from gsqflow.export.hf import export_hf
+from gsqflow.export.declarations import DENSE, GGUF, HF, Export
+from gsqflow.export.dense import DenseExporter
+from gsqflow.export.gguf_file import GgufExporter, GgufOptions
+from gsqflow.export.hf import HfExporter
+from gsqflow.export.interface import Exporter
 
-FOLDER_EXPORTERS = {"hf": export_hf, "dense": export_dense}
+
+def exporter_of(export: Export, gguf: GgufOptions) -> Exporter:
+    return {HF: HfExporter(), GGUF: GgufExporter(gguf), DENSE: DenseExporter()}[export]

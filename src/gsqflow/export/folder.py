@@ -1,31 +1,52 @@
-"""What all exported model folders share: the tensors and files that are carried over."""
+"""What all exported model folders share: what is carried over, and how they are read back."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gsqflow.export.layers import PackedLayer
-from gsqflow.export.packed_tables import PackedTable
+from gsqflow.export.interface import Exporter, Metrics, PackedModel
+from gsqflow.export.stock import stock_misreading
+from gsqflow.export.verification import compare_with_packed
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
+from gsqflow.files import size_on_disk
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import dense_values
 from gsqflow.models.shape import write_model_config
 from gsqflow.models.sources.checkpoint import Checkpoint
-from gsqflow.models.sources.model_files import carried_files
+from gsqflow.models.sources.model_files import carried_files, weight_files
+
+
+class FolderExporter(Exporter):
+    """An export that is a transformers model's folder."""
+
+    def read(self, path: Path, original: BlockModel) -> Checkpoint:
+        return Checkpoint.of_model(path)
+
+    def verify(self, packed: PackedModel, path: Path) -> Metrics:
+        compare_with_packed(_opened(path, packed.original), packed)
+        return {"model_bytes": sum(map(size_on_disk, weight_files(path)))}
+
+    def check_in_transformers(self, packed: PackedModel, path: Path) -> Metrics | None:
+        export = _opened(path, packed.original)
+        if export.checkpoint.factored:  # which no stock loader is meant to read
+            return None
+        problem, checked = stock_misreading(export, packed.layers)
+        return {"problem": problem, "layers": checked}
+
+
+def _opened(path: Path, original: BlockModel) -> BlockModel:
+    return BlockModel(path, original.device, original.trust_remote_code)
 
 
 def write_folder(
-    model: BlockModel,
-    parts: Sequence[PackedLayer | PackedTable],
-    entries: Iterable[Entry],
-    settings: dict[str, Any],
-    target: Path,
+    packed: PackedModel, entries: Iterable[Entry], settings: dict[str, Any], target: Path
 ) -> None:
-    """Write `model` with `entries` for the tensors of `parts`, and `settings` in its config."""
+    """Write the model with `entries` for its packed parts, and `settings` in its config."""
+    model = packed.original
     target.mkdir()
-    carried = (entry_of(key, model.checkpoint, key) for key in carried_keys(model, parts))
+    carried = (entry_of(key, model.checkpoint, key) for key in packed.carried_keys())
     write_weights(chain(entries, carried), target)
     config = dense_values(model.folder) | settings
     is_untied = model.table_names[1] in model.model.all_tied_weights_keys and not model.is_tied
@@ -39,11 +60,6 @@ def write_folder(
         copy = target / path.relative_to(model.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
-
-
-def carried_keys(model: BlockModel, parts: Sequence[PackedLayer | PackedTable]) -> Iterator[str]:
-    replaced = set().union(*(part.replaced for part in parts))
-    return (key for key in model.checkpoint.keys if key not in replaced)
 
 
 def entry_of(

@@ -1,61 +1,40 @@
 """A compressed-tensors folder, in the `pack-quantized` format, or one of binary factors."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from compressed_tensors import __version__ as compressed_tensors_version
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from torch import Tensor
 
 from gsqflow.config.values import ROW
-from gsqflow.export.folder import entry_of, write_folder
-from gsqflow.export.layers import PackedLayer
+from gsqflow.export.folder import FolderExporter, entry_of, write_folder
+from gsqflow.export.interface import PackedModel
+from gsqflow.export.joint_experts import with_joint_experts
 from gsqflow.export.module_patterns import module_patterns
-from gsqflow.export.packed_tables import TABLE_WEIGHT, PackedTable
+from gsqflow.export.packed_tables import TABLE_WEIGHT
 from gsqflow.export.writer import Entry, stored_entry
 from gsqflow.models.block_model import BlockModel
-from gsqflow.models.experts.joint import joint_key, usual_keys
-from gsqflow.models.experts.routed import Experts
 from gsqflow.models.sources.checkpoint import FACTOR_FORMAT, FACTOR_METHOD, Checkpoint
 
 FORMAT = "pack-quantized"
 ENTRY_BYTES = 128  # the most that a tensor takes in a file's header, besides its key
 
 
-def export_hf(
-    model: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable], target: Path
-) -> None:
-    """Of the two tables, loaders take only an untied head."""
-    entries: list[Entry] = []
-    for layer in layers:
-        keys = layer.other_keys | layer.expert_keys
-        own = [each for name, key in keys.items() for each in _entries(layer.tensors, name, key)]
-        entries += as_exported(own, layer.experts)
-    for head in tables:
-        entries += _entries(head.tensors, TABLE_WEIGHT, *head.replaced)
-    factored = any(layer.tensors.factored for layer in layers)
-    ours = {"quant_method": FACTOR_METHOD, "format_version": FACTOR_FORMAT}
-    description = ours if factored else _describe(model, layers, tables)
-    write_folder(model, [*layers, *tables], entries, {"quantization_config": description}, target)
-
-
-def as_exported(entries: list[Entry], experts: Experts | None) -> list[Entry]:
-    """Return a layer's entries, with interleaved experts (gpt-oss's) joined as vLLM takes them."""
-    if not experts or not experts.layout.is_interleaved:
-        return entries
-    by_key, exported = {each.key: each for each in entries}, []
-    for key in dict.fromkeys(map(joint_key, by_key)):
-        parts = [by_key[each] for each in usual_keys(key)]
-        entry = replace(parts[0], key=key)
-        if len(parts) > 1:
-            shape = [len(parts) * entry.shape[0], *entry.shape[1:]]
-            entry = replace(entry, shape=shape, read=partial(_interleaved, parts))
-        exported.append(entry)
-    return exported
+class HfExporter(FolderExporter):
+    def write(self, packed: PackedModel, path: Path) -> None:
+        entries: list[Entry] = []
+        for layer in packed.layers:
+            keys = (layer.other_keys | layer.expert_keys).items()
+            stored = [entry for name, key in keys for entry in _entries(layer.tensors, name, key)]
+            entries += with_joint_experts(stored, layer.experts)
+        for head in packed.tables:  # of the two tables, loaders take only an untied head
+            entries += _entries(head.tensors, TABLE_WEIGHT, *head.replaced)
+        if any(layer.tensors.factored for layer in packed.layers):
+            description = {"quant_method": FACTOR_METHOD, "format_version": FACTOR_FORMAT}
+        else:
+            description = _describe(packed)
+        write_folder(packed, entries, {"quantization_config": description}, path)
 
 
 def hf_bytes_besides(model: BlockModel, keys: Collection[str]) -> int:
@@ -76,14 +55,8 @@ def _entries(tensors: Checkpoint, name: str, key: str) -> Iterator[Entry]:
         yield stored_entry(key + stored.removeprefix(name), tensors, stored)
 
 
-def _interleaved(parts: Sequence[Entry]) -> Iterator[Tensor]:
-    yield torch.stack([torch.cat([*each.read()]) for each in parts], dim=1).flatten(0, 1)
-
-
-def _describe(
-    model: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable]
-) -> dict[str, Any]:
-    targets, ignored = module_patterns(model, layers, tables)
+def _describe(packed: PackedModel) -> dict[str, Any]:
+    targets, ignored = module_patterns(packed)
     groups = {
         f"group_{number}": QuantizationScheme(
             targets=patterns,

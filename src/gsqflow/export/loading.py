@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from gsqflow.errors import GsqflowError
-from gsqflow.export.paths import EXPORT_FOLDERS
+from gsqflow.export.declarations import DENSE, HF
 from gsqflow.models.factored import placeholder, put_factors
 from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.shape import dtype_name, read_model_config
@@ -91,7 +91,7 @@ def _dtype(asked: Any, folder: Path) -> torch.dtype:
 
 def _folder(source: str, with_code: bool) -> Path:
     if not hub.is_hub_id(source):
-        inside = (Path(source) / name for name in ("", *EXPORT_FOLDERS.values()))
+        inside = (Path(source) / name for name in ("", HF.path, DENSE.path))
         return next((each for each in inside if (each / "config.json").exists()), Path(source))
     folder = hub.hub_snapshot(source, None)
     hub.download_small_files(source, folder, with_code, with_adapter=False)

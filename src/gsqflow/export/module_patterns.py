@@ -14,9 +14,8 @@ from torch import nn
 from gsqflow.config.groups import FUSED, grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.values import ROW
-from gsqflow.export.folder import carried_keys
+from gsqflow.export.interface import PackedModel
 from gsqflow.export.layers import PackedLayer
-from gsqflow.export.packed_tables import PackedTable
 from gsqflow.formats.widths import stored_bits
 from gsqflow.models.block_model import BlockModel
 
@@ -28,16 +27,14 @@ EXPERTS = r"(\w+\.)?experts\.\d+\.\w+"
 WRAPPERS = ("model", "language_model")  # which an engine may put around any model
 
 
-def module_patterns(
-    model: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable]
-) -> tuple[dict[Packing, list[str]], list[str]]:
+def module_patterns(packed: PackedModel) -> tuple[dict[Packing, list[str]], list[str]]:
     """Return the targets of each packing, and what to ignore."""
-    patterns = _within_layers(model, layers)
-    for head in tables:
+    patterns = _within_layers(packed.original, packed.layers)
+    for head in packed.tables:
         name = head.parameters[0].split(".")[-2]
         patterns[_packing(head.scheme)].append(f"re:.*{name}$")
     targets = {packing: own for packing, own in patterns.items() if packing}
-    outside = _outside_layers(model, layers, tables, list(chain(*targets.values())))
+    outside = _outside_layers(packed, list(chain(*targets.values())))
     return targets, outside + patterns[None]
 
 
@@ -80,24 +77,19 @@ def _linear_patterns(layer: PackedLayer) -> Iterator[tuple[Packing | None, str]]
             yield from ((packing, re.escape(name)) for name, packing in packings.items())
 
 
-def _outside_layers(
-    model: BlockModel,
-    layers: Sequence[PackedLayer],
-    tables: Sequence[PackedTable],
-    targets: list[str],
-) -> list[str]:
+def _outside_layers(packed: PackedModel, targets: list[str]) -> list[str]:
     """Return what to ignore of towers, heads and the layers that have nothing packed."""
-    keys = carried_keys(model, [*layers, *tables])
-    carried = (key for key in keys if len(model.checkpoint.shape(key)) > 1)
+    model, layers = packed.original, packed.layers
+    carried = (key for key in packed.carried_keys() if len(model.checkpoint.shape(key)) > 1)
     names = [*_matrices(model.model), *(key.removesuffix(".weight") for key in carried)]
-    packed = [
+    packed_keys = [
         *(model.prefix(layer.number) + name for layer in layers for name in layer.tensors.keys),
         *(key for layer in layers for key in (layer.other_keys | layer.expert_keys).values()),
     ]
-    inside = tuple({"".join(re.split(r"(\.\d+\.)", key)[:2]) for key in packed})
-    heads = [name for head in tables for name in (*head.parameters, *head.replaced)]
+    inside = tuple({"".join(re.split(r"(\.\d+\.)", key)[:2]) for key in packed_keys})
+    heads = [name for head in packed.tables for name in (*head.parameters, *head.replaced)]
     names = [n for n in names if not n.startswith(inside) and f"{n}.weight" not in heads]
-    words = {word for key in packed + heads for word in key.split(".") if not word.isdecimal()}
+    words = {word for key in packed_keys + heads for word in key.split(".") if not word.isdecimal()}
     words |= {*WRAPPERS, *(str(layer.number) for layer in layers)}
     # An engine translates whole names into its own, which keeps a renamed tower from the targets.
     targeted = re.compile("|".join(target.removeprefix("re:") for target in targets))

@@ -1,12 +1,13 @@
-"""Where each export format goes. Free of torch."""
+"""Where each export goes. Free of torch."""
 
 from collections.abc import Collection
 
-EXPORT_FOLDERS = {"hf": "model", "dense": "model-dense"}
-GGUF_FILE = "model.gguf"
-# Of the formats that a run exports, the first here gives the run's scores and runs its tasks.
-EXPORT_PATHS = {"hf": EXPORT_FOLDERS["hf"], "gguf": GGUF_FILE} | EXPORT_FOLDERS
+from gsqflow.export.declarations import EXPORTS, GGUF, exports_of
+
+EXPORT_PATHS = {name: export.path for name, export in EXPORTS.items()}
+EXPORT_FOLDERS = {name: export.path for name, export in EXPORTS.items() if export.is_folder}
+GGUF_FILE = GGUF.path
 
 
 def export_paths(formats: Collection[str]) -> dict[str, str]:
-    return {name: path for name, path in EXPORT_PATHS.items() if name in formats}
+    return {export.name: export.path for export in exports_of(formats)}

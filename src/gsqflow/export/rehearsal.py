@@ -3,7 +3,7 @@
 The slice has the embedding, the head and the first block, in which one linear is crudely rounded.
 """
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -13,15 +13,14 @@ from gsqflow.config.schema import Include
 from gsqflow.config.schemes import Patterns, Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.scoring import score
-from gsqflow.export.exporters import FOLDER_EXPORTERS
-from gsqflow.export.gguf_model import GgufTensors, write_gguf
+from gsqflow.export.declarations import Export
+from gsqflow.export.exporters import exporter_of
+from gsqflow.export.gguf_file import GgufOptions
+from gsqflow.export.interface import PackedModel
 from gsqflow.export.layers import PackedLayer, with_layers
-from gsqflow.export.paths import export_paths
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.gguf.checkpoint import GgufCheckpoint
-from gsqflow.gguf.names import BASE_ROUTE
 from gsqflow.models.block import find_linears
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import CPU, Checkpoint, Overlay
@@ -35,48 +34,42 @@ MOST_KL = 1e-4  # between two readings of the same weights
 
 
 @torch.no_grad()
-def rehearse(model: BlockModel, formats: Collection[str], scratch: Path) -> None:
+def rehearse(model: BlockModel, exports: Iterable[Export], scratch: Path) -> None:
     """Refuse a model for which an export would fail, or would compute something else."""
     sliced = _reopened(model, model.checkpoint.only([*model.end_keys(), *model.block_keys(0)]))
-    layers = _rounded_layers(sliced, scratch)
-    expected = _reopened(model, with_layers(model.checkpoint, layers))
+    packed = PackedModel(sliced, _rounded_layers(sliced, scratch))
+    expected = _reopened(model, with_layers(model.checkpoint, packed.layers))
     generator = torch.Generator().manual_seed(0)
     windows = torch.randint(model.config.vocab_size, WINDOWS, generator=generator)
-    for name, path in export_paths(formats).items():
+    for export in exports:
+        refusal = f"This model can't be exported as {export.name}"
         try:
-            export = _exported(name, model, sliced, layers, scratch / path)
-            distance = score(export, expected, windows, lambda *_: None, depth=1)["kl"]
+            exported = _round_trip(export, model, packed, scratch / export.path)
+            kl = score(exported, expected, windows, lambda *_: None, depth=1)["kl"]
         except OSError:
             raise
         except GsqflowError as error:
-            if name != "gguf":
-                raise
-            raise GsqflowError(f"{error} {BASE_ROUTE}") from error
+            raise GsqflowError(f"{error} {export.other_route}".rstrip()) from error
         except Exception as error:  # of a model's config, its tokenizer or its own code
+            raise GsqflowError(f"{refusal}: {type(error).__name__}: {error}") from error
+        if not kl <= MOST_KL:
             raise GsqflowError(
-                f"This model can't be exported as {name}: {type(error).__name__}: {error}"
-            ) from error
-        if not distance <= MOST_KL:
-            raise GsqflowError(
-                f"This model can't be exported as {name}: a trial export of its first layer is at "
-                f"a KL of {distance:.2g} from the weights that went into it."
+                f"{refusal}: a trial export of its first layer is at a KL of {kl:.2g} from the "
+                "weights that went into it."
             )
 
 
-def _exported(
-    name: str, model: BlockModel, sliced: BlockModel, layers: list[PackedLayer], path: Path
-) -> BlockModel:
+def _round_trip(export: Export, model: BlockModel, sliced: PackedModel, path: Path) -> BlockModel:
     """Write the slice, and return the model as it is read from there."""
-    if name == "gguf":
-        tensors = GgufTensors(sliced, layers, [], avoid=())
-        write_gguf(sliced, tensors.packed, tensors.types, "slice", path)
-        return _reopened(model, GgufCheckpoint(path, model))
-    FOLDER_EXPORTERS[name](sliced, layers, [], path)
-    load_tokenizer(path, model.trust_remote_code)
+    exporter = exporter_of(export, GgufOptions(name="slice"))
+    exporter.write(sliced, path)
+    if export.is_folder:
+        load_tokenizer(path, model.trust_remote_code)
     # Routed experts are too large to write, so they are still read from the source.
-    written = Checkpoint.of_model(path)
+    written = exporter.read(path, model)
     added = {key: (written, key) for key in written.keys}
-    return _reopened(model, Overlay(model.checkpoint, sliced.checkpoint.keys, added), path)
+    weights = Overlay(model.checkpoint, sliced.original.checkpoint.keys, added)
+    return _reopened(model, weights, path if export.is_folder else None)
 
 
 def _reopened(model: BlockModel, weights: Checkpoint, folder: Path | None = None) -> BlockModel:

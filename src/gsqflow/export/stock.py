@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from gsqflow.device import release_host_memory
-from gsqflow.export.hf import as_exported
+from gsqflow.export.joint_experts import with_joint_experts
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.verification import is_same
 from gsqflow.export.writer import Entry, stored_entry, write_weights
@@ -83,7 +83,7 @@ def _slice_of(export: BlockModel, numbers: list[int]) -> Iterator[Path]:
             for section in (config, config.get("text_config") or {}):
                 section |= {key: len(kept) for key in EXPERT_COUNTS if section.get(key)}
         own = [stored_entry(k, checkpoint, k) for key in plain for k in checkpoint.parts(key)]
-        entries += as_exported(own, experts)
+        entries += with_joint_experts(own, experts)
     with TemporaryDirectory(dir=export.folder.parent) as name:
         folder = Path(name)
         write_weights(entries, folder)

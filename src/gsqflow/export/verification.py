@@ -1,30 +1,26 @@
 """Reading an export back, and comparing it with the packed layers."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
-from gsqflow.export.layers import PackedLayer
-from gsqflow.export.packed_tables import TABLE_WEIGHT, PackedTable
+from gsqflow.export.interface import PackedModel
+from gsqflow.export.packed_tables import TABLE_WEIGHT
 from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.block_model import BlockModel
 
 ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 
 
-def check_own_reading(
-    export: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable]
-) -> None:
+def compare_with_packed(export: BlockModel, packed: PackedModel) -> None:
     """Compare every layer and table, as `gsqflow.load` and the evaluation read it."""
-    for table in tables:
+    for table in packed.tables:
         for key in table.replaced:
             _require_same(
                 export.checkpoint.read(key), table.tensors.read(TABLE_WEIGHT), export, key
             )
-    for layer in layers:
+    for layer in packed.layers:
         release_host_memory()
         own = f"Layer {layer.number}'s"
         for name in layer.other_keys:

@@ -2,8 +2,10 @@
 
 import logging
 import re
-from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,21 +14,16 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import dequantize_gguf, gguf_format
 from gsqflow.formats.table import TYPE_NAMES
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.gguf.assembly import FileTensor
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.names import gguf_name, row_order
+from gsqflow.gguf.places import Piece, Placed, Places
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import CPU, Checkpoint
 
 logger = logging.getLogger(__name__)
 
-LEAST_LIKENESS = 0.7  # the cosine; even one bit a weight keeps 0.8
-
-
-def in_file_order(model: BlockModel, name: str, rows: Tensor, undo: bool = False) -> Tensor:
-    order = row_order(model.config.model_type, name, len(rows), model.config.head_dim)
-    if order is None:
-        return rows
-    return rows[torch.tensor(order).argsort() if undo else torch.tensor(order)]
+LEAST_COSINE = 0.7  # between a matrix and its quantization; even one bit a weight keeps 0.8
 
 
 def stored_rows(place: TensorPlace, rows: range | None = None) -> Tensor:
@@ -47,62 +44,107 @@ def values_of(place: TensorPlace, data: Tensor) -> Tensor:
         raise GsqflowError(f"{place.path} holds a tensor of a type that can't be read.") from error
 
 
-class InFile(Checkpoint, ABC):
-    """The weights that a GGUF file holds, by their names in the model."""
+def placed_by_name(
+    model: BlockModel, tensors: Mapping[str, TensorPlace | FileTensor]
+) -> dict[str, Placed]:
+    """Say which parameter each tensor holds, for a family whose names are known here."""
+    placed = {}
+    for parameter in model.model.state_dict():
+        if tensor := tensors.get(name := gguf_name(parameter)):
+            order = row_order(model.config.model_type, name, tensor.shape[0], model.config.head_dim)
+            piece = Piece(weight=parameter, count=tensor.shape[0], order=order)
+            placed[name] = Placed(shape=tensor.shape, size=tensor.size, pieces=[piece])
+    return placed
 
-    @abstractmethod
-    def tensors_of(self, key: str) -> list[TensorPlace]:
-        """Return the file's tensors that hold some of a weight."""
 
-    def held_rows(self, key: str) -> slice | list[int]:
-        return slice(None)
+class _StoredPiece(NamedTuple):
+    tensor: TensorPlace
+    rows: range  # of that tensor
+    placed: Placed
+    piece: Piece
 
 
-class GgufCheckpoint(InFile):
-    """A file of a family whose names are known here."""
+class GgufCheckpoint(Checkpoint):
+    """The weights that a GGUF file holds, in any types, by their names in the model."""
 
-    def __init__(self, path: Path, original: BlockModel) -> None:
+    def __init__(self, path: Path, original: BlockModel, places: Places | None = None) -> None:
+        """A file with a converter's tensors needs `places`. Any other is read by their names."""
         super().__init__([])
-        self.path, self.original, tensors = path, original, read_header(path).tensors
-        names = {key: gguf_name(key) for key in original.model.state_dict()}
-        self.places: dict[str, TensorPlace] = {
-            key: tensors[name] for key, name in names.items() if name in tensors
-        }
-        self.keys = sorted(self.places)
-
-    def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
-        return values_of(self.places[key], self._rows(key)).view(self.shape(key)).to(device)
-
-    def read_quantized(self, key: str, device: torch.device) -> QuantizedWeight:
-        weight = gguf_format(TYPE_NAMES[self.places[key].type_number]).decode(self._rows(key))
-        return QuantizedWeight(**{name: part.to(device) for name, part in weight.parts().items()})
+        self.path, self.original, stored = path, original, read_header(path).tensors
+        self._pieces: dict[str, list[_StoredPiece]] = defaultdict(list)
+        self._shapes: dict[str, list[int]] = {}
+        placements = places.tensors if places else placed_by_name(original, stored)
+        for name, placed in placements.items():
+            if name not in stored or stored[name].shape != placed.shape:
+                raise GsqflowError(f"{path} lacks the base file's {name}, in its shape.")
+            start = 0
+            for piece in placed.pieces:
+                shape = places.weights[piece.weight].shape if places else placed.shape
+                # A norm in groups is stored with a row for each.
+                count = stored[name].rows if len(shape) == 1 else piece.count
+                rows = range(start, start := start + count)
+                self._pieces[piece.weight].append(_StoredPiece(stored[name], rows, placed, piece))
+                self._shapes[piece.weight] = shape
+        self.keys = sorted(self._pieces)
 
     def shape(self, key: str) -> list[int]:
-        return self.places[key].shape
+        return self._shapes[key]
+
+    def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
+        first, *others = self._pieces[key]
+        if not others and not first.piece.order and first.piece.count == self.shape(key)[0]:
+            weight = self._values(first)  # with no second copy, since a table is large
+        else:
+            weight = torch.empty(self.shape(key))
+            if self.held_rows(key) != slice(None):
+                weight.copy_(self.original.checkpoint.read(self.original.table_key(key)))
+            for stored in self._pieces[key]:
+                weight[stored.piece.rows] = self._values(stored)
+        return (weight[rows.start : rows.stop] if rows else weight).to(device)
+
+    def read_quantized(self, key: str, device: torch.device) -> QuantizedWeight:
+        """Return the codes and scales of a matrix that is one whole tensor of the file."""
+        (stored,) = self._pieces[key]
+        data = stored_rows(stored.tensor)
+        if stored.piece.order:
+            data = data[torch.tensor(stored.piece.order).argsort()]
+        weight = gguf_format(TYPE_NAMES[stored.tensor.type_number]).decode(data)
+        return QuantizedWeight(**{name: part.to(device) for name, part in weight.parts().items()})
 
     def tensors_of(self, key: str) -> list[TensorPlace]:
-        return [self.places[key]]
+        """Return the file's tensors that hold some of a weight."""
+        return [stored.tensor for stored in self._pieces[key]]
 
-    def _rows(self, key: str) -> Tensor:
-        data = stored_rows(self.places[key])
-        return in_file_order(self.original, gguf_name(key), data, undo=True)
+    def held_rows(self, key: str) -> slice | list[int]:
+        """Return the rows of a weight that the file has, since a converter may cut a table."""
+        pieces = (stored.piece for stored in self._pieces[key])
+        rows = {row for piece in pieces for row in piece.order or range(piece.count)}
+        return slice(None) if len(rows) == self.shape(key)[0] else sorted(rows)
+
+    def _values(self, stored: _StoredPiece) -> Tensor:
+        tensor, rows, placed, piece = stored
+        values = values_of(tensor, stored_rows(tensor, rows))
+        values = values.view(-1, *self.shape(piece.weight)[1:])
+        if placed.columns:
+            values = values[:, torch.tensor(placed.columns).argsort()]
+        return values - placed.offset if placed.offset else values
 
 
 def check_same_model(file: GgufCheckpoint, model: BlockModel) -> None:
     """Refuse a file with other tensors or other weights, or with a type that can't be read."""
-    tried, same_norms = set(), True
+    tried, same_norms, in_file = set(), True, set(file.keys)
     for key, stored in model.source_keys.items():
-        if key == "lm_head.weight" and key not in file.places and model.is_tied:
+        if key == "lm_head.weight" and key not in in_file and model.is_tied:
             continue
-        if key not in file.places or file.shape(key) != model.checkpoint.shape(stored):
+        if key not in in_file or file.shape(key) != model.checkpoint.shape(stored):
             raise GsqflowError(f"init.gguf: {file.path} lacks the model's {key}, in its shape.")
         if len(file.shape(key)) == 1:
             same_norms &= torch.allclose(file.read(key), model.checkpoint.read(stored).float())
-        kind = file.places[key].type_number, re.sub(r"\d+", "", key)
+        kind = file.tensors_of(key)[0].type_number, re.sub(r"\d+", "", key)
         if kind not in tried and len(file.shape(key)) > 1:
             tried.add(kind)
             pair = file.read(key).flatten(), model.checkpoint.read(stored).float().flatten()
-            if torch.cosine_similarity(*pair, dim=0) < LEAST_LIKENESS:
+            if torch.cosine_similarity(*pair, dim=0) < LEAST_COSINE:
                 raise GsqflowError(f"init.gguf: {file.path} is of another model: {key} differs.")
     if not same_norms:
         logger.warning(

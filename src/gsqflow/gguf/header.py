@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,6 +12,7 @@ from gsqflow.formats.table import TYPE_NAMES, TYPES
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 LONGEST_STRING = 1 << 26
+VERSION = 3
 ALIGNMENT = 32  # of a header's end and of each tensor, unless a file says otherwise
 
 
@@ -34,10 +35,13 @@ class Header:
     values: dict[str, Any]  # other than arrays
     tensors: dict[str, TensorPlace]
     entries: dict[str, bytes]  # every value as it is stored, from its type on
+    version: int
+    alignment: int
+    part_count: int = 1
 
 
 def part_name(stem: str, number: int, count: int) -> str:
-    """llama.cpp finds a split file's other parts by these names. `number` counts from 0."""
+    """Name a split file's part as llama.cpp looks for it. `number` counts from 0."""
     return f"{stem}-{number + 1:05d}-of-{count:05d}.gguf"
 
 
@@ -47,18 +51,14 @@ def part_paths(path: Path) -> list[Path]:
 
 
 def read_header(path: Path) -> Header:
-    """Of a split file, `path` is the first part, and the header is that of the merged file."""
+    """Read the header of a file. Given a split file's first part, it has all parts' tensors."""
     first = _read_part(path)
-    tensors = dict(first.tensors)
-    for part in _part_paths(path, first)[1:]:
+    tensors, parts = dict(first.tensors), _part_paths(path, first)
+    for part in parts[1:]:
         tensors |= _read_part(part).tensors
     if len(tensors) != first.values.get("split.tensors.count", len(tensors)):
         raise GsqflowError(f"The parts of {path} don't belong together.")
-    values, entries = (
-        {key: value for key, value in each.items() if not key.startswith("split.")}
-        for each in (first.values, first.entries)
-    )
-    return Header(values, tensors, entries)
+    return replace(first, tensors=tensors, part_count=len(parts))
 
 
 def _part_paths(path: Path, first: Header) -> list[Path]:
@@ -95,7 +95,7 @@ def _read_part(path: Path) -> Header:
 
 
 def _parse(file: BinaryIO, path: Path) -> Header:
-    if file.read(4) != b"GGUF" or _number(file, "I") not in (2, 3):
+    if file.read(4) != b"GGUF" or (version := _number(file, "I")) not in (2, VERSION):
         raise ValueError("it doesn't begin as one of version 2 or 3 does")
     tensor_count, value_count = _number(file, "Q"), _number(file, "Q")
     values, entries, listed = {}, {}, {}
@@ -108,13 +108,14 @@ def _parse(file: BinaryIO, path: Path) -> Header:
     for _ in range(tensor_count):
         name, shape = _string(file), [_number(file, "Q") for _ in range(_number(file, "I"))][::-1]
         listed[name] = _number(file, "I"), shape, _number(file, "Q")
-    data = file.tell() + -file.tell() % values.get("general.alignment", ALIGNMENT)
+    alignment = values.get("general.alignment", ALIGNMENT)
+    data = file.tell() + -file.tell() % alignment
     tensors = {
         name: TensorPlace(kind, shape, data + offset, _size(kind, math.prod(shape)), path)
         for name, (kind, shape, offset) in listed.items()
     }
     single = {key: value for key, value in values.items() if value is not None}
-    return Header(single, tensors, entries)
+    return Header(single, tensors, entries, version, alignment)
 
 
 def _size(kind: int, weights: int) -> int:

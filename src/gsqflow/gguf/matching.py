@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gsqflow.config.schema import HEAD, TABLES
 from gsqflow.errors import GsqflowError
-from gsqflow.gguf.assembly import copied, file_bytes, with_file_type
+from gsqflow.gguf.assembly import GgufFile
 from gsqflow.gguf.checkpoint import stored_rows, values_of
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.names import TABLE_NAMES
@@ -35,9 +35,8 @@ Matrices = Callable[[], Iterator[tuple[str, Tensor]]]
 
 
 def find_places(model: BlockModel, base: Path, report: Callable[[int, int], None]) -> Places:
-    header = read_header(base)
     by_layer: dict[str, dict[str, TensorPlace]] = defaultdict(dict)
-    for name, place in header.tensors.items():
+    for name, place in read_header(base).tensors.items():
         by_layer[name.split(".")[1] if name.startswith("blk.") else ""][name] = place
 
     weights: dict[str, Weight] = {}
@@ -60,8 +59,7 @@ def find_places(model: BlockModel, base: Path, report: Callable[[int, int], None
     # The embedding goes first, should an untied head have the same rows.
     stored = {name: by_layer[""][name] for name in TABLE_NAMES.values() if name in by_layer[""]}
     tensors |= _find_matrices(partial(_table_matrices, model, tables), tables, stored)
-    unchanged = [copied(*each) for each in header.tensors.items()]
-    size = file_bytes(with_file_type(header.entries, 0), unchanged)
+    size = GgufFile.open(base).normalized().with_file_type(0).size
     return Places(file_bytes=size, weights=weights | tables, tensors=tensors)
 
 

@@ -11,10 +11,12 @@ from torch import Tensor
 from gsqflow.config import allocation_file
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
-from gsqflow.export.gguf_base import PlacedWeights
+from gsqflow.export.declarations import EXPORTS, GGUF, Export, exports_of
+from gsqflow.export.exporters import exporter_of
+from gsqflow.export.gguf_file import GgufOptions
+from gsqflow.export.interface import Exporter
 from gsqflow.export.layers import PackedLayer, with_layers
 from gsqflow.export.packed_tables import PackedTable, with_tables
-from gsqflow.export.paths import EXPORT_PATHS
 from gsqflow.export.rehearsal import rehearse
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.gguf.checkpoint import GgufCheckpoint
@@ -43,7 +45,7 @@ Metrics = dict[str, Any]
 
 
 class JobIO:
-    """It keeps the config to itself, so that a stage can't go by a setting that its key lacks."""
+    """A job's files. The config stays private, so no stage can use a setting that its key lacks."""
 
     def __init__(self, spec: Spec, job: Job, layout: Layout, runtime: Runtime) -> None:
         self._config, self._job, self._results = spec.config, job, Results(layout)
@@ -55,7 +57,7 @@ class JobIO:
         self._models: list[BlockModel] = []
 
     def _trained_folder(self) -> Path | None:
-        """The first job that reads the model checks it. Reading it whole would slow all others."""
+        """Return the trained model's folder. Only its first reader checks it, which is slow."""
         if not (job := next((j for j in self._job.after if j.declaration is TRAINED), None)):
             return None
         is_first = self._job.upstream == (job,)
@@ -95,7 +97,7 @@ class JobIO:
     def packed_layers(
         self, model: BlockModel, layers: Sequence[SchemeSettings]
     ) -> list[PackedLayer]:
-        """Return them as they were distilled, if the job reads a distillation that helped."""
+        """Return the packed layers, or their distilled versions if the job reads any."""
         return [
             PackedLayer(model, each.schemes(self.allocation), self._final_pack(each.layer, pack))
             for each, pack in zip(layers, self.several("packs"), strict=True)
@@ -115,24 +117,21 @@ class JobIO:
         base = with_tables(self.init_gguf.file or original.checkpoint, self.packed_tables(original))
         return self.model(checkpoint=with_layers(base, packed))
 
-    def exports(self) -> dict[str, Path]:
-        """Return each exported format's path. The first is the one that stands for the run."""
-        paths = {name: self.inputs["export"].folder / path for name, path in EXPORT_PATHS.items()}
-        return {name: path for name, path in paths.items() if path.exists()}
+    def exports(self) -> dict[Export, Path]:
+        """Return the path of each export that the job reads. The first stands for the run."""
+        paths = {export: self.inputs["export"].folder / export.path for export in EXPORTS.values()}
+        return {export: path for export, path in paths.items() if path.exists()}
 
-    def exported_model(self, path: Path | None = None) -> BlockModel:
-        """Open one of `exports`, by default the first."""
-        path = path or next(iter(self.exports().values()))
-        if path.is_dir():
-            return self.model(path)
-        return self.gguf_model(path)
+    def exporter(self, export: Export) -> Exporter:
+        """Return an exporter that is set up for reading."""
+        return exporter_of(export, GgufOptions(self.places))
 
-    def gguf_model(self, path: Path) -> BlockModel:
-        """Open the model with the weights of a file that has the export's tensors, in any types."""
-        if self.places:
-            weights = PlacedWeights(path, self.places, self.model()).over_original()
-            return self.model(checkpoint=weights)
-        return self.model(checkpoint=GgufCheckpoint(path, self.model()))
+    def exported_model(self, export: Export | None = None, path: Path | None = None) -> BlockModel:
+        """Open one of `exports`, by default the first, or the like of it that is at `path`."""
+        export = export or next(iter(self.exports()))
+        path = path or self.exports()[export]
+        weights = self.exporter(export).read(path, self.model())
+        return self.model(path if export.is_folder else None, weights)
 
     @cached_property
     def places(self) -> Places | None:
@@ -169,9 +168,9 @@ class JobIO:
     def rehearse(self, model: BlockModel) -> None:
         """Refuse a model that can't be exported and scored. Another's GGUF file needs no trial."""
         is_copied = self.sources.init_gguf or self.places
-        formats = [name for name in self._config.export if name != "gguf" or not is_copied]
+        exports = [e for e in exports_of(self._config.export) if e is not GGUF or not is_copied]
         with TemporaryDirectory(dir=self.folder) as folder:
-            rehearse(model, formats, Path(folder))
+            rehearse(model, exports, Path(folder))
 
     def superseded(self) -> list[Record]:
         """Return the job's records under other configs, unless it has been asked to run again."""

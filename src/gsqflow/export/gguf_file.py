@@ -1,0 +1,221 @@
+"""model.gguf: our codes and scales written over a base file, with nothing requantized.
+
+The base is llama.cpp's converter's file, a quantized file to refine, or else one from
+gguf/writer.py. Its metadata is copied, and so is every tensor that a run hasn't made.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schemes import Patterns, Schemes
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.engine_check import check_in_llama_cpp
+from gsqflow.export.interface import Exporter, Metrics, PackedModel
+from gsqflow.export.layers import PackedLayer, with_layers
+from gsqflow.export.packed_tables import TABLE_WEIGHT
+from gsqflow.formats.lookup import gguf_format
+from gsqflow.formats.packing import unpack_weight
+from gsqflow.formats.table import TYPE_NAMES, TYPES
+from gsqflow.formats.weight import SMALLEST_SCALE
+from gsqflow.gguf.assembly import FileTensor, GgufFile, padded
+from gsqflow.gguf.checkpoint import GgufCheckpoint, placed_by_name
+from gsqflow.gguf.header import read_header
+from gsqflow.gguf.names import gguf_name
+from gsqflow.gguf.places import Placed, Places
+from gsqflow.gguf.writer import (
+    commonest_file_type,
+    float32_tensor,
+    stored_parameters,
+    unquantized_file,
+)
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.checkpoint import Checkpoint, Overlay
+
+logger = logging.getLogger("gsqflow.export")
+
+
+@dataclass(frozen=True)
+class GgufOptions:
+    """Reading a file needs only `places`."""
+
+    places: Places | None = None  # of the weights, if the base is a converter's file
+    base: Path | None = None  # that file, or the one to refine
+    keeps_base: bool = False  # since refining was no better
+    avoid: Collection[str] = ()  # types
+    name: str = ""  # of the model, for a base of our own
+    plain: Mapping[str, str] = field(default_factory=dict)  # 16-bit types by parameter, likewise
+
+
+class GgufExporter(Exporter):
+    def __init__(self, options: GgufOptions) -> None:
+        self._options = options
+
+    def write(self, packed: PackedModel, path: Path) -> None:
+        options, ours = self._options, _PackedTensors(packed, self._options.avoid)
+        base = self._base(packed.original, ours.types, path.parent)
+        places = options.places
+        placements = places.tensors if places else placed_by_name(packed.original, base.tensors)
+        tensors = dict(base.tensors)
+        for name, placed in placements.items():
+            if not options.keeps_base and any(p.weight in ours.sources for p in placed.pieces):
+                tensors[name] = ours.file_tensor(name, placed)
+        replace(base, tensors=tensors).write(path)
+
+    def _base(self, model: BlockModel, types: Mapping[str, str], scratch: Path) -> GgufFile:
+        """Return the base, with the metadata of an export whose tensors have these `types`."""
+        options = self._options
+        if not options.base:
+            return unquantized_file(model, options.name, {**options.plain, **types}, scratch)
+        base = GgufFile.open(options.base)
+        if not options.places:  # a refined file keeps its types
+            return base
+        file_type = commonest_file_type(types.values())
+        file_type = file_type or read_header(options.base).values.get("general.file_type", 0)
+        return base.normalized().with_file_type(file_type)
+
+    def read(self, path: Path, original: BlockModel) -> Checkpoint:
+        file = GgufCheckpoint(path, original, places := self._options.places)
+        return _over_original(file, places) if places else file
+
+    def verify(self, packed: PackedModel, path: Path) -> Metrics:
+        ours = _PackedTensors(packed, self._options.avoid)
+        file = GgufCheckpoint(path, packed.original, self._options.places)
+        if not self._options.keeps_base:
+            ours.compare_with(file)
+        # A file in which nothing is quantized is judged by all of its matrices.
+        keys = ours.types or [key for key in file.keys if len(file.shape(key)) > 1]
+        tensors = {tensor.start: tensor for key in keys for tensor in file.tensors_of(key)}.values()
+        types = Counter(TYPE_NAMES[tensor.type_number] for tensor in tensors if ours.types)
+        weights = sum(math.prod(tensor.shape) for tensor in tensors)
+        return {
+            "model_bytes": path.stat().st_size,
+            "bits_per_weight": 8 * sum(tensor.size for tensor in tensors) / weights,
+            "types": dict(types),
+        }
+
+    def check_in_engine(
+        self, path: Path, model: BlockModel, tokenizer: Any, windows: Tensor, scratch: Path
+    ) -> Metrics:
+        checked = check_in_llama_cpp(path, model, tokenizer, windows, scratch)
+        return {"llama_cpp": checked} if checked else {}
+
+
+def gguf_bytes_besides(
+    model: BlockModel, keys: Collection[str], types: Mapping[str, str], name: str, scratch: Path
+) -> int:
+    """Return the size of a file, without the data of the source's tensors that `keys` names."""
+    chosen = [parameter for parameter, key in stored_parameters(model).items() if key in keys]
+    types = {**types, **dict.fromkeys(chosen, "q8_0")}  # the header is as long for any type
+    base = unquantized_file(model, name, types, scratch)
+    return base.size - sum(padded(base.tensors[gguf_name(parameter)].size) for parameter in chosen)
+
+
+class _PackedTensors:
+    """The matrices and norms that a run has made, by their names in the model."""
+
+    def __init__(self, packed: PackedModel, avoid: Collection[str]) -> None:
+        self._original = packed.original
+        # The checkpoint that holds each, and its name there.
+        self.sources = {t.parameters[0]: (t.tensors, TABLE_WEIGHT) for t in packed.tables}
+        schemes = {table.parameters[0]: table.scheme for table in packed.tables}
+        for layer in packed.layers:
+            experts = layer.experts.local_name if layer.experts else None
+            for name in layer.tensors.keys:
+                key = packed.original.prefix(layer.number) + name
+                self.sources[key] = layer.tensors, name
+                if name in layer.tensors.quantized:
+                    schemes[key] = layer.schemes.of_packed(name.removesuffix(".weight"), experts)
+        self.types: dict[str, str] = {}  # of the matrices
+        for key, scheme in schemes.items():
+            checkpoint, name = self.sources[key]
+            self.types[key] = scheme.gguf_type(checkpoint.shape(name)[1], avoid)
+        # A file's tensor may have the rows of several matrices in turn.
+        self._encoded = lru_cache(maxsize=3)(self._encode)
+
+    def file_tensor(self, name: str, placed: Placed) -> FileTensor:
+        """Lay our weights out as the base has the original ones."""
+        type_name, *others = {self.types.get(piece.weight) for piece in placed.pieces}
+        if others:
+            raise GsqflowError(f"{name} would have to hold several types at once.")
+        if type_name is None:
+            (norm,) = placed.pieces
+            return float32_tensor(self._read(norm.weight)[norm.rows] + placed.offset, placed.shape)
+        kind = TYPES[type_name]
+
+        def read() -> Iterator[bytes]:
+            for piece in placed.pieces:
+                blocks = self._encoded(piece.weight)[piece.rows].unflatten(1, (-1, kind.size))
+                if placed.columns:
+                    first_columns = placed.columns[:: kind.block]
+                    blocks = blocks[:, [column // kind.block for column in first_columns]]
+                yield blocks.numpy().tobytes()
+
+        return FileTensor(kind.number, placed.shape, kind.bytes_for(placed.weights), read)
+
+    def compare_with(self, file: GgufCheckpoint) -> None:
+        """Refuse any difference, but for the rounding of scales too small for float16."""
+        rounded, in_file = 0, set(file.keys)
+        for key in self.sources:
+            expected = self._read(key)
+            if key in in_file:
+                rows = file.held_rows(key)
+                expected, actual = expected[rows], file.read(key)[rows]
+            else:  # a norm that has no place in a converter's file, and so must be as it was
+                actual = self._original.checkpoint.read(self._original.source_keys[key]).float()
+            if torch.equal(actual, expected):
+                continue
+            if not torch.allclose(actual, expected, rtol=0, atol=self._most_rounding(key)):
+                raise GsqflowError(
+                    f"{key} in the new GGUF file differs from the packed layer, so the export is "
+                    "discarded. The layers are kept."
+                )
+            rounded += int((actual != expected).count_nonzero()) if key in self.types else 0
+        if rounded:
+            logger.warning(
+                "%d weights have scales too small for float16, and differ slightly in the GGUF "
+                "file. `quant: {scale_type: float16}` trains scales that it holds exactly.",
+                rounded,
+            )
+
+    def _read(self, key: str) -> Tensor:
+        checkpoint, name = self.sources[key]
+        return checkpoint.read(name).float()
+
+    def _encode(self, key: str) -> Tensor:
+        """Return `[rows, bytes]` of a matrix in its type."""
+        checkpoint, name = self.sources[key]
+        return gguf_format(self.types[key]).encode(unpack_weight(checkpoint.read_parts(name)))
+
+    def _most_rounding(self, key: str) -> float:
+        """Return half of float16's least step, times the largest code."""
+        lowest = gguf_format(self.types[key]).grid.low if key in self.types else 0
+        return max(4, -lowest / 2) * SMALLEST_SCALE
+
+
+def _over_original(file: GgufCheckpoint, places: Places) -> Checkpoint:
+    """Return the model's weights, with those of a converter's file wherever it has them."""
+    model, layers = file.original, []
+    for layer in range(len(model.blocks)):
+        keys = (key for key in file.keys if places.weights[key].layer == layer)
+        named = {key.removeprefix(model.prefix(layer)): (file, key) for key in keys}
+        missing = [weight.module for weight in places.missing if weight.layer == layer]
+        schemes = Schemes(layer, Quant(), Patterns(formats=dict.fromkeys(missing)))
+        layers.append(PackedLayer(model, schemes, Overlay(file, file.keys, named)))
+    embedding, head = model.table_names
+    tables = {embedding: embedding, head: embedding if model.is_tied else head}
+    added = {
+        model.source_keys[name]: (file, key)
+        for name, key in tables.items()
+        if name in model.source_keys and key in file.keys
+    }
+    return with_layers(Overlay(model.checkpoint, added, added), layers)
