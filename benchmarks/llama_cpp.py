@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 from training import report
 from transformers import AutoModelForCausalLM
 
-from gsqflow.export.gguf_model import write_gguf
+from gsqflow.gguf.writer import unquantized_file
 from gsqflow.models.block_model import BlockModel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -65,7 +65,7 @@ def main(calibration: str, wikitext: str, name: str) -> int:
 
     original, start = folder / "bf16.gguf", folder / "q2_k.gguf"
     source = Path(snapshot_download(MODEL, allow_patterns="config.json"))
-    write_gguf(BlockModel(source, torch.device("cpu")), {}, {}, MODEL, original)
+    unquantized_file(BlockModel(source, torch.device("cpu")), MODEL, {}, folder).write(original)
     subprocess.run(["llama-quantize", original, start, "Q2_K"], capture_output=True, check=True)
     refining = {"init": {"gguf": str(start)}, "gumbel": {"steps": 16, "batch": 2}}
     refined = run_workflow(folder / "refined", calibration, **refining) / "model.gguf"

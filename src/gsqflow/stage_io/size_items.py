@@ -9,7 +9,7 @@ from typing import Any
 from gsqflow.config.groups import grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
-from gsqflow.export.gguf_model import gguf_bytes_besides
+from gsqflow.export.gguf_file import gguf_bytes_besides
 from gsqflow.export.hf import hf_bytes_besides, packed_entry_bytes
 from gsqflow.export.packed_tables import table_keys
 from gsqflow.formats.table import TYPES
