@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator
 
 from gsqflow import display
+from gsqflow.export.declarations import GGUF
 from gsqflow.report import facts
 from gsqflow.report.charts import AFTER, STYLE
 from gsqflow.store.worklist import Worklist
@@ -29,14 +30,14 @@ class Point(NamedTuple):
 
 
 def stock_scores(works: Iterable[Worklist]) -> list[dict[str, Any]]:
-    """Variants may have come to the same stock file."""
+    """Return the stock files' scores, once for a file that several variants have come to."""
     files = {(f["bytes"], f["kl"]): f for work in works for f in facts.stock_files(work)}
     return [files[key] for key in sorted(files)]
 
 
 def our_scores(work: Worklist, name: str) -> dict[str, Any]:
-    size = facts.export_sizes(work, "gguf")["model_bytes"]
-    return facts.export_scores(work, "gguf") | {"name": name, "bytes": size}
+    size = facts.export_sizes(work, GGUF)["model_bytes"]
+    return facts.export_scores(work, GGUF) | {"name": name, "bytes": size}
 
 
 def rows(ours: list[dict[str, Any]], stock: list[dict[str, Any]]) -> list[facts.Row]:
@@ -59,7 +60,7 @@ def chart(ours: list[dict[str, Any]], stock: list[dict[str, Any]], kind: str) ->
 
 
 def kl_chart(ours: Sequence[Point], stock: Sequence[Point], kind: str) -> bytes:
-    """Return it as `svg` or `png`. Stock's line joins the files that no smaller one beats."""
+    """Draw as `svg` or `png`. The stock line joins the files that no smaller one beats."""
     best = [
         each
         for each in sorted(stock)

@@ -1,20 +1,25 @@
-"""The model card of an export, and the parts that a release's card shares with it."""
+"""The model card, which describes one export in the output folder, or all those of a release."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import yaml
 
+from gsqflow.config.schema import size_name
 from gsqflow.config.yaml_files import front_matter
-from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
+from gsqflow.export.declarations import EXPORTS, GGUF
 from gsqflow.models.sources.model_files import MODEL_CARD, matching
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.resolve.spec import Spec
-from gsqflow.report import facts
-from gsqflow.report.recipe import local_sources, recipe_of
+from gsqflow.report import baseline, facts
+from gsqflow.report.modelfile import MODELFILE
+from gsqflow.report.recipe import as_yaml, local_sources, recipe_values
+from gsqflow.report.release_files import Offer, model_stem
+from gsqflow.store.layout import CARD
 from gsqflow.store.worklist import Worklist
 
+CHART = "kl-against-size.png"
 LICENCE_KEYS = ("license", "license_name", "license_link")
 TRAINED = {
     "pretrained": "trained further and then ",
@@ -29,46 +34,69 @@ model = gsqflow.load("""
 
 
 def card_of(work: Worklist, export: str) -> str:
-    """Return the card of one export format. It names no path and no local file."""
-    recipe = recipe_of(work.plan.config, local_sources(work.plan.spec))
+    """Return the card that lies with one export. No card names a path or a local file."""
+    return _card([Offer.in_output(work, EXPORTS[export])]) + "\n"
+
+
+def release_card(offers: list[Offer], projectors: Sequence[str]) -> dict[str, bytes]:
+    """Return a release's card, and the chart that it shows if there is a baseline."""
+    ggufs = [offer for offer in offers if offer.export is GGUF]
+    stock = baseline.stock_scores(offer.work for offer in ggufs)
+    files, comparison = {}, []
+    if stock and _share_their_text(ggufs):
+        ours = [baseline.our_scores(offer.work, offer.path) for offer in ggufs]
+        files[CHART] = baseline.chart(ours, stock, "png")
+        comparison = [
+            "## Against llama-quantize",
+            f"![{baseline.TITLE}]({CHART})",
+            _table([baseline.COLUMNS, *baseline.rows(ours, stock)]),
+            baseline.METHOD,
+        ]
+    card = _card(offers, comparison, projectors, has_modelfile=True)
+    return {CARD: card.encode(errors="replace")} | files
+
+
+def _card(
+    offers: list[Offer],
+    comparison: Sequence[str] = (),
+    projectors: Sequence[str] = (),
+    has_modelfile: bool = False,
+) -> str:
+    """`offers` are of one base model, and go from the smallest to the largest."""
+    spec, name = offers[0].work.plan.spec, _escaped(offers[0].work.plan.spec.model_name)
+    commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
+    trained = TRAINED[spec.config.train.init] if spec.config.train else ""
+    made = ", or ".join(dict.fromkeys(_made(offer.work) for offer in offers))
     sections = [
-        *opening([work], hub_metadata(work)),
-        "## Figures",
-        table([("", "original", "quantized"), *facts.quality_rows(work, export)]),
-        escaped(facts.measured_on(work, public=True) or "It hasn't been scored yet."),
-        "## Loading",
-        loading(work, export),
+        f"---\n{yaml.safe_dump(_hub_metadata(offers, projectors), sort_keys=False)}---",
+        f"# {name}, quantized",
+        f"This is {name}{commit}, {trained}{made}.",
+        _terms(spec),
+        "## Sizes and scores",
+        *_figures(offers),
+        *_measured_on(offers),
+        *comparison,
+        "## Running",
+        *_running(offers, projectors, has_modelfile),
         "## Recipe",
-        recipe_note([work]),
-        fenced("yaml", recipe),
+        *_recipes(offers),
     ]
-    return "\n\n".join(sections) + "\n\n"
+    return "\n\n".join(sections) + "\n"
 
 
-def hub_metadata(work: Worklist, tags: Sequence[str] = ()) -> dict[str, Any]:
-    spec = work.plan.spec
-    header = _licence(spec) | {"pipeline_tag": "text-generation"}
+def _hub_metadata(offers: list[Offer], projectors: Sequence[str]) -> dict[str, Any]:
+    spec = offers[0].work.plan.spec
+    header = _licence(spec)
+    header["pipeline_tag"] = "image-text-to-text" if projectors else "text-generation"
     if languages := front_matter(spec.model.folder / MODEL_CARD).get("language"):
         header["language"] = languages
-    header["tags"] = ["gsqflow", "quantized", *tags]
+    tags = (tag for offer in offers if offer.runs_in_engine for tag in offer.export.hub_tags)
+    header["tags"] = ["gsqflow", "quantized", *dict.fromkeys(tags)]
     train = spec.config.train
     if spec.model.revision and not (train and train.init == "random"):
         relation = "finetune" if train else "quantized"
         header |= {"base_model": spec.model_name, "base_model_relation": relation}
     return header
-
-
-def opening(works: Sequence[Worklist], header: dict[str, Any]) -> list[str]:
-    """Return the sections that say what the model is, given runs on one base model."""
-    spec, name = works[0].plan.spec, escaped(works[0].plan.spec.model_name)
-    commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
-    trained = TRAINED[spec.config.train.init] if spec.config.train else ""
-    return [
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# {name}, quantized",
-        f"This is {name}{commit}, {trained}{', or '.join(dict.fromkeys(map(_made, works)))}.",
-        _terms(spec, _licence(spec)),
-    ]
 
 
 def _made(work: Worklist) -> str:
@@ -82,60 +110,131 @@ def _made(work: Worklist) -> str:
     return f"quantized by gsqflow with {credit}"
 
 
-def recipe_note(works: Sequence[Worklist]) -> str:
-    has_overrides = any(work.plan.config.layers for work in works)
-    overrides = " Some layers had settings of their own." if has_overrides else ""
-    return f"Settings that the recipe leaves out had gsqflow's defaults.{overrides}"
-
-
-def table(rows: Sequence[facts.Row]) -> str:
-    heading, *lines = ("| " + " | ".join(map(escaped, row)) + " |" for row in rows)
-    return "\n".join([heading, "|---" * len(rows[0]) + "|", *lines])
-
-
-def fenced(language: str, text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}{fence}"
-
-
-def escaped(value: str) -> str:
-    """Keep text from being read as Markdown or HTML. An underscore within a word is safe."""
-    special = r"([\\`*\[\]<>|#&~]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))"
-    return re.sub(special, r"\\\1", " ".join(value.split()))
-
-
 def _licence(spec: Spec) -> dict[str, Any]:
     """Return what the base model's own card states."""
     values = front_matter(spec.model.folder / MODEL_CARD)
     return {key: values[key] for key in LICENCE_KEYS if key in values}
 
 
-def _terms(spec: Spec, licence: dict[str, Any]) -> str:
+def _terms(spec: Spec) -> str:
+    licence = _licence(spec)
     if stated := licence.get("license_name") or licence.get("license"):
-        return f"It is under the base model's licence, {escaped(str(stated))}."
+        return f"It is under the base model's licence, {_escaped(str(stated))}."
     if files := matching(spec.model.folder, ["LICENSE*"]):
-        return f"It is under the base model's licence: see its {escaped(files[0].name)}."
+        return f"It is under the base model's licence: see its {_escaped(files[0].name)}."
     return "The base model's files state no licence. Find out its terms before you share this."
 
 
-def loading(work: Worklist, export: str, subfolder: str = "") -> str:
-    thinks = work.plan.spec.model.shape.latents
-    if export == "gguf" and thinks:
-        return "This model answers after latent thoughts, which llama.cpp can't give it."
-    if export == "gguf":
-        return fenced("sh", f"llama-cli --model {GGUF_FILE}\n")
+def _figures(offers: list[Offer]) -> list[str]:
+    """Return a table with a row for each export, and one of their further figures and tasks."""
+    originals: dict[str, list[str]] = {}
+    figures: list[dict[str, str]] = []
+    for offer in offers:
+        rows = facts.quality_rows(offer.work, offer.export)
+        figures.append({label: figure for label, _, figure in rows})
+        for label, original, _ in rows:
+            originals.setdefault(label, []).append(original)
+    # Variants that were scored on different texts each have a figure for the original.
+    original_figures = {label: _distinct(values) for label, values in originals.items()}
+    names = ["The original", *(offer.name for offer in offers)]
+    cells = {
+        label: [column.get(label, "") for column in (original_figures, *figures)]
+        for label in originals
+    }
+    main = [("", *names), *((label, *cells.pop(label)) for label in facts.MAIN if label in cells)]
+    further = [("", *names), *((label, *row) for label, row in cells.items())]
+    by_export = [*zip(*main, strict=True)]
+    return [_table(by_export), _table(further)] if len(main) > 1 else [_table(further)]
+
+
+def _distinct(values: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(values))
+
+
+def _share_their_text(offers: list[Offer]) -> bool:
+    return len({offer.work.plan.jobs["tokens/evaluation"].key for offer in offers}) == 1
+
+
+def _measured_on(offers: list[Offer]) -> list[str]:
+    meaning = "KL is the mean divergence from the original's predictions, and lower is better."
+    notes = {offer.name: facts.measured_on(offer.work, public=True) for offer in offers}
+    if not all(notes.values()):
+        return ["It hasn't been scored yet."]
+    if _share_their_text(offers):
+        return [_escaped(f"{meaning} {notes.popitem()[1]}")]
+    apart = f"{meaning} These were scored on different windows, so their scores don't compare."
+    return [apart, "\n".join(f"- {_escaped(f'{name}: {note}')}" for name, note in notes.items())]
+
+
+def _running(offers: list[Offer], projectors: Sequence[str], has_modelfile: bool) -> list[str]:
+    """Return each engine's commands for its largest export, and how to load the other exports."""
+    sections = []
+    largest = {offer.export: offer for offer in offers if offer.runs_in_engine}
+    for export, offer in largest.items():
+        commands = export.command.format(path=offer.entry_point)
+        if export is GGUF and projectors:
+            commands += f" --mmproj {projectors[0]}"
+        if export is GGUF and has_modelfile:
+            name = model_stem(offer.work).lower()
+            commands += f"\nollama create {name} -f {MODELFILE} && ollama run {name}"
+        sections.append(_fenced("sh", commands + "\n"))
+    sections += dict.fromkeys(_loading(offer) for offer in offers if not offer.runs_in_engine)
+    return sections
+
+
+def _loading(offer: Offer) -> str:
+    work, export = offer.work, offer.export
+    if export.engine:
+        return f"This model answers after latent thoughts, which {export.engine} can't give it."
     stock = work.finished[work.plan.jobs["export"]].metrics.get("stock_loader", {})
-    misread = stock.get(EXPORT_FOLDERS["hf"], {}).get("problem")
-    if thinks:
+    misread = stock.get(export.path, {}).get("problem")
+    if work.plan.spec.model.shape.latents:
         note, code = "This model answers after latent thoughts, so load it with gsqflow.", OURS
-    elif export == "dense":
+    elif not export.is_quantized:
         note, code = "These weights are dequantized, and so as large as the original's.", STOCK
     elif misread or not method_of(work.plan.config).stock_loaders_read_it:
         note, code = "Stock transformers doesn't read this export, so load it with gsqflow.", OURS
     else:
         note, code = "This needs the compressed-tensors package.", STOCK
-    code += f'"PATH/{subfolder}")' if subfolder else '"PATH")'
-    code += (
-        "  # once it is downloaded\n" if subfolder else "  # this folder, or its name on the hub\n"
-    )
-    return f"{note}\n\n{fenced('python', code)}"
+    if offer.path:
+        code += f'"PATH/{offer.path}")  # once it is downloaded\n'
+    else:
+        code += '"PATH")  # this folder, or its name on the hub\n'
+    return f"{note}\n\n{_fenced('python', code)}"
+
+
+def _recipes(offers: list[Offer]) -> list[str]:
+    """Return each variant's recipe, or one for all if they differ only in their size."""
+    plans = {offer.variant: offer.work.plan for offer in offers}
+    note = "Settings that the recipe leaves out had gsqflow's defaults."
+    if any(plan.config.layers for plan in plans.values()):
+        note += " Some layers had settings of their own."
+    recipes = {n: recipe_values(plan.config, local_sources(plan.spec)) for n, plan in plans.items()}
+    sizes = [plan.config.target_bytes for plan in plans.values()]
+    ladder = {"target_size": [size_name(size) for size in sizes if size]}
+    merged = {as_yaml(values | ladder) for values in recipes.values()}
+    if len(plans) > 1 and all(sizes) and len(merged) == 1:
+        return [note, _fenced("yaml", merged.pop())]
+    sections = [note]
+    for variant, values in recipes.items():
+        if len(plans) > 1:
+            names = " and ".join(offer.name for offer in offers if offer.variant == variant)
+            sections.append(_escaped(f"For {names}:"))
+        sections.append(_fenced("yaml", as_yaml(values)))
+    return sections
+
+
+def _table(rows: Sequence[facts.Row]) -> str:
+    heading, *lines = ("| " + " | ".join(map(_escaped, row)) + " |" for row in rows)
+    return "\n".join([heading, "|---" * len(rows[0]) + "|", *lines])
+
+
+def _fenced(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"
+
+
+def _escaped(value: str) -> str:
+    """Keep text from being read as Markdown or HTML. An underscore within a word is safe."""
+    special = r"([\\`*\[\]<>|#&~]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))"
+    return re.sub(special, r"\\\1", " ".join(value.split()))

@@ -6,12 +6,13 @@ from typing import ClassVar
 import numpy as np
 
 from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.store.metrics import loss_curves, loss_span
 from gsqflow.store.worklist import Worklist
 
 MOST_POINTS, MOST_CURVES = 80, 128
 MARGIN = 13  # above and below a curve, for its labels
-TREND_SHARE = 0.1  # of the steps on each side, which the running mean takes in
+TREND_FRACTION = 0.1  # of the steps on each side, which the running mean takes in
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,9 @@ class Curve:
 
 
 def training_curves(work: Worklist) -> list[Curve]:
-    """Of very many, as with shards of experts, an even selection is shown."""
-    jobs = [j for j in work.finished if j.declaration.trains_a_layer and j.settings["steps"]]
+    """Return the curves of the jobs that took steps, or of very many an even selection."""
+    with_losses = (job for job, record in work.finished.items() if LOSSES in record.files)
+    jobs = [job for job in with_losses if job.declaration.trains_a_layer]
     curves = (_curve(work, job) for job in jobs[:: max(1, -(-len(jobs) // MOST_CURVES))])
     return [curve for curve in curves if curve]
 
@@ -40,7 +42,7 @@ def _curve(work: Worklist, job: Job) -> Curve | None:
     if not len(finite := losses[np.isfinite(losses)].astype(float)):
         return None
     means = np.array([p.mean() for p in np.array_split(finite, min(MOST_POINTS, len(finite)))])
-    reach = round(TREND_SHARE * len(means))
+    reach = round(TREND_FRACTION * len(means))
     trend = np.array([means[max(0, n - reach) : n + reach + 1].mean() for n in range(len(means))])
     low, high = means.min(), means.max()
 

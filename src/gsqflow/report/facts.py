@@ -8,7 +8,7 @@ from typing import Any
 from gsqflow import display
 from gsqflow.config.evaluation import CALIBRATION
 from gsqflow.evaluation.tasks import SUBJECTS
-from gsqflow.export.paths import EXPORT_PATHS, export_paths
+from gsqflow.export.declarations import EXPORTS, GGUF, Export, exports_of
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.graph.result_files import SAMPLES
 from gsqflow.planning.notices import notices
@@ -19,6 +19,9 @@ from gsqflow.store.overview import overview
 from gsqflow.store.worklist import Worklist
 
 Row = tuple[str, ...]
+SIZE, BITS, PERPLEXITY = "Size", "Bits per quantized weight", "Perplexity"
+KL, AGREEMENT = "KL to the original", "Top-1 agreement"
+MAIN = (SIZE, BITS, PERPLEXITY, KL, AGREEMENT)  # the figures by which exports are compared
 TEXT_COLUMNS = ("text", "tokens", "mean KL", "99th percentile", "99.9th", "top-1 agreement")
 FAULTS = {"looping": "Answers that loop", "unstopped": "Answers that don't stop"}
 NOT_KEPT = {
@@ -27,47 +30,44 @@ NOT_KEPT = {
 }
 
 
-def scored_export(work: Worklist) -> str:
-    """Return the format that gives the run's scores."""
-    return next(iter(export_paths(work.plan.config.export)))
+def scored_export(work: Worklist) -> Export:
+    """Return the export that gives the run's scores."""
+    return exports_of(work.plan.config.export)[0]
 
 
-def export_sizes(work: Worklist, export: str) -> dict[str, Any]:
-    """The export's own metrics count only what the run made, and a refined file holds more."""
+def export_sizes(work: Worklist, export: Export) -> dict[str, Any]:
+    """Return an export's metrics. A refined file counts whole, beyond what the run made of it."""
     metrics = work.finished[work.plan.jobs["export"]].metrics
-    if export != "gguf":
-        return metrics
-    own = metrics | metrics["gguf"]
+    sizes = metrics | metrics.get(export.name, {})
     if work.plan.config.init_gguf and (
         held := weights.quantized_matrices(weights.exported_header(work))
     ):
         types, bits = dict.fromkeys(map(weights.type_name, held)), weights.bits_per_weight(held)
-        return own | {"types": types, "bits_per_weight": bits, "least_bits_per_weight": None}
-    return own
+        return sizes | {"types": types, "bits_per_weight": bits, "least_bits_per_weight": None}
+    return sizes
 
 
-def export_scores(work: Worklist, export: str | None) -> dict[str, Any]:
+def export_scores(work: Worklist, export: Export) -> dict[str, Any]:
     metrics = work.finished[work.plan.jobs["evaluate"]].metrics
-    return metrics | metrics.get("exports", {}).get(export, {})
+    return metrics | metrics.get("exports", {}).get(export.name, {})
 
 
-def size_rows(work: Worklist, export: str | None = None) -> list[Row]:
-    """Return the sizes of one export format, or by default of the one that is scored."""
+def _size_rows(work: Worklist, export: Export | None) -> list[Row]:
     if not (record := work.finished.get(work.plan.jobs["export"])):
         return []
     metrics, shown = record.metrics, export or scored_export(work)
     rows: list[Row] = []
-    if export != "dense":
-        own = export_sizes(work, shown)
-        rows.append(("Size", *(display.size(own[k]) for k in ("base_model_bytes", "model_bytes"))))
-        rows.append(("Bits per quantized weight", "", f"{own['bits_per_weight']:.3f}"))
-        if (least := own.get("least_bits_per_weight")) and least < own["bits_per_weight"]:
-            rows.append(("The same at the grid's own width", "", f"{least:.3f}"))
-    if "gguf" in metrics and export in (None, "gguf"):
-        gguf = export_sizes(work, "gguf")
+    if not export or export.is_quantized:
+        sizes = export_sizes(work, shown)
+        rows.append((SIZE, *(display.size(sizes[k]) for k in ("base_model_bytes", "model_bytes"))))
+        rows.append((BITS, "", f"{sizes['bits_per_weight']:.3f}"))
+        if (least := sizes.get("least_bits_per_weight")) and least < sizes["bits_per_weight"]:
+            rows.append(("Bits at the grid's own width", "", f"{least:.3f}"))
+    if GGUF.name in metrics and export in (None, GGUF):
+        gguf = export_sizes(work, GGUF)
         if gguf["types"]:
             rows.append(("GGUF types", "", ", ".join(map(str.upper, gguf["types"]))))
-        if shown != "gguf":
+        if shown is not GGUF:
             rows.append(("Size as GGUF", "", display.size(gguf["model_bytes"])))
     if work.plan.config.init_gguf:
         return [*rows, ("Layers refined", "", f"{_refined_layers(work)} of {metrics['layers']}")]
@@ -75,10 +75,13 @@ def size_rows(work: Worklist, export: str | None = None) -> list[Row]:
     return [*rows, ("Layers quantized", "", quantized)]
 
 
+def _packs(work: Worklist) -> list[dict[str, Any]]:
+    return [record.metrics for job, record in work.finished.items() if job.stage == "pack"]
+
+
 def _refined_layers(work: Worklist) -> int:
-    """Count those whose weights in the export aren't the file's own."""
-    packs = (each.metrics for job, each in work.finished.items() if job.stage == "pack")
-    return 0 if is_a_copy(work) else sum(each.get("kept") != "file" for each in packs)
+    """Count the layers whose weights in the export aren't the file's own."""
+    return 0 if is_a_copy(work) else sum(pack.get("kept") != "file" for pack in _packs(work))
 
 
 def is_a_copy(work: Worklist) -> bool:
@@ -87,33 +90,32 @@ def is_a_copy(work: Worklist) -> bool:
     return job in work.finished and work.finished[job].metrics["kept"] == "file"
 
 
-def quality_rows(work: Worklist, export: str | None = None) -> list[Row]:
-    """Return a label, and the original's and the export's figure, for each that is known."""
-    rows = size_rows(work, export)
-    if scored := work.finished.get(work.plan.jobs["evaluate"]):
-        each = scored.metrics.get("exports", {})
-        scores = export_scores(work, export)
-        rows.append(
-            ("Perplexity", f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}")
-        )
-        rows.append(("KL to the original", "", f"{scores['kl']:.4f}"))
-        if export is None:
-            others = list(each.items())[1:]
-            rows += [
-                (f"KL of {EXPORT_PATHS[name]}", "", f"{own['kl']:.4f}") for name, own in others
-            ]
+def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
+    """Return a label, the original's figure and the export's, for each figure that is known.
+
+    Without an `export` they are the run's, with the main figures of its other exports.
+    """
+    rows, shown = _size_rows(work, export), export or scored_export(work)
+    is_scored = shown is scored_export(work)  # only that one answers questions and runs tasks
+    if work.plan.jobs["evaluate"] in work.finished:
+        scores = export_scores(work, shown)
+        rows.append((PERPLEXITY, f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}"))
+        rows.append((KL, "", f"{scores['kl']:.4f}"))
+        for name, other in scores.get("exports", {}).items():
+            if not export and name != shown.name:
+                rows.append((f"KL of {EXPORTS[name].path}", "", f"{other['kl']:.4f}"))
         if "start_kl" in scores:
             rows.append(("Perplexity before refining", "", f"{scores['start_perplexity']:.2f}"))
             rows.append(("KL before refining", "", f"{scores['start_kl']:.4f}"))
         if is_a_copy(work):
             rows.append(("Refining was no better, so this is", "", "a copy of the file"))
-        rows.append(("Top-1 agreement", "", f"{scores['top1_agreement']:.1%}"))
-        if export in (None, scored_export(work)) and (replies := scored.metrics.get("replies")):
+        rows.append((AGREEMENT, "", f"{scores['top1_agreement']:.1%}"))
+        if is_scored and (replies := scores.get("replies")):
             for fault, label in FAULTS.items():
                 counts = (f"{replies[who][fault]} of {replies['count']}" for who in SUBJECTS)
                 rows.append((label, *counts))
-    for row in task_rows(work.finished):
-        rows.append((task_label(row), *(describe_score(row, subject) for subject in SUBJECTS)))
+    for row in task_rows(work.finished) if is_scored else ():
+        rows.append((_task_label(row), *(describe_score(row, subject) for subject in SUBJECTS)))
     return rows
 
 
@@ -123,20 +125,20 @@ def text_rows(work: Worklist) -> list[Row]:
     if not record or "kl_p99" not in record.metrics:
         return []
     rows: list[Row] = []
-    for name, own in [
+    for name, scores in [
         (record.metrics["text"], record.metrics),
         *record.metrics.get("texts", {}).items(),
     ]:
-        is_part = own["tokens"] < own["windows"] * own["length"]
+        is_part = scores["tokens"] < scores["windows"] * scores["length"]
         label = "held-out calibration" if name == CALIBRATION else name
-        error = "" if own["kl_stderr"] is None else f" ± {own['kl_stderr']:.4f}"
+        error = "" if scores["kl_stderr"] is None else f" ± {scores['kl_stderr']:.4f}"
         rows.append(
             (
                 label + " (answers)" * is_part,
-                f"{own['tokens']:,}",
-                f"{own['kl']:.4f}{error}",
-                *(f"{own[key]:.3f}" for key in ("kl_p99", "kl_p999")),
-                f"{own['top1_agreement']:.1%}",
+                f"{scores['tokens']:,}",
+                f"{scores['kl']:.4f}{error}",
+                *(f"{scores[key]:.3f}" for key in ("kl_p99", "kl_p999")),
+                f"{scores['top1_agreement']:.1%}",
             )
         )
     return rows
@@ -149,55 +151,57 @@ def stock_files(work: Worklist) -> list[dict[str, Any]]:
     return work.finished[job].metrics["files"] if job and is_scored else []
 
 
-def task_label(row: dict[str, Any]) -> str:
+def _task_label(row: dict[str, Any]) -> str:
     count = f", {row['questions']} questions" if row["questions"] else ""
     return f"{row['task']}: {row['metric']}{count}"
 
 
 def bytes_by_type(work: Worklist) -> dict[str, dict[str, int]]:
-    """Return those of each quantized export, by its path."""
+    """Return the bytes that each type takes in each quantized export, by the export's path."""
     if not (record := work.finished.get(work.plan.jobs["export"])):
         return {}
-    found, paths = {}, export_paths(work.plan.config.export)
-    if path := paths.get("hf"):
-        found[f"{path}/"] = weights.folder_bytes_by_type(weights.export_folder(work) / path)
-    if path := paths.get("gguf"):
-        header, size = weights.exported_header(work), record.files[path].size
-        found[path] = weights.gguf_bytes_by_type(header, size)
-    return found
+    sizes = {}
+    for export in exports_of(work.plan.config.export):
+        if export is GGUF:
+            header, size = weights.exported_header(work), record.files[export.path].size
+            sizes[export.path] = weights.gguf_bytes_by_type(header, size)
+        elif export.is_quantized:
+            folder = weights.export_folder(work) / export.path
+            sizes[f"{export.path}/"] = weights.folder_bytes_by_type(folder)
+    return sizes
 
 
 def gain_rows(work: Worklist) -> list[Row]:
     """Return what each step took off a layer's held-out error, as the median over the layers."""
-    packs = (each.metrics for job, each in work.finished.items() if job.stage == "pack")
-    if not (layers := [each for each in packs if each.get("rounded_loss") and each["gptq_loss"]]):
+    layers = [pack for pack in _packs(work) if pack.get("rounded_loss") and pack["gptq_loss"]]
+    if not layers:
         return []
 
-    def share(name: str, of: str) -> float:
-        """A layer that wasn't trained stays at its initialization."""
-        return float(median((each[name] or each["gptq_loss"]) / each[of] for each in layers))
+    def ratio(name: str, to: str) -> float:
+        # A layer that wasn't trained stays at its initialization.
+        return float(median((layer[name] or layer["gptq_loss"]) / layer[to] for layer in layers))
 
-    gains = {
-        "The initialization lowers the error of plain rounding by": share(
+    remaining = {
+        "The initialization lowers the error of plain rounding by": ratio(
             "gptq_loss", "rounded_loss"
         ),
-        "Training lowers the initialization's error by": share("trained_loss", "gptq_loss"),
+        "Training lowers the initialization's error by": ratio("trained_loss", "gptq_loss"),
     }
-    if all(each.get("file_loss") for each in layers):
-        gains["What was kept lowers the error of the file's own weights by"] = median(
-            each[f"{each['kept']}_loss"] / each["file_loss"] for each in layers
+    if all(layer.get("file_loss") for layer in layers):
+        remaining["What was kept lowers the error of the file's own weights by"] = median(
+            layer[f"{layer['kept']}_loss"] / layer["file_loss"] for layer in layers
         )
-    inherited = median((each["inherited_loss"] or 0) / each["gptq_loss"] for each in layers)
-    kept = [each["kept"] for each in layers]
+    inherited = median((layer["inherited_loss"] or 0) / layer["gptq_loss"] for layer in layers)
+    kept = [layer["kept"] for layer in layers]
     return [
-        *((label, f"{1 - left:.1%}") for label, left in gains.items()),
-        ("The share of the initialization's error that is inherited", f"{min(1, inherited):.1%}"),
+        *((label, f"{1 - left:.1%}") for label, left in remaining.items()),
+        ("The part of the initialization's error that is inherited", f"{min(1, inherited):.1%}"),
         ("Layers whose training was kept", f"{kept.count('trained')} of {len(kept)}"),
     ]
 
 
 def measured_on(work: Worklist, public: bool = False) -> str:
-    """A `public` statement names no local file."""
+    """Say what text the scores are of. A `public` statement names no local file."""
     if not (scored := work.finished.get(work.plan.jobs["evaluate"])):
         return ""
     count, length = scored.metrics["windows"], scored.metrics["length"]
@@ -213,7 +217,7 @@ def measured_on(work: Worklist, public: bool = False) -> str:
 def in_llama_cpp(work: Worklist) -> str | None:
     """Say whether the GGUF file was run there, and how that went."""
     record = work.finished.get(work.plan.jobs["evaluate"])
-    if not record or "gguf" not in work.plan.config.export:
+    if not record or GGUF.name not in work.plan.config.export:
         return None
     if not (checked := record.metrics.get("llama_cpp")):
         return (
@@ -233,12 +237,12 @@ def stage_rows(work: Worklist) -> list[Row]:
     rows: list[Row] = []
     for stage in (stage for stage in STAGES if stage in jobs):
         used = [usages[job] for job in jobs[stage] if job in usages]
-        peaks = ([each.peak_memory for each in used], [each.peak_gpu_memory for each in used])
+        peaks = ([usage.peak_memory for usage in used], [usage.peak_gpu_memory for usage in used])
         rows.append(
             (
                 stage,
                 f"{sum(job not in pending for job in jobs[stage])} of {len(jobs[stage])}",
-                display.duration(sum(each.seconds for each in used)) if used else "",
+                display.duration(sum(usage.seconds for usage in used)) if used else "",
                 *(display.size(max(peak)) if any(peak) else "" for peak in peaks),
             )
         )
@@ -247,12 +251,14 @@ def stage_rows(work: Worklist) -> list[Row]:
 
 def remarks(work: Worklist) -> list[tuple[str, str]]:
     """Return where each fallback, warning or error arose, and its text."""
-    found = [("plan", notice) for notice in notices(work.plan)]
+    notes = [("plan", notice) for notice in notices(work.plan)]
     for job, row in zip(work.plan.jobs.values(), overview(work)["jobs"], strict=True):
-        found += [(job.name, text) for text in (row.get("error"), *row.get("warnings", ())) if text]
-        kept = row.get("figures", {}).get("kept") if job.settings.get("steps") else None
-        found += [(job.name, NOT_KEPT[kept])] if kept in NOT_KEPT else []
-    return found
+        notes += [(job.name, text) for text in (row.get("error"), *row.get("warnings", ())) if text]
+        metrics = work.finished[job].metrics if job in work.finished else {}
+        was_trained = job.declaration.trains and metrics.get("trained_loss") is not None
+        if was_trained and metrics["kept"] in NOT_KEPT:
+            notes.append((job.name, NOT_KEPT[metrics["kept"]]))
+    return notes
 
 
 def samples(work: Worklist) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gsqflow.config import allocation_file
+from gsqflow.export.declarations import GGUF
 from gsqflow.models.sources.model_files import LEGAL_FILES, carried_files
 from gsqflow.report import weights
+from gsqflow.report.card import release_card
 from gsqflow.report.modelfile import MODELFILE, modelfile
-from gsqflow.report.release_card import card_files
 from gsqflow.report.release_files import Offer, files_of, offers_of, projector_files
 from gsqflow.store.layout import Layout
 from gsqflow.store.release import ReleaseFile, put_release, release_signature
@@ -36,14 +37,13 @@ def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:
     files, projectors = _legal_files(offers[0].work), projector_files(offers)
     runnable = {}
     for offer in offers:
-        own = files_of(offer)
-        files |= own | _allocation(offer)
-        if offer.export == "gguf" and not offer.work.plan.spec.model.shape.latents:
-            runnable[next(iter(own))] = weights.exported_header(offer.work)
+        files |= files_of(offer) | _allocation(offer)
+        if offer.export is GGUF and offer.runs_in_engine:
+            runnable[offer.entry_point] = weights.exported_header(offer.work)
     if runnable:
         model = offers[0].work.plan.spec.model.folder
         files[MODELFILE] = ReleaseFile.of(modelfile(runnable, list(projectors), model))
-    card = card_files(offers, list(runnable), list(projectors))
+    card = release_card(offers, list(projectors))
     return files | projectors | {name: ReleaseFile.of(data) for name, data in card.items()}
 
 
@@ -64,13 +64,13 @@ def _allocation(offer: Offer) -> dict[str, ReleaseFile]:
 
 def _failed_check(offer: Offer) -> list[str]:
     metrics = offer.work.finished[offer.work.plan.jobs["evaluate"]].metrics
-    problem = offer.export == "gguf" and metrics.get("llama_cpp", {}).get("problem")
+    problem = offer.export is GGUF and metrics.get("llama_cpp", {}).get("problem")
     return [f"{offer.path} failed its check in llama.cpp: {problem}."] if problem else []
 
 
 def _paths_in_header(offer: Offer) -> list[str]:
-    """A refined file keeps the metadata of the one that it came from."""
-    values = weights.exported_header(offer.work).values if offer.export == "gguf" else {}
+    """Warn of local paths in the metadata that a refined file has kept."""
+    values = weights.exported_header(offer.work).values if offer.export is GGUF else {}
     return [
         f"{offer.path} names {values[key]} in its metadata, as {key}. If that is private, upload "
         f"a copy made with `gguf-new-metadata --remove-metadata {key}`."

@@ -2,70 +2,92 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
+from gsqflow.export.declarations import GGUF, Export, exports_of
 from gsqflow.files import file_digest
 from gsqflow.formats.mixes import MIXES
-from gsqflow.gguf.assembly import split_parts
+from gsqflow.gguf.assembly import Data, split_parts
 from gsqflow.gguf.header import read_header
 from gsqflow.report import facts, weights
 from gsqflow.store.release import ReleaseFile, projector_of
 from gsqflow.store.results import WEIGHTS_SUFFIXES
 from gsqflow.store.worklist import Worklist
 
-RELEASED_FORMATS = ("gguf", "hf")  # a dense export is as large as the original
 # transformers has noted under these keys where a model or its tokenizer was loaded from.
 PLACE_KEYS = re.compile(r"_?name_or_path|(tokenizer|special_tokens_map|vocab|merges)_file")
 
 
 @dataclass(frozen=True)
 class Offer:
-    """One export, which is a row of the card's table."""
+    """One export, as a card lists it."""
 
     work: Worklist
     variant: str
-    export: str
-    stem: str  # its name, without a suffix
-    in_root: bool = False  # whether it is an hf folder that is the release itself
+    export: Export
+    stem: str  # its name in a release, without a suffix
+    path: str  # from the card. A folder that holds the card has none, and a split file a pattern
+
+    @classmethod
+    def in_output(cls, work: Worklist, export: Export) -> Self:
+        return cls(work, "", export, "", "" if export.is_folder else export.path)
 
     @property
-    def path(self) -> str:
-        if self.export == "gguf":
-            return f"{self.stem}-*.gguf" if self.is_split else f"{self.stem}.gguf"
-        return "" if self.in_root else f"{self.stem}/"
+    def name(self) -> str:
+        return self.path or "safetensors"
 
     @property
-    def is_split(self) -> bool:
-        return self.size > self.work.plan.config.gguf.split_size
+    def runs_in_engine(self) -> bool:
+        """No engine gives a model its latent thoughts."""
+        return bool(self.export.engine) and not self.work.plan.spec.model.shape.latents
+
+    @cached_property
+    def parts(self) -> dict[str, Data]:
+        """The parts of a GGUF file that is split, by name."""
+        if "*" not in self.path:
+            return {}
+        whole = weights.export_folder(self.work) / self.export.path
+        return split_parts(whole, self.stem, self.work.plan.config.gguf.split_size)
 
     @property
-    def size(self) -> int:
-        return facts.export_sizes(self.work, self.export)["model_bytes"]
+    def entry_point(self) -> str:
+        """What an engine is given."""
+        return next(iter(self.parts), self.path or ".")
 
 
 def offers_of(works: Mapping[str, Worklist]) -> list[Offer]:
-    """Return the exports that are scored, from the smallest to the largest."""
-    found = [
-        Offer(work, variant, export, _stem(work, variant, export))
+    """Return the quantized exports that are scored, from the smallest to the largest."""
+    planned = [
+        (work, variant, export)
         for variant, work in works.items()
-        for export in RELEASED_FORMATS
-        if export in work.plan.config.export and work.plan.jobs["evaluate"] in work.finished
+        for export in exports_of(work.plan.config.export)
+        if export.is_quantized
     ]
-    # Loaders look for a repository's one model at its top.
-    folders = sum("hf" in work.plan.config.export for work in works.values())
-    stems = Counter(offer.stem for offer in found if offer.export == "gguf")
-    for number, offer in enumerate(found):
-        if offer.export == "hf":
-            found[number] = replace(offer, in_root=folders == 1)
-        elif stems[offer.stem] > 1:  # the type stays last, where the hub looks for it
-            name, _, label = offer.stem.rpartition("-")
-            found[number] = replace(offer, stem=f"{name}-{offer.variant}-{label}")
-    return sorted(found, key=lambda offer: offer.size)
+    folders = sum(export.is_folder for _, _, export in planned)
+    scored = [(w, v, export) for w, v, export in planned if w.plan.jobs["evaluate"] in w.finished]
+    labels = {variant: _type_label(work) for work, variant, export in scored if export is GGUF}
+    offers = []
+    for work, variant, export in sorted(scored, key=lambda entry: _size(entry[0], entry[2])):
+        if export.is_folder:
+            stem = "-".join(filter(None, [model_stem(work), variant]))
+            # Loaders look for a repository's one model at its top.
+            path = "" if folders == 1 else f"{stem}/"
+        else:
+            # The type stays last, where the hub looks for it.
+            has_twin = list(labels.values()).count(labels[variant]) > 1
+            stem = "-".join([model_stem(work), *([variant] if has_twin else []), labels[variant]])
+            is_split = _size(work, export) > work.plan.config.gguf.split_size
+            path = f"{stem}-*.gguf" if is_split else f"{stem}.gguf"
+        offers.append(Offer(work, variant, export, stem, path))
+    return offers
+
+
+def _size(work: Worklist, export: Export) -> int:
+    return facts.export_sizes(work, export)["model_bytes"]
 
 
 def model_stem(work: Worklist) -> str:
@@ -73,23 +95,23 @@ def model_stem(work: Worklist) -> str:
     return re.sub(r"[^A-Za-z0-9._]+", "-", name).strip("-.")[:100] or "model"
 
 
-def _stem(work: Worklist, variant: str, export: str) -> str:
-    if export != "gguf":
-        return "-".join(filter(None, [model_stem(work), variant]))
+def _type_label(work: Worklist) -> str:
     config, header = work.plan.config, weights.exported_header(work)
     if config.init_gguf:
         label = weights.stated_label(header)
     else:
         label = str(config.quant.format).upper() if config.quant.format in MIXES else None
-    return f"{model_stem(work)}-{label or weights.type_label(header)}"
+    return label or weights.type_label(header)
 
 
 def files_of(offer: Offer) -> dict[str, ReleaseFile]:
-    folder = weights.export_folder(offer.work)
+    folder, exported = weights.export_folder(offer.work), offer.export.path
     made = offer.work.finished[offer.work.plan.jobs["export"]].files
-    if offer.export == "gguf":
-        return _gguf_files(offer, folder / GGUF_FILE, made[GGUF_FILE].sha256)
-    files, prefix = {}, f"{EXPORT_FOLDERS['hf']}/"
+    if offer.parts:
+        return {name: ReleaseFile.of_part(data) for name, data in offer.parts.items()}
+    if not offer.export.is_folder:
+        return {offer.path: ReleaseFile(folder / exported, made[exported].sha256)}
+    files, prefix = {}, f"{exported}/"
     for name in (name for name in made if name.startswith(prefix)):
         path = offer.path + name.removeprefix(prefix)
         if name.endswith(WEIGHTS_SUFFIXES):
@@ -99,16 +121,8 @@ def files_of(offer: Offer) -> dict[str, ReleaseFile]:
     return files
 
 
-def _gguf_files(offer: Offer, path: Path, sha256: str) -> dict[str, ReleaseFile]:
-    """Return what stands in the release for one GGUF file. An engine is given the first."""
-    if not offer.is_split:
-        return {offer.path: ReleaseFile(path, sha256)}
-    parts = split_parts(path, offer.stem, offer.work.plan.config.gguf.split_size)
-    return {name: ReleaseFile.of_part(data) for name, data in parts.items()}
-
-
 def projector_files(offers: list[Offer]) -> dict[str, ReleaseFile]:
-    """Variants may have projectors of different types."""
+    """Return the vision projectors, of which variants may have different types."""
     files = {}
     for path, work in {projector_of(offer.work): offer.work for offer in offers}.items():
         if path:

@@ -12,7 +12,7 @@ from typing import Any
 from gguf import GGMLQuantizationType, LlamaFileType
 from safetensors import safe_open
 
-from gsqflow.export.paths import GGUF_FILE
+from gsqflow.export.declarations import GGUF
 from gsqflow.formats.table import TYPE_NAMES
 from gsqflow.gguf.header import Header, TensorPlace, read_header
 from gsqflow.models.experts.joint import usual_keys
@@ -30,8 +30,8 @@ def export_folder(work: Worklist) -> Path:
 
 
 def exported_header(work: Worklist) -> Header:
-    digest = work.finished[work.plan.jobs["export"]].files[GGUF_FILE].sha256
-    return _header((export_folder(work) / GGUF_FILE).absolute(), digest)
+    digest = work.finished[work.plan.jobs["export"]].files[GGUF.path].sha256
+    return _header((export_folder(work) / GGUF.path).absolute(), digest)
 
 
 @lru_cache

@@ -5,7 +5,8 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from gsqflow import display
-from gsqflow.export.paths import GGUF_FILE, export_paths
+from gsqflow.export.declarations import GGUF
+from gsqflow.export.paths import export_paths
 from gsqflow.report import baseline, facts
 from gsqflow.report.card import card_of
 from gsqflow.report.charts import Chart, charts
@@ -32,7 +33,7 @@ def _page(work: Worklist) -> str:
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
     generated, stock = facts.samples(work), facts.stock_files(work)
-    ours = [baseline.our_scores(work, GGUF_FILE)] if stock else []
+    ours = [baseline.our_scores(work, GGUF.path)] if stock else []
     return template.render(
         model=work.plan.config.model,
         jobs_left=len(work.pending),
