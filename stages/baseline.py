@@ -57,15 +57,17 @@ def unscored_tensors(stock: Path, original: Path, io: JobIO) -> list[str]:
     if not io.places:
         return []
     before, after = (read_header(path).tensors for path in (original, stock))
-    changed = (name for name, each in after.items() if each.type_number != before[name].type_number)
+    changed = (
+        name for name, tensor in after.items() if tensor.type_number != before[name].type_number
+    )
     return [name for name in changed if name not in io.places.tensors]
 
 
 def keep_nearest(files: list[Metrics], size: int, io: JobIO) -> list[Metrics]:
     """Delete all but the best file that is no larger than ours, and the next larger one."""
-    fitting = sorted((each for each in files if each["bytes"] <= size), key=lambda f: f["kl"])
-    larger = sorted((each for each in files if each["bytes"] > size), key=lambda f: f["bytes"])
-    for each in (*fitting[1:], *larger[1:]):
-        (io.folder / each["file"]).unlink()
-        each["file"] = None
-    return sorted(files, key=lambda each: each["bytes"])
+    fitting = sorted((file for file in files if file["bytes"] <= size), key=lambda f: f["kl"])
+    larger = sorted((file for file in files if file["bytes"] > size), key=lambda f: f["bytes"])
+    for file in (*fitting[1:], *larger[1:]):
+        (io.folder / file["file"]).unlink()
+        file["file"] = None
+    return sorted(files, key=lambda file: file["bytes"])

@@ -77,26 +77,30 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
 def further_scores(
     settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]
 ) -> dict[str, Metrics]:
-    found = {}
+    by_text = {}
     for name, text in zip(settings.texts, io.several("texts"), strict=True):
         rows = slice(settings.calibration.sequences if name == CALIBRATION else 0, None)
         windows, scored = text.tokens()[rows], text.scored()
         if scored is None or (scored := scored[rows]).any():
-            own = score(models["quantized"], models["original"], windows, io.report, scored=scored)
-            found[name] = own | {"windows": len(windows), "length": windows.shape[1]}
-    return found
+            scores = score(
+                models["quantized"], models["original"], windows, io.report, scored=scored
+            )
+            by_text[name] = scores | {"windows": len(windows), "length": windows.shape[1]}
+    return by_text
 
 
 def warn_of_narrow_calibration(scores: dict[str, Metrics]) -> None:
-    if not (usual := scores.get(CALIBRATION)):
+    if not (calibration := scores.get(CALIBRATION)):
         return
-    for name, own in scores.items():
-        chance = 2 * math.hypot(own["kl_stderr"] or 0, usual["kl_stderr"] or 0)
-        if own["kl"] > max(MUCH_WORSE * usual["kl"], usual["kl"] + chance, LEAST_WARNED_KL):
+    for name, text in scores.items():
+        margin = 2 * math.hypot(text["kl_stderr"] or 0, calibration["kl_stderr"] or 0)
+        if text["kl"] > max(
+            MUCH_WORSE * calibration["kl"], calibration["kl"] + margin, LEAST_WARNED_KL
+        ):
             logger.warning(
                 "The KL on %s is %.3g, against %.3g on held-out calibration text. If the model "
                 "will meet such text, add some to `data.source`.",
-                *(name, own["kl"], usual["kl"]),
+                *(name, text["kl"], calibration["kl"]),
             )
 
 

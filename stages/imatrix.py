@@ -8,7 +8,7 @@ from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.stage_io.original_gguf import original_gguf
 from gsqflow.text.windows import opening_tokens
 
-# It refuses fewer than two windows, and text may take fewer tokens when it is read again.
+# llama-imatrix refuses fewer than two windows, and may split the text into fewer tokens than we do.
 LEAST_WINDOWS = 4
 
 

@@ -29,7 +29,9 @@ def run(settings: PreflightSettings, io: JobIO) -> Metrics:
         for name in settings.tasks:
             check_task(name, tokenizer, io)
     # The replay depends on the model alone, so that of another config stands.
-    earlier = (each.metrics for each in io.superseded() if each.settings["model"] == settings.model)
+    earlier = (
+        record.metrics for record in io.superseded() if record.settings["model"] == settings.model
+    )
     metrics = next(earlier, None) or {"replay_error": check_replay(model)}
     if matmul_type(io.device) == torch.bfloat16 and BFLOAT16_KL not in metrics:
         metrics = metrics | {BFLOAT16_KL: bfloat16_divergence(model)}

@@ -25,7 +25,10 @@ DUMPED_RANGE = 16  # lower logits than this below the largest are written as tha
 def check_in_llama_cpp(
     path: Path, model: BlockModel, tokenizer: Any, windows: Tensor, scratch: Path
 ) -> dict[str, Any] | None:
-    """`model` has the file's weights. A problem is only a warning, as a newer build may lack it."""
+    """Compare llama.cpp's logits with those of `model`, which has the file's weights.
+
+    A problem is only a warning, since a newer build may not have it.
+    """
     if llama_cpp.missing([PROGRAM]):
         return None
     # The program wants text for two windows, and may split it into fewer tokens than we do.
@@ -34,7 +37,7 @@ def check_in_llama_cpp(
     kl = None
     try:
         with TemporaryDirectory(dir=scratch) as folder:
-            tokens, theirs = _log_chances(path, text, Path(folder))
+            tokens, theirs = _log_probabilities(path, text, Path(folder))
     except (GsqflowError, ValueError) as error:  # the latter of a dump in another format
         logger.info("%s", error)
         problem: str | None = "it didn't run, and the log of `evaluate` says why"
@@ -46,8 +49,8 @@ def check_in_llama_cpp(
     return {"kl": kl, "problem": problem}
 
 
-def _log_chances(path: Path, text: str, folder: Path) -> tuple[Tensor, Tensor]:
-    """Return the window's tokens, and the log-chances that follow those of its second half."""
+def _log_probabilities(path: Path, text: str, folder: Path) -> tuple[Tensor, Tensor]:
+    """Return the window's tokens, and the log-probabilities predicted in its second half."""
     (source := folder / "text").write_text(text, "utf-8")
     dump = folder / "logits"
     llama_cpp.call(
@@ -72,7 +75,7 @@ def _divergence(model: BlockModel, tokens: Tensor, theirs: Tensor) -> float | No
     hidden = model.final_hidden(tokens[None])[:, LENGTH // 2 : -1]
     with model.head():
         ours = model.logits(hidden)[0, :, : theirs.shape[1]].float().cpu()
-    # Over a large vocabulary, the chances that the dump's floor makes up would add to the KL.
+    # Over a large vocabulary, the probabilities that the dump clamps would add to the KL.
     ours = ours.maximum(ours.amax(-1, keepdim=True) - DUMPED_RANGE).log_softmax(-1)
     # The median, since rounding can tip a router's choice at a single position.
     kl = (ours.exp() * (ours - theirs.log_softmax(-1))).sum(-1).median()

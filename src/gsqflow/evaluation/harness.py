@@ -36,7 +36,7 @@ def load_task(name: str, file: Path | None) -> tuple[Any, list[Any]]:
 def local_model(model: Any, tokenizer: Any) -> Any:
     from lm_eval.models.huggingface import HFLM
 
-    # It sets autocast itself, in place of ours.
+    # lm-eval sets autocast itself, in place of ours.
     half = {"mixed_precision_dtype": "bfloat16", "softmax_dtype": "float32"}
     precision: dict[str, Any] = half if model.device.type == "cuda" else {}
     return HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=BATCH, **precision)

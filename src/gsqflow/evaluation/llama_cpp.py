@@ -18,7 +18,7 @@ FLAG_VARIABLES = "LLAMA_ARG_"
 
 
 def missing(programs: Iterable[str]) -> list[str]:
-    """Return those that aren't on PATH."""
+    """Return the programs that aren't on PATH."""
     return [program for program in programs if not shutil.which(program)]
 
 

@@ -43,14 +43,14 @@ def plain(answer: str) -> str:
 
 
 def read_questions(path: Path, warn: bool = False) -> Iterator[Question]:
-    """With `warn`, the columns that play no part are named."""
+    """Yield a file's questions. With `warn`, name the columns that play no part."""
     if format_of(path) in (None, ".txt"):
         raise GsqflowError(f"eval.answers: {path} is none of {', '.join(SUFFIXES[1:])}.")
-    found = False
+    has_any = False
     for question in read_asked(path, _question, warn):
-        found = True
+        has_any = True
         yield question
-    if not found:
+    if not has_any:
         raise GsqflowError(f"eval.answers: {path} holds no questions.")
 
 
@@ -105,7 +105,7 @@ def _question_in(cells: dict[str, Any]) -> str:
 
 
 def _list_in_cell(cell: str, is_plural: bool) -> Any:
-    """A list of numbers may well be one answer, unless the column is called `answers`."""
+    """Parse a cell that holds a list. One of numbers counts only in a column called `answers`."""
     if not re.fullmatch(r"\s*\[.*\]\s*" if is_plural else r"""\s*\[\s*["'].*\]\s*""", cell, re.S):
         return cell
     try:
@@ -117,9 +117,11 @@ def _list_in_cell(cell: str, is_plural: bool) -> Any:
 def _answers(value: Any) -> list[str]:
     listed = value if isinstance(value, list) else [value]
     kinds = str | int | float | Decimal
-    if not listed or not all(isinstance(each, kinds) and plain(str(each)) for each in listed):
+    if not listed or not all(isinstance(answer, kinds) and plain(str(answer)) for answer in listed):
         raise GsqflowError("expected an answer, or a list of them: text or numbers.")
-    texts = [each.text if isinstance(each, Number) else str(each) for each in listed]
+    texts = [answer.text if isinstance(answer, Number) else str(answer) for answer in listed]
     # A column of numbers may have made 4.0 of 4.
-    texts += [str(int(each)) for each in listed if isinstance(each, float) and each.is_integer()]
+    texts += [
+        str(int(answer)) for answer in listed if isinstance(answer, float) and answer.is_integer()
+    ]
     return texts

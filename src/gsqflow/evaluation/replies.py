@@ -27,7 +27,7 @@ TOPICS = (
 
 
 def questions(count: int) -> list[str]:
-    """Neighbours differ in both form and topic."""
+    """Return questions of which neighbours differ in both form and topic."""
     pairs = product(range(len(FORMS)), range(len(TOPICS)))
     return [FORMS[(turn + n) % len(FORMS)].format(TOPICS[n]) for turn, n in pairs][:count]
 
@@ -45,13 +45,13 @@ def loops(tokens: Sequence[int]) -> bool:
 
 
 def count_faults(model: BlockModel, tokenizer: Any, count: int) -> dict[str, int]:
-    """Count them among the likeliest answers to `count` questions."""
+    """Count the greedy answers to `count` questions that loop, and those that don't stop."""
     prompts = [question_tokens(tokenizer, text) for text in questions(count)]
     steps, ends = REPLY_TOKENS + max(map(len, prompts)), end_tokens(tokenizer)
     rows, answers = min(count, most_rows(model, steps)), []
     with ready_to_write(model, rows, steps) as whole:
         for start in range(0, count, rows):
-            own = prompts[start : start + rows]
-            answers += continue_prompts(whole, own, [REPLY_TOKENS] * len(own), ends)
+            batch = prompts[start : start + rows]
+            answers += continue_prompts(whole, batch, [REPLY_TOKENS] * len(batch), ends)
     unstopped = sum(len(answer) == REPLY_TOKENS for answer in answers)
     return {"looping": sum(map(loops, answers)), "unstopped": unstopped}

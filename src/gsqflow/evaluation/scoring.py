@@ -25,57 +25,58 @@ def score(
     depth: int | None = None,
     scored: Tensor | None = None,
 ) -> dict[str, Any]:
-    """With `depth`, both models are cut short after so many blocks.
+    """Compare the two models' predictions on the windows.
 
-    `scored` marks the positions that count, by default all.
+    With `depth`, both are cut short after so many blocks. `scored` is a mask of the positions
+    that count, by default all.
     """
     count, length = windows.shape
-    marks = torch.ones(count, length, dtype=torch.bool) if scored is None else scored.cpu()
-    found: list[Tensor] = []  # for each window, a row for each measure of `_compare`
+    mask = torch.ones(count, length, dtype=torch.bool) if scored is None else scored.cpu()
+    by_window: list[Tensor] = []  # for each window, a row for each measure of `_compare`
     # A round holds both models' states.
     for tokens in windows.split(windows_per_round(length, 2 * original.width, original.device)):
         actual, expected = (model.final_hidden(tokens, depth) for model in (quantized, original))
         with quantized.head(), original.head():
-            for row, following in enumerate(tokens.to(original.device).roll(-1, 1)):
+            for row, labels in enumerate(tokens.to(original.device).roll(-1, 1)):
                 measures = torch.zeros(4, length, dtype=torch.float64)
-                places = marks[len(found)].nonzero()[:, 0]
-                for part in places.split(POSITIONS_PER_SLICE) if len(places) else ():
-                    own = part.to(original.device)
+                positions = mask[len(by_window)].nonzero()[:, 0]
+                for part in positions.split(POSITIONS_PER_SLICE) if len(positions) else ():
+                    on_device = part.to(original.device)
                     measures[:, part] = _compare(
-                        quantized.logits(actual[row, own][None])[0],
-                        original.logits(expected[row, own][None])[0],
-                        following[own],
+                        quantized.logits(actual[row, on_device][None])[0],
+                        original.logits(expected[row, on_device][None])[0],
+                        labels[on_device],
                     )
-                found.append(measures)
-                report(len(found), count)
-    return _summary(torch.stack(found, 1), marks)
+                by_window.append(measures)
+                report(len(by_window), count)
+    return _summary(torch.stack(by_window, 1), mask)
 
 
-def _summary(measures: Tensor, marks: Tensor) -> dict[str, Any]:
+def _summary(measures: Tensor, mask: Tensor) -> dict[str, Any]:
     if not measures.isfinite().all():
         raise GsqflowError("The logits on the evaluation text hold NaN or infinite values.")
     losses, base_losses, kls, agreements = measures
 
-    def perplexity(own: Tensor) -> float:
-        """A window's last position has no following token."""
-        mean = float(own[:, :-1].sum()) / max(1, int(marks[:, :-1].sum()))
+    def perplexity(token_losses: Tensor) -> float:
+        # A window's last position has no label.
+        mean = float(token_losses[:, :-1].sum()) / max(1, int(mask[:, :-1].sum()))
         return math.exp(min(mean, LARGEST_LOSS))
 
-    high, highest = np.percentile(kls[marks].numpy(), [99, 99.9]).tolist()
+    high, highest = np.percentile(kls[mask].numpy(), [99, 99.9]).tolist()
     return {
         "perplexity": perplexity(losses),
         "base_perplexity": perplexity(base_losses),
-        "kl": float(kls[marks].mean()),
-        "kl_stderr": _standard_error(kls.sum(1), marks.sum(1)),
+        "kl": float(kls[mask].mean()),
+        "kl_stderr": _standard_error(kls.sum(1), mask.sum(1)),
         "kl_p99": high,
         "kl_p999": highest,
-        "top1_agreement": float(agreements[marks].mean()),
-        "tokens": int(marks.sum()),
+        "top1_agreement": float(agreements[mask].mean()),
+        "tokens": int(mask.sum()),
     }
 
 
 def _standard_error(sums: Tensor, counts: Tensor) -> float | None:
-    """That of the mean, by windows: the tokens of one window are alike, and so no fair sample."""
+    """Return the mean's standard error, clustered by window, whose tokens are correlated."""
     if (windows := int(counts.count_nonzero())) < 2:
         return None
     residuals = sums - counts * sums.sum() / counts.sum()
@@ -87,9 +88,9 @@ def divergences(model: BlockModel, original: Tensor, others: Sequence[Tensor]) -
     """Return the mean KL that each of `others` causes in place of the last block's `original`."""
     totals = torch.zeros(len(others), dtype=torch.float64, device=model.device)
     with model.head():
-        rows = (each.flatten(0, 1).split(POSITIONS_PER_SLICE) for each in (original, *others))
-        for own, *changed in zip(*rows, strict=True):
-            expected = model.logits(own[None]).log_softmax(-1)
+        rows = (states.flatten(0, 1).split(POSITIONS_PER_SLICE) for states in (original, *others))
+        for reference, *changed in zip(*rows, strict=True):
+            expected = model.logits(reference[None]).log_softmax(-1)
             probabilities = expected.exp()
             for number, hidden in enumerate(changed):
                 actual = model.logits(hidden[None]).log_softmax(-1)
@@ -97,13 +98,13 @@ def divergences(model: BlockModel, original: Tensor, others: Sequence[Tensor]) -
     return (totals / original.shape[:2].numel()).tolist()
 
 
-def _compare(logits: Tensor, base_logits: Tensor, following: Tensor) -> Tensor:
-    """Return for each position both models' losses, the KL, and whether the likeliest agree."""
+def _compare(logits: Tensor, base_logits: Tensor, labels: Tensor) -> Tensor:
+    """Return for each position both models' losses, the KL, and whether the top tokens agree."""
     actual, expected = logits.log_softmax(-1), base_logits.log_softmax(-1)
-    positions = torch.arange(len(following), device=following.device)
+    positions = torch.arange(len(labels), device=labels.device)
     rows = [
-        -actual[positions, following],
-        -expected[positions, following],
+        -actual[positions, labels],
+        -expected[positions, labels],
         (expected - actual).mul_(expected.exp()).sum(-1),
         actual.argmax(-1) == expected.argmax(-1),
     ]

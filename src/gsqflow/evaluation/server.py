@@ -21,7 +21,7 @@ def endpoint(server: Server, name: str) -> str:
 
 
 def reply(server: Server, prompt: str, as_chat: bool, limit: int) -> str:
-    """Return the likeliest continuation, or the answer to a user's message."""
+    """Return the greedy continuation, or the answer to a user's message."""
     chat = {
         "messages": [{"role": "user", "content": prompt}],
         "chat_template_kwargs": {"enable_thinking": False},

@@ -47,14 +47,14 @@ def check_programs(programs: Sequence[str]) -> None:
 def importance_matrix(
     original: Path, text: Path, length: int, target: Path, threads: int, *flags: object
 ) -> None:
-    """Special tokens are parsed, so that conversations are read as the model meets them."""
+    """Run llama-imatrix. It parses special tokens, to read conversations as the model does."""
     files = "-m", original.absolute(), "-f", text.name, "-o", target.absolute()
     reading = "-c", length, "-b", length, "--parse-special", "--no-escape", "--no-ppl"
     llama_cpp.call(IMATRIX, *files, *reading, "-t", threads, *flags, folder=text.parent)
 
 
 def quantize(original: Path, matrix: Path, recipe: StockRecipe, target: Path, threads: int) -> None:
-    """The file notes how the matrix and its text were named, so neither is given with a path."""
+    """Run llama-quantize beside the matrix, since its file would note the matrix's path."""
     arguments = *recipe.flags, original.absolute(), target.absolute(), recipe.mix, threads
     llama_cpp.call(QUANTIZE, "--imatrix", matrix.name, *arguments, folder=matrix.parent)
 
@@ -66,7 +66,7 @@ def nearest_recipes(original: Path, matrix: Path, size: int) -> list[StockRecipe
     """
     tensors = read_header(original).tensors
     whole = sum(part.stat().st_size for part in part_paths(original))
-    header = whole - sum(each.size for each in tensors.values())
+    header = whole - sum(tensor.size for tensor in tensors.values())
 
     def around(*flags: str) -> tuple[list[StockRecipe], list[StockRecipe]]:
         """Return the recipes up to our size and those beyond it, the nearest first."""
@@ -90,9 +90,9 @@ def nearest_recipes(original: Path, matrix: Path, size: int) -> list[StockRecipe
 
 
 def _tensor_bytes(original: Path, matrix: Path, recipe: StockRecipe) -> int:
-    """This is right to 5 kB. Some mixes take other types once there is an importance matrix."""
+    """Return the tensors' size to 5 kB. Some mixes take other types with an importance matrix."""
     arguments = "--dry-run", "--imatrix", matrix, *recipe.flags, original, recipe.mix
-    found = re.search(r"quant size\s*=\s*([\d.]+) MiB", llama_cpp.printed(QUANTIZE, *arguments))
-    if not found:
+    stated = re.search(r"quant size\s*=\s*([\d.]+) MiB", llama_cpp.printed(QUANTIZE, *arguments))
+    if not stated:
         raise GsqflowError(f"{QUANTIZE} --dry-run printed no size for {recipe.name}.")
-    return round(float(found[1]) * 2**20)
+    return round(float(stated[1]) * 2**20)

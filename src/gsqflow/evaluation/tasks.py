@@ -49,12 +49,12 @@ def _from_file(entry: str) -> tuple[str, list[str]]:
     data: list[str] = []
     settings = values.get("dataset_kwargs")
     for pattern in _leaves(settings.get("data_files") if isinstance(settings, dict) else None):
-        found = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 (may be absolute)
-        if not found and "://" not in pattern and "/" not in values.get("dataset_path", ""):
+        matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 (may be absolute)
+        if not matches and "://" not in pattern and "/" not in values.get("dataset_path", ""):
             raise GsqflowError(
                 f"eval.tasks: {path} names {Path(pattern).absolute()}, which isn't there."
             )
-        data += (each for each in found if Path(each).is_file())
+        data += (match for match in matches if Path(match).is_file())
     return name, [entry, *dict.fromkeys(data)]
 
 

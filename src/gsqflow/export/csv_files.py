@@ -11,16 +11,16 @@ EXPERT_TOKENS = "expert_tokens"
 
 def layer_rows(metrics: Mapping[int, Row]) -> list[Row]:
     return [
-        {"layer": layer} | {name: value for name, value in own.items() if name != EXPERT_TOKENS}
-        for layer, own in metrics.items()
+        {"layer": layer} | {name: value for name, value in figures.items() if name != EXPERT_TOKENS}
+        for layer, figures in metrics.items()
     ]
 
 
 def expert_rows(metrics: Mapping[int, Row]) -> list[Row]:
     return [
         {"layer": layer, "expert": expert, "tokens": tokens}
-        for layer, own in metrics.items()
-        for expert, tokens in enumerate(own.get(EXPERT_TOKENS, ()))
+        for layer, figures in metrics.items()
+        for expert, tokens in enumerate(figures.get(EXPERT_TOKENS, ()))
     ]
 
 

@@ -36,13 +36,13 @@ class PackedLayer:
         marker = f".{self.number}."
         block = experts.keys[0].partition(marker)[0] + marker
         names = {
-            each: f"{expert_name(experts.local_name, *each)}.weight" for each in experts.places
+            place: f"{expert_name(experts.local_name, *place)}.weight" for place in experts.places
         }
         return {name: experts.linear_keys.get(place, block + name) for place, name in names.items()}
 
     @cached_property
     def other_keys(self) -> dict[str, str]:
-        """The same for the other linears, and for the norms."""
+        """The export's key for each other linear and each norm, by their keys in the layer."""
         names = (name for name in self.tensors.keys if name not in self.expert_keys)
         return {name: self.model.source_key(self.number, name) for name in names}
 

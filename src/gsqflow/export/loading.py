@@ -92,7 +92,7 @@ def _dtype(asked: Any, folder: Path) -> torch.dtype:
 def _folder(source: str, with_code: bool) -> Path:
     if not hub.is_hub_id(source):
         inside = (Path(source) / name for name in ("", HF.path, DENSE.path))
-        return next((each for each in inside if (each / "config.json").exists()), Path(source))
+        return next((path for path in inside if (path / "config.json").exists()), Path(source))
     folder = hub.hub_snapshot(source, None)
     hub.download_small_files(source, folder, with_code, with_adapter=False)
     hub.download_weights(source, folder)

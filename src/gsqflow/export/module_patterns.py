@@ -33,7 +33,7 @@ def module_patterns(packed: PackedModel) -> tuple[dict[Packing, list[str]], list
     for head in packed.tables:
         name = head.parameters[0].split(".")[-2]
         patterns[_packing(head.scheme)].append(f"re:.*{name}$")
-    targets = {packing: own for packing, own in patterns.items() if packing}
+    targets = {packing: names for packing, names in patterns.items() if packing}
     outside = _outside_layers(packed, list(chain(*targets.values())))
     return targets, outside + patterns[None]
 
@@ -59,9 +59,9 @@ def _within_layers(model: BlockModel, layers: Sequence[PackedLayer]) -> Patterns
 
 
 def _linear_patterns(layer: PackedLayer) -> Iterator[tuple[Packing | None, str]]:
-    """Linears that an engine fuses get one pattern, if they are stored alike.
+    """Yield a pattern for each linear, or one for those that an engine fuses and are stored alike.
 
-    It names the fused module, since not all of SGLang's models look for the parts. And it names
+    That names the fused module, since not all of SGLang's models look for the parts. And it names
     parts that the layer lacks, such as Gemma 4's `v_proj`, since engines look for those too.
     """
     packed = layer.linears
@@ -109,5 +109,5 @@ def _widest(name: str, packed_words: Collection[str]) -> str:
 
 
 def _matrices(module: nn.Module) -> list[str]:
-    weights = ((name, getattr(each, "weight", None)) for name, each in module.named_modules())
+    weights = ((name, getattr(inner, "weight", None)) for name, inner in module.named_modules())
     return [name for name, weight in weights if getattr(weight, "ndim", 0) > 1]

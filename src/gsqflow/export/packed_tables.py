@@ -21,25 +21,24 @@ class PackedTable:
 
     @property
     def replaced(self) -> set[str]:
-        """The source's keys that it stands in for."""
+        """The source's keys that this table stands in for."""
         keys = self.model.source_keys
         return {keys[name] for name in self.parameters if name in keys}
 
 
 def table_parameters(model: BlockModel, name: str, tied: bool) -> list[str]:
-    return [
-        each for own, each in zip(TABLES, model.table_names, strict=True) if tied or own == name
-    ]
+    pairs = zip(TABLES, model.table_names, strict=True)
+    return [parameter for table, parameter in pairs if tied or table == name]
 
 
 def table_keys(model: BlockModel, name: str, tied: bool) -> list[str]:
     """Return the source's keys of a table. A tied one may be stored once or twice."""
     parameters = table_parameters(model, name, tied)
-    return [model.source_keys[each] for each in parameters if each in model.source_keys]
+    return [model.source_keys[p] for p in parameters if p in model.source_keys]
 
 
 def with_tables(base: Checkpoint, tables: Sequence[PackedTable]) -> Checkpoint:
-    """A GGUF file's keys are the model's own names, which a source's need not be."""
+    """Put the tables in, under a source's keys or a GGUF file's, which are the model's names."""
     added = {
         key: (table.tensors, TABLE_WEIGHT)
         for table in tables

@@ -62,7 +62,7 @@ def _rounds(export: BlockModel, layers: Sequence[PackedLayer]) -> list[list[int]
         names = [*layer.linears, *([experts.local_name] if experts else [])] if layer else []
         schemes = tuple(str(layer and layer.scheme(name)) for name in names)
         kinds.setdefault((tuple(dict(block.named_parameters())), tuple(names), schemes), number)
-    largest = max(sum(each.numel() for each in block.parameters()) for block in export.blocks)
+    largest = max(sum(weight.numel() for weight in block.parameters()) for block in export.blocks)
     size = max(1, STOCK_WEIGHTS // largest)
     order = list(dict.fromkeys([*kinds.values(), *reversed(range(len(export.blocks)))]))
     order = order[: max(len(kinds), STOCK_ROUNDS * size)]
@@ -82,8 +82,8 @@ def _slice_of(export: BlockModel, numbers: list[int]) -> Iterator[Path]:
             entries += [_cut(export, key, kept) for key in experts.stack_keys.values()]
             for section in (config, config.get("text_config") or {}):
                 section |= {key: len(kept) for key in EXPERT_COUNTS if section.get(key)}
-        own = [stored_entry(k, checkpoint, k) for key in plain for k in checkpoint.parts(key)]
-        entries += with_joint_experts(own, experts)
+        stored = [stored_entry(k, checkpoint, k) for key in plain for k in checkpoint.parts(key)]
+        entries += with_joint_experts(stored, experts)
     with TemporaryDirectory(dir=export.folder.parent) as name:
         folder = Path(name)
         write_weights(entries, folder)
@@ -141,10 +141,12 @@ def _expected_experts(experts: Experts, loaded: nn.Module) -> dict[str, Tensor]:
     """For a packed Llama 4, transformers builds a list of linears in the place of its stacks."""
     numbers = experts.slices[0]
     if isinstance(loaded, nn.ModuleList):
-        return {f"{name}.weight": each for name, each in experts.read_linears(numbers).items()}
+        return {
+            f"{name}.weight": weights for name, weights in experts.read_linears(numbers).items()
+        }
     return {
-        f"{experts.local_name}.{stack}": experts.layout.to_module(stack, each)
-        for stack, each in experts.read(numbers).items()
+        f"{experts.local_name}.{stack}": experts.layout.to_module(stack, weights)
+        for stack, weights in experts.read(numbers).items()
     }
 
 

@@ -22,15 +22,15 @@ def compare_with_packed(export: BlockModel, packed: PackedModel) -> None:
             )
     for layer in packed.layers:
         release_host_memory()
-        own = f"Layer {layer.number}'s"
+        where = f"Layer {layer.number}'s"
         for name in layer.other_keys:
             actual = export.checkpoint.read(export.source_key(layer.number, name))
-            _require_same(actual, layer.tensors.read(name), export, f"{own} {name}")
+            _require_same(actual, layer.tensors.read(name), export, f"{where} {name}")
         if layer.experts and (experts := export.experts(layer.number)):
             for numbers in experts.slices:
                 for name, actual in experts.read_linears(numbers).items():
                     expected = layer.tensors.read(f"{name}.weight")
-                    _require_same(actual, expected, export, f"{own} {name}")
+                    _require_same(actual, expected, export, f"{where} {name}")
 
 
 def is_same(actual: Tensor, expected: Tensor) -> bool:

@@ -89,7 +89,7 @@ def _read_part(path: Path) -> Header:
         RecursionError,
     ) as error:
         raise GsqflowError(f"{path} is not a GGUF file that can be read: {error}") from error
-    if any(each.start + each.size > path.stat().st_size for each in header.tensors.values()):
+    if any(place.start + place.size > path.stat().st_size for place in header.tensors.values()):
         raise GsqflowError(f"{path} is cut short.")
     return header
 

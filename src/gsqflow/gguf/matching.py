@@ -43,16 +43,16 @@ def find_places(model: BlockModel, base: Path, report: Callable[[int, int], None
     tensors: dict[str, Placed] = {}
     for layer in range(len(model.blocks)):
         with model.block(layer) as block:
-            own, stored = _block_weights(model, block), by_layer[str(layer)]
-            found = _find_matrices(partial(_block_matrices, model, block), own, stored)
-            if not found and not layer:
+            in_block, stored = _block_weights(model, block), by_layer[str(layer)]
+            placed = _find_matrices(partial(_block_matrices, model, block), in_block, stored)
+            if not placed and not layer:
                 raise GsqflowError(
                     f"{base} holds none of the matrices of the model's first layer. gguf.base must "
                     "be the 16-bit file that llama.cpp's converter makes of this very model."
                 )
-            found |= _find_reordered(model.prefix(layer), block, found, stored)
-            found |= _find_norms(model.prefix(layer), block, stored)
-        weights, tensors = weights | own, tensors | found
+            placed |= _find_reordered(model.prefix(layer), block, placed, stored)
+            placed |= _find_norms(model.prefix(layer), block, stored)
+        weights, tensors = weights | in_block, tensors | placed
         report(layer + 1, len(model.blocks))
 
     tables = _table_weights(model)
@@ -65,26 +65,26 @@ def find_places(model: BlockModel, base: Path, report: Callable[[int, int], None
 
 def _block_weights(model: BlockModel, block: Block) -> dict[str, Weight]:
     prefix, weight = model.prefix(block.layer), partial(Weight, layer=block.layer)
-    found = {f"{n}.weight": weight(module=n, shape=[*w.shape]) for n, w in block.weights.items()}
+    weights = {f"{n}.weight": weight(module=n, shape=[*w.shape]) for n, w in block.weights.items()}
     for name, gains in block.norms.items():
-        found[name] = weight(module=name.removesuffix(".weight"), shape=[*gains.shape])
+        weights[name] = weight(module=name.removesuffix(".weight"), shape=[*gains.shape])
     if experts := block.experts:
         for name, shape in experts.linear_shapes.items():
-            found[f"{name}.weight"] = weight(module=experts.local_name, shape=shape)
-    return {prefix + name: each for name, each in found.items()}
+            weights[f"{name}.weight"] = weight(module=experts.local_name, shape=shape)
+    return {prefix + name: entry for name, entry in weights.items()}
 
 
 def _block_matrices(model: BlockModel, block: Block) -> Iterator[tuple[str, Tensor]]:
     prefix, experts = model.prefix(block.layer), block.experts
-    yield from ((f"{prefix}{name}.weight", each) for name, each in block.weights.items())
-    for some in experts.slices if experts else ():
+    yield from ((f"{prefix}{name}.weight", matrix) for name, matrix in block.weights.items())
+    for numbers in experts.slices if experts else ():
         assert experts
-        for name, matrix in experts.read_linears(some).items():
+        for name, matrix in experts.read_linears(numbers).items():
             yield f"{prefix}{name}.weight", matrix
 
 
 def _table_weights(model: BlockModel) -> dict[str, Weight]:
-    """A tied one counts as the head, under the embedding's name."""
+    """Describe the tables. A tied one counts as the head, under the embedding's name."""
     modules = (HEAD,) if model.is_tied else TABLES
     return {
         name: Weight(layer=None, module=module, shape=[*model.model.get_parameter(name).shape])
@@ -103,22 +103,22 @@ def _table_matrices(
 def _find_matrices(
     matrices: Matrices, weights: Mapping[str, Weight], stored: Mapping[str, TensorPlace]
 ) -> dict[str, Placed]:
-    widths = {each.shape[1] for each in weights.values() if not each.is_norm}
+    widths = {weight.shape[1] for weight in weights.values() if not weight.is_norm}
     fitting = {n: p for n, p in stored.items() if len(p.shape) > 1 and p.shape[-1] in widths}
-    found: dict[str, list[Row]] = {}
+    matched: dict[str, list[Row]] = {}
     # Rows are compared in the file's own type. Most files have only routers in any but 16 bits.
     for dtype in (*HALF_TYPES.values(), torch.float32):
-        own = {name: place for name, place in fitting.items() if _compared_as(place) == dtype}
-        if not own or not _incomplete(found, weights):
+        of_type = {name: place for name, place in fitting.items() if _compared_as(place) == dtype}
+        if not of_type or not _incomplete(matched, weights):
             continue
         index = _RowIndex(matrices(), dtype)
-        for name, place in own.items():
+        for name, place in of_type.items():
             if rows := index.take(_stored_hashes(place)):
-                found[name] = rows
+                matched[name] = rows
     # Half of a matrix is of no use, and nor is a tensor that has such a half in it.
-    while spoilt := _holding(found, _incomplete(found, weights)):
-        found = {name: rows for name, rows in found.items() if name not in spoilt}
-    return {name: _placed(stored[name], _pieces(rows)) for name, rows in found.items()}
+    while spoilt := _holding(matched, _incomplete(matched, weights)):
+        matched = {name: rows for name, rows in matched.items() if name not in spoilt}
+    return {name: _placed(stored[name], _pieces(rows)) for name, rows in matched.items()}
 
 
 class _RowIndex:
@@ -136,7 +136,7 @@ class _RowIndex:
         """Return the model's row for each of a tensor's, or none if any is foreign."""
         if not all(digest in self._rows for digest in hashes):
             return []
-        certain = {self._rows[each][0][0] for each in hashes if len(self._rows[each]) == 1}
+        certain = {self._rows[known][0][0] for known in hashes if len(self._rows[known]) == 1}
         rows: list[Row] = []
         for digest in hashes:
             rows.append(self._likeliest(digest, rows[-1] if rows else None, certain))
@@ -152,46 +152,46 @@ class _RowIndex:
         return min(self._rows[digest], key=lambda row: (row in self._taken, row[0] not in certain))
 
 
-def _incomplete(found: Mapping[str, list[Row]], weights: Mapping[str, Weight]) -> set[str]:
-    """A converter may cut a table's rows for which the tokenizer has no token."""
+def _incomplete(matched: Mapping[str, list[Row]], weights: Mapping[str, Weight]) -> set[str]:
+    """Return the matrices that lack rows. A converter may cut a table's rows of unused tokens."""
     seen: dict[str, set[int]] = defaultdict(set)
-    for rows in found.values():
+    for rows in matched.values():
         for name, number in rows:
             seen[name].add(number)
     return {
         name
-        for name, each in weights.items()
-        if not each.is_norm and len(seen[name]) < (1 if each.layer is None else each.shape[0])
+        for name, weight in weights.items()
+        if not weight.is_norm and len(seen[name]) < (1 if weight.layer is None else weight.shape[0])
     }
 
 
-def _holding(found: Mapping[str, list[Row]], weights: set[str]) -> set[str]:
-    return {name for name, rows in found.items() if any(row[0] in weights for row in rows)}
+def _holding(matched: Mapping[str, list[Row]], weights: set[str]) -> set[str]:
+    return {name for name, rows in matched.items() if any(row[0] in weights for row in rows)}
 
 
 def _find_reordered(
-    prefix: str, block: Block, found: Mapping[str, Placed], stored: Mapping[str, TensorPlace]
+    prefix: str, block: Block, matched: Mapping[str, Placed], stored: Mapping[str, TensorPlace]
 ) -> dict[str, Placed]:
     """Look for the other linears by their columns, which a converter reorders with the heads."""
-    placed, more = {piece.weight for each in found.values() for piece in each.pieces}, {}
+    placed, reordered = {piece.weight for tensor in matched.values() for piece in tensor.pieces}, {}
     for linear, matrix in block.weights.items():
         if (weight := f"{prefix}{linear}.weight") in placed:
             continue
         for name, place in stored.items():
-            if name in found or name in more or place.shape != [*matrix.shape]:
+            if name in matched or name in reordered or place.shape != [*matrix.shape]:
                 continue
             dtype = _compared_as(place)
             theirs = _hashes(values_of(place, stored_rows(place)).T, dtype)
             columns = [number for _, number in _RowIndex([("", matrix.T)], dtype).take(theirs)]
             if len(set(columns)) == matrix.shape[1]:
-                more[name] = _placed(place, [Piece(weight=weight, count=len(matrix))])
-                more[name].columns = columns
+                reordered[name] = _placed(place, [Piece(weight=weight, count=len(matrix))])
+                reordered[name].columns = columns
                 break
-    return more
+    return reordered
 
 
 def _find_norms(prefix: str, block: Block, stored: Mapping[str, TensorPlace]) -> dict[str, Placed]:
-    """Norms with equal gains can't be told apart, so they count as missing."""
+    """Match norms by their gains. Equal ones can't be told apart, and so count as missing."""
     sizes = {len(gains) for gains in block.norms.values()}
     vectors = {
         name: values_of(place, stored_rows(place)).flatten()
@@ -205,13 +205,13 @@ def _find_norms(prefix: str, block: Block, stored: Mapping[str, TensorPlace]) ->
         for offset in NORM_OFFSETS
         if torch.equal(values, gains.cpu() + offset)
     ]
-    found = {}
+    placed = {}
     for norm, name, offset in pairs:
         if sum(norm == other[0] or name == other[1] for other in pairs) == 1:
             piece = Piece(weight=prefix + norm, count=len(vectors[name]))
-            found[name] = _placed(stored[name], [piece])
-            found[name].offset = offset
-    return found
+            placed[name] = _placed(stored[name], [piece])
+            placed[name].offset = offset
+    return placed
 
 
 def _placed(place: TensorPlace, pieces: list[Piece]) -> Placed:
@@ -220,8 +220,8 @@ def _placed(place: TensorPlace, pieces: list[Piece]) -> Placed:
 
 def _pieces(rows: list[Row]) -> list[Piece]:
     pieces = []
-    for weight, own in groupby(rows, key=lambda row: row[0]):
-        order = [number for _, number in own]
+    for weight, run in groupby(rows, key=lambda row: row[0]):
+        order = [number for _, number in run]
         is_plain = order == [*range(len(order))]
         pieces.append(Piece(weight=weight, count=len(order), order=None if is_plain else order))
     return pieces

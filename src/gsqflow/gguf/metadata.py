@@ -80,17 +80,19 @@ def _write_rope_scaling(writer: GGUFWriter, model: BlockModel) -> None:
 
 def _is_rope_held(model: BlockModel) -> bool:
     """Whether transformers makes the same rotation of no more than what a file holds."""
-    rope, own = model.config.rope_parameters, model.model.model.rotary_emb
+    rope, rotary = model.config.rope_parameters, model.model.model.rotary_emb
     if rope["rope_type"] == "llama3":  # its frequencies are a tensor, which only Llama's files have
-        return model.config.model_type == "llama" and 2 * len(own.inv_freq) == model.config.head_dim
+        return (
+            model.config.model_type == "llama" and 2 * len(rotary.inv_freq) == model.config.head_dim
+        )
     if rope["rope_type"] != "default" and not rope.get("factor"):
         return False
     config = deepcopy(model.config)
     config.rope_parameters = {key: rope[key] for key in HELD_OF_ROPE if key in rope}
     vars(config).pop("partial_rotary_factor", None)
-    held = type(own)(config)
-    same = torch.equal(held.inv_freq, own.inv_freq.cpu())
-    return same and abs(held.attention_scaling - own.attention_scaling) < 1e-4
+    held = type(rotary)(config)
+    same = torch.equal(held.inv_freq, rotary.inv_freq.cpu())
+    return same and abs(held.attention_scaling - rotary.attention_scaling) < 1e-4
 
 
 def _write_sampling(writer: GGUFWriter, settings: dict[str, Any]) -> None:

@@ -78,15 +78,15 @@ class Places(BaseModel):
 
     @cached_property
     def missing(self) -> list[Weight]:
-        found = {piece.weight for each in self.tensors.values() for piece in each.pieces}
-        return [weight for name, weight in self.weights.items() if name not in found]
+        placed = {piece.weight for tensor in self.tensors.values() for piece in tensor.pieces}
+        return [weight for name, weight in self.weights.items() if name not in placed]
 
     def is_norm(self, tensor: Placed) -> bool:
         return self.weights[tensor.pieces[0].weight].is_norm
 
     def modules_in(self, tensor: Placed) -> list[Module]:
         weights = (self.weights[piece.weight] for piece in tensor.pieces)
-        return list(dict.fromkeys((each.layer, each.module) for each in weights))
+        return list(dict.fromkeys((weight.layer, weight.module) for weight in weights))
 
     def joined(self) -> list[tuple[Sequence[Module], list[Placed]]]:
         """Return the modules that must share a type, since they share tensors, with those."""
@@ -95,7 +95,7 @@ class Places(BaseModel):
             if self.is_norm(tensor):
                 continue
             modules, tensors = self.modules_in(tensor), [tensor]
-            for group in [each for each in groups if not set(each[0]).isdisjoint(modules)]:
+            for group in [other for other in groups if not set(other[0]).isdisjoint(modules)]:
                 groups.remove(group)
                 modules, tensors = list(dict.fromkeys(group[0] + modules)), group[1] + tensors
             groups.append((modules, tensors))

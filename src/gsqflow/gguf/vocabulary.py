@@ -27,13 +27,13 @@ STOP_NAMES = (
     *("<|endoftext|>", "<|end_of_text|>"),
 )
 STOP_ROLES = ("eom", "eot")  # besides `eos`
-# It normalizes no text. The converter passes over NFC too, since typed text is in that form.
+# llama.cpp normalizes no text. The converter passes over NFC too, since typed text is in that form.
 HARMLESS_NORMALIZERS = ("Sequence", "NFC")
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
-        """Refuses a tokenizer that llama.cpp would apply differently."""
+        """Refuse a tokenizer that llama.cpp would apply differently."""
         folder = Path(tokenizer.name_or_path)
         path, self._tokenizer = folder / "tokenizer.json", tokenizer
         if not (path.is_file() or hasattr(tokenizer, "backend_tokenizer")):
@@ -56,7 +56,7 @@ class Vocabulary:
                 )
 
     def write(self, writer: GGUFWriter, size: int) -> None:
-        """`size` is the number of embeddings."""
+        """Add the tokens and their roles to a file with `size` embeddings."""
         tokenizer = self._tokenizer
         known = {number: token for token, number in tokenizer.get_vocab().items()}
         tokens = [known.get(number, f"[PAD{number}]") for number in range(size)]

@@ -41,30 +41,32 @@ def our_scores(work: Worklist, name: str) -> dict[str, Any]:
 
 
 def rows(ours: list[dict[str, Any]], stock: list[dict[str, Any]]) -> list[facts.Row]:
-    named = [each | {"name": f"llama-quantize {each['name']}"} for each in stock]
+    named = [file | {"name": f"llama-quantize {file['name']}"} for file in stock]
     return [
         (
-            each["name"],
-            display.size(each["bytes"]),
-            f"{each['perplexity']:.2f}",
-            f"{each['kl']:.4f}",
-            f"{each['top1_agreement']:.1%}",
+            file["name"],
+            display.size(file["bytes"]),
+            f"{file['perplexity']:.2f}",
+            f"{file['kl']:.4f}",
+            f"{file['top1_agreement']:.1%}",
         )
-        for each in sorted([*ours, *named], key=lambda each: each["bytes"])
+        for file in sorted([*ours, *named], key=lambda file: file["bytes"])
     ]
 
 
 def chart(ours: list[dict[str, Any]], stock: list[dict[str, Any]], kind: str) -> bytes:
-    own = sorted(Point(each["bytes"], each["kl"]) for each in ours)
-    return kl_chart(own, [Point(each["bytes"], each["kl"], each["name"]) for each in stock], kind)
+    points = sorted(Point(file["bytes"], file["kl"]) for file in ours)
+    return kl_chart(
+        points, [Point(file["bytes"], file["kl"], file["name"]) for file in stock], kind
+    )
 
 
 def kl_chart(ours: Sequence[Point], stock: Sequence[Point], kind: str) -> bytes:
     """Draw as `svg` or `png`. The stock line joins the files that no smaller one beats."""
     best = [
-        each
-        for each in sorted(stock)
-        if not any(other.size <= each.size and other.kl < each.kl for other in stock)
+        point
+        for point in sorted(stock)
+        if not any(other.size <= point.size and other.kl < point.kl for other in stock)
     ]
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(7, 3.8), layout="constrained")
@@ -72,7 +74,7 @@ def kl_chart(ours: Sequence[Point], stock: Sequence[Point], kind: str) -> bytes:
         for points, style, colour, label in (
             (ours, "o-", AFTER, "gsqflow"),
             (best, "s-", STOCK, "llama-quantize"),
-            ([each for each in stock if each not in best], "x", STOCK, "its other files"),
+            ([point for point in stock if point not in best], "x", STOCK, "its other files"),
         ):
             if points:
                 sizes, divergences, _ = zip(*points, strict=True)
@@ -80,13 +82,13 @@ def kl_chart(ours: Sequence[Point], stock: Sequence[Point], kind: str) -> bytes:
         # A name too close to the last would cover it, and the table has them all.
         room = (max(p.size for p in (*ours, *stock)) - min(p.size for p in (*ours, *stock))) / 8
         named = None
-        for each in best:
-            if not named or each.size - named.size > room or each.kl < 0.8 * named.kl:
-                axes.annotate(each.name, each[:2], (5, 4), textcoords="offset points", fontsize=8)
-                named = each
+        for point in best:
+            if not named or point.size - named.size > room or point.kl < 0.8 * named.kl:
+                axes.annotate(point.name, point[:2], (5, 4), textcoords="offset points", fontsize=8)
+                named = point
         axes.set(xlabel="File size", ylabel="KL to the original (lower is better)")
         axes.margins(0.15)
-        divergences = tuple(each.kl for each in (*ours, *stock))
+        divergences = tuple(point.kl for point in (*ours, *stock))
         if max(divergences) > 3 * min(divergences) > 0:
             axes.set_yscale("log")
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -94,7 +96,7 @@ def kl_chart(ours: Sequence[Point], stock: Sequence[Point], kind: str) -> bytes:
             axes.minorticks_off()
         else:  # from zero, or a small difference would look large
             axes.set_ylim(0, 1.3 * max(divergences) or 1)
-        unit, name = (1e9, "GB") if max(each.size for each in stock) >= 1e9 else (1e6, "MB")
+        unit, name = (1e9, "GB") if max(point.size for point in stock) >= 1e9 else (1e6, "MB")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size / unit:g} {name}"))
         axes.legend()
         metadata = {"Date": None} if kind == "svg" else {"Software": None}

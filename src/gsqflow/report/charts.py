@@ -39,7 +39,7 @@ class Chart:
 
 
 def charts(work: Worklist) -> Iterator[Chart]:
-    """Yield those for which there are results."""
+    """Yield the charts for which there are results."""
     packs, scores = (_by_layer(work, stage) for stage in ("pack", "score"))
     # A last layer's loss may be the KL, which has no place beside the others' squared errors.
     errors = {n: loss_span(p) for n, p in packs.items() if "kept" in p and p.get("loss") != "kl"}
@@ -52,9 +52,9 @@ def charts(work: Worklist) -> Iterator[Chart]:
     ):
         if spans:
             yield _chart(title, "layer", _draw_errors, spans)
-    if explained := {n: each for n, each in packs.items() if each.get("rounded_loss")}:
-        title = "Held-out error, as a share of that of plain rounding"
-        yield _chart(title, "layer", _draw_shares, explained)
+    if explained := {n: pack for n, pack in packs.items() if pack.get("rounded_loss")}:
+        title = "Held-out error, relative to that of plain rounding"
+        yield _chart(title, "layer", _draw_fractions, explained)
     if bits := _bits_by_layer(work, packs):
         yield _chart("Bits per weight by layer", "layer", _draw_bits, bits)
     if scores:
@@ -66,15 +66,17 @@ def charts(work: Worklist) -> Iterator[Chart]:
 
 
 def _by_layer(work: Worklist, stage: str) -> dict[Any, dict[str, Any]]:
-    return {job.layer: each.metrics for job, each in work.finished.items() if job.stage == stage}
+    return {
+        job.layer: record.metrics for job, record in work.finished.items() if job.stage == stage
+    }
 
 
 def _bits_by_layer(work: Worklist, packs: dict[int, dict[str, Any]]) -> dict[int, float]:
-    """A refined file also holds the quantized linears and layers that the run left alone."""
+    """Return each layer's bits per weight, counting what the run left alone of a refined file."""
     if work.plan.config.init_gguf and work.plan.jobs["export"] in work.finished:
         layers = weights.matrices_by_layer(weights.exported_header(work))
-        return {layer: weights.bits_per_weight(own) for layer, own in layers.items()}
-    return {layer: 8 * each["packed_bytes"] / each["weights"] for layer, each in packs.items()}
+        return {layer: weights.bits_per_weight(tensors) for layer, tensors in layers.items()}
+    return {layer: 8 * pack["packed_bytes"] / pack["weights"] for layer, pack in packs.items()}
 
 
 def _curves(work: Worklist, job: Job) -> dict[str, Any]:
@@ -101,15 +103,15 @@ def _draw_errors(axes: Axes, spans: dict[int, tuple[float, float]]) -> None:
     axes.legend()
 
 
-def _draw_shares(axes: Axes, packs: dict[int, dict[str, Any]]) -> None:
+def _draw_fractions(axes: Axes, packs: dict[int, dict[str, Any]]) -> None:
     lines = {
         "the initialization": ("gptq_loss", ".-", BEFORE),
         "after training": ("trained_loss", ".-", AFTER),
         "with this layer unquantized": ("inherited_loss", ":", "black"),
     }
     for label, (key, style, colour) in lines.items():
-        shares = [(each[key] or np.nan) / each["rounded_loss"] for each in packs.values()]
-        axes.plot(list(packs), shares, style, color=colour, label=label)
+        fractions = [(pack[key] or np.nan) / pack["rounded_loss"] for pack in packs.values()]
+        axes.plot(list(packs), fractions, style, color=colour, label=label)
     axes.set_ylim(bottom=0)
     axes.legend()
 
@@ -120,7 +122,7 @@ def _draw_bits(axes: Axes, bits: dict[int, float]) -> None:
 
 def _draw_scores(axes: Axes, scores: dict[int, dict[str, Any]]) -> None:
     axes.axhline(next(iter(scores.values()))["base_perplexity"], color=BEFORE, label="original")
-    axes.plot(list(scores), [each["perplexity"] for each in scores.values()], ".-", color=AFTER)
+    axes.plot(list(scores), [score["perplexity"] for score in scores.values()], ".-", color=AFTER)
     axes.legend()
 
 

@@ -26,7 +26,7 @@ UNTRANSLATED = "# The chat template couldn't be translated. Unless Ollama knows 
 
 
 def modelfile(files: Mapping[str, Header], projectors: Sequence[str], model: Path) -> str:
-    """`files` go from the smallest to the largest, which is the one that is taken."""
+    """Return a Modelfile that takes the last of `files`, which go from small to large."""
     *smaller, largest = files
     header = files[largest]
     lines = [f"# In this folder: ollama create NAME -f {MODELFILE}"]
@@ -59,7 +59,7 @@ def go_template(source: str, tokens: Mapping[str, str]) -> str | None:
 
     def text(piece: str) -> str:
         parts = piece.split(DATE)
-        quoted = ("{{ " + json.dumps(each, ensure_ascii=False) + " }}" for each in parts)
+        quoted = ("{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in parts)
         return "{{ currentDate }}".join(quoted) if piece else ""
 
     lines = [
@@ -93,7 +93,7 @@ def _around(source: str, tokens: Mapping[str, str], roles: list[str]) -> list[st
 
 
 def _special_tokens(header: Header, model: Path) -> dict[str, str]:
-    """Return them as templates name them. Ollama adds the start token if the file asks for it."""
+    """Return the special tokens by role, without a start token that Ollama adds itself."""
     tokens = {}
     for path in (model / "special_tokens_map.json", model / "tokenizer_config.json"):
         for name, value in (read_json_object(path) if path.is_file() else {}).items():

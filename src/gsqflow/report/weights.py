@@ -36,41 +36,41 @@ def exported_header(work: Worklist) -> Header:
 
 @lru_cache
 def _header(path: Path, _digest: str) -> Header:
-    """A large vocabulary takes a second to pass over."""
+    """Read a header once, since a large vocabulary takes a second to pass over."""
     return read_header(path)
 
 
 def type_name(tensor: TensorPlace) -> str:
-    """Our table has a type that the library lacks."""
+    """Name a tensor's type, by our table first, which has one that the library lacks."""
     number = tensor.type_number
     return TYPE_NAMES[number].upper() if number in TYPE_NAMES else GGMLQuantizationType(number).name
 
 
 def bits_per_weight(tensors: Iterable[TensorPlace]) -> float:
-    sizes = [(each.size, math.prod(each.shape)) for each in tensors]
+    sizes = [(tensor.size, math.prod(tensor.shape)) for tensor in tensors]
     return 8 * sum(size for size, _ in sizes) / sum(weights for _, weights in sizes)
 
 
 def matrices(header: Header) -> dict[str, TensorPlace]:
-    return {name: each for name, each in header.tensors.items() if len(each.shape) > 1}
+    return {name: tensor for name, tensor in header.tensors.items() if len(tensor.shape) > 1}
 
 
 def quantized_matrices(header: Header) -> list[TensorPlace]:
-    own = matrices(header).values()
-    return [each for each in own if bits_per_weight([each]) < LEAST_UNQUANTIZED_BITS]
+    tensors = matrices(header).values()
+    return [tensor for tensor in tensors if bits_per_weight([tensor]) < LEAST_UNQUANTIZED_BITS]
 
 
 def matrices_by_layer(header: Header) -> dict[int, list[TensorPlace]]:
     layers = defaultdict(list)
     for name, tensor in matrices(header).items():
-        if found := re.match(r"blk\.(\d+)\.", name):
-            layers[int(found[1])].append(tensor)
+        if match := re.match(r"blk\.(\d+)\.", name):
+            layers[int(match[1])].append(tensor)
     return dict(sorted(layers.items()))
 
 
 def type_label(header: Header) -> str:
     """Name a file as llama.cpp names its mixes: by the widest type up to its layers' mean bits."""
-    in_layers = [each for own in matrices_by_layer(header).values() for each in own]
+    in_layers = [matrix for layer in matrices_by_layer(header).values() for matrix in layer]
     tensors = in_layers or [*matrices(header).values()] or [*header.tensors.values()]
     mean, sizes = bits_per_weight(tensors), Counter[tuple[float, str]]()
     for tensor in tensors:
@@ -81,7 +81,7 @@ def type_label(header: Header) -> str:
 
 def stated_label(header: Header) -> str | None:
     """Return the mix that llama-quantize has noted in a file."""
-    names = {each.value: each.name.removeprefix("MOSTLY_") for each in LlamaFileType}
+    names = {mix.value: mix.name.removeprefix("MOSTLY_") for mix in LlamaFileType}
     name = names.get(header.values.get("general.file_type"), "")
     return name if re.match(r"[IT]?Q\d", name) else None
 

@@ -19,7 +19,7 @@ def check_base(places: Places, config: Config, shape: ModelShape) -> None:
     layers, tables = choose_layers(config, shape), quantized_tables(config, shape)
 
     def type_of(module: Module, width: int) -> str | None:
-        """One that `target_size` will choose counts as the largest."""
+        """Return a module's type, or the largest if `target_size` has yet to choose it."""
         layer, name = module
         if layer is None:
             scheme = (

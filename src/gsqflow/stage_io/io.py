@@ -64,7 +64,7 @@ class JobIO:
         return self._results.require(job, verify=is_first)[0] / TRAINED_MODEL
 
     def several(self, role: str) -> list[Input]:
-        return [each for name, each in self.inputs.items() if name.startswith(f"{role}/")]
+        return [result for name, result in self.inputs.items() if name.startswith(f"{role}/")]
 
     def weights(self, role: str) -> QuantizedBlock[Any]:
         """Return the weights of a result: none, if the job reads no such one."""
@@ -79,8 +79,9 @@ class JobIO:
 
     def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
         """Open the original model, or the one in `folder`, or either with other weights."""
-        own, trust = folder or self.sources.model, self.sources.trust_remote_code
-        self._models.append(model := BlockModel(own, self.device, trust, checkpoint))
+        trust = self.sources.trust_remote_code
+        model = BlockModel(folder or self.sources.model, self.device, trust, checkpoint)
+        self._models.append(model)
         if self.sources.merges_adapter and not folder and not checkpoint:
             merge_adapter(model)
         return model
@@ -89,9 +90,9 @@ class JobIO:
         """Return the quantized embedding and head, as far as the job reads them."""
         return [
             PackedTable(
-                model, each.metrics["parameters"], Quant(**each.metrics["scheme"]), each.open()
+                model, table.metrics["parameters"], Quant(**table.metrics["scheme"]), table.open()
             )
-            for each in self.several("tables")
+            for table in self.several("tables")
         ]
 
     def packed_layers(
@@ -99,15 +100,17 @@ class JobIO:
     ) -> list[PackedLayer]:
         """Return the packed layers, or their distilled versions if the job reads any."""
         return [
-            PackedLayer(model, each.schemes(self.allocation), self._final_pack(each.layer, pack))
-            for each, pack in zip(layers, self.several("packs"), strict=True)
+            PackedLayer(model, layer.schemes(self.allocation), self._final_pack(layer.layer, pack))
+            for layer, pack in zip(layers, self.several("packs"), strict=True)
         ]
 
     def _final_pack(self, layer: int, pack: Input) -> Checkpoint:
         if distilled := self.inputs.get("distill"):
-            own = [n for n in distilled.record.files if n.startswith(f"{distilled_folder(layer)}/")]
-            if own:
-                return Checkpoint(distilled.folder / name for name in sorted(own))
+            names = [
+                n for n in distilled.record.files if n.startswith(f"{distilled_folder(layer)}/")
+            ]
+            if names:
+                return Checkpoint(distilled.folder / name for name in sorted(names))
         return pack.open()
 
     def quantized_model(self, layers: Sequence[SchemeSettings] = ()) -> BlockModel:
@@ -140,7 +143,7 @@ class JobIO:
         An export keeps a copy, for the jobs that read its file.
         """
         folders = (self.inputs[role].folder for role in ("match", "export") if role in self.inputs)
-        path = next((each / PLACES for each in folders if (each / PLACES).exists()), None)
+        path = next((folder / PLACES for folder in folders if (folder / PLACES).exists()), None)
         return Places.load(path) if path else None
 
     def base_gguf(self) -> Path:
