@@ -252,6 +252,30 @@ def test_a_split_file_is_refined(folder):
     assert results[0] == results[1]
 
 
+def test_a_refined_file_keeps_its_header_and_its_alignment(folder):
+    llama_cpp.call("llama-quantize", folder / "base.gguf", folder / "stock.gguf", "q4_0")
+    stock, start = gguf.GGUFReader(folder / "stock.gguf"), folder / "start.gguf"
+    writer = gguf.GGUFWriter(start, "llama")
+    writer.add_custom_alignment(1024)
+    writer.add_uint16("split.count", 0)  # as llama-gguf-split leaves it in a merged file
+    for tensor in stock.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    project = around(folder, init={"gguf": "start.gguf"}, max_layers=1, data={"sequences": 48})
+    project.finish(until="export")
+
+    before, after = (bytearray(p.read_bytes()) for p in (start, project.output / "model.gguf"))
+    assert before != after
+    for name, tensor in tensors_of(start).items():
+        if not name.startswith("blk.1.") and len(tensor.shape) == 2:
+            span = slice(tensor.data_offset, tensor.data_offset + tensor.n_bytes)
+            after[span] = before[span]
+    assert before == after
+
+
 @pytest.mark.parametrize("most", [1, 20_000, 70_000])
 def test_llama_cpp_joins_our_parts_into_the_same_tensors(folder, most):
     parts = split_parts(folder / "base.gguf", "p", most)

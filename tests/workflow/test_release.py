@@ -17,6 +17,7 @@ import gsqflow
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.header import read_header
 from gsqflow.report import weights
+from gsqflow.report.card import card_of
 from gsqflow.report.modelfile import go_template
 from gsqflow.report.release import write_release
 from gsqflow.store.layout import Layout
@@ -90,6 +91,9 @@ def test_a_gguf_release_has_the_usual_files(tmp_path):
     assert (card.data.license, card.data.language) == ("mit", ["en"]) and "gguf" in card.data.tags
     (row,) = (line for line in card.text.splitlines() if line.startswith(f"| {name} "))
     assert f"{run.metrics['exports']['gguf']['kl']:.4f}" in row
+    assert "| GGUF types |" in card.text and f"--model {name} --mmproj mmproj-" in card.text
+    alone = card_of(project.survey(), "gguf")
+    assert row.replace(name, "model.gguf") in alone and "--model model.gguf\n" in alone
     for private in ("secret", "calibration.jsonl", "evaluation.txt", str(tmp_path)):
         assert not [name for name, data in files.items() if private.encode() in data]
 
