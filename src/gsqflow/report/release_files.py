@@ -14,8 +14,8 @@ from gsqflow.formats.mixes import MIXES
 from gsqflow.gguf.assembly import Data, split_parts
 from gsqflow.gguf.header import read_header
 from gsqflow.report import facts, weights
+from gsqflow.store.publishing import is_weights
 from gsqflow.store.release import ReleaseFile, projector_of
-from gsqflow.store.results import WEIGHTS_SUFFIXES
 from gsqflow.store.worklist import Worklist
 
 # transformers has noted under these keys where a model or its tokenizer was loaded from.
@@ -114,7 +114,7 @@ def files_of(offer: Offer) -> dict[str, ReleaseFile]:
     files, prefix = {}, f"{exported}/"
     for name in (name for name in made if name.startswith(prefix)):
         path = offer.path + name.removeprefix(prefix)
-        if name.endswith(WEIGHTS_SUFFIXES):
+        if is_weights(name):
             files[path] = ReleaseFile(folder / name, made[name].sha256)
         else:
             files[path] = ReleaseFile.of(_without_places(folder / name))
