@@ -3,7 +3,7 @@
 from typing import Any
 
 from gsqflow.config.pins import differing, dotted
-from gsqflow.export.paths import EXPORT_PATHS
+from gsqflow.export.declarations import EXPORTS
 from gsqflow.planning.graph.job import Job
 from gsqflow.store.manifest import Manifest, manifest_damage, read_manifest
 from gsqflow.store.output import is_in_use
@@ -51,7 +51,7 @@ def _published(work: Worklist, manifest: Manifest | None) -> dict[str, Any] | No
     """Tell which config the model at the top of the folder is of."""
     entry, record = work.publisher.published("export"), work.finished.get(work.plan.jobs["export"])
     names = {name.split("/")[0] for name in entry.files} if entry else set()
-    paths = [work.layout.root / name for name in EXPORT_PATHS.values() if name in names]
+    paths = [work.layout.root / export.path for export in EXPORTS.values() if export.path in names]
     if entry is None or not any(path.exists() for path in paths):
         return None
     theirs, ours = entry.stated or (manifest.stated if manifest else {}), work.plan.spec.stated

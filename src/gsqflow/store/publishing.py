@@ -12,7 +12,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from gsqflow.config.defaults import Values
-from gsqflow.export.paths import GGUF_FILE
+from gsqflow.export.declarations import GGUF
 from gsqflow.files import file_digest, link_or_copy, remove, replacing, write_json
 from gsqflow.planning.graph.finish import EVALUATE, EXPORT
 from gsqflow.planning.graph.job import Job
@@ -180,7 +180,7 @@ class Publisher:
 
     def _swap(self, name: str, old_files: Mapping[str, FileEntry]) -> None:
         path, staged = self._layout.root / name, self._staged / name
-        if name == GGUF_FILE and is_as_written(card := path.with_name(CARD)):
+        if name == GGUF.path and is_as_written(card := path.with_name(CARD)):
             card.unlink()
         # One rename replaces a file. A folder takes two, as does a file that the user has edited.
         is_replaced = staged.exists() and _is_ours(path, old_files.get(name))
