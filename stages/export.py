@@ -6,7 +6,7 @@ from gsqflow.export.csv_files import expert_rows, layer_rows, write_table
 from gsqflow.export.declarations import exports_of
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
-from gsqflow.export.interface import PackedModel
+from gsqflow.export.interface import PackedParts
 from gsqflow.files import size_on_disk
 from gsqflow.models.sources.model_files import weight_files
 from gsqflow.planning.graph.finish import ExportSettings
@@ -19,7 +19,7 @@ logger = logging.getLogger("gsqflow.export")
 
 def run(settings: ExportSettings, io: JobIO) -> Metrics:
     model = io.model()
-    packed = PackedModel(model, io.packed_layers(model, settings.layers), io.packed_tables(model))
+    packed = PackedParts(model, io.packed_layers(model, settings.layers), io.packed_tables(model))
     sizes, stock = {}, {}
     for export in exports_of(settings.formats):
         exporter, path = exporter_of(export, gguf_options(settings, io)), io.folder / export.path

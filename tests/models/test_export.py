@@ -13,10 +13,14 @@ from support.tiny import VOCABULARY, make_model, read_weights, rewrite
 from transformers import AutoConfig
 
 import gsqflow
+from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import scoring
 from gsqflow.export import folder as export_folder
 from gsqflow.export import stock, writer
+from gsqflow.export.declarations import EXPORTS
+from gsqflow.export.exporters import exporter_of
+from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import CPU, Checkpoint
 from gsqflow.planning.notices import stock_loader_problem
@@ -281,3 +285,11 @@ def test_code_that_is_not_copied_is_not_named(tmp_path):
     assert gsqflow.load(project.output, torch_dtype=torch.float32).dtype == torch.float32
     with pytest.raises(GsqflowError, match="dtype must be"):
         gsqflow.load(project.output, dtype="bf16")
+
+
+def test_the_config_names_every_export_and_each_has_an_exporter():
+    names = Config.model_json_schema()["properties"]["export"]["items"]["enum"]
+    assert sorted(names) == sorted(EXPORTS)
+    assert len({type(exporter_of(export, GgufOptions())) for export in EXPORTS.values()}) == len(
+        names
+    )

@@ -16,6 +16,7 @@ from gsqflow.config.schema import Config
 from gsqflow.config.text import SELF, SELF_CHAT
 from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import GGUF, HF
 from gsqflow.gguf.names import FAMILIES
 from gsqflow.models.shape import ModelShape, read_shape
 from gsqflow.models.sources import hub
@@ -136,8 +137,8 @@ def _candidates(
 def _export(engine: Engine | None, stated: Config, shape: ModelShape) -> Values:
     """With no engine named, GGUF wherever it can be written, as a size implies."""
     if engine is None:
-        return {} if shape.family in FAMILIES or stated.gguf.from_converter else {"export": "hf"}
-    export = "hf" if engine == Engine.VLLM else "gguf"
+        return {} if shape.family in FAMILIES or stated.gguf.from_converter else {"export": HF.name}
+    export = HF.name if engine == Engine.VLLM else GGUF.name
     if "export" in stated.model_fields_set and export not in stated.export:
         raise GsqflowError(f"--for {engine} needs `{export}` in `export`.")
     return {"export": export}

@@ -27,7 +27,7 @@ from gsqflow.driver.stopping import Stopper
 from gsqflow.driver.terminal import Terminal
 from gsqflow.driver.whole_run import WholeRun, is_compared
 from gsqflow.errors import GsqflowError
-from gsqflow.export.paths import EXPORT_FOLDERS
+from gsqflow.export.declarations import EXPORTS
 from gsqflow.machine import visible_gpus
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.hardware import Machine, trial_notices
@@ -159,7 +159,7 @@ class Flow(Rules):
         if not graph.work.is_in_place(job):
             self._require_planned(graph.mark)
         # A model's folder holds its card, which states the scores and is written with the report.
-        has_card = wildcards.file in EXPORT_FOLDERS.values()
+        has_card = any(e.is_folder and e.path == wildcards.file for e in EXPORTS.values())
         return [*graph.result_of(job), *([str(graph.work.layout.root / REPORT)] * has_card)]
 
     def report_inputs(self, wildcards: Any) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from gsqflow.driver.summary import held_back_notice
 from gsqflow.errors import GsqflowError
-from gsqflow.export.paths import EXPORT_PATHS, export_paths
+from gsqflow.export.declarations import EXPORTS
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.graph.registry import STAGES
@@ -38,8 +38,7 @@ def require_job_of(work: Worklist, file: str) -> Job:
     if job is None:
         raise GsqflowError(f"This config has no job that makes {path}.")
     name = file.removeprefix(f"{job.name}/")
-    exports = export_paths(work.plan.config.export).values()
-    if name in EXPORT_PATHS.values() and name not in exports:
+    if any(e.path == name and e.name not in work.plan.config.export for e in EXPORTS.values()):
         raise GsqflowError(f"This config doesn't make {path}: add its format to `export`.")
     if name == EXPERTS_TABLE and not any(
         each.declaration.on_experts for each in work.plan.jobs.values()

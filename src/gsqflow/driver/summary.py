@@ -1,7 +1,7 @@
 """The table that ends a run."""
 
 from gsqflow import display
-from gsqflow.export.paths import export_paths
+from gsqflow.export.declarations import exports_of
 from gsqflow.planning.notices import ROUTES
 from gsqflow.report.facts import (
     TEXT_COLUMNS,
@@ -13,8 +13,6 @@ from gsqflow.report.facts import (
 )
 from gsqflow.store.publishing import failed_check
 from gsqflow.store.worklist import Worklist
-
-KINDS = {"hf": "The model", "dense": "A dequantized copy", "gguf": "The GGUF file"}
 
 
 def print_summary(work: Worklist) -> None:
@@ -36,9 +34,9 @@ def print_summary(work: Worklist) -> None:
     if work.is_held_back:
         console.print(held_back_notice(work), style="red")
         output = work.layout.folder(work.plan.jobs["export"])
-    for name, path in export_paths(work.plan.config.export).items():
-        console.print(f"{KINDS[name]} is in {output / path}")
-        if metrics.get("stock_loader", {}).get(path, {}).get("problem"):
+    for export in exports_of(work.plan.config.export):
+        console.print(f"{export.title} is in {output / export.path}")
+        if metrics.get("stock_loader", {}).get(export.path, {}).get("problem"):
             console.print(f"Stock transformers misreads it. {ROUTES}", style="yellow")
     if checked := in_llama_cpp(work):
         console.print(checked)

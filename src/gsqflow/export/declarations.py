@@ -3,12 +3,29 @@
 To add one, declare it here, give it an `Exporter` in exporters.py, and list its name in the config.
 """
 
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import HEAD, Config
+from gsqflow.formats.ranks import factor_bytes
+from gsqflow.formats.table import TYPES
 from gsqflow.gguf.names import BASE_ROUTE
+from gsqflow.models.shape import ModelShape
 
 
-class Export:
+@dataclass(frozen=True)
+class Part:
+    """Some weights under one scheme."""
+
+    weights: int
+    inputs: int
+    scheme: Quant
+    name: str = ""
+
+
+class Export(ABC):
     name: str  # in the config's `export`
     path: str  # in the output folder
     title: str  # as the summary calls it
@@ -16,12 +33,50 @@ class Export:
     is_quantized = True  # if not, it is as large as the original, and is never released
     hub_tags: tuple[str, ...] = ()
     engine: str | None = None  # the program that runs it, unless that is transformers
-    command: str = ""  # which runs `{path}` in that engine
-    other_route: str = ""  # what to do about a model that its exporter refuses
+    command = ""  # which runs `{path}` in that engine
+    other_route = ""  # what to do about a model that its exporter refuses
+
+    @abstractmethod
+    def projected_bytes(self, part: Part, config: Config, shape: ModelShape) -> int:
+        """Return what some quantized weights will take in this export."""
+
+    def holds_table(self, name: str, shape: ModelShape) -> bool:
+        """Whether the embedding or the head may be quantized. A tied one counts as the head."""
+        return True
+
+    def refusal(self, schemes: Sequence[Quant], config: Config, shape: ModelShape) -> str | None:
+        """Return why this export can't hold a run whose matrices have these schemes."""
+        return None
+
+    def notices(self, linears: Sequence[tuple[Quant, int]], config: Config) -> list[str]:
+        """Return what to know before a run, given each quantized linear's scheme and inputs."""
+        return []
 
 
 class CompressedTensors(Export):
+    """planning/engines.py and planning/notices.py know what each of its loaders lacks."""
+
     name, path, title = "hf", "model", "The model"
+
+    def projected_bytes(self, part: Part, config: Config, shape: ModelShape) -> int:
+        scheme, outputs = part.scheme, part.weights // part.inputs
+        if scheme.is_factored:
+            rank = scheme.rank(part.name, outputs, part.inputs)
+            return factor_bytes(outputs, part.inputs, rank, scheme.paths)
+        if scheme.format:
+            return GGUF.projected_bytes(part, config, shape)
+        return scheme.packed_bytes(outputs, part.inputs, shape.bytes_per_weight)
+
+    def holds_table(self, name: str, shape: ModelShape) -> bool:
+        return name == HEAD and not shape.tied
+
+    def refusal(self, schemes: Sequence[Quant], config: Config, shape: ModelShape) -> str | None:
+        for scheme in schemes:
+            if scheme.format and not TYPES[scheme.format].in_hf:
+                return f"hf has no {scheme.format.upper()}. Export gguf, and dense if you like."
+        if not schemes and not config.target_size:
+            return "this config quantizes nothing that hf could hold."
+        return None
 
 
 class Gguf(Export):
@@ -31,10 +86,41 @@ class Gguf(Export):
     engine, command = "llama.cpp", "llama-server --model {path}"
     other_route = BASE_ROUTE
 
+    def projected_bytes(self, part: Part, config: Config, shape: ModelShape) -> int:
+        return TYPES[part.scheme.gguf_type(part.inputs, config.gguf.avoid)].bytes_for(part.weights)
+
+    def refusal(self, schemes: Sequence[Quant], config: Config, shape: ModelShape) -> str | None:
+        inexact = any(not scheme.format and scheme.scale_type == "model" for scheme in schemes)
+        if inexact and shape.bytes_per_weight > 2:
+            return (
+                "gguf holds float16 scales, and would round those of this float32 model. "
+                "Set `quant: {scale_type: float16}`."
+            )
+        return None
+
+    def notices(self, linears: Sequence[tuple[Quant, int]], config: Config) -> list[str]:
+        if config.init_gguf:  # which keeps the file's types
+            return []
+        notices = []
+        if any(scheme.gguf_type(width, config.gguf.avoid) == "q2_0" for scheme, width in linears):
+            notices.append(
+                "model.gguf holds Q2_0, which only a recent llama.cpp reads. `gguf: {avoid: q2_0}` "
+                "writes the same weights in a larger type."
+            )
+        if any(s.bits == 3 and s.gguf_type(width, ()) == "q4_0" for s, width in linears):
+            notices.append(
+                "In model.gguf, these 3-bit codes take 4.5 bits. `quant: {format: q3_k}` takes "
+                "3.44."
+            )
+        return notices
+
 
 class Dense(Export):
     name, path, title = "dense", "model-dense", "A dequantized copy"
     is_quantized = False
+
+    def projected_bytes(self, part: Part, config: Config, shape: ModelShape) -> int:
+        return part.weights * shape.bytes_per_weight
 
 
 HF, GGUF, DENSE = CompressedTensors(), Gguf(), Dense()

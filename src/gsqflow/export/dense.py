@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from gsqflow.export.folder import FolderExporter, entry_of, write_folder
-from gsqflow.export.interface import PackedModel
+from gsqflow.export.interface import PackedParts
 from gsqflow.export.layers import PackedLayer
 from gsqflow.export.packed_tables import TABLE_WEIGHT
 from gsqflow.export.writer import Entry, dense_entry
@@ -16,7 +16,7 @@ from gsqflow.models.sources.checkpoint import CPU
 
 
 class DenseExporter(FolderExporter):
-    def write(self, packed: PackedModel, path: Path) -> None:
+    def write(self, packed: PackedParts, path: Path) -> None:
         source = packed.original.checkpoint
         entries = [entry for layer in packed.layers for entry in _entries(layer)]
         for table in packed.tables:

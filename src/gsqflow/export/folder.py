@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gsqflow.export.interface import Exporter, Metrics, PackedModel
+from gsqflow.export.interface import Exporter, Metrics, PackedParts
 from gsqflow.export.stock import stock_misreading
 from gsqflow.export.verification import compare_with_packed
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
@@ -24,11 +24,11 @@ class FolderExporter(Exporter):
     def read(self, path: Path, original: BlockModel) -> Checkpoint:
         return Checkpoint.of_model(path)
 
-    def verify(self, packed: PackedModel, path: Path) -> Metrics:
+    def verify(self, packed: PackedParts, path: Path) -> Metrics:
         compare_with_packed(_opened(path, packed.original), packed)
         return {"model_bytes": sum(map(size_on_disk, weight_files(path)))}
 
-    def check_in_transformers(self, packed: PackedModel, path: Path) -> Metrics | None:
+    def check_in_transformers(self, packed: PackedParts, path: Path) -> Metrics | None:
         export = _opened(path, packed.original)
         if export.checkpoint.factored:  # which no stock loader is meant to read
             return None
@@ -41,7 +41,7 @@ def _opened(path: Path, original: BlockModel) -> BlockModel:
 
 
 def write_folder(
-    packed: PackedModel, entries: Iterable[Entry], settings: dict[str, Any], target: Path
+    packed: PackedParts, entries: Iterable[Entry], settings: dict[str, Any], target: Path
 ) -> None:
     """Write the model with `entries` for its packed parts, and `settings` in its config."""
     model = packed.original

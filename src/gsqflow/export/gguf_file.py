@@ -20,7 +20,7 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schemes import Patterns, Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
-from gsqflow.export.interface import Exporter, Metrics, PackedModel
+from gsqflow.export.interface import Exporter, Metrics, PackedParts
 from gsqflow.export.layers import PackedLayer, with_layers
 from gsqflow.export.packed_tables import TABLE_WEIGHT
 from gsqflow.formats.lookup import gguf_format
@@ -60,7 +60,7 @@ class GgufExporter(Exporter):
     def __init__(self, options: GgufOptions) -> None:
         self._options = options
 
-    def write(self, packed: PackedModel, path: Path) -> None:
+    def write(self, packed: PackedParts, path: Path) -> None:
         options, ours = self._options, _PackedTensors(packed, self._options.avoid)
         base = self._base(packed.original, ours.types, path.parent)
         places = options.places
@@ -87,7 +87,7 @@ class GgufExporter(Exporter):
         file = GgufCheckpoint(path, original, places := self._options.places)
         return _over_original(file, places) if places else file
 
-    def verify(self, packed: PackedModel, path: Path) -> Metrics:
+    def verify(self, packed: PackedParts, path: Path) -> Metrics:
         ours = _PackedTensors(packed, self._options.avoid)
         file = GgufCheckpoint(path, packed.original, self._options.places)
         if not self._options.keeps_base:
@@ -123,7 +123,7 @@ def gguf_bytes_besides(
 class _PackedTensors:
     """The matrices and norms that a run has made, by their names in the model."""
 
-    def __init__(self, packed: PackedModel, avoid: Collection[str]) -> None:
+    def __init__(self, packed: PackedParts, avoid: Collection[str]) -> None:
         self._original = packed.original
         # The checkpoint that holds each, and its name there.
         self.sources = {t.parameters[0]: (t.tensors, TABLE_WEIGHT) for t in packed.tables}

@@ -9,7 +9,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 
 from gsqflow.config.values import ROW
 from gsqflow.export.folder import FolderExporter, entry_of, write_folder
-from gsqflow.export.interface import PackedModel
+from gsqflow.export.interface import PackedParts
 from gsqflow.export.joint_experts import with_joint_experts
 from gsqflow.export.module_patterns import module_patterns
 from gsqflow.export.packed_tables import TABLE_WEIGHT
@@ -22,7 +22,7 @@ ENTRY_BYTES = 128  # the most that a tensor takes in a file's header, besides it
 
 
 class HfExporter(FolderExporter):
-    def write(self, packed: PackedModel, path: Path) -> None:
+    def write(self, packed: PackedParts, path: Path) -> None:
         entries: list[Entry] = []
         for layer in packed.layers:
             keys = (layer.other_keys | layer.expert_keys).items()
@@ -55,7 +55,7 @@ def _entries(tensors: Checkpoint, name: str, key: str) -> Iterator[Entry]:
         yield stored_entry(key + stored.removeprefix(name), tensors, stored)
 
 
-def _describe(packed: PackedModel) -> dict[str, Any]:
+def _describe(packed: PackedParts) -> dict[str, Any]:
     targets, ignored = module_patterns(packed)
     groups = {
         f"group_{number}": QuantizationScheme(

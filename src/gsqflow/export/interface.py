@@ -17,7 +17,7 @@ Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class PackedModel:
+class PackedParts:
     """The original model, and the quantized parts that take the place of its own."""
 
     original: BlockModel
@@ -35,20 +35,20 @@ class Exporter(ABC):
     """Writes and reads what one `Export` of declarations.py declares."""
 
     @abstractmethod
-    def write(self, packed: PackedModel, path: Path) -> None: ...
+    def write(self, packed: PackedParts, path: Path) -> None: ...
 
     @abstractmethod
     def read(self, path: Path, original: BlockModel) -> Checkpoint:
         """Return all weights of the model that an export stands for."""
 
     @abstractmethod
-    def verify(self, packed: PackedModel, path: Path) -> Metrics:
+    def verify(self, packed: PackedParts, path: Path) -> Metrics:
         """Read a new export back, and refuse it unless it holds the packed weights.
 
         Return its `model_bytes`, and its `bits_per_weight` if those aren't the packed layers'.
         """
 
-    def check_in_transformers(self, packed: PackedModel, path: Path) -> Metrics | None:
+    def check_in_transformers(self, packed: PackedParts, path: Path) -> Metrics | None:
         """Return what stock transformers makes of an export that is meant for it."""
         return None
 

@@ -14,7 +14,7 @@ from torch import nn
 from gsqflow.config.groups import FUSED, grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.values import ROW
-from gsqflow.export.interface import PackedModel
+from gsqflow.export.interface import PackedParts
 from gsqflow.export.layers import PackedLayer
 from gsqflow.formats.widths import stored_bits
 from gsqflow.models.block_model import BlockModel
@@ -27,7 +27,7 @@ EXPERTS = r"(\w+\.)?experts\.\d+\.\w+"
 WRAPPERS = ("model", "language_model")  # which an engine may put around any model
 
 
-def module_patterns(packed: PackedModel) -> tuple[dict[Packing, list[str]], list[str]]:
+def module_patterns(packed: PackedParts) -> tuple[dict[Packing, list[str]], list[str]]:
     """Return the targets of each packing, and what to ignore."""
     patterns = _within_layers(packed.original, packed.layers)
     for head in packed.tables:
@@ -77,7 +77,7 @@ def _linear_patterns(layer: PackedLayer) -> Iterator[tuple[Packing | None, str]]
             yield from ((packing, re.escape(name)) for name, packing in packings.items())
 
 
-def _outside_layers(packed: PackedModel, targets: list[str]) -> list[str]:
+def _outside_layers(packed: PackedParts, targets: list[str]) -> list[str]:
     """Return what to ignore of towers, heads and the layers that have nothing packed."""
     model, layers = packed.original, packed.layers
     carried = (key for key in packed.carried_keys() if len(model.checkpoint.shape(key)) > 1)

@@ -16,7 +16,7 @@ from gsqflow.evaluation.scoring import score
 from gsqflow.export.declarations import Export
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
-from gsqflow.export.interface import PackedModel
+from gsqflow.export.interface import PackedParts
 from gsqflow.export.layers import PackedLayer, with_layers
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
@@ -37,7 +37,7 @@ MOST_KL = 1e-4  # between two readings of the same weights
 def rehearse(model: BlockModel, exports: Iterable[Export], scratch: Path) -> None:
     """Refuse a model for which an export would fail, or would compute something else."""
     sliced = _reopened(model, model.checkpoint.only([*model.end_keys(), *model.block_keys(0)]))
-    packed = PackedModel(sliced, _rounded_layers(sliced, scratch))
+    packed = PackedParts(sliced, _rounded_layers(sliced, scratch))
     expected = _reopened(model, with_layers(model.checkpoint, packed.layers))
     generator = torch.Generator().manual_seed(0)
     windows = torch.randint(model.config.vocab_size, WINDOWS, generator=generator)
@@ -59,7 +59,7 @@ def rehearse(model: BlockModel, exports: Iterable[Export], scratch: Path) -> Non
             )
 
 
-def _round_trip(export: Export, model: BlockModel, sliced: PackedModel, path: Path) -> BlockModel:
+def _round_trip(export: Export, model: BlockModel, sliced: PackedParts, path: Path) -> BlockModel:
     """Write the slice, and return the model as it is read from there."""
     exporter = exporter_of(export, GgufOptions(name="slice"))
     exporter.write(sliced, path)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
-from gsqflow.export.interface import PackedModel
+from gsqflow.export.interface import PackedParts
 from gsqflow.export.packed_tables import TABLE_WEIGHT
 from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.block_model import BlockModel
@@ -13,7 +13,7 @@ from gsqflow.models.block_model import BlockModel
 ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 
 
-def compare_with_packed(export: BlockModel, packed: PackedModel) -> None:
+def compare_with_packed(export: BlockModel, packed: PackedParts) -> None:
     """Compare every layer and table, as `gsqflow.load` and the evaluation read it."""
     for table in packed.tables:
         for key in table.replaced:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gsqflow.config.groups import FUSED, grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.values import GROUP_SIZES
+from gsqflow.export.declarations import HF
 from gsqflow.formats.widths import Width, stored_bits
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.graph.plan import Plan
@@ -49,7 +50,7 @@ class Matrix:
 
 def vllm_refusals(plan: Plan) -> list[str]:
     """Return why vLLM can't load the export even on one GPU."""
-    if "hf" not in plan.config.export:
+    if HF.name not in plan.config.export:
         return []
     if not method_of(plan.config).stock_loaders_read_it:
         return ["vLLM and SGLang can't load this method's weights. Add `dense` to `export`."]
@@ -58,7 +59,7 @@ def vllm_refusals(plan: Plan) -> list[str]:
 
 def engine_limits(plan: Plan) -> list[str]:
     """Return what only matters to those who serve on several GPUs, or with SGLang."""
-    if "hf" not in plan.config.export or not method_of(plan.config).stock_loaders_read_it:
+    if HF.name not in plan.config.export or not method_of(plan.config).stock_loaders_read_it:
         return []
     split = next(filter(None, (split_problem(plan, gpus) for gpus in GPU_COUNTS)), None)
     sglang = [_sglang_bits(plan), _sglang_shapes(plan), _sglang_head(plan)]

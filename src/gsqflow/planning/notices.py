@@ -2,12 +2,13 @@
 
 from gsqflow import display
 from gsqflow.config.text import TRAIN_EXAMPLES
+from gsqflow.export.declarations import HF
 from gsqflow.formats.widths import stored_bits
 from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.engines import vllm_refusals
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.graph.plan import Plan
-from gsqflow.planning.resolve.gguf_plan import gguf_notices
+from gsqflow.planning.resolve.gguf_plan import export_notices
 from gsqflow.planning.resolve.table_choices import table_notices
 
 # Their experts are stored as one tensor, for which transformers has no packed form.
@@ -18,7 +19,7 @@ ROUTES = "Load it with `gsqflow.load`, or add `dense` to `export` for a dequanti
 
 def stock_loader_problem(plan: Plan) -> str | None:
     shape = plan.spec.model.shape
-    meant_for_it = "hf" in plan.config.export and method_of(plan.config).stock_loaders_read_it
+    meant_for_it = HF.name in plan.config.export and method_of(plan.config).stock_loaders_read_it
     if meant_for_it and shape.text_family == "gpt2":
         return "it can't unpack gpt2's linears, which are transposed"
     if not meant_for_it or not shape.experts:
@@ -35,7 +36,7 @@ def stock_loader_problem(plan: Plan) -> str | None:
 
 def notices(plan: Plan) -> list[str]:
     config, shape = plan.config, plan.spec.model.shape
-    found = [*plan.spec.fallbacks, *table_notices(config, shape), *gguf_notices(config, shape)]
+    found = [*plan.spec.fallbacks, *table_notices(config, shape), *export_notices(config, shape)]
     found += _factor_notices(plan) + vllm_refusals(plan)
     if shape.latents:
         found.append(
@@ -67,7 +68,7 @@ def _factor_notices(plan: Plan) -> list[str]:
     if not plan.config.quant.is_factored:
         return []
     notices, bits = [], Sizes(plan).bits_per_weight
-    if "hf" in plan.config.export:
+    if HF.name in plan.config.export:
         notices.append("Stock transformers can't load binary factors. `gsqflow.load` does.")
     if bits > 1.05 * float(plan.config.quant.bits):
         notices.append(

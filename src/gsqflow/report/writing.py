@@ -5,8 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from gsqflow import display
-from gsqflow.export.declarations import GGUF
-from gsqflow.export.paths import export_paths
+from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.report import baseline, facts
 from gsqflow.report.card import card_of
 from gsqflow.report.charts import Chart, charts
@@ -21,9 +20,9 @@ from gsqflow.store.worklist import Worklist
 def write_report(work: Worklist) -> Path:
     root = work.layout.root
     if work.is_in_place(work.plan.jobs["export"]):
-        for name, path in export_paths(work.plan.config.export).items():
-            folder = root if name == "gguf" else root / path
-            write_unless_edited(folder / CARD, card_of(work, name))
+        for export in exports_of(work.plan.config.export):
+            folder = root / export.path if export.is_folder else root
+            write_unless_edited(folder / CARD, card_of(work, export.name))
     check_report(work.layout)
     write_checksummed(root / REPORT, _page(work))
     return root / REPORT

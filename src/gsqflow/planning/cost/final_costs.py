@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gsqflow.config.evaluation import REPLY_TOKENS
 from gsqflow.evaluation import stock_files
+from gsqflow.export.declarations import GGUF
 from gsqflow.planning.cost.text_costs import generation_cost
 from gsqflow.planning.cost.workload import GIB, Cost, Workload
 from gsqflow.planning.graph.baseline import KEPT_FILES
@@ -77,7 +78,7 @@ def imatrix_cost(load: Workload) -> Cost:
 
 def baseline_cost(load: Workload) -> Cost:
     scoring = load.scoring(load.config.eval.windows, load.config.eval.length)
-    files, size = stock_files.MOST_FILES, load.sizes.export_bytes["gguf"]
+    files, size = stock_files.MOST_FILES, load.sizes.export_bytes[GGUF.name]
     seconds = SECONDS_PER_WEIGHT * load.sizes.model_weights / (load.config.threads or 4)
     return replace(
         scoring,

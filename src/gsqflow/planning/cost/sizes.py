@@ -1,28 +1,16 @@
 """Counts of weights, and the size of the result, projected from config.json alone."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from gsqflow.config.groups import in_part
-from gsqflow.config.recipe import Quant
-from gsqflow.formats.ranks import factor_bytes
-from gsqflow.formats.table import TRAINABLE, TYPES
+from gsqflow.export.declarations import DENSE, GGUF, HF, Export, Part, exports_of
+from gsqflow.formats.table import TRAINABLE
 from gsqflow.models.shape import SLICE_WEIGHTS
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
 INT8_BYTES = 1 + 2 / 32  # of an activation, with its share of a scale
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some weights under one scheme."""
-
-    weights: int
-    inputs: int
-    scheme: Quant
-    name: str = ""
 
 
 class Sizes:
@@ -42,20 +30,23 @@ class Sizes:
             bits = min(target, config.probe.bits[-1])
             packed = int(weights * bits / 8) + self.scale_bytes(chosen)
         chosen, weights = chosen + tables, weights + sum(part.weights for part in tables)
-        sizes = {"hf": packed + self.packed_bytes(tables)}
-        if "gguf" in config.export:
-            sizes["gguf"] = sum(map(self._gguf_bytes, chosen))
-        dense = self.base_model_bytes - weights * shape.bytes_per_weight
+        exports = exports_of(config.export)
+        sizes = {
+            export: self._bytes_in(export, chosen) for export in exports if export.is_quantized
+        }
+        sizes[HF] = packed + self.packed_bytes(tables)  # also those of the packed layers
+        scored = next(iter(sizes))
+        unquantized = self.base_model_bytes - weights * shape.bytes_per_weight
         if config.target_bytes:
             # Until they are chosen, the types are the largest, and the bits the config's own.
-            most = sizes["gguf"] if config.chooses_types else weights + self.scale_bytes(chosen)
-            sizes = dict.fromkeys(sizes, min(most, config.target_bytes - dense))
-        self.export_bytes = {name: dense + size for name, size in sizes.items()}
-        self.export_bytes["dense"] = self.base_model_bytes
+            most = sizes[scored] if config.chooses_types else weights + self.scale_bytes(chosen)
+            sizes = dict.fromkeys(sizes, min(most, config.target_bytes - unquantized))
+        sizes[DENSE] = self._bytes_in(DENSE, chosen)
+        self.export_bytes = {export.name: unquantized + size for export, size in sizes.items()}
         if refined_parts:
-            self.export_bytes["gguf"] = sum(p.stat().st_size for p in refined_parts if p.exists())
-        scored = "gguf" if "gguf" in config.export and "hf" not in config.export else "hf"
-        self.model_bytes, self.packed_model_bytes = self.export_bytes[scored], sizes["hf"]
+            refined = sum(path.stat().st_size for path in refined_parts if path.exists())
+            self.export_bytes[GGUF.name] = refined
+        self.model_bytes, self.packed_model_bytes = self.export_bytes[scored.name], sizes[HF]
         self.quantized_weights = weights
         self.bits_per_weight = 8 * sizes[scored] / weights if weights else 16.0
 
@@ -95,20 +86,10 @@ class Sizes:
         )
 
     def packed_bytes(self, parts: list[Part]) -> int:
-        return sum(map(self._part_bytes, parts))
+        return self._bytes_in(HF, parts)
 
-    def _part_bytes(self, part: Part) -> int:
-        scheme, outputs = part.scheme, part.weights // part.inputs
-        if scheme.is_factored:
-            rank = scheme.rank(part.name, outputs, part.inputs)
-            return factor_bytes(outputs, part.inputs, rank, scheme.paths)
-        if scheme.format:
-            return self._gguf_bytes(part)
-        return scheme.packed_bytes(outputs, part.inputs, self.shape.bytes_per_weight)
-
-    def _gguf_bytes(self, part: Part) -> int:
-        name = part.scheme.gguf_type(part.inputs, self.config.gguf.avoid)
-        return TYPES[name].bytes_for(part.weights)
+    def _bytes_in(self, export: Export, parts: list[Part]) -> int:
+        return sum(export.projected_bytes(part, self.config, self.shape) for part in parts)
 
     def _table(self, choice: str | int | None) -> Part:
         largest = TRAINABLE[-1] if self.config.chooses_types else 8

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gsqflow.config.evaluation import CALIBRATION
 from gsqflow.config.schema import split_of
-from gsqflow.export.paths import EXPORT_FOLDERS, GGUF_FILE
+from gsqflow.export.declarations import EXPORTS, GGUF
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.packed import PackedModel
 from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LAYERS_TABLE, METRICS, SAMPLES
@@ -52,7 +52,7 @@ EXPORT = Stage(
     inputs=("packs", "tables", "distill", "compare", "convert", "match"),
     folders="export",
     files=(LAYERS_TABLE,),
-    published=(*EXPORT_FOLDERS.values(), GGUF_FILE, LAYERS_TABLE, EXPERTS_TABLE),
+    published=(*(export.path for export in EXPORTS.values()), LAYERS_TABLE, EXPERTS_TABLE),
     holds_a_model=True,
     uses_gpu=never,
 )
@@ -100,7 +100,7 @@ def export_jobs(model: PackedModel, distill: Job | None, base: dict[str, Job]) -
         comparing = CompareSettings(layers=model.layers, calibration=calibration_of(model.tokens))
         jobs.append(model.job(COMPARE, comparing, {"tokens": model.tokens["calibration"]} | reads))
         reads["compare"] = jobs[0]
-    gguf = gguf_settings(config, spec.model.shape) if "gguf" in config.export else {}
+    gguf = gguf_settings(config, spec.model.shape) if GGUF.name in config.export else {}
     settings = ExportSettings(
         layers=model.layers,
         formats=config.export,

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from gsqflow.config.schema import Include
+from gsqflow.export.declarations import GGUF
 from gsqflow.files import digest_of
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.settings import Settings
@@ -58,7 +59,7 @@ def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job
         trust_remote_code=config.trust_remote_code,
         gguf=spec.refined_digest,
         tasks={task: list(map(spec.digest_of_file, files)) for task, files in spec.tasks.items()},
-        exports_gguf="gguf" in config.export,
+        exports_gguf=GGUF.name in config.export,
         tables=bool(config.tables or config.target_size),
         changed=_changed_weights(spec, layers) if match else None,
     )

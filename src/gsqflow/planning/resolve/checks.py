@@ -7,6 +7,7 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import GGUF
 from gsqflow.gguf.header import read_header
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers
@@ -23,7 +24,7 @@ def check_output(config: Config) -> None:
 
 
 def check_baseline(config: Config) -> None:
-    if config.baseline and "gguf" not in config.export:
+    if config.baseline and GGUF.name not in config.export:
         raise GsqflowError(
             "baseline compares GGUF files. Add `gguf` to `export`, which retrains nothing."
         )
@@ -32,7 +33,7 @@ def check_baseline(config: Config) -> None:
 def check_projector(config: Config) -> None:
     if not config.gguf.projector:
         return
-    if "gguf" not in config.export:
+    if GGUF.name not in config.export:
         raise GsqflowError("gguf.projector goes with a GGUF file. Add `gguf` to `export`.")
     try:
         header = read_header(Path(config.gguf.projector))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import GGUF
 from gsqflow.formats.table import TYPE_NAMES, TYPES, fitting_type
 from gsqflow.gguf.header import part_paths, read_header
 from gsqflow.models.shape import ModelShape, read_model_config, text_values
@@ -21,7 +22,7 @@ def base_files(config: Config) -> list[str]:
     if not gguf.from_converter:
         return []
     key = "gguf.base" if gguf.base else "gguf.converter"
-    if "gguf" not in config.export:
+    if GGUF.name not in config.export:
         raise GsqflowError(f"{key} needs gguf in `export`, a GGUF type, or target_size.")
     if config.init_gguf:
         raise GsqflowError(f"init.gguf keeps the file's own metadata. Leave out {key}.")

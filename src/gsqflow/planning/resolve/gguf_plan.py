@@ -6,6 +6,7 @@ from typing import Any
 
 from gsqflow.config.schema import EMBEDDING, Config
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPES, UNQUANTIZED
 from gsqflow.gguf.names import BASE_ROUTE, TABLE_PARAMETERS
@@ -19,7 +20,7 @@ from gsqflow.planning.resolve.table_choices import quantized_tables, stored_tabl
 
 def settle_formats(config: Config, shape: ModelShape, folder: Path) -> tuple[Config, list[str]]:
     """Give each tensor a type that fits it. Return that config, and a notice of each fallback."""
-    is_own = "gguf" in config.export and not (config.gguf.from_converter or config.init_gguf)
+    is_own = GGUF.name in config.export and not (config.gguf.from_converter or config.init_gguf)
     if is_own and (problem := beyond_own_writer(shape, folder)):
         raise GsqflowError(
             f"gsqflow can't write this model's GGUF file alone: {problem}. {BASE_ROUTE}"
@@ -57,38 +58,17 @@ def check_exports(config: Config, shape: ModelShape) -> None:
         raise GsqflowError("distill: this config quantizes no layer that could be distilled.")
     tables = (choice for choice in quantized_tables(config, shape).values() if choice)
     schemes += filter(None, map(config.quant.stored_as, tables))
-    if config.init_gguf and config.export != ["gguf"]:
+    if config.init_gguf and config.export != [GGUF.name]:
         raise GsqflowError("With init.gguf, the only `export` is gguf.")
-    lacking = [each.format for each in schemes if each.format and not TYPES[each.format].in_hf]
-    if "hf" in config.export and lacking:
-        raise GsqflowError(
-            f"export: hf has no {lacking[0].upper()}. Export gguf, and dense if you like."
-        )
-    if "hf" in config.export and not schemes and not config.target_size:
-        raise GsqflowError("export: this config quantizes nothing that hf could hold.")
-    inexact = any(not each.format and each.scale_type == "model" for each in schemes)
-    if "gguf" in config.export and shape.bytes_per_weight > 2 and inexact:
-        raise GsqflowError(
-            "export: gguf holds float16 scales, and would round those of this float32 model. "
-            "Set `quant: {scale_type: float16}`."
-        )
+    for export in exports_of(config.export):
+        if refusal := export.refusal(schemes, config, shape):
+            raise GsqflowError(f"export: {refusal}")
 
 
-def gguf_notices(config: Config, shape: ModelShape) -> list[str]:
-    if "gguf" not in config.export or config.init_gguf:
-        return []
-    notices = []
-    linears = [(n, each, widths[0]) for n, _, each, widths in quantized_modules(config, shape)]
-    if any(each.gguf_type(width, config.gguf.avoid) == "q2_0" for _, each, width in linears):
-        notices.append(
-            "model.gguf holds Q2_0, which only a recent llama.cpp reads. `gguf: {avoid: q2_0}` "
-            "writes the same weights in a larger type."
-        )
-    if any(each.bits == 3 and each.gguf_type(width, ()) == "q4_0" for _, each, width in linears):
-        notices.append(
-            "In model.gguf, these 3-bit codes take 4.5 bits. `quant: {format: q3_k}` takes 3.44."
-        )
-    return notices
+def export_notices(config: Config, shape: ModelShape) -> list[str]:
+    linears = [(scheme, widths[0]) for _, _, scheme, widths in quantized_modules(config, shape)]
+    exports = exports_of(config.export)
+    return [notice for export in exports for notice in export.notices(linears, config)]
 
 
 def _fallback_notices(fallbacks: list[Fallback], quantized: int) -> list[str]:

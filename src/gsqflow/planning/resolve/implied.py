@@ -11,6 +11,7 @@ from gsqflow.config.defaults import Values
 from gsqflow.config.loading import with_changes
 from gsqflow.config.schema import EMBEDDING, HEAD, Config
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import HF
 from gsqflow.formats.mixes import MIXES, table_types
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 from gsqflow.models.shape import ModelShape, read_shape
@@ -77,7 +78,7 @@ def _usual_tables(stated: Config) -> dict[str, str | None]:
     if name in UNQUANTIZED:
         return {EMBEDDING: name, HEAD: name}
     # `include` lists all that is to be quantized, and an hf export can't hold these types.
-    exports_hf = "export" in stated.model_fields_set and "hf" in stated.export
+    exports_hf = "export" in stated.model_fields_set and HF.name in stated.export
     if name in MIXES or (name in TRAINABLE and not stated.include and not exports_hf):
         return dict(zip((EMBEDDING, HEAD), table_types(str(name)), strict=True))
     return {}

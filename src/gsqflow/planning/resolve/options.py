@@ -6,6 +6,7 @@ from gsqflow.config.recipe import FileInit, Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.whole_model import WholeModelTraining
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import GGUF
 from gsqflow.formats.widths import nominal_bits
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers
@@ -52,7 +53,9 @@ def _check_factors(config: Config, shape: ModelShape) -> None:
         "a quantized embedding or head": config.tables,
         "allocation": config.allocation,
         "bits in a pattern": any(rule.bits for rule in config.include),
-        "GGUF": "gguf" in config.export or config.formats or any(r.quant.format for r in recipes),
+        "GGUF": GGUF.name in config.export
+        or config.formats
+        or any(r.quant.format for r in recipes),
         "init": any(recipe.init != "gptq" for recipe in recipes),
         "staged phases": any(recipe.phases == "staged" for recipe in recipes),
     }

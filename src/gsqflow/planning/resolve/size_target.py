@@ -4,6 +4,7 @@ from gsqflow import display
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import exports_of
 from gsqflow.formats.table import TRAINABLE, TYPES, types_for
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.budget import fixed_bits
@@ -21,7 +22,7 @@ def check_target(config: Config) -> None:
     }
     if found := [name for name, clash in clashes.items() if clash]:
         raise GsqflowError(f"target_size can't go with {found[0]}.")
-    if ("hf" in config.export) == ("gguf" in config.export):
+    if sum(export.is_quantized for export in exports_of(config.export)) != 1:
         raise GsqflowError("target_size is the size of one export: have either gguf or hf in it.")
     untyped = (recipe.quant for recipe in config.recipes if not recipe.quant.format)
     if config.chooses_types and any(quant.bits != Quant().bits for quant in untyped):

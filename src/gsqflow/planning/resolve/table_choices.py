@@ -2,6 +2,7 @@
 
 from gsqflow.config.schema import EMBEDDING, HEAD, TABLES, Config
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import exports_of
 from gsqflow.formats.table import UNQUANTIZED, fitting_type
 from gsqflow.models.shape import ModelShape
 
@@ -33,10 +34,11 @@ def wanted_tables(config: Config, shape: ModelShape) -> TableChoices:
 
 def stored_tables(config: Config, shape: ModelShape) -> TableChoices:
     """Return what is wanted as far as the exports can hold it, unquantized types included."""
+    exports = exports_of(config.export)
     return {
         name: fitting_type(choice, shape.width) if isinstance(choice, str) else choice
         for name, choice in wanted_tables(config, shape).items()
-        if choice in UNQUANTIZED or _is_loaded(name, config, shape)
+        if choice in UNQUANTIZED or all(export.holds_table(name, shape) for export in exports)
     }
 
 
@@ -60,7 +62,3 @@ def table_notices(config: Config, shape: ModelShape) -> list[str]:
                 f"it is stored as {str(stored[name]).upper()}."
             )
     return notices
-
-
-def _is_loaded(name: str, config: Config, shape: ModelShape) -> bool:
-    return "hf" not in config.export or (name == HEAD and not shape.tied)

@@ -7,6 +7,7 @@ from gsqflow.config.schema import Config
 from gsqflow.config.text import TRAIN_EXAMPLES
 from gsqflow.config.train import Train
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import exports_of
 from gsqflow.methods.train.examples import holds_examples, read_examples
 from gsqflow.models.reasoning import LATENT_TOKENS
 from gsqflow.models.shape import ModelShape
@@ -72,7 +73,7 @@ def check_train(config: Config, shape: ModelShape, has_examples: bool) -> None:
             "A server can't ask as the model was trained to be asked. Leave out eval.server and "
             "eval.base_server."
         )
-    if shape.latents and config.export == ["gguf"]:
+    if shape.latents and all(export.engine for export in exports_of(config.export)):
         raise GsqflowError(
             "This model answers after latent thoughts, which nothing gives a GGUF file. Set "
             "`export: [gguf, dense]`, for a folder that `gsqflow.load` runs."
