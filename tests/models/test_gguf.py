@@ -41,7 +41,7 @@ YARN = {
             "llama",
             {"tie_word_embeddings": True},
             {"quant": {"format": "q2_k"}},
-            {"q2_k": 12, "q4_0": 2},
+            {"q2_k": 12, "q4_0": 2, "q6_k": 1},
         ),
         (
             "qwen3",
@@ -50,7 +50,7 @@ YARN = {
                 "quant": {"format": "Q3_K", "bits": 3},
                 "distill": {"steps": 2, "batch": 2, "train": "codes"},
             },
-            {"q3_k": 14},
+            {"q3_k": 15, "q6_k": 1},
         ),
         (
             "llama",
@@ -90,7 +90,7 @@ def test_llama_cpp_gets_the_tokenizer_and_the_template(splitter, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q4_0"])
-def test_the_second_edition_refines_three_types_of_a_file_in_place(kind, tmp_path):
+def test_a_file_is_refined_in_place_except_for_what_is_excluded(kind, tmp_path):
     make_wide_model(tmp_path / "model")
     project = around(
         tmp_path,
@@ -105,7 +105,6 @@ def test_the_second_edition_refines_three_types_of_a_file_in_place(kind, tmp_pat
         "llama-quantize", "--allow-requantize", project.output / "model.gguf", start, kind, 1
     )
     project.configure(
-        edition=2,
         init={"gguf": "start.gguf"},
         exclude="layers.0.mlp.up_proj",
         eval={"every": 1},
@@ -118,12 +117,8 @@ def test_the_second_edition_refines_three_types_of_a_file_in_place(kind, tmp_pat
     first = min(tensor.data_offset for tensor in before.values())
     assert refined.read_bytes()[:first] == start.read_bytes()[:first]
     changed = {name for name in before if (before[name].data != after[name].data).any()}
-    fitting = {
-        n
-        for n, t in before.items()
-        if "blk" in n and t.tensor_type.name in ("Q2_K", "Q3_K", "Q4_0")
-    }
-    assert changed == fitting - {"blk.0.ffn_up.weight"}
+    quantized = {name for name, t in before.items() if t.tensor_type.name.startswith("Q")}
+    assert changed == quantized - {"blk.0.ffn_up.weight"}
     assert_it_holds_and_runs_our_weights(project, run)
 
     started = file_kl(start, tmp_path / "model", run.tokens("evaluation"))

@@ -102,7 +102,7 @@ def test_our_weights_are_reshaped_as_the_base_has_the_originals(tmp_path, seed):
     rewrite(tmp_path / "model", with_equal_rows)
     model = stock_load(tmp_path / "model")
     write_base(tmp_path / "base.gguf", reshaped(named_as_in_a_file(model), seed))
-    run = (project := around(tmp_path, **BASE, head="q8_0")).finish()
+    run = (project := around(tmp_path, **BASE, embedding="bf16", head="q8_0")).finish()
 
     with torch.no_grad():
         for layer, block in enumerate(model.model.layers):
@@ -180,7 +180,6 @@ def test_a_base_of_another_model_is_refused(folder):
         (BASE | {"gguf": {"base": "scored.txt"}}, "is not a GGUF file"),
         (BASE | {"gguf": {"converter": "model"}}, "there is no file model"),
         (BASE | {"gguf": {"base": "base.gguf", "converter": "c.py"}}, "not both"),
-        ({"gguf": {"base": "base.gguf"}, "init": {"gguf": "base.gguf"}}, "Leave out gguf.base"),
     ],
 )
 def test_planning_refuses(folder, stated, refusal):
@@ -264,6 +263,8 @@ def test_a_refined_file_keeps_its_header_and_its_alignment(folder):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    with pytest.raises(GsqflowError, match=r"Leave out gguf\.base"):
+        around(folder, gguf={"base": "base.gguf"}, init={"gguf": "start.gguf"}).survey()
     project = around(folder, init={"gguf": "start.gguf"}, max_layers=1, data={"sequences": 48})
     project.finish(until="export")
 

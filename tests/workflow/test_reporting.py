@@ -153,6 +153,7 @@ def test_the_bytes_by_type_are_those_of_the_tensors(baseline):
 def test_a_refined_file_is_counted_whole(tmp_path):
     llama_cpp.make_wide_model(tmp_path / "model", layers=2)
     start = {"quant": NO_QUANT["quant"] | {"format": "q4_0"}, "init": "rtn", "gumbel": {"steps": 0}}
+    start |= {"embedding": "bf16", "head": "bf16"}
     project = around(tmp_path, formats={1: {"mlp.down_proj": "q8_0"}}, **start)
     project.finish("export")
     shutil.copy(project.output / "model.gguf", tmp_path / "secret.gguf")
