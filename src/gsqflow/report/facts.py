@@ -252,9 +252,9 @@ def stage_rows(work: Worklist) -> list[Row]:
 def remarks(work: Worklist) -> list[tuple[str, str]]:
     """Return where each fallback, warning or error arose, and its text."""
     notes = [("plan", notice) for notice in notices(work.plan)]
-    for job, row in zip(work.plan.jobs.values(), overview(work)["jobs"], strict=True):
+    for row in overview(work)["jobs"]:
+        job, metrics = work.plan.jobs[row["name"]], row.get("figures", {})
         notes += [(job.name, text) for text in (row.get("error"), *row.get("warnings", ())) if text]
-        metrics = work.finished[job].metrics if job in work.finished else {}
         was_trained = job.declaration.trains and metrics.get("trained_loss") is not None
         if was_trained and metrics["kept"] in NOT_KEPT:
             notes.append((job.name, NOT_KEPT[metrics["kept"]]))
