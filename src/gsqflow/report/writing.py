@@ -5,7 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from gsqflow import display
-from gsqflow.export.paths import GGUF_FILE, export_paths
+from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.report import baseline, facts
 from gsqflow.report.card import card_of
 from gsqflow.report.charts import Chart, charts
@@ -20,9 +20,9 @@ from gsqflow.store.worklist import Worklist
 def write_report(work: Worklist) -> Path:
     root = work.layout.root
     if work.is_in_place(work.plan.jobs["export"]):
-        for name, path in export_paths(work.plan.config.export).items():
-            folder = root if name == "gguf" else root / path
-            write_unless_edited(folder / CARD, card_of(work, name))
+        for export in exports_of(work.plan.config.export):
+            folder = root / export.path if export.is_folder else root
+            write_unless_edited(folder / CARD, card_of(work, export.name))
     check_report(work.layout)
     write_checksummed(root / REPORT, _page(work))
     return root / REPORT
@@ -32,7 +32,7 @@ def _page(work: Worklist) -> str:
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
     generated, stock = facts.samples(work), facts.stock_files(work)
-    ours = [baseline.our_scores(work, GGUF_FILE)] if stock else []
+    ours = [baseline.our_scores(work, GGUF.path)] if stock else []
     return template.render(
         model=work.plan.config.model,
         jobs_left=len(work.pending),
