@@ -250,7 +250,8 @@ def write_further_text(folder):
 
 def scrub(folder):
     """Make the projects look as if they had run in /project, on a machine called host."""
-    for path in folder.glob("outputs/**/manifest.json"):
+    copies = folder.glob("outputs/**/.work/manifests/*.json")
+    for path in [*folder.glob("outputs/**/manifest.json"), *copies]:
         manifest, name = json.loads(path.read_text()), path.relative_to(folder).parts[1]
         for attempt in manifest["attempts"]:
             attempt.update(host="host", command=["gsqflow", "run", f"{name}.yaml"])
