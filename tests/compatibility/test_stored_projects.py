@@ -203,9 +203,12 @@ def test_a_change_that_was_killed_at_its_start_retrains_only_the_changed_layer(t
     assert run.layers()["bits"].tolist() == [3, 4]
 
 
-def test_taking_that_change_back_retrains_nothing(tmp_path):
+def test_taking_that_change_back_keeps_the_shared_layer_and_deletes_nothing(tmp_path):
+    """Format 4 holds only its last config, so what an earlier one alone made can't be known."""
     project = CHANGED.unpack(tmp_path)
     before = packed_layers(project.output)
     project.config.write_text(project.config.read_text().partition("\nlayers:")[0])
+    assert "layers of a config before its last" in project.survey().notices[-1]
     project.finish()
-    assert not project.computed and packed_layers(project.output) == before
+    assert "layers/000/gumbel" not in project.computed
+    assert set(before.values()) <= set(contents(project.output).values())

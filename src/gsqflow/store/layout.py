@@ -1,7 +1,6 @@
 """Every path inside an output folder."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from gsqflow.config.variants import FOLDER as VARIANTS
@@ -28,66 +27,24 @@ def result_patterns() -> set[str]:
     return {stage.folders for stage in STAGES.values() if not stage.makes_activations}
 
 
-@dataclass(frozen=True)
 class Layout:
-    root: Path
-
-    @property
-    def manifest(self) -> Path:
-        return self.root / "manifest.json"
-
-    @property
-    def manifest_copies(self) -> Path:
-        return self.work / "manifests"
-
-    def manifest_copy(self, attempt: int) -> Path:
-        return self.manifest_copies / f"{attempt}.json"
-
-    @property
-    def published_ledger(self) -> Path:
-        return self.work / "published.json"
-
-    @property
-    def publishing(self) -> Path:
-        """Where files wait that are about to be published, or have just been replaced."""
-        return self.work / "publishing"
-
-    @property
-    def activations(self) -> Path:
-        return self.root / "activations"
-
-    @property
-    def superseded(self) -> Path:
-        return self.root / "superseded"
-
-    @property
-    def leftovers(self) -> Path:
-        return self.root / "leftovers"
-
-    @property
-    def release(self) -> Path:
-        return self.root / "release"
-
-    @property
-    def release_ledger(self) -> Path:
-        return self.work / "release.json"
-
-    @property
-    def disposable(self) -> tuple[Path, ...]:
-        """The folders in which only a key says whether an entry is still of use."""
-        return self.superseded, self.work / "scratch", self.work / "checkpoints"
-
-    @property
-    def work(self) -> Path:
-        return self.root / ".work"
-
-    @property
-    def tracking(self) -> Path:
-        return self.root / "wandb"
-
-    @property
-    def run_lock(self) -> Path:
-        return self.work / "locks" / "run"
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.manifest = root / "manifest.json"
+        self.activations = root / "activations"
+        self.superseded = root / "superseded"
+        self.leftovers = root / "leftovers"
+        self.release = root / "release"
+        self.tracking = root / "wandb"
+        self.work = root / ".work"
+        self.manifest_copies = self.work / "manifests"
+        self.published_ledger = self.work / "published.json"
+        self.release_ledger = self.work / "release.json"
+        self.publishing = self.work / "publishing"  # holds files while they are being swapped
+        self.tickets = self.work / "tickets"
+        self.run_lock = self.work / "locks" / "run"
+        # The folders in which only a key says whether an entry is still of use.
+        self.disposable = self.superseded, self.work / "scratch", self.work / "checkpoints"
 
     @property
     def own_names(self) -> set[str]:
@@ -101,7 +58,7 @@ class Layout:
     def variant(self) -> str | None:
         """The name of this output within a sweep, if it is part of one."""
         root = self.root.absolute()
-        in_sweep = root.parent.name == VARIANTS and (root.parent / SWEEP_MARK).exists()
+        in_sweep = root.parent.name == VARIANTS and is_sweep(root.parents[1])
         return root.name if in_sweep else None
 
     @property
@@ -138,9 +95,8 @@ class Layout:
         folder, name = self.work / "checkpoints", flat_name(job.name)
         return folder / f"{name}-{job.key}.safetensors", folder / f"{name}-parts-{job.key}"
 
-    @property
-    def tickets(self) -> Path:
-        return self.work / "tickets"
+    def manifest_copy(self, attempt: int) -> Path:
+        return self.manifest_copies / f"{attempt}.json"
 
     def ticket(self, key: str) -> Path:
         return self.tickets / f"{key}.json"

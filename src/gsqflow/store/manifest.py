@@ -94,9 +94,9 @@ class Manifest(Spec):
     git_commit: str | None
     attempts: list[AttemptRecord] = Field(min_length=1)
     jobs: list[StoredJob]
-    # While a manifest of an earlier format is being read: what it says, and what can't go on.
+    # While a manifest of an earlier format is being read: what it says, and what can't be taken over.
     earlier: Earlier | None = Field(None, exclude=True)
-    restarts: list[str] = Field([], exclude=True)
+    notices: list[str] = Field([], exclude=True)
 
     @property
     def attempt(self) -> int:

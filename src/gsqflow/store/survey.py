@@ -1,6 +1,5 @@
 """Planning a config for the output folder that it names, with all that the folder holds."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,10 +54,15 @@ def survey(
     _check_folder(config, layout, siblings.root)
     history, stated = read_history(layout), with_allocation_file(config)
     taken = sorted(name for name in layout.own_names if (layout.root / name).exists())
-    if history:
-        revision = pinned_revision(stated, history[0])
-    else:
-        revision = _commit_of_results(layout, taken) or stated.revision
+    is_ours = (
+        history or layout.tickets.is_dir() or any(map(read_record, Results(layout).in_place()))
+    )
+    if taken and not is_ours:
+        raise GsqflowError(
+            f"output: {layout.root} holds {', '.join(taken)}, which gsqflow didn't write. "
+            "Choose another folder."
+        )
+    revision = pinned_revision(stated, next(iter(history), None))
     facts, reads_contents = ModelFacts.of(stated, revision), bool(taken) or purpose.reads_contents
     specs = list(_specs(stated, facts, history, siblings, reads_contents))
 
@@ -159,7 +163,7 @@ def _notices(work: Worklist, stored: Plan, history: list[Manifest]) -> list[str]
     ]
     pins = describe(work.plan.spec.pins)
     kept = [f"This output keeps what it began with: {pins}. State a key to change it."]
-    return (kept if pins else []) + redone + (history[0].restarts if history else [])
+    return (kept if pins else []) + redone + (history[0].notices if history else [])
 
 
 def _check_folder(config: Config, layout: Layout, sweep: Path | None) -> None:
@@ -169,15 +173,3 @@ def _check_folder(config: Config, layout: Layout, sweep: Path | None) -> None:
     if is_sweep(layout.root):
         raise GsqflowError(f"output: {layout.root} holds a sweep. Choose another folder.")
     check_inputs(config, sweep or layout.root)
-
-
-def _commit_of_results(layout: Layout, taken: list[str]) -> str | None:
-    """Find the hub's commit that an output began with, where it has no manifest."""
-    records = list(filter(None, map(read_record, Results(layout).in_place())))
-    if taken and not records and not layout.tickets.is_dir():
-        raise GsqflowError(
-            f"output: {layout.root} holds {', '.join(taken)}, which gsqflow didn't write. "
-            "Choose another folder."
-        )
-    models = (r.settings["model"].partition("+")[0] for r in records if r.name == "preflight")
-    return next((name for name in models if re.fullmatch("[0-9a-f]{40}", name)), None)

@@ -37,17 +37,24 @@ def with_jobs(manifest: Manifest, layout: Layout, now: Spec | None) -> Manifest:
         } | keys
     records = {(record.name, record.key): record for record in _records(layout)}
     finished = {name: records[name, key] for name, key in keys.items() if (name, key) in records}
-    restarts = []
+    notices = []
     for what, jobs in _under_deleted_algorithms(plan, manifest.earlier):
         if jobs[-1].name in finished:
             continue
         if any(job.name in finished or flat_name(job.name) in checkpoints for job in jobs):
-            restarts.append(f"{what} was begun with an algorithm that is gone, so it starts again.")
+            notices.append(f"{what} was begun with an algorithm that is gone, so it starts again.")
         for job in jobs:
             keys.pop(job.name, None)
             finished.pop(job.name, None)
+    if any(
+        record.stage == "pack" and keys.get(name) != key for (name, key), record in records.items()
+    ):
+        notices.append(
+            "This output also holds layers of a config before its last. Going back to that config "
+            "brings them back only under the gsqflow that made them, and before this one has run."
+        )
     stored = [_stored(j, keys.get(j.name, j.key), finished.get(j.name)) for j in plan.jobs.values()]
-    changes: dict[str, Any] = {"jobs": stored, "restarts": restarts}
+    changes: dict[str, Any] = {"jobs": stored, "notices": notices}
     if (
         "distill" not in finished
         and manifest.config.distill.code_rate == _RELAXED_RATE
