@@ -1,7 +1,7 @@
 """One loaded transformer block, callable on its own."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -17,6 +17,7 @@ from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.experts.layout import is_experts
 from gsqflow.models.experts.routed import Experts, ReadExperts
 from gsqflow.models.experts.routing import Dispatch
+from gsqflow.models.patching import forwarding, with_parameters
 from gsqflow.models.states import Arguments, States, filled, left_behind
 
 # Each distinct input, under the names of the linears that read it.
@@ -77,19 +78,6 @@ def find_norms(block: nn.Module) -> Parameters:
     return {name: gain for name, gain in named if gain.ndim == 1 and name.endswith(".weight")}
 
 
-@contextmanager
-def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Replace the module's `forward` for the time being."""
-    previous = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if previous:
-            module.forward = previous
-
-
 class Block:
     """A block with its weights loaded. Its routed experts put out zeros, except in `run`."""
 
@@ -101,13 +89,17 @@ class Block:
         experts: Experts | None,
     ) -> None:
         self.layer, self.module, self.experts = layer, module, experts
-        self.linears, self.norms = find_linears(module), find_norms(module)
+        self.linears = find_linears(module)
         self._arguments = arguments
         self._training_call: Callable[..., Any] = functional_call
 
     @property
     def weights(self) -> dict[str, Tensor]:
         return {name: linear.weight for name, linear in self.linears.items()}
+
+    @property
+    def norms(self) -> Parameters:
+        return find_norms(self.module)
 
     def compile_training(self) -> None:
         """Compile the calls that need gradients. The few others aren't worth it."""
@@ -166,18 +158,9 @@ class Block:
                 stack.enter_context(forwarding(linear, partial(_zeros, linear.out_features)))
             yield
 
-    @contextmanager
-    def holding(self, parameters: Parameters) -> Iterator[None]:
+    def holding(self, parameters: Parameters) -> AbstractContextManager[None]:
         """Use `parameters` in place of the block's, in every call."""
-        originals = {name: self.module.get_parameter(name) for name in parameters}
-        frozen = {
-            name: nn.Parameter(tensor, requires_grad=False) for name, tensor in parameters.items()
-        }
-        try:
-            self._assign(frozen)
-            yield
-        finally:
-            self._assign(originals)
+        return with_parameters(self.module, parameters)
 
     def trace(self, states: States) -> tuple[States, Inputs]:
         """Run the block, and also return its linears' inputs."""
@@ -190,12 +173,6 @@ class Block:
         with self._recording(last or self.linears) as inputs, suppress(Reached):
             self(states)
         return inputs
-
-    def _assign(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        for name, parameter in parameters.items():
-            owner, _, leaf = name.rpartition(".")
-            setattr(self.module.get_submodule(owner), leaf, parameter)
-        self.norms = find_norms(self.module)
 
     def _call(
         self, states: States, parameters: Parameters | None, routed: Callable[..., Tensor]

@@ -15,15 +15,9 @@ from torch import Tensor, nn
 
 from gsqflow.device import inference_type, passes, precision
 from gsqflow.errors import GsqflowError
-from gsqflow.models.block import (
-    Block,
-    Reached,
-    exempt_routers,
-    find_linears,
-    forwarding,
-    router_names,
-)
+from gsqflow.models.block import Block, Reached, exempt_routers, find_linears, router_names
 from gsqflow.models.experts.routed import Experts
+from gsqflow.models.patching import forwarding
 from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.skeleton import Skeleton
 from gsqflow.models.sources.checkpoint import Checkpoint

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gsqflow.device import matmul_type
-from gsqflow.models.block import Block, Parameters, Reached, forwarding, hidden_of
+from gsqflow.models.block import Block, Parameters, Reached, hidden_of
+from gsqflow.models.patching import forwarding
 from gsqflow.models.states import States
 
 _OUTPUT = "frozen_output"

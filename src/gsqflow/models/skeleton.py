@@ -12,7 +12,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -29,6 +28,7 @@ from gsqflow.models.cpu_linear import speed_up_linears
 from gsqflow.models.experts.layout import BIAS
 from gsqflow.models.experts.routed import Experts, find_experts
 from gsqflow.models.experts.routing import DOWN, GATE_UP, UP
+from gsqflow.models.patching import set_parameter, with_parameters
 from gsqflow.models.sources.checkpoint import Checkpoint
 
 _EXPERT_LINEAR = re.compile(r"(?P<module>.*)\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
@@ -81,19 +81,14 @@ class Skeleton:
         """Return the checkpoint's keys for the `wanted` names, other than for experts."""
         return [key for key, name in self._targets.items() if wanted(name)]
 
-    @contextmanager
-    def meta_as_zeros(self, names: Iterable[str]) -> Iterator[None]:
+    def meta_as_zeros(self, names: Iterable[str]) -> AbstractContextManager[None]:
         """Give those of these parameters that are on the meta device zeros that take no memory."""
+        zero = torch.zeros((), device=self._device)
         named = {name: self.model.get_parameter(name) for name in names}
-        meta = {name: parameter for name, parameter in named.items() if parameter.is_meta}
-        try:
-            for name, parameter in meta.items():
-                zeros = torch.zeros((), device=self._device).expand(parameter.shape)
-                self._assign(name, nn.Parameter(zeros, requires_grad=False))
-            yield
-        finally:
-            for name, parameter in meta.items():
-                self._assign(name, parameter)
+        zeros = {
+            name: zero.expand(tensor.shape) for name, tensor in named.items() if tensor.is_meta
+        }
+        return with_parameters(self.model, zeros)
 
     @contextmanager
     def loaded(self, wanted: Callable[[str], bool]) -> Iterator[None]:
@@ -104,7 +99,7 @@ class Skeleton:
             for name, parameter in self.model.named_parameters(remove_duplicate=False)
             if parameter.is_meta and wanted(name) and name.rpartition(".")[0] not in self.experts
         }
-        try:
+        with with_parameters(self.model, meta):  # which empties them again
             self._load(
                 lambda name: name in meta or (wanted(name) and not self._names[name].is_meta)
             )
@@ -112,9 +107,6 @@ class Skeleton:
                 self._finish(name)
             self.loading_seconds += time.monotonic() - started
             yield
-        finally:
-            for name, parameter in meta.items():
-                self._assign(name, parameter)
 
     def _rename(self, key: str) -> tuple[str, str | None]:
         """Return the model's name for a key, and the pattern of the converter that takes it."""
@@ -182,9 +174,5 @@ class Skeleton:
             twin = (ties | {source: target for target, source in ties.items()}).get(name, name)
             if self.model.get_parameter(twin).is_meta:
                 raise GsqflowError(f"The model's weight files lack {name}.")
-            self._assign(name, self.model.get_parameter(twin))
+            set_parameter(self.model, name, self.model.get_parameter(twin))
         self.model.get_parameter(name).requires_grad_(False)
-
-    def _assign(self, name: str, parameter: nn.Parameter) -> None:
-        module, _, leaf = name.rpartition(".")
-        setattr(self.model.get_submodule(module), leaf, parameter)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from gsqflow.models.experts.routing import (
     Projections,
     Stacks,
 )
+from gsqflow.models.patching import with_parameters
 from gsqflow.models.shape import SLICE_WEIGHTS
 from gsqflow.models.sources.checkpoint import Checkpoint
 
@@ -190,18 +192,14 @@ class Experts:
     @contextmanager
     def holding(self, experts: range) -> Iterator[None]:
         """Load these experts into the module, as if it had no others."""
-        meta = dict(self.module.named_parameters())
-        try:
-            for suffix, stacks in (("", self.read(experts)), (BIAS, self._read_biases(experts))):
-                for stack, values in stacks.items():
-                    weights = self.layout.to_module(stack, values).to(inference_type(self._device))
-                    setattr(self.module, stack + suffix, nn.Parameter(weights.contiguous(), False))
-            self.module.num_experts = len(experts)
+        parameters = {}
+        for suffix, stacks in (("", self.read(experts)), (BIAS, self._read_biases(experts))):
+            for stack, values in stacks.items():
+                weights = self.layout.to_module(stack, values).to(inference_type(self._device))
+                parameters[stack + suffix] = weights.contiguous()
+        only_these = patch.object(self.module, "num_experts", len(experts), create=True)
+        with with_parameters(self.module, parameters), only_these:
             yield
-        finally:
-            self.module.num_experts = self.count
-            for name, parameter in meta.items():
-                setattr(self.module, name, parameter)
 
     def stand_in(self, routed: Routed) -> tuple[nn.Module, Callable[..., Any]]:
         """Return a module and a `forward` for it, with which `routed` takes the experts' place."""
