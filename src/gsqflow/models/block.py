@@ -15,7 +15,7 @@ from gsqflow.device import portions
 from gsqflow.formats.binary_factors import THIN_IN, THIN_OUT
 from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.experts.layout import is_experts
-from gsqflow.models.experts.routed import Experts, ReadExperts
+from gsqflow.models.experts.routed import Experts, ReadExperts, Routed
 from gsqflow.models.experts.routing import Dispatch
 from gsqflow.models.patching import forwarding, with_parameters
 from gsqflow.models.states import Arguments, States, filled, left_behind
@@ -105,9 +105,26 @@ class Block:
         """Compile the calls that need gradients. The few others aren't worth it."""
         self._training_call = torch.compile(_call_module, dynamic=False)
 
-    def __call__(self, states: States, parameters: Parameters | None = None) -> States:
-        """Run the block, with `parameters` standing in for those of the same names."""
-        return self._call(states, parameters, _no_output)
+    def __call__(
+        self, states: States, parameters: Parameters | None = None, routed: Routed | None = None
+    ) -> States:
+        """Run the block, with `parameters` and `routed` standing in for its own and its experts."""
+        template = self._arguments(states.hidden.shape[:2])
+        arguments = filled(template, self.layer, states.side)
+        args = [value for slot, value in arguments.items() if isinstance(slot, int)]
+        kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
+        call = self._training_call if torch.is_grad_enabled() else functional_call
+        parameters = dict(parameters or {})
+        with ExitStack() as stack:
+            if self.experts:
+                stack.enter_context(forwarding(*self.experts.stand_in(routed or _no_output)))
+            for name, linear in self.linears.items():
+                if f"{name}.{THIN_IN}" in parameters:
+                    thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))
+                    stack.enter_context(forwarding(linear, partial(_low_rank, linear, *thin)))
+            stack.enter_context(quick_attention(states.hidden))
+            output = call(self.module, parameters, (states.hidden, *args), kwargs)
+        return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 
     def run(
         self,
@@ -132,11 +149,7 @@ class Block:
                         total[dispatch.tokens] += function(inputs, dispatch, stacks)
                 del stacks
             for states, total in zip(group, totals, strict=True):
-                yield self._call(states, parameters, lambda *_, total=total: total)
-
-    def run_with(self, states: States, routed: Callable[..., Tensor]) -> States:
-        """Run the block with `routed` in the place of its routed experts."""
-        return self._call(states, None, routed)
+                yield self(states, parameters, lambda *_, total=total: total)
 
     def routing(self, states: States, parameters: Parameters | None = None) -> Routing:
         """Run the block as far as its routed experts."""
@@ -147,7 +160,7 @@ class Block:
             raise Reached
 
         with suppress(Reached):
-            self._call(states, parameters, record)
+            self(states, parameters, record)
         return routings[0]
 
     @contextmanager
@@ -173,26 +186,6 @@ class Block:
         with self._recording(last or self.linears) as inputs, suppress(Reached):
             self(states)
         return inputs
-
-    def _call(
-        self, states: States, parameters: Parameters | None, routed: Callable[..., Tensor]
-    ) -> States:
-        template = self._arguments(states.hidden.shape[:2])
-        arguments = filled(template, self.layer, states.side)
-        args = [value for slot, value in arguments.items() if isinstance(slot, int)]
-        kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
-        call = self._training_call if torch.is_grad_enabled() else functional_call
-        parameters = dict(parameters or {})
-        with ExitStack() as stack:
-            if self.experts:
-                stack.enter_context(forwarding(*self.experts.stand_in(routed)))
-            for name, linear in self.linears.items():
-                if f"{name}.{THIN_IN}" in parameters:
-                    thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))
-                    stack.enter_context(forwarding(linear, partial(_low_rank, linear, *thin)))
-            stack.enter_context(quick_attention(states.hidden))
-            output = call(self.module, parameters, (states.hidden, *args), kwargs)
-        return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 
     @contextmanager
     def _recording(self, last: Collection[str] | None) -> Iterator[Inputs]:

@@ -131,7 +131,7 @@ class Measurer:
                 _watching({linears[n]: sensitivities[n] for n in linears}),
                 block_precision(device),
             ):
-                outputs = block.run_with(states, routed) if routed else block(states)
+                outputs = block(states, routed=routed)
             following = _differentiable(states.after(block.layer, outputs))
             upstream = gradients[number]
             by_leaf = torch.autograd.grad(
