@@ -198,15 +198,10 @@ class Block:
             if last and set(last) <= {reader for names in inputs for reader in names}:
                 raise Reached
 
-        hooks = [
-            linear.register_forward_pre_hook(partial(record, name))
-            for name, linear in self.linears.items()
-        ]
-        try:
+        with ExitStack() as hooks:
+            for name, linear in self.linears.items():
+                hooks.enter_context(linear.register_forward_pre_hook(partial(record, name)))
             yield inputs
-        finally:
-            for hook in hooks:
-                hook.remove()
 
 
 def _rounds(batches: Iterable[States]) -> Iterator[list[States]]:

@@ -1,6 +1,7 @@
 """Proof, before any training, that a model can be quantized block by block."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -65,15 +66,10 @@ def _reference_pass(model: BlockModel, tokens: Tensor) -> tuple[dict[int, Tensor
     def record(layer: int, _block: Any, _args: Any, output: Any) -> None:
         outputs[layer] = hidden_of(output).clone()
 
-    hooks = [
-        block.register_forward_hook(partial(record, n)) for n, block in enumerate(model.blocks)
-    ]
-    try:
-        with model.runnable(resident=0) as whole:
-            return outputs, whole(input_ids=tokens.to(model.device), use_cache=False).logits
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with model.runnable(resident=0) as whole, ExitStack() as hooks:
+        for layer, block in enumerate(model.blocks):
+            hooks.enter_context(block.register_forward_hook(partial(record, layer)))
+        return outputs, whole(input_ids=tokens.to(model.device), use_cache=False).logits
 
 
 def _replay(
