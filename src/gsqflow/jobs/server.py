@@ -122,10 +122,7 @@ def _preload(stages: Path, family: str) -> bool:
 
             triton_key()
     # Only a private call knows of every use of the driver. The public one knows of most.
-    is_spoilt = getattr(torch.cuda, "_is_in_bad_fork", None)
-    if is_spoilt is None:
-        return not torch.cuda.is_initialized()
-    return os.waitpid(_fork(lambda: int(is_spoilt())), 0)[1] == 0
+    return os.waitpid(_fork(lambda: int(torch.cuda._is_in_bad_fork())), 0)[1] == 0
 
 
 def _become_job(listener: socket.socket, connection: socket.socket, folder: Path) -> int:

@@ -16,11 +16,6 @@ FEW_ROWS = 256
 ONE_LAYOUT = torch.backends.cpu.get_cpu_capability() != "AVX512"
 # With AVX2, one layout serves all multiples of this. Padding the rows to one changes no result.
 ROW_MULTIPLE = 4
-# These operations are private to torch. Without them, a few rows go through a plain matmul.
-CAN_REPACK = all(
-    hasattr(torch.ops.mkldnn, name)
-    for name in ("_reorder_convolution_weight", "_convolution_pointwise")
-)
 _PACKED = WeakIdKeyDictionary()
 
 
@@ -73,7 +68,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
     # Generation and scoring meet the same frozen weights again and again, a few rows at a time.
     if len(rows) <= FEW_ROWS and not torch.is_grad_enabled():
-        outputs = _times_packed(rows, weight) if ONE_LAYOUT and CAN_REPACK else rows @ weight.T
+        outputs = _times_packed(rows, weight) if ONE_LAYOUT else rows @ weight.T
     else:
         outputs = _Linear.apply(rows, weight)
     return (outputs if bias is None else outputs + bias).view(*inputs.shape[:-1], -1)
