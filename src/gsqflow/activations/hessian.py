@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from gsqflow.device import drift_type
 from gsqflow.models.experts.routing import Dispatch
 
 OUTLIER_NORM = 4.0  # in medians; longer tokens are scaled down to this length
@@ -35,15 +36,8 @@ class _TokenWeights:
 class InputStatistics:
     """Accumulates `H = mean(u'u)` and `D = mean((u_original - u)'u)` over weighted tokens."""
 
-    def __init__(
-        self,
-        width: int,
-        device: torch.device,
-        limit_outliers: bool = True,
-        drift_type: torch.dtype = torch.float32,
-    ) -> None:
-        """`drift_type` is that of D's products. Rounding H's could make it indefinite."""
-        self._drift_type = drift_type
+    def __init__(self, width: int, device: torch.device, limit_outliers: bool = True) -> None:
+        self._drift_type = drift_type(device)  # only D's: rounding could make H indefinite
         self._hessian = torch.zeros(width, width, device=device)
         self._drift: Tensor | None = None
         self._lag: Tensor | None = None

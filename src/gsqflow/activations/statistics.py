@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
-from gsqflow.device import block_precision, drift_type
+from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
 from gsqflow.models.block import Block, Inputs
 from gsqflow.models.states import States
@@ -35,18 +35,14 @@ class BlockStatistics:
         for readers, values in inputs.items():
             if not (names := tuple(name for name in readers if name in self._linears)):
                 continue
-            width, device = values.shape[-1], self._device
+            width = values.shape[-1]
             if names not in self._sums:
-                self._sums[names] = InputStatistics(
-                    width, device, self._limit_outliers, drift_type(device)
-                )
-            clean = values.reshape(sequences, -1, width)
+                self._sums[names] = InputStatistics(width, self._device, self._limit_outliers)
+            sums, clean = self._sums[names], values.reshape(sequences, -1, width)
             if drifted is None:
-                self._sums[names].add(clean[:used], None)
+                sums.add(clean[:used], None)
             else:
-                self._sums[names].add(
-                    drifted[readers].reshape(clean.shape)[:used], clean[:used], lag
-                )
+                sums.add(drifted[readers].reshape(clean.shape)[:used], clean[:used], lag)
 
     def hessians(self) -> dict[str, Tensor]:
         """Return each input's Hessian, under the first of the linears that read it."""
