@@ -5,7 +5,7 @@ tokens, and some let blocks leave tensors for later ones in a shared mapping. Ge
 """
 
 import re
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,17 +28,17 @@ class States:
         return States(outputs.hidden, kept | outputs.side)
 
 
-def is_read_by(name: str, layer: int) -> bool:
-    return _owner(name) in (None, layer)
-
-
 def is_shared(name: str) -> bool:
     """Return whether a block left the tensor of this name for later blocks."""
-    return _owner(name) is None
+    return not name.startswith("input.")
 
 
 def outlasts(name: str, layer: int) -> bool:
-    return _owner(name) != layer
+    return not name.startswith(f"input.{layer}.")
+
+
+def is_read_by(name: str, layer: int) -> bool:
+    return is_shared(name) or name.startswith(f"input.{layer}.")
 
 
 def input_name(layer: int, argument: int | str) -> str:
@@ -57,7 +57,7 @@ def filled(template: Arguments, layer: int, side: dict[str, Tensor]) -> Argument
     for slot, value in template.items():
         if (name := input_name(layer, slot)) in side:
             arguments[slot] = side[name].to(value.dtype)
-        elif _is_shared(value):
+        elif _is_shared_mapping(value):
             arguments[slot] = shared = type(value)()
             for name in sorted(name for name in side if name.startswith(f"shared.{slot}.")):
                 key: int | str = name.split(".")[2]
@@ -70,22 +70,14 @@ def left_behind(
     template: Arguments, arguments: Arguments, side: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """Return what a call added to its shared mappings, or changed in them."""
-
-    def entries() -> Iterator[tuple[str, Tensor]]:
-        for slot in (slot for slot, value in template.items() if _is_shared(value)):
-            for key, tensors in arguments[slot].items():
-                if not isinstance(tensors, tuple) or not re.fullmatch(r"\w+", str(key)):
-                    raise TypeError(f"blocks share `{slot}` in a form that is not supported")
-                yield from (
-                    (f"shared.{slot}.{key}.{n}", tensor) for n, tensor in enumerate(tensors)
-                )
-
-    return {name: tensor for name, tensor in entries() if side.get(name) is not tensor}
+    entries: dict[str, Tensor] = {}
+    for slot in (slot for slot, value in template.items() if _is_shared_mapping(value)):
+        for key, tensors in arguments[slot].items():
+            if not isinstance(tensors, tuple) or not re.fullmatch(r"\w+", str(key)):
+                raise TypeError(f"blocks share `{slot}` in a form that is not supported")
+            entries |= {f"shared.{slot}.{key}.{n}": tensor for n, tensor in enumerate(tensors)}
+    return {name: tensor for name, tensor in entries.items() if side.get(name) is not tensor}
 
 
-def _is_shared(value: Any) -> bool:
+def _is_shared_mapping(value: Any) -> bool:
     return isinstance(value, MutableMapping) and not value
-
-
-def _owner(name: str) -> int | None:
-    return int(name.split(".")[1]) if name.startswith("input.") else None
