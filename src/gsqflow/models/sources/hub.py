@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import huggingface_hub  # which loads its parts only as they are used
+
 from gsqflow.errors import GsqflowError
 from gsqflow.models.sources import model_files
+from gsqflow.models.sources.model_files import ADAPTER_CONFIG, CONFIG, INDEX, MODEL_CARD
 
 
 def is_hub_id(model: str) -> bool:
@@ -20,24 +23,16 @@ def is_hub_id(model: str) -> bool:
 
 def hub_snapshot(model: str, revision: str | None) -> Path:
     """Return the model's folder in the hub's cache, fetching config.json at most."""
-    # Imported here, since a run on a local model shouldn't wait for it.
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
     with hub_errors("model", model):
-        cached = try_to_load_from_cache(model, model_files.CONFIG, revision=revision)
+        cached = huggingface_hub.try_to_load_from_cache(model, CONFIG, revision=revision)
         if not isinstance(cached, str):
-            cached = hf_hub_download(model, model_files.CONFIG, revision=revision)
+            cached = huggingface_hub.hf_hub_download(model, CONFIG, revision=revision)
     return Path(cached).parent
 
 
 def download_small_files(model: str, folder: Path, with_code: bool, with_adapter: bool) -> None:
     """Fetch all but the weights, which can then be spared if the model is refused."""
-    patterns = [
-        model_files.CONFIG,
-        model_files.INDEX,
-        model_files.MODEL_CARD,
-        model_files.ADAPTER_CONFIG,
-    ]
+    patterns = [CONFIG, INDEX, MODEL_CARD, ADAPTER_CONFIG]
     patterns += model_files.TOKENIZER_FILES + model_files.EXTRA_FILES
     patterns += model_files.CODE_FILES if with_code else ()
     patterns += [model_files.ADAPTER_WEIGHTS] if with_adapter else ()
@@ -45,30 +40,24 @@ def download_small_files(model: str, folder: Path, with_code: bool, with_adapter
 
 
 def download_weights(model: str, folder: Path) -> None:
-    download(
-        model, folder, [glob.escape(model_files.named_weights(folder) or model_files.MODEL_FILE)]
-    )
-    if missing := [
-        name for name in model_files.weight_names(folder) if not (folder / name).exists()
-    ]:
+    first = model_files.named_weights(folder) or model_files.MODEL_FILE
+    download(model, folder, [glob.escape(first)])
+    missing = [name for name in model_files.weight_names(folder) if not (folder / name).exists()]
+    if missing:
         download(model, folder, map(glob.escape, missing))
 
 
 def download(model: str, folder: Path, patterns: Iterable[str]) -> None:
     """Fetch the commit's files that match the patterns."""
-    from huggingface_hub import snapshot_download
-
     with hub_errors("model", model):
-        snapshot_download(
+        huggingface_hub.snapshot_download(
             model, revision=folder.name, allow_patterns=[*patterns], ignore_patterns="original/*"
         )
 
 
 def check_dataset(name: str, revision: str | None) -> None:
-    from huggingface_hub import HfApi
-
     with hub_errors("source", name):
-        HfApi().dataset_info(name, revision=revision)
+        huggingface_hub.dataset_info(name, revision=revision)
 
 
 @contextmanager
