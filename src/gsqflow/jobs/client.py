@@ -12,16 +12,12 @@ from gsqflow.jobs.imports import long_imports
 from gsqflow.jobs.protocol import SOCKET_VARIABLE, send_job
 
 
-def link_log(link: str, log: str) -> None:
-    """Point the log that Snakemake knows at the job's own, which outlasts each try."""
-    with suppress(OSError):  # a full disk, or a file system without links
-        os.symlink(os.path.relpath(log, os.path.dirname(link)), link)  # noqa: PTH120, PTH211
-
-
 def main() -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the run decides what a hang-up means
     link, log, *arguments = sys.argv[1:]
-    link_log(link, log)
+    # The log that Snakemake knows points at the job's own, which outlasts each try.
+    with suppress(OSError):  # a full disk, or a file system without links
+        os.symlink(os.path.relpath(log, os.path.dirname(link)), link)  # noqa: PTH120, PTH211
     address = os.environ.get(SOCKET_VARIABLE)
     try:
         code = send_job(address, arguments) if address else None

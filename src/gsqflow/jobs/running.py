@@ -89,7 +89,9 @@ class RunningJob(Supervisor):
             activation_checkpointing=launch.activation_checkpointing,
         )
         io = JobIO(self.spec, self.job, self.layout, runtime)
-        self._check_gpu(device)
+        if device.type == "cuda" and slurm.job_id():  # a local run checks its GPUs as it begins
+            check_device(device, config.cuda.kernels)
+            check_collective(self._process_group, device)
         # A GPU's state is saved from a copy on the host, while training goes on.
         with Background(device) as self._saving:
             metrics = runpy.run_path(str(script))["run"](self.job.settings, io)
@@ -102,12 +104,6 @@ class RunningJob(Supervisor):
             device=torch.cuda.get_device_name() if on_gpu else "cpu",
             threads=torch.get_num_threads(),
         )
-
-    def _check_gpu(self, device: torch.device) -> None:
-        """Check the GPUs that Slurm gave this job. A local run checks its GPUs as it begins."""
-        if device.type == "cuda" and slurm.job_id():
-            check_device(device, self.spec.config.cuda.kernels)
-            check_collective(self._process_group, device)
 
     def resume(self, state: Resumable) -> None:
         """Restore `state` from the job's checkpoint, if there is a whole one."""

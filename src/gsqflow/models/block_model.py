@@ -251,11 +251,8 @@ class BlockModel:
             self.advance(batches, range(len(self.blocks))[:depth])
         return torch.cat([states.hidden for states in batches])
 
-    def _is_in_a_block(self, name: str) -> bool:
-        return name.startswith(f"{self.blocks_name}.")
-
     def _is_end(self, name: str) -> bool:
-        return name.startswith(self._text_parts) and not self._is_in_a_block(name)
+        return name.startswith(self._text_parts) and not name.startswith(f"{self.blocks_name}.")
 
     def _block_weights(self, layer: int) -> AbstractContextManager[None]:
         return self._skeleton.loaded(lambda name: name.startswith(self.prefix(layer)))
@@ -271,18 +268,12 @@ class BlockModel:
     @cached_property
     def _tables(self) -> dict[str, nn.Module]:
         """The modules with a row for about every token, by the names of their weights."""
-        return {
-            f"{name}.weight": module
-            for name, module in self.model.named_modules()
-            if self._is_end(f"{name}.")
-            and (
-                module is self.model.get_output_embeddings()
-                or (
-                    isinstance(module, nn.Embedding)
-                    and 2 * module.num_embeddings > self.config.vocab_size
-                )
-            )
-        }
+        tables, vocabulary = {}, self.config.vocab_size
+        for name, module in self.model.named_modules():
+            embeds = isinstance(module, nn.Embedding) and 2 * module.num_embeddings > vocabulary
+            if self._is_end(f"{name}.") and (embeds or module is self.head_module):
+                tables[f"{name}.weight"] = module
+        return tables
 
     @cached_property
     def _token_arguments(self) -> list[tuple[int, int | str]]:

@@ -2,8 +2,6 @@
 
 import inspect
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -74,9 +72,8 @@ def auto_class(config: Any, all_towers: bool = False) -> Any:
     return AutoModelForCausalLM
 
 
-@contextmanager
-def _without_weights() -> Iterator[None]:
-    """Build modules with their parameters on the meta device, and their buffers real.
+def build_empty(folder: Path, trust_remote_code: bool, all_towers: bool) -> Any:
+    """Build the model with its parameters on the meta device, and its buffers real.
 
     Under torch.device("meta") the rotary buffers, which no checkpoint holds, would be lost.
     """
@@ -88,11 +85,6 @@ def _without_weights() -> Iterator[None]:
         return meta if meta.numel() > MOST_ALLOCATED else torch_empty(*size, **options)
 
     with init_empty_weights(include_buffers=False), no_init_weights(), patch("torch.empty", empty):
-        yield
-
-
-def build_empty(folder: Path, trust_remote_code: bool, all_towers: bool) -> Any:
-    with _without_weights():
         return build_random(folder, trust_remote_code, all_towers)
 
 

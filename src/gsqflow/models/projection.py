@@ -205,13 +205,9 @@ def _nemotron_h(config: Values, layer: int) -> Linears:
         shared = config["moe_shared_expert_intermediate_size"]
         return _mlp("mixer.shared_experts.", width, shared, gated=False)
     heads, states = config["mamba_num_heads"], config["n_groups"] * config["ssm_state_size"]
-    return _mamba2("mixer.", width, heads * config["mamba_head_dim"], states, heads)
-
-
-def _mamba2(prefix: str, width: int, inner: int, states: int, heads: int) -> Linears:
-    """Return a Mamba-2 mixer's linears. `in_proj` gives gate, input, B, C and the time steps."""
-    outputs = 2 * inner + 2 * states + heads
-    return {f"{prefix}in_proj": (outputs, width), f"{prefix}out_proj": (width, inner)}
+    inner = heads * config["mamba_head_dim"]
+    outputs = 2 * inner + 2 * states + heads  # Mamba-2's gate, input, B, C and time steps
+    return {"mixer.in_proj": (outputs, width), "mixer.out_proj": (width, inner)}
 
 
 def _gpt2(config: Values, _layer: int) -> Linears:
