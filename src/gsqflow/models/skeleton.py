@@ -85,9 +85,7 @@ class Skeleton:
         """Give those of these parameters that are on the meta device zeros that take no memory."""
         zero = torch.zeros((), device=self._device)
         named = {name: self.model.get_parameter(name) for name in names}
-        zeros = {
-            name: zero.expand(tensor.shape) for name, tensor in named.items() if tensor.is_meta
-        }
+        zeros = {name: zero.expand(meta.shape) for name, meta in named.items() if meta.is_meta}
         return with_parameters(self.model, zeros)
 
     @contextmanager

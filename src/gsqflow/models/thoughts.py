@@ -1,7 +1,7 @@
 """Latent thoughts: a latent token's embedding is the last hidden state of the position before."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import wraps
 from itertools import pairwise
 from typing import Any
@@ -24,15 +24,13 @@ def latent_places(tokens: Tensor, latent: int) -> Tensor:
     return places
 
 
-@contextmanager
-def embedded_as(model: Any, places: Tensor, thoughts: Tensor) -> Iterator[None]:
+def embedded_as(model: Any, places: Tensor, thoughts: Tensor) -> AbstractContextManager[object]:
     """Have the model take `thoughts` for the embeddings at the marked places."""
 
     def replace(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
         return torch.where(places.unsqueeze(-1), thoughts.to(embeddings.dtype), embeddings)
 
-    with model.get_input_embeddings().register_forward_hook(replace):
-        yield
+    return model.get_input_embeddings().register_forward_hook(replace)
 
 
 def thinking_forward(model: Any, latent: int) -> Callable[..., Any]:
