@@ -1,7 +1,7 @@
 """The inputs of a layer's routed experts on disk, from which each shard reads its own tokens."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -34,11 +34,12 @@ class ShardBatch:
 class RoutedTokens:
     """Both streams' inputs, routed as on the quantized one, as the finished model will do."""
 
-    def __init__(self, original: StateStream, quantized: StateStream | None) -> None:
-        self._original, self._quantized = original, quantized
-        self.streams_differ = quantized is not None
-        self.sequences, self.length = original.shape[:2]
-        self.dtype = original.dtype
+    def __init__(self, streams: list[StateStream]) -> None:
+        """The original stream comes first, and has the routing. Equal streams are stored once."""
+        self._streams, self._original = streams, streams[0]
+        self.streams_differ = len(streams) > 1
+        self.sequences, self.length = self._original.shape[:2]
+        self.dtype = self._original.dtype
 
     @property
     def choices(self) -> int:
@@ -47,23 +48,17 @@ class RoutedTokens:
 
     @classmethod
     def open(cls, folder: Path, device: torch.device, streams_differ: bool) -> Self:
-        quantized = StateStream(folder / QUANTIZED, device) if streams_differ else None
-        return cls(StateStream(folder / ORIGINAL, device), quantized)
+        return cls([StateStream(path, device) for path in _paths(folder, streams_differ)])
 
     @classmethod
     def create(cls, folder: Path, like: StateStream, width: int, streams_differ: bool) -> Self:
-        def stream(name: str) -> StateStream:
-            shape = *like.shape[:2], width
-            return StateStream.create(folder / name, shape, like.dtype, like.device, like.in_int8)
-
-        return cls(stream(ORIGINAL), stream(QUANTIZED) if streams_differ else None)
+        return cls([like.create_alike(path, width) for path in _paths(folder, streams_differ)])
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with (
-            self._original.writing(),
-            self._quantized.writing() if self._quantized else nullcontext(),
-        ):
+        with ExitStack() as stack:
+            for stream in self._streams:
+                stack.enter_context(stream.writing())
             yield
 
     def write(
@@ -77,10 +72,9 @@ class RoutedTokens:
         def by_sequence(values: Tensor) -> Tensor:
             return values.reshape(len(sequences), self.length, -1)
 
-        for stream, routing in ((self._original, original), (self._quantized, quantized)):
-            if stream:
-                stream.write(sequences, inputs := by_sequence(routing.inputs), name)
-                stream.write_side(sequences, {SUMS: stream.row_sums(inputs)}, name, exact=True)
+        for stream, routing in zip(self._streams, (original, quantized), strict=False):
+            stream.write(sequences, inputs := by_sequence(routing.inputs), name)
+            stream.write_side(sequences, {SUMS: stream.row_sums(inputs)}, name, exact=True)
         # Experts that are narrower than the stream don't put out its channels, so all count alike.
         channels, width = channel_power(residual), original.inputs.shape[-1]
         if channels.shape[1] != width:
@@ -105,18 +99,15 @@ class RoutedTokens:
             )
             dispatch = Dispatch.of(chosen.long(), gates, experts)
             if len(tokens := dispatch.tokens):
-                original = self._rows(self._original, taken, tokens)
-                quantized = (
-                    self._rows(self._quantized, taken, tokens) if self._quantized else original
-                )
+                inputs = [self._rows(stream, taken, tokens) for stream in self._streams]
                 yield ShardBatch(
                     taken,
                     dispatch,
-                    quantized,
-                    original,
-                    power[tokens],
-                    chosen[tokens].long(),
-                    gates[tokens],
+                    quantized=inputs[-1],
+                    original=inputs[0],
+                    power=power[tokens],
+                    chosen=chosen[tokens].long(),
+                    gates=gates[tokens],
                 )
 
     def _rows(self, stream: StateStream, sequences: Sequence[int], tokens: Tensor) -> Tensor:
@@ -125,3 +116,7 @@ class RoutedTokens:
             if len(rows := tokens[tokens // self.length == index] % self.length):
                 parts.append(stream.read_rows(sequences[index], rows, sums[rows]))
         return torch.cat(parts)
+
+
+def _paths(folder: Path, streams_differ: bool) -> list[Path]:
+    return [folder / ORIGINAL, folder / QUANTIZED] if streams_differ else [folder / ORIGINAL]

@@ -36,8 +36,9 @@ class StateStream(Stream):
         super().__init__(path, device)
         self.side = {name: Stream(array, device) for name, array in side_arrays(path).items()}
 
-    def create_alike(self, path: Path) -> "StateStream":
-        return StateStream.create(path, self.shape, self.dtype, self.device, self.in_int8)
+    def create_alike(self, path: Path, width: int | None = None) -> "StateStream":
+        shape = *self.shape[:-1], width or self.shape[-1]
+        return StateStream.create(path, shape, self.dtype, self.device, self.in_int8)
 
     def read_states(self, sequences: Sequence[int], layer: int) -> States:
         return self._on_device(self._read_stored(layer, sequences))
