@@ -14,7 +14,7 @@ from support.llama_cpp import make_wide_model
 from support.tiny import make_model, rewrite
 
 from gsqflow.errors import GsqflowError
-from gsqflow.gguf.assembly import merge_parts, split_parts
+from gsqflow.gguf.assembly import GgufFile, split_parts
 from gsqflow.gguf.converting import run_converter
 from gsqflow.gguf.header import read_header
 
@@ -102,7 +102,7 @@ def test_our_weights_are_reshaped_as_the_base_has_the_originals(tmp_path, seed):
     rewrite(tmp_path / "model", with_equal_rows)
     model = stock_load(tmp_path / "model")
     write_base(tmp_path / "base.gguf", reshaped(named_as_in_a_file(model), seed))
-    run = (project := around(tmp_path, **BASE, head="q8_0")).finish()
+    run = (project := around(tmp_path, **BASE, embedding="bf16", head="q8_0")).finish()
 
     with torch.no_grad():
         for layer, block in enumerate(model.model.layers):
@@ -180,7 +180,6 @@ def test_a_base_of_another_model_is_refused(folder):
         (BASE | {"gguf": {"base": "scored.txt"}}, "is not a GGUF file"),
         (BASE | {"gguf": {"converter": "model"}}, "there is no file model"),
         (BASE | {"gguf": {"base": "base.gguf", "converter": "c.py"}}, "not both"),
-        ({"gguf": {"base": "base.gguf"}, "init": {"gguf": "base.gguf"}}, "Leave out gguf.base"),
     ],
 )
 def test_planning_refuses(folder, stated, refusal):
@@ -252,6 +251,32 @@ def test_a_split_file_is_refined(folder):
     assert results[0] == results[1]
 
 
+def test_a_refined_file_keeps_its_header_and_its_alignment(folder):
+    llama_cpp.call("llama-quantize", folder / "base.gguf", folder / "stock.gguf", "q4_0")
+    stock, start = gguf.GGUFReader(folder / "stock.gguf"), folder / "start.gguf"
+    writer = gguf.GGUFWriter(start, "llama")
+    writer.add_custom_alignment(1024)
+    writer.add_uint16("split.count", 0)  # as llama-gguf-split leaves it in a merged file
+    for tensor in stock.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(GsqflowError, match=r"Leave out gguf\.base"):
+        around(folder, gguf={"base": "base.gguf"}, init={"gguf": "start.gguf"}).survey()
+    project = around(folder, init={"gguf": "start.gguf"}, max_layers=1, data={"sequences": 48})
+    project.finish(until="export")
+
+    before, after = (bytearray(p.read_bytes()) for p in (start, project.output / "model.gguf"))
+    assert before != after
+    for name, tensor in tensors_of(start).items():
+        if not name.startswith("blk.1.") and len(tensor.shape) == 2:
+            span = slice(tensor.data_offset, tensor.data_offset + tensor.n_bytes)
+            after[span] = before[span]
+    assert before == after
+
+
 @pytest.mark.parametrize("most", [1, 20_000, 70_000])
 def test_llama_cpp_joins_our_parts_into_the_same_tensors(folder, most):
     parts = split_parts(folder / "base.gguf", "p", most)
@@ -266,7 +291,7 @@ def test_llama_cpp_joins_our_parts_into_the_same_tensors(folder, most):
     assert llama_cpp.tokenize(first, "in 2024") == llama_cpp.tokenize(
         folder / "base.gguf", "in 2024"
     )
-    merge_parts(first, folder / "ours.gguf")
+    GgufFile.open(first).write(folder / "ours.gguf")
     assert (folder / "ours.gguf").read_bytes() == (folder / "base.gguf").read_bytes()
 
 
