@@ -94,7 +94,7 @@ class Manifest(Spec):
     git_commit: str | None
     attempts: list[AttemptRecord] = Field(min_length=1)
     jobs: list[StoredJob]
-    # While a manifest of an earlier format is being read: what it says, and what can't be taken over.
+    # Of a manifest of an earlier format, as it is read: what it says, and what can't be kept.
     earlier: Earlier | None = Field(None, exclude=True)
     notices: list[str] = Field([], exclude=True)
 
