@@ -97,7 +97,7 @@ class ChatBench(Bench):
     def calibrated(self, run: str) -> Row:
         if not (path := self.folder / f"{run}.gguf").exists():
             output = self.run(run, self.settings(*RUNS[run]), "--until", "export")
-            shutil.copy(output / "model.gguf", path)
+            shutil.copy(output / "export/model.gguf", path)
         return self.judged(path)
 
     def conversations(self, run: str, writer: str) -> Path:
@@ -141,7 +141,7 @@ class ChatBench(Bench):
             writing = jobs["name"].eq("conversations/distillation")
             seconds = jobs["seconds"][writing | jobs["stage"].isin(["teacher", "distill"])].sum()
             stock_tool.remembered(path.with_suffix(".seconds"), lambda: float(seconds))
-            shutil.copy(output / "model.gguf", path)
+            shutil.copy(output / "export/model.gguf", path)
         minutes = float(path.with_suffix(".seconds").read_text()) / 60
         return self.in_llama_cpp(self.judged(path)) | {"minutes": minutes}
 

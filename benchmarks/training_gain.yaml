@@ -6,6 +6,7 @@ cpu_precision: bfloat16
 data: {source: calibration.jsonl, sequences: 64, length: 256}
 eval: {source: calibration.jsonl, windows: 16, length: 256, prompts: [The]}
 max_layers: 4
+head: bf16 # which is also the embedding
 variants:
   iq2_xs-untrained: {quant: {format: iq2_xs}, gumbel: {steps: 0}}
   iq2_xs: {quant: {format: iq2_xs}}

@@ -88,6 +88,20 @@ def test_the_mixes_have_the_types_of_llama_quantize(shared_by, tmp_path):
         assert ours | tables == theirs, name
 
 
+def test_a_single_type_gives_the_tables_the_types_of_llama_quantize(tmp_path):
+    make_wide_model(tmp_path / "model", layers=1)
+    (project := around(tmp_path, **typed("f16"))).finish("export")
+    original = shutil.copy(project.output / "model.gguf", tmp_path)
+    for name in TRAINABLE:
+        theirs = llama_cpp.planned_types(original, name.upper())
+        project.configure(**typed(name))
+        config = project.survey().plan.config
+        assert (config.embedding, config.head) == (
+            theirs["token_embd.weight"],
+            theirs["output.weight"],
+        ), name
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_layers_are_calibrated_between_the_quantized_tables(tied, tmp_path):
     make_wide_model(tmp_path / "model", layers=1, tie_word_embeddings=tied)
