@@ -3,8 +3,6 @@
 The search keeps vectors along the last dimension, so that each step is one long, simple loop.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
 from typing import Literal
 
 import torch
@@ -37,28 +35,9 @@ class Codebook(Grid):
         """
         self.entries, self._signs, self._parts = entries.float(), signs, parts
         levels = entries.flatten() if signs == "fixed" else torch.cat([entries, -entries])
-        self._levels: list[int] = levels.int().unique().tolist()
-        self._spacing = spacing
-
-    @property
-    def codes(self) -> Sequence[int]:
-        return self._levels
-
-    @property
-    def stored_bits(self) -> int:
-        return 8
-
-    @property
-    def vector(self) -> int:
-        return self._parts * self.entries.shape[1]
-
-    @property
-    def spacing(self) -> float:
-        return self._spacing or super().spacing
-
-    @cached_property
-    def root_mean_square(self) -> float:
-        return float(self.entries.square().mean().sqrt())
+        super().__init__(levels.int().unique().tolist())
+        self.vector, self.spacing = parts * entries.shape[1], spacing or self.spacing
+        self.root_mean_square = float(self.entries.square().mean().sqrt())
 
     def nearest(self, values: Tensor) -> Tensor:
         best = self._listed(Unrounded(values), 1, fused=False).choices[0]

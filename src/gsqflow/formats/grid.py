@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gsqflow.formats.widths import NEAREST, Shifts, Width, grid_codes, stored_bits
+from gsqflow.formats.widths import CODES, NEAREST, Shifts, Width, stored_bits
 
 MOST_WHOLE_LEVELS = 4  # a larger grid is trained as shifts from the initial code
 
@@ -48,9 +48,7 @@ class Spaced:
 
     def pick(self, indices: Tensor) -> Tensor:
         """Return the flat float32 codes, given each weight's index among its candidates."""
-        return self.around_origins(self.values(indices.device)[indices])
-
-    def around_origins(self, values: Tensor) -> Tensor:
+        values = self.values(indices.device)[indices]
         return values if self.origins is None else values + self.origins
 
     def part(self, weights: slice) -> "Spaced":
@@ -95,15 +93,14 @@ class Grid(ABC):
     allows them to use Triton kernels.
     """
 
-    @property
-    @abstractmethod
-    def codes(self) -> Sequence[int]:
-        """Every value that one weight's code can take, ascending."""
+    stored_bits = 8  # the width of a code in a packed layer
+    vector = 1  # the weights that are rounded together
 
-    @property
-    @abstractmethod
-    def stored_bits(self) -> int:
-        """The width of a code in a packed layer."""
+    def __init__(self, codes: Sequence[int]) -> None:
+        """Take every value that one weight's code can have, ascending."""
+        self.codes, self.low, self.high = codes, codes[0], codes[-1]
+        self.spacing = (self.high - self.low) / (len(codes) - 1)  # the mean between neighbours
+        self.is_symmetric = self.low == -self.high
 
     @abstractmethod
     def nearest(self, values: Tensor) -> Tensor:
@@ -127,46 +124,20 @@ class Grid(ABC):
         squares = values.sub_(self.nearest(values)).square_()
         return squares.mul_(importance.unsqueeze(-1)).sum(-2)
 
-    @property
-    def vector(self) -> int:
-        """The weights that are rounded together."""
-        return 1
-
-    @property
-    def low(self) -> int:
-        return self.codes[0]
-
-    @property
-    def high(self) -> int:
-        return self.codes[-1]
-
-    @property
-    def spacing(self) -> float:
-        """The mean distance between neighbouring codes."""
-        return (self.high - self.low) / (len(self.codes) - 1)
-
-    @property
-    def is_symmetric(self) -> bool:
-        return self.low == -self.high
-
     def confine(self, values: Tensor) -> Tensor:
         """Clamp in place to half a step beyond the grid's ends."""
         return values.clamp_(self.low - self.spacing / 2, self.high + self.spacing / 2)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # formats are compared, and serve as keys
 class UniformGrid(Grid):
     """Evenly spaced integers. From 2 bits on they are lopsided, so the sign of a scale matters."""
 
     bits: Width
 
-    @property
-    def codes(self) -> range:
-        return grid_codes(self.bits)
-
-    @property
-    def stored_bits(self) -> int:
-        return stored_bits(self.bits)
+    def __post_init__(self) -> None:
+        super().__init__(CODES[self.bits])
+        self.stored_bits = stored_bits(self.bits)
 
     def nearest(self, values: Tensor) -> Tensor:
         if self.bits == 1:
@@ -177,7 +148,7 @@ class UniformGrid(Grid):
         self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Spaced:
         if len(self.codes) <= MOST_WHOLE_LEVELS:
-            return Spaced(self.codes)
+            return Spaced(CODES[self.bits])
         if shifts == NEAREST:
             below = torch.where(unrounded.values < codes, codes.clamp_min(self.low + 1) - 1, codes)
             return Pair(range(2), below.clamp_max(self.high - 1).flatten())
@@ -185,26 +156,18 @@ class UniformGrid(Grid):
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         indices = len(self.codes) * torch.rand(shape, generator=generator) - 0.5
-        return self.low + self.codes.step * indices
+        return self.low + self.spacing * indices
 
 
 class LookupGrid(Grid):
     """Unevenly spaced integers, of which a file stores each one's index."""
 
     def __init__(self, levels: Sequence[int]) -> None:
-        self._levels = levels
+        super().__init__(levels)
         # Levels change at multiples of a half, so a table by halves rounds without a search.
         halves = torch.arange(2 * self.low, 2 * self.high + 1) / 2 + 0.25
         self._indices = (halves.unsqueeze(1) - torch.tensor(levels)).abs().argmin(1)
         self._rounded = torch.tensor(levels, dtype=torch.float32)[self._indices]
-
-    @property
-    def codes(self) -> Sequence[int]:
-        return self._levels
-
-    @property
-    def stored_bits(self) -> int:
-        return 8
 
     def nearest(self, values: Tensor) -> Tensor:
         return self._look_up(self._rounded.to(values), values)
@@ -213,17 +176,17 @@ class LookupGrid(Grid):
         return self._look_up(self._indices.to(values.device), values)
 
     def at(self, indices: Tensor) -> Tensor:
-        return torch.tensor(self._levels, dtype=torch.int8, device=indices.device)[indices.long()]
+        return torch.tensor(self.codes, dtype=torch.int8, device=indices.device)[indices.long()]
 
     def candidates(
         self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Listed:
-        middle = self.indices(codes.flatten()).clamp_(1, len(self._levels) - 2)
+        middle = self.indices(codes.flatten()).clamp_(1, len(self.codes) - 2)
         choices = torch.stack([self.at(middle + shift) for shift in (-1, 0, 1)])
         return Listed(choices.unsqueeze(1), (choices - unrounded.values.flatten().float()).square())
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        return self.at(torch.randint(len(self._levels), shape, generator=generator)).float()
+        return self.at(torch.randint(len(self.codes), shape, generator=generator)).float()
 
     def _look_up(self, table: Tensor, values: Tensor) -> Tensor:
         halves = values.float().clamp(self.low, self.high).sub_(self.low).mul_(2).int()

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from gsqflow.formats.widths import TERNARY, Width, grid_codes
+from gsqflow.formats.widths import CODES, TERNARY, Width
 
 
 @dataclass(frozen=True)
@@ -83,5 +83,5 @@ def smallest_type(bits: Width, group_size: int, avoid: Collection[str]) -> str:
         if kind.holds_uniform
         and name not in avoid
         and group_size % kind.block == 0
-        and set(grid_codes(bits)) <= set(grid_codes(kind.bits))
+        and set(CODES[bits]) <= set(CODES[kind.bits])
     )

@@ -9,7 +9,7 @@ Width = float | str  # ternary, 1 to 6 or 8; a fraction only for binary factors
 NEAREST: Final = "nearest"
 # How far training may move a code to either side, or that it may only take the next nearest.
 Shifts = int | Literal["nearest"]
-_CODES: dict[Width, range] = {
+CODES: dict[Width, range] = {
     1: range(-1, 2, 2),
     TERNARY: range(-1, 2),
     2: range(-2, 2),
@@ -21,23 +21,14 @@ _CODES: dict[Width, range] = {
 }
 
 
-def grid_codes(bits: Width) -> range:
-    return _CODES[bits]
-
-
 def stored_bits(bits: Width) -> int:
     """Return a packed code's bits. compressed-tensors has no ternary, and its 1 bit is -1 or 0."""
     return 2 if bits in (1, TERNARY) else int(bits)
 
 
-def information_bits(bits: Width) -> float:
-    """Return the fewest bits that a code could be stored in."""
-    return math.log2(len(_CODES[bits]))
-
-
 def nominal_bits(bits: Width) -> float:
     """Return a number by which widths of any kind compare."""
-    return information_bits(bits) if isinstance(bits, str) else bits
+    return math.log2(len(CODES[bits])) if isinstance(bits, str) else bits
 
 
 def budget_bits(target: float, weights: int) -> int:
