@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gsqflow.formats.bit_fields import read_half
 from gsqflow.formats.chunks import cache_sized
-from gsqflow.formats.grid import Grid, UniformGrid
+from gsqflow.formats.grid import Grid
 from gsqflow.formats.packing import pack_weight
 from gsqflow.formats.scaling import Scaling, divisors
 from gsqflow.formats.table import GgufType
@@ -78,11 +78,6 @@ class GgufFormat(CodeFormat):
     gguf_type: GgufType
 
     SCALING: ClassVar[Scaling] = Scaling()
-
-    @classmethod
-    def of(cls, gguf_type: GgufType) -> Self:
-        grid = cls.own_grid() or UniformGrid(gguf_type.bits)
-        return cls(grid, gguf_type.block, torch.float16, gguf_type=gguf_type)
 
     @classmethod
     def own_grid(cls) -> Grid | None:

@@ -1,9 +1,9 @@
 """A block's quantized weights, and their layouts as named tensors."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from torch import Tensor
 
@@ -12,35 +12,7 @@ from gsqflow.formats.binary_factors import STORED, Factors
 from gsqflow.formats.packing import CODES, parts_of, unpack_weight
 from gsqflow.formats.weight import QuantizedWeight
 
-
-class StoredWeight(Protocol):
-    """A matrix in any format: a `QuantizedWeight`, or binary `Factors`."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def dequantize(self) -> Tensor: ...
-
-    def parameters(self, linear: str) -> dict[str, Tensor]:
-        """Return the float32 parameters that stand in for the linear's own."""
-
-    def parts(self) -> dict[str, Tensor]:
-        """Return its tensors by the names of its fields."""
-
-    def flips(self, initial: Self) -> list[Tensor]:
-        """Mark the codes or signs that differ."""
-
-
-AnyWeight = TypeVar("AnyWeight", bound=StoredWeight)
-# Each kind of weight, by a part that only it has: as its fields, and as it is packed.
-_FROM_PARTS: dict[str, Callable[..., StoredWeight]] = {
-    "codes": lambda parts: QuantizedWeight(**parts),
-    "middle": lambda parts: Factors(**parts),
-}
-_FROM_PACKED: dict[str, Callable[..., StoredWeight]] = {
-    CODES: unpack_weight,
-    STORED["middle"]: Factors.from_packed,
-}
+AnyWeight = TypeVar("AnyWeight", QuantizedWeight, Factors)
 
 
 @dataclass(frozen=True)
@@ -70,11 +42,16 @@ class QuantizedBlock(Generic[AnyWeight]):
 
     @staticmethod
     def from_tensors(tensors: dict[str, Tensor]) -> "QuantizedBlock[Any]":
-        return _read(tensors, _FROM_PARTS)
+        coded = {n: QuantizedWeight(**parts_of(tensors, n)) for n in modules_with(tensors, "codes")}
+        factored = {n: Factors(**parts_of(tensors, n)) for n in modules_with(tensors, "middle")}
+        return QuantizedBlock(coded | factored, norms_in(tensors))
 
     @staticmethod
     def from_packed(tensors: dict[str, Tensor]) -> "QuantizedBlock[Any]":
-        return _read(tensors, _FROM_PACKED)
+        coded = {n: unpack_weight(parts_of(tensors, n)) for n in modules_with(tensors, CODES)}
+        names = modules_with(tensors, STORED["middle"])
+        factored = {n: Factors.from_packed(parts_of(tensors, n)) for n in names}
+        return QuantizedBlock(coded | factored, norms_in(tensors))
 
     def flipped_share(self, initial: Self, linears: Iterable[str] | None = None) -> float:
         """Return the fraction of codes or signs that differ from those of `initial`."""
@@ -87,17 +64,6 @@ class QuantizedBlock(Generic[AnyWeight]):
         for linear, tensors in parts.items():
             named |= {f"{linear}.{part}": tensor for part, tensor in tensors.items()}
         return named
-
-
-def _read(
-    tensors: dict[str, Tensor], readers: Mapping[str, Callable[..., StoredWeight]]
-) -> QuantizedBlock[Any]:
-    linears = {
-        name: read(parts_of(tensors, name))
-        for part, read in readers.items()
-        for name in modules_with(tensors, part)
-    }
-    return QuantizedBlock(linears, norms_in(tensors))
 
 
 def modules_with(tensors: dict[str, Tensor], part: str) -> list[str]:

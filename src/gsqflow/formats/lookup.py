@@ -55,7 +55,8 @@ def code_grid(scheme: Scheme) -> Grid:
 def gguf_format(name: str) -> GgufFormat:
     module, _, class_name = TYPES[name].implementation.rpartition(".")
     kind: type[GgufFormat] = getattr(import_module(f"{__package__}.{module}"), class_name)
-    return kind.of(TYPES[name])
+    grid = kind.own_grid() or UniformGrid(TYPES[name].bits)
+    return kind(grid, TYPES[name].block, torch.float16, gguf_type=TYPES[name])
 
 
 def dequantize_gguf(data: Tensor, type_number: int) -> Tensor:
