@@ -140,10 +140,12 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
 
     def run() -> None:
         for name, weight in weights.items():
-            scheme, solver = Uniform(GRID, group_size, torch.bfloat16), Solver(fused=fused)
+            scheme, solver = Uniform(GRID, group_size, torch.bfloat16), Solver(Gptq(), fused=fused)
             own = sums[name]
             if part == EXPERTS:
-                solve_stack(weight, own, len(weight) * [10**6], scheme, solver, Gptq())
+                solve_stack(
+                    weight, own, len(weight) * [10**6], scheme, solver, len(weight) * [name]
+                )
             else:
                 inverse = invert_hessian(own.hessians[0], 0.01)
                 target = correct_drift(weight, own.drifts[0], inverse, 0.5)

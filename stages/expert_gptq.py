@@ -11,8 +11,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.methods.gptq.experts import expert_statistics, solve_stack
-from gsqflow.methods.gptq.layer import solver_for
-from gsqflow.methods.gptq.solver import with_random_codes
+from gsqflow.methods.gptq.solver import Solver, with_random_codes
 from gsqflow.planning.graph.experts import ExpertGptqSettings
 from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
@@ -23,7 +22,7 @@ logger = logging.getLogger("gsqflow.gptq")
 
 @torch.no_grad()
 def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
-    layer, numbers, gptq = settings.layer, range(*settings.experts), settings.gptq
+    layer, numbers = settings.layer, range(*settings.experts)
     experts = io.model().experts(layer)
     assert experts
     stacks, routed = experts.read_finite(numbers, f"Layer {layer}"), io.inputs["routed"].routed()
@@ -34,10 +33,10 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
         logger.warning(
             "These experts got no tokens, and are rounded to nearest: %s.", str(idle)[1:-1]
         )
-    # An expert without tokens is rounded to nearest.
+    # Every other start rounds to nearest, as an expert without tokens does.
     counted = tokens if settings.init == "gptq" else [0] * len(tokens)
 
-    linears, solver = {}, solver_for(gptq, io.runtime.fused)
+    linears, solver = {}, Solver(settings.gptq, io.runtime.fused)
     unrounded: dict[str, torch.Tensor] = {}
     scheme = settings.schemes(io.allocation).of_packed(experts.local_name, None)
     for name, stack in stacks.items():
@@ -47,17 +46,13 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
                 f"The Hessian of layer {layer}'s experts' {name} holds NaN or infinite values."
             )
         stored_as = code_format(scheme, stack.shape[-1], experts.dtype)
-        result, remedies = solve_stack(stack, sums, counted, stored_as, solver, gptq)
+        names = [f"expert {number}'s {name}" for number in numbers]
+        result = solve_stack(stack, sums, counted, stored_as, solver, names)
         if settings.init == "random":
             seed = derive_seed(settings.calibration.seed, layer, "init", name, settings.shard)
             result = with_random_codes(result, stored_as.grid, seed)
         linears[name] = result.weight
         unrounded |= result.unrounded_tensors(name)
-        for number, remedy in zip(numbers, remedies, strict=True):
-            if remedy:
-                logger.warning(
-                    "The Hessian of expert %d's %s is singular, and was %s.", number, name, remedy
-                )
     io.save(WEIGHTS, QuantizedBlock(linears, {}).tensors())
     io.save(UNROUNDED, unrounded)
     return {"tokens": tokens}

@@ -4,7 +4,7 @@ import torch
 
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
-from gsqflow.methods.gptq.solver import with_random_codes
+from gsqflow.methods.gptq.solver import Solver, with_random_codes
 from gsqflow.planning.graph.gsq import GptqSettings
 from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
@@ -20,7 +20,7 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
     with model.block(layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
         formats = code_formats(model, block, schemes)
-        solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused)
+        solver = LayerSolver(block.weights, formats, Solver(settings.gptq, io.runtime.fused))
         shared = (
             io.inputs["hessian"].metrics["shared_inputs"] if by_gptq else [[n] for n in schemes]
         )

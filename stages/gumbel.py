@@ -14,7 +14,9 @@ from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.methods.gptq.inverse_hessian import KeptTogether
 from gsqflow.methods.gptq.layer import LayerSolver
+from gsqflow.methods.gptq.solver import Solver
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.models.block import Block, Parameters
 from gsqflow.models.block_model import BlockModel
@@ -125,11 +127,12 @@ def hessian_objective(
     batches = stream.batches(settings.calibration.held_out_windows, block.layer)
     statistics = input_statistics(block, formats, batches, io.device, settings.limit_outliers)
     training, held_out = io.inputs["hessian"].load(STATISTICS), statistics.tensors(block.layer)
-    solver = LayerSolver(block.weights, formats, settings.solving.gptq)
+    layer = LayerSolver(block.weights, formats, Solver(settings.solving.gptq))
     targets: dict[str, LinearTarget] = {}
     for names in io.inputs["hessian"].metrics["shared_inputs"]:
         if trained := [name for name in names if name in formats]:
-            weights = solver.targets(names, training, solver.inverse_hessian(names, training))
             hessians = training[f"{names[0]}.hessian"], held_out[f"{trained[0]}.hessian"]
+            inverse = layer.solver.invert(", ".join(names), hessians[0], KeptTogether())
+            weights = layer.targets(names, training, inverse)
             targets |= {name: LinearTarget(weights[name], *hessians) for name in trained}
     return partial(HessianObjective, targets, settings.calibration.sequences)

@@ -1,13 +1,34 @@
-"""Take the Hessian of the head's inputs, in the original model."""
+"""Take the Hessian of the head's inputs, in the original model.
 
-from gsqflow.methods.gptq.tables import head_hessian
+Under it, a row's error counts by its effect on that token's logit.
+"""
+
+import torch
+
+from gsqflow.activations.hessian import InputStatistics
+from gsqflow.device import block_precision, windows_per_round
+from gsqflow.errors import GsqflowError
 from gsqflow.planning.graph.result_files import STATISTICS
 from gsqflow.planning.graph.tables import HeadHessianSettings
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
+@torch.no_grad()
 def run(settings: HeadHessianSettings, io: JobIO) -> Metrics:
-    tokens = io.inputs["tokens"].tokens()[: settings.hessian.sequences]
-    hessian = head_hessian(io.model(), tokens, settings.hessian.limit_outliers, io.report)
-    io.save(STATISTICS, {"hessian": hessian})
+    model, tokens = io.model(), io.inputs["tokens"].tokens()[: settings.hessian.sequences]
+    sums = InputStatistics(model.width, model.device, settings.hessian.limit_outliers)
+    layers = len(model.blocks)
+    rounds = tokens.split(windows_per_round(tokens.shape[1], model.width, model.device))
+    for number, windows in enumerate(rounds):
+        batches = model.embed_in_batches(windows)
+        for layer in range(layers):
+            with block_precision(model.device):
+                model.advance(batches, range(layer, layer + 1))
+            io.report(number * layers + layer + 1, len(rounds) * layers)
+        with model.head():
+            for states in batches:
+                sums.add(model.head_inputs(states.hidden), None)
+    if not sums.hessian.isfinite().all():
+        raise GsqflowError("The Hessian of the head holds NaN or infinite values.")
+    io.save(STATISTICS, {"hessian": sums.hessian})
     return {"tokens": tokens.numel()}

@@ -2,6 +2,7 @@
 
 from gsqflow.methods.gptq.calibration import joint_statistics, sequential_statistics
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
+from gsqflow.methods.gptq.solver import Solver
 from gsqflow.planning.graph.gsq import HessianSettings
 from gsqflow.planning.graph.result_files import STATISTICS
 from gsqflow.stage_io.io import JobIO, Metrics
@@ -15,7 +16,7 @@ def run(settings: HessianSettings, io: JobIO) -> Metrics:
         fixed = io.weights("earlier").parameters() | io.init_gguf.fixed(block, schemes)
         if hessian.sequential:
             formats = code_formats(model, block, schemes)
-            solver = LayerSolver(block.weights, formats, settings.gptq, io.runtime.fused)
+            solver = LayerSolver(block.weights, formats, Solver(settings.gptq, io.runtime.fused))
             sums = sequential_statistics(block, solver, activations, fixed, hessian, io.report)
         else:
             sums = [joint_statistics(block, schemes, activations, fixed, hessian, io.report)]

@@ -11,6 +11,7 @@ from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format, gguf_format
 from gsqflow.formats.table import types_for
 from gsqflow.methods.allocation.measuring import Measurer
+from gsqflow.methods.gptq.solver import Solver
 from gsqflow.planning.graph.allocation import COSTS_FORMAT, MeasureSettings
 from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.seeds import derive_seed
@@ -25,10 +26,10 @@ def run(settings: MeasureSettings, io: JobIO) -> Metrics:
         model=model,
         tokens=tokens,
         formats_for=partial(candidates, settings),
-        gptq=settings.gptq,
+        solver=Solver(settings.gptq, io.runtime.fused),
         limit_outliers=settings.hessian.limit_outliers,
         seed=derive_seed(settings.calibration.seed, "measure"),
-        runtime=io.runtime,
+        report=io.report,
     )
     with TemporaryDirectory(dir=io.folder) as folder:
         layers, tables = measurer.measure(keys, Path(folder))

@@ -3,8 +3,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from gsqflow.config.recipe import Gptq
 from gsqflow.formats.grid import UniformGrid
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq import kernels
 from gsqflow.methods.gptq.inverse_hessian import invert_hessian
@@ -25,7 +25,7 @@ def test_the_scale_search_matches_the_plain_one(bits, group, search):
     weight, importance = torch.randn(19, 3 * group), torch.rand(3 * group)
     weight[0] = 0
     scheme = Uniform(UniformGrid(bits), group, torch.bfloat16)
-    solvers = (Solver(SEARCHES[search], fused=fused) for fused in (True, False))
+    solvers = (Solver(Gptq(scale_search=search), fused=fused) for fused in (True, False))
     with patch.object(kernels, "best_scales", wraps=kernels.best_scales) as kernel:
         fused, plain = (solver.search_scales(weight, importance, scheme) for solver in solvers)
     assert kernel.call_count == 1 and torch.equal(fused, plain)
@@ -46,7 +46,7 @@ def test_the_column_loop_matches_the_plain_one(bits, shape, group):
             list(weights),
             inverses,
             Uniform(UniformGrid(bits), group, torch.float16),
-            Solver(fused=f),
+            Solver(Gptq(), fused=f),
         )
         for f in (True, False)
     )

@@ -52,7 +52,9 @@ def by_library(data, name):
 
 
 def rounded(weight, name):
-    return LayerSolver({"w": weight}, {"w": gguf_format(name)}, Gptq()).round_to_nearest("w")
+    return LayerSolver({"w": weight}, {"w": gguf_format(name)}, Solver(Gptq())).round_to_nearest(
+        "w"
+    )
 
 
 def train(initial, unrounded, weight_format, error):
@@ -70,7 +72,7 @@ def train(initial, unrounded, weight_format, error):
 @pytest.mark.parametrize("name", TRAINABLE)
 def test_a_type_is_solved_trained_packed_and_read_by_the_library(name, tmp_path):
     own, error = gguf_format(name), OutputError()
-    solver = LayerSolver({"linear": error.weight}, {"linear": own}, Gptq())
+    solver = LayerSolver({"linear": error.weight}, {"linear": own}, Solver(Gptq()))
     statistics = {"linear.hessian": error.hessian, "linear.drift": 0 * error.hessian}
     nearest, solved = solver.round_to_nearest("linear"), solver.solve(["linear"], statistics)[0]
     errors = [error.of(each.weight.dequantize()) for each in (solved["linear"], nearest)]
@@ -120,7 +122,9 @@ def test_rounding_beats_the_librarys_own(name):
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_0"])
 def test_a_type_is_fitted_whatever_the_scale_search(name):
     weight, formats = torch.randn(8, 256), {"w": gguf_format(name)}
-    paper = LayerSolver({"w": weight}, formats, Gptq(scale_search="paper")).round_to_nearest("w")
+    paper = LayerSolver(
+        {"w": weight}, formats, Solver(Gptq(scale_search="paper"))
+    ).round_to_nearest("w")
     assert torch.equal(paper.weight.dequantize(), rounded(weight, name).weight.dequantize())
 
 
@@ -174,7 +178,7 @@ def test_the_search_in_a_codebook_is_nearly_as_good_as_trying_every_vector(name)
 def test_gptq_by_sub_blocks_passes_on_errors_as_a_naive_one_does(name):
     own, error = gguf_format(name), OutputError(512)
     inverted = invert_hessian(error.hessian, 0.01, together=KeptTogether.of(own))
-    result = gptq(error.weight, inverted, own, Solver())
+    result = gptq(error.weight, inverted, own, Solver(Gptq()))
     damped = error.hessian.double() + 0.01 * error.hessian.diagonal().mean() * torch.eye(512)
     left, inverse, stored = error.weight.double(), damped.inverse(), result.weight.dequantize()
     steps = result.weight.fine_scales.repeat_interleave(own.SCALING.sub_block, 1)
@@ -207,7 +211,7 @@ def test_shrinkage_lowers_the_error_on_inputs_of_another_kind():
     statistics = {"w.hessian": seen.hessian, "w.drift": 0 * seen.hessian}
     for shrinkage in (0, 0.4):
         settings = Gptq(shrinkage=shrinkage)
-        solver = LayerSolver({"w": seen.weight}, {"w": gguf_format("q4_k")}, settings)
+        solver = LayerSolver({"w": seen.weight}, {"w": gguf_format("q4_k")}, Solver(settings))
         miss = solver.solve(["w"], statistics)[0]["w"].weight.dequantize() - seen.weight
         errors.append((other @ miss.T).square().mean())
     assert errors[1] < 0.8 * errors[0]

@@ -20,6 +20,7 @@ from gsqflow.formats.table import TYPES, smallest_type
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.gguf.header import read_header
 from gsqflow.methods.gptq.layer import LayerSolver
+from gsqflow.methods.gptq.solver import Solver
 from gsqflow.methods.gsq.noise import GumbelNoise
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 
@@ -48,7 +49,7 @@ def read(data, name):
 
 def random_blocks(name, rows=3):
     own = gguf_format(name)
-    solver = LayerSolver({"w": torch.randn(rows, 512)}, {"w": own}, Gptq())
+    solver = LayerSolver({"w": torch.randn(rows, 512)}, {"w": own}, Solver(Gptq()))
     return own.encode(solver.round_to_nearest("w").weight)
 
 
@@ -82,7 +83,9 @@ def test_the_smallest_type_holds_our_weights_exactly(bits, group, avoid, name):
 def test_k_scales_fit_beside_blocks_of_zeros(name, most_error):
     weight = torch.randn(8, 512)
     weight[0, :256], weight[1, :16] = 0, 0
-    rounded = LayerSolver({"w": weight}, {"w": gguf_format(name)}, Gptq()).round_to_nearest("w")
+    rounded = LayerSolver({"w": weight}, {"w": gguf_format(name)}, Solver(Gptq())).round_to_nearest(
+        "w"
+    )
     stored = read(gguf_format(name).encode(rounded.weight), name)
     assert (stored - weight).square().mean() < most_error
 

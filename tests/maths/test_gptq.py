@@ -3,10 +3,11 @@ import torch
 from support.oracles import CODES, nearest
 
 from gsqflow.activations.hessian import InputStatistics
+from gsqflow.config.recipe import Gptq
 from gsqflow.formats.grid import UniformGrid
-from gsqflow.formats.scale_search import SEARCHES, search_scales
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.inverse_hessian import InverseHessian, correct_drift, invert_hessian
+from gsqflow.methods.gptq.scale_search import search_scales
 from gsqflow.methods.gptq.solver import Solver, gptq, with_random_codes
 
 CPU = torch.device("cpu")
@@ -39,7 +40,7 @@ def test_blocked_gptq_matches_the_naive_one(bits):
     weight, inputs = torch.randn(12, 288), correlated(1000, 288)
     hessian, grid = inputs.T @ inputs, UniformGrid(bits)
     result = gptq(
-        weight, invert_hessian(hessian, 0.01), Uniform(grid, 32, torch.bfloat16), Solver()
+        weight, invert_hessian(hessian, 0.01), Uniform(grid, 32, torch.bfloat16), Solver(Gptq())
     )
     assert torch.equal(result.weight.codes, naive_gptq(weight, hessian, result.weight.scales, grid))
     assert (result.unrounded - result.weight.codes).abs().max() <= (1 if bits == 1 else 0.5)
@@ -47,9 +48,7 @@ def test_blocked_gptq_matches_the_naive_one(bits):
 
 def test_scale_search_matches_brute_force():
     weight, importance, grid = torch.randn(5, 64), torch.rand(64), UniformGrid(2)
-    scales = search_scales(
-        weight, importance, Uniform(grid, 32, torch.float32), SEARCHES["weighted"]
-    )
+    scales = search_scales(weight, importance, Uniform(grid, 32, torch.float32), "weighted")
     assert (scales < 0).any() and (scales > 0).any()
     for row, group in [(row, group) for row in range(5) for group in range(2)]:
         values, weights = weight[row].view(2, 32)[group], importance.view(2, 32)[group]
@@ -70,7 +69,7 @@ def test_zero_and_tiny_groups_get_usable_scales(dtype):
         weight,
         invert_hessian(inputs.T @ inputs, 0.01),
         Uniform(UniformGrid(3), 32, dtype),
-        Solver(),
+        Solver(Gptq()),
     )
     assert result.weight.scales.ne(0).all() and result.unrounded.isfinite().all()
     assert result.weight.dequantize()[0, :32].abs().max() < 1e-6
@@ -84,7 +83,9 @@ def test_an_indefinite_hessian_is_damped_more():
 
 def test_an_empty_hessian_means_rounding_to_nearest():
     weight, inverse = torch.randn(4, 32), invert_hessian(torch.zeros(32, 32), 0.01)
-    result = gptq(weight, inverse, Uniform(UniformGrid(3), 32, torch.float32), Solver()).weight
+    result = gptq(
+        weight, inverse, Uniform(UniformGrid(3), 32, torch.float32), Solver(Gptq())
+    ).weight
     assert inverse.damping is None
     assert torch.equal(result.codes, (weight / result.scales).round().clamp(-4, 3).to(torch.int8))
 
@@ -124,7 +125,7 @@ def paper_scales(group, bits):
 @pytest.mark.parametrize("bits", ["ternary", 2, 3])
 def test_the_papers_gptq_searches_each_group_as_the_earlier_columns_left_it(bits):
     weight, inputs = torch.randn(6, 384), correlated(1000, 384)
-    hessian, solver = inputs.T @ inputs, Solver(SEARCHES["paper"], by_importance=False)
+    hessian, solver = inputs.T @ inputs, Solver(Gptq(scale_search="paper", order="column"))
     in_order = invert_hessian(hessian, 0.01, by_importance=False)
     result = gptq(weight, in_order, Uniform(UniformGrid(bits), 128, torch.float32), solver)
 
@@ -143,7 +144,7 @@ def test_a_one_bit_scale_is_near_the_mean_magnitude_even_beside_an_outlier(size)
     weight = torch.randn(9, size)
     weight[:, 0] = 12
     scheme = Uniform(UniformGrid(1), size, torch.float32)
-    scales = search_scales(weight, torch.ones(size), scheme, SEARCHES["weighted"])
+    scales = search_scales(weight, torch.ones(size), scheme, "weighted")
     torch.testing.assert_close(scales[:, 0], weight.abs().mean(1), rtol=0.03, atol=0)
 
 
@@ -153,7 +154,7 @@ def test_positive_scales_and_random_codes(bits):
         torch.randn(64, 256),
         Uniform(UniformGrid(bits), 32, torch.bfloat16, signed=False),
     )
-    start = gptq(weight, InverseHessian.identity(256, CPU), scheme, Solver())
+    start = gptq(weight, InverseHessian.identity(256, CPU), scheme, Solver(Gptq()))
     assert (start.weight.scales > 0).all()
     drawn = with_random_codes(start, scheme.grid, seed=1)
     codes, counts = drawn.weight.codes.unique(return_counts=True)

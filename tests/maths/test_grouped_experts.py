@@ -78,23 +78,28 @@ def test_matrices_solved_together_get_the_codes_they_get_alone():
     weights, inputs = torch.randn(3, 8, 160), torch.randn(3, 400, 160) * torch.rand(3, 1, 160)
     inverses = [invert_hessian(each.T @ each, 0.01) for each in inputs]
     together = gptq_together(
-        list(weights), inverses, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver()
+        list(weights), inverses, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver(Gptq())
     )
     for result, weight, inverse in zip(together, weights, inverses, strict=True):
-        alone = gptq(weight, inverse, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver())
+        alone = gptq(weight, inverse, Uniform(UniformGrid(3), 32, torch.bfloat16), Solver(Gptq()))
         assert torch.equal(result.weight.codes, alone.weight.codes)
 
 
-def test_an_expert_with_no_tokens_is_rounded_to_nearest():
+def test_an_expert_with_no_tokens_is_rounded_to_nearest(caplog):
     inputs, stack = torch.randn(60, 32) @ torch.randn(32, 32), torch.randn(2, 8, 32)
     chosen, gates = torch.zeros(60, 1, dtype=torch.long), torch.ones(60, 1)
     statistics = statistics_of(inputs, inputs, chosen, gates, range(2))
-    result, remedies = solve_stack(
-        stack, statistics, [60, 0], Uniform(UniformGrid(3), 32, torch.float32), Solver(), Gptq()
+    result = solve_stack(
+        stack,
+        statistics,
+        [60, 0],
+        Uniform(UniformGrid(3), 32, torch.float32),
+        Solver(Gptq()),
+        ["busy", "idle"],
     )
     nearest = (stack / result.weight.scales).round().clamp(-4, 3)
     assert [torch.equal(result.weight.codes[n].float(), nearest[n]) for n in (0, 1)] == [
         False,
         True,
     ]
-    assert remedies == [None, None]
+    assert "singular" not in caplog.text

@@ -6,6 +6,7 @@ import torch
 from support.steps import needs_triton
 
 from gsqflow.activations.power import channel_power
+from gsqflow.config.recipe import Gptq
 from gsqflow.device import even_size
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.grid import UniformGrid, Unrounded
@@ -39,7 +40,7 @@ class Toy:
             self.weight,
             invert_hessian(torch.eye(64), 0.01),
             Uniform(UniformGrid(bits), 32, torch.float32),
-            Solver(),
+            Solver(Gptq()),
         )
         self.start = QuantizedBlock({"linear": start.weight}, {"norm.weight": torch.ones(64)})
         unrounded = Unrounded(start.unrounded)

@@ -17,6 +17,7 @@ from support.oracles import stock_scores
 from support.project import LEFT_OUT, NO_QUANT
 from support.tiny import make_model, rewrite
 
+from gsqflow.config.recipe import Gptq
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
@@ -169,7 +170,7 @@ def test_one_huge_weight_in_any_row_leaves_the_types_costs_in_proportion():
     sensitivity, weight = Sensitivity((48, 256), torch.device("cpu")), torch.randn(48, 256)
     sensitivity.add(torch.randn(999, 256), torch.ones(999, 48))
     formats = {name: gguf_format(name) for name in ("q3_k", "iq3_s")}
-    solving = InverseHessian.identity(256, torch.device("cpu")), formats, Solver()
+    solving = InverseHessian.identity(256, torch.device("cpu")), formats, Solver(Gptq())
     usual = sensitivity.costs(weight.__getitem__, *solving)
     for row in range(4):
         spiked = weight.clone()

@@ -13,10 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from gsqflow.config.recipe import Gptq
 from gsqflow.formats.entry_search import class_minima
 from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.inverse_hessian import invert_hessian
 from gsqflow.methods.gptq.solver import Solver, gptq
@@ -63,7 +63,7 @@ codes.accumulate(torch.ones(4, 33), scales, step_with(None))
 for bits, search in ((2, "weighted"), (1, "paper")):
     scheme, solver = (
         Uniform(UniformGrid(bits), 64, torch.bfloat16),
-        Solver(SEARCHES[search], fused=True),
+        Solver(Gptq(scale_search=search), fused=True),
     )
     gptq(torch.randn(16, 128), invert_hessian(torch.eye(128), 0.01), scheme, solver)
 for name, dtype in (

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gsqflow.config.recipe import Gptq
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.lookup import gguf_format
@@ -31,7 +32,7 @@ def kernel_errors(device: torch.device) -> dict[str, float]:
     errors = {}
     for name, weight_format in formats.items():
         inverse = invert_hessian(inputs.T @ inputs, 0.01, together=KeptTogether.of(weight_format))
-        solved = [gptq(weight, inverse, weight_format, Solver(fused=on)) for on in (False, True)]
+        solved = [gptq(weight, inverse, weight_format, Solver(Gptq(), on)) for on in (False, True)]
         losses = (((result.weight.dequantize() - weight) @ inputs.T).norm() for result in solved)
         errors[f"GPTQ for {name}"] = _distance(*losses)
         steps = (_stepped(solved[0], weight_format, gradient, fused) for fused in (False, True))

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.activations.statistics import input_statistics
-from gsqflow.config.recipe import Gptq
 from gsqflow.config.schema import EMBEDDING, HEAD
 from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
@@ -28,13 +27,13 @@ from gsqflow.methods.gptq.inverse_hessian import (
     invert_hessian,
     shrunk,
 )
-from gsqflow.methods.gptq.layer import solver_for
+from gsqflow.methods.gptq.solver import Solver
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.states import States, is_shared
 from gsqflow.tensor_files import load_tensors, save_tensors
 from gsqflow.training.objectives.logits import positions_per_slice
-from gsqflow.training.runtime import Runtime
+from gsqflow.training.runtime import Report
 
 Costs = dict[str, float]  # the KL that each format adds, by its name
 Gradients = dict[str, Tensor]  # by a block's hidden states, and by what blocks share
@@ -48,10 +47,10 @@ class Measurer:
     model: BlockModel
     tokens: Tensor
     formats_for: Callable[[int], Mapping[str, CodeFormat]]  # given the width of a row
-    gptq: Gptq
+    solver: Solver
     limit_outliers: bool
     seed: int
-    runtime: Runtime
+    report: Report
 
     def measure(
         self, table_keys: Mapping[str, str], folder: Path
@@ -69,7 +68,7 @@ class Measurer:
                     save_tensors(folder / f"{layer}-{number}", _copies(stored))
                 with block_precision(model.device):
                     model.advance(batches, range(layer, layer + 1))
-                self.runtime.supervisor.report(layer + 1, 5 * count)
+                self.report(layer + 1, 5 * count)
 
         gradients, head, head_inverse = self._through_head(batches, table_keys[HEAD])
         del batches
@@ -78,7 +77,7 @@ class Measurer:
             paths = [folder / f"{layer}-{number}" for number in range(len(gradients))]
             with model.block(layer) as block:
                 layers[layer] = self._through_block(block, list(map(self._load, paths)), gradients)
-            self.runtime.supervisor.report(5 * count - 4 * layer, 5 * count)
+            self.report(5 * count - 4 * layer, 5 * count)
 
         tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_inverse)}
         first = torch.cat([batch[HIDDEN] for batch in gradients])
@@ -169,16 +168,16 @@ class Measurer:
         inverse: InverseHessian,
     ) -> Costs:
         formats = self.formats_for(len(sensitivity.moments))
-        solver = solver_for(self.gptq, self.runtime.fused)
-        sums = sensitivity.costs(read_rows, inverse, formats, solver, self.gptq.shrinkage)
+        sums = sensitivity.costs(read_rows, inverse, formats, self.solver)
         if not all(map(math.isfinite, sums.values())):
             raise GsqflowError("The model's gradients hold NaN or infinite values.")
         return {name: total / self.tokens.numel() for name, total in sums.items()}
 
     def _inverse(self, hessian: Tensor) -> InverseHessian:
         together = KeptTogether(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
-        hessian = shrunk(hessian, self.gptq.shrinkage)
-        return invert_hessian(hessian, self.gptq.damping, self.gptq.order == "importance", together)
+        settings, by_importance = self.solver.settings, self.solver.by_importance
+        hessian = shrunk(hessian, settings.shrinkage)
+        return invert_hessian(hessian, settings.damping, by_importance, together)
 
     def _rows(self, key: str, rows: list[int]) -> Tensor:
         return torch.cat([self.model.read_rows(key, range(row, row + 1)) for row in rows])

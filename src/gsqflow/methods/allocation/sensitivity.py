@@ -47,7 +47,6 @@ class Sensitivity:
         inverse: InverseHessian,
         formats: Mapping[str, CodeFormat],
         solver: Solver,
-        shrinkage: float = 0.0,
     ) -> dict[str, float]:
         """Return the KL that each format adds, summed over the tokens, under GPTQ with `inverse`.
 
@@ -55,7 +54,7 @@ class Sensitivity:
         column's error has a price, and no format needs to be solved.
         """
         feedback, order = inverse.error_feedback(), inverse.order
-        moments = shrunk(self.moments[order][:, order], shrinkage)
+        moments = shrunk(self.moments[order][:, order], solver.settings.shrinkage)
         prices = (moments @ feedback).mul_(feedback).sum(0)[order.argsort()]
         rows, importance = read_rows(self._sampled_rows()), inverse.importance()
 

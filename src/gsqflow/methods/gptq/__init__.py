@@ -1,4 +1,4 @@
 """GPTQ, which finds the initial codes and scales.
 
-inverse_hessian.py and solver.py hold the algorithm. layer.py, experts.py and tables.py apply it.
+inverse_hessian.py and solver.py hold the algorithm. layer.py and experts.py apply it.
 """

@@ -1,21 +1,17 @@
 """GPTQ for a shard of experts, each under its own Hessian."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import ExpertStatistics
 from gsqflow.activations.routed import RoutedTokens
-from gsqflow.config.recipe import Gptq, Hessian
+from gsqflow.config.recipe import Hessian
 from gsqflow.device import block_precision
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.methods.gptq.inverse_hessian import (
-    InverseHessian,
-    KeptTogether,
-    correct_drift,
-    invert_hessian,
-    shrunk,
-)
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian, KeptTogether, correct_drift
 from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq_together
 from gsqflow.models.experts.routing import DOWN, ExpertFunction, Stacks
 from gsqflow.portions import PROFILES
@@ -31,36 +27,30 @@ def solve_stack(
     tokens: list[int],
     weight_format: CodeFormat,
     solver: Solver,
-    settings: Gptq,
-) -> tuple[GptqResult, list[str | None]]:
-    """Quantize one projection of several experts, and say what was done about singular Hessians.
-
-    An expert without tokens is rounded to nearest.
-    """
+    names: Sequence[str],
+) -> GptqResult:
+    """Quantize one projection of the named experts. One without tokens is rounded to nearest."""
     width, together = stack.shape[-1], KeptTogether.of(weight_format)
     at_once = max(1, PROFILES[stack.device.type].hessian_entries // width**2)
     results: list[GptqResult] = []
-    remedies: list[str | None] = []
     for start in range(0, len(stack), at_once):
         targets, inverses = [], []
         for expert in range(start, min(start + at_once, len(stack))):
             if tokens[expert]:
-                damping = settings.damping + SCARCITY_DAMPING * width / tokens[expert]
-                hessian = shrunk(statistics.hessians[expert], settings.shrinkage)
-                inverse = invert_hessian(hessian, damping, solver.by_importance, together)
-                remedies.append(inverse.remedy(damping))
+                damping = SCARCITY_DAMPING * width / tokens[expert]
+                hessian = statistics.hessians[expert]
+                inverse = solver.invert(names[expert], hessian, together, damping)
             else:
                 inverse = InverseHessian.identity(width, stack.device)
-                remedies.append(None)
-            drift = statistics.drifts[expert]
-            targets.append(correct_drift(stack[expert], drift, inverse, settings.drift_correction))
+            drift, fraction = statistics.drifts[expert], solver.settings.drift_correction
+            targets.append(correct_drift(stack[expert], drift, inverse, fraction))
             inverses.append(inverse)
         results += gptq_together(targets, inverses, weight_format, solver)
     weights = [result.weight.map(lambda part: part[None]) for result in results]
     metrics = [result.metric for result in results if result.metric is not None]
     unrounded = torch.stack([result.unrounded for result in results])
     metric = torch.stack(metrics) if metrics else None
-    return GptqResult(QuantizedWeight.joined(weights), unrounded, metric), remedies
+    return GptqResult(QuantizedWeight.joined(weights), unrounded, metric)
 
 
 @torch.no_grad()

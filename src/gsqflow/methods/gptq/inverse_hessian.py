@@ -44,12 +44,6 @@ class InverseHessian:
             feedback[rows] = self.cholesky[rows] / diagonal[rows].unsqueeze(1)
         return feedback.T
 
-    def remedy(self, asked_damping: float) -> str | None:
-        """Say what was done about a singular Hessian, if it was one."""
-        if self.damping == asked_damping:
-            return None
-        return f"damped by {self.damping:g}" if self.damping else "not used"
-
 
 class KeptTogether(NamedTuple):
     """How many adjacent columns stay together when the columns are sorted by importance."""

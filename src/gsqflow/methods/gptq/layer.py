@@ -1,6 +1,5 @@
 """GPTQ for the linears of one block."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,27 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gsqflow.config.recipe import Gptq, Quant
+from gsqflow.config.recipe import Quant
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format
-from gsqflow.formats.scale_search import SEARCHES
-from gsqflow.methods.gptq.inverse_hessian import (
-    SINGLE_COLUMNS,
-    InverseHessian,
-    KeptTogether,
-    correct_drift,
-    invert_hessian,
-    shrunk,
-)
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian, KeptTogether, correct_drift
 from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
-
-logger = logging.getLogger("gsqflow.gptq")
-
-
-def solver_for(settings: Gptq, fused: bool) -> Solver:
-    return Solver(SEARCHES[settings.scale_search], settings.order == "importance", fused)
 
 
 def code_formats(
@@ -48,19 +33,19 @@ class LayerSolver:
 
     weights: Mapping[str, Tensor]  # the original ones, by linear
     formats: Mapping[str, CodeFormat]  # of the linears to quantize
-    settings: Gptq
-    fused: bool = False
+    solver: Solver
 
     def solve(
         self, names: Sequence[str], statistics: Mapping[str, Tensor]
     ) -> tuple[dict[str, GptqResult], float | None]:
         """Return each linear's result, and the damping that the Hessian took."""
+        hessian = statistics[f"{names[0]}.hessian"]
         results: dict[str, GptqResult] = {}
         by_order = defaultdict(list)  # each order of columns has a Cholesky factor of its own
         for name in names:
             by_order[KeptTogether.of(self.formats[name])].append(name)
         for together, alike in by_order.items():
-            inverse = self.inverse_hessian(names, statistics, together)
+            inverse = self.solver.invert(", ".join(names), hessian, together)
             targets = self.targets(names, statistics, inverse)
             results |= self.round({name: targets[name] for name in alike}, inverse)
         return results, inverse.damping
@@ -68,26 +53,14 @@ class LayerSolver:
     def round_to_nearest(self, name: str) -> GptqResult:
         weight = self.weights[name]
         identity = InverseHessian.identity(weight.shape[1], weight.device)
-        return self.round({name: weight}, identity)[name]
-
-    def inverse_hessian(
-        self,
-        names: Sequence[str],
-        statistics: Mapping[str, Tensor],
-        together: KeptTogether = SINGLE_COLUMNS,
-    ) -> InverseHessian:
-        damping, by_importance = self.settings.damping, self._solver.by_importance
-        hessian = shrunk(statistics[f"{names[0]}.hessian"], self.settings.shrinkage)
-        inverse = invert_hessian(hessian, damping, by_importance, together)
-        if remedy := inverse.remedy(damping):
-            logger.warning("The Hessian of %s is singular, and was %s.", ", ".join(names), remedy)
-        return inverse
+        return gptq(weight, identity, self.formats[name], self.solver)
 
     def targets(
         self, names: Sequence[str], statistics: Mapping[str, Tensor], inverse: InverseHessian
     ) -> dict[str, Tensor]:
         """Return the weights that GPTQ aims at, which make up for some of the earlier errors."""
-        weights, fraction = [self.weights[name] for name in names], self.settings.drift_correction
+        weights = [self.weights[name] for name in names]
+        fraction = self.solver.settings.drift_correction
         drift, lag = statistics[f"{names[0]}.drift"], statistics.get(f"{names[0]}.lag")
         joint = correct_drift(torch.cat(weights), drift, inverse, fraction, lag)
         return dict(zip(names, joint.split(list(map(len, weights))), strict=True))
@@ -101,12 +74,8 @@ class LayerSolver:
             by_format[self.formats[name]].append(name)
         for weight_format, names in by_format.items():
             rows = torch.cat([targets[name] for name in names])
-            joint, start = gptq(rows, inverse, weight_format, self._solver), 0
+            joint, start = gptq(rows, inverse, weight_format, self.solver), 0
             for name in names:
                 stop = start + len(targets[name])
                 results[name], start = joint.rows(slice(start, stop)), stop
         return results
-
-    @property
-    def _solver(self) -> Solver:
-        return solver_for(self.settings, self.fused)

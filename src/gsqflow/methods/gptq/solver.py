@@ -8,21 +8,29 @@ The loops hold `[matrices, columns, rows]`, so that the column at hand is contig
 columns in the order of rounding.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from gsqflow.config.recipe import Gptq
 from gsqflow.formats.base import CodeFormat, GgufFormat
 from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.grid import Grid, UniformGrid, Unrounded
-from gsqflow.formats.scale_search import SEARCHES, ScaleSearch, best_scales, search_scales
 from gsqflow.formats.scaling import divisors
 from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.methods.gptq.inverse_hessian import InverseHessian
+from gsqflow.methods.gptq.inverse_hessian import (
+    InverseHessian,
+    KeptTogether,
+    invert_hessian,
+    shrunk,
+)
+from gsqflow.methods.gptq.scale_search import search_scales
 from gsqflow.methods.gptq.vectors import VectorRounder
+
+logger = logging.getLogger("gsqflow.gptq")
 
 COLUMNS_PER_BLOCK = 128
 
@@ -31,14 +39,28 @@ COLUMNS_PER_BLOCK = 128
 class Solver:
     """How codes and scales are found."""
 
-    search: ScaleSearch = SEARCHES["weighted"]  # for evenly spaced codes
-    # Otherwise columns keep their order, and scales are searched as their groups come up.
-    by_importance: bool = True
+    settings: Gptq
     fused: bool = False  # whether Triton kernels may be used
 
+    @property
+    def by_importance(self) -> bool:
+        """Otherwise columns keep their order, and scales are searched as their groups come up."""
+        return self.settings.order == "importance"
+
+    def invert(
+        self, name: str, hessian: Tensor, together: KeptTogether, more_damping: float = 0.0
+    ) -> InverseHessian:
+        """Shrink and invert the Hessian of `name`, and warn if it is singular."""
+        hessian = shrunk(hessian, self.settings.shrinkage)
+        damping = self.settings.damping + more_damping
+        inverse = invert_hessian(hessian, damping, self.by_importance, together)
+        if inverse.damping != damping:
+            remedy = f"damped by {inverse.damping:g}" if inverse.damping else "not used"
+            logger.warning("The Hessian of %s is singular, and was %s.", name, remedy)
+        return inverse
+
     def search_scales(self, weight: Tensor, importance: Tensor, uniform: CodeFormat) -> Tensor:
-        choose = _kernels().best_scales if self.fused else best_scales
-        return search_scales(weight, importance, uniform, self.search, choose)
+        return search_scales(weight, importance, uniform, self.settings.scale_search, self.fused)
 
 
 @dataclass(frozen=True)
@@ -185,7 +207,9 @@ def _round_columns(
 ) -> Tensor:
     """Round the columns of `block` in turn, filling in `unrounded`. Return their errors."""
     if fused and isinstance(grid, UniformGrid):
-        return _kernels().round_columns(unrounded, columns, scales, feedback, block, grid)
+        from gsqflow.methods.gptq import kernels  # late, since Triton may be absent
+
+        return kernels.round_columns(unrounded, columns, scales, feedback, block, grid)
     errors = torch.empty_like(columns[:, block.start : block.stop])
     for done, index in enumerate(block):
         correction = _times(feedback[:, index, block.start : index], errors[:, :done])
@@ -230,9 +254,3 @@ def _times(vectors: Tensor, matrices: Tensor) -> Tensor:
     if len(vectors) == 1:  # a matrix-vector product is quicker than a batch of one
         return vectors[0] @ matrices[0]
     return (vectors.unsqueeze(1) @ matrices).squeeze(1)
-
-
-def _kernels() -> ModuleType:
-    from gsqflow.methods.gptq import kernels  # late, since Triton may be absent
-
-    return kernels

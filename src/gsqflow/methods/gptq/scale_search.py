@@ -1,7 +1,6 @@
-"""The search for each group's scale, for evenly spaced codes. GGUF types go by scaling.py."""
+"""The search for each group's scale, for evenly spaced codes. GGUF types have a `Scaling`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,6 +10,9 @@ from gsqflow.formats.chunks import cache_sized
 from gsqflow.formats.grid import Grid
 from gsqflow.formats.weight import storable_scales
 
+# By `gptq.scale_search`: how many factors shrink the widest scale, and the power of an error.
+FACTORS = {"weighted": 40, "paper": 80}
+POWERS = {"weighted": 2.0, "paper": 2.4}
 LEAST_SHRINK = 0.21
 # The best scale is a smaller fraction of the largest weight for a coarse grid, or a whole row.
 LEAST_DEEP_SHRINK, LONGEST_GROUP = 0.05, 128
@@ -29,38 +31,31 @@ def best_scales(
     return candidates.gather(0, errors.argmin(0, keepdim=True))[0]
 
 
-@dataclass(frozen=True)
-class ScaleSearch:
-    factors: int  # by which the widest scale is shrunk
-    power: float  # of each weight's error
-    weighted: bool  # whether a column's error counts by its importance
-
-
-SEARCHES = {"weighted": ScaleSearch(40, 2.0, True), "paper": ScaleSearch(80, 2.4, False)}
-
-
 def search_scales(
-    weight: Tensor,
-    importance: Tensor,
-    weight_format: CodeFormat,
-    search: ScaleSearch,
-    choose: Callable[..., Tensor] = best_scales,
+    weight: Tensor, importance: Tensor, weight_format: CodeFormat, search: str, fused: bool = False
 ) -> Tensor:
-    """Return the scale with the least error for each group. `choose` may be a kernel."""
+    """Return each group's best scale. The paper's search ignores the columns' importance."""
+    choose: Callable[..., Tensor] = best_scales
+    if fused:
+        from gsqflow.methods.gptq import kernels  # late, since Triton may be absent
+
+        choose = kernels.best_scales
     grid, size, dtype = weight_format.grid, weight_format.group_size, weight_format.dtype
     groups = weight.reshape(len(weight), -1, size)
-    importance = (importance if search.weighted else torch.ones_like(importance)).view(-1, size)
+    importance = (importance if search == "weighted" else torch.ones_like(importance)).view(
+        -1, size
+    )
     best = torch.empty(groups.shape[:2], dtype=dtype, device=weight.device)
     factors = _factors(grid, size, weight_format.signed, search).to(weight.device).view(-1, 1, 1)
     for rows in cache_sized(len(weight), weight.device, weight.shape[1]):
         widest = 2 * groups[rows].abs().amax(-1) / (grid.high - grid.low)
         candidates = storable_scales(factors * widest, dtype).float()
-        best[rows] = choose(groups[rows], importance, candidates, grid, search.power)
+        best[rows] = choose(groups[rows], importance, candidates, grid, POWERS[search])
     return best
 
 
-def _factors(grid: Grid, size: int, signed: bool, search: ScaleSearch) -> Tensor:
-    factors = torch.linspace(1.0, LEAST_SHRINK, search.factors)
-    if search.weighted and (grid.is_symmetric or size > LONGEST_GROUP):
-        factors = LEAST_DEEP_SHRINK ** torch.linspace(0, 1, 2 * search.factors)
+def _factors(grid: Grid, size: int, signed: bool, search: str) -> Tensor:
+    factors = torch.linspace(1.0, LEAST_SHRINK, FACTORS[search])
+    if search == "weighted" and (grid.is_symmetric or size > LONGEST_GROUP):
+        factors = LEAST_DEEP_SHRINK ** torch.linspace(0, 1, 2 * FACTORS[search])
     return torch.cat([factors, -factors]) if signed and not grid.is_symmetric else factors
