@@ -9,7 +9,7 @@ from gsqflow.config.allocation_file import read_allocation, write_allocation
 from gsqflow.config.schema import Chosen, Config
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE
-from gsqflow.methods.allocation.knapsack import cheapest_choice
+from gsqflow.methods.allocation.choice import cheapest_choice
 from gsqflow.planning.notices import stock_loader_problem
 from gsqflow.store.survey import FOR_A_PLAN, survey
 
