@@ -114,9 +114,6 @@ class SizeItems:
 class CodeBitItems(SizeItems):
     """The items of `target_bits`, which counts the layers' stored codes alone, in bits."""
 
-    def _tables(self) -> Iterator[Item]:
-        return iter(())
-
     def _size(self, tensors: _Tensors, choice: Width) -> int:
         return stored_bits(choice) * sum(map(math.prod, tensors.shapes))
 

@@ -18,9 +18,10 @@ def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> Non
     for layer in layers:
         _check_experts(model, layer, shape)
     others = {layer: _other_matrices(model, layer) for layer in layers}
-    names = {
-        n: [*find_linears(model.blocks[n]), *others[n], *_experts_names(shape, n)] for n in layers
-    }
+    names = {layer: [*find_linears(model.blocks[layer]), *others[layer]] for layer in layers}
+    for layer in layers:
+        if experts := shape.experts_of(layer):
+            names[layer].append(experts.module)
     check_patterns(config, names)
     check_allocation(config, names)
     if config.tables or config.target_size:
@@ -66,10 +67,6 @@ def _check_tables(model: BlockModel, shape: ModelShape) -> None:
     stored = [name for name in model.table_names if name in model.source_keys]
     if len(stored) < (1 if shape.tied else 2):
         raise GsqflowError("The model's weight files lack its embedding or its head.")
-
-
-def _experts_names(shape: ModelShape, layer: int) -> list[str]:
-    return [experts.module] if (experts := shape.experts_of(layer)) else []
 
 
 def _check_experts(model: BlockModel, layer: int, shape: ModelShape) -> None:

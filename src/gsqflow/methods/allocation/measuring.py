@@ -65,7 +65,9 @@ class Measurer:
             for layer in range(count):
                 for number, states in enumerate(batches):
                     stored = {HIDDEN: states.hidden.to(model.weight_type)} | states.side
-                    save_tensors(folder / f"{layer}-{number}", _copies(stored))
+                    # Copied, since a file can't hold views, or one tensor under two names.
+                    copies = {name: tensor.clone() for name, tensor in stored.items()}
+                    save_tensors(folder / f"{layer}-{number}", copies)
                 with block_precision(model.device):
                     model.advance(batches, range(layer, layer + 1))
                 self.report(layer + 1, 5 * count)
@@ -152,10 +154,11 @@ class Measurer:
                 costs[name] = self._costs(sensitivities.pop(name), rows, inverse)
         costs = {name: costs[name] for name in linears if name in costs}
         if routed and block.experts:
-            first, second = (
-                self._costs(sensitivity, partial(routed.read_rows, stack), self._inverse(hessian))
-                for stack, sensitivity, hessian in routed.stacks()
-            )
+            by_stack = []
+            for stack, sensitivity in routed.sensitivities.items():
+                inverse = self._inverse(routed.inputs[stack].hessian)
+                by_stack.append(self._costs(sensitivity, partial(routed.read_rows, stack), inverse))
+            first, second = by_stack
             both = {name: kl + second[name] for name, kl in first.items() if name in second}
             costs[block.experts.local_name] = both
         return costs
@@ -205,11 +208,6 @@ def _toward_medians(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, 
         }
         for layer, modules in layers.items()
     }
-
-
-def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copy the tensors, since a file can't hold views, or one tensor under two names."""
-    return {n: t.clone(memory_format=torch.contiguous_format) for n, t in tensors.items()}
 
 
 def _differentiable(states: States) -> Gradients:

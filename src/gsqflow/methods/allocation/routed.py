@@ -19,19 +19,14 @@ class RoutedSensitivity:
 
     def __init__(self, experts: Experts, device: torch.device, limit_outliers: bool) -> None:
         self._experts, shapes = experts, experts.shapes
-        self._sensitivities = {
+        self.sensitivities = {
             stack: Sensitivity((count * rows, width), device)
             for stack, (count, rows, width) in shapes.items()
         }
-        self._inputs = {n: InputStatistics(s[2], device, limit_outliers) for n, s in shapes.items()}
+        self.inputs = {n: InputStatistics(s[2], device, limit_outliers) for n, s in shapes.items()}
 
     def __call__(self, inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
         return _Routed.apply(inputs, chosen, gates, self)
-
-    def stacks(self) -> Iterator[tuple[str, Sensitivity, Tensor]]:
-        """Yield each stack's name, sensitivity and Hessian."""
-        for stack, sensitivity in self._sensitivities.items():
-            yield stack, sensitivity, self._inputs[stack].hessian
 
     def read_rows(self, stack: str, rows: list[int]) -> Tensor:
         """Read rows of a stack, which are numbered through all experts."""
@@ -76,11 +71,11 @@ class RoutedSensitivity:
     def _add(
         self, stack: str, numbers: range, dispatch: Dispatch, inputs: Tensor, gradient: Tensor
     ) -> None:
-        self._inputs[stack].add((inputs * dispatch.gates.detach())[None], None)
+        self.inputs[stack].add((inputs * dispatch.gates.detach())[None], None)
         spans, count = pairwise([0, *dispatch.ends.tolist()]), gradient.shape[1]
         for expert, (start, stop) in zip(numbers, spans, strict=True):
             rows = slice(expert * count, (expert + 1) * count)
-            self._sensitivities[stack].add(inputs[start:stop], gradient[start:stop], rows)
+            self.sensitivities[stack].add(inputs[start:stop], gradient[start:stop], rows)
 
 
 class _Routed(torch.autograd.Function):
