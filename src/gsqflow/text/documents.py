@@ -35,18 +35,12 @@ class Passage:
     is_chat: bool = False
 
 
-@dataclass(frozen=True)
-class Column:
-    name: str
-    is_chat: bool
-
-
-def first_column(path: Readable, field: str | None) -> Column | None:
-    """Return the column that the file's first text shows, if it has columns."""
+def holds_conversations(path: Readable, field: str | None) -> bool:
+    """Whether the file's first text is a conversation."""
     if format_of(path) == ".txt":
-        return None
+        return False
     records = _with_column(read_records(path), field)
-    return next((column for _, record, column in records if record[column.name]), None)
+    return next((is_chat for _, record, column, is_chat in records if record[column]), False)
 
 
 def file_passages(
@@ -112,26 +106,26 @@ def _cut(parts: Iterable[str], is_chat: bool = False) -> Iterator[Passage]:
 
 
 def _texts(records: Records, field: str | None, render: Render) -> Iterator[tuple[str, bool]]:
-    for number, (place, record, column) in enumerate(_with_column(records, field)):
-        usual = column.name.lower() in (*TEXT_COLUMNS, *CHAT_COLUMNS)
+    for number, (place, record, column, is_chat) in enumerate(_with_column(records, field)):
+        usual = column.lower() in (*TEXT_COLUMNS, *CHAT_COLUMNS)
         if not (number or field or usual):
             logger.warning(
-                '%s: "%s" is taken for the text. `text_field` names another.', place, column.name
+                '%s: "%s" is taken for the text. `text_field` names another.', place, column
             )
-        value = record[column.name]
+        value = record[column]
         try:
-            text = render(_turns(value), record) if column.is_chat and value else value
+            text = render(_turns(value), record) if is_chat and value else value
         except GsqflowError as error:
             raise GsqflowError(f"{place}: {error}") from error
         if text and len(text) > limits.RECORD_CHARACTERS:
             raise too_long(place)
-        yield text or "", column.is_chat
+        yield text or "", is_chat
 
 
 def _with_column(
     records: Records, field: str | None
-) -> Iterator[tuple[str, dict[str, Any], Column]]:
-    """Yield each record with the text's column, whose first cell that isn't empty sets its kind."""
+) -> Iterator[tuple[str, dict[str, Any], str, bool]]:
+    """Yield each place, record, column of text and whether its first filled cell is a chat."""
     name, is_chat = field, None
     for place, parsed in records:
         bare = parsed is None or isinstance(parsed, str) or _is_list_of_objects(parsed)
@@ -148,14 +142,14 @@ def _with_column(
             )
         value = record[name]
         if value is None or value in ("", []):
-            yield place, record, Column(name, bool(is_chat))
+            yield place, record, name, bool(is_chat)
             continue
         is_chat = _is_chat(value, name) if is_chat is None else is_chat
         if not isinstance(value, str | list if is_chat else str):
             shown = json.dumps(value, default=str)[:40]
             expected = "a conversation" if is_chat else "text"
             raise GsqflowError(f'{place}: "{name}" is {shown}, not {expected}.')
-        yield place, record, Column(name, is_chat)
+        yield place, record, name, is_chat
 
 
 def _find_column(record: dict[str, Any], place: str) -> str:

@@ -28,7 +28,7 @@ from gsqflow.planning.resolve.size_target import check_reachable, check_target
 from gsqflow.planning.resolve.train_checks import (
     check_train,
 )
-from gsqflow.text.documents import first_column
+from gsqflow.text.documents import holds_conversations
 from gsqflow.text.files import format_of
 from gsqflow.text.folders import is_dataset_folder
 from gsqflow.text.sources import find_files, location
@@ -149,8 +149,8 @@ def _texts(
             chats |= {part.source} & set(previous.chats)
         elif not is_dataset_folder(Path(location(part.source))):
             # This also finds a wrong column before any job starts.
-            column = first_column(Path(names[0]), part.text_field)
-            chats |= {part.source} if column and column.is_chat else set()
+            is_chat = holds_conversations(Path(names[0]), part.text_field)
+            chats |= {part.source} if is_chat else set()
     return text_files, sorted(chats)
 
 
