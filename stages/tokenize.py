@@ -144,7 +144,8 @@ class Splitter:
             if part.source in GENERATED:
                 windows = self._written(part, number, count)
             else:
-                windows = self._corpus(part).streamed(derive_seed(self.seed, number))
+                corpus = self._corpus(part)
+                windows = corpus.cut(corpus.passages("calibration", derive_seed(self.seed, number)))
             for seen in (held, *scored):
                 windows = self._unseen(part, windows, seen.numpy())
             drawn = 0

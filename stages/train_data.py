@@ -71,7 +71,7 @@ def write_rows(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int
             source = Source(**part.model_dump(exclude={"files"}) | {"source": name})
             paths, workdir = io.sources.text_files[name], io.sources.workdir
             corpus = Corpus(source, paths, workdir, tokenizer, settings.length)
-            passages = corpus.streamed_passages(derive_seed(seed, number))
+            passages = corpus.passages("calibration", derive_seed(seed, number))
             rows = stored_rows(passages, name, io, tokenizer, settings.length, set_aside + most)
             # Only a look ahead shows whether the source is too short to spare all of these.
             first = list(islice(rows, round(set_aside / MOST_SET_ASIDE)))

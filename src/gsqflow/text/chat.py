@@ -1,12 +1,13 @@
-"""Conversations as the model meets them: through its chat template, with their reasoning."""
+"""Conversations as the model meets them: through its chat template, with reasoning and tools."""
 
 import json
 import re
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
 from gsqflow.errors import GsqflowError
-from gsqflow.text.tools import tool_definitions, with_arguments_parsed, with_tool_calls
+from gsqflow.json_values import parse_json
 
 Message = dict[str, Any]
 
@@ -42,7 +43,8 @@ def render_chat(tokenizer: Any, turns: list[Any], record: dict[str, Any]) -> str
     system = record.get("system")
     if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    tools, parsed = tool_definitions(record), list(map(with_arguments_parsed, messages))
+    tools = _functions(record.get("tools") or record.get("functions"), "tools") or None
+    parsed = list(map(_with_arguments_parsed, messages))
     try:
         return _render(tokenizer, parsed, tools)
     except GsqflowError:
@@ -105,10 +107,7 @@ def apply_template(
         )
     # A template is a program, and can fail in any way.
     except Exception as error:
-        if len(messages) > 1 and [message["role"] for message in messages[:2]] == [
-            "system",
-            "user",
-        ]:
+        if [message["role"] for message in messages[:2]] == ["system", "user"]:
             system, first, *rest = messages  # some templates know no system role
             joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
             return apply_template(tokenizer, [joined, *rest], tools, **options)
@@ -123,7 +122,7 @@ def parsed_message(turn: Any) -> Message:
     given: Message = {
         SHAREGPT_FIELDS.get(key) or key: value for key, value in fields if value is not None
     }
-    given = with_tool_calls(given)
+    given = _with_tool_calls(given)
     role, content = given.get("role"), given.get("content", "" if "tool_calls" in given else None)
     if isinstance(content, list):
         parts = (part.get("text") if isinstance(part, dict) else part for part in content)
@@ -140,3 +139,43 @@ def parsed_message(turn: Any) -> Message:
     if reasoning := str(reasoning).strip():
         given |= dict.fromkeys(REASONING_FIELDS, reasoning)
     return given | {"role": role, "content": content}
+
+
+def _with_tool_calls(message: Message) -> Message:
+    """Put any calls under `tool_calls`. Templates test whether that is there, so never empty."""
+    rest = {k: v for k, v in message.items() if k not in ("tool_calls", "function_call")}
+    calls = _functions(message.get("tool_calls") or message.get("function_call"), "tool_calls")
+    return rest | ({"tool_calls": calls} if calls else {})
+
+
+def _with_arguments_parsed(message: Message) -> Message:
+    """Parse the calls' arguments, which OpenAI's format holds as JSON text."""
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": list(map(_parsed_call, message["tool_calls"]))}
+
+
+def _parsed_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    if isinstance(function.get("arguments"), str):
+        with suppress(ValueError):  # a model's malformed call stays as it was written
+            arguments = parse_json(function["arguments"] or "{}")
+            return call | {"function": function | {"arguments": arguments}}
+    return call
+
+
+def _functions(value: Any, field: str) -> list[dict[str, Any]]:
+    """Return a list of `{"function": ...}`, given that, one entry, bare functions or JSON text."""
+    try:
+        value = parse_json(value) if value and isinstance(value, str) else value
+    except ValueError as error:
+        raise GsqflowError(f'"{field}" is not valid JSON ({error}).') from error
+    entries = value if isinstance(value, list) else [value] if value else []
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise GsqflowError(f'"{field}" must be a list of objects.')
+    return [
+        entry
+        if isinstance(entry.get("function"), dict)
+        else {"type": "function", "function": entry}
+        for entry in entries
+    ]

@@ -40,7 +40,7 @@ class Corpus:
     ) -> None:
         """Take the source's local files as `paths`. Its name is relative to `workdir`."""
         self._part, self._tokenizer, self._length = part, tokenizer, length
-        self._cut = partial(cut_windows, tokenizer=tokenizer, length=length)
+        self.cut = partial(cut_windows, tokenizer=tokenizer, length=length)
         self._paths = [path for path in paths if format_of(path)]
         self._folder = workdir / location(part.source)
         self._dataset = None if paths else location(part.source)
@@ -54,12 +54,12 @@ class Corpus:
         """Return up to as many training and held-out windows as asked, drawn at random."""
         tokens = (training + held_out) * self._length
         characters = max(LEAST_SAMPLED_CHARACTERS, SAMPLED_CHARACTERS_PER_TOKEN * tokens)
-        passages = self._passages("calibration", seed)
+        passages = self.passages("calibration", seed)
         passages = _openings(passages, OPENING_CHARACTERS_PER_TOKEN * self._length)
         if self._dataset:
             passages = _first(passages, STREAMED_SAMPLES * characters)
         sample = sample_passages(passages, characters, seed)
-        windows = list(self._cut(sample))
+        windows = list(self.cut(sample))
         order = np.random.default_rng(seed).permutation(len(windows))
         train, held = split_windows([windows[index] for index in order], training, held_out)
         shared = documents_of(train) & documents_of(held)
@@ -67,31 +67,25 @@ class Corpus:
             self._warn_of_sharing("training and held-out")
         return train, held
 
-    def streamed(self, seed: int) -> Iterator[Window]:
-        return self._cut(self.streamed_passages(seed))
-
-    def streamed_passages(self, seed: int) -> Iterator[Passage]:
-        """Yield passages as they are read: a file's in order, and a data set's shuffled."""
-        return self._passages("calibration", seed)
-
     def evaluation(self, count: int, seen: np.ndarray, used: Collection[int]) -> list[Window]:
         """Return the first windows that share no text with `seen`, nor any `used` document."""
 
         def first(passages: Iterable[Passage]) -> list[Window]:
-            windows = self._cut(passages)
+            windows = self.cut(passages)
             return list(
                 islice(unseen_windows(windows, self._length, seen, consecutive=True), count)
             )
 
-        passages = self._passages("evaluation")
+        passages = self.passages("evaluation")
         windows = first(passage for passage in passages if passage.document not in used)
         if len(windows) < count:
-            windows = first(self._passages("evaluation"))
+            windows = first(self.passages("evaluation"))
             if len(windows) == count and len(documents_of(windows)) > 1:
                 self._warn_of_sharing("calibration and evaluation")
         return windows
 
-    def _passages(self, purpose: str, seed: int | None = None) -> Iterator[Passage]:
+    def passages(self, purpose: str, seed: int | None = None) -> Iterator[Passage]:
+        """Yield passages as they are read: a file's in order, and a data set's shuffled."""
         size = max(PASSAGE_CHARACTERS[purpose], 8 * self._length)
         reading = self._part.text_field, partial(render_chat, self._tokenizer), size
         if not self._dataset:

@@ -46,10 +46,9 @@ class Split:
     builder: Any = None  # of the `datasets` library, where our own readers can't read the files
 
     def records(self, source: str, seed: int | None) -> Records:
-        with explained(source):
-            rows = self.builder.as_streaming_dataset(self.name)
-            for row in rows if seed is None else rows.shuffle(seed=seed):
-                yield f"{source}, a row of {self.name}", without_nulls(row)
+        rows = self.builder.as_streaming_dataset(self.name)
+        for row in rows if seed is None else rows.shuffle(seed=seed):
+            yield f"{source}, a row of {self.name}", without_nulls(row)
 
 
 def find_split(path: str, part: Source, purpose: str) -> Split:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from gsqflow.config.evaluation import Server
 from gsqflow.evaluation.server import first_choice
@@ -24,14 +24,6 @@ class Request:
     seed: int
     messages: list[Message]  # what that text was made from
     tools: list[Any] | None
-
-
-class Writer(Protocol):
-    """Continues texts and answers messages, and says of each whether it ended by itself."""
-
-    def texts(self, requests: Sequence[Request]) -> list[tuple[str, bool]]: ...
-
-    def answers(self, requests: Sequence[Request]) -> list[tuple[Message, bool]]: ...
 
 
 class LocalWriter:
@@ -96,3 +88,7 @@ class ServerWriter:
     def _ask(self, request: Request, asked: dict[str, Any]) -> dict[str, Any]:
         sampling = {"max_tokens": request.limit, "seed": request.seed % 2**31}
         return first_choice(self._server, asked | sampling)
+
+
+# A writer continues texts and answers messages, and says of each whether it ended by itself.
+Writer = LocalWriter | ServerWriter
