@@ -13,6 +13,7 @@ from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import harness
 from gsqflow.evaluation.questions import PLAIN_PROMPT, first_line, read_questions
+from gsqflow.evaluation.replies import question_tokens
 from gsqflow.evaluation.server import reply
 from gsqflow.evaluation.tasks import ANSWERS_TASK
 from gsqflow.methods.train.answering import own_batches, replies
@@ -123,10 +124,5 @@ def answer(
     prompt = question if as_chat else PLAIN_PROMPT.format(question)
     if isinstance(model, Server):
         return reply(model, prompt, as_chat, limit)
-    if as_chat:
-        turns = [{"role": "user", "content": question}]
-        # Where a template knows that switch, the first line would otherwise be a thought.
-        options = {"add_generation_prompt": True, "enable_thinking": False}
-        prompt = tokenizer.apply_chat_template(turns, tokenize=False, **options)
-    tokens = tokenizer(prompt, add_special_tokens=not as_chat).input_ids
+    tokens = question_tokens(tokenizer, question) if as_chat else tokenizer(prompt).input_ids
     return complete(model, tokenizer, tokens, limit, stop="\n")
