@@ -55,15 +55,14 @@ def choose_options(items: Sequence[Item], budget: int, exact: bool = False) -> l
     ]
     spare = min(budget - least_size(items), sum(options[-1][0] for options in upgrades))
     choices = cheapest_choice(upgrades, spare, 1 if exact else max(1, spare // SIZE_STEPS))
-    assert choices is not None
     return [options[choice] for options, choice in zip(useful, choices, strict=True)]
 
 
-def cheapest_choice(items: Sequence[Options], budget: int, step: int = 1) -> list[int] | None:
-    """Solve the multiple-choice knapsack problem: one option of each item. None if nothing fits.
+def cheapest_choice(items: Sequence[Options], budget: int, step: int = 1) -> list[int]:
+    """Solve the multiple-choice knapsack problem: pick the cheapest options within `budget`.
 
-    After each item, only the partial choices that are cheaper than all smaller ones are kept. That
-    is exact. With a larger `step`, only the cheapest stays of those within one step of sizes.
+    The smallest ones must fit. After each item, only the partial choices that are cheaper than all
+    smaller ones are kept, which is exact. A larger `step` keeps one for each such step of sizes.
     """
     sizes, costs = np.zeros(1, np.int64), np.zeros(1)
     trail = []
@@ -75,8 +74,6 @@ def cheapest_choice(items: Sequence[Options], budget: int, step: int = 1) -> lis
         )
         order = np.lexsort((costs, sizes))
         order = order[sizes[order] <= budget]
-        if not len(order):
-            return None
         best_before = np.minimum.accumulate(np.concatenate([[np.inf], costs[order][:-1]]))
         kept = order[costs[order] < best_before]
         is_last = np.diff(sizes[kept] // step, append=np.inf) > 0
