@@ -12,7 +12,7 @@ from gsqflow.formats.binary_factors import STORED, Factors
 from gsqflow.formats.packing import CODES, parts_of, unpack_weight
 from gsqflow.formats.weight import QuantizedWeight
 
-AnyWeight = TypeVar("AnyWeight", QuantizedWeight, Factors)
+AnyWeight = TypeVar("AnyWeight", bound=QuantizedWeight | Factors)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ class QuantizedBlock(Generic[AnyWeight]):
         factored = {n: Factors.from_packed(parts_of(tensors, n)) for n in names}
         return QuantizedBlock(coded | factored, norms_in(tensors))
 
-    def flipped_share(self, initial: Self, linears: Iterable[str] | None = None) -> float:
+    def flipped_share(
+        self, initial: "QuantizedBlock[Any]", linears: Iterable[str] | None = None
+    ) -> float:
         """Return the fraction of codes or signs that differ from those of `initial`."""
         names = self.linears if linears is None else linears
         flips = [flip for n in names for flip in self.linears[n].flips(initial.linears[n])]
