@@ -1,40 +1,36 @@
 """Reading an export back, and comparing it with the packed layers."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
-from gsqflow.export.layers import PackedLayer
-from gsqflow.export.packed_tables import TABLE_WEIGHT, PackedTable
+from gsqflow.export.interface import PackedParts
+from gsqflow.export.packed_tables import TABLE_WEIGHT
 from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.block_model import BlockModel
 
 ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 
 
-def check_own_reading(
-    export: BlockModel, layers: Sequence[PackedLayer], tables: Sequence[PackedTable]
-) -> None:
+def compare_with_packed(export: BlockModel, packed: PackedParts) -> None:
     """Compare every layer and table, as `gsqflow.load` and the evaluation read it."""
-    for table in tables:
+    for table in packed.tables:
         for key in table.replaced:
             _require_same(
                 export.checkpoint.read(key), table.tensors.read(TABLE_WEIGHT), export, key
             )
-    for layer in layers:
+    for layer in packed.layers:
         release_host_memory()
-        own = f"Layer {layer.number}'s"
+        where = f"Layer {layer.number}'s"
         for name in layer.other_keys:
             actual = export.checkpoint.read(export.source_key(layer.number, name))
-            _require_same(actual, layer.tensors.read(name), export, f"{own} {name}")
+            _require_same(actual, layer.tensors.read(name), export, f"{where} {name}")
         if layer.experts and (experts := export.experts(layer.number)):
             for numbers in experts.slices:
                 for name, actual in experts.read_linears(numbers).items():
                     expected = layer.tensors.read(f"{name}.weight")
-                    _require_same(actual, expected, export, f"{own} {name}")
+                    _require_same(actual, expected, export, f"{where} {name}")
 
 
 def is_same(actual: Tensor, expected: Tensor) -> bool:
