@@ -15,6 +15,7 @@ from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.gptq.inverse_hessian import DAMPING_STEPS
 from gsqflow.models.sources.checkpoint import Checkpoint
+from gsqflow.planning.cost.sizes import Sizes
 
 LAYER = "model.layers.1"
 
@@ -146,7 +147,7 @@ def test_patterns_choose_the_linears_and_their_bits(family, changes, expected, t
             assert 32 * export[f"{stem}.weight_packed"].shape[1] == bits * weight.shape[1], key
         elif weight.ndim > 1:
             assert torch.equal(export[key], weight), key
-    assert project.survey().plan.sizes.bits_per_weight == pytest.approx(
+    assert Sizes(project.survey().plan).bits_per_weight == pytest.approx(
         run.metrics["bits_per_weight"]
     )
 
