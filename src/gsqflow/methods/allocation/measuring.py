@@ -125,7 +125,8 @@ class Measurer:
         sensitivities = {
             name: Sensitivity(linear.weight.shape, device) for name, linear in linears.items()
         }
-        routed = block.experts and RoutedSensitivity(block.experts, device, self.limit_outliers)
+        experts = block.experts
+        routed = RoutedSensitivity(experts, device, self.limit_outliers) if experts else None
         for number, states in enumerate(inputs):
             leaves = {n: t.requires_grad_() for n, t in _differentiable(states).items()}
             with (
