@@ -5,36 +5,49 @@ from dataclasses import replace
 
 from gsqflow.config.evaluation import REPLY_TOKENS
 from gsqflow.evaluation import stock_files
-from gsqflow.planning.cost.text_costs import generation_cost
-from gsqflow.planning.cost.workload import GIB, Cost, Workload
+from gsqflow.planning.cost.first_costs import generation_cost, preflight_cost
+from gsqflow.planning.cost.workload import FP32, GIB, SCORED_LOGIT, Cost, Workload
 from gsqflow.planning.graph.baseline import KEPT_FILES
 
 MOST_SAMPLED_WEIGHTS = 2e9  # for the report's samples on a CPU, which hold the whole model
 # A task's size is unknown before it is loaded. The largest of the preset have about these.
 QUESTIONS, TOKENS_PER_QUESTION = 10_000, 500
 SECONDS_PER_WEIGHT = 2e-7  # of llama-quantize on one thread, which is a rough guess
+QUANTIZING_THREADS = 4  # unless `threads` is set
+SCORED_TOKENS = 128  # whose logits exist at once
+MODELS = 2  # that are scored together: the original and the quantized one
+
+
+def _scoring(load: Workload, windows: int, length: int) -> Cost:
+    tokens = MODELS * windows * length
+    blocks, logits = load.forward(tokens, length), SCORED_TOKENS * load.shape.vocabulary
+    heads = load.round_bytes(tokens) + load.two_heads_bytes + SCORED_LOGIT * logits
+    in_float32 = load.head_operations * (load.figures.float32 - 1)  # beyond the usual type's
+    return replace(
+        blocks,
+        memory=max(blocks.memory, heads),
+        operations=(load.model_operations + in_float32) * tokens,
+        traffic=MODELS * blocks.traffic,
+    )
 
 
 def scoring_cost(load: Workload) -> Cost:
-    return load.scoring(load.config.eval.windows, load.config.eval.length)
+    return _scoring(load, load.config.eval.windows, load.config.eval.length)
 
 
 def compare_cost(load: Workload) -> Cost:
-    return load.scoring(load.config.data.held_out, load.config.data.length)
+    return _scoring(load, load.config.data.held_out, load.config.data.length)
 
 
 def export_cost(load: Workload) -> Cost:
     size = sum(load.sizes.export_bytes[name] for name in set(load.settings.formats))
-    memory = max(load.table_bytes, 10 * load.head_weights) + 8 * load.held
-    return Cost(memory=memory, traffic=2 * size, result_bytes=size)
+    return replace(preflight_cost(load), traffic=2 * size, result_bytes=size)  # which rehearses it
 
 
 def evaluate_cost(load: Workload) -> Cost:
-    sizes = [
-        (each.windows, each.length) for each in (load.config.eval, *load.config.eval.named.values())
-    ]
-    length = max(own for _, own in sizes)
-    scoring = load.scoring(math.ceil(sum(count * own for count, own in sizes) / length), length)
+    texts = [load.config.eval, *load.config.eval.named.values()]
+    length, tokens = max(text.length for text in texts), sum(t.windows * t.length for t in texts)
+    scoring = _scoring(load, math.ceil(tokens / length), length)
     least, held, missing = load.resident(0)
     is_small = load.on_gpu or load.sizes.model_weights <= MOST_SAMPLED_WEIGHTS
     replies = load.settings.replies
@@ -42,7 +55,7 @@ def evaluate_cost(load: Workload) -> Cost:
         return scoring
     if replies:
         writing = generation_cost(load, replies, REPLY_TOKENS)
-        waiting = scoring.waiting_seconds + 2 * writing.waiting_seconds  # for both models
+        waiting = scoring.waiting_seconds + MODELS * writing.waiting_seconds
         scoring = replace(
             scoring, memory=max(scoring.memory, writing.memory), waiting_seconds=waiting
         )
@@ -53,10 +66,10 @@ def evaluate_cost(load: Workload) -> Cost:
 
 def task_cost(load: Workload) -> Cost:
     questions = load.settings.limit or QUESTIONS
-    whole = (2 if load.on_gpu else 8) * load.sizes.model_weights + load.block_bytes
+    whole = load.figures.resident_bytes * load.sizes.model_weights + load.block_bytes
     return Cost(
         memory=whole + GIB if load.job.uses_gpu else 0,
-        host_memory=2 * load.sizes.table_weights,
+        host_memory=load.stored_table_bytes,
         operations=2 * load.model_operations * TOKENS_PER_QUESTION * questions,
         traffic=load.sizes.base_model_bytes,
     )
@@ -64,21 +77,24 @@ def task_cost(load: Workload) -> Cost:
 
 def imatrix_cost(load: Workload) -> Cost:
     length, original = load.config.data.length, load.sizes.base_model_bytes
+    least = load.table_bytes + load.block_bytes
     return Cost(
         # llama.cpp maps the file, and leaves on the host what doesn't fit a GPU.
-        memory=load.table_bytes + load.block_bytes + 4 * length * load.shape.vocabulary,
-        spare_memory=min(original, load.room(load.table_bytes + load.block_bytes)),
-        host_memory=load.table_bytes + load.block_bytes,
+        memory=least + FP32 * length * load.shape.vocabulary,
+        spare_memory=min(original, load.room(least)),
+        host_memory=least,
         operations=load.model_operations * load.settings.sequences * length,
-        traffic=3 * original,
+        traffic=3 * original,  # read, written as GGUF, and read again
         cache_bytes=original,
     )
 
 
 def baseline_cost(load: Workload) -> Cost:
-    scoring = load.scoring(load.config.eval.windows, load.config.eval.length)
+    scoring = scoring_cost(load)
     files, size = stock_files.MOST_FILES, load.sizes.export_bytes["gguf"]
-    seconds = SECONDS_PER_WEIGHT * load.sizes.model_weights / (load.config.threads or 4)
+    seconds = (
+        SECONDS_PER_WEIGHT * load.sizes.model_weights / (load.config.threads or QUANTIZING_THREADS)
+    )
     return replace(
         scoring,
         host_memory=scoring.host_memory + load.table_bytes,

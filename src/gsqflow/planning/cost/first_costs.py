@@ -1,60 +1,105 @@
-"""What the jobs ahead of the first layer cost, other than those that make text."""
+"""What the jobs ahead of the first layer cost."""
 
-from gsqflow.planning.cost.workload import Cost, Workload
+import math
+from dataclasses import replace
+
+from gsqflow.planning.cost.workload import (
+    BF16,
+    FACTORING,
+    FP32,
+    INT64,
+    LOADED,
+    TRAINING_PASSES,
+    Cost,
+    Workload,
+)
 from gsqflow.portions import PROFILES
+
+TOKENIZED_PER_SECOND = 1e6
+# For each generated token: launching a block's kernels, and reading weights and cache from memory.
+SECONDS_PER_BLOCK = 3e-4
+UPLOAD_SPEED = 4e9  # of the blocks that don't fit, from the page cache
+MOST_GENERATED_ROWS = 256
 
 
 def convert_cost(load: Workload) -> Cost:
-    size = 2 * load.sizes.model_weights
-    largest = max(load.head_weights, load.sizes.routed_weights(load.sizes.largest_layer) // 3)
-    return Cost(memory=14 * largest, traffic=2 * size, result_bytes=size)
+    size = BF16 * load.sizes.model_weights
+    stack = load.sizes.routed_weights(load.sizes.largest_layer) // 3  # gate, up or down
+    memory = (LOADED + 2 * FP32) * max(load.head_weights, stack)
+    return Cost(memory=memory, traffic=2 * size, result_bytes=size)
 
 
 def match_cost(load: Workload) -> Cost:
-    memory = 10 * load.sizes.block_weights(load.sizes.largest_layer)
-    return Cost(memory=memory, traffic=2 * load.sizes.base_model_bytes)
+    return Cost(memory=(LOADED + FP32) * load.held, traffic=2 * load.sizes.base_model_bytes)
 
 
 def preflight_cost(load: Workload) -> Cost:
-    memory = max(load.table_bytes, 10 * load.head_weights) + 8 * load.held
+    memory = max(load.table_bytes, load.two_heads_bytes) + load.two_blocks_bytes
     return Cost(memory=memory, traffic=load.sizes.base_model_bytes)
 
 
+def tokenize_cost(load: Workload) -> Cost:
+    settings, tokens = load.settings, load.tokens
+    if not settings.generated_share:
+        return Cost(memory=4 * INT64 * tokens, waiting_seconds=tokens / TOKENIZED_PER_SECOND)
+    windows = settings.sequences + settings.held_out + settings.windows
+    return generation_cost(load, math.ceil(windows * settings.generated_share), settings.length)
+
+
+def generation_cost(load: Workload, windows: int, length: int) -> Cost:
+    shape, linears = load.shape, load.shape.linears(load.sizes.largest_layer)
+    keys_and_values = 2 * linears.get("self_attn.k_proj", (shape.width,))[0]
+    cache = load.figures.weight_bytes * shape.layers * keys_and_values * length  # of a window
+    batch = max(1, min(windows, MOST_GENERATED_ROWS, load.portions.cache // cache))
+    least, held, missing = load.resident(batch * cache)
+    # On average the cache is half full.
+    read = held * load.figures.weight_bytes / load.figures.resident_bytes + batch * cache / 2
+    step = SECONDS_PER_BLOCK * shape.layers + read / load.figures.memory_speed
+    return Cost(
+        memory=least + held * (not load.on_gpu),
+        spare_memory=held,
+        host_memory=load.stored_table_bytes,
+        operations=load.model_operations * windows * length,
+        traffic=load.sizes.base_model_bytes,
+        waiting_seconds=math.ceil(windows / batch) * length * (step + missing / UPLOAD_SPEED),
+    )
+
+
+def converse_cost(load: Workload) -> Cost:
+    # Short conversations share a window, and each waits for its batch's longest.
+    cost = generation_cost(load, 2 * load.settings.windows, load.settings.length)
+    return cost if load.job.uses_gpu else Cost(waiting_seconds=cost.waiting_seconds)
+
+
 def measure_cost(load: Workload) -> Cost:
-    tokens, shape = load.settings.hessian.sequences * load.config.data.length, load.shape
+    tokens, shape = load.hessian_tokens, load.shape
     inputs = shape.layers * tokens * shape.width * shape.bytes_per_weight
-    solving = 4 * load.held + 8 * load.hessian_entries + 20 * load.widest**2
-    backward = 6 * load.held + 6 * load.hessian_entries + 3 * load.pass_bytes()
+    states_and_gradients = 2 * FP32 * tokens * shape.width
+    solving = FP32 * load.held + load.hessian_bytes + FACTORING * load.widest**2
+    backward = LOADED * (load.held + load.hessian_entries) + TRAINING_PASSES * load.pass_bytes()
     statistics = load.statistics_operations(tokens) + load.solving_operations(0)
     return Cost(
-        memory=max(solving, backward, load.table_bytes) + 8 * tokens * shape.width,
-        host_memory=2 * load.sizes.table_weights,
-        operations=6 * load.model_operations * tokens + 2 * shape.layers * statistics,
-        traffic=2 * load.sizes.base_model_bytes + 2 * inputs,
+        memory=max(solving, backward, load.table_bytes) + states_and_gradients,
+        host_memory=load.stored_table_bytes,
+        operations=2
+        * (TRAINING_PASSES * load.model_operations * tokens + shape.layers * statistics),
+        traffic=2 * (load.sizes.base_model_bytes + inputs),  # on the way forward, and back
         cache_bytes=inputs,
     )
 
 
 def head_hessian_cost(load: Workload) -> Cost:
-    tokens = load.settings.hessian.sequences * load.config.data.length
-    return Cost(
-        memory=load.whole_model_bytes(tokens),
-        host_memory=2 * load.sizes.table_weights,
-        operations=load.model_operations * tokens,
-        traffic=load.model_traffic(tokens),
-        result_bytes=4 * load.shape.width**2,
-    )
+    return replace(load.forward(load.hessian_tokens), result_bytes=FP32 * load.shape.width**2)
 
 
 def table_cost(load: Workload) -> Cost:
-    weights, width = load.shape.vocabulary * load.shape.width, load.shape.width
-    packing = 4 * weights  # on the host
+    weights, width = load.head_weights, load.shape.width
+    solving = 7 * FP32 * min(weights, PROFILES[load.device].table_weights)
+    packing = FP32 * weights  # on the host
     return Cost(
-        memory=20 * width**2
-        + 28 * min(weights, PROFILES[load.device].table_weights)
-        + packing * (not load.on_gpu),
+        memory=FACTORING * width**2 + solving + packing * (not load.on_gpu),
         host_memory=packing,
         operations=weights * (load.figures.float32 * width + load.figures.fitting),
-        traffic=2 * weights,
-        result_bytes=weights * 9 // 8,
+        traffic=BF16 * weights,
+        result_bytes=weights + weights // 8,  # codes of a byte at most, and their scales
     )

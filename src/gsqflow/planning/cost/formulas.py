@@ -2,13 +2,7 @@
 
 from collections.abc import Callable
 
-from gsqflow.planning.cost import (
-    final_costs,
-    first_costs,
-    layer_costs,
-    text_costs,
-    whole_model_costs,
-)
+from gsqflow.planning.cost import final_costs, first_costs, layer_costs, whole_model_costs
 from gsqflow.planning.cost.workload import Cost, Workload
 
 FORMULAS: dict[str, Callable[[Workload], Cost]] = {
@@ -17,8 +11,8 @@ FORMULAS: dict[str, Callable[[Workload], Cost]] = {
     "convert": first_costs.convert_cost,
     "match": first_costs.match_cost,
     "preflight": first_costs.preflight_cost,
-    "converse": text_costs.converse_cost,
-    "tokenize": text_costs.tokenize_cost,
+    "converse": first_costs.converse_cost,
+    "tokenize": first_costs.tokenize_cost,
     "measure": first_costs.measure_cost,
     "head_hessian": first_costs.head_hessian_cost,
     "embedding": first_costs.table_cost,

@@ -1,11 +1,10 @@
 """The machine that a plan is projected for: what `hardware` says, and else what this one has."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gsqflow import machine
 from gsqflow.config.schema import Config
-from gsqflow.portions import Portions
 
 # What is assumed unless `hardware` says otherwise: a consumer card, one core with AVX-512, an SSD.
 GPU_FLOPS, THREAD_FLOPS, DISK_SPEED = 150e12, 1e11, 1e9
@@ -29,16 +28,16 @@ class Machine:
     @classmethod
     def here(cls, config: Config) -> "Machine":
         """A config that has a `slurm` section is for other machines than this one."""
+        stated = cls.on_a_cluster(config)
         if config.slurm.model_dump(exclude_defaults=True):
-            return cls.on_a_cluster(config)
-        stated, gpu = config.hardware, None if config.device == "cpu" else machine.first_gpu()
+            return stated
+        gpu = machine.first_gpu() if stated.on_gpu else None
         wants_gpu = config.device == "cuda" or stated.gpu_memory or config.gpus > 1
-        return cls(
-            on_gpu=config.device != "cpu" and bool(gpu or wants_gpu),
+        return replace(
+            stated,
+            on_gpu=stated.on_gpu and bool(gpu or wants_gpu),
             gpu_memory=stated.gpu_memory or (gpu.memory if gpu else None),
             host_memory=stated.host_memory or machine.host_memory(),
-            flops=stated.tflops and 1e12 * stated.tflops,
-            disk_speed=stated.disk_speed or DISK_SPEED,
             threads=config.threads or os.cpu_count() or 1,
         )
 
@@ -53,10 +52,6 @@ class Machine:
             disk_speed=stated.disk_speed or DISK_SPEED,
             threads=config.threads or CLUSTER_THREADS,
         )
-
-    @property
-    def portions(self) -> Portions:
-        return Portions.of_gpu(self.planned_gpu_memory)
 
     @property
     def planned_gpu_memory(self) -> int:

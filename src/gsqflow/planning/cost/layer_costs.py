@@ -1,50 +1,74 @@
 """What the jobs of a layer cost."""
 
+import math
 from dataclasses import replace
 
+from gsqflow.config.groups import MLP, QK, phase_of
 from gsqflow.config.recipe import Quant
 from gsqflow.formats.widths import NEAREST, TERNARY
-from gsqflow.planning.cost.training_cost import training_cost
-from gsqflow.planning.cost.workload import GIB, Cost, Workload
+from gsqflow.planning.cost.workload import (
+    BF16,
+    FACTORING,
+    FP32,
+    GIB,
+    INT64,
+    LOADED,
+    MULTIPLY_ADD,
+    SOLVED,
+    TRAINING_PASSES,
+    Cost,
+    Workload,
+)
+from gsqflow.portions import PEAK_OVER_SAVED, POOL_VISITS, pool_size
+
+STREAMS = 2  # the original model's activations, and the quantized one's
+SEQUENTIAL_PASSES = 4  # of a sequential Hessian job, which goes a part of the way for each input
+TRAINING_RESERVE = 88  # bytes for each trained weight, before windows are kept on a GPU
 
 
 def capture_cost(load: Workload) -> Cost:
-    streams, stored = 1 + bool(load.job.inputs("tables")), 2 * load.sizes.table_weights
+    differ = bool(load.job.inputs("tables"))  # the streams, by a quantized embedding
+    token_ids = (INT64 + FP32) * load.tokens
     return Cost(
-        memory=max(load.table_bytes, 10 * load.head_weights * (streams - 1)) + 12 * load.tokens,
-        host_memory=stored,
-        traffic=streams * (load.stream_bytes + stored),
+        memory=max(load.table_bytes, load.two_heads_bytes * differ) + token_ids,
+        host_memory=load.stored_table_bytes,
+        traffic=(1 + differ) * (load.stream_bytes + load.stored_table_bytes),
     )
 
 
 def hessian_cost(load: Workload) -> Cost:
-    sequential, width = load.settings.hessian.sequential, load.shape.width
-    tokens, entries = (
-        load.settings.hessian.sequences * load.config.data.length,
-        load.hessian_entries,
-    )
-    passing = load.pass_tokens() * (20 * load.widest + 24 * width)
-    taking = (7 if sequential else 4) * load.held + 8 * entries + passing
-    # A sequential pass goes a part of the way for each input. Any other also makes the targets.
-    passes = 4 * tokens if sequential else tokens + load.tokens
-    streams = 8 * tokens / load.tokens if sequential else 2 + tokens / load.tokens
-    solving = load.solving_operations(load.held - load.largest) / 2 * sequential
+    tokens, width, block = load.hessian_tokens, load.shape.width, FP32 * load.held
+    taking = block + load.pass_tokens() * load.token_bytes(per_widest=20, per_width=24)
+    solving, result = 0.0, load.hessian_bytes
+    if load.settings.hessian.sequential:
+        taking += SOLVED * load.held
+        passes = SEQUENTIAL_PASSES * tokens
+        moved = STREAMS * passes
+        solving = load.solving_operations(load.held - load.largest) / 2
+        result += FP32 * width * (width + load.widest)  # the residual stream's drifts
+    else:  # it also makes the targets
+        passes, moved = tokens + load.tokens, tokens + STREAMS * load.tokens
     return Cost(
-        memory=max(taking, 4 * load.held + 16 * entries),
-        host_memory=8 * entries,
+        memory=max(taking, block + load.hessian_bytes) + load.hessian_bytes,
+        host_memory=load.hessian_bytes,
         operations=load.forward_operations * passes + load.statistics_operations(tokens) + solving,
-        traffic=streams * load.stream_bytes + 2 * load.held,
-        result_bytes=8 * entries + 4 * width * (width + load.widest) * sequential,
+        traffic=moved / load.tokens * load.stream_bytes + load.stored_block_bytes,
+        result_bytes=result,
     )
+
+
+def _solving_bytes(load: Workload) -> int:
+    one_matrix = 6 * FP32 * load.largest
+    return (LOADED + SOLVED) * load.held + FACTORING * load.widest**2 + one_matrix
 
 
 def gptq_cost(load: Workload) -> Cost:
     return Cost(
-        memory=load.solving_bytes,
-        host_memory=max(4 * load.widest**2, 3 * load.quantized),
+        memory=_solving_bytes(load),
+        host_memory=max(FP32 * load.widest**2, SOLVED * load.quantized),
         operations=load.solving_operations(load.quantized),
-        traffic=16 * load.hessian_entries + 2 * load.held,
-        result_bytes=3 * load.quantized + load.sizes.scale_bytes(load.parts),
+        traffic=2 * load.hessian_bytes + load.stored_block_bytes,  # checked, and then read
+        result_bytes=SOLVED * load.quantized + load.sizes.scale_bytes(load.parts),
     )
 
 
@@ -59,23 +83,22 @@ def _logits_per_weight(load: Workload, scheme: Quant) -> float:
 
 
 def gumbel_cost(load: Workload) -> Cost:
-    gumbel = load.settings.gumbel
+    gumbel, through_head = load.settings.gumbel, bool(load.job.inputs("tables"))
     logits = int(sum(part.weights * _logits_per_weight(load, part.scheme) for part in load.parts))
-    state = logits * (4 if gumbel.state == "bfloat16" else 8)  # with their momenta
+    state = 2 * logits * (BF16 if gumbel.state == "bfloat16" else FP32)  # with their momenta
     is_plain = not load.on_gpu or load.config.cuda.kernels == "plain"
     # The plain path keeps a draw's derivatives, and several draws' gradients are summed.
-    working = 4 * logits * (is_plain + bool(gumbel.noise_batch))
+    working = FP32 * logits * (is_plain + bool(gumbel.noise_batch))
     result = load.quantized + load.sizes.scale_bytes(load.parts)
-    heads = (4 if load.on_gpu else 8) * load.head_weights + GIB * load.on_gpu
-    cost = training_cost(load, state, working, result, heads * bool(load.job.inputs("tables")))
-    if load.job.inputs("tables"):
-        tokens = gumbel.steps * gumbel.batch * load.config.data.length
-        cost = replace(cost, operations=cost.operations + 6 * load.head_weights * tokens)
+    heads = STREAMS * load.figures.weight_bytes * load.head_weights + GIB * load.on_gpu
+    cost = _training_cost(load, state, working, result, heads * through_head)
+    tokens = gumbel.steps * gumbel.batch * load.config.data.length
+    operations = cost.operations + TRAINING_PASSES * load.head_operations * tokens * through_head
     hessian = load.job.reads["gptq"].reads.get("hessian")
     if load.job.shard is not None or (hessian and not hessian.settings.hessian.sequential):
-        return cost
-    # This job makes the targets.
-    operations = cost.operations + load.forward_operations * load.tokens
+        return replace(cost, operations=operations)
+    # This job makes the targets: it reads one stream and writes another.
+    operations += load.forward_operations * load.tokens
     return replace(cost, operations=operations, traffic=cost.traffic + 2 * load.stream_bytes)
 
 
@@ -84,59 +107,133 @@ def pack_cost(load: Workload) -> Cost:
     sizes, parts = load.sizes, load.sizes.whole_layer(load.job.layer)
     largest = max(Workload(job, sizes, load.machine).quantized for job in load.job.reads.values())
     return Cost(
-        memory=3 * largest + 8 * load.largest,
-        traffic=2 * sum(part.weights for part in parts),
+        memory=SOLVED * largest + INT64 * load.largest,
+        traffic=BF16 * sum(part.weights for part in parts),
         result_bytes=sizes.packed_bytes(parts),
     )
 
 
 def propagate_cost(load: Workload) -> Cost:
     # Behind routed experts, no earlier job has made the original's outputs.
-    streams, experts = 2 if load.routed_bytes else 1, load.kept_experts_bytes
-    held = load.round_bytes(3 * load.tokens) if load.routed_bytes else 0
-    rounds = -(-12 * load.tokens * load.shape.width // load.portions.round)
-    again = (rounds - 1) * (load.routed_bytes - experts) * load.on_gpu
+    streams, experts = STREAMS if load.routed_bytes else 1, load.kept_experts_bytes
+    states = 3 * load.tokens  # the block's and the experts' inputs, and their outputs
+    held = load.round_bytes(states) if load.routed_bytes else 0
+    again = (load.rounds(states) - 1) * (load.routed_bytes - experts) * load.on_gpu
     return Cost(
-        memory=8 * load.held + load.pass_bytes() + experts + held,
+        memory=load.two_blocks_bytes + load.pass_bytes() + experts + held,
         operations=streams * load.forward_operations * load.tokens,
-        traffic=streams * (2 * load.stream_bytes + load.routed_bytes + again) + 3 * load.held,
+        traffic=streams * (2 * load.stream_bytes + load.routed_bytes + again) + SOLVED * load.held,
     )
 
 
 def route_cost(load: Workload) -> Cost:
     linears = load.sizes.linear_weights(load.job.layer or 0)
-    routed = load.figures.block * 2 * (load.per_token - linears)
+    routed = load.figures.block * MULTIPLY_ADD * (load.per_token - linears)
     return Cost(
-        memory=8 * linears + 2 * load.pass_bytes(),
-        operations=2 * (load.forward_operations - routed) * load.tokens,
-        traffic=4 * load.stream_bytes,
+        memory=STREAMS * (FP32 * linears + load.pass_bytes()),
+        operations=STREAMS * (load.forward_operations - routed) * load.tokens,
+        traffic=2 * STREAMS * load.stream_bytes,  # read and written
     )
 
 
 def expert_gptq_cost(load: Workload) -> Cost:
-    tokens = load.settings.hessian.sequences * load.config.data.length
-    experts = len(range(*load.settings.experts))
-    pairs = tokens * load.per_token * experts // load.quantized
-    taking = 2 * load.forward_operations * tokens + load.statistics_operations(pairs) / experts
-    solving = gptq_cost(load)
+    tokens, experts = load.hessian_tokens, len(range(*load.settings.experts))
+    pairs = tokens * load.per_token * experts // load.quantized  # of a token and an expert
+    taking = (
+        STREAMS * load.forward_operations * tokens + load.statistics_operations(pairs) / experts
+    )
+    inputs = STREAMS * load.met_share * load.stream_bytes * tokens / load.tokens
+    solving, hessians = gptq_cost(load), load.hessian_bytes + LOADED * load.hessian_entries
     return replace(
         solving,
-        memory=12 * load.quantized + 14 * load.hessian_entries + 2 * load.pass_bytes(),
+        memory=3 * FP32 * load.quantized + hessians + STREAMS * load.pass_bytes(),
         operations=solving.operations + taking,
-        traffic=2 * load.met_share * load.stream_bytes * tokens / load.tokens + 2 * load.held,
+        traffic=inputs + load.stored_block_bytes,
     )
 
 
 def factorize_cost(load: Workload) -> Cost:
+    signs = 8 * load.sizes.packed_bytes(load.parts)
     return Cost(
-        memory=load.solving_bytes,
-        operations=2 * load.solving_operations(),
+        memory=_solving_bytes(load),
+        operations=2 * load.solving_operations(load.held),  # one for each path
         traffic=load.stream_bytes,
-        result_bytes=32 * load.sizes.packed_bytes(load.parts),  # a float32 for each sign
+        result_bytes=FP32 * signs,
     )
 
 
 def factor_train_cost(load: Workload) -> Cost:
     signs = 8 * load.sizes.packed_bytes(load.parts)
     # Each has a latent value and Adam's two moments, and in a step a gradient and its sum.
-    return training_cost(load, 12 * signs, 8 * signs, signs)
+    return _training_cost(load, 3 * FP32 * signs, 2 * FP32 * signs, signs)
+
+
+def _training_cost(
+    load: Workload, state_bytes: int, working_bytes: int, result_bytes: int, beside: int = 0
+) -> Cost:
+    """`state_bytes` are what a checkpoint holds, and the processes share them and `working_bytes`.
+
+    `beside` is what the objective holds besides the block.
+    """
+    gumbel, data, figures = load.settings.gumbel, load.config.data, load.figures
+    steps, batch, processes = gumbel.steps, gumbel.batch, load.job.launch(load.config).processes
+    uses = 0 if load.job.phase == QK else steps * batch  # that phase trains on Hessians
+    untrained = figures.weight_bytes * (load.held - load.quantized)
+    trained = figures.trained_bytes * load.quantized + (state_bytes + working_bytes) // processes
+    memory = beside + _training_pass_bytes(load, math.ceil(batch / processes)) + untrained
+    memory = max(load.block_bytes, memory + (trained if steps else 4 * FP32 * load.quantized))
+
+    window = STREAMS * load.met_share * load.stream_bytes / (data.sequences + data.held_out)
+    used, pool = min(uses, data.sequences), pool_size(gumbel.pool, uses, data.sequences)
+    headroom = 2 * load.portions.training_pass
+    room = load.room(memory + headroom)
+    if pool:
+        # Each process has a pool of its own, and some windows pass from one to another.
+        kept, reads = pool * window, round(POOL_VISITS * data.sequences * math.sqrt(processes))
+    elif (used + data.held_out) * window <= load.room(TRAINING_RESERVE * load.quantized) - headroom:
+        kept, reads = (data.sequences + data.held_out) * window, used
+    else:
+        kept, reads = 0, uses
+    # Three losses decide what is kept, and each validation takes a soft and a hard one.
+    checks = data.held_out * (3 + 2 * math.ceil(steps / load.config.validation_steps))
+    cached = _cached_streams(load, pool) * load.stream_bytes
+    # A shard computes a window's targets whenever it reads one for the pool.
+    targets = (reads if pool else used) * (load.job.shard is not None)
+    passes = TRAINING_PASSES * uses + checks + targets
+    draws = steps * batch / min(batch, gumbel.noise_batch or batch)
+    sampling = figures.sampling * load.quantized * draws
+    weights = load.stored_block_bytes + 2 * SOLVED * load.quantized  # checked, and then read
+    return Cost(
+        memory=memory + (0 if load.on_gpu else int(kept)),
+        spare_memory=int(min(kept, room)),
+        host_memory=int(max(0, kept - room)) + SOLVED * load.quantized,
+        saving_memory=state_bytes if steps and load.on_gpu else 0,
+        operations=load.forward_operations * data.length * passes + sampling,
+        traffic=(reads + checks) * window + 2 * cached + weights,
+        result_bytes=result_bytes,
+        checkpoint_bytes=state_bytes if steps else 0,
+        cache_bytes=int(cached),
+    )
+
+
+def _training_pass_bytes(load: Workload, batch: int) -> int:
+    """Return the size of a micro-batch's activations."""
+    length = load.config.data.length
+    if load.job.shard is not None:
+        experts = load.per_token // (3 * load.shape.width * load.widest) + 1  # that a token meets
+        saved = load.token_bytes(per_widest=6 * experts, per_width=6 * experts + 12)
+    else:
+        saved = load.token_bytes(per_widest=11, per_width=28)
+    window = int(PEAK_OVER_SAVED * saved * length)
+    if not load.on_gpu:
+        return FP32 // BF16 * window * min(batch, load.pass_tokens() // length)
+    return window * max(1, min(batch, load.portions.training_pass // window))
+
+
+def _cached_streams(load: Workload, pool: int | None) -> float:
+    """A shard's inputs and targets, or the output of attention if that is not trained."""
+    if load.job.shard is not None:
+        return 0 if pool else STREAMS * load.met_share
+    assert load.job.layer is not None
+    linears = load.sizes.choices[load.job.layer].linears
+    return load.job.phase == MLP or all(phase_of(name) == MLP for name in linears)

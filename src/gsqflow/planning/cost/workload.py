@@ -4,16 +4,27 @@ Bytes of memory are fitted to the peaks that the tests count on a simulated GPU,
 jobs record on a CPU: see docs/figures.md.
 """
 
+import math
 from dataclasses import dataclass
 
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.graph.job import Job
-from gsqflow.portions import CPU_PORTIONS, PROFILES, USABLE_SHARE
+from gsqflow.portions import CPU_PORTIONS, PROFILES, USABLE_SHARE, Portions
 
 GIB = 1 << 30
 PROCESS_BYTES = GIB // 2  # Python with torch and transformers
 CUDA_BYTES = 3 * GIB  # what its libraries and pinned batches add to that
+
+# Bytes of one number, and then of what is held for each weight, entry or logit.
+INT8, BF16, FP32, INT64 = 1, 2, 4, 8
+LOADED = BF16 + FP32  # a weight that is being loaded, as stored and as computed with
+SOLVED = INT8 + BF16  # a weight behind GPTQ: its code, and its value before rounding
+FACTORING = 5 * FP32  # a Hessian's entry, with its drift and their factor
+SCORED_LOGIT = 5 * FP32  # of both models, with their probabilities
+# In forward passes: one with the gradients of both its inputs and its weights.
+TRAINING_PASSES = 3
+MULTIPLY_ADD = 2  # the operations for each weight that a token meets
 # Endings of the linears that need no Hessian of their own.
 _SHARE_AN_EARLIER_INPUT = ("k_proj", "v_proj", "up_proj", "_with_mqa", "_z", "proj_a", "proj_b")
 
@@ -43,6 +54,8 @@ class DeviceFigures:
     rounding: float  # for each weight that GPTQ rounds to evenly spaced codes
     fitting: float  # the same for a GGUF type
     memory_speed: float  # bytes a second
+    weight_bytes: int  # for each weight that is computed with
+    resident_bytes: int  # for each weight of a model that generates text
     trained_bytes: int  # for each trained weight: the original, its codes, a draw and gradients
 
 
@@ -54,6 +67,8 @@ GPU_FIGURES = DeviceFigures(
     rounding=1e6,
     fitting=2e7,
     memory_speed=8e11,
+    weight_bytes=BF16,
+    resident_bytes=BF16,
     trained_bytes=11,
 )
 CPU_FIGURES = DeviceFigures(
@@ -64,6 +79,8 @@ CPU_FIGURES = DeviceFigures(
     rounding=3e4,
     fitting=3e5,
     memory_speed=2e10,
+    weight_bytes=FP32,
+    resident_bytes=2 * FP32,
     trained_bytes=26,
 )
 
@@ -79,126 +96,99 @@ class Workload:
         self.quantized = sum(part.weights for part in self.parts)
         self.on_gpu = machine.on_gpu and job.uses_gpu
         self.device = "cuda" if self.on_gpu else "cpu"
-        self.portions = machine.portions if self.on_gpu else CPU_PORTIONS
+        self.portions = Portions.of_gpu(machine.planned_gpu_memory) if self.on_gpu else CPU_PORTIONS
         self.figures = GPU_FIGURES if self.on_gpu else CPU_FIGURES
 
         shape, layer = sizes.shape, sizes.largest_layer if job.layer is None else job.layer
         active = sizes.routed_weights(layer, active=True)
         self.met_share = 1.0  # of the tokens, which the job's weights meet
         if job.shard is not None and (experts := shape.experts):
-            count, widths = (
-                len(range(*job.settings.experts)),
-                [experts.latent or shape.width, experts.width],
-            )
+            count = len(range(*job.settings.experts))
+            widths = [experts.latent or shape.width, experts.width]
             self.held = self.quantized  # weights in memory at once
-            self.largest = 2 * self.quantized // 3  # in one matrix or stack
+            self.largest = 2 * self.quantized // 3  # in one matrix or stack: gate and up
             self.per_token = active * count // experts.count  # weights that a token meets
             self.hessian_entries = count * sum(width**2 for width in widths)
             self.met_share = 1 - (1 - count / experts.count) ** experts.active
         else:
             linears = shape.linears(layer)
             inputs = {name: columns for name, (_, columns) in linears.items()}
-            own = (w for name, w in inputs.items() if not name.endswith(_SHARE_AN_EARLIER_INPUT))
+            distinct = (name for name in inputs if not name.endswith(_SHARE_AN_EARLIER_INPUT))
             self.held, widths = sizes.block_weights(layer), list(inputs.values())
             self.largest = max(rows * columns for rows, columns in linears.values())
             self.per_token = sizes.linear_weights(layer) + active
-            self.hessian_entries = sum(width**2 for width in own)
+            self.hessian_entries = sum(inputs[name] ** 2 for name in distinct)
         self.widest = max(widths)  # of the inputs
+        self.head_weights = shape.vocabulary * shape.width
+
+        self.block_bytes, self.table_bytes = LOADED * self.held, LOADED * sizes.table_weights
+        self.stored_block_bytes = BF16 * self.held
+        self.stored_table_bytes = BF16 * sizes.table_weights  # which a GPU's job keeps on the host
+        self.two_blocks_bytes = 2 * FP32 * self.held  # the original and the quantized one
+        self.two_heads_bytes = (LOADED + FP32) * self.head_weights  # likewise
+        self.hessian_bytes = 2 * FP32 * self.hessian_entries  # with their drifts
         self.routed_bytes = shape.bytes_per_weight * sizes.routed_weights(layer)
+        self.kept_experts_bytes = min(self.routed_bytes, self.portions.round) if self.on_gpu else 0
+
+        # Those of one token, in one block and in the whole model.
+        attention = self.config.data.length * shape.width * (job.shard is None)
+        self.forward_operations = self.figures.block * MULTIPLY_ADD * (self.per_token + attention)
+        self.head_operations = MULTIPLY_ADD * self.head_weights
+        self.model_operations = shape.layers * self.forward_operations + self.head_operations
 
     @property
-    def block_bytes(self) -> int:
-        """Those of a block that is being loaded: as stored, and in float32."""
-        return 6 * self.held
+    def hessian_tokens(self) -> int:
+        return self.settings.hessian.sequences * self.config.data.length
 
-    @property
-    def table_bytes(self) -> int:
-        """The same for the embedding and the head."""
-        return 6 * self.sizes.table_weights
-
-    @property
-    def head_weights(self) -> int:
-        return self.shape.vocabulary * self.shape.width
+    def token_bytes(self, *, per_widest: int, per_width: int) -> int:
+        """Return a token's activations in a block, from bytes for each channel of two sizes."""
+        return per_widest * self.widest + per_width * self.shape.width
 
     def pass_tokens(self, length: int | None = None) -> int:
         length = length or self.config.data.length
         return max(1, PROFILES[self.device].tokens_per_pass // length) * length
 
     def pass_bytes(self, length: int | None = None) -> int:
-        """Return those of the activations of one pass through a block, without gradients."""
-        return self.pass_tokens(length) * (8 * self.widest + 16 * self.shape.width)
+        """Return the activations of one pass through a block, without gradients."""
+        return self.pass_tokens(length) * self.token_bytes(per_widest=8, per_width=16)
 
     def round_bytes(self, tokens: int) -> int:
-        """Return those of the hidden states that go through all blocks together."""
-        return min(self.portions.round, 4 * tokens * self.shape.width)
+        """Return the size of the hidden states that go through all blocks together."""
+        return min(self.portions.round, FP32 * tokens * self.shape.width)
 
-    def model_traffic(self, tokens: int) -> float:
-        """Return what is read while so many tokens go through the model, a round at a time."""
-        rounds = -(-4 * tokens * self.shape.width // self.portions.round)
-        return rounds * self.sizes.base_model_bytes
+    def rounds(self, tokens: int) -> int:
+        return math.ceil(FP32 * tokens * self.shape.width / self.portions.round)
 
-    def whole_model_bytes(self, tokens: int, length: int | None = None) -> int:
-        """Return the peak while so many tokens go through the model, a block at a time."""
+    def forward(self, tokens: int, length: int | None = None) -> Cost:
+        """Return the cost of taking so many tokens through the model, a block at a time."""
         block = self.block_bytes + self.pass_bytes(length) + self.kept_experts_bytes
-        return self.round_bytes(tokens) + max(self.table_bytes, block)
+        return Cost(
+            memory=self.round_bytes(tokens) + max(self.table_bytes, block),
+            host_memory=self.stored_table_bytes,
+            operations=self.model_operations * tokens,
+            traffic=self.rounds(tokens) * self.sizes.base_model_bytes,
+        )
 
-    @property
-    def kept_experts_bytes(self) -> int:
-        return min(self.routed_bytes, self.portions.round) if self.on_gpu else 0
-
-    @property
-    def forward_operations(self) -> float:
-        """Those of one token in one block."""
-        attention = 2 * self.config.data.length * self.shape.width * (self.job.shard is None)
-        return self.figures.block * (2 * self.per_token + attention)
-
-    @property
-    def model_operations(self) -> float:
-        """Those of one token in the whole model."""
-        return self.shape.layers * self.forward_operations + 2 * self.head_weights
-
-    @property
-    def solving_bytes(self) -> int:
-        """The block and its results; a Hessian, its drift and their factor; and one matrix."""
-        return 9 * self.held + 20 * self.widest**2 + 24 * self.largest
-
-    def solving_operations(self, weights: int | None = None) -> float:
-        figures, weights = self.figures, self.held if weights is None else weights
-        factoring = 1.3 * self.widest * self.hessian_entries + 2.4 * self.widest * weights
-        rounding = figures.fitting if self.config.uses_gguf_types else figures.rounding
-        return figures.float64 * factoring + rounding * weights
+    def solving_operations(self, weights: int) -> float:
+        factoring, error_feedback = 1.3 * self.widest, 2.4 * self.widest  # for an entry, a weight
+        in_float64 = factoring * self.hessian_entries + error_feedback * weights
+        rounding = self.figures.fitting if self.config.uses_gguf_types else self.figures.rounding
+        return self.figures.float64 * in_float64 + rounding * weights
 
     def statistics_operations(self, tokens: int) -> float:
-        return 3.2 * self.figures.float32 * self.hessian_entries * tokens
+        per_entry = 3.2  # for the Hessian and its drift
+        return per_entry * self.figures.float32 * self.hessian_entries * tokens
 
     def room(self, needed: int) -> int:
         """Return what a GPU has left beside so many bytes."""
         usable = USABLE_SHARE * self.machine.planned_gpu_memory if self.on_gpu else 0
         return max(0, int(usable) - needed)
 
-    def scoring(self, windows: int, length: int) -> Cost:
-        """Return the cost of scoring a model against the original."""
-        tokens, logits = windows * length, 20 * 128 * self.shape.vocabulary
-        heads = self.round_bytes(2 * tokens) + 10 * self.head_weights + logits
-        head = 2 * self.head_weights * (self.figures.float32 - 1)
-        return Cost(
-            memory=max(self.whole_model_bytes(2 * tokens, length), heads),
-            host_memory=2 * self.sizes.table_weights,
-            operations=2 * (self.model_operations + head) * tokens,
-            traffic=2 * self.model_traffic(2 * tokens),
-        )
-
     def resident(self, cache_bytes: int) -> tuple[int, int, int]:
         """Return the bytes that generation needs, those of blocks that fit too, and the rest."""
-        each, blocks = 2 if self.on_gpu else 8, self.sizes.model_weights - self.sizes.table_weights
-        least = max(
-            self.table_bytes, each * self.sizes.table_weights + self.block_bytes + cache_bytes
-        )
+        per_weight, tables = self.figures.resident_bytes, self.sizes.table_weights
+        least = max(self.table_bytes, per_weight * tables + self.block_bytes + cache_bytes)
         room = self.room(least) if self.on_gpu else max(0, (self.machine.host_memory or 0) - least)
-        held = min(each * blocks, room)
-        return least, held, (each * blocks - held) * self.shape.bytes_per_weight // each
-
-    @property
-    def distillation_tokens(self) -> int:
-        text = self.config.distill_text or self.config.data
-        return (text.sequences + text.held_out + self.config.distill_held_out) * text.length
+        blocks = per_weight * (self.sizes.model_weights - tables)
+        held = min(blocks, room)
+        return least, held, (blocks - held) * self.shape.bytes_per_weight // per_weight
