@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
-from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
 from gsqflow.files import write_json
@@ -40,7 +39,9 @@ QUESTIONS = (
 
 def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     windows = io.inputs["tokens"].tokens()
-    models = {"original": io.model(), "quantized": io.exported_model()}
+    exported = {export: io.exported_model(export) for export in io.exports()}
+    first, *others = exported
+    models = {"original": io.model(), "quantized": exported[first]}
     scoring = partial(
         score,
         original=models["original"],
@@ -49,10 +50,9 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         scored=io.inputs["tokens"].scored(),
     )
     scores: Metrics = scoring(models["quantized"])
-    if len(exports := io.exports()) > 1:
-        first, *others = exports
-        scores["exports"] = {first: dict(scores)} | {
-            name: scoring(io.exported_model(exports[name])) for name in others
+    if others:
+        scores["exports"] = {first.name: dict(scores)} | {
+            export.name: scoring(exported[export]) for export in others
         }
     if io.init_gguf.file:
         baseline = scoring(io.model(checkpoint=io.init_gguf.file))
@@ -62,10 +62,9 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         warn_of_narrow_calibration({settings.text: scores} | texts)
     if settings.replies and (faults := reply_faults(settings.replies, io, models)):
         scores["replies"] = faults
-    if path := exports.get("gguf"):
-        in_file = io.exported_model(path)
-        if checked := check_in_llama_cpp(path, in_file, io.tokenizer(), windows, io.folder):
-            scores["llama_cpp"] = checked
+    for export, path in io.exports().items():
+        check = io.exporter(export).check_in_engine
+        scores |= check(path, exported[export], io.tokenizer(), windows, io.folder)
     text = {"text": settings.text, "windows": len(windows), "length": windows.shape[1]}
     metrics = scores | text | io.inputs["export"].metrics
     write_json(io.folder / METRICS, {"format": METRICS_FORMAT} | metrics)
@@ -79,26 +78,30 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
 def further_scores(
     settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]
 ) -> dict[str, Metrics]:
-    found = {}
+    by_text = {}
     for name, text in zip(settings.texts, io.several("texts"), strict=True):
         rows = slice(settings.calibration.sequences if name == CALIBRATION else 0, None)
         windows, scored = text.tokens()[rows], text.scored()
         if scored is None or (scored := scored[rows]).any():
-            own = score(models["quantized"], models["original"], windows, io.report, scored=scored)
-            found[name] = own | {"windows": len(windows), "length": windows.shape[1]}
-    return found
+            scores = score(
+                models["quantized"], models["original"], windows, io.report, scored=scored
+            )
+            by_text[name] = scores | {"windows": len(windows), "length": windows.shape[1]}
+    return by_text
 
 
 def warn_of_narrow_calibration(scores: dict[str, Metrics]) -> None:
-    if not (usual := scores.get(CALIBRATION)):
+    if not (calibration := scores.get(CALIBRATION)):
         return
-    for name, own in scores.items():
-        chance = 2 * math.hypot(own["kl_stderr"] or 0, usual["kl_stderr"] or 0)
-        if own["kl"] > max(MUCH_WORSE * usual["kl"], usual["kl"] + chance, LEAST_WARNED_KL):
+    for name, text in scores.items():
+        margin = 2 * math.hypot(text["kl_stderr"] or 0, calibration["kl_stderr"] or 0)
+        if text["kl"] > max(
+            MUCH_WORSE * calibration["kl"], calibration["kl"] + margin, LEAST_WARNED_KL
+        ):
             logger.warning(
                 "The KL on %s is %.3g, against %.3g on held-out calibration text. If the model "
                 "will meet such text, add some to `data.source`.",
-                *(name, own["kl"], usual["kl"]),
+                *(name, text["kl"], calibration["kl"]),
             )
 
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -142,8 +143,11 @@ def _become_job(listener: socket.socket, connection: socket.socket, folder: Path
 
 
 def _fork(function: Callable[[], int]) -> int:
-    if child := os.fork():
-        return child
+    with warnings.catch_warnings():
+        # Python 3.12 warns of any thread, even the idle ones that libraries start on import.
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+        if child := os.fork():
+            return child
     code = 1
     try:
         code = function()

@@ -45,6 +45,7 @@ class BlockTrainer:
         device = next(iter(initial.linears.values())).codes.device
         self._step = Step(schedule, engine.process_group, device)
         self._loss = torch.zeros((), device=device)
+        self._grad_norms = {n: torch.zeros_like(norm.change) for n, norm in self._norms.items()}
 
         tensors: dict[str, Tensor | Shard] = {}
         for name, linear in self._linears.items():
@@ -54,7 +55,7 @@ class BlockTrainer:
         validations = torch.zeros(0, 3)  # a step's number, and its soft and hard loss
         self.state = TrainState(tensors, schedule.steps, validations, device, engine.process_group)
 
-        alone = engine.process_group.size == 1 and schedule.draws == 1
+        alone = engine.process_group.size == 1
         replayable = engine.graphs and engine.fused and objective.is_static and alone
         self._replayed = Replayed() if replayable else None
 
@@ -71,12 +72,16 @@ class BlockTrainer:
 
     def step(self) -> None:
         """Launch the next step. Nothing here waits for the device."""
-        self._step.move_to(self.state.steps_done)
-        if self._replayed:
-            self._replayed(self._compute)
-        else:
-            self._compute()
-        self.state.finish_step(self._loss)
+        self._loss.zero_()
+        for draw in range(self._schedule.draws):
+            self._step.move_to(self.state.steps_done, draw)
+            if self._replayed:
+                self._replayed(self._compute)
+            else:
+                self._compute()
+        if self._schedule.draws > 1:
+            self._apply()
+        self.state.finish_step(self._engine.process_group.sum(self._loss))
 
     def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
         """Record and return the losses of a soft draw and of the hard codes."""
@@ -99,29 +104,31 @@ class BlockTrainer:
         weights = {f"{n}.weight": linear.sample(self._step) for n, linear in self._linears.items()}
         return weights | {name: norm.value for name, norm in self._norms.items()}
 
+    @property
+    def _lr_fraction(self) -> float | Tensor:
+        """The fraction of the learning rates. A CUDA graph would keep a plain number for ever."""
+        return self._step.values[2] if self._engine.fused else self._step.lr_fraction
+
     def _compute(self) -> None:
-        """Draw weights, backpropagate the loss to them, and update logits, scales and norms."""
-        step, draws = self._step, self._schedule.draws
-        # A CUDA graph would keep a plain number for ever.
-        lr_fraction = step.values[2] if self._engine.fused else step.lr_fraction
-        self._loss.zero_()
-        grad_norms: Parameters = {}
-        for draw in range(draws):
-            if draw:
-                step.move_to(self.state.steps_done, draw)
-            for name, gradient in self._local_gradients():
-                if name in self._norms:
-                    grad_norms[name] = grad_norms[name] + gradient if draw else gradient
-                elif draws == 1:
-                    self._linears[name].update(gradient, step, lr_fraction)
-                else:
-                    self._linears[name].accumulate(gradient, step)
-        if draws > 1:
-            for linear in self._linears.values():
-                linear.apply(step)
-        for name, norm in self._norms.items():
-            norm.update(grad_norms[name], lr_fraction * self._schedule.norm_lr)
-        self._engine.process_group.sum(self._loss)
+        """Draw once. If that is the step's only draw, train on it, and otherwise add it up."""
+        is_only_draw = self._schedule.draws == 1
+        for name, gradient in self._local_gradients():
+            if name in self._norms and is_only_draw:
+                self._norms[name].update(gradient, self._lr_fraction * self._schedule.norm_lr)
+            elif name in self._norms:
+                self._grad_norms[name] += gradient
+            elif is_only_draw:
+                self._linears[name].update(gradient, self._step, self._lr_fraction)
+            else:
+                self._linears[name].accumulate(gradient, self._step)
+
+    def _apply(self) -> None:
+        """Train on the sum of the step's draws."""
+        for linear in self._linears.values():
+            linear.apply(self._step)
+        for name, gradient in self._grad_norms.items():
+            self._norms[name].update(gradient, self._lr_fraction * self._schedule.norm_lr)
+            gradient.zero_()
 
     def _local_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """Draw weights, and yield the summed and clipped gradients for this process's shard."""

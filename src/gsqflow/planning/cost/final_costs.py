@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gsqflow.config.evaluation import REPLY_TOKENS
 from gsqflow.evaluation import stock_files
+from gsqflow.export.declarations import GGUF
 from gsqflow.planning.cost.first_costs import generation_cost, preflight_cost
 from gsqflow.planning.cost.workload import FP32, GIB, SCORED_LOGIT, Cost, Workload
 from gsqflow.planning.graph.baseline import KEPT_FILES
@@ -91,10 +92,9 @@ def imatrix_cost(load: Workload) -> Cost:
 
 def baseline_cost(load: Workload) -> Cost:
     scoring = scoring_cost(load)
-    files, size = stock_files.MOST_FILES, load.sizes.export_bytes["gguf"]
-    seconds = (
-        SECONDS_PER_WEIGHT * load.sizes.model_weights / (load.config.threads or QUANTIZING_THREADS)
-    )
+    files, size = stock_files.MOST_FILES, load.sizes.export_bytes[GGUF.name]
+    threads = load.config.threads or QUANTIZING_THREADS
+    seconds = SECONDS_PER_WEIGHT * load.sizes.model_weights / threads
     return replace(
         scoring,
         host_memory=scoring.host_memory + load.table_bytes,
