@@ -29,10 +29,10 @@ rule allocation:
 
 
 include: "rules/train.smk"
-include: "rules/gguf_base.smk"
+include: "rules/base_file.smk"
 include: "rules/prepare.smk"
-include: "rules/budget.smk"
-include: "rules/token_tables.smk"
+include: "rules/allocation.smk"
+include: "rules/tables.smk"
 include: "rules/layers.smk"
 include: "rules/experts.smk"
 include: "rules/factors.smk"
