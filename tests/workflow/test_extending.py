@@ -61,7 +61,7 @@ def checkout(tmp_path):
 def test_a_new_format_takes_two_files_and_a_new_stage_four(checkout, tmp_path):
     assert files_touched_by(add_format, checkout) == 2
     assert files_touched_by(add_stage, checkout) == 4
-    append_to(checkout / "src/gsqflow/planning/cost/formulas.py", stage.COST)
+    append_to(checkout / "src/gsqflow/planning/cost/final_costs.py", stage.COST)
 
     llama_cpp.make_wide_model(tmp_path / "model", layers=1)
     quant, extended = {"format": "tq2_0", "bits": "ternary"}, {"PYTHONPATH": str(checkout / "src")}

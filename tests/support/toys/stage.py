@@ -24,7 +24,7 @@ def tally_job(model):
 # In place of the first, the graph gets the second.
 JOBS = "jobs += [evaluate, ", "jobs += [evaluate, tally_job(model), "
 JOBS_IMPORT = "from gsqflow.planning.graph.finish import tally_job\n"
-COST = 'FORMULAS["tally"] = lambda load: Cost(memory=123 << 30)\n'
+COST = "def tally_cost(load): return Cost(memory=123 << 30)\n"
 RULE = """
 
 rule tally:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from gsqflow.config.groups import VO
-from gsqflow.planning.cost.formulas import FORMULAS
+from gsqflow.planning.cost import final_costs, first_costs, layer_costs, whole_model_costs
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.cost.workload import CUDA_BYTES, PROCESS_BYTES, Cost, Workload
@@ -14,6 +14,13 @@ from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.graph.stage import LAYER_INPUTS, ROUTED_TOKENS
 
 JOB_SECONDS = 1.0  # to start a job, and to check its inputs
+# A stage's formula is the function STAGE_cost of one of these modules. Without one, it is free.
+FORMULAS = {
+    name.removesuffix("_cost"): formula
+    for module in (first_costs, layer_costs, whole_model_costs, final_costs)
+    for name, formula in vars(module).items()
+    if name.removesuffix("_cost") in STAGES
+}
 
 
 class Estimates:
@@ -21,10 +28,8 @@ class Estimates:
         self.sizes, self._config = Sizes(plan), plan.config
         self.machine = machine or Machine.here(plan.config)
         self._costs: dict[Job, Cost] = {}
-
-    def result_bytes(self, job: Job) -> int:
-        """The size of a lasting result. Activations are counted by `activation_bytes`."""
-        return self._cost(job).result_bytes
+        is_parallel = plan.config.schedule == "parallel"
+        self._layers_at_once = plan.config.max_activation_sets if is_parallel else 1
 
     def activation_bytes(self, jobs: Collection[Job]) -> int:
         """The most that activations take at once while `jobs` run."""
@@ -63,7 +68,7 @@ class Estimates:
         dropped = set() if self._config.keep_hessians else {s.drops for s in STAGES.values()}
         by_layer: Counter[int | None] = Counter()
         for job in jobs:
-            by_layer[job.layer if job.stage in dropped else None] += self.result_bytes(job)
+            by_layer[job.layer if job.stage in dropped else None] += self._cost(job).result_bytes
         kept = by_layer.pop(None, 0)
         return kept + sum(size for _, size in by_layer.most_common(self._layers_at_once))
 
@@ -86,8 +91,8 @@ class Estimates:
         launchers = 2 * PROCESS_BYTES * launch.is_distributed
         if launch.ray_address:
             return launchers
-        each = CUDA_BYTES + cost.host_memory if self._gpus(job) else cost.memory
-        return launch.processes * (PROCESS_BYTES + each) + cost.saving_memory + launchers
+        process = CUDA_BYTES + cost.host_memory if self._gpus(job) else cost.memory
+        return launch.processes * (PROCESS_BYTES + process) + cost.saving_memory + launchers
 
     def traffic_bytes(self, job: Job) -> float:
         """What the job reads and writes, if the page cache is of no help."""
@@ -116,7 +121,3 @@ class Estimates:
 
     def _gpus(self, job: Job) -> int:
         return job.launch(self._config).processes if job.uses_gpu and self.machine.on_gpu else 0
-
-    @property
-    def _layers_at_once(self) -> int:
-        return self._config.max_activation_sets if self._config.schedule == "parallel" else 1

@@ -32,7 +32,7 @@ def _scoring(load: Workload, windows: int, length: int) -> Cost:
     )
 
 
-def scoring_cost(load: Workload) -> Cost:
+def score_cost(load: Workload) -> Cost:
     return _scoring(load, load.config.eval.windows, load.config.eval.length)
 
 
@@ -91,7 +91,7 @@ def imatrix_cost(load: Workload) -> Cost:
 
 
 def baseline_cost(load: Workload) -> Cost:
-    scoring = scoring_cost(load)
+    scoring = score_cost(load)
     files, size = stock_files.MOST_FILES, load.sizes.export_bytes[GGUF.name]
     threads = load.config.threads or QUANTIZING_THREADS
     seconds = SECONDS_PER_WEIGHT * load.sizes.model_weights / threads

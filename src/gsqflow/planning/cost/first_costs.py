@@ -92,7 +92,7 @@ def head_hessian_cost(load: Workload) -> Cost:
     return replace(load.forward(load.hessian_tokens), result_bytes=FP32 * load.shape.width**2)
 
 
-def table_cost(load: Workload) -> Cost:
+def head_cost(load: Workload) -> Cost:
     weights, width = load.head_weights, load.shape.width
     solving = 7 * FP32 * min(weights, PROFILES[load.device].table_weights)
     packing = FP32 * weights  # on the host
@@ -103,3 +103,6 @@ def table_cost(load: Workload) -> Cost:
         traffic=BF16 * weights,
         result_bytes=weights + weights // 8,  # codes of a byte at most, and their scales
     )
+
+
+embedding_cost = head_cost

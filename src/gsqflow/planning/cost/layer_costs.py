@@ -45,7 +45,7 @@ def hessian_cost(load: Workload) -> Cost:
         passes = SEQUENTIAL_PASSES * tokens
         moved = STREAMS * passes
         solving = load.solving_operations(load.held - load.largest) / 2
-        result += FP32 * width * (width + load.widest)  # the residual stream's drifts
+        result += FP32 * width * (width + load.widest)  # the residual stream's lag
     else:  # it also makes the targets
         passes, moved = tokens + load.tokens, tokens + STREAMS * load.tokens
     return Cost(
@@ -100,6 +100,9 @@ def gumbel_cost(load: Workload) -> Cost:
     # This job makes the targets: it reads one stream and writes another.
     operations += load.forward_operations * load.tokens
     return replace(cost, operations=operations, traffic=cost.traffic + 2 * load.stream_bytes)
+
+
+expert_gumbel_cost = gumbel_cost
 
 
 def pack_cost(load: Workload) -> Cost:
