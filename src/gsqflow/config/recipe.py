@@ -118,6 +118,11 @@ class Hessian(Section):
     )
     limit_outliers: bool = Field(True, description="Scale down tokens with very large inputs.")
 
+    def for_job(self, available: int, sequential: bool) -> Self:
+        """Return the settings of a job that has so many windows."""
+        sequences = min(self.sequences, available)
+        return self.model_copy(update={"sequences": sequences, "sequential": sequential})
+
 
 def _fitted_as_weighted(value: Any) -> Any:
     """Read `fitted` as the search that goes with it: a GGUF type's scales are always fitted."""

@@ -8,10 +8,8 @@ class TallySettings(PackedLayers):
 
 TALLY = Stage(
     name="tally",
-    version=1,
     settings=TallySettings,
     inputs=("packs",),
-    folders="tally",
     files=("tally.txt",),
     published=("tally.txt",),
     uses_gpu=never,

@@ -30,10 +30,8 @@ class MeasureSettings(Settings):
 
 MEASURE = Stage(
     name="measure",
-    version=1,
     settings=MeasureSettings,
     inputs=("tokens",),
-    folders="measure",
     files=(COSTS,),
     to_save_memory="Lower `probe.sequences` or `data.length`.",
 )
@@ -53,10 +51,8 @@ class AllocateSettings(Settings):
 
 ALLOCATE = Stage(
     name="allocate",
-    version=1,
     settings=AllocateSettings,
     inputs=("measure", "match"),
-    folders="allocate",
     files=(allocation_file.NAME,),
     published=(allocation_file.NAME,),
     uses_gpu=never,

@@ -15,15 +15,7 @@ class ConvertSettings(Settings):
     projector: bool  # whether to convert the vision tower too
 
 
-CONVERT = Stage(
-    name="convert",
-    version=1,
-    settings=ConvertSettings,
-    inputs=(),
-    folders="convert",
-    files=(BASE_GGUF,),
-    uses_gpu=never,
-)
+CONVERT = Stage(name="convert", settings=ConvertSettings, files=(BASE_GGUF,), uses_gpu=never)
 
 
 class MatchSettings(Settings):
@@ -33,10 +25,8 @@ class MatchSettings(Settings):
 
 MATCH = Stage(
     name="match",
-    version=1,
     settings=MatchSettings,
     inputs=("convert",),
-    folders="match",
     files=(PLACES,),
     uses_gpu=never,
 )

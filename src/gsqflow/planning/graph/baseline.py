@@ -28,20 +28,16 @@ class ImatrixSettings(OriginalSettings):
 
 IMATRIX = Stage(
     name="imatrix",
-    version=1,
     settings=ImatrixSettings,
     inputs=("tokens", "convert", "match"),
-    folders="imatrix",
     files=(IMPORTANCE,),
 )
 
 
 BASELINE = Stage(
     name="baseline",
-    version=1,
     settings=OriginalSettings,
     inputs=("imatrix", "export", "tokens", "convert", "match"),
-    folders="baseline",
 )
 
 PROGRAMS = {IMATRIX.name: stock_files.IMATRIX, BASELINE.name: stock_files.QUANTIZE}

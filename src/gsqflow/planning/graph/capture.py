@@ -16,10 +16,8 @@ class CaptureSettings(Settings):
 
 CAPTURE = Stage(
     name="capture",
-    version=1,
     settings=CaptureSettings,
     inputs=("tokens", "tables"),
-    folders="capture",
     output=LAYER_INPUTS,
 )
 

@@ -18,13 +18,7 @@ class TeacherSettings(Settings):
     all_layers: bool
 
 
-TEACHER = Stage(
-    name="teacher",
-    version=1,
-    settings=TeacherSettings,
-    inputs=("tokens",),
-    folders="teacher",
-)
+TEACHER = Stage(name="teacher", settings=TeacherSettings, inputs=("tokens",))
 
 
 class DistillSettings(PackedLayers):
@@ -34,10 +28,8 @@ class DistillSettings(PackedLayers):
 
 DISTILL = Stage(
     name="distill",
-    version=1,
     settings=DistillSettings,
     inputs=("packs", "tables", "tokens", "teacher"),
-    folders="distill",
     files=(LOSSES,),
     launch=lambda _, config: whole_model_launch(config.distill, config),
     trains=True,

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gsqflow.config.recipe import Hessian, Quant, Recipe
+from gsqflow.config.recipe import Hessian, Quant
 from gsqflow.config.schemes import Patterns
 from gsqflow.planning.graph import gsq
 from gsqflow.planning.graph.job import Job
@@ -14,10 +14,9 @@ from gsqflow.planning.resolve.choice import expert_shards
 
 ROUTE = Stage(
     name="route",
-    version=1,
     settings=LayerSettings,
     inputs=("activations", "gumbel"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     output=ROUTED_TOKENS,
     on_experts=True,
 )
@@ -31,10 +30,9 @@ class ExpertGptqSettings(gsq.GptqSettings):
 
 EXPERT_GPTQ = Stage(
     name="expert_gptq",
-    version=1,
     settings=ExpertGptqSettings,
     inputs=("routed", "gumbel"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     files=(WEIGHTS, UNROUNDED),
     to_save_memory="Raise `experts.shards`.",
     on_experts=True,
@@ -47,10 +45,9 @@ class ExpertGumbelSettings(gsq.GumbelSettings):
 
 EXPERT_GUMBEL = Stage(
     name="expert_gumbel",
-    version=1,
     settings=ExpertGumbelSettings,
     inputs=("gptq", "routed", "gumbel"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
     launch=gsq.on_all_gpus,
     trains=True,
@@ -60,7 +57,7 @@ EXPERT_GUMBEL = Stage(
 )
 
 
-def expert_jobs(place: LayerJobs, recipe: Recipe, scheme: Quant, linears: Job | None) -> list[Job]:
+def expert_jobs(place: LayerJobs, scheme: Quant, linears: Job | None) -> list[Job]:
     """`linears` is the job that has trained the rest of the block, if any of that is quantized."""
     trained = {"gumbel": linears} if linears else {}
     inputs = {"activations": place.activations} | trained
@@ -70,9 +67,9 @@ def expert_jobs(place: LayerJobs, recipe: Recipe, scheme: Quant, linears: Job | 
     # `target_bits` settles the experts' bits while planning, and `target_size` in its job.
     waits = bool(place.config.target_size)
     widths = {scheme.bits, *(gsq.choosable_widths(place) if waits else ())}
-    hessian = gsq.hessian_settings(place, recipe, sequential=False)
-    solving = gsq.solving_settings(place, recipe, scheme, Patterns(), None)
-    training = gsq.training_settings(place, recipe, None, solving, widths)
+    hessian = place.recipe.hessian.for_job(place.calibration.sequences, sequential=False)
+    solving = gsq.solving_settings(place, scheme, Patterns(), None)
+    training = gsq.training_settings(place, None, solving, widths)
     initial, results = [], []
     for shard, experts in enumerate(expert_shards(place.config, place.shape)):
         job, span = partial(place.job, part=shard, needs_bits=waits), (experts.start, experts.stop)

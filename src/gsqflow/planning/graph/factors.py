@@ -1,7 +1,6 @@
 """The stages that find and train a layer's binary factors."""
 
-from gsqflow.config.recipe import LITTLEBIT, Gumbel, Quant, Recipe
-from gsqflow.config.schema import Config
+from gsqflow.config.recipe import LITTLEBIT, Gumbel, Quant
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.layers import PACK, LayerJobs, PackSettings
 from gsqflow.planning.graph.result_files import LOSSES, WEIGHTS
@@ -17,10 +16,9 @@ class FactorizeSettings(SchemeSettings):
 
 FACTORIZE = Stage(
     name="factorize",
-    version=1,
     settings=FactorizeSettings,
     inputs=("activations",),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     files=(WEIGHTS,),
 )
 
@@ -31,25 +29,20 @@ class FactorTrainSettings(LayerSettings):
     calibration: Calibration
 
 
-def _launch(settings: FactorTrainSettings, config: Config) -> Launch:
-    return Launch(config.gpus if settings.gumbel.steps else 1)
-
-
 FACTOR_TRAIN = Stage(
     name="factor_train",
-    version=1,
     settings=FactorTrainSettings,
     inputs=("factorize", "activations"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
-    launch=_launch,
+    launch=lambda settings, config: Launch(config.gpus if settings.gumbel.steps else 1),
     trains=True,
     initialized_by="factorize",
 )
 
 
-def factor_jobs(place: LayerJobs, recipe: Recipe) -> list[Job]:
-    layer, inputs = place.layer, {"activations": place.activations}
+def factor_jobs(place: LayerJobs) -> list[Job]:
+    layer, recipe, inputs = place.layer, place.recipe, {"activations": place.activations}
     patterns, gradient = place.patterns(with_bits=False), recipe.quant.sign_gradient
     ranks = Quant(
         method=LITTLEBIT, **recipe.quant.model_dump(include={"bits", "residual", "kv_factor"})

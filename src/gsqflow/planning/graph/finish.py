@@ -16,10 +16,9 @@ from gsqflow.text.sources import text_name
 
 SCORE = Stage(
     name="score",
-    version=1,
     settings=PackedLayers,
     inputs=("packs", "tables", "tokens"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
 )
 
 
@@ -27,13 +26,7 @@ class CompareSettings(PackedLayers):
     calibration: Calibration
 
 
-COMPARE = replace(
-    SCORE,
-    name="compare",
-    settings=CompareSettings,
-    inputs=(*SCORE.inputs, "distill"),
-    folders="compare",
-)
+COMPARE = Stage(name="compare", settings=CompareSettings, inputs=(*SCORE.inputs, "distill"))
 
 
 class ExportSettings(PackedLayers):
@@ -50,7 +43,6 @@ EXPORT = Stage(
     mended="a GGUF file could lack end tokens, sampling defaults or a stored head",
     settings=ExportSettings,
     inputs=("packs", "tables", "distill", "compare", "convert", "match"),
-    folders="export",
     files=(LAYERS_TABLE,),
     published=(*(export.path for export in EXPORTS.values()), LAYERS_TABLE, EXPERTS_TABLE),
     holds_a_model=True,
@@ -73,7 +65,6 @@ EVALUATE = Stage(
     mended="only the first of several formats was scored, and samples could begin within a text",
     settings=EvaluateSettings,
     inputs=("export", "tokens", "texts"),
-    folders="evaluate",
     files=(METRICS, SAMPLES),
     published=(METRICS,),
 )

@@ -4,7 +4,7 @@ from typing import Literal
 
 from gsqflow.config.defaults import Kind
 from gsqflow.config.groups import ATTENTION, MLP, QK, phases_of
-from gsqflow.config.recipe import Gptq, Gumbel, Hessian, Quant, Recipe
+from gsqflow.config.recipe import Gptq, Gumbel, Hessian, Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.schemes import Patterns
 from gsqflow.formats.table import TRAINABLE, TYPES
@@ -49,26 +49,23 @@ def on_all_gpus(settings: GumbelSettings, config: Config) -> Launch:
 
 HESSIAN = Stage(
     name="hessian",
-    version=1,
     settings=HessianSettings,
     inputs=("activations", "earlier"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     files=(STATISTICS,),
 )
 GPTQ = Stage(
     name="gptq",
-    version=1,
     settings=GptqSettings,
     inputs=("hessian",),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     files=(WEIGHTS, UNROUNDED),
 )
 GUMBEL = Stage(
     name="gumbel",
-    version=1,
     settings=GumbelSettings,
     inputs=("hessian", "gptq", "activations", "earlier", "tables"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
     launch=on_all_gpus,
     trains=True,
@@ -77,13 +74,13 @@ GUMBEL = Stage(
 )
 
 
-def linear_jobs(place: LayerJobs, recipe: Recipe) -> list[Job]:
+def linear_jobs(place: LayerJobs) -> list[Job]:
     """Return the jobs of a layer's linears. The last one holds all their weights.
 
     A joint layer has one part and one phase. A staged one solves the attention and then the MLP,
     and trains each in its phases. Its last part and last phase are named as a joint layer's are.
     """
-    phases = phases_of(place.choice.linears) if recipe.phases == "staged" else [None]
+    phases = phases_of(place.choice.linears) if place.recipe.phases == "staged" else [None]
     jobs: list[Job] = []
     earlier: dict[str, Job] = {}
     initial: dict[str, Job] = {}
@@ -91,10 +88,10 @@ def linear_jobs(place: LayerJobs, recipe: Recipe) -> list[Job]:
         part = _part_of(phase)
         if not initial or initial["gptq"].phase != part:
             suffix = None if part == _part_of(phases[-1]) else part
-            initial = _initial_jobs(place, recipe, part, suffix, earlier)
+            initial = _initial_jobs(place, part, suffix, earlier)
             jobs += initial.values()
         suffix = None if phase == phases[-1] else phase
-        jobs.append(_training_job(place, recipe, phase, suffix, initial, earlier))
+        jobs.append(_training_job(place, phase, suffix, initial, earlier))
         earlier = {"earlier": jobs[-1]}
     return jobs
 
@@ -104,14 +101,14 @@ def _part_of(phase: str | None) -> str | None:
 
 
 def _initial_jobs(
-    place: LayerJobs, recipe: Recipe, part: str | None, suffix: str | None, earlier: dict[str, Job]
+    place: LayerJobs, part: str | None, suffix: str | None, earlier: dict[str, Job]
 ) -> dict[str, Job]:
-    lineage = earlier["earlier"].key if earlier else place.lineage
-    solving = solving_settings(place, recipe, recipe.quant, place.patterns(), part)
+    recipe, lineage = place.recipe, earlier["earlier"].key if earlier else place.lineage
+    solving = solving_settings(place, recipe.quant, place.patterns(), part)
     if not recipe.solves and part != ATTENTION:  # whose q and k train on Hessians
         return {"gptq": place.job(GPTQ, solving, {}, part=suffix, lineage=lineage, needs_bits=True)}
     sequential = recipe.hessian.sequential and recipe.solves
-    values = dict(solving, hessian=hessian_settings(place, recipe, sequential))
+    values = dict(solving, hessian=recipe.hessian.for_job(place.calibration.sequences, sequential))
     if not sequential:  # so that other bits and other GPTQ settings share the Hessians
         patterns = place.patterns(with_bits=False)
         values |= {"quant": Quant(), "patterns": patterns, "gptq": Gptq(), "init": "gptq"}
@@ -125,7 +122,6 @@ def _initial_jobs(
 
 def _training_job(
     place: LayerJobs,
-    recipe: Recipe,
     phase: str | None,
     suffix: str | None,
     initial: dict[str, Job],
@@ -138,35 +134,31 @@ def _training_job(
     reads |= {"activations": place.activations} | earlier
 
     patterns = place.patterns()
-    widths = {recipe.quant.bits, *patterns.allocation.values(), *choosable_widths(place)}
+    widths = {place.recipe.quant.bits, *patterns.allocation.values(), *choosable_widths(place)}
     widths |= {rule.bits for rule in patterns.include if rule.bits}
     widths |= {TYPES[name].bits for name in patterns.formats.values() if name in TYPES}
-    settings = training_settings(place, recipe, phase, initial["gptq"].settings, widths)
+    settings = training_settings(place, phase, initial["gptq"].settings, widths)
     return place.job(GUMBEL, settings, reads, part=suffix, needs_bits=True)
 
 
-def hessian_settings(place: LayerJobs, recipe: Recipe, sequential: bool) -> Hessian:
-    sequences = min(recipe.hessian.sequences, place.calibration.sequences)
-    return recipe.hessian.model_copy(update={"sequential": sequential, "sequences": sequences})
-
-
 def solving_settings(
-    place: LayerJobs, recipe: Recipe, quant: Quant, patterns: Patterns, phase: str | None
+    place: LayerJobs, quant: Quant, patterns: Patterns, phase: str | None
 ) -> GptqSettings:
     return GptqSettings(
         layer=place.layer,
         quant=quant,
         patterns=patterns,
-        gptq=recipe.gptq,
-        init="gptq" if recipe.solves else recipe.init,
+        gptq=place.recipe.gptq,
+        init="gptq" if place.recipe.solves else place.recipe.init,
         phase=phase,
         calibration=place.calibration,
     )
 
 
 def training_settings(
-    place: LayerJobs, recipe: Recipe, phase: str | None, solving: GptqSettings, widths: set[Width]
+    place: LayerJobs, phase: str | None, solving: GptqSettings, widths: set[Width]
 ) -> GumbelSettings:
+    recipe = place.recipe
     gumbel = recipe.gumbel.on_hessian() if phase == QK else recipe.gumbel
     is_typed = place.config.kind_of(recipe.quant, place.layer) == Kind.GGUF_TYPES
     rates = {str(bits): gumbel.learning_rates(bits, is_typed) for bits in sorted(widths, key=str)}

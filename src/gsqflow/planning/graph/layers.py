@@ -1,7 +1,7 @@
 """What all methods share: a layer's packed result, and the chain from one layer to the next."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import HEAD, Config
@@ -26,10 +26,9 @@ class PackSettings(Settings):
 
 PACK = Stage(
     name="pack",
-    version=1,
     settings=PackSettings,
     inputs=("linears", "shards"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     files=(PACKED,),
     drops="hessian",
     uses_gpu=never,
@@ -42,10 +41,9 @@ class PropagateSettings(LayerSettings):
 
 PROPAGATE = Stage(
     name="propagate",
-    version=1,
     settings=PropagateSettings,
     inputs=("activations", "pack"),
-    folders=LAYER_FOLDERS,
+    job_names=LAYER_FOLDERS,
     output=LAYER_INPUTS,
 )
 
@@ -58,6 +56,7 @@ class LayerJobs:
     shape: ModelShape
     layer: int
     choice: LayerChoice
+    recipe: Recipe
     lineage: str  # stands for the earlier layers in this one's keys
     activations: Job
     preflight: Job
@@ -90,7 +89,7 @@ class Method:
     """What planning needs to know of a method that quantizes layers."""
 
     credit: str  # for the model card
-    jobs: Callable[[LayerJobs, Recipe], list[Job]]  # in order; the last is `pack`
+    jobs: Callable[[LayerJobs], list[Job]]  # in order; the last is `pack`
     training: Stage  # the one that trains a layer's linears
     stock_loaders_read_it: bool = True
 
@@ -118,6 +117,7 @@ def layer_jobs(
                 shape=shape,
                 layer=layer,
                 choice=choices[layer],
+                recipe=config.recipe(layer),
                 lineage=lineage,
                 activations=activations,
                 preflight=preflight,
@@ -125,7 +125,7 @@ def layer_jobs(
                 head=tables.get(HEAD) if layer == shape.layers - 1 else None,
                 calibration=calibration_of(tokens),
             )
-            jobs += method.jobs(place, config.recipe(layer))
+            jobs += method.jobs(place)
             packs[layer] = jobs[-1]
             if sequential:
                 reads["pack"] = packs[layer]
@@ -146,5 +146,5 @@ def _lineage_behind(place: LayerJobs, method: Method, pack: Job) -> str:
     config, override = place.config, place.config.layers.get(place.layer)
     if override and override.keep_later:
         usual = config.usual_recipe(config.kind_of(config.quant, place.layer))
-        pack = method.jobs(place, usual)[-1]
+        pack = method.jobs(replace(place, recipe=usual))[-1]
     return digest_of(pack.key, config.streams)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gsqflow.config.recipe import LITTLEBIT, Recipe
+from gsqflow.config.recipe import LITTLEBIT
 from gsqflow.config.schema import Config
 from gsqflow.config.schemes import Patterns, Schemes
 from gsqflow.planning.graph.experts import EXPERT_GUMBEL, expert_jobs
@@ -13,19 +13,19 @@ from gsqflow.planning.graph.layers import PACK, LayerJobs, Method, PackSettings
 from gsqflow.planning.graph.settings import SchemeSettings
 
 
-def _gsq_jobs(place: LayerJobs, recipe: Recipe) -> list[Job]:
-    jobs = linear_jobs(place, recipe) if place.choice.linears else []
+def _gsq_jobs(place: LayerJobs) -> list[Job]:
+    jobs = linear_jobs(place) if place.choice.linears else []
     reads = {"linears": jobs[-1]} if jobs else {}
-    stored = SchemeSettings(layer=place.layer, quant=recipe.quant, patterns=place.patterns())
-    schemes = replace(Schemes.of_layer(place.config, place.layer), quant=recipe.quant)
+    stored = SchemeSettings(layer=place.layer, quant=place.recipe.quant, patterns=place.patterns())
+    schemes = replace(Schemes.of_layer(place.config, place.layer), quant=place.recipe.quant)
     experts = place.shape.experts_of(place.layer)
     if experts and (scheme := schemes.of(experts.module)):
         if not jobs:
             stored = SchemeSettings(layer=place.layer, quant=scheme, patterns=Patterns())
-        jobs += expert_jobs(place, recipe, scheme, reads.get("linears"))
+        jobs += expert_jobs(place, scheme, reads.get("linears"))
         shards = (job for job in jobs if job.declaration is EXPERT_GUMBEL)
         reads |= numbered("shards", dict(enumerate(shards)))
-    packing = PackSettings(bits=recipe.quant.bits, stored=stored)
+    packing = PackSettings(bits=place.recipe.quant.bits, stored=stored)
     return [*jobs, place.job(PACK, packing, reads, needs_bits=True)]
 
 

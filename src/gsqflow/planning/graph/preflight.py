@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from gsqflow.config.schema import Include
 from gsqflow.export.declarations import GGUF
 from gsqflow.files import digest_of
 from gsqflow.planning.graph.job import Job, make_job
@@ -19,28 +18,11 @@ MOST_BFLOAT16_KL = 0.005
 
 class PreflightSettings(Settings):
     model: str
-    # These are keyed so that the plan is checked against the model again when they change.
-    group_sizes: dict[int, int | str]
-    include: list[Include]
-    exclude: list[str]
-    staged: list[int]
-    allocated: list[str]
-    trust_remote_code: bool
-    gguf: str | None
     tasks: dict[str, list[str]]
-    exports_gguf: bool
-    tables: bool  # whether the embedding or the head has a say in the plan
-    changed: str | None  # a digest of what the run replaces in a converter's file
+    plan: str  # a digest of what is checked against the model, which is done again if that changes
 
 
-PREFLIGHT = Stage(
-    name="preflight",
-    version=1,
-    settings=PreflightSettings,
-    inputs=("match",),
-    folders="preflight",
-    uses_gpu=never,
-)
+PREFLIGHT = Stage(name="preflight", settings=PreflightSettings, inputs=("match",), uses_gpu=never)
 
 
 def suits_bfloat16(preflight_metrics: Mapping[str, Any]) -> bool:
@@ -49,20 +31,17 @@ def suits_bfloat16(preflight_metrics: Mapping[str, Any]) -> bool:
 
 def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job:
     config = spec.config
-    settings = PreflightSettings(
-        model=spec.model.digest,
-        group_sizes={layer: config.recipe(layer).quant.group_size for layer in layers},
-        include=config.include,
-        exclude=config.exclude,
-        staged=[layer for layer in layers if config.recipe(layer).phases == "staged"],
-        allocated=sorted({group for groups in config.allocated.values() for group in groups}),
-        trust_remote_code=config.trust_remote_code,
-        gguf=spec.refined_digest,
-        tasks={task: list(map(spec.digest_of_file, files)) for task, files in spec.tasks.items()},
-        exports_gguf=GGUF.name in config.export,
-        tables=bool(config.tables or config.target_size),
-        changed=_changed_weights(spec, layers) if match else None,
+    plan = digest_of(
+        {n: [config.recipe(n).quant.group_size, config.recipe(n).phases] for n in layers},
+        config.model_dump(include={"include", "exclude", "trust_remote_code"}),
+        sorted({group for groups in config.allocated.values() for group in groups}),
+        spec.refined_digest,
+        GGUF.name in config.export,
+        bool(config.tables or config.target_size),  # whether the embedding or the head has a say
+        _changed_weights(spec, layers) if match else None,
     )
+    tasks = {task: list(map(spec.digest_of_file, files)) for task, files in spec.tasks.items()}
+    settings = PreflightSettings(model=spec.model.digest, tasks=tasks, plan=plan)
     return make_job(PREFLIGHT, settings, reads={"match": match} if match else {})
 
 

@@ -29,19 +29,12 @@ class Launch:
         return self.processes > 1 or self.by_ray
 
 
-def always(_: Any) -> bool:
-    return True
-
-
 def never(_: Any) -> bool:
     return False
 
 
-def alone(_settings: Any, _config: Config) -> Launch:
-    return Launch()
-
-
-def whole_model_launch(training: WholeModelTraining, config: Config) -> Launch:
+def whole_model_launch(training: WholeModelTraining | None, config: Config) -> Launch:
+    assert training
     return Launch(
         processes=training.gpus or config.gpus,
         by_ray=training.launcher == "ray",
@@ -54,17 +47,17 @@ def whole_model_launch(training: WholeModelTraining, config: Config) -> Launch:
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     name: str  # also that of its script in stages/, and of its rule
-    version: int  # raise it only if stored results are wrong: all of them are then redone
+    version: int = 1  # raise it only if stored results are wrong: all of them are then redone
     mended: str = ""  # what was wrong in the version before, for the run to say
     settings: type[Settings]
-    inputs: tuple[str, ...]  # the roles of the results that its jobs may read
-    folders: str  # a glob for its jobs' names, which are the folders of their results
+    inputs: tuple[str, ...] = ()  # the roles of the results that its jobs may read
+    job_names: str = ""  # a glob for them, unless it has one job that is named as the stage
     output: str = RESULT
     files: tuple[str, ...] = ()  # the main ones of a result
     published: tuple[str, ...] = ()  # entries that also appear at the top of the output folder
     holds_a_model: bool = False  # whether its results are deleted only if the user says so
-    uses_gpu: Callable[[Any], bool] = always  # given a job's settings
-    launch: Callable[[Any, Config], Launch] = alone
+    uses_gpu: Callable[[Any], bool] = lambda _: True  # given a job's settings
+    launch: Callable[[Any, Config], Launch] = lambda _settings, _config: Launch()
     trains: bool = False  # whether it has `steps`, checkpoints and held-out losses
     resumes: bool = False  # whether it has checkpoints, though it doesn't train
     initialized_by: str | None = None  # the role of the weights that it trains
@@ -72,6 +65,11 @@ class Stage:
     to_save_memory: str = "It needs a machine that has more."  # said if its jobs don't fit
     drops: str | None = None  # the stage whose files it deletes, without `keep_hessians`
     reads_text: bool = False  # whether it opens the user's text or task files
+
+    @property
+    def folders(self) -> str:
+        """A glob for the folders of its results, which are named as its jobs."""
+        return self.job_names or self.name
 
     @property
     def makes_activations(self) -> bool:

@@ -21,10 +21,8 @@ class HeadHessianSettings(Settings):
 
 HEAD_HESSIAN = Stage(
     name="head_hessian",
-    version=1,
     settings=HeadHessianSettings,
     inputs=("tokens",),
-    folders="head_hessian",
     files=(STATISTICS,),
 )
 
@@ -36,15 +34,8 @@ class TableSettings(Settings):
     gptq: Gptq
 
 
-EMBEDDING = Stage(
-    name="embedding",
-    version=1,
-    settings=TableSettings,
-    inputs=(),
-    folders="embedding",
-    files=(PACKED,),
-)
-HEAD = replace(EMBEDDING, name="head", inputs=("hessian",), folders="head")
+EMBEDDING = Stage(name="embedding", settings=TableSettings, files=(PACKED,))
+HEAD = replace(EMBEDDING, name="head", inputs=("hessian",))
 
 
 def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> list[Job]:
@@ -53,7 +44,7 @@ def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> l
         recipe = config.usual_recipe(Kind.GGUF_TYPES) if isinstance(choice, str) else config
         stage, reads, lineage = EMBEDDING, {}, spec.model.digest
         if name == schema.HEAD:
-            hessian = plain_hessian(recipe.hessian, config.data.sequences)
+            hessian = recipe.hessian.for_job(config.data.sequences, sequential=False)
             text = {"tokens": tokens["calibration"]}
             jobs.append(make_job(HEAD_HESSIAN, HeadHessianSettings(hessian=hessian), reads=text))
             stage, reads, lineage = HEAD, {"hessian": jobs[-1]}, jobs[-1].key
@@ -63,9 +54,3 @@ def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> l
         )
         jobs.append(make_job(stage, settings, reads=reads, after=after, lineage=lineage))
     return jobs
-
-
-def plain_hessian(hessian: Hessian, most_sequences: int) -> Hessian:
-    """Return the settings for statistics that are taken in one pass of the original model."""
-    sequences = min(hessian.sequences, most_sequences)
-    return hessian.model_copy(update={"sequences": sequences, "sequential": False})

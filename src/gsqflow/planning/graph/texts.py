@@ -30,10 +30,8 @@ class ConverseSettings(Settings):
 
 CONVERSE = Stage(
     name="converse",
-    version=1,
     settings=ConverseSettings,
-    inputs=(),
-    folders="conversations/*",
+    job_names="conversations/*",
     files=(CONVERSATIONS,),
     uses_gpu=lambda settings: not settings.served_as,
     resumes=True,
@@ -76,10 +74,9 @@ class TokenizeSettings(Settings):
 
 TOKENIZE = Stage(
     name="tokenize",
-    version=1,
     settings=TokenizeSettings,
     inputs=("calibration", "evaluation", "texts", "conversations", "examples"),
-    folders="tokens/*",
+    job_names="tokens/*",
     files=(TOKENS,),
     uses_gpu=lambda settings: settings.generated_share > 0,
     reads_text=True,
@@ -142,11 +139,12 @@ def text_parts(spec: Spec, text: Text) -> list[TextPart]:
 def _labelled_files(spec: Spec, source: str) -> list[tuple[str | None, str]]:
     """Within a data set's folder, names decide the splits. Elsewhere only the format counts."""
     folder = Path(location(source))
-    labels = [
-        str(path.relative_to(folder)) if folder in path.parents else format_of(path)
-        for path in map(Path, spec.text_files[source])
-    ]
-    return list(zip(labels, spec.text_digests(source), strict=True))
+    files = []
+    for name in spec.text_files[source]:
+        path = Path(name)
+        label = str(path.relative_to(folder)) if folder in path.parents else format_of(path)
+        files.append((label, spec.digest_of_file(name)))
+    return files
 
 
 def _may_hold_chats(spec: Spec, text: Text) -> bool:

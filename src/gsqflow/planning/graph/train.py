@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from gsqflow.config.schema import Config
 from gsqflow.config.train import Graphs, Optimizing, Train
 from gsqflow.planning.graph.job import Job, changed, make_job
 from gsqflow.planning.graph.result_files import LOSSES, TRAINED_MODEL
 from gsqflow.planning.graph.settings import Settings
-from gsqflow.planning.graph.stage import Launch, Stage, never, whole_model_launch
+from gsqflow.planning.graph.stage import Stage, never, whole_model_launch
 from gsqflow.planning.graph.texts import TextPart, text_parts
 from gsqflow.planning.resolve.spec import Spec
 
@@ -27,10 +26,8 @@ class TrainDataSettings(Settings):
 
 TRAIN_DATA = Stage(
     name="train_data",
-    version=1,
     settings=TrainDataSettings,
-    inputs=(),
-    folders="train/data",
+    job_names="train/data",
     uses_gpu=never,
     reads_text=True,
 )
@@ -48,19 +45,13 @@ class TrainSettings(Settings):
     by_accuracy: bool  # or else the held-out loss decides which step is kept
 
 
-def _train_launch(_: TrainSettings, config: Config) -> Launch:
-    assert config.train
-    return whole_model_launch(config.train, config)
-
-
 TRAIN = Stage(
     name="train",
-    version=1,
     settings=TrainSettings,
     inputs=("data", "earlier"),
-    folders="train/stage-*",
+    job_names="train/stage-*",
     files=(LOSSES,),
-    launch=_train_launch,
+    launch=lambda _, config: whole_model_launch(config.train, config),
     trains=True,
     holds_a_model=True,
     to_save_memory=(
@@ -76,10 +67,9 @@ class TrainedSettings(Settings):
 
 TRAINED = Stage(
     name="trained",
-    version=1,
     settings=TrainedSettings,
     inputs=("train",),
-    folders="train/result",
+    job_names="train/result",
     published=(TRAINED_MODEL,),
     holds_a_model=True,
     uses_gpu=never,

@@ -25,9 +25,7 @@ from gsqflow.planning.resolve.model_source import LocalModel, ModelSource, hub_s
 from gsqflow.planning.resolve.options import check_extras, check_options
 from gsqflow.planning.resolve.self_chat import check_self_chat
 from gsqflow.planning.resolve.size_target import check_reachable, check_target
-from gsqflow.planning.resolve.train_checks import (
-    check_train,
-)
+from gsqflow.planning.resolve.train_checks import check_train
 from gsqflow.text.documents import first_column
 from gsqflow.text.files import format_of
 from gsqflow.text.folders import is_dataset_folder
@@ -75,9 +73,6 @@ class Spec(BaseModel):
 
     def digest_of_file(self, name: str) -> str:
         return digest_in(self.files, self.workdir / name)
-
-    def text_digests(self, source: str) -> list[str]:
-        return [digest_in(self.files, path) for path in self.text_paths(source)]
 
 
 def resolve(
