@@ -16,6 +16,10 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def warn(message: str) -> None:
+    console(stderr=True).print(message, style="yellow")
+
+
 def exit_with(message: str) -> NoReturn:
     console(stderr=True).print(f"Error: {message}", style="red")
     sys.exit(1)
