@@ -51,10 +51,10 @@ class Attempt:
         """Ready the output folder."""
         work, layout = self._work, self._layout
         if lost := manifest_damage(layout):
-            self._console.print(lost, style="yellow")
+            display.warn(lost)
         self._manifest = begin_attempt(work, self.number)
         for damage in work.damage.values():
-            self._console.print(f"{damage}, so it won't be used.", style="yellow")
+            display.warn(f"{damage}, so it won't be used.")
         returning = [job for job in work.finished if not work.is_stamped(job)]
         work.tidy()
         # A user's own rule goes by file times, and must see that these replace other results.
@@ -76,7 +76,8 @@ class Attempt:
         # Another variant's failure is not this one's.
         if succeeded or (self._work.pending and self.progress.is_complete):
             status = "finished"
-        for job in self.progress.unfinished() if status == "failed" else ():
+        # These never said how they ended.
+        for job in self.progress.running() if status == "failed" else ():
             self._console.print(
                 f"\n{self.progress.label(job)} was killed, most often for lack of memory or "
                 f"time.\nIts log: {self._layout.log(job)}",

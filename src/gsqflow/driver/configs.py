@@ -8,7 +8,7 @@ from typing import Any
 
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import Sweep, load_sweep
-from gsqflow.display import console
+from gsqflow.display import warn
 from gsqflow.driver.launch import CONFIG_VARIABLE
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.errors import GsqflowError
@@ -23,7 +23,7 @@ def read_sweep(snakemake: Snakemake, config: dict[str, Any]) -> Sweep:
         demo = snakemake.folder / "config" / "config.yaml"
         return load_sweep(paths or [demo], snakemake.config_values)
     if snakemake.is_callers_whole_config(config):
-        config = _without_callers_keys(config, warn=snakemake.is_main_process)
+        config = _without_callers_keys(config, speaks=snakemake.is_main_process)
     sweep = load_sweep([], config)
     if snakemake.moves_path(sweep.root):
         raise GsqflowError(
@@ -33,11 +33,10 @@ def read_sweep(snakemake: Snakemake, config: dict[str, Any]) -> Sweep:
     return sweep
 
 
-def _without_callers_keys(config: Mapping[str, Any], warn: bool) -> dict[str, Any]:
+def _without_callers_keys(config: Mapping[str, Any], speaks: bool) -> dict[str, Any]:
     known = [field.alias or name for name, field in Config.model_fields.items()]
     for key in config:
         close = difflib.get_close_matches(str(key), known, n=1, cutoff=0.8)
-        if warn and close and key not in known:
-            message = f"gsqflow ignores the config's key {key}; did you mean {close[0]}?"
-            console(stderr=True).print(message, style="yellow")
+        if speaks and close and key not in known:
+            warn(f"gsqflow ignores the config's key {key}; did you mean {close[0]}?")
     return {key: value for key, value in config.items() if key in known}

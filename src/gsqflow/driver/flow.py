@@ -1,31 +1,29 @@
 """What the Snakefile asks of the library: which jobs run, and what each waits for."""
 
 import atexit
+import logging
 import math
 import os
 import re
 import sys
 from collections.abc import Callable
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from gsqflow.config import allocation_file
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import Sweep
-from gsqflow.display import console, exit_with, plain_errors
+from gsqflow.display import exit_with, plain_errors, warn
 from gsqflow.driver import real_files, rerun
 from gsqflow.driver.configs import read_sweep
 from gsqflow.driver.graph import RunGraph, TrueGraph
 from gsqflow.driver.launch import restore_temporary_folder
-from gsqflow.driver.node import NodeRules
 from gsqflow.driver.rules import NO_MATCH, InputFunction, Rules, processes_here, variant_of
 from gsqflow.driver.slurm_plugin import mend_plugin
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.driver.stopping import Stopper
-from gsqflow.driver.terminal import Terminal
-from gsqflow.driver.whole_run import WholeRun, is_compared
+from gsqflow.driver.whole_run import WholeRun
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import EXPORTS
 from gsqflow.machine import visible_gpus
@@ -56,10 +54,10 @@ def open_flow(workflow: Any, config: dict[str, Any]) -> Rules:
     with plain_errors():
         if not snakemake.is_main_process and not snakemake.is_module:
             root = Path(os.environ[OUTPUT_VARIABLE])
-            return NodeRules(snakemake, root, is_sweep(root))
+            return Rules(snakemake, root, is_sweep(root))
         sweep = read_sweep(snakemake, config)
         if not snakemake.is_main_process:
-            return NodeRules(snakemake, sweep.root, sweep.has_variants)
+            return Rules(snakemake, sweep.root, sweep.has_variants)
         flows = snakemake.shared_state()
         if sweep.root not in flows:
             flows[sweep.root] = Flow(snakemake, sweep)
@@ -95,7 +93,9 @@ class Flow(Rules):
         self._outputs: set[str] | None = None  # those that Snakemake will make, once it knows
         self._run: WholeRun | None = None
         self._stopper = snakemake.shared_state().setdefault(Stopper, Stopper())
-        self._terminal = Terminal(snakemake, self._is_explained)
+        # Whether our progress stands in for Snakemake's account of the run.
+        self._has_terminal = not (snakemake.is_verbose or snakemake.has_other_rules)
+        snakemake.filter_terminal(self._is_news)
         snakemake.around_dag(self._before_dag, self._after_dag)
         if not snakemake.is_module:
             # Or each compute node would parse the file, and fail on one that is being edited.
@@ -120,7 +120,7 @@ class Flow(Rules):
 
     def targets(self, wildcards: Any) -> list[str]:
         paths = [path for graph in self._graphs.values() for path in graph.everything()]
-        has_table = not self._is_sweep or is_compared(self._root, self._works)
+        has_table = not self._is_sweep or self._is_compared()
         is_written = has_table and is_released(Layout(self._root), self._works)
         is_busy = any(graph.pending for graph in self._graphs.values())
         # The end of any attempt writes the table and the release.
@@ -129,6 +129,7 @@ class Flow(Rules):
         return paths
 
     def reported(self, wildcards: Any) -> list[str]:
+        """The files for Snakemake's `--report`."""
         if self._snakemake.runs_jobs:
             return []
         paths = []
@@ -140,7 +141,7 @@ class Flow(Rules):
                     paths += [root / name for name in names if (root / name).exists()]
             if graph.has_current_report:
                 paths.append(root / REPORT)
-        if self._is_sweep and is_compared(self._root, self._works):
+        if self._is_sweep and self._is_compared():
             paths.append(self._root / comparison.NAME)
         return list(map(str, paths))
 
@@ -154,6 +155,7 @@ class Flow(Rules):
         return paths
 
     def file_inputs(self, wildcards: Any) -> list[str]:
+        """What must be done before a real file is up to date."""
         graph = self._graph(wildcards)
         with plain_errors():
             job = real_files.require_job_of(graph.work, wildcards.file)
@@ -194,7 +196,7 @@ class Flow(Rules):
         if not snakemake.only_touches:
             snakemake.around_jobs(self._start, self._end)
         if not snakemake.runs_jobs:
-            self._terminal.is_ours = False
+            self._has_terminal = False
         sys.setrecursionlimit(sys.getrecursionlimit() + FRAMES_PER_JOB * len(self._jobs))
 
     def _after_dag(self) -> None:
@@ -204,30 +206,27 @@ class Flow(Rules):
             return
         self._outputs = snakemake.outputs_to_make()
         if snakemake.has_nothing_to_do:
-            self._terminal.is_ours = False
+            self._has_terminal = False
         for name, graph in self._graphs.items():
             work = graph.work
-            kept = (
-                j for j in work.plan.jobs.values() if j.makes_activations and work.is_lasting(j)
-            )
-            snakemake.keep_temporary(map(graph.stamp, kept))
+            activations = (job for job in work.plan.jobs.values() if job.makes_activations)
+            snakemake.keep_temporary(map(graph.stamp, filter(work.is_lasting, activations)))
             chosen = {job for job in work.pending if graph.stamp(job) in self._outputs}
             self._works[name] = work.narrowed_to(chosen)
         rerun.announce(self._works, snakemake.is_dry_run)
-        busy = [work.plan for work in self._works.values() if work.pending]
-        said = [notice for work in self._works.values() if work.pending for notice in work.notices]
-        said += chain.from_iterable(map(notices, busy))
-        for config in (plan.config for plan in busy):
-            on_gpu = self._gpus if snakemake.runs_locally else config.device != "cpu"
-            said += trial_notices(config, bool(on_gpu))
-        if snakemake.runs_locally:  # as a warning only, since the projections may be off
-            for work in self._works.values():
+        said: list[str] = []
+        for name, work in self._works.items():
+            if not work.pending:
+                continue
+            said += [*work.notices, *notices(work.plan)]
+            if snakemake.runs_locally:  # as a warning only, since the projections may be off
+                said += trial_notices(work.plan.config, on_gpu=bool(self._gpus))
                 said += memory_problems(work, Estimates(work.plan))
-        else:
-            for name, work in self._works.items():
+            else:
+                said += trial_notices(work.plan.config, self._estimates[name].machine.on_gpu)
                 said += time_problems(work, self._estimates[name])
         for notice in dict.fromkeys(said):
-            console(stderr=True).print(notice, style="yellow")
+            warn(notice)
 
     def _start(self) -> None:
         outputs = self._outputs or set()
@@ -237,7 +236,7 @@ class Flow(Rules):
         reported = [
             n for n, work in self._works.items() if str(work.layout.root / REPORT) in outputs
         ]
-        run = WholeRun(self._root, self._works, attempts, reported, self._terminal.is_ours)
+        run = WholeRun(self._root, self._works, attempts, reported, self._has_terminal)
         with plain_errors():
             run.begin(self._scripts, self._gpus if self._snakemake.runs_locally else None)
         self._run = run
@@ -253,8 +252,18 @@ class Flow(Rules):
         if self._run:
             self._run.end(succeeded, self._stopper.was_interrupted)
 
-    def _is_explained(self) -> bool:
-        return self._stopper.was_interrupted or bool(self._run and self._run.has_failures())
+    def _is_compared(self) -> bool:
+        """Whether a sweep's table is up to date."""
+        return comparison.is_written(self._root, comparison.comparison_rows(self._works))
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        """Whether a line of Snakemake's own reaches the terminal."""
+        if not (self._has_terminal and self._snakemake.wants_dag):
+            return True
+        if record.levelno < logging.WARNING:
+            return False
+        # Once the run is interrupted or a job has given its error, Snakemake's only repeat that.
+        return not (self._stopper.was_interrupted or (self._run and self._run.has_failures()))
 
     def _require_planned(self, output: str) -> None:
         """An attempt's jobs are fixed as it starts, but a user's checkpoint may ask for more."""
@@ -300,11 +309,7 @@ class Flow(Rules):
 
     def _minutes(self, wildcards: Any, attempt: int) -> int:
         name = variant_of(wildcards)
-        slurm, seconds = (
-            self._config(name).slurm,
-            self._estimates[name].seconds(self._job(wildcards)),
-        )
-        needed = (
-            (LEAST_MINUTES + TIME_MARGIN * seconds / 60) * slurm.time_factor * 2 ** (attempt - 1)
-        )
+        slurm = self._config(name).slurm
+        projected = self._estimates[name].seconds(self._job(wildcards)) / 60
+        needed = (LEAST_MINUTES + TIME_MARGIN * projected) * slurm.time_factor * 2 ** (attempt - 1)
         return math.ceil(min(needed, slurm.max_time or needed))

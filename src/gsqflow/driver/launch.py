@@ -54,17 +54,11 @@ def _as_flags(profile: Path) -> list[str]:
 
 def _with_shipped_profiles(flags: list[str], folder: Path) -> list[str]:
     """Let `--profile slurm` mean ours, unless the current folder has one of that name."""
-    words = [
-        w
-        for flag in flags
-        for w in (flag.split("=", 1) if flag.startswith("--profile=") else [flag])
-    ]
+    words = []
+    for flag in flags:
+        words += flag.split("=", 1) if flag.startswith("--profile=") else [flag]
     for index, name in enumerate(words[1:], 1):
-        shipped = folder / "profiles" / name
-        if (
-            words[index - 1] == "--profile"
-            and shipped.is_dir()
-            and not (Path(name) / "config.yaml").exists()
-        ):
+        shipped, users = folder / "profiles" / name, Path(name) / "config.yaml"
+        if words[index - 1] == "--profile" and shipped.is_dir() and not users.exists():
             words[index] = str(shipped)
     return words

@@ -67,9 +67,8 @@ class Progress:
         states = {status.state for status in self._statuses.values()}
         return "stopped" in states and "failed" not in states
 
-    def unfinished(self) -> list[Job]:
-        """The jobs that never said how they ended, as when the system kills one."""
-        return list(self._running())
+    def running(self) -> dict[Job, JobStatus]:
+        return {job: status for job, status in self._statuses.items() if status.state == "running"}
 
     def label(self, job: Job) -> str:
         layers = self._work.plan.layers
@@ -84,7 +83,7 @@ class Progress:
     def _watch(self) -> None:
         while not self._stopping.wait(POLL_SECONDS):
             self._poll()
-            lines = [self._running_line(job, status) for job, status in self._running().items()]
+            lines = [self._running_line(job, status) for job, status in self.running().items()]
             if self._redraws:
                 self._live.update(Text("\n".join(lines), "dim"), refresh=True)
             elif lines and time.monotonic() - self._last_line > HEARTBEAT_SECONDS:
@@ -119,22 +118,18 @@ class Progress:
                 log = self._work.layout.log(job)
                 self._print(f"\n{self.label(job)} failed: {status.error}\nIts log: {log}", "red")
 
-    def _running(self) -> dict[Job, JobStatus]:
-        return {job: status for job, status in self._statuses.items() if status.state == "running"}
-
     def _report_success(self, job: Job, status: JobStatus) -> None:
         if record := read_record(self._work.layout.folder(job)):
             self._on_result(job, record)
+        label = self.label(job).ljust(self._label_width)
         if status.usage is None or status.shared:
             how = (
                 "shared with another variant" if status.shared else "kept: its inputs are unchanged"
             )
-            self._print(f"{self.label(job):<{self._label_width}} {how}")
+            self._print(f"{label} {how}")
             return
         self._seconds[job] = status.usage.seconds
-        parts = [
-            f"{self.label(job):<{self._label_width}}{display.duration(status.usage.seconds):>7}"
-        ]
+        parts = [f"{label}{display.duration(status.usage.seconds):>7}"]
         if record and job.declaration.trains:
             parts += [f"held-out loss {describe_losses(record.metrics)}", self._time_left()]
         elif record and job.stage == "score":
@@ -148,7 +143,7 @@ class Progress:
         return "  ".join([*parts, self._time_left() if job.layer is not None else ""]).rstrip()
 
     def _time_left(self) -> str:
-        left = seconds_left(self._remaining, self._seconds, self._running())
+        left = seconds_left(self._remaining, self._seconds, self.running())
         return f"about {display.duration(left)} left" if left else ""
 
     def _print(self, line: str, style: str | None = None) -> None:

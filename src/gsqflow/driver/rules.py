@@ -8,11 +8,14 @@ from typing import Any
 
 from gsqflow.config import variants
 from gsqflow.config.schema import Config
+from gsqflow.display import exit_with, plain_errors
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.jobs.scripts import workflow_folder
 from gsqflow.planning.cost.hardware import CLUSTER_THREADS
 from gsqflow.planning.graph.job import Job
 from gsqflow.store.layout import Layout
+from gsqflow.store.manifest import require_manifest
+from gsqflow.store.tickets import read_ticket
 
 THREADS_PER_GPU = 4
 NO_MATCH = "(?!)"
@@ -34,7 +37,7 @@ def variant_of(wildcards: Any) -> str:
 
 
 class Rules:
-    """All that the Snakefile asks for, with the answers of a process that has no DAG to build."""
+    """What the Snakefile asks for, as a compute node answers: it knows one job, from its ticket."""
 
     variant_pattern = variants.NAME
     streaming_keys = NO_MATCH  # a pattern for the keys of the jobs that read from the hub
@@ -44,6 +47,7 @@ class Rules:
         self._snakemake, self._root, self._is_sweep = snakemake, root, is_sweep
         beside = snakemake.folder / "stages"  # which is no folder if the Snakefile is a URL
         self._scripts = beside if beside.is_dir() else workflow_folder() / "stages"
+        self._configs: dict[str, Config] = {}
 
     def path(self, pattern: str) -> str:
         return str(self._layout("{variant}").root / pattern)
@@ -86,30 +90,27 @@ class Rules:
 
     def waits_for(self, wildcards: Any) -> list[str]:
         """What else must be done before a job starts."""
+        self._snakemake.allow_threads(self.threads(wildcards))
         return []
 
     def targets(self, wildcards: Any) -> list[str]:
+        """The inputs of a rule that only the main process runs."""
         return []
 
-    def reported(self, wildcards: Any) -> list[str]:
-        """The files for Snakemake's `--report`."""
-        return []
-
-    def allocations(self, wildcards: Any) -> list[str]:
-        return []
-
-    def file_inputs(self, wildcards: Any) -> list[str]:
-        """What must be done before a real file is up to date."""
-        return []
-
-    def report_inputs(self, wildcards: Any) -> list[str]:
-        return []
+    reported = allocations = file_inputs = report_inputs = targets
 
     def _job(self, wildcards: Any) -> Job:
-        raise NotImplementedError
+        with plain_errors():
+            job = read_ticket(self._layout(variant_of(wildcards)), wildcards.key)
+        if job is None:
+            exit_with(f"Job {wildcards.key} belongs to a config that has been replaced.")
+        return job
 
     def _config(self, variant: str) -> Config:
-        raise NotImplementedError
+        if variant not in self._configs:
+            with plain_errors():
+                self._configs[variant] = require_manifest(self._layout(variant)).config
+        return self._configs[variant]
 
     def _threads(self, job: Job, config: Config) -> int:
         """A job's threads on a cluster."""

@@ -54,31 +54,17 @@ class Snakemake:
         self.is_module: bool = not workflow.modifier.is_main_snakefile()
         self.has_other_rules = len(workflow.included_stack) > 1
         self.folder = Path(workflow.current_basedir.get_path_or_uri(secret_free=True))
+        # False in a process that Snakemake has started for one job, as on a compute node.
+        self.is_main_process: bool = workflow.is_main_process
+        self.config_files = list(map(Path, workflow.overwrite_configfiles))
+        self.config_values: dict[str, Any] = workflow.config_settings.config  # of `--config`
+        output = workflow.output_settings
+        self.is_dry_run: bool = output.dryrun
+        self.is_verbose = any(
+            (output.dryrun, output.verbose, output.printshellcmds, output.debug_dag)
+        )
 
     # Known as the Snakefile is read.
-
-    @property
-    def is_main_process(self) -> bool:
-        """False in a process that Snakemake has started for one job, as on a compute node."""
-        return self._workflow.is_main_process
-
-    @property
-    def is_dry_run(self) -> bool:
-        return self._workflow.output_settings.dryrun
-
-    @property
-    def is_verbose(self) -> bool:
-        settings = self._workflow.output_settings
-        return settings.verbose or settings.printshellcmds or settings.debug_dag
-
-    @property
-    def config_files(self) -> list[Path]:
-        return list(map(Path, self._workflow.overwrite_configfiles))
-
-    @property
-    def config_values(self) -> dict[str, Any]:
-        """The values of `--config`."""
-        return self._workflow.config_settings.config
 
     def is_callers_whole_config(self, config: dict[str, Any]) -> bool:
         """Whether the module was declared with `config: config`."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gsqflow import display
+from gsqflow.display import warn
 from gsqflow.files import write_json
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.result_files import LOSSES
@@ -85,10 +85,7 @@ class Tracker:
             yield
         except Exception as error:  # whatever it is, it must not cost the run
             self._run = None
-            message = (
-                f"Weights & Biases failed, so the next run will log what this one misses: {error}"
-            )
-            display.console(stderr=True).print(message, style="yellow")
+            warn(f"Weights & Biases failed, so the next run will log what this one misses: {error}")
 
 
 def _metrics(job: Job, record: Record) -> dict[str, Any]:

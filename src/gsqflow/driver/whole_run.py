@@ -26,11 +26,6 @@ from gsqflow.store.ownership import check_report
 from gsqflow.store.worklist import Worklist
 
 
-def is_compared(root: Path, works: Mapping[str, Worklist]) -> bool:
-    """Whether a sweep's table is up to date."""
-    return comparison.is_written(root, comparison.comparison_rows(works))
-
-
 class WholeRun:
     def __init__(
         self,
@@ -67,7 +62,7 @@ class WholeRun:
             for attempt in self._attempts.values():
                 held.enter_context(attempt.holding())
             if busy:
-                self._check_room(busy, local_gpus)
+                self._check_room(busy)
                 if local_gpus is not None:
                     _check_gpus(busy, len(local_gpus))
                     os.environ[SHARED_GPUS] = " ".join(local_gpus)
@@ -113,8 +108,7 @@ class WholeRun:
             with suppress(OSError, GsqflowError):
                 check_report(work.layout)
                 path.unlink()  # it tells of an earlier attempt
-            message = f"The report can't be written: {type(error).__name__}: {error}"
-            display.console(stderr=True).print(message, style="yellow")
+            display.warn(f"The report can't be written: {type(error).__name__}: {error}")
 
     def _release(self) -> None:
         from gsqflow.report.release import write_release  # late, for it imports matplotlib
@@ -127,7 +121,7 @@ class WholeRun:
         except Exception as error:  # the results are whole, and the next run tries again
             notices = [f"{folder} isn't up to date: {type(error).__name__}: {error}"]
         for notice in notices:
-            display.console(stderr=True).print(notice, style="yellow")
+            display.warn(notice)
 
     def _compare(self) -> None:
         rows = comparison.comparison_rows(self._works)
@@ -140,11 +134,9 @@ class WholeRun:
             comparison.write_comparison(self._root, rows)
             display.console().print(f"The table is in {self._root / comparison.NAME}")
         except (OSError, GsqflowError) as error:  # the results are whole
-            display.console(stderr=True).print(
-                f"The table can't be written: {error}", style="yellow"
-            )
+            display.warn(f"The table can't be written: {error}")
 
-    def _check_room(self, works: list[Worklist], local_gpus: list[str] | None) -> None:
+    def _check_room(self, works: list[Worklist]) -> None:
         check_baseline_programs(job for work in works for job in work.pending)
         disk = disk_needs(*works)
         if not disk.fits:
@@ -153,14 +145,13 @@ class WholeRun:
                 f"{display.size(disk.free)} is free. Choose another `output`, use fewer or shorter "
                 "sequences, or free space; `gsqflow plan` shows what takes it."
             )
-        gpus = max(job.gpus(work.plan.config) for work in works for job in work.pending)
-        if local_gpus and len(local_gpus) < gpus:
-            raise GsqflowError(f"gpus is {gpus}, but this machine shows {len(local_gpus)}.")
 
 
 def _check_gpus(works: list[Worklist], count: int) -> None:
     """In a process of its own, since this one must not take a GPU's memory."""
     gpus = max(job.gpus(work.plan.config) for work in works for job in work.pending)
+    if 0 < count < gpus:
+        raise GsqflowError(f"gpus is {gpus}, but this machine shows {count}.")
     if not gpus or not (first_gpu() or driver_fault()):
         return
     with TemporaryDirectory() as folder:
