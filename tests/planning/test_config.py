@@ -6,7 +6,6 @@ import yaml
 from support.project import CHECKOUT
 
 from gsqflow.config.completion import completed
-from gsqflow.config.loading import load_config
 from gsqflow.config.patterns import concerns, matches
 from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
@@ -23,7 +22,7 @@ WRONG_BITS = (
 def load(tmp_path):
     def load(text, overrides=None, encoding="utf-8"):
         (tmp_path / "c.yaml").write_bytes(f"model: m\n{text}".encode(encoding))
-        return completed(load_config([tmp_path / "c.yaml"], overrides))
+        return completed(load_sweep([tmp_path / "c.yaml"], overrides).configs[""])
 
     return load
 

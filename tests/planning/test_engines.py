@@ -7,7 +7,8 @@ from recipes import SHAPES
 from typer.testing import CliRunner
 
 from gsqflow import cli
-from gsqflow.config.loading import load_config, validated
+from gsqflow.config.loading import validated
+from gsqflow.config.variants import load_sweep
 from gsqflow.planning.engines import engine_limits, vllm_refusals
 from gsqflow.planning.notices import notices
 from gsqflow.store.survey import FOR_A_PLAN, survey
@@ -112,7 +113,7 @@ def init(model, *words):
 )
 def test_init_writes_a_config_for_the_engine(model, words, export, group_size, tmp_path):
     assert init(model, *words).exit_code == 0
-    config = load_config([tmp_path / "gsqflow.yaml"])
+    config = load_sweep([tmp_path / "gsqflow.yaml"]).configs[""]
     assert (config.export, config.quant.group_size) == ([export], group_size)
 
 

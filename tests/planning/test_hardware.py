@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 
 from gsqflow import cli
 from gsqflow.commands.plan import gather
-from gsqflow.config.loading import load_config, validated
+from gsqflow.config.loading import validated
+from gsqflow.config.variants import load_sweep
 from gsqflow.driver import rules, slurm_plugin
 from gsqflow.errors import GsqflowError
 from gsqflow.models.projection import UNGATED
@@ -149,7 +150,10 @@ def nvidia_smi(tmp_path, monkeypatch):
 def test_init_writes_a_short_config_that_fits_the_machines_gpu(nvidia_smi, tmp_path):
     given = "--config", "hardware={disk: 500GB, host_memory: 32GB}"
     assert command("init", "llama-3.1-8b", "--size", "3.5GB", *given).exit_code == 0
-    text, config = (tmp_path / "gsqflow.yaml").read_text(), load_config([tmp_path / "gsqflow.yaml"])
+    text, config = (
+        (tmp_path / "gsqflow.yaml").read_text(),
+        load_sweep([tmp_path / "gsqflow.yaml"]).configs[""],
+    )
     assert (config.effort, config.target_bytes) == ("standard", 3_500_000_000)
     assert config.hardware.gpu_memory == 25_700_000_000
     assert len(text.splitlines()) < 16 and text.count("# ") >= 4

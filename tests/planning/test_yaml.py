@@ -9,7 +9,6 @@ from support.direct import Direct
 from support.tiny import make_model
 
 from gsqflow.config.completion import completed
-from gsqflow.config.loading import load_config
 from gsqflow.config.schema import Config
 from gsqflow.config.values import Section
 from gsqflow.config.variants import load_sweep
@@ -24,7 +23,7 @@ LOOKALIKES += ["12:30", "+1", ".5", "1.", "0o7", ".inf", "nan", "123456789012345
 def load(tmp_path):
     def load(text, overrides=None):
         (tmp_path / "c.yaml").write_text(text)
-        return load_config([tmp_path / "c.yaml"], overrides)
+        return load_sweep([tmp_path / "c.yaml"], overrides).configs[""]
 
     return load
 

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gsqflow import limits
 from gsqflow.config.text import Reading, Sources, Text
-from gsqflow.config.values import Count, Index, Location, Section, as_list
+from gsqflow.config.values import Count, Index, Length, Location, Section, as_list
 
 CALIBRATION = "calibration"  # among the scores, the name of its held-out windows
 MOST_REPLIES, REPLY_TOKENS = 128, 512
@@ -27,9 +26,7 @@ class ScoredText(Text):
 class NamedText(Reading):
     source: Sources = Field(description="As `eval.source`.")
     windows: Count | None = Field(None, description="By default `eval.windows`.")
-    length: int | None = Field(
-        None, ge=16, le=limits.COUNT, description="By default `eval.length`."
-    )
+    length: Length | None = Field(None, description="By default `eval.length`.")
 
     @model_validator(mode="before")
     @classmethod

@@ -35,12 +35,8 @@ REMOVED_KEYS = {
 }
 
 
-def load_config(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Config:
-    """Merge the files in order, then `overrides`, and validate the result."""
-    return validated(read_values(paths, overrides), origin_of(paths))
-
-
 def read_values(paths: Sequence[Path], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Merge the files in order, and then `overrides`."""
     if not is_within_limits(overrides):
         raise GsqflowError(f"The config can't be read: {TOO_MUCH}.")
     return reduce(with_changes, [*map(read_yaml, paths), overrides or {}], {})

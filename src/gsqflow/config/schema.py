@@ -18,10 +18,9 @@ from pydantic import (
 from gsqflow import limits
 from gsqflow.config.defaults import Kind
 from gsqflow.config.distill import Distill
-from gsqflow.config.evaluation import Eval
+from gsqflow.config.evaluation import Eval, Server
 from gsqflow.config.hardware import Hardware, Slurm
 from gsqflow.config.recipe import FileInit, Quant, Recipe
-from gsqflow.config.self_chat import SelfChat
 from gsqflow.config.text import Data, Text
 from gsqflow.config.train import Train
 from gsqflow.config.values import (
@@ -132,6 +131,15 @@ class Gguf(Section):
     @property
     def from_converter(self) -> bool:
         return bool(self.base or self.converter)
+
+
+class SelfChat(Section):
+    """The conversations that the model writes for itself."""
+
+    prompts: Location | None = Field(
+        None, description="A file of first messages; by default the model writes those too."
+    )
+    server: Server | None = Field(None, description="Runs the original model, in place of a job.")
 
 
 class Wandb(Section):

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
-
-from pydantic import BeforeValidator
+from typing import Self
 
 from gsqflow.config.groups import group_of, in_part
 from gsqflow.config.patterns import matches
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen, Config, Include
-from gsqflow.config.values import Bits, Section, as_entries
+from gsqflow.config.values import Bits, Section
 from gsqflow.formats.table import TRAINABLE
 from gsqflow.formats.widths import Width
 
@@ -18,7 +16,7 @@ from gsqflow.formats.widths import Width
 class Patterns(Section):
     """What the config says of single modules, as far as it concerns one layer."""
 
-    include: Annotated[list[Include], BeforeValidator(as_entries("pattern", "bits"))] = []
+    include: list[Include] = []
     exclude: list[str] = []
     formats: dict[str, str | None] = {}
     allocation: dict[str, Bits] = {}

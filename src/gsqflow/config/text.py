@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from gsqflow import limits
-from gsqflow.config.values import Count, Location, Positive, Section, as_entries
+from gsqflow.config.values import Count, Length, Location, Positive, Section, as_entries
 
 SELF, SELF_CHAT, TRAIN_EXAMPLES = "self", "self_chat", "train_examples"
 GENERATED = {
@@ -43,7 +42,7 @@ class Text(Reading):
         SELF,
         description="`self`, `self_chat`, a preset, a hub id, a path, a glob, or a mixture.",
     )
-    length: int = Field(512, ge=16, le=limits.COUNT, description="Tokens in a window.")
+    length: Length = Field(512, description="Tokens in a window.")
 
     @property
     def parts(self) -> list[Source]:

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model
 
 from gsqflow import limits
 from gsqflow.config.text import GENERATED, Reading, Sources, Text
-from gsqflow.config.values import Count, Index, NotNegative, Positive, Section, Steps
+from gsqflow.config.values import Count, Index, Length, NotNegative, Positive, Section, Steps
 from gsqflow.config.whole_model import WholeModelTraining
 
 RATES = {"pretrained": 2e-5, "random": 1e-3}
@@ -38,12 +38,7 @@ class TrainData(Reading):
     graphs: Annotated[Graphs | None, BeforeValidator(_as_switch)] = Field(
         None, description="Generate multi-hop questions instead."
     )
-    length: int = Field(
-        512,
-        ge=16,
-        le=limits.COUNT,
-        description="The most tokens in a row of a batch.",
-    )
+    length: Length = Field(512, description="The most tokens in a row of a batch.")
     sequences: Count | None = Field(
         None,
         description="The most rows to train on; by default the most steps times batch.",

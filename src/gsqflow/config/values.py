@@ -131,6 +131,7 @@ class Section(BaseModel):
 
 Count = Annotated[int, Field(ge=1, le=limits.COUNT), BeforeValidator(_not_boolean)]
 Index = Annotated[int, Field(ge=0, le=limits.COUNT), BeforeValidator(_not_boolean)]
+Length = Annotated[int, Field(ge=16, le=limits.COUNT)]  # of a window
 Seed = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Steps = Annotated[int, Field(ge=0, le=limits.STEPS), BeforeValidator(_not_boolean)]
 Batch = Annotated[int, Field(ge=1, le=limits.BATCH), BeforeValidator(_not_boolean)]

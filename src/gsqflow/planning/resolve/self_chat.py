@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from gsqflow.config.schema import Config
-from gsqflow.config.self_chat import SelfChat
+from gsqflow.config.schema import Config, SelfChat
 from gsqflow.config.text import SELF_CHAT
 from gsqflow.errors import GsqflowError
 from gsqflow.json_values import read_json_object
