@@ -61,9 +61,8 @@ class Run:
 
     def experts(self) -> pd.DataFrame:
         """One row per packed expert, with the number of tokens that its Hessians came from."""
-        return pd.DataFrame(
-            expert_rows(self._pack_metrics()), columns=["layer", "expert", "tokens"]
-        )
+        rows = expert_rows(self._pack_metrics())
+        return pd.DataFrame(rows, columns=["layer", "expert", "tokens"])
 
     def tasks(self) -> pd.DataFrame:
         """One row per metric of each task, with the scores of the original and of the export."""
@@ -179,9 +178,7 @@ class Run:
 
     @property
     def _distill_job(self) -> Job:
-        if "distill" not in self._plan.jobs:
-            raise GsqflowError("This config has no distill job.")
-        return self._plan.jobs["distill"]
+        return select(self._plan, Selection(stage="distill"))[0]
 
     def _pack_metrics(self) -> dict[int, dict[str, Any]]:
         packs = {layer: self._plan.at(layer, "pack") for layer in self._plan.layers}

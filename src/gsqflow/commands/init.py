@@ -11,6 +11,7 @@ import yaml
 
 from gsqflow.commands.plan import duration, gather
 from gsqflow.config.completion import completed
+from gsqflow.config.defaults import Values
 from gsqflow.config.loading import validated, with_changes
 from gsqflow.config.schema import Config
 from gsqflow.config.text import SELF, SELF_CHAT
@@ -18,15 +19,13 @@ from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF, HF
 from gsqflow.gguf.names import FAMILIES
-from gsqflow.models.shape import ModelShape, read_shape
-from gsqflow.models.sources import hub
+from gsqflow.models.shape import ModelShape
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.engines import split_problem, vllm_refusals
-from gsqflow.planning.resolve.self_chat import has_chat_template
+from gsqflow.planning.resolve.implied import ModelFacts
 from gsqflow.store.survey import FOR_A_PLAN, survey
 from gsqflow.store.worklist import Worklist
 
-Values = dict[str, Any]
 NIGHT_SECONDS = 10 * 3600
 EFFORTS = ("standard", "quick", None)
 GENERATING_SHARE = 0.25  # of the time, above which text is taken from the hub
@@ -108,12 +107,9 @@ def _candidates(
     wanted: Values, overrides: Values, serving: Serving
 ) -> Iterator[tuple[Values, dict[str, Any]]]:
     stated = validated(with_changes(wanted, overrides), "The command line")
-    is_on_hub = hub.is_hub_id(stated.model)
-    folder = hub.hub_snapshot(stated.model, stated.revision) if is_on_hub else Path(stated.model)
-    shape = read_shape(folder)
-    source = SELF_CHAT if has_chat_template(stated.model, folder) else SELF
-    positions, machine = shape.positions, Machine.here(stated)
-    wanted = wanted | _export(serving.engine, stated, shape)
+    model, machine = ModelFacts.of(stated, stated.revision), Machine.here(stated)
+    source, positions = SELF_CHAT if model.is_for_chat else SELF, model.shape.positions
+    wanted = wanted | _export(serving.engine, stated, model.shape)
     if serving.engine == Engine.VLLM:
         wanted = _for_vllm(wanted, overrides, serving.gpus, positions)
     sized = machine.gpu_memory if machine.on_gpu else None
@@ -124,13 +120,13 @@ def _candidates(
         for saving in SAVINGS[: count + 1]:
             values = values | saving
         values = _within(with_changes(values | hardware, overrides), positions)
-        plan = _plan(values)
+        plan = gather(_survey(values))
         generating = sum(row["seconds"] for row in plan["stages"] if row["stage"] in WRITING)
         # Conversations give a better model than the hub's text, so they may take longer.
         worth_it = source == SELF_CHAT and plan["seconds"] <= NIGHT_SECONDS
         if generating > max(3600, GENERATING_SHARE * plan["seconds"]) and not worth_it:
             values = with_changes(with_changes(values, HUB_TEXT), overrides)
-            plan = _plan(values)
+            plan = gather(_survey(values))
         yield values, plan
 
 
@@ -163,10 +159,6 @@ def _within(values: Values, positions: int | None) -> Values:
     config = completed(validated(values, "The command line"))
     long = (key for key in ("data", "eval") if positions and config.texts[key].length > positions)
     return with_changes(values, {key: {"length": positions} for key in long})
-
-
-def _plan(values: Values) -> dict[str, Any]:
-    return gather(_survey(values))
 
 
 def _survey(values: Values) -> Worklist:

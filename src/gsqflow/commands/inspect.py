@@ -8,10 +8,7 @@ from rich.console import Console
 
 from gsqflow import display
 from gsqflow.api import Run
-from gsqflow.commands.diagnostics import (
-    describe_activations,
-    describe_hessian,
-)
+from gsqflow.commands.diagnostics import describe_activations, describe_hessian
 from gsqflow.config.groups import in_part
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
@@ -31,12 +28,8 @@ def gather(work: Worklist, selection: Selection) -> list[dict[str, Any]]:
     jobs, layer = select(work.plan, selection), selection.layer
     if layer is not None and selection.stage is None:
         # A whole layer shows what it has so far, its inputs included.
-        present = [
-            job
-            for job in (work.plan.inputs_of(layer), *jobs)
-            if job in work.finished or job in work.damage
-        ]
-        jobs = present or jobs
+        whole = work.plan.inputs_of(layer), *jobs
+        jobs = [job for job in whole if job in work.finished or job in work.damage] or jobs
     run = Run(work)
     return [_explain(run, work, job) for job in jobs]
 
@@ -50,14 +43,11 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
         kept["warnings"] += ["Its files were not kept, because `keep_hessians` is false."]
         return {"path": str(folder), "record": kept, "details": details}
     if job.makes_activations:
-        streams = {name: run.stream(job.feeds_layer, name) for name in run.streams(job.feeds_layer)}
-        details["streams"] = {
-            name: {"shape": list(stream.shape)}
-            | describe_activations(
-                map(stream.read, stream.passes(range(stream.shape[0])[:SAMPLED_SEQUENCES]))
-            )
-            for name, stream in streams.items()
-        }
+        details["streams"] = {}
+        for name in run.streams(job.feeds_layer):
+            stream = run.stream(job.feeds_layer, name)
+            batches = map(stream.read, stream.passes(range(stream.shape[0])[:SAMPLED_SEQUENCES]))
+            details["streams"][name] = {"shape": list(stream.shape)} | describe_activations(batches)
     elif job.stage == "tokenize":
         tokens = run.tokens(job.name.removeprefix("tokens/"))
         details["distinct_tokens"] = len(tokens.unique())
@@ -82,10 +72,8 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
 
 def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, Any]:
     if job.stage == "hessian":
-        tensors, damping = (
-            run.tensors(layer, "hessian", phase=job.phase),
-            work.plan.config.recipe(layer).gptq.damping,
-        )
+        tensors = run.tensors(layer, "hessian", phase=job.phase)
+        damping = work.plan.config.recipe(layer).gptq.damping
         return {
             "inputs": {
                 " ".join(names): describe_hessian(tensors[f"{names[0]}.hessian"], damping)
@@ -93,10 +81,8 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
             }
         }
     block = run.block(layer, job.stage, job.shard, job.phase)
-    schemes, experts = (
-        Schemes.of_layer(run.config, layer),
-        work.plan.spec.model.shape.experts_of(layer),
-    )
+    schemes = Schemes.of_layer(run.config, layer)
+    experts = work.plan.spec.model.shape.experts_of(layer)
     module, linears = experts.module if experts else None, {}
     for name, weight in block.linears.items():
         # A shard's stacks are named within the module of the experts.

@@ -54,7 +54,11 @@ def vllm_refusals(plan: Plan) -> list[str]:
         return []
     if not method_of(plan.config).stock_loaders_read_it:
         return ["vLLM and SGLang can't load this method's weights. Add `dense` to `export`."]
-    return [*filter(None, (_unlike_parts(plan), _ungrouped_experts(plan), _vllm_head(plan)))]
+    refusals = [_unlike_parts(plan), _ungrouped_experts(plan)]
+    if _has_packed_head(plan, VLLM_DENSE_HEADS):
+        family = plan.spec.model.shape.text_family
+        refusals.append(f"vLLM can't load {family}'s head once it is quantized. Set `head: bf16`.")
+    return [*filter(None, refusals)]
 
 
 def engine_limits(plan: Plan) -> list[str]:
@@ -62,9 +66,14 @@ def engine_limits(plan: Plan) -> list[str]:
     if HF.name not in plan.config.export or not method_of(plan.config).stock_loaders_read_it:
         return []
     split = next(filter(None, (split_problem(plan, gpus) for gpus in GPU_COUNTS)), None)
-    sglang = [_sglang_bits(plan), _sglang_shapes(plan), _sglang_head(plan)]
+    sglang = [_sglang_bits(plan), _sglang_shapes(plan)]
     if (family := plan.spec.model.shape.text_family) in SGLANG_DENSE_MODELS:
         sglang = [f"SGLang can't load a packed {family} model. Add `dense` to `export` for it."]
+    elif _has_packed_head(plan, SGLANG_DENSE_HEADS):
+        sglang.append(
+            f"SGLang skips {family}'s quantized head without an error. Serve it with vLLM, or set "
+            "`head: bf16`."
+        )
     return [*filter(None, (split, *sglang))]
 
 
@@ -125,21 +134,9 @@ def _ungrouped_experts(plan: Plan) -> str | None:
     )
 
 
-def _vllm_head(plan: Plan) -> str | None:
+def _has_packed_head(plan: Plan, families: tuple[str, ...]) -> bool:
     shape = plan.spec.model.shape
-    if shape.text_family not in VLLM_DENSE_HEADS or not quantized_tables(plan.config, shape):
-        return None
-    return f"vLLM can't load {shape.text_family}'s head once it is quantized. Set `head: bf16`."
-
-
-def _sglang_head(plan: Plan) -> str | None:
-    shape = plan.spec.model.shape
-    if shape.text_family not in SGLANG_DENSE_HEADS or not quantized_tables(plan.config, shape):
-        return None
-    return (
-        f"SGLang skips {shape.text_family}'s quantized head without an error. Serve it with vLLM, "
-        "or set `head: bf16`."
-    )
+    return shape.text_family in families and bool(quantized_tables(plan.config, shape))
 
 
 def _sglang_bits(plan: Plan) -> str | None:

@@ -105,20 +105,17 @@ def check_group_sizes(layer: int, inputs: dict[str, tuple[int, Quant]]) -> None:
     """Check each matrix's input width against its scheme."""
     for name, (width, scheme) in inputs.items():
         # A row's codes fill whole 32-bit words.
-        if not scheme.is_factored and width % (scheme.group_within(0) or GROUP_SIZES[0]):
-            fitting = [
-                size for size in GROUP_SIZES if not any(w % size for w, _ in inputs.values())
-            ]
-            problem = f"A group_size of {scheme.group_size} doesn't divide"
-            if scheme.format:
-                problem, fitting = f"The blocks of {scheme.format} don't divide", []
-            elif scheme.group_size == ROW:
-                problem = "Rows are packed in runs of 32 codes, which don't divide"
-            raise GsqflowError(
-                f"{problem} the input width of layer {layer}'s {name}, {width}. "
-                + (
-                    f"Sizes that fit: {', '.join(map(str, fitting))}."
-                    if fitting
-                    else "No one size fits this layer: leave that matrix out with `exclude`."
-                )
-            )
+        if scheme.is_factored or width % (scheme.group_within(0) or GROUP_SIZES[0]) == 0:
+            continue
+        fitting = [str(n) for n in GROUP_SIZES if not any(w % n for w, _ in inputs.values())]
+        problem = f"A group_size of {scheme.group_size} doesn't divide"
+        if scheme.format:
+            problem, fitting = f"The blocks of {scheme.format} don't divide", []
+        elif scheme.group_size == ROW:
+            problem = "Rows are packed in runs of 32 codes, which don't divide"
+        remedy = "No one size fits this layer: leave that matrix out with `exclude`."
+        if fitting:
+            remedy = f"Sizes that fit: {', '.join(fitting)}."
+        raise GsqflowError(
+            f"{problem} the input width of layer {layer}'s {name}, {width}. {remedy}"
+        )

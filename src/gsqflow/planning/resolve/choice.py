@@ -53,14 +53,10 @@ def choose_layers(config: Config, shape: ModelShape) -> dict[int, LayerChoice]:
     # A run may also be for the embedding and the head alone, or for an unquantized file.
     plain = any(name in UNQUANTIZED for own in config.formats.values() for name in own.values())
     if not chosen and not (plain or config.tables):
-        raise GsqflowError(
-            "`include`, `exclude` and `start_layer` leave nothing to quantize."
-            + (
-                f" Of a GGUF file, only {', '.join(TRAINABLE).upper()} are refined."
-                if config.init_gguf
-                else ""
-            )
-        )
+        message = "`include`, `exclude` and `start_layer` leave nothing to quantize."
+        if config.init_gguf:
+            message += f" Of a GGUF file, only {', '.join(TRAINABLE).upper()} are refined."
+        raise GsqflowError(message)
     return chosen
 
 

@@ -16,7 +16,7 @@ from gsqflow.formats.mixes import MIXES, table_types
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 from gsqflow.models.shape import ModelShape, read_shape
 from gsqflow.models.sources import hub, model_files
-from gsqflow.planning.resolve.refined_file import FileTypes, file_types
+from gsqflow.planning.resolve.refined_file import file_types
 from gsqflow.planning.resolve.self_chat import has_chat_template
 from gsqflow.planning.resolve.table_choices import open_tables
 from gsqflow.planning.resolve.train_checks import example_texts, trained_shape, trains_on_examples
@@ -28,7 +28,7 @@ class ModelFacts:
     folder: Path
     shape: ModelShape  # once any training is done
     has_examples: bool  # whether `train` has questions and answers, and not text
-    refined: FileTypes | None
+    refined: Values  # the types of the file that `init.gguf` names
 
     @classmethod
     def of(cls, stated: Config, revision: str | None) -> Self:
@@ -42,7 +42,7 @@ class ModelFacts:
             folder = Path.cwd() / stated.model
             model_files.check_adapter(folder, stated.adapter)
         shape = trained_shape(read_shape(folder), stated.train)
-        refined = file_types(stated, shape, folder) if stated.init_gguf else None
+        refined = file_types(stated, shape, folder) if stated.init_gguf else {}
         return cls(stated.model, folder, shape, has_examples, refined)
 
     @cached_property
@@ -66,8 +66,8 @@ class ModelFacts:
     def _types(self, stated: Config) -> Values:
         names = open_tables(stated, self.shape)
         if stated.init_gguf and self.refined:
-            tables = {name: self.refined.tables.get(name) for name in names}
-            return {"formats": self.refined.linears} | tables
+            tables = {name: self.refined.get(name) for name in names}
+            return {"formats": self.refined["formats"]} | tables
         tables = _usual_tables(stated)
         return {name: tables.get(name) for name in names}
 

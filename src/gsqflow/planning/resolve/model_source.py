@@ -10,6 +10,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of
 from gsqflow.models.shape import ModelShape
 from gsqflow.models.sources import hub, model_files
+from gsqflow.models.sources.model_files import CONFIG, INDEX
 from gsqflow.planning.resolve.fingerprints import Fingerprints, digest_in
 
 
@@ -62,19 +63,11 @@ class LocalModel:
 
     @classmethod
     def of(cls, config: Config, folder: Path) -> "LocalModel":
-        patterns = [
-            model_files.CONFIG,
-            "*.safetensors",
-            model_files.INDEX,
-            *model_files.TOKENIZER_FILES,
-        ]
+        patterns = [CONFIG, "*.safetensors", INDEX, *model_files.TOKENIZER_FILES]
         patterns += model_files.CODE_FILES if config.trust_remote_code else ()
         patterns += [model_files.ADAPTER_CONFIG] if config.adapter == "merge" else ()
         core = model_files.matching(folder, patterns)
-        names = {
-            *model_files.weight_names(folder),
-            model_files.named_weights(folder) or model_files.INDEX,
-        }
+        names = {*model_files.weight_names(folder), model_files.named_weights(folder) or INDEX}
         further = sorted(p for p in (folder / n for n in names) if p.is_file() and p not in core)
         return cls(folder, core, further, model_files.matching(folder, model_files.EXTRA_FILES))
 

@@ -1,8 +1,8 @@
 """The types of the GGUF file that `init.gguf` names, which a run keeps as it refines the file."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
+from gsqflow.config.defaults import Values
 from gsqflow.config.schema import EMBEDDING, HEAD, Config
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE, TYPE_NAMES
@@ -12,15 +12,8 @@ from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.own_writer import beyond_own_writer
 
 
-@dataclass(frozen=True)
-class FileTypes:
-    """None stands for a type that can't be trained, whose tensor stays as it is."""
-
-    linears: dict[int, dict[str, str | None]]
-    tables: dict[str, str | None]
-
-
-def file_types(stated: Config, shape: ModelShape, folder: Path) -> FileTypes:
+def file_types(stated: Config, shape: ModelShape, folder: Path) -> Values:
+    """Return them as `formats`, `embedding` and `head`. None leaves a tensor as it is."""
     path = Path(stated.init_gguf or "")
     _check(stated, shape, folder, path)
     header = read_header(path)
@@ -44,11 +37,11 @@ def file_types(stated: Config, shape: ModelShape, folder: Path) -> FileTypes:
         raise GsqflowError(f"init.gguf: {path} has no linear of a type that is refined: {names}.")
     # A tied model's file may hold a head all the same, and then keeps both tables as they are.
     if shape.tied == (TABLE_NAMES[HEAD] in header.tensors):
-        return FileTypes(linears, {})
+        return {"formats": linears}
     sizes = shape.vocabulary, shape.width
     embedding = type_of(TABLE_NAMES[EMBEDDING], sizes)
     head = embedding if shape.tied else type_of(TABLE_NAMES[HEAD], sizes)
-    return FileTypes(linears, {EMBEDDING: embedding, HEAD: head})
+    return {"formats": linears, EMBEDDING: embedding, HEAD: head}
 
 
 def _check(stated: Config, shape: ModelShape, folder: Path, path: Path) -> None:
