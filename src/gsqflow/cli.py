@@ -106,9 +106,8 @@ def init(
     overrides: Overrides = None,
 ) -> None:
     """Write a short config for this machine, which shrinks the model to that size."""
-    serving = starting.Serving(engine, tensor_parallel_size)
     wanted = {"model": model, "target_size": size}
-    plan = starting.write_config(file, wanted, _parsed(overrides), serving)
+    plan = starting.write_config(file, wanted, _parsed(overrides), engine, tensor_parallel_size)
     planning.show(plan)
     print(f"Wrote {file}. Start it with: gsqflow run {shlex.quote(str(file))}")
 

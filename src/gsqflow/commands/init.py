@@ -1,7 +1,6 @@
 """`gsqflow init`: the config with the most effort that fits this machine and one night."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import StrEnum
 from itertools import product
 from pathlib import Path
@@ -26,6 +25,7 @@ from gsqflow.planning.resolve.implied import ModelFacts
 from gsqflow.store.survey import FOR_A_PLAN, survey
 from gsqflow.store.worklist import Worklist
 
+Candidate = tuple[Values, dict[str, Any]]  # a config and its plan
 NIGHT_SECONDS = 10 * 3600
 EFFORTS = ("standard", "quick", None)
 GENERATING_SHARE = 0.25  # of the time, above which text is taken from the hub
@@ -57,23 +57,18 @@ class Engine(StrEnum):
     VLLM = "vllm"
 
 
-@dataclass(frozen=True)
-class Serving:
-    """What is to run the result."""
+def write_config(
+    file: Path, wanted: Values, overrides: Values, engine: Engine | None, gpus: int
+) -> dict[str, Any]:
+    """Write the config, and return its plan. `overrides` go into it as they are.
 
-    engine: Engine | None
-    gpus: int  # that vLLM splits each layer over
-
-    def __post_init__(self) -> None:
-        if self.gpus > 1 and self.engine != Engine.VLLM:
-            raise GsqflowError("--tensor-parallel-size goes with `--for vllm`.")
-
-
-def write_config(file: Path, wanted: Values, overrides: Values, serving: Serving) -> dict[str, Any]:
-    """Write the config, and return its plan. `overrides` go into it as they are."""
+    `engine` is to run the result, and vLLM splits each layer over so many `gpus`.
+    """
+    if gpus > 1 and engine != Engine.VLLM:
+        raise GsqflowError("--tensor-parallel-size goes with `--for vllm`.")
     if file.exists():
         raise GsqflowError(f"{file} exists already. Name another with --file.")
-    values, plan = _best_fitting(wanted, overrides, serving)
+    values, plan = _best_fitting(_candidates(wanted, overrides, engine, gpus))
     lines = [f"# Projected to take {duration(plan['seconds'])}."]
     for key, value in values.items():
         lines += [f"# {COMMENTS[key]}"] if key in COMMENTS else []
@@ -89,12 +84,10 @@ def write_config(file: Path, wanted: Values, overrides: Values, serving: Serving
     return plan
 
 
-def _best_fitting(
-    wanted: Values, overrides: Values, serving: Serving
-) -> tuple[Values, dict[str, Any]]:
+def _best_fitting(candidates: Iterator[Candidate]) -> Candidate:
     """If none is done in a night, return the quickest that fits."""
     fitting = []
-    for values, plan in _candidates(wanted, overrides, serving):
+    for values, plan in candidates:
         if plan["fits"] and plan["seconds"] <= NIGHT_SECONDS:
             return values, plan
         fitting += [(values, plan)] if plan["fits"] else []
@@ -104,14 +97,14 @@ def _best_fitting(
 
 
 def _candidates(
-    wanted: Values, overrides: Values, serving: Serving
-) -> Iterator[tuple[Values, dict[str, Any]]]:
+    wanted: Values, overrides: Values, engine: Engine | None, gpus: int
+) -> Iterator[Candidate]:
     stated = validated(with_changes(wanted, overrides), "The command line")
     model, machine = ModelFacts.of(stated, stated.revision), Machine.here(stated)
     source, positions = SELF_CHAT if model.is_for_chat else SELF, model.shape.positions
-    wanted = wanted | _export(serving.engine, stated, model.shape)
-    if serving.engine == Engine.VLLM:
-        wanted = _for_vllm(wanted, overrides, serving.gpus, positions)
+    wanted = wanted | _export(engine, stated, model.shape)
+    if engine == Engine.VLLM:
+        wanted = _for_vllm(wanted, overrides, gpus, positions)
     sized = machine.gpu_memory if machine.on_gpu else None
     hardware = {"hardware": {"gpu_memory": f"{sized // 10**8 / 10:g}GB"}} if sized else {}
     for effort, count in product(EFFORTS, range(len(SAVINGS))):

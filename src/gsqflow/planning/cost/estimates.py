@@ -16,10 +16,10 @@ from gsqflow.planning.graph.stage import LAYER_INPUTS, ROUTED_TOKENS
 JOB_SECONDS = 1.0  # to start a job, and to check its inputs
 # A stage's formula is the function STAGE_cost of one of these modules. Without one, it is free.
 FORMULAS = {
-    name.removesuffix("_cost"): formula
+    stage: getattr(module, f"{stage}_cost")
     for module in (first_costs, layer_costs, whole_model_costs, final_costs)
-    for name, formula in vars(module).items()
-    if name.removesuffix("_cost") in STAGES
+    for stage in STAGES
+    if hasattr(module, f"{stage}_cost")
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gsqflow.config import allocation_file
+from gsqflow.config.groups import grouped
 from gsqflow.config.recipe import Gptq, Hessian, Quant
 from gsqflow.config.values import TypeOrBits
 from gsqflow.planning.graph.job import Job, make_job
@@ -10,7 +11,7 @@ from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.planning.graph.settings import Calibration, GgufSettings, SchemeSettings, Settings
 from gsqflow.planning.graph.stage import Stage, never
 from gsqflow.planning.graph.texts import calibration_of
-from gsqflow.planning.resolve.budget import has_free_groups, layer_bits
+from gsqflow.planning.resolve.budget import fixed_bits, layer_bits
 from gsqflow.planning.resolve.choice import LayerChoice, patterns_of
 from gsqflow.planning.resolve.gguf_plan import gguf_settings
 from gsqflow.planning.resolve.spec import Spec
@@ -64,8 +65,9 @@ def allocation_jobs(
 ) -> list[Job]:
     """Return the job that measures and the one that chooses, if a target leaves a choice."""
     config, shape, by_size = spec.config, spec.model.shape, bool(spec.config.target_size)
-    free_layers = (has_free_groups(config, n, choice.linears) for n, choice in choices.items())
-    if not by_size and not (config.target_bits and any(free_layers)):
+    groups = ((n, group) for n in choices for group in grouped(choices[n].linears).values())
+    are_free = (fixed_bits(config, layer, group) is None for layer, group in groups)
+    if not by_size and not (config.target_bits and any(are_free)):
         return []
     measure = _measure_job(spec, tokens)
     settings = AllocateSettings(

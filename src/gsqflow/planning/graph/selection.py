@@ -37,9 +37,9 @@ def select(plan: Plan, selection: Selection) -> list[Job]:
         raise GsqflowError(f"This config has no {stage} job.")
     if stage is not None and not per_layer:
         raise GsqflowError(f"{stage} runs once for the whole model; leave out --layer.")
-    return (
-        [plan.inputs_of(layer)] if stage == ACTIVATIONS else plan.all_at(layer, stage, shard, phase)
-    )
+    if stage == ACTIVATIONS:
+        return [plan.inputs_of(layer)]
+    return plan.all_at(layer, stage, shard, phase)
 
 
 def _stage_of_training(plan: Plan, phase: str) -> list[Job]:

@@ -26,11 +26,6 @@ def fixed_bits(config: Config, layer: int, modules: Collection[str]) -> Width | 
     return Schemes.of_layer(config, layer).fixed_bits(modules, bool(layer_bits(config, layer)))
 
 
-def has_free_groups(config: Config, layer: int, modules: Collection[str]) -> bool:
-    groups = grouped(modules).values()
-    return any(fixed_bits(config, layer, group) is None for group in groups)
-
-
 def with_allocation_file(config: Config) -> Config:
     """Put what the file says into the keys that say the same."""
     if not isinstance(config.allocation, str):

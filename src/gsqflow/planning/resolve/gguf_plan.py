@@ -1,6 +1,5 @@
 """What a run in GGUF's types will hold, and whether it can, settled before any job starts."""
 
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from gsqflow.gguf.names import BASE_ROUTE, TABLE_PARAMETERS
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import projected_names
 from gsqflow.planning.resolve.gguf_base import with_reshaped
-from gsqflow.planning.resolve.gguf_types import Fallback, quantized_modules, with_types
+from gsqflow.planning.resolve.gguf_types import Fallbacks, quantized_modules, with_types
 from gsqflow.planning.resolve.own_writer import beyond_own_writer
 from gsqflow.planning.resolve.table_choices import quantized_tables, stored_tables
 
@@ -48,8 +47,7 @@ def gguf_settings(config: Config, shape: ModelShape) -> dict[str, Any]:
     for name, table_choice in stored_tables(config, shape).items():
         plain[TABLE_PARAMETERS[EMBEDDING if shape.tied else name]] = table_choice
     plain = {key: choice for key, choice in plain.items() if choice in UNQUANTIZED}
-    settings = {"avoid": sorted(config.gguf.avoid), "name": Path(config.model).name}
-    return settings | ({"plain": plain} if plain else {})
+    return {"avoid": sorted(config.gguf.avoid), "name": Path(config.model).name, "plain": plain}
 
 
 def check_exports(config: Config, shape: ModelShape) -> None:
@@ -71,25 +69,19 @@ def export_notices(config: Config, shape: ModelShape) -> list[str]:
     return [notice for export in exports for notice in export.notices(linears, config)]
 
 
-def _fallback_notices(fallbacks: list[Fallback], quantized: int) -> list[str]:
-    widths: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for wanted, taken, width in fallbacks:
-        widths[wanted, taken].append(width)
-    total = quantized + sum(each.taken in UNQUANTIZED for each in fallbacks)
+def _fallback_notices(fallbacks: Fallbacks, quantized: int) -> list[str]:
+    total = quantized + sum(len(w) for (_, taken), w in fallbacks.items() if taken in UNQUANTIZED)
     return [
-        f"{wanted.upper()} needs rows of whole {TYPES[wanted].block}s, so {len(own)} of "
-        f"{total} linears, {' or '.join(map(str, dict.fromkeys(own)))} wide, are stored as "
+        f"{wanted.upper()} needs rows of whole {TYPES[wanted].block}s, so {len(widths)} of "
+        f"{total} linears, {' or '.join(map(str, dict.fromkeys(widths)))} wide, are stored as "
         f"{taken.upper()} ({TYPES[taken].bits_per_weight if taken in TYPES else 16:.3g} bits)."
-        for (wanted, taken), own in widths.items()
+        for (wanted, taken), widths in fallbacks.items()
     ]
 
 
 def _check_settings(config: Config, shape: ModelShape) -> None:
-    if (
-        config.target_bits
-        or config.allocation
-        or any(r.bits or r.group_size for r in config.include)
-    ):
+    has_widths = any(rule.bits or rule.group_size for rule in config.include)
+    if config.target_bits or config.allocation or has_widths:
         raise GsqflowError(
             "A GGUF type sets bits and groups, so it can't go with target_bits, allocation, or "
             "bits in a pattern. Mix types with `formats` or `layers`."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import reduce
-from typing import NamedTuple
 
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config, merged_by_layer
@@ -12,26 +11,21 @@ from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers, projected_names
 
 Formats = dict[int, dict[str, str | None]]
+Fallbacks = dict[tuple[str, str], list[int]]  # the rows' widths, by the type wanted and taken
 NARROW_VALUES = 4  # heads that share their values, from which on a mix gives these more bits
 
 
-class Fallback(NamedTuple):
-    wanted: str
-    taken: str
-    width: int  # of the rows that the wanted type doesn't fit
-
-
-def with_types(config: Config, shape: ModelShape) -> tuple[Config, list[Fallback]]:
+def with_types(config: Config, shape: ModelShape) -> tuple[Config, Fallbacks]:
     """Put what doesn't follow from a layer's own type into `formats`."""
     config = _spelled_out(config, shape)
-    fallbacks: list[Fallback] = []
+    fallbacks: Fallbacks = {}
     table: Formats = {}
     for layer, name, scheme, widths in quantized_modules(config, shape):
         wanted = scheme.format
         if wanted and (taken := reduce(fitting_type, widths, wanted)) != wanted:
             table.setdefault(layer, {})[name] = taken
             width = next(each for each in widths if each % TYPES[wanted].block)
-            fallbacks.append(Fallback(wanted, taken, width))
+            fallbacks.setdefault((wanted, taken), []).append(width)
     return with_formats(config, config.formats, table), fallbacks
 
 
