@@ -9,6 +9,7 @@ from support.direct import Direct
 from support.tiny import make_model
 
 from gsqflow.config.completion import completed
+from gsqflow.config.loading import origin_of, read_values, validated
 from gsqflow.config.schema import Config
 from gsqflow.config.values import Section
 from gsqflow.config.variants import load_sweep
@@ -23,7 +24,8 @@ LOOKALIKES += ["12:30", "+1", ".5", "1.", "0o7", ".inf", "nan", "123456789012345
 def load(tmp_path):
     def load(text, overrides=None):
         (tmp_path / "c.yaml").write_text(text)
-        return load_sweep([tmp_path / "c.yaml"], overrides).configs[""]
+        paths = [tmp_path / "c.yaml"]
+        return validated(read_values(paths, overrides), origin_of(paths))
 
     return load
 

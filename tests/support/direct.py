@@ -4,7 +4,7 @@ import logging
 from contextlib import chdir
 
 import gsqflow
-from gsqflow.config.variants import load_sweep
+from gsqflow.config.loading import read_values, validated
 from gsqflow.jobs.execute import produce
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import StopSignals
@@ -28,7 +28,7 @@ class Direct(Project):
 
     def survey(self):
         with chdir(self.folder):
-            return survey(load_sweep([self.config]).configs[""])
+            return survey(validated(read_values([self.config], None), "The config"))
 
     def finish(self, until=None):
         """Run the pending jobs up to the one named, and return the opened run."""

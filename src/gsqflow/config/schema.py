@@ -134,8 +134,6 @@ class Gguf(Section):
 
 
 class SelfChat(Section):
-    """The conversations that the model writes for itself."""
-
     prompts: Location | None = Field(
         None, description="A file of first messages; by default the model writes those too."
     )
