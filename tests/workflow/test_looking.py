@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import gsqflow
 from gsqflow import machine
 from gsqflow.cli import app
-from gsqflow.commands.diagnostics import describe_activations
+from gsqflow.commands.inspect import describe_activations
 from gsqflow.errors import GsqflowError
 from gsqflow.files import size_on_disk
 from gsqflow.jobs import gpus

@@ -1,14 +1,17 @@
 """`gsqflow inspect`: what a result holds."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from rich.console import Console
+from torch import Tensor
 
 from gsqflow import display
+from gsqflow.activations.hessian import OUTLIER_NORM
 from gsqflow.api import Run
-from gsqflow.commands.diagnostics import describe_activations, describe_hessian
 from gsqflow.config.groups import in_part
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
@@ -20,6 +23,7 @@ from gsqflow.store.results import is_dropped
 from gsqflow.store.worklist import Worklist
 
 SAMPLED_SEQUENCES = 32
+LOUDEST_CHANNELS = 3
 CURVE_POINTS = 60
 BARS = "▁▂▃▄▅▆▇█"
 
@@ -103,6 +107,42 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
             f"held-out loss after {step} steps": {"soft": _finite(soft), "hard": _finite(hard)}
             for step, soft, hard in held_out
         },
+    }
+
+
+def describe_activations(batches: Iterable[Tensor]) -> dict[str, Any]:
+    lows, highs, norms, powers = [], [], [], []
+    for batch in batches:
+        lows.append(batch.min())
+        highs.append(batch.max())
+        norms.append(batch.norm(dim=-1).flatten())
+        powers.append(batch.square().mean(1))
+    norm, channels = torch.cat(norms), torch.cat(powers).mean(0).sqrt()
+    loudest = channels.topk(min(LOUDEST_CHANNELS, len(channels)))
+    return {
+        "min": float(min(lows)),
+        "max": float(max(highs)),
+        "median_norm": float(norm.median()),
+        "max_norm": float(norm.max()),
+        "outlier_token_share": float((norm > OUTLIER_NORM * norm.median()).float().mean()),
+        "median_channel_rms": float(channels.median()),
+        "loudest_channels": loudest.indices.tolist(),
+        "loudest_channel_rms": loudest.values.tolist(),
+    }
+
+
+def describe_hessian(hessian: Tensor, damping: float) -> dict[str, Any]:
+    """A condition number is None where the matrix is singular."""
+    eigenvalues = torch.linalg.eigvalsh(hessian.double()).clamp_min(0)
+    low, high, total = float(eigenvalues[0]), float(eigenvalues[-1]), float(eigenvalues.sum())
+    shift = damping * total / len(hessian)
+    return {
+        "width": len(hessian),
+        "condition": high / low if low else None,
+        "damped_condition": (high + shift) / (low + shift) if shift else None,
+        # How many equally strong directions would spread the energy as widely.
+        "effective_rank": total**2 / float(eigenvalues.square().sum()) if total else 0.0,
+        "dead_inputs": int((hessian.diagonal() == 0).sum()),
     }
 
 

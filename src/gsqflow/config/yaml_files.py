@@ -78,6 +78,9 @@ class _Loader(_WithinLimits, yaml.SafeLoader):
                 seen.add(key)
         return super().construct_mapping(node, deep)
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return self.construct_scalar(node)
+
     def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
         return number_or_text(self.construct_scalar(node))
 
@@ -85,7 +88,7 @@ class _Loader(_WithinLimits, yaml.SafeLoader):
 for _tag in ("int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 for _tag in ("bool", "timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_scalar)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_text)
 
 
 def number_or_text(text: str) -> int | float | str:

@@ -29,6 +29,10 @@ class Launch:
         return self.processes > 1 or self.by_ray
 
 
+def always(_: Any) -> bool:
+    return True
+
+
 def never(_: Any) -> bool:
     return False
 
@@ -56,7 +60,7 @@ class Stage:
     files: tuple[str, ...] = ()  # the main ones of a result
     published: tuple[str, ...] = ()  # entries that also appear at the top of the output folder
     holds_a_model: bool = False  # whether its results are deleted only if the user says so
-    uses_gpu: Callable[[Any], bool] = lambda _: True  # given a job's settings
+    uses_gpu: Callable[[Any], bool] = always  # given a job's settings
     launch: Callable[[Any, Config], Launch] = lambda _settings, _config: Launch()
     trains: bool = False  # whether it has `steps`, checkpoints and held-out losses
     resumes: bool = False  # whether it has checkpoints, though it doesn't train
