@@ -9,7 +9,7 @@ class TallySettings(PackedLayers):
 TALLY = Stage(
     name="tally",
     settings=TallySettings,
-    inputs=("packs",),
+    inputs=("packs", "tables"),
     files=("tally.txt",),
     published=("tally.txt",),
     uses_gpu=never,

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.activations.statistics import input_statistics
-from gsqflow.config.recipe import Gptq
 from gsqflow.config.schema import EMBEDDING, HEAD
 from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
@@ -28,13 +27,13 @@ from gsqflow.methods.gptq.inverse_hessian import (
     invert_hessian,
     shrunk,
 )
-from gsqflow.methods.gptq.layer import solver_for
+from gsqflow.methods.gptq.solver import Solver
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.states import States, is_shared
 from gsqflow.tensor_files import load_tensors, save_tensors
 from gsqflow.training.objectives.logits import positions_per_slice
-from gsqflow.training.runtime import Runtime
+from gsqflow.training.runtime import Report
 
 Costs = dict[str, float]  # the KL that each format adds, by its name
 Gradients = dict[str, Tensor]  # by a block's hidden states, and by what blocks share
@@ -48,10 +47,10 @@ class Measurer:
     model: BlockModel
     tokens: Tensor
     formats_for: Callable[[int], Mapping[str, CodeFormat]]  # given the width of a row
-    gptq: Gptq
+    solver: Solver
     limit_outliers: bool
     seed: int
-    runtime: Runtime
+    report: Report
 
     def measure(
         self, table_keys: Mapping[str, str], folder: Path
@@ -66,10 +65,12 @@ class Measurer:
             for layer in range(count):
                 for number, states in enumerate(batches):
                     stored = {HIDDEN: states.hidden.to(model.weight_type)} | states.side
-                    save_tensors(folder / f"{layer}-{number}", _copies(stored))
+                    # Copied, since a file can't hold views, or one tensor under two names.
+                    copies = {name: tensor.clone() for name, tensor in stored.items()}
+                    save_tensors(folder / f"{layer}-{number}", copies)
                 with block_precision(model.device):
                     model.advance(batches, range(layer, layer + 1))
-                self.runtime.supervisor.report(layer + 1, 5 * count)
+                self.report(layer + 1, 5 * count)
 
         gradients, head, head_inverse = self._through_head(batches, table_keys[HEAD])
         del batches
@@ -78,7 +79,7 @@ class Measurer:
             paths = [folder / f"{layer}-{number}" for number in range(len(gradients))]
             with model.block(layer) as block:
                 layers[layer] = self._through_block(block, list(map(self._load, paths)), gradients)
-            self.runtime.supervisor.report(5 * count - 4 * layer, 5 * count)
+            self.report(5 * count - 4 * layer, 5 * count)
 
         tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_inverse)}
         first = torch.cat([batch[HIDDEN] for batch in gradients])
@@ -153,10 +154,11 @@ class Measurer:
                 costs[name] = self._costs(sensitivities.pop(name), rows, inverse)
         costs = {name: costs[name] for name in linears if name in costs}
         if routed and block.experts:
-            first, second = (
-                self._costs(sensitivity, partial(routed.read_rows, stack), self._inverse(hessian))
-                for stack, sensitivity, hessian in routed.stacks()
-            )
+            by_stack = []
+            for stack, sensitivity in routed.sensitivities.items():
+                inverse = self._inverse(routed.inputs[stack].hessian)
+                by_stack.append(self._costs(sensitivity, partial(routed.read_rows, stack), inverse))
+            first, second = by_stack
             both = {name: kl + second[name] for name, kl in first.items() if name in second}
             costs[block.experts.local_name] = both
         return costs
@@ -169,16 +171,16 @@ class Measurer:
         inverse: InverseHessian,
     ) -> Costs:
         formats = self.formats_for(len(sensitivity.moments))
-        solver = solver_for(self.gptq, self.runtime.fused)
-        sums = sensitivity.costs(read_rows, inverse, formats, solver, self.gptq.shrinkage)
+        sums = sensitivity.costs(read_rows, inverse, formats, self.solver)
         if not all(map(math.isfinite, sums.values())):
             raise GsqflowError("The model's gradients hold NaN or infinite values.")
         return {name: total / self.tokens.numel() for name, total in sums.items()}
 
     def _inverse(self, hessian: Tensor) -> InverseHessian:
         together = KeptTogether(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
-        hessian = shrunk(hessian, self.gptq.shrinkage)
-        return invert_hessian(hessian, self.gptq.damping, self.gptq.order == "importance", together)
+        settings, by_importance = self.solver.settings, self.solver.by_importance
+        hessian = shrunk(hessian, settings.shrinkage)
+        return invert_hessian(hessian, settings.damping, by_importance, together)
 
     def _rows(self, key: str, rows: list[int]) -> Tensor:
         return torch.cat([self.model.read_rows(key, range(row, row + 1)) for row in rows])
@@ -206,11 +208,6 @@ def _toward_medians(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, 
         }
         for layer, modules in layers.items()
     }
-
-
-def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copy the tensors, since a file can't hold views, or one tensor under two names."""
-    return {n: t.clone(memory_format=torch.contiguous_format) for n, t in tensors.items()}
 
 
 def _differentiable(states: States) -> Gradients:
