@@ -1,7 +1,6 @@
 """`gsqflow init`: the config with the most effort that fits this machine and one night."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import StrEnum
 from itertools import product
 from pathlib import Path
@@ -11,6 +10,7 @@ import yaml
 
 from gsqflow.commands.plan import duration, gather
 from gsqflow.config.completion import completed
+from gsqflow.config.defaults import Values
 from gsqflow.config.loading import validated, with_changes
 from gsqflow.config.schema import Config
 from gsqflow.config.text import SELF, SELF_CHAT
@@ -18,15 +18,14 @@ from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF, HF
 from gsqflow.gguf.names import FAMILIES
-from gsqflow.models.shape import ModelShape, read_shape
-from gsqflow.models.sources import hub
+from gsqflow.models.shape import ModelShape
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.engines import split_problem, vllm_refusals
-from gsqflow.planning.resolve.self_chat import has_chat_template
+from gsqflow.planning.resolve.implied import ModelFacts
 from gsqflow.store.survey import FOR_A_PLAN, survey
 from gsqflow.store.worklist import Worklist
 
-Values = dict[str, Any]
+Candidate = tuple[Values, dict[str, Any]]  # a config and its plan
 NIGHT_SECONDS = 10 * 3600
 EFFORTS = ("standard", "quick", None)
 GENERATING_SHARE = 0.25  # of the time, above which text is taken from the hub
@@ -58,23 +57,18 @@ class Engine(StrEnum):
     VLLM = "vllm"
 
 
-@dataclass(frozen=True)
-class Serving:
-    """What is to run the result."""
+def write_config(
+    file: Path, wanted: Values, overrides: Values, engine: Engine | None, gpus: int
+) -> dict[str, Any]:
+    """Write the config, and return its plan. `overrides` go into it as they are.
 
-    engine: Engine | None
-    gpus: int  # that vLLM splits each layer over
-
-    def __post_init__(self) -> None:
-        if self.gpus > 1 and self.engine != Engine.VLLM:
-            raise GsqflowError("--tensor-parallel-size goes with `--for vllm`.")
-
-
-def write_config(file: Path, wanted: Values, overrides: Values, serving: Serving) -> dict[str, Any]:
-    """Write the config, and return its plan. `overrides` go into it as they are."""
+    `engine` is to run the result, and vLLM splits each layer over so many `gpus`.
+    """
+    if gpus > 1 and engine != Engine.VLLM:
+        raise GsqflowError("--tensor-parallel-size goes with `--for vllm`.")
     if file.exists():
         raise GsqflowError(f"{file} exists already. Name another with --file.")
-    values, plan = _best_fitting(wanted, overrides, serving)
+    values, plan = _best_fitting(_candidates(wanted, overrides, engine, gpus))
     lines = [f"# Projected to take {duration(plan['seconds'])}."]
     for key, value in values.items():
         lines += [f"# {COMMENTS[key]}"] if key in COMMENTS else []
@@ -90,12 +84,10 @@ def write_config(file: Path, wanted: Values, overrides: Values, serving: Serving
     return plan
 
 
-def _best_fitting(
-    wanted: Values, overrides: Values, serving: Serving
-) -> tuple[Values, dict[str, Any]]:
+def _best_fitting(candidates: Iterator[Candidate]) -> Candidate:
     """If none is done in a night, return the quickest that fits."""
     fitting = []
-    for values, plan in _candidates(wanted, overrides, serving):
+    for values, plan in candidates:
         if plan["fits"] and plan["seconds"] <= NIGHT_SECONDS:
             return values, plan
         fitting += [(values, plan)] if plan["fits"] else []
@@ -105,17 +97,14 @@ def _best_fitting(
 
 
 def _candidates(
-    wanted: Values, overrides: Values, serving: Serving
-) -> Iterator[tuple[Values, dict[str, Any]]]:
+    wanted: Values, overrides: Values, engine: Engine | None, gpus: int
+) -> Iterator[Candidate]:
     stated = validated(with_changes(wanted, overrides), "The command line")
-    is_on_hub = hub.is_hub_id(stated.model)
-    folder = hub.hub_snapshot(stated.model, stated.revision) if is_on_hub else Path(stated.model)
-    shape = read_shape(folder)
-    source = SELF_CHAT if has_chat_template(stated.model, folder) else SELF
-    positions, machine = shape.positions, Machine.here(stated)
-    wanted = wanted | _export(serving.engine, stated, shape)
-    if serving.engine == Engine.VLLM:
-        wanted = _for_vllm(wanted, overrides, serving.gpus, positions)
+    model, machine = ModelFacts.of(stated, stated.revision), Machine.here(stated)
+    source, positions = SELF_CHAT if model.is_for_chat else SELF, model.shape.positions
+    wanted = wanted | _export(engine, stated, model.shape)
+    if engine == Engine.VLLM:
+        wanted = _for_vllm(wanted, overrides, gpus, positions)
     sized = machine.gpu_memory if machine.on_gpu else None
     hardware = {"hardware": {"gpu_memory": f"{sized // 10**8 / 10:g}GB"}} if sized else {}
     for effort, count in product(EFFORTS, range(len(SAVINGS))):
@@ -124,13 +113,13 @@ def _candidates(
         for saving in SAVINGS[: count + 1]:
             values = values | saving
         values = _within(with_changes(values | hardware, overrides), positions)
-        plan = _plan(values)
+        plan = gather(_survey(values))
         generating = sum(row["seconds"] for row in plan["stages"] if row["stage"] in WRITING)
         # Conversations give a better model than the hub's text, so they may take longer.
         worth_it = source == SELF_CHAT and plan["seconds"] <= NIGHT_SECONDS
         if generating > max(3600, GENERATING_SHARE * plan["seconds"]) and not worth_it:
             values = with_changes(with_changes(values, HUB_TEXT), overrides)
-            plan = _plan(values)
+            plan = gather(_survey(values))
         yield values, plan
 
 
@@ -163,10 +152,6 @@ def _within(values: Values, positions: int | None) -> Values:
     config = completed(validated(values, "The command line"))
     long = (key for key in ("data", "eval") if positions and config.texts[key].length > positions)
     return with_changes(values, {key: {"length": positions} for key in long})
-
-
-def _plan(values: Values) -> dict[str, Any]:
-    return gather(_survey(values))
 
 
 def _survey(values: Values) -> Worklist:

@@ -1,17 +1,17 @@
 """`gsqflow inspect`: what a result holds."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from rich.console import Console
+from torch import Tensor
 
 from gsqflow import display
+from gsqflow.activations.hessian import OUTLIER_NORM
 from gsqflow.api import Run
-from gsqflow.commands.diagnostics import (
-    describe_activations,
-    describe_hessian,
-)
 from gsqflow.config.groups import in_part
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
@@ -23,6 +23,7 @@ from gsqflow.store.results import is_dropped
 from gsqflow.store.worklist import Worklist
 
 SAMPLED_SEQUENCES = 32
+LOUDEST_CHANNELS = 3
 CURVE_POINTS = 60
 BARS = "▁▂▃▄▅▆▇█"
 
@@ -31,12 +32,8 @@ def gather(work: Worklist, selection: Selection) -> list[dict[str, Any]]:
     jobs, layer = select(work.plan, selection), selection.layer
     if layer is not None and selection.stage is None:
         # A whole layer shows what it has so far, its inputs included.
-        present = [
-            job
-            for job in (work.plan.inputs_of(layer), *jobs)
-            if job in work.finished or job in work.damage
-        ]
-        jobs = present or jobs
+        whole = work.plan.inputs_of(layer), *jobs
+        jobs = [job for job in whole if job in work.finished or job in work.damage] or jobs
     run = Run(work)
     return [_explain(run, work, job) for job in jobs]
 
@@ -50,14 +47,11 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
         kept["warnings"] += ["Its files were not kept, because `keep_hessians` is false."]
         return {"path": str(folder), "record": kept, "details": details}
     if job.makes_activations:
-        streams = {name: run.stream(job.feeds_layer, name) for name in run.streams(job.feeds_layer)}
-        details["streams"] = {
-            name: {"shape": list(stream.shape)}
-            | describe_activations(
-                map(stream.read, stream.passes(range(stream.shape[0])[:SAMPLED_SEQUENCES]))
-            )
-            for name, stream in streams.items()
-        }
+        details["streams"] = {}
+        for name in run.streams(job.feeds_layer):
+            stream = run.stream(job.feeds_layer, name)
+            batches = map(stream.read, stream.passes(range(stream.shape[0])[:SAMPLED_SEQUENCES]))
+            details["streams"][name] = {"shape": list(stream.shape)} | describe_activations(batches)
     elif job.stage == "tokenize":
         tokens = run.tokens(job.name.removeprefix("tokens/"))
         details["distinct_tokens"] = len(tokens.unique())
@@ -82,10 +76,8 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
 
 def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, Any]:
     if job.stage == "hessian":
-        tensors, damping = (
-            run.tensors(layer, "hessian", phase=job.phase),
-            work.plan.config.recipe(layer).gptq.damping,
-        )
+        tensors = run.tensors(layer, "hessian", phase=job.phase)
+        damping = work.plan.config.recipe(layer).gptq.damping
         return {
             "inputs": {
                 " ".join(names): describe_hessian(tensors[f"{names[0]}.hessian"], damping)
@@ -93,10 +85,8 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
             }
         }
     block = run.block(layer, job.stage, job.shard, job.phase)
-    schemes, experts = (
-        Schemes.of_layer(run.config, layer),
-        work.plan.spec.model.shape.experts_of(layer),
-    )
+    schemes = Schemes.of_layer(run.config, layer)
+    experts = work.plan.spec.model.shape.experts_of(layer)
     module, linears = experts.module if experts else None, {}
     for name, weight in block.linears.items():
         # A shard's stacks are named within the module of the experts.
@@ -117,6 +107,42 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
             f"held-out loss after {step} steps": {"soft": _finite(soft), "hard": _finite(hard)}
             for step, soft, hard in held_out
         },
+    }
+
+
+def describe_activations(batches: Iterable[Tensor]) -> dict[str, Any]:
+    lows, highs, norms, powers = [], [], [], []
+    for batch in batches:
+        lows.append(batch.min())
+        highs.append(batch.max())
+        norms.append(batch.norm(dim=-1).flatten())
+        powers.append(batch.square().mean(1))
+    norm, channels = torch.cat(norms), torch.cat(powers).mean(0).sqrt()
+    loudest = channels.topk(min(LOUDEST_CHANNELS, len(channels)))
+    return {
+        "min": float(min(lows)),
+        "max": float(max(highs)),
+        "median_norm": float(norm.median()),
+        "max_norm": float(norm.max()),
+        "outlier_token_share": float((norm > OUTLIER_NORM * norm.median()).float().mean()),
+        "median_channel_rms": float(channels.median()),
+        "loudest_channels": loudest.indices.tolist(),
+        "loudest_channel_rms": loudest.values.tolist(),
+    }
+
+
+def describe_hessian(hessian: Tensor, damping: float) -> dict[str, Any]:
+    """A condition number is None where the matrix is singular."""
+    eigenvalues = torch.linalg.eigvalsh(hessian.double()).clamp_min(0)
+    low, high, total = float(eigenvalues[0]), float(eigenvalues[-1]), float(eigenvalues.sum())
+    shift = damping * total / len(hessian)
+    return {
+        "width": len(hessian),
+        "condition": high / low if low else None,
+        "damped_condition": (high + shift) / (low + shift) if shift else None,
+        # How many equally strong directions would spread the energy as widely.
+        "effective_rank": total**2 / float(eigenvalues.square().sum()) if total else 0.0,
+        "dead_inputs": int((hessian.diagonal() == 0).sum()),
     }
 
 

@@ -8,10 +8,8 @@ class TallySettings(PackedLayers):
 
 TALLY = Stage(
     name="tally",
-    version=1,
     settings=TallySettings,
     inputs=("packs", "tables"),
-    folders="tally",
     files=("tally.txt",),
     published=("tally.txt",),
     uses_gpu=never,
@@ -24,7 +22,7 @@ def tally_job(model):
 # In place of the first, the graph gets the second.
 JOBS = "jobs += [evaluate, ", "jobs += [evaluate, tally_job(model), "
 JOBS_IMPORT = "from gsqflow.planning.graph.finish import tally_job\n"
-COST = 'FORMULAS["tally"] = lambda load: Cost(memory=123 << 30)\n'
+COST = "def tally_cost(load): return Cost(memory=123 << 30)\n"
 RULE = """
 
 rule tally:
