@@ -6,7 +6,6 @@ from gsqflow.export.csv_files import expert_rows, layer_rows, write_table
 from gsqflow.export.declarations import exports_of
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
-from gsqflow.export.interface import PackedParts
 from gsqflow.files import size_on_disk
 from gsqflow.models.sources.model_files import weight_files
 from gsqflow.planning.graph.finish import ExportSettings
@@ -18,8 +17,7 @@ logger = logging.getLogger("gsqflow.export")
 
 
 def run(settings: ExportSettings, io: JobIO) -> Metrics:
-    model = io.model()
-    packed = PackedParts(model, io.packed_layers(model, settings.layers), io.packed_tables(model))
+    packed = io.packed_parts(settings.layers)
     sizes, stock = {}, {}
     for export in exports_of(settings.formats):
         exporter, path = exporter_of(export, gguf_options(settings, io)), io.folder / export.path
@@ -51,9 +49,9 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         "least_bits_per_weight": least,
         "quantized_weights": weights,
         "quantized_layers": len(rows),
-        "layers": len(model.blocks),
+        "layers": len(packed.original.blocks),
         "model_bytes": scored["model_bytes"],
-        "base_model_bytes": sum(map(size_on_disk, weight_files(model.folder))),
+        "base_model_bytes": sum(map(size_on_disk, weight_files(packed.original.folder))),
         "stock_loader": stock,
     } | {name: size for name, size in sizes.items() if "bits_per_weight" in size}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gsqflow.config.schema import HEAD, TABLES
-from gsqflow.export.packed_tables import table_keys
+from gsqflow.export.packed import table_keys
 from gsqflow.files import write_json
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format, gguf_format

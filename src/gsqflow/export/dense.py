@@ -7,9 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from gsqflow.export.folder import FolderExporter, entry_of, write_folder
-from gsqflow.export.interface import PackedParts
-from gsqflow.export.layers import PackedLayer
-from gsqflow.export.packed_tables import TABLE_WEIGHT
+from gsqflow.export.packed import TABLE_WEIGHT, PackedLayer, PackedParts
 from gsqflow.export.writer import Entry, dense_entry
 from gsqflow.models.experts.routed import Experts, packed_experts
 from gsqflow.models.sources.checkpoint import CPU

@@ -6,7 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gsqflow.export.interface import Exporter, Metrics, PackedParts
+from gsqflow.export.interface import Exporter, Metrics
+from gsqflow.export.packed import PackedParts
 from gsqflow.export.stock import stock_misreading
 from gsqflow.export.verification import compare_with_packed
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights

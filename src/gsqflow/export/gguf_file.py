@@ -20,9 +20,8 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schemes import Patterns, Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
-from gsqflow.export.interface import Exporter, Metrics, PackedParts
-from gsqflow.export.layers import PackedLayer, with_layers
-from gsqflow.export.packed_tables import TABLE_WEIGHT
+from gsqflow.export.interface import Exporter, Metrics
+from gsqflow.export.packed import TABLE_WEIGHT, PackedLayer, PackedParts
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.packing import unpack_weight
 from gsqflow.formats.table import TYPE_NAMES, TYPES
@@ -218,4 +217,4 @@ def _over_original(file: GgufCheckpoint, places: Places) -> Checkpoint:
         for name, key in tables.items()
         if name in model.source_keys and key in file.keys
     }
-    return with_layers(Overlay(model.checkpoint, added, added), layers)
+    return PackedParts(model, layers).over(Overlay(model.checkpoint, added, added))

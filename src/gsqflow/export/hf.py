@@ -9,10 +9,9 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 
 from gsqflow.config.values import ROW
 from gsqflow.export.folder import FolderExporter, entry_of, write_folder
-from gsqflow.export.interface import PackedParts
 from gsqflow.export.joint_experts import with_joint_experts
 from gsqflow.export.module_patterns import module_patterns
-from gsqflow.export.packed_tables import TABLE_WEIGHT
+from gsqflow.export.packed import TABLE_WEIGHT, PackedParts
 from gsqflow.export.writer import Entry, stored_entry
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import FACTOR_FORMAT, FACTOR_METHOD, Checkpoint
@@ -25,7 +24,7 @@ class HfExporter(FolderExporter):
     def write(self, packed: PackedParts, path: Path) -> None:
         entries: list[Entry] = []
         for layer in packed.layers:
-            keys = (layer.other_keys | layer.expert_keys).items()
+            keys = layer.keys.items()
             stored = [entry for name, key in keys for entry in _entries(layer.tensors, name, key)]
             entries += with_joint_experts(stored, layer.experts)
         for head in packed.tables:  # of the two tables, loaders take only an untied head

@@ -1,34 +1,16 @@
-"""What an export is given, and what it does with that."""
+"""What every exporter does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from gsqflow.export.layers import PackedLayer
-from gsqflow.export.packed_tables import PackedTable
+from gsqflow.export.packed import PackedParts
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint
 
 Metrics = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class PackedParts:
-    """The original model, and the quantized parts that take the place of its own."""
-
-    original: BlockModel
-    layers: Sequence[PackedLayer]
-    tables: Sequence[PackedTable] = ()
-
-    def carried_keys(self) -> list[str]:
-        """Return the source's keys of the tensors that stay as they are."""
-        parts: list[PackedLayer | PackedTable] = [*self.layers, *self.tables]
-        replaced = set().union(*(part.replaced for part in parts))
-        return [key for key in self.original.checkpoint.keys if key not in replaced]
 
 
 class Exporter(ABC):

@@ -14,8 +14,7 @@ from torch import nn
 from gsqflow.config.groups import FUSED, grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.values import ROW
-from gsqflow.export.interface import PackedParts
-from gsqflow.export.layers import PackedLayer
+from gsqflow.export.packed import PackedLayer, PackedParts
 from gsqflow.formats.widths import stored_bits
 from gsqflow.models.block_model import BlockModel
 
@@ -47,7 +46,9 @@ def _within_layers(model: BlockModel, layers: Sequence[PackedLayer]) -> Patterns
     # Routed experts go first: transformers gives them the first scheme whose targets say "experts".
     for layer in layers:
         if experts := model.experts(layer.number):
-            owners[_packing(layer.scheme(experts.local_name)), EXPERTS].append(str(layer.number))
+            owners[_packing(layer.schemes.of(experts.local_name)), EXPERTS].append(
+                str(layer.number)
+            )
     for layer in layers:
         for packing, pattern in _linear_patterns(layer):
             owners[packing, pattern].append(str(layer.number))
@@ -67,7 +68,7 @@ def _linear_patterns(layer: PackedLayer) -> Iterator[tuple[Packing | None, str]]
     packed = layer.linears
     for group, names in grouped(_matrices(layer.model.blocks[layer.number])).items():
         packings = {
-            name: _packing(layer.scheme(name) if name in packed else None) for name in names
+            name: _packing(layer.schemes.of(name) if name in packed else None) for name in names
         }
         parent, dot, fused = group.rpartition(".")
         if fused in FUSED and len(set(packings.values())) == 1:
@@ -84,7 +85,7 @@ def _outside_layers(packed: PackedParts, targets: list[str]) -> list[str]:
     names = [*_matrices(model.model), *(key.removesuffix(".weight") for key in carried)]
     packed_keys = [
         *(model.prefix(layer.number) + name for layer in layers for name in layer.tensors.keys),
-        *(key for layer in layers for key in (layer.other_keys | layer.expert_keys).values()),
+        *(key for layer in layers for key in layer.keys.values()),
     ]
     inside = tuple({"".join(re.split(r"(\.\d+\.)", key)[:2]) for key in packed_keys})
     heads = [name for head in packed.tables for name in (*head.parameters, *head.replaced)]

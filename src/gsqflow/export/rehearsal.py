@@ -16,8 +16,7 @@ from gsqflow.evaluation.scoring import score
 from gsqflow.export.declarations import Export
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
-from gsqflow.export.interface import PackedParts
-from gsqflow.export.layers import PackedLayer, with_layers
+from gsqflow.export.packed import PackedLayer, PackedParts
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.weight import QuantizedWeight
@@ -38,7 +37,7 @@ def rehearse(model: BlockModel, exports: Iterable[Export], scratch: Path) -> Non
     """Refuse a model for which an export would fail, or would compute something else."""
     sliced = _reopened(model, model.checkpoint.only([*model.end_keys(), *model.block_keys(0)]))
     packed = PackedParts(sliced, _rounded_layers(sliced, scratch))
-    expected = _reopened(model, with_layers(model.checkpoint, packed.layers))
+    expected = _reopened(model, packed.over(model.checkpoint))
     generator = torch.Generator().manual_seed(0)
     windows = torch.randint(model.config.vocab_size, WINDOWS, generator=generator)
     for export in exports:

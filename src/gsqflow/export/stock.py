@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 
 from gsqflow.device import release_host_memory
 from gsqflow.export.joint_experts import with_joint_experts
-from gsqflow.export.layers import PackedLayer
+from gsqflow.export.packed import PackedLayer
 from gsqflow.export.verification import is_same
 from gsqflow.export.writer import Entry, stored_entry, write_weights
 from gsqflow.files import link_or_copy
@@ -60,7 +60,7 @@ def _rounds(export: BlockModel, layers: Sequence[PackedLayer]) -> list[list[int]
     for number, block in enumerate(export.blocks):
         layer, experts = packed.get(number), export.experts(number)
         names = [*layer.linears, *([experts.local_name] if experts else [])] if layer else []
-        schemes = tuple(str(layer and layer.scheme(name)) for name in names)
+        schemes = tuple(str(layer and layer.schemes.of(name)) for name in names)
         kinds.setdefault((tuple(dict(block.named_parameters())), tuple(names), schemes), number)
     largest = max(sum(weight.numel() for weight in block.parameters()) for block in export.blocks)
     size = max(1, STOCK_WEIGHTS // largest)

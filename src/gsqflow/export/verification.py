@@ -5,8 +5,7 @@ from torch import Tensor
 
 from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
-from gsqflow.export.interface import PackedParts
-from gsqflow.export.packed_tables import TABLE_WEIGHT
+from gsqflow.export.packed import TABLE_WEIGHT, PackedParts
 from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.block_model import BlockModel
 

@@ -15,8 +15,7 @@ from gsqflow.export.declarations import EXPORTS, GGUF, Export, exports_of
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.export.interface import Exporter
-from gsqflow.export.layers import PackedLayer, with_layers
-from gsqflow.export.packed_tables import PackedTable, with_tables
+from gsqflow.export.packed import PackedLayer, PackedParts, PackedTable
 from gsqflow.export.rehearsal import rehearse
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.gguf.checkpoint import GgufCheckpoint
@@ -86,23 +85,20 @@ class JobIO:
             merge_adapter(model)
         return model
 
-    def packed_tables(self, model: BlockModel) -> list[PackedTable]:
-        """Return the quantized embedding and head, as far as the job reads them."""
-        return [
+    def packed_parts(self, layers: Sequence[SchemeSettings]) -> PackedParts:
+        """Return the original, with the job's tables and these layers, distilled if they are."""
+        model, packs = self.model(), self.several("packs") if layers else []
+        packed = [
+            PackedLayer(model, layer.schemes(self.allocation), self._final_pack(layer.layer, pack))
+            for layer, pack in zip(layers, packs, strict=True)
+        ]
+        tables = [
             PackedTable(
                 model, table.metrics["parameters"], Quant(**table.metrics["scheme"]), table.open()
             )
             for table in self.several("tables")
         ]
-
-    def packed_layers(
-        self, model: BlockModel, layers: Sequence[SchemeSettings]
-    ) -> list[PackedLayer]:
-        """Return the packed layers, or their distilled versions if the job reads any."""
-        return [
-            PackedLayer(model, layer.schemes(self.allocation), self._final_pack(layer.layer, pack))
-            for layer, pack in zip(layers, self.several("packs"), strict=True)
-        ]
+        return PackedParts(model, packed, tables)
 
     def _final_pack(self, layer: int, pack: Input) -> Checkpoint:
         if distilled := self.inputs.get("distill"):
@@ -115,10 +111,8 @@ class JobIO:
 
     def quantized_model(self, layers: Sequence[SchemeSettings] = ()) -> BlockModel:
         """Open the original, or the file to refine, with the job's tables and packed layers."""
-        original = self.model()
-        packed = self.packed_layers(original, layers) if layers else []
-        base = with_tables(self.init_gguf.file or original.checkpoint, self.packed_tables(original))
-        return self.model(checkpoint=with_layers(base, packed))
+        packed = self.packed_parts(layers)
+        return self.model(checkpoint=packed.over(self.init_gguf.file or packed.original.checkpoint))
 
     def exports(self) -> dict[Export, Path]:
         """Return the path of each export that the job reads. The first stands for the run."""

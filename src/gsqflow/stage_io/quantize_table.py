@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gsqflow.export.packed_tables import TABLE, table_keys, table_parameters
+from gsqflow.export.packed import TABLE, table_keys, table_parameters
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.methods.gptq.tables import quantize_table
