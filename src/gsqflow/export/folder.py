@@ -1,15 +1,18 @@
 """What all exported model folders share: what is carried over, and how they are read back."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from gsqflow.device import release_host_memory
+from gsqflow.errors import GsqflowError
 from gsqflow.export.interface import Exporter, Metrics
-from gsqflow.export.packed import PackedParts
-from gsqflow.export.stock import stock_misreading
-from gsqflow.export.verification import compare_with_packed
+from gsqflow.export.packed import TABLE_WEIGHT, PackedParts
+from gsqflow.export.stock import check_stock_loading, is_same
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
 from gsqflow.files import size_on_disk
 from gsqflow.models.block_model import BlockModel
@@ -26,19 +29,42 @@ class FolderExporter(Exporter):
         return Checkpoint.of_model(path)
 
     def verify(self, packed: PackedParts, path: Path) -> Metrics:
-        compare_with_packed(_opened(path, packed.original), packed)
+        for name, actual, expected in _paired_weights(_opened(path, packed.original), packed):
+            if not is_same(actual, expected):
+                raise GsqflowError(
+                    f"{name} in the new {path.name}/ differs from the packed layer, so the export "
+                    "is discarded. The layers are kept."
+                )
         return {"model_bytes": sum(map(size_on_disk, weight_files(path)))}
 
     def check_in_transformers(self, packed: PackedParts, path: Path) -> Metrics | None:
         export = _opened(path, packed.original)
         if export.checkpoint.factored:  # which no stock loader is meant to read
             return None
-        problem, checked = stock_misreading(export, packed.layers)
-        return {"problem": problem, "layers": checked}
+        return check_stock_loading(export, packed.layers)
 
 
 def _opened(path: Path, original: BlockModel) -> BlockModel:
     return BlockModel(path, original.device, original.trust_remote_code)
+
+
+def _paired_weights(
+    export: BlockModel, packed: PackedParts
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Yield each name, with the weights that `gsqflow.load` would read and the packed ones."""
+    for table in packed.tables:
+        for key in table.replaced:
+            yield key, export.checkpoint.read(key), table.tensors.read(TABLE_WEIGHT)
+    for layer in packed.layers:
+        release_host_memory()
+        where = f"Layer {layer.number}'s"
+        for name in layer.other_keys:
+            actual = export.checkpoint.read(export.source_key(layer.number, name))
+            yield f"{where} {name}", actual, layer.tensors.read(name)
+        if layer.experts and (experts := export.experts(layer.number)):
+            for numbers in experts.slices:
+                for name, actual in experts.read_linears(numbers).items():
+                    yield f"{where} {name}", actual, layer.tensors.read(f"{name}.weight")
 
 
 def write_folder(

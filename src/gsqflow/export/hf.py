@@ -1,6 +1,6 @@
 """A compressed-tensors folder, in the `pack-quantized` format, or one of binary factors."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,11 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 
 from gsqflow.config.values import ROW
 from gsqflow.export.folder import FolderExporter, entry_of, write_folder
-from gsqflow.export.joint_experts import with_joint_experts
 from gsqflow.export.module_patterns import module_patterns
 from gsqflow.export.packed import TABLE_WEIGHT, PackedParts
-from gsqflow.export.writer import Entry, stored_entry
+from gsqflow.export.writer import Entry, exported_entries
 from gsqflow.models.block_model import BlockModel
-from gsqflow.models.sources.checkpoint import FACTOR_FORMAT, FACTOR_METHOD, Checkpoint
+from gsqflow.models.sources.checkpoint import FACTOR_FORMAT, FACTOR_METHOD
 
 FORMAT = "pack-quantized"
 ENTRY_BYTES = 128  # the most that a tensor takes in a file's header, besides its key
@@ -24,11 +23,10 @@ class HfExporter(FolderExporter):
     def write(self, packed: PackedParts, path: Path) -> None:
         entries: list[Entry] = []
         for layer in packed.layers:
-            keys = layer.keys.items()
-            stored = [entry for name, key in keys for entry in _entries(layer.tensors, name, key)]
-            entries += with_joint_experts(stored, layer.experts)
+            entries += exported_entries(layer.tensors, layer.keys, layer.experts)
         for head in packed.tables:  # of the two tables, loaders take only an untied head
-            entries += _entries(head.tensors, TABLE_WEIGHT, *head.replaced)
+            (key,) = head.replaced
+            entries += exported_entries(head.tensors, {TABLE_WEIGHT: key})
         if any(layer.tensors.factored for layer in packed.layers):
             description = {"quant_method": FACTOR_METHOD, "format_version": FACTOR_FORMAT}
         else:
@@ -47,11 +45,6 @@ def hf_bytes_besides(model: BlockModel, keys: Collection[str]) -> int:
 def packed_entry_bytes(key: str) -> int:
     """Return the most that a packed matrix takes, besides its codes and scales."""
     return 3 * (len(key) + ENTRY_BYTES) + 16
-
-
-def _entries(tensors: Checkpoint, name: str, key: str) -> Iterator[Entry]:
-    for stored in tensors.parts(name):
-        yield stored_entry(key + stored.removeprefix(name), tensors, stored)
 
 
 def _describe(packed: PackedParts) -> dict[str, Any]:

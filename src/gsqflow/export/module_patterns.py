@@ -46,9 +46,8 @@ def _within_layers(model: BlockModel, layers: Sequence[PackedLayer]) -> Patterns
     # Routed experts go first: transformers gives them the first scheme whose targets say "experts".
     for layer in layers:
         if experts := model.experts(layer.number):
-            owners[_packing(layer.schemes.of(experts.local_name)), EXPERTS].append(
-                str(layer.number)
-            )
+            packing = _packing(layer.schemes.of(experts.local_name))
+            owners[packing, EXPERTS].append(str(layer.number))
     for layer in layers:
         for packing, pattern in _linear_patterns(layer):
             owners[packing, pattern].append(str(layer.number))

@@ -1,11 +1,11 @@
 """Giving a slice of an export to stock transformers, and comparing what it loads."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from compressed_tensors.compressors import decompress_module
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoConfig
@@ -13,11 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from gsqflow.device import release_host_memory
-from gsqflow.export.joint_experts import with_joint_experts
+from gsqflow.export.interface import Metrics
 from gsqflow.export.packed import PackedLayer
-from gsqflow.export.verification import is_same
-from gsqflow.export.writer import Entry, stored_entry, write_weights
+from gsqflow.export.writer import Entry, exported_entries, stored_entry, write_weights
 from gsqflow.files import link_or_copy
+from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import auto_class
 from gsqflow.models.experts.routed import Experts
@@ -28,23 +28,29 @@ from gsqflow.models.skeleton import no_dispatch
 # The stock loader gets a few layers in all, and no more of them at once than this many weights.
 STOCK_WEIGHTS = 1 << 22
 STOCK_ROUNDS = 4
+ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 
 
-def stock_misreading(
-    export: BlockModel, layers: Sequence[PackedLayer]
-) -> tuple[str | None, list[int]]:
+def is_same(actual: Tensor, expected: Tensor) -> bool:
+    return actual.shape == expected.shape and torch.allclose(
+        actual.float(), expected.float(), rtol=ROUNDING, atol=SMALLEST_SCALE
+    )
+
+
+def check_stock_loading(export: BlockModel, layers: Sequence[PackedLayer]) -> Metrics:
     """Return what stock transformers gets wrong, if anything, and the layers that it was given."""
     checked: list[int] = []
     for numbers in _rounds(export, layers):
         checked += numbers
         release_host_memory()
         if problem := _misreading(export, numbers):
-            return problem, sorted(checked)
-    return None, sorted(checked)
+            break
+    return {"problem": problem, "layers": sorted(checked)}
 
 
 def _misreading(export: BlockModel, numbers: list[int]) -> str | None:
-    with _slice_of(export, numbers) as folder:
+    with TemporaryDirectory(dir=export.folder.parent) as name:
+        _write_slice(export, numbers, folder := Path(name))
         try:
             return next(_differences(export, _load_stock(export, folder, numbers), numbers), None)
         # Whatever makes the loader fail, the export is whole, and must not be lost over it.
@@ -69,9 +75,8 @@ def _rounds(export: BlockModel, layers: Sequence[PackedLayer]) -> list[list[int]
     return [order[start : start + size] for start in range(0, len(order), size)]
 
 
-@contextmanager
-def _slice_of(export: BlockModel, numbers: list[int]) -> Iterator[Path]:
-    """Yield a copy of the export with only these layers, and one slice of their experts."""
+def _write_slice(export: BlockModel, numbers: list[int], folder: Path) -> None:
+    """Write a copy of the export with only these layers, and one slice of their experts."""
     config, checkpoint = read_model_config(export.folder), export.checkpoint
     entries: list[Entry] = []
     for number in numbers:
@@ -79,24 +84,15 @@ def _slice_of(export: BlockModel, numbers: list[int]) -> Iterator[Path]:
         kept = experts.slices[0] if experts else range(0)
         if experts:
             plain += [key for (expert, _), key in experts.linear_keys.items() if expert in kept]
-            entries += [_cut(export, key, kept) for key in experts.stack_keys.values()]
+            for key in experts.stack_keys.values():
+                entries.append(stored_entry(key, checkpoint, key, kept))
             for section in (config, config.get("text_config") or {}):
                 section |= {key: len(kept) for key in EXPERT_COUNTS if section.get(key)}
-        stored = [stored_entry(k, checkpoint, k) for key in plain for k in checkpoint.parts(key)]
-        entries += with_joint_experts(stored, experts)
-    with TemporaryDirectory(dir=export.folder.parent) as name:
-        folder = Path(name)
-        write_weights(entries, folder)
-        write_model_config(folder, config)
-        for path in export.folder.glob("*.py"):
-            link_or_copy(path, folder / path.name)
-        yield folder
-
-
-def _cut(export: BlockModel, key: str, rows: range) -> Entry:
-    stored = export.checkpoint.stored[key]
-    shape = [len(rows), *stored.shape[1:]]
-    return Entry(key, stored.dtype, shape, lambda: [export.checkpoint.read_stored(key, rows)])
+        entries += exported_entries(checkpoint, {key: key for key in plain}, experts)
+    write_weights(entries, folder)
+    write_model_config(folder, config)
+    for path in export.folder.glob("*.py"):
+        link_or_copy(path, folder / path.name)
 
 
 def _load_stock(export: BlockModel, folder: Path, numbers: list[int]) -> Any:
@@ -132,8 +128,11 @@ def _differences(export: BlockModel, loaded: Any, numbers: list[int]) -> Iterato
             if experts := block.experts:
                 expected |= _expected_experts(experts, loaded.get_submodule(experts.name))
             for name, weights in expected.items():
-                module, _, leaf = f"{prefix}{name}".rpartition(".")
-                if not is_same(getattr(_unpacked(loaded.get_submodule(module)), leaf), weights):
+                path, _, leaf = f"{prefix}{name}".rpartition(".")
+                module = loaded.get_submodule(path)
+                if hasattr(module, "weight_packed"):
+                    decompress_module(module)  # as the first forward pass does
+                if not is_same(getattr(module, leaf), weights):
                     yield f"layer {number}'s {name} loads with other values"
 
 
@@ -148,10 +147,3 @@ def _expected_experts(experts: Experts, loaded: nn.Module) -> dict[str, Tensor]:
         f"{experts.local_name}.{stack}": experts.layout.to_module(stack, weights)
         for stack, weights in experts.read(numbers).items()
     }
-
-
-def _unpacked(module: Any) -> Any:
-    """Do for one module what the first forward pass does for all."""
-    if hasattr(module, "weight_packed"):
-        decompress_module(module)
-    return module

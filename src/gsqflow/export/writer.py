@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
+from gsqflow.models.experts.joint import joint_key, usual_keys
+from gsqflow.models.experts.routed import Experts
 from gsqflow.models.sources.checkpoint import TYPES, Checkpoint
 from gsqflow.models.sources.model_files import INDEX, MODEL_FILE
 
@@ -36,10 +38,40 @@ class Entry:
         return math.prod(self.shape) * self.item_bytes
 
 
-def stored_entry(key: str, checkpoint: Checkpoint, source: str) -> Entry:
-    """Return an entry with the very bytes of a stored tensor."""
+def stored_entry(key: str, checkpoint: Checkpoint, source: str, rows: range | None = None) -> Entry:
+    """Return an entry with the very bytes of a stored tensor, or of some of its rows."""
     stored = checkpoint.stored[source]
-    return Entry(key, stored.dtype, stored.shape, lambda: [checkpoint.read_stored(source)])
+    shape = [len(rows), *stored.shape[1:]] if rows else stored.shape
+    return Entry(key, stored.dtype, shape, lambda: [checkpoint.read_stored(source, rows)])
+
+
+def exported_entries(
+    checkpoint: Checkpoint, keys: Mapping[str, str], experts: Experts | None = None
+) -> list[Entry]:
+    """Return all that is stored for some tensors, given the export's key for each.
+
+    Interleaved experts (gpt-oss's) are joined, as vLLM takes them.
+    """
+    entries = [
+        stored_entry(key + part.removeprefix(name), checkpoint, part)
+        for name, key in keys.items()
+        for part in checkpoint.parts(name)
+    ]
+    if not experts or not experts.layout.is_interleaved:
+        return entries
+    by_key, joined = {entry.key: entry for entry in entries}, []
+    for key in dict.fromkeys(map(joint_key, by_key)):
+        parts = [by_key[part] for part in usual_keys(key)]
+        entry = replace(parts[0], key=key)
+        if len(parts) > 1:
+            shape = [len(parts) * entry.shape[0], *entry.shape[1:]]
+            entry = replace(entry, shape=shape, read=partial(_interleaved, parts))
+        joined.append(entry)
+    return joined
+
+
+def _interleaved(parts: Sequence[Entry]) -> Iterator[Tensor]:
+    yield torch.stack([torch.cat([*part.read()]) for part in parts], dim=1).flatten(0, 1)
 
 
 def dense_entry(

@@ -92,12 +92,10 @@ class JobIO:
             PackedLayer(model, layer.schemes(self.allocation), self._final_pack(layer.layer, pack))
             for layer, pack in zip(layers, packs, strict=True)
         ]
-        tables = [
-            PackedTable(
-                model, table.metrics["parameters"], Quant(**table.metrics["scheme"]), table.open()
-            )
-            for table in self.several("tables")
-        ]
+        tables = []
+        for table in self.several("tables"):
+            scheme = Quant(**table.metrics["scheme"])
+            tables.append(PackedTable(model, table.metrics["parameters"], scheme, table.open()))
         return PackedParts(model, packed, tables)
 
     def _final_pack(self, layer: int, pack: Input) -> Checkpoint:
