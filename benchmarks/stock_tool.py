@@ -49,10 +49,10 @@ def divergence(original: Path, model: Path, text: Path) -> float:
     logits = original.with_name(f"{text.stem}.logits")
     sizes = "-c", LENGTH, "-b", LENGTH, "--chunks", SCORED_WINDOWS, "-t", 1
     reading = "-f", text, *sizes, "--kl-divergence-base", logits
-    score = partial(llama_cpp.printed, "llama-perplexity", *reading)
+    score = partial(llama_cpp.call, "llama-perplexity", *reading)
     timed(logits, score, "-m", original)
-    printed = score("-m", model, "--kl-divergence")
-    return float(re.findall(r"Mean\s+KLD:\s+(-?[\d.]+)", printed)[-1])
+    done = score("-m", model, "--kl-divergence")
+    return float(re.findall(r"Mean\s+KLD:\s+(-?[\d.]+)", done.stdout + done.stderr)[-1])
 
 
 def answer(model: Path, question: str) -> str:

@@ -1,6 +1,7 @@
 """Running a GGUF file in llama.cpp, to see that it computes there what it is scored for here."""
 
 import logging
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,13 +25,13 @@ DUMPED_RANGE = 16  # lower logits than this below the largest are written as tha
 
 def check_in_llama_cpp(
     path: Path, model: BlockModel, tokenizer: Any, windows: Tensor, scratch: Path
-) -> dict[str, Any] | None:
+) -> dict[str, Any]:
     """Compare llama.cpp's logits with those of `model`, which has the file's weights.
 
     A problem is only a warning, since a newer build may not have it.
     """
-    if llama_cpp.missing([PROGRAM]):
-        return None
+    if not shutil.which(PROGRAM):
+        return {}
     # The program wants text for two windows, and may split it into fewer tokens than we do.
     text = tokenizer.decode(windows.flatten()[: 4 * LENGTH], skip_special_tokens=True)
     text *= 1 + 4 * LENGTH // max(1, len(tokenizer(text).input_ids))
@@ -46,7 +47,7 @@ def check_in_llama_cpp(
         problem = _disagreement(kl, tokens, tokenizer(text, add_special_tokens=False).input_ids)
     if problem:
         logger.warning("Checked %s in llama.cpp: %s.", path.name, problem)
-    return {"kl": kl, "problem": problem}
+    return {"llama_cpp": {"kl": kl, "problem": problem}}
 
 
 def _log_probabilities(path: Path, text: str, folder: Path) -> tuple[Tensor, Tensor]:

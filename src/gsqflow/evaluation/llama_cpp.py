@@ -17,13 +17,8 @@ LINES_OF_AN_ERROR = 8
 FLAG_VARIABLES = "LLAMA_ARG_"
 
 
-def missing(programs: Iterable[str]) -> list[str]:
-    """Return the programs that aren't on PATH."""
-    return [program for program in programs if not shutil.which(program)]
-
-
 def require(programs: Iterable[str], needed_by: str) -> None:
-    if absent := missing(programs):
+    if absent := [program for program in programs if not shutil.which(program)]:
         raise GsqflowError(
             f"{needed_by} needs llama.cpp's {' and '.join(absent)} on PATH. Install llama.cpp, "
             "for instance with `conda install -c conda-forge llama.cpp`."
@@ -51,15 +46,3 @@ def call(
         ending = (done.stderr.strip() or done.stdout.strip()).splitlines()[-LINES_OF_AN_ERROR:]
         raise GsqflowError("\n".join([f"{program} failed with code {done.returncode}:", *ending]))
     return done
-
-
-def usage(program: str) -> str:
-    """Return a program's help, with which some exit as if they had failed."""
-    done = subprocess.run([program, "--help"], capture_output=True, errors="replace")
-    return done.stdout + done.stderr
-
-
-def printed(program: str, *arguments: object, folder: Path | None = None) -> str:
-    """Run a program, and return all that it printed."""
-    done = call(program, *arguments, folder=folder)
-    return done.stdout + done.stderr

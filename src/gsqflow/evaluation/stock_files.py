@@ -1,6 +1,7 @@
 """The files that llama-quantize makes of a model, as a baseline for ours. Free of torch."""
 
 import re
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import llama_cpp
 from gsqflow.formats.table import fitting_type
-from gsqflow.gguf.header import part_paths, read_header
+from gsqflow.gguf.header import read_header
+from gsqflow.gguf.names import TABLE_NAMES
 
 IMATRIX, QUANTIZE = "llama-imatrix", "llama-quantize"
 # Of two of one size, the first is taken. Q4_0 and its kin have given way to these.
@@ -20,7 +22,6 @@ MIXES = (
 # The mixes spend 5.5 bits or more on the head, which in a small model is much of the file.
 SMALLER_HEADS = ("q5_k", "q4_k")
 MOST_FILES = 3 + len(SMALLER_HEADS)
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ class StockRecipe:
 
 def check_programs(programs: Sequence[str]) -> None:
     llama_cpp.require(programs, "baseline")
-    if QUANTIZE in programs and "--dry-run" not in llama_cpp.usage(QUANTIZE):
+    if QUANTIZE not in programs:
+        return
+    usage = subprocess.run([QUANTIZE, "--help"], capture_output=True)  # which exits with an error
+    if b"--dry-run" not in usage.stdout + usage.stderr:
         raise GsqflowError(f"baseline needs a {QUANTIZE} that has `--dry-run`. Upgrade llama.cpp.")
 
 
@@ -64,16 +68,16 @@ def nearest_recipes(original: Path, matrix: Path, size: int) -> list[StockRecipe
 
     The largest mix that fits isn't always the best, so the one before it is tried too.
     """
-    tensors = read_header(original).tensors
-    whole = sum(part.stat().st_size for part in part_paths(original))
-    header = whole - sum(tensor.size for tensor in tensors.values())
+    header = read_header(original)
+    tensors, whole = header.tensors, sum(part.stat().st_size for part in header.parts)
+    metadata = whole - sum(tensor.size for tensor in tensors.values())
 
     def around(*flags: str) -> tuple[list[StockRecipe], list[StockRecipe]]:
         """Return the recipes up to our size and those beyond it, the nearest first."""
         by_size: dict[int, StockRecipe] = {}
         for mix in MIXES:
             recipe = StockRecipe(mix, flags, flags[-1] if flags else None)
-            by_size.setdefault(header + _tensor_bytes(original, matrix, recipe), recipe)
+            by_size.setdefault(metadata + _tensor_bytes(original, matrix, recipe), recipe)
         ordered = [by_size[planned] for planned in sorted(by_size)]
         fitting = sum(planned <= size for planned in by_size)
         return ordered[:fitting][::-1], ordered[fitting:]
@@ -81,8 +85,8 @@ def nearest_recipes(original: Path, matrix: Path, size: int) -> list[StockRecipe
     below, above = around()
     chosen = [*below[:2], *above[:1]]
     # A head that is tied is the embedding.
-    flag = "--output-tensor-type" if HEAD in tensors else "--token-embedding-type"
-    width = tensors[EMBEDDING].shape[-1]
+    flag = "--output-tensor-type" if TABLE_NAMES["head"] in tensors else "--token-embedding-type"
+    width = tensors[TABLE_NAMES["embedding"]].shape[-1]
     for head in dict.fromkeys(fitting_type(name, width) for name in SMALLER_HEADS):
         below, above = around(flag, head)
         chosen += (below or above)[:1]
@@ -92,7 +96,8 @@ def nearest_recipes(original: Path, matrix: Path, size: int) -> list[StockRecipe
 def _tensor_bytes(original: Path, matrix: Path, recipe: StockRecipe) -> int:
     """Return the tensors' size to 5 kB. Some mixes take other types with an importance matrix."""
     arguments = "--dry-run", "--imatrix", matrix, *recipe.flags, original, recipe.mix
-    stated = re.search(r"quant size\s*=\s*([\d.]+) MiB", llama_cpp.printed(QUANTIZE, *arguments))
+    done = llama_cpp.call(QUANTIZE, *arguments)
+    stated = re.search(r"quant size\s*=\s*([\d.]+) MiB", done.stdout + done.stderr)
     if not stated:
         raise GsqflowError(f"{QUANTIZE} --dry-run printed no size for {recipe.name}.")
     return round(float(stated[1]) * 2**20)

@@ -105,8 +105,7 @@ class GgufExporter(Exporter):
     def check_in_engine(
         self, path: Path, model: BlockModel, tokenizer: Any, windows: Tensor, scratch: Path
     ) -> Metrics:
-        checked = check_in_llama_cpp(path, model, tokenizer, windows, scratch)
-        return {"llama_cpp": checked} if checked else {}
+        return check_in_llama_cpp(path, model, tokenizer, windows, scratch)
 
 
 def gguf_bytes_besides(
@@ -126,18 +125,18 @@ class _PackedTensors:
         self._original = packed.original
         # The checkpoint that holds each, and its name there.
         self.sources = {t.parameters[0]: (t.tensors, TABLE_WEIGHT) for t in packed.tables}
-        schemes = {table.parameters[0]: table.scheme for table in packed.tables}
+        self.types = {  # of the matrices
+            table.parameters[0]: table.scheme.gguf_type(table.tensors.shape(TABLE_WEIGHT)[1], avoid)
+            for table in packed.tables
+        }
         for layer in packed.layers:
             experts = layer.experts.local_name if layer.experts else None
             for name in layer.tensors.keys:
                 key = packed.original.prefix(layer.number) + name
                 self.sources[key] = layer.tensors, name
                 if name in layer.tensors.quantized:
-                    schemes[key] = layer.schemes.of_packed(name.removesuffix(".weight"), experts)
-        self.types: dict[str, str] = {}  # of the matrices
-        for key, scheme in schemes.items():
-            checkpoint, name = self.sources[key]
-            self.types[key] = scheme.gguf_type(checkpoint.shape(name)[1], avoid)
+                    scheme = layer.schemes.of_packed(name.removesuffix(".weight"), experts)
+                    self.types[key] = scheme.gguf_type(layer.tensors.shape(name)[1], avoid)
         # A file's tensor may have the rows of several matrices in turn.
         self._encoded = lru_cache(maxsize=3)(self._encode)
 
@@ -173,7 +172,10 @@ class _PackedTensors:
                 actual = self._original.checkpoint.read(self._original.source_keys[key]).float()
             if torch.equal(actual, expected):
                 continue
-            if not torch.allclose(actual, expected, rtol=0, atol=self._most_rounding(key)):
+            # Rounding is at most half of float16's least step, times the largest code.
+            lowest = gguf_format(self.types[key]).grid.low if key in self.types else 0
+            tolerance = max(4, -lowest / 2) * SMALLEST_SCALE
+            if not torch.allclose(actual, expected, rtol=0, atol=tolerance):
                 raise GsqflowError(
                     f"{key} in the new GGUF file differs from the packed layer, so the export is "
                     "discarded. The layers are kept."
@@ -194,11 +196,6 @@ class _PackedTensors:
         """Return `[rows, bytes]` of a matrix in its type."""
         checkpoint, name = self.sources[key]
         return gguf_format(self.types[key]).encode(unpack_weight(checkpoint.read_parts(name)))
-
-    def _most_rounding(self, key: str) -> float:
-        """Return half of float16's least step, times the largest code."""
-        lowest = gguf_format(self.types[key]).grid.low if key in self.types else 0
-        return max(4, -lowest / 2) * SMALLEST_SCALE
 
 
 def _over_original(file: GgufCheckpoint, places: Places) -> Checkpoint:

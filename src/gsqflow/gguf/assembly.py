@@ -6,14 +6,12 @@ Metadata is copied as the bytes that it is, so that keys which gsqflow doesn't k
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Self
 
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.header import ALIGNMENT, VERSION, TensorPlace, part_name, read_header
 
-COPIED_AT_ONCE = 1 << 26
 _VALUE_TYPES = {"H": 2, "I": 4, "i": 5}  # GGUF's numbers for these types of `struct`
 
 Data = Callable[[], Iterable[bytes]]  # yields some contents, a chunk at a time
@@ -32,7 +30,7 @@ class GgufFile:
     """No tensor is read before the file is written, and then one at a time."""
 
     entries: Mapping[str, bytes]  # the metadata, as in `Header`
-    tensors: Mapping[str, FileTensor]
+    tensors: Mapping[str, FileTensor | TensorPlace]
     version: int = VERSION
     alignment: int = ALIGNMENT
 
@@ -40,12 +38,8 @@ class GgufFile:
     def open(cls, path: Path) -> Self:
         """Describe a file as it is, or a split one as its parts would be once merged."""
         header = read_header(path)
-        tensors = {
-            name: FileTensor(place.type_number, place.shape, place.size, partial(_chunks, place))
-            for name, place in header.tensors.items()
-        }
-        file = cls(header.entries, tensors, header.version, header.alignment)
-        return file.normalized() if header.part_count > 1 else file
+        file = cls(header.entries, header.tensors, header.version, header.alignment)
+        return file.normalized() if len(header.parts) > 1 else file
 
     def normalized(self) -> Self:
         """Return the file in today's version and the usual alignment, with no notes of a split."""
@@ -129,10 +123,3 @@ def _entry(code: str, value: int) -> bytes:
 def _string(text: str) -> bytes:
     data = text.encode()
     return struct.pack("<Q", len(data)) + data
-
-
-def _chunks(place: TensorPlace) -> Iterator[bytes]:
-    with place.path.open("rb") as file:
-        file.seek(place.start)
-        for done in range(0, place.size, COPIED_AT_ONCE):
-            yield file.read(min(COPIED_AT_ONCE, place.size - done))

@@ -36,10 +36,10 @@ def stored_rows(place: TensorPlace, rows: range | None = None) -> Tensor:
     return data
 
 
-def values_of(place: TensorPlace, data: Tensor) -> Tensor:
-    """Return some of a tensor's stored rows in float32."""
+def values_of(place: TensorPlace, rows: range | None = None) -> Tensor:
+    """Return some rows of a tensor in float32, by default all."""
     try:
-        return dequantize_gguf(data, place.type_number)
+        return dequantize_gguf(stored_rows(place, rows), place.type_number)
     except NotImplementedError as error:
         raise GsqflowError(f"{place.path} holds a tensor of a type that can't be read.") from error
 
@@ -123,8 +123,7 @@ class GgufCheckpoint(Checkpoint):
 
     def _values(self, stored: _StoredPiece) -> Tensor:
         tensor, rows, placed, piece = stored
-        values = values_of(tensor, stored_rows(tensor, rows))
-        values = values.view(-1, *self.shape(piece.weight)[1:])
+        values = values_of(tensor, rows).view(-1, *self.shape(piece.weight)[1:])
         if placed.columns:
             values = values[:, torch.tensor(placed.columns).argsort()]
         return values - placed.offset if placed.offset else values

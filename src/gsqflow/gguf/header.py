@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,6 +12,7 @@ from gsqflow.formats.table import TYPE_NAMES, TYPES
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
+READ_AT_ONCE = 1 << 26
 LONGEST_STRING = 1 << 26
 VERSION = 3
 ALIGNMENT = 32  # of a header's end and of each tensor, unless a file says otherwise
@@ -29,6 +31,12 @@ class TensorPlace:
         """A stack of matrices counts as one long one, and a vector as a column."""
         return math.prod(self.shape[:-1] or self.shape)
 
+    def read(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for done in range(0, self.size, READ_AT_ONCE):
+                yield file.read(min(READ_AT_ONCE, self.size - done))
+
 
 @dataclass(frozen=True)
 class Header:
@@ -37,17 +45,12 @@ class Header:
     entries: dict[str, bytes]  # every value as it is stored, from its type on
     version: int
     alignment: int
-    part_count: int = 1
+    parts: list[Path]  # the file itself, or all parts of a split one
 
 
 def part_name(stem: str, number: int, count: int) -> str:
     """Name a split file's part as llama.cpp looks for it. `number` counts from 0."""
     return f"{stem}-{number + 1:05d}-of-{count:05d}.gguf"
-
-
-def part_paths(path: Path) -> list[Path]:
-    """Return all parts of a file, given the first."""
-    return _part_paths(path, _read_part(path))
 
 
 def read_header(path: Path) -> Header:
@@ -58,7 +61,7 @@ def read_header(path: Path) -> Header:
         tensors |= _read_part(part).tensors
     if len(tensors) != first.values.get("split.tensors.count", len(tensors)):
         raise GsqflowError(f"The parts of {path} don't belong together.")
-    return replace(first, tensors=tensors, part_count=len(parts))
+    return replace(first, tensors=tensors, parts=parts)
 
 
 def _part_paths(path: Path, first: Header) -> list[Path]:
@@ -115,7 +118,7 @@ def _parse(file: BinaryIO, path: Path) -> Header:
         for name, (kind, shape, offset) in listed.items()
     }
     single = {key: value for key, value in values.items() if value is not None}
-    return Header(single, tensors, entries, version, alignment)
+    return Header(single, tensors, entries, version, alignment, [path])
 
 
 def _size(kind: int, weights: int) -> int:

@@ -18,7 +18,7 @@ from torch import Tensor
 from gsqflow.config.schema import HEAD, TABLES
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.assembly import GgufFile
-from gsqflow.gguf.checkpoint import stored_rows, values_of
+from gsqflow.gguf.checkpoint import values_of
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.names import TABLE_NAMES
 from gsqflow.gguf.places import Piece, Placed, Places, Weight
@@ -181,7 +181,7 @@ def _find_reordered(
             if name in matched or name in reordered or place.shape != [*matrix.shape]:
                 continue
             dtype = _compared_as(place)
-            theirs = _hashes(values_of(place, stored_rows(place)).T, dtype)
+            theirs = _hashes(values_of(place).T, dtype)
             columns = [number for _, number in _RowIndex([("", matrix.T)], dtype).take(theirs)]
             if len(set(columns)) == matrix.shape[1]:
                 reordered[name] = _placed(place, [Piece(weight=weight, count=len(matrix))])
@@ -194,7 +194,7 @@ def _find_norms(prefix: str, block: Block, stored: Mapping[str, TensorPlace]) ->
     """Match norms by their gains. Equal ones can't be told apart, and so count as missing."""
     sizes = {len(gains) for gains in block.norms.values()}
     vectors = {
-        name: values_of(place, stored_rows(place)).flatten()
+        name: values_of(place).flatten()
         for name, place in stored.items()
         if math.prod(place.shape) in sizes  # a norm in groups has a row for each
     }
@@ -232,9 +232,8 @@ def _compared_as(place: TensorPlace) -> torch.dtype:
 
 
 def _stored_hashes(place: TensorPlace) -> list[bytes]:
-    portions = (stored_rows(place, rows) for rows in _portions(place.rows, place.shape[-1]))
-    dtype = _compared_as(place)
-    return [digest for data in portions for digest in _hashes(values_of(place, data), dtype)]
+    portions, dtype = _portions(place.rows, place.shape[-1]), _compared_as(place)
+    return [digest for rows in portions for digest in _hashes(values_of(place, rows), dtype)]
 
 
 def _hashes(rows: Tensor, dtype: torch.dtype) -> list[bytes]:

@@ -4,7 +4,6 @@ A weight goes by its name in the model, and an expert's by the name that it has 
 """
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
@@ -81,22 +80,17 @@ class Places(BaseModel):
         placed = {piece.weight for tensor in self.tensors.values() for piece in tensor.pieces}
         return [weight for name, weight in self.weights.items() if name not in placed]
 
-    def is_norm(self, tensor: Placed) -> bool:
-        return self.weights[tensor.pieces[0].weight].is_norm
-
-    def modules_in(self, tensor: Placed) -> list[Module]:
-        weights = (self.weights[piece.weight] for piece in tensor.pieces)
-        return list(dict.fromkeys((weight.layer, weight.module) for weight in weights))
-
-    def joined(self) -> list[tuple[Sequence[Module], list[Placed]]]:
+    def joined(self) -> list[tuple[list[Module], list[Placed]]]:
         """Return the modules that must share a type, since they share tensors, with those."""
         groups: list[tuple[list[Module], list[Placed]]] = []
         for tensor in self.tensors.values():
-            if self.is_norm(tensor):
+            weights = [self.weights[piece.weight] for piece in tensor.pieces]
+            if weights[0].is_norm:
                 continue
-            modules, tensors = self.modules_in(tensor), [tensor]
+            modules = list(dict.fromkeys((weight.layer, weight.module) for weight in weights))
+            tensors = [tensor]
             for group in [other for other in groups if not set(other[0]).isdisjoint(modules)]:
                 groups.remove(group)
                 modules, tensors = list(dict.fromkeys(group[0] + modules)), group[1] + tensors
             groups.append((modules, tensors))
-        return [*groups]
+        return groups

@@ -6,7 +6,7 @@ from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF
 from gsqflow.formats.table import TYPE_NAMES, TYPES, fitting_type
-from gsqflow.gguf.header import part_paths, read_header
+from gsqflow.gguf.header import read_header
 from gsqflow.models.shape import ModelShape, read_model_config, text_values
 from gsqflow.planning.resolve.gguf_types import Formats, quantized_modules, with_formats
 
@@ -28,7 +28,7 @@ def base_files(config: Config) -> list[str]:
         raise GsqflowError(f"init.gguf keeps the file's own metadata. Leave out {key}.")
     if gguf.base:
         _check_unquantized(Path(gguf.base))
-        return list(map(str, part_paths(Path(gguf.base))))
+        return list(map(str, read_header(Path(gguf.base)).parts))
     if not Path(str(gguf.converter)).is_file():
         raise GsqflowError(
             f"{key}: there is no file {gguf.converter}. Name llama.cpp's convert_hf_to_gguf.py."

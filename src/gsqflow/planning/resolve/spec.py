@@ -13,7 +13,7 @@ from gsqflow.config.text import Source
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.files import digest_of
-from gsqflow.gguf.header import part_paths
+from gsqflow.gguf.header import read_header
 from gsqflow.models.sources import hub
 from gsqflow.planning.resolve.budget import settle_allocation
 from gsqflow.planning.resolve.checks import check_baseline, check_fit, check_projector
@@ -109,7 +109,7 @@ def resolve(
     local = None if hub.is_hub_id(config.model) else LocalModel.of(config, folder)
     names = [name for files in (*text_files.values(), *tasks.values()) for name in files]
     if config.init_gguf:
-        gguf_files = [config.init_gguf, *map(str, part_paths(Path(config.init_gguf))[1:])]
+        gguf_files = [config.init_gguf, *map(str, read_header(Path(config.init_gguf)).parts[1:])]
     names += [*gguf_files, *filter(None, [config.self_chat.prompts])]
     paths = [*(local.paths if local else ()), *(workdir / name for name in names)]
     files = fingerprints(paths, previous.files if previous else {}) if read_contents else {}
