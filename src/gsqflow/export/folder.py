@@ -6,8 +6,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
 from gsqflow.export.interface import Exporter, Metrics
@@ -29,12 +27,11 @@ class FolderExporter(Exporter):
         return Checkpoint.of_model(path)
 
     def verify(self, packed: PackedParts, path: Path) -> Metrics:
-        for name, actual, expected in _paired_weights(_opened(path, packed.original), packed):
-            if not is_same(actual, expected):
-                raise GsqflowError(
-                    f"{name} in the new {path.name}/ differs from the packed layer, so the export "
-                    "is discarded. The layers are kept."
-                )
+        if name := next(_differences(_opened(path, packed.original), packed), None):
+            raise GsqflowError(
+                f"{name} in the new {path.name}/ differs from the packed layer, so the export is "
+                "discarded. The layers are kept."
+            )
         return {"model_bytes": sum(map(size_on_disk, weight_files(path)))}
 
     def check_in_transformers(self, packed: PackedParts, path: Path) -> Metrics | None:
@@ -48,23 +45,23 @@ def _opened(path: Path, original: BlockModel) -> BlockModel:
     return BlockModel(path, original.device, original.trust_remote_code)
 
 
-def _paired_weights(
-    export: BlockModel, packed: PackedParts
-) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Yield each name, with the weights that `gsqflow.load` would read and the packed ones."""
+def _differences(export: BlockModel, packed: PackedParts) -> Iterator[str]:
+    """Name the weights that aren't the packed ones, as `gsqflow.load` and the scores read them."""
     for table in packed.tables:
         for key in table.replaced:
-            yield key, export.checkpoint.read(key), table.tensors.read(TABLE_WEIGHT)
+            if not is_same(export.checkpoint.read(key), table.tensors.read(TABLE_WEIGHT)):
+                yield key
     for layer in packed.layers:
         release_host_memory()
-        where = f"Layer {layer.number}'s"
         for name in layer.other_keys:
             actual = export.checkpoint.read(export.source_key(layer.number, name))
-            yield f"{where} {name}", actual, layer.tensors.read(name)
+            if not is_same(actual, layer.tensors.read(name)):
+                yield f"Layer {layer.number}'s {name}"
         if layer.experts and (experts := export.experts(layer.number)):
             for numbers in experts.slices:
                 for name, actual in experts.read_linears(numbers).items():
-                    yield f"{where} {name}", actual, layer.tensors.read(f"{name}.weight")
+                    if not is_same(actual, layer.tensors.read(f"{name}.weight")):
+                        yield f"Layer {layer.number}'s {name}"
 
 
 def write_folder(
