@@ -12,7 +12,7 @@ from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
-from gsqflow.report.recipe import recipe_of
+from gsqflow.report.recipe import as_yaml, recipe_values
 
 WRONG_BITS = (
     "quant.bits: should be 1, 'ternary', 2 to 6 or 8, or from 0.1 to 1 with `method: littlebit`"
@@ -227,7 +227,7 @@ def test_a_cards_recipe_gives_the_same_settings_in_a_new_output(stated):
         return completed(Config.model_validate(values | {"model": "m"}))
 
     config = settled(stated)
-    again = settled(yaml.safe_load(recipe_of(config)))
+    again = settled(yaml.safe_load(as_yaml(recipe_values(config, ()))))
     assert again.model_dump(exclude={"data"}) == config.model_dump(exclude={"data"})
 
 

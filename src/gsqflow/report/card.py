@@ -1,7 +1,7 @@
 """The model card, which describes one export in the output folder, or all those of a release."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -133,9 +133,10 @@ def _figures(offers: list[Offer]) -> list[str]:
         rows = facts.quality_rows(offer.work, offer.export)
         figures.append({label: figure for label, _, figure in rows})
         for label, original, _ in rows:
-            originals.setdefault(label, []).append(original)
+            if original not in originals.setdefault(label, []):
+                originals[label].append(original)
     # Variants that were scored on different texts each have a figure for the original.
-    original_figures = {label: _distinct(values) for label, values in originals.items()}
+    original_figures = {label: ", ".join(values) for label, values in originals.items()}
     names = ["The original", *(offer.name for offer in offers)]
     cells = {
         label: [column.get(label, "") for column in (original_figures, *figures)]
@@ -145,10 +146,6 @@ def _figures(offers: list[Offer]) -> list[str]:
     further = [("", *names), *((label, *row) for label, row in cells.items())]
     by_export = [*zip(*main, strict=True)]
     return [_table(by_export), _table(further)] if len(main) > 1 else [_table(further)]
-
-
-def _distinct(values: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(values))
 
 
 def _share_their_text(offers: list[Offer]) -> bool:
@@ -186,7 +183,7 @@ def _loading(offer: Offer) -> str:
     work, export = offer.work, offer.export
     if export.engine:
         return f"This model answers after latent thoughts, which {export.engine} can't give it."
-    stock = work.finished[work.plan.jobs["export"]].metrics.get("stock_loader", {})
+    stock = facts.metrics_of(work, "export").get("stock_loader", {})
     misread = stock.get(export.path, {}).get("problem")
     if work.plan.spec.model.shape.latents:
         note, code = "This model answers after latent thoughts, so load it with gsqflow.", OURS

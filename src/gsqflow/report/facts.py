@@ -30,6 +30,16 @@ NOT_KEPT = {
 }
 
 
+def metrics_of(work: Worklist, name: str) -> dict[str, Any]:
+    """Return a job's metrics, or none unless the plan has it and it is finished."""
+    job = work.plan.jobs.get(name)
+    return work.finished[job].metrics if job in work.finished else {}
+
+
+def by_layer(work: Worklist, stage: str) -> dict[Any, dict[str, Any]]:
+    return {job.layer: done.metrics for job, done in work.finished.items() if job.stage == stage}
+
+
 def scored_export(work: Worklist) -> Export:
     """Return the export that gives the run's scores."""
     return exports_of(work.plan.config.export)[0]
@@ -37,7 +47,7 @@ def scored_export(work: Worklist) -> Export:
 
 def export_sizes(work: Worklist, export: Export) -> dict[str, Any]:
     """Return an export's metrics. A refined file counts whole, beyond what the run made of it."""
-    metrics = work.finished[work.plan.jobs["export"]].metrics
+    metrics = metrics_of(work, "export")
     sizes = metrics | metrics.get(export.name, {})
     if work.plan.config.init_gguf and (
         held := weights.quantized_matrices(weights.exported_header(work))
@@ -48,14 +58,14 @@ def export_sizes(work: Worklist, export: Export) -> dict[str, Any]:
 
 
 def export_scores(work: Worklist, export: Export) -> dict[str, Any]:
-    metrics = work.finished[work.plan.jobs["evaluate"]].metrics
+    metrics = metrics_of(work, "evaluate")
     return metrics | metrics.get("exports", {}).get(export.name, {})
 
 
 def _size_rows(work: Worklist, export: Export | None) -> list[Row]:
-    if not (record := work.finished.get(work.plan.jobs["export"])):
+    if not (metrics := metrics_of(work, "export")):
         return []
-    metrics, shown = record.metrics, export or scored_export(work)
+    shown = export or scored_export(work)
     rows: list[Row] = []
     if not export or export.is_quantized:
         sizes = export_sizes(work, shown)
@@ -70,24 +80,16 @@ def _size_rows(work: Worklist, export: Export | None) -> list[Row]:
         if shown is not GGUF:
             rows.append(("Size as GGUF", "", display.size(gguf["model_bytes"])))
     if work.plan.config.init_gguf:
-        return [*rows, ("Layers refined", "", f"{_refined_layers(work)} of {metrics['layers']}")]
+        packs = by_layer(work, "pack").values()
+        refined = 0 if is_a_copy(work) else sum(pack.get("kept") != "file" for pack in packs)
+        return [*rows, ("Layers refined", "", f"{refined} of {metrics['layers']}")]
     quantized = f"{metrics['quantized_layers']} of {metrics['layers']}"
     return [*rows, ("Layers quantized", "", quantized)]
 
 
-def _packs(work: Worklist) -> list[dict[str, Any]]:
-    return [record.metrics for job, record in work.finished.items() if job.stage == "pack"]
-
-
-def _refined_layers(work: Worklist) -> int:
-    """Count the layers whose weights in the export aren't the file's own."""
-    return 0 if is_a_copy(work) else sum(pack.get("kept") != "file" for pack in _packs(work))
-
-
 def is_a_copy(work: Worklist) -> bool:
     """Whether refining was no better, so that the export is the file that it began with."""
-    job = work.plan.jobs.get("compare")
-    return job in work.finished and work.finished[job].metrics["kept"] == "file"
+    return metrics_of(work, "compare").get("kept") == "file"
 
 
 def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
@@ -97,8 +99,7 @@ def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
     """
     rows, shown = _size_rows(work, export), export or scored_export(work)
     is_scored = shown is scored_export(work)  # only that one answers questions and runs tasks
-    if work.plan.jobs["evaluate"] in work.finished:
-        scores = export_scores(work, shown)
+    if scores := export_scores(work, shown):
         rows.append((PERPLEXITY, f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}"))
         rows.append((KL, "", f"{scores['kl']:.4f}"))
         for name, other in scores.get("exports", {}).items():
@@ -115,20 +116,18 @@ def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
                 counts = (f"{replies[who][fault]} of {replies['count']}" for who in SUBJECTS)
                 rows.append((label, *counts))
     for row in task_rows(work.finished) if is_scored else ():
-        rows.append((_task_label(row), *(describe_score(row, subject) for subject in SUBJECTS)))
+        count = f", {row['questions']} questions" if row["questions"] else ""
+        label = f"{row['task']}: {row['metric']}{count}"
+        rows.append((label, *(describe_score(row, subject) for subject in SUBJECTS)))
     return rows
 
 
 def text_rows(work: Worklist) -> list[Row]:
     """Return the scores on each text. Results of earlier releases have only a mean."""
-    record = work.finished.get(work.plan.jobs["evaluate"])
-    if not record or "kl_p99" not in record.metrics:
+    if "kl_p99" not in (metrics := metrics_of(work, "evaluate")):
         return []
     rows: list[Row] = []
-    for name, scores in [
-        (record.metrics["text"], record.metrics),
-        *record.metrics.get("texts", {}).items(),
-    ]:
+    for name, scores in [(metrics["text"], metrics), *metrics.get("texts", {}).items()]:
         is_part = scores["tokens"] < scores["windows"] * scores["length"]
         label = "held-out calibration" if name == CALIBRATION else name
         error = "" if scores["kl_stderr"] is None else f" ± {scores['kl_stderr']:.4f}"
@@ -146,14 +145,7 @@ def text_rows(work: Worklist) -> list[Row]:
 
 def stock_files(work: Worklist) -> list[dict[str, Any]]:
     """Return the sizes and scores of the baseline's files, once there are ours to go with them."""
-    job = work.plan.jobs.get("baseline")
-    is_scored = job in work.finished and work.plan.jobs["evaluate"] in work.finished
-    return work.finished[job].metrics["files"] if job and is_scored else []
-
-
-def _task_label(row: dict[str, Any]) -> str:
-    count = f", {row['questions']} questions" if row["questions"] else ""
-    return f"{row['task']}: {row['metric']}{count}"
+    return metrics_of(work, "baseline").get("files", []) if metrics_of(work, "evaluate") else []
 
 
 def bytes_by_type(work: Worklist) -> dict[str, dict[str, int]]:
@@ -173,7 +165,8 @@ def bytes_by_type(work: Worklist) -> dict[str, dict[str, int]]:
 
 def gain_rows(work: Worklist) -> list[Row]:
     """Return what each step took off a layer's held-out error, as the median over the layers."""
-    layers = [pack for pack in _packs(work) if pack.get("rounded_loss") and pack["gptq_loss"]]
+    packs = by_layer(work, "pack").values()
+    layers = [pack for pack in packs if pack.get("rounded_loss") and pack["gptq_loss"]]
     if not layers:
         return []
 
@@ -202,24 +195,23 @@ def gain_rows(work: Worklist) -> list[Row]:
 
 def measured_on(work: Worklist, public: bool = False) -> str:
     """Say what text the scores are of. A `public` statement names no local file."""
-    if not (scored := work.finished.get(work.plan.jobs["evaluate"])):
+    if not (metrics := metrics_of(work, "evaluate")):
         return ""
-    count, length = scored.metrics["windows"], scored.metrics["length"]
+    count, length = metrics["windows"], metrics["length"]
     windows = f"{count} window{'' if count == 1 else 's'} of {length} tokens"
-    text = scored.metrics["text"]
+    text = metrics["text"]
     if public:
         text = public_text_name(work.plan.config.eval, local_sources(work.plan.spec))
-    is_part = scored.metrics.get("tokens", count * length) < count * length
+    is_part = metrics.get("tokens", count * length) < count * length
     answers = " Questions aren't scored, only their answers." * is_part
     return f"Measured on {text}: {windows}, unseen in calibration.{answers}"
 
 
 def in_llama_cpp(work: Worklist) -> str | None:
     """Say whether the GGUF file was run there, and how that went."""
-    record = work.finished.get(work.plan.jobs["evaluate"])
-    if not record or GGUF.name not in work.plan.config.export:
+    if not (metrics := metrics_of(work, "evaluate")) or GGUF.name not in work.plan.config.export:
         return None
-    if not (checked := record.metrics.get("llama_cpp")):
+    if not (checked := metrics.get("llama_cpp")):
         return (
             "The file wasn't checked in llama.cpp. With llama-perplexity on PATH, "
             "`gsqflow rerun CONFIG --stage evaluate` does that."

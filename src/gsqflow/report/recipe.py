@@ -16,15 +16,13 @@ from gsqflow.planning.resolve.spec import Spec
 
 OWN_TEXT, OWN_FILE = "the publisher's own text", "the file that was refined"
 CONVERTED = "the 16-bit file from llama.cpp's converter"
-
-
-def stated_config(config: Config) -> str:
-    """Return as YAML what differs from the defaults."""
-    return as_yaml(config.model_dump(mode="json", exclude_defaults=True))
-
-
-def recipe_of(config: Config, local: Collection[str] = ()) -> str:
-    return as_yaml(recipe_values(config, local))
+# The keys that decide which defaults the others take.
+DECIDING = {"recipe_name", "quant", "init", "target_bits", "target_size", "probe", "export"}
+SHAPING = {
+    *(*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill", "adapter"),
+    *("include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"),
+    "allocation",
+}
 
 
 def local_sources(spec: Spec) -> set[str]:
@@ -40,10 +38,7 @@ def public_text_name(text: Text, local: Collection[str]) -> str:
 
 def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
     """Return the settings that shape the weights, without a path or the name of a local file."""
-    shaping = {*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "distill"}
-    shaping |= {"adapter"}
-    shaping |= {"include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"}
-    shaping |= {"allocation"} if config.init_gguf else {"allocation", "formats"}
+    shaping = SHAPING if config.init_gguf else SHAPING | {"formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
     values |= {} if config.init_gguf else config.tables
     if config.quant.format and not config.tables and not config.include:
@@ -51,19 +46,15 @@ def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
     values |= {"target_size": size_name(config.target_bytes)} if config.target_bytes else {}
     values |= {"export": config.export} if config.target_size else {}
     values = merged(values, _unlike_defaults(config))
-    values["quant"] = config.quant.model_dump(include={"bits", "group_size"}) | values.get(
-        "quant", {}
-    )
+    # These are stated even where they are the defaults.
+    always = {"quant": {"bits", "group_size"}, "gumbel": {"steps", "batch"}}
+    values = merged(values, config.model_dump(include=always))
     if config.quant.format or config.quant.is_factored:
         del values["quant"]["group_size"]
-    values["gumbel"] = values.get("gumbel", {}) | config.gumbel.model_dump(
-        include={"steps", "batch"}
-    )
-    if config.chooses_types:
+    if config.chooses_types or config.init_gguf:
         del values["quant"]
     if config.init_gguf:
         values["init"] = {"gguf": OWN_FILE}
-        del values["quant"]
     if config.gguf.from_converter:
         values["gguf"] = {"base": CONVERTED}
     if config.self_chat.prompts:
@@ -86,19 +77,9 @@ def _public_text(text: Data, local: Collection[str]) -> dict[str, Any]:
 
 def _unlike_defaults(config: Config) -> dict[str, Any]:
     """Return the settings of the recipe that a new output wouldn't take by itself."""
-    keys = {
-        "model",
-        "recipe_name",
-        "quant",
-        "init",
-        "target_bits",
-        "target_size",
-        "probe",
-        "export",
-    }
-    usual = completed(Config.model_validate(config.model_dump(include=keys)))
+    usual = completed(Config.model_validate(config.model_dump(include={"model", *DECIDING})))
     names = {*Recipe.model_fields, "streams"}
-    return differing(*(each.model_dump(mode="json", include=names) for each in (config, usual)))
+    return differing(*(c.model_dump(mode="json", include=names) for c in (config, usual)))
 
 
 def as_yaml(values: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Putting the report and the model cards into the output folder."""
 
+from base64 import b64encode
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
@@ -8,9 +9,8 @@ from gsqflow import display
 from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.report import baseline, facts
 from gsqflow.report.card import card_of
-from gsqflow.report.charts import Chart, charts
-from gsqflow.report.curves import training_curves
-from gsqflow.report.recipe import stated_config
+from gsqflow.report.charts import charts, training_curves
+from gsqflow.report.recipe import as_yaml
 from gsqflow.store.checksummed import write_checksummed, write_unless_edited
 from gsqflow.store.layout import CARD, REPORT
 from gsqflow.store.ownership import check_report
@@ -31,8 +31,7 @@ def write_report(work: Worklist) -> Path:
 def _page(work: Worklist) -> str:
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
-    generated, stock = facts.samples(work), facts.stock_files(work)
-    ours = [baseline.our_scores(work, GGUF.path)] if stock else []
+    stock = facts.stock_files(work)
     return template.render(
         model=work.plan.config.model,
         jobs_left=len(work.pending),
@@ -45,16 +44,13 @@ def _page(work: Worklist) -> str:
         charts=list(charts(work)),
         types=facts.bytes_by_type(work),
         size=display.size,
-        stock=stock
-        and {
-            "chart": Chart.of(baseline.TITLE, baseline.chart(ours, stock, "svg")),
-            "columns": baseline.COLUMNS,
-            "rows": baseline.rows(ours, stock),
-            "method": baseline.METHOD,
-        },
+        base64=b64encode,
+        baseline=baseline,
+        stock=stock,
+        ours=[baseline.our_scores(work, GGUF.path)] if stock else [],
         curves=training_curves(work),
-        generated=generated,
+        generated=facts.samples(work),
         stages=facts.stage_rows(work),
         remarks=facts.remarks(work),
-        config=stated_config(work.plan.config),
+        config=as_yaml(work.plan.config.model_dump(mode="json", exclude_defaults=True)),
     )
