@@ -25,7 +25,7 @@ import gsqflow
 from gsqflow import display
 from gsqflow.evaluation.stock_files import StockRecipe
 from gsqflow.files import locked
-from gsqflow.report.baseline import Point, kl_chart
+from gsqflow.report.baseline import chart
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH, HEAD_WIDTH = 768, 64
@@ -177,10 +177,13 @@ def for_chat(bench: Bench) -> tuple[list[Row], dict[str, bool]]:
 
 def draw(pairs: dict[str, list[Row]], path: Path) -> None:
     stock, ours = (
-        [Point(pair[side]["bytes"], pair[side]["wikitext"], kind) for kind, pair in pairs.items()]
+        [
+            {"name": kind, "bytes": pair[side]["bytes"], "kl": pair[side]["wikitext"]}
+            for kind, pair in pairs.items()
+        ]
         for side in (0, 1)
     )
-    path.write_bytes(kl_chart(ours, stock, "svg"))
+    path.write_bytes(chart(ours, stock, "svg"))
 
 
 def main() -> int:

@@ -1,8 +1,9 @@
 """Our GGUF files beside those of llama-quantize, for the report and a release's card."""
 
 import io
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from operator import itemgetter
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -23,24 +24,21 @@ METHOD = (
 )
 
 
-class Point(NamedTuple):
-    size: int
-    kl: float
-    name: str = ""
+File = dict[str, Any]  # its `name`, its `bytes` and its scores
 
 
-def stock_scores(works: Iterable[Worklist]) -> list[dict[str, Any]]:
+def stock_scores(works: Iterable[Worklist]) -> list[File]:
     """Return the stock files' scores, once for a file that several variants have come to."""
     files = {(f["bytes"], f["kl"]): f for work in works for f in facts.stock_files(work)}
     return [files[key] for key in sorted(files)]
 
 
-def our_scores(work: Worklist, name: str) -> dict[str, Any]:
+def our_scores(work: Worklist, name: str) -> File:
     size = facts.export_sizes(work, GGUF)["model_bytes"]
     return facts.export_scores(work, GGUF) | {"name": name, "bytes": size}
 
 
-def rows(ours: list[dict[str, Any]], stock: list[dict[str, Any]]) -> list[facts.Row]:
+def rows(ours: list[File], stock: list[File]) -> list[facts.Row]:
     named = [file | {"name": f"llama-quantize {file['name']}"} for file in stock]
     return [
         (
@@ -54,41 +52,34 @@ def rows(ours: list[dict[str, Any]], stock: list[dict[str, Any]]) -> list[facts.
     ]
 
 
-def chart(ours: list[dict[str, Any]], stock: list[dict[str, Any]], kind: str) -> bytes:
-    points = sorted(Point(file["bytes"], file["kl"]) for file in ours)
-    return kl_chart(
-        points, [Point(file["bytes"], file["kl"], file["name"]) for file in stock], kind
-    )
-
-
-def kl_chart(ours: Sequence[Point], stock: Sequence[Point], kind: str) -> bytes:
+def chart(ours: list[File], stock: list[File], kind: str) -> bytes:
     """Draw as `svg` or `png`. The stock line joins the files that no smaller one beats."""
+    point = itemgetter("bytes", "kl")
+    sizes, divergences = zip(*map(point, ours + stock), strict=True)
     best = [
-        point
-        for point in sorted(stock)
-        if not any(other.size <= point.size and other.kl < point.kl for other in stock)
+        file
+        for file in sorted(stock, key=point)
+        if not any(other["bytes"] <= file["bytes"] and other["kl"] < file["kl"] for other in stock)
     ]
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(7, 3.8), layout="constrained")
         axes = figure.subplots()
-        for points, style, colour, label in (
-            (ours, "o-", AFTER, "gsqflow"),
+        for files, style, colour, label in (
+            (sorted(ours, key=point), "o-", AFTER, "gsqflow"),
             (best, "s-", STOCK, "llama-quantize"),
-            ([point for point in stock if point not in best], "x", STOCK, "its other files"),
+            ([file for file in stock if file not in best], "x", STOCK, "its other files"),
         ):
-            if points:
-                sizes, divergences, _ = zip(*points, strict=True)
-                axes.plot(sizes, divergences, style, color=colour, label=label, markersize=5)
+            if files:
+                across, up = zip(*map(point, files), strict=True)
+                axes.plot(across, up, style, color=colour, label=label, markersize=5)
         # A name too close to the last would cover it, and the table has them all.
-        room = (max(p.size for p in (*ours, *stock)) - min(p.size for p in (*ours, *stock))) / 8
-        named = None
-        for point in best:
-            if not named or point.size - named.size > room or point.kl < 0.8 * named.kl:
-                axes.annotate(point.name, point[:2], (5, 4), textcoords="offset points", fontsize=8)
-                named = point
+        room, named = (max(sizes) - min(sizes)) / 8, None
+        for file in best:
+            if not named or file["bytes"] - named["bytes"] > room or file["kl"] < 0.8 * named["kl"]:
+                axes.annotate(file["name"], point(file), (5, 4), textcoords="offset points", size=8)
+                named = file
         axes.set(xlabel="File size", ylabel="KL to the original (lower is better)")
         axes.margins(0.15)
-        divergences = tuple(point.kl for point in (*ours, *stock))
         if max(divergences) > 3 * min(divergences) > 0:
             axes.set_yscale("log")
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -96,7 +87,7 @@ def kl_chart(ours: Sequence[Point], stock: Sequence[Point], kind: str) -> bytes:
             axes.minorticks_off()
         else:  # from zero, or a small difference would look large
             axes.set_ylim(0, 1.3 * max(divergences) or 1)
-        unit, name = (1e9, "GB") if max(point.size for point in stock) >= 1e9 else (1e6, "MB")
+        unit, name = (1e9, "GB") if max(file["bytes"] for file in stock) >= 1e9 else (1e6, "MB")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size / unit:g} {name}"))
         axes.legend()
         metadata = {"Date": None} if kind == "svg" else {"Software": None}

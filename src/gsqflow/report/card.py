@@ -35,7 +35,7 @@ model = gsqflow.load("""
 
 def card_of(work: Worklist, export: str) -> str:
     """Return the card that lies with one export. No card names a path or a local file."""
-    return _card([Offer.in_output(work, EXPORTS[export])]) + "\n"
+    return _card([Offer.in_output(work, EXPORTS[export])], comparison=(), projectors=()) + "\n"
 
 
 def release_card(offers: list[Offer], projectors: Sequence[str]) -> dict[str, bytes]:
@@ -52,16 +52,11 @@ def release_card(offers: list[Offer], projectors: Sequence[str]) -> dict[str, by
             _table([baseline.COLUMNS, *baseline.rows(ours, stock)]),
             baseline.METHOD,
         ]
-    card = _card(offers, comparison, projectors, has_modelfile=True)
+    card = _card(offers, comparison, projectors)
     return {CARD: card.encode(errors="replace")} | files
 
 
-def _card(
-    offers: list[Offer],
-    comparison: Sequence[str] = (),
-    projectors: Sequence[str] = (),
-    has_modelfile: bool = False,
-) -> str:
+def _card(offers: list[Offer], comparison: Sequence[str], projectors: Sequence[str]) -> str:
     """`offers` are of one base model, and go from the smallest to the largest."""
     spec, name = offers[0].work.plan.spec, _escaped(offers[0].work.plan.spec.model_name)
     commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
@@ -77,7 +72,7 @@ def _card(
         *_measured_on(offers),
         *comparison,
         "## Running",
-        *_running(offers, projectors, has_modelfile),
+        *_running(offers, projectors),
         "## Recipe",
         *_recipes(offers),
     ]
@@ -163,7 +158,7 @@ def _measured_on(offers: list[Offer]) -> list[str]:
     return [apart, "\n".join(f"- {_escaped(f'{name}: {note}')}" for name, note in notes.items())]
 
 
-def _running(offers: list[Offer], projectors: Sequence[str], has_modelfile: bool) -> list[str]:
+def _running(offers: list[Offer], projectors: Sequence[str]) -> list[str]:
     """Return each engine's commands for its largest export, and how to load the other exports."""
     sections = []
     largest = {offer.export: offer for offer in offers if offer.runs_in_engine}
@@ -171,7 +166,7 @@ def _running(offers: list[Offer], projectors: Sequence[str], has_modelfile: bool
         commands = export.command.format(path=offer.entry_point)
         if export is GGUF and projectors:
             commands += f" --mmproj {projectors[0]}"
-        if export is GGUF and has_modelfile:
+        if export is GGUF and offer.stem:  # only a release has a Modelfile
             name = model_stem(offer.work).lower()
             commands += f"\nollama create {name} -f {MODELFILE} && ollama run {name}"
         sections.append(_fenced("sh", commands + "\n"))

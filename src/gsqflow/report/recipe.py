@@ -47,8 +47,10 @@ def recipe_values(config: Config, local: Collection[str]) -> dict[str, Any]:
     values |= {"export": config.export} if config.target_size else {}
     values = merged(values, _unlike_defaults(config))
     # These are stated even where they are the defaults.
-    always = {"quant": {"bits", "group_size"}, "gumbel": {"steps", "batch"}}
-    values = merged(values, config.model_dump(include=always))
+    grid = config.quant.model_dump(include={"bits", "group_size"})
+    effort = config.gumbel.model_dump(include={"steps", "batch"})
+    values["quant"] = grid | values.get("quant", {})
+    values["gumbel"] = values.get("gumbel", {}) | effort
     if config.quant.format or config.quant.is_factored:
         del values["quant"]["group_size"]
     if config.chooses_types or config.init_gguf:
