@@ -12,7 +12,6 @@ from gsqflow.export.declarations import GGUF
 from gsqflow.gguf.header import read_header
 from gsqflow.planning.graph.baseline import IMPORTANCE, OriginalSettings
 from gsqflow.stage_io.io import JobIO, Metrics
-from gsqflow.stage_io.original_gguf import original_gguf
 
 logger = logging.getLogger("gsqflow.baseline")
 
@@ -21,7 +20,7 @@ def run(settings: OriginalSettings, io: JobIO) -> Metrics:
     size = io.inputs["export"].metrics[GGUF.name]["model_bytes"]
     matrix = io.inputs["imatrix"].folder / IMPORTANCE
     windows, files = io.inputs["tokens"].tokens(), []
-    with original_gguf(io, settings.name) as original:
+    with io.original_gguf(settings.name) as original:
         recipes = nearest_recipes(original, matrix, size)
         for number, recipe in enumerate(recipes):
             io.report(number, len(recipes))

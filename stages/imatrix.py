@@ -5,7 +5,6 @@ import torch
 from gsqflow.evaluation.stock_files import importance_matrix
 from gsqflow.planning.graph.baseline import IMPORTANCE, ImatrixSettings
 from gsqflow.stage_io.io import JobIO, Metrics
-from gsqflow.stage_io.original_gguf import original_gguf
 from gsqflow.text.windows import opening_tokens
 
 # llama-imatrix refuses fewer than two windows, and may split the text into fewer tokens than we do.
@@ -21,7 +20,7 @@ def run(settings: ImatrixSettings, io: JobIO) -> Metrics:
     (text := io.folder / "calibration.txt").write_text("".join(decoded), "utf-8", newline="")
     length, threads = windows.shape[1], torch.get_num_threads()
     on_cpu = ["--device", "none"] if io.device.type == "cpu" else []
-    with original_gguf(io, settings.name) as original:
+    with io.original_gguf(settings.name) as original:
         importance_matrix(original, text, length, io.folder / IMPORTANCE, threads, *on_cpu)
     text.unlink()
     return {"windows": len(windows), "length": length}

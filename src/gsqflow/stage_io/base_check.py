@@ -6,7 +6,7 @@ from gsqflow.config.schema import Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE, TYPES
-from gsqflow.gguf.places import Module, Places, Weight
+from gsqflow.gguf.places import Module, Places
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers
 from gsqflow.planning.resolve.gguf_base import TRANSPOSED
@@ -31,12 +31,23 @@ def check_base(places: Places, config: Config, shape: ModelShape) -> None:
 
     carried = []
     for weight in places.missing:
+        layer, name = weight.layer, weight.module
         if weight.is_norm:
-            if weight.layer in layers:
-                _check_untrained(weight, config)
-        elif type_of((weight.layer, weight.module), weight.shape[1]):
-            raise GsqflowError(_not_found(weight))
-        elif weight.module != TRANSPOSED:
+            assert layer is not None
+            is_trained = config.recipe(layer).gumbel.train_norms or config.distill.steps
+            if layer in layers and is_trained:
+                raise GsqflowError(
+                    f"The base file has no tensor that is clearly {weight}, so trained gains would "
+                    "have no place. Set `gumbel: {train_norms: false}` and `distill: false`."
+                )
+        elif type_of((layer, name), weight.shape[1]):
+            remedy = f"`{name}: bf16`" if layer is None else f"`exclude: {name}`"
+            raise GsqflowError(
+                f"The base file doesn't hold the rows of {weight}. Either it was made from another "
+                "model, or the converter changes this matrix. In that case, leave it unquantized "
+                f"with {remedy}."
+            )
+        elif name != TRANSPOSED:
             carried.append(weight)
     if carried:
         logger.warning(
@@ -60,20 +71,3 @@ def check_base(places: Places, config: Config, shape: ModelShape) -> None:
                     f"{tensor.run}, which {first.upper()}'s blocks of {TYPES[first].block} don't "
                     "fit. Give it another type in `formats`, or leave it out with `exclude`."
                 )
-
-
-def _check_untrained(norm: Weight, config: Config) -> None:
-    assert norm.layer is not None
-    if config.recipe(norm.layer).gumbel.train_norms or config.distill.steps:
-        raise GsqflowError(
-            f"The base file has no tensor that is clearly {norm}, so trained gains would have no "
-            "place. Set `gumbel: {train_norms: false}` and `distill: false`."
-        )
-
-
-def _not_found(weight: Weight) -> str:
-    remedy = f"`{weight.module}: bf16`" if weight.layer is None else f"`exclude: {weight.module}`"
-    return (
-        f"The base file doesn't hold the rows of {weight}. Either it was made from another model, "
-        f"or the converter changes this matrix. In that case, leave it unquantized with {remedy}."
-    )

@@ -1,6 +1,7 @@
 """What a stage script is given besides its settings: its inputs, and a folder for its result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +21,7 @@ from gsqflow.export.rehearsal import rehearse
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.gguf.checkpoint import GgufCheckpoint
 from gsqflow.gguf.places import Places
+from gsqflow.gguf.writer import unquantized_file
 from gsqflow.methods.init_gguf import InitGguf
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint
@@ -140,6 +142,17 @@ class JobIO:
 
     def base_gguf(self) -> Path:
         return self.sources.base_gguf or self.inputs["convert"].folder / BASE_GGUF
+
+    @contextmanager
+    def original_gguf(self, name: str) -> Iterator[Path]:
+        """Yield the converter's file, or else our own, which is too quick to write to be kept."""
+        if self.places:
+            yield self.base_gguf()
+            return
+        with TemporaryDirectory(dir=self.folder) as folder:
+            path = Path(folder, "original.gguf")
+            unquantized_file(self.model(), name, {}, Path(folder)).write(path)
+            yield path
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.sources.model, self.sources.trust_remote_code)
