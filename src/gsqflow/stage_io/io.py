@@ -1,6 +1,7 @@
 """What a stage script is given besides its settings: its inputs, and a folder for its result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,12 +16,12 @@ from gsqflow.export.declarations import EXPORTS, GGUF, Export, exports_of
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.export.interface import Exporter
-from gsqflow.export.layers import PackedLayer, with_layers
-from gsqflow.export.packed_tables import PackedTable, with_tables
+from gsqflow.export.packed import PackedLayer, PackedParts, PackedTable
 from gsqflow.export.rehearsal import rehearse
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.gguf.checkpoint import GgufCheckpoint
 from gsqflow.gguf.places import Places
+from gsqflow.gguf.writer import unquantized_file
 from gsqflow.methods.init_gguf import InitGguf
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint
@@ -86,23 +87,18 @@ class JobIO:
             merge_adapter(model)
         return model
 
-    def packed_tables(self, model: BlockModel) -> list[PackedTable]:
-        """Return the quantized embedding and head, as far as the job reads them."""
-        return [
-            PackedTable(
-                model, table.metrics["parameters"], Quant(**table.metrics["scheme"]), table.open()
-            )
-            for table in self.several("tables")
-        ]
-
-    def packed_layers(
-        self, model: BlockModel, layers: Sequence[SchemeSettings]
-    ) -> list[PackedLayer]:
-        """Return the packed layers, or their distilled versions if the job reads any."""
-        return [
+    def packed_parts(self, layers: Sequence[SchemeSettings]) -> PackedParts:
+        """Return the original, with the job's tables and these layers, distilled if they are."""
+        model, packs = self.model(), self.several("packs") if layers else []
+        packed = [
             PackedLayer(model, layer.schemes(self.allocation), self._final_pack(layer.layer, pack))
-            for layer, pack in zip(layers, self.several("packs"), strict=True)
+            for layer, pack in zip(layers, packs, strict=True)
         ]
+        tables = []
+        for table in self.several("tables"):
+            scheme = Quant(**table.metrics["scheme"])
+            tables.append(PackedTable(model, table.metrics["parameters"], scheme, table.open()))
+        return PackedParts(model, packed, tables)
 
     def _final_pack(self, layer: int, pack: Input) -> Checkpoint:
         if distilled := self.inputs.get("distill"):
@@ -115,10 +111,8 @@ class JobIO:
 
     def quantized_model(self, layers: Sequence[SchemeSettings] = ()) -> BlockModel:
         """Open the original, or the file to refine, with the job's tables and packed layers."""
-        original = self.model()
-        packed = self.packed_layers(original, layers) if layers else []
-        base = with_tables(self.init_gguf.file or original.checkpoint, self.packed_tables(original))
-        return self.model(checkpoint=with_layers(base, packed))
+        packed = self.packed_parts(layers)
+        return self.model(checkpoint=packed.over(self.init_gguf.file or packed.original.checkpoint))
 
     def exports(self) -> dict[Export, Path]:
         """Return the path of each export that the job reads. The first stands for the run."""
@@ -148,6 +142,17 @@ class JobIO:
 
     def base_gguf(self) -> Path:
         return self.sources.base_gguf or self.inputs["convert"].folder / BASE_GGUF
+
+    @contextmanager
+    def original_gguf(self, name: str) -> Iterator[Path]:
+        """Yield the converter's file, or else our own, which is too quick to write to be kept."""
+        if self.places:
+            yield self.base_gguf()
+            return
+        with TemporaryDirectory(dir=self.folder) as folder:
+            path = Path(folder, "original.gguf")
+            unquantized_file(self.model(), name, {}, Path(folder)).write(path)
+            yield path
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.sources.model, self.sources.trust_remote_code)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.errors import GsqflowError
-from gsqflow.export.packed_tables import TABLE, table_keys, table_parameters
+from gsqflow.export.packed import TABLE, table_keys, table_parameters
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.formats.weight import QuantizedWeight
