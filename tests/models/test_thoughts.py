@@ -195,8 +195,8 @@ def test_each_stage_replaces_one_more_step_and_the_baselines_are_settings(thinke
         )
         work = other.survey()
         stages = [job for job in work.plan.jobs.values() if job.stage == "train"]
-        assert [job.settings["dropped_steps"] for job in stages] == dropped
-        assert not any(job.settings["latents"] for job in stages)
+        assert [job.settings.dropped_steps for job in stages] == dropped
+        assert not any(job.settings.latents for job in stages)
         assert (stages[0] in work.finished) == (dropped[0] == 0)
         assert not any("latent" in notice for notice in notices(work.plan))
 
