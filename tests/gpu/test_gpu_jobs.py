@@ -82,8 +82,8 @@ def test_the_server_keeps_pythons_warning_about_threads_from_the_user(monkeypatc
 
 def test_the_check_passes_right_kernels_and_fails_a_wrong_one(monkeypatch):
     assert len(check_device(CPU, "triton")) == 7
-    update = kernels.Relaxation.update
-    monkeypatch.setattr(kernels.Relaxation, "update", lambda own, g, *more: update(own, -g, *more))
+    update = kernels.FusedCodes.update
+    monkeypatch.setattr(kernels.FusedCodes, "update", lambda own, g, *more: update(own, -g, *more))
     with pytest.raises(GsqflowError, match=r"training uniform codes is wrong.*kernels: plain"):
         check_device(CPU, "triton")
 

@@ -7,7 +7,8 @@ from support.reference import COOLING, FIRST, assert_trains_as_the_reference, ma
 from support.steps import FixedNoise, codes_of, start, step_with
 
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.methods.gsq.listed import FusedListedCodes, ListedCodes
+from gsqflow.methods.gsq.listed import ListedCodes
+from gsqflow.methods.gsq.listed_kernels import FusedListedCodes
 
 
 @pytest.mark.parametrize(("name", "count"), [("iq2_xxs", 131), ("iq3_xxs", 1), ("iq3_s", 33)])

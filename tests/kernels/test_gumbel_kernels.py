@@ -10,8 +10,8 @@ from support.reference import COOLING, FIRST, WARM, assert_trains_as_the_referen
 from support.steps import FixedNoise, codes_of, distance_from_gumbel, start, step_with
 
 from gsqflow.formats.grid import UniformGrid
-from gsqflow.methods.gsq.kernels import tile, update_kernel
-from gsqflow.methods.gsq.sampler import FusedCodes, PlainCodes
+from gsqflow.methods.gsq.kernels import FusedCodes, tile, update_kernel
+from gsqflow.methods.gsq.sampler import PlainCodes
 
 SHAPES = [(1, 1), (7, 33), (5, 96), (21, 32), (9, 64), (5, 128), (3, 384)]
 GRIDS = [(1, 1), ("ternary", 1), (2, 1), (3, 1), (4, 1), (3, 2), (3, "nearest")]

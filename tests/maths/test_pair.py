@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.profiles import change_cpu_profile
-from support.steps import FixedNoise, codes_of, start, step_with
+from support.steps import FixedNoise, codes_of, needs_triton, start, step_with
 
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.weight import QuantizedWeight
@@ -39,6 +39,7 @@ def test_a_share_of_the_groups_trains_as_it_does_in_the_whole(monkeypatch):
     assert not torch.equal(share.hard(), begun[0][2:6])
 
 
+@needs_triton
 @pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
 def test_a_checkpoint_has_both_logits_as_the_kernels_do_and_restores_exactly(state):
     codes, unrounded, grid = start(UniformGrid(3))

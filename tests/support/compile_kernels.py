@@ -20,8 +20,8 @@ from gsqflow.formats.scale_search import SEARCHES
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.inverse_hessian import invert_hessian
 from gsqflow.methods.gptq.solver import Solver, gptq
-from gsqflow.methods.gsq.listed import FusedListedCodes
-from gsqflow.methods.gsq.sampler import FusedCodes
+from gsqflow.methods.gsq.kernels import FusedCodes
+from gsqflow.methods.gsq.listed_kernels import FusedListedCodes
 from support.steps import codes_of, start, step_with
 
 compiled = []

@@ -5,7 +5,6 @@ again, and neither noise nor logit gradients are ever stored. Nothing is added a
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
+
+from gsqflow.formats.grid import Spaced
+from gsqflow.methods.gsq.sampler import WEIGHT_DECAY, GumbelCodes
+from gsqflow.methods.gsq.step import Step
+from gsqflow.training.lion import BETAS
 
 WEIGHTS_PER_PROGRAM = 512
 LONGEST_SEGMENT = 128
@@ -197,61 +201,47 @@ def update_kernel(
     )
 
 
-@dataclass(frozen=True)
-class Relaxation:
-    """The kernels' view of some whole groups of weights."""
+class FusedCodes(GumbelCodes):
+    """Evenly spaced candidates in the two kernels, which keep nothing between them."""
 
-    logits: Tensor  # [candidates, weights]
-    origins: Tensor | None  # the codes that the candidates are shifts from
-    candidates: range
-    group_size: int
-    first: int  # the number of the first weight, for its noise
+    _sample_kernel, _update_kernel = sample_kernel, update_kernel
 
-    def sample(self, scales: Tensor, values: Tensor, seed: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return soft weights. `values` holds kappa, tau and the learning rate's fraction."""
-        weights = self.logits.new_empty(len(scales), self.group_size, dtype=dtype)
-        self._launch(sample_kernel, [weights], scales, values, seed)
+    def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
+        weights = self.logits.new_empty(len(scales), self._place.group_size, dtype=dtype)
+        self._launch(self._sample_kernel, [weights], scales, step)
         return weights
 
-    def update(
-        self,
-        gradient: Tensor,
-        momentum: Tensor,
-        scales: Tensor,
-        values: Tensor,
-        seed: Tensor,
-        lr: float,
-        lion: tuple[float, float, float] | None,
-    ) -> Tensor:
-        """Take a Lion step with two betas and a decay, and return the scales' gradient.
+    def update(self, gradient: Tensor, scales: Tensor, step: Step, lr: float) -> Tensor:
+        return self._backward(gradient, self.momentum, scales, step, lr, *BETAS, WEIGHT_DECAY)
 
-        Without `lion`, only add the logits' gradient to `momentum`.
-        """
-        sums = scales.new_empty(len(scales), self.group_size // self._segment)
-        leading = [sums, gradient.contiguous(), momentum, lr]
-        self._launch(update_kernel, leading, scales, values, seed, *(lion or (None,) * 3))
+    def accumulate(self, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        return self._backward(gradient, self._sums, scales, step, 0.0, None, None, None)
+
+    def _backward(
+        self, gradient: Tensor, momenta: Tensor, scales: Tensor, step: Step, lr: float, *lion: Any
+    ) -> Tensor:
+        """Return the scales' gradient. `lion` holds the last three arguments of the kernel."""
+        sums = scales.new_empty(len(scales), self._place.group_size // self._segment)
+        leading = [sums, gradient.contiguous(), momenta, lr]
+        self._launch(self._update_kernel, leading, scales, step, *lion)
         return sums.sum(1) if sums.shape[1] > 1 else sums[:, 0]
 
     @property
     def _segment(self) -> int:
-        return math.gcd(self.group_size, LONGEST_SEGMENT)
+        """The weights over which the kernel itself adds up a scale's gradient."""
+        return math.gcd(self._place.group_size, LONGEST_SEGMENT)
 
     def _launch(
-        self,
-        kernel: Any,
-        leading: list[Any],
-        scales: Tensor,
-        values: Tensor,
-        seed: Tensor,
-        *last: float | None,
+        self, kernel: Any, leading: list[Any], scales: Tensor, step: Step, *lion: Any
     ) -> None:
-        count, segment = self.logits.shape[1], self._segment
-        shifted = self.origins is not None
-        if count:
+        assert isinstance(self._candidates, Spaced)
+        choices, origins = self._candidates.choices, self._candidates.origins
+        place, segment, shifted = self._place, self._segment, origins is not None
+        if count := self.logits.shape[1]:
             kernel[(triton.cdiv(count, WEIGHTS_PER_PROGRAM),)](
                 *leading,
-                *(self.logits, self.origins if shifted else self.logits, scales, values, seed),
-                *(self.first, count, self.group_size // segment),
-                *(len(self.candidates), self.candidates.start, self.candidates.step, shifted),
-                *(segment, WEIGHTS_PER_PROGRAM // segment, *last),
+                *(self.logits, origins if shifted else self.logits, scales, step.values, step.seed),
+                *(place.first + place.start, count, place.group_size // segment),
+                *(len(choices), choices.start, choices.step, shifted),
+                *(segment, WEIGHTS_PER_PROGRAM // segment, *lion),
             )

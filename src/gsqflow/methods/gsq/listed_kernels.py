@@ -1,20 +1,21 @@
 """The kernels of kernels.py for listed candidates, with one logit for each candidate vector."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from gsqflow.formats.grid import Listed
 from gsqflow.methods.gsq.kernels import (
     WEIGHTS_PER_PROGRAM,
+    FusedCodes,
     gumbel_noise,
     lion_update,
     load_logit,
     softmax,
 )
+from gsqflow.methods.gsq.step import Step
 
 
 @triton.jit
@@ -89,49 +90,26 @@ def update_kernel(
     lion_update(*state, l3, g3, n3, lr, BETA1, BETA2, DECAY, 3, CANDIDATES)
 
 
-@dataclass(frozen=True)
-class ListedRelaxation:
-    """The same as `Relaxation`, for up to four listed candidates."""
+class FusedListedCodes(FusedCodes):
+    """Up to four listed candidates in these kernels."""
 
-    logits: Tensor  # [candidates, vectors]
-    choices: Tensor  # [candidates, vector size, vectors]
-    group_size: int
-    first: int  # the number of the first vector, for its noise
+    _sample_kernel, _update_kernel = sample_kernel, update_kernel
 
-    def sample(self, scales: Tensor, values: Tensor, seed: Tensor, dtype: torch.dtype) -> Tensor:
-        weights = self.logits.new_empty(len(scales), self.group_size, dtype=dtype)
-        self._launch(sample_kernel, [weights], scales, values, seed)
-        return weights
-
-    def update(
-        self,
-        gradient: Tensor,
-        momentum: Tensor,
-        scales: Tensor,
-        values: Tensor,
-        seed: Tensor,
-        lr: float,
-        lion: tuple[float, float, float] | None,
-    ) -> Tensor:
-        sums = scales.new_empty(len(scales), self.group_size // self.choices.shape[1])
-        leading = [sums, gradient.contiguous(), momentum, lr]
-        self._launch(update_kernel, leading, scales, values, seed, *(lion or (None,) * 3))
-        return sums.sum(1)
+    @property
+    def _segment(self) -> int:
+        return self.vector
 
     def _launch(
-        self,
-        kernel: Any,
-        leading: list[Any],
-        scales: Tensor,
-        values: Tensor,
-        seed: Tensor,
-        *last: float | None,
+        self, kernel: Any, leading: list[Any], scales: Tensor, step: Step, *lion: Any
     ) -> None:
-        candidates, size, count = self.choices.shape
+        assert isinstance(self._candidates, Listed)
+        choices, place = self._candidates.choices, self._place
+        candidates, size, count = choices.shape
         per_program = WEIGHTS_PER_PROGRAM // min(size, 4)  # a vector for each thread
         if count:
             kernel[(triton.cdiv(count, per_program),)](
                 *leading,
-                *(self.logits, self.choices, scales, values, seed),
-                *(self.first, count, self.group_size // size, candidates, size, per_program, *last),
+                *(self.logits, choices, scales, step.values, step.seed),
+                *(place.first + place.start // size, count, place.group_size // size),
+                *(candidates, size, per_program, *lion),
             )

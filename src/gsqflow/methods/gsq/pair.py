@@ -46,9 +46,9 @@ class PairCodes(GumbelCodes):
     def hard(self) -> Tensor:
         return self._lower + (self.logits > 0).view_as(self._lower)
 
-    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+    def accumulate(self, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
         grad_scale = self._backward(gradient, scales, step)
-        sums += self._drawn.view(1, -1)
+        self._sums.add_(self._drawn.view(1, -1))
         return grad_scale
 
     def _backward(self, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:

@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,11 +17,7 @@ from gsqflow.formats.chunks import cache_sized
 from gsqflow.formats.grid import Spaced
 from gsqflow.methods.gsq.logits import Logits
 from gsqflow.methods.gsq.step import Step
-from gsqflow.training.lion import BETAS, lion_step, round_stochastically
-
-if TYPE_CHECKING:
-    from gsqflow.methods.gsq.kernels import Relaxation
-    from gsqflow.methods.gsq.listed_kernels import ListedRelaxation
+from gsqflow.training.lion import lion_step, round_stochastically
 
 WEIGHT_DECAY = 1.0
 CPU_PIECE = 1 << 15  # weights; with a plane for each candidate, more would outgrow a core's cache
@@ -66,7 +61,11 @@ class GumbelCodes(ABC):
         self.vector = initial.candidates.vector
         self.logits = initial.values.to(state)
         self.momentum = torch.zeros_like(self.logits)
-        self._sums: Tensor | None = None  # of the gradients of a step's draws, if it has several
+
+    @cached_property
+    def _sums(self) -> Tensor:
+        """The logits' gradients, added up over the draws of a step that has several."""
+        return torch.zeros_like(self.logits, dtype=torch.float32)
 
     @abstractmethod
     def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
@@ -77,18 +76,11 @@ class GumbelCodes(ABC):
         """Train the logits, given the gradient by this step's draw. Return that by the scales."""
 
     @abstractmethod
-    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
-        """Add the logits' gradient to `sums`, and return that by the scales."""
-
     def accumulate(self, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
         """Do as `update` for one of a step's several draws, but leave the logits to `apply`."""
-        if self._sums is None:
-            self._sums = torch.zeros_like(self.logits, dtype=torch.float32)
-        return self._add_gradient(self._sums, gradient, scales, step)
 
     def apply(self, step: Step, lr: float) -> None:
         """Take one step on the accumulated gradients."""
-        assert self._sums is not None
         rounded = self.logits.dtype != torch.float32
         for part, noise in self._chunks(step, with_noise=rounded):
             self._lion_step(part, self._sums[:, part], noise, step.lr_fraction * lr)
@@ -157,8 +149,8 @@ class PlainCodes(GumbelCodes):
             self._lion_step(part, grad_logits, noise, step.lr_fraction * lr)
         return grad_scale
 
-    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
-        sums.addcmul_(self._derivatives, (gradient * scales.unsqueeze(1)).flatten())
+    def accumulate(self, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
+        self._sums.addcmul_(self._derivatives, (gradient * scales.unsqueeze(1)).flatten())
         return self._soft.mul_(gradient).sum(-1)
 
     def _pieces(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
@@ -167,28 +159,3 @@ class PlainCodes(GumbelCodes):
             size = CPU_PIECE * torch.get_num_threads() if noise.is_cpu else part.stop - part.start
             for start, piece in zip(itertools.count(part.start, size), noise.split(size, dim=1)):
                 yield slice(start, start + piece.shape[1]), piece
-
-
-class FusedCodes(GumbelCodes):
-    """Evenly spaced candidates in two Triton kernels, which keep nothing between them."""
-
-    @cached_property
-    def _kernels(self) -> "Relaxation | ListedRelaxation":
-        from gsqflow.methods.gsq.kernels import Relaxation  # late, since Triton may be absent
-
-        size, first = self._place.group_size, self._place.first + self._place.start
-        assert isinstance(self._candidates, Spaced)
-        choices, origins = self._candidates.choices, self._candidates.origins
-        return Relaxation(self.logits, origins, choices, size, first)
-
-    def sample(self, scales: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
-        return self._kernels.sample(scales, step.values, step.seed, dtype)
-
-    def update(self, gradient: Tensor, scales: Tensor, step: Step, lr: float) -> Tensor:
-        lion = (*BETAS, WEIGHT_DECAY)
-        return self._kernels.update(
-            gradient, self.momentum, scales, step.values, step.seed, lr, lion
-        )
-
-    def _add_gradient(self, sums: Tensor, gradient: Tensor, scales: Tensor, step: Step) -> Tensor:
-        return self._kernels.update(gradient, sums, scales, step.values, step.seed, 0.0, None)

@@ -7,24 +7,18 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from gsqflow.formats.grid import Grid, Listed, Pair, Spaced, Unrounded
+from gsqflow.formats.grid import Candidates, Grid, Listed, Pair, Unrounded
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
-from gsqflow.methods.gsq.listed import FusedListedCodes, ListedCodes
+from gsqflow.methods.gsq.listed import ListedCodes
 from gsqflow.methods.gsq.logits import Prior, initial_logits
 from gsqflow.methods.gsq.pair import PairCodes
-from gsqflow.methods.gsq.sampler import FusedCodes, GumbelCodes, Place, PlainCodes
+from gsqflow.methods.gsq.sampler import GumbelCodes, Place, PlainCodes
 from gsqflow.methods.gsq.step import Step
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.training.lion import LionParameter
 from gsqflow.training.state import Shard
 
 FACTOR_NUMBERS = 1 << 50  # keeps the noise of a weight's factors apart
-# By the kind of candidates: in PyTorch, and in kernels.
-SAMPLERS: dict[type, tuple[type[GumbelCodes], type[GumbelCodes]]] = {
-    Spaced: (PlainCodes, FusedCodes),
-    Pair: (PairCodes, FusedCodes),
-    Listed: (ListedCodes, FusedListedCodes),
-}
 
 
 @dataclass(frozen=True)
@@ -74,6 +68,17 @@ class _GroupShard:
         self.local.copy_(by_group[:, groups.start : groups.stop])
 
 
+def _sampler_for(candidates: Candidates, fused: bool) -> type[GumbelCodes]:
+    if fused:
+        from gsqflow.methods.gsq import kernels, listed_kernels  # late, since Triton may be absent
+
+        is_listed = isinstance(candidates, Listed)
+        return listed_kernels.FusedListedCodes if is_listed else kernels.FusedCodes
+    if isinstance(candidates, Listed):
+        return ListedCodes
+    return PairCodes if isinstance(candidates, Pair) else PlainCodes
+
+
 class TrainedLinear:
     """Trains the codes and each group's scale.
 
@@ -98,7 +103,7 @@ class TrainedLinear:
         factors = initial_logits(
             initial.codes, linear.unrounded, linear.grid, linear.prior, weights, engine.fused
         )
-        sampler = SAMPLERS[type(factors[0].candidates)][engine.fused]
+        sampler = _sampler_for(factors[0].candidates, engine.fused)
         place = Place(self._sub_block_size, initial.codes.numel(), weights.start)
         self._factors = [
             sampler(logits, replace(place, first=first + number * FACTOR_NUMBERS), engine.state)
@@ -206,9 +211,8 @@ class TrainedLinear:
         if self._sub_scales is not None:
             grad_scale = (grad_scale.view_as(self._sub_scales) * self._sub_scales).sum(-1)
         if self._minimums is not None:
-            grad_scale = grad_scale - (grad_offsets.view_as(self._minimums) * self._minimums).sum(
-                -1
-            )
+            by_minimums = grad_offsets.view_as(self._minimums) * self._minimums
+            grad_scale = grad_scale - by_minimums.sum(-1)
         return grad_scale
 
     def _by_factor(self, gradient: Tensor) -> Iterator[tuple[GumbelCodes, Tensor]]:
