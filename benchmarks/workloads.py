@@ -15,19 +15,19 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.activations.sets import StateStream
+from gsqflow.config.recipe import Gumbel
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
-from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
 from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.block import Routing
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.experts.routing import DOWN, GATE_UP
-from gsqflow.training.objectives.base import Objective
+from gsqflow.training.objectives.base import Objective, Workspace
 from gsqflow.training.objectives.block import BlockObjective
 from gsqflow.training.objectives.experts import ExpertObjective
-from gsqflow.training.objectives.workspace import Workspace
+from gsqflow.training.schedule import Schedule
 
 GRID = UniformGrid(2)
 MLP, NORMED_MLP, BLOCK, EXPERTS = "MLP", "MLP and its norm", "block", "experts"
@@ -110,9 +110,9 @@ class Workloads:
             starts[name] = LinearInit(Unrounded(unrounded.half()), GRID, 1e-4, 1e-3)
         return weights, starts
 
-    def schedule(self, steps: int) -> GumbelSchedule:
+    def schedule(self, steps: int) -> Schedule:
         batch = self.sizes.batch
-        return GumbelSchedule(steps, batch, 1e-3, batch, seed=0, kappa=(500, 1000), tau=(4, 0.5))
+        return Schedule(Gumbel(steps=steps, batch=batch, scale_rate=1e-3), batch, seed=0)
 
     @contextmanager
     def trainer(
@@ -122,18 +122,20 @@ class Workloads:
         model = self._model("sparse" if part == EXPERTS else "dense")
         with model.block(0) as block, TemporaryDirectory(dir=self.folder) as folder:
             own, room = len(engine.process_group.share(batch)), resident << 60
-            workspace = Workspace(self.device, range(batch), own, Path(folder), room, compiled)
+            workspace = Workspace(
+                self.device, range(batch), batch, own, Path(folder), room, compiled
+            )
             objective: Objective
             if block.experts:
                 routed = RoutedTokens.open(
                     self.folder / "routed", self.device, streams_differ=False
                 )
-                objective = ExpertObjective(block.experts, self._shard, routed, batch, workspace)
+                objective = ExpertObjective(block.experts, self._shard, routed, workspace)
             else:
                 inputs, targets = (
                     StateStream(self.folder / n, self.device) for n in ("inputs", "targets")
                 )
-                objective = BlockObjective(block, weights, inputs, targets, batch, workspace)
+                objective = BlockObjective(block, weights, inputs, targets, workspace)
             norms = {
                 name: norm.data.bfloat16() for name, norm in block.norms.items() if part != MLP
             }

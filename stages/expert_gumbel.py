@@ -17,7 +17,7 @@ def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
     solved, experts = io.inputs["gptq"], io.model().experts(layer)
     assert experts
     initial, routed = solved.weights(), io.inputs["routed"].routed()
-    objective = partial(ExpertObjective, experts, numbers, routed, text.sequences)
+    objective = partial(ExpertObjective, experts, numbers, routed)
     quant = settings.solving.schemes(io.allocation).of_packed(experts.local_name, None)
     outcome = train_codes(
         LayerProblem(layer, initial, objective, text.held_out_windows, text.length),

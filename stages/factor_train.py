@@ -17,9 +17,7 @@ def run(settings: FactorTrainSettings, io: JobIO) -> Metrics:
     initial, activations = io.weights("factorize"), io.inputs["activations"].activations()
     with io.model().block(layer) as block:
         targets = activations.targets(partial(map, block), targets_array(block))
-        objective = partial(
-            BlockObjective, block, initial.linears, activations.quantized, targets, text.sequences
-        )
+        objective = partial(BlockObjective, block, initial.linears, activations.quantized, targets)
         problem = LayerProblem(layer, initial, objective, text.held_out_windows, text.length)
         seed = derive_seed(text.seed, layer, "factor_train")
         outcome = train_factors(problem, settings.gumbel, settings.sign_gradient, seed, io.runtime)

@@ -91,8 +91,7 @@ def block_objective(
     held.enter_context(block.holding(earlier.parameters() | io.init_gguf.fixed(block, trained)))
 
     error = logit_error(io, held) if io.several("tables") else None
-    inputs, sequences = activations.quantized, settings.calibration.sequences
-    return partial(BlockObjective, block, trained, inputs, targets, sequences, error=error)
+    return partial(BlockObjective, block, trained, activations.quantized, targets, error=error)
 
 
 def logit_error(io: JobIO, held: ExitStack) -> LogitError:
@@ -132,4 +131,4 @@ def hessian_objective(
             weights = solver.targets(names, training, solver.inverse_hessian(names, training))
             hessians = training[f"{names[0]}.hessian"], held_out[f"{trained[0]}.hessian"]
             targets |= {name: LinearTarget(weights[name], *hessians) for name in trained}
-    return partial(HessianObjective, targets, settings.calibration.sequences)
+    return partial(HessianObjective, targets)

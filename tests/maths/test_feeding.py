@@ -16,6 +16,7 @@ from gsqflow.activations.chunks import find_chunk_damage
 from gsqflow.activations.overlap import Background
 from gsqflow.activations.pool import Pool
 from gsqflow.activations.stream import Stream
+from gsqflow.config.recipe import Gumbel
 from gsqflow.errors import GsqflowError
 from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.sources.checkpoint import CPU
@@ -29,29 +30,32 @@ def schedules():
     for seed in range(40):
         sequences, batch = source.randint(20, 90), source.randint(1, 6)
         steps = source.randint(3, 12) * sequences // batch
-        yield Schedule(steps, batch, 0, sequences, seed, pool=source.randint(6, sequences // 3 + 6))
+        pool = source.randint(6, sequences // 3 + 6)
+        yield Schedule(Gumbel(steps=steps, batch=batch, pool=pool), sequences, seed)
 
 
 def test_a_pool_meets_every_window_and_reads_each_at_most_twice():
     for schedule in schedules():
         uses = [window for batch in schedule.batches(SINGLE_PROCESS) for window in batch]
-        assert len(uses) == schedule.steps * schedule.batch
+        assert len(uses) == schedule.gumbel.steps * schedule.gumbel.batch
         assert set(uses) == set(range(schedule.sequences))
         reads = []
         pool = Pool(
-            lambda n, reads=reads: reads.append(n) or {"x": torch.tensor(n)}, schedule.pool, CPU
+            lambda n, reads=reads: reads.append(n) or {"x": torch.tensor(n)},
+            schedule.gumbel.pool,
+            CPU,
         )
         pool.expect(uses, room=0)
         for window in uses:
             assert pool.take(window)["x"] == window
-            assert len(pool._held) <= 2 * schedule.pool
+            assert len(pool._held) <= 2 * schedule.gumbel.pool
         assert max(Counter(reads).values()) <= POOL_VISITS and not pool._held
 
 
 def test_threads_that_take_windows_out_of_order_get_the_right_ones():
     schedule = next(schedules())
     uses = [window for batch in schedule.batches(SINGLE_PROCESS) for window in batch]
-    pool = Pool(lambda n: {"x": torch.tensor(n)}, schedule.pool, CPU)
+    pool = Pool(lambda n: {"x": torch.tensor(n)}, schedule.gumbel.pool, CPU)
     pool.expect(uses, room=24)
     with ThreadPoolExecutor(4) as threads:
         assert [int(each["x"]) for each in threads.map(pool.take, uses)] == uses
@@ -59,11 +63,13 @@ def test_threads_that_take_windows_out_of_order_get_the_right_ones():
 
 
 def test_processes_share_out_a_pools_batches_and_a_needless_pool_changes_nothing():
-    pooled = Schedule(30, 4, 0, 20, 0, pool=8)
+    pooled = Schedule(Gumbel(steps=30, batch=4, pool=8), 20, 0)
     halves = (pooled.batches(ProcessGroup(rank, 2)) for rank in range(2))
     assert [a + b for a, b in zip(*halves, strict=True)] == pooled.batches(SINGLE_PROCESS)
     for steps, pool in ((10, 8), (30, 20)):
-        with_pool, without = (Schedule(steps, 4, 0, 20, 0, pool=each) for each in (pool, None))
+        with_pool, without = (
+            Schedule(Gumbel(steps=steps, batch=4, pool=each), 20, 0) for each in (pool, None)
+        )
         assert with_pool.batches(SINGLE_PROCESS) == without.batches(SINGLE_PROCESS)
 
 

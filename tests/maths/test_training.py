@@ -6,6 +6,7 @@ import torch
 from support.steps import needs_triton
 
 from gsqflow.activations.power import channel_power
+from gsqflow.config.recipe import Gumbel
 from gsqflow.device import even_size
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.grid import UniformGrid, Unrounded
@@ -14,16 +15,23 @@ from gsqflow.methods.gptq.inverse_hessian import invert_hessian
 from gsqflow.methods.gptq.solver import Solver, gptq
 from gsqflow.methods.gsq.logits import Prior
 from gsqflow.methods.gsq.reference import ReferenceLinear
-from gsqflow.methods.gsq.step import GumbelSchedule
+from gsqflow.methods.gsq.step import annealed
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
 from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.cpu_linear import linear
 from gsqflow.process_group import ProcessGroup
 from gsqflow.training.loss import error_named
 from gsqflow.training.objectives.base import mean_loss
-from gsqflow.training.schedule import batch_at
+from gsqflow.training.schedule import Schedule, batch_at
 
-SCHEDULE = GumbelSchedule(60, 4, 2e-3, sequences=8, seed=1, kappa=(500, 1000), tau=(4, 0.5))
+
+def scheduled(draws=1, batch=4, **changes):
+    usual = {"steps": 60, "scale_rate": 2e-3, "kappa": (500, 1000), "tau": (4, 0.5)}
+    gumbel = Gumbel(batch=batch, noise_batch=batch // draws, **usual | changes)
+    return Schedule(gumbel, sequences=8, seed=1)
+
+
+SCHEDULE = scheduled()
 FUSED = {"fused": True, "state": torch.bfloat16}
 
 
@@ -87,7 +95,7 @@ def test_training_moves_everything_and_lowers_the_held_out_loss(bits, engine):
 
 @pytest.mark.parametrize("draws", [1, 2])
 def test_a_block_trains_and_resumes_alike_with_the_reference_swapped_in(draws, monkeypatch):
-    toy, schedule = Toy(3), replace(SCHEDULE, draws=draws)
+    toy, schedule = Toy(3), scheduled(draws=draws)
     expected = train(toy.trainer(schedule), 20)
     monkeypatch.setattr("gsqflow.methods.gsq.trainer.TrainedLinear", ReferenceLinear)
     stopped, resumed = train(toy.trainer(schedule), 10), toy.trainer(schedule)
@@ -113,7 +121,7 @@ def test_a_restored_trainer_ends_in_the_same_state(engine):
 def test_uneven_micro_batches_give_the_whole_batchs_loss_and_gradient():
     toy, states = Toy(), []
     for toy.micro_batch in (7, 3, 2):
-        states.append(train(toy.trainer(replace(SCHEDULE, batch=7)), 1).state.gather())
+        states.append(train(toy.trainer(scheduled(batch=7)), 1).state.gather())
     for state in states[1:]:
         for name in ("losses", "linear.logit_momentum", "linear.momentum", "norm.weight.momentum"):
             torch.testing.assert_close(state[name], states[0][name], rtol=1e-4, atol=1e-5)
@@ -142,8 +150,8 @@ def test_a_process_holds_only_its_share_of_the_state():
 
 
 def test_the_schedule_runs_from_end_to_end():
-    assert SCHEDULE.at(0) == (500, 4, 1)
-    assert SCHEDULE.at(59) == pytest.approx((1000, 0.5, 0.1))
+    assert annealed(SCHEDULE, 0) == (500, 4, 1)
+    assert annealed(SCHEDULE, 59) == pytest.approx((1000, 0.5, 0.1))
 
 
 @pytest.mark.parametrize("batch", [1, 3, 7, 16])
@@ -215,8 +223,8 @@ def test_padding_a_few_rows_changes_no_bit(rows, monkeypatch):
     ],
 )
 def test_rates_warm_up_and_then_decay(decay, shares):
-    schedule = replace(SCHEDULE, steps=6, warmup=2, decay=decay)
-    assert [schedule.at(step)[2] for step in range(6)] == pytest.approx(shares)
+    schedule = scheduled(steps=6, warmup=2, decay=decay)
+    assert [annealed(schedule, step)[2] for step in range(6)] == pytest.approx(shares)
 
 
 class Pulled(Toy):
@@ -234,7 +242,7 @@ class Pulled(Toy):
 @pytest.mark.parametrize("engine", [{}, pytest.param(FUSED, marks=needs_triton)])
 def test_each_part_of_a_batch_gets_its_own_noise_and_their_gradients_add_up(engine):
     toy = Pulled()
-    state = train(toy.trainer(replace(SCHEDULE, draws=2), **engine), 1).state.gather()
+    state = train(toy.trainer(scheduled(draws=2), **engine), 1).state.gather()
     sequences, weights = zip(*toy.seen, strict=True)
     assert list(sequences) == batch_at(0, 4, 8, 1)
     assert [torch.equal(weights[n], weights[n + 1]) for n in range(3)] == [True, False, True]
@@ -245,10 +253,10 @@ def test_each_part_of_a_batch_gets_its_own_noise_and_their_gradients_add_up(engi
 
 
 def test_a_step_of_several_draws_is_one_lion_step_on_their_sum():
-    toy, schedule = Toy(), replace(SCHEDULE, draws=4, kappa=(1e9, 1e9), tau=(1e7, 1e7))
+    toy, noiseless = Toy(), {"kappa": (1e9, 1e9), "tau": (1e7, 1e7)}
     # At such a gain and temperature the noise has no effect.
     several, one = (
-        train(toy.trainer(s), 3).state.gather() for s in (schedule, replace(schedule, draws=1))
+        train(toy.trainer(scheduled(draws, **noiseless)), 3).state.gather() for draws in (4, 1)
     )
     for name in ("losses", "linear.logit_momentum", "linear.momentum", "norm.weight.momentum"):
         torch.testing.assert_close(several[name], one[name], rtol=1e-3, atol=1e-3)
@@ -257,9 +265,7 @@ def test_a_step_of_several_draws_is_one_lion_step_on_their_sum():
 @pytest.mark.parametrize("clip", [0.5, 1e6])
 def test_clipping_scales_the_gradient_as_torch_does(clip):
     toy = Pulled()
-    clipped, free = (
-        train(toy.trainer(replace(SCHEDULE, clip=c)), 1).state.gather() for c in (clip, None)
-    )
+    clipped, free = (train(toy.trainer(scheduled(clip=c)), 1).state.gather() for c in (clip, None))
     weight = torch.zeros(16, 64, requires_grad=True)
     weight.grad = toy.pulls[batch_at(0, 4, 8, 1)].mean(0)
     factor = weight.grad.norm() ** -1
@@ -270,7 +276,7 @@ def test_clipping_scales_the_gradient_as_torch_does(clip):
 
 @pytest.mark.parametrize("draws", [1, 2])
 def test_validation_leaves_training_alone_and_survives_a_restore(draws):
-    toy, schedule = Toy("ternary"), replace(SCHEDULE, draws=draws)
+    toy, schedule = Toy("ternary"), scheduled(draws=draws)
     toy.linears["linear"] = replace(toy.linears["linear"], prior=Prior(factored=True))
     watched, resumed = train(toy.trainer(schedule), 3), toy.trainer(schedule)
     soft, hard = watched.validate(range(8, 12))

@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
+from gsqflow.config.recipe import Gumbel
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.inverse_hessian import KeptTogether, invert_hessian
 from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq
-from gsqflow.methods.gsq.step import GumbelSchedule, Step
+from gsqflow.methods.gsq.step import Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 from gsqflow.process_group import SINGLE_PROCESS
+from gsqflow.training.schedule import Schedule
 
 ROWS, COLUMNS = 4, 256
 TOLERANCE = 0.02  # a near tie may be rounded the other way; a wrong kernel is off by far more
@@ -44,7 +46,7 @@ def _stepped(
     solved: GptqResult, weight_format: CodeFormat, gradient: Tensor, fused: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the sampled weights before a step, and how much the step changes them."""
-    schedule = GumbelSchedule(1, 1, 0.0, 1, seed=0, kappa=(KAPPA, KAPPA), tau=(TAU, TAU))
+    schedule = Schedule(Gumbel(steps=1, batch=1, kappa=(KAPPA, KAPPA), tau=(TAU, TAU)), 1, seed=0)
     step = Step(schedule, SINGLE_PROCESS, gradient.device)
     start = LinearInit(Unrounded(solved.unrounded, solved.metric), weight_format.grid, 1e-2, 1e-2)
     linear = TrainedLinear(solved.weight, start, Engine(fused), 0)

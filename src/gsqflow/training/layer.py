@@ -12,12 +12,12 @@ from typing import Any, Generic, Protocol
 import torch
 from torch import Tensor
 
+from gsqflow.config.recipe import Gumbel
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import AnyWeight, QuantizedBlock
 from gsqflow.models.block import Parameters
 from gsqflow.training.loop import Trainer, train
-from gsqflow.training.objectives.base import Objective, mean_loss
-from gsqflow.training.objectives.workspace import Workspace
+from gsqflow.training.objectives.base import Objective, Workspace, mean_loss
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import Schedule
 from gsqflow.training.tuning import Tuning
@@ -32,8 +32,6 @@ INHERITED, ROUNDED = "inherited", "rounded"
 
 
 class LayerTrainer(Trainer, Protocol):
-    def describe(self) -> str: ...
-
     def validate(self, sequences: Sequence[int]) -> tuple[float, float]:
         """Return and note the loss of a soft draw and of the hard codes. Training is unaffected."""
 
@@ -63,18 +61,19 @@ class Outcome(Generic[AnyWeight]):
 
 def train_and_keep_best(
     problem: LayerProblem[AnyWeight],
-    make_trainer: Callable[[Objective, Tuning], LayerTrainer],
-    schedule: Schedule,
-    loss: str,
+    make_trainer: Callable[[QuantizedBlock[AnyWeight], Objective, Tuning], LayerTrainer],
+    gumbel: Gumbel,
+    seed: int,
     runtime: Runtime,
 ) -> Outcome[AnyWeight]:
     """Return whichever has the least held-out loss: the initial, the baseline or the trained."""
     initial, held_out = problem.initial, problem.held_out
+    schedule = Schedule(gumbel, held_out.start, seed)
     tuning = Tuning(runtime, schedule, initial.weight_count, problem.length)
     blocks = {INITIAL: initial} | ({BASELINE: problem.baseline} if problem.baseline else {})
     curves = {"training_loss": torch.zeros(0), "held_out_loss": torch.zeros(0, 3)}
     with TemporaryDirectory(dir=runtime.scratch) as folder:
-        objective = problem.build_objective(tuning.workspace(held_out, loss, Path(folder)))
+        objective = problem.build_objective(tuning.workspace(held_out, Path(folder)))
         losses = {
             name: mean_loss(objective, block.parameters(), held_out)
             for name, block in blocks.items()
@@ -87,9 +86,10 @@ def train_and_keep_best(
             f"{name}_loss": mean_loss(objective, parameters, held_out)
             for name, parameters in problem.references().items()
         }
-        if schedule.steps:
-            trainer = make_trainer(objective, tuning)
-            logger.info("Training with %s", trainer.describe())
+        if gumbel.steps:
+            logger.info("Micro-batches of %d, %s", objective.micro_batch, objective.describe())
+            trained = initial if gumbel.train_norms else QuantizedBlock(initial.linears, {})
+            trainer = make_trainer(trained, objective, tuning)
             validate = partial(_validate, trainer, held_out)
             train(trainer, runtime.supervisor, runtime.validation_steps, validate)
             losses[TRAINED] = validate()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gsqflow.config.recipe import Gumbel
 from gsqflow.portions import POOL_VISITS, pool_size
 from gsqflow.process_group import ProcessGroup
 from gsqflow.seeds import derive_seed
@@ -21,42 +22,39 @@ DECAYS: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class Schedule:
-    steps: int
-    batch: int
-    norm_lr: float  # the learning rate of norm weights
+    gumbel: Gumbel
     sequences: int  # to train on
     seed: int
-    draws: int = 1  # equal parts of the batch, each with fresh noise
-    decay: str = "cosine"
-    warmup: int = 0
-    clip: float | None = None
-    pool: int | None = None  # the sequences from which batches are drawn at any one time
 
     @property
     def draw_batch(self) -> int:
-        return self.batch // self.draws
+        """The sequences of one draw, which is an equal part of the batch with fresh noise."""
+        return self.gumbel.batch // self.gumbel.draws
+
+    @property
+    def pool(self) -> int | None:
+        """The sequences from which batches are drawn at any one time, unless that is all."""
+        return pool_size(self.gumbel.pool, self.gumbel.steps * self.gumbel.batch, self.sequences)
 
     def lr_fraction(self, step: int) -> float:
         """Return the fraction of the full learning rates."""
-        if step < self.warmup:
-            return (step + 1) / (self.warmup + 1)
-        left = DECAYS[self.decay]((step - self.warmup) / max(1, self.steps - 1 - self.warmup))
+        steps, warmup = self.gumbel.steps, self.gumbel.warmup
+        if step < warmup:
+            return (step + 1) / (warmup + 1)
+        left = DECAYS[self.gumbel.decay]((step - warmup) / max(1, steps - 1 - warmup))
         return FINAL_LR_FRACTION + (1 - FINAL_LR_FRACTION) * left
 
     def batches(self, process_group: ProcessGroup) -> list[list[int]]:
         """Return this process's sequences for each draw of each step."""
-        local, draws = process_group.share(self.draw_batch), range(self.steps * self.draws)
-        if pool := self.used_pool:
-            order = pooled_order(self.steps * self.batch, pool, self.sequences, self.seed)
+        size, draws = self.draw_batch, self.gumbel.steps * self.gumbel.draws
+        if pool := self.pool:
+            order = pooled_order(draws * size, pool, self.sequences, self.seed)
             # In order, so that a window mostly stays with the process that holds it.
-            whole = np.sort(order.reshape(-1, self.draw_batch)).tolist()
+            whole = np.sort(order.reshape(-1, size)).tolist()
         else:
-            whole = [batch_at(draw, self.draw_batch, self.sequences, self.seed) for draw in draws]
+            whole = [batch_at(draw, size, self.sequences, self.seed) for draw in range(draws)]
+        local = process_group.share(size)
         return [batch[local.start : local.stop] for batch in whole]
-
-    @property
-    def used_pool(self) -> int | None:
-        return pool_size(self.pool, self.steps * self.batch, self.sequences)
 
 
 def pooled_order(uses: int, pool: int, sequences: int, seed: int) -> np.ndarray:

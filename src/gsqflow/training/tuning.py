@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from gsqflow.device import free_bytes, portions
-from gsqflow.training.objectives.workspace import Workspace
+from gsqflow.training.objectives.base import Workspace
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import Schedule
 
@@ -39,31 +39,34 @@ class Tuning:
     def compiled(self) -> bool:
         if (setting := self.runtime.cuda.compile) != "auto":
             return setting
-        long = self._operations * self.schedule.steps > LEAST_COMPILED_OPERATIONS
+        long = self._operations * self.schedule.gumbel.steps > LEAST_COMPILED_OPERATIONS
         return self._on_gpu and long and self.runtime.fused
 
-    def workspace(self, held_out: range, loss: str, folder: Path) -> Workspace:
+    def workspace(self, held_out: range, folder: Path) -> Workspace:
         """Return what the objective may use, with the memory that training leaves to it."""
         device, process_group = self.runtime.device, self.runtime.process_group
         batches = self.schedule.batches(process_group)
         room = 0  # a CPU has the page cache
         if self._on_gpu and batches:
             per_weight = WHOLE_BYTES_PER_WEIGHT + SHARED_BYTES_PER_WEIGHT // process_group.size
-            per_weight += (self.schedule.draws > 1) * SUMS_BYTES_PER_WEIGHT // process_group.size
+            if self.schedule.gumbel.draws > 1:
+                per_weight += SUMS_BYTES_PER_WEIGHT // process_group.size
             room = free_bytes(device) - per_weight * self.weights - self._pass_bytes
         sequences = sorted({*held_out, *(sequence for batch in batches for sequence in batch)})
         if self.compiled and self.runtime.cuda.compile == "auto":
-            _run_uncompiled_on_errors()
-        batch = len(process_group.share(self.schedule.draw_batch))
+            # Have torch run uncompiled what it fails to compile. The only switch is private.
+            with suppress(AttributeError):
+                torch._dynamo.config.suppress_errors = True
         return Workspace(
             device=device,
             sequences=sequences,
-            batch=batch,
+            training=self.schedule.sequences,
+            batch=len(process_group.share(self.schedule.draw_batch)),
             folder=folder,
             room=room,
             compiled=self.compiled,
-            loss=loss,
-            pool=self.schedule.used_pool,
+            loss=self.schedule.gumbel.loss,
+            pool=self.schedule.pool,
             pool_room=self._pool_room,
         )
 
@@ -71,8 +74,9 @@ class Tuning:
         """Return the bytes that the state leaves free, less those of a step."""
         if not self._on_gpu:
             return 0
-        per_weight = STEP_BYTES_PER_WEIGHT + (self.schedule.draws > 1) * SUMS_BYTES_PER_WEIGHT
-        per_weight += 0 if self.runtime.fused else PLAIN_BYTES_PER_WEIGHT
+        per_weight = STEP_BYTES_PER_WEIGHT + (0 if self.runtime.fused else PLAIN_BYTES_PER_WEIGHT)
+        if self.schedule.gumbel.draws > 1:
+            per_weight += SUMS_BYTES_PER_WEIGHT
         return free_bytes(self.runtime.device) - per_weight * self.weights - self._pass_bytes
 
     @property
@@ -87,11 +91,5 @@ class Tuning:
     @property
     def _operations(self) -> float:
         """The floating-point operations of one process in one step."""
-        tokens = self.length * self.schedule.batch / self.runtime.process_group.size
+        tokens = self.length * self.schedule.gumbel.batch / self.runtime.process_group.size
         return 6 * self.weights * tokens
-
-
-def _run_uncompiled_on_errors() -> None:
-    """Have torch run uncompiled what it fails to compile. The only switch for that is private."""
-    with suppress(AttributeError):
-        torch._dynamo.config.suppress_errors = True

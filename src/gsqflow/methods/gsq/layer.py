@@ -12,7 +12,6 @@ from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.grid import Unrounded
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gsq.logits import Prior
-from gsqflow.methods.gsq.step import GumbelSchedule
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
 from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.seeds import derive_seed
@@ -36,21 +35,6 @@ def train_codes(
     `rates` holds each linear's learning rates, for its logits and for its scales. GPTQ's unrounded
     values are loaded late, so that they are held only while the logits are made.
     """
-    assert gumbel.scale_rate
-    schedule = GumbelSchedule(
-        steps=gumbel.steps,
-        batch=gumbel.batch,
-        norm_lr=gumbel.scale_rate,
-        sequences=problem.held_out.start,
-        seed=seed,
-        draws=gumbel.draws,
-        decay=gumbel.decay,
-        warmup=gumbel.warmup,
-        clip=gumbel.clip,
-        pool=gumbel.pool,
-        kappa=gumbel.kappa,
-        tau=gumbel.tau,
-    )
 
     def linear_init(name: str, unrounded: Mapping[str, Tensor]) -> LinearInit:
         logit_lr, scale_lr = rates[name]
@@ -69,10 +53,11 @@ def train_codes(
             signed=formats[name].signed,
         )
 
-    def make_trainer(objective: Objective, tuning: Tuning) -> BlockTrainer:
-        unrounded, initial = load_unrounded(), problem.initial
+    def make_trainer(
+        initial: QuantizedBlock[QuantizedWeight], objective: Objective, tuning: Tuning
+    ) -> BlockTrainer:
+        unrounded = load_unrounded()
         linears = {name: linear_init(name, unrounded) for name in initial.linears}
-        trained = initial if gumbel.train_norms else QuantizedBlock(initial.linears, {})
         engine = Engine(
             fused=runtime.fused,
             graphs=tuning.graphs,
@@ -80,6 +65,6 @@ def train_codes(
             weights=matmul_type(runtime.device),
             process_group=runtime.process_group,
         )
-        return BlockTrainer(trained, linears, objective, schedule, engine)
+        return BlockTrainer(initial, linears, objective, tuning.schedule, engine)
 
-    return train_and_keep_best(problem, make_trainer, schedule, gumbel.loss, runtime)
+    return train_and_keep_best(problem, make_trainer, gumbel, seed, runtime)

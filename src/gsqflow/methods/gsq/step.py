@@ -1,7 +1,5 @@
 """What changes from one step of the Gumbel relaxation to the next."""
 
-from dataclasses import dataclass
-
 import torch
 
 from gsqflow.methods.gsq.noise import GumbelNoise
@@ -10,16 +8,12 @@ from gsqflow.seeds import derive_seed
 from gsqflow.training.schedule import Schedule
 
 
-@dataclass(frozen=True, kw_only=True)
-class GumbelSchedule(Schedule):
-    kappa: tuple[float, float]  # the logits' gain, from and to
-    tau: tuple[float, float]  # the temperature
-
-    def at(self, step: int) -> tuple[float, float, float]:
-        """Return kappa, tau and the fraction of the full learning rates."""
-        progress = step / max(1, self.steps - 1)
-        kappa, tau = (first + (last - first) * progress for first, last in (self.kappa, self.tau))
-        return kappa, tau, self.lr_fraction(step)
+def annealed(schedule: Schedule, step: int) -> tuple[float, float, float]:
+    """Return the logits' gain kappa, the temperature tau and the fraction of the learning rates."""
+    gumbel = schedule.gumbel
+    progress = step / max(1, gumbel.steps - 1)
+    kappa, tau = (first + (last - first) * progress for first, last in (gumbel.kappa, gumbel.tau))
+    return kappa, tau, schedule.lr_fraction(step)
 
 
 class Step:
@@ -30,14 +24,15 @@ class Step:
     """
 
     def __init__(
-        self, schedule: GumbelSchedule, process_group: ProcessGroup, device: torch.device
+        self, schedule: Schedule, process_group: ProcessGroup, device: torch.device
     ) -> None:
         self._schedule, self._device = schedule, device
         self.batches = schedule.batches(process_group)
         draws = range(len(self.batches))
         self._seeds = [derive_seed(schedule.seed, "noise", draw) for draw in draws]
+        values = [annealed(schedule, draw // schedule.gumbel.draws) for draw in draws]
         self._tables = (
-            torch.tensor([schedule.at(draw // schedule.draws) for draw in draws], device=device),
+            torch.tensor(values, device=device),
             torch.tensor(self._seeds, device=device).unsqueeze(1),
             torch.tensor(self.batches, dtype=torch.long, device=device),
         )
@@ -47,8 +42,8 @@ class Step:
 
     def move_to(self, step: int, draw: int = 0) -> None:
         """Take on the settings, the batch and the noise of one draw of a step."""
-        self.kappa, self.tau, self.lr_fraction = self._schedule.at(step)
-        number = step * self._schedule.draws + draw
+        self.kappa, self.tau, self.lr_fraction = annealed(self._schedule, step)
+        number = step * self._schedule.gumbel.draws + draw
         self.batch = self.batches[number]
         self.noise = GumbelNoise(self._seeds[number], self._device)
         tensors = self.values, self.seed, self.batch_on_device

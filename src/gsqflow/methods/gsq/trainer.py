@@ -1,5 +1,6 @@
 """Joint training of one block's codes, scales and norm weights."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any
@@ -9,13 +10,16 @@ from torch import Tensor
 
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.weight import QuantizedWeight
-from gsqflow.methods.gsq.step import GumbelSchedule, Step
+from gsqflow.methods.gsq.step import Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 from gsqflow.models.block import Parameters
 from gsqflow.training.cuda_graph import Replayed
 from gsqflow.training.lion import LionParameter
 from gsqflow.training.objectives.base import Objective, announce, loss_terms, mean_loss
+from gsqflow.training.schedule import Schedule
 from gsqflow.training.state import Shard, TrainState
+
+logger = logging.getLogger("gsqflow.training")
 
 
 def _sum_of_squares(tensors: Iterable[Tensor]) -> Any:
@@ -30,17 +34,19 @@ class BlockTrainer:
         initial: QuantizedBlock[QuantizedWeight],
         linears: dict[str, LinearInit],
         objective: Objective,
-        schedule: GumbelSchedule,
+        schedule: Schedule,
         engine: Engine,
     ) -> None:
         self._initial, self._objective = initial, objective
-        self._schedule, self._engine = schedule, engine
+        self._gumbel, self._engine = schedule.gumbel, engine
         # The kernels draw a weight's noise by its number within the block.
         firsts = accumulate((w.codes.numel() for w in initial.linears.values()), initial=0)
         self._linears = {
             name: TrainedLinear(weight, linears[name], engine, first)
             for (name, weight), first in zip(initial.linears.items(), firsts, strict=False)
         }
+        assert self._gumbel.scale_rate
+        self._norm_lr = self._gumbel.scale_rate
         self._norms = {name: LionParameter(norm) for name, norm in initial.norms.items()}
         device = next(iter(initial.linears.values())).codes.device
         self._step = Step(schedule, engine.process_group, device)
@@ -53,33 +59,30 @@ class BlockTrainer:
         for name, norm in self._norms.items():
             tensors |= {f"{name}.change": norm.change, f"{name}.momentum": norm.momentum}
         validations = torch.zeros(0, 3)  # a step's number, and its soft and hard loss
-        self.state = TrainState(tensors, schedule.steps, validations, device, engine.process_group)
+        self.state = TrainState(
+            tensors, self._gumbel.steps, validations, device, engine.process_group
+        )
 
         alone = engine.process_group.size == 1
         replayable = engine.graphs and engine.fused and objective.is_static and alone
         self._replayed = Replayed() if replayable else None
-
-    def describe(self) -> str:
-        return (
-            f"{'Triton kernels' if self._engine.fused else 'plain PyTorch'}, "
-            f"micro-batches of {self._objective.micro_batch}, {self._objective.describe()}, "
-            f"{'a' if self._replayed else 'no'} CUDA graph"
-        )
+        kernels = "Triton kernels" if engine.fused else "plain PyTorch"
+        logger.info("Training with %s and %s CUDA graph", kernels, "a" if replayable else "no")
 
     def begin(self) -> None:
-        done = self.state.steps_done * self._schedule.draws
+        done = self.state.steps_done * self._gumbel.draws
         announce(self._objective, self._step.batches[done:])
 
     def step(self) -> None:
         """Launch the next step. Nothing here waits for the device."""
         self._loss.zero_()
-        for draw in range(self._schedule.draws):
+        for draw in range(self._gumbel.draws):
             self._step.move_to(self.state.steps_done, draw)
             if self._replayed:
                 self._replayed(self._compute)
             else:
                 self._compute()
-        if self._schedule.draws > 1:
+        if self._gumbel.draws > 1:
             self._apply()
         self.state.finish_step(self._engine.process_group.sum(self._loss))
 
@@ -111,10 +114,10 @@ class BlockTrainer:
 
     def _compute(self) -> None:
         """Draw once. If that is the step's only draw, train on it, and otherwise add it up."""
-        is_only_draw = self._schedule.draws == 1
+        is_only_draw = self._gumbel.draws == 1
         for name, gradient in self._local_gradients():
             if name in self._norms and is_only_draw:
-                self._norms[name].update(gradient, self._lr_fraction * self._schedule.norm_lr)
+                self._norms[name].update(gradient, self._lr_fraction * self._norm_lr)
             elif name in self._norms:
                 self._grad_norms[name] += gradient
             elif is_only_draw:
@@ -127,7 +130,7 @@ class BlockTrainer:
         for linear in self._linears.values():
             linear.apply(self._step)
         for name, gradient in self._grad_norms.items():
-            self._norms[name].update(gradient, self._lr_fraction * self._schedule.norm_lr)
+            self._norms[name].update(gradient, self._lr_fraction * self._norm_lr)
             gradient.zero_()
 
     def _local_gradients(self) -> Iterator[tuple[str, Tensor]]:
@@ -140,14 +143,14 @@ class BlockTrainer:
             (name, linear.reduce_scatter(gradients.pop(f"{name}.weight")))
             for name, linear in self._linears.items()
         )
-        if self._schedule.clip is None:
+        if self._gumbel.clip is None:
             yield from chain(shards, norms.items())
             return
         linears = dict(shards)
         squared_norm = process_group.sum(_sum_of_squares(linears.values()))
         squared_norm = squared_norm + _sum_of_squares(norms.values())
         # A draw's gradient is its part of the batch's mean, so the limit is divided too.
-        factor = (self._schedule.clip / self._schedule.draws / squared_norm.sqrt()).clamp_max(1)
+        factor = (self._gumbel.clip / self._gumbel.draws / squared_norm.sqrt()).clamp_max(1)
         yield from ((name, gradient * factor) for name, gradient in (linears | norms).items())
 
     def _gradients(self, parameters: Parameters) -> Parameters:
@@ -160,7 +163,7 @@ class BlockTrainer:
         )
         sums: Parameters = {}
         for term in loss_terms(
-            self._objective, parameters, step.batch, step.batch_on_device, self._schedule.batch
+            self._objective, parameters, step.batch, step.batch_on_device, self._gumbel.batch
         ):
             self._loss += term.detach()
             if not term.requires_grad:  # no token was routed to these experts

@@ -15,7 +15,6 @@ from gsqflow.models.block import Block
 from gsqflow.training.layer import LayerProblem, Outcome, train_and_keep_best
 from gsqflow.training.objectives.base import Objective
 from gsqflow.training.runtime import Report, Runtime
-from gsqflow.training.schedule import Schedule
 from gsqflow.training.tuning import Tuning
 
 
@@ -36,34 +35,19 @@ def factorize_linears(
 
 
 def train_factors(
-    problem: LayerProblem[Factors],
-    settings: Gumbel,
-    sign_gradient: str,
-    seed: int,
-    runtime: Runtime,
+    problem: LayerProblem[Factors], gumbel: Gumbel, sign_gradient: str, seed: int, runtime: Runtime
 ) -> Outcome[Factors]:
     """Train a layer's factors, with the steps, learning rates and loss of the `gumbel` section."""
-    latent_lr, scale_lr = settings.logit_rate, settings.scale_rate
-    assert latent_lr and scale_lr
-    schedule = Schedule(
-        steps=settings.steps,
-        batch=settings.batch,
-        norm_lr=scale_lr,
-        sequences=problem.held_out.start,
-        seed=seed,
-        decay=settings.decay,
-        warmup=settings.warmup,
-        clip=settings.clip,
-        pool=settings.pool,
-    )
 
-    def make_trainer(objective: Objective, _: Tuning) -> FactorTrainer:
-        initial, process_group = problem.initial, runtime.process_group
-        trained = initial if settings.train_norms else QuantizedBlock(initial.linears, {})
-        return FactorTrainer(trained, sign_gradient, latent_lr, objective, schedule, process_group)
+    def make_trainer(
+        initial: QuantizedBlock[Factors], objective: Objective, tuning: Tuning
+    ) -> FactorTrainer:
+        return FactorTrainer(
+            initial, sign_gradient, objective, tuning.schedule, runtime.process_group
+        )
 
     # Each call swaps the linears' code, which a compiled block wouldn't follow.
     uncompiled = replace(runtime, cuda=runtime.cuda.model_copy(update={"compile": False}))
-    outcome = train_and_keep_best(problem, make_trainer, schedule, settings.loss, uncompiled)
+    outcome = train_and_keep_best(problem, make_trainer, gumbel, seed, uncompiled)
     hard = {name: factors.hardened() for name, factors in outcome.block.linears.items()}
     return replace(outcome, block=QuantizedBlock(hard, outcome.block.norms))

@@ -22,7 +22,6 @@ class FactorTrainer:
         self,
         initial: QuantizedBlock[Factors],
         sign_gradient: str,
-        latent_lr: float,
         objective: Objective,
         schedule: Schedule,
         process_group: ProcessGroup,
@@ -40,16 +39,15 @@ class FactorTrainer:
             name: tensors[name].float() for name in tensors if name not in self._latents
         }
         self._gains = {n: torch.zeros_like(t).requires_grad_() for n, t in self._scaled.items()}
-        self._adam = Adam([(latent_lr, self._latents), (schedule.norm_lr, self._gains)])
+        gumbel = schedule.gumbel
+        assert gumbel.logit_rate and gumbel.scale_rate
+        self._adam = Adam([(gumbel.logit_rate, self._latents), (gumbel.scale_rate, self._gains)])
         self._batches = schedule.batches(process_group)
         self._device = next(iter(tensors.values())).device
         validations = torch.zeros(0, 3)  # as a Gumbel trainer's, but no loss is soft here
         self.state = TrainState(
-            self._adam.tensors(), schedule.steps, validations, self._device, process_group
+            self._adam.tensors(), gumbel.steps, validations, self._device, process_group
         )
-
-    def describe(self) -> str:
-        return f"micro-batches of {self._objective.micro_batch}, {self._objective.describe()}"
 
     def begin(self) -> None:
         announce(self._objective, self._batches[self.state.steps_done :])
@@ -59,14 +57,14 @@ class FactorTrainer:
         # The factors are built once, however many micro-batches there are.
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in parameters.items()}
         on_device = torch.tensor(batch, dtype=torch.long, device=self._device)
-        loss = torch.zeros((), device=self._device)
-        for term in loss_terms(self._objective, leaves, batch, on_device, self._schedule.batch):
+        gumbel, loss = self._schedule.gumbel, torch.zeros((), device=self._device)
+        for term in loss_terms(self._objective, leaves, batch, on_device, gumbel.batch):
             term.backward()
             loss += term.detach()
         local = (torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values())
         gradients = [self._process_group.sum(gradient.contiguous()) for gradient in local]
         torch.autograd.backward(list(parameters.values()), gradients)
-        self._adam.step(self._schedule.lr_fraction(self.state.steps_done), self._schedule.clip)
+        self._adam.step(self._schedule.lr_fraction(self.state.steps_done), gumbel.clip)
         self.state.finish_step(self._process_group.sum(loss))
 
     def validate(self, sequences: Sequence[int]) -> tuple[float, float]:

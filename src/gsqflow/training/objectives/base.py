@@ -1,12 +1,30 @@
-"""What a trainer asks of an objective."""
+"""What a trainer asks of an objective, and what it gives one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from gsqflow.models.block import Parameters
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What an objective may use."""
+
+    device: torch.device
+    sequences: Sequence[int]  # all that will be asked for, ascending
+    training: int  # so many of the first sequences aren't held out
+    batch: int  # the sequences of one step
+    folder: Path  # for what is computed once, and is too large for the device
+    room: int  # bytes on the device for such data, and for activations
+    compiled: bool
+    loss: str = "normalized"  # as `gumbel.loss` names it
+    pool: int | None = None  # the schedule's
+    pool_room: Callable[[], int] = int  # bytes on the device for it, once the trainer is there
 
 
 class Objective(Protocol):

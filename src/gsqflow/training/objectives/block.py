@@ -18,8 +18,8 @@ from gsqflow.models.block import Block
 from gsqflow.models.frozen import FrozenPart
 from gsqflow.models.states import States, is_read_by
 from gsqflow.training.loss import CHANNEL_SEQUENCES, error_named
+from gsqflow.training.objectives.base import Workspace
 from gsqflow.training.objectives.logits import LogitError
-from gsqflow.training.objectives.workspace import Workspace
 
 INPUTS, TARGETS, FROZEN = "inputs", "targets", "frozen"
 
@@ -31,16 +31,12 @@ class BlockObjective:
         trained: Collection[str],
         inputs: StateStream,
         targets: Stream,
-        training: int,
         workspace: Workspace,
         error: LogitError | None = None,
     ) -> None:
-        """`trained` names the linears, and the first `training` sequences aren't held out.
-
-        An `error` takes the place of the one that the workspace names.
-        """
+        """`trained` names the linears. An `error` replaces the one that the workspace names."""
         self._block, self._device = block, workspace.device
-        measured = targets.passes(range(training)[:CHANNEL_SEQUENCES])
+        measured = targets.passes(range(workspace.training)[:CHANNEL_SEQUENCES])
         powers = map(channel_power, map(targets.read, measured))
         self._error = error or error_named(workspace.loss, powers)
         self._side = [name for name in inputs.side if is_read_by(name, block.layer)]

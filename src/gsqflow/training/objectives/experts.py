@@ -16,7 +16,7 @@ from gsqflow.models.experts.routed import Experts
 from gsqflow.models.experts.routing import DOWN, Dispatch
 from gsqflow.tensor_files import load_tensors, save_tensors
 from gsqflow.training.loss import CHANNEL_SEQUENCES, error_named
-from gsqflow.training.objectives.workspace import Workspace
+from gsqflow.training.objectives.base import Workspace
 
 ROWS = ("inputs", "targets", "power")  # for each token; these go to the device
 ROUTING = ("chosen", "gates")  # these stay on the host, which sorts the tokens without a wait
@@ -31,17 +31,12 @@ class ExpertObjective:
     is_static = False  # the number of tokens differs from step to step
 
     def __init__(
-        self,
-        experts: Experts,
-        numbers: range,
-        routed: RoutedTokens,
-        training: int,
-        workspace: Workspace,
+        self, experts: Experts, numbers: range, routed: RoutedTokens, workspace: Workspace
     ) -> None:
         self._function, self._stacks = experts.function(numbers), list(experts.shapes)
         self._numbers, self._length = numbers, routed.length
         self._device, self._folder = workspace.device, workspace.folder
-        powers = routed.channel_powers(range(training)[:CHANNEL_SEQUENCES])
+        powers = routed.channel_powers(range(workspace.training)[:CHANNEL_SEQUENCES])
         self._error = error_named(workspace.loss, [powers])
         self._routed, dtype = routed, matmul_type(self._device)
         self._originals = {name: stack.to(dtype) for name, stack in experts.read(numbers).items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gsqflow.training.objectives.workspace import Workspace
+from gsqflow.training.objectives.base import Workspace
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,8 @@ class HessianObjective:
 
     is_static = True
 
-    def __init__(
-        self, targets: dict[str, LinearTarget], training: int, workspace: Workspace
-    ) -> None:
-        """The first `training` sequences aren't held out."""
-        self._targets, self._training = targets, training
+    def __init__(self, targets: dict[str, LinearTarget], workspace: Workspace) -> None:
+        self._targets, self._training = targets, workspace.training
         self.micro_batch = len(workspace.sequences)
 
     def describe(self) -> str:
