@@ -15,7 +15,7 @@ from gsqflow.evaluation import harness
 from gsqflow.evaluation.questions import PLAIN_PROMPT, first_line, read_questions
 from gsqflow.evaluation.server import reply
 from gsqflow.evaluation.tasks import ANSWERS_TASK
-from gsqflow.methods.train.answering import own_batches, replies
+from gsqflow.methods.train.answering import replies
 from gsqflow.methods.train.examples import read_examples
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.generation import complete, fits_in_memory
@@ -23,7 +23,6 @@ from gsqflow.models.reasoning import Reasoning, read_reasoning
 from gsqflow.planning.graph.result_files import ANSWERS, EXAMPLES
 from gsqflow.planning.graph.tasks import TaskSettings
 from gsqflow.portions import PROFILES
-from gsqflow.process_group import SINGLE_PROCESS
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
@@ -90,7 +89,8 @@ def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any
     assert reasoning
     encoder, rows = Encoder(tokenizer, reasoning), list[Metrics]()
     size = max(1, PROFILES[io.device.type].tokens_per_pass // length)
-    for batch, _ in own_batches(examples, size, SINGLE_PROCESS):
+    for start in range(0, len(examples), size):
+        batch = examples[start : start + size]
         written = replies(model, encoder, [example.question for example in batch], length)
         for example, given in zip(batch, written, strict=True):
             row = example.record() | {"given": given, "correct": example.is_answered_by(given)}

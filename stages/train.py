@@ -1,14 +1,13 @@
 """Train all of the model's weights, in one stage of a curriculum if there is one."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from gsqflow.export.loading import load_weights
-from gsqflow.methods.train.answering import own_batches, replies
-from gsqflow.methods.train.examples import read_examples
+from gsqflow.methods.train.answering import replies
+from gsqflow.methods.train.examples import Example, read_examples
 from gsqflow.methods.train.model import TrainedModel, add_latent_tokens
 from gsqflow.methods.train.rows import Encoder, Row
 from gsqflow.methods.train.trainer import Trainer, TrainingData
@@ -21,6 +20,7 @@ from gsqflow.planning.graph.train import TrainSettings
 from gsqflow.portions import usual_micro_batch
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.training.whole_model import sum_over_batches
 
 
 def run(settings: TrainSettings, io: JobIO) -> Metrics:
@@ -71,19 +71,19 @@ def windows(stored: Checkpoint, micro_batch: int) -> TrainingData:
 def examples(
     settings: TrainSettings, io: JobIO, model: Any, encoder: Encoder, micro_batch: int
 ) -> TrainingData:
-    folder: Path = io.inputs["data"].folder
+    folder = io.inputs["data"].folder
     training, held_out = (
         list(read_examples(folder / EXAMPLES[n])) for n in ("training", "held_out")
     )
     process_group = io.runtime.process_group
 
+    def count_right(batch: Sequence[Example]) -> int:
+        questions = [example.question for example in batch]
+        given = replies(model, encoder, questions, settings.length, process_group)
+        return sum(map(Example.is_answered_by, batch, given))
+
     def accuracy() -> float:
-        right = 0
-        for batch, counts in own_batches(held_out, micro_batch, process_group):
-            questions = [example.question for example in batch]
-            given = replies(model, encoder, questions, settings.length, process_group)
-            right += counts * sum(e.is_answered_by(g) for e, g in zip(batch, given, strict=True))
-        return int(process_group.sum(torch.tensor(right))) / len(held_out)
+        return sum_over_batches(count_right, held_out, micro_batch, process_group) / len(held_out)
 
     return TrainingData(
         rows=lambda numbers: encoder.rows([training[n] for n in numbers]),

@@ -3,9 +3,9 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from gsqflow.training.schedule import DECAYS
 from gsqflow.training.state import Part, TrainState
 
 logger = logging.getLogger("gsqflow.training")
+
+T = TypeVar("T")
 
 
 class Validation(NamedTuple):
@@ -142,6 +144,22 @@ def lr_fraction(settings: WholeModelTraining, step: int) -> float:
     if settings.decay == "wsd":
         return min(1.0, (1 - taken / steps) / (1 - settings.stable_share))
     return DECAYS[settings.decay](taken / steps)
+
+
+def sum_over_batches(
+    score: Callable[[Sequence[T]], SupportsFloat],
+    items: Sequence[T],
+    size: int,
+    process_group: ProcessGroup,
+) -> float:
+    """Share out batches of `size` items among the processes, and add up all their scores."""
+    total = torch.zeros((), dtype=torch.float64)
+    for start in range(0, len(items), size * process_group.size):
+        if batch := items[start + size * process_group.rank :][:size]:
+            total += float(score(batch))
+        else:
+            score(items[:1])  # since FSDP needs every process in each pass
+    return float(process_group.sum(total))
 
 
 def sharding(process_group: ProcessGroup, device: torch.device) -> Callable[[nn.Module], Any]:

@@ -18,7 +18,7 @@ from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import micro_batches
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import batch_at
-from gsqflow.training.whole_model import WholeModelTrainer
+from gsqflow.training.whole_model import WholeModelTrainer, sum_over_batches
 
 logger = logging.getLogger("gsqflow.distill")
 
@@ -114,15 +114,9 @@ class Distiller(WholeModelTrainer):
             yield self._mean_loss(windows[part]) * len(windows[part]) / len(windows)
 
     def held_out_loss(self) -> float:
-        windows, process_group = self._data.held_out, self._process_group
         self._student.eval()
-        total = torch.zeros((), dtype=torch.float64)
-        # All processes take part in each pass, so one that has no window left repeats another.
-        for first in range(0, len(windows), process_group.size):
-            place = first + process_group.rank
-            loss = self._mean_loss([windows[place % len(windows)]])
-            total += float(loss) if place < len(windows) else 0.0
-        return float(process_group.sum(total)) / len(windows)
+        windows = list(self._data.held_out)
+        return sum_over_batches(self._mean_loss, windows, 1, self._process_group) / len(windows)
 
     def _mean_loss(self, windows: Sequence[int]) -> Tensor:
         tokens = self._data.tokens(windows)

@@ -1,7 +1,7 @@
 """Greedy replies to questions, after the model's latent thoughts."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import DynamicCache
@@ -10,20 +10,6 @@ from gsqflow.methods.train.rows import Batch, Encoder, Row
 from gsqflow.models.building import cache_argument
 from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
-
-T = TypeVar("T")
-
-
-def own_batches(
-    items: Sequence[T], size: int, process_group: ProcessGroup
-) -> Iterator[tuple[Sequence[T], bool]]:
-    """Yield this process's batches, and whether each counts.
-
-    All processes take part in each pass, so one that has no items left repeats the first.
-    """
-    for start in range(0, len(items), size * process_group.size):
-        batch = items[start + size * process_group.rank :][:size]
-        yield batch or items[:1], bool(batch)
 
 
 @torch.no_grad()

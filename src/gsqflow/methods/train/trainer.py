@@ -12,14 +12,13 @@ from torch.nn.functional import cross_entropy
 
 from gsqflow.config.train import Optimizing
 from gsqflow.device import block_precision
-from gsqflow.methods.train.answering import own_batches
 from gsqflow.methods.train.rows import Batch, Row
 from gsqflow.seeds import derive_seed
 from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import micro_batches
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import batch_at
-from gsqflow.training.whole_model import WholeModelTrainer
+from gsqflow.training.whole_model import WholeModelTrainer, sum_over_batches
 
 logger = logging.getLogger("gsqflow.train")
 
@@ -82,13 +81,10 @@ class Trainer(WholeModelTrainer):
             yield weight * self._summed_loss(rows[part])
 
     def held_out_loss(self) -> float:
-        held_out = self._data.held_out
+        held_out, size = self._data.held_out, self._data.micro_batch
         self._model.eval()
-        total = torch.zeros((), dtype=torch.float64)
-        for rows, counts in own_batches(held_out, self._data.micro_batch, self._process_group):
-            summed = float(self._summed_loss(rows))
-            total += summed if counts else 0.0
-        return float(self._process_group.sum(total)) / sum(row.labelled for row in held_out)
+        total = sum_over_batches(self._summed_loss, held_out, size, self._process_group)
+        return total / sum(row.labelled for row in held_out)
 
     def _held_out_accuracy(self) -> float:
         if not self._data.accuracy:
