@@ -54,7 +54,7 @@ def write_splits(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: i
     examples = fitting(
         candidates, Encoder(tokenizer, Reasoning()), settings.length, embedding_rows(io)
     )
-    splits = vars(split_examples(examples, *counts, seed))
+    splits = split_examples(examples, *counts, seed)
     for split, name in EXAMPLES.items():
         write_examples(io.folder / name, splits[split])
     return {split: len(splits[split]) for split in splits}

@@ -95,9 +95,7 @@ def test_examples_survive_their_file_and_no_question_is_in_two_splits(tmp_path):
     examples = [Example(text(), tuple(text() for _ in range(n % 3)), text()) for n in range(300)]
     write_examples(tmp_path / "a.jsonl", examples)
     assert list(read_examples(tmp_path / "a.jsonl")) == examples
-    splits = [
-        {e.question for e in own} for own in vars(split_examples(examples, 999, 4, 99, 0)).values()
-    ]
+    splits = [{e.question for e in own} for own in split_examples(examples, 999, 4, 99, 0).values()]
     distinct = {example.question for example in examples}
     assert [len(own) for own in splits[1:]] == [4, len(distinct) // 10]
     assert sum(map(len, splits)) == len(set().union(*splits)) == len(distinct)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any
@@ -23,13 +22,6 @@ MOST_SET_ASIDE = 0.1  # of a short source, for each of the held-out and the test
 ENCODED_AT_ONCE = 1024
 
 
-@dataclass(frozen=True)
-class Splits:
-    training: list[Example]
-    held_out: list[Example]
-    test: list[Example]
-
-
 def fitting(examples: Iterable[Example], encoder: Encoder, length: int, rows: int) -> list[Example]:
     """Return the examples of up to `length` tokens. `rows` are the embedding's."""
     kept, total, remaining = list[Example](), 0, iter(examples)
@@ -47,7 +39,7 @@ def fitting(examples: Iterable[Example], encoder: Encoder, length: int, rows: in
 
 def split_examples(
     examples: Sequence[Example], most: int, held_out: int, test: int, seed: int
-) -> Splits:
+) -> dict[str, list[Example]]:
     """Split the examples so that no question is in two splits. Training gets up to `most`."""
     shuffled = [examples[n] for n in np.random.default_rng(seed).permutation(len(examples))]
     distinct = list({example.question: example for example in shuffled}.values())
@@ -61,7 +53,7 @@ def split_examples(
     aside = distinct[: test + held_out]
     unseen = {example.question for example in aside}
     training = [example for example in shuffled if example.question not in unseen]
-    return Splits(training[:most], aside[test:], aside[:test])
+    return {"training": training[:most], "held_out": aside[test:], "test": aside[:test]}
 
 
 def text_rows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Iterator[Row]:
