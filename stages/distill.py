@@ -45,9 +45,8 @@ def student_layer(
     if pack is None:
         return original_layer(model, number, io.runtime.activation_checkpointing)
     stored = {key: tensor for name in pack.record.files for key, tensor in pack.load(name).items()}
-    schemes = next(layer for layer in settings.layers if layer.layer == number).schemes(
-        io.allocation
-    )
+    (planned,) = (layer for layer in settings.layers if layer.layer == number)
+    schemes = planned.schemes(io.allocation)
     module = experts.local_name if (experts := model.experts(number)) else None
     grids = {n: code_grid(schemes.of_packed(n, module)) for n in modules_with(stored, CODES)}
     return Layer(

@@ -21,7 +21,7 @@ from gsqflow.commands import inspect, plan
 from gsqflow.config.distill import Distill
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
-from gsqflow.methods.distill.codes import offset_codes
+from gsqflow.methods.distill.weights import offset_codes
 from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.planning.graph.selection import Selection
 from gsqflow.process_group import ProcessGroup

@@ -1,22 +1,22 @@
 """The distillation loss. Logits are far wider than hidden states, so they are taken in chunks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss, nll_loss
 
 from gsqflow.config.distill import Losses
+from gsqflow.models.block_model import BlockModel
 from gsqflow.portions import PROFILES
 
-NO_LABEL = -100
-Head = Callable[[Tensor], Tensor]  # from the last block's output to the logits
+NO_LABEL = -100  # which torch's `nll_loss` leaves out
 
 
 class DistillationLoss:
-    def __init__(self, head: Head, teacher_head: Head, vocabulary: int, weights: Losses) -> None:
-        self._head, self._teacher_head = head, teacher_head
-        self._vocabulary, self._weights = vocabulary, weights
+    def __init__(self, student: BlockModel, teacher: BlockModel, weights: Losses) -> None:
+        """Both models must hold their heads."""
+        self._student, self._teacher, self._weights = student, teacher, weights
 
     def __call__(
         self, outputs: Sequence[Tensor], targets: Sequence[Tensor], tokens: Tensor
@@ -38,17 +38,19 @@ class DistillationLoss:
         weights, rows = self._weights, hidden.flatten(0, 1)
         labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=NO_LABEL).flatten()
         total, gradient = hidden.new_zeros(()), torch.zeros_like(rows)
-        size = max(1, PROFILES[hidden.device.type].distilled_logits // self._vocabulary)
+        size = max(
+            1, PROFILES[hidden.device.type].distilled_logits // self._student.config.vocab_size
+        )
         if not (weights.kl or weights.next_token):
             return total, gradient.view_as(hidden)
         for start in range(0, len(rows), size):
             part, loss = slice(start, start + size), hidden.new_zeros(())
             leaf = rows[part].requires_grad_()
-            actual = _log_probabilities(self._head, leaf)
+            actual = _log_probabilities(self._student, leaf)
             if weights.kl:
                 assert target is not None
                 with torch.no_grad():
-                    expected = _log_probabilities(self._teacher_head, target.flatten(0, 1)[part])
+                    expected = _log_probabilities(self._teacher, target.flatten(0, 1)[part])
                     probabilities = expected.exp()
                 loss = loss + weights.kl / len(rows) * ((expected - actual) * probabilities).sum()
             if weights.next_token:
@@ -60,5 +62,5 @@ class DistillationLoss:
         return total, gradient.view_as(hidden)
 
 
-def _log_probabilities(head: Head, rows: Tensor) -> Tensor:
-    return head(rows.unsqueeze(0))[0].float().log_softmax(-1)
+def _log_probabilities(model: BlockModel, rows: Tensor) -> Tensor:
+    return model.logits(rows.unsqueeze(0))[0].float().log_softmax(-1)

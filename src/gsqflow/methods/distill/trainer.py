@@ -63,8 +63,7 @@ class Distiller(WholeModelTrainer):
         """The student has the embedding and the head of `ends`, which may be the original."""
         self._student, self._ends, self._original = student, ends, original
         self._data, self._settings = data, settings
-        vocabulary = ends.config.vocab_size
-        self._loss = DistillationLoss(ends.logits, original.logits, vocabulary, settings.losses)
+        self._loss = DistillationLoss(ends, original, settings.losses)
 
         named = dict(student.named_parameters())
         gains = {name: named[name] for name in named if name.endswith(".gains")}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,6 @@ from gsqflow.formats.block import modules_with, norms_in
 from gsqflow.formats.grid import Grid
 from gsqflow.formats.packing import CODES, SCALE, SHAPE, pack_codes, parts_of, unpack_weight
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
-from gsqflow.methods.distill.codes import offset_codes
 from gsqflow.seeds import derive_seed
 from gsqflow.training.lion import LEAST_FRACTION
 
@@ -26,6 +26,7 @@ Tensors = dict[str, Tensor]
 SCALE_ENDINGS = tuple(
     f".{name}" for name in (SCALE, "weight_min_scales", *(STORED[part] for part in SCALES))
 )
+LEAST_OFFSET = 0.5  # in steps of the grid; a vector whose offsets are all smaller keeps its codes
 
 
 class LayerWeights:
@@ -121,3 +122,26 @@ def _scaled(stored: Tensors, gains: Tensors) -> Tensors:
     return {
         n: stored[n].float() * (1 + gain).clamp_min(LEAST_FRACTION) for n, gain in gains.items()
     }
+
+
+def offset_codes(packed: Tensor, offsets: Tensor, grid: Grid) -> Tensor:
+    """Round `packed + spacing * offsets` to float32 codes, with a straight-through gradient."""
+    return _Rounding.apply(offsets, packed, grid)
+
+
+class _Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, offsets: Tensor, packed: Tensor, grid: Grid) -> Tensor:
+        context.spacing = grid.spacing
+        offsets, codes = offsets.reshape(-1, grid.vector), packed.float()
+        # Few vectors are this far out, and searching a codebook for all would outlast the step.
+        far = (offsets.abs().flatten() >= LEAST_OFFSET).nonzero()[:, 0] // grid.vector
+        if len(far := far.unique_consecutive()):
+            vectors = codes.view_as(offsets)
+            with torch.autocast(codes.device.type, enabled=False):
+                vectors[far] = grid.nearest(vectors[far] + grid.spacing * offsets[far])
+        return codes
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.spacing * gradient, None, None
