@@ -30,36 +30,28 @@ def train(
     trainer: Trainer, supervisor: Supervisor, every: int, validate: Callable[[], object]
 ) -> None:
     """Take the remaining steps, and `validate` after `every` so many, but not after the last."""
-    state, reports = trainer.state, _LossReports(supervisor, trainer.state.losses)
+    state = trainer.state
+    # A loss is reported only once a GPU has come that far, so that it never stands idle.
+    unreported: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
+
+    def report_all_but(in_flight: int) -> None:
+        while len(unreported) > in_flight:
+            done, loss, copied = unreported.popleft()
+            wait_for(copied)
+            logger.info("Step %d of %d: loss %.6g", done, state.steps, float(loss))
+            supervisor.report(done, state.steps, float(loss))
+
     supervisor.resume(state)
     trainer.begin()
     try:
         while state.steps_done < state.steps:
             trainer.step()
-            reports.add(state.steps_done)
+            loss = state.losses[state.steps_done - 1].to("cpu", non_blocking=True)
+            copied = mark(state.losses.device)
+            unreported.append((state.steps_done, loss, copied))
+            report_all_but(0 if copied is None else STEPS_IN_FLIGHT)
             if state.steps_done % every == 0 and state.steps_done < state.steps:
                 validate()
             supervisor.after_step(state)
     finally:
-        reports.catch_up(0)
-
-
-class _LossReports:
-    """Reports each step's loss once a GPU has come that far, so that it never stands idle."""
-
-    def __init__(self, supervisor: Supervisor, losses: Tensor) -> None:
-        self._supervisor, self._losses = supervisor, losses
-        self._waiting: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
-
-    def add(self, done: int) -> None:
-        loss = self._losses[done - 1].to("cpu", non_blocking=True)
-        copied = mark(self._losses.device)
-        self._waiting.append((done, loss, copied))
-        self.catch_up(0 if copied is None else STEPS_IN_FLIGHT)
-
-    def catch_up(self, in_flight: int) -> None:
-        while len(self._waiting) > in_flight:
-            done, loss, copied = self._waiting.popleft()
-            wait_for(copied)
-            logger.info("Step %d of %d: loss %.6g", done, len(self._losses), float(loss))
-            self._supervisor.report(done, len(self._losses), float(loss))
+        report_all_but(0)
