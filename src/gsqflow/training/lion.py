@@ -16,7 +16,7 @@ def _direction(momentum: Tensor, gradient: Tensor) -> Tensor:
 
 
 def lion_step(
-    parameter: Tensor, momentum: Tensor, gradient: Tensor, lr: float, weight_decay: float = 0.0
+    parameter: Tensor, momentum: Tensor, gradient: Tensor, lr: float, weight_decay: float
 ) -> None:
     """Update `parameter` and `momentum` in place."""
     parameter.mul_(1 - lr * weight_decay).add_(_direction(momentum, gradient), alpha=-lr)

@@ -38,9 +38,8 @@ class DistillationLoss:
         weights, rows = self._weights, hidden.flatten(0, 1)
         labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=NO_LABEL).flatten()
         total, gradient = hidden.new_zeros(()), torch.zeros_like(rows)
-        size = max(
-            1, PROFILES[hidden.device.type].distilled_logits // self._student.config.vocab_size
-        )
+        vocabulary = self._student.config.vocab_size
+        size = max(1, PROFILES[hidden.device.type].distilled_logits // vocabulary)
         if not (weights.kl or weights.next_token):
             return total, gradient.view_as(hidden)
         for start in range(0, len(rows), size):

@@ -104,9 +104,8 @@ class LayerWeights:
         rounded = {}
         for name, scaled in _scaled(stored, gains).items():
             dtype = stored[name].dtype
-            rounded[name] = (
-                scaled.to(dtype) if name in self._norms else storable_scales(scaled, dtype)
-            )
+            is_norm = name in self._norms
+            rounded[name] = scaled.to(dtype) if is_norm else storable_scales(scaled, dtype)
         return rounded
 
 

@@ -88,12 +88,12 @@ class BlockObjective:
         return sum(saved.values())
 
     def describe(self) -> str:
-        parts = {
-            "data on the device" if self.is_static else "streamed data": True,
-            "compiled": self._compiled,
-            f"{self._frozen and self._frozen.name} computed once": self._frozen is not None,
-        }
-        return ", ".join(part for part, holds in parts.items() if holds)
+        parts = ["data on the device" if self.is_static else "streamed data"]
+        if self._compiled:
+            parts.append("compiled")
+        if self._frozen:
+            parts.append(f"{self._frozen.name} computed once")
+        return ", ".join(parts)
 
     def expect(self, batches: Iterable[Sequence[int]]) -> None:
         if not self.is_static:
