@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,9 +14,7 @@ from gsqflow.methods.littlebit.factorization import factorize_weight
 from gsqflow.methods.littlebit.trainer import FactorTrainer
 from gsqflow.models.block import Block
 from gsqflow.training.layer import LayerProblem, Outcome, train_and_keep_best
-from gsqflow.training.objectives.base import Objective
 from gsqflow.training.runtime import Report, Runtime
-from gsqflow.training.tuning import Tuning
 
 
 @torch.no_grad()
@@ -38,14 +37,7 @@ def train_factors(
     problem: LayerProblem[Factors], gumbel: Gumbel, sign_gradient: str, seed: int, runtime: Runtime
 ) -> Outcome[Factors]:
     """Train a layer's factors, with the steps, learning rates and loss of the `gumbel` section."""
-
-    def make_trainer(
-        initial: QuantizedBlock[Factors], objective: Objective, tuning: Tuning
-    ) -> FactorTrainer:
-        return FactorTrainer(
-            initial, sign_gradient, objective, tuning.schedule, runtime.process_group
-        )
-
+    make_trainer = partial(FactorTrainer, sign_gradient)
     # Each call swaps the linears' code, which a compiled block wouldn't follow.
     uncompiled = replace(runtime, cuda=runtime.cuda.model_copy(update={"compile": False}))
     outcome = train_and_keep_best(problem, make_trainer, gumbel, seed, uncompiled)

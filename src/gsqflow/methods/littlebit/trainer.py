@@ -8,11 +8,10 @@ from torch import Tensor
 from gsqflow.formats.binary_factors import SIGNS, Factors, trainable_signs
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.models.block import Parameters
-from gsqflow.process_group import ProcessGroup
 from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import Objective, announce, loss_terms, mean_loss
-from gsqflow.training.schedule import Schedule
 from gsqflow.training.state import TrainState
+from gsqflow.training.tuning import Tuning
 
 
 class FactorTrainer:
@@ -20,12 +19,12 @@ class FactorTrainer:
 
     def __init__(
         self,
-        initial: QuantizedBlock[Factors],
         sign_gradient: str,
+        initial: QuantizedBlock[Factors],
         objective: Objective,
-        schedule: Schedule,
-        process_group: ProcessGroup,
+        tuning: Tuning,
     ) -> None:
+        schedule, process_group = tuning.schedule, tuning.runtime.process_group
         self._initial, self._sign_gradient = initial, sign_gradient
         self._objective, self._schedule, self._process_group = objective, schedule, process_group
         tensors = initial.tensors()
