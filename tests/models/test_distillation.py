@@ -26,6 +26,7 @@ from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.planning.graph.selection import Selection
 from gsqflow.process_group import ProcessGroup
 from gsqflow.store.output import look_at
+from gsqflow.training.adam import Adam
 from gsqflow.training.state import Part, TrainState
 from gsqflow.training.whole_model import lr_fraction
 
@@ -179,6 +180,16 @@ def test_parts_that_any_number_of_processes_saved_restore_under_any_other(saving
     for state in states(resuming, restored):
         state.restore(before[0].gather(), files)
     assert torch.equal(restored, expected)
+
+
+def test_a_later_step_leaves_a_gathered_count_of_steps_alone():
+    """A GPU's state is saved while training goes on, and Adam counts on the host."""
+    weight = torch.zeros(2, requires_grad=True)
+    adam = Adam([(0.1, {"weight": weight})])
+    saved = TrainState(adam.tensors(), 1, torch.zeros(0), CPU, ProcessGroup()).gather()
+    weight.sum().backward()
+    adam.step(1.0, None)
+    assert (saved["weight.step"], adam.tensors()["weight.step"]) == (0, 1)
 
 
 def test_steps_are_those_of_adam_on_a_stock_model(tmp_path):

@@ -94,7 +94,8 @@ class TrainState:
         for name, tensor in self._tensors.items():
             whole = tensor.detach() if isinstance(tensor, Tensor) else tensor.gather()
             if self._process_group.is_rank_zero:
-                saved[name] = whole.cpu()
+                # Adam's counters are on the host, and go on counting while a GPU's state is saved.
+                saved[name] = whole.to("cpu", copy=not whole.ndim)
         if self._process_group.size == 1:
             saved |= {name: part.values.cpu() for name, part in self._parts.items()}
         return saved
