@@ -93,8 +93,7 @@ def block_objective(
     held.enter_context(block.holding(earlier.parameters() | io.init_gguf.fixed(block, trained)))
 
     error = logit_error(io, held) if io.several("tables") else None
-    inputs, sequences = activations.quantized, settings.calibration.sequences
-    return partial(BlockObjective, block, trained, inputs, targets, sequences, error=error)
+    return partial(BlockObjective, block, trained, activations.quantized, targets, error=error)
 
 
 def logit_error(io: JobIO, held: ExitStack) -> LogitError:
@@ -135,4 +134,4 @@ def hessian_objective(
             inverse = layer.solver.invert(", ".join(names), hessians[0], KeptTogether())
             weights = layer.targets(names, training, inverse)
             targets |= {name: LinearTarget(weights[name], *hessians) for name in trained}
-    return partial(HessianObjective, targets, settings.calibration.sequences)
+    return partial(HessianObjective, targets)
