@@ -13,9 +13,10 @@ from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import harness
 from gsqflow.evaluation.questions import PLAIN_PROMPT, first_line, read_questions
+from gsqflow.evaluation.replies import question_tokens
 from gsqflow.evaluation.server import reply
 from gsqflow.evaluation.tasks import ANSWERS_TASK
-from gsqflow.methods.train.answering import own_batches, replies
+from gsqflow.methods.train.answering import replies
 from gsqflow.methods.train.examples import read_examples
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.generation import complete, fits_in_memory
@@ -23,7 +24,6 @@ from gsqflow.models.reasoning import Reasoning, read_reasoning
 from gsqflow.planning.graph.result_files import ANSWERS, EXAMPLES
 from gsqflow.planning.graph.tasks import TaskSettings
 from gsqflow.portions import PROFILES
-from gsqflow.process_group import SINGLE_PROCESS
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
@@ -90,7 +90,8 @@ def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any
     assert reasoning
     encoder, rows = Encoder(tokenizer, reasoning), list[Metrics]()
     size = max(1, PROFILES[io.device.type].tokens_per_pass // length)
-    for batch, _ in own_batches(examples, size, SINGLE_PROCESS):
+    for start in range(0, len(examples), size):
+        batch = examples[start : start + size]
         written = replies(model, encoder, [example.question for example in batch], length)
         for example, given in zip(batch, written, strict=True):
             row = example.record() | {"given": given, "correct": example.is_answered_by(given)}
@@ -123,10 +124,5 @@ def answer(
     prompt = question if as_chat else PLAIN_PROMPT.format(question)
     if isinstance(model, Server):
         return reply(model, prompt, as_chat, limit)
-    if as_chat:
-        turns = [{"role": "user", "content": question}]
-        # Where a template knows that switch, the first line would otherwise be a thought.
-        options = {"add_generation_prompt": True, "enable_thinking": False}
-        prompt = tokenizer.apply_chat_template(turns, tokenize=False, **options)
-    tokens = tokenizer(prompt, add_special_tokens=not as_chat).input_ids
+    tokens = question_tokens(tokenizer, question) if as_chat else tokenizer(prompt).input_ids
     return complete(model, tokenizer, tokens, limit, stop="\n")

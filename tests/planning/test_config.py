@@ -6,13 +6,12 @@ import yaml
 from support.project import CHECKOUT
 
 from gsqflow.config.completion import completed
-from gsqflow.config.loading import load_config
 from gsqflow.config.patterns import concerns, matches
 from gsqflow.config.recipe import Gumbel
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
-from gsqflow.report.recipe import recipe_of
+from gsqflow.report.recipe import as_yaml, recipe_values
 
 WRONG_BITS = (
     "quant.bits: should be 1, 'ternary', 2 to 6 or 8, or from 0.1 to 1 with `method: littlebit`"
@@ -23,7 +22,7 @@ WRONG_BITS = (
 def load(tmp_path):
     def load(text, overrides=None, encoding="utf-8"):
         (tmp_path / "c.yaml").write_bytes(f"model: m\n{text}".encode(encoding))
-        return completed(load_config([tmp_path / "c.yaml"], overrides))
+        return completed(load_sweep([tmp_path / "c.yaml"], overrides).configs[""])
 
     return load
 
@@ -227,7 +226,7 @@ def test_a_cards_recipe_gives_the_same_settings_in_a_new_output(stated):
         return completed(Config.model_validate(values | {"model": "m"}))
 
     config = settled(stated)
-    again = settled(yaml.safe_load(recipe_of(config)))
+    again = settled(yaml.safe_load(as_yaml(recipe_values(config, ()))))
     assert again.model_dump(exclude={"data"}) == config.model_dump(exclude={"data"})
 
 

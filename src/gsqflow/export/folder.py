@@ -1,14 +1,16 @@
 """What all exported model folders share: what is carried over, and how they are read back."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gsqflow.export.interface import Exporter, Metrics, PackedParts
-from gsqflow.export.stock import stock_misreading
-from gsqflow.export.verification import compare_with_packed
+from gsqflow.device import release_host_memory
+from gsqflow.errors import GsqflowError
+from gsqflow.export.interface import Exporter, Metrics
+from gsqflow.export.packed import TABLE_WEIGHT, PackedParts
+from gsqflow.export.stock import check_stock_loading, is_same
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
 from gsqflow.files import size_on_disk
 from gsqflow.models.block_model import BlockModel
@@ -25,19 +27,41 @@ class FolderExporter(Exporter):
         return Checkpoint.of_model(path)
 
     def verify(self, packed: PackedParts, path: Path) -> Metrics:
-        compare_with_packed(_opened(path, packed.original), packed)
+        if name := next(_differences(_opened(path, packed.original), packed), None):
+            raise GsqflowError(
+                f"{name} in the new {path.name}/ differs from the packed layer, so the export is "
+                "discarded. The layers are kept."
+            )
         return {"model_bytes": sum(map(size_on_disk, weight_files(path)))}
 
     def check_in_transformers(self, packed: PackedParts, path: Path) -> Metrics | None:
         export = _opened(path, packed.original)
         if export.checkpoint.factored:  # which no stock loader is meant to read
             return None
-        problem, checked = stock_misreading(export, packed.layers)
-        return {"problem": problem, "layers": checked}
+        return check_stock_loading(export, packed.layers)
 
 
 def _opened(path: Path, original: BlockModel) -> BlockModel:
     return BlockModel(path, original.device, original.trust_remote_code)
+
+
+def _differences(export: BlockModel, packed: PackedParts) -> Iterator[str]:
+    """Name the weights that aren't the packed ones, as `gsqflow.load` and the scores read them."""
+    for table in packed.tables:
+        for key in table.replaced:
+            if not is_same(export.checkpoint.read(key), table.tensors.read(TABLE_WEIGHT)):
+                yield key
+    for layer in packed.layers:
+        release_host_memory()
+        for name in layer.other_keys:
+            actual = export.checkpoint.read(export.source_key(layer.number, name))
+            if not is_same(actual, layer.tensors.read(name)):
+                yield f"Layer {layer.number}'s {name}"
+        if layer.experts and (experts := export.experts(layer.number)):
+            for numbers in experts.slices:
+                for name, actual in experts.read_linears(numbers).items():
+                    if not is_same(actual, layer.tensors.read(f"{name}.weight")):
+                        yield f"Layer {layer.number}'s {name}"
 
 
 def write_folder(

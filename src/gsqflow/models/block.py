@@ -1,7 +1,7 @@
 """One loaded transformer block, callable on its own."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -15,8 +15,9 @@ from gsqflow.device import portions
 from gsqflow.formats.binary_factors import THIN_IN, THIN_OUT
 from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.experts.layout import is_experts
-from gsqflow.models.experts.routed import Experts, ReadExperts
+from gsqflow.models.experts.routed import Experts, ReadExperts, Routed
 from gsqflow.models.experts.routing import Dispatch
+from gsqflow.models.patching import forwarding, with_parameters
 from gsqflow.models.states import Arguments, States, filled, left_behind
 
 # Each distinct input, under the names of the linears that read it.
@@ -77,19 +78,6 @@ def find_norms(block: nn.Module) -> Parameters:
     return {name: gain for name, gain in named if gain.ndim == 1 and name.endswith(".weight")}
 
 
-@contextmanager
-def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Replace the module's `forward` for the time being."""
-    previous = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if previous:
-            module.forward = previous
-
-
 class Block:
     """A block with its weights loaded. Its routed experts put out zeros, except in `run`."""
 
@@ -101,7 +89,7 @@ class Block:
         experts: Experts | None,
     ) -> None:
         self.layer, self.module, self.experts = layer, module, experts
-        self.linears, self.norms = find_linears(module), find_norms(module)
+        self.linears = find_linears(module)
         self._arguments = arguments
         self._training_call: Callable[..., Any] = functional_call
 
@@ -109,13 +97,34 @@ class Block:
     def weights(self) -> dict[str, Tensor]:
         return {name: linear.weight for name, linear in self.linears.items()}
 
+    @property
+    def norms(self) -> Parameters:
+        return find_norms(self.module)
+
     def compile_training(self) -> None:
         """Compile the calls that need gradients. The few others aren't worth it."""
         self._training_call = torch.compile(_call_module, dynamic=False)
 
-    def __call__(self, states: States, parameters: Parameters | None = None) -> States:
-        """Run the block, with `parameters` standing in for those of the same names."""
-        return self._call(states, parameters, _no_output)
+    def __call__(
+        self, states: States, parameters: Parameters | None = None, routed: Routed | None = None
+    ) -> States:
+        """Run the block, with `parameters` and `routed` standing in for its own and its experts."""
+        template = self._arguments(states.hidden.shape[:2])
+        arguments = filled(template, self.layer, states.side)
+        args = [value for slot, value in arguments.items() if isinstance(slot, int)]
+        kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
+        call = self._training_call if torch.is_grad_enabled() else functional_call
+        parameters = dict(parameters or {})
+        with ExitStack() as stack:
+            if self.experts:
+                stack.enter_context(forwarding(*self.experts.stand_in(routed or _no_output)))
+            for name, linear in self.linears.items():
+                if f"{name}.{THIN_IN}" in parameters:
+                    thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))
+                    stack.enter_context(forwarding(linear, partial(_low_rank, linear, *thin)))
+            stack.enter_context(quick_attention(states.hidden))
+            output = call(self.module, parameters, (states.hidden, *args), kwargs)
+        return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 
     def run(
         self,
@@ -140,11 +149,7 @@ class Block:
                         total[dispatch.tokens] += function(inputs, dispatch, stacks)
                 del stacks
             for states, total in zip(group, totals, strict=True):
-                yield self._call(states, parameters, lambda *_, total=total: total)
-
-    def run_with(self, states: States, routed: Callable[..., Tensor]) -> States:
-        """Run the block with `routed` in the place of its routed experts."""
-        return self._call(states, None, routed)
+                yield self(states, parameters, lambda *_, total=total: total)
 
     def routing(self, states: States, parameters: Parameters | None = None) -> Routing:
         """Run the block as far as its routed experts."""
@@ -155,7 +160,7 @@ class Block:
             raise Reached
 
         with suppress(Reached):
-            self._call(states, parameters, record)
+            self(states, parameters, record)
         return routings[0]
 
     @contextmanager
@@ -166,18 +171,9 @@ class Block:
                 stack.enter_context(forwarding(linear, partial(_zeros, linear.out_features)))
             yield
 
-    @contextmanager
-    def holding(self, parameters: Parameters) -> Iterator[None]:
+    def holding(self, parameters: Parameters) -> AbstractContextManager[None]:
         """Use `parameters` in place of the block's, in every call."""
-        originals = {name: self.module.get_parameter(name) for name in parameters}
-        frozen = {
-            name: nn.Parameter(tensor, requires_grad=False) for name, tensor in parameters.items()
-        }
-        try:
-            self._assign(frozen)
-            yield
-        finally:
-            self._assign(originals)
+        return with_parameters(self.module, parameters)
 
     def trace(self, states: States) -> tuple[States, Inputs]:
         """Run the block, and also return its linears' inputs."""
@@ -191,32 +187,6 @@ class Block:
             self(states)
         return inputs
 
-    def _assign(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        for name, parameter in parameters.items():
-            owner, _, leaf = name.rpartition(".")
-            setattr(self.module.get_submodule(owner), leaf, parameter)
-        self.norms = find_norms(self.module)
-
-    def _call(
-        self, states: States, parameters: Parameters | None, routed: Callable[..., Tensor]
-    ) -> States:
-        template = self._arguments(states.hidden.shape[:2])
-        arguments = filled(template, self.layer, states.side)
-        args = [value for slot, value in arguments.items() if isinstance(slot, int)]
-        kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
-        call = self._training_call if torch.is_grad_enabled() else functional_call
-        parameters = dict(parameters or {})
-        with ExitStack() as stack:
-            if self.experts:
-                stack.enter_context(forwarding(*self.experts.stand_in(routed)))
-            for name, linear in self.linears.items():
-                if f"{name}.{THIN_IN}" in parameters:
-                    thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))
-                    stack.enter_context(forwarding(linear, partial(_low_rank, linear, *thin)))
-            stack.enter_context(quick_attention(states.hidden))
-            output = call(self.module, parameters, (states.hidden, *args), kwargs)
-        return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
-
     @contextmanager
     def _recording(self, last: Collection[str] | None) -> Iterator[Inputs]:
         inputs: Inputs = {}
@@ -228,15 +198,10 @@ class Block:
             if last and set(last) <= {reader for names in inputs for reader in names}:
                 raise Reached
 
-        hooks = [
-            linear.register_forward_pre_hook(partial(record, name))
-            for name, linear in self.linears.items()
-        ]
-        try:
+        with ExitStack() as hooks:
+            for name, linear in self.linears.items():
+                hooks.enter_context(linear.register_forward_pre_hook(partial(record, name)))
             yield inputs
-        finally:
-            for hook in hooks:
-                hook.remove()
 
 
 def _rounds(batches: Iterable[States]) -> Iterator[list[States]]:

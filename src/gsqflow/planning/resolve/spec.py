@@ -13,7 +13,7 @@ from gsqflow.config.text import Source
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.files import digest_of
-from gsqflow.gguf.header import part_paths
+from gsqflow.gguf.header import read_header
 from gsqflow.models.sources import hub
 from gsqflow.planning.resolve.budget import settle_allocation
 from gsqflow.planning.resolve.checks import check_baseline, check_fit, check_projector
@@ -25,10 +25,8 @@ from gsqflow.planning.resolve.model_source import LocalModel, ModelSource, hub_s
 from gsqflow.planning.resolve.options import check_extras, check_options
 from gsqflow.planning.resolve.self_chat import check_self_chat
 from gsqflow.planning.resolve.size_target import check_reachable, check_target
-from gsqflow.planning.resolve.train_checks import (
-    check_train,
-)
-from gsqflow.text.documents import first_column
+from gsqflow.planning.resolve.train_checks import check_train
+from gsqflow.text.documents import holds_conversations
 from gsqflow.text.files import format_of
 from gsqflow.text.folders import is_dataset_folder
 from gsqflow.text.sources import find_files, location
@@ -76,9 +74,6 @@ class Spec(BaseModel):
     def digest_of_file(self, name: str) -> str:
         return digest_in(self.files, self.workdir / name)
 
-    def text_digests(self, source: str) -> list[str]:
-        return [digest_in(self.files, path) for path in self.text_paths(source)]
-
 
 def resolve(
     stated: Config, facts: ModelFacts, pins: Pins, previous: Spec | None, read_contents: bool
@@ -109,7 +104,7 @@ def resolve(
     local = None if hub.is_hub_id(config.model) else LocalModel.of(config, folder)
     names = [name for files in (*text_files.values(), *tasks.values()) for name in files]
     if config.init_gguf:
-        gguf_files = [config.init_gguf, *map(str, part_paths(Path(config.init_gguf))[1:])]
+        gguf_files = [config.init_gguf, *map(str, read_header(Path(config.init_gguf)).parts[1:])]
     names += [*gguf_files, *filter(None, [config.self_chat.prompts])]
     paths = [*(local.paths if local else ()), *(workdir / name for name in names)]
     files = fingerprints(paths, previous.files if previous else {}) if read_contents else {}
@@ -149,8 +144,8 @@ def _texts(
             chats |= {part.source} & set(previous.chats)
         elif not is_dataset_folder(Path(location(part.source))):
             # This also finds a wrong column before any job starts.
-            column = first_column(Path(names[0]), part.text_field)
-            chats |= {part.source} if column and column.is_chat else set()
+            is_chat = holds_conversations(Path(names[0]), part.text_field)
+            chats |= {part.source} if is_chat else set()
     return text_files, sorted(chats)
 
 
