@@ -1,9 +1,12 @@
 """A later gsqflow may change any default and any key. Outputs keep what they have trained."""
 
+import json
 import shutil
 
 import pytest
+import yaml
 from support.direct import Direct
+from support.matrix import Named
 from support.project import FINISH, LEFT_OUT, layer_jobs
 from support.stopping import killed_after
 from support.stored import SAVED, Stored, packed_layers
@@ -15,6 +18,7 @@ from gsqflow.config import defaults
 from gsqflow.config.defaults import Kind
 from gsqflow.config.values import merged
 from gsqflow.config.variants import load_sweep
+from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of
 from gsqflow.planning.graph import build, job
 from gsqflow.planning.graph.registry import STAGES
@@ -207,3 +211,82 @@ def test_only_the_manifests_of_results_that_are_still_there_are_kept(project):
     shutil.rmtree(project.output / "superseded")
     project.finish()
     assert [path.name for path in copies.iterdir()] == ["5.json"]
+
+
+def test_pins_that_have_lapsed_stay_away_through_further_changes(project, upgrade):
+    project.finish()
+    upgrade()
+    configure(project, seed=1)
+    project.finish("preflight")
+    configure(project, seed=2)
+    assert not project.survey().plan.spec.pins
+
+
+def test_an_override_that_no_longer_states_a_key_takes_the_pin_of_the_other_layers(
+    project, upgrade
+):
+    configure(project, layers={1: {"gumbel": {"steps": 3, "decay": "constant"}}})
+    project.finish()
+    upgrade()
+    configure(project, layers={1: {"gumbel": {"steps": 3}}})
+    assert project.survey().plan.config.recipe(1).gumbel.decay == "cosine"
+
+
+def test_taking_out_the_training_takes_its_pins_along(tmp_path):
+    project = Stored(4, "trained").unpack(tmp_path)
+    values = yaml.safe_load(project.config.read_text())
+    project.write({key: value for key, value in values.items() if key != "train"})
+    assert project.survey().plan.config.train is None
+
+
+def test_an_error_that_a_pin_may_have_caused_names_the_pins(project, upgrade):
+    configure(project, quant={"group_size": LEFT_OUT})
+    project.finish("preflight")
+    upgrade(better={"quant": {"group_size": 32}})
+    shutil.rmtree(project.folder / "model")
+    make_model(project.folder / "model", layers=2, hidden_size=96)
+    with pytest.raises(GsqflowError, match=r"keeps what it began with: quant\.group_size: 64"):
+        project.survey()
+
+
+def test_a_rerun_tells_of_the_pins_too(project, upgrade):
+    project.finish()
+    upgrade()
+    work = project.survey()
+    assert "gumbel.decay" in work.redoing([work.plan.jobs["evaluate"]], []).notices[0]
+
+
+def variant_decays(project, **changes):
+    configure(project, **changes)
+    works = survey_all(load_sweep([project.config]))
+    return {name: work.plan.config.gumbel.decay for name, work in works.items()}
+
+
+def test_a_new_variant_goes_by_its_siblings_as_they_are_now(project, upgrade, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    variants = {"a": {"gumbel": {"decay": "constant"}}, "b": {}}
+    configure(project, variants=variants)
+    (project.output / "variants").mkdir(parents=True)
+    (project.output / "variants/.sweep").touch()
+    for name in variants:
+        variant = Named(project.folder, "config", name)
+        variant.output = project.output / "variants" / name
+        variant.finish("layers/000/pack")
+    upgrade()
+    assert variant_decays(project, variants=variants | {"new": {}})["new"] == "cosine"
+    assert variant_decays(project, variants={"a": variants["a"], "b2": {}})["b2"] == "cosine"
+    lapsed = variant_decays(project, seed=1, variants={"b": {}, "new": {}})
+    assert lapsed == {"b": "linear", "new": "linear"}
+
+
+def test_a_new_variant_takes_nothing_that_a_sibling_of_the_last_release_stated(tmp_path):
+    project = Stored(4, "sweep").unpack(tmp_path)
+    manifest = project.output / "variants/four/manifest.json"
+    stored = json.loads(manifest.read_text())
+    stored["config"]["gumbel"]["decay"] = "constant"
+    manifest.write_text(json.dumps(stored))
+    values = yaml.safe_load(project.config.read_text())
+    values["variants"]["four"]["gumbel"] = {"decay": "constant"}
+    values["variants"]["new"] = {}
+    gumbel = project.write(values).survey_all()["new"].plan.config.gumbel
+    assert (gumbel.decay, gumbel.steps) == ("cosine", 10)

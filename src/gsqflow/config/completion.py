@@ -11,7 +11,7 @@ from gsqflow.config.defaults import BY_KIND, EFFORTS, PAPER, TARGET_SIZE, Kind, 
 from gsqflow.config.loading import with_changes
 from gsqflow.config.recipe import Recipe
 from gsqflow.config.schema import TABLES, CompletedConfig, Config, Override
-from gsqflow.config.values import Section
+from gsqflow.config.values import Section, merged
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 
 
@@ -24,7 +24,13 @@ class Pins:
     recipes: dict[tuple[int | None, Kind], Values] = field(default_factory=dict)
 
     def of_recipe(self, layer: int | None, kind: Kind) -> Values:
-        return self.recipes.get((layer, kind), self.recipes.get((None, kind), {}))
+        return with_changes(self.recipes.get((None, kind), {}), self.recipes.get((layer, kind), {}))
+
+    def over(self, other: "Pins") -> "Pins":
+        """Return the pins of both, with these winning."""
+        places = {*self.recipes, *other.recipes}
+        recipes = {p: merged(other.recipes.get(p, {}), self.recipes.get(p, {})) for p in places}
+        return Pins(merged(other.run, self.run), recipes)
 
 
 def stated_values(stated: Config) -> Values:
@@ -49,11 +55,11 @@ def completed(
         implied or {},
         PAPER if stated.recipe_name == "paper" else {},
     ]
-    own = _without_open_tables(stated.model_dump(exclude_unset=True))
+    stated_keys = _without_open_tables(stated.model_dump(exclude_unset=True))
     steps = _distill_steps(stated, [*presets, pins.run])
 
     def with_defaults(kind: Kind, layer: int | None = None) -> CompletedConfig:
-        sources = [BY_KIND[kind], *presets, pins.run, pins.of_recipe(layer, kind), own]
+        sources = [BY_KIND[kind], *presets, pins.run, pins.of_recipe(layer, kind), stated_keys]
         values: Values = reduce(with_changes, [*sources, {"distill": {"steps": steps}}], {})
         return CompletedConfig.model_validate(values)
 
@@ -79,7 +85,7 @@ def _without_open_tables(values: Values) -> Values:
 
 def _distill_steps(stated: Config, defaults: list[Values]) -> int:
     """Stating `distill` switches it on or off, and without `steps` leaves those to the defaults."""
-    steps = [each["distill"]["steps"] for each in defaults if "steps" in each.get("distill", {})]
+    steps = [row["distill"]["steps"] for row in defaults if "steps" in row.get("distill", {})]
     if "distill" not in stated.model_fields_set:
         return steps[-1] if steps and stated.quant.format not in UNQUANTIZED else 0
     if not stated.distill.steps or "steps" in stated.distill.model_fields_set:

@@ -9,25 +9,22 @@ from gsqflow.planning.resolve.spec import Spec
 from gsqflow.store import manifest as manifests
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import AttemptRecord, Manifest, StoredJob, read_manifest
-from gsqflow.store.migrations.jobs import with_jobs
+from gsqflow.store.migrations.jobs import with_all_shards, with_jobs
 from gsqflow.store.publishing import Publisher
 from gsqflow.store.tickets import write_tickets
 from gsqflow.store.worklist import Worklist
 
 
-def read_history(layout: Layout, now: Spec | None = None) -> list[Manifest]:
-    """Return the output's manifests, the newest first. `now` is the spec of a run to come."""
-    copies = _copies(layout)
+def read_history(layout: Layout) -> list[Manifest]:
+    """Return the output's manifests, the newest first."""
     current = read_manifest(layout)
     if current is None:
-        return copies
-    others = [copy for copy in copies if copy.attempt != current.attempt]
-    # A copy was made before anything moved, while the folder could still tell the keys.
-    if current.earlier and len(others) < len(copies):
-        current = next(copy for copy in copies if copy.attempt == current.attempt)
-    elif current.earlier:
-        current = with_jobs(current, layout, now)
-    return [current, *others]
+        return _copies(layout)
+    if current.earlier:
+        # A copy was made before anything moved, while the folder could still tell the keys.
+        copy = manifests.read_manifest_file(layout.manifest_copy(current.attempt))
+        current = copy if copy and copy.attempts == current.attempts else with_jobs(current, layout)
+    return [current, *_copies(layout, besides=current.attempt)]
 
 
 def last_plan(layout: Layout) -> Plan:
@@ -44,11 +41,11 @@ def next_attempt(layout: Layout) -> int:
 def begin_attempt(work: Worklist, number: int) -> Manifest:
     """Write all that the pending jobs need in order to start."""
     plan, layout = work.plan, work.layout
-    previous = next(iter(read_history(layout, plan.spec)), None)
+    previous = next(iter(read_history(layout)), None)
     if previous:
         Publisher(layout).note_what_is_published(previous.config)
         if previous.earlier:
-            previous.save(layout.manifest_copy(previous.attempt))
+            with_all_shards(previous, plan.spec).save(layout.manifest_copy(previous.attempt))
     if layout.manifest.exists() and not read_manifest(layout):
         work.results.leave_over(layout.manifest)
     write_tickets(layout, work.pending)
@@ -84,17 +81,18 @@ def _new_manifest(plan: Plan, number: int, attempts: list[AttemptRecord]) -> Man
     )
 
 
-def _copies(layout: Layout) -> list[Manifest]:
-    copies = map(manifests.read_manifest_file, layout.manifest_copies.glob("*.json"))
-    return sorted(filter(None, copies), key=lambda copy: -copy.attempt)
+def _copies(layout: Layout, besides: int = 0) -> list[Manifest]:
+    paths = set(layout.manifest_copies.glob("*.json")) - {layout.manifest_copy(besides)}
+    copies = filter(None, map(manifests.read_manifest_file, paths))
+    return sorted(copies, key=lambda copy: -copy.attempt)
 
 
 def _forget_unused(work: Worklist, newest: int) -> None:
     """Delete each copy that names no result or checkpoint which the newer ones lack."""
-    layout, known = work.layout, set[str]()
-    for copy in _copies(layout):
+    layout, known = work.layout, {job.key for job in work.plan.jobs.values()}
+    for copy in _copies(layout, besides=newest):
         jobs = [job for job in copy.plan().jobs.values() if job.key not in known]
-        if copy.attempt == newest or any(map(work.results.is_begun, jobs)):
+        if any(map(work.results.is_begun, jobs)):
             known |= {job.key for job in jobs}
         else:
             layout.manifest_copy(copy.attempt).unlink(missing_ok=True)

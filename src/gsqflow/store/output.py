@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from gsqflow.config.variants import FOLDER, Sweep, load_sweep, pick
 from gsqflow.errors import GsqflowError
 from gsqflow.files import is_locked, locked
+from gsqflow.planning.resolve.spec import Spec
 from gsqflow.store.adoption import adoption_table
 from gsqflow.store.history import last_plan, read_history
 from gsqflow.store.layout import Layout, is_sweep
@@ -22,22 +23,30 @@ def survey_all(
     sweep: Sweep, purpose: Purpose = FOR_A_RUN, variant: str | None = None
 ) -> dict[str, Worklist]:
     """Survey each variant or the one that is named, or under no name a config that has none."""
-    siblings = Siblings()
-    if sweep.has_variants:
-        if sweep.root.is_file() or Layout(sweep.root).manifest.exists():
-            raise GsqflowError(
-                f"output: {sweep.root} is taken, and a sweep needs a folder of its own."
-            )
-        histories = [read_history(layout) for layout in layouts_in(sweep.root).values()]
-        manifests = [history[0] for history in histories if history]
-        siblings = Siblings(sweep.root, manifests, adoption_table(manifests))
+    chosen = _chosen(sweep.configs, variant)
+    if not sweep.has_variants:
+        return {"": survey(chosen[""], purpose)}
+    if sweep.root.is_file() or Layout(sweep.root).manifest.exists():
+        raise GsqflowError(f"output: {sweep.root} is taken, and a sweep needs a folder of its own.")
+    histories = {name: read_history(layout) for name, layout in layouts_in(sweep.root).items()}
+    begun = {name: history[0] for name, history in histories.items() if history}
+    listed: list[Spec] = []
+    removed = [manifest for name, manifest in begun.items() if name not in sweep.configs]
+    table = adoption_table(begun.values())
+    # A new variant takes its pins from those that have begun, so they are surveyed first.
+    names = (
+        chosen if chosen.keys() <= begun.keys() else [*filter(begun.get, sweep.configs), *chosen]
+    )
     works = {}
-    for name, config in _chosen(sweep.configs, variant).items():
+    for name in dict.fromkeys(names):
         try:
-            works[name] = survey(config, purpose, siblings)
+            siblings = Siblings(sweep.root, table, listed, removed)
+            works[name] = survey(sweep.configs[name], purpose, siblings)
         except GsqflowError as error:
-            raise GsqflowError(f"Variant {name}: {error}" if name else str(error)) from error
-    return works
+            raise GsqflowError(f"Variant {name}: {error}") from error
+        if name in begun:
+            listed.append(works[name].plan.spec)
+    return {name: works[name] for name in chosen}
 
 
 def _chosen(variants: dict[str, T], variant: str | None) -> dict[str, T]:
@@ -47,7 +56,7 @@ def _chosen(variants: dict[str, T], variant: str | None) -> dict[str, T]:
 def layouts_in(root: Path) -> dict[str, Layout]:
     """Return the variants that a sweep's folder holds, or any other folder under no name."""
     inside = sorted(root.glob(f"{FOLDER}/*/manifest.json")) if is_sweep(root) else []
-    return {each.parent.name: Layout(each.parent) for each in inside} or {"": Layout(root)}
+    return {path.parent.name: Layout(path.parent) for path in inside} or {"": Layout(root)}
 
 
 def look_at(

@@ -1,10 +1,12 @@
 """Planning a config for the output folder that it names, with all that the folder holds."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 
-from gsqflow.config.completion import Pins, completed, stated_values
+from gsqflow.config.completion import Pins, stated_values
+from gsqflow.config.defaults import Values
 from gsqflow.config.loading import validated
 from gsqflow.config.pins import describe, pins_of
 from gsqflow.config.schema import Config
@@ -21,6 +23,7 @@ from gsqflow.store.adoption import Table, adopt, adoption_table
 from gsqflow.store.history import read_history
 from gsqflow.store.layout import Layout, is_sweep
 from gsqflow.store.manifest import Manifest, require_manifest
+from gsqflow.store.migrations.jobs import with_all_shards
 from gsqflow.store.ownership import check_inputs
 from gsqflow.store.records import read_record
 from gsqflow.store.results import Results
@@ -32,8 +35,9 @@ class Siblings:
     """What the variants of a sweep that have run before pass on to the others."""
 
     root: Path | None = None  # the sweep's folder
-    manifests: Sequence[Manifest] = ()
     table: Table = field(default_factory=dict)
+    listed: Sequence[Spec] = ()  # those that the sweep still has, as they are planned now
+    removed: Sequence[Spec] = ()  # the others, of which a new variant may only be a renaming
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,16 @@ def survey(
             f"output: {layout.root} holds {', '.join(taken)}, which gsqflow didn't write. "
             "Choose another folder."
         )
-    revision = pinned_revision(stated, next(iter(history), None))
-    facts, reads_contents = ModelFacts.of(stated, revision), bool(taken) or purpose.reads_contents
-    specs = list(_specs(stated, facts, history, siblings, reads_contents))
-
-    if history and history[0].earlier:
-        history = read_history(layout, specs[0])
+    previous = next(iter(history), None)
+    facts = ModelFacts.of(stated, pinned_revision(stated, previous))
+    reads_contents = bool(taken) or purpose.reads_contents
+    pins = _possible_pins(stated, facts, history, siblings)
+    specs = _resolved(stated, facts, pins, previous, reads_contents)
+    if history:
+        history[0] = with_all_shards(history[0], specs[0])
     table = siblings.table | adoption_table(history)
-    plans = [make_plan(spec) for spec in specs]
-    work = _worklist(_keeping_most(plans, table, Results(layout)), table, layout, history, purpose)
+    plan = _keeping_most(specs, table, [layout] if history else [layout, *layout.siblings()])
+    work = _worklist(plan, table, layout, history, purpose)
     if not history and (stale := work.stale_folders()):
         unknown = f"{len(stale)} results in {layout.root} aren't known as those of this config"
         if layout.manifest.exists():
@@ -94,54 +99,64 @@ def _worklist(
     plan: Plan, table: Table, layout: Layout, history: list[Manifest], purpose: Purpose
 ) -> Worklist:
     work = Worklist(adopt(plan, table, purpose.takes_wrong_results), layout, purpose.is_thorough)
-    work.notices = _notices(work, adopt(plan, table, with_wrong=True), history)
+    work.notices = _notices(work, plan, table) + (history[0].notices if history else [])
     return work
 
 
-def _specs(
+def _possible_pins(
+    stated: Config, facts: ModelFacts, history: list[Manifest], siblings: Siblings
+) -> list[Pins]:
+    """Return each set of pins that may hold. The last is for a config that keeps no layer."""
+
+    def pins_in(specs: Iterable[Spec]) -> Iterator[Pins]:
+        for spec in specs:
+            if _origin(spec.config, spec.trains_on_examples) == _origin(stated, facts.has_examples):
+                earlier = validated(spec.stated, "The config of an earlier run")
+                yield pins_of(earlier, spec.config, facts.implied(earlier))
+
+    if not history:  # a new variant stays comparable with the others
+        return [*pins_in(siblings.removed), reduce(Pins.over, pins_in(siblings.listed), Pins())]
+    if history[0].stated == stated_values(stated):  # nothing has changed that could make them lapse
+        return list(pins_in(history[:1])) or [Pins()]
+    return [*pins_in(history), Pins()]
+
+
+def _origin(config: Config, has_examples: bool) -> tuple[bool, bool, bool]:
+    """Tell where the weights come from. No layer outlasts a change of that, and so no pin does."""
+    return bool(config.train), has_examples, bool(config.init_gguf)
+
+
+def _resolved(
     stated: Config,
     facts: ModelFacts,
-    history: list[Manifest],
-    siblings: Siblings,
+    choices: list[Pins],
+    previous: Spec | None,
     reads_contents: bool,
-) -> Iterator[Spec]:
-    """Yield the config under each set of pins that may hold, and last under today's defaults."""
-
-    def pins_in(manifest: Manifest) -> Pins:
-        earlier = validated(manifest.stated, "The config of an earlier run")
-        return pins_of(earlier, manifest.config, facts.implied(earlier))
-
-    if history and history[0].stated == stated_values(stated):
-        choices = [pins_in(history[0])]  # nothing has changed that could make them lapse
-    elif siblings.manifests and not history:
-        choices = [pins_in(siblings.manifests[0])]  # so that the variants stay comparable
-    else:
-        choices = [*map(pins_in, history), Pins()]
-    configs: list[Config] = []
-    previous: Spec | None = next(iter(history), None)
-    for pins in choices:
-        if (config := completed(stated, facts.implied(stated), pins)) in configs:
+) -> list[Spec]:
+    """Resolve the config under each set of pins that it can take."""
+    specs: list[Spec] = []
+    for number, pins in enumerate(choices):
+        if pins in choices[:number] and pins is not choices[-1]:
             continue
-        configs.append(config)
         try:
-            spec = resolve(stated, facts, pins, previous, reads_contents)
-        except GsqflowError:
-            if len(configs) == 1:  # or the user would lose the output's layers without a word
-                raise
-            continue
-        previous = spec  # whose files needn't be hashed again
-        yield spec
+            # The files that one spec has identified needn't be hashed again for the next.
+            specs.append(previous := resolve(stated, facts, pins, previous, reads_contents))
+        except GsqflowError as error:
+            if not specs:  # going on without the first would lose the output's layers
+                raise GsqflowError(" ".join([str(error), *_kept(pins.run)])) from error
+    return specs
 
 
-def _keeping_most(plans: list[Plan], table: Table, results: Results) -> Plan:
+def _keeping_most(specs: list[Spec], table: Table, layouts: list[Layout]) -> Plan:
     """Return the first plan that keeps the most training. Without a layer, pins lapse."""
+    plans = list(map(make_plan, specs))
     if len(plans) == 1:
         return plans[0]
 
     def kept_by(plan: Plan) -> list[Job]:
         jobs = adopt(plan, table).jobs.values()
         costly = (job for job in jobs if job.declaration.trains or PACKED in job.declaration.files)
-        return list(filter(results.is_begun, costly))
+        return [job for job in costly if any(Results(layout).is_begun(job) for layout in layouts)]
 
     kept = {plan: kept_by(plan) for plan in plans}
     best = max(plans, key=lambda plan: len(kept[plan]))
@@ -149,21 +164,25 @@ def _keeping_most(plans: list[Plan], table: Table, results: Results) -> Plan:
     return best if has_weights or len(kept[best]) > len(kept[plans[-1]]) else plans[-1]
 
 
-def _notices(work: Worklist, stored: Plan, history: list[Manifest]) -> list[str]:
+def _notices(work: Worklist, plan: Plan, table: Table) -> list[str]:
     """Say which of today's defaults the output doesn't take, and why it redoes any work."""
-    outdated = (job for job in stored.jobs.values() if job.version < job.declaration.version)
-    stages = {
+    faults = {
         job.stage: job.declaration.mended
-        for job in outdated
-        if work.results.find(job) and work.plan.jobs[job.name] not in work.finished
+        for job in plan.jobs.values()
+        if (stored := table.get(job.key))
+        and stored.version < job.version
+        and work.results.find(replace(job, key=stored.key))
+        and work.plan.jobs[job.name] not in work.finished
     }
-    redone = [
+    return _kept(plan.spec.pins) + [
         f"An earlier gsqflow made the results of `{stage}`, in which {fault}. They are made again."
-        for stage, fault in stages.items()
+        for stage, fault in faults.items()
     ]
-    pins = describe(work.plan.spec.pins)
-    kept = [f"This output keeps what it began with: {pins}. State a key to change it."]
-    return (kept if pins else []) + redone + (history[0].notices if history else [])
+
+
+def _kept(pins: Values) -> list[str]:
+    notice = f"This output keeps what it began with: {describe(pins)}. State a key to change it."
+    return [notice] if pins else []
 
 
 def _check_folder(config: Config, layout: Layout, sweep: Path | None) -> None:

@@ -70,14 +70,15 @@ class Worklist:
         jobs = (self.plan.jobs.get(name) for name in unread - read)
         return {job for job in jobs if job and job not in self._found}
 
+    def redoing(self, redo: Collection[Job], wanted: Collection[Job]) -> "Worklist":
+        work = Worklist(self.plan, self.layout, redo=redo, wanted=wanted)
+        work.notices = self.notices
+        return work
+
     def narrowed_to(self, jobs: Collection[Job]) -> "Worklist":
         """Return the worklist of a run that does only these pending jobs, and spares the rest."""
         redo = {job for job in self.redo if job in jobs}
-        if len(redo) < len(self.redo):
-            work = Worklist(self.plan, self.layout, redo=redo, wanted=self._wanted)
-            work.notices = self.notices
-        else:
-            work = copy(self)
+        work = self.redoing(redo, self._wanted) if len(redo) < len(self.redo) else copy(self)
         work.pending = [job for job in work.pending if job in jobs]
         return work
 

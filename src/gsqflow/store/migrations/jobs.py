@@ -25,8 +25,7 @@ _RELAXED_RATE = 3e-4  # that of logits in a distillation, at which offsets would
 _SEARCHED_TYPES = {"q2_k", "q3_k", "q4_0", "q5_0", "q8_0"}  # whose scales were once searched first
 
 
-def with_jobs(manifest: Manifest, layout: Layout, now: Spec | None) -> Manifest:
-    """`now` identifies the model's files as they are today, unless the output is only read."""
+def with_jobs(manifest: Manifest, layout: Layout) -> Manifest:
     assert manifest.earlier
     plan, keys = make_plan(manifest), _stored_keys(manifest, layout)
     # A checkpoint's name has its key, but only with a single config is that surely this one's.
@@ -62,8 +61,6 @@ def with_jobs(manifest: Manifest, layout: Layout, now: Spec | None) -> Manifest:
     ):
         distill = manifest.config.distill.model_copy(update={"code_rate": None})
         changes["config"] = manifest.config.model_copy(update={"distill": distill})
-    if now and _only_lacks_shards(manifest, now):
-        changes["model"] = manifest.model.model_copy(update={"digest": now.model.digest})
     return manifest.model_copy(update=changes)
 
 
@@ -143,13 +140,13 @@ def _records(layout: Layout) -> list[Record]:
     return list(filter(None, map(read_record, folders)))
 
 
-def _only_lacks_shards(manifest: Manifest, now: Spec) -> bool:
-    """Whether the model is unchanged, but its stored digest leaves out shards in subfolders."""
+def with_all_shards(manifest: Manifest, now: Spec) -> Manifest:
+    """Give an unchanged model today's digest, where the stored one left out its subfolders."""
     if now.model.revision or not manifest.earlier:
-        return False
+        return manifest
     model, last_read = LocalModel.of(now.config, now.model.folder), manifest.earlier.last_read
     if model.digest(model.core, now.files) != manifest.model.digest:
-        return False
+        return manifest
 
     def is_unchanged(shard: Path) -> bool:
         stored = manifest.model.folder / shard.relative_to(model.folder)
@@ -160,4 +157,7 @@ def _only_lacks_shards(manifest: Manifest, now: Spec) -> bool:
         was_copied = not (config and config.looks_unwritten(model.core[0]))
         return was_copied or int(shard.stat().st_mtime) <= last_read
 
-    return all(map(is_unchanged, model.further))
+    if not all(map(is_unchanged, model.further)):
+        return manifest
+    source = manifest.model.model_copy(update={"digest": now.model.digest})
+    return manifest.model_copy(update={"model": source})
