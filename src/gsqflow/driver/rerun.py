@@ -45,7 +45,7 @@ def as_requested(
         jobs = [job for job in work.plan.jobs.values() if job.makes_activations]
         wanted = [job for job in jobs if str(work.layout.stamp(job)) in targets]
         if redo[name] or wanted:
-            requested[name] = Worklist(work.plan, work.layout, redo=redo[name], wanted=wanted)
+            requested[name] = work.redoing(redo[name], wanted)
     return requested
 
 
