@@ -145,7 +145,7 @@ def plan(
     works = plan_all(config, variant, _parsed(overrides))
     plans = {name: planning.gather(work) for name, work in works.items()}
     _print_each(plans, variant, planning.show, as_json)
-    if not all(each["fits"] for each in plans.values()):
+    if not all(projected["fits"] for projected in plans.values()):
         raise typer.Exit(1)
 
 
@@ -161,7 +161,7 @@ def status(
     works = look_at_all(config, verify, variant, _parsed(overrides))
     gathered = {name: overview(work) for name, work in works.items()}
     _print_each(gathered, variant, watching.show, as_json)
-    altered = any(each["edited"] or each["manifest_damage"] for each in gathered.values())
+    altered = any(state["edited"] or state["manifest_damage"] for state in gathered.values())
     if verify and (altered or any(work.damage for work in works.values())):
         raise typer.Exit(1)
 
@@ -255,7 +255,7 @@ def _print(data: Any, show: Callable[[Any], None], as_json: bool) -> None:
 def _print_each(
     by_variant: dict[str, Any], named: str | None, show: Callable[[Any], None], as_json: bool
 ) -> None:
-    """A whole sweep's JSON has an entry for each variant."""
+    """Print one variant, or all of a sweep, whose JSON then has an entry for each."""
     if (named or "") in by_variant:
         _print(by_variant[named or ""], show, as_json)
     elif as_json:

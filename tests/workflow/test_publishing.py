@@ -15,6 +15,7 @@ from gsqflow.commands import clean
 from gsqflow.jobs.running import RunningJob
 from gsqflow.report.release import write_release
 from gsqflow.report.writing import write_report
+from gsqflow.store.history import begin_attempt
 from gsqflow.store.output import look_at
 from gsqflow.store.overview import overview
 from gsqflow.store.publishing import Publisher
@@ -246,3 +247,26 @@ def test_a_kill_at_any_step_of_releasing_leaves_a_model_and_the_next_run_complet
         assert published(project, ["release"]) == after
         assert json.loads((project.output / ".work/release.json").read_text())["signature"]
     assert step > 20 and not (project.output / "leftovers").exists()
+
+
+def test_a_kill_at_any_step_of_an_upgrade_with_an_edit_loses_no_layer_and_no_model(tmp_path):
+    project = Stored(4, "default").unpack(tmp_path / "project")
+    before, unedited = published(project, ["model"]), project.config.read_text()
+    shutil.copytree(project.output, saved := tmp_path / "saved")
+    project.config.write_text(unedited + "layers: {1: {quant: {bits: 4}}}\n")
+    work = project.survey()
+    project.config.write_text(unedited)
+
+    def begin():
+        os.chdir(project.folder)
+        begin_attempt(work, 2)
+        work.tidy()
+
+    for step in count():
+        shutil.rmtree(project.output)
+        shutil.copytree(saved, project.output)
+        was_killed = killed_at(step, begin)
+        assert not project.survey().pending and published(project, ["model"]) == before
+        if not was_killed:
+            break
+    assert step > 20

@@ -16,7 +16,7 @@ Entries = list[dict[str, Any]]
 def gather(work: Worklist, with_models: bool) -> tuple[Entries, Entries]:
     """Return what is to be deleted, and the exports and trained models that are spared."""
     layout, jobs = work.layout, work.plan.jobs.values()
-    used = {found[0] for job in jobs if (found := work.results.find(job))}
+    used = {result[0] for job in jobs if (result := work.results.find(job))}
     for job in work.pending:
         used |= {*layout.checkpoints(job), layout.scratch(job)}
     stale = work.stale_folders()

@@ -95,9 +95,9 @@ def _losses(rows: list[dict[str, Any]]) -> str:
     done: list[Any] = metrics
     return describe_losses(
         {
-            "gptq_loss": sum(each["gptq_loss"] for each in done),
-            "trained_loss": sum(each[f"{each['kept']}_loss"] for each in done),
-            "kept": next((each["kept"] for each in done if each["kept"] != "gptq"), "gptq"),
+            "gptq_loss": sum(shard["gptq_loss"] for shard in done),
+            "trained_loss": sum(shard[f"{shard['kept']}_loss"] for shard in done),
+            "kept": next((shard["kept"] for shard in done if shard["kept"] != "gptq"), "gptq"),
             "file_loss": done[0].get("file_loss"),
         }
     )

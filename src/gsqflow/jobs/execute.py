@@ -21,7 +21,7 @@ from gsqflow.planning.resolve.spec import check_unchanged
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import now, require_manifest
 from gsqflow.store.publishing import Publisher
-from gsqflow.store.records import Record
+from gsqflow.store.records import Record, read_record
 from gsqflow.store.results import Results, describe_files, is_dropped
 from gsqflow.store.sharing import borrow
 from gsqflow.store.status import JobStatus
@@ -49,7 +49,7 @@ def execute(arguments: list[str]) -> int:
         print(f"Job {options.key} belongs to a config that has been replaced.", file=sys.stderr)
         return 1
     torch.set_num_threads(options.threads)
-    status = JobStatus(key=job.key, attempt=manifest.attempts[-1].number)
+    status = JobStatus(key=job.key, attempt=manifest.attempt)
     signals = StopSignals()
     log_to(layout.log(job))
     logger.info("Attempt %d of the run, in process %d", status.attempt, os.getpid())
@@ -85,10 +85,9 @@ def produce(running: RunningJob, script: Path) -> None:
     """Run the job's stage script and publish its result, unless an earlier one stands."""
     job, layout, status = running.job, running.layout, running.status
     results, folder = Results(layout), layout.scratch(job)
-    if standing := _standing_result(running, results):
+    if standing := _standing_result(running):
         logger.info("The inputs are unchanged, so the result stands")
         _publish(running, results, standing)
-        _drop_files(running, results)
         status.state = "unchanged"
         return
 
@@ -105,7 +104,6 @@ def produce(running: RunningJob, script: Path) -> None:
     if layout.ticket(job.key).exists():
         results.install(job, folder)
         _publish(running, results, record)
-        _drop_files(running, results)
     else:  # a later attempt has another config
         results.move_aside(folder, layout.superseded_path(job.name, job.key))
     for path in layout.checkpoints(job):
@@ -148,24 +146,19 @@ def _publish(running: RunningJob, results: Results, record: Record) -> None:
             export: results.require(export, verify=False)[1] for export in job.inputs("export")
         }
         stages = {stored.stage for stored in manifest.jobs}
-        with locked(running.layout.lock("publishing")):
-            Publisher(running.layout).publish(exports | {job: record}, stages, manifest.config)
+        Publisher(running.layout).publish(exports | {job: record}, stages)
     results.stamp(job)
+    if job.declaration.drops and not manifest.config.keep_hessians:
+        results.drop_files(job, job.declaration.drops)
 
 
-def _drop_files(running: RunningJob, results: Results) -> None:
-    if (stage := running.job.declaration.drops) and not running.spec.config.keep_hessians:
-        results.drop_files(running.job, stage)
-
-
-def _standing_result(running: RunningJob, results: Results) -> Record | None:
+def _standing_result(running: RunningJob) -> Record | None:
     """Return the job's earlier result if it is whole and was made from these very bytes."""
     job = running.job
-    if found := results.find(job):
-        folder, record = found
-        in_place = folder == running.layout.folder(job) and not is_dropped(folder)
-        if in_place and record.is_made_from(job, running.input_digests):
-            damage = results.damage(job, folder, record, thorough=True)
-            if not (damage or Publisher(running.layout).damage(record, folder, thorough=True)):
-                return record
-    return None
+    folder, publisher = running.layout.folder(job), Publisher(running.layout)
+    record = read_record(folder)
+    if not record or record.key != job.key or is_dropped(folder):
+        return None
+    if not record.is_made_from(job, running.input_digests):
+        return None
+    return None if publisher.damage(job, folder, record, thorough=True) else record

@@ -26,7 +26,7 @@ Table = dict[str, Adopted]  # by today's key
 
 
 def adoption_table(manifests: Iterable[Manifest]) -> Table:
-    """Of several manifests that have a job, the first counts."""
+    """Map today's keys to stored ones. Of several manifests that have a job, the first counts."""
     table: Table = {}
     for manifest in manifests:
         table = _table_of(manifest) | table

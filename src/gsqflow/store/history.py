@@ -10,7 +10,6 @@ from gsqflow.store import manifest as manifests
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import AttemptRecord, Manifest, StoredJob, read_manifest
 from gsqflow.store.migrations.jobs import with_all_shards, with_jobs
-from gsqflow.store.publishing import Publisher
 from gsqflow.store.tickets import write_tickets
 from gsqflow.store.worklist import Worklist
 
@@ -42,10 +41,8 @@ def begin_attempt(work: Worklist, number: int) -> Manifest:
     """Write all that the pending jobs need in order to start."""
     plan, layout = work.plan, work.layout
     previous = next(iter(read_history(layout)), None)
-    if previous:
-        Publisher(layout).note_what_is_published(previous.config)
-        if previous.earlier:
-            with_all_shards(previous, plan.spec).save(layout.manifest_copy(previous.attempt))
+    if previous and previous.earlier:
+        with_all_shards(previous, plan.spec).save(layout.manifest_copy(previous.attempt))
     if layout.manifest.exists() and not read_manifest(layout):
         work.results.leave_over(layout.manifest)
     write_tickets(layout, work.pending)

@@ -14,7 +14,7 @@ _KEYED_NAME = re.compile(r"\.?[\w.-]+-[0-9a-f]{16}(-replaced(-\d+)?|\.safetensor
 
 
 def keyed_entries(folder: Path) -> list[Path]:
-    """Return those that are named after a job's key. Any others are the user's."""
+    """Return the entries that are named after a job's key. Any others are the user's."""
     return sorted(path for path in folder.glob("*") if _KEYED_NAME.fullmatch(path.name))
 
 
@@ -47,7 +47,7 @@ class Layout:
         self.disposable = self.superseded, self.work / "scratch", self.work / "checkpoints"
 
     @property
-    def own_names(self) -> set[str]:
+    def reserved_names(self) -> set[str]:
         """The names at the top level whose contents a run may move or delete."""
         published = {name for stage in STAGES.values() for name in stage.published}
         results = {pattern.split("/")[0] for pattern in result_patterns()}
@@ -68,7 +68,7 @@ class Layout:
 
     def siblings(self) -> list["Layout"]:
         folders = sorted(self.root.absolute().parent.iterdir()) if self.variant else []
-        return [Layout(each) for each in folders if each.is_dir() and each.name != self.variant]
+        return [Layout(path) for path in folders if path.is_dir() and path.name != self.variant]
 
     def folder(self, job: Job) -> Path:
         if job.makes_activations:

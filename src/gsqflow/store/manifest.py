@@ -50,7 +50,7 @@ class AttemptRecord(BaseModel):
 
 
 class StoredJob(BaseModel):
-    """A job without its settings. It refers to others by their names."""
+    """A job without its settings, which refers to others by their names."""
 
     name: str
     stage: str
@@ -76,7 +76,7 @@ class StoredJob(BaseModel):
         )
 
     def linked(self, jobs: Mapping[str, Job]) -> Job:
-        """Return it as a job that refers to those among `jobs`, and to no others."""
+        """Return the job, with references to those among `jobs` and to no others."""
         return Job(
             **self.model_dump(include={"name", "version", "key", "layer", "shard", "phase"}),
             declaration=STAGES[self.stage],

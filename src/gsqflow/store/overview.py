@@ -5,7 +5,8 @@ from typing import Any
 from gsqflow.config.pins import differing, dotted
 from gsqflow.export.declarations import EXPORTS
 from gsqflow.planning.graph.job import Job
-from gsqflow.store.manifest import Manifest, manifest_damage, read_manifest
+from gsqflow.store.history import read_history
+from gsqflow.store.manifest import manifest_damage, read_manifest
 from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.timing import seconds_left
@@ -41,24 +42,26 @@ def overview(work: Worklist) -> dict[str, Any]:
         "seconds_left": seconds_left(work.pending, seconds, running),
         "jobs": jobs,
         "edited": list(map(str, work.publisher.edited())),
-        "published": _published(work, manifest),
+        "published": _published(work),
         "manifest_damage": manifest_damage(work.layout),
         "metrics": scored.metrics if scored else None,
     }
 
 
-def _published(work: Worklist, manifest: Manifest | None) -> dict[str, Any] | None:
+def _published(work: Worklist) -> dict[str, Any] | None:
     """Tell which config the model at the top of the folder is of."""
     entry, record = work.publisher.published("export"), work.finished.get(work.plan.jobs["export"])
     names = {name.split("/")[0] for name in entry.files} if entry else set()
     paths = [work.layout.root / export.path for export in EXPORTS.values() if export.path in names]
     if entry is None or not any(path.exists() for path in paths):
         return None
-    last = manifest.config if manifest else work.plan.config
-    config = entry.config or last.model_dump(mode="json")
+    is_current = record is not None and work.publisher.is_published(record)
+    history = [] if is_current else read_history(work.layout)
+    makers = (old.config for old in history if any(job.key == entry.key for job in old.jobs))
+    config = next(makers, work.plan.config).model_dump(mode="json")
     return {
         "paths": list(map(str, paths)),
-        "is_current": record is not None and work.publisher.is_published(record),
+        "is_current": is_current,
         "attempt": entry.attempt,
         "config": config,
         "differences": dotted(differing(config, work.plan.config.model_dump(mode="json"))),

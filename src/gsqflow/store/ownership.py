@@ -76,12 +76,12 @@ def check_inputs(config: Config, root: Path) -> None:
     `root` is the output folder, or that of the whole sweep.
     """
     root, layout = root.resolve(), Layout(config.output_folder)
-    own = layout.own_names | {FOLDER, layout.work.name}
+    reserved = layout.reserved_names | {FOLDER, layout.work.name}
     if not (config.train or (layout.root / TRAINED.folders).exists()):
-        own -= {"train", TRAINED_MODEL}  # which are common names of users' own folders
+        reserved -= {"train", TRAINED_MODEL}  # which are common names of users' own folders
     for key, name in _inputs(config):
         path = Path(name).resolve()
-        if path.is_relative_to(root) and own & set(path.relative_to(root).parts[:1]):
+        if path.is_relative_to(root) and reserved & set(path.relative_to(root).parts[:1]):
             raise GsqflowError(
                 f"{key}: {name} lies in the output folder, where a run may replace it. Copy it "
                 "elsewhere and name the copy, or choose another `output`."

@@ -9,25 +9,23 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from gsqflow.config.defaults import Values
-from gsqflow.config.schema import Config
 from gsqflow.export.declarations import GGUF
-from gsqflow.files import file_digest, link_or_copy, remove, replacing, write_json
+from gsqflow.files import file_digest, link_or_copy, locked, remove, replacing, write_json
 from gsqflow.planning.graph.finish import EVALUATE, EXPORT
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.checksummed import is_as_written
 from gsqflow.store.layout import CARD, Layout
-from gsqflow.store.records import FileEntry, Record, find_damage, read_record, read_versioned
+from gsqflow.store.records import FileEntry, InnerPath, Record, find_damage, read_as, read_record
 from gsqflow.store.results import Results
 
 FORMAT = 1
 
 
 def is_weights(name: str) -> bool:
-    """Those are published as hard links, and other files as copies, which users may edit."""
+    """Whether a file is published as a hard link. Others are copies, which users may edit."""
     return name.endswith((".safetensors", ".gguf"))
 
 
@@ -41,19 +39,17 @@ class Published(BaseModel):
 
     key: str
     attempt: int  # that made it, which tells it from a rerun under the same key
-    files: dict[str, FileEntry]
+    files: dict[InnerPath, FileEntry]
     failed_check: str | None = None
-    config: Values | None = None  # of the run that published it; None for the manifest's
 
     @classmethod
-    def of(cls, record: Record, config: Config | None = None) -> Self:
+    def of(cls, record: Record) -> Self:
         names = STAGES[record.stage].published
         return cls(
             key=record.key,
             attempt=record.attempt,
             files={n: entry for n, entry in record.files.items() if n.split("/")[0] in names},
             failed_check=failed_check(record.metrics),
-            config=config and config.model_dump(mode="json"),
         )
 
 
@@ -68,6 +64,7 @@ class Publisher:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._results = layout, Results(layout)
         self._staged, self._outgoing = layout.publishing / "new", layout.publishing / "old"
+        self._lock = layout.lock("publishing")
 
     def published(self, stage: str) -> Published | None:
         return self._read().results.get(stage)
@@ -108,21 +105,24 @@ class Publisher:
         scores = self.published(EVALUATE.name)
         return bool(failed_check(evaluate.metrics)) and not (scores and scores.failed_check)
 
-    def publish(
-        self, records: Mapping[Job, Record], stages: Collection[str], config: Config
-    ) -> None:
+    def publish(self, records: Mapping[Job, Record], stages: Collection[str]) -> None:
         """Put these results' files at the top of the folder, or restore those that are missing.
 
         `stages` are all that the run has.
         """
-        self.finish_replacing()
+        with locked(self._lock):  # a job of a killed run may be publishing too
+            self._finish_replacing()
+            self._stage(records, stages)
+            self._finish_replacing()
+
+    def _stage(self, records: Mapping[Job, Record], stages: Collection[str]) -> None:
         by_stage = {job.stage: job for job in records if job.declaration.published}
         export, evaluate = (by_stage.get(stage.name) for stage in (EXPORT, EVALUATE))
         if export and self.holds_back(records[export], records[evaluate] if evaluate else None):
             by_stage = {n: job for n, job in by_stage.items() if job not in (export, evaluate)}
         ledger = self._read()
         for stage, job in by_stage.items():
-            entry, is_new = Published.of(records[job], config), not self.is_published(records[job])
+            entry, is_new = Published.of(records[job]), not self.is_published(records[job])
             for name in entry.files:
                 target = (self._staged if is_new else self._layout.root) / name
                 if not target.exists():
@@ -135,9 +135,8 @@ class Publisher:
             ledger.incoming[EVALUATE.name] = None
         if ledger.incoming:
             self._write(ledger)
-            self.finish_replacing()
 
-    def finish_replacing(self) -> None:
+    def _finish_replacing(self) -> None:
         """Swap in what is staged. Each step can be repeated, so a killed swap is just resumed."""
         ledger = self._read()
         for stage, entry in ledger.incoming.items():
@@ -152,8 +151,10 @@ class Publisher:
             self._write(_Ledger(results=ledger.results))
         remove(self._staged)
 
-    def damage(self, record: Record, folder: Path, thorough: bool) -> str | None:
-        """Name a damaged file among the result's published weights, or those that are to be."""
+    def damage(self, job: Job, folder: Path, record: Record, thorough: bool) -> str | None:
+        """Name a damaged file of a result, be it in its folder or among the published weights."""
+        if damage := self._results.damage(job, folder, record, thorough):
+            return damage
         files, root = Published.of(record).files, self._layout.root
         weights = {name: entry for name, entry in files.items() if is_weights(name)}
         if not weights:
@@ -174,10 +175,10 @@ class Publisher:
         }
         return [path for path in copies if path.is_file() and file_digest(path) != copies[path]]
 
-    def note_what_is_published(self, config: Config) -> None:
-        """Write the ledger of an output that has none, before its results are set aside."""
-        if self._read_file() is None and (ledger := self._from_results(config)).results:
-            self._write(ledger)
+    def note_what_is_published(self) -> None:
+        """Write the ledger, which an output may lack, before its results are set aside."""
+        with locked(self._lock):
+            self._write(self._read())
 
     def _swap(self, name: str, old_files: Mapping[str, FileEntry]) -> None:
         path, staged = self._layout.root / name, self._staged / name
@@ -201,23 +202,14 @@ class Publisher:
         self._results.leave_over(self._outgoing / name, name)
 
     def _read(self) -> _Ledger:
-        return self._read_file() or self._from_results(None)
-
-    def _read_file(self) -> _Ledger | None:
-        try:
-            ledger = _Ledger.model_validate(read_versioned(self._layout.published_ledger, FORMAT))
-        except ValidationError:
-            return None
-        names = (Path(name) for entry in ledger.results.values() for name in entry.files)
-        return None if any(name.is_absolute() or ".." in name.parts for name in names) else ledger
-
-    def _from_results(self, config: Config | None) -> _Ledger:
         """Without a ledger, the published files are those of the results in place."""
+        if ledger := read_as(_Ledger, self._layout.published_ledger, FORMAT):
+            return ledger
         root, results = self._layout.root, {}
         for stage in (stage for stage in STAGES.values() if stage.published):
             record = read_record(root / stage.folders)
             if record and any((root / name).exists() for name in stage.published):
-                results[stage.name] = Published.of(record, config)
+                results[stage.name] = Published.of(record)
         return _Ledger(results=results)
 
     def _write(self, ledger: _Ledger) -> None:

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from gsqflow.errors import GsqflowError
 from gsqflow.files import digest_of, file_digest, write_json
@@ -15,6 +15,16 @@ from gsqflow.store.layout import RECORD
 FORMAT = 1
 # What later jobs go by. The rest of a record only tells how the job went.
 CHECKED_FIELDS = {"name", "stage", "layer", "key", "settings", "inputs", "files", "metrics"}
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+def _inside(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError("leads out of its folder")
+    return name
+
+
+InnerPath = Annotated[str, AfterValidator(_inside)]  # of a file that a run may delete
 
 
 class FileEntry(BaseModel):
@@ -90,11 +100,16 @@ def find_damage(folder: Path, files: dict[str, FileEntry], thorough: bool) -> st
 
 def read_record(folder: Path) -> Record | None:
     """Return the folder's record, or None if it has none that is as it was written."""
+    record = read_as(Record, folder / RECORD, FORMAT)
+    return record if record and record.checksum in (None, record.expected_checksum) else None
+
+
+def read_as(model: type[Stored], path: Path, newest: int) -> Stored | None:
+    """Read one of our JSON files, unless it is missing or damaged."""
     try:
-        record = Record.model_validate(read_versioned(folder / RECORD, FORMAT))
+        return model.model_validate(read_versioned(path, newest))
     except ValidationError:
         return None
-    return record if record.checksum in (None, record.expected_checksum) else None
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any] | None:

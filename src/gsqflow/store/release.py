@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from gsqflow.files import digest_of, file_digest, link_or_copy, remove, replacing, write_json
 from gsqflow.gguf.assembly import Data
@@ -14,7 +14,7 @@ from gsqflow.models.sources.model_files import MODEL_CARD
 from gsqflow.planning.graph.result_files import PROJECTOR
 from gsqflow.store.layout import Layout
 from gsqflow.store.publishing import is_weights
-from gsqflow.store.records import read_versioned
+from gsqflow.store.records import InnerPath, read_as
 from gsqflow.store.results import Results
 from gsqflow.store.worklist import Worklist
 
@@ -23,7 +23,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class ReleaseFile:
-    # Weights, which are linked; or a part of them, which is written; or any other file's contents.
+    # Weights to link, a part of them to write, or any other file's contents.
     source: Path | Data | bytes
     sha256: str
 
@@ -54,8 +54,8 @@ class _Ledger(BaseModel):
 
     format: int = FORMAT
     signature: str | None = None  # None until all files are in place
-    files: dict[str, str] = {}  # their digests, by path within the folder
-    replaced: list[tuple[str, str]] = []  # the paths and digests of those that are on their way out
+    files: dict[InnerPath, str] = {}  # their digests, by path within the folder
+    replaced: list[tuple[InnerPath, str]] = []  # the same of the files that are on their way out
 
 
 def release_signature(works: Mapping[str, Worklist]) -> str:
@@ -164,10 +164,4 @@ def _remove_if_empty(inner: Path, folder: Path) -> None:
 
 
 def _read_ledger(layout: Layout) -> _Ledger:
-    try:
-        ledger = _Ledger.model_validate(read_versioned(layout.release_ledger, FORMAT))
-    except ValidationError:
-        return _Ledger()
-    names = [*ledger.files, *dict(ledger.replaced)]
-    leads_out = any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
-    return _Ledger() if leads_out else ledger
+    return read_as(_Ledger, layout.release_ledger, FORMAT) or _Ledger()

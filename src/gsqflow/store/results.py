@@ -43,12 +43,12 @@ class Results:
 
     def require(self, job: Job, verify: bool = True) -> tuple[Path, Record]:
         """Return the job's result, once every byte of it has been checked."""
-        found = self.find(job)
-        if found is None:
+        result = self.find(job)
+        if result is None:
             raise GsqflowError(
                 f"{self.layout.folder(job)} holds no result. Run the pipeline again."
             )
-        folder, record = found
+        folder, record = result
         if verify and is_dropped(folder):
             raise GsqflowError(
                 f"The files in {folder} were not kept. To make them again, set `keep_hessians: "
@@ -56,7 +56,7 @@ class Results:
             )
         if verify and (damage := find_damage(folder, record.files, thorough=True)):
             raise GsqflowError(f"{damage}. Delete {folder} and run again to recompute it.")
-        return found
+        return result
 
     def is_begun(self, job: Job) -> bool:
         return bool(self.find(job)) or self.layout.checkpoints(job)[0].exists()
@@ -147,7 +147,7 @@ class Results:
 
 
 def holds_a_model(record: Record) -> bool:
-    """A record may be of a stage that only another version has."""
+    """Tell by the record's stage, which may be one that only another version has."""
     return record.stage in STAGES and STAGES[record.stage].holds_a_model
 
 

@@ -16,9 +16,9 @@ def borrow(job: Job, layout: Layout, digests: Mapping[str, str], target: Path) -
         return None  # `gsqflow rerun` has asked for it to be computed
     for sibling in layout.siblings():
         results = Results(sibling)
-        if not (found := results.find(job)):
+        if not (result := results.find(job)):
             continue
-        folder, record = found
+        folder, record = result
         same = record.is_made_from(job, digests)
         is_linked = same and _link(folder, target) and not is_dropped(target)
         if is_linked and not results.damage(job, target, record, True):
@@ -28,7 +28,7 @@ def borrow(job: Job, layout: Layout, digests: Mapping[str, str], target: Path) -
 
 
 def _link(folder: Path, target: Path) -> bool:
-    """Activations may be deleted meanwhile, or have their targets half written."""
+    """Tell whether linking worked: activations may be deleted meanwhile, or be half written."""
     try:
         link_tree(
             folder, target, leave_out=(RECORD, "*.done", "*.lock", "*.partial", ".snakemake*")

@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from gsqflow.files import write_json
 from gsqflow.planning.graph.job import Job
 from gsqflow.store.layout import Layout
-from gsqflow.store.records import Usage, read_versioned
+from gsqflow.store.records import Usage, read_as
 
 FORMAT = 1
 
@@ -45,7 +45,7 @@ class JobStatus(BaseModel):
 def read_status(layout: Layout, job: Job) -> JobStatus | None:
     """Return the job's status from the last attempt that started it."""
     try:
-        status = JobStatus.model_validate(read_versioned(layout.status(job), FORMAT))
-    except (ValidationError, OSError):
+        status = read_as(JobStatus, layout.status(job), FORMAT)
+    except OSError:
         return None
-    return status if status.key == job.key else None
+    return status if status and status.key == job.key else None

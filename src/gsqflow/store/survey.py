@@ -57,7 +57,7 @@ def survey(
     layout = Layout(config.output_folder)
     _check_folder(config, layout, siblings.root)
     history, stated = read_history(layout), with_allocation_file(config)
-    taken = sorted(name for name in layout.own_names if (layout.root / name).exists())
+    taken = sorted(name for name in layout.reserved_names if (layout.root / name).exists())
     is_ours = (
         history or layout.tickets.is_dir() or any(map(read_record, Results(layout).in_place()))
     )

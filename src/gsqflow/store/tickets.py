@@ -14,7 +14,7 @@ FORMAT = 2
 
 
 def write_tickets(layout: Layout, jobs: Iterable[Job]) -> None:
-    """Withdraw the others only afterwards: a killed run's job may be about to look for its own."""
+    """Write these, and only then withdraw the others: a killed run's job may want its ticket."""
     written, links = set(), {"reads", "after", "depends"}
     for job in jobs:
         upstream = dict.fromkeys((*job.upstream, *job.depends))

@@ -1,14 +1,47 @@
 """Whether the jobs that are still to run fit their machine, and what to change if they don't."""
 
+import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 from gsqflow import display
+from gsqflow.files import size_on_disk
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.graph.gsq import GumbelSettings
 from gsqflow.planning.graph.job import Job
 from gsqflow.portions import USABLE_SHARE
-from gsqflow.store.disk import DiskNeeds
 from gsqflow.store.worklist import Worklist
+
+# Estimates are rough, so only a run that needs clearly more than there is gets refused.
+MARGIN = 0.8
+
+
+@dataclass(frozen=True)
+class DiskNeeds:
+    needed: int
+    free: int  # counting what the run deletes as it starts
+
+    @property
+    def fits(self) -> bool:
+        return MARGIN * self.needed <= self.free
+
+
+def disk_needs(*works: Worklist) -> DiskNeeds:
+    """Add up a sweep's variants, which may all run at once, and keep a shared result once."""
+    root = works[0].layout.root.absolute()
+    existing = next(path for path in (root, *root.parents) if path.exists())
+    needed = 0
+    freed: set[Path] = set()
+    keys: set[str] = set()
+    for work in works:
+        # The sets and checkpoints that a resumed run starts from are part of its peak.
+        passing = [job for job in work.finished if not work.is_lasting(job)]
+        freed |= {*work.unused_activations(), *map(work.layout.folder, passing)}
+        freed |= {p for job in work.pending for p in work.layout.checkpoints(job) if p.exists()}
+        needed += Estimates(work.plan).disk_bytes([j for j in work.pending if j.key not in keys])
+        keys |= {job.key for job in work.pending}
+    return DiskNeeds(needed, shutil.disk_usage(existing).free + sum(map(size_on_disk, freed)))
 
 
 def memory_problems(work: Worklist, estimates: Estimates) -> list[str]:
@@ -24,11 +57,9 @@ def memory_problems(work: Worklist, estimates: Estimates) -> list[str]:
 
 
 def time_problems(work: Worklist, estimates: Estimates) -> list[str]:
-    """A job that trains goes on from its checkpoint. Any other must end within Slurm's limit."""
-    limit, whole = (
-        work.plan.config.slurm.max_time,
-        (j for j in work.pending if not (j.declaration.trains or j.declaration.resumes)),
-    )
+    """Name the stages that have no checkpoint, and can't end within Slurm's limit."""
+    limit = work.plan.config.slurm.max_time
+    whole = (job for job in work.pending if not (job.declaration.trains or job.declaration.resumes))
     longest = {
         job.stage: estimates.seconds(job) / 60 for job in sorted(whole, key=estimates.seconds)
     }

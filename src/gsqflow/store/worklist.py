@@ -28,21 +28,20 @@ class Worklist:
         self.plan, self.layout, self.redo, self._wanted = plan, layout, redo, wanted
         self.results, self.publisher = Results(layout), Publisher(layout)
         self.notices: list[str] = []  # for whoever plans or starts the run
-        self._found = {
-            job: found for job in plan.jobs.values() if (found := self.results.find(job))
+        self._stored = {
+            job: result for job in plan.jobs.values() if (result := self.results.find(job))
         }
         self.finished: dict[Job, Record] = {}
         self.damage = {
             job: f"{path} was altered after it was written"
             for job in plan.jobs.values()
-            if job not in self._found
+            if job not in self._stored
             and (path := layout.folder(job) / RECORD).exists()
             and not read_record(path.parent)
         }
         digests: dict[str, str] = {}
-        for job, (folder, record) in self._found.items():
-            damage = self.results.damage(job, folder, record, thorough)
-            if damage := damage or self.publisher.damage(record, folder, thorough):
+        for job, (folder, record) in self._stored.items():
+            if damage := self.publisher.damage(job, folder, record, thorough):
                 self.damage[job] = damage
             elif job not in redo and record.is_made_from(job, digests):
                 self.finished[job] = record
@@ -56,7 +55,7 @@ class Worklist:
             if job in self._needed and job not in self.finished:
                 self._needed.update(job.reads.values())
                 for read in job.reads.values():
-                    if read in self.finished and is_dropped(self._found[read][0]):
+                    if read in self.finished and is_dropped(self._stored[read][0]):
                         del self.finished[read]
         self.pending = [
             job for job in plan.jobs.values() if job in self._needed and job not in self.finished
@@ -68,7 +67,7 @@ class Worklist:
         waiting = (job for job in self.plan.jobs.values() if job not in self.finished)
         read = {up.name for job in waiting if not job.makes_activations for up in job.depends}
         jobs = (self.plan.jobs.get(name) for name in unread - read)
-        return {job for job in jobs if job and job not in self._found}
+        return {job for job in jobs if job and job not in self._stored}
 
     def redoing(self, redo: Collection[Job], wanted: Collection[Job]) -> "Worklist":
         work = Worklist(self.plan, self.layout, redo=redo, wanted=wanted)
@@ -88,9 +87,9 @@ class Worklist:
         return not job.makes_activations
 
     def usages(self) -> dict[Job, Usage]:
-        """What jobs took. A record outlasts its status, and activations leave only a status."""
+        """Return what jobs took. A record outlasts its status, but activations leave none."""
         statuses = {job: read_status(self.layout, job) for job in self.plan.jobs.values()}
-        usages = {job: each.usage for job, each in statuses.items() if each and each.usage}
+        usages = {job: status.usage for job, status in statuses.items() if status and status.usage}
         return usages | {job: record.usage for job, record in self.finished.items()}
 
     def seconds(self) -> dict[Job, float]:
@@ -125,11 +124,12 @@ class Worklist:
 
     def tidy(self) -> None:
         """Set aside the results of other configs, and bring back those of this one."""
+        self.publisher.note_what_is_published()
         for folder in self.stale_folders():
             self.results.supersede(folder)
         for folder in self.unused_activations():
             remove(folder)
-        for job, (folder, _) in self._found.items():
+        for job, (folder, _) in self._stored.items():
             if job.makes_activations:
                 continue
             if folder != self.layout.folder(job):
@@ -141,7 +141,7 @@ class Worklist:
             else:
                 self.layout.stamp(job).unlink(missing_ok=True)
         stages = {job.stage for job in self.plan.jobs.values()}
-        self.publisher.publish(self.finished, stages, self.plan.config)
+        self.publisher.publish(self.finished, stages)
 
     def stale_folders(self) -> list[Path]:
         keys = {self.layout.folder(job): job.key for job in self.plan.jobs.values()}

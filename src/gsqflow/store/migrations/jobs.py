@@ -116,7 +116,7 @@ def _ticket_keys(layout: Layout) -> dict[str, str]:
 
 
 def _with_inputs(keys: dict[str, str], records: list[Record]) -> dict[str, str]:
-    """Add the results that those were made from, as those in place may be another config's."""
+    """Add the keys of these results' inputs, as the results in place may be another config's."""
     by_key = {(record.name, record.key): record for record in records}
     by_digest = {(record.name, record.digest): record for record in reversed(records)}
     waiting = list(keys)
