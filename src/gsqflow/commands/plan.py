@@ -10,8 +10,7 @@ from gsqflow.planning.engines import engine_limits
 from gsqflow.planning.graph.baseline import check_baseline_programs
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.notices import notices
-from gsqflow.store.disk import disk_needs
-from gsqflow.store.verdict import disk_problems, memory_problems, time_problems
+from gsqflow.store.verdict import disk_needs, disk_problems, memory_problems, time_problems
 from gsqflow.store.worklist import Worklist
 
 PASSING = {

@@ -19,10 +19,10 @@ from gsqflow.machine import driver_fault, first_gpu
 from gsqflow.planning.graph.baseline import check_baseline_programs
 from gsqflow.report.facts import in_llama_cpp
 from gsqflow.store import comparison
-from gsqflow.store.disk import disk_needs
 from gsqflow.store.layout import CARD, REPORT, SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive
 from gsqflow.store.ownership import check_report
+from gsqflow.store.verdict import disk_needs
 from gsqflow.store.worklist import Worklist
 
 
