@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.replies import question_tokens
 from gsqflow.methods.self_chat.dialogue import PROMPT_TOKENS, Dialogue
@@ -31,8 +30,8 @@ def run(settings: ConverseSettings, io: JobIO) -> Metrics:
     transcript = Transcript(tokenizer, settings.windows, settings.length)
     with ExitStack() as stack:
         writer: Writer
-        if settings.served_as and (url := io.sources.chat_server):
-            writer = ServerWriter(Server(url=url, model=settings.served_as), tokenizer)
+        if server := io.sources.chat_server:
+            writer = ServerWriter(server, tokenizer)
             batch_size = SERVER_BATCH
         else:
             batch_size = most_rows(model := io.model(), steps)

@@ -33,7 +33,7 @@ GENERATION_ROUNDS = 4  # further rounds replace windows that repeat calibration 
 
 def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
     split = settings.split
-    text = settings.text(io.sources.texts[split])
+    text = Text(source=io.sources.texts[split], length=settings.length)
     seed = derive_seed(settings.seed, "tokenize", split)
     splitter = Splitter(text, io, io.tokenizer(), seed)
     if split == "distillation":

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from gsqflow.config.text import Source
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
 from gsqflow.methods.train.examples import Example, read_examples, write_examples
@@ -48,8 +47,8 @@ def write_splits(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: i
     if settings.graphs:
         candidates = islice(graph_examples(settings.graphs, seed), sum(counts))
     else:
-        (source,) = io.sources.texts["training"]
-        paths = io.sources.text_files[source]
+        (part,) = io.sources.texts["training"]
+        paths = io.sources.text_files[part.source]
         candidates = chain.from_iterable(read_examples(path, warn=True) for path in paths)
     examples = fitting(
         candidates, Encoder(tokenizer, Reasoning()), settings.length, embedding_rows(io)
@@ -65,12 +64,12 @@ def write_rows(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int
     weights, count = [part.weight for part in settings.parts], 0
     held_out: list[torch.Tensor] = []
     shares = (apportion(each, weights) for each in (settings.held_out, settings.sequences))
-    parts = zip(settings.parts, io.sources.texts["training"], *shares, strict=True)
+    parts = zip(io.sources.texts["training"], *shares, strict=True)
     with TemporaryFile(dir=io.folder) as file:
-        for number, (part, name, set_aside, most) in enumerate(parts):
-            source = Source(**part.model_dump(exclude={"files"}) | {"source": name})
-            paths, workdir = io.sources.text_files[name], io.sources.workdir
-            corpus = Corpus(source, paths, workdir, tokenizer, settings.length)
+        for number, (part, set_aside, most) in enumerate(parts):
+            paths, workdir = io.sources.text_files[part.source], io.sources.workdir
+            corpus = Corpus(part, paths, workdir, tokenizer, settings.length)
+            name = part.source
             passages = corpus.passages("calibration", derive_seed(seed, number))
             rows = stored_rows(passages, name, io, tokenizer, settings.length, set_aside + most)
             # Only a look ahead shows whether the source is too short to spare all of these.

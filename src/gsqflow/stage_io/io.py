@@ -50,7 +50,7 @@ class JobIO:
 
     def __init__(self, spec: Spec, job: Job, layout: Layout, runtime: Runtime) -> None:
         self._config, self._job, self._results = spec.config, job, Results(layout)
-        self.sources, self.folder = UserFiles.of(spec, self._trained_folder()), layout.scratch(job)
+        self.sources, self.folder = UserFiles(spec, self._trained_folder()), layout.scratch(job)
         self.runtime, self.device, self.report = runtime, runtime.device, runtime.supervisor.report
         self.inputs = {
             role: Input(up, self._results, self.device) for role, up in job.reads.items()

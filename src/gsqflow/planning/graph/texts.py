@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gsqflow.config.schema import split_of
-from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, TRAIN_EXAMPLES, Reading, Source, Text
+from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, TRAIN_EXAMPLES, Reading, Text
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import CONVERSATIONS, TOKENS
 from gsqflow.planning.graph.settings import Calibration, Settings
@@ -62,14 +62,6 @@ class TokenizeSettings(Settings):
     def generated_share(self) -> float:
         generated = sum(part.weight for part in self.parts if part.source == SELF)
         return generated / sum(part.weight for part in self.parts)
-
-    def text(self, names: list[str]) -> Text:
-        """Return how to read the sources of these names."""
-        parts = [
-            Source(**part.model_dump(exclude={"files"}) | {"source": name})
-            for name, part in zip(names, self.parts, strict=True)
-        ]
-        return Text(source=parts, length=self.length)
 
 
 TOKENIZE = Stage(
