@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
+from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
+from gsqflow.export.declarations import GGUF
 from gsqflow.files import write_json
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.block_model import BlockModel
@@ -62,9 +64,8 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         warn_of_narrow_calibration({settings.text: scores} | texts)
     if settings.replies and (faults := reply_faults(settings.replies, io, models)):
         scores["replies"] = faults
-    for export, path in io.exports().items():
-        check = io.exporter(export).check_in_engine
-        scores |= check(path, exported[export], io.tokenizer(), windows, io.folder)
+    if path := io.exports().get(GGUF):
+        scores |= check_in_llama_cpp(path, exported[GGUF], io.tokenizer(), windows, io.folder)
     text = {"text": settings.text, "windows": len(windows), "length": windows.shape[1]}
     metrics = scores | text | io.inputs["export"].metrics
     write_json(io.folder / METRICS, {"format": METRICS_FORMAT} | metrics)

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,6 @@ from torch import Tensor
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schemes import Patterns, Schemes
 from gsqflow.errors import GsqflowError
-from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.export.interface import Exporter, Metrics
 from gsqflow.export.packed import TABLE_WEIGHT, PackedLayer, PackedParts
 from gsqflow.formats.lookup import gguf_format
@@ -101,11 +99,6 @@ class GgufExporter(Exporter):
             "bits_per_weight": 8 * sum(tensor.size for tensor in tensors) / weights,
             "types": dict(types),
         }
-
-    def check_in_engine(
-        self, path: Path, model: BlockModel, tokenizer: Any, windows: Tensor, scratch: Path
-    ) -> Metrics:
-        return check_in_llama_cpp(path, model, tokenizer, windows, scratch)
 
 
 def gguf_bytes_besides(

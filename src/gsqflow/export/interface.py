@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from gsqflow.export.packed import PackedParts
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint
@@ -33,9 +31,3 @@ class Exporter(ABC):
     def check_in_transformers(self, packed: PackedParts, path: Path) -> Metrics | None:
         """Return what stock transformers makes of an export that is meant for it."""
         return None
-
-    def check_in_engine(
-        self, path: Path, model: BlockModel, tokenizer: Any, windows: Tensor, scratch: Path
-    ) -> Metrics:
-        """Compare an installed engine's logits with those of `model`, which is the export read."""
-        return {}

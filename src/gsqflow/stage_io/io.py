@@ -15,7 +15,6 @@ from gsqflow.config.schema import Chosen
 from gsqflow.export.declarations import EXPORTS, GGUF, Export, exports_of
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
-from gsqflow.export.interface import Exporter
 from gsqflow.export.packed import PackedLayer, PackedParts, PackedTable
 from gsqflow.export.rehearsal import rehearse
 from gsqflow.formats.block import QuantizedBlock
@@ -119,15 +118,11 @@ class JobIO:
         paths = {export: self.inputs["export"].folder / export.path for export in EXPORTS.values()}
         return {export: path for export, path in paths.items() if path.exists()}
 
-    def exporter(self, export: Export) -> Exporter:
-        """Return an exporter that is set up for reading."""
-        return exporter_of(export, GgufOptions(self.places))
-
     def exported_model(self, export: Export | None = None, path: Path | None = None) -> BlockModel:
         """Open one of `exports`, by default the first, or the like of it that is at `path`."""
         export = export or next(iter(self.exports()))
         path = path or self.exports()[export]
-        weights = self.exporter(export).read(path, self.model())
+        weights = exporter_of(export, GgufOptions(self.places)).read(path, self.model())
         return self.model(path if export.is_folder else None, weights)
 
     @cached_property
