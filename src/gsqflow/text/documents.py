@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from io import StringIO
 from typing import Any, TextIO
 
 from gsqflow import limits
@@ -58,7 +59,7 @@ def record_passages(
     records: Records, field: str | None, render: Render, size: int
 ) -> Iterator[Passage]:
     for text, is_chat in _texts(records, field, render):
-        yield from _cut(_slices(text, size), is_chat)
+        yield from _cut(_parts(StringIO(text), size), is_chat)
 
 
 def joined_passages(
@@ -81,15 +82,6 @@ def joined_passages(
 def _parts(file: TextIO, size: int) -> Iterator[str]:
     while text := file.read(size) + file.readline(size):
         yield text
-
-
-def _slices(text: str, size: int) -> Iterator[str]:
-    """Cut a text just where `_parts` cuts a file."""
-    start = 0
-    while start < len(text):
-        stop = text.find("\n", start + size, start + 2 * size) + 1 or start + 2 * size
-        yield text[start:stop]
-        start = stop
 
 
 def _cut(parts: Iterable[str], is_chat: bool = False) -> Iterator[Passage]:
