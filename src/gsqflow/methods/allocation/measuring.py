@@ -21,12 +21,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.base import CodeFormat
 from gsqflow.methods.allocation.routed import RoutedSensitivity
 from gsqflow.methods.allocation.sensitivity import Sensitivity
-from gsqflow.methods.gptq.inverse_hessian import (
-    InverseHessian,
-    KeptTogether,
-    invert_hessian,
-    shrunk,
-)
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian, KeptTogether
 from gsqflow.methods.gptq.solver import Solver
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
@@ -115,7 +110,7 @@ class Measurer:
                     noise = _fisher_noise(logits.detach(), random).to(logits.dtype)
                     parts.append(torch.autograd.grad(logits, leaf, noise)[0])
                 gradients.append({HIDDEN: torch.cat(parts).view_as(states.hidden)})
-        return gradients, head, self._inverse(sums.hessian)
+        return gradients, head, self._inverse(key, sums.hessian)
 
     def _through_block(
         self, block: Block, inputs: list[States], gradients: list[Gradients]
@@ -149,7 +144,7 @@ class Measurer:
         del sums
         inputs.clear()
         for names in shared:
-            inverse = self._inverse(hessians.pop(names[0]))
+            inverse = self._inverse(f"layer {block.layer}'s {names[0]}", hessians.pop(names[0]))
             for name in names:
                 rows = linears[name].weight.__getitem__
                 costs[name] = self._costs(sensitivities.pop(name), rows, inverse)
@@ -157,7 +152,7 @@ class Measurer:
         if routed and block.experts:
             by_stack = []
             for stack, sensitivity in routed.sensitivities.items():
-                inverse = self._inverse(routed.inputs[stack].hessian)
+                inverse = self._inverse(f"the experts' {stack}", routed.inputs[stack].hessian)
                 by_stack.append(self._costs(sensitivity, partial(routed.read_rows, stack), inverse))
             first, second = by_stack
             both = {name: kl + second[name] for name, kl in first.items() if name in second}
@@ -177,11 +172,9 @@ class Measurer:
             raise GsqflowError("The model's gradients hold NaN or infinite values.")
         return {name: total / self.tokens.numel() for name, total in sums.items()}
 
-    def _inverse(self, hessian: Tensor) -> InverseHessian:
+    def _inverse(self, name: str, hessian: Tensor) -> InverseHessian:
         together = KeptTogether(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
-        settings, by_importance = self.solver.settings, self.solver.by_importance
-        hessian = shrunk(hessian, settings.shrinkage)
-        return invert_hessian(hessian, settings.damping, by_importance, together)
+        return self.solver.invert(name, hessian, together)
 
     def _rows(self, key: str, rows: list[int]) -> Tensor:
         return torch.cat([self.model.read_rows(key, range(row, row + 1)) for row in rows])
