@@ -1,7 +1,7 @@
 """Numbers and errors as people read them."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -34,11 +34,13 @@ def plain_errors() -> Iterator[None]:
         exit_with(str(error))
 
 
-def table(*headings: str, left: int = 1) -> Table:
-    """Return a plain table whose columns, after the first `left`, are aligned right."""
+def table(*headings: str, rows: Iterable[Sequence[str]] = ()) -> Table:
+    """Return a plain table whose columns, after the first, are aligned right."""
     result = Table(box=None, pad_edge=False, show_header=any(headings))
     for number, heading in enumerate(headings):
-        result.add_column(heading, justify="left" if number < left else "right", overflow="fold")
+        result.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*row)
     return result
 
 

@@ -17,17 +17,12 @@ from gsqflow.store.worklist import Worklist
 
 def print_summary(work: Worklist) -> None:
     metrics, output = work.finished[work.plan.jobs["evaluate"]].metrics, work.layout.root
-    table, console = display.table("", "original", "quantized"), display.console()
-    for row in quality_rows(work):
-        table.add_row(*row)
+    console = display.console()
     console.print()
-    console.print(table)
+    console.print(display.table("", "original", "quantized", rows=quality_rows(work)))
     console.print(measured_on(work))
     if work.plan.config.eval.texts:
-        table = display.table(*TEXT_COLUMNS)
-        for row in text_rows(work):
-            table.add_row(*row)
-        console.print(table)
+        console.print(display.table(*TEXT_COLUMNS, rows=text_rows(work)))
     for each in (each for each in stock_files(work) if each["file"]):
         size = display.size(each["bytes"])
         console.print(f"llama-quantize's {each['name']} takes {size}, at a KL of {each['kl']:.4f}.")
