@@ -1,20 +1,18 @@
 """Choose bits or types, for the least sum of the measured KL within the target."""
 
 import json
-import logging
 from typing import Any
 
 from gsqflow.config import allocation_file
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.widths import budget_bits, stored_bits
+from gsqflow.log import logger
 from gsqflow.methods.allocation.choice import Item, Option, as_chosen, choose_options, least_size
 from gsqflow.planning.graph.allocation import AllocateSettings
 from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.planning.resolve.size_target import too_small
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.stage_io.size_items import BaseSizeItems, CodeBitItems, SizeItems
-
-logger = logging.getLogger("gsqflow.allocate")
 
 
 def run(settings: AllocateSettings, io: JobIO) -> Metrics:

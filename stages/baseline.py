@@ -1,6 +1,5 @@
 """Make llama-quantize's files of about our file's size, and score them as `evaluate` does ours."""
 
-import logging
 from pathlib import Path
 
 import torch
@@ -10,10 +9,9 @@ from gsqflow.evaluation.scoring import score
 from gsqflow.evaluation.stock_files import nearest_recipes, quantize
 from gsqflow.export.declarations import GGUF
 from gsqflow.gguf.header import read_header
+from gsqflow.log import logger
 from gsqflow.planning.graph.baseline import IMPORTANCE, OriginalSettings
 from gsqflow.stage_io.io import JobIO, Metrics
-
-logger = logging.getLogger("gsqflow.baseline")
 
 
 def run(settings: OriginalSettings, io: JobIO) -> Metrics:

@@ -1,12 +1,9 @@
 """Score the refined model and the file that it came from on held-out text, and keep the better."""
 
-import logging
-
 from gsqflow.evaluation.scoring import score
+from gsqflow.log import logger
 from gsqflow.planning.graph.finish import CompareSettings
 from gsqflow.stage_io.io import JobIO, Metrics
-
-logger = logging.getLogger("gsqflow.compare")
 
 
 def run(settings: CompareSettings, io: JobIO) -> Metrics:

@@ -1,6 +1,5 @@
 """Have the model write conversations, for a text whose source is `self_chat`."""
 
-import logging
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.replies import question_tokens
+from gsqflow.log import logger
 from gsqflow.methods.self_chat.dialogue import PROMPT_TOKENS, Dialogue
 from gsqflow.methods.self_chat.transcript import Transcript
 from gsqflow.methods.self_chat.writers import LocalWriter, ServerWriter, Writer
@@ -17,8 +17,6 @@ from gsqflow.planning.graph.texts import ConverseSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.text.prompts import read_prompts
-
-logger = logging.getLogger("gsqflow.converse")
 
 SERVER_BATCH = 64
 SCORED_ONE_IN = 5  # one in so many of the user's prompts is kept for the scores

@@ -1,18 +1,16 @@
 """Have llama.cpp's converter write the original model as a 16-bit GGUF file."""
 
-import logging
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gsqflow.errors import GsqflowError
+from gsqflow.log import logger
 from gsqflow.models.shape import dtype_name, read_model_config
 from gsqflow.planning.graph.base_file import ConvertSettings
 from gsqflow.planning.graph.result_files import BASE_GGUF, PROJECTOR
 from gsqflow.stage_io.io import JobIO, Metrics
-
-logger = logging.getLogger("gsqflow.convert")
 
 LAUNCHER = "gsqflow.gguf.converting"
 

@@ -1,6 +1,5 @@
 """Score the exported files against the original model, and let both go on with a few prompts."""
 
-import logging
 import math
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
 from gsqflow.export.declarations import GGUF
 from gsqflow.files import write_json
+from gsqflow.log import logger
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.generation import complete, fits_in_memory
@@ -20,8 +20,6 @@ from gsqflow.planning.cost.final_costs import MOST_SAMPLED_WEIGHTS
 from gsqflow.planning.graph.finish import EvaluateSettings
 from gsqflow.planning.graph.result_files import METRICS, SAMPLES
 from gsqflow.stage_io.io import JobIO, Metrics
-
-logger = logging.getLogger("gsqflow.evaluate")
 
 METRICS_FORMAT = SAMPLES_FORMAT = 1
 MUCH_WORSE, LEAST_WARNED_KL = 1.5, 0.01  # a text's KL over calibration's, and one that matters

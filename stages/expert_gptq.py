@@ -3,21 +3,18 @@
 The Hessians are not kept: for a large mixture they would be several times the size of the model.
 """
 
-import logging
-
 import torch
 
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
+from gsqflow.log import logger
 from gsqflow.methods.gptq.experts import expert_statistics, solve_stack
 from gsqflow.methods.gptq.solver import Solver, with_random_codes
 from gsqflow.planning.graph.experts import ExpertGptqSettings
 from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
-
-logger = logging.getLogger("gsqflow.gptq")
 
 
 @torch.no_grad()

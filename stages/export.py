@@ -1,19 +1,16 @@
 """Assemble the packed layers into the exports, read those back, and tabulate the layers."""
 
-import logging
-
 from gsqflow.export.csv_files import expert_rows, layer_rows, write_table
 from gsqflow.export.declarations import exports_of
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.files import size_on_disk
+from gsqflow.log import logger
 from gsqflow.models.sources.model_files import weight_files
 from gsqflow.planning.graph.finish import ExportSettings
 from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES
 from gsqflow.planning.notices import ROUTES
 from gsqflow.stage_io.io import JobIO, Metrics
-
-logger = logging.getLogger("gsqflow.export")
 
 
 def run(settings: ExportSettings, io: JobIO) -> Metrics:

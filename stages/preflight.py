@@ -1,6 +1,5 @@
 """Prove that the model can be quantized, exported and scored, before anything costly starts."""
 
-import logging
 from contextlib import chdir
 from typing import Any
 
@@ -11,12 +10,11 @@ from gsqflow.evaluation.harness import load_task
 from gsqflow.evaluation.questions import read_questions
 from gsqflow.evaluation.tasks import ANSWERS_TASK
 from gsqflow.gguf.checkpoint import check_same_model
+from gsqflow.log import logger
 from gsqflow.models.preflight import bfloat16_divergence, check_replay
 from gsqflow.models.sources.tokenizer import check_embedded
 from gsqflow.planning.graph.preflight import BFLOAT16_KL, PreflightSettings, suits_bfloat16
 from gsqflow.stage_io.io import JobIO, Metrics
-
-logger = logging.getLogger("gsqflow.preflight")
 
 
 def run(settings: PreflightSettings, io: JobIO) -> Metrics:

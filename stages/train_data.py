@@ -1,6 +1,5 @@
 """Make the windows or the examples to train on, and set some aside."""
 
-import logging
 from collections.abc import Iterator
 from itertools import chain, islice
 from tempfile import TemporaryFile
@@ -11,6 +10,7 @@ import torch
 
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
+from gsqflow.log import logger
 from gsqflow.methods.train.examples import Example, read_examples, write_examples
 from gsqflow.methods.train.graphs import graph_examples
 from gsqflow.methods.train.rows import Encoder, Row
@@ -31,8 +31,6 @@ from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.text.corpus import Corpus
 from gsqflow.text.documents import Passage
 from gsqflow.text.splits import apportion
-
-logger = logging.getLogger("gsqflow.train")
 
 
 def run(settings: TrainDataSettings, io: JobIO) -> Metrics:

@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import io
 import json
-import logging
 import os
 import shutil
 import zlib
@@ -16,8 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, TextIO
 
 from gsqflow.errors import GsqflowError
-
-logger = logging.getLogger(__name__)
+from gsqflow.log import logger
 
 
 class Readable(Protocol):

@@ -1,6 +1,5 @@
 """Running a GGUF file in llama.cpp, to see that it computes there what it is scored for here."""
 
-import logging
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,9 +11,8 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import llama_cpp
+from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
-
-logger = logging.getLogger("gsqflow.evaluate")
 
 PROGRAM = "llama-perplexity"
 LENGTH = 64  # of the one window, whose second half is compared

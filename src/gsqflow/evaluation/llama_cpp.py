@@ -1,6 +1,5 @@
 """Finding and running llama.cpp's programs. Free of torch."""
 
-import logging
 import os
 import shlex
 import shutil
@@ -9,8 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gsqflow.errors import GsqflowError
-
-logger = logging.getLogger(__name__)
+from gsqflow.log import logger
 
 LINES_OF_AN_ERROR = 8
 # Each of these stands for a flag, and would change the programs' results behind a job's key.

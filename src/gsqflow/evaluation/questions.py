@@ -1,6 +1,5 @@
 """A user's questions, and when an answer counts as right. Free of torch, for planning."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -11,9 +10,9 @@ from typing import Any, TypeVar
 
 from gsqflow.errors import GsqflowError
 from gsqflow.json_values import Number, parse_json
+from gsqflow.log import logger
 from gsqflow.text.files import SUFFIXES, UNTYPED, format_of, read_records
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # A question is those of these that it has, followed by the first of QUESTION_COLUMNS.

@@ -4,7 +4,6 @@ The base is llama.cpp's converter's file, a quantized file to refine, or else on
 gguf/writer.py. Its metadata is copied, and so is every tensor that a run hasn't made.
 """
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -35,10 +34,9 @@ from gsqflow.gguf.writer import (
     stored_parameters,
     unquantized_file,
 )
+from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint, Overlay
-
-logger = logging.getLogger("gsqflow.export")
 
 
 @dataclass(frozen=True)

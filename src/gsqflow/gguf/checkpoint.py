@@ -1,6 +1,5 @@
 """A GGUF file's tensors, under the names and in the row order of transformers."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,10 +17,9 @@ from gsqflow.gguf.assembly import FileTensor
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.names import gguf_name, row_order
 from gsqflow.gguf.places import Piece, Placed, Places
+from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import CPU, Checkpoint
-
-logger = logging.getLogger(__name__)
 
 LEAST_COSINE = 0.7  # between a matrix and its quantization; even one bit a weight keeps 0.8
 

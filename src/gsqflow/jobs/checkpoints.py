@@ -1,7 +1,6 @@
 """Training state on disk, so that an interrupted job goes on where it was."""
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from gsqflow.files import digest_of, remove, replacing
+from gsqflow.log import logger
 from gsqflow.process_group import ProcessGroup
 from gsqflow.tensor_files import load_tensors, save_tensors
-
-logger = logging.getLogger(__name__)
 
 FORMAT = 1
 

@@ -1,6 +1,5 @@
 """A check of a few seconds that the GPUs compute rightly, before hours are spent on them."""
 
-import logging
 import os
 import sys
 from datetime import timedelta
@@ -12,11 +11,10 @@ import torch.distributed as distributed
 from gsqflow.device import choose_device, matmul_type
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs.meeting import BACKENDS, ENVIRONMENT
+from gsqflow.log import logger
 from gsqflow.methods.kernel_checks import TOLERANCE, kernel_errors
 from gsqflow.process_group import ProcessGroup
 from gsqflow.training.triton_support import uses_triton
-
-logger = logging.getLogger("gsqflow")
 
 PATIENCE = timedelta(minutes=2)  # GPUs that can't reach each other would wait for ever
 WITHOUT_KERNELS = "Set `cuda: {kernels: plain}` to run without the kernels."

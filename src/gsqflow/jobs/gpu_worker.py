@@ -3,7 +3,6 @@
 The kernels that it has compiled and loaded stay too. After any failure it is replaced.
 """
 
-import logging
 import os
 import socket
 import sys
@@ -16,6 +15,7 @@ from gsqflow.device import release_host_memory
 from gsqflow.jobs.execute import execute, parse
 from gsqflow.jobs.gpus import SHARED_GPUS, claim_gpus
 from gsqflow.jobs.protocol import connections, receive_job, send_exit_code, send_job, stoppable_by
+from gsqflow.log import logger
 from gsqflow.machine import VISIBLE
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
@@ -59,7 +59,7 @@ def work(listener: socket.socket, gpu: str) -> int:
 
 def _forget_the_job() -> None:
     """Leave nothing that would bear on the next job's log, figures or bytes."""
-    logging.getLogger("gsqflow").handlers.clear()
+    logger.handlers.clear()
     # Compiled blocks come back from the compiler's cache on disk.
     torch.compiler.reset()
     release_host_memory()

@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from gsqflow.errors import GsqflowError
+from gsqflow.log import logger
 from gsqflow.store.layout import Layout
 from gsqflow.store.status import JobStatus
-
-logger = logging.getLogger("gsqflow")
 
 
 class Warnings(logging.Handler):

@@ -1,6 +1,5 @@
 """A job while one process works on it: its stage's script, its progress and its checkpoints."""
 
-import logging
 import math
 import resource
 import runpy
@@ -17,6 +16,7 @@ from gsqflow.jobs import slurm
 from gsqflow.jobs.checkpoints import CheckpointFile, CheckpointParts
 from gsqflow.jobs.gpu_check import check_collective, check_device
 from gsqflow.jobs.signals import Stopped, StopSignals
+from gsqflow.log import logger
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.preflight import PREFLIGHT, suits_bfloat16
 from gsqflow.planning.graph.train import TRAIN
@@ -29,8 +29,6 @@ from gsqflow.store.results import Results
 from gsqflow.store.status import JobStatus
 from gsqflow.training.runtime import Runtime, Supervisor
 from gsqflow.training.state import Resumable
-
-logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_REPORTS = 1.0
 

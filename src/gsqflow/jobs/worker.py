@@ -18,13 +18,12 @@ from gsqflow.jobs.logs import Warnings, cause_of, log_to
 from gsqflow.jobs.meeting import BACKENDS, OUTCOME, PATIENCE, STOP, end_with_the_job, on_request
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped, StopSignals
+from gsqflow.log import logger
 from gsqflow.process_group import ProcessGroup
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.status import JobStatus
 from gsqflow.store.tickets import read_ticket
-
-logger = logging.getLogger("gsqflow")
 
 
 def work(

@@ -1,7 +1,6 @@
 """Text that a model writes: for calibration without a data set, and to be judged by."""
 
 import inspect
-import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -14,14 +13,13 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from gsqflow.device import free_bytes, matmul_type, portions
+from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import cache_argument
 from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.cpu_linear import FEW_ROWS
 from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.seeds import derive_seed
-
-logger = logging.getLogger(__name__)
 
 # All samples open alike, and calibrating on those openings ruins low-bit models.
 DROPPED_TOKENS = 16

@@ -1,18 +1,15 @@
 """Whether a converter's file can hold all that a config will change."""
 
-import logging
-
 from gsqflow.config.schema import Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE, TYPES
 from gsqflow.gguf.places import Module, Places
+from gsqflow.log import logger
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers
 from gsqflow.planning.resolve.gguf_base import TRANSPOSED
 from gsqflow.planning.resolve.table_choices import quantized_tables
-
-logger = logging.getLogger("gsqflow.preflight")
 
 
 def check_base(places: Places, config: Config, shape: ModelShape) -> None:

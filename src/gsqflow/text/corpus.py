@@ -1,6 +1,5 @@
 """The calibration and evaluation windows of one source of text."""
 
-import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,6 +11,7 @@ import numpy as np
 
 from gsqflow.config.text import Source
 from gsqflow.files import Readable
+from gsqflow.log import logger
 from gsqflow.text import documents, folders
 from gsqflow.text.chat import render_chat
 from gsqflow.text.datasets import explained, find_split
@@ -20,8 +20,6 @@ from gsqflow.text.files import format_of, read_records
 from gsqflow.text.sources import PRESETS, location
 from gsqflow.text.splits import documents_of, sample_passages, split_windows, unseen_windows
 from gsqflow.text.windows import Window, cut_windows
-
-logger = logging.getLogger(__name__)
 
 # Calibration tokenizes a sample of its source: about four times the text that it needs.
 SAMPLED_CHARACTERS_PER_TOKEN = 16

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,10 +12,9 @@ from gsqflow import limits
 from gsqflow.errors import GsqflowError
 from gsqflow.files import Readable, open_text
 from gsqflow.json_values import parse_json
+from gsqflow.log import logger
 from gsqflow.text.files import format_of, read_records
 from gsqflow.text.records import Records, too_long
-
-logger = logging.getLogger(__name__)
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 TEXT_COLUMNS = ("text", "content", "document", "body")

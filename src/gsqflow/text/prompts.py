@@ -1,6 +1,5 @@
 """The user's own first messages, from which the model writes conversations."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 from gsqflow import limits
 from gsqflow.errors import GsqflowError
 from gsqflow.files import open_text
+from gsqflow.log import logger
 from gsqflow.text.chat import parsed_message
 from gsqflow.text.documents import CHAT_COLUMNS, TEXT_COLUMNS, record_passages
 from gsqflow.text.files import SUFFIXES, format_of, read_records
 from gsqflow.text.records import numbered_lines
-
-logger = logging.getLogger(__name__)
 
 COLUMNS = ("prompt", "question", "instruction", *CHAT_COLUMNS, *TEXT_COLUMNS)
 

@@ -1,14 +1,12 @@
 """Replaying a step as a CUDA graph, for blocks so small that launching kernels takes longest."""
 
-import logging
 import warnings
 from collections.abc import Callable
 
 import torch
 
 from gsqflow.errors import GsqflowError
-
-logger = logging.getLogger(__name__)
+from gsqflow.log import logger
 
 
 class Replayed:

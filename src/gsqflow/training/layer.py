@@ -1,6 +1,5 @@
 """What the methods that train one layer share: keeping only a result that is better."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,14 +14,13 @@ from torch import Tensor
 from gsqflow.config.recipe import Gumbel
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import AnyWeight, QuantizedBlock
+from gsqflow.log import logger
 from gsqflow.models.block import Parameters
 from gsqflow.training.loop import Trainer, train
 from gsqflow.training.objectives.base import Objective, Workspace, mean_loss
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import Schedule
 from gsqflow.training.tuning import Tuning
-
-logger = logging.getLogger("gsqflow.training")
 
 BuildObjective = Callable[[Workspace], Objective]
 # Results store these names, for the initial weights, a refined file's and the trained ones.

@@ -1,6 +1,5 @@
 """The training loop: steps that are resumed, validated, reported and saved."""
 
-import logging
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -9,10 +8,9 @@ import torch
 from torch import Tensor
 
 from gsqflow.device import mark, wait_for
+from gsqflow.log import logger
 from gsqflow.training.runtime import Supervisor
 from gsqflow.training.state import TrainState
-
-logger = logging.getLogger("gsqflow.training")
 
 STEPS_IN_FLIGHT = 2  # launched and not yet done; more would only delay a stop
 

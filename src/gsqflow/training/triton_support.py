@@ -1,6 +1,5 @@
 """Whether a job uses the Triton kernels. They are imported only if it does."""
 
-import logging
 import os
 import shutil
 import sysconfig
@@ -10,8 +9,7 @@ from pathlib import Path
 import torch
 
 from gsqflow.errors import GsqflowError
-
-logger = logging.getLogger(__name__)
+from gsqflow.log import logger
 
 OLDEST_GPU = (8, 0)
 

@@ -1,6 +1,5 @@
 """What `distill` and `train` share: FSDP, the learning rates, and keeping the best step."""
 
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +11,13 @@ from torch import Tensor, nn
 
 from gsqflow.config.whole_model import WholeModelTraining
 from gsqflow.errors import GsqflowError
+from gsqflow.log import logger
 from gsqflow.process_group import ProcessGroup
 from gsqflow.training.adam import Adam
 from gsqflow.training.loop import train
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import DECAYS
 from gsqflow.training.state import Part, TrainState
-
-logger = logging.getLogger("gsqflow.training")
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """Distillation: training the packed model to put out what the original does."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from gsqflow.config.distill import Distill
 from gsqflow.device import block_precision, unused_bytes
+from gsqflow.log import logger
 from gsqflow.methods.distill.layers import Chain, original_layer
 from gsqflow.methods.distill.loss import DistillationLoss
 from gsqflow.models.block_model import BlockModel
@@ -19,8 +19,6 @@ from gsqflow.training.objectives.base import micro_batches
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import batch_at
 from gsqflow.training.whole_model import WholeModelTrainer, sum_over_batches
-
-logger = logging.getLogger("gsqflow.distill")
 
 # Given windows' numbers and their tokens, returns the original's outputs.
 Teacher = Callable[[Sequence[int], Tensor], list[Tensor]]

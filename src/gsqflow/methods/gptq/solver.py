@@ -8,7 +8,6 @@ The loops hold `[matrices, columns, rows]`, so that the column at hand is contig
 columns in the order of rounding.
 """
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -21,6 +20,7 @@ from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.grid import Grid, UniformGrid, Unrounded
 from gsqflow.formats.scaling import divisors
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.log import logger
 from gsqflow.methods.gptq.inverse_hessian import (
     InverseHessian,
     KeptTogether,
@@ -29,8 +29,6 @@ from gsqflow.methods.gptq.inverse_hessian import (
 )
 from gsqflow.methods.gptq.scale_search import search_scales
 from gsqflow.methods.gptq.vectors import VectorRounder
-
-logger = logging.getLogger("gsqflow.gptq")
 
 COLUMNS_PER_BLOCK = 128
 

@@ -1,6 +1,5 @@
 """Joint training of one block's codes, scales and norm weights."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.weight import QuantizedWeight
+from gsqflow.log import logger
 from gsqflow.methods.gsq.step import Step
 from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 from gsqflow.models.block import Parameters
@@ -18,8 +18,6 @@ from gsqflow.training.lion import LionParameter
 from gsqflow.training.objectives.base import Objective, announce, loss_terms, mean_loss
 from gsqflow.training.schedule import Schedule
 from gsqflow.training.state import Shard, TrainState
-
-logger = logging.getLogger("gsqflow.training")
 
 
 def _sum_of_squares(tensors: Iterable[Tensor]) -> Any:

@@ -1,20 +1,18 @@
 """Taking a batch of conversations through their turns."""
 
 import json
-import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gsqflow.errors import GsqflowError
+from gsqflow.log import logger
 from gsqflow.methods.self_chat.subjects import TOOLS, Start, Tool
 from gsqflow.methods.self_chat.writers import Request, Writer
 from gsqflow.seeds import derive_seed
 from gsqflow.text.chat import Message, apply_template, render_chat
 from gsqflow.text.turns import ASKED, Turns
-
-logger = logging.getLogger("gsqflow.converse")
 
 PROMPT_TOKENS = 64
 LEAST_ANSWER_TOKENS = 16  # even behind a prompt that fills the window

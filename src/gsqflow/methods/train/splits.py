@@ -1,6 +1,5 @@
 """Choosing what is trained on, and what is held out."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby, islice
@@ -9,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from gsqflow.errors import GsqflowError
+from gsqflow.log import logger
 from gsqflow.methods.train.examples import Example
 from gsqflow.methods.train.rows import NO_LABEL, Encoder, Row
 from gsqflow.models.sources.tokenizer import check_embedded
 from gsqflow.text.documents import Passage
 from gsqflow.text.turns import Turns
 from gsqflow.text.windows import cut_windows, encoded
-
-logger = logging.getLogger("gsqflow.train")
 
 MOST_SET_ASIDE = 0.1  # of a short source, for each of the held-out and the test split
 ENCODED_AT_ONCE = 1024

@@ -1,6 +1,5 @@
 """Training all weights on next-token loss."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from gsqflow.config.train import Optimizing
 from gsqflow.device import block_precision
+from gsqflow.log import logger
 from gsqflow.methods.train.rows import Batch, Row
 from gsqflow.seeds import derive_seed
 from gsqflow.training.adam import Adam
@@ -19,8 +19,6 @@ from gsqflow.training.objectives.base import micro_batches
 from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import batch_at
 from gsqflow.training.whole_model import WholeModelTrainer, sum_over_batches
-
-logger = logging.getLogger("gsqflow.train")
 
 EPSILON = 1e-8
 

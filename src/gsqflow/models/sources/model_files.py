@@ -1,14 +1,12 @@
 """The files of a model's folder: which count, and which may be read and passed on."""
 
-import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from gsqflow.errors import GsqflowError
 from gsqflow.json_values import read_json_object
-
-logger = logging.getLogger(__name__)
+from gsqflow.log import logger
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 MODEL_FILE = "model.safetensors"
