@@ -1,14 +1,13 @@
 """Have the model write conversations, for a text whose source is `self_chat`."""
 
-import logging
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.replies import question_tokens
+from gsqflow.log import logger
 from gsqflow.methods.self_chat.dialogue import PROMPT_TOKENS, Dialogue
 from gsqflow.methods.self_chat.transcript import Transcript
 from gsqflow.methods.self_chat.writers import LocalWriter, ServerWriter, Writer
@@ -18,8 +17,6 @@ from gsqflow.planning.graph.texts import ConverseSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.text.prompts import read_prompts
-
-logger = logging.getLogger("gsqflow.converse")
 
 SERVER_BATCH = 64
 SCORED_ONE_IN = 5  # one in so many of the user's prompts is kept for the scores
@@ -31,8 +28,8 @@ def run(settings: ConverseSettings, io: JobIO) -> Metrics:
     transcript = Transcript(tokenizer, settings.windows, settings.length)
     with ExitStack() as stack:
         writer: Writer
-        if settings.served_as and (url := io.sources.chat_server):
-            writer = ServerWriter(Server(url=url, model=settings.served_as), tokenizer)
+        if server := io.sources.chat_server:
+            writer = ServerWriter(server, tokenizer)
             batch_size = SERVER_BATCH
         else:
             batch_size = most_rows(model := io.model(), steps)

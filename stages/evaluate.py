@@ -1,15 +1,17 @@
 """Score the exported files against the original model, and let both go on with a few prompts."""
 
-import logging
 import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
+from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
+from gsqflow.export.declarations import GGUF
 from gsqflow.files import write_json
+from gsqflow.log import logger
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.generation import complete, fits_in_memory
@@ -18,8 +20,6 @@ from gsqflow.planning.cost.final_costs import MOST_SAMPLED_WEIGHTS
 from gsqflow.planning.graph.finish import EvaluateSettings
 from gsqflow.planning.graph.result_files import METRICS, SAMPLES
 from gsqflow.stage_io.io import JobIO, Metrics
-
-logger = logging.getLogger("gsqflow.evaluate")
 
 METRICS_FORMAT = SAMPLES_FORMAT = 1
 MUCH_WORSE, LEAST_WARNED_KL = 1.5, 0.01  # a text's KL over calibration's, and one that matters
@@ -62,9 +62,8 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         warn_of_narrow_calibration({settings.text: scores} | texts)
     if settings.replies and (faults := reply_faults(settings.replies, io, models)):
         scores["replies"] = faults
-    for export, path in io.exports().items():
-        check = io.exporter(export).check_in_engine
-        scores |= check(path, exported[export], io.tokenizer(), windows, io.folder)
+    if path := io.exports().get(GGUF):
+        scores |= check_in_llama_cpp(path, exported[GGUF], io.tokenizer(), windows, io.folder)
     text = {"text": settings.text, "windows": len(windows), "length": windows.shape[1]}
     metrics = scores | text | io.inputs["export"].metrics
     write_json(io.folder / METRICS, {"format": METRICS_FORMAT} | metrics)

@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from io import StringIO
 from typing import Any, TextIO
 
 from gsqflow import limits
 from gsqflow.errors import GsqflowError
 from gsqflow.files import Readable, open_text
 from gsqflow.json_values import parse_json
+from gsqflow.log import logger
 from gsqflow.text.files import format_of, read_records
 from gsqflow.text.records import Records, too_long
-
-logger = logging.getLogger(__name__)
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 TEXT_COLUMNS = ("text", "content", "document", "body")
@@ -58,7 +57,7 @@ def record_passages(
     records: Records, field: str | None, render: Render, size: int
 ) -> Iterator[Passage]:
     for text, is_chat in _texts(records, field, render):
-        yield from _cut(_slices(text, size), is_chat)
+        yield from _cut(_parts(StringIO(text), size), is_chat)
 
 
 def joined_passages(
@@ -81,15 +80,6 @@ def joined_passages(
 def _parts(file: TextIO, size: int) -> Iterator[str]:
     while text := file.read(size) + file.readline(size):
         yield text
-
-
-def _slices(text: str, size: int) -> Iterator[str]:
-    """Cut a text just where `_parts` cuts a file."""
-    start = 0
-    while start < len(text):
-        stop = text.find("\n", start + size, start + 2 * size) + 1 or start + 2 * size
-        yield text[start:stop]
-        start = stop
 
 
 def _cut(parts: Iterable[str], is_chat: bool = False) -> Iterator[Passage]:
