@@ -161,7 +161,10 @@ def status(
     works = look_at_all(config, verify, variant, _parsed(overrides))
     gathered = {name: overview(work) for name, work in works.items()}
     _print_each(gathered, variant, watching.show, as_json)
-    altered = any(state["edited"] or state["manifest_damage"] for state in gathered.values())
+    altered = any(
+        state["edited"] or state["manifest_damage"] or (state["published"] or {}).get("damage")
+        for state in gathered.values()
+    )
     if verify and (altered or any(work.damage for work in works.values())):
         raise typer.Exit(1)
 
@@ -222,16 +225,13 @@ def clean(
         with exclusive(work.layout):
             work = look_at(config, variant=variant, overrides=values)  # a run may have just ended
             entries, spared = cleaning.gather(work, yes)
-            in_place = sum(entry["in_place"] for entry in entries)
-            if in_place and not yes:
-                raise GsqflowError(
-                    f"{config} differs from the last run's config, so this would delete {in_place} "
-                    f"of that run's results. Add --yes to do so, or keep them by giving "
-                    f"{work.layout.root} in place of the config."
-                )
+            if not yes and (refusal := cleaning.refusal(config, work, entries)):
+                raise GsqflowError(refusal)
             cleaning.delete(work, entries)
     verb = "Would remove" if dry_run else "Removed"
     _print(entries, lambda rows: cleaning.show(rows, verb, spared), as_json)
+    if dry_run and not yes and (refusal := cleaning.refusal(config, work, entries)):
+        display.warn(refusal)
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, Any]:

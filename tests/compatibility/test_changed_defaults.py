@@ -16,6 +16,8 @@ import gsqflow
 from gsqflow.commands import plan as planning
 from gsqflow.config import defaults
 from gsqflow.config.defaults import Kind
+from gsqflow.config.pins import RECIPE_KEYS, RUN_KEYS
+from gsqflow.config.schema import Config
 from gsqflow.config.values import merged
 from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
@@ -118,9 +120,11 @@ def test_pins_lapse_with_the_last_trained_layer_and_return_when_that_is_undone(p
     exported = project.export()
     upgrade()
     configure(project, seed=1)
+    assert 'no longer keeps gumbel.decay: "cosine"' in project.survey().notices[0]
     assert decay(project.finish(), 0) == "linear"
     upgrade("respelled again")
     configure(project)
+    assert "no longer" not in " ".join(project.survey().notices)
     project.finish()
     assert not project.computed and project.export() == exported
 
@@ -290,3 +294,23 @@ def test_a_new_variant_takes_nothing_that_a_sibling_of_the_last_release_stated(t
     values["variants"]["new"] = {}
     gumbel = project.write(values).survey_all()["new"].plan.config.gumbel
     assert (gumbel.decay, gumbel.steps) == ("cosine", 10)
+
+
+def test_stating_the_old_default_for_the_two_tables_retrains_nothing(tmp_path):
+    project = Stored(4, "single-type").unpack(tmp_path)
+    project.config.write_text(project.config.read_text() + "exclude: [embed_tokens, lm_head]\n")
+    assert {job.stage for job in project.survey().pending} <= {"preflight"}
+
+
+def test_each_key_is_pinned_unless_it_is_known_to_need_no_pin():
+    empty_by_default = {
+        *("model", "revision", "adapter", "effort", "recipe_name", "target_bits", "target_size"),
+        *("allocation", "formats", "layers", "include", "exclude", "start_layer", "max_layers"),
+        *("gguf", "self_chat", "baseline", "variants", "trust_remote_code"),
+    }
+    shape_no_result = {
+        *("output", "device", "threads", "gpus", "cuda", "hardware", "slurm", "wandb"),
+        *("keep_activations", "keep_hessians", "max_activation_sets", "checkpoint_minutes"),
+        "validation_steps",
+    }
+    assert Config.model_fields.keys() - RUN_KEYS - RECIPE_KEYS == empty_by_default | shape_no_result

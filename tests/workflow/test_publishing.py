@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from itertools import count
 
@@ -77,6 +78,13 @@ def test_the_model_as_a_target_is_that_of_the_config_and_has_been_scored(finishe
     assert finished.export() != before
 
 
+def test_a_run_that_replaces_the_model_says_where_that_is_now(finished):
+    weights = (finished.output / "model/model.safetensors").read_bytes()
+    finished.configure(max_layers=1)
+    folder = re.search(r"The earlier model is now in (.+)\. A run", finished.gsqflow("run"))[1]
+    assert (finished.folder / folder / "model/model.safetensors").read_bytes() == weights
+
+
 def test_an_export_appears_only_with_its_scores(project):
     before = published(project)
     change(project)
@@ -137,6 +145,34 @@ def test_only_yes_deletes_an_export_that_is_set_aside(project):
     project.finish()
     assert len(cleaned(project, with_models=False)) == 1 and len(exports_in(project)) == 2
     assert not cleaned(project, with_models=True) and len(exports_in(project)) == 1
+
+
+@pytest.mark.parametrize("with_models", [False, True])
+def test_only_yes_deletes_the_layers_of_the_published_model(project, with_models):
+    change(project)
+    project.finish("layers/000/pack")
+    cleaned(project, with_models)
+    project.configure(**QUICK)
+    assert bool(project.survey().pending) == with_models
+
+
+def test_verifying_checks_a_published_model_of_an_earlier_config(project):
+    change(project)
+    project.finish("layers/000/pack")
+    project.gsqflow("status", "--verify")
+    with (project.output / "model.gguf").open("r+b") as file:
+        file.write(b"X")
+    assert "model.gguf was altered" in project.gsqflow("status", "--verify", ok=False)
+
+
+def test_a_model_whose_ledger_is_lost_is_not_taken_for_the_next_export(project):
+    before = published(project)["model.gguf"]
+    change(project)
+    project.finish("layers/000/pack")
+    shutil.rmtree(project.output / ".work")
+    project.finish()
+    assert published(project)["model.gguf"] == (project.output / "export/model.gguf").read_bytes()
+    assert before in exports_in(project) and before != published(project)["model.gguf"]
 
 
 def test_only_yes_deletes_a_trained_model_and_the_published_one_stays(tmp_path):

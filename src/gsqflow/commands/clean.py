@@ -5,6 +5,7 @@ from typing import Any
 
 from gsqflow import display
 from gsqflow.files import remove, size_on_disk
+from gsqflow.store.history import manifest_with
 from gsqflow.store.layout import keyed_entries
 from gsqflow.store.records import read_record
 from gsqflow.store.results import holds_a_model
@@ -14,7 +15,7 @@ Entries = list[dict[str, Any]]
 
 
 def gather(work: Worklist, with_models: bool) -> tuple[Entries, Entries]:
-    """Return what is to be deleted, and the exports and trained models that are spared."""
+    """Return what is to be deleted, and what is spared unless `with_models`."""
     layout, jobs = work.layout, work.plan.jobs.values()
     used = {result[0] for job in jobs if (result := work.results.find(job))}
     for job in work.pending:
@@ -32,14 +33,36 @@ def gather(work: Worklist, with_models: bool) -> tuple[Entries, Entries]:
     ]
     entries: Entries = []
     spared: Entries = []
+    sources = _sources_of_the_published_model(work)
     for path in paths:
         record = read_record(path)
         is_model = record is not None and holds_a_model(record)
         if record and is_model and work.publisher.keeps(record):
             continue  # the published model shares its files, and outlasts any change that fails
         entry = {"path": str(path), "bytes": size_on_disk(path), "in_place": path in stale}
-        (spared if is_model and not with_models else entries).append(entry)
+        if with_models or not (is_model or path in sources):
+            entries.append(entry)
+        else:
+            spared.append(entry | {"is_model": is_model})
     return entries, spared
+
+
+def _sources_of_the_published_model(work: Worklist) -> set[Path]:
+    """Return its results that are set aside. Without them, going back to it means retraining."""
+    published = work.publisher.published("export")
+    manifest = manifest_with(work.layout, published.key) if published else None
+    jobs = manifest.jobs if manifest else []
+    return {work.layout.superseded_path(job.name, job.key) for job in jobs}
+
+
+def refusal(config: Path, work: Worklist, entries: Entries) -> str | None:
+    if not (in_place := sum(entry["in_place"] for entry in entries)):
+        return None
+    return (
+        f"{config} differs from the last run's config, so this would delete {in_place} of that "
+        f"run's results. Add --yes to do so, or keep them by giving {work.layout.root} in place "
+        "of the config."
+    )
 
 
 def delete(work: Worklist, entries: Entries) -> None:
@@ -57,6 +80,9 @@ def show(entries: Entries, verb: str, spared: Entries) -> None:
         console.print(f"{display.size(entry['bytes']):>8}  {entry['path']}")
     total = display.size(sum(entry["bytes"] for entry in entries))
     console.print(f"{verb} {total}." if entries else "Nothing to remove.")
-    for entry in spared:
+    if sources := [entry["bytes"] for entry in spared if not entry["is_model"]]:
+        size = display.size(sum(sources))
+        console.print(f"The published model's own results take {size}, which only --yes deletes.")
+    for entry in (entry for entry in spared if entry["is_model"]):
         size = display.size(entry["bytes"])
         console.print(f"{entry['path']} holds a model of {size}, which only --yes deletes.")

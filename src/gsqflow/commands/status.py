@@ -39,6 +39,8 @@ def show(status: dict[str, Any]) -> None:
         console.print(status["manifest_damage"])
     if published := status["published"]:
         console.print(_published_line(published))
+        if published["damage"]:
+            console.print(f"{published['damage']}, so don't use that model.")
     line = f"{status['output']}: {status['state']}"
     if status["jobs_left"]:
         line += f", {status['jobs_left']} jobs left"
@@ -58,10 +60,10 @@ def _published_line(published: dict[str, Any]) -> str:
         return f"The model in {paths} is of this config."
     differences = describe(published["differences"])
     origin = f"an earlier config ({differences})" if differences else "an earlier run"
-    return (
-        f"The model in {paths} is of {origin}, made in attempt {published['attempt']}. It stays "
-        "until its successor is finished and checked."
-    )
+    outlook = "The next run puts this config's model in its place."
+    if published["is_held_back"]:
+        outlook = "It stays until its successor is finished and checked."
+    return f"The model in {paths} is of {origin}, made in attempt {published['attempt']}. {outlook}"
 
 
 def _cell(rows: list[dict[str, Any]]) -> str:

@@ -1,7 +1,8 @@
 """The defaults that go by more than one key. All others are those of the config's fields.
 
 A layer takes its row of `BY_KIND`. `effort` goes over that, `recipe: paper` over both, and the
-user's own keys over all. Any value here may be changed freely: existing outputs keep theirs.
+user's own keys over all. Any value here may be changed freely. Existing outputs keep their values,
+and under other learning rates their finished results.
 """
 
 import math

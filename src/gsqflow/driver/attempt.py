@@ -56,6 +56,7 @@ class Attempt:
         for damage in work.damage.values():
             display.warn(f"{damage}, so it won't be used.")
         returning = [job for job in work.finished if not work.is_stamped(job)]
+        self._earlier_model = work.publisher.published("export")
         work.tidy()
         # A user's own rule goes by file times, and must see that these replace other results.
         for job in returning:
@@ -83,8 +84,18 @@ class Attempt:
                 f"time.\nIts log: {self._layout.log(job)}",
                 style="red",
             )
+        self._tell_of_a_replaced_model()
         self._tracker.finish(status == "finished")
         self._status = status
+
+    def _tell_of_a_replaced_model(self) -> None:
+        earlier = self._earlier_model
+        if earlier and earlier != self._work.publisher.published("export"):
+            folder = self._layout.superseded_path("export", earlier.key)
+            if folder.exists():
+                self._console.print(
+                    f"The earlier model is now in {folder}. A run of its config brings it back."
+                )
 
     def close(self) -> None:
         """Record how the attempt ended. Until then, its report doesn't count as up to date."""

@@ -41,6 +41,7 @@ def held_back_notice(work: Worklist) -> str:
     problem = failed_check(work.finished[work.plan.jobs["evaluate"]].metrics)
     return (
         f"The new export failed its check in llama.cpp: {problem}. So the model in "
-        f"{work.layout.root} is still the earlier one. To replace it all the same, move it away "
+        f"{work.layout.root} is still the earlier one. If llama.cpp was at fault, `gsqflow rerun "
+        "CONFIG --stage evaluate` checks again. To replace the model all the same, move it away "
         "and run again."
     )

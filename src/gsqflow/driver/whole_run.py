@@ -116,7 +116,8 @@ class WholeRun:
         folder = Layout(self._root).release
         try:
             notices = write_release(self._root, self._works)
-            if (folder / CARD).exists():
+            is_outdated = any(work.is_held_back for work in self._works.values())
+            if (folder / CARD).exists() and not is_outdated:
                 display.console().print(f"What there is to upload is in {folder}")
         except Exception as error:  # the results are whole, and the next run tries again
             notices = [f"{folder} isn't up to date: {type(error).__name__}: {error}"]

@@ -1,4 +1,4 @@
-"""What every exporter does."""
+"""The interface of an exporter, which writes packed layers in one format and reads them back."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path

@@ -1,7 +1,6 @@
 """The life of one job: lock, run its stage script, publish, and report how that went."""
 
 import argparse
-import logging
 import os
 import sys
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from gsqflow.jobs.launchers import run_distributed
 from gsqflow.jobs.logs import Warnings, cause_of, log_to
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped, StopSignals
+from gsqflow.log import logger
 from gsqflow.planning.resolve.spec import check_unchanged
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import now, require_manifest
@@ -26,8 +26,6 @@ from gsqflow.store.results import Results, describe_files, is_dropped
 from gsqflow.store.sharing import borrow
 from gsqflow.store.status import JobStatus
 from gsqflow.store.tickets import read_ticket
-
-logger = logging.getLogger("gsqflow")
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:

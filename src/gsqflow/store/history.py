@@ -32,6 +32,12 @@ def last_plan(layout: Layout) -> Plan:
     return (read_history(layout)[0] if manifest.earlier else manifest).plan()
 
 
+def manifest_with(layout: Layout, key: str) -> Manifest | None:
+    """Return the newest manifest that has a job of this key."""
+    history = read_history(layout)
+    return next((old for old in history if any(job.key == key for job in old.jobs)), None)
+
+
 def next_attempt(layout: Layout) -> int:
     manifest = read_manifest(layout) or next(iter(_copies(layout)), None)
     return manifest.attempt + 1 if manifest else 1

@@ -5,7 +5,7 @@ from typing import Any
 from gsqflow.config.pins import differing, dotted
 from gsqflow.export.declarations import EXPORTS
 from gsqflow.planning.graph.job import Job
-from gsqflow.store.history import read_history
+from gsqflow.store.history import manifest_with
 from gsqflow.store.manifest import manifest_damage, read_manifest
 from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status
@@ -56,12 +56,14 @@ def _published(work: Worklist) -> dict[str, Any] | None:
     if entry is None or not any(path.exists() for path in paths):
         return None
     is_current = record is not None and work.publisher.is_published(record)
-    history = [] if is_current else read_history(work.layout)
-    makers = (old.config for old in history if any(job.key == entry.key for job in old.jobs))
-    config = next(makers, work.plan.config).model_dump(mode="json")
+    maker = None if is_current else manifest_with(work.layout, entry.key)
+    config = (maker or work.plan).config.model_dump(mode="json")
     return {
         "paths": list(map(str, paths)),
         "is_current": is_current,
+        "is_held_back": work.is_held_back,
+        # The current one's is among that of the jobs.
+        "damage": None if is_current else work.publisher.published_damage(work.is_thorough),
         "attempt": entry.attempt,
         "config": config,
         "differences": dotted(differing(config, work.plan.config.model_dump(mode="json"))),

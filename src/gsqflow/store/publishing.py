@@ -165,6 +165,17 @@ class Publisher:
         waiting = find_damage(folder, weights, thorough=True) if present != weights else None
         return waiting or find_damage(root, present, thorough)
 
+    def published_damage(self, thorough: bool) -> str | None:
+        """Name a damaged file among the published weights, whichever results they are of."""
+        ledger, root = self._read(), self._layout.root
+        weights = {
+            name: file
+            for stage, entry in ledger.results.items()
+            for name, file in entry.files.items()
+            if stage not in ledger.incoming and is_weights(name) and (root / name).exists()
+        }
+        return find_damage(root, weights, thorough)
+
     def edited(self) -> list[Path]:
         """Return the published copies that no longer match their results."""
         copies = {

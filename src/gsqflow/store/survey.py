@@ -8,7 +8,7 @@ from pathlib import Path
 from gsqflow.config.completion import Pins, stated_values
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import validated
-from gsqflow.config.pins import describe, pins_of
+from gsqflow.config.pins import describe, differing, pins_of
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.graph.build import make_plan
@@ -76,6 +76,11 @@ def survey(
     table = siblings.table | adoption_table(history)
     plan = _keeping_most(specs, table, [layout] if history else [layout, *layout.siblings()])
     work = _worklist(plan, table, layout, history, purpose)
+    if history and (lapsed := differing(specs[0].pins, plan.config.model_dump(mode="json"))):
+        work.notices.append(
+            f"With this change, the output no longer keeps {describe(lapsed)}. To keep a value, "
+            "state its key."
+        )
     if not history and (stale := work.stale_folders()):
         unknown = f"{len(stale)} results in {layout.root} aren't known as those of this config"
         if layout.manifest.exists():

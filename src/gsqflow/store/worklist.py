@@ -27,6 +27,7 @@ class Worklist:
         """`redo` are results to recompute, and `wanted` activations to make for their own sake."""
         self.plan, self.layout, self.redo, self._wanted = plan, layout, redo, wanted
         self.results, self.publisher = Results(layout), Publisher(layout)
+        self.is_thorough = thorough
         self.notices: list[str] = []  # for whoever plans or starts the run
         self._stored = {
             job: result for job in plan.jobs.values() if (result := self.results.find(job))

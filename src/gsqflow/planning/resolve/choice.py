@@ -23,9 +23,10 @@ class LayerChoice:
 def patterns_of(config: Config, layer: int, with_bits: bool = True) -> Patterns:
     """Return the patterns for a layer's keys, which are only those that can touch it."""
     rules = [rule for rule in config.include if concerns(rule.pattern, layer)]
+    excluded = set(config.exclude) - {"embed_tokens", "lm_head"}  # which lie in no layer
     return Patterns(
         include=[rule if with_bits else Include(pattern=rule.pattern) for rule in rules],
-        exclude=sorted({pattern for pattern in config.exclude if concerns(pattern, layer)}),
+        exclude=sorted(pattern for pattern in excluded if concerns(pattern, layer)),
         formats=config.formats.get(layer, {}),
         allocation=config.allocated.get(layer, {}) if with_bits else {},
     )

@@ -6,8 +6,8 @@ A value that may have been a default counts as one, so that the output keeps it 
 from collections.abc import Collection
 from typing import Any
 
-from gsqflow.config.defaults import CHAT_EFFORT, EFFORTS, PAPER, Values
-from gsqflow.config.pins import RECIPE_KEYS, RUN_KEYS, differing, dotted
+from gsqflow.config.defaults import Values
+from gsqflow.config.pins import RECIPE_KEYS, RUN_KEYS, differing
 from gsqflow.config.schema import Config
 from gsqflow.config.values import Section
 
@@ -29,12 +29,22 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "gumbel.batch": (2,),
     "distill.code_rate": (None, 3e-4),
 }
+# Of those keys and the usually empty ones, these may have had their values from a preset.
+_EFFORT_KEYS = {
+    *("data.source", "data.sequences", "data.held_out", "data.length", "hessian.sequences"),
+    *("eval.source", "eval.windows", "eval.length", "eval.replies", "distill.steps"),
+    *("gumbel.steps", "gumbel.batch", "gumbel.pool"),
+}
+_PAPER_KEYS = {
+    *("hessian.sequences", "hessian.sequential", "gptq.shrinkage"),
+    *("gumbel.hessian_steps", "gumbel.noise_batch", "gumbel.logit_rate"),
+}
 
 
 def guess_stated(config: Config) -> Values:
-    presets = [EFFORTS[config.effort], CHAT_EFFORT] if config.effort else []
-    presets += [PAPER] if config.recipe_name == "paper" else []
-    preset_keys = {key for preset in presets for key in dotted(preset)}
+    preset_keys = _EFFORT_KEYS if config.effort else set()
+    if config.recipe_name == "paper":
+        preset_keys = preset_keys | _PAPER_KEYS
     shaping = RECIPE_KEYS | RUN_KEYS
     stated = config.model_dump(mode="json", exclude=shaping, exclude_defaults=True)
     stated.pop("typed_recipe", None)
