@@ -21,6 +21,7 @@ from gsqflow.config.loading import read_values
 from gsqflow.driver import rerun as rerunning
 from gsqflow.driver.launch import launch
 from gsqflow.driver.snakemake_internals import keeping_text, parse_config
+from gsqflow.driver.stopping import ending_at_once
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.graph.selection import SELECTABLE, Selection
 from gsqflow.store.manifest import require_manifest
@@ -267,7 +268,7 @@ def _print_each(
 
 
 def main() -> None:
-    with display.plain_errors():
+    with ending_at_once(), display.plain_errors():
         app()
 
 

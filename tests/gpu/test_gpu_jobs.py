@@ -77,7 +77,7 @@ def test_the_server_keeps_pythons_warning_about_threads_from_the_user(monkeypatc
         return 2
 
     monkeypatch.setattr(os, "fork", fork)
-    assert server._fork(int) == 2
+    assert server.fork(int) == 2
 
 
 def test_the_check_passes_right_kernels_and_fails_a_wrong_one(monkeypatch):

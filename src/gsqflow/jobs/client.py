@@ -1,15 +1,23 @@
-"""The command behind every rule: has the fork server run a job, or runs it here.
+"""The command behind every rule: has the fork server run a job, or else a process of its own.
 
 It starts once per job, so it imports as little as it can.
 """
 
 import os
 import signal
+import socket
 import sys
 from contextlib import suppress
 
 from gsqflow.jobs.imports import long_imports
-from gsqflow.jobs.protocol import SOCKET_VARIABLE, send_job
+from gsqflow.jobs.protocol import (
+    SOCKET_VARIABLE,
+    fork,
+    send_exit_code,
+    send_job,
+    stoppable_by,
+    supervise,
+)
 
 
 def main() -> int:
@@ -23,12 +31,26 @@ def main() -> int:
         code = send_job(address, arguments) if address else None
     except KeyboardInterrupt:
         return 1
-    if code is not None:
-        return code
-    with long_imports():
-        from gsqflow.jobs.execute import execute
+    return _run_in_a_fork(arguments) if code is None else code
 
-    return execute(arguments)
+
+def _run_in_a_fork(arguments: list[str]) -> int:
+    """Only another process can end a job that is stuck in native code."""
+    ours, theirs = socket.socketpair()
+
+    def run() -> int:
+        ours.close()
+        with stoppable_by(theirs):
+            with long_imports():
+                from gsqflow.jobs.execute import execute
+
+            code = execute(arguments)
+        send_exit_code(theirs, code)
+        return code
+
+    with theirs:
+        pid = fork(run)
+    return supervise(ours, pid)
 
 
 if __name__ == "__main__":

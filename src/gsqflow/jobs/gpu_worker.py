@@ -14,7 +14,14 @@ import torch
 from gsqflow.device import release_host_memory
 from gsqflow.jobs.execute import execute, parse
 from gsqflow.jobs.gpus import SHARED_GPUS, claim_gpus
-from gsqflow.jobs.protocol import connections, receive_job, send_exit_code, send_job, stoppable_by
+from gsqflow.jobs.protocol import (
+    LIFELINE,
+    connections,
+    receive_job,
+    send_exit_code,
+    send_job,
+    stoppable_by,
+)
 from gsqflow.log import logger
 from gsqflow.machine import VISIBLE
 from gsqflow.store.layout import Layout
@@ -47,7 +54,7 @@ def work(listener: socket.socket, gpu: str) -> int:
     for connection in connections(listener):
         if (arguments := receive_job(connection)) is None:
             continue
-        with stoppable_by(connection):
+        with stoppable_by(connection, LIFELINE):
             code = execute(arguments)
         os.dup2(stderr, sys.stderr.fileno())
         send_exit_code(connection, code)

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from gsqflow.errors import GsqflowError
-from gsqflow.jobs.meeting import ENVIRONMENT, OUTCOME, POLL_SECONDS, STOP
+from gsqflow.jobs.meeting import ENVIRONMENT, OUTCOME, POLL_SECONDS, STOP, UNSAVED
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped
 from gsqflow.stage_io.io import Metrics
@@ -32,10 +32,10 @@ def run_distributed(running: RunningJob, script: Path) -> tuple[Metrics, Usage]:
     job, layout, launch = running.job, running.layout, running.job.launch(running.spec.config)
     count, remote, by_ray = launch.processes, bool(launch.ray_address), launch.by_ray
     threads = max(1, torch.get_num_threads() // (1 if remote else count))
-    running.signals.defer()
     # Other machines see only the output folder, and there the next try clears up after a kill.
     with TemporaryDirectory(prefix="gsqflow-", dir=layout.scratch(job)) as name:
         meeting = Path(name).absolute()
+        running.signals.defer_if((meeting / UNSAVED).exists)  # until then, a signal kills them all
         command = [
             *(sys.executable, "-P", "-m"),
             *(["gsqflow.jobs.ray_driver"] if by_ray else _torchrun(count, meeting)),
@@ -57,6 +57,7 @@ def run_distributed(running: RunningJob, script: Path) -> tuple[Metrics, Usage]:
                     (meeting / STOP).touch()
                 with suppress(subprocess.TimeoutExpired):
                     launcher.wait(POLL_SECONDS)
+        running.signals.defer()  # the result may be whole, and only needs publishing
         written = sorted(meeting.glob(f"{OUTCOME}-*"), key=lambda path: path.stat().st_mtime_ns)
         outcomes = [json.loads(path.read_text()) for path in written]
 

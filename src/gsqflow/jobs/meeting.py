@@ -10,7 +10,8 @@ from pathlib import Path
 from select import select
 
 POLL_SECONDS = 0.2
-STOP, OUTCOME = "stop", "outcome"  # files in that folder
+# Files in that folder. UNSAVED appears once the processes have work that a stop must save.
+STOP, UNSAVED, OUTCOME = "stop", "unsaved", "outcome"
 # The others wait for as long as rank 0 takes to write a checkpoint.
 PATIENCE = timedelta(hours=2)
 BACKENDS = {False: "gloo", True: "cpu:gloo,cuda:nccl"}  # by whether there are GPUs

@@ -3,13 +3,12 @@
 import os
 import sys
 import threading
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gsqflow.files import write_json
 from gsqflow.jobs.imports import long_imports
-from gsqflow.jobs.meeting import BACKENDS, OUTCOME, PATIENCE, STOP, end_with_the_job, on_request
+from gsqflow.jobs.meeting import BACKENDS, OUTCOME, PATIENCE, end_with_the_job
 from gsqflow.jobs.scripts import workflow_folder
 from gsqflow.jobs.start_worker import start_worker
 from gsqflow.store.layout import Layout
@@ -18,21 +17,13 @@ from gsqflow.store.tickets import read_ticket
 
 # At their usual low priority, the workers of a private Ray starve on a busy machine.
 ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_worker_niceness": "0"}
-STARTED = "started"
 
 
 def _work(settings: dict[str, Any]) -> None:
     script, output, key, threads, meeting = settings["arguments"]
-    (Path(meeting) / STARTED).touch()
     script = workflow_folder() / "stages" / Path(script).name  # as installed on this machine
     if start_worker(str(script), output, key, threads, meeting):
         raise RuntimeError("A process failed.")  # so that Ray ends the others
-
-
-def _give_up_waiting(meeting: Path) -> None:
-    """Exit if no worker has started: until Ray has room for them, none can act on a stop."""
-    if not (meeting / STARTED).exists():
-        os._exit(0)
 
 
 def drive(script: str, output: str, key: str, threads: str, meeting: str) -> None:
@@ -67,7 +58,6 @@ if __name__ == "__main__":
     # Ray ends a driver's workers with it.
     threading.Thread(target=end_with_the_job, daemon=True).start()
     folder = Path(sys.argv[-1])
-    on_request(folder / STOP, partial(_give_up_waiting, folder))
     try:
         drive(*sys.argv[1:])
     except Exception as error:  # Ray's own have no common class

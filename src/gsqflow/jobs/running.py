@@ -112,14 +112,15 @@ class RunningJob(Supervisor):
             self.earlier_seconds = float(saved["seconds"])
             logger.info("Resuming after step %d", state.steps_done)
         self._saved_at = self.seconds
-        # A signal now ends in a checkpoint or, after the last step, in the finished result.
-        self.signals.defer()
-        # This fails if a process has just stopped, where a GPU's collective would hang.
-        self._process_group.any(True)
 
     def after_step(self, state: Resumable) -> None:
         """Save if it is time to. Save and stop if any process has a signal, or no time left."""
-        due = self.seconds - self._saved_at >= 60 * self.spec.config.checkpoint_minutes
+        if self.job.declaration.trains:
+            # A signal now ends in a checkpoint or, after the last step, in the finished result.
+            self.signals.defer()
+            due = self.seconds - self._saved_at >= 60 * self.spec.config.checkpoint_minutes
+        else:  # its state is small, and its next step may never end, as when a server stalls
+            due = True
         is_late = state.steps_done < state.steps and slurm.is_out_of_time()
         due, stopping = self._process_group.any(due, self.signals.received or is_late)
         if due or stopping:

@@ -14,9 +14,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-import traceback
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -24,8 +22,10 @@ from pathlib import Path
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.imports import long_imports
 from gsqflow.jobs.protocol import (
+    LIFELINE,
     SOCKET_VARIABLE,
     connections,
+    fork,
     receive_job,
     send_exit_code,
     stoppable_by,
@@ -85,7 +85,7 @@ def serve(listener: socket.socket, stages: Path, family: str) -> None:
         _start_gpu_worker(listener, folder, number, gpu)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the jobs
     for connection in connections(listener):
-        _fork(partial(_become_job, listener, connection, folder))
+        fork(partial(_become_job, listener, connection, folder))
     shutil.rmtree(folder, ignore_errors=True)  # the run was killed, and couldn't do this
 
 
@@ -94,14 +94,14 @@ def _start_gpu_worker(server: socket.socket, folder: Path, number: int, gpu: str
 
     def replace_while_it_fails() -> int:
         server.close()
-        while os.waitpid(_fork(lambda: work(listener, gpu)), 0)[1]:
+        while os.waitpid(fork(lambda: work(listener, gpu)), 0)[1]:
             pass
         return 0
 
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address_of(folder, number))
         listener.listen()
-        _fork(replace_while_it_fails)
+        fork(replace_while_it_fails)
 
 
 @long_imports()
@@ -122,7 +122,7 @@ def _preload(stages: Path, family: str) -> bool:
 
             triton_key()
     # Only a private call knows of every use of the driver. The public one knows of most.
-    return os.waitpid(_fork(lambda: int(torch.cuda._is_in_bad_fork())), 0)[1] == 0
+    return os.waitpid(fork(lambda: int(torch.cuda._is_in_bad_fork())), 0)[1] == 0
 
 
 def _become_job(listener: socket.socket, connection: socket.socket, folder: Path) -> int:
@@ -133,28 +133,10 @@ def _become_job(listener: socket.socket, connection: socket.socket, folder: Path
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a job waits for the programs that it starts
     if (arguments := receive_job(connection)) is None:
         return 1
-    with stoppable_by(connection):
+    with stoppable_by(connection, LIFELINE):
         code = run_job(arguments, folder)
     send_exit_code(connection, code)
     return code
-
-
-def _fork(function: Callable[[], int]) -> int:
-    with warnings.catch_warnings():
-        # Python 3.12 warns of any thread, even the idle ones that libraries start on import.
-        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-        if child := os.fork():
-            return child
-    code = 1
-    try:
-        code = function()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        with suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(code)
 
 
 if __name__ == "__main__":

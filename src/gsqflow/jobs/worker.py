@@ -2,9 +2,7 @@
 
 import logging
 import os
-import signal
 import threading
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,17 @@ from gsqflow.device import choose_device
 from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
 from gsqflow.jobs.logs import Warnings, cause_of, log_to
-from gsqflow.jobs.meeting import BACKENDS, OUTCOME, PATIENCE, STOP, end_with_the_job, on_request
+from gsqflow.jobs.meeting import (
+    BACKENDS,
+    OUTCOME,
+    PATIENCE,
+    STOP,
+    UNSAVED,
+    end_with_the_job,
+    on_request,
+)
 from gsqflow.jobs.running import RunningJob
-from gsqflow.jobs.signals import Stopped, StopSignals
+from gsqflow.jobs.signals import Stopped, StopSignals, handle_stop_signals
 from gsqflow.log import logger
 from gsqflow.process_group import ProcessGroup
 from gsqflow.store.layout import Layout
@@ -33,17 +39,14 @@ def work(
 
     Ray has formed the process group and chosen the GPU by now. torchrun leaves that to us.
     """
-    manifest, signals = require_manifest(layout), StopSignals()
+    manifest, signals = require_manifest(layout), StopSignals((meeting / UNSAVED).touch)
     by_ray = distributed.is_initialized()
     if (job := read_ticket(layout, key)) is None:
         raise Stopped
-    if by_ray:  # whose workers call this outside their main thread, where no signal arrives
-        stop = partial(setattr, signals, "received", True)
-    else:
-        signals.install()
-        stop = partial(os.kill, os.getpid(), signal.SIGTERM)
+    if not by_ray:  # whose workers call this outside their main thread, where no signal arrives
+        handle_stop_signals(signals.note)
         threading.Thread(target=end_with_the_job, daemon=True).start()
-    on_request(meeting / STOP, stop)
+    on_request(meeting / STOP, signals.note)
     status = JobStatus(key=key, attempt=manifest.attempts[-1].number)
     log_to(layout.log(job))
     if process_group.is_rank_zero:
