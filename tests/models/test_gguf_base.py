@@ -84,7 +84,6 @@ def reshaped(tensors, seed):
             down,
             own.pop(f"blk.{layer}.attn_norm.weight") + 1,
             own.pop(f"blk.{layer}.ffn_norm.weight"),
-            np.full((8, 64), 0.5, np.float32),  # which is none of the model's
         ]
         chance.shuffle(found)
         made |= {f"blk.{layer}.{number}": values for number, values in enumerate(found)}
@@ -124,12 +123,12 @@ def test_our_weights_are_reshaped_as_the_base_has_the_originals(tmp_path, seed):
         assert "it didn't run" in run.metrics["llama_cpp"]["problem"]
 
 
-def scaled(tensors):
-    return tensors | {"blk.1.ffn_down.weight": 2 * tensors["blk.1.ffn_down.weight"]}
+def transposed(tensors):
+    return tensors | {"blk.1.ffn_down.weight": tensors["blk.1.ffn_down.weight"].T}
 
 
-def with_twin_norm(tensors):
-    return tensors | {"blk.0.twin": tensors["blk.0.ffn_norm.weight"]}
+def with_reversed_norm(tensors):
+    return tensors | {"blk.0.ffn_norm.weight": tensors["blk.0.ffn_norm.weight"][::-1]}
 
 
 def with_single_columns_moved(tensors):
@@ -139,20 +138,14 @@ def with_single_columns_moved(tensors):
 @pytest.mark.parametrize(
     ("change", "stated", "refusal", "remedy"),
     [
-        (scaled, {}, "rows of layer 1's mlp.down_proj", {"exclude": "mlp.down_proj"}),
-        (with_twin_norm, {}, "clearly layer 0's post_", {"gumbel": {"train_norms": False}}),
+        (transposed, {}, "those of layer 1's mlp.down_proj", {"exclude": "mlp.down_proj"}),
+        (with_reversed_norm, {}, "clearly layer 0's post_", {"gumbel": {"train_norms": False}}),
         (with_single_columns_moved, {}, "in runs of 1,", {"exclude": "up_proj"}),
         (
             lambda tensors: reshaped(tensors, 0),
             {"formats": {1: {"mlp.up_proj": "q8_0"}}},
             "layer 1's mlp.up_proj and mlp.gate_proj in one tensor",
             {},
-        ),
-        (
-            lambda tensors: tensors | {"output.weight": -tensors["output.weight"]},
-            {"head": "q8_0"},
-            "`head: bf16`",
-            {"head": "bf16"},
         ),
     ],
 )

@@ -21,6 +21,8 @@ from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import CPU, Checkpoint
 
+HALF_TYPES = {1: torch.float16, 30: torch.bfloat16}
+WEIGHTS_AT_ONCE = 1 << 24
 LEAST_COSINE = 0.7  # between a matrix and its quantization; even one bit a weight keeps 0.8
 
 
@@ -40,6 +42,16 @@ def values_of(place: TensorPlace, rows: range | None = None) -> Tensor:
         return dequantize_gguf(stored_rows(place, rows), place.type_number)
     except NotImplementedError as error:
         raise GsqflowError(f"{place.path} holds a tensor of a type that can't be read.") from error
+
+
+def compared_as(place: TensorPlace) -> torch.dtype:
+    """Return the type to which the model's weights are rounded, to be held against a tensor's."""
+    return HALF_TYPES.get(place.type_number, torch.float32)
+
+
+def portions(rows: int, width: int) -> list[range]:
+    size = max(1, WEIGHTS_AT_ONCE // width)
+    return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def placed_by_name(

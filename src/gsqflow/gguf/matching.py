@@ -1,7 +1,7 @@
 """Finding the model's weights in a converter's GGUF file by their contents, whatever the family.
 
 A converter renames tensors, reorders their rows, and stacks or splits them, but it seldom changes
-a row. So each row is looked up by its hash.
+a row. So each row is looked up by its hash. Equal ones are told apart by the tensors' usual names.
 """
 
 import math
@@ -13,54 +13,95 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
+from gguf import MODEL_ARCH_NAMES, TensorNameMap
 from torch import Tensor
 
 from gsqflow.config.schema import HEAD, TABLES
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.assembly import GgufFile
-from gsqflow.gguf.checkpoint import values_of
+from gsqflow.gguf.carried import check_carried, finite_values, holds_first_rows
+from gsqflow.gguf.checkpoint import HALF_TYPES, compared_as, portions, values_of
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.names import TABLE_NAMES
 from gsqflow.gguf.places import Piece, Placed, Places, Weight
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.experts.routed import expert_name
 
-HALF_TYPES = {1: torch.float16, 30: torch.bfloat16}
-WEIGHTS_AT_ONCE = 1 << 24
 NORM_OFFSETS = (0.0, 1.0)  # some models multiply by one plus their gains, and llama.cpp doesn't
+ADDED_IN = (torch.float32, torch.float16)  # a converter adds in the latter if the model has it
 
 Row = tuple[str, int]  # a weight's name, and the number of one of its rows
-# Yields the matrices' names with their rows, of which a long one may come in several portions.
-Matrices = Callable[[], Iterator[tuple[str, Tensor]]]
+Slot = tuple[str, int]  # a tensor's name, and which matrix of it, if it is a stack
+Matrices = Callable[[], Iterator[tuple[str, Tensor]]]  # yields each with its name
 
 
-def find_places(model: BlockModel, base: Path, report: Callable[[int, int], None]) -> Places:
+@torch.no_grad()
+def find_places(
+    model: BlockModel, base: Path, is_converted: bool, report: Callable[[int, int], None]
+) -> Places:
+    """Refuse a file of another model. One that the run has converted itself can't be that."""
+    header = read_header(base)
     by_layer: dict[str, dict[str, TensorPlace]] = defaultdict(dict)
-    for name, place in read_header(base).tensors.items():
+    for name, place in header.tensors.items():
         by_layer[name.split(".")[1] if name.startswith("blk.") else ""][name] = place
+    slots = _usual_slots(model, header.values.get("general.architecture"), header.tensors)
 
     weights: dict[str, Weight] = {}
     tensors: dict[str, Placed] = {}
     for layer in range(len(model.blocks)):
         with model.block(layer) as block:
             in_block, stored = _block_weights(model, block), by_layer[str(layer)]
-            placed = _find_matrices(partial(_block_matrices, model, block), in_block, stored)
+            placed = _find_matrices(partial(_block_matrices, model, block), in_block, stored, slots)
             if not placed and not layer:
                 raise GsqflowError(
                     f"{base} holds none of the matrices of the model's first layer. gguf.base must "
                     "be the 16-bit file that llama.cpp's converter makes of this very model."
                 )
             placed |= _find_reordered(model.prefix(layer), block, placed, stored)
-            placed |= _find_norms(model.prefix(layer), block, stored)
+            placed |= _find_norms(model.prefix(layer), block, stored, slots)
         weights, tensors = weights | in_block, tensors | placed
         report(layer + 1, len(model.blocks))
 
     tables = _table_weights(model)
-    # The embedding goes first, should an untied head have the same rows.
-    stored = {name: by_layer[""][name] for name in TABLE_NAMES.values() if name in by_layer[""]}
-    tensors |= _find_matrices(partial(_table_matrices, model, tables), tables, stored)
+    if not model.is_tied and TABLE_NAMES[HEAD] not in header.tensors:
+        raise GsqflowError(
+            f"{base} has no head, so llama.cpp would use the embedding in place of the model's own."
+        )
+    tensors |= _find_tables(model, header.tensors)
     size = GgufFile.open(base).normalized().with_file_type(0).size
-    return Places(file_bytes=size, weights=weights | tables, tensors=tensors)
+    places = Places(file_bytes=size, weights=weights | tables, tensors=tensors)
+    if not is_converted:
+        check_carried(model, base, places, by_layer)
+    return places
+
+
+def _usual_slots(
+    model: BlockModel, architecture: str | None, stored: Mapping[str, TensorPlace]
+) -> dict[str, Slot]:
+    """Return where converters usually put each weight, if the file has that place."""
+    known = next((kind for kind, name in MODEL_ARCH_NAMES.items() if name == architecture), None)
+    usual = TensorNameMap(known, len(model.blocks)).mapping if known else {}
+    slots = {}
+    for layer, block in enumerate(model.blocks):
+        prefix = model.prefix(layer)
+        for module, _ in block.named_modules():
+            key = model.source_keys.get(weight := f"{prefix}{module}.weight", weight)
+            spellings = (
+                key.removesuffix(".weight"),
+                prefix + module,
+                f"model.layers.{layer}.{module}",
+            )
+            if names := [usual[each][1] for each in spellings if each in usual]:
+                slots[weight] = f"{names[0]}.weight", 0
+        experts = model.experts(layer)
+        for number, projection in experts.places if experts else ():
+            assert experts
+            name = f"blk.{layer}.ffn_{projection.removesuffix('_proj')}_exps.weight"
+            name = name if name in stored else f"blk.{layer}.ffn_gate_up_exps.weight"
+            weight = f"{prefix}{expert_name(experts.local_name, number, projection)}.weight"
+            slots[weight] = name, number
+    return {weight: slot for weight, slot in slots.items() if slot[0] in stored}
 
 
 def _block_weights(model: BlockModel, block: Block) -> dict[str, Weight]:
@@ -92,28 +133,34 @@ def _table_weights(model: BlockModel) -> dict[str, Weight]:
     }
 
 
-def _table_matrices(
-    model: BlockModel, tables: Mapping[str, Weight]
-) -> Iterator[tuple[str, Tensor]]:
-    for name, table in tables.items():
-        for rows in _portions(*table.shape):
-            yield name, model.read_rows(model.table_key(name), rows)
+def _find_tables(model: BlockModel, stored: Mapping[str, TensorPlace]) -> dict[str, Placed]:
+    """A table's row belongs to a token and can't move, but a converter may cut unused ones."""
+    embedding, head = model.table_names
+    weights = embedding, embedding if model.is_tied else head
+    return {
+        name: _placed(place, [Piece(weight=weight, count=place.rows)])
+        for name, weight in zip(TABLE_NAMES.values(), weights, strict=True)
+        if (place := stored.get(name)) and holds_first_rows(place, model, model.table_key(weight))
+    }
 
 
 def _find_matrices(
-    matrices: Matrices, weights: Mapping[str, Weight], stored: Mapping[str, TensorPlace]
+    matrices: Matrices,
+    weights: Mapping[str, Weight],
+    stored: Mapping[str, TensorPlace],
+    slots: Mapping[str, Slot],
 ) -> dict[str, Placed]:
     widths = {weight.shape[1] for weight in weights.values() if not weight.is_norm}
     fitting = {n: p for n, p in stored.items() if len(p.shape) > 1 and p.shape[-1] in widths}
     matched: dict[str, list[Row]] = {}
     # Rows are compared in the file's own type. Most files have only routers in any but 16 bits.
     for dtype in (*HALF_TYPES.values(), torch.float32):
-        of_type = {name: place for name, place in fitting.items() if _compared_as(place) == dtype}
+        of_type = {name: place for name, place in fitting.items() if compared_as(place) == dtype}
         if not of_type or not _incomplete(matched, weights):
             continue
-        index = _RowIndex(matrices(), dtype)
+        index = _RowIndex(matrices(), dtype, slots)
         for name, place in of_type.items():
-            if rows := index.take(_stored_hashes(place)):
+            if rows := index.take(_stored_hashes(place), name, place.shape[-2]):
                 matched[name] = rows
     # Half of a matrix is of no use, and nor is a tensor that has such a half in it.
     while spoilt := _holding(matched, _incomplete(matched, weights)):
@@ -122,38 +169,56 @@ def _find_matrices(
 
 
 class _RowIndex:
-    def __init__(self, matrices: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
-        self._hashes: dict[str, list[bytes]] = defaultdict(list)
-        for name, rows in matrices:
-            self._hashes[name] += _hashes(rows, dtype)
+    def __init__(
+        self, matrices: Iterable[tuple[str, Tensor]], dtype: torch.dtype, slots: Mapping[str, Slot]
+    ) -> None:
+        self._slots = slots
+        self._hashes = {name: _hashes(rows, dtype) for name, rows in matrices}
         self._rows: dict[bytes, list[Row]] = defaultdict(list)
         for name, hashes in self._hashes.items():
             for number, digest in enumerate(hashes):
                 self._rows[digest].append((name, number))
         self._taken: set[Row] = set()
 
-    def take(self, hashes: list[bytes]) -> list[Row]:
-        """Return the model's row for each of a tensor's, or none if any is foreign."""
+    def take(self, hashes: list[bytes], tensor: str, height: int) -> list[Row]:
+        """Return the model's row for each of a tensor's, or none if any is foreign or in doubt.
+
+        `height` is that of one matrix, should the tensor be a stack.
+        """
         if not all(digest in self._rows for digest in hashes):
             return []
         certain = {self._rows[known][0][0] for known in hashes if len(self._rows[known]) == 1}
         rows: list[Row] = []
-        for digest in hashes:
-            rows.append(self._likeliest(digest, rows[-1] if rows else None, certain))
-            self._taken.add(rows[-1])
+        for position, digest in enumerate(hashes):
+            row = self._following(rows[-1], digest) if rows else None
+            if not (row := row or self._likeliest(digest, (tensor, position // height), certain)):
+                self._taken -= set(rows)
+                return []
+            rows.append(row)
+            self._taken.add(row)
         return rows
 
-    def _likeliest(self, digest: bytes, previous: Row | None, certain: set[str]) -> Row:
-        """Of equal rows, as of zeros, take the next in turn, or one of a matrix that is here."""
-        if previous:
-            name, number = following = previous[0], previous[1] + 1
-            if self._hashes[name][number : number + 1] == [digest] and following not in self._taken:
-                return following
-        return min(self._rows[digest], key=lambda row: (row in self._taken, row[0] not in certain))
+    def _following(self, previous: Row, digest: bytes) -> Row | None:
+        name, number = row = previous[0], previous[1] + 1
+        is_next = self._hashes[name][number : number + 1] == [digest] and row not in self._taken
+        return row if is_next else None
+
+    def _likeliest(self, digest: bytes, slot: Slot, certain: set[str]) -> Row | None:
+        """Of equal rows, take one whose name belongs here, or else one of a matrix that is here."""
+
+        def doubt(row: Row) -> tuple[bool, ...]:
+            usual = self._slots.get(row[0])
+            return usual != slot, row in self._taken, usual is not None, row[0] not in certain
+
+        best = min(candidates := self._rows[digest], key=doubt)
+        if self._slots.get(best[0]) == slot or best[0] in certain:
+            return best
+        has_rival = any(row[0] != best[0] and doubt(row) == doubt(best) for row in candidates)
+        return None if has_rival else best
 
 
 def _incomplete(matched: Mapping[str, list[Row]], weights: Mapping[str, Weight]) -> set[str]:
-    """Return the matrices that lack rows. A converter may cut a table's rows of unused tokens."""
+    """Return the matrices that lack rows."""
     seen: dict[str, set[int]] = defaultdict(set)
     for rows in matched.values():
         for name, number in rows:
@@ -161,7 +226,7 @@ def _incomplete(matched: Mapping[str, list[Row]], weights: Mapping[str, Weight])
     return {
         name
         for name, weight in weights.items()
-        if not weight.is_norm and len(seen[name]) < (1 if weight.layer is None else weight.shape[0])
+        if not weight.is_norm and len(seen[name]) < weight.shape[0]
     }
 
 
@@ -180,18 +245,22 @@ def _find_reordered(
         for name, place in stored.items():
             if name in matched or name in reordered or place.shape != [*matrix.shape]:
                 continue
-            dtype = _compared_as(place)
+            dtype = compared_as(place)
             theirs = _hashes(values_of(place).T, dtype)
-            columns = [number for _, number in _RowIndex([("", matrix.T)], dtype).take(theirs)]
-            if len(set(columns)) == matrix.shape[1]:
+            index = _RowIndex([(weight, matrix.T)], dtype, {})
+            columns = [number for _, number in index.take(theirs, name, len(theirs))]
+            # In their own order, they are those of a twin that couldn't be told apart.
+            if len(set(columns)) == matrix.shape[1] and columns != sorted(columns):
                 reordered[name] = _placed(place, [Piece(weight=weight, count=len(matrix))])
                 reordered[name].columns = columns
                 break
     return reordered
 
 
-def _find_norms(prefix: str, block: Block, stored: Mapping[str, TensorPlace]) -> dict[str, Placed]:
-    """Match norms by their gains. Equal ones can't be told apart, and so count as missing."""
+def _find_norms(
+    prefix: str, block: Block, stored: Mapping[str, TensorPlace], slots: Mapping[str, Slot]
+) -> dict[str, Placed]:
+    """Match norms by their gains. Equal ones that no name tells apart count as missing."""
     sizes = {len(gains) for gains in block.norms.values()}
     vectors = {
         name: values_of(place).flatten()
@@ -203,7 +272,13 @@ def _find_norms(prefix: str, block: Block, stored: Mapping[str, TensorPlace]) ->
         for norm, gains in block.norms.items()
         for name, values in vectors.items()
         for offset in NORM_OFFSETS
-        if torch.equal(values, gains.cpu() + offset)
+        if any(torch.equal(values, (gains.cpu() + offset).to(dtype).float()) for dtype in ADDED_IN)
+    ]
+    named = {norm: name for norm, name, _ in pairs if slots.get(prefix + norm) == (name, 0)}
+    pairs = [
+        (norm, name, offset)
+        for norm, name, offset in pairs
+        if named.get(norm) == name or (norm not in named and name not in named.values())
     ]
     placed = {}
     for norm, name, offset in pairs:
@@ -227,20 +302,11 @@ def _pieces(rows: list[Row]) -> list[Piece]:
     return pieces
 
 
-def _compared_as(place: TensorPlace) -> torch.dtype:
-    return HALF_TYPES.get(place.type_number, torch.float32)
-
-
 def _stored_hashes(place: TensorPlace) -> list[bytes]:
-    portions, dtype = _portions(place.rows, place.shape[-1]), _compared_as(place)
-    return [digest for rows in portions for digest in _hashes(values_of(place, rows), dtype)]
+    parts = (finite_values(place, rows) for rows in portions(place.rows, place.shape[-1]))
+    return [digest for values in parts for digest in _hashes(values, compared_as(place))]
 
 
 def _hashes(rows: Tensor, dtype: torch.dtype) -> list[bytes]:
     values = rows.detach().to("cpu", dtype).contiguous() + 0  # which makes -0 a plain 0
     return [sha256(row).digest() for row in values.view(torch.uint8).numpy()]
-
-
-def _portions(rows: int, width: int) -> list[range]:
-    size = max(1, WEIGHTS_AT_ONCE // width)
-    return [range(start, min(start + size, rows)) for start in range(0, rows, size)]

@@ -63,7 +63,7 @@ Module = tuple[int | None, str]  # a layer, and a weight's `module`
 
 
 class Places(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # in 1, equal matrices may have changed places
     file_bytes: int  # of an export in which nothing is replaced
     weights: dict[str, Weight]  # also those that weren't found
     tensors: dict[str, Placed]  # by their names in the file
@@ -76,9 +76,12 @@ class Places(BaseModel):
         path.write_text(self.model_dump_json(), "utf-8")
 
     @cached_property
+    def found(self) -> set[str]:
+        return {piece.weight for tensor in self.tensors.values() for piece in tensor.pieces}
+
+    @cached_property
     def missing(self) -> list[Weight]:
-        placed = {piece.weight for tensor in self.tensors.values() for piece in tensor.pieces}
-        return [weight for name, weight in self.weights.items() if name not in placed]
+        return [weight for name, weight in self.weights.items() if name not in self.found]
 
     def joined(self) -> list[tuple[list[Module], list[Placed]]]:
         """Return the modules that must share a type, since they share tensors, with those."""

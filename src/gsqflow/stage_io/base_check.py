@@ -5,10 +5,8 @@ from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE, TYPES
 from gsqflow.gguf.places import Module, Places
-from gsqflow.log import logger
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers
-from gsqflow.planning.resolve.gguf_base import TRANSPOSED
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
 
@@ -26,7 +24,6 @@ def check_base(places: Places, config: Config, shape: ModelShape) -> None:
             scheme = Schemes.of_layer(config, layer).of(name) if layer in layers else None
         return scheme.gguf_type(width, config.gguf.avoid) if scheme else None
 
-    carried = []
     for weight in places.missing:
         layer, name = weight.layer, weight.module
         if weight.is_norm:
@@ -40,18 +37,9 @@ def check_base(places: Places, config: Config, shape: ModelShape) -> None:
         elif type_of((layer, name), weight.shape[1]):
             remedy = f"`{name}: bf16`" if layer is None else f"`exclude: {name}`"
             raise GsqflowError(
-                f"The base file doesn't hold the rows of {weight}. Either it was made from another "
-                "model, or the converter changes this matrix. In that case, leave it unquantized "
-                f"with {remedy}."
+                f"The base file has no rows that are clearly those of {weight}: the converter "
+                f"changes this matrix, or another equals it. Leave it unquantized with {remedy}."
             )
-        elif name != TRANSPOSED:
-            carried.append(weight)
-    if carried:
-        logger.warning(
-            "%d unquantized matrices, such as %s, weren't found in the base file. The export takes "
-            "the file's own tensors for them, and the scores assume that these do the same.",
-            *(len(carried), carried[0]),
-        )
 
     for modules, tensors in places.joined():
         layer, names = modules[0][0], " and ".join(name for _, name in modules)

@@ -19,6 +19,7 @@ from gsqflow.export.packed import PackedLayer, PackedParts, PackedTable
 from gsqflow.export.rehearsal import rehearse
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.gguf.checkpoint import GgufCheckpoint
+from gsqflow.gguf.matching import find_places
 from gsqflow.gguf.places import Places
 from gsqflow.gguf.writer import unquantized_file
 from gsqflow.methods.init_gguf import InitGguf
@@ -26,6 +27,7 @@ from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.models.sources.lora import merge_adapter
 from gsqflow.models.sources.tokenizer import load_tokenizer
+from gsqflow.planning.graph.finish import EXPORT
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES, TRAINED_MODEL, distilled_folder
 from gsqflow.planning.graph.settings import SchemeSettings
@@ -131,9 +133,16 @@ class JobIO:
 
         An export keeps a copy, for the jobs that read its file.
         """
-        folders = (self.inputs[role].folder for role in ("match", "export") if role in self.inputs)
+        folders = (self.inputs[role].folder for role in ("export", "match") if role in self.inputs)
         path = next((folder / PLACES for folder in folders if (folder / PLACES).exists()), None)
-        return Places.load(path) if path else None
+        places = Places.load(path) if path else None
+        # Layers are keyed by an older match, which is therefore mended here and not run again.
+        if places and places.format == 1 and self._job.declaration is EXPORT:
+            return self.find_places()
+        return places
+
+    def find_places(self) -> Places:
+        return find_places(self.model(), self.base_gguf(), "convert" in self.inputs, self.report)
 
     def base_gguf(self) -> Path:
         return self.sources.base_gguf or self.inputs["convert"].folder / BASE_GGUF
