@@ -1,4 +1,4 @@
-"""Score the exported files against the original model, and let both go on with a few prompts."""
+"""Check the exported files, score them against the original, and let both answer a few prompts."""
 
 import math
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 
 from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
+from gsqflow.evaluation.gate import require_releasable
 from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
 from gsqflow.export.declarations import GGUF
@@ -39,7 +40,14 @@ QUESTIONS = (
 
 def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     windows = io.inputs["tokens"].tokens()
-    exported = {export: io.exported_model(export) for export in io.exports()}
+    exported = {kind: io.exported_model(kind) for kind in io.exports()}
+    checks, export = {}, io.inputs["export"]
+    if path := io.exports().get(GGUF):
+        checks = check_in_llama_cpp(path, exported[GGUF], io.tokenizer(), windows, io.folder)
+    require_releasable(
+        export.metrics | checks, export.record.settings["target_size"], export.folder
+    )
+
     first, *others = exported
     models = {"original": io.model(), "quantized": exported[first]}
     scoring = partial(
@@ -52,7 +60,7 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     scores: Metrics = scoring(models["quantized"])
     if others:
         scores["exports"] = {first.name: dict(scores)} | {
-            export.name: scoring(exported[export]) for export in others
+            kind.name: scoring(exported[kind]) for kind in others
         }
     if io.init_gguf.file:
         baseline = scoring(io.model(checkpoint=io.init_gguf.file))
@@ -62,10 +70,8 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         warn_of_narrow_calibration({settings.text: scores} | texts)
     if settings.replies and (faults := reply_faults(settings.replies, io, models)):
         scores["replies"] = faults
-    if path := io.exports().get(GGUF):
-        scores |= check_in_llama_cpp(path, exported[GGUF], io.tokenizer(), windows, io.folder)
     text = {"text": settings.text, "windows": len(windows), "length": windows.shape[1]}
-    metrics = scores | text | io.inputs["export"].metrics
+    metrics = scores | checks | text | export.metrics
     write_json(io.folder / METRICS, {"format": METRICS_FORMAT} | metrics)
     write_json(
         io.folder / SAMPLES,

@@ -5,11 +5,9 @@ from gsqflow.export.declarations import exports_of
 from gsqflow.export.exporters import exporter_of
 from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.files import size_on_disk
-from gsqflow.log import logger
 from gsqflow.models.sources.model_files import weight_files
 from gsqflow.planning.graph.finish import ExportSettings
 from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES
-from gsqflow.planning.notices import ROUTES
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
@@ -22,8 +20,6 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         sizes[export.name] = exporter.verify(packed, path)
         if checked := exporter.check_in_transformers(packed, path):
             stock[export.path] = checked
-        if checked and (problem := checked["problem"]):
-            logger.warning("Stock transformers misreads %s/: %s. %s", export.path, problem, ROUTES)
     if io.places:  # for the jobs that read the file
         io.places.save(io.folder / PLACES)
 
@@ -39,8 +35,6 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
     least_bytes = sum(part.get("least_bytes") or part["packed_bytes"] for part in parts)
     packed_bytes, scored = sum(part["packed_bytes"] for part in parts), next(iter(sizes.values()))
     bits, least = (8 * size / weights if weights else 16.0 for size in (packed_bytes, least_bytes))
-    if settings.target_size and scored["model_bytes"] > settings.target_size:
-        logger.warning("The export takes %d bytes, more than target_size.", scored["model_bytes"])
     return {
         "bits_per_weight": scored.get("bits_per_weight", bits),
         "least_bits_per_weight": least,

@@ -27,6 +27,7 @@ from gsqflow.planning.graph.selection import SELECTABLE, Selection
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.output import exclusive, look_at, look_at_all, plan_all
 from gsqflow.store.overview import overview
+from gsqflow.store.release import release_damage
 
 app = typer.Typer(
     help="Shrink a language model to a few bits a weight.",
@@ -160,13 +161,14 @@ def status(
 ) -> None:
     """Show which stages of which layers are done, with losses and the time left."""
     works = look_at_all(config, verify, variant, _parsed(overrides))
-    gathered = {name: overview(work) for name, work in works.items()}
+    in_release = release_damage(next(iter(works.values())).layout.shared, verify)
+    gathered = {n: overview(work) | {"release_damage": in_release} for n, work in works.items()}
     _print_each(gathered, variant, watching.show, as_json)
     altered = any(
         state["edited"] or state["manifest_damage"] or (state["published"] or {}).get("damage")
         for state in gathered.values()
     )
-    if verify and (altered or any(work.damage for work in works.values())):
+    if verify and (altered or in_release or any(work.damage for work in works.values())):
         raise typer.Exit(1)
 
 

@@ -8,14 +8,19 @@ import io
 import json
 import os
 import shutil
+import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Protocol, TextIO
 
+import filelock
+
 from gsqflow.errors import GsqflowError
-from gsqflow.log import logger
+
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+LEASE_SECONDS = 30.0
 
 
 class Readable(Protocol):
@@ -114,17 +119,36 @@ def size_on_disk(path: Path) -> int:
 
 
 @contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Hold a lock that dies with the process. Unless `wait`, raise BlockingIOError if taken."""
+def locked(path: Path, wait: bool = True, across_machines: bool = False) -> Iterator[None]:
+    """Hold a lock that dies with the process. Unless `wait`, raise BlockingIOError if taken.
+
+    Some network file systems have no `flock`, and on others it holds only on one machine. A lease
+    works on all of them, but takes a while to run out if its holder dies on another machine.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            logger.warning("%s can't be locked: never start two runs on this output.", path)
+    with path.open("a") as file, ExitStack() as stack:
+        if not _flock(file, wait) or across_machines:
+            lease = filelock.SoftFileLease(_lease_of(path), lease_duration=LEASE_SECONDS)
+            try:
+                stack.enter_context(lease.acquire(timeout=-1 if wait else 1.2 * LEASE_SECONDS))
+            except filelock.Timeout:
+                raise BlockingIOError(f"{path} is locked") from None
         yield
+
+
+def _flock(file: TextIO, wait: bool) -> bool:
+    """Lock the file, and tell whether its file system can."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno in NO_FLOCK:
+            return False
+        raise
+    return True
+
+
+def _lease_of(path: Path) -> Path:
+    return path.with_name(f"{path.stem}-lease{path.suffix}")
 
 
 def is_locked(path: Path) -> bool:
@@ -133,5 +157,7 @@ def is_locked(path: Path) -> bool:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
+        if error.errno in NO_FLOCK and (lease := _lease_of(path)).exists():
+            return time.time() - lease.stat().st_mtime < LEASE_SECONDS
         return isinstance(error, BlockingIOError)
     return False

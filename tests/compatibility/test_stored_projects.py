@@ -123,7 +123,7 @@ def test_what_the_api_reads_agrees_with_the_export_in_stock_transformers(stored,
 
 @pytest.mark.parametrize("stored", FINISHED, ids=str)
 def test_a_finished_project_retrains_nothing(stored, tmp_path):
-    redone = {"export", "evaluate"} if stored.format < 4 else set()  # their versions were raised
+    redone = {"export", "evaluate"}  # their versions were raised
     for project in variants_of(stored.unpack(tmp_path), stored):
         packed, exported = packed_layers(project.output), contents(project.output / "export")
         weights = read_weights(project.output / "model")

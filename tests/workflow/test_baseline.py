@@ -102,7 +102,8 @@ def test_a_ladder_with_a_baseline_gives_one_release(tmp_path):
     assert "(kl-against-size.png)" in card and "target_size: [270kB, 330kB]" in card
     for path, (variant, size) in zip(files, sizes.items(), strict=True):
         own = project.output / "variants" / variant
-        assert path.samefile(own / "model.gguf") and path.stat().st_size <= size
+        assert path.read_bytes() == (own / "model.gguf").read_bytes()
+        assert path.stat().st_size <= size
         allocation = yaml.safe_load((folder / f"allocations/{path.stem}.yaml").read_text())
         assert allocation["types"][0]["mlp.up_proj"] == types_of(path)["blk.0.ffn_up"]
         stock = json.loads((own / "baseline/result.json").read_text())["figures"]["files"]

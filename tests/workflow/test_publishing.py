@@ -13,7 +13,6 @@ from support.project import contents
 from support.stored import Stored
 
 from gsqflow.commands import clean
-from gsqflow.jobs.running import RunningJob
 from gsqflow.report.release import write_release
 from gsqflow.report.writing import write_report
 from gsqflow.store.history import begin_attempt
@@ -99,23 +98,6 @@ def test_an_export_appears_only_with_its_scores(project):
     assert after["model.gguf"] in (data for name, data in after.items() if "release/" in name)
     assert before["model.gguf"] not in after.values()
     assert not (project.output / "leftovers").exists()
-
-
-def test_an_export_that_fails_its_check_replaces_none_that_passed(project, monkeypatch):
-    before, run_stage = published(project), RunningJob.run_stage
-
-    def failing(running, *arguments):
-        metrics, usage = run_stage(running, *arguments)
-        check = {"llama_cpp": {"problem": "it can't load the file"}}
-        return metrics | (check if running.job.stage == "evaluate" else {}), usage
-
-    monkeypatch.setattr(RunningJob, "run_stage", failing)
-    change(project)
-    project.finish()
-    assert "stays as it was" in conclude(project)[0] and published(project) == before
-    assert "still the earlier one" in project.gsqflow(
-        "run", f"{project.output.name}/model.gguf", ok=False
-    )
 
 
 def test_the_model_of_an_output_from_the_last_release_stays_too(tmp_path, monkeypatch):
@@ -204,6 +186,18 @@ def test_a_second_rerun_keeps_each_different_export(project):
         record.model_copy(update={"files": record.files | {"model.gguf": file}}).save(scratch)
         results.install(job, scratch)
     assert len(exports_in(project)) == 4 and len(cleaned(project, with_models=False)) == 2
+
+
+def test_a_second_rerun_keeps_each_different_layer(project):
+    work = project.survey()
+    job = work.plan.jobs["layers/000/pack"]
+    record, folder = work.finished[job], work.layout.folder(job)
+    for digest in ("a", "b", "b", "b"):
+        shutil.copytree(folder, scratch := work.layout.scratch(job))
+        files = {n: file.model_copy(update={"sha256": digest}) for n, file in record.files.items()}
+        record.model_copy(update={"files": files}).save(scratch)
+        work.results.install(job, scratch)
+    assert len(list(work.layout.superseded.glob("layers-000-pack-*"))) == 3
 
 
 def killed_at(step, action):

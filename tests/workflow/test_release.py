@@ -52,7 +52,6 @@ def test_a_run_ends_with_an_hf_folder_that_loads_and_names_nothing_private(basel
     folder = baseline.output / "release"
     assert f"to upload is in {baseline.output.name}/release" in baseline.printed
     assert {n: d for n, d in contents(folder).items() if n != "README.md"} == baseline.export()
-    assert (folder / "model.safetensors").samefile(baseline.output / "model/model.safetensors")
     stock_load(folder)
     assert f"{baseline.read('metrics.json')['kl']:.4f}" in ModelCard.load(folder / "README.md").text
     for card in (folder / "README.md", baseline.output / "model/README.md"):
@@ -82,7 +81,7 @@ def test_a_gguf_release_has_the_usual_files(tmp_path):
     files, name = contents(folder), "My-Model-Q4_0.gguf"
     own = {name, "mmproj-My-Model-F16.gguf", "Modelfile", "README.md"}
     assert files.keys() == own | project.export().keys() and not notices
-    assert (folder / name).samefile(project.output / "model.gguf")
+    assert files[name] == (project.output / "model.gguf").read_bytes()
     assert files["mmproj-My-Model-F16.gguf"] == (tmp_path / "secret.gguf").read_bytes()
     assert files["LICENSE"] == b"The terms."
     for line in (f"FROM ./{name}", "FROM ./mmproj-My-Model-F16.gguf", "PARAMETER temperature 0.6"):

@@ -136,13 +136,8 @@ def test_a_truncated_result_is_named_and_recomputed(finished, baseline):
     )
 
 
-def test_damaged_weights_in_the_model_folder_are_named_and_replaced(finished, baseline):
-    os.truncate(finished.output / "model/model.safetensors", 100)
-    assert finished.run() == {"export"}
-    assert "model/model.safetensors has 100 bytes" in finished.printed
-    assert finished.export() == baseline.export()
-
-    flip_last_byte(finished.output / "model/model.safetensors")
+def test_altered_weights_are_recomputed_before_they_are_published(finished, baseline):
+    flip_last_byte(finished.output / "export/model/model.safetensors")
     shutil.rmtree(finished.output / "model")
     assert finished.run() == {"export"}
     assert "export/model/model.safetensors was altered" in finished.printed

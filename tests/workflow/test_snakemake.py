@@ -112,6 +112,14 @@ def test_forcing_retrains_what_the_target_needs_and_loses_nothing(finished, base
     assert results(finished) == before
 
 
+def test_forcing_all_of_a_users_workflow_retrains_nothing(finished):
+    (finished.folder / "Snakefile").write_text(USERS_SNAKEFILE)
+    finished.configure(wanted=[PACKED, "model"])
+    before = contents(finished.output)
+    printed = finished.call(BIN / "snakemake", "gather", "--cores", "1", "-F")
+    assert "Gathering for the user" in printed and contents(finished.output) == before
+
+
 def test_a_users_workflow_takes_results_from_the_module(finished):
     (finished.folder / "Snakefile").write_text(USERS_SNAKEFILE)
     wanted = [PACKED, "metrics.json", "report.html", "model"]

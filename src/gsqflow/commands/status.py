@@ -40,7 +40,10 @@ def show(status: dict[str, Any]) -> None:
     if published := status["published"]:
         console.print(_published_line(published))
         if published["damage"]:
-            console.print(f"{published['damage']}, so don't use that model.")
+            remedy = " A run restores it." if published["is_current"] else ""
+            console.print(f"{published['damage']}, so don't use that model.{remedy}")
+    for damage in status["release_damage"]:
+        console.print(f"{damage}, so don't upload the release. A run restores it.")
     line = f"{status['output']}: {status['state']}"
     if status["jobs_left"]:
         line += f", {status['jobs_left']} jobs left"
@@ -62,7 +65,7 @@ def _published_line(published: dict[str, Any]) -> str:
     origin = f"an earlier config ({differences})" if differences else "an earlier run"
     outlook = "The next run puts this config's model in its place."
     if published["is_held_back"]:
-        outlook = "It stays until its successor is finished and checked."
+        outlook = "It stays until its successor is finished and scored."
     return f"The model in {paths} is of {origin}, made in attempt {published['attempt']}. {outlook}"
 
 

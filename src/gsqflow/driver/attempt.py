@@ -55,6 +55,8 @@ class Attempt:
         self._manifest = begin_attempt(work, self.number)
         for damage in work.damage.values():
             display.warn(f"{damage}, so it won't be used.")
+        for notice in work.set_aside_altered_weights():
+            display.warn(notice)
         returning = [job for job in work.finished if not work.is_stamped(job)]
         self._earlier_model = work.publisher.published("export")
         work.tidy()

@@ -120,11 +120,9 @@ class Flow(Rules):
 
     def targets(self, wildcards: Any) -> list[str]:
         paths = [path for graph in self._graphs.values() for path in graph.everything()]
-        has_table = not self._is_sweep or self._is_compared()
-        is_written = has_table and is_released(Layout(self._root), self._works)
         is_busy = any(graph.pending for graph in self._graphs.values())
         # The end of any attempt writes the table and the release.
-        if self._snakemake.runs_jobs and not is_written and not is_busy:
+        if self._snakemake.runs_jobs and not is_busy and not self._is_concluded:
             paths.append(next(iter(self._graphs.values())).mark)
         return paths
 
@@ -159,7 +157,7 @@ class Flow(Rules):
         graph = self._graph(wildcards)
         with plain_errors():
             job = real_files.require_job_of(graph.work, wildcards.file)
-        if not graph.work.is_in_place(job):
+        if not graph.is_in_place(job):
             self._require_planned(graph.mark)
         # A model's folder holds its card, which states the scores and is written with the report.
         has_card = any(e.is_folder and e.path == wildcards.file for e in EXPORTS.values())
@@ -180,7 +178,9 @@ class Flow(Rules):
         with plain_errors():
             self._works = rerun.as_requested(self._works, snakemake, commands)
         graph_type = RunGraph if snakemake.runs_jobs else TrueGraph
-        self._graphs = {name: graph_type(work) for name, work in self._works.items()}
+        self._graphs = {
+            name: graph_type(work, self._is_real_run) for name, work in self._works.items()
+        }
         for graph in self._graphs.values():
             snakemake.force(graph.mark)
             # Of the jobs with one key, the first variant's computes, and the others share.
@@ -246,11 +246,21 @@ class Flow(Rules):
         self._stopper.watch()
         self._snakemake.drop_default_rate_limit()
 
-    def _end(self, succeeded: bool) -> None:
+    def _end(self, succeeded: bool) -> bool:
+        """Tell whether all is written that follows the jobs."""
         atexit.unregister(self._end)
         self._stopper.end()
-        if self._run:
-            self._run.end(succeeded, self._stopper.was_interrupted)
+        return self._run is None or self._run.end(succeeded, self._stopper.was_interrupted)
+
+    @property
+    def _is_real_run(self) -> bool:
+        return self._snakemake.runs_jobs and not self._snakemake.is_dry_run
+
+    @cached_property
+    def _is_concluded(self) -> bool:
+        """Whether the release, and a sweep's table, are up to date."""
+        has_table = not self._is_sweep or self._is_compared()
+        return has_table and is_released(Layout(self._root), self._works, self._is_real_run)
 
     def _is_compared(self) -> bool:
         """Whether a sweep's table is up to date."""

@@ -16,7 +16,9 @@ from gsqflow.store.worklist import Worklist
 class RunGraph:
     """For a run. A finished job has no inputs, so what it was made from is never rebuilt for it."""
 
-    def __init__(self, work: Worklist) -> None:
+    def __init__(self, work: Worklist, reads_weights: bool = False) -> None:
+        """`reads_weights` has every byte of the published ones checked, and not only their size."""
+        self._reads_weights = reads_weights
         self.work, self.pending = work, set(work.pending)
         self.attempt = next_attempt(work.layout)
         self.mark = str(work.layout.attempt_mark(self.attempt))
@@ -26,7 +28,15 @@ class RunGraph:
         """An attempt without jobs still mends the manifest, or brings it to today's format."""
         manifest = read_manifest(self.work.layout)
         is_current = manifest is not None and not manifest.earlier
-        return is_current and not self.pending and self.work.is_tidy()
+        return is_current and not self.pending and self.work.is_tidy() and not self._is_altered
+
+    @cached_property
+    def _is_altered(self) -> bool:
+        return bool(self.work.publisher.altered_weights(self._reads_weights))
+
+    def is_in_place(self, job: Job) -> bool:
+        """Whether the job's files are at all their paths, and need no attempt to restore them."""
+        return self.work.is_in_place(job) and not (job.declaration.published and self._is_altered)
 
     def stamp(self, job: Job) -> str:
         return str(self.work.layout.stamp(job))
@@ -50,7 +60,7 @@ class RunGraph:
 
     def result_of(self, job: Job) -> list[str]:
         """Return what puts the job's files in their places."""
-        return [*([] if self.work.is_in_place(job) else [self.mark]), *self.stamps([job])]
+        return [*([] if self.is_in_place(job) else [self.mark]), *self.stamps([job])]
 
     @cached_property
     def has_current_report(self) -> bool:

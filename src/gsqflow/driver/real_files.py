@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 
-from gsqflow.driver.summary import held_back_notice
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import EXPORTS
 from gsqflow.planning.graph.job import Job
@@ -49,8 +48,6 @@ def require_job_of(work: Worklist, file: str) -> Job:
         raise GsqflowError(f"With this config, {job.name} makes no {name}.")
     if job.stage in ("export", "evaluate") and file == name and work.is_held_back:
         job = work.plan.jobs["evaluate"]  # behind an earlier model, it appears only once scored
-        if job in work.finished:
-            raise GsqflowError(held_back_notice(work))
     return job
 
 

@@ -72,8 +72,7 @@ def _forced(work: Worklist, snakemake: Snakemake, stages: Mapping[str, str]) -> 
     return {
         job
         for job in work.plan.jobs.values()
-        if snakemake.forces_all
-        or job.stage in forced_stages
+        if job.stage in forced_stages
         or job in makers
         or (files and str(work.layout.stamp(job)) in files)
         if work.results.find(job)

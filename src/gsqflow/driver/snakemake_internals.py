@@ -134,14 +134,12 @@ class Snakemake:
         return set(self._workflow.dag.targetfiles)
 
     @property
-    def forces_all(self) -> bool:
-        return self._workflow.dag_settings.forceall
-
-    @property
     def forced(self) -> Named:
-        """What `-R` and `-f` name."""
+        """What `-R`, `-f` and `-F` name."""
         dag = self._workflow.dag
-        return Named({rule.shellcmd for rule in dag.forcerules}, set(dag.forcefiles))
+        # In a user's workflow, `-F` is meant for their own rules, and must not cost the training.
+        rules = () if self.is_module and self._workflow.dag_settings.forceall else dag.forcerules
+        return Named({rule.shellcmd for rule in rules}, set(dag.forcefiles))
 
     def add_target(self, path: str) -> None:
         self._workflow.dag.targetfiles.add(path)
@@ -179,8 +177,11 @@ class Snakemake:
         resources = self._workflow.global_resources
         resources["_cores"] = max(resources["_cores"].value or 1, threads)
 
-    def around_jobs(self, start: Callable[[], None], end: Callable[[bool], None]) -> None:
-        """Add to `onstart`, `onsuccess` and `onerror`. `end` is told whether all went well."""
+    def around_jobs(self, start: Callable[[], None], end: Callable[[bool], bool]) -> None:
+        """Add to `onstart`, `onsuccess` and `onerror`.
+
+        `end` is told whether the jobs went well, and fails the run by returning False.
+        """
         workflow = self._workflow
         onstart, onsuccess, onerror = workflow._onstart, workflow._onsuccess, workflow._onerror
 
@@ -189,7 +190,9 @@ class Snakemake:
             start()
 
         def succeeded(log: Any) -> None:
-            end(True)
+            if not end(True):
+                onerror(log)
+                raise SystemExit(1)
             onsuccess(log)
 
         def failed(log: Any) -> None:

@@ -3,8 +3,8 @@
 import os
 import subprocess
 import sys
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -46,6 +46,7 @@ class WholeRun:
         }
         self._reported = reported
         self._held = ExitStack()
+        self._is_all_written = True
 
     def has_failures(self) -> bool:
         return any(attempt.progress.has_failures() for attempt in self._attempts.values())
@@ -73,7 +74,8 @@ class WholeRun:
                 attempt.begin()
             self._held = held.pop_all()
 
-    def end(self, succeeded: bool, interrupted: bool) -> None:
+    def end(self, succeeded: bool, interrupted: bool) -> bool:
+        """Write the reports, a sweep's table and the release, and tell whether that worked."""
         with self._held:
             for attempt in self._attempts.values():
                 attempt.progress.stop()
@@ -82,45 +84,52 @@ class WholeRun:
                 attempt.end(succeeded, interrupted)
             self._works = {n: Worklist(work.plan, work.layout) for n, work in self._works.items()}
             if self._is_sweep:
-                self._compare()
+                with self._writing("The table"):
+                    self._compare()
             elif (work := self._works[""]).plan.jobs["evaluate"] in work.finished:
                 print_summary(work)
             for name, attempt in self._attempts.items():
                 # Writing it again would make stale whatever a user's rule has made from it.
-                self._report(self._works[name], is_written=succeeded and name in self._reported)
+                with self._writing("The report"):
+                    self._report(self._works[name], succeeded and name in self._reported)
                 attempt.close()
-            self._release()
-            if not succeeded:
+            with self._writing("The release"):
+                self._release()
+            if not (succeeded and self._is_all_written):
                 message = "Finished work is kept. The same command goes on from here."
                 if any(work.is_held_back for work in self._works.values()):
                     message += " The last finished model stays where it was until then."
                 display.console(stderr=True).print(message)
+        return self._is_all_written
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        """Have an error fail the run, but not keep the other files from being written."""
+        try:
+            yield
+        except Exception as error:
+            self._is_all_written = False
+            cause = error if isinstance(error, GsqflowError | OSError) else repr(error)
+            message = f"Error: {what} can't be written: {cause}"
+            display.console(stderr=True).print(message, style="red")
 
     def _report(self, work: Worklist, is_written: bool) -> None:
         from gsqflow.report.writing import write_report  # late, for it imports matplotlib
 
         path = work.layout.root / REPORT
-        try:
-            display.console().print(
-                f"The report is in {path if is_written else write_report(work)}"
-            )
-        except Exception as error:  # the results are whole, so the run has not failed
-            with suppress(OSError, GsqflowError):
-                check_report(work.layout)
-                path.unlink()  # it tells of an earlier attempt
-            display.warn(f"The report can't be written: {type(error).__name__}: {error}")
+        if not is_written:
+            check_report(work.layout)
+            path.unlink(missing_ok=True)  # it tells of an earlier attempt
+            write_report(work)
+        display.console().print(f"The report is in {path}")
 
     def _release(self) -> None:
         from gsqflow.report.release import write_release  # late, for it imports matplotlib
 
-        folder = Layout(self._root).release
-        try:
-            notices = write_release(self._root, self._works)
-            is_outdated = any(work.is_held_back for work in self._works.values())
-            if (folder / CARD).exists() and not is_outdated:
-                display.console().print(f"What there is to upload is in {folder}")
-        except Exception as error:  # the results are whole, and the next run tries again
-            notices = [f"{folder} isn't up to date: {type(error).__name__}: {error}"]
+        folder, notices = Layout(self._root).release, write_release(self._root, self._works)
+        is_outdated = any(work.is_held_back for work in self._works.values())
+        if (folder / CARD).exists() and not is_outdated:
+            display.console().print(f"What there is to upload is in {folder}")
         for notice in notices:
             display.warn(notice)
 
@@ -131,11 +140,8 @@ class WholeRun:
         for name, work in self._works.items():
             if checked := in_llama_cpp(work):
                 display.console().print(f"{name}: {checked}")
-        try:
-            comparison.write_comparison(self._root, rows)
-            display.console().print(f"The table is in {self._root / comparison.NAME}")
-        except (OSError, GsqflowError) as error:  # the results are whole
-            display.warn(f"The table can't be written: {error}")
+        comparison.write_comparison(self._root, rows)
+        display.console().print(f"The table is in {self._root / comparison.NAME}")
 
     def _check_room(self, works: list[Worklist]) -> None:
         check_baseline_programs(job for work in works for job in work.pending)

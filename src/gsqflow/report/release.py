@@ -1,24 +1,19 @@
 """release/: all that is uploaded, from the exports of a run or of all its variants."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gsqflow.config import allocation_file
 from gsqflow.export.declarations import GGUF
 from gsqflow.models.sources.model_files import LEGAL_FILES, carried_files
-from gsqflow.report import facts, weights
+from gsqflow.report import weights
 from gsqflow.report.card import release_card
 from gsqflow.report.modelfile import MODELFILE, modelfile
 from gsqflow.report.release_files import Offer, files_of, offers_of, projector_files
 from gsqflow.store.layout import Layout
-from gsqflow.store.publishing import failed_check
 from gsqflow.store.release import ReleaseFile, put_release, release_signature, takes_weights_away
 from gsqflow.store.worklist import Worklist
-
-# llama-quantize notes the paths of its importance matrix and of that one's text.
-PATH_KEYS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
 
 
 def write_release(root: Path, works: Mapping[str, Worklist]) -> list[str]:
@@ -28,7 +23,6 @@ def write_release(root: Path, works: Mapping[str, Worklist]) -> list[str]:
         offers, notices = [], ["There is no release, since the variants are of different models."]
     if offers and any(work.pending for work in works.values()):
         notices.append("Jobs are left, so the release has only what is scored so far.")
-    notices += [notice for offer in offers if offer.export is GGUF for notice in _warnings(offer)]
     files, layout = _files(offers) if offers else {}, Layout(root)
     is_finished = all(work.is_in_place(work.plan.jobs["evaluate"]) for work in works.values())
     if not is_finished and takes_weights_away(layout, files):
@@ -38,12 +32,12 @@ def write_release(root: Path, works: Mapping[str, Worklist]) -> list[str]:
 
 def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:
     model, projectors = offers[0].work.plan.spec.model.folder, projector_files(offers)
-    files = {
+    legal = {
         path.name: ReleaseFile.of(path.read_bytes())
         for path in carried_files(model, with_code=False)
         if any(fnmatchcase(path.name, pattern) for pattern in LEGAL_FILES)
     }
-    runnable = {}
+    files, runnable = {}, {}
     for offer in offers:
         files |= files_of(offer)
         if job := offer.work.plan.jobs.get("allocate"):
@@ -54,17 +48,4 @@ def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:
     if runnable:
         files[MODELFILE] = ReleaseFile.of(modelfile(runnable, list(projectors), model))
     card = release_card(offers, list(projectors))
-    return files | projectors | {name: ReleaseFile.of(data) for name, data in card.items()}
-
-
-def _warnings(gguf: Offer) -> Iterator[str]:
-    """Warn of local paths in the metadata that a refined file has kept, and of a failed check."""
-    values = weights.exported_header(gguf.work).values
-    for key in PATH_KEYS:
-        if re.search(r"[/\\]", str(values.get(key))):
-            yield (
-                f"{gguf.path} names {values[key]} in its metadata, as {key}. If that is private, "
-                f"upload a copy made with `gguf-new-metadata --remove-metadata {key}`."
-            )
-    if problem := failed_check(facts.metrics_of(gguf.work, "evaluate")):
-        yield f"{gguf.path} failed its check in llama.cpp: {problem}."
+    return files | legal | projectors | {name: ReleaseFile.of(data) for name, data in card.items()}

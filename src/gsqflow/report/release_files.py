@@ -105,8 +105,9 @@ def _type_label(work: Worklist) -> str:
 
 
 def files_of(offer: Offer) -> dict[str, ReleaseFile]:
-    folder, exported = weights.export_folder(offer.work), offer.export.path
-    made = offer.work.finished[offer.work.plan.jobs["export"]].files
+    """Return an export's files, once every byte of it is known to be as it was scored."""
+    folder, record = offer.work.results.require(offer.work.plan.jobs["export"])
+    made, exported = record.files, offer.export.path
     if offer.parts:
         return {name: ReleaseFile.of_part(data) for name, data in offer.parts.items()}
     if not offer.export.is_folder:
@@ -117,7 +118,7 @@ def files_of(offer: Offer) -> dict[str, ReleaseFile]:
         if is_weights(name):
             files[path] = ReleaseFile(folder / name, made[name].sha256)
         else:
-            files[path] = ReleaseFile.of(_without_places(folder / name))
+            files[path] = ReleaseFile.of(_without_places(folder / name), is_of_model=True)
     return files
 
 

@@ -113,7 +113,7 @@ def exclusive(layout: Layout) -> Iterator[None]:
         try:
             if is_in_use(layout):
                 time.sleep(0.2)  # `gsqflow status` holds the lock for an instant, to test it
-            stack.enter_context(locked(layout.run_lock, wait=False))
+            stack.enter_context(locked(layout.run_lock, wait=False, across_machines=True))
         except BlockingIOError:
             raise GsqflowError(
                 f"Another run is using {layout.root}. Wait for it to end, or stop it."

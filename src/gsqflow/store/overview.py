@@ -62,8 +62,7 @@ def _published(work: Worklist) -> dict[str, Any] | None:
         "paths": list(map(str, paths)),
         "is_current": is_current,
         "is_held_back": work.is_held_back,
-        # The current one's is among that of the jobs.
-        "damage": None if is_current else work.publisher.published_damage(work.is_thorough),
+        "damage": next(iter(work.publisher.altered_weights(work.is_thorough).values()), None),
         "attempt": entry.attempt,
         "config": config,
         "differences": dotted(differing(config, work.plan.config.model_dump(mode="json"))),

@@ -1,18 +1,18 @@
 """The files at the top of an output folder, such as model.gguf, and which results they are of.
 
-They stay when their result is set aside, until a successor takes their place. For an export, that
-is once its successor has been scored and has passed its check.
+They are copies, so that no edit reaches a result. They stay when their result is set aside, until
+a successor takes their place. For an export, that is once its successor has been scored.
 """
 
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel
 
 from gsqflow.export.declarations import GGUF
-from gsqflow.files import file_digest, link_or_copy, locked, remove, replacing, write_json
+from gsqflow.files import file_digest, locked, remove, replacing, write_json
 from gsqflow.planning.graph.finish import EVALUATE, EXPORT
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
@@ -25,13 +25,8 @@ FORMAT = 1
 
 
 def is_weights(name: str) -> bool:
-    """Whether a file is published as a hard link. Others are copies, which users may edit."""
+    """Whether a run restores the file if it is altered. An edit of any other file stays."""
     return name.endswith((".safetensors", ".gguf"))
-
-
-def failed_check(metrics: Mapping[str, Any]) -> str | None:
-    """Return what llama.cpp found wrong with the export, given the metrics of `evaluate`."""
-    return metrics.get("llama_cpp", {}).get("problem")
 
 
 class Published(BaseModel):
@@ -40,7 +35,6 @@ class Published(BaseModel):
     key: str
     attempt: int  # that made it, which tells it from a rerun under the same key
     files: dict[InnerPath, FileEntry]
-    failed_check: str | None = None
 
     @classmethod
     def of(cls, record: Record) -> Self:
@@ -49,7 +43,6 @@ class Published(BaseModel):
             key=record.key,
             attempt=record.attempt,
             files={n: entry for n, entry in record.files.items() if n.split("/")[0] in names},
-            failed_check=failed_check(record.metrics),
         )
 
 
@@ -86,24 +79,23 @@ class Publisher:
         return bool(weights) and weights <= published
 
     def is_whole(self, record: Record) -> bool:
-        files = Published.of(record).files
-        return self.is_published(record) and all((self._layout.root / n).exists() for n in files)
+        """Whether the result's files are all at the top of the folder, without reading them."""
+        root, folder = self._layout.root, self._layout.root / record.name
+        return self.is_published(record) and all(
+            (root / name).exists() and not _is_link_to(root / name, folder / name)
+            for name in Published.of(record).files
+        )
 
     def has_finished_model(self) -> bool:
-        """Whether a scored export is published, which only a checked successor may replace."""
+        """Whether a scored export is published, which only a scored successor may replace."""
         ledger, root = self._read(), self._layout.root
         weights = ledger.results[EXPORT.name].files if EXPORT.name in ledger.results else ()
         is_there = any((root / name).exists() for name in weights if is_weights(name))
         return is_there and EVALUATE.name in ledger.results
 
     def holds_back(self, export: Record, evaluate: Record | None) -> bool:
-        """Whether an export has to wait, because it is unscored or fails where the last didn't."""
-        if self.is_published(export) or not self.has_finished_model():
-            return False
-        if evaluate is None:
-            return True
-        scores = self.published(EVALUATE.name)
-        return bool(failed_check(evaluate.metrics)) and not (scores and scores.failed_check)
+        """Whether an export has to wait behind the last finished model, because it is unscored."""
+        return evaluate is None and not self.is_published(export) and self.has_finished_model()
 
     def publish(self, records: Mapping[Job, Record], stages: Collection[str]) -> None:
         """Put these results' files at the top of the folder, or restore those that are missing.
@@ -124,9 +116,11 @@ class Publisher:
         for stage, job in by_stage.items():
             entry, is_new = Published.of(records[job]), not self.is_published(records[job])
             for name in entry.files:
+                source = self._layout.folder(job) / name
                 target = (self._staged if is_new else self._layout.root) / name
-                if not target.exists():
-                    _put(self._layout.folder(job) / name, target)
+                if not target.exists() or _is_link_to(target, source):
+                    with replacing(target) as partial:
+                        shutil.copyfile(source, partial)
             if is_new:
                 ledger.incoming[stage] = entry
         if EVALUATE.name in by_stage:  # what the last model had beside it goes with it
@@ -152,29 +146,25 @@ class Publisher:
         remove(self._staged)
 
     def damage(self, job: Job, folder: Path, record: Record, thorough: bool) -> str | None:
-        """Name a damaged file of a result, be it in its folder or among the published weights."""
-        if damage := self._results.damage(job, folder, record, thorough):
-            return damage
-        files, root = Published.of(record).files, self._layout.root
-        weights = {name: entry for name, entry in files.items() if is_weights(name)}
-        if not weights:
-            return None
-        is_published = self.is_published(record)
-        present = {n: weights[n] for n in weights if is_published and (root / n).exists()}
-        # No job reads weights that are about to be published, so this is their only check.
-        waiting = find_damage(folder, weights, thorough=True) if present != weights else None
-        return waiting or find_damage(root, present, thorough)
+        """Name a damaged file of a result."""
+        weights = {n: file for n, file in Published.of(record).files.items() if is_weights(n)}
+        root = self._layout.root
+        # No job reads weights that are about to be copied to the top, so this is their only check.
+        is_waiting = bool(weights) and (
+            not self.is_published(record) or find_damage(root, weights, thorough=False) is not None
+        )
+        return self._results.damage(job, folder, record, thorough or is_waiting)
 
-    def published_damage(self, thorough: bool) -> str | None:
-        """Name a damaged file among the published weights, whichever results they are of."""
+    def altered_weights(self, thorough: bool) -> dict[Path, str]:
+        """Say what is wrong with each published file of weights that isn't as it was written."""
         ledger, root = self._read(), self._layout.root
-        weights = {
-            name: file
+        return {
+            root / name: damage
             for stage, entry in ledger.results.items()
             for name, file in entry.files.items()
             if stage not in ledger.incoming and is_weights(name) and (root / name).exists()
+            if (damage := find_damage(root, {name: file}, thorough))
         }
-        return find_damage(root, weights, thorough)
 
     def edited(self) -> list[Path]:
         """Return the published copies that no longer match their results."""
@@ -231,7 +221,6 @@ def _is_ours(path: Path, entry: FileEntry | None) -> bool:
     return entry is not None and path.is_file() and file_digest(path) == entry.sha256
 
 
-def _put(source: Path, target: Path) -> None:
-    put = link_or_copy if is_weights(source.name) else shutil.copyfile
-    with replacing(target) as partial:
-        put(source, partial)
+def _is_link_to(path: Path, source: Path) -> bool:
+    """Tell the hard links that earlier releases published, which copies must replace."""
+    return source.exists() and path.samefile(source)

@@ -1,6 +1,7 @@
 """Keeping release/ in step with the results, without losing anything that a user put there."""
 
 import hashlib
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from gsqflow.files import digest_of, file_digest, link_or_copy, remove, replacing, write_json
+from gsqflow.files import digest_of, file_digest, remove, replacing, write_json
 from gsqflow.gguf.assembly import Data
 from gsqflow.models.sources.model_files import MODEL_CARD
 from gsqflow.planning.graph.result_files import PROJECTOR
@@ -18,19 +19,20 @@ from gsqflow.store.records import InnerPath, read_as
 from gsqflow.store.results import Results
 from gsqflow.store.worklist import Worklist
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
 class ReleaseFile:
-    # Weights to link, a part of them to write, or any other file's contents.
+    # Weights to copy, a part of them to write, or any other file's contents.
     source: Path | Data | bytes
     sha256: str
+    is_of_model: bool = True  # False for a text such as the card, which its publisher may edit
 
     @classmethod
-    def of(cls, contents: str | bytes) -> Self:
+    def of(cls, contents: str | bytes, is_of_model: bool = False) -> Self:
         data = contents.encode(errors="replace") if isinstance(contents, str) else contents
-        return cls(data, hashlib.sha256(data).hexdigest())
+        return cls(data, hashlib.sha256(data).hexdigest(), is_of_model)
 
     @classmethod
     def of_part(cls, data: Data) -> Self:
@@ -41,7 +43,7 @@ class ReleaseFile:
 
     def write(self, path: Path) -> None:
         if isinstance(self.source, Path):
-            link_or_copy(self.source.resolve(), path)
+            shutil.copyfile(self.source, path)
         elif isinstance(self.source, bytes):
             path.write_bytes(self.source)
         else:
@@ -56,6 +58,7 @@ class _Ledger(BaseModel):
     signature: str | None = None  # None until all files are in place
     files: dict[InnerPath, str] = {}  # their digests, by path within the folder
     replaced: list[tuple[InnerPath, str]] = []  # the same of the files that are on their way out
+    model_files: list[InnerPath] = []  # those that must not be edited. Format 1 has no such list
 
 
 def release_signature(works: Mapping[str, Worklist]) -> str:
@@ -87,10 +90,35 @@ def projector_of(work: Worklist) -> Path | None:
     return None
 
 
-def is_released(layout: Layout, works: Mapping[str, Worklist]) -> bool:
+def is_released(layout: Layout, works: Mapping[str, Worklist], thorough: bool) -> bool:
     ledger = _read_ledger(layout)
     is_whole = all((layout.release / name).exists() for name in ledger.files)
-    return is_whole and ledger.signature == release_signature(works)
+    is_current = ledger.signature == release_signature(works)
+    return is_whole and is_current and not release_damage(layout, thorough)
+
+
+def release_damage(layout: Layout, thorough: bool) -> list[str]:
+    """Say what keeps the folder from being the model that was scored. `thorough` reads it all."""
+    ledger, folder = _read_ledger(layout), layout.release
+    if not folder.exists():
+        return []
+    if ledger.files and ledger.signature is None:
+        return [f"{folder} is only partly written"]
+    damage = [f"{path} is left from a write that was killed" for path in _killed_writes(layout)]
+    for name, digest in ledger.files.items():
+        if is_weights(name) or name in ledger.model_files:
+            if not (folder / name).is_file():
+                damage.append(f"{folder / name} is missing")
+            elif thorough and file_digest(folder / name) != digest:
+                damage.append(f"{folder / name} was altered after it was written")
+    return damage
+
+
+def _killed_writes(layout: Layout) -> list[Path]:
+    """Return the half-written files that earlier releases could leave in the folder itself."""
+    ours = {Path(name).name for name in _read_ledger(layout).files}
+    whole_names = {path: path.stem[1:] for path in sorted(layout.release.rglob(".*.partial"))}
+    return [path for path, name in whole_names.items() if name in ours or is_weights(name)]
 
 
 def takes_weights_away(layout: Layout, files: Mapping[str, ReleaseFile]) -> bool:
@@ -111,10 +139,9 @@ def put_release(layout: Layout, files: Mapping[str, ReleaseFile], signature: str
     folder, staged, before = layout.release, layout.publishing / "release", _read_ledger(layout)
     surely_written = before.files | dict(before.replaced)
     wanted = [n for n in files if not _stays(folder / n, files[n], surely_written.get(n))]
-    remove(staged)
-    for name in wanted:
-        with replacing(staged / name) as partial:
-            files[name].write(partial)
+    for path in _killed_writes(layout):
+        path.unlink()
+    _stage({name: files[name] for name in wanted}, staged)
 
     # The ledger comes first, so that what a killed run has put there is known for ours.
     digests = {name: file.sha256 for name, file in files.items()}
@@ -128,26 +155,41 @@ def put_release(layout: Layout, files: Mapping[str, ReleaseFile], signature: str
         is_ours = path.is_file() and (name, file_digest(path)) in written
         if not is_ours and (blocking.exists() or blocking.is_symlink()):
             Results(layout).leave_over(blocking)
-            notices.append(f"{blocking} wasn't as gsqflow wrote it, and is in {layout.leftovers}.")
+            notices.append(
+                f"{blocking} wasn't as gsqflow wrote it, so it is now in {layout.leftovers}."
+            )
         if name in files:
             path.parent.mkdir(parents=True, exist_ok=True)
             (staged / name).replace(path)
         elif is_ours:
             path.unlink()
             _remove_if_empty(path.parent, folder)
-    write_json(layout.release_ledger, _Ledger(files=digests, signature=signature).model_dump())
+    of_model = [name for name, file in files.items() if file.is_of_model]
+    ledger = _Ledger(files=digests, signature=signature, model_files=of_model)
+    write_json(layout.release_ledger, ledger.model_dump())
     remove(staged)
     return notices + _added_files(folder, files)
 
 
+def _stage(files: Mapping[str, ReleaseFile], staged: Path) -> None:
+    remove(staged)
+    try:
+        for name, file in files.items():
+            with replacing(staged / name) as partial:
+                file.write(partial)
+    except BaseException:
+        remove(staged)  # or a full disk would stay full
+        raise
+
+
 def _stays(path: Path, wanted: ReleaseFile, written: str | None) -> bool:
-    """An edit of a text stands for as long as we would write the same as before."""
+    """Whether a file is left alone, as an edited text is while we would write what we did."""
     if not path.is_file():
         return False
-    if isinstance(wanted.source, Path) and path.samefile(wanted.source):
-        return True
-    is_text = isinstance(wanted.source, bytes)
-    return (is_text and wanted.sha256 == written) or wanted.sha256 == file_digest(path)
+    if not wanted.is_of_model:
+        return wanted.sha256 in (written, file_digest(path))
+    # Earlier releases made hard links, through which an edit would reach the result.
+    return path.stat().st_nlink == 1 and wanted.sha256 == file_digest(path)
 
 
 def _added_files(folder: Path, files: Mapping[str, ReleaseFile]) -> list[str]:

@@ -102,9 +102,9 @@ class Results:
         self.move_aside(folder, place(name, record.key))
 
     def move_aside(self, folder: Path, target: Path) -> None:
-        """Replace any result at `target`, unless that is another export or trained model."""
+        """Replace any result at `target`, unless its bytes are different."""
         record, moved = read_record(target), read_record(folder)
-        if record and holds_a_model(record) and not (moved and moved.digest == record.digest):
+        if record and not (moved and moved.digest == record.digest):
             first = self.layout.replaced(record.name, record.key)
             places = (first.with_name(f"{first.name}-{number}") for number in count(2))
             target.rename(next(place for place in places if not place.exists()))

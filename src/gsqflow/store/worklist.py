@@ -1,6 +1,6 @@
 """Which jobs of a plan must run, judged by the records on disk and never by file times."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from copy import copy
 from pathlib import Path
 
@@ -118,6 +118,22 @@ class Worklist:
             self.is_stamped(job) if job.stage in waiting else self.is_in_place(job)
             for job in self.finished
         )
+
+    def set_aside_altered_weights(self) -> Iterator[str]:
+        """Move this config's altered copies away for `tidy` to restore, and tell of all of them."""
+        current = {
+            self.layout.root / name: job
+            for job, record in self.finished.items()
+            if job.declaration.published and self.publisher.is_published(record)
+            for name in record.files
+        }
+        for path, damage in self.publisher.altered_weights(thorough=True).items():
+            if job := current.get(path):
+                self.results.require(job)  # which checks what is to take its place
+                self.results.leave_over(path)
+                yield f"{damage}. It is restored, and that file is now in {self.layout.leftovers}."
+            else:
+                yield f"{damage}, so don't use that model."
 
     def unused_activations(self) -> list[Path]:
         wanted = {self.layout.folder(job) for job in self._needed if job in self.finished}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gsqflow.config.evaluation import REPLY_TOKENS
 from gsqflow.evaluation import stock_files
-from gsqflow.export.declarations import GGUF
+from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.planning.cost.first_costs import generation_cost, preflight_cost
 from gsqflow.planning.cost.workload import FP32, GIB, SCORED_LOGIT, Cost, Workload
 from gsqflow.planning.graph.baseline import KEPT_FILES
@@ -42,7 +42,10 @@ def compare_cost(load: Workload) -> Cost:
 
 def export_cost(load: Workload) -> Cost:
     size = sum(load.sizes.export_bytes[name] for name in set(load.settings.formats))
-    return replace(preflight_cost(load), traffic=2 * size, result_bytes=size)  # which rehearses it
+    released = (e.name for e in exports_of(load.settings.formats) if e.is_quantized)
+    # Besides the result, there is a copy at the top of the folder and one in release/.
+    copies = 2 * size + sum(load.sizes.export_bytes[name] for name in released)
+    return replace(preflight_cost(load), traffic=size + copies, result_bytes=copies)
 
 
 def evaluate_cost(load: Workload) -> Cost:

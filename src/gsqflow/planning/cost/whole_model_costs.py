@@ -145,3 +145,9 @@ def train_cost(load: Workload) -> Cost:
         result_bytes=shape.bytes_per_weight * weights,
         checkpoint_bytes=checkpoint,
     )
+
+
+def trained_cost(load: Workload) -> Cost:
+    """The copy at the top of the output folder."""
+    size = load.sizes.base_model_bytes
+    return Cost(traffic=2 * size, result_bytes=size)

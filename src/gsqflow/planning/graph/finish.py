@@ -39,8 +39,8 @@ class ExportSettings(PackedLayers):
 
 EXPORT = Stage(
     name="export",
-    version=2,
-    mended="a GGUF file could lack end tokens, sampling defaults or a stored head",
+    version=3,
+    mended="a file could hold local paths, lack end tokens, or be misread by an engine",
     settings=ExportSettings,
     inputs=("packs", "tables", "distill", "compare", "convert", "match"),
     files=(LAYERS_TABLE,),
@@ -61,8 +61,8 @@ class EvaluateSettings(Settings):
 
 EVALUATE = Stage(
     name="evaluate",
-    version=2,
-    mended="only the first of several formats was scored, and samples could begin within a text",
+    version=3,
+    mended="an export that was too large or that failed its check was released",
     settings=EvaluateSettings,
     inputs=("export", "tokens", "texts"),
     files=(METRICS, SAMPLES),
