@@ -7,14 +7,19 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from gsqflow.errors import GsqflowError
-from gsqflow.gguf.header import ALIGNMENT, VERSION, TensorPlace, part_name, read_header
+from gsqflow.gguf.header import ALIGNMENT, VERSION, TensorPlace, decoded, part_name, read_header
 
-_VALUE_TYPES = {"H": 2, "I": 4, "i": 5}  # GGUF's numbers for these types of `struct`
+# GGUF's numbers for these types of `struct`, and for texts and lists.
+_VALUE_TYPES = {"H": 2, "I": 4, "i": 5, "f": 6, "?": 7, "text": 8, "list": 9}
 
 Data = Callable[[], Iterable[bytes]]  # yields some contents, a chunk at a time
+
+
+class Signed(int):
+    """A number to store as int32, where any other integer is stored as uint32."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,20 @@ class GgufFile:
         return type(self)(entries, self.tensors)
 
     def with_file_type(self, file_type: int) -> Self:
-        return replace(self, entries={**self.entries, "general.file_type": _entry("I", file_type)})
+        return self.with_values({"general.file_type": file_type})
+
+    def value(self, key: str, default: Any = None) -> Any:
+        return decoded(self.entries[key]) if key in self.entries else default
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Return the file with these values in its metadata. None deletes a key."""
+        entries = dict(self.entries)
+        for key, value in values.items():
+            if value is None:
+                entries.pop(key, None)
+            else:
+                entries[key] = _encoded(value)
+        return replace(self, entries=entries)
 
     @property
     def size(self) -> int:
@@ -116,10 +134,20 @@ def split_parts(source: Path, stem: str, most_bytes: int) -> dict[str, Data]:
     }
 
 
-def _entry(code: str, value: int) -> bytes:
+def _encoded(value: Any) -> bytes:
+    if isinstance(value, list):  # whose items state their type once
+        items = list(map(_encoded, value))
+        opening = struct.pack("<I4sQ", _VALUE_TYPES["list"], items[0][:4], len(items))
+        return opening + b"".join(item[4:] for item in items)
+    if isinstance(value, str):
+        return struct.pack("<I", _VALUE_TYPES["text"]) + _string(value)
+    return _entry({bool: "?", int: "I", Signed: "i", float: "f"}[type(value)], value)
+
+
+def _entry(code: str, value: float) -> bytes:
     return struct.pack(f"<I{code}", _VALUE_TYPES[code], value)
 
 
 def _string(text: str) -> bytes:
-    data = text.encode()
+    data = text.encode(errors="surrogateescape")
     return struct.pack("<Q", len(data)) + data

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -64,6 +65,12 @@ def read_header(path: Path) -> Header:
     return replace(first, tensors=tensors, parts=parts)
 
 
+def decoded(entry: bytes) -> Any:
+    """Return the value that one of a header's `entries` holds."""
+    file = BytesIO(entry)
+    return _value(file, _number(file, "I"))
+
+
 def _part_paths(path: Path, first: Header) -> list[Path]:
     count = first.values.get("split.count", 1)
     if not isinstance(count, int) or count < 2:
@@ -117,7 +124,7 @@ def _parse(file: BinaryIO, path: Path) -> Header:
         name: TensorPlace(kind, shape, data + offset, _size(kind, math.prod(shape)), path)
         for name, (kind, shape, offset) in listed.items()
     }
-    single = {key: value for key, value in values.items() if value is not None}
+    single = {key: value for key, value in values.items() if not isinstance(value, list)}
     return Header(single, tensors, entries, version, alignment, [path])
 
 
@@ -134,10 +141,10 @@ def _number(file: BinaryIO, code: str) -> Any:
     return struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0]
 
 
-def _string(file: BinaryIO) -> str:
+def _string(file: BinaryIO, errors: str = "replace") -> str:
     if (length := _number(file, "Q")) > LONGEST_STRING:
         raise ValueError("a text in it has an impossible length")
-    return file.read(length).decode(errors="replace")
+    return file.read(length).decode(errors=errors)
 
 
 def _value(file: BinaryIO, kind: int) -> Any:
@@ -146,6 +153,6 @@ def _value(file: BinaryIO, kind: int) -> Any:
     if kind != _ARRAY:
         return _number(file, _NUMBERS[kind])
     inner, count = _number(file, "I"), _number(file, "Q")
-    for _ in range(count):
-        _value(file, inner)
-    return None
+    if inner == _STRING:  # a token needn't be whole characters, and may have to be written again
+        return [_string(file, "surrogateescape") for _ in range(count)]
+    return [_value(file, inner) for _ in range(count)]
