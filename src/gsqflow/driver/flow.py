@@ -175,6 +175,7 @@ class Flow(Rules):
     def _before_dag(self) -> None:
         snakemake = self._snakemake
         commands = {self.command(stage): stage for stage in STAGES}
+        snakemake.keep_forceall_from_module([*commands, self.report_command])
         with plain_errors():
             self._works = rerun.as_requested(self._works, snakemake, commands)
         graph_type = RunGraph if snakemake.runs_jobs else TrueGraph

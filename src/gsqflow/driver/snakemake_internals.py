@@ -137,9 +137,13 @@ class Snakemake:
     def forced(self) -> Named:
         """What `-R`, `-f` and `-F` name."""
         dag = self._workflow.dag
-        # In a user's workflow, `-F` is meant for their own rules, and must not cost the training.
-        rules = () if self.is_module and self._workflow.dag_settings.forceall else dag.forcerules
-        return Named({rule.shellcmd for rule in rules}, set(dag.forcefiles))
+        return Named({rule.shellcmd for rule in dag.forcerules}, set(dag.forcefiles))
+
+    def keep_forceall_from_module(self, commands: Collection[str]) -> None:
+        """In a user's workflow, `-F` is meant for their own rules, and must not retrain layers."""
+        if self.is_module and self._workflow.dag_settings.forceall:
+            dag = self._workflow.dag
+            dag.forcerules = {rule for rule in dag.forcerules if rule.shellcmd not in commands}
 
     def add_target(self, path: str) -> None:
         self._workflow.dag.targetfiles.add(path)

@@ -37,7 +37,8 @@ def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:
         for path in carried_files(model, with_code=False)
         if any(fnmatchcase(path.name, pattern) for pattern in LEGAL_FILES)
     }
-    files, runnable = {}, {}
+    files: dict[str, ReleaseFile] = {}
+    runnable = {}
     for offer in offers:
         files |= files_of(offer)
         if job := offer.work.plan.jobs.get("allocate"):
