@@ -22,7 +22,7 @@ from gsqflow.driver.launch import restore_temporary_folder
 from gsqflow.driver.rules import NO_MATCH, InputFunction, Rules, processes_here, variant_of
 from gsqflow.driver.slurm_plugin import mend_plugin
 from gsqflow.driver.snakemake_internals import Snakemake
-from gsqflow.driver.stopping import Stopper
+from gsqflow.driver.stopping import Stopper, ending_at_once
 from gsqflow.driver.whole_run import WholeRun
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import EXPORTS
@@ -51,7 +51,7 @@ def open_flow(workflow: Any, config: dict[str, Any]) -> Rules:
     snakemake = Snakemake(workflow)
     snakemake.drop_empty_temporary_folder()
     restore_temporary_folder()
-    with plain_errors():
+    with ending_at_once(), plain_errors():
         if not snakemake.is_main_process and not snakemake.is_module:
             root = Path(os.environ[OUTPUT_VARIABLE])
             return Rules(snakemake, root, is_sweep(root))
@@ -238,7 +238,7 @@ class Flow(Rules):
             n for n, work in self._works.items() if str(work.layout.root / REPORT) in outputs
         ]
         run = WholeRun(self._root, self._works, attempts, reported, self._has_terminal)
-        with plain_errors():
+        with ending_at_once(), plain_errors():
             run.begin(self._scripts, self._gpus if self._snakemake.runs_locally else None)
         self._run = run
         if not self._snakemake.runs_locally:
