@@ -109,7 +109,8 @@ def init(
 ) -> None:
     """Write a short config for this machine, which shrinks the model to that size."""
     wanted = {"model": model, "target_size": size}
-    plan = starting.write_config(file, wanted, _parsed(overrides), engine, tensor_parallel_size)
+    changes = read_values([], _parsed(overrides))
+    plan = starting.write_config(file, wanted, changes, engine, tensor_parallel_size)
     planning.show(plan)
     print(f"Wrote {file}. Start it with: gsqflow run {shlex.quote(str(file))}")
 

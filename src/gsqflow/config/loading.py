@@ -28,6 +28,7 @@ ENTRIES: dict[str, type[Section]] = {
 # As pydantic names them.
 LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats", "texts")
 BUDGETS = {"steps", "epochs"}
+NULLS = (None, "null", "Null", "NULL", "~")  # Snakemake leaves those of `--config` as text
 REMOVED_KEYS = {
     "edition": "there are no editions any more. Delete this line: an existing output keeps the "
     "settings that it began with",
@@ -36,10 +37,40 @@ REMOVED_KEYS = {
 
 
 def read_values(paths: Sequence[Path], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Merge the files in order, and then `overrides`."""
+    """Merge the files in order, and then `overrides`, in which null unsets a key."""
     if not is_within_limits(overrides):
         raise GsqflowError(f"The config can't be read: {TOO_MUCH}.")
-    return reduce(with_changes, [*map(read_yaml, paths), overrides or {}], {})
+    changes = _with_nulls(overrides or {})
+    values: dict[str, Any] = reduce(with_changes, [*map(read_yaml, paths), changes], {})
+    return _without_refused_nulls(values, changes, _refused_places(values)) if changes else values
+
+
+def _with_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _with_nulls(value) if isinstance(value, Mapping) else None if value in NULLS else value
+        for key, value in values.items()
+    }
+
+
+def _refused_places(values: Mapping[str, Any]) -> set[str]:
+    try:
+        Config.model_validate(values)
+    except ValidationError as error:
+        return {_place(detail) for detail in error.errors() if detail["type"] != "extra_forbidden"}
+    return set()
+
+
+def _without_refused_nulls(
+    values: dict[str, Any], changes: Mapping[str, Any], refused: set[str], prefix: str = ""
+) -> dict[str, Any]:
+    """Where null is no value of a key, as it is of `distill.clip`, it brings the default back."""
+    kept = dict(values)
+    for key, change in changes.items():
+        if change is None and f"{prefix}{key}" in refused:
+            kept.pop(key, None)
+        elif isinstance(change, Mapping) and isinstance(values.get(key), dict):
+            kept[key] = _without_refused_nulls(values[key], change, refused, f"{prefix}{key}.")
+    return kept
 
 
 def origin_of(paths: Sequence[Path]) -> str:

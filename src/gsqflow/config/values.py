@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
@@ -24,7 +25,9 @@ GROUP_SIZES = (32, 64, 128)
 LEAST_FACTOR_BITS = 0.1
 ROW = "row"  # the group size for one scale a row
 BY_LAYER = ("layers", "formats", "allocation", "bits", "types")
-_SIZE = r"(?i)\s*\d*\.?\d+\s*([kmgt]i?b|b)?\s*"
+_SIZE = r"(?P<number>(\d[\d_]*\.?\d*|\.\d+)(e\+?\d{1,2})?)\s*(?P<unit>[kmgt]i?b?|b)?"
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def _not_boolean(value: Any) -> Any:
@@ -51,13 +54,13 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _whole_size(value: Any) -> Any:
-    """pydantic would read `3,5GB` as 3 bytes."""
-    if isinstance(value, str) and re.fullmatch(r"\d[\d_]*(\.\d*[eE]\+\d{1,2})?", value):
-        return float(value)
-    if not re.fullmatch(_SIZE, str(_not_boolean(value))):
-        raise ValueError("expected a size such as 80MB, 3.5GB or 4GiB")
-    return value
+def _bytes(value: Any) -> int:
+    """pydantic would read `3,5GB` as 3 bytes, and `4.1GB` as a byte too few."""
+    if found := re.fullmatch(_SIZE, str(value).strip().lower()):
+        number, unit = Fraction(found["number"].replace("_", "")), found["unit"]
+        if unit or number.denominator == 1:
+            return int(number * _UNITS[(unit or "").removesuffix("b")])
+    raise ValueError("expected a size such as 80MB, 3.5GB or 4GiB")
 
 
 def _expanded(path: str) -> str:
@@ -148,7 +151,7 @@ OneOrTwo = Annotated[Literal[1, 2], BeforeValidator(_digits)]
 WholeBits = Annotated[Literal[2, 3, 4, 5, 6, 8], BeforeValidator(_digits)]
 GroupSize = Annotated[Literal[32, 64, 128, "row"], BeforeValidator(_digits)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(normalized)]
-Size = Annotated[ByteSize, Field(gt=0, le=limits.BYTES), BeforeValidator(_whole_size)]
+Size = Annotated[ByteSize, Field(gt=0, le=limits.BYTES), BeforeValidator(_bytes)]
 if TYPE_CHECKING:
     TypeName = str
     FormatName = str

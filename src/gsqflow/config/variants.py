@@ -16,6 +16,7 @@ FOLDER = "variants"
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 # Results are shared by key, and these decide bytes or paths without being part of one.
 COMMON_KEYS = ("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda")
+LEAST_PART = 100_000  # bytes. A smaller `gguf.split_size` has lost its unit
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def pick(variants: Mapping[str, T], name: str | None) -> T:
 
 def load_sweep(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Sweep:
     values = read_values(paths, overrides)
-    base = validated(values, origin_of(paths))
+    base = _checked(values, origin_of(paths))
     if not base.variants:
         return Sweep(base.output_folder, {"": base})
     if len(base.variants) > limits.VARIANTS:
@@ -60,5 +61,16 @@ def load_sweep(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None
             raise GsqflowError(f"variants.{name}: a variant has one target_size, and not a list.")
         own = {"output": str(base.output_folder / FOLDER / name), "variants": {}}
         origin = f"{origin_of(paths)}, with the changes of variant {name},"
-        configs[name] = validated(with_changes(values, changes or {}) | own, origin)
+        configs[name] = _checked(with_changes(values, changes or {}) | own, origin)
     return Sweep(base.output_folder, configs)
+
+
+def _checked(values: Mapping[str, Any], origin: str) -> Config:
+    """Validate, and refuse what a stored config may still hold."""
+    config = validated(values, origin)
+    if (size := int(config.gguf.split_size)) < LEAST_PART:
+        raise GsqflowError(
+            f"{origin} is not valid:\n  gguf.split_size: {size:,} bytes is too small for a part. "
+            "Give a size with its unit, such as 50GB."
+        )
+    return config

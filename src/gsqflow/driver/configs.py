@@ -12,6 +12,7 @@ from gsqflow.display import warn
 from gsqflow.driver.launch import CONFIG_VARIABLE
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.errors import GsqflowError
+from gsqflow.store.migrations.sizes import with_begun_sizes
 
 
 def read_sweep(snakemake: Snakemake, config: dict[str, Any]) -> Sweep:
@@ -21,10 +22,10 @@ def read_sweep(snakemake: Snakemake, config: dict[str, Any]) -> Sweep:
         paths = [Path(os.environ[CONFIG_VARIABLE])] if CONFIG_VARIABLE in os.environ else []
         paths += snakemake.config_files
         demo = snakemake.folder / "config" / "config.yaml"
-        return load_sweep(paths or [demo], snakemake.config_values)
+        return with_begun_sizes(load_sweep(paths or [demo], snakemake.config_values))
     if snakemake.is_callers_whole_config(config):
         config = _without_callers_keys(config, speaks=snakemake.is_main_process)
-    sweep = load_sweep([], config)
+    sweep = with_begun_sizes(load_sweep([], config))
     if snakemake.moves_path(sweep.root):
         raise GsqflowError(
             "The gsqflow module can't take a `prefix:` or a storage provider. "
