@@ -96,7 +96,14 @@ def test_a_ladder_with_a_baseline_gives_one_release(tmp_path):
     project.gsqflow("run")
     folder = project.output / "release"
     files = sorted(folder.glob("*.gguf"), key=lambda path: path.stat().st_size)
-    expected = {"README.md", "Modelfile", "kl-against-size.png", "allocations"}
+    expected = {
+        "README.md",
+        "Modelfile",
+        "template",
+        "params",
+        "kl-against-size.png",
+        "allocations",
+    }
     assert {path.name for path in folder.iterdir()} == expected | {path.name for path in files}
     card = (folder / "README.md").read_text()
     assert "(kl-against-size.png)" in card and "target_size: [270kB, 330kB]" in card

@@ -20,7 +20,7 @@ STOCK = "#6b7580"
 COLUMNS = ("", "Size", "Perplexity", "KL", "Top-1 agreement")
 METHOD = (
     "llama-quantize had an importance matrix from the same calibration text, and its files were "
-    "scored in the same way. Beside its plain mixes, some were tried with a smaller head."
+    "scored in the same way."
 )
 
 
@@ -45,7 +45,7 @@ def rows(ours: list[File], stock: list[File]) -> list[facts.Row]:
             file["name"],
             display.size(file["bytes"]),
             f"{file['perplexity']:.2f}",
-            f"{file['kl']:.4f}",
+            facts.describe_kl(file),
             f"{file['top1_agreement']:.1%}",
         )
         for file in sorted([*ours, *named], key=lambda file: file["bytes"])
@@ -78,7 +78,7 @@ def chart(ours: list[File], stock: list[File], kind: str) -> bytes:
             if not named or file["bytes"] - named["bytes"] > room or file["kl"] < 0.8 * named["kl"]:
                 axes.annotate(file["name"], point(file), (5, 4), textcoords="offset points", size=8)
                 named = file
-        axes.set(xlabel="File size", ylabel="KL to the original (lower is better)")
+        axes.set(xlabel="File size", ylabel="KL divergence (lower is better)")
         axes.margins(0.15)
         if max(divergences) > 3 * min(divergences) > 0:
             axes.set_yscale("log")

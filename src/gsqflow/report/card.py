@@ -12,10 +12,9 @@ from gsqflow.export.declarations import EXPORTS, GGUF
 from gsqflow.models.sources.model_files import MODEL_CARD, matching
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.resolve.spec import Spec
-from gsqflow.report import baseline, facts
-from gsqflow.report.modelfile import MODELFILE
-from gsqflow.report.recipe import as_yaml, local_sources, recipe_values
-from gsqflow.report.release_files import Offer, model_stem
+from gsqflow.report import baseline, facts, ollama
+from gsqflow.report.recipe import as_yaml, hub_sources, recipe_values
+from gsqflow.report.release_files import Offer
 from gsqflow.store.layout import CARD
 from gsqflow.store.worklist import Worklist
 
@@ -35,14 +34,16 @@ model = gsqflow.load("""
 
 def card_of(work: Worklist, export: str) -> str:
     """Return the card that lies with one export. No card names a path or a local file."""
-    return _card([Offer.in_output(work, EXPORTS[export])], comparison=(), projectors=()) + "\n"
+    return _card([Offer.in_output(work, EXPORTS[export])], (), (), None) + "\n"
 
 
 def release_card(offers: list[Offer], projectors: Sequence[str]) -> dict[str, bytes]:
-    """Return a release's card, and the chart that it shows if there is a baseline."""
+    """Return a release's card, and the files that it refers to: Ollama's, and any chart."""
     ggufs = [offer for offer in offers if offer.export is GGUF]
     stock = baseline.stock_scores(offer.work for offer in ggufs)
-    files, comparison = {}, []
+    in_ollama = ollama.setup_of(offers, next(iter(projectors), None))
+    files = {name: text.encode() for name, text in in_ollama.files().items()} if in_ollama else {}
+    comparison = []
     if stock and _share_their_text(ggufs):
         ours = [baseline.our_scores(offer.work, offer.path) for offer in ggufs]
         files[CHART] = baseline.chart(ours, stock, "png")
@@ -52,20 +53,28 @@ def release_card(offers: list[Offer], projectors: Sequence[str]) -> dict[str, by
             _table([baseline.COLUMNS, *baseline.rows(ours, stock)]),
             baseline.METHOD,
         ]
-    card = _card(offers, comparison, projectors)
+    card = _card(offers, comparison, projectors, in_ollama)
     return {CARD: card.encode(errors="replace")} | files
 
 
-def _card(offers: list[Offer], comparison: Sequence[str], projectors: Sequence[str]) -> str:
+def _card(
+    offers: list[Offer],
+    comparison: Sequence[str],
+    projectors: Sequence[str],
+    in_ollama: ollama.Setup | None,
+) -> str:
     """`offers` are of one base model, and go from the smallest to the largest."""
     spec, name = offers[0].work.plan.spec, _escaped(offers[0].work.plan.spec.model_name)
     commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
     trained = TRAINED[spec.config.train.init] if spec.config.train else ""
+    adapted = "with its LoRA adapter merged, " if spec.config.adapter == "merge" else ""
+    metadata = _hub_metadata(offers, projectors)
+    metadata["tags"] += ["ollama"] if in_ollama else []
     made = ", or ".join(dict.fromkeys(_made(offer.work) for offer in offers))
     sections = [
-        f"---\n{yaml.safe_dump(_hub_metadata(offers, projectors), sort_keys=False)}---",
-        f"# {name}, quantized",
-        f"This is {name}{commit}, {trained}{made}.",
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {name}, {'trained and ' if trained else ''}quantized",
+        f"This is {name}{commit}, {adapted}{trained}{made}.",
         _terms(spec),
         "## Sizes and scores",
         *_figures(offers),
@@ -73,6 +82,7 @@ def _card(offers: list[Offer], comparison: Sequence[str], projectors: Sequence[s
         *comparison,
         "## Running",
         *_running(offers, projectors),
+        *(_in_ollama(in_ollama) if in_ollama else ()),
         "## Recipe",
         *_recipes(offers),
     ]
@@ -95,7 +105,7 @@ def _hub_metadata(offers: list[Offer], projectors: Sequence[str]) -> dict[str, A
 
 
 def _made(work: Worklist) -> str:
-    credit = method_of(work.plan.config).credit
+    credit = _credit(work)
     if facts.is_a_copy(work):
         return "in a quantized file that gsqflow didn't improve, and left as it was"
     if work.plan.config.init_gguf:
@@ -103,6 +113,17 @@ def _made(work: Worklist) -> str:
     if not work.plan.layers:
         return "written by gsqflow with its layers unquantized"
     return f"quantized by gsqflow with {credit}"
+
+
+def _credit(work: Worklist) -> str:
+    """Name the method by what ran. Without steps, GSQ keeps the codes that it starts from."""
+    config = work.plan.config
+    recipes = [config.recipe(layer) for layer in work.plan.layers]
+    if config.quant.is_factored or any(each.gumbel.steps or each.gumbel.epochs for each in recipes):
+        method = method_of(config).credit
+    else:
+        method = "GPTQ" if any(each.solves for each in recipes) else "plain rounding"
+    return f"{method} and distillation" if config.distill.steps else method
 
 
 def _licence(spec: Spec) -> dict[str, Any]:
@@ -132,7 +153,7 @@ def _figures(offers: list[Offer]) -> list[str]:
                 originals[label].append(original)
     # Variants that were scored on different texts each have a figure for the original.
     original_figures = {label: ", ".join(values) for label, values in originals.items()}
-    names = ["The original", *(offer.name for offer in offers)]
+    names = [f"The {facts.reference_name(offers[0].work)}", *(offer.name for offer in offers)]
     cells = {
         label: [column.get(label, "") for column in (original_figures, *figures)]
         for label in originals
@@ -148,7 +169,13 @@ def _share_their_text(offers: list[Offer]) -> bool:
 
 
 def _measured_on(offers: list[Offer]) -> list[str]:
-    meaning = "KL is the mean divergence from the original's predictions, and lower is better."
+    reference = facts.reference_name(offers[0].work)
+    meaning = (
+        f"KL is the mean divergence from the {reference}'s predictions, and lower is better. "
+        "A figure after ± is a standard error."
+    )
+    if reference != facts.ORIGINAL:
+        meaning = f"The {reference} is this one before it was quantized. {meaning}"
     notes = {offer.name: facts.measured_on(offer.work, public=True) for offer in offers}
     if not all(notes.values()):
         return ["It hasn't been scored yet."]
@@ -166,12 +193,14 @@ def _running(offers: list[Offer], projectors: Sequence[str]) -> list[str]:
         commands = export.command.format(path=offer.entry_point)
         if export is GGUF and projectors:
             commands += f" --mmproj {projectors[0]}"
-        if export is GGUF and offer.stem:  # only a release has a Modelfile
-            name = model_stem(offer.work).lower()
-            commands += f"\nollama create {name} -f {MODELFILE} && ollama run {name}"
         sections.append(_fenced("sh", commands + "\n"))
     sections += dict.fromkeys(_loading(offer) for offer in offers if not offer.runs_in_engine)
     return sections
+
+
+def _in_ollama(setup: ollama.Setup) -> list[str]:
+    version = f" {ollama.NEWER} or later" if setup.needs_newer else ""
+    return [f"With Ollama{version}:", _fenced("sh", "\n".join(setup.commands()) + "\n")]
 
 
 def _loading(offer: Offer) -> str:
@@ -183,7 +212,7 @@ def _loading(offer: Offer) -> str:
     if work.plan.spec.model.shape.latents:
         note, code = "This model answers after latent thoughts, so load it with gsqflow.", OURS
     elif not export.is_quantized:
-        note, code = "These weights are dequantized, and so as large as the original's.", STOCK
+        note, code = "These weights are dequantized, and so as large as unquantized ones.", STOCK
     elif misread or not method_of(work.plan.config).stock_loaders_read_it:
         note, code = "Stock transformers doesn't read this export, so load it with gsqflow.", OURS
     else:
@@ -198,10 +227,10 @@ def _loading(offer: Offer) -> str:
 def _recipes(offers: list[Offer]) -> list[str]:
     """Return each variant's recipe, or one for all if they differ only in their size."""
     plans = {offer.variant: offer.work.plan for offer in offers}
-    note = "Settings that the recipe leaves out had gsqflow's defaults."
+    note = "Other settings that shape the weights had gsqflow's defaults."
     if any(plan.config.layers for plan in plans.values()):
         note += " Some layers had settings of their own."
-    recipes = {n: recipe_values(plan.config, local_sources(plan.spec)) for n, plan in plans.items()}
+    recipes = {n: recipe_values(plan.config, hub_sources(plan.spec)) for n, plan in plans.items()}
     sizes = [plan.config.target_bytes for plan in plans.values()]
     ladder = {"target_size": [size_name(size) for size in sizes if size]}
     merged = {as_yaml(values | ladder) for values in recipes.values()}

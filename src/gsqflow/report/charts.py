@@ -122,7 +122,7 @@ def _draw_bits(axes: Axes, bits: dict[int, float]) -> None:
 
 
 def _draw_scores(axes: Axes, scores: dict[int, dict[str, Any]]) -> None:
-    axes.axhline(next(iter(scores.values()))["base_perplexity"], color=BEFORE, label="original")
+    axes.axhline(next(iter(scores.values()))["base_perplexity"], color=BEFORE, label="unquantized")
     axes.plot(list(scores), [score["perplexity"] for score in scores.values()], ".-", color=AFTER)
     axes.legend()
 

@@ -7,20 +7,20 @@ from typing import Any
 
 from gsqflow import display
 from gsqflow.config.evaluation import CALIBRATION
-from gsqflow.evaluation.tasks import SUBJECTS
+from gsqflow.evaluation.tasks import ORIGINAL, SUBJECTS
 from gsqflow.export.declarations import EXPORTS, GGUF, Export, exports_of
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.graph.result_files import SAMPLES
 from gsqflow.planning.notices import notices
 from gsqflow.report import weights
-from gsqflow.report.recipe import local_sources, public_text_name
+from gsqflow.report.recipe import hub_sources, public_text_name
 from gsqflow.store.metrics import describe_score, task_rows
 from gsqflow.store.overview import overview
 from gsqflow.store.worklist import Worklist
 
 Row = tuple[str, ...]
 SIZE, BITS, PERPLEXITY = "Size", "Bits per quantized weight", "Perplexity"
-KL, AGREEMENT = "KL to the original", "Top-1 agreement"
+KL, AGREEMENT = "KL divergence", "Top-1 agreement"
 MAIN = (SIZE, BITS, PERPLEXITY, KL, AGREEMENT)  # the figures by which exports are compared
 TEXT_COLUMNS = ("text", "tokens", "mean KL", "99th percentile", "99.9th", "top-1 agreement")
 FAULTS = {"looping": "Answers that loop", "unstopped": "Answers that don't stop"}
@@ -43,6 +43,19 @@ def by_layer(work: Worklist, stage: str) -> dict[Any, dict[str, Any]]:
 def scored_export(work: Worklist) -> Export:
     """Return the export that gives the run's scores."""
     return exports_of(work.plan.config.export)[0]
+
+
+def reference_name(work: Worklist) -> str:
+    """Return what the model is called that was quantized, and that all scores compare with."""
+    if work.plan.config.train:
+        return "trained model"
+    return "merged model" if work.plan.config.adapter == "merge" else ORIGINAL
+
+
+def describe_kl(scores: dict[str, Any]) -> str:
+    """Give it with its standard error, which a single window doesn't have."""
+    error = scores.get("kl_stderr")
+    return f"{scores['kl']:.4f}" + ("" if error is None else f" ± {error:.4f}")
 
 
 def export_sizes(work: Worklist, export: Export) -> dict[str, Any]:
@@ -101,10 +114,10 @@ def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
     is_scored = shown is scored_export(work)  # only that one answers questions and runs tasks
     if scores := export_scores(work, shown):
         rows.append((PERPLEXITY, f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}"))
-        rows.append((KL, "", f"{scores['kl']:.4f}"))
+        rows.append((KL, "", describe_kl(scores)))
         for name, other in scores.get("exports", {}).items():
             if not export and name != shown.name:
-                rows.append((f"KL of {EXPORTS[name].path}", "", f"{other['kl']:.4f}"))
+                rows.append((f"KL of {EXPORTS[name].path}", "", describe_kl(other)))
         if "start_kl" in scores:
             rows.append(("Perplexity before refining", "", f"{scores['start_perplexity']:.2f}"))
             rows.append(("KL before refining", "", f"{scores['start_kl']:.4f}"))
@@ -130,12 +143,12 @@ def text_rows(work: Worklist) -> list[Row]:
     for name, scores in [(metrics["text"], metrics), *metrics.get("texts", {}).items()]:
         is_part = scores["tokens"] < scores["windows"] * scores["length"]
         label = "held-out calibration" if name == CALIBRATION else name
-        error = "" if scores["kl_stderr"] is None else f" ± {scores['kl_stderr']:.4f}"
+        is_seen = bool(scores.get("seen_in_training"))
         rows.append(
             (
-                label + " (answers)" * is_part,
+                label + " (answers)" * is_part + " (seen in training)" * is_seen,
                 f"{scores['tokens']:,}",
-                f"{scores['kl']:.4f}{error}",
+                describe_kl(scores),
                 *(f"{scores[key]:.3f}" for key in ("kl_p99", "kl_p999")),
                 f"{scores['top1_agreement']:.1%}",
             )
@@ -201,10 +214,27 @@ def measured_on(work: Worklist, public: bool = False) -> str:
     windows = f"{count} window{'' if count == 1 else 's'} of {length} tokens"
     text = metrics["text"]
     if public:
-        text = public_text_name(work.plan.config.eval, local_sources(work.plan.spec))
+        text = public_text_name(work.plan.config.eval, hub_sources(work.plan.spec))
+    if (reference := reference_name(work)) != ORIGINAL:  # which also wrote any generated text
+        text = text.replace("original model", reference)
     is_part = metrics.get("tokens", count * length) < count * length
     answers = " Questions aren't scored, only their answers." * is_part
-    return f"Measured on {text}: {windows}, unseen in calibration.{answers}"
+    error = " One window gives no estimate of the error." * (count == 1)
+    return f"Measured on {text}: {windows}{_novelty(work, metrics)}.{answers}{error}"
+
+
+def _novelty(work: Worklist, metrics: dict[str, Any]) -> str:
+    """`tokenize` keeps scored text from calibration and distillation, but not from training."""
+    if not work.plan.config.train:
+        return ", unseen in calibration"
+    if (seen := metrics.get("seen_in_training")) is None:  # as in an earlier release's results
+        return ", which may hold text that the model was trained on"
+    if not seen:
+        return ", unseen in training and calibration"
+    return (
+        f", with text that the model was trained on in {seen} of them. So the perplexity is lower "
+        "than new text would give"
+    )
 
 
 def in_llama_cpp(work: Worklist) -> str | None:

@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType, LlamaFileType
 from safetensors import safe_open
 
 from gsqflow.export.declarations import GGUF
+from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPE_NAMES
 from gsqflow.gguf.header import Header, TensorPlace, read_header
 from gsqflow.models.experts.joint import usual_keys
@@ -23,6 +24,8 @@ LEAST_UNQUANTIZED_BITS = 16
 # llama.cpp has no file of these types without a letter for its size.
 LETTERED = ("Q3_K", "Q4_K", "Q5_K")
 MOST_FOR_SMALL = 1.02  # times the type's own bits, in a mix that llama.cpp calls _S
+MOST_FOR_ONE_TYPE = 4 / 3  # the same in any of its mixes, with some room
+MOST_UNQUANTIZED = 0.1  # of the layers' weights in a mix, which leaves out routers and the like
 
 
 def export_folder(work: Worklist) -> Path:
@@ -68,15 +71,44 @@ def matrices_by_layer(header: Header) -> dict[int, list[TensorPlace]]:
     return dict(sorted(layers.items()))
 
 
+def export_label(work: Worklist) -> str:
+    """Name the GGUF export by the mix that it was refined as, or that its layers were made in."""
+    config, header = work.plan.config, exported_header(work)
+    if config.init_gguf:
+        return stated_label(header) or type_label(header)
+    if config.quant.format in MIXES:
+        tensors = _layer_matrices(header)
+        left = [each for each in tensors if bits_per_weight([each]) >= LEAST_UNQUANTIZED_BITS]
+        if _weight_count(left) <= MOST_UNQUANTIZED * _weight_count(tensors):
+            return str(config.quant.format).upper()
+    return type_label(header)
+
+
 def type_label(header: Header) -> str:
-    """Name a file as llama.cpp names its mixes: by the widest type up to its layers' mean bits."""
-    in_layers = [matrix for layer in matrices_by_layer(header).values() for matrix in layer]
-    tensors = in_layers or [*matrices(header).values()] or [*header.tensors.values()]
+    """Name a file as llama.cpp names its mixes: by the widest type up to its layers' mean bits.
+
+    A file that is far larger than that suggests gets two types, as in Q5_K-BF16.
+    """
+    tensors = _layer_matrices(header)
     mean, sizes = bits_per_weight(tensors), Counter[tuple[float, str]]()
     for tensor in tensors:
         sizes[bits_per_weight([tensor]), type_name(tensor)] += tensor.size
     bits, _, name = max((bits, size, name) for (bits, name), size in sizes.items() if bits <= mean)
+    if mean > MOST_FOR_ONE_TYPE * bits:
+        narrow = next(name for (bits, name), _ in sizes.most_common() if bits <= mean)
+        wide = next(name for (bits, name), _ in sizes.most_common() if bits > mean)
+        return f"{narrow}-{wide}"
     return name + ("" if name not in LETTERED else "_S" if mean <= MOST_FOR_SMALL * bits else "_M")
+
+
+def _layer_matrices(header: Header) -> list[TensorPlace]:
+    """Return them, or what a file without layers has."""
+    in_layers = [matrix for layer in matrices_by_layer(header).values() for matrix in layer]
+    return in_layers or [*matrices(header).values()] or [*header.tensors.values()]
+
+
+def _weight_count(tensors: Iterable[TensorPlace]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
 def stated_label(header: Header) -> str | None:
