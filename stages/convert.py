@@ -1,5 +1,6 @@
 """Have llama.cpp's converter write the original model as a 16-bit GGUF file."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -13,16 +14,19 @@ from gsqflow.planning.graph.result_files import BASE_GGUF, PROJECTOR
 from gsqflow.stage_io.io import JobIO, Metrics
 
 LAUNCHER = "gsqflow.gguf.converting"
+# The converter guesses these from the model's folder, which in the hub's cache is a hash.
+GUESSED = ("basename", "finetune", "version", "organization", "size_label")
 
 
 def run(settings: ConvertSettings, io: JobIO) -> Metrics:
     # The default would keep an FP8 source's own types, which few builds of llama.cpp run.
     kind = "bf16" if dtype_name(read_model_config(io.sources.model)) == "bfloat16" else "f16"
     with TemporaryDirectory(dir=io.folder) as scratch:
-        # The converter names the model after its folder, which in the hub's cache is a hash.
-        (model := Path(scratch, settings.name)).symlink_to(io.sources.model.absolute())
+        names = {"general.name": settings.name} | {f"general.{key}": None for key in GUESSED}
+        (metadata := Path(scratch, "metadata.json")).write_text(json.dumps(names), "utf-8")
         converter = [sys.executable, "-P", "-m", LAUNCHER, str(settings.trust_remote_code)]
-        command = [*converter, str(io.sources.converter), str(model), "--outtype", kind]
+        command = [*converter, str(io.sources.converter), str(io.sources.model.absolute())]
+        command += ["--outtype", kind, "--metadata", str(metadata)]
         if error := convert([*command, "--outfile", str(io.folder / BASE_GGUF)]):
             raise GsqflowError(
                 f"llama.cpp's converter failed: {error}. The job's log has all it said."

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf import writer
+from gsqflow.gguf.chat import STOP_NAMES
 from gsqflow.gguf.names import row_order
-from gsqflow.gguf.vocabulary import STOP_NAMES
 from gsqflow.models.building import build_empty
 from gsqflow.report.card import card_of
 
@@ -178,6 +178,8 @@ def test_yarn_options_at_their_usual_values_are_no_obstacle(tmp_path):
 def test_a_tokenizer_that_llama_cpp_would_apply_otherwise_is_refused(part, step, message, tmp_path):
     tokenizer = make_wide_model(tmp_path / "model", layers=1)
     setattr(tokenizer.backend_tokenizer, part, step)
+    tokenizer.chat_template = None  # with one, only chat prompts count
+    (tmp_path / "model/chat_template.jinja").unlink()
     tokenizer.save_pretrained(tmp_path / "model")
     with pytest.raises(GsqflowError, match=message):
         around(tmp_path, export="gguf", **QUICK).finish("preflight")

@@ -1,6 +1,5 @@
 """GGUF files through the real stages, read by the gguf library and run by llama.cpp."""
 
-import gguf
 import pytest
 import torch
 from support import llama_cpp
@@ -80,13 +79,13 @@ def test_llama_cpp_runs_exactly_our_weights(family, shape, changes, types, tmp_p
 
 
 @pytest.mark.parametrize("splitter", ["llama-bpe", "qwen2", "smollm", "gpt-2", "sentencepiece"])
-def test_llama_cpp_gets_the_tokenizer_and_the_template(splitter, tmp_path):
+def test_llama_cpp_splits_text_as_the_tokenizer_does(splitter, tmp_path):
     tokenizer = make_wide_model(tmp_path / "model", splitter=splitter, layers=1)
+    (tmp_path / "model/chat_template.jinja").unlink()  # test_gguf_metadata.py has chat prompts
     project = around(tmp_path, export="gguf", init="rtn", gumbel={"steps": 0}, include="k_proj")
     project.finish("export")
     path, text = project.output / "model.gguf", f"in 2024 it's 123412, Ü 字!\n\n{make_text(1, 30)}"
     assert llama_cpp.tokenize(path, text) == tokenizer(text).input_ids
-    assert gguf.GGUFReader(path).fields["tokenizer.chat_template"].contents() == llama_cpp.TEMPLATE
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q4_0"])

@@ -1,6 +1,7 @@
 """llama.cpp's own programs, from PATH, and a model that is wide enough for K-quants."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -29,6 +30,21 @@ def call(program, *arguments):
     done = subprocess.run([program, *map(str, arguments)], capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
     return done.stdout.decode(errors="replace")
+
+
+def hide(monkeypatch):
+    """Take llama.cpp off PATH, as a made-up file needs: no build would run it."""
+    folders = [each for each in os.get_exec_path() if not shutil.which("llama-tokenize", path=each)]
+    monkeypatch.setenv("PATH", os.pathsep.join(folders))
+
+
+def describe(writer, model):
+    """Give a made-up file of a model the metadata that no file does without."""
+    config = json.loads((model / "config.json").read_text())
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+    names = {number: name for name, number in tokenizer.get_vocab().items()}
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_token_list([names.get(n, f"[{n}]") for n in range(config["vocab_size"])])
 
 
 def planned_types(gguf, mix):

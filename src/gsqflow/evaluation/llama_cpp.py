@@ -1,6 +1,7 @@
 """Finding and running llama.cpp's programs. Free of torch."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,6 +12,8 @@ from gsqflow.errors import GsqflowError
 from gsqflow.log import logger
 
 LINES_OF_AN_ERROR = 8
+# What names the cause, though a backtrace or further complaints follow.
+CAUSE = re.compile(r"(?:gguf_init\w*: |error loading model|GGML_ASSERT).*")
 # Each of these stands for a flag, and would change the programs' results behind a job's key.
 FLAG_VARIABLES = "LLAMA_ARG_"
 
@@ -42,5 +45,6 @@ def call(
     )
     if done.returncode:
         ending = (done.stderr.strip() or done.stdout.strip()).splitlines()[-LINES_OF_AN_ERROR:]
+        ending = CAUSE.findall(done.stderr)[:1] or ending
         raise GsqflowError("\n".join([f"{program} failed with code {done.returncode}:", *ending]))
     return done

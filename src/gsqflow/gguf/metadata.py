@@ -1,35 +1,15 @@
-"""What a GGUF file says of the model's function and of its generation, or why it can't."""
+"""What gsqflow's own GGUF file says of the model's function, or why it can't."""
 
 from copy import deepcopy
-from typing import Any
 
 import torch
 from gguf import GGUFWriter, RopeScalingType
 from torch import Tensor
 
 from gsqflow.errors import GsqflowError
-from gsqflow.gguf.vocabulary import Vocabulary
 from gsqflow.models.block_model import BlockModel
-from gsqflow.models.sources.tokenizer import generation_settings, load_tokenizer
 
 HELD_OF_ROPE = ("rope_type", "rope_theta", "factor", "original_max_position_embeddings")
-# `generate`'s settings for which a file has a place, by the name that the writer gives it.
-SAMPLING = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
-# Those that change what is generated and have no place, with the value at which they don't.
-UNHELD = {
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings", "top_h")),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"), 0),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-}
 
 
 def write_metadata(writer: GGUFWriter, model: BlockModel) -> None:
@@ -49,9 +29,6 @@ def write_metadata(writer: GGUFWriter, model: BlockModel) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     _write_rope_scaling(writer, model)
-    tokenizer = load_tokenizer(model.folder, model.trust_remote_code)
-    Vocabulary(tokenizer).write(writer, config.vocab_size)
-    _write_sampling(writer, generation_settings(model.folder))
 
 
 def rope_factors(model: BlockModel) -> Tensor | None:
@@ -93,17 +70,3 @@ def _is_rope_held(model: BlockModel) -> bool:
     held = type(rotary)(config)
     same = torch.equal(held.inv_freq, rotary.inv_freq.cpu())
     return same and abs(held.attention_scaling - rotary.attention_scaling) < 1e-4
-
-
-def _write_sampling(writer: GGUFWriter, settings: dict[str, Any]) -> None:
-    for key, neutral in UNHELD.items():
-        if settings.get(key) not in (None, [], neutral):
-            raise GsqflowError(
-                f"The model generates with {key}, which a GGUF file can't hold. Delete that key "
-                "from its generation_config.json, or set `export: hf`."
-            )
-    if settings.get("do_sample") is False:
-        settings = settings | {"temperature": 0}
-    for key, name in SAMPLING.items():
-        if (value := settings.get(key)) is not None:
-            getattr(writer, f"add_sampling_{name}")(int(value) if key == "top_k" else float(value))

@@ -9,7 +9,6 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from gsqflow.errors import GsqflowError
-from gsqflow.models.sources.tokenizer import end_tokens
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -21,12 +20,6 @@ SPLITTERS = {
     ("words",): "gpt-2",
 }
 SPACE = "\u2581"  # SentencePiece's
-# llama.cpp stops at a token of one of these names, whether or not the file says that it should.
-STOP_NAMES = (
-    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>"),
-    *("<|endoftext|>", "<|end_of_text|>"),
-)
-STOP_ROLES = ("eom", "eot")  # besides `eos`
 # llama.cpp normalizes no text. The converter passes over NFC too, since typed text is in that form.
 HARMLESS_NORMALIZERS = ("Sequence", "NFC")
 
@@ -71,40 +64,10 @@ class Vocabulary:
             # llama.cpp joins the pair whose token scores highest, as the earliest merge would.
             ranks = {"".join(pair): -1.0 - n for n, pair in reversed(list(enumerate(self._merges)))}
             writer.add_token_scores([ranks.get(token, -1e9) for token in tokens])
-            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
-        roles = {
-            role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "unk", "pad")
-        }
-        for role, number in (roles | self._stop_roles(tokens)).items():
+        for role in ("bos", "eos", "unk", "pad"):
+            number = getattr(tokenizer, f"{role}_token_id")
             if number is not None and number < size:
                 getattr(writer, f"add_{role}_token_id")(number)
-        marked, plain = (tokenizer("a", add_special_tokens=add).input_ids for add in (True, False))
-        if marked not in [
-            [*a, *plain, *b] for a in ([], [roles["bos"]]) for b in ([], [roles["eos"]])
-        ]:
-            raise GsqflowError(
-                "export: this tokenizer adds more than a start and an end token to each text, "
-                "which llama.cpp can't."
-            )
-        writer.add_add_bos_token(marked[0] == tokenizer.bos_token_id)
-        writer.add_add_eos_token(marked[-1] == tokenizer.eos_token_id)
-        if isinstance(template := tokenizer.chat_template, dict):
-            template = [{"name": name, "template": text} for name, text in template.items()]
-        if template:
-            writer.add_chat_template(template)
-
-    def _stop_roles(self, tokens: list[str]) -> dict[str, int]:
-        """Give each token that ends generation a role at which llama.cpp stops."""
-        ends = [number for number in end_tokens(self._tokenizer) if 0 <= number < len(tokens)]
-        unknown = [number for number in ends[1:] if tokens[number] not in STOP_NAMES]
-        if len(unknown) > len(STOP_ROLES):
-            raise GsqflowError(
-                f"export: the model stops at {', '.join(tokens[number] for number in ends)}, and a "
-                "GGUF file can name only three such tokens. List fewer under eos_token_id in its "
-                "generation_config.json, or set `export: hf`."
-            )
-        numbers = [*ends[:1], *reversed(unknown or ends[1:][-1:])]
-        return dict(zip(("eos", *STOP_ROLES), numbers, strict=False))
 
     def _type(self, number: int, token: str | None, added: Any) -> TokenType:
         if token is None:

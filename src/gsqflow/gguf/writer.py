@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from gguf import GGML_QUANT_VERSION, GGUFWriter
@@ -13,10 +14,13 @@ from gguf import GGML_QUANT_VERSION, GGUFWriter
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TYPES, UNQUANTIZED
 from gsqflow.gguf.assembly import FileTensor, GgufFile
+from gsqflow.gguf.chat import with_chat_settings
 from gsqflow.gguf.header import read_header
 from gsqflow.gguf.metadata import rope_factors, write_metadata
 from gsqflow.gguf.names import gguf_name, row_order
+from gsqflow.gguf.vocabulary import Vocabulary
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.tokenizer import load_tokenizer
 
 FLOAT_TYPE_NUMBERS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 HALF_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
@@ -36,7 +40,9 @@ def unquantized_file(
     }
     if (factors := rope_factors(model)) is not None:
         tensors["rope_freqs.weight"] = float32_tensor(factors, [*factors.shape])
-    return GgufFile(_entries(model, name, commonest_file_type(types.values()), scratch), tensors)
+    tokenizer = load_tokenizer(model.folder, model.trust_remote_code)
+    entries = _entries(model, tokenizer, name, commonest_file_type(types.values()), scratch)
+    return with_chat_settings(GgufFile(entries, tensors), tokenizer)
 
 
 def stored_parameters(model: BlockModel) -> dict[str, str]:
@@ -80,7 +86,7 @@ def _from_source(model: BlockModel, parameter: str, key: str, type_name: str) ->
 
 
 def _entries(
-    model: BlockModel, name: str, file_type: int | None, scratch: Path
+    model: BlockModel, tokenizer: Any, name: str, file_type: int | None, scratch: Path
 ) -> dict[str, bytes]:
     """Encode the metadata, which the library does only into a file."""
     with TemporaryDirectory(dir=scratch) as folder:
@@ -91,6 +97,7 @@ def _entries(
             if file_type:
                 writer.add_file_type(file_type)
             write_metadata(writer, model)
+            Vocabulary(tokenizer).write(writer, model.config.vocab_size)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
         return read_header(path).entries

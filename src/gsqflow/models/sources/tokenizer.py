@@ -21,6 +21,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     # Some tokenizer classes come up empty, rather than fail, when their files are missing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise GsqflowError(f"{folder} has no usable tokenizer: its vocabulary is empty.")
+    # transformers reads this file only for a processor, but engines chat by it.
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = read_json_object(path).get("chat_template")
     return tokenizer
 
 

@@ -1,5 +1,6 @@
 """The stages that get a converter's GGUF file of the model, and find the weights in it."""
 
+from gsqflow.files import digest_of
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES
 from gsqflow.planning.graph.settings import Settings
@@ -9,7 +10,7 @@ from gsqflow.planning.resolve.spec import Spec
 
 class ConvertSettings(Settings):
     model: list[str]  # digests, of its weights and of its other files
-    converter: str  # the digest of its script
+    converter: str  # a digest of its code, and of the model's card
     name: str
     trust_remote_code: bool
     projector: bool  # whether to convert the vision tower too
@@ -20,6 +21,7 @@ CONVERT = Stage(name="convert", settings=ConvertSettings, files=(BASE_GGUF,), us
 
 class MatchSettings(Settings):
     model: str
+    extras: str  # the digest of the files by which the header is repaired
     base: list[str] = []  # the digests of its parts, unless a job makes it
 
 
@@ -36,16 +38,18 @@ def base_jobs(spec: Spec) -> dict[str, Job]:
     """Return the jobs by their stages, or none if the run needs no converter's file."""
     config, model = spec.config, spec.model
     digests = list(map(spec.digest_of_file, spec.gguf_files))
+    base = digests if config.gguf.base else []
+    matching = MatchSettings(model=model.digest, extras=model.extras_digest, base=base)
     if config.gguf.base:
-        return {"match": make_job(MATCH, MatchSettings(model=model.digest, base=digests))}
+        return {"match": make_job(MATCH, matching)}
     if not config.gguf.converter:
         return {}
     settings = ConvertSettings(
         model=[model.digest, model.extras_digest],
-        converter=digests[0],
+        converter=digest_of(*digests),
         name=spec.model_name.rpartition("/")[2],
         trust_remote_code=config.trust_remote_code,
         projector=model.shape.family != model.shape.text_family,
     )
     reads = {"convert": make_job(CONVERT, settings)}
-    return reads | {"match": make_job(MATCH, MatchSettings(model=model.digest), reads=reads)}
+    return reads | {"match": make_job(MATCH, matching, reads=reads)}

@@ -8,16 +8,18 @@ from gsqflow.export.declarations import GGUF
 from gsqflow.formats.table import TYPE_NAMES, TYPES, fitting_type
 from gsqflow.gguf.header import read_header
 from gsqflow.models.shape import ModelShape, read_model_config, text_values
+from gsqflow.models.sources.model_files import MODEL_CARD, matching
 from gsqflow.planning.resolve.gguf_types import Formats, quantized_modules, with_formats
 
 # The linears that the converter reshapes. `preflight` refuses any other that it has changed.
 TRANSPOSED = "self_attn.kv_b_proj"  # of latent attention: half of it is stored as columns
 REORDERED = "linear_attn.out_proj"  # of Qwen3.5: the heads among its inputs change places
+CONVERTER_PACKAGES = ("conversion/**/*.py", "gguf-py/gguf/**/*.py")  # beside its script
 SMALL_BLOCKS = ("iq4_nl", "q5_0", "q8_0")
 
 
 def base_files(config: Config) -> list[str]:
-    """Return the files that `gguf` names, once they are known to be of use."""
+    """Return the base's parts, or the converter's code and the card that it reads."""
     gguf = config.gguf
     if not gguf.from_converter:
         return []
@@ -38,7 +40,9 @@ def base_files(config: Config) -> list[str]:
             f"{key} wouldn't merge the adapter. Convert a merged model, and name that file as "
             "gguf.base."
         )
-    return [str(gguf.converter)]
+    packages = matching(Path(str(gguf.converter)).resolve().parent, CONVERTER_PACKAGES)
+    card = matching(Path(config.model), [MODEL_CARD])  # a hub model's goes by its commit
+    return [str(gguf.converter), *map(str, packages + card)]
 
 
 def _check_unquantized(base: Path) -> None:

@@ -1,0 +1,122 @@
+"""Another program's GGUF file, held to the model: repaired where the right value is clear.
+
+This reads only the header, and needs no llama.cpp.
+"""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from gsqflow.errors import GsqflowError
+from gsqflow.gguf.assembly import GgufFile
+from gsqflow.gguf.chat import TOKENS, with_chat_settings
+from gsqflow.gguf.local_paths import without_paths
+from gsqflow.gguf.names import TABLE_NAMES
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.tokenizer import load_tokenizer
+
+# The numbers that mean the same in every family, by their keys in a file and in config.json.
+HYPERPARAMETERS = {
+    "embedding_length": "hidden_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "expert_used_count": "num_experts_per_tok",
+}
+USUAL_ROPE_BASE = 10_000.0  # which llama.cpp takes if a file states none
+ROPE_TENSORS = {"llama3": "rope_freqs.weight", "longrope": "rope_factors_long.weight"}
+
+
+def repaired(path: Path, model: BlockModel) -> GgufFile:
+    """Describe the file with the metadata that an export of it has, or refuse it."""
+    file = _with_rope(_without_absent_mtp(GgufFile.open(path)), model.config)
+    if fault := _missing_part(file, len(model.blocks)) or _disagreement(file, model.config):
+        raise GsqflowError(
+            f"llama.cpp wouldn't run {path.name} as transformers runs the model: {fault}. Make the "
+            "file with `gguf.converter`, and with a converter that knows this family."
+        )
+    tokenizer = load_tokenizer(model.folder, model.trust_remote_code)
+    return without_paths(with_chat_settings(file, tokenizer))
+
+
+def _key(file: GgufFile, name: str) -> str:
+    return f"{file.value('general.architecture')}.{name}"
+
+
+def _blocks(file: GgufFile) -> set[int]:
+    return {int(found[1]) for name in file.tensors if (found := re.match(r"blk\.(\d+)\.", name))}
+
+
+def _without_absent_mtp(file: GgufFile) -> GgufFile:
+    """transformers saves no layers for multi-token prediction, and yet goes on declaring them."""
+    count_key, mtp_key = _key(file, "block_count"), _key(file, "nextn_predict_layers")
+    count, mtp = file.value(count_key, 0), file.value(mtp_key, 0)
+    if not mtp or any(block >= count - mtp for block in _blocks(file)):
+        return file
+    values = (file.value(key) for key in file.entries if key.startswith(_key(file, "")))
+    by_layer = [value for value in values if isinstance(value, list) and len(value) == count]
+    # Qwen3.5's rotary sections are four numbers, and a list by layers would have to be cut too.
+    if any(value != file.value(_key(file, "rope.dimension_sections")) for value in by_layer):
+        return file
+    return file.with_values({count_key: count - mtp, mtp_key: 0})
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    """Return the settings of the rotary embedding, or of that of the layers with full attention."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("full_attention") or rope
+
+
+def _rope_values(config: Any) -> dict[str, Any]:
+    rope = _rope(config)
+    kind = rope.get("rope_type")
+    if kind not in ("default", "linear", "yarn", *ROPE_TENSORS):  # a converter may fold others in
+        return {}
+    values: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
+    if kind in ("linear", "yarn") and rope.get("factor"):
+        values |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+    if kind == "yarn":
+        values["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    return values
+
+
+def _with_rope(file: GgufFile, config: Any) -> GgufFile:
+    """Add what a converter leaves out if it doesn't know config.json's `rope_parameters`."""
+    values = {_key(file, name): value for name, value in _rope_values(config).items()}
+    if values.get(base := _key(file, "rope.freq_base")) == USUAL_ROPE_BASE:
+        del values[base]
+    return file.with_values({key: values[key] for key in values if key not in file.entries})
+
+
+def _missing_part(file: GgufFile, layers: int) -> str | None:
+    count, mtp = (file.value(_key(file, n), 0) for n in ("block_count", "nextn_predict_layers"))
+    if count - mtp != layers:
+        return f"it declares {count - mtp} layers, and the model has {layers}"
+    if absent := sorted(set(range(count)) - _blocks(file)):
+        kind = "a multi-token (MTP) layer" if absent[0] >= layers else "a layer"
+        return f"it declares {kind}, blk.{absent[0]}, and has no tensors for it"
+    embedding, tokens = file.tensors.get(TABLE_NAMES["embedding"]), file.value(TOKENS, [])
+    if not embedding or embedding.shape[0] != len(tokens):
+        rows = embedding.shape[0] if embedding else 0
+        return f"it lists {len(tokens)} tokens, and its embedding has {rows} rows"
+    return None
+
+
+def _disagreement(file: GgufFile, config: Any) -> str | None:
+    kind = _rope(config).get("rope_type")
+    if kind in ROPE_TENSORS and ROPE_TENSORS[kind] not in file.tensors:
+        return f"it lacks {ROPE_TENSORS[kind]}, for the model's {kind} rotary embedding"
+    stated = config.to_dict()
+    expected = {name: stated.get(key) for name, key in HYPERPARAMETERS.items()}
+    expected |= {"rope.scaling.factor": 1.0} if kind == "default" else {}
+    for name, ours in (expected | _rope_values(config)).items():
+        theirs = file.value(_key(file, name))
+        # A list has a number for each layer, and zero stands for none.
+        if not (theirs and ours) or isinstance(theirs, list) or isinstance(ours, list):
+            continue
+        is_same = theirs == ours or (
+            isinstance(theirs, float) and math.isclose(theirs, ours, rel_tol=1e-5)
+        )
+        if not is_same:
+            return f"its {_key(file, name)} is {theirs}, and the model's is {ours}"
+    return None
