@@ -296,7 +296,9 @@ def test_a_kill_at_any_step_of_an_upgrade_with_an_edit_loses_no_layer_and_no_mod
         shutil.rmtree(project.output)
         shutil.copytree(saved, project.output)
         was_killed = killed_at(step, begin)
-        assert not project.survey().pending and published(project, ["model"]) == before
+        # Those two are redone because their versions were raised.
+        assert {job.name for job in project.survey().pending} == {"export", "evaluate"}
+        assert published(project, ["model"]) == before
         if not was_killed:
             break
     assert step > 20

@@ -114,7 +114,7 @@ def test_forcing_retrains_what_the_target_needs_and_loses_nothing(finished, base
 
 def test_forcing_all_of_a_users_workflow_retrains_nothing(finished):
     (finished.folder / "Snakefile").write_text(USERS_SNAKEFILE)
-    finished.configure(wanted=[PACKED, "model"])
+    finished.configure(wanted=[PACKED, "metrics.json", "model"])
     before = contents(finished.output)
     printed = finished.call(BIN / "snakemake", "gather", "--cores", "1", "-F")
     assert "Gathering for the user" in printed and contents(finished.output) == before
