@@ -48,6 +48,7 @@ rule evaluate:
         export=flow.reads("export"),
         tokens=flow.reads("tokens"),
         texts=flow.reads("texts"),
+        training=flow.reads("training"),
         after=flow.waits_for,
     output:
         flow.path("evaluate/{key}.done"),

@@ -21,6 +21,7 @@ from gsqflow.planning.cost.final_costs import MOST_SAMPLED_WEIGHTS
 from gsqflow.planning.graph.finish import EvaluateSettings
 from gsqflow.planning.graph.result_files import METRICS, SAMPLES
 from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.overlap import training_overlap
 
 METRICS_FORMAT = SAMPLES_FORMAT = 1
 MUCH_WORSE, LEAST_WARNED_KL = 1.5, 0.01  # a text's KL over calibration's, and one that matters
@@ -62,6 +63,7 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         scores["exports"] = {first.name: dict(scores)} | {
             kind.name: scoring(exported[kind]) for kind in others
         }
+    scores |= training_overlap(io, windows, io.inputs["tokens"].scored())
     if io.init_gguf.file:
         baseline = scoring(io.model(checkpoint=io.init_gguf.file))
         scores |= {f"start_{name}": baseline[name] for name in ("perplexity", "kl")}
@@ -91,6 +93,7 @@ def further_scores(
             scores = score(
                 models["quantized"], models["original"], windows, io.report, scored=scored
             )
+            scores |= training_overlap(io, windows, scored)
             by_text[name] = scores | {"windows": len(windows), "length": windows.shape[1]}
     return by_text
 

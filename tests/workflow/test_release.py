@@ -18,18 +18,11 @@ from gsqflow.errors import GsqflowError
 from gsqflow.gguf.header import read_header
 from gsqflow.report import weights
 from gsqflow.report.card import card_of
-from gsqflow.report.modelfile import go_template
 from gsqflow.report.release import write_release
 from gsqflow.store.layout import Layout
 from gsqflow.store.release import ReleaseFile, put_release
 
 QUICK = {"gumbel": {"steps": 0}, "init": "rtn"}
-CHATML = (
-    "{% for turn in messages %}{% if loop.first and turn.role != 'system' %}"
-    '<s>system\nBe "kind".{{ eos_token }}\n{% endif %}'
-    "<s>{{ turn.role }}\n{{ turn.content }}{{ eos_token }}\n{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-)
 
 
 def released(project):
@@ -79,7 +72,7 @@ def test_a_gguf_release_has_the_usual_files(tmp_path):
     run, (folder, notices) = project.finish(), released(project)
 
     files, name = contents(folder), "My-Model-Q4_0.gguf"
-    own = {name, "mmproj-My-Model-F16.gguf", "Modelfile", "README.md"}
+    own = {name, "mmproj-My-Model-F16.gguf", "Modelfile", "template", "params", "README.md"}
     assert files.keys() == own | project.export().keys() and not notices
     assert files[name] == (project.output / "model.gguf").read_bytes()
     assert files["mmproj-My-Model-F16.gguf"] == (tmp_path / "secret.gguf").read_bytes()
@@ -118,16 +111,6 @@ def test_a_users_files_outlast_every_change(tmp_path):
     expected = {"d.gguf": b"weights", "e/f": b"f", "README.md": b"2", "mine.png": b"mine.png"}
     assert contents(layout.release) == expected and not (layout.release / "b").exists()
     assert sorted(contents(layout.leftovers).values()) == [b"d.gguf", b"e", b"edited"]
-
-
-def test_a_chat_template_is_translated_only_if_its_turns_are_all_alike():
-    translated = go_template(CHATML, {"eos_token": "</s>"})
-    assert r'{{ "<s>system\nBe \"kind\".</s>\n<s>user\n" }}' in translated
-    assert r'{{ "</s>\n<s>assistant\n" }}' in translated and '"""' not in translated
-    dated = go_template("On {{ strftime_now('%d %b') }}: " + CHATML, {"eos_token": "</s>"})
-    assert '{{ "On " }}{{ currentDate }}{{ ": <s>system' in dated
-    numbered = "{% for turn in messages %}{{ loop.index }}: {{ turn.content }}{% endfor %}"
-    assert go_template(numbered, {}) is None and go_template("{% broken", {}) is None
 
 
 @pytest.mark.long

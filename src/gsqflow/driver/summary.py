@@ -7,6 +7,7 @@ from gsqflow.report.facts import (
     in_llama_cpp,
     measured_on,
     quality_rows,
+    reference_name,
     stock_files,
     text_rows,
 )
@@ -16,7 +17,7 @@ from gsqflow.store.worklist import Worklist
 def print_summary(work: Worklist) -> None:
     console = display.console()
     console.print()
-    console.print(display.table("", "original", "quantized", rows=quality_rows(work)))
+    console.print(display.table("", reference_name(work), "quantized", rows=quality_rows(work)))
     console.print(measured_on(work))
     if work.plan.config.eval.texts:
         console.print(display.table(*TEXT_COLUMNS, rows=text_rows(work)))

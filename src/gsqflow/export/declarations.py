@@ -82,7 +82,7 @@ class CompressedTensors(Export):
 class Gguf(Export):
     name, path, title = "gguf", "model.gguf", "The GGUF file"
     is_folder = False
-    hub_tags = ("gguf", "llama.cpp", "ollama")
+    hub_tags = ("gguf", "llama.cpp")
     engine, command = "llama.cpp", "llama-server --model {path}"
     other_route = BASE_ROUTE
 

@@ -5,11 +5,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gsqflow.config import allocation_file
-from gsqflow.export.declarations import GGUF
 from gsqflow.models.sources.model_files import LEGAL_FILES, carried_files
-from gsqflow.report import weights
 from gsqflow.report.card import release_card
-from gsqflow.report.modelfile import MODELFILE, modelfile
 from gsqflow.report.release_files import Offer, files_of, offers_of, projector_files
 from gsqflow.store.layout import Layout
 from gsqflow.store.release import ReleaseFile, put_release, release_signature, takes_weights_away
@@ -38,15 +35,10 @@ def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:
         if any(fnmatchcase(path.name, pattern) for pattern in LEGAL_FILES)
     }
     files: dict[str, ReleaseFile] = {}
-    runnable = {}
     for offer in offers:
         files |= files_of(offer)
         if job := offer.work.plan.jobs.get("allocate"):
             path = offer.work.results.require(job)[0] / allocation_file.NAME
             files[f"allocations/{offer.stem}.yaml"] = ReleaseFile.of(path.read_bytes())
-        if offer.export is GGUF and offer.runs_in_engine:
-            runnable[offer.entry_point] = weights.exported_header(offer.work)
-    if runnable:
-        files[MODELFILE] = ReleaseFile.of(modelfile(runnable, list(projectors), model))
     card = release_card(offers, list(projectors))
     return files | legal | projectors | {name: ReleaseFile.of(data) for name, data in card.items()}

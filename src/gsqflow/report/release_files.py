@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from gsqflow.export.declarations import GGUF, Export, exports_of
 from gsqflow.files import file_digest
-from gsqflow.formats.mixes import MIXES
 from gsqflow.gguf.assembly import Data, split_parts
 from gsqflow.gguf.header import read_header
 from gsqflow.report import facts, weights
@@ -69,7 +68,9 @@ def offers_of(works: Mapping[str, Worklist]) -> list[Offer]:
     ]
     folders = sum(export.is_folder for _, _, export in planned)
     scored = [(w, v, export) for w, v, export in planned if w.plan.jobs["evaluate"] in w.finished]
-    labels = {variant: _type_label(work) for work, variant, export in scored if export is GGUF}
+    labels = {
+        variant: weights.export_label(work) for work, variant, export in scored if export is GGUF
+    }
     offers = []
     for work, variant, export in sorted(scored, key=lambda entry: _size(entry[0], entry[2])):
         if export.is_folder:
@@ -93,15 +94,6 @@ def _size(work: Worklist, export: Export) -> int:
 def model_stem(work: Worklist) -> str:
     name = work.plan.spec.model_name.rpartition("/")[2]
     return re.sub(r"[^A-Za-z0-9._]+", "-", name).strip("-.")[:100] or "model"
-
-
-def _type_label(work: Worklist) -> str:
-    config, header = work.plan.config, weights.exported_header(work)
-    if config.init_gguf:
-        label = weights.stated_label(header)
-    else:
-        label = str(config.quant.format).upper() if config.quant.format in MIXES else None
-    return label or weights.type_label(header)
 
 
 def files_of(offer: Offer) -> dict[str, ReleaseFile]:

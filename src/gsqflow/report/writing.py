@@ -35,6 +35,7 @@ def _page(work: Worklist) -> str:
     return template.render(
         model=work.plan.config.model,
         jobs_left=len(work.pending),
+        reference=facts.reference_name(work),
         quality=facts.quality_rows(work),
         measured_on=facts.measured_on(work),
         texts=facts.text_rows(work),

@@ -23,12 +23,13 @@ from gsqflow.planning.resolve.spec import Spec
 def make_plan(spec: Spec) -> Plan:
     if not (training := train_jobs(spec)):
         return Plan(spec, _quantizing_jobs(spec, None))
-    examples, trained = training[0] if spec.trains_on_examples else None, training[-1]
-    quantizing = _quantizing_jobs(as_trained(spec, trained), examples)
+    data, trained = training[0], training[-1]
+    quantizing = _quantizing_jobs(as_trained(spec, trained), data)
     return Plan(spec, [*training, *after_training(quantizing, trained)])
 
 
-def _quantizing_jobs(spec: Spec, examples: Job | None) -> list[Job]:
+def _quantizing_jobs(spec: Spec, training_data: Job | None) -> list[Job]:
+    examples = training_data if spec.trains_on_examples else None
     choices = choose_layers(spec.config, spec.model.shape)
     base = base_jobs(spec)
     preflight = preflight_job(spec, choices, base.get("match"))
@@ -51,6 +52,6 @@ def _quantizing_jobs(spec: Spec, examples: Job | None) -> list[Job]:
     jobs += score_jobs(model) + distilling
     jobs += export_jobs(model, distilling[-1] if distilling else None, base)
     export = jobs[-1]
-    evaluate = evaluate_job(model, export)
+    evaluate = evaluate_job(model, export, training_data)
     jobs += [evaluate, *task_jobs(spec, export, evaluate, examples)]
     return jobs + baseline_jobs(spec, tokens, base, export, evaluate)

@@ -64,7 +64,7 @@ EVALUATE = Stage(
     version=3,
     mended="an export that was too large or that failed its check was released",
     settings=EvaluateSettings,
-    inputs=("export", "tokens", "texts"),
+    inputs=("export", "tokens", "texts", "training"),
     files=(METRICS, SAMPLES),
     published=(METRICS,),
 )
@@ -103,7 +103,7 @@ def export_jobs(model: PackedModel, distill: Job | None, base: dict[str, Job]) -
     return [*jobs, model.job(EXPORT, settings, reads | base)]
 
 
-def evaluate_job(model: PackedModel, export: Job) -> Job:
+def evaluate_job(model: PackedModel, export: Job, training_data: Job | None) -> Job:
     config, tokens = model.spec.config, model.tokens
     texts = {name: tokens[split_of(name)] for name in config.eval.texts}
     if texts or config.eval.parts != config.data.parts:  # to hold the others' scores to this one's
@@ -118,4 +118,5 @@ def evaluate_job(model: PackedModel, export: Job) -> Job:
     )
     reads = {"export": export, "tokens": tokens["evaluation"]}
     reads |= {f"texts/{name}": job for name, job in texts.items()}
+    reads |= {"training": training_data} if training_data else {}
     return make_job(EVALUATE, settings, reads=reads)
