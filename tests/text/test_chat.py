@@ -44,7 +44,7 @@ def render(template, turns, **record):
 def test_reasoning_survives_every_template(answer):
     turns, inline = [{"from": "human", "value": "Q"}, answer], "<think>\nwhy\n</think>\n\nA"
     assert render(LAST_TURN, turns, system="S") == "[system]S[user]Q[assistant](why)A"
-    assert render(LAST_TURN, 2 * turns) == f"[user]Q[assistant]{inline}[user]Q[assistant](why)A"
+    assert render(LAST_TURN, 2 * turns) == 2 * "[user]Q[assistant](why)A"
     for template in (PLAIN, CUTTING):
         assert render(template, turns) == f"[user]Q[assistant]{inline}"
 
@@ -84,10 +84,11 @@ def test_the_date_in_a_template_is_fixed():
 def test_reasoning_fills_a_templates_own_empty_block(empty, filled):
     template = PLAIN.replace("]", "]{{ %r if m.role == 'assistant' else '' }}" % empty)  # noqa: UP031
     turns = [
+        {"role": "user", "content": "Q"},
         {"role": "assistant", "content": "A", "reasoning": "why"},
         {"from": "gpt", "value": "B"},
     ]
-    assert render(template, turns) == f"[assistant]{filled}A[assistant]{empty}B"
+    assert render(template, turns) == f"[user]Q[assistant]{filled}A[assistant]{empty}B"
 
 
 TOOLS = "{% for t in tools or [] %}<{{ t.function.name }}>{% endfor %}{% for m in messages %}"

@@ -164,7 +164,7 @@ def test_windows_open_with_the_start_token_that_the_tokenizer_adds(source, proje
 def test_an_edited_chat_template_redoes_only_text_that_goes_through_it(project):
     write(
         project.folder / "chat.jsonl",
-        [{"messages": [{"role": "user"} | row]} for row in rows("A", column="content")],
+        [{"prompt": "Well?"} | row for row in rows("A", column="completion")],
     )
     for source, redone in (("chat.jsonl", True), ("calibration.jsonl", False)):
         windows(project, {"source": source})
@@ -191,7 +191,12 @@ def test_a_common_system_prompt_is_not_shared_text(project):
     system = {"role": "system", "content": "You are careful, and you answer briefly."}
     for letter in "AB":
         turns = (
-            [system, {"role": "user", "content": f"{n % 7} {letter}{n}: so?"}] for n in range(99)
+            [
+                system,
+                {"role": "user", "content": f"{n % 7} {letter}{n}: so?"},
+                {"role": "assistant", "content": make_text(f"{letter}{n}", 3)},
+            ]
+            for n in range(99)
         )
         write(project.folder / f"{letter}.jsonl", [{"messages": each} for each in turns])
     _, evaluation = windows(
@@ -235,7 +240,9 @@ def test_a_word_in_one_files_name_makes_no_data_set_and_skipped_files_are_named(
 def test_a_splits_files_have_the_same_readers_as_any_others(listed, project):
     folder = project.folder / "set"
     write(folder / "extra.jsonl", rows("X"))
-    (folder / "train.csv").write_text("text\n" + "Prices fell, then rose\nNA\n" * 99)
+    (folder / "train.csv").write_text(
+        "text\n" + "".join(f"Prices fell, then rose {n}\nNA\n" for n in range(99))
+    )
     (folder / "test.csv").write_text("\n".join(["text", *(row["text"] for row in rows("T"))]))
     if listed:
         card(folder, default={"train": "train.csv", "test": "test.csv"})

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from gsqflow.errors import GsqflowError
@@ -45,8 +47,24 @@ def test_a_question_and_its_answers_are_read_whole(name, text, question, answers
     assert [(q.text, q.answers) for q in read_questions(tmp_path / name)] == [(question, answers)]
 
 
+@pytest.mark.parametrize(
+    ("choices", "answer", "shown"),
+    [
+        (["Tom", "Ann"], "Ann", "Tom\nAnn"),
+        (["Tom", "Ann"], "B", "A. Tom\nB. Ann"),
+        (["1", "0"], 1, "0. 1\n1. 0"),
+        ({"text": ["Tom", "Ann"], "label": ["x", "y"]}, "y", "x. Tom\ny. Ann"),
+        ("Tom or Ann", "Ann", "Tom or Ann"),
+    ],
+)
+def test_a_question_comes_with_its_choices(choices, answer, shown, tmp_path):
+    record = {"question": "Who?", "choices": choices, "answer": answer}
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert next(read_questions(tmp_path / "a.jsonl")).text == f"Who?\n\n{shown}"
+
+
 def test_what_is_left_out_or_unclear_is_named(tmp_path, caplog):
-    (tmp_path / "a.tsv").write_text("question\tchoices\tanswer\nWho?\ta or b\ta\nWho?\t\t['a' 'b']")
+    (tmp_path / "a.tsv").write_text("question\thint\tanswer\nWho?\ta or b\ta\nWho?\t\t['a' 'b']")
     with pytest.raises(GsqflowError, match="line 3: a list in a cell must be JSON"):
         list(read_questions(tmp_path / "a.tsv", warn=True))
-    assert "left out: choices." in caplog.text
+    assert "left out: hint." in caplog.text

@@ -18,7 +18,7 @@ from gsqflow.text.turns import ASKED, Turns
 
 def conversation(source, turns):
     """Only answers have digits, and nothing else."""
-    messages = [{"role": "system", "content": "S" * source.randint(1, 9)}]
+    messages = [{"role": "system", "content": "S" * source.randint(1, 7)}]
     for _ in range(turns):
         messages.append({"role": "user", "content": "Q" * source.randint(1, 20)})
         messages.append({"role": "assistant", "content": "7" * source.randint(1, 40)})
@@ -85,16 +85,6 @@ def test_prompts_are_read_from_any_kind_of_file(name, text, tmp_path):
     (tmp_path / "empty.txt").write_text("\n")
     with pytest.raises(GsqflowError, match="holds no prompt"):
         read_prompts(tmp_path / "empty.txt")
-
-
-def test_a_title_or_a_first_prompt_never_passes_for_a_header_in_silence(tmp_path, caplog):
-    path = tmp_path / "a.csv"
-    for text in ("# Exported: today\nid,prompt\n1,one?", "Why?\nHow?"):
-        path.write_text(text)
-        with pytest.raises(GsqflowError, match="first row must be its header"):
-            read_prompts(path)
-    path.write_text("My requests\none?\ntwo")
-    assert read_prompts(path) == ["one?", "two"] and '"My requests" is taken' in caplog.text
 
 
 def test_answers_are_found_with_a_tokenizer_that_gives_no_offsets(tmp_path):

@@ -3,7 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.chats import TEMPLATES, chat_tokenizer
+from support.chats import chat_tokenizer
 from support.tiny import END, make_tokenizer
 
 from gsqflow.text.documents import Passage
@@ -42,7 +42,7 @@ def test_a_conversation_keeps_its_templates_start_and_end_and_stops_with_the_win
     adds_start, tmp_path
 ):
     tokenizer = make_tokenizer("^" if adds_start else None)
-    tokenizer.bos_token, tokenizer.chat_template = "^", TEMPLATES["chatml"]
+    tokenizer.bos_token, tokenizer.chat_template = "^", "{{ messages[0].content }}"
     tokenizer.name_or_path = chat_tokenizer(tmp_path, None).name_or_path
     passages = [Passage(f"^{body}{END}\n", 0, is_chat=True) for body in ("abcdefg", "h", "ij")]
     assert cut(tokenizer, 6, *passages) == ["^abcde", f"^h{END}\n^i"]

@@ -3,22 +3,28 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from gsqflow.errors import GsqflowError
 from gsqflow.json_values import Number, parse_json
 from gsqflow.log import logger
 from gsqflow.text.files import SUFFIXES, UNTYPED, format_of, read_records
+from gsqflow.text.pairs import (
+    ANSWER_COLUMNS,
+    CHOICE_COLUMNS,
+    cells_of,
+    first_column,
+    question_columns,
+    question_in,
+)
 
 T = TypeVar("T")
 
-# A question is those of these that it has, followed by the first of QUESTION_COLUMNS.
-LEADING_COLUMNS = ("system", "instruction", "context", "passage")
-QUESTION_COLUMNS = ("question", "prompt", "input")
-ANSWER_COLUMNS = ("answer", "answers", "target", "output")
 PLAIN_PROMPT = "Question: {}\nAnswer:"  # for a model without a chat template
 
 
@@ -66,41 +72,45 @@ def read_asked(
     for place, record in read_records(path):
         cells = cells_of(record)
         try:
-            asking, answering = _question_columns(cells), _first_column(cells, ANSWER_COLUMNS)
+            asking, answering = question_columns(cells), first_column(cells, ANSWER_COLUMNS)
             answer, other = cells[answering], cells.get(further) if further else None
             if format_of(path) in UNTYPED:
                 answer = _list_in_cell(answer, is_plural=answering == "answers")
                 other = other and _list_in_cell(other, is_plural=False)
-            made = make(_question_in(cells), _answers(answer), other)
+            if not (question := question_in(cells)):
+                raise GsqflowError("the question is empty.")
+            choosing = next((name for name in CHOICE_COLUMNS if cells.get(name)), None)
+            if choosing:
+                question += "\n\n" + _choices(cells[choosing], answer)
+            made = make(question, _answers(answer), other)
         except GsqflowError as error:
             raise GsqflowError(f"{place}: {error}") from None
-        if warn and (unused := [n for n in cells if n not in (*asking, answering, further)]):
+        if warn and (
+            unused := [n for n in cells if n not in (*asking, answering, choosing, further)]
+        ):
             logger.warning("%s: these columns are left out: %s.", path, ", ".join(unused))
         warn = False
         yield made
 
 
-def cells_of(record: Any) -> dict[str, Any]:
-    return {name.lower(): cell for name, cell in record.items()} if isinstance(record, dict) else {}
-
-
-def _first_column(cells: dict[str, Any], names: tuple[str, ...]) -> str:
-    for name in names:
-        if name in cells:
-            return name
-    raise GsqflowError(f"there is no field called {' or '.join(names)}.")
-
-
-def _question_columns(cells: dict[str, Any]) -> list[str]:
-    main = _first_column(cells, (*QUESTION_COLUMNS, "instruction"))
-    return [*(name for name in LEADING_COLUMNS if name in cells and name != main), main]
-
-
-def _question_in(cells: dict[str, Any]) -> str:
-    given = [cells[name] for name in _question_columns(cells) if cells[name] is not None]
-    if not all(isinstance(part, str) for part in given) or not "".join(given).strip():
-        raise GsqflowError("the question is empty, or not text.")
-    return "\n\n".join(part for part in given if part.strip())
+def _choices(choices: Any, answer: Any) -> str:
+    """Write a question's choices on a line each, with the labels that its answer goes by."""
+    if isinstance(choices, str):
+        with suppress(GsqflowError):  # or else they are as the user wrote them
+            choices = _list_in_cell(choices, is_plural=True)
+    if isinstance(choices, dict) and {"label", "text"} <= set(choices):  # as in ARC
+        choices = dict(zip(choices["label"], choices["text"], strict=False))
+    if isinstance(choices, list):
+        first = _answers(answer)[0]
+        is_number = isinstance(answer, int) and answer in range(len(choices))
+        if not is_number and plain(first) in [plain(str(choice)) for choice in choices]:
+            return "\n".join(map(str, choices))
+        # Data sets that answer with a number count from 0, as MMLU and HellaSwag do.
+        labels = range(len(choices)) if first.isdecimal() else ascii_uppercase
+        choices = dict(zip(labels, choices, strict=False))
+    if isinstance(choices, dict):
+        return "\n".join(f"{label}. {text}" for label, text in choices.items())
+    return str(choices)
 
 
 def _list_in_cell(cell: str, is_plural: bool) -> Any:

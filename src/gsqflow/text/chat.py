@@ -1,102 +1,99 @@
 """Conversations as the model meets them: through its chat template, with reasoning and tools."""
 
-import json
 import re
-from contextlib import suppress
 from datetime import date
+from functools import lru_cache, partial
 from typing import Any
 
 from gsqflow.errors import GsqflowError
-from gsqflow.json_values import parse_json
+from gsqflow.text.marks import THINKING, Marks, find_call_form, find_marks
+from gsqflow.text.messages import (
+    NO_TEMPLATE,
+    REASONING_FIELDS,
+    Message,
+    functions,
+    parsed_message,
+    with_calls_as,
+    with_plain_ids,
+)
 
-Message = dict[str, Any]
+__all__ = ["REASONING_FIELDS", "Message", "apply_template", "marks_of", "render_chat"]
 
 TODAY = date(2025, 1, 1)  # for templates that state it, or the tokens would change every day
-SHAREGPT_FIELDS = {"from": "role", "value": "content"}
-SHAREGPT_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(
-        ("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"
-    ),
-    "observation": "tool",
-}
-# Each template looks for reasoning under one of these names, and data sets use them all.
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_INLINE_REASONING = re.compile(
-    r"\s*(?:<think>|<\|begin_of_thought\|>)(.*?)(?:</think>|<\|end_of_thought\|>)\s*", re.DOTALL
-)
-_PLACE = re.compile(
-    r"(?:(?:<think>(?P<inside>\s*))?</think>(?P<after>\s*))?(?P<slot>\ue000\d+\ue001)"
-)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_SOLUTION_MARKS = re.compile(r"^<\|begin_of_solution\|>\s*|\s*<\|end_of_solution\|>\s*$")
+# Private-use characters, which no template alters.
+_NO_WORDS, _SLOT = "\ue002", re.compile(r"\ue000(\d+)\ue001")
 
 
-def render_chat(tokenizer: Any, turns: list[Any], record: dict[str, Any]) -> str:
+def render_chat(tokenizer: Any, turns: list[Any], record: dict[str, Any], **options: Any) -> str:
+    """Write a conversation in any of the forms that are read, with its `system` and `tools`."""
     if not tokenizer.chat_template:
-        raise GsqflowError(
-            "this is a conversation, but the model has no chat template. Use plain text for it."
-        )
+        raise GsqflowError(NO_TEMPLATE)
     messages = [parsed_message(turn) for turn in turns]
     if not messages:
         return ""
     system = record.get("system")
     if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    tools = _functions(record.get("tools") or record.get("functions"), "tools") or None
-    parsed = list(map(_with_arguments_parsed, messages))
-    try:
-        return _render(tokenizer, parsed, tools)
-    except GsqflowError:
-        if parsed == messages:
-            raise
-    # Most templates want a call's arguments as an object, and DeepSeek's want them as text.
-    return _render(tokenizer, messages, tools)
+    tools = functions(record.get("tools") or record.get("functions"), "tools") or None
+    if any("reasoning" in message for message in messages):
+        return _with_reasoning(tokenizer, messages, tools, THINKING | options)
+    return apply_template(tokenizer, messages, tools, **options)
 
 
-def _render(tokenizer: Any, messages: list[Message], tools: list[Any] | None) -> str:
-    # Most templates drop the reasoning of earlier turns, and some drop all. Yet the model
-    # computes on those tokens as it writes them, so they are put back where a marker lands.
-    marked = [
-        message | dict.fromkeys(REASONING_FIELDS, _slot(number))
-        if "reasoning" in message
-        else message
-        for number, message in enumerate(messages)
-    ]
-    probe = apply_template(tokenizer, marked, tools)
-    if marked == messages:
-        return probe
-    dropped = {
-        _slot(number): message["reasoning"]
-        for number, message in enumerate(messages)
-        if "reasoning" in message and _slot(number) not in probe
-    }
-    slotted = [
-        message | {"content": _slot(number) + message["content"]}
-        if _slot(number) in dropped
-        else message
-        for number, message in enumerate(messages)
-    ]
-    return _PLACE.sub(
-        lambda place: _thought(place, dropped), apply_template(tokenizer, slotted, tools)
-    )
+def _with_reasoning(
+    tokenizer: Any, messages: list[Message], tools: list[Any] | None, options: dict[str, Any]
+) -> str:
+    """Write each answer's reasoning in the template's marks.
 
-
-def _thought(place: re.Match[str], dropped: dict[str, str]) -> str:
-    """Put reasoning into the template's empty block, as Kimi's has, or else into a new one."""
-    if (reasoning := dropped.get(place["slot"])) is None:
-        return place[0]
-    if place["after"] is None:
-        return f"<think>\n{reasoning}\n</think>\n\n"
-    edge = "\n" if place["inside"] else ""
-    return f"<think>{edge}{reasoning}{edge}</think>{place['after']}"
-
-
-def _slot(number: int) -> str:
-    return f"\ue000{number}\ue001"  # private-use characters, which no template alters
+    Most templates drop that of earlier turns, and some drop all. Yet the model computes on those
+    tokens as it writes them. So the template gets none, and a slot at the end of the message
+    before shows where it belongs.
+    """
+    marks, reasonings = marks_of(tokenizer), {}
+    slotted = [message.copy() for message in messages]
+    for number, message in enumerate(slotted):
+        reasoning = message.pop("reasoning", None)
+        if not reasoning or not number or message["role"] != "assistant":
+            continue
+        reasonings[number], before = reasoning, slotted[number - 1]
+        words = before["content"].rstrip()  # which a template may trim, as it would without a slot
+        before["content"] = f"{words}\ue000{number}\ue001{before['content'][len(words) :]}"
+        if not message["content"] and "tool_calls" not in message:  # some refuse an empty answer
+            message["content"] = _NO_WORDS
+    text, *rest = _SLOT.split(apply_template(tokenizer, slotted, tools, **options))
+    for number, following in zip(map(int, rest[::2]), rest[1::2], strict=True):
+        is_result = messages[number - 1]["role"] == "tool"
+        lead = marks.after_result if is_result and marks.after_result else marks.after_user
+        # Where no answer opens as usual, the reasoning has no place that the model would know.
+        if number in reasonings and (found := re.match(rf"\s*?{re.escape(lead)}", following)):
+            answer = following[found.end() :]
+            text += found[0] + marks.reasoning.put_before(answer, reasonings[number])
+        else:
+            text += following
+    return text.replace(_NO_WORDS, "")
 
 
 def apply_template(
+    tokenizer: Any, messages: list[Message], tools: list[Any] | None = None, **options: Any
+) -> str:
+    """Apply the template, with tool calls and the system prompt in a form that it takes."""
+    if any(message.get("tool_calls") for message in messages):
+        form = _call_form(tokenizer, str(tokenizer.chat_template))
+        messages = [with_calls_as(form, message) for message in messages]
+    try:
+        return _applied(tokenizer, messages, tools, **options)
+    except GsqflowError:
+        if (renamed := with_plain_ids(messages)) != messages:
+            return apply_template(tokenizer, renamed, tools, **options)
+        if [message["role"] for message in messages[:2]] != ["system", "user"]:
+            raise
+    system, first, *rest = messages  # some templates know no system role
+    joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
+    return _applied(tokenizer, [joined, *rest], tools, **options)
+
+
+def _applied(
     tokenizer: Any, messages: list[Message], tools: list[Any] | None = None, **options: Any
 ) -> str:
     try:
@@ -107,75 +104,21 @@ def apply_template(
         )
     # A template is a program, and can fail in any way.
     except Exception as error:
-        if [message["role"] for message in messages[:2]] == ["system", "user"]:
-            system, first, *rest = messages  # some templates know no system role
-            joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
-            return apply_template(tokenizer, [joined, *rest], tools, **options)
         raise GsqflowError(
             f"the model's chat template refuses this conversation: {error}"
         ) from error
 
 
-def parsed_message(turn: Any) -> Message:
-    # Tables give every message each field that any has, as a null.
-    fields = turn.items() if isinstance(turn, dict) else ()
-    given: Message = {
-        SHAREGPT_FIELDS.get(key) or key: value for key, value in fields if value is not None
-    }
-    given = _with_tool_calls(given)
-    role, content = given.get("role"), given.get("content", "" if "tool_calls" in given else None)
-    if isinstance(content, list):
-        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        content = "".join(part for part in parts if isinstance(part, str))
-    if not role or not isinstance(role, str) or not isinstance(content, str):
-        raise GsqflowError(
-            'a message needs "role" and "content", or "from" and "value"; '
-            f"got {json.dumps(turn, default=str)[:60]}."
-        )
-    role = SHAREGPT_ROLES.get(role.lower(), role.lower())
-    reasoning = next(filter(None, [given.pop(name, "") for name in REASONING_FIELDS]), "")
-    if role == "assistant" and (inline := _INLINE_REASONING.match(content)):
-        reasoning, content = inline[1], _SOLUTION_MARKS.sub("", content[inline.end() :])
-    if reasoning := str(reasoning).strip():
-        given |= dict.fromkeys(REASONING_FIELDS, reasoning)
-    return given | {"role": role, "content": content}
+def marks_of(tokenizer: Any) -> Marks:
+    return _marks(tokenizer, str(tokenizer.chat_template))
 
 
-def _with_tool_calls(message: Message) -> Message:
-    """Put any calls under `tool_calls`. Templates test whether that is there, so never empty."""
-    rest = {k: v for k, v in message.items() if k not in ("tool_calls", "function_call")}
-    calls = _functions(message.get("tool_calls") or message.get("function_call"), "tool_calls")
-    return rest | ({"tool_calls": calls} if calls else {})
+# The template is part of these caches' keys, since a tokenizer may be given another.
+@lru_cache(maxsize=1)
+def _marks(tokenizer: Any, _template: str) -> Marks:
+    return find_marks(partial(apply_template, tokenizer))
 
 
-def _with_arguments_parsed(message: Message) -> Message:
-    """Parse the calls' arguments, which OpenAI's format holds as JSON text."""
-    if "tool_calls" not in message:
-        return message
-    return message | {"tool_calls": list(map(_parsed_call, message["tool_calls"]))}
-
-
-def _parsed_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"]
-    if isinstance(function.get("arguments"), str):
-        with suppress(ValueError):  # a model's malformed call stays as it was written
-            arguments = parse_json(function["arguments"] or "{}")
-            return call | {"function": function | {"arguments": arguments}}
-    return call
-
-
-def _functions(value: Any, field: str) -> list[dict[str, Any]]:
-    """Return a list of `{"function": ...}`, given that, one entry, bare functions or JSON text."""
-    try:
-        value = parse_json(value) if value and isinstance(value, str) else value
-    except ValueError as error:
-        raise GsqflowError(f'"{field}" is not valid JSON ({error}).') from error
-    entries = value if isinstance(value, list) else [value] if value else []
-    if not all(isinstance(entry, dict) for entry in entries):
-        raise GsqflowError(f'"{field}" must be a list of objects.')
-    return [
-        entry
-        if isinstance(entry.get("function"), dict)
-        else {"type": "function", "function": entry}
-        for entry in entries
-    ]
+@lru_cache(maxsize=1)
+def _call_form(tokenizer: Any, _template: str) -> type | None:
+    return find_call_form(partial(_applied, tokenizer))

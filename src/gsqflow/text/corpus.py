@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,11 @@ from gsqflow.text.documents import Passage
 from gsqflow.text.files import format_of, read_records
 from gsqflow.text.sources import PRESETS, location
 from gsqflow.text.splits import documents_of, sample_passages, split_windows, unseen_windows
-from gsqflow.text.windows import Window, cut_windows
+from gsqflow.text.turns import Turns
+from gsqflow.text.windows import Window, abridged, cut_windows
 
 # Calibration tokenizes a sample of its source: about four times the text that it needs.
 SAMPLED_CHARACTERS_PER_TOKEN = 16
-OPENING_CHARACTERS_PER_TOKEN = 10  # enough of a conversation to fill a window
 LEAST_SAMPLED_CHARACTERS = 1 << 22
 STREAMED_SAMPLES = 4  # a data set may be endless, so only this many samples' worth is read
 # Short passages spread a sample over a long document. Long ones tokenize much as the whole does.
@@ -52,8 +52,7 @@ class Corpus:
         """Return up to as many training and held-out windows as asked, drawn at random."""
         tokens = (training + held_out) * self._length
         characters = max(LEAST_SAMPLED_CHARACTERS, SAMPLED_CHARACTERS_PER_TOKEN * tokens)
-        passages = self.passages("calibration", seed)
-        passages = _openings(passages, OPENING_CHARACTERS_PER_TOKEN * self._length)
+        passages = self._abridged(self.passages("calibration", seed))
         if self._dataset:
             passages = _first(passages, STREAMED_SAMPLES * characters)
         sample = sample_passages(passages, characters, seed)
@@ -85,7 +84,8 @@ class Corpus:
     def passages(self, purpose: str, seed: int | None = None) -> Iterator[Passage]:
         """Yield passages as they are read: a file's in order, and a data set's shuffled."""
         size = max(PASSAGE_CHARACTERS[purpose], 8 * self._length)
-        reading = self._part.text_field, partial(render_chat, self._tokenizer), size
+        render = partial(render_chat, self._tokenizer) if self._tokenizer.chat_template else None
+        reading = self._part.text_field, render, size
         if not self._dataset:
             self._name_skipped(self._paths, "whose type can't be read, or that are hidden")
             for path in self._paths:
@@ -103,6 +103,13 @@ class Corpus:
             else:
                 files = [documents.file_passages(file, *reading) for file in split.files]
                 yield from chain(*files) if seed is None else _interleaved(files, seed)
+
+    def _abridged(self, passages: Iterable[Passage]) -> Iterator[Passage]:
+        """Keep of each conversation what a window can use, so that long ones fill no sample."""
+        turns = cache(partial(Turns, self._tokenizer))  # made on demand, as it needs a template
+        for each in passages:
+            text = abridged(each.text, turns(), self._length) if each.is_chat else each.text
+            yield replace(each, text=text)
 
     def _name_skipped(self, read: Collection[Readable], reason: str) -> None:
         if self._has_named_skipped or not self._folder.is_dir():
@@ -128,15 +135,6 @@ class Corpus:
             self._part.source,
             splits,
         )
-
-
-def _openings(passages: Iterable[Passage], characters: int) -> Iterator[Passage]:
-    """Keep of each conversation what a window can use, so that long ones don't fill the sample."""
-    for passage in passages:
-        if not passage.is_chat:
-            yield passage
-        elif passage.opens:
-            yield replace(passage, text=passage.text[:characters])
 
 
 def _first(passages: Iterable[Passage], characters: int) -> Iterator[Passage]:

@@ -14,22 +14,30 @@ from gsqflow.files import Readable, open_text
 from gsqflow.json_values import parse_json
 from gsqflow.log import logger
 from gsqflow.text.files import format_of, read_records
+from gsqflow.text.messages import NO_TEMPLATE, parsed_message
+from gsqflow.text.pairs import as_turns, is_pair
 from gsqflow.text.records import Records, too_long
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 TEXT_COLUMNS = ("text", "content", "document", "body")
 _JSON_TURNS = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
 
-# Given a conversation's turns and the record around them, returns its text.
-Render = Callable[[list[Any], dict[str, Any]], str]
+PAIR = "question and answer"  # the column that is made of a record's two
+
+# Given a conversation's turns and the record around them, returns its text. A model without a
+# chat template has none.
+Render = Callable[[list[Any], dict[str, Any]], str] | None
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A document, or a part of a long one: a tokenizer needs 100 times the memory of its input."""
+    """A document, or a part of a long one: a tokenizer needs 100 times the memory of its input.
+
+    A conversation is always whole, since its first answer may lie anywhere.
+    """
 
     text: str
-    document: int  # a digest of its opening, which is the same wherever it is found
+    document: int  # a digest, which is the same wherever it is found
     opens: bool = True
     is_chat: bool = False
 
@@ -57,7 +65,7 @@ def record_passages(
     records: Records, field: str | None, render: Render, size: int
 ) -> Iterator[Passage]:
     for text, is_chat in _texts(records, field, render):
-        yield from _cut(_parts(StringIO(text), size), is_chat)
+        yield from _cut([text] if is_chat else _parts(StringIO(text), size), is_chat)
 
 
 def joined_passages(
@@ -89,22 +97,30 @@ def _cut(parts: Iterable[str], is_chat: bool = False) -> Iterator[Passage]:
         text = text.encode(errors="replace").decode()
         opens = document is None
         if document is None:
-            # Not of the whole part, whose size differs between calibration and evaluation.
-            digest = hashlib.blake2b(text[:8192].encode(), digest_size=8).digest()
+            # Not of a text's whole part, whose size differs between calibration and evaluation.
+            known_by = text if is_chat else text[:8192]
+            digest = hashlib.blake2b(known_by.encode(), digest_size=8).digest()
             document = int.from_bytes(digest, signed=True)
         yield Passage(text, document, opens, is_chat)
 
 
 def _texts(records: Records, field: str | None, render: Render) -> Iterator[tuple[str, bool]]:
     for number, (place, record, column, is_chat) in enumerate(_with_column(records, field)):
-        usual = column.lower() in (*TEXT_COLUMNS, *CHAT_COLUMNS)
+        usual = column.lower() in (*TEXT_COLUMNS, *CHAT_COLUMNS, PAIR)
         if not (number or field or usual):
             logger.warning(
                 '%s: "%s" is taken for the text. `text_field` names another.', place, column
             )
         value = record[column]
         try:
-            text = render(_turns(value), record) if is_chat and value else value
+            if not is_chat or not value:
+                text = value
+            elif render:
+                text = render(_turns(value), record)
+            elif column == PAIR:
+                text, is_chat = "\n\n".join(parsed_message(t)["content"] for t in value), False
+            else:
+                raise GsqflowError(NO_TEMPLATE)
         except GsqflowError as error:
             raise GsqflowError(f"{place}: {error}") from error
         if text and len(text) > limits.RECORD_CHARACTERS:
@@ -125,6 +141,11 @@ def _with_column(
                 f'{place}: expected an object such as {{"{field or "text"}": "..."}}.'
             )
         name = name or _find_column(record, place)
+        if name == PAIR:
+            try:
+                record = record | {PAIR: as_turns(record)}
+            except GsqflowError as error:
+                raise GsqflowError(f"{place}: {error}") from None
         if name not in record:
             raise GsqflowError(
                 f'{place}: there is no "{name}" field, only {", ".join(record) or "none"}. '
@@ -147,6 +168,8 @@ def _find_column(record: dict[str, Any], place: str) -> str:
     for usual in (TEXT_COLUMNS[0], *CHAT_COLUMNS, *TEXT_COLUMNS[1:]):
         if usual in names:
             return usual if usual in record else names[usual]
+    if is_pair(record):
+        return PAIR
     fitting = [
         n for n, cell in record.items() if isinstance(cell, str) or _is_list_of_objects(cell)
     ]

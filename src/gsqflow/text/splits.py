@@ -16,6 +16,8 @@ SHARED_RUN = 32
 BOILERPLATE_REPEATS = 4
 # Held-out windows from all over a text may cost this fraction of it; else they come from one place.
 MOST_SET_ASIDE = 0.2
+# Windows are near-identical if less than this share of their runs is in no earlier window.
+LEAST_NEW = 0.25
 _HASH_BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -58,6 +60,17 @@ def split_windows(
 
 def documents_of(windows: Iterable[Window]) -> set[int]:
     return {document for window in windows for document in window.documents}
+
+
+def share_of_new_text(windows: Sequence[Window]) -> float:
+    """Return the share of runs, in the windows after the first, that no earlier window holds."""
+    if len(windows) < 2:
+        return 1.0
+    tokens = np.stack([window.tokens for window in windows])
+    hashes = _run_hashes(tokens, min(SHARED_RUN, tokens.shape[1] // 2))
+    _, first, which = np.unique(hashes.ravel(), return_index=True, return_inverse=True)
+    first_window = (first // hashes.shape[1])[which].reshape(hashes.shape)
+    return float(np.mean(first_window[1:] == np.arange(1, len(windows))[:, None]))
 
 
 def unseen_windows(

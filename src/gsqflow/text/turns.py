@@ -1,79 +1,61 @@
-"""Where a chat template puts answers and reasoning, found by giving it marked messages."""
+"""Where the parts of a conversation lie, once its chat template has written it."""
 
 import re
-from itertools import takewhile
 from typing import Any
 
 from gsqflow.models.sources.tokenizer import end_tokens
-from gsqflow.text.chat import REASONING_FIELDS, Message, apply_template
+from gsqflow.text.chat import marks_of, render_chat
+from gsqflow.text.marks import ASKED, FIRST
+from gsqflow.text.messages import Message
 
-# Private-use characters, which no template alters.
-FIRST, ANSWER, SECOND, THOUGHT = "\ue010", "\ue011", "\ue012", "\ue013"
-NOWHERE = "\ue014"  # the opening of an answer, under a template that has none
-ASKED: list[Message] = [{"role": "user", "content": FIRST}]
+__all__ = ["ASKED", "Turns"]
 
 
 class Turns:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        answered = [*ASKED, {"role": "assistant", "content": ANSWER}]
-        again = apply_template(tokenizer, [*answered, {"role": "user", "content": SECOND}])
-        self._opening = self._find_opening(_between(again, FIRST, ANSWER))
+        self.marks = marks = marks_of(tokenizer)
+        self.are_marked = bool(marks.opening.strip())  # or else no answer can be found
+        openings = [re.escape(marks.opening)]
+        # After a tool's result, DeepSeek, Gemma 4 and Mistral write on without opening an answer.
+        if marks.after_result.strip() and not marks.after_result.endswith(marks.opening):
+            further = f"(?!{re.escape(marks.next_result)})" if marks.next_result else ""
+            openings.append(re.escape(marks.after_result) + further)
         ends = [re.escape(tokenizer.decode([token])) for token in end_tokens(tokenizer)]
-        self._closing = _between(again, ANSWER, SECOND)
-        ends += [f"(?={re.escape(self._closing)})", r"\Z"]
-        self._answer = re.compile(f"{re.escape(self._opening)}(.*?(?:{'|'.join(ends)}))", re.DOTALL)
+        ends += [f"(?={re.escape(marks.after_answer)})", r"\Z"]
+        self._answer = re.compile(f"(?:{'|'.join(openings)})(.*?(?:{'|'.join(ends)}))", re.DOTALL)
 
     def answer_spans(self, conversation: str) -> list[tuple[int, int]]:
         """Return where the assistant's words lie, with its reasoning and each end token."""
-        return [match.span(1) for match in self._answer.finditer(conversation)]
+        spans = (match.span(1) for match in self._answer.finditer(conversation))
+        return [(start, stop) for start, stop in spans if start < stop and self.are_marked]
+
+    def lead_in(self, conversation: str) -> tuple[int, int]:
+        """Return where the user's first words begin, and where the first answer does."""
+        answer = self._answer.search(conversation) if self.are_marked else None
+        end, mark = answer.start(1) if answer else 0, self.marks.before_user
+        found = conversation.rfind(mark, 0, end) if mark.strip() else -1
+        return found + len(mark) if found >= 0 else 0, end
 
     def end_token(self) -> int | None:
         """Return the token with which the template ends an answer, if there is one."""
-        tokens = self._tokenizer(self._closing, add_special_tokens=False).input_ids
+        tokens = self._tokenizer(self.marks.after_answer, add_special_tokens=False).input_ids
         ends = end_tokens(self._tokenizer)
         return next((token for token in tokens if token in ends), None)
 
     def before_message(self, earlier: list[Message], tools: list[Any] | None) -> str:
         """Return the text up to where the user's next message begins."""
-        return apply_template(self._tokenizer, [*earlier, *ASKED], tools).rpartition(FIRST)[0]
+        text = render_chat(self._tokenizer, [*earlier, *ASKED], {"tools": tools})
+        return text.rpartition(FIRST)[0]
 
     def as_message(self, prompt: str, written: str) -> Message:
         """Split what the model wrote after `prompt` into its reasoning and its answer."""
-        opens, closes = self._reasoning_marks()
+        marks = self.marks.reasoning
         # Some templates open the reasoning themselves.
-        whole = (prompt.rpartition(self._opening)[2] + written).lstrip()
-        if not closes or not whole.startswith(opens):
-            return {"role": "assistant", "content": written}
-        reasoning, _, content = whole.removeprefix(opens).partition(closes)
-        return {"role": "assistant", "reasoning": reasoning.strip(), "content": content.lstrip()}
-
-    def _find_opening(self, after_user: str) -> str:
-        """Return what precedes every answer, without what only ends the user's message."""
-        ended, prompted = (
-            apply_template(self._tokenizer, ASKED, add_generation_prompt=add).partition(FIRST)[2]
-            for add in (False, True)
-        )
-        shared = after_user if prompted == ended else _shared_start(prompted, after_user)
-        opening = shared.removeprefix(_shared_start(ended, shared))
-        return (opening if opening.strip() else shared) or NOWHERE
-
-    def _reasoning_marks(self) -> tuple[str, str]:
-        """Return what opens and what closes reasoning, by the template or else as is usual."""
-        thought = {"role": "assistant", "content": ANSWER} | dict.fromkeys(
-            REASONING_FIELDS, THOUGHT
-        )
-        text = apply_template(self._tokenizer, [*ASKED, thought])
-        opens = _between(text, FIRST, THOUGHT).partition(self._opening)[2].strip()
-        if THOUGHT not in text or not opens:
-            return "<think>", "</think>"
-        return opens, _between(text, THOUGHT, ANSWER).strip()
-
-
-def _between(text: str, first: str, second: str) -> str:
-    return text.partition(first)[2].partition(second)[0]
-
-
-def _shared_start(first: str, second: str) -> str:
-    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
-    return "".join(character for character, _ in pairs)
+        whole = (prompt.rpartition(self.marks.opening)[2] if self.are_marked else "") + written
+        if not whole.lstrip().startswith(marks.opens.strip()):
+            return {"role": "assistant", "content": written.removeprefix(marks.before_words)}
+        thought = whole.lstrip().removeprefix(marks.opens.strip())
+        reasoning, _, content = thought.partition(marks.closes.strip())
+        content = content.lstrip().removeprefix(marks.before_words)
+        return {"role": "assistant", "reasoning": reasoning.strip(), "content": content}

@@ -7,15 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.errors import GsqflowError
-from gsqflow.evaluation.questions import (
-    ANSWER_COLUMNS,
-    QUESTION_COLUMNS,
-    cells_of,
-    plain,
-    read_asked,
-)
+from gsqflow.evaluation.questions import plain, read_asked
 from gsqflow.text.documents import CHAT_COLUMNS, TEXT_COLUMNS
 from gsqflow.text.files import format_of, read_records
+from gsqflow.text.pairs import ANSWER_COLUMNS, REPLY_COLUMNS, cells_of, first_column, is_pair
 
 
 @dataclass(frozen=True)
@@ -52,10 +47,13 @@ def holds_examples(path: Path) -> bool:
     """Go by the first record. One that also has a text or a conversation counts as that."""
     if format_of(path) in (None, ".txt"):
         return False
-    names = next((set(cells_of(record)) for _, record in read_records(path)), set[str]())
-    is_text = names & {TEXT_COLUMNS[0], *CHAT_COLUMNS}
-    asks = names & {*QUESTION_COLUMNS, "instruction"}
-    return bool(asks and names & {*ANSWER_COLUMNS} and not is_text)
+    cells = next((cells_of(record) for _, record in read_records(path)), {})
+    if not is_pair(cells) or set(cells) & {TEXT_COLUMNS[0], *CHAT_COLUMNS}:
+        return False
+    answering = first_column(cells, ANSWER_COLUMNS)
+    # A reply may be a list of messages, or a note beside the record's `content`.
+    is_other = isinstance(cells[answering], list) or set(cells) & {*TEXT_COLUMNS}
+    return not (answering in REPLY_COLUMNS and is_other)
 
 
 def read_examples(path: Path, warn: bool = False) -> Iterator[Example]:

@@ -14,10 +14,11 @@ from gsqflow.methods.train.rows import NO_LABEL, Encoder, Row
 from gsqflow.models.sources.tokenizer import check_embedded
 from gsqflow.text.documents import Passage
 from gsqflow.text.turns import Turns
-from gsqflow.text.windows import cut_windows, encoded
+from gsqflow.text.windows import CHARACTERS_PER_TOKEN, cut_windows, encoded
 
 MOST_SET_ASIDE = 0.1  # of a short source, for each of the held-out and the test split
 ENCODED_AT_ONCE = 1024
+LEAST_CHARACTERS = 1 << 15  # that are tokenized of a long conversation
 
 
 def fitting(examples: Iterable[Example], encoder: Encoder, length: int, rows: int) -> list[Example]:
@@ -62,8 +63,9 @@ def text_rows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Itera
             for window in cut_windows(group, tokenizer, length):
                 yield Row(window.tokens.tolist(), window.tokens.tolist())
             continue
-        for passage in filter(lambda passage: passage.opens, group):
-            tokens, skipped = encoded(passage, tokenizer, turns(), length)
+        for passage in group:
+            text = passage.text[: max(LEAST_CHARACTERS, CHARACTERS_PER_TOKEN * length)]
+            tokens, skipped = encoded(text, tokenizer, turns(), length)
             yield Row(tokens, np.where(skipped, NO_LABEL, tokens).tolist())
 
 
