@@ -17,6 +17,7 @@ from gsqflow.config.values import Section, merged
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.names import TABLE_NAMES, weight_name
 from gsqflow.models.shape import read_shape
+from gsqflow.models.sources import hub
 from gsqflow.planning.graph import allocation
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.survey import survey
@@ -147,6 +148,7 @@ def write_empty_gguf(path, shape, type_name):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "check_dataset", lambda _, revision: f"the commit of {revision}")
     for name, shape in SHAPES.items():
         (tmp_path / name).mkdir()
         values = SIZES | {"num_hidden_layers": 2, "intermediate_size": 128} | shape

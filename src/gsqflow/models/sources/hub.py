@@ -55,9 +55,10 @@ def download(model: str, folder: Path, patterns: Iterable[str]) -> None:
         )
 
 
-def check_dataset(name: str, revision: str | None) -> None:
+def check_dataset(name: str, revision: str | None) -> str | None:
+    """Return its commit."""
     with hub_errors("source", name):
-        huggingface_hub.dataset_info(name, revision=revision)
+        return huggingface_hub.dataset_info(name, revision=revision).sha
 
 
 @contextmanager

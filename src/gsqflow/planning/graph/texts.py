@@ -1,7 +1,7 @@
 """The stages that turn text into windows of tokens. Keys know a file by its contents alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from gsqflow.config.schema import split_of
@@ -119,9 +119,15 @@ def hub_sources(job: Job) -> list[TextPart]:
     return [part for part in parts if not part.files and part.source not in GENERATED]
 
 
+def streaming_jobs(jobs: Collection[Job]) -> list[Job]:
+    """Return those that need the network. `train_data` also tries the texts of later jobs."""
+    has_any = any(map(hub_sources, jobs))
+    return [job for job in jobs if hub_sources(job) or (has_any and job.stage == "train_data")]
+
+
 def text_parts(spec: Spec, text: Text) -> list[TextPart]:
     parts = []
-    for part in text.parts:
+    for part in spec.pinned_parts(text):
         files = [] if part.source in GENERATED else _labelled_files(spec, part.source)
         source = part.source if part.source in PRESETS or not files else None
         parts.append(TextPart(**part.model_dump(exclude={"source"}), source=source, files=files))

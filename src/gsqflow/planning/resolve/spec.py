@@ -1,5 +1,6 @@
 """A config together with the identity of everything it names."""
 
+from collections.abc import Sequence
 from os.path import normpath
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from gsqflow.config.completion import Pins, completed, stated_values
 from gsqflow.config.defaults import Values
 from gsqflow.config.pins import differing
 from gsqflow.config.schema import CompletedConfig, Config
-from gsqflow.config.text import Source
+from gsqflow.config.text import Source, Text
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.files import digest_of
@@ -17,6 +18,7 @@ from gsqflow.gguf.header import read_header
 from gsqflow.models.sources import hub
 from gsqflow.planning.resolve.budget import settle_allocation
 from gsqflow.planning.resolve.checks import check_baseline, check_fit, check_projector
+from gsqflow.planning.resolve.datasets import asked_for, find_commits, hub_parts
 from gsqflow.planning.resolve.fingerprints import Fingerprints, digest_in, fingerprints
 from gsqflow.planning.resolve.gguf_base import base_files
 from gsqflow.planning.resolve.gguf_plan import check_exports, settle_formats
@@ -42,6 +44,7 @@ class Spec(BaseModel):
     files: Fingerprints  # of the local model and text
     workdir: Path  # what the config's relative paths start from
     text_files: dict[str, list[str]]  # by source; none for a hub data set
+    dataset_commits: dict[str, str | None] = {}  # of the hub's data sets, by `asked_for`
     tasks: dict[str, list[str]] = {}  # the local files of each, of which a built-in one has none
     chats: list[str] = []  # the sources whose first file holds conversations
     gguf_files: list[str] = []  # the parts of the base or of the file to refine, or the converter
@@ -50,6 +53,14 @@ class Spec(BaseModel):
 
     def text_paths(self, source: str) -> list[Path]:
         return [self.workdir / name for name in self.text_files[source]]
+
+    def pinned_parts(self, text: Text) -> list[Source]:
+        """Return the text's parts, each data set of the hub at the commit that the output reads."""
+        commits = (self.dataset_commits.get(asked_for(part)) for part in text.parts)
+        return [
+            part.model_copy(update={"revision": commit or part.revision})
+            for part, commit in zip(text.parts, commits, strict=True)
+        ]
 
     @property
     def model_name(self) -> str:
@@ -76,11 +87,17 @@ class Spec(BaseModel):
 
 
 def resolve(
-    stated: Config, facts: ModelFacts, pins: Pins, previous: Spec | None, read_contents: bool
+    stated: Config,
+    facts: ModelFacts,
+    pins: Pins,
+    previous: Spec | None,
+    read_contents: bool,
+    related: Sequence[Spec] = (),
 ) -> Spec:
     """Complete the config, check it against the model, and identify the files that it names.
 
     `read_contents=False` skips hashing, for a look at a run that has no results to match.
+    `related` are the output's earlier configs and other variants, whose data sets it stays on.
     """
     implied, shape, folder, workdir = facts.implied(stated), facts.shape, facts.folder, Path.cwd()
     config: Config = completed(stated, implied, pins)
@@ -108,6 +125,8 @@ def resolve(
     names += [*gguf_files, *filter(None, [config.self_chat.prompts])]
     paths = [*(local.paths if local else ()), *(workdir / name for name in names)]
     files = fingerprints(paths, previous.files if previous else {}) if read_contents else {}
+    known = _known_commits([*filter(None, [previous]), *related])
+    commits = find_commits(hub_parts(_parts(config), text_files), known) if read_contents else {}
     assert isinstance(config, CompletedConfig)
     return Spec(
         stated=stated_values(stated),
@@ -117,6 +136,7 @@ def resolve(
         files=files,
         workdir=workdir,
         text_files=text_files,
+        dataset_commits=commits,
         tasks=tasks,
         chats=chats,
         gguf_files=gguf_files,
@@ -147,6 +167,15 @@ def _texts(
             is_chat = holds_conversations(Path(names[0]), part.text_field)
             chats |= {part.source} if is_chat else set()
     return text_files, sorted(chats)
+
+
+def _known_commits(specs: Sequence[Spec]) -> dict[str, str | None]:
+    """Return the commit at which each data set was read. The first spec that has one counts."""
+    return {
+        name: spec.dataset_commits.get(name)
+        for spec in reversed(specs)
+        for name in map(asked_for, hub_parts(_parts(spec.config), spec.text_files))
+    }
 
 
 def _parts(config: Config) -> list[Source]:
