@@ -1,18 +1,28 @@
 """Choose bits or types, for the least sum of the measured KL within the target."""
 
 import json
+import shutil
 from typing import Any
 
 from gsqflow.config import allocation_file
+from gsqflow.config.schema import Chosen
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.widths import budget_bits, stored_bits
 from gsqflow.log import logger
-from gsqflow.methods.allocation.choice import Item, Option, as_chosen, choose_options, least_size
+from gsqflow.methods.allocation.choice import (
+    Item,
+    Option,
+    Place,
+    as_chosen,
+    choose_options,
+    least_size,
+)
 from gsqflow.planning.graph.allocation import AllocateSettings
 from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.planning.resolve.size_target import too_small
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.stage_io.size_items import BaseSizeItems, CodeBitItems, SizeItems
+from gsqflow.store.records import find_damage
 
 
 def run(settings: AllocateSettings, io: JobIO) -> Metrics:
@@ -27,6 +37,8 @@ def for_size(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Me
     items, others = sizes.items, sizes.other_bytes(io.folder)
     if (least := others + least_size(items)) > settings.size:
         raise GsqflowError(too_small(settings.size, least, "whole export takes"))
+    if kept := keep_earlier_choice(items, settings.size - others, io):
+        return size_metrics(kept, others)
     taken = choose_options(items, settings.size - others)
     pairs = list(zip(items, taken, strict=True))
     if all(option == item.useful[-1] for item, option in pairs):
@@ -34,6 +46,36 @@ def for_size(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Me
     notes = {place: size_note(item, option) for item, option in pairs for place in item.places}
     chosen = as_chosen(items, taken, "types" if settings.gguf else "bits")
     allocation_file.write_allocation(io.folder / allocation_file.NAME, chosen, notes, for_size=True)
+    return size_metrics(taken, others)
+
+
+def keep_earlier_choice(items: list[Item], budget: int, io: JobIO) -> list[Option] | None:
+    """Stay with a choice that still fits a new base file, as another would retrain the layers."""
+    if not io.places or not (earlier := io.earlier_result()):
+        return None
+    folder, record = earlier
+    is_same = record.inputs.get("measure") == io.inputs["measure"].record.digest
+    if not is_same or find_damage(folder, record.files, thorough=True):
+        return None
+    chosen = allocation_file.read_allocation(folder / allocation_file.NAME)
+    taken = [
+        option
+        for item in items
+        for option in item.options
+        if all(choice_at(place, chosen) == option.choice for place in item.places)
+    ]
+    if len(taken) < len(items) or sum(option.size for option in taken) > budget:
+        return None
+    shutil.copyfile(folder / allocation_file.NAME, io.folder / allocation_file.NAME)
+    return taken
+
+
+def choice_at(place: Place, chosen: Chosen) -> str | int | None:
+    layer, name = place
+    return (chosen.tables if layer is None else chosen.types.get(layer, {})).get(name)
+
+
+def size_metrics(taken: list[Option], others: int) -> Metrics:
     return {
         "model_bytes": others + sum(option.size for option in taken),
         "summed_kl": sum(option.kl or 0 for option in taken),

@@ -44,7 +44,7 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     exported = {kind: io.exported_model(kind) for kind in io.exports()}
     checks, export = {}, io.inputs["export"]
     if path := io.exports().get(GGUF):
-        checks = check_in_llama_cpp(path, exported[GGUF], io.tokenizer(), windows, io.folder)
+        checks = check_in_llama_cpp(path, exported[GGUF], io.folder)
     require_releasable(
         export.metrics | checks, export.record.settings["target_size"], export.folder
     )

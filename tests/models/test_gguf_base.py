@@ -49,6 +49,7 @@ def named_as_in_a_file(model):
 
 def write_base(path, tensors):
     writer = gguf.GGUFWriter(path, "imagined")
+    llama_cpp.describe(writer, path.parent / "model")
     writer.add_array("imagined.list", ["a", "é"])
     for name, values in tensors.items():
         kind = gguf.GGMLQuantizationType["BF16" if values.ndim > 1 else "F32"]
@@ -91,7 +92,8 @@ def reshaped(tensors, seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_our_weights_are_reshaped_as_the_base_has_the_originals(tmp_path, seed):
+def test_our_weights_are_reshaped_as_the_base_has_the_originals(tmp_path, seed, monkeypatch):
+    llama_cpp.hide(monkeypatch)
     make_wide_model(tmp_path / "model", **NARROW)
 
     def with_equal_rows(tensors):
@@ -119,8 +121,6 @@ def test_our_weights_are_reshaped_as_the_base_has_the_originals(tmp_path, seed):
     windows = run.tokens("evaluation").long()
     perplexity = float(model(windows, labels=windows).loss.detach().exp())
     assert run.metrics["perplexity"] == pytest.approx(perplexity, rel=1e-4)
-    if shutil.which("llama-perplexity"):
-        assert "it didn't run" in run.metrics["llama_cpp"]["problem"]
 
 
 def transposed(tensors):
@@ -150,8 +150,9 @@ def with_single_columns_moved(tensors):
     ],
 )
 def test_what_has_no_place_is_refused_before_the_first_layer(
-    folder, change, stated, refusal, remedy
+    folder, change, stated, refusal, remedy, monkeypatch
 ):
+    llama_cpp.hide(monkeypatch)
     write_base(folder / "base.gguf", change(named_as_in_a_file(stock_load(folder / "model"))))
     with pytest.raises(GsqflowError, match=refusal):
         around(folder, **BASE | stated).finish(until="preflight")
@@ -248,6 +249,9 @@ def test_a_refined_file_keeps_its_header_and_its_alignment(folder):
     llama_cpp.call("llama-quantize", folder / "base.gguf", folder / "stock.gguf", "q4_0")
     stock, start = gguf.GGUFReader(folder / "stock.gguf"), folder / "start.gguf"
     writer = gguf.GGUFWriter(start, "llama")
+    for key, field in stock.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
     writer.add_custom_alignment(1024)
     writer.add_uint16("split.count", 0)  # as llama-gguf-split leaves it in a merged file
     for tensor in stock.tensors:
@@ -286,11 +290,3 @@ def test_llama_cpp_joins_our_parts_into_the_same_tensors(folder, most):
     )
     GgufFile.open(first).write(folder / "ours.gguf")
     assert (folder / "ours.gguf").read_bytes() == (folder / "base.gguf").read_bytes()
-
-
-def test_the_check_in_llama_cpp_notices_metadata_that_misdescribes_the_model(folder):
-    llama_cpp.tokenize(folder / "base.gguf", "a")  # which needs the programs
-    field = gguf.GGUFReader(folder / "base.gguf", "r+").fields
-    field["llama.attention.layer_norm_rms_epsilon"].parts[-1][0] = 10
-    run = around(folder, **BASE, max_layers=1, gumbel={"steps": 0}).finish()
-    assert "its logits are at a KL of" in run.metrics["llama_cpp"]["problem"]

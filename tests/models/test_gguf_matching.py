@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from support import llama_cpp
 from support.families import make_family
 from support.gguf_files import around, tensors_of
 from support.tiny import make_model, read_weights, rewrite
@@ -26,6 +27,11 @@ MIXTURE = {
 BASE = {"gguf": {"base": "base.gguf"}, "quant": {"format": "q4_0", "bits": 4}}
 
 
+@pytest.fixture(autouse=True)
+def without_llama_cpp(monkeypatch):
+    llama_cpp.hide(monkeypatch)
+
+
 def converted(folder, architecture):
     """Name and stack a model's tensors as llama.cpp's converter does."""
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture], 4), {}
@@ -39,6 +45,7 @@ def converted(folder, architecture):
 
 def write_base(folder, architecture, tensors, matrices="BF16"):
     writer = gguf.GGUFWriter(folder / "base.gguf", architecture)
+    llama_cpp.describe(writer, folder / "model")
     for name, values in tensors.items():
         kind = gguf.GGMLQuantizationType[matrices if values.ndim > 1 else "F32"]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)

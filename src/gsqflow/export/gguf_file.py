@@ -1,7 +1,8 @@
 """model.gguf: our codes and scales written over a base file, with nothing requantized.
 
 The base is llama.cpp's converter's file, a quantized file to refine, or else one from
-gguf/writer.py. Its metadata is copied, and so is every tensor that a run hasn't made.
+gguf/writer.py. Its metadata is copied with its repairs, and so is every tensor that a run
+hasn't made.
 """
 
 import math
@@ -28,6 +29,7 @@ from gsqflow.gguf.checkpoint import GgufCheckpoint, placed_by_name
 from gsqflow.gguf.header import read_header
 from gsqflow.gguf.names import gguf_name
 from gsqflow.gguf.places import Placed, Places
+from gsqflow.gguf.repair import repaired
 from gsqflow.gguf.writer import (
     commonest_file_type,
     float32_tensor,
@@ -71,7 +73,7 @@ class GgufExporter(Exporter):
         options = self._options
         if not options.base:
             return unquantized_file(model, options.name, {**options.plain, **types}, scratch)
-        base = GgufFile.open(options.base)
+        base = repaired(options.base, model)
         if not options.places:  # a refined file keeps its types
             return base
         file_type = commonest_file_type(types.values())

@@ -21,6 +21,7 @@ from gsqflow.formats.block import QuantizedBlock
 from gsqflow.gguf.checkpoint import GgufCheckpoint
 from gsqflow.gguf.matching import find_places
 from gsqflow.gguf.places import Places
+from gsqflow.gguf.repair import repaired
 from gsqflow.gguf.writer import unquantized_file
 from gsqflow.methods.init_gguf import InitGguf
 from gsqflow.models.block_model import BlockModel
@@ -34,6 +35,7 @@ from gsqflow.planning.graph.settings import SchemeSettings
 from gsqflow.planning.graph.train import TRAINED
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.stage_io.base_check import check_base
+from gsqflow.stage_io.gguf_check import check_base_file, check_own_file
 from gsqflow.stage_io.inputs import Input
 from gsqflow.stage_io.structure import check_structure
 from gsqflow.stage_io.user_files import UserFiles
@@ -149,13 +151,13 @@ class JobIO:
 
     @contextmanager
     def original_gguf(self, name: str) -> Iterator[Path]:
-        """Yield the converter's file, or else our own, which is too quick to write to be kept."""
-        if self.places:
-            yield self.base_gguf()
-            return
+        """Yield the converter's file as repaired, or else our own. Both are too quick to keep."""
         with TemporaryDirectory(dir=self.folder) as folder:
             path = Path(folder, "original.gguf")
-            unquantized_file(self.model(), name, {}, Path(folder)).write(path)
+            if self.places:
+                repaired(self.base_gguf(), self.model()).write(path)
+            else:
+                unquantized_file(self.model(), name, {}, Path(folder)).write(path)
             yield path
 
     def tokenizer(self) -> Any:
@@ -178,11 +180,20 @@ class JobIO:
             check_base(self.places, self._config, self.sources.shape)
 
     def rehearse(self, model: BlockModel) -> None:
-        """Refuse a model that can't be exported and scored. Another's GGUF file needs no trial."""
+        """Refuse a model that can't be exported and scored. `match` tries a converter's file."""
         is_copied = self.sources.init_gguf or self.places
         exports = [e for e in exports_of(self._config.export) if e is not GGUF or not is_copied]
         with TemporaryDirectory(dir=self.folder) as folder:
             rehearse(model, exports, Path(folder))
+            if GGUF in exports:
+                check_own_file(self.model(), Path(folder))
+            elif path := self.sources.init_gguf:
+                refined = self.model(checkpoint=self.init_gguf.file)
+                check_base_file(path, repaired(path, model), refined, Path(folder))
+
+    def earlier_result(self) -> tuple[Path, Record] | None:
+        """Return what the job made under this key before one of its inputs changed."""
+        return self._results.find(self._job)
 
     def superseded(self) -> list[Record]:
         """Return the job's records under other configs, unless it has been asked to run again."""
