@@ -13,6 +13,7 @@ from gsqflow.planning.resolve.spec import Spec
 from gsqflow.store.adoption import adoption_table
 from gsqflow.store.history import last_plan, read_history
 from gsqflow.store.layout import Layout, is_sweep
+from gsqflow.store.migrations.sizes import with_begun_sizes
 from gsqflow.store.survey import FOR_A_PLAN, FOR_A_RUN, Purpose, Siblings, resurvey, survey
 from gsqflow.store.worklist import Worklist
 
@@ -75,7 +76,7 @@ def look_at_all(
     """Do as `look_at` does for each variant of a sweep, or only for the one that is named."""
     if not path.is_dir():
         purpose = Purpose(reads_contents=False, is_thorough=thorough, takes_wrong_results=True)
-        return survey_all(load_sweep([path], overrides), purpose, variant)
+        return survey_all(with_begun_sizes(load_sweep([path], overrides)), purpose, variant)
     layouts = _outputs_in(path, variant, overrides)
     return {name: Worklist(last_plan(layout), layout, thorough) for name, layout in layouts.items()}
 
@@ -85,7 +86,7 @@ def plan_all(
 ) -> dict[str, Worklist]:
     """Return what a run would do, of a config file or of an output folder's last config."""
     if not path.is_dir():
-        return survey_all(load_sweep([path], overrides), FOR_A_PLAN, variant)
+        return survey_all(with_begun_sizes(load_sweep([path], overrides)), FOR_A_PLAN, variant)
     return {
         name: resurvey(layout) for name, layout in _outputs_in(path, variant, overrides).items()
     }
