@@ -13,6 +13,7 @@ from gsqflow.models.sources.model_files import MODEL_CARD, matching
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.report import baseline, facts, ollama
+from gsqflow.report.public_files import public_values
 from gsqflow.report.recipe import as_yaml, hub_sources, recipe_values
 from gsqflow.report.release_files import Offer
 from gsqflow.store.layout import CARD
@@ -129,7 +130,7 @@ def _credit(work: Worklist) -> str:
 def _licence(spec: Spec) -> dict[str, Any]:
     """Return what the base model's own card states."""
     values = front_matter(spec.model.folder / MODEL_CARD)
-    return {key: values[key] for key in LICENCE_KEYS if key in values}
+    return public_values({key: values[key] for key in LICENCE_KEYS if key in values})
 
 
 def _terms(spec: Spec) -> str:

@@ -1,24 +1,20 @@
 """The weights of a release, each under the name that it is uploaded with."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from gsqflow.export.declarations import GGUF, Export, exports_of
-from gsqflow.files import file_digest
-from gsqflow.gguf.assembly import Data, split_parts
+from gsqflow.gguf.assembly import Data, GgufFile, split_parts
 from gsqflow.gguf.header import read_header
+from gsqflow.gguf.local_paths import without_paths
 from gsqflow.report import facts, weights
+from gsqflow.report.public_files import without_local_paths
 from gsqflow.store.publishing import is_weights
 from gsqflow.store.release import ReleaseFile, projector_of
 from gsqflow.store.worklist import Worklist
-
-# transformers has noted under these keys where a model or its tokenizer was loaded from.
-PLACE_KEYS = re.compile(r"_?name_or_path|(tokenizer|special_tokens_map|vocab|merges)_file")
 
 
 @dataclass(frozen=True)
@@ -101,7 +97,7 @@ def files_of(offer: Offer) -> dict[str, ReleaseFile]:
     folder, record = offer.work.results.require(offer.work.plan.jobs["export"])
     made, exported = record.files, offer.export.path
     if offer.parts:
-        return {name: ReleaseFile.of_part(data) for name, data in offer.parts.items()}
+        return {name: ReleaseFile.of_data(data) for name, data in offer.parts.items()}
     if not offer.export.is_folder:
         return {offer.path: ReleaseFile(folder / exported, made[exported].sha256)}
     files, prefix = {}, f"{exported}/"
@@ -110,7 +106,7 @@ def files_of(offer: Offer) -> dict[str, ReleaseFile]:
         if is_weights(name):
             files[path] = ReleaseFile(folder / name, made[name].sha256)
         else:
-            files[path] = ReleaseFile.of(_without_places(folder / name), is_of_model=True)
+            files[path] = ReleaseFile.of(without_local_paths(folder / name), is_of_model=True)
     return files
 
 
@@ -120,24 +116,5 @@ def projector_files(offers: list[Offer]) -> dict[str, ReleaseFile]:
     for path, work in {projector_of(offer.work): offer.work for offer in offers}.items():
         if path:
             name = f"mmproj-{model_stem(work)}-{weights.type_label(read_header(path))}.gguf"
-            files[name] = ReleaseFile(path, file_digest(path))
+            files[name] = ReleaseFile.of_data(without_paths(GgufFile.open(path)).data)
     return files
-
-
-def _without_places(path: Path) -> bytes:
-    data = path.read_bytes()
-    if not path.name.endswith("config.json"):
-        return data
-
-    def cleaned(values: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in values.items()
-            if not (PLACE_KEYS.fullmatch(key) and value and isinstance(value, str))
-        }
-
-    try:
-        public = json.loads(data, object_hook=cleaned)
-    except ValueError:
-        return data
-    return data if public == json.loads(data) else f"{json.dumps(public, indent=2)}\n".encode()

@@ -35,7 +35,7 @@ class ReleaseFile:
         return cls(data, hashlib.sha256(data).hexdigest(), is_of_model)
 
     @classmethod
-    def of_part(cls, data: Data) -> Self:
+    def of_data(cls, data: Data) -> Self:
         digest = hashlib.sha256()
         for portion in data():
             digest.update(portion)
