@@ -31,7 +31,7 @@ from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.hardware import Machine, trial_notices
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
-from gsqflow.planning.graph.texts import hub_sources
+from gsqflow.planning.graph.texts import streaming_jobs
 from gsqflow.planning.notices import notices
 from gsqflow.store import comparison
 from gsqflow.store.layout import REPORT, Layout, is_sweep
@@ -85,7 +85,7 @@ class Flow(Rules):
             name: Estimates(work.plan, Machine.on_a_cluster(work.plan.config))
             for name, work in self._works.items()
         }
-        streaming = (job.key for job in self._jobs.values() if hub_sources(job))
+        streaming = (job.key for job in streaming_jobs(self._jobs.values()))
         self.streaming_keys = "|".join(streaming) or NO_MATCH
         self.file_pattern = real_files.file_pattern()
         self._graphs: dict[str, RunGraph] = {}

@@ -18,10 +18,13 @@ class UserFiles:
         self.converter = spec.workdir / gguf.converter if gguf.converter else None
         self.chat_prompts = spec.workdir / chat.prompts if chat.prompts else None
         self.chat_server = chat.server
+        # `train_data` tries the later texts, and refuses by these. No result depends on them.
+        self.splits, self.distill_held_out = config.splits, config.distill_held_out
+        self.states_train_length = "length" in spec.stated.get("train", {}).get("data", {})
         splits = config.splits
         if training := config.texts.get("train.data"):
             splits["training"] = training
-        self.texts = {split: text.parts for split, text in splits.items()}
+        self.texts = {split: spec.pinned_parts(text) for split, text in splits.items()}
         self.text_files = {source: spec.text_paths(source) for source in spec.text_files}
         # Each task's definition and data, unless lm-eval has it.
         self.task_files = {

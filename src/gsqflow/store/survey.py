@@ -70,7 +70,8 @@ def survey(
     facts = ModelFacts.of(stated, pinned_revision(stated, previous))
     reads_contents = bool(taken) or purpose.reads_contents
     pins = _possible_pins(stated, facts, history, siblings)
-    specs = _resolved(stated, facts, pins, previous, reads_contents)
+    related = [*history, *siblings.listed, *siblings.removed]
+    specs = _resolved(stated, facts, pins, previous, reads_contents, related)
     if history:
         history[0] = with_all_shards(history[0], specs[0])
     table = siblings.table | adoption_table(history)
@@ -137,6 +138,7 @@ def _resolved(
     choices: list[Pins],
     previous: Spec | None,
     reads_contents: bool,
+    related: Sequence[Spec],
 ) -> list[Spec]:
     """Resolve the config under each set of pins that it can take."""
     specs: list[Spec] = []
@@ -145,7 +147,8 @@ def _resolved(
             continue
         try:
             # The files that one spec has identified needn't be hashed again for the next.
-            specs.append(previous := resolve(stated, facts, pins, previous, reads_contents))
+            previous = resolve(stated, facts, pins, previous, reads_contents, related)
+            specs.append(previous)
         except GsqflowError as error:
             if not specs:  # going on without the first would lose the output's layers
                 raise GsqflowError(" ".join([str(error), *_kept(pins.run)])) from error
