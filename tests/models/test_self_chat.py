@@ -1,6 +1,7 @@
 """Conversations that the model writes, and scores on several texts, against stock transformers."""
 
 import json
+import random
 import shutil
 
 import numpy as np
@@ -161,7 +162,7 @@ def answer_positions(windows, tokenizer):
 
 def test_a_text_that_fares_much_worse_than_calibration_is_named(tmp_path):
     make_model(tmp_path / "model", layers=1)
-    (tmp_path / "narrow.txt").write_text("ab " * 900)
+    (tmp_path / "narrow.txt").write_text("".join(random.Random(0).choices("ab ", k=2700)))
     changes = {"data": {"source": "narrow.txt"}, "gumbel": {"steps": 0}}
     project = Direct.around(tmp_path, eval={"texts": {"alike": "narrow.txt"}}, **changes)
     project.finish()
