@@ -12,6 +12,7 @@ from gsqflow.export.declarations import EXPORTS, GGUF, Export, exports_of
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.graph.result_files import SAMPLES
 from gsqflow.planning.notices import notices
+from gsqflow.planning.resolve.spec import Spec
 from gsqflow.report import weights
 from gsqflow.report.recipe import hub_sources, public_text_name
 from gsqflow.store.metrics import describe_score, task_rows
@@ -219,8 +220,16 @@ def measured_on(work: Worklist, public: bool = False) -> str:
         text = text.replace("original model", reference)
     is_part = metrics.get("tokens", count * length) < count * length
     answers = " Questions aren't scored, only their answers." * is_part
+    tasks = " The model was trained on a task's questions." * _trains_on_a_task(work.plan.spec)
     error = " One window gives no estimate of the error." * (count == 1)
-    return f"Measured on {text}: {windows}{_novelty(work, metrics)}.{answers}{error}"
+    return f"Measured on {text}: {windows}{_novelty(work, metrics)}.{answers}{error}{tasks}"
+
+
+def _trains_on_a_task(spec: Spec) -> bool:
+    text = spec.config.texts.get("train.data")
+    taught = (name for part in text.parts for name in spec.text_files[part.source]) if text else ()
+    asked = {spec.digest_of_file(name) for names in spec.tasks.values() for name in names}
+    return not asked.isdisjoint(map(spec.digest_of_file, taught))
 
 
 def _novelty(work: Worklist, metrics: dict[str, Any]) -> str:

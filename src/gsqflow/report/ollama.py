@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.export.declarations import GGUF
-from gsqflow.gguf.header import Header
+from gsqflow.gguf.header import Header, decoded
 from gsqflow.json_values import read_json_object
 from gsqflow.models.sources.model_files import CONFIG, GENERATION_CONFIG
 from gsqflow.report import weights
@@ -22,7 +22,7 @@ MODELFILE = "Modelfile"
 # 0.30 brought Jinja, split files and llama.cpp's own loader, and this took Jinja to /api/generate.
 NEWER = "0.30.11"
 OLDER_ARCHITECTURES = ("llama", "qwen3")  # which ran in 0.24
-REFUSED_TYPES, NEWER_TYPES = {"Q2_0", "TQ1_0", "TQ2_0"}, {"Q1_0"}
+REFUSED_TYPES, NEWER_TYPES = {"Q2_0", "TQ1_0", "TQ2_0"}, {"Q1_0"}  # as of 0.33
 LONGEST_NAME = 80  # of a model or a tag
 # Ollama's names for the sampling defaults that a file's header holds.
 PARAMETERS = {
@@ -92,7 +92,8 @@ def setup_of(offers: list[Offer], projector: str | None) -> Setup | None:
     if not (loaded := [offer for offer in ggufs if not _types(offer) & REFUSED_TYPES]):
         return None
     header = weights.exported_header(loaded[-1].work)
-    source, tokens = header.values.get("tokenizer.chat_template", ""), _tokens(header)
+    source = header.values.get("tokenizer.chat_template", "")
+    tokens = dict(enumerate(decoded(header.entries["tokenizer.ggml.tokens"])))
     architecture, marks = header.values["general.architecture"], _marks(header, tokens)
     thinks = bool(re.search("think|reasoning", source, re.IGNORECASE))
     # Ollama tells by these words whether a Jinja template offers more than a translation.
@@ -121,14 +122,6 @@ def setup_of(offers: list[Offer], projector: str | None) -> Setup | None:
 
 def _types(offer: Offer) -> set[str]:
     return set(map(weights.type_name, weights.exported_header(offer.work).tensors.values()))
-
-
-def _tokens(header: Header) -> dict[int, str]:
-    data, place, tokens = header.entries["tokenizer.ggml.tokens"], 16, dict[int, str]()
-    while place < len(data):  # behind the array's types and length, each text follows its size
-        end = place + 8 + int.from_bytes(data[place : place + 8], "little")
-        tokens[len(tokens)], place = data[place + 8 : end].decode(errors="replace"), end
-    return tokens
 
 
 def _marks(header: Header, tokens: dict[int, str]) -> dict[str, str]:

@@ -1,0 +1,134 @@
+"""The card says what was done and measured, and names nothing private."""
+
+import json
+from contextlib import chdir
+
+import pytest
+import torch
+import yaml
+from support import llama_cpp
+from support.direct import Direct
+from support.gguf_files import around
+from support.project import NO_QUANT
+from support.tiny import make_model, make_text
+
+from gsqflow.config.completion import completed
+from gsqflow.config.schema import Config
+from gsqflow.config.text import Text
+from gsqflow.report import facts, recipe
+from gsqflow.report.card import card_of
+from gsqflow.report.recipe import as_yaml, public_text_name, recipe_values
+from gsqflow.report.release import write_release
+from gsqflow.stage_io.overlap import count_seen
+
+QUICK = {"gumbel": {"steps": 0}, "init": "rtn"}
+SECRET = "/home/secret/x.txt"
+
+
+def settled(**values):
+    return completed(Config.model_validate(values | {"model": "m"}))
+
+
+def test_scores_on_trainings_text_arent_given_as_those_of_unseen_text(tmp_path):
+    make_model(tmp_path / "model", layers=1)
+    (tmp_path / "taught.txt").write_text(make_text("taught", 100))
+    data = {"source": "taught.txt", "length": 48, "held_out": 1}
+    stated = QUICK | {"train": {"data": data, "steps": 4, "batch": 4, "rate": 1e-3}}
+    project = Direct.around(tmp_path, **stated, eval={"texts": {"old": "taught.txt"}})
+    run, work = project.finish(), project.survey()
+    assert run.metrics["seen_in_training"] == 0
+    assert "unseen in training and calibration" in card_of(work, "hf")
+    assert [row[0] for row in facts.text_rows(work) if "seen" in row[0]] == [
+        "old (seen in training)"
+    ]
+
+    project.configure(**stated, eval={"source": "taught.txt"})
+    project.finish()
+    card = card_of(project.survey(), "hf")
+    assert not {name for name in project.computed if name.startswith(("train", "layers"))}
+    assert "the model was trained on in 4 of them" in card and "unseen" not in card
+    assert "| The trained model |" in card and "original" not in card
+
+
+def test_examples_that_training_saw_are_found_in_a_plain_text(tmp_path):
+    make_model(tmp_path / "model", layers=1)
+    answers = [make_text(number, 12) for number in range(12)]
+    lines = (json.dumps({"question": f"{n}?", "answer": each}) for n, each in enumerate(answers))
+    (tmp_path / "examples.jsonl").write_text("\n".join(lines))
+    (tmp_path / "answers.txt").write_text("\n".join(answers))
+    data = {"source": "examples.jsonl", "length": 128, "sequences": 10, "held_out": 1, "test": 1}
+    train = {"data": data, "steps": 2, "batch": 2, "rate": 1e-3}
+    scored = {"source": "answers.txt", "answers": "examples.jsonl"}
+    project = Direct.around(tmp_path, **QUICK, train=train, eval=scored)
+    assert project.finish("evaluate").metrics["seen_in_training"] >= 2
+    assert "trained on a task's questions" in card_of(project.survey(), "hf")
+
+
+def test_a_window_is_seen_by_a_run_of_32_tokens_that_ends_in_a_scored_one_or_by_a_short_row():
+    windows = torch.arange(200).view(2, 100)
+    assert count_seen(windows, None, [[0, *range(110, 142), 0]]) == 1
+    assert count_seen(windows, None, [[0, *range(110, 141), 0], list(range(80, 120))]) == 0
+    assert count_seen(windows, None, [[5, 6, 7], [105, 106]]) == 2
+    answers = windows % 100 >= 49  # whose first token is the 51st
+    assert count_seen(windows, answers, [list(range(50)), list(range(100, 151))]) == 1
+
+
+def test_the_card_gives_the_kls_error_and_the_method_that_ran(baseline, tmp_path):
+    metrics, card = baseline.read("metrics.json"), baseline.output / "release/README.md"
+    assert f"| {metrics['kl']:.4f} ± {metrics['kl_stderr']:.4f} |" in card.read_text()
+    assert "with Gumbel-Softmax" in card.read_text() and "| The original |" in card.read_text()
+
+    make_model(tmp_path / "model", layers=1)
+    (tmp_path / "model/README.md").write_text(f"---\nlicense: other\nlicense_link: {SECRET}\n---")
+    (project := Direct.around(tmp_path, **QUICK, eval={"windows": 1})).finish()
+    card = card_of(project.survey(), "hf")
+    assert "with plain rounding" in card and "Gumbel" not in card
+    assert "One window gives no estimate of the error" in card
+    assert "license: other" in card and SECRET not in card
+
+
+def test_a_text_is_named_if_it_is_public_and_isnt_called_anyones_own():
+    text = Text(source=["wikitext2", "owner/set", "data/mine", "wikitext2-test.txt"])
+    assert public_text_name(text, {"owner/set"}) == "wikitext2 + owner/set + a local text"
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"distill": {"steps": 0, "data": {"source": SECRET}}, "self_chat": {"prompts": SECRET}},
+        {"distill": {"steps": 1, "ray_address": "secret:1", "data": {"source": {SECRET: 1}}}},
+        {"data": {"source": ["secret/folder", "c4"], "text_field": "secret", "split": SECRET}},
+        {"train": {"data": {"graphs": True, "subset": SECRET}}, "allocation": SECRET},
+        {"train": {"data": SECRET}, "init": {"gguf": SECRET}, "gguf": {"base": SECRET}},
+        {"exclude": [f"re:mlp|{SECRET}"], "formats": {0: {SECRET: None}}},
+    ],
+)
+def test_a_recipe_names_nothing_local_whether_or_not_the_run_used_it(stated):
+    assert "secret" not in as_yaml(recipe_values(settled(**stated), ()))
+
+
+def test_a_key_that_joins_the_recipe_later_cant_leak(monkeypatch):
+    monkeypatch.setattr(recipe, "SHAPING", recipe.SHAPING | {"output", "eval", "wandb"})
+    server = {"url": "http://secret:8000/v1", "model": "secret"}
+    config = settled(output=SECRET, eval={"server": server, "windows": 3}, wandb={"name": "secret"})
+    values = recipe_values(config, ())
+    assert values["eval"]["windows"] == 3 and "secret" not in as_yaml(values)
+
+
+def test_a_recipe_with_public_text_gives_the_whole_config_again():
+    data = {"source": {"owner/set": 3, "c4": 1}, "subset": "en", "held_out": 9}
+    stated = {"data": data, "exclude": ["k_proj"], "activation_type": "int8"}
+    config = settled(**stated, gumbel={"epochs": 2}, export=["hf", "gguf"])
+    again = settled(**yaml.safe_load(as_yaml(recipe_values(config, {"owner/set"}))))
+    assert again.model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize("format_name", ["q5_k", "q5_k_m"])
+def test_a_file_with_few_quantized_layers_isnt_named_as_a_mix(tmp_path, format_name):
+    llama_cpp.make_wide_model(tmp_path / "model", layers=2)
+    quant = NO_QUANT["quant"] | {"format": format_name}
+    (project := around(tmp_path, **QUICK, quant=quant, max_layers=1)).finish()
+    with chdir(tmp_path):
+        write_release(project.output, {"": project.survey()})
+    (path,) = (project.output / "release").glob("*.gguf")
+    assert path.name == "model-Q5_K-BF16.gguf"
