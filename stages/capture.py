@@ -12,7 +12,7 @@ from gsqflow.stage_io.io import JobIO, Metrics
 def run(settings: CaptureSettings, io: JobIO) -> Metrics:
     tokens = io.inputs["tokens"].tokens()
     models = {ORIGINAL: io.model()}
-    dtype = models[ORIGINAL].weight_type
+    dtype = io.runtime.activation_type(models[ORIGINAL].weight_type)
     if settings.gguf or io.several("tables"):
         models[QUANTIZED] = io.quantized_model()
     for name, model in models.items():

@@ -28,6 +28,7 @@ def run(settings: MeasureSettings, io: JobIO) -> Metrics:
         formats_for=partial(candidates, settings),
         solver=Solver(settings.gptq, io.runtime.fused),
         limit_outliers=settings.hessian.limit_outliers,
+        stored_type=io.runtime.activation_type(model.weight_type),
         seed=derive_seed(settings.calibration.seed, "measure"),
         report=io.report,
     )

@@ -3,17 +3,14 @@
 from contextlib import chdir
 from typing import Any
 
-import torch
-
-from gsqflow.device import matmul_type
 from gsqflow.evaluation.harness import load_task
 from gsqflow.evaluation.questions import read_questions
 from gsqflow.evaluation.tasks import ANSWERS_TASK
 from gsqflow.gguf.checkpoint import check_same_model
-from gsqflow.log import logger
-from gsqflow.models.preflight import bfloat16_divergence, check_replay
+from gsqflow.models.preflight import check_replay
+from gsqflow.models.rounding import bfloat16_kl
 from gsqflow.models.sources.tokenizer import check_embedded
-from gsqflow.planning.graph.preflight import BFLOAT16_KL, PreflightSettings, suits_bfloat16
+from gsqflow.planning.graph.preflight import BFLOAT16_KL, PreflightSettings
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
@@ -31,14 +28,8 @@ def run(settings: PreflightSettings, io: JobIO) -> Metrics:
         record.metrics for record in io.superseded() if record.settings["model"] == settings.model
     )
     metrics = next(earlier, None) or {"replay_error": check_replay(model)}
-    if matmul_type(io.device) == torch.bfloat16 and BFLOAT16_KL not in metrics:
-        metrics = metrics | {BFLOAT16_KL: bfloat16_divergence(model)}
-    if not suits_bfloat16(metrics):
-        logger.warning(
-            "Computing in bfloat16 alone moves this model by a KL of %.2g. `cpu_precision: auto` "
-            "therefore takes float32. A GPU computes in bfloat16, so `device: cpu` may do better.",
-            metrics[BFLOAT16_KL],
-        )
+    if BFLOAT16_KL not in metrics:
+        metrics = metrics | {BFLOAT16_KL: bfloat16_kl(model)}
     io.rehearse(model)
     return metrics
 

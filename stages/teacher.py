@@ -13,7 +13,7 @@ from gsqflow.stage_io.io import JobIO, Metrics
 def run(settings: TeacherSettings, io: JobIO) -> Metrics:
     model, tokens = io.model(), io.inputs["tokens"].open()
     (count, length), layers = tokens.shape("tokens"), range(len(model.blocks))
-    shape, dtype = (count, length, model.width), model.weight_type
+    shape, dtype = (count, length, model.width), io.runtime.activation_type(model.weight_type)
     streams = {
         layer: Stream.create(io.folder / teacher_array(layer), shape, dtype, io.device)
         for layer in (layers if settings.all_layers else layers[-1:])

@@ -8,13 +8,14 @@ import torch
 from gsqflow.export.loading import load_weights
 from gsqflow.methods.train.answering import replies
 from gsqflow.methods.train.examples import Example, read_examples
-from gsqflow.methods.train.model import TrainedModel, add_latent_tokens
+from gsqflow.methods.train.model import TrainedModel, add_latent_tokens, stored_type
 from gsqflow.methods.train.rows import Encoder, Row
 from gsqflow.methods.train.trainer import Trainer, TrainingData
 from gsqflow.models.building import build_random
 from gsqflow.models.reasoning import LATENT_TOKENS, Reasoning
 from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.models.sources.tokenizer import load_tokenizer
+from gsqflow.planning.graph.preflight import MOST_BFLOAT16_KL
 from gsqflow.planning.graph.result_files import EXAMPLES, LOSSES, STAGE_MODEL, TOKENS
 from gsqflow.planning.graph.train import TrainSettings
 from gsqflow.portions import usual_micro_batch
@@ -43,14 +44,18 @@ def run(settings: TrainSettings, io: JobIO) -> Metrics:
         reasoning = reasoning_of(settings, tokenizer)
         data = examples(settings, io, model, Encoder(tokenizer, reasoning), micro_batch)
     trained = TrainedModel(model, reasoning, io.runtime)
-    trainer = Trainer(model, data, settings.optimizing, seed, io.runtime)
+    trainer = Trainer(model, stored_type(source), data, settings.optimizing, seed, io.runtime)
+    if io.runtime.chooses_precision:  # `preflight` only sees the model once it is trained
+        trainer.avoid_harmful_bfloat16(MOST_BFLOAT16_KL)
     metrics = trainer.train()
 
     trained.save(source, io.folder / STAGE_MODEL, trust)
     if settings.adds_tokens and io.runtime.process_group.is_rank_zero:
         tokenizer.save_pretrained(io.folder / STAGE_MODEL)
     io.save(LOSSES, trainer.state.curves())
-    return metrics
+    # One stage of a curriculum may have nothing left to learn, but not all.
+    is_trained = metrics["best_step"] or (earlier and earlier.metrics.get("is_trained", True))
+    return metrics | {"is_trained": bool(is_trained)}
 
 
 def reasoning_of(settings: TrainSettings, tokenizer: Any) -> Reasoning:

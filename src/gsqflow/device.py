@@ -80,6 +80,10 @@ def set_cpu_precision(name: str) -> None:
     torch.set_flush_denormal(True)
 
 
+def set_gpu_precision(name: str) -> None:
+    _MATMUL_TYPES["cuda"] = torch.float32 if name == "float32" else torch.bfloat16
+
+
 def matmul_type(device: torch.device) -> torch.dtype:
     return _MATMUL_TYPES[device.type]
 
@@ -100,8 +104,8 @@ def block_precision(device: torch.device) -> AbstractContextManager[object]:
 
 
 def inference_type(device: torch.device) -> torch.dtype:
-    """Return the type of the matmuls in scoring, tasks and samples. A CPU's stay exact."""
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    """Return the type of the matmuls in tasks and samples. A CPU's stay exact."""
+    return matmul_type(device) if device.type == "cuda" else torch.float32
 
 
 def windows_per_round(length: int, width: int, device: torch.device) -> int:

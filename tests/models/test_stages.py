@@ -10,7 +10,6 @@ from support.families import make_family
 from support.oracles import dense_weight, with_packed_layers
 from support.tiny import make_model, read_weights, rewrite
 
-from gsqflow import device
 from gsqflow.activations.stream import Stream
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.gptq.inverse_hessian import DAMPING_STEPS
@@ -277,14 +276,3 @@ def test_an_expert_that_the_first_check_leaves_out_is_named_by_its_shard(tmp_pat
     with pytest.raises(GsqflowError, match="Layer 0's gate_up_proj of expert 3 holds NaN"):
         project.finish()
     assert project.survey().pending[0].stage == "expert_gptq"
-
-
-@pytest.mark.parametrize("bias", [0, 300])
-def test_auto_takes_float32_for_a_model_that_bfloat16_spoils(tmp_path, monkeypatch, bias):
-    """A large bias on the keys changes no softmax, and leaves bfloat16 no digits for the rest."""
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    monkeypatch.setitem(device._MATMUL_TYPES, "cpu", torch.float32)
-    make_model(tmp_path / "model", "gpt2", layers=1)
-    rewrite(tmp_path / "model", lambda t: t["transformer.h.0.attn.c_attn.bias"][64:128].add_(bias))
-    Direct.around(tmp_path, cpu_precision="auto").finish(until="capture")
-    assert device.matmul_type(torch.device("cpu")) == (torch.float32 if bias else torch.bfloat16)

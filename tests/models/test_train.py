@@ -2,7 +2,9 @@
 
 import json
 import math
+import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +13,7 @@ from support.direct import Direct
 from support.families import make_family
 from support.moments import EVERY_STEP
 from support.project import contents
+from support.spoilt import make_spoilt_model
 from support.stopping import killed_after
 from support.tiny import make_model, read_weights
 from support.training import GRAPHS, trained_weights
@@ -174,6 +177,59 @@ def test_a_divergence_keeps_the_best_step_or_else_fails(tmp_path, monkeypatch):
     project.configure(train=TRAIN | {"validation_steps": 6})
     with pytest.raises(GsqflowError, match="diverged by step 6"):
         project.finish()
+
+
+def stock_loss(folder, project):
+    rows = load_file(project.output / "train/data/tokens.safetensors")["held_out"][:, 0].long()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(rows, labels=rows).loss.item()
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [(torch.bfloat16, 1e-5), (torch.float16, 1e-6)])
+def test_steps_below_the_spacing_of_16_bits_survive_and_are_reported(tmp_path, dtype, rate):
+    make_model(tmp_path / "model", layers=1, dtype=dtype)
+    AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32).save_pretrained(
+        shutil.copytree(tmp_path / "model", tmp_path / "wide")
+    )
+    gains = {}
+    for name in ("wide", "model"):
+        project = Direct.around(tmp_path, model=name, train=TRAIN | {"rate": rate})
+        project.finish("train/result")
+        loss = stock_loss(project.output / "trained", project)
+        said = project.read("train/stage-0/result.json")["figures"]
+        assert said["trained_loss"] == pytest.approx(loss, abs=2e-6)
+        gains[name] = stock_loss(tmp_path / name, project) - loss
+    assert {weight.dtype for weight in trained_weights(project).values()} == {dtype}
+    assert gains["model"] == pytest.approx(gains["wide"], rel=0.2)
+
+
+def test_a_fine_tune_that_only_raises_the_loss_is_refused_and_not_repeated(tmp_path):
+    project = project_in(tmp_path, {"rate": 3.0})
+    for computed in ({"train/data", "train/stage-0"}, set()):
+        with pytest.raises(GsqflowError, match="never lowered the held-out loss"):
+            project.finish()
+        assert project.computed == computed
+    assert not (project.output / "trained").exists()
+
+
+def test_a_model_that_bfloat16_spoils_is_trained_in_float32(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    make_spoilt_model(tmp_path / "model")
+    losses = {}
+    for precision in ("auto", "float32", "bfloat16"):
+        project = Direct.around(tmp_path, train=TRAIN | {"steps": 2}, cpu_precision=precision)
+        losses[precision] = project.finish("train/stage-0").training()["loss"][1:].tolist()
+        shutil.rmtree(project.output)
+    assert losses["auto"] == losses["float32"] != losses["bfloat16"]
+
+
+def test_an_epoch_is_shuffled_once_however_many_steps_it_has(monkeypatch):
+    orders = [np.random.default_rng(derive_seed(7, "order", n)).permutation(10) for n in range(4)]
+    seeds, generator = [], np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda s: seeds.append(s) or generator(s))
+    taken = [row for step in range(13) for row in batch_at(step, 3, 10, 7)]
+    assert taken == np.concatenate(orders)[:39].tolist()
+    assert len(seeds) == 4
 
 
 def test_bad_settings_are_refused_in_planning(tmp_path):

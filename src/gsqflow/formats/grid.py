@@ -23,7 +23,9 @@ class Unrounded:
 
     def tensors(self, linear: str) -> dict[str, Tensor]:
         metric = {} if self.metric is None else {f"{linear}.metric": self.metric.clone()}
-        return {linear: self.values.half()} | metric
+        # Over the tiny scale of a group of zeros, an error that is fed back would overflow.
+        most = torch.finfo(torch.float16).max
+        return {linear: self.values.clamp(-most, most).half()} | metric
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], linear: str) -> "Unrounded":

@@ -17,6 +17,7 @@ from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.experts.layout import is_experts
 from gsqflow.models.experts.routed import Experts, ReadExperts, Routed
 from gsqflow.models.experts.routing import Dispatch
+from gsqflow.models.gpu_attention import fused_attention
 from gsqflow.models.patching import forwarding, with_parameters
 from gsqflow.models.states import Arguments, States, filled, left_behind
 
@@ -123,6 +124,7 @@ class Block:
                     thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))
                     stack.enter_context(forwarding(linear, partial(_low_rank, linear, *thin)))
             stack.enter_context(quick_attention(states.hidden))
+            stack.enter_context(fused_attention(states.hidden.device))
             output = call(self.module, parameters, (states.hidden, *args), kwargs)
         return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
 

@@ -17,6 +17,7 @@ from gsqflow.device import inference_type, passes, precision
 from gsqflow.errors import GsqflowError
 from gsqflow.models.block import Block, Reached, exempt_routers, find_linears, router_names
 from gsqflow.models.experts.routed import Experts
+from gsqflow.models.gpu_attention import fused_attention
 from gsqflow.models.patching import forwarding
 from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.skeleton import Skeleton
@@ -183,6 +184,7 @@ class BlockModel:
                 thinking = thinking_forward(self.model, self.latent_token)
                 stack.enter_context(forwarding(self.model, thinking))
             stack.enter_context(precision(self.device, dtype))
+            stack.enter_context(fused_attention(self.device))
             yield self.model
 
     def cast(self, module: nn.Module, dtype: torch.dtype | None = None) -> None:
@@ -245,9 +247,12 @@ class BlockModel:
                     batches[number] = batches[number].after(layer, outputs)
 
     def final_hidden(self, tokens: Tensor, depth: int | None = None) -> Tensor:
-        """Return the last block's output, as if there were only `depth` blocks."""
+        """Return the last block's output, as if there were only `depth` blocks.
+
+        It is in float32 on every device, since bfloat16 alone adds about the KL of 8 bits.
+        """
         batches = self.embed_in_batches(tokens)
-        with precision(self.device, inference_type(self.device)):
+        with precision(self.device, torch.float32):
             self.advance(batches, range(len(self.blocks))[:depth])
         return torch.cat([states.hidden for states in batches])
 

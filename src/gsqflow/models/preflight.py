@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsqflow.device import precision
 from gsqflow.errors import GsqflowError
 from gsqflow.models.block import Block, hidden_of
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.states import States
 
 PROBE_SHAPE = (2, 16)
-PRECISION_TOKENS = 64
 EXPERT_SLICES = 2  # both passes leave further experts out, which in a large model would take hours
 TOLERANCE = 1e-3  # of a token's largest value
 
@@ -42,21 +40,6 @@ def check_replay(model: BlockModel) -> float:
         if not distance <= TOLERANCE:
             raise GsqflowError(f"{refusal}: {place} differ by {distance:.1%} from the model's own.")
     return max(distances.values())
-
-
-@torch.no_grad()
-def bfloat16_divergence(model: BlockModel) -> float:
-    """Return the KL that bfloat16 matmuls alone cause. Huge attention scores make it large."""
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.config.vocab_size, (1, PRECISION_TOKENS), generator=generator)
-    batches = model.embed_in_batches(tokens)
-    with precision(model.device, torch.bfloat16):
-        model.advance(batches, range(len(model.blocks)))
-    exact = model.final_hidden(tokens)
-    with model.head():
-        expected, actual = (model.logits(h).log_softmax(-1) for h in (exact, batches[0].hidden))
-    # The median, since rounding can tip a router's choice at a single position.
-    return float((expected.exp() * (expected - actual)).sum(-1).median())
 
 
 def _reference_pass(model: BlockModel, tokens: Tensor) -> tuple[dict[int, Tensor], Tensor]:

@@ -36,9 +36,16 @@ class Runtime:
     supervisor: Supervisor = field(default_factory=Supervisor)
     scratch: Path | None = None  # for what is too large for the device; by default TMPDIR
     cuda: Cuda = field(default_factory=Cuda)
+    chooses_precision: bool = True  # whether the config leaves the type of the matmuls open
+    suits_bfloat16: bool = True  # as `preflight` has found of the model
     validation_steps: int = 100  # between the held-out losses that a layer's training logs
     micro_batch: int | None = None  # of the whole model
     activation_checkpointing: bool = True  # likewise
+
+    def activation_type(self, weight_type: torch.dtype) -> torch.dtype:
+        """Return the type in which to store the activations of a model that has such weights."""
+        is_half = weight_type != torch.float32  # float16 takes bfloat16 too, for its range
+        return torch.bfloat16 if is_half and self.suits_bfloat16 else torch.float32
 
     @cached_property
     def fused(self) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -67,10 +68,10 @@ def pooled_order(uses: int, pool: int, sequences: int, seed: int) -> np.ndarray:
 
 def batch_at(step: int, batch: int, sequences: int, seed: int) -> list[int]:
     """Return a step's sequences. Each epoch is a fresh shuffle, found from the step alone."""
-    first_epoch, offset = divmod(step * batch, sequences)
-    epochs = range(first_epoch, first_epoch + math.ceil((offset + batch) / sequences))
-    orders = [
-        np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(sequences)
-        for epoch in epochs
-    ]
-    return np.concatenate(orders)[offset : offset + batch].tolist()
+    places = (divmod(place, sequences) for place in range(step * batch, (step + 1) * batch))
+    return [int(_shuffle(epoch, sequences, seed)[offset]) for epoch, offset in places]
+
+
+@lru_cache(maxsize=1)
+def _shuffle(epoch: int, sequences: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(sequences)

@@ -41,23 +41,25 @@ class WholeModelTrainer(ABC):
         settings: WholeModelTraining,
         runtime: Runtime,
         lr_keys: str,
-        may_keep_start: bool,
+        may_diverge_at_once: bool,
         accuracy: Callable[[], float] | None = None,
     ) -> None:
-        """`lr_keys` names the config's learning rates, for messages.
+        """`lr_keys` names the config's learning rates, for messages. A divergence before any step
+        was better than the start is an error, unless `may_diverge_at_once`.
 
         `accuracy` adds a column to the validations. Unless it is NaN, it decides which step is
         best, and the loss only breaks ties.
         """
         self._adam, self._optimizing, self._runtime = adam, settings, runtime
         self._process_group = runtime.process_group
-        self.lr_keys, self._may_keep_start, self._accuracy = lr_keys, may_keep_start, accuracy
+        self.lr_keys, self._accuracy = lr_keys, accuracy
+        self._may_diverge_at_once = may_diverge_at_once
         self._best = {name: tensor.detach().clone() for name, tensor in adam.parameters.items()}
 
         saved = adam.tensors() | {f"{name}.best": tensor for name, tensor in self._best.items()}
         counters = {name: tensor for name, tensor in saved.items() if not tensor.ndim}
         parts = {
-            name: _local_part(tensor, self._process_group)
+            name: local_part(tensor, self._process_group)
             for name, tensor in saved.items()
             if tensor.ndim
         }
@@ -83,15 +85,13 @@ class WholeModelTrainer(ABC):
             if not self.state.steps_done:
                 raise GsqflowError("The held-out loss isn't finite even before training.") from None
             problem = f"Training diverged by step {self.state.steps_done}. Lower {self.lr_keys}."
-            if not self._best_validation():
+            if not (self._best_validation().step or self._may_diverge_at_once):
                 raise GsqflowError(problem) from None
             logger.warning(problem)
         with torch.no_grad():
             for name, parameter in self._adam.parameters.items():
                 parameter.copy_(self._best[name])
-        best = self._best_validation()
-        assert best
-        return self._validations()[0], best
+        return self._validations()[0], self._best_validation()
 
     def begin(self) -> None:
         if not len(self.state.validations):
@@ -115,20 +115,22 @@ class WholeModelTrainer(ABC):
             raise _Diverged
         scores = (loss, self._accuracy()) if self._accuracy else (loss,)
         self.state.add_validation(*scores)
-        best = self._best_validation()
-        if best and best.step == step:
+        if self._best_validation().step == step:
             for name, parameter in self._adam.parameters.items():
                 self._best[name].copy_(parameter)
 
     def _validations(self) -> list[Validation]:
         return [Validation(int(step), *scores) for step, *scores in self.state.validations.tolist()]
 
-    def _best_validation(self) -> Validation | None:
+    def _best_validation(self) -> Validation:
+        """Return the best of the steps that beat the start in some score, or else the start."""
+
         def rank(validation: Validation) -> tuple[float, float]:
             return 0.0 if math.isnan(validation.accuracy) else -validation.accuracy, validation.loss
 
-        eligible = self._validations() if self._may_keep_start else self._validations()[1:]
-        return min(eligible, key=rank, default=None)
+        start, *later = self._validations()
+        better = (one for one in later if one.loss < start.loss or one.accuracy > start.accuracy)
+        return min(better, key=rank, default=start)
 
 
 def lr_fraction(settings: WholeModelTraining, step: int) -> float:
@@ -176,7 +178,7 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def _local_part(tensor: Any, process_group: ProcessGroup) -> Part:
+def local_part(tensor: Any, process_group: ProcessGroup) -> Part:
     """Return this process's stretch of the flattened tensor, since FSDP shards by rows."""
     local: Tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
     start = process_group.share(len(tensor)).start * math.prod(tensor.shape[1:])

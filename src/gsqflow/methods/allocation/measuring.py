@@ -44,6 +44,7 @@ class Measurer:
     formats_for: Callable[[int], Mapping[str, CodeFormat]]  # given the width of a row
     solver: Solver
     limit_outliers: bool
+    stored_type: torch.dtype  # of the layers' inputs
     seed: int
     report: Report
 
@@ -59,7 +60,7 @@ class Measurer:
             batches = model.embed_in_batches(self.tokens)
             for layer in range(count):
                 for number, states in enumerate(batches):
-                    stored = {HIDDEN: states.hidden.to(model.weight_type)} | states.side
+                    stored = {HIDDEN: states.hidden.to(self.stored_type)} | states.side
                     # Copied, since a file can't hold views, or one tensor under two names.
                     copies = {name: tensor.clone() for name, tensor in stored.items()}
                     save_tensors(folder / f"{layer}-{number}", copies)

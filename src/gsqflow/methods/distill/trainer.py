@@ -72,7 +72,7 @@ class Distiller(WholeModelTrainer):
             assert settings.code_rate
             groups.append((settings.code_rate, latents))
             lr_keys += " or distill.code_rate"
-        super().__init__(Adam(groups), settings, runtime, lr_keys, may_keep_start=True)
+        super().__init__(Adam(groups), settings, runtime, lr_keys, may_diverge_at_once=True)
         self._is_settled = student.device.type != "cuda"
 
     def distill(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The model while it is trained, and the folder that it is then written to."""
 
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.methods.train.rows import Encoder
 from gsqflow.models.block_model import find_blocks
 from gsqflow.models.building import build_empty, dense_values
+from gsqflow.models.gpu_attention import fused_attention
 from gsqflow.models.reasoning import KEY, LATENT_TOKENS, Reasoning
 from gsqflow.models.shape import dtype_name, write_model_config
 from gsqflow.models.sources.model_files import carried_files
@@ -36,6 +39,19 @@ def add_latent_tokens(model: Any, tokenizer: Any) -> None:
         table.weight[[*range(rows, grown), *numbers]] = table.weight[like].clone()
 
 
+def stored_type(source: Path) -> torch.dtype:
+    """Return the type in which a model that is trained from `source` is written."""
+    return getattr(torch, dtype_name(dense_values(source)))
+
+
+def _with_fused_attention(
+    forward: Callable[..., Any], device: torch.device, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Inside the block, so that it also holds when that runs again for its gradients."""
+    with fused_attention(device):
+        return forward(*args, **kwargs)
+
+
 class TrainedModel:
     def __init__(self, model: Any, reasoning: Reasoning | None, runtime: Runtime) -> None:
         """Shard the model, and put it on its device. `reasoning` is None for plain text."""
@@ -50,6 +66,7 @@ class TrainedModel:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         shard = sharding(runtime.process_group, runtime.device)
         for block in find_blocks(model, model.config.get_text_config().num_hidden_layers)[1]:
+            block.forward = partial(_with_fused_attention, block.forward, runtime.device)
             shard(block)
         shard(model).to(runtime.device)
         # After a pass without gradients, FSDP leaves stale, gathered copies in their places.
@@ -58,7 +75,7 @@ class TrainedModel:
     def save(self, source: Path, target: Path, with_code: bool) -> None:
         """Write a folder like `source`. Every process must call this, and rank 0 writes."""
         values = dense_values(source)
-        weights = self._gathered(getattr(torch, dtype_name(values)))
+        weights = self._gathered(stored_type(source))
         if not self._process_group.is_rank_zero:
             return
         # A new model writes its family's usual layout, such as one tensor for each expert.

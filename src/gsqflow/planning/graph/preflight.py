@@ -12,8 +12,8 @@ from gsqflow.planning.resolve.choice import patterns_of
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
-BFLOAT16_KL = "bfloat16_kl"  # among preflight's metrics, if its processor computes in that type
-MOST_BFLOAT16_KL = 0.005
+BFLOAT16_KL = "bfloat16_kl"  # among preflight's metrics
+MOST_BFLOAT16_KL = 0.005  # a model that this type alone moves further is computed in float32
 
 
 class PreflightSettings(Settings):

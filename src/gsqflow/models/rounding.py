@@ -1,0 +1,66 @@
+"""Measuring how far bfloat16 moves a model's predictions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gsqflow.device import precision
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.cpu_attention import BAND
+
+TOKENS = BAND  # the fewest whose attention a CPU computes as it does a window's
+
+
+@torch.no_grad()
+def bfloat16_kl(model: BlockModel) -> float:
+    """Return the KL that bfloat16 causes in the matmuls and in the stored activations.
+
+    Huge attention scores or logits make it large. The model must be on the CPU.
+    """
+    length = min(TOKENS, getattr(model.config, "max_position_embeddings", None) or TOKENS)
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.config.vocab_size, (1, length), generator=generator)
+    (exact,) = (rounded,) = model.embed_in_batches(tokens)
+    for layer in range(len(model.blocks)):
+        with model.block(layer) as block:
+            exact = exact.after(layer, next(block.run([exact])))
+            with _emulated_bfloat16():
+                rounded = rounded.after(layer, next(block.run([rounded])))
+        rounded = replace(rounded, hidden=rounded.hidden.bfloat16().float())
+    with model.head():
+        expected = model.logits(exact.hidden)
+        with _emulated_bfloat16():
+            actual = model.logits(rounded.hidden)
+    return median_kl(expected, actual)
+
+
+def median_kl(expected_logits: Tensor, logits: Tensor) -> float:
+    """Take the median, since rounding can tip a router's choice at a single position."""
+    expected, actual = expected_logits.float().log_softmax(-1), logits.float().log_softmax(-1)
+    return float((expected.exp() * (expected - actual)).sum(-1).median())
+
+
+@contextmanager
+def _emulated_bfloat16() -> Iterator[None]:
+    """Round as bfloat16 does, at full speed even on a processor that lacks the type."""
+    with precision(torch.device("cpu"), torch.bfloat16), _LinearsInFloat32():
+        yield
+
+
+class _LinearsInFloat32(TorchFunctionMode):
+    """A matmul in bfloat16 rounds its operands and its result, and adds up in float32."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = kwargs or {}
+        if function is not torch.nn.functional.linear or not torch.is_autocast_enabled("cpu"):
+            return function(*args, **options)
+        rounded = [tensor if tensor is None else tensor.bfloat16().float() for tensor in args]
+        with torch.autocast("cpu", enabled=False):
+            return function(*rounded, **options).bfloat16()
