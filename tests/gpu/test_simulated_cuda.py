@@ -11,7 +11,7 @@ from support.needs import lacking
 from support.oracles import stock_scores
 from support.project import CHECKOUT, Project, contents
 from support.simulated_cuda.product import gpu_stages
-from support.simulated_cuda.scenarios import STEPS, TRAINING, WHOLE_RUNS, one_linear
+from support.simulated_cuda.scenarios import STEPS, TRAINING, WHOLE_RUNS, one_linear, spoilt
 from support.simulated_cuda.shim import Unavailable, build_shim
 
 import gsqflow
@@ -124,9 +124,17 @@ def test_the_scores_are_those_of_stock_transformers(simulation, name, export):
     project, run = simulation.project(name), simulation.run(name)
     windows = run.tokens("evaluation").long()
     expected = stock_scores(project.output / export, project.folder / "model", windows)
-    # The device's blocks run in bfloat16, and those of the oracle in float32.
-    assert run.metrics["top1_agreement"] == pytest.approx(expected.pop("top1_agreement"), abs=0.04)
-    assert {key: run.metrics[key] for key in expected} == pytest.approx(expected, rel=0.02)
+    assert {key: run.metrics[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_model_that_bfloat16_spoils_gets_the_results_of_a_cpu_in_float32(simulation, tmp_path):
+    spoilt(tmp_path, "cpu")
+    on_device, on_cpu = simulation.project("spoilt"), Project(tmp_path)
+    for job, loss in (("layers/000/gumbel", "gptq_loss"), ("distill", "packed_loss")):
+        actual, expected = (p.read(f"{job}/result.json")["figures"] for p in (on_device, on_cpu))
+        assert actual[loss] == pytest.approx(expected[loss], rel=0.02)
+    assert simulation.count("dense", "matmuls in torch.bfloat16") > 0
+    assert simulation.count("spoilt", "matmuls in torch.bfloat16") == 0
 
 
 @pytest.mark.parametrize("name", ["dense", "experts", "factors", "k_quant"])

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from gsqflow import display
-from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.hardware import trial_notices
 from gsqflow.planning.engines import engine_limits
 from gsqflow.planning.graph.baseline import check_baseline_programs
@@ -22,7 +21,7 @@ PASSING = {
 
 def gather(work: Worklist) -> dict[str, Any]:
     check_baseline_programs(work.pending)
-    estimates = Estimates(work.plan)
+    estimates = work.estimates()
     stages: list[dict[str, Any]] = []
     for stage in STAGES:
         if jobs := [job for job in work.plan.jobs.values() if job.stage == stage]:

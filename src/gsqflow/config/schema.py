@@ -105,6 +105,9 @@ class Cuda(Section):
     )
     compile: bool | Literal["auto"] = Field("auto", description="auto: for long training.")
     graphs: bool | Literal["auto"] = Field("auto", description="auto: for short steps.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Of a GPU's matmuls. auto: bfloat16, unless that spoils the model."
+    )
 
 
 class Gguf(Section):

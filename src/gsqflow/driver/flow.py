@@ -27,7 +27,6 @@ from gsqflow.driver.whole_run import WholeRun
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import EXPORTS
 from gsqflow.machine import visible_gpus
-from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.hardware import Machine, trial_notices
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
@@ -82,7 +81,7 @@ class Flow(Rules):
             for job in work.plan.jobs.values()
         }
         self._estimates = {
-            name: Estimates(work.plan, Machine.on_a_cluster(work.plan.config))
+            name: work.estimates(Machine.on_a_cluster(work.plan.config))
             for name, work in self._works.items()
         }
         streaming = (job.key for job in streaming_jobs(self._jobs.values()))
@@ -222,7 +221,7 @@ class Flow(Rules):
             said += [*work.notices, *notices(work.plan)]
             if snakemake.runs_locally:  # as a warning only, since the projections may be off
                 said += trial_notices(work.plan.config, on_gpu=bool(self._gpus))
-                said += memory_problems(work, Estimates(work.plan))
+                said += memory_problems(work, work.estimates())
             else:
                 said += trial_notices(work.plan.config, self._estimates[name].machine.on_gpu)
                 said += time_problems(work, self._estimates[name])

@@ -5,7 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from gsqflow.config.evaluation import Server
+from gsqflow.device import inference_type
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.server import KEY_VARIABLE, endpoint
 
@@ -38,7 +41,7 @@ def local_model(model: Any, tokenizer: Any) -> Any:
 
     # lm-eval sets autocast itself, in place of ours.
     half = {"mixed_precision_dtype": "bfloat16", "softmax_dtype": "float32"}
-    precision: dict[str, Any] = half if model.device.type == "cuda" else {}
+    precision: dict[str, Any] = half if inference_type(model.device) == torch.bfloat16 else {}
     return HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=BATCH, **precision)
 
 

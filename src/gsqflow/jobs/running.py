@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from gsqflow.activations.overlap import Background
-from gsqflow.device import limit_gpu_memory, set_cpu_precision
+from gsqflow.device import limit_gpu_memory, set_cpu_precision, set_gpu_precision
 from gsqflow.jobs import slurm
 from gsqflow.jobs.checkpoints import CheckpointFile, CheckpointParts
 from gsqflow.jobs.gpu_check import check_collective, check_device
@@ -63,18 +63,21 @@ class RunningJob(Supervisor):
     def seconds(self) -> float:
         return time.monotonic() - self._started + self.earlier_seconds
 
-    def _cpu_precision(self) -> str:
-        """Return the config's `cpu_precision`, or float32 if preflight has ruled bfloat16 out."""
-        stated = self.spec.config.cpu_precision
-        if stated != "auto" or self.job.declaration in (TRAIN, PREFLIGHT):
-            return stated
+    def _suits_bfloat16(self) -> bool:
+        """Return what preflight has found. `train` comes before that, and measures for itself."""
+        if self.job.declaration in (TRAIN, PREFLIGHT):
+            return True
         record = read_record(self.layout.root / PREFLIGHT.folders)
-        return stated if record is None or suits_bfloat16(record.metrics) else "float32"
+        return record is None or suits_bfloat16(record.metrics)
 
     def run_stage(self, script: Path, device: torch.device) -> tuple[Metrics, Usage]:
         """Run the stage's script, and return its metrics and the time and memory that it took."""
         config, launch = self.spec.config, self.job.launch(self.spec.config)
-        set_cpu_precision(self._cpu_precision())
+        stated = {"cpu": config.cpu_precision, "cuda": config.cuda.precision}
+        is_suited = self._suits_bfloat16()
+        auto = "auto" if is_suited else "float32"
+        set_cpu_precision(auto if stated["cpu"] == "auto" else stated["cpu"])
+        set_gpu_precision(auto if stated["cuda"] == "auto" else stated["cuda"])
         limit_gpu_memory(device, config.hardware.gpu_memory)
         runtime = Runtime(
             device=device,
@@ -82,6 +85,8 @@ class RunningJob(Supervisor):
             supervisor=self,
             scratch=self.layout.scratch(self.job),
             cuda=config.cuda,
+            chooses_precision=stated[device.type] == "auto",
+            suits_bfloat16=is_suited,
             validation_steps=config.validation_steps,
             micro_batch=launch.micro_batch,
             activation_checkpointing=launch.activation_checkpointing,

@@ -8,7 +8,7 @@ from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.store.records import Record
 
-KEPT = {"gptq": "GPTQ", "file": "the file's", "packed": "the packed model"}
+KEPT = {"gptq": "GPTQ", "file": "the file's", "packed": "the packed model", "initial": "the start"}
 TASK_COLUMNS = (
     "task",
     "metric",

@@ -39,7 +39,7 @@ def disk_needs(*works: Worklist) -> DiskNeeds:
         passing = [job for job in work.finished if not work.is_lasting(job)]
         freed |= {*work.unused_activations(), *map(work.layout.folder, passing)}
         freed |= {p for job in work.pending for p in work.layout.checkpoints(job) if p.exists()}
-        needed += Estimates(work.plan).disk_bytes([j for j in work.pending if j.key not in keys])
+        needed += work.estimates().disk_bytes([j for j in work.pending if j.key not in keys])
         keys |= {job.key for job in work.pending}
     return DiskNeeds(needed, shutil.disk_usage(existing).free + sum(map(size_on_disk, freed)))
 

@@ -5,8 +5,11 @@ from copy import copy
 from pathlib import Path
 
 from gsqflow.files import remove
+from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.graph.preflight import PREFLIGHT, suits_bfloat16
 from gsqflow.planning.graph.stage import LAYER_INPUTS
 from gsqflow.store.layout import RECORD, Layout, keyed_entries
 from gsqflow.store.publishing import Publisher
@@ -86,6 +89,12 @@ class Worklist:
         if job.declaration.output == LAYER_INPUTS:
             return self.plan.config.keeps_inputs_of(job.feeds_layer)
         return not job.makes_activations
+
+    def estimates(self, machine: Machine | None = None) -> Estimates:
+        """Project the costs, in float32 once preflight has found that the model needs that."""
+        found = (record for job, record in self.finished.items() if job.declaration is PREFLIGHT)
+        is_suited = all(suits_bfloat16(record.metrics) for record in found)
+        return Estimates(self.plan, machine, is_suited)
 
     def usages(self) -> dict[Job, Usage]:
         """Return what jobs took. A record outlasts its status, but activations leave none."""

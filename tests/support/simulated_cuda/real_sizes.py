@@ -39,7 +39,8 @@ def measure(folder, shape, config, until=None):
     make_model(folder / "model", shape)
     (folder / "text.txt").write_text("Nothing reads this.")
     project, jobs = Direct(folder), {}
-    forced = {"device": "cuda", "cuda": {"kernels": "triton", "compile": False, "graphs": False}}
+    cuda = config.get("cuda", {}) | {"kernels": "triton", "compile": False, "graphs": False}
+    forced = {"device": "cuda", "cuda": cuda}
     paths = {"model": "model", "output": project.output.name}
     project.config.write_text(yaml.safe_dump(config | forced | paths))
     plan = project.survey().plan
@@ -84,6 +85,7 @@ def _stand_in(job, settings, io):
         io.save(TOKENS, {"tokens": torch.zeros(count, settings.length, dtype=torch.int32)})
     elif job.stage == "export":
         (io.folder / "model").symlink_to(io.sources.model.absolute())
+        return {"stock_loader": {}}
     elif job.stage != "preflight":
         return None
     return {"stand_in": True}

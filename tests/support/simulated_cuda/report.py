@@ -19,6 +19,7 @@ from support.simulated_cuda.scenarios import (
     finish_after_a_kill,
     one_linear,
     pooled,
+    spoilt,
 )
 from support.simulated_cuda.state import state
 
@@ -38,6 +39,7 @@ ONE_LINEAR = {
     "two draws, graph": partial(_train, noise_batch=1),
     "two draws, no graph": partial(_train, noise_batch=1, graphs=False),
     "resumed": _resume,
+    "spoilt": spoilt,
     "streamed": patch.object(state, "free_bytes", 1 << 30)(_train),
     "check": lambda _, device: check_device(choose_device(device), "auto"),
     "left on the cpu": product.tensor_left_on_the_cpu()(partial(_train, kernels="plain")),

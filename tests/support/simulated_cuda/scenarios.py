@@ -7,6 +7,7 @@ from support.families import make_family, stock_load
 from support.llama_cpp import make_wide_model
 from support.moments import EVERY_STEP
 from support.project import NO_QUANT
+from support.spoilt import make_spoilt_model
 from support.stopping import killed_after
 from support.tasks import write_tasks
 from support.tiny import make_model, make_tokenizer
@@ -141,6 +142,19 @@ def one_linear(folder, device, noise_batch=None, **cuda):
     gumbel = {"steps": STEPS, "logit_rate": 3e-3, "scale_rate": 0.05, "noise_batch": noise_batch}
     changes = settings(device, cuda=cuda, gumbel=gumbel, include="v_proj")
     return Direct.around(folder, **changes)
+
+
+def spoilt(folder, device):
+    """A model that needs float32, from generating text to distillation."""
+    make_spoilt_model(folder / "model")
+    changes = settings(
+        device,
+        include="mlp.c_proj",
+        export="dense",
+        eval={"source": "self"},
+        distill={"steps": 2, "batch": 2, "teacher": "cached"},
+    )
+    return Direct.around(folder, **changes | {"cpu_precision": "float32"}).finish()
 
 
 def pooled(family, folder, device):

@@ -37,11 +37,15 @@ FEWER = 32  # times the windows of a recipe whose traffic is counted
 def memory_cases(model):
     standard = STANDARD | {"hardware": {"gpu_memory": GPUS[model]}}
     one_layer = {"num_hidden_layers": 1}
-    return {
+    cases = {
         model: (model, {}, standard | GENERATED, None),
         f"{model} measured": (model, one_layer, standard | MEASURED, "measure"),
         f"{model} in GGUF types": (model, one_layer, standard | TYPED, "distill"),
     }
+    if model == "llama-3.1-8b":
+        in_float32 = standard | GENERATED | {"cuda": {"precision": "float32"}}
+        cases[f"{model} in float32"] = model, {"num_hidden_layers": 2}, in_float32, None
+    return cases
 
 
 def traffic_case(model):

@@ -74,6 +74,8 @@ class DeviceTensor(torch.Tensor):
 def dispatch(operation, /, *arguments, **options):
     rules.check(operation, arguments, options)
     state.counts["operations"] += 1
+    if operation.overloadpacket.__name__ in ("mm", "addmm"):
+        state.counts[f"matmuls in {arguments[-1].dtype}"] += 1
 
     leaves_device = (options.get("device") or DEVICE).type != "cuda"
     options.pop("pin_memory", None)

@@ -24,8 +24,10 @@ FORMULAS = {
 
 
 class Estimates:
-    def __init__(self, plan: Plan, machine: Machine | None = None) -> None:
-        self.sizes, self._config = Sizes(plan), plan.config
+    def __init__(
+        self, plan: Plan, machine: Machine | None = None, suits_bfloat16: bool = True
+    ) -> None:
+        self.sizes, self._config = Sizes(plan, suits_bfloat16), plan.config
         self.machine = machine or Machine.here(plan.config)
         self._costs: dict[Job, Cost] = {}
         is_parallel = plan.config.schedule == "parallel"

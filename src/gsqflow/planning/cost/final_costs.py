@@ -20,6 +20,7 @@ MODELS = 2  # that are scored together: the original and the quantized one
 
 
 def _scoring(load: Workload, windows: int, length: int) -> Cost:
+    load = Workload(load.job, load.sizes, load.machine, in_float32=True)
     tokens = MODELS * windows * length
     blocks, logits = load.forward(tokens, length), SCORED_TOKENS * load.shape.vocabulary
     heads = load.round_bytes(tokens) + load.two_heads_bytes + SCORED_LOGIT * logits

@@ -73,7 +73,7 @@ def converse_cost(load: Workload) -> Cost:
 
 def measure_cost(load: Workload) -> Cost:
     tokens, shape = load.hessian_tokens, load.shape
-    inputs = shape.layers * tokens * shape.width * shape.bytes_per_weight
+    inputs = shape.layers * tokens * shape.width * load.sizes.activation_bytes
     states_and_gradients = 2 * FP32 * tokens * shape.width
     solving = FP32 * load.held + load.hessian_bytes + FACTORING * load.widest**2
     backward = LOADED * (load.held + load.hessian_entries) + TRAINING_PASSES * load.pass_bytes()

@@ -227,7 +227,7 @@ def _training_pass_bytes(load: Workload, batch: int) -> int:
         saved = load.token_bytes(per_widest=6 * experts, per_width=6 * experts + 12)
     else:
         saved = load.token_bytes(per_widest=11, per_width=28)
-    window = int(PEAK_OVER_SAVED * saved * length)
+    window = int(PEAK_OVER_SAVED * load.widening * saved * length)
     if not load.on_gpu:
         return FP32 // BF16 * window * min(batch, load.pass_tokens() // length)
     return window * max(1, min(batch, load.portions.training_pass // window))

@@ -14,12 +14,15 @@ INT8_BYTES = 1 + 2 / 32  # of an activation, with its share of a scale
 
 
 class Sizes:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, suits_bfloat16: bool = True) -> None:
         config, shape, choices = plan.config, plan.spec.model.shape, plan.choices
         allocates, refined_parts = "allocate" in plan.jobs, plan.spec.refined_parts
         self.config, self.shape, self.choices = config, shape, choices
         self.tokens = (config.data.sequences + config.data.held_out) * config.data.length
-        each = INT8_BYTES if config.activation_type == "int8" else shape.bytes_per_weight
+        auto = "bfloat16" if suits_bfloat16 else "float32"
+        self.gpu_precision = auto if config.cuda.precision == "auto" else config.cuda.precision
+        self.activation_bytes = shape.bytes_per_weight if suits_bfloat16 else 4  # of a stored one
+        each = INT8_BYTES if config.activation_type == "int8" else self.activation_bytes
         self.stream_bytes = int(self.tokens * shape.width * each)
         self.table_weights, self.model_weights = shape.table_weights, shape.weights
         self.base_model_bytes = self.model_weights * shape.bytes_per_weight

@@ -25,7 +25,7 @@ def teacher_cost(load: Workload) -> Cost:
     shape, text = load.shape, load.config.distill_text or load.config.data
     tokens = (text.sequences + text.held_out + load.config.distill_held_out) * text.length
     arrays = shape.layers if load.settings.all_layers else 1
-    result = arrays * tokens * shape.width * shape.bytes_per_weight
+    result = arrays * tokens * shape.width * load.sizes.activation_bytes
     return replace(load.forward(tokens), result_bytes=result)
 
 
@@ -91,7 +91,7 @@ def _micro_batch(load: Workload) -> int:
 
 def _saved_bytes(load: Workload, tokens: int) -> int:
     """Return the activations that one layer keeps for its gradients."""
-    return tokens * load.token_bytes(per_widest=14, per_width=36)
+    return load.widening * tokens * load.token_bytes(per_widest=14, per_width=36)
 
 
 def _step_bytes(load: Workload) -> int:
@@ -108,7 +108,7 @@ def _teacher_traffic(load: Workload) -> int:
     if "teacher" not in load.job.reads:
         return 0
     distill, shape = load.config.distill, load.shape
-    window = load.config.data.length * shape.width * shape.bytes_per_weight
+    window = load.config.data.length * shape.width * load.sizes.activation_bytes
     arrays = shape.layers if distill.losses.hidden else 1
     return arrays * window * (distill.steps * distill.batch + load.config.data.sequences)
 

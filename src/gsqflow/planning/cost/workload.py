@@ -5,7 +5,7 @@ jobs record on a CPU: see docs/figures.md.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.cost.sizes import Sizes
@@ -71,6 +71,9 @@ GPU_FIGURES = DeviceFigures(
     resident_bytes=BF16,
     trained_bytes=11,
 )
+FLOAT32_GPU_FIGURES = replace(
+    GPU_FIGURES, block=4.3, weight_bytes=FP32, resident_bytes=FP32, trained_bytes=15
+)
 CPU_FIGURES = DeviceFigures(
     block=1.0,
     float32=1,
@@ -88,7 +91,8 @@ CPU_FIGURES = DeviceFigures(
 class Workload:
     """A job of the whole model is measured by the largest layer."""
 
-    def __init__(self, job: Job, sizes: Sizes, machine: Machine) -> None:
+    def __init__(self, job: Job, sizes: Sizes, machine: Machine, in_float32: bool = False) -> None:
+        """`in_float32` is for work that takes that type whatever the run's precision."""
         self.job, self.settings, self.sizes, self.machine = job, job.settings, sizes, machine
         self.config, self.shape = sizes.config, sizes.shape
         self.tokens, self.stream_bytes = sizes.tokens, sizes.stream_bytes
@@ -98,6 +102,9 @@ class Workload:
         self.device = "cuda" if self.on_gpu else "cpu"
         self.portions = Portions.of_gpu(machine.planned_gpu_memory) if self.on_gpu else CPU_PORTIONS
         self.figures = GPU_FIGURES if self.on_gpu else CPU_FIGURES
+        self.widening = 1  # of a pass's activations, over those that the formulas are fitted to
+        if self.on_gpu and (in_float32 or sizes.gpu_precision == "float32"):
+            self.figures, self.widening = FLOAT32_GPU_FIGURES, FP32 // BF16
 
         shape, layer = sizes.shape, sizes.largest_layer if job.layer is None else job.layer
         active = sizes.routed_weights(layer, active=True)
@@ -150,7 +157,8 @@ class Workload:
 
     def pass_bytes(self, length: int | None = None) -> int:
         """Return the activations of one pass through a block, without gradients."""
-        return self.pass_tokens(length) * self.token_bytes(per_widest=8, per_width=16)
+        token = self.token_bytes(per_widest=8, per_width=16)
+        return self.widening * token * self.pass_tokens(length)
 
     def round_bytes(self, tokens: int) -> int:
         """Return the size of the hidden states that go through all blocks together."""
