@@ -1,5 +1,6 @@
 """Make the windows or the examples to train on, and set some aside."""
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
 from tempfile import TemporaryFile
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gsqflow.config.text import Text
 from gsqflow.errors import GsqflowError
 from gsqflow.export.writer import Entry, write_file
 from gsqflow.log import logger
@@ -28,14 +30,42 @@ from gsqflow.planning.graph.result_files import EXAMPLES, TOKENS
 from gsqflow.planning.graph.train import TrainDataSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.splitter import Splitter, stacked
 from gsqflow.text.corpus import Corpus
 from gsqflow.text.documents import Passage
-from gsqflow.text.splits import apportion
+from gsqflow.text.splits import apportion, documents_of
+
+MOST_TOO_LONG = 0.05  # the share of rows that the default length may cut or leave out
 
 
 def run(settings: TrainDataSettings, io: JobIO) -> Metrics:
     seed, tokenizer = derive_seed(settings.seed, "train", "data"), io.tokenizer()
-    return (write_splits if settings.test else write_rows)(settings, io, tokenizer, seed)
+    metrics = (write_splits if settings.test else write_rows)(settings, io, tokenizer, seed)
+    try_later_texts(io, tokenizer, settings.seed)
+    return metrics
+
+
+def try_later_texts(io: JobIO, tokenizer: Any, seed: int) -> None:
+    """Draw the windows that `tokenize` will, so that a text's faults show before the training."""
+    latents = io.sources.shape.latents
+    # The latents' own tokens don't exist yet, and only their number matters here.
+    examples = io.folder, Reasoning(latents=latents, tokens=(0, 0, 0) if latents else None)
+
+    def splitter(split: str) -> Splitter:
+        text = Text(source=io.sources.texts[split], length=io.sources.splits[split].length)
+        return Splitter(split, text, io.sources, tokenizer, seed, None, examples)
+
+    counts = {split: text.model_dump() for split, text in io.sources.splits.items()}
+    data, distilled = counts.pop("calibration"), counts.pop("distillation", None)
+    training, held_out = splitter("calibration").calibration(data["sequences"], data["held_out"])
+    seen, used = stacked(training + held_out, data["length"]), documents_of(training + held_out)
+    others = [stacked(held_out, data["length"])]
+    for split, scored in counts.items():
+        windows = splitter(split).evaluation(scored["windows"], seen, used)
+        others.append(stacked(windows, scored["length"]))
+    if distilled:
+        sequences, own = distilled["sequences"], io.sources.distill_held_out
+        deque(splitter("distillation").distillation(sequences, own, others), maxlen=0)
 
 
 def write_splits(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int) -> Metrics:
@@ -48,9 +78,13 @@ def write_splits(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: i
         (part,) = io.sources.texts["training"]
         paths = io.sources.text_files[part.source]
         candidates = chain.from_iterable(read_examples(path, warn=True) for path in paths)
-    examples = fitting(
-        candidates, Encoder(tokenizer, Reasoning()), settings.length, embedding_rows(io)
-    )
+    encoder = Encoder(tokenizer, Reasoning())
+    examples, total = fitting(candidates, encoder, settings.length, embedding_rows(io))
+    lost = total - len(examples)
+    too_long = f"{lost:,} of {total:,} examples have more than {settings.length} tokens"
+    if total and not examples:
+        raise GsqflowError(f"{too_long}. Raise train.data.length.")
+    check_lost(lost, total, f"{too_long}, and are left out.", io)
     splits = split_examples(examples, *counts, seed)
     for split, name in EXAMPLES.items():
         write_examples(io.folder / name, splits[split])
@@ -95,20 +129,24 @@ def stored_rows(
     passages: Iterator[Passage], name: str, io: JobIO, tokenizer: Any, length: int, most: int
 ) -> Iterator[np.ndarray]:
     """Yield up to `most` rows that have something to learn from, as tokens and labels."""
-    count, too_long, vocabulary = 0, 0, embedding_rows(io)
+    count, too_long, total, vocabulary = 0, 0, 0, embedding_rows(io)
     for whole in text_rows(passages, tokenizer, length):
-        too_long += len(whole.tokens) > length
+        too_long, total = too_long + (len(whole.tokens) > length), total + 1
         if (row := Row(whole.tokens[:length], whole.labels[:length])).labelled:
             check_embedded(tokenizer, row.tokens, vocabulary, name)
             yield row.padded(length)
             if (count := count + 1) >= most:
                 break
-    if too_long:
-        logger.warning(
-            "%s: %d conversations have more than %d tokens, and their ends aren't learnt. "
-            "train.data.length sets that limit.",
-            *(name, too_long, length),
-        )
+    cut = f"{name}: {too_long:,} conversations have more than {length} tokens, out of {total:,}"
+    check_lost(too_long, total, f"{cut}, and their ends aren't learnt.", io)
+
+
+def check_lost(lost: int, total: int, said: str, io: JobIO) -> None:
+    """Refuse to lose much of the data to a length that the user didn't choose."""
+    if lost > MOST_TOO_LONG * total and not io.sources.states_train_length:
+        raise GsqflowError(f"{said} Raise train.data.length, or state it to accept that.")
+    if lost:
+        logger.warning("%s train.data.length sets that limit.", said)
 
 
 def embedding_rows(io: JobIO) -> int:

@@ -1,9 +1,9 @@
 """From examples to tokens, and from rows of tokens to a padded batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from gsqflow.text.turns import Turns
 from gsqflow.text.windows import Window
 
 NO_LABEL = -100  # which torch's cross entropy leaves out
+ENCODED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,15 @@ class Encoder:
     def _encoded(self, texts: list[str], with_start: bool) -> list[list[int]]:
         options = {"return_attention_mask": False, "verbose": False}
         return self.tokenizer(texts, add_special_tokens=with_start, **options).input_ids
+
+
+def answered_within(examples: Iterable[Example], encoder: Encoder, length: int) -> list[Example]:
+    """Return the examples whose answers begin within `length` tokens."""
+    kept, remaining = list[Example](), iter(examples)
+    while some := list(islice(remaining, ENCODED_AT_ONCE)):
+        prompts = encoder.prompts([example.question for example in some])
+        kept += (each for each, prompt in zip(some, prompts, strict=True) if len(prompt) < length)
+    return kept
 
 
 def example_windows(examples: Sequence[Example], encoder: Encoder, length: int) -> Iterator[Window]:

@@ -8,32 +8,30 @@ from typing import Any
 import numpy as np
 
 from gsqflow.errors import GsqflowError
-from gsqflow.log import logger
 from gsqflow.methods.train.examples import Example
-from gsqflow.methods.train.rows import NO_LABEL, Encoder, Row
+from gsqflow.methods.train.rows import ENCODED_AT_ONCE, NO_LABEL, Encoder, Row
 from gsqflow.models.sources.tokenizer import check_embedded
 from gsqflow.text.documents import Passage
 from gsqflow.text.turns import Turns
 from gsqflow.text.windows import CHARACTERS_PER_TOKEN, cut_windows, encoded
 
 MOST_SET_ASIDE = 0.1  # of a short source, for each of the held-out and the test split
-ENCODED_AT_ONCE = 1024
 LEAST_CHARACTERS = 1 << 15  # that are tokenized of a long conversation
 
 
-def fitting(examples: Iterable[Example], encoder: Encoder, length: int, rows: int) -> list[Example]:
-    """Return the examples of up to `length` tokens. `rows` are the embedding's."""
+def fitting(
+    examples: Iterable[Example], encoder: Encoder, length: int, rows: int
+) -> tuple[list[Example], int]:
+    """Return the examples of up to `length` tokens, and how many there were in all.
+
+    `rows` are the embedding's.
+    """
     kept, total, remaining = list[Example](), 0, iter(examples)
     while some := list(islice(remaining, ENCODED_AT_ONCE)):
         encoded, total = encoder.rows(some), total + len(some)
         check_embedded(encoder.tokenizer, (max(row.tokens) for row in encoded), rows, "train.data")
         kept += (each for each, row in zip(some, encoded, strict=True) if len(row.tokens) <= length)
-    too_long = f"{total - len(kept):,} of {total:,} examples have more than {length} tokens"
-    if total and not kept:
-        raise GsqflowError(f"{too_long}. Raise train.data.length.")
-    if len(kept) < total:
-        logger.warning("%s, and are left out. train.data.length sets that limit.", too_long)
-    return kept
+    return kept, total
 
 
 def split_examples(
