@@ -63,7 +63,7 @@ def _with_reasoning(
             message["content"] = _NO_WORDS
     text, *rest = _SLOT.split(apply_template(tokenizer, slotted, tools, **options))
     for number, following in zip(map(int, rest[::2]), rest[1::2], strict=True):
-        is_result = messages[number - 1]["role"] == "tool"
+        is_result = number in reasonings and messages[number - 1]["role"] == "tool"
         lead = marks.after_result if is_result and marks.after_result else marks.after_user
         # Where no answer opens as usual, the reasoning has no place that the model would know.
         if number in reasonings and (found := re.match(rf"\s*?{re.escape(lead)}", following)):

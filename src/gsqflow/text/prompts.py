@@ -78,8 +78,9 @@ def _without_header(records: Records) -> Iterator[tuple[str, str]]:
     for number, (place, record) in enumerate(records):
         ((first, prompt),) = record.items()
         cells = {cell.strip(' "') for cell in re.split(r"[,;\t|]", prompt.lower())}
-        if number < TITLE_ROWS and cells & {*COLUMNS, *OTHER_HEADERS}:
-            raise _no_header(place)  # this is the header, and a title stands above it
+        is_header = number < TITLE_ROWS and cells & {*COLUMNS, *OTHER_HEADERS}
+        if is_header or first.startswith(("#", "```")):  # the first row is a title or a comment
+            raise _no_header(place)
         yield from ((place, first), (place, prompt))
 
 
