@@ -16,7 +16,9 @@ def asked_for(part: Source) -> str:
 
 
 def hub_parts(parts: Iterable[Source], text_files: Mapping[str, list[str]]) -> list[Source]:
-    return [part for part in parts if part.source not in GENERATED and not text_files.get(part.source)]
+    return [
+        part for part in parts if part.source not in GENERATED and not text_files.get(part.source)
+    ]
 
 
 def find_commits(parts: Iterable[Source], known: Commits) -> dict[str, str | None]:
