@@ -19,6 +19,7 @@ PAIRS = [
     ({"prompt": "Q", "completion": "A"}, "Q"),
     ({"Instruction": "Q", "Response": "A"}, "Q"),
     ({"instruction": "Q", "context": "C", "response": "A", "category": "x"}, "C\n\nQ"),
+    ({"question": "Q", "context": ["é", "D"], "answer": "A"}, '["é", "D"]\n\nQ'),
     ({"instruction": "Q", "input": "I", "output": "A"}, "Q\n\nI"),
     ({"prompt": "Q", "input": "I", "output": "A"}, "Q\n\nI"),
 ]

@@ -1,5 +1,6 @@
 """Records whose columns hold a question and its answer, as Alpaca's do."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,10 +39,14 @@ def question_columns(cells: dict[str, Any], names: Sequence[str] = QUESTION_COLU
 
 def question_in(cells: dict[str, Any], names: Sequence[str] = QUESTION_COLUMNS) -> str:
     """Return the whole question, which is empty if all its cells are."""
-    given = [cells[name] for name in question_columns(cells, names) if cells[name] is not None]
-    if not all(isinstance(part, str) for part in given):
+    if not isinstance(cells[first_column(cells, names)], str | None):
         raise GsqflowError("the question is not text.")
-    return "\n\n".join(part for part in given if part.strip())
+    given = (cells[name] for name in question_columns(cells, names) if cells[name])
+    # A context may be a list or a table.
+    texts = (
+        c if isinstance(c, str) else json.dumps(c, ensure_ascii=False, default=str) for c in given
+    )
+    return "\n\n".join(text for text in texts if text.strip())
 
 
 def as_turns(record: Any) -> list[Any]:
