@@ -37,11 +37,7 @@ def run(settings: OriginalSettings, io: JobIO) -> Metrics:
                 logger.warning("The baseline leaves out %s. %s", recipe.name, error)
                 path.unlink(missing_ok=True)
                 continue
-            if unscored := unscored_tensors(path, original, io):
-                logger.warning(
-                    "The score of %s leaves out its error in %d tensors, such as %s.",
-                    *(recipe.name, len(unscored), unscored[0]),
-                )
+            scores["unscored"] = unscored_tensors(path, original, io)
             described = {"name": recipe.name, "arguments": [*recipe.flags, recipe.mix]}
             files.append(described | {"file": path.name, "bytes": path.stat().st_size} | scores)
     if not files:

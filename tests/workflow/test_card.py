@@ -15,6 +15,7 @@ from support.tiny import make_model, make_text
 from gsqflow.config.completion import completed
 from gsqflow.config.schema import Config
 from gsqflow.config.text import Text
+from gsqflow.report import baseline as comparison
 from gsqflow.report import facts, recipe
 from gsqflow.report.card import card_of
 from gsqflow.report.recipe import as_yaml, public_text_name, recipe_values
@@ -46,7 +47,7 @@ def test_scores_on_trainings_text_arent_given_as_those_of_unseen_text(tmp_path):
     project.finish()
     card = card_of(project.survey(), "hf")
     assert not {name for name in project.computed if name.startswith(("train", "layers"))}
-    assert "the model was trained on in 4 of them" in card and "unseen" not in card
+    assert "the model was trained on in 4 of them" in card and "unseen in" not in card
     assert "| The trained model |" in card and "original" not in card
 
 
@@ -85,6 +86,13 @@ def test_the_card_gives_the_kls_error_and_the_method_that_ran(baseline, tmp_path
     assert "with plain rounding" in card and "Gumbel" not in card
     assert "One window gives no estimate of the error" in card
     assert "license: other" in card and SECRET not in card
+
+
+def test_a_stock_file_whose_score_lacks_tensors_says_so():
+    file = {"name": "Q2_K", "bytes": 1, "perplexity": 2, "kl": 0.5, "top1_agreement": 0.5}
+    rows = comparison.rows([], [file | {"unscored": ["a", "b"]}, file | {"unscored": []}])
+    names = ["llama-quantize Q2_K (2 tensors unscored)", "llama-quantize Q2_K"]
+    assert [row[0] for row in rows] == names
 
 
 def test_a_text_is_named_if_it_is_public_and_isnt_called_anyones_own():

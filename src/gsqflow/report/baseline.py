@@ -38,8 +38,14 @@ def our_scores(work: Worklist, name: str) -> File:
     return facts.export_scores(work, GGUF) | {"name": name, "bytes": size}
 
 
+def stock_name(file: File) -> str:
+    """Name a stock file, and say if its scores lack some of its error, and so flatter it."""
+    left_out = len(file.get("unscored", ()))
+    return f"llama-quantize {file['name']}" + f" ({left_out} tensors unscored)" * bool(left_out)
+
+
 def rows(ours: list[File], stock: list[File]) -> list[facts.Row]:
-    named = [file | {"name": f"llama-quantize {file['name']}"} for file in stock]
+    named = [file | {"name": stock_name(file)} for file in stock]
     return [
         (
             file["name"],

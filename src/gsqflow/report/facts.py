@@ -241,8 +241,8 @@ def _novelty(work: Worklist, metrics: dict[str, Any]) -> str:
     if not seen:
         return ", unseen in training and calibration"
     return (
-        f", with text that the model was trained on in {seen} of them. So the perplexity is lower "
-        "than new text would give"
+        f", with text that the model was trained on in {seen} of them. So these aren't the scores "
+        "of unseen text, which would have a higher perplexity"
     )
 
 
