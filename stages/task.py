@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import harness
 from gsqflow.evaluation.questions import PLAIN_PROMPT, first_line, read_questions
 from gsqflow.evaluation.replies import question_tokens
-from gsqflow.evaluation.server import reply
+from gsqflow.evaluation.server import Client
+from gsqflow.evaluation.server_checks import asking_of, check_task
 from gsqflow.evaluation.tasks import ANSWERS_TASK
+from gsqflow.log import logger
 from gsqflow.methods.train.answering import replies
 from gsqflow.methods.train.examples import read_examples
 from gsqflow.methods.train.rows import Encoder
@@ -32,16 +33,25 @@ def run(settings: TaskSettings, io: JobIO) -> Metrics:
     tokenizer = io.tokenizer()
     scores = answer_scores if settings.task == ANSWERS_TASK else harness_scores
     scores = example_scores if "examples" in io.inputs else scores
-    with subject(io, settings.server) as model:
+    with subject(settings, io, tokenizer) as model:
         return {"scores": scores(settings, io, model, tokenizer)}
 
 
 @contextmanager
-def subject(io: JobIO, server: Server | None) -> Iterator[Any]:
-    """Yield the server once it has answered, or else the whole model."""
-    if server:
-        reply(server, "a", as_chat=False, limit=1)
-        yield server
+def subject(settings: TaskSettings, io: JobIO, tokenizer: Any) -> Iterator[Any]:
+    """Yield a client of the server once that has proved able, or else the whole model."""
+    if settings.server:
+        client = Client(io.sources.task_servers[settings.subject])
+        with chdir(io.sources.workdir):
+            file = io.sources.task_file(settings.task)
+            asking = asking_of(settings.task, file, tokenizer, settings.chat)
+        check_task(client, tokenizer, asking, settings.answer_tokens)
+        yield client
+        if client.unparsed:
+            logger.warning(
+                "%d answers count as wrong, since the server couldn't parse what the model wrote.",
+                client.unparsed,
+            )
         return
     model = io.exported_model() if "export" in io.inputs else io.model()
     if not fits_in_memory(model):
@@ -55,7 +65,7 @@ def subject(io: JobIO, server: Server | None) -> Iterator[Any]:
 
 def harness_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any) -> list[Metrics]:
     name, sources = settings.task, io.sources
-    if isinstance(model, Server):
+    if isinstance(model, Client):
         positions, trust = sources.shape.positions, sources.trust_remote_code
         model = harness.served_model(model, sources.model, positions, trust)
     else:
@@ -116,13 +126,15 @@ def accuracy_score(task: str, metric: str, right: int, count: int) -> Metrics:
 def answer(
     model: Any, tokenizer: Any, question: str, settings: TaskSettings, reasoning: Reasoning | None
 ) -> str:
-    if reasoning and not isinstance(model, Server):  # it writes any steps first
+    if reasoning and not isinstance(model, Client):  # it writes any steps first
         (prompt_tokens,) = Encoder(tokenizer, reasoning).prompts([question])
         given = complete(model, tokenizer, prompt_tokens, settings.answer_tokens)
         return given.strip().rpartition("\n")[2]
     as_chat, limit = bool(tokenizer.chat_template and settings.chat), settings.answer_tokens
-    prompt = question if as_chat else PLAIN_PROMPT.format(question)
-    if isinstance(model, Server):
-        return reply(model, prompt, as_chat, limit)
-    tokens = question_tokens(tokenizer, question) if as_chat else tokenizer(prompt).input_ids
+    if as_chat and isinstance(model, Client):
+        return model.chat_answer(question, limit)
+    plain = PLAIN_PROMPT.format(question)
+    tokens = question_tokens(tokenizer, question) if as_chat else tokenizer(plain).input_ids
+    if isinstance(model, Client):
+        return model.answers([{"prompt": tokens, "max_tokens": limit, "temperature": 0}])[0]["text"]
     return complete(model, tokenizer, tokens, limit, stop="\n")

@@ -12,15 +12,17 @@ from support.direct import Direct
 from support.families import make_family, stock_load
 from support.moments import EVERY_STEP
 from support.project import LEFT_OUT
-from support.server import serving
 from support.stopping import killed_after
-from support.tiny import make_model
+from support.templates import SHAPES
+from support.tiny import make_model, make_text
 
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import replies
-from gsqflow.methods.self_chat.dialogue import Conversation, Dialogue
+from gsqflow.jobs.running import RunningJob
+from gsqflow.methods.self_chat.dialogue import PROMPT_TEMPERATURE, Conversation, Dialogue
 from gsqflow.methods.self_chat.subjects import TOOLS, Start
 from gsqflow.methods.self_chat.transcript import Transcript, windows_of
+from gsqflow.methods.self_chat.writers import Written
 from gsqflow.models import generation
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import CPU
@@ -44,9 +46,13 @@ def written(project, split="calibration"):
         *(pytest.param(n, marks=pytest.mark.long) for n in ("gemma4", "qwen3_5", "nemotron_h")),
     ],
 )
-def test_a_batch_of_unlike_prompts_goes_on_as_each_would_alone(family, tmp_path):
-    stock = make_family(tmp_path, family, torch.float32)
-    prompts = [torch.randint(1, 200, (size,)).tolist() for size in (3, 9, 4, 17, 3)]
+@pytest.mark.parametrize("shared", [0, 12])
+def test_a_batch_of_unlike_prompts_goes_on_as_each_would_alone(
+    family, shared, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(generation, "LEAST_SHARED", 12)
+    stock, system = make_family(tmp_path, family, torch.float32), list(range(1, 1 + shared))
+    prompts = [system + torch.randint(1, 200, (size,)).tolist() for size in (3, 9, 4, 17, 3)]
     limits, expected = [12, 2, 20, 9, 5], []
     for prompt, limit in zip(prompts, limits, strict=True):
         tokens = list(prompt)
@@ -178,35 +184,28 @@ def test_a_loop_is_a_run_that_comes_again_and_again():
     assert len(set(replies.questions(128))) == 128
 
 
-def test_a_server_writes_them_and_its_address_is_no_part_of_any_key(tmp_path):
-    model = stock_load(make_chat_model(tmp_path / "model"))
-    data = CHAT | {"sequences": 2, "held_out": 1, "length": 32}
-    with serving(model, chat_tokenizer(tmp_path, None)) as (url, requests):
-        chat = {"server": {"url": url, "model": "m"}}
-        project = Direct.around(tmp_path, data=data, self_chat=chat, **UNTRAINED)
-        assert len(project.finish("tokens/calibration").tokens()) == 3
-    assert {path for path, *_ in requests} == {"/v1/completions", "/v1/chat/completions"}
-    sent = [body["messages"] for *_, body in requests if "messages" in body]
-    assert all(each["messages"][:-1] in sent for each in written(project))
+class Scripted:
+    """Stands in for a model. `answer` gives its words for a prompt's text."""
 
-    chat["server"]["url"] += "/moved"
-    project.configure(data=data, self_chat=chat, **UNTRAINED)
-    project.finish("tokens/calibration")
-    assert not project.computed
-    project.configure(data=data, self_chat=chat, seed=1, **UNTRAINED)
-    with pytest.raises(GsqflowError, match="can't be reached"):
-        project.finish()
+    def __init__(self, tokenizer, answer, message=" Oslo? And the"):
+        self.tokenizer, self.answer, self.message = tokenizer, answer, message
+
+    def write(self, requests, temperature, ends, progress):
+        if temperature == PROMPT_TEMPERATURE:
+            return [Written(self.message, is_cut=True) for _ in requests]
+        return [Written(self.answer(self.tokenizer.decode(r.prompt)), False) for r in requests]
 
 
-class Calling:
-    """Stands in for a model that calls whatever tool it is offered."""
+def calling(prompt):
+    thought = "Hm.</r>" if prompt.endswith("<r>") else ""
+    return thought + ("Rain." if "celsius" in prompt else TOOLS[0].name)
 
-    def texts(self, requests):
-        return [(" Oslo? And the", False) for _ in requests]
 
-    def answers(self, requests):
-        said = (TOOLS[0].name if "celsius" not in each.text else "Rain." for each in requests)
-        return [({"role": "assistant", "content": text}, True) for text in said]
+def held(tokenizer, writer):
+    """Return a conversation in which the weather tool is offered."""
+    chat = Conversation(Start("tools", "Weather in", tool=TOOLS[0]), 0)
+    Dialogue(tokenizer, 4000).write(writer, [chat], lambda _: None)
+    return chat
 
 
 @pytest.mark.parametrize(
@@ -217,29 +216,127 @@ class Calling:
     ],
 )
 def test_a_called_tool_gives_its_result_and_the_model_goes_on(template, roles, tmp_path):
-    dialogue = Dialogue(Calling(), chat_tokenizer(tmp_path, template), 2000)
-    (done,) = dialogue.write([Conversation(Start("tools", "Weather in", tool=TOOLS[0]), 0)])
+    tokenizer = chat_tokenizer(tmp_path, template)
+    done = held(tokenizer, Scripted(tokenizer, calling))
     assert [each["role"] for each in done.messages] == roles.split()
     assert done.messages[-4]["content"] == "Weather in Oslo?"
     assert done.messages[-1]["content"] == "Rain."
 
 
+# How a family's template writes a call, and how its model does. The rest is of the same shape.
+CALLS = {
+    "qwen3.5": (
+        "<call>\n<function={{ f.name }}>\n<parameter={{ k }}>\n{{ v }}\n</parameter>\n</call>",
+        "<call>\n<function=get_weather>\n<parameter=city>\nSão Paulo\n</parameter>\n</call>",
+    ),
+    "gemma4": (
+        "<|call>call:{{ f.name }}{{ '{' }}{{ k }}:<|q|>{{ v }}<|q|>}<call|>",
+        "<|call>call:get_weather{city:<|q|>São Paulo<|q|>}<call|>",
+    ),
+    "gpt-oss": (
+        " to=functions.{{ f.name }}<|on|>commentary json<|says|>{{ f.arguments | tojson }}",
+        '<|on|>commentary to=functions.get_weather <|as|>json<|says|>{"city":"S\\u00e3o Paulo"}',
+    ),
+    "mistral": (
+        "[CALLS]{{ f.name }}[ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}",
+        '[CALLS]get_weather[ID]a1b2c3d4e[ARGS]{"city": "São Paulo"}',
+    ),
+    "deepseek": (
+        '<calls><invoke name="{{ f.name }}"><parameter name="{{ k }}" string="true">{{ v }}</p>',
+        '<calls><invoke name="get_weather"><parameter name="city" string="true">São Paulo</p>',
+    ),
+    "glm": (
+        "<call>{{ f.name }}\n<key>{{ k }}</key>\n<value>{{ v }}</value>\n</call>",
+        "<call>get_weather<key>city</key><value>São Paulo</value></call>",
+    ),
+}
+
+
+@pytest.mark.parametrize(("form", "call"), CALLS.values(), ids=CALLS)
+def test_a_call_is_read_in_the_templates_own_marks(form, call, tmp_path):
+    calls = (
+        "{% for c in m.tool_calls %}{% set f = c.function %}{% for k, v in f.arguments.items() %}"
+        + form
+        + "{% endfor %}{% endfor %}{% if m.role == 'tool' and not loop.previtem.tool_calls %}"
+        "{{ raise_exception('A result without a call') }}{% endif %}"
+    )
+    template = THINKING.replace("{{ m.content }}", "{{ m.content }}" + calls)
+    tokenizer = chat_tokenizer(tmp_path, template)
+    writer = Scripted(tokenizer, lambda text: "Hm.</r>" + ("Rain." if "celsius" in text else call))
+    _, calling, result, last = held(tokenizer, writer).messages
+    function = {"name": "get_weather", "arguments": {"city": "São Paulo"}}
+    assert [each["function"] for each in calling["tool_calls"]] == [function]
+    assert (calling["reasoning"], calling["content"], last["content"]) == ("Hm.", "", "Rain.")
+    assert result["tool_call_id"] == calling["tool_calls"][0]["id"]
+
+    mentioning = Scripted(tokenizer, lambda _: "Hm.</r>I won't use get_weather for that city.")
+    assert len(held(tokenizer, mentioning).messages) == 2
+
+
+def test_an_answer_behind_a_result_has_its_own_reasoning_where_no_mark_opens_it(tmp_path):
+    tokenizer = chat_tokenizer(tmp_path, SHAPES["mistral"])
+    call = '[MIND]Ask.[/MIND][CALL]get_weather a1b2c3d4e {"city": "Oslo"}'
+    writer = Scripted(tokenizer, lambda p: "[MIND]Tell.[/MIND]Rain." if "celsius" in p else call)
+    last = held(tokenizer, writer).messages[3]
+    assert last == {"role": "assistant", "reasoning": "Tell.", "content": "Rain."}
+
+
+def test_a_users_message_ends_where_the_template_opens_the_answer(tmp_path):
+    tokenizer = chat_tokenizer(tmp_path, TEMPLATES["brackets"])
+    writer = Scripted(tokenizer, lambda _: "Rain.", message=" Oslo[/user]It is sunny. And")
+    assert held(tokenizer, writer).messages[1]["content"] == "Weather in Oslo"
+
+
 def test_batches_that_are_shorter_than_a_window_add_up(tmp_path):
     tokenizer = chat_tokenizer(tmp_path, TEMPLATES["chatml"])
     transcript = Transcript(tokenizer, windows=3, length=200)
-    transcript.write(Dialogue(Calling(), tokenizer, 200), ["Hello?"], 1, 0, Supervisor())
+    writer = Scripted(tokenizer, calling)
+    transcript.write(Dialogue(tokenizer, 200), writer, ["Hello?"], 1, 0, Supervisor())
     counts = (len(list(windows_of(transcript.lines[:stop], tokenizer, 200))) for stop in (-1, None))
     assert list(counts) == [2, 3] and len(transcript.lines) > 9
 
 
-def test_a_prompt_that_fills_a_window_is_left_out(tmp_path):
+def test_only_a_prompt_that_fills_the_context_is_left_out(tmp_path):
     make_chat_model(tmp_path / "model")
-    (tmp_path / "p.txt").write_text("\n".join(f"{n}{'?' * 500 * (n % 2)}" for n in range(10)))
-    data = CHAT | {"length": 32}
+    lines = [make_text(n, 300)[: (4, 200, 1000)[n % 3]].replace("\n", " ") for n in range(12)]
+    (tmp_path / "p.txt").write_text("\n".join(lines))
+    data = CHAT | {"length": 64}
     project = Direct.around(tmp_path, data=data, self_chat={"prompts": "p.txt"})
-    project.finish("tokens/calibration")
-    assert all(len(each["messages"][0]["content"]) == 1 for each in written(project))
+    project.finish("conversations/calibration")
+    assert 64 < max(len(each["messages"][0]["content"]) for each in written(project)) <= 200
     assert "left out" in project.read("conversations/calibration/result.json")["warnings"][0]
+
+
+def test_behind_a_system_prompt_longer_than_a_window_the_model_answers_and_progress_shows(
+    tmp_path, monkeypatch
+):
+    make_chat_model(tmp_path / "model", make_text("rules", 80)[:300] + TEMPLATES["chatml"])
+    shown = []
+    monkeypatch.setattr(RunningJob, "report", lambda _, done, total: shown.append(done / total))
+    project = Direct.around(tmp_path, data=CHAT, **UNTRAINED)
+    project.finish("conversations/calibration")
+    assert len(written(project)) == 8  # so all of this was within one batch
+    assert shown == sorted(shown) and len(set(shown)) > 50 and shown[-1] <= 1
+    assert max(len(each["messages"][-1]["content"]) for each in written(project)) > 24
+    windows = project.finish("tokens/calibration").tokens()
+    assert len(windows.unique(dim=0)) == 8
+
+
+def test_generation_gives_up_early_with_the_templates_own_error(tmp_path):
+    refusing = "{% if messages[-1].content == 'Rain.' %}{{ raise_exception('No rain') }}{% endif %}"
+    tokenizer, asked = chat_tokenizer(tmp_path, refusing + TEMPLATES["chatml"]), []
+    writer = Scripted(tokenizer, lambda prompt: asked.append(prompt) or "Rain.")
+    transcript = Transcript(tokenizer, windows=1000, length=200)
+    with pytest.raises(GsqflowError, match=r"gets nowhere: 8 of 8 .* No rain"):
+        transcript.write(Dialogue(tokenizer, 200), writer, ["Hello?"], 8, 0, Supervisor())
+    assert len(asked) == 8
+
+
+def test_a_model_whose_logits_are_not_finite_is_named_as_the_cause(tmp_path):
+    model = stock_load(make_model(tmp_path, layers=1))
+    model.lm_head.weight.data[3] = torch.nan
+    with pytest.raises(GsqflowError, match="logits aren't finite"):
+        generation.continue_prompts(model, [[1]], [4], [], 1.0, [0])
 
 
 def test_effort_chats_only_with_a_chat_model_and_bad_settings_are_refused(tmp_path):

@@ -43,14 +43,19 @@ def test_tasks_score_the_export_and_the_original_here_or_through_a_server(tmp_pa
         prompt = tokenizer(sample["prompt"]).input_ids
         assert sample["quantized"] == greedy(export, tokenizer, prompt, 32)
 
-    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    monkeypatch.setenv("OUR_KEY", "secret")
+    monkeypatch.setenv("OPENAI_API_KEY", "another")
     with serving(export, tokenizer) as (url, requests):
-        project.configure(eval=tasks | {"server": {"url": url, "model": "ours"}}, **UNTRAINED)
+        server = {"url": url, "model": "ours", "api_key_env": "OUR_KEY"}
+        project.configure(eval=tasks | {"server": server}, **UNTRAINED)
         assert project.finish().tasks().set_index("task").equals(scores)
-    assert project.computed == {f"tasks/quantized/{name}" for name in scores.index}
+    assert project.computed == {"preflight", *(f"tasks/quantized/{name}" for name in scores.index)}
     assert {(path, key, body["model"]) for path, key, body in requests} == {
         ("/v1/completions", "Bearer secret", "ours")
     }
+
+    project.configure(eval=tasks | {"server": {"url": url, "model": "ours"}}, **UNTRAINED)
+    assert [job.name for job in project.survey().pending] == ["preflight"]
 
     # The original is scored once, and the server is now gone.
     project.configure(eval=tasks | {"server": {"url": url, "model": "ours"}}, gumbel={"steps": 0})
@@ -155,8 +160,6 @@ def test_a_server_gets_the_start_token_that_a_local_model_gets(tmp_path):
     with serving(model, tokenizer) as (url, requests):
         asking = {"tasks": tasks, "limit": 2, "base_server": {"url": url, "model": "m"}}
         scores = Direct.around(tmp_path, eval=asking, **UNTRAINED).finish().tasks()
-    prompts = [
-        p for *_, body in requests if isinstance(body["prompt"], list) for p in body["prompt"]
-    ]
+    prompts = [body["prompt"] for *_, body in requests if "seed" in body]  # as lm-eval's have
     assert len(prompts) == 2 * 4 + 2 and list(scores["original"]) == [1, 1]
     assert all(p[0] == tokenizer.bos_token_id != p[1] for p in prompts)

@@ -1,7 +1,9 @@
 """The config keys that say how the result is judged."""
 
 import re
-from typing import Annotated, Any
+from ipaddress import ip_address
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -17,6 +19,33 @@ class Server(Section):
 
     url: str = Field(pattern=r"^https?://[^@\s]+$", description="As in http://localhost:8000/v1.")
     model: str = Field(min_length=1, description="The name under which it serves the model.")
+    api_key_env: str | None = Field(
+        None, description="The environment variable that holds its API key; else none is sent."
+    )
+
+    @property
+    def is_loopback(self) -> bool:
+        host = urlsplit(self.url).hostname or ""
+        try:
+            return ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
+
+    @model_validator(mode="after")
+    def _keeps_its_key_secret(self) -> Self:
+        if self.api_key_env is None:
+            return self
+        # Only capitals, so that a pasted key is refused before any file holds it.
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
+            raise ValueError(
+                "api_key_env is the name of an environment variable, in capitals, and not the key"
+            )
+        if self.url.startswith("http:") and not self.is_loopback:
+            raise ValueError(
+                "plain HTTP would show the key to the network. Use https://, or a tunnel to "
+                "localhost"
+            )
+        return self
 
 
 class ScoredText(Text):

@@ -1,23 +1,22 @@
 """Tasks of lm-evaluation-harness, which is an extra and so is imported late."""
 
 import math
-import os
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gsqflow.config.evaluation import Server
 from gsqflow.device import inference_type
 from gsqflow.errors import GsqflowError
-from gsqflow.evaluation.server import KEY_VARIABLE, endpoint
+from gsqflow.evaluation.server import Client
 
 BATCH = 4  # lm-eval's `auto` tries the model's whole context, and so settles on 1
-REQUEST_BATCH = 16
+REQUEST_BATCH = 64
 
 
 def load_task(name: str, file: Path | None) -> tuple[Any, list[Any]]:
-    """Return a task manager, and what it builds for the task. That fetches the task's data."""
+    """Return a task manager, and the task with any within it. That fetches their data."""
     from lm_eval.tasks import TaskManager
 
     # A file is loaded alone, or another one with its task's name might take its place.
@@ -27,13 +26,18 @@ def load_task(name: str, file: Path | None) -> tuple[Any, list[Any]]:
             f"eval.tasks: lm-eval knows no task {name}. `lm-eval ls tasks` lists them."
         )
     try:
-        manager.load(wanted := [str(file or name)])
+        loaded = manager.load([str(file or name)])
     except Exception as error:  # of the task's own code, the data set's or the hub's
         reason = " ".join(str(error).split()[:40])
         raise GsqflowError(
             f"eval.tasks: {name} can't be loaded: {type(error).__name__}: {reason}"
         ) from error
-    return manager, wanted
+    return manager, list(loaded["tasks"].values())
+
+
+def needs_prompt_logprobs(name: str, file: Path | None) -> bool:
+    """Whether the task scores given text, as multiple choice does, and doesn't only generate."""
+    return any(task.OUTPUT_TYPE != "generate_until" for task in load_task(name, file)[1])
 
 
 def local_model(model: Any, tokenizer: Any) -> Any:
@@ -45,18 +49,29 @@ def local_model(model: Any, tokenizer: Any) -> Any:
     return HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=BATCH, **precision)
 
 
-def served_model(server: Server, folder: Path, positions: int | None, trust: bool) -> Any:
+def served_model(client: Client, folder: Path, positions: int | None, trust: bool) -> Any:
     from lm_eval.models.openai_completions import LocalCompletionsAPI
 
-    return LocalCompletionsAPI(
-        base_url=endpoint(server, "completions"),
-        model=server.model,
+    class Served(LocalCompletionsAPI):
+        def model_call(
+            self, messages: list[list[int]], *, generate: bool, gen_kwargs: Any = None
+        ) -> dict[str, Any]:
+            """Ask through our client. lm-eval's sends OPENAI_API_KEY and .netrc's to any server."""
+            bodies = [
+                self._create_payload(tokens, generate, deepcopy(gen_kwargs), eos=self.eos_string)
+                for tokens in messages
+            ]
+            choices = client.answers(bodies)
+            return {"choices": [choice | {"index": n} for n, choice in enumerate(choices)]}
+
+    return Served(
+        model=client.server.model,
         tokenizer=str(folder),
         tokenizer_backend="huggingface",
         trust_remote_code=trust,
         add_bos_token=True,  # which means whatever the tokenizer adds, as for a local model
-        auth_token=os.environ.get(KEY_VARIABLE),
         batch_size=REQUEST_BATCH,
+        max_retries=1,  # the client has tried again already
         **({"max_length": positions} if positions else {}),
     )
 
@@ -67,10 +82,10 @@ def run_task(
     """Return a row for each metric, of the task and of any tasks within it."""
     from lm_eval import simple_evaluate
 
-    manager, wanted = load_task(name, file)
+    manager, _ = load_task(name, file)
     outcome = simple_evaluate(
         model,
-        tasks=wanted,
+        tasks=[str(file or name)],
         task_manager=manager,
         num_fewshot=few_shot,
         limit=limit,

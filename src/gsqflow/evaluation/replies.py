@@ -1,7 +1,7 @@
 """How often a chat model's answers go round in a loop, or don't stop."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
@@ -44,14 +44,26 @@ def loops(tokens: Sequence[int]) -> bool:
     return max(runs.values(), default=0) >= REPEATS
 
 
-def count_faults(model: BlockModel, tokenizer: Any, count: int) -> dict[str, int]:
+def count_faults(
+    model: BlockModel,
+    tokenizer: Any,
+    count: int,
+    report: Callable[[int, int], None] = lambda *_: None,
+) -> dict[str, int]:
     """Count the greedy answers to `count` questions that loop, and those that don't stop."""
     prompts = [question_tokens(tokenizer, text) for text in questions(count)]
     steps, ends = REPLY_TOKENS + max(map(len, prompts)), end_tokens(tokenizer)
-    rows, answers = min(count, most_rows(model, steps)), []
+    rows, answers = min(count, most_rows(model, steps)), list[list[int]]()
+
+    def progress(share: float) -> None:  # of the batch that is being written
+        written = len(answers) + share * min(rows, count - len(answers))
+        report(int(written * REPLY_TOKENS), count * REPLY_TOKENS)
+
     with ready_to_write(model, rows, steps) as whole:
         for start in range(0, count, rows):
             batch = prompts[start : start + rows]
-            answers += continue_prompts(whole, batch, [REPLY_TOKENS] * len(batch), ends)
+            answers += continue_prompts(
+                whole, batch, [REPLY_TOKENS] * len(batch), ends, progress=progress
+            )
     unstopped = sum(len(answer) == REPLY_TOKENS for answer in answers)
     return {"looping": sum(map(loops, answers)), "unstopped": unstopped}

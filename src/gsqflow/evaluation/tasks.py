@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gsqflow.config.evaluation import Eval
+from gsqflow.config.evaluation import Eval, Server
+from gsqflow.config.values import Section
 from gsqflow.config.yaml_files import read_yaml
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.questions import read_questions
@@ -15,6 +16,28 @@ ANSWERS_TASK = "answers"
 PRESETS = {"standard": ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "gsm8k")}
 NAME = r"\w[\w.-]*"
 SUBJECTS = ORIGINAL, QUANTIZED = ("original", "quantized")
+
+
+class ServedTasks(Section):
+    """What decides whether the servers can do the tasks."""
+
+    servers: dict[str, Server]  # by subject
+    chat: bool
+    answer_tokens: int
+    only_gguf: bool  # whether there is no other export to serve
+
+
+def served_tasks(settings: Eval, only_gguf: bool) -> ServedTasks | None:
+    if not (servers := servers_of(settings)):
+        return None
+    asking = settings.model_dump(include={"chat", "answer_tokens"})
+    return ServedTasks(**asking, servers=servers, only_gguf=only_gguf)
+
+
+def servers_of(settings: Eval) -> dict[str, Server]:
+    """Return the server of each subject that has one."""
+    named = {ORIGINAL: settings.base_server, QUANTIZED: settings.server}
+    return {subject: server for subject, server in named.items() if server}
 
 
 def find_tasks(settings: Eval) -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import takewhile
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from gsqflow.device import free_bytes, matmul_type, portions
+from gsqflow.errors import GsqflowError
 from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import cache_argument
@@ -24,6 +26,7 @@ from gsqflow.seeds import derive_seed
 # All samples open alike, and calibrating on those openings ruins low-bit models.
 DROPPED_TOKENS = 16
 ACTIVE_FRACTION = 0.75  # once no more rows than this are writing, the others leave the cache
+LEAST_SHARED = 128  # tokens at the start of all prompts that are worth reading only once
 LOADING_BYTES = 6  # for each weight of the block that is being read: as stored, and in float32
 
 
@@ -124,6 +127,10 @@ def sample_tokens(model: Any, start_token: int, draws: Tensor) -> Iterator[Tenso
 def _sample(logits: Tensor, draws: Tensor) -> Tensor:
     # On the host, because CUDA has no deterministic cumulative sum.
     cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
+    if cumulative[:, -1].isnan().any():
+        raise GsqflowError(
+            "The model can't write text, since its logits aren't finite. Check its weights."
+        )
     return torch.searchsorted(cumulative, draws.cpu().float().unsqueeze(1) * cumulative[:, -1:])
 
 
@@ -135,6 +142,7 @@ def continue_prompts(
     ends: Collection[int],
     temperature: float = 0.0,
     seeds: Sequence[int] = (),
+    progress: Callable[[float], None] = lambda _: None,
 ) -> list[list[int]]:
     """Return the tokens after each prompt, up to its limit or without the end token that came.
 
@@ -148,8 +156,14 @@ def continue_prompts(
     advance, texts = _Decoder(model, max(stops)), [list(prompt) for prompt in prompts]
     streams = [np.random.default_rng(seed) for seed in seeds]
     rows, writing = list(range(len(prompts))), set(range(len(prompts)))
-    position = min(map(len, prompts))
-    fed = [text[:position] for text in texts]
+    position, shared = min(map(len, prompts)), _shared_tokens(prompts)
+    if shared >= max(LEAST_SHARED, 0.75 * position):  # a long system prompt
+        advance(torch.tensor([prompts[0][: shared - 1]], device=device))
+        advance.keep([0] * len(prompts))
+        position, fed = shared, [text[shared - 1 : shared] for text in texts]
+    else:
+        fed = [text[:position] for text in texts]
+    first = position
     while writing:
         logits = advance(torch.tensor(fed, device=device))
         if temperature:
@@ -169,7 +183,13 @@ def continue_prompts(
             rows = sorted(writing)
         fed = [texts[row][position : position + 1] or texts[row][-1:] for row in rows]
         position += 1
+        progress((position - first) / (max(stops) - first))
     return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
+
+
+def _shared_tokens(prompts: Sequence[list[int]]) -> int:
+    columns = zip(*prompts, strict=False)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gsqflow.evaluation.tasks import servers_of
 from gsqflow.planning.resolve.spec import Spec
 
 
@@ -17,7 +18,7 @@ class UserFiles:
         self.base_gguf = spec.workdir / gguf.base if gguf.base else None
         self.converter = spec.workdir / gguf.converter if gguf.converter else None
         self.chat_prompts = spec.workdir / chat.prompts if chat.prompts else None
-        self.chat_server = chat.server
+        self.chat_server, self.task_servers = chat.server, servers_of(config.eval)
         # `train_data` tries the later texts, and refuses by these. No result depends on them.
         self.splits, self.distill_held_out = config.splits, config.distill_held_out
         self.states_train_length = "length" in spec.stated.get("train", {}).get("data", {})

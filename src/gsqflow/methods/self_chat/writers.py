@@ -1,94 +1,101 @@
-"""Who writes the messages: the model in this process, or a server."""
+"""Who goes on from a text: the model in this process, or a server. Both get the same tokens."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gsqflow.config.evaluation import Server
-from gsqflow.evaluation.server import first_choice
+from gsqflow.evaluation.server import BadReply, Client
 from gsqflow.models.generation import continue_prompts
-from gsqflow.models.sources.tokenizer import end_tokens
-from gsqflow.text.chat import REASONING_FIELDS, Message
-from gsqflow.text.turns import Turns
 
-# Prompts should vary, and answers should be as people sample them.
-PROMPT_TEMPERATURE, ANSWER_TEMPERATURE = 1.0, 0.7
-REQUESTS_AT_ONCE = 8
+Progress = Callable[[float], None]  # is told what share of the work is done
+
+
+def part_of(progress: Progress, start: float, stop: float) -> Progress:
+    return lambda share: progress(start + share * (stop - start))
 
 
 @dataclass(frozen=True)
 class Request:
-    text: str  # to go on from, as the template writes it
+    prompt: list[int]
     limit: int  # of tokens
     seed: int
-    messages: list[Message]  # what that text was made from
-    tools: list[Any] | None
+
+
+@dataclass(frozen=True)
+class Written:
+    text: str  # with the template's marks
+    is_cut: bool  # by the limit
 
 
 class LocalWriter:
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model, self._tokenizer, self._turns = model, tokenizer, Turns(tokenizer)
+        self._model, self._tokenizer = model, tokenizer
 
-    def texts(self, requests: Sequence[Request]) -> list[tuple[str, bool]]:
-        return self._continued(requests, PROMPT_TEMPERATURE)
+    def write(
+        self, requests: Sequence[Request], temperature: float, ends: list[int], progress: Progress
+    ) -> list[Written | BadReply]:
+        groups, written = list(_of_like_length(requests)), dict[int, Written]()
+        for done, group in enumerate(groups):
+            rows = continue_prompts(
+                self._model,
+                [requests[number].prompt for number in group],
+                [requests[number].limit for number in group],
+                ends,
+                temperature,
+                [requests[number].seed for number in group],
+                part_of(progress, done / len(groups), (done + 1) / len(groups)),
+            )
+            for number, row in zip(group, rows, strict=True):
+                written[number] = self._decoded(requests[number], row)
+        return [written[number] for number in range(len(requests))]
 
-    def answers(self, requests: Sequence[Request]) -> list[tuple[Message, bool]]:
-        written = zip(requests, self._continued(requests, ANSWER_TEMPERATURE), strict=True)
-        return [
-            (self._turns.as_message(request.text, text), ended)
-            for request, (text, ended) in written
-        ]
+    def _decoded(self, request: Request, row: list[int]) -> Written:
+        # Behind the prompt's last token, since some tokenizers drop a text's leading space.
+        decode, before = self._tokenizer.decode, request.prompt[-1:]
+        last, text = decode(before), decode(before + row)
+        text = text.removeprefix(last) if text.startswith(last) else decode(row)
+        return Written(text, len(row) == request.limit)
 
-    def _continued(self, requests: Sequence[Request], temperature: float) -> list[tuple[str, bool]]:
-        tokenizer = self._tokenizer
-        texts = [request.text for request in requests]
-        prompts = [tokenizer(text, add_special_tokens=False).input_ids for text in texts]
-        limits = [request.limit for request in requests]
-        seeds = [request.seed for request in requests]
-        ends = end_tokens(tokenizer)
-        rows = continue_prompts(self._model, prompts, limits, ends, temperature, seeds)
-        results = []
-        for prompt, row, limit in zip(prompts, rows, limits, strict=True):
-            # Behind the prompt's last token, since some tokenizers drop a text's leading space.
-            last, text = tokenizer.decode(prompt[-1:]), tokenizer.decode(prompt[-1:] + row)
-            text = text.removeprefix(last) if text.startswith(last) else tokenizer.decode(row)
-            results.append((text, len(row) < limit))
-        return results
+
+def _of_like_length(requests: Sequence[Request]) -> Iterator[list[int]]:
+    """Group the requests' numbers, since a batch reads its longer prompts a token at a time."""
+    group: list[int] = []
+    for number in sorted(range(len(requests)), key=lambda n: len(requests[n].prompt)):
+        first = requests[group[0] if group else number]
+        if len(requests[number].prompt) > len(first.prompt) + 2 * first.limit:
+            yield group
+            group = []
+        group.append(number)
+    yield from [group] if group else []
 
 
 class ServerWriter:
-    def __init__(self, server: Server, tokenizer: Any) -> None:
-        self._server, self._start = server, tokenizer.bos_token or ""
-        self._adds_start = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+    """Asks /completions, which needs none of a server's templates, parsers or flags for tools."""
 
-    def texts(self, requests: Sequence[Request]) -> list[tuple[str, bool]]:
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-            return list(threads.map(self._text, requests))
+    def __init__(self, client: Client, marks: Sequence[str]) -> None:
+        self._client = client
+        self._options = {
+            # Sample as the local model does, whatever the server's defaults are.
+            **{"top_p": 1, "top_k": -1, "min_p": 0},
+            # Keep the marks in the reply, in vLLM and then in llama-server.
+            **{"skip_special_tokens": False, "spaces_between_special_tokens": False},
+            "preserved_tokens": list(marks),
+        }
 
-    def answers(self, requests: Sequence[Request]) -> list[tuple[Message, bool]]:
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-            return list(threads.map(self._answer, requests))
-
-    def _text(self, request: Request) -> tuple[str, bool]:
-        prompt = request.text.removeprefix(self._start) if self._adds_start else request.text
-        choice = self._ask(request, {"prompt": prompt, "temperature": PROMPT_TEMPERATURE})
-        return choice["text"] or "", choice.get("finish_reason") != "length"
-
-    def _answer(self, request: Request) -> tuple[Message, bool]:
-        asked = {"messages": request.messages, "temperature": ANSWER_TEMPERATURE}
-        choice = self._ask(request, asked | ({"tools": request.tools} if request.tools else {}))
-        said = choice["message"]
-        reasoning = next(filter(None, map(said.get, REASONING_FIELDS)), None)
-        further = {"reasoning": reasoning, "tool_calls": said.get("tool_calls")}
-        message = {"role": "assistant", "content": said["content"] or ""}
-        message |= {name: value for name, value in further.items() if value}
-        return message, choice.get("finish_reason") != "length"
-
-    def _ask(self, request: Request, asked: dict[str, Any]) -> dict[str, Any]:
-        sampling = {"max_tokens": request.limit, "seed": request.seed % 2**31}
-        return first_choice(self._server, asked | sampling)
+    def write(
+        self, requests: Sequence[Request], temperature: float, ends: list[int], progress: Progress
+    ) -> list[Written | BadReply]:
+        options = self._options | {"temperature": temperature, "stop_token_ids": ends}
+        bodies = [
+            options | {"prompt": each.prompt, "max_tokens": each.limit, "seed": each.seed % 2**31}
+            for each in requests
+        ]
+        return [
+            choice
+            if isinstance(choice, BadReply)
+            else Written(choice["text"], choice.get("finish_reason") == "length")
+            for choice in self._client.choices(bodies, progress)
+        ]
 
 
-# A writer continues texts and answers messages, and says of each whether it ended by itself.
 Writer = LocalWriter | ServerWriter

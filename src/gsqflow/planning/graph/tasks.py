@@ -2,7 +2,7 @@
 
 from gsqflow.config.evaluation import Server
 from gsqflow.config.text import TRAIN_EXAMPLES
-from gsqflow.evaluation.tasks import ANSWERS_TASK, ORIGINAL, SUBJECTS
+from gsqflow.evaluation.tasks import ANSWERS_TASK, ORIGINAL, SUBJECTS, servers_of
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.settings import Settings
 from gsqflow.planning.graph.stage import Stage
@@ -14,7 +14,7 @@ class TaskSettings(Settings):
     subject: str
     files: list[str]  # digests
     model: list[str]  # likewise
-    server: Server | None
+    server: Server | None  # without `api_key_env`, which changes no score
     limit: int | None
     few_shot: int | None = None  # of an lm-eval task
     answer_tokens: int = 0  # of the user's own questions; of `train`'s, with the question's
@@ -51,6 +51,7 @@ def task_jobs(spec: Spec, export: Job, evaluate: Job, examples: Job | None) -> l
 
 def _task_settings(spec: Spec, task: str, subject: str) -> TaskSettings:
     judging = spec.config.eval
+    server = servers_of(judging).get(subject)
     keys = {"limit", "answer_tokens", "chat"} if task == ANSWERS_TASK else {"limit", "few_shot"}
     return TaskSettings(
         **judging.model_dump(include=keys),
@@ -58,7 +59,7 @@ def _task_settings(spec: Spec, task: str, subject: str) -> TaskSettings:
         subject=subject,
         files=list(map(spec.digest_of_file, spec.tasks[task])),
         model=[spec.model.digest, spec.model.extras_digest],
-        server=judging.base_server if subject == ORIGINAL else judging.server,
+        server=server.model_copy(update={"api_key_env": None}) if server else None,
     )
 
 
