@@ -125,7 +125,9 @@ def reply_faults(count: int, io: JobIO, models: dict[str, BlockModel]) -> Metric
         logger.warning("eval.replies: no answers are generated, since the model %s.", reason)
         return {}
     try:
-        faults = {name: count_faults(model, tokenizer, count) for name, model in models.items()}
+        faults = {
+            name: count_faults(model, tokenizer, count, io.report) for name, model in models.items()
+        }
     # A model's own code or template may fail in any way, and that must not cost the scores.
     except Exception as error:
         logger.warning("eval.replies: generating failed with %r.", error, exc_info=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from gsqflow.evaluation.harness import load_task
 from gsqflow.evaluation.questions import read_questions
+from gsqflow.evaluation.server_checks import check_ahead
 from gsqflow.evaluation.tasks import ANSWERS_TASK
 from gsqflow.gguf.checkpoint import check_same_model
 from gsqflow.models.preflight import check_replay
@@ -23,6 +24,9 @@ def run(settings: PreflightSettings, io: JobIO) -> Metrics:
     with chdir(io.sources.workdir):
         for name in settings.tasks:
             check_task(name, tokenizer, io)
+        if settings.served:
+            files = {name: io.sources.task_file(name) for name in settings.tasks}
+            check_ahead(settings.served, files, tokenizer)
     # The replay depends on the model alone, so that of another config stands.
     earlier = (
         record.metrics for record in io.superseded() if record.settings["model"] == settings.model

@@ -144,7 +144,8 @@ def _explain(detail: ErrorDetails) -> str:
         expected = f"should be 2 to 6 or 8 bits, or one of {', '.join([*TRAINABLE, *UNQUANTIZED])}"
     elif place == "target_size":
         expected = "expected a size such as 80MB, 3.5GB or 4GiB, or a list of sizes"
-    elif not place:  # a check of the whole config
+    # A check of the whole config, or of a server, whose values may hold a pasted key or password.
+    elif not place or place.endswith(("server", "server.url")):
         return detail["msg"].removeprefix("Value error, ")
     elif place.endswith(("kappa", "tau")):
         expected = "expected two positive numbers, as in [4, 0.5]"

@@ -152,6 +152,8 @@ class RunningJob(Supervisor):
         if not self._process_group.is_rank_zero:
             return
         now = time.monotonic()
+        if done < self.status.done:  # the job has begun a further pass, with a pace of its own
+            self._first_report, self.status.done = None, done
         since, done_before = self._first_report = self._first_report or (now, done)
         if now - self._last_report < SECONDS_BETWEEN_REPORTS or done == done_before:
             return

@@ -52,7 +52,8 @@ class Turns:
         """Split what the model wrote after `prompt` into its reasoning and its answer."""
         marks = self.marks.reasoning
         # Some templates open the reasoning themselves.
-        whole = (prompt.rpartition(self.marks.opening)[2] if self.are_marked else "") + written
+        leads = filter(str.strip, (self.marks.opening, self.marks.after_result))
+        whole = min((prompt.rpartition(lead)[2] for lead in leads), key=len, default="") + written
         if not whole.lstrip().startswith(marks.opens.strip()):
             return {"role": "assistant", "content": written.removeprefix(marks.before_words)}
         thought = whole.lstrip().removeprefix(marks.opens.strip())

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from gsqflow.evaluation.tasks import ServedTasks, served_tasks
 from gsqflow.export.declarations import GGUF
 from gsqflow.files import digest_of
 from gsqflow.planning.graph.job import Job, make_job
@@ -19,6 +20,7 @@ MOST_BFLOAT16_KL = 0.005  # a model that this type alone moves further is comput
 class PreflightSettings(Settings):
     model: str
     tasks: dict[str, list[str]]
+    served: ServedTasks | None = None
     plan: str  # a digest of what is checked against the model, which is done again if that changes
 
 
@@ -41,7 +43,8 @@ def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job
         _changed_weights(spec, layers) if match else None,
     )
     tasks = {task: list(map(spec.digest_of_file, files)) for task, files in spec.tasks.items()}
-    settings = PreflightSettings(model=spec.model.digest, tasks=tasks, plan=plan)
+    served = served_tasks(config.eval, only_gguf=set(config.export) == {GGUF.name})
+    settings = PreflightSettings(model=spec.model.digest, tasks=tasks, served=served, plan=plan)
     return make_job(PREFLIGHT, settings, reads={"match": match} if match else {})
 
 
