@@ -2,8 +2,6 @@
 
 import json
 import pickle
-import re
-import subprocess
 
 import gguf
 import pytest
@@ -98,12 +96,6 @@ def test_each_format_is_scored_from_its_own_file(tmp_path, monkeypatch):
         project.finish("preflight")
 
 
-def stop_tokens(path):
-    command = ["llama-tokenize", "-m", path, "-p", "a"]
-    printed = subprocess.run(command, capture_output=True, errors="replace").stderr
-    return {int(number) for number in re.findall(r"EOG token\s*= (\d+)", printed)}
-
-
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
 def test_llama_cpp_stops_and_samples_as_transformers_does(file, tmp_path):
     source = tmp_path / "model"
@@ -116,7 +108,9 @@ def test_llama_cpp_stops_and_samples_as_transformers_does(file, tmp_path):
     project = around(tmp_path, export="gguf", **QUICK)
     project.finish("export")
     path = project.output / "model.gguf"
-    assert llama_cpp.tokenize(path, "<a>") == ends[:1] and stop_tokens(path) == set(ends[:-1])
+    assert llama_cpp.tokenize(path, "<a>") == ends[:1] and llama_cpp.stop_tokens(path) == set(
+        ends[:-1]
+    )
     fields = gguf.GGUFReader(path).fields
     assert [fields[f"general.sampling.{name}"].contents() for name in ("temp", "top_k")] == [0.5, 7]
 

@@ -45,14 +45,6 @@ CHANGES = {
     },
     **dict.fromkeys(("nemotron_h", "nemotron_h_latent"), MAMBA | NEMOTRON),
 }
-# The converter goes by the published config.json, whose keys transformers no longer saves.
-PUBLISHED = {
-    "gemma4": {"global_head_dim": 32},
-    "gemma4_moe": {"global_head_dim": 32, "num_global_key_value_heads": 1},
-    "gpt2": {"n_ctx": 128},
-    **dict.fromkeys(("nemotron_h", "nemotron_h_latent"), NEMOTRON | {"norm_eps": 1e-5}),
-    "gpt_neox": {"rotary_pct": 0.25},
-}
 
 
 def with_multi_token_head(tensors):
@@ -76,9 +68,6 @@ def through_converter(folder, family, **config):
     tokenizer.save_pretrained(model)
     if family.startswith("qwen3_5"):
         rewrite(model, with_multi_token_head)
-    edit_config(
-        model, lambda values: values.get("text_config", values).update(PUBLISHED.get(family, {}))
-    )
     own = {"gguf": {"converter": converter.__file__}, "export": ["gguf", "dense"]}
     return Direct.around(folder, **NO_QUANT | own | config)
 
@@ -119,7 +108,8 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
     differing = {
         k for k, each in base.fields.items() if each.contents() != ours.fields[k].contents()
     }
-    assert differing <= {"general.file_type", "GGUF.kv_count"}  # GPT-NeoX's base states no type
+    # The converter is told that the tokenizer splits as GPT-2's, which Qwen's classes overrule.
+    assert differing <= {"general.file_type", "GGUF.kv_count", "tokenizer.ggml.pre"}
     assert ours.fields["general.file_type"].contents() == LlamaFileType.MOSTLY_Q4_0
 
 

@@ -58,6 +58,12 @@ def tokenize(gguf, text):
     return json.loads(call("llama-tokenize", "-m", gguf, "-p", text, "--ids", "--log-disable"))
 
 
+def stop_tokens(gguf):
+    command = ["llama-tokenize", "-m", gguf, "-p", "a"]
+    printed = subprocess.run(command, capture_output=True, errors="replace").stderr
+    return {int(number) for number in re.findall(r"EOG token\s*= (\d+)", printed)}
+
+
 def log_chances(gguf, text_file, length=64, chunks=2):
     """Return the windows that llama.cpp scores, and the log-chances in their second halves."""
     dump = gguf.with_suffix(".logits")

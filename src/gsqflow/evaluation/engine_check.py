@@ -61,7 +61,9 @@ def check_in_llama_cpp(
             problem = _chat_problem(file, tokenizer, Path(folder))
     except (GsqflowError, ValueError) as error:  # the latter of output in another format
         logger.info("%s", error)
-        problem = f"it didn't run: {str(error).splitlines()[-1].replace(str(path), path.name)}"
+        # The program may exit before it has logged the cause.
+        cause = [*llama_cpp.CAUSE.findall(str(error)), str(error).splitlines()[0]][0]
+        problem = f"it didn't run: {cause.replace(str(path), path.name).rstrip('.:')}"
     else:
         ours = _our_log_probabilities(model, tokens, theirs.shape[1], depth)
         if (kl := _divergence(ours, theirs)) is None:

@@ -12,7 +12,7 @@ from gguf import TokenType
 
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.assembly import GgufFile, Signed
-from gsqflow.gguf.vocabulary import SPACE
+from gsqflow.gguf.vocabulary import SPACE, SPLITTERS, splitter_of
 from gsqflow.models.sources.tokenizer import end_tokens, generation_settings
 
 Values = dict[str, Any]  # by their keys in a file
@@ -55,7 +55,8 @@ def with_chat_settings(file: GgufFile, tokenizer: Any) -> GgufFile:
     file = file.with_values(_added_tokens(file, tokenizer))
     tokens, prompt = file.value(TOKENS), chat_prompt(tokenizer)
     file = file.with_values(
-        _space_prefix(file, tokenizer, prompt)
+        _splitter(file, tokenizer)
+        | _space_prefix(file, tokenizer, prompt)
         | _stop_roles(file, tokenizer, tokens)
         | _marks(file, tokenizer, prompt, len(tokens))
         | _templates(file, tokenizer)
@@ -89,6 +90,19 @@ def _added_tokens(file: GgufFile, tokenizer: Any) -> Values:
             tokens[number], changed = added.content, True
             types[number] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
     return {TOKENS: tokens, TOKEN_TYPES: list(map(Signed, types))} if changed else {}
+
+
+def _splitter(file: GgufFile, tokenizer: Any) -> Values:
+    """Split text as transformers does, which for some families ignores what tokenizer.json says.
+
+    A name that isn't known here may mean the same splitting with further rules, and so stays.
+    """
+    is_known = file.value("tokenizer.ggml.pre", "default") in ("default", *SPLITTERS.values())
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if file.value("tokenizer.ggml.model") != "gpt2" or not is_known or backend is None:
+        return {}
+    name = splitter_of(json.loads(backend.to_str()))
+    return {"tokenizer.ggml.pre": name} if name else {}
 
 
 def _space_prefix(file: GgufFile, tokenizer: Any, prompt: str | None) -> Values:

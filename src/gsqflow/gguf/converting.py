@@ -1,14 +1,15 @@
-"""Run llama.cpp's converter under our transformers: converting.py TRUST SCRIPT ARGUMENTS...
+"""Run llama.cpp's converter under our transformers: converting.py TRUST SCRIPT MODEL ARGUMENTS...
 
-It reads config.json through `AutoConfig`, and expects the keys as they were first published. From
-transformers 5 on, some of those are gone by then, and a fine-tune is saved without them.
+It expects config.json's keys as they were first published. From transformers 5 on, `AutoConfig`
+drops some of those, and a fine-tune is saved without them.
 For some families it also runs the model's own code unasked, which needs a TRUST of `True` here.
 """
 
+import json
 import runpy
 import sys
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from unittest.mock import patch
 
 from transformers import AutoConfig, AutoTokenizer
@@ -20,17 +21,30 @@ MAMBA_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 def run_converter(script: Path, arguments: list[str], trust_remote_code: bool) -> None:
     load_config, load_tokenizer = AutoConfig.from_pretrained, AutoTokenizer.from_pretrained
-    distrust = {} if trust_remote_code else {"trust_remote_code": False}
+    load_json, distrust = json.load, {} if trust_remote_code else {"trust_remote_code": False}
+    model = Path(arguments[0])
+    stored, published = read_model_config(model), _published_keys(model)
+
+    def restore(values: dict[str, Any]) -> None:
+        values.update(published)
+        for key in (key for key, value in published.items() if value is None):
+            del values[key]
 
     def config_of(folder: str | Path, **options: Any) -> Any:
         config = load_config(folder, **options | distrust)
-        stored = read_model_config(Path(folder))
         of_text = stored.get("text_config") or {}
         for section, values in ((config, stored), (config.get_text_config(), of_text)):
             for key, value in values.items():
                 vars(section).setdefault(key, value)
-        _restore_published_keys(config.get_text_config())
+        restore(vars(config.get_text_config()))
         return config
+
+    def json_of(file: IO[str], **options: Any) -> Any:
+        """For families with Mamba layers, the converter reads config.json by itself."""
+        values = load_json(file, **options)
+        if str(getattr(file, "name", "")) == str(model / "config.json"):
+            restore(values.get("text_config") or values)
+        return values
 
     def tokenizer_of(folder: str | Path, **options: Any) -> Any:
         return load_tokenizer(folder, **options | distrust)
@@ -40,17 +54,21 @@ def run_converter(script: Path, arguments: list[str], trust_remote_code: bool) -
     with (
         patch.object(AutoConfig, "from_pretrained", config_of),
         patch.object(AutoTokenizer, "from_pretrained", tokenizer_of),
+        patch.object(json, "load", json_of),
     ):
         runpy.run_path(str(script), run_name="__main__")
 
 
-def _restore_published_keys(config: Any) -> None:
-    """State again, under the keys that the converter reads, what transformers has resolved."""
-    values, resolved = vars(config), config.to_dict()
+def _published_keys(model: Path) -> dict[str, Any]:
+    """Return what transformers has resolved, under the converter's keys. None deletes a key."""
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+    except ValueError:  # only the model's own code knows it, and that keeps the published keys
+        return {}
+    resolved = config.to_dict()
     rope, kinds = resolved.get("rope_parameters") or {}, resolved.get("layer_types") or []
-    for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings"):
-        if key in rope:
-            values[key] = rope[key]
+    lifted = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    values = {key: rope[key] for key in lifted if key in rope}
     if "partial_rotary_factor" in rope:
         values["rotary_pct"] = rope["partial_rotary_factor"]
     if rope.get("rope_type", "default") != "default":
@@ -64,15 +82,16 @@ def _restore_published_keys(config: Any) -> None:
     elif family == "granitemoehybrid":
         values["layer_types"] = [MAMBA_LAYER_TYPES.get(kind, kind) for kind in kinds]
     elif family == "nemotron_h":
-        for key in ("num_hidden_layers", "hybrid_override_pattern"):
-            values[key] = getattr(config, key)
+        values["num_hidden_layers"] = config.num_hidden_layers
+        values["hybrid_override_pattern"] = config.hybrid_override_pattern
         values["norm_eps"] = config.layer_norm_epsilon
-        if "E" not in config.hybrid_override_pattern:  # the converter takes this key for experts
-            values.pop("num_experts_per_tok", None)
+        if "E" not in config.hybrid_override_pattern:  # by this key, it would expect experts
+            values["num_experts_per_tok"] = None
     elif family.startswith("gemma4"):
         own: dict[str, int] = next(iter((resolved.get("per_layer_config") or {}).values()), {})
         values["global_head_dim"] = own.get("head_dim", resolved["head_dim"])
         values["num_global_key_value_heads"] = own.get("num_key_value_heads")
+    return values
 
 
 if __name__ == "__main__":

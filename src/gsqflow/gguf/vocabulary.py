@@ -12,10 +12,15 @@ from gsqflow.errors import GsqflowError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_WITH_MARKS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # llama.cpp has each way of splitting text built in, under a name.
 SPLITTERS = {
     (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST,): "qwen2",
+    (_WITH_MARKS,): "qwen35",
     ("single digits", "words"): "smollm",
     ("words",): "gpt-2",
 }
@@ -35,7 +40,7 @@ class Vocabulary:
         self._description = json.loads(text)
         model = self._description["model"]
         self._merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ())]
-        self._splitter = SPLITTERS.get(tuple(_splits(self._description.get("pre_tokenizer"))))
+        self._splitter = splitter_of(self._description)
         if not self._merges or not (self._splitter or model.get("byte_fallback")):
             raise GsqflowError(
                 "export: gguf takes SentencePiece BPE tokenizers, and byte-level ones that split "
@@ -79,6 +84,11 @@ class Vocabulary:
         if added is None:
             return TokenType.NORMAL
         return TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+
+
+def splitter_of(description: dict[str, Any]) -> str | None:
+    """Return llama.cpp's name for how a tokenizer.json splits text, if it is one of SPLITTERS."""
+    return SPLITTERS.get(tuple(_splits(description.get("pre_tokenizer"))))
 
 
 def _steps(normalizer: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
