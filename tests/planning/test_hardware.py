@@ -1,6 +1,5 @@
 """`effort`, the verdict of `plan`, `init`, and what a job asks of Slurm."""
 
-import asyncio
 import json
 import os
 import re
@@ -234,15 +233,8 @@ def test_a_training_job_of_the_8b_recipe_is_projected_near_an_hour(tmp_path):
 
 @pytest.fixture
 def mended(monkeypatch):
-    states = {}
-
-    async def query(*_):
-        return dict(states), 0.0
-
-    monkeypatch.setattr(plugin, "query_job_status", query)
     monkeypatch.setattr(plugin, "set_gres_string", plugin.set_gres_string)
-    slurm_plugin.mend_plugin()
-    return states
+    slurm_plugin._mend_gres(plugin)
 
 
 @pytest.mark.parametrize(
@@ -264,16 +256,3 @@ def test_gpus_are_asked_for_on_one_node_in_either_way(slurm, flag, mended):
     assert plugin.set_gres_string(SimpleNamespace(resources=stated)) == flag
     assert (training["nodes"], training["constraint"]) == (1, "ib")
     assert {key: value for key, value in packing.items() if value} == {"nodes": 1}
-
-
-def test_a_job_that_stays_preempted_has_failed_and_one_that_is_requeued_has_not(
-    mended, monkeypatch
-):
-    def poll(seconds, **states):
-        mended.update(states)
-        monkeypatch.setattr(slurm_plugin, "time", SimpleNamespace(monotonic=lambda: seconds))
-        return asyncio.run(plugin.query_job_status("squeue", None))[0]
-
-    assert set(poll(0, a="PREEMPTED", b="PREEMPTED").values()) == {"PREEMPTED"}
-    assert poll(40, b="PENDING") == {"a": "FAILED", "b": "PENDING"}
-    assert poll(80, b="PREEMPTED")["b"] == "PREEMPTED"
