@@ -1,6 +1,7 @@
 """Weights & Biases. The run's own process logs each result, so compute nodes need no network."""
 
 import json
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +11,23 @@ from gsqflow.display import warn
 from gsqflow.files import write_json
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.result_files import LOSSES
+from gsqflow.planning.resolve.spec import Spec
+from gsqflow.report.recipe import hub_sources, recipe_values
 from gsqflow.store.metrics import loss_curves
 from gsqflow.store.records import Record
 from gsqflow.store.worklist import Worklist
 
 FORMAT = 1
+# The client would add the host, the command line, the code, the packages and what is printed.
+NOTHING_OF_THIS_MACHINE: dict[str, Any] = {
+    **dict.fromkeys(("host", "username", "docker"), ""),
+    **dict.fromkeys(("disable_code", "disable_git", "sagemaker_disable"), True),
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
+    **dict.fromkeys(("save_code", "x_save_requirements"), False),
+    "program": "gsqflow",
+    "console": "off",
+}
+UPLOAD_SECONDS = 120  # at a run's end. By default it would wait for ever for a lost network
 
 
 class Tracker:
@@ -29,6 +42,7 @@ class Tracker:
         if not self._settings.project:
             return
         with self._never_failing():
+            os.environ["WANDB_ERROR_REPORTING"] = "false"  # which sends tracebacks, with paths
             import wandb
 
             settings = self._settings
@@ -51,10 +65,11 @@ class Tracker:
                 resume="allow",
                 reinit="create_new",  # a sweep has a run for each variant
                 dir=self._work.layout.root,
-                settings=wandb.Settings(console="off", silent=True, disable_git=True),
+                settings=wandb.Settings(
+                    silent=True, finish_timeout=UPLOAD_SECONDS, **NOTHING_OF_THIS_MACHINE
+                ),
             )
-            config = self._work.plan.config.model_dump(mode="json")
-            self._run.config.update(config, allow_val_change=True)
+            self._run.config.update(_public_config(self._work.plan.spec), allow_val_change=True)
             self._run.define_metric("layer/*", step_metric="layer")
         for job, record in self._work.finished.items():
             self.log(job, record)
@@ -86,6 +101,12 @@ class Tracker:
         except Exception as error:  # whatever it is, it must not cost the run
             self._run = None
             warn(f"Weights & Biases failed, so the next run will log what this one misses: {error}")
+
+
+def _public_config(spec: Spec) -> dict[str, Any]:
+    """Return what a model card would state, and the model if it is the hub's."""
+    model = {"model": spec.config.model, "revision": spec.model.revision}
+    return (model if spec.model.revision else {}) | recipe_values(spec.config, hub_sources(spec))
 
 
 def _metrics(job: Job, record: Record) -> dict[str, Any]:
