@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.training import triton_support as choice
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 90, pytest.param("gfx942", marks=pytest.mark.long)])
 def test_every_kernel_compiles_for_a_gpu_and_adds_nothing_atomically(architecture, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "support.compile_kernels", str(architecture)]
@@ -25,9 +26,18 @@ def test_every_kernel_compiles_for_a_gpu_and_adds_nothing_atomically(architectur
     names += ["sample_kernel", "update_kernel"] * 3 + ["update_kernel"] + ["minima_kernel"] * 2
     assert [each["name"] for each in kernels] == names
     for each in kernels:
-        assert (
-            each["target"].startswith(f"sm_{architecture}") and each["bytes"] and not each["atomic"]
-        )
+        assert each["target"].removeprefix("sm_").startswith(str(architecture))
+        assert each["bytes"] and not each["atomic"]
+
+
+def test_torch_is_told_to_compile_nothing_itself_before_a_job_imports_it(monkeypatch):
+    """Every process of a job is a module of `gsqflow.jobs`, which Python imports first."""
+    name = "TORCH_DISABLE_NATIVE_JIT"
+    monkeypatch.delenv(name, raising=False)
+    script = f"import gsqflow.jobs, os, sys; print(os.getenv('{name}'), 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1", b"False"]
+    if (native := Path(torch.__file__).with_name("_native")).exists():
+        assert name in (native / "common_utils.py").read_text()
 
 
 def test_without_triton_a_gpu_takes_the_plain_path_with_a_notice(monkeypatch, caplog):

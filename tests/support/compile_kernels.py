@@ -13,6 +13,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+# The argument is 80 or 90 for NVIDIA's cards, or a name such as gfx942 for AMD's.
+if sys.argv[1].isdigit():
+    TARGET, ASSEMBLY, BINARY = GPUTarget("cuda", int(sys.argv[1]), 32), "ptx", "cubin"
+else:
+    TARGET, ASSEMBLY, BINARY = GPUTarget("hip", sys.argv[1], 64), "amdgcn", "hsaco"
+    torch.version.hip = "7.0"  # before the kernels are imported
+
 from gsqflow.config.recipe import Gptq
 from gsqflow.formats.entry_search import class_minima
 from gsqflow.formats.grid import UniformGrid
@@ -40,14 +47,14 @@ def compile_in_place_of_running(kernel, *arguments, **_):
         and (torch.is_tensor(value) or (type(value) is int and not value % 16))
     }
     source = ASTSource(kernel, signature, constants, aligned)
-    result = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32))
-    ptx = result.asm["ptx"]
+    result = triton.compile(source, TARGET)
+    assembly = result.asm[ASSEMBLY]
     compiled.append(
         {
             "name": result.name,
-            "target": re.search(r"\.target (\w+)", ptx)[1],
-            "bytes": len(result.asm["cubin"]),
-            "atomic": bool(re.search(r"\b(atom|red)\.", ptx)),
+            "target": re.search(r"target .*\b(sm_\w+|gfx\w+)", assembly)[1],
+            "bytes": len(result.asm[BINARY]),
+            "atomic": bool(re.search(r"\b(atom|red)\.|_atomic_", assembly)),
         }
     )
 

@@ -23,7 +23,8 @@ LONGEST_SEGMENT = 128
 _PHILOX_ROUNDS = tl.constexpr(7)  # the fewest that pass the BigCrush tests
 _FIFTH_NUMBERS = tl.constexpr(1 << 60)  # far from those of any weight
 _LN2 = tl.constexpr(math.log(2))
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Neither AMD's cards nor the interpreter have `fast_log2f`.
+_HAS_FAST_LOG = tl.constexpr(not (torch.version.hip or triton.knobs.runtime.interpret))
 
 
 @triton.jit
@@ -37,10 +38,10 @@ def tile(program, count, SEGMENT: tl.constexpr, SEGMENTS: tl.constexpr):
 @triton.jit
 def _log2(values):
     """Use the GPU's approximation, as exact logarithms would nearly double the instructions."""
-    if _INTERPRETED:
-        return tl.log2(values)
-    else:
+    if _HAS_FAST_LOG:
         return libdevice.fast_log2f(values)
+    else:
+        return tl.log2(values)
 
 
 @triton.jit
