@@ -11,6 +11,7 @@ from support.direct import Direct
 from support.families import make_family
 from support.moments import EVERY_STEP, paused
 from support.needs import ON_LOOPBACK, lacking
+from support.ports import attempts_to_leave, listening_addresses
 from support.project import BIN
 
 import gsqflow
@@ -27,7 +28,9 @@ DISTILL = {"steps": 6, "batch": 4, "micro_batch": 1, "validation_steps": 2, "cli
     ],
 )
 @pytest.mark.long
-def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_path):
+def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")  # as a cluster's modules may have it
+    monkeypatch.setenv("SLURM_CONF", os.devnull)  # or scontrol, which Snakemake calls, asks DNS
     command = [
         *(ON_LOOPBACK if launcher == "ray" else []),
         BIN / "gsqflow",
@@ -54,6 +57,8 @@ def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_pat
         (parts,) = project.output.glob(".work/checkpoints/distill-parts-*")
         assert {path.stem for path in parts.iterdir()} == {"3-0", "3-1", "4-0", "4-1"}
         worker = psutil.Process(leader)
+        assert listening_addresses(run.pid) == {"127.0.0.1"}
+        assert launcher != "ray" or attempts_to_leave(run.pid) == 0
         os.killpg(run.pid, signal.SIGKILL)
         run.wait()
         assert psutil.wait_procs([worker], timeout=300)[0]

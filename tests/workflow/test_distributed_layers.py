@@ -11,6 +11,7 @@ import torch
 from support.direct import Direct
 from support.families import make_family
 from support.moments import EVERY_STEP, paused, steps_taken
+from support.ports import listening_addresses
 
 import gsqflow
 from gsqflow.jobs import gpus
@@ -33,13 +34,7 @@ def test_two_processes_match_one_through_a_stop_and_a_kill(tmp_path):
     with paused(project, {"path": "checkpoints/layers-000-gumbel", "after": 2}) as (run, leader):
         launcher = psutil.Process(leader).parent()
         assert "torch.distributed.run" in launcher.cmdline() and len(launcher.children()) == 2
-        listening = [
-            c
-            for p in (launcher, *launcher.children())
-            for c in p.net_connections()
-            if c.status == "LISTEN"
-        ]
-        assert {each.laddr.ip for each in listening} <= {"127.0.0.1", "::1"}
+        assert listening_addresses(launcher.pid) == {"127.0.0.1"}
         os.killpg(run.pid, signal.SIGINT)
         stop = Path(psutil.Process(leader).cmdline()[-1]) / "stop"
         while not stop.exists():  # the run itself may end before its job has

@@ -75,7 +75,7 @@ def main(count: int, size: int, kernels: str, folder: str) -> None:
     if count == 1:
         _check_one(0, size, kernels, folder)
     else:
-        os.environ.update(ENVIRONMENT | dict(os.environ))
+        os.environ.update(ENVIRONMENT)
         torch.multiprocessing.spawn(_check_one, (size, kernels, folder), count)
 
 

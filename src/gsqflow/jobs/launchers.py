@@ -42,7 +42,7 @@ def run_distributed(running: RunningJob, script: Path) -> tuple[Metrics, Usage]:
             *map(str, (script, layout.root.absolute(), job.key, threads, meeting)),
         ]
         environment = (
-            ({} if remote else ENVIRONMENT) | os.environ | {"OMP_NUM_THREADS": str(threads)}
+            os.environ | ({} if remote else ENVIRONMENT) | {"OMP_NUM_THREADS": str(threads)}
         )
         # The workers inherit this pipe, and end when it closes: when this process ends, however.
         with subprocess.Popen(

@@ -16,7 +16,8 @@ STOP, UNSAVED, OUTCOME = "stop", "unsaved", "outcome"
 PATIENCE = timedelta(hours=2)
 BACKENDS = {False: "gloo", True: "cpu:gloo,cuda:nccl"}  # by whether there are GPUs
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# For processes on one machine. Under torchrun they meet through files, and open no outside port.
+# For processes on one machine, which meet through files and open no port to the network. This
+# overrides the user's environment, where a cluster often names its fast interface.
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "NCCL_SOCKET_IFNAME": LOOPBACK,

@@ -37,13 +37,13 @@ def work(
 ) -> dict[str, Any]:
     """Run this rank's part of the job, and return the outcome, which only rank 0 has.
 
-    Ray has formed the process group and chosen the GPU by now. torchrun leaves that to us.
+    A Ray cluster has formed the process group and chosen the GPU by now. On one machine, we do.
     """
     manifest, signals = require_manifest(layout), StopSignals((meeting / UNSAVED).touch)
-    by_ray = distributed.is_initialized()
+    on_a_cluster = distributed.is_initialized()
     if (job := read_ticket(layout, key)) is None:
         raise Stopped
-    if not by_ray:  # whose workers call this outside their main thread, where no signal arrives
+    if threading.current_thread() is threading.main_thread():  # as it is not in Ray's workers
         handle_stop_signals(signals.note)
         threading.Thread(target=end_with_the_job, daemon=True).start()
     on_request(meeting / STOP, signals.note)
@@ -55,14 +55,14 @@ def work(
         logger.setLevel(logging.ERROR)
 
     on_gpu = manifest.config.device != "cpu" and torch.cuda.is_available()
-    if by_ray:
+    if on_a_cluster:
         device = choose_device(manifest.config.device, torch.cuda.current_device() if on_gpu else 0)
     else:
         device = _join(manifest.config.device, on_gpu, process_group, meeting)
     running = RunningJob(manifest, job, layout, status, signals, process_group)
     metrics, usage = running.run_stage(script, device)
     process_group.any(True)  # no process leaves while another still needs it
-    if not by_ray:
+    if not on_a_cluster:
         distributed.destroy_process_group()
     outcome = {
         "metrics": metrics,
