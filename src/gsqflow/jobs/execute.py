@@ -72,7 +72,7 @@ def execute(arguments: list[str]) -> int:
     try:
         status.save(layout, job)
     except OSError:
-        print(f"{job.name}: {status.error or status.state}", file=sys.__stdout__)
+        print(f"{job.name}: {status.error or status.state}", file=sys.__stdout__, flush=True)
     if status.state == "stopped" and not signals.received and slurm.is_out_of_time():
         logger.info("The job's time is nearly up, so it goes back into Slurm's queue")
         slurm.requeue()

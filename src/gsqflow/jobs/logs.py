@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,9 @@ from gsqflow.errors import GsqflowError
 from gsqflow.log import logger
 from gsqflow.store.layout import Layout
 from gsqflow.store.status import JobStatus
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+PROBE_BYTES = 1 << 20
 
 
 class Warnings(logging.Handler):
@@ -41,9 +45,30 @@ def log_to(path: Path) -> None:
 
 
 def cause_of(error: Exception, layout: Layout) -> str:
+    # A library or a program that can't write may say anything.
+    if full := full_disk(layout):
+        return full
     if isinstance(error, GsqflowError):
         return str(error)
-    # safetensors reports a full disk in an error type of its own.
-    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
-        return f"The disk that holds {layout.root} is full. Free some space and run again."
+    # The file that filled the disk has been removed. safetensors has an error type of its own.
+    if any(os.strerror(code) in str(error) for code in NO_SPACE):
+        return _is_full(layout.root)
     return f"{type(error).__name__}: {error}"
+
+
+def full_disk(layout: Layout) -> str | None:
+    """Say so if a disk that jobs write to is full. Only writing tells of a quota."""
+    for folder in (layout.root, Path(os.environ.get("TMPDIR") or "/tmp")):
+        try:
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+                for _ in range(2):  # the first write may only come short
+                    file.write(os.urandom(PROBE_BYTES))
+                os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno in NO_SPACE:
+                return _is_full(folder)
+    return None
+
+
+def _is_full(folder: Path) -> str:
+    return f"The disk that holds {folder} is full, or your quota is. Free some space and run again."
