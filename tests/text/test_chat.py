@@ -4,7 +4,7 @@ import pytest
 from support.tiny import make_tokenizer
 
 from gsqflow.errors import GsqflowError
-from gsqflow.text.chat import render_chat
+from gsqflow.text.chat import render_chat, render_in_known_marks
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 # As Qwen3 does: reasoning has its own field, and only the last turn shows it.
@@ -13,6 +13,7 @@ LAST_TURN = (
     "({{ m.reasoning_content }}){% endif %}{{ m.content }}{% endfor %}"
 )
 # As DeepSeek-R1 does: reasoning is cut from every turn.
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 CUTTING = "{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{% endfor %}"
 NO_SYSTEM = "{% if messages[0].role != 'user' %}{{ raise_exception('no such role') }}{% endif %}"
 
@@ -116,3 +117,17 @@ def test_tools_and_their_calls_reach_the_template_in_the_form_that_it_takes(tool
 def test_a_template_for_tools_is_chosen_where_there_are_some():
     templates, turns = {"default": "plain", "tool_use": "tools"}, [{"from": "gpt", "value": "A"}]
     assert [render(templates, turns, tools=each) for each in ("", [FIND])] == ["plain", "tools"]
+
+
+@pytest.mark.parametrize(
+    "template, tokens, keeps",
+    [(PLAIN, [], False), (PLAIN, ["<think>", "</think>"], True), (CUTTING, [], True)],
+)
+def test_a_model_meets_no_marks_of_reasoning_that_it_does_not_know(template, tokens, keeps):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = template
+    tokenizer.add_tokens(tokens)
+    answer = {"role": "assistant", "content": "A", "reasoning_content": "why"}
+    turns = [{"role": "user", "content": "Q"}, answer]
+    assert ("why" in render_in_known_marks(tokenizer, turns, {})) == keeps
+    assert "<think>\nwhy" in render_chat(tokenizer, turns, {})

@@ -99,6 +99,7 @@ def test_fineweb_edu_has_one_split_whose_documents_are_kept_apart(project):
 
 def test_open_thoughts(project):
     folder = project.folder / "open-thoughts/OpenThoughts-114k"
+    (project.folder / "model/chat_template.jinja").write_text("{# <think> is known #}" + TEMPLATE)
     answer = "<|begin_of_thought|>R<|end_of_thought|><|begin_of_solution|>A<|end_of_solution|>"
     turns = [
         [{"from": "user", "value": f"{n:02}"}, {"from": "assistant", "value": answer}]

@@ -25,8 +25,12 @@ from gsqflow.report.release import write_release
 
 SECRET = "confidential"
 PATH = f"/srv/{SECRET}/step-900"
-# A hub must know their values, so they hold no path. They are refused for a local text or model.
-OF_THE_HUB = ("revision", "subset", "split")
+# These hold no path: a hub must know their values, or the environment that of the last.
+NAMES = ("revision", "subset", "split", "api_key_env")
+CHAT = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 QUICK = {"device": "cpu", "threads": 1, "cpu_precision": "float32", "gumbel": {"steps": 0}}
 
 
@@ -145,9 +149,13 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
     folder = tmp_path / SECRET
     tokenizer = llama_cpp.make_wide_model(model := folder / "model", layers=1)
     original = stock_load(model)
+    tokenizer.chat_template = CHAT
+    tokenizer.save_pretrained(model)
     plant_in_model(model)
     (allocation := folder / f"{SECRET}.yaml").write_text(f"# {PATH}\nformat: 1\nbits: {{}}\n")
-    (prompts := folder / f"{SECRET}-prompts.txt").write_text(f"What is in {PATH}?\n")
+    (prompts := folder / f"{SECRET}-prompts.txt").write_text(
+        "".join(f"What is in {PATH}{n}?\n" for n in range(20))
+    )
     (script := folder / f"{SECRET}.py").write_text(
         f"import runpy\nrunpy.run_path({converter.__file__!r}, run_name='__main__')"
     )
@@ -165,7 +173,6 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
     with serving(original, tokenizer) as (url, _):
         server = {"url": url.replace("/v1", f"/{SECRET}/v1"), "model": PATH}
         unused = {
-            "self_chat": {"prompts": str(prompts), "server": server},
             "wandb": dict.fromkeys(["project", "entity", "name"], PATH),
             "slurm": dict.fromkeys(["account", "constraint", "partition", "gpu_partition"], PATH),
         }
@@ -183,7 +190,13 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
         )
         assert {"config.json", "Modelfile", "mmproj-model-F16.gguf"} <= check(own_writer).keys()
 
-    typed = {"quant": {"format": "q8_0"}, "slurm": {"gres": PATH}}
+    with serving(lambda _, asked: make_text(str(asked), 40), tokenizer) as (url, _):
+        server = {"url": url.replace("/v1", f"/{SECRET}/v1"), "model": PATH}
+        chatting = {"self_chat": {"prompts": str(prompts), "server": server}, "quant": {"bits": 4}}
+        chatting["data"] = {"source": "self_chat", "sequences": 2, "length": 128}
+        check(config_of(folder, "chatting", **chatting))
+
+    typed = {"quant": {"format": "q8_0"}, "slurm": {"gres": f"gpu:{SECRET}"}}
     check(config_of(folder, "converted", gguf={"converter": str(script)}, **typed))
     base = folder / f"{SECRET}-converted/convert/base.gguf"
     assert SECRET.encode() in base.read_bytes().lower()
@@ -206,7 +219,7 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
         assert "spare.model" in check(config_of(folder, f"trained-{mixed}", mixed, **trained))
 
     schema = Config.model_json_schema()
-    keys = {key for key in text_keys(schema, schema["$defs"]) if key[-1] not in OF_THE_HUB}
+    keys = {key for key in text_keys(schema, schema["$defs"]) if key[-1] not in NAMES}
     keys.remove(("layers", "*", "init", "gguf"))  # which is refused within `layers`
     assert not keys - {key for config in configs for key in planted_keys(config)}
 

@@ -132,7 +132,8 @@ class Splitter:
 
     def _corpus(self, part: Source) -> Corpus:
         paths, workdir = self.sources.text_files[part.source], self.sources.workdir
-        return Corpus(part, paths, workdir, self.tokenizer, self.text.length)
+        is_trained = "training" in self.sources.texts
+        return Corpus(part, paths, workdir, self.tokenizer, self.text.length, is_trained)
 
     def _unseen(
         self, part: Source, windows: Iterator[Window], seen: np.ndarray

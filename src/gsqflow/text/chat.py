@@ -41,6 +41,24 @@ def render_chat(tokenizer: Any, turns: list[Any], record: dict[str, Any], **opti
     return apply_template(tokenizer, messages, tools, **options)
 
 
+def render_in_known_marks(tokenizer: Any, turns: list[Any], record: dict[str, Any]) -> str:
+    """Do as `render_chat` does, but leave out reasoning if the model has no marks for it."""
+    if tokenizer.chat_template and not _has_reasoning_marks(tokenizer):
+        turns = [_without_reasoning(parsed_message(turn)) for turn in turns]
+    return render_chat(tokenizer, turns, record)
+
+
+def _has_reasoning_marks(tokenizer: Any) -> bool:
+    """`<think>` stands in where a template has none, so only a mention shows that it is known."""
+    if "</think>" not in marks_of(tokenizer).reasoning.closes:
+        return True
+    return "think>" in str(tokenizer.chat_template) or "</think>" in tokenizer.added_tokens_encoder
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+
+
 def _with_reasoning(
     tokenizer: Any, messages: list[Message], tools: list[Any] | None, options: dict[str, Any]
 ) -> str:

@@ -13,7 +13,7 @@ from gsqflow.config.text import Source
 from gsqflow.files import Readable
 from gsqflow.log import logger
 from gsqflow.text import documents, folders
-from gsqflow.text.chat import render_chat
+from gsqflow.text.chat import render_chat, render_in_known_marks
 from gsqflow.text.datasets import explained, find_split
 from gsqflow.text.documents import Passage
 from gsqflow.text.files import format_of, read_records
@@ -34,9 +34,19 @@ MOST_NAMED = 10  # of the skipped files, in the warning. The log names all.
 
 class Corpus:
     def __init__(
-        self, part: Source, paths: list[Path], workdir: Path, tokenizer: Any, length: int
+        self,
+        part: Source,
+        paths: list[Path],
+        workdir: Path,
+        tokenizer: Any,
+        length: int,
+        is_trained: bool = False,
     ) -> None:
-        """Take the source's local files as `paths`. Its name is relative to `workdir`."""
+        """Take the source's local files as `paths`. Its name is relative to `workdir`.
+
+        A model that `is_trained` in this run can learn marks for reasoning that it doesn't know.
+        """
+        self._render = partial(render_chat if is_trained else render_in_known_marks, tokenizer)
         self._part, self._tokenizer, self._length = part, tokenizer, length
         self.cut = partial(cut_windows, tokenizer=tokenizer, length=length)
         self._paths = [path for path in paths if format_of(path)]
@@ -84,7 +94,7 @@ class Corpus:
     def passages(self, purpose: str, seed: int | None = None) -> Iterator[Passage]:
         """Yield passages as they are read: a file's in order, and a data set's shuffled."""
         size = max(PASSAGE_CHARACTERS[purpose], 8 * self._length)
-        render = partial(render_chat, self._tokenizer) if self._tokenizer.chat_template else None
+        render = self._render if self._tokenizer.chat_template else None
         reading = self._part.text_field, render, size
         if not self._dataset:
             self._name_skipped(self._paths, "whose type can't be read, or that are hidden")
