@@ -9,6 +9,7 @@ from gsqflow.driver.progress import Progress
 from gsqflow.driver.tracking import Tracker
 from gsqflow.errors import GsqflowError
 from gsqflow.files import remove
+from gsqflow.jobs.logs import full_disk
 from gsqflow.models.sources import hub
 from gsqflow.planning.graph.texts import hub_sources
 from gsqflow.store.history import begin_attempt, next_attempt
@@ -79,8 +80,12 @@ class Attempt:
         # Another variant's failure is not this one's.
         if succeeded or (self._work.pending and self.progress.is_complete):
             status = "finished"
-        # These never said how they ended.
-        for job in self.progress.running() if status == "failed" else ():
+        # These never said how they ended, which no job can on a full disk.
+        killed = self.progress.running() if status == "failed" else {}
+        is_unexplained = killed or (status == "failed" and not self.progress.has_failures())
+        if full := is_unexplained and full_disk(self._layout):
+            self._console.print(f"\n{full}", style="red")
+        for job in () if full else killed:
             self._console.print(
                 f"\n{self.progress.label(job)} was killed, most often for lack of memory or "
                 f"time.\nIts log: {self._layout.log(job)}",
