@@ -11,8 +11,13 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import HEAD, Config
 from gsqflow.formats.ranks import factor_bytes
 from gsqflow.formats.table import TYPES
+from gsqflow.formats.widths import TERNARY
 from gsqflow.gguf.names import BASE_ROUTE
 from gsqflow.models.shape import ModelShape
+
+# The families for whose head an engine's code has no packed form.
+VLLM_DENSE_HEADS, SGLANG_DENSE_HEADS = ("gpt_oss",), ("mixtral", "gpt2")
+SMALLER_TYPES = {1: "iq1_s", TERNARY: "iq1_m", 2: "q2_k", 3: "q3_k"}  # than Q4_0, for such codes
 
 
 @dataclass(frozen=True)
@@ -89,30 +94,16 @@ class Gguf(Export):
     def projected_bytes(self, part: Part, config: Config, shape: ModelShape) -> int:
         return TYPES[part.scheme.gguf_type(part.inputs, config.gguf.avoid)].bytes_for(part.weights)
 
-    def refusal(self, schemes: Sequence[Quant], config: Config, shape: ModelShape) -> str | None:
-        inexact = any(not scheme.format and scheme.scale_type == "model" for scheme in schemes)
-        if inexact and shape.bytes_per_weight > 2:
-            return (
-                "gguf holds float16 scales, and would round those of this float32 model. "
-                "Set `quant: {scale_type: float16}`."
-            )
-        return None
-
     def notices(self, linears: Sequence[tuple[Quant, int]], config: Config) -> list[str]:
         if config.init_gguf:  # which keeps the file's types
             return []
-        notices = []
-        if any(scheme.gguf_type(width, config.gguf.avoid) == "q2_0" for scheme, width in linears):
-            notices.append(
-                "model.gguf holds Q2_0, which only a recent llama.cpp reads. `gguf: {avoid: q2_0}` "
-                "writes the same weights in a larger type."
-            )
-        if any(s.bits == 3 and s.gguf_type(width, ()) == "q4_0" for s, width in linears):
-            notices.append(
-                "In model.gguf, these 3-bit codes take 4.5 bits. `quant: {format: q3_k}` takes "
-                "3.44."
-            )
-        return notices
+        held = {(s.bits, s.gguf_type(width, config.gguf.avoid)) for s, width in linears}
+        return [
+            f"In model.gguf, codes of `bits: {bits}` take 4.5 bits. `quant: {{format: {smaller}}}` "
+            f"takes {TYPES[smaller].bits_per_weight:.3g}."
+            for bits, smaller in SMALLER_TYPES.items()
+            if (bits, "q4_0") in held
+        ]
 
 
 class Dense(Export):

@@ -17,7 +17,6 @@ from gsqflow.gguf.assembly import FileTensor
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.names import gguf_name, row_order
 from gsqflow.gguf.places import Piece, Placed, Places
-from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import CPU, Checkpoint
 
@@ -141,23 +140,15 @@ class GgufCheckpoint(Checkpoint):
 
 def check_same_model(file: GgufCheckpoint, model: BlockModel) -> None:
     """Refuse a file with other tensors or other weights, or with a type that can't be read."""
-    tried, same_norms, in_file = set(), True, set(file.keys)
+    tried, in_file = set(), set(file.keys)
     for key, stored in model.source_keys.items():
         if key == "lm_head.weight" and key not in in_file and model.is_tied:
             continue
         if key not in in_file or file.shape(key) != model.checkpoint.shape(stored):
             raise GsqflowError(f"init.gguf: {file.path} lacks the model's {key}, in its shape.")
-        if len(file.shape(key)) == 1:
-            same_norms &= torch.allclose(file.read(key), model.checkpoint.read(stored).float())
         kind = file.tensors_of(key)[0].type_number, re.sub(r"\d+", "", key)
         if kind not in tried and len(file.shape(key)) > 1:
             tried.add(kind)
             pair = file.read(key).flatten(), model.checkpoint.read(stored).float().flatten()
             if torch.cosine_similarity(*pair, dim=0) < LEAST_COSINE:
                 raise GsqflowError(f"init.gguf: {file.path} is of another model: {key} differs.")
-    if not same_norms:
-        logger.warning(
-            "The norm weights in %s aren't the model's. If it is of another fine-tune, stop now: "
-            "refining would undo that.",
-            file.path,
-        )

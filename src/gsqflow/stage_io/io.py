@@ -18,7 +18,7 @@ from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.export.packed import PackedLayer, PackedParts, PackedTable
 from gsqflow.export.rehearsal import rehearse
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.gguf.checkpoint import GgufCheckpoint
+from gsqflow.gguf.checkpoint import GgufCheckpoint, check_same_model
 from gsqflow.gguf.matching import find_places
 from gsqflow.gguf.places import Places
 from gsqflow.gguf.repair import repaired
@@ -37,6 +37,8 @@ from gsqflow.planning.resolve.spec import Spec
 from gsqflow.stage_io.base_check import check_base
 from gsqflow.stage_io.gguf_check import check_base_file, check_own_file
 from gsqflow.stage_io.inputs import Input
+from gsqflow.stage_io.refined_check import check_same_fine_tune
+from gsqflow.stage_io.scale_check import check_scales
 from gsqflow.stage_io.structure import check_structure
 from gsqflow.stage_io.user_files import UserFiles
 from gsqflow.store.layout import Layout
@@ -174,10 +176,15 @@ class JobIO:
             save_tensors(self.folder / name, tensors)
 
     def check_plan(self, model: BlockModel) -> None:
-        """Refuse a config whose plan, made from config.json, doesn't fit the model's modules."""
+        """Refuse a config whose plan, made from config.json, doesn't fit the model or a file."""
         check_structure(model, self._config, self.sources.shape)
         if self.places:
             check_base(self.places, self._config, self.sources.shape)
+        if GGUF.name in self._config.export:
+            check_scales(model, self._config, self.sources.shape)
+        if file := self.init_gguf.file:
+            check_same_model(file, model)
+            check_same_fine_tune(file, self.tokenizer(), self.report)
 
     def rehearse(self, model: BlockModel) -> None:
         """Refuse a model that can't be exported and scored. `match` tries a converter's file."""
