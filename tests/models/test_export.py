@@ -65,7 +65,7 @@ def test_stock_transformers_loads_exactly_our_weights(options, changes, tmp_path
     project = Direct.around(tmp_path, **changes)
     run, target = project.finish(), project.output / "model"
     assert_same_logits(stock_load(target), with_packed_layers(stock_load(source), run))
-    assert run.metrics["stock_loader"]["model"]["problem"] is None
+    assert run.metrics["stock_loader"]["model"]["refusal"] is None
     assert len(list(target.glob("*.safetensors"))) > 1
 
 
@@ -87,13 +87,30 @@ def test_planning_foresees_what_the_stock_loader_misreads(family, changes, misre
     run = project.finish()
     expected, close = with_packed_layers(original, run), {"atol": 1e-4, "rtol": 1e-4}
     assert_same_logits(gsqflow.load(project.output / "model"), expected, **close)
-    # What is misread depends on the version, so the verdict is held against the loader itself.
-    try:
-        assert_same_logits(stock_load(project.output / "model"), expected, **close)
-    except Exception:
-        assert misread and run.metrics["stock_loader"]["model"]["problem"]
+    verdict = run.metrics["stock_loader"]["model"]
+    assert verdict["problem"] is None
+    # What would be misread depends on the version, so the verdict is held against the loader.
+    if verdict["refusal"]:
+        assert misread
+        with pytest.raises(ValueError, match=r"can't run this model: .* Use gsqflow\.load"):
+            stock_load(project.output / "model")
     else:
-        assert run.metrics["stock_loader"]["model"]["problem"] is None
+        assert_same_logits(stock_load(project.output / "model"), expected, **close)
+
+
+def test_a_misreading_that_cannot_be_barred_is_a_problem(tmp_path, monkeypatch):
+    monkeypatch.setattr(stock, "NAMED_WEIGHTS", "a_key_that_transformers_has_dropped")
+    make_family(tmp_path / "model", "granitemoe")
+    (project := Direct.around(tmp_path, **UNTRAINED, init="rtn")).finish(until="export")
+    verdict = project.read("export/result.json")["figures"]["stock_loader"]["model"]
+    assert "other values" in verdict["problem"]
+
+
+def test_load_says_what_to_do_with_a_gguf_output(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    for path in (tmp_path, tmp_path / "model.gguf"):
+        with pytest.raises(GsqflowError, match=r"Run .*model\.gguf in llama\.cpp, or add `dense`"):
+            gsqflow.load(path)
 
 
 def test_a_large_model_is_verified_on_a_slice_with_every_kind_of_layer(tmp_path, monkeypatch):
@@ -102,7 +119,9 @@ def test_a_large_model_is_verified_on_a_slice_with_every_kind_of_layer(tmp_path,
     make_family(tmp_path / "model", "deepseek_v3", num_hidden_layers=7)
     changes = {"include": ["*", {"layers.3.self_attn": 4}], "export": ["hf", "dense"]}
     verdicts = Direct.around(tmp_path, **UNTRAINED, **changes).finish().metrics["stock_loader"]
-    assert list(verdicts.values()) == 2 * [{"problem": None, "layers": [0, 1, 3, 6]}]
+    assert list(verdicts.values()) == 2 * [
+        {"problem": None, "refusal": None, "layers": [0, 1, 3, 6]}
+    ]
 
 
 def test_an_export_that_differs_from_the_packed_layers_is_not_published(tmp_path, monkeypatch):

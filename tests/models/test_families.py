@@ -56,9 +56,17 @@ def test_the_export_is_the_model_with_the_dequantized_weights(family, tmp_path):
         torch.testing.assert_close(run.activations(last, stream), expected, atol=1e-3, rtol=1e-3)
     assert "left_out" not in project.read("evaluate/samples.json")
     stock = run.metrics["stock_loader"]
-    assert stock["model-dense"] == {"problem": None, "layers": list(range(last + 1))}
+    assert stock["model-dense"] == {
+        "problem": None,
+        "refusal": None,
+        "layers": list(range(last + 1)),
+    }
     predicted = stock_loader_problem(project.survey().plan)
-    assert bool(stock["model"]["problem"]) == bool(predicted) == (family in MISREAD)
+    assert bool(stock["model"]["refusal"]) == bool(predicted) == (family in MISREAD)
+    assert stock["model"]["problem"] is None
+    if family in MISREAD:
+        with pytest.raises(ValueError, match=r"Use gsqflow\.load"):
+            stock_load(project.output / "model")
 
     source, dense = (
         Checkpoint.of_model(f) for f in (tmp_path / "model", project.output / "model-dense")

@@ -73,7 +73,7 @@ def test_the_export_has_the_size_asked_for_and_generates_from_its_factors(tmp_pa
     assert sum(t.nbytes for t in model.state_dict().values()) == sum(
         t.nbytes for t in stored.values()
     )
-    with pytest.raises(RuntimeError):  # and doesn't go on with random weights
+    with pytest.raises(ValueError, match="binary factors"):  # and doesn't go on with random weights
         stock_load(project.output / "model")
 
     work = look_at(project.output)

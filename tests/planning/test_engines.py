@@ -66,6 +66,7 @@ def assert_says(said, expected):
         (QWEN, {"quant": {"group_size": "row"}} | SIZED, ["`group_size: row`"]),
         ("gpt_oss", {"head": 8}, ["`head: bf16`"]),
         ("gpt_oss", {}, []),
+        ("gpt_oss", SIZED, []),
     ],
 )
 def test_every_run_hears_what_vllm_refuses(model, values, expected):
@@ -88,6 +89,7 @@ def test_every_run_hears_what_vllm_refuses(model, values, expected):
         ("narrow", FOUR_BITS | {"include": "mlp"}, []),
         ("narrow", FOUR_BITS, ["over 2 GPUs", "unquantized: q_proj, k_proj, v_proj, o_proj."]),
         ("mixtral", FOUR_BITS, []),
+        ("mixtral", SIZED | {"target_size": "5GB", "probe": {"bits": [4, 8]}}, []),
         ("mixtral", FOUR_BITS | {"head": 8}, ["skips mixtral's quantized head"]),
         ("gpt_oss", {"exclude": "experts"}, ["can't load a packed gpt_oss"]),
     ],
@@ -126,7 +128,7 @@ def test_init_writes_a_config_for_the_engine(model, words, export, group_size, t
         (LLAMA, ["--tensor-parallel-size", "2"], "goes with `--for vllm`"),
         (QWEN, ["--for", "vllm", "--tensor-parallel-size", "16"], "over 16 GPUs"),
         (QWEN, ["--for", "llama.cpp"], "converter"),
-        ("gpt_oss", ["--for", "vllm"], "can't load gpt_oss's head"),
+        ("gpt_oss", ["head=8", "--for", "vllm"], "can't load gpt_oss's head"),
     ],
 )
 def test_init_writes_nothing_that_the_engine_would_refuse(model, words, message, tmp_path):

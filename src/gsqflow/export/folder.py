@@ -10,7 +10,7 @@ from gsqflow.device import release_host_memory
 from gsqflow.errors import GsqflowError
 from gsqflow.export.interface import Exporter, Metrics
 from gsqflow.export.packed import TABLE_WEIGHT, PackedParts
-from gsqflow.export.stock import check_stock_loading, is_same
+from gsqflow.export.stock import FAILS, bar_stock_loading, check_stock_loading, is_same
 from gsqflow.export.writer import Entry, dense_entry, stored_entry, write_weights
 from gsqflow.files import size_on_disk
 from gsqflow.models.block_model import BlockModel
@@ -36,9 +36,19 @@ class FolderExporter(Exporter):
 
     def check_in_transformers(self, packed: PackedParts, path: Path) -> Metrics | None:
         export = _opened(path, packed.original)
-        if export.checkpoint.factored:  # which no stock loader is meant to read
-            return None
-        return check_stock_loading(export, packed.layers)
+        reason: str | None
+        layers: list[int] = []
+        if export.checkpoint.factored:
+            reason = "it doesn't know binary factors"
+        elif export.latent_token is not None:
+            reason = "it would leave out the latent thoughts"
+        else:
+            reason, layers = check_stock_loading(export, packed.layers)
+        # Where a slice of packed weights fails to load, the whole might still be misread.
+        needs_bar = reason and (export.checkpoint.quantized or not reason.startswith(FAILS))
+        if needs_bar and not bar_stock_loading(export, str(reason)):
+            return {"problem": reason, "refusal": None, "layers": layers}
+        return {"problem": None, "refusal": reason, "layers": layers}
 
 
 def _opened(path: Path, original: BlockModel) -> BlockModel:

@@ -29,5 +29,5 @@ class Exporter(ABC):
         """
 
     def check_in_transformers(self, packed: PackedParts, path: Path) -> Metrics | None:
-        """Return what stock transformers makes of an export that is meant for it."""
+        """See that stock transformers reads an export rightly or refuses it, and say which."""
         return None

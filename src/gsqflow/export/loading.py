@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import DENSE, HF
+from gsqflow.export.declarations import DENSE, GGUF, HF
 from gsqflow.models.factored import placeholder, put_factors
 from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.shape import dtype_name, read_model_config
@@ -89,10 +89,21 @@ def _dtype(asked: Any, folder: Path) -> torch.dtype:
     return dtype
 
 
+def _local_folder(source: Path) -> Path:
+    for folder in (source, source / HF.path, source / DENSE.path):
+        if (folder / model_files.CONFIG).exists():
+            return folder
+    if file := source if source.suffix == ".gguf" else next(source.glob("*.gguf"), None):
+        raise GsqflowError(
+            f"gsqflow.load can't open GGUF files. Run {file} in {GGUF.engine}, or add `dense` to "
+            "`export` and run the config again, which retrains nothing."
+        )
+    return source
+
+
 def _folder(source: str, with_code: bool) -> Path:
-    if not hub.is_hub_id(source):
-        inside = (Path(source) / name for name in ("", HF.path, DENSE.path))
-        return next((path for path in inside if (path / "config.json").exists()), Path(source))
+    if Path(source).is_file() or not hub.is_hub_id(source):
+        return _local_folder(Path(source))
     folder = hub.hub_snapshot(source, None)
     hub.download_small_files(source, folder, with_code, with_adapter=False)
     hub.download_weights(source, folder)

@@ -13,21 +13,23 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from gsqflow.device import release_host_memory
-from gsqflow.export.interface import Metrics
 from gsqflow.export.packed import PackedLayer
 from gsqflow.export.writer import Entry, exported_entries, stored_entry, write_weights
 from gsqflow.files import link_or_copy
 from gsqflow.formats.weight import SMALLEST_SCALE
+from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import auto_class
 from gsqflow.models.experts.routed import Experts
 from gsqflow.models.projection import EXPERT_COUNTS
 from gsqflow.models.shape import read_model_config, write_model_config
 from gsqflow.models.skeleton import no_dispatch
+from gsqflow.models.sources.model_files import NAMED_WEIGHTS, NO_WEIGHTS
 
 # The stock loader gets a few layers in all, and no more of them at once than this many weights.
 STOCK_WEIGHTS = 1 << 22
 STOCK_ROUNDS = 4
+FAILS = "loading fails"
 ROUNDING = 2.0**-7  # of a weight that is dequantized into bfloat16
 
 
@@ -37,7 +39,9 @@ def is_same(actual: Tensor, expected: Tensor) -> bool:
     )
 
 
-def check_stock_loading(export: BlockModel, layers: Sequence[PackedLayer]) -> Metrics:
+def check_stock_loading(
+    export: BlockModel, layers: Sequence[PackedLayer]
+) -> tuple[str | None, list[int]]:
     """Return what stock transformers gets wrong, if anything, and the layers that it was given."""
     checked: list[int] = []
     for numbers in _rounds(export, layers):
@@ -45,7 +49,22 @@ def check_stock_loading(export: BlockModel, layers: Sequence[PackedLayer]) -> Me
         release_host_memory()
         if problem := _misreading(export, numbers):
             break
-    return {"problem": problem, "layers": sorted(checked)}
+    return problem, sorted(checked)
+
+
+def bar_stock_loading(export: BlockModel, reason: str) -> bool:
+    """Have `from_pretrained` fail with this reason, and return whether it does.
+
+    Other loaders still read the folder.
+    """
+    folder = export.folder
+    message = f"{NO_WEIGHTS}transformers can't run this model: {reason}. Use gsqflow.load."
+    write_model_config(folder, read_model_config(folder) | {NAMED_WEIGHTS: message})
+    try:
+        _load_stock(export, folder, [])
+    except Exception:  # of whichever type this version raises
+        return True
+    return False
 
 
 def _misreading(export: BlockModel, numbers: list[int]) -> str | None:
@@ -55,8 +74,8 @@ def _misreading(export: BlockModel, numbers: list[int]) -> str | None:
             return next(_differences(export, _load_stock(export, folder, numbers), numbers), None)
         # Whatever makes the loader fail, the export is whole, and must not be lost over it.
         except Exception as error:
-            reason = " ".join(str(error).split()[:30])
-            return f"loading fails with {type(error).__name__}: {reason}"
+            logger.info("Stock transformers failed to load a slice of the export", exc_info=True)
+            return f"{FAILS} with {type(error).__name__}"  # its text may hold a local path
 
 
 def _rounds(export: BlockModel, layers: Sequence[PackedLayer]) -> list[list[int]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gsqflow.config.groups import FUSED, grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.values import GROUP_SIZES
-from gsqflow.export.declarations import HF
+from gsqflow.export.declarations import HF, SGLANG_DENSE_HEADS, VLLM_DENSE_HEADS
 from gsqflow.formats.widths import Width, stored_bits
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.graph.plan import Plan
@@ -19,10 +19,8 @@ MARLIN_TILE = 64
 GPU_COUNTS = (2, 4, 8)
 # Tensor parallelism splits the other linears by their outputs.
 SPLIT_BY_INPUT = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h")
-# What an engine's code for a family has no packed form of.
-VLLM_DENSE_HEADS = ("gpt_oss",)
+# The families that SGLang's code has no packed form of.
 SGLANG_DENSE_MODELS = ("gpt_oss", "gpt_neox")
-SGLANG_DENSE_HEADS = ("mixtral", "gpt2")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What loaders are known to misread or to lack, so that users hear of it before a run."""
+"""What loaders are known to lack, so that users hear of it before a run."""
 
 from gsqflow import display
 from gsqflow.config.text import TRAIN_EXAMPLES
@@ -41,7 +41,7 @@ def notices(plan: Plan) -> list[str]:
     if shape.latents:
         found.append(
             "This model answers after latent thoughts, which only `gsqflow.load` gives it. Stock "
-            "transformers, vLLM and llama.cpp can't run it that way, and would answer wrongly."
+            "transformers won't load it, and vLLM and llama.cpp would answer wrongly."
         )
     if shape.latents and not config.data.share_of(TRAIN_EXAMPLES):
         found.append(
@@ -51,9 +51,7 @@ def notices(plan: Plan) -> list[str]:
     if shape.latents and (config.eval.tasks or config.eval.replies):
         found.append("eval.tasks and eval.replies ask this model without its latent thoughts.")
     if problem := stock_loader_problem(plan):
-        found.append(
-            f"Stock transformers can misread this export without an error: {problem}. {ROUTES}"
-        )
+        found.append(f"Stock transformers won't load this export: {problem}. {ROUTES}")
     has_tasks = any(job.stage == "task" for job in plan.jobs.values())
     local = has_tasks and not (config.eval.server and config.eval.base_server)
     if local and (needed := 4 * shape.weights) > USUAL_MEMORY:

@@ -12,6 +12,8 @@ CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 MODEL_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 NAMED_WEIGHTS = "transformers_weights"  # the key with which config.json names another of either
+# Only transformers reads that key. Given a value that begins thus, it fails, and quotes the value.
+NO_WEIGHTS = "none, since "
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODEL_CARD = "README.md"  # which states the licence
 TOKENIZER_FILES = (
@@ -38,7 +40,7 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 def named_weights(folder: Path) -> str | None:
     """Return the weight file or the index that config.json names, if it names one."""
     name = read_json_object(folder / CONFIG).get(NAMED_WEIGHTS)
-    if name is None:
+    if name is None or str(name).startswith(NO_WEIGHTS):
         return None
     if not str(name).endswith((".safetensors", ".safetensors.index.json")):
         raise GsqflowError(f"{folder / CONFIG} names {name}. Only safetensors weights are read.")

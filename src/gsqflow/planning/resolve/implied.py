@@ -11,7 +11,7 @@ from gsqflow.config.defaults import Values
 from gsqflow.config.loading import with_changes
 from gsqflow.config.schema import EMBEDDING, HEAD, Config
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import HF
+from gsqflow.export.declarations import HF, SGLANG_DENSE_HEADS, VLLM_DENSE_HEADS
 from gsqflow.formats.mixes import MIXES, table_types
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 from gsqflow.models.shape import ModelShape, read_shape
@@ -69,7 +69,14 @@ class ModelFacts:
             tables = {name: self.refined.get(name) for name in names}
             return {"formats": self.refined["formats"]} | tables
         tables = _usual_tables(stated)
+        has_dense_head = self.shape.text_family in (*VLLM_DENSE_HEADS, *SGLANG_DENSE_HEADS)
+        if has_dense_head and stated.target_size and _exports_hf(stated):
+            tables[HEAD] = "bf16"
         return {name: tables.get(name) for name in names}
+
+
+def _exports_hf(stated: Config) -> bool:
+    return "export" in stated.model_fields_set and HF.name in stated.export
 
 
 def _usual_tables(stated: Config) -> dict[str, str | None]:
@@ -78,7 +85,6 @@ def _usual_tables(stated: Config) -> dict[str, str | None]:
     if name in UNQUANTIZED:
         return {EMBEDDING: name, HEAD: name}
     # `include` lists all that is to be quantized, and an hf export can't hold these types.
-    exports_hf = "export" in stated.model_fields_set and HF.name in stated.export
-    if name in MIXES or (name in TRAINABLE and not stated.include and not exports_hf):
+    if name in MIXES or (name in TRAINABLE and not stated.include and not _exports_hf(stated)):
         return dict(zip((EMBEDDING, HEAD), table_types(str(name)), strict=True))
     return {}
