@@ -125,7 +125,7 @@ def test_a_server_that_is_of_no_use_ends_the_job_early_with_the_cause(tokenizer,
     other = make_tokenizer()
     other.add_tokens(["1234567890"])
     for options, cause in [
-        ({"fault": lambda body: "seed" in body and refusal(500, "Died")}, "gets nowhere.*Died"),
+        ({"fault": lambda body: body.get("seed") and refusal(500, "Died")}, "gets nowhere.*Died"),
         ({"kind": "ollama"}, "Ollama doesn't"),
         ({"tokenizer": other}, "serves another model"),
     ]:
@@ -151,7 +151,7 @@ def test_a_stalled_server_is_given_up_and_ctrl_c_does_not_wait_for_it(
     asked, over = threading.Event(), threading.Event()
 
     def stall(body):
-        return "seed" in body and (asked.set() or over.wait()) and DROP
+        return body.get("seed") and (asked.set() or over.wait()) and DROP
 
     with serving(words, tokenizer, fault=stall) as (url, _):
         try:
@@ -214,7 +214,7 @@ def test_a_key_that_a_server_quotes_is_in_no_file_and_is_not_printed(
 ):
     monkeypatch.setenv("OUR_KEY", KEY)
     quoting = refusal(400, f"Bad header: Bearer {KEY}")
-    with serving(words, tokenizer, fault=lambda b: "seed" in b and quoting) as (url, requests):
+    with serving(words, tokenizer, fault=lambda b: b.get("seed") and quoting) as (url, requests):
         project = chatting(tmp_path, url, api_key_env="OUR_KEY")
         printed = project.gsqflow("run", ok=False)
     assert {key for _, key, _ in requests} == {f"Bearer {KEY}"}

@@ -160,6 +160,6 @@ def test_a_server_gets_the_start_token_that_a_local_model_gets(tmp_path):
     with serving(model, tokenizer) as (url, requests):
         asking = {"tasks": tasks, "limit": 2, "base_server": {"url": url, "model": "m"}}
         scores = Direct.around(tmp_path, eval=asking, **UNTRAINED).finish().tasks()
-    prompts = [body["prompt"] for *_, body in requests if "seed" in body]  # as lm-eval's have
+    prompts = [body["prompt"] for *_, body in requests if body.get("seed")]  # as lm-eval's have
     assert len(prompts) == 2 * 4 + 2 and list(scores["original"]) == [1, 1]
     assert all(p[0] == tokenizer.bos_token_id != p[1] for p in prompts)

@@ -16,7 +16,7 @@ QUESTION = "The capital of France is"
 # Unlike tokenizers cut this into unlike numbers of tokens.
 VARIED = "In 1234567890, 日本の首都は東京です. Это простой текст. भारत एक देश है. 한국어 문장. Done"
 TOKENS_APART = 3  # a server may add a start token, and split a text's first word in its own way
-ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
+ONE_TOKEN = {"max_tokens": 1, "temperature": 0, "seed": 0}
 
 
 def asking_of(task: str, file: Path | None, tokenizer: Any, chat: bool) -> Asking:
