@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import llama_cpp
+from gsqflow.formats.table import TYPE_NAMES, TYPES
 from gsqflow.gguf.assembly import GgufFile
 from gsqflow.gguf.chat import ADD_BOS, chat_prompt
 from gsqflow.log import logger
@@ -68,7 +69,7 @@ def check_in_llama_cpp(
         ours = _our_log_probabilities(model, tokens, theirs.shape[1], depth)
         if (kl := _divergence(ours, theirs)) is None:
             problem = "its logits aren't finite"
-        elif kl > MOST_KL and kl > ROUNDING_MARGIN * _rounding_kl(model, tokens, ours, depth):
+        elif kl > MOST_KL and kl > ROUNDING_MARGIN * _rounding_kl(file, model, tokens, ours, depth):
             problem = f"its logits are at a KL of {kl:.2g} from ours"
         elif not _splits_alike(tokens.tolist(), text, tokenizer):
             problem = "it splits text into other tokens than the model's tokenizer does"
@@ -126,12 +127,20 @@ def _divergence(ours: Tensor, theirs: Tensor) -> float | None:
     return max(0.0, float(kl)) if kl.isfinite() else None  # rounding can take it below zero
 
 
-def _rounding_kl(model: BlockModel, tokens: Tensor, exact: Tensor, depth: int | None) -> float:
-    """Return what 8-bit activations cost this very model. With few bits, that can be much."""
+def _rounding_kl(
+    file: GgufFile, model: BlockModel, tokens: Tensor, exact: Tensor, depth: int | None
+) -> float:
+    """Return what llama.cpp's rounding of activations costs this model. With few bits, it is much.
+
+    That is to 8 bits in blocks as long as a matrix's own, or else to 16 bits.
+    """
+    types = {TYPE_NAMES.get(tensor.type_number) for tensor in file.tensors.values()}
+    sizes = sorted((TYPES[name].block for name in types if name), reverse=True)
 
     def rounded(_linear: nn.Module, arguments: tuple[Tensor]) -> Tensor:
         (inputs,) = arguments
-        size = next((n for n in (256, 32) if not inputs.shape[-1] % n), inputs.shape[-1])
+        if not (size := next((n for n in sizes if not inputs.shape[-1] % n), None)):
+            return inputs.bfloat16().to(inputs.dtype)
         blocks = inputs.unflatten(-1, (-1, size))
         steps = (blocks.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
         return ((blocks / steps).round() * steps).flatten(-2)
