@@ -21,6 +21,7 @@ from support.tiny import make_jsonl, make_text
 
 from gsqflow.config.schema import Config
 from gsqflow.report.public_files import public_values, without_local_paths
+from gsqflow.report.recipe import recipe_values
 from gsqflow.report.release import write_release
 
 SECRET = "confidential"
@@ -123,19 +124,23 @@ def config_of(folder, name, mixed=False, **changes):
     return config | changes
 
 
-def whole_model_keys(folder, mixed):
-    both = {"steps": 1, "batch": 2, "ray_address": PATH}
+def whole_model_keys(folder, mixed, **changes):
+    both = {"steps": 4, "batch": 2} | changes
     return {
-        "train": both | {"data": texts(folder, 3, mixed) | {"length": 32}},
+        "train": both | {"rate": 1e-3, "data": texts(folder, 3, mixed) | {"length": 32}},
         "distill": both | {"data": texts(folder, 4, mixed) | {"sequences": 4}},
     }
 
 
-def released(folder, config):
+def project_of(folder, config):
     project = Direct(folder)
     project.output = folder / config["output"]
     project.config.write_text(yaml.safe_dump(config))
-    project.finish()
+    return project
+
+
+def released(folder, config):
+    (project := project_of(folder, config)).finish()
     with chdir(folder):
         write_release(project.output, {"": project.survey()})
     return contents(project.output / "release")
@@ -209,14 +214,20 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
     llama_cpp.call("llama-quantize", *overrides, base, stock, "Q4_0", 1)
     check(config_of(folder, "refined", init={"gguf": str(stock)}))
 
-    adapted = get_peft_model(original, LoraConfig(r=2, target_modules=["v_proj"]))
-    adapted.save_pretrained(folder / "adapter")
-    for path in (folder / "adapter").glob("adapter_*"):
-        path.rename(model / path.name)
     trained_sentencepiece(folder).rename(model / "spare.model")
     for mixed in (False, True):
-        trained = whole_model_keys(folder, mixed) | {"adapter": "merge", "quant": {"bits": 4}}
+        trained = whole_model_keys(folder, mixed) | {"quant": {"bits": 4}}
         assert "spare.model" in check(config_of(folder, f"trained-{mixed}", mixed, **trained))
+
+    # No cluster is at that address, so this config gets only as far as the card's recipe.
+    on_ray = whole_model_keys(folder, False, launcher="ray", ray_address=PATH)
+    configs.append(config_of(folder, "ray", **on_ray))
+    recipe = recipe_values(project_of(folder, configs[-1]).survey().plan.config, hub=())
+    assert recipe["train"] and recipe["distill"] and SECRET not in str(recipe)
+
+    get_peft_model(original, LoraConfig(r=2, target_modules=["v_proj"])).save_pretrained(model)
+    edit_json(model / "adapter_config.json", base_model_name_or_path=PATH)
+    check(config_of(folder, "adapted", adapter="merge", quant={"bits": 4}))
 
     schema = Config.model_json_schema()
     keys = {key for key in text_keys(schema, schema["$defs"]) if key[-1] not in NAMES}
