@@ -9,20 +9,20 @@ from gsqflow.json_values import read_json_object
 from gsqflow.models.sources import hub
 from gsqflow.text.prompts import read_prompts
 
-TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+TEMPLATE, SETTINGS = "chat_template.jinja", ("tokenizer_config.json", "chat_template.json")
 
 
 def has_chat_template(model: str, folder: Path) -> bool:
     if hub.is_hub_id(model) and not _holds_template(folder):
-        hub.download(model, folder, [TEMPLATE, TOKENIZER_CONFIG])
+        hub.download(model, folder, [TEMPLATE, *SETTINGS])
     return _holds_template(folder)
 
 
 def _holds_template(folder: Path) -> bool:
     if (folder / TEMPLATE).is_file():
         return True
-    settings = folder / TOKENIZER_CONFIG
-    return settings.is_file() and bool(read_json_object(settings).get("chat_template"))
+    paths = (folder / name for name in SETTINGS)
+    return any(path.is_file() and read_json_object(path).get("chat_template") for path in paths)
 
 
 def check_self_chat(config: Config, folder: Path) -> None:
