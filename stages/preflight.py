@@ -7,7 +7,6 @@ from gsqflow.evaluation.harness import load_task
 from gsqflow.evaluation.questions import read_questions
 from gsqflow.evaluation.server_checks import check_ahead
 from gsqflow.evaluation.tasks import ANSWERS_TASK
-from gsqflow.gguf.checkpoint import check_same_model
 from gsqflow.models.preflight import check_replay
 from gsqflow.models.rounding import bfloat16_kl
 from gsqflow.models.sources.tokenizer import check_embedded
@@ -19,8 +18,6 @@ def run(settings: PreflightSettings, io: JobIO) -> Metrics:
     model = io.model()
     io.check_plan(model)
     tokenizer = io.tokenizer()
-    if io.init_gguf.file:
-        check_same_model(io.init_gguf.file, model)
     with chdir(io.sources.workdir):
         for name in settings.tasks:
             check_task(name, tokenizer, io)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import llama_cpp
-from support.families import edit_config, make_family
+from support.families import make_family
 from support.gguf_files import around, assert_it_holds_and_runs_our_weights, file_kl, tensors_of
 from support.llama_cpp import make_wide_model
 from support.tiny import make_text, rewrite
@@ -94,6 +94,7 @@ def test_a_file_is_refined_in_place_except_for_what_is_excluded(kind, tmp_path):
     project = around(
         tmp_path,
         export="gguf",
+        init="rtn",
         gumbel={"steps": 0},
         quant={"bits": 4},
         include="layers.1.mlp.up_proj",
@@ -132,8 +133,8 @@ def test_a_file_of_another_model_is_refused(tmp_path):
     (tmp_path / "start.gguf").write_bytes((project.output / "model.gguf").read_bytes())
     project.configure(init={"gguf": "start.gguf"})
     rewrite(tmp_path / "model", lambda tensors: tensors["model.norm.weight"].mul_(1.02))
-    project.finish("preflight")
-    assert "another fine-tune" in project.read("preflight/result.json")["warnings"][0]
+    with pytest.raises(GsqflowError, match="another fine-tune"):
+        project.finish("preflight")
     make_wide_model(tmp_path / "model", "qwen3", layers=1)
     with pytest.raises(GsqflowError, match="lacks the model's"):
         project.finish("preflight")
@@ -161,7 +162,3 @@ def test_what_gguf_cannot_hold_is_refused_before_any_layer(tmp_path):
         project.configure(**changes)
         with pytest.raises(GsqflowError, match=message):
             project.survey()
-    project.configure(export="gguf")
-    edit_config(tmp_path / "model", lambda values: values.update(dtype="float32"))
-    with pytest.raises(GsqflowError, match="scale_type: float16"):
-        project.survey()

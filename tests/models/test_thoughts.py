@@ -23,7 +23,7 @@ from support.training import (
     thoughts_one_by_one,
 )
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import gsqflow
 from gsqflow.config.train import GRAPH_WORDS, Graphs
@@ -203,8 +203,11 @@ def test_calibration_and_the_kl_see_each_models_thoughts(thinker):
     project, run = thinker
     tokenizer = AutoTokenizer.from_pretrained(project.output / "trained")
     latent = tokenizer.convert_tokens_to_ids("<|latent|>")
+    with pytest.raises(ValueError, match="would leave out the latent thoughts"):
+        AutoModelForCausalLM.from_pretrained(project.output / "model-dense")
     original, quantized = (
-        AutoModelForCausalLM.from_pretrained(project.output / name)
+        AutoModelForCausalLM.from_pretrained(project.output / name, config=config)
+        for config in [AutoConfig.from_pretrained(project.output / "trained")]
         for name in ("trained", "model-dense")
     )
     tokens, seen = run.tokens()[0].long(), []

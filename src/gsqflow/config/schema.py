@@ -112,7 +112,8 @@ class Cuda(Section):
 
 class Gguf(Section):
     avoid: Annotated[list[Literal["q1_0", "tq1_0", "q2_0"]], BeforeValidator(as_list)] = Field(
-        [], description="Types that your llama.cpp lacks. The next larger one is written."
+        ["q1_0", "tq1_0", "q2_0"],
+        description="Types that your engine lacks, as most do. The next larger one is written.",
     )
     projector: Location | None = Field(None, description="The vision projector, for release/.")
     split_size: Size = Field(

@@ -26,5 +26,8 @@ def print_summary(work: Worklist) -> None:
         console.print(f"llama-quantize's {each['name']} takes {size}, at a KL of {each['kl']:.4f}.")
     for export in exports_of(work.plan.config.export):
         console.print(f"{export.title} is in {work.layout.root / export.path}")
+        stock = work.finished[work.plan.jobs["export"]].metrics.get("stock_loader", {})
+        if stock.get(export.path, {}).get("refusal"):
+            console.print("Stock transformers won't load it. `gsqflow.load` does.")
     if checked := in_llama_cpp(work):
         console.print(checked)

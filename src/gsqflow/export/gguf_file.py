@@ -36,7 +36,6 @@ from gsqflow.gguf.writer import (
     stored_parameters,
     unquantized_file,
 )
-from gsqflow.log import logger
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint, Overlay
 
@@ -154,32 +153,25 @@ class _PackedTensors:
         return FileTensor(kind.number, placed.shape, kind.bytes_for(placed.weights), read)
 
     def compare_with(self, file: GgufCheckpoint) -> None:
-        """Refuse any difference, but for the rounding of scales too small for float16."""
-        rounded, in_file = 0, set(file.keys)
-        for key in self.sources:
-            expected = self._read(key)
+        """Refuse any difference, but for the rounding of scales to float16."""
+        in_file = set(file.keys)
+        for key, (checkpoint, name) in self.sources.items():
+            if key in self.types:
+                weight = unpack_weight(checkpoint.read_parts(name))
+                expected = replace(weight, scales=weight.scales.half()).dequantize()
+            else:
+                expected = self._read(key)
             if key in in_file:
                 rows = file.held_rows(key)
                 expected, actual = expected[rows], file.read(key)[rows]
             else:  # a norm that has no place in a converter's file, and so must be as it was
                 actual = self._original.checkpoint.read(self._original.source_keys[key]).float()
-            if torch.equal(actual, expected):
-                continue
-            # Rounding is at most half of float16's least step, times the largest code.
-            lowest = gguf_format(self.types[key]).grid.low if key in self.types else 0
-            tolerance = max(4, -lowest / 2) * SMALLEST_SCALE
-            if not torch.allclose(actual, expected, rtol=0, atol=tolerance):
+            # A gain is rounded when one is added to it.
+            if not torch.allclose(actual, expected, rtol=0, atol=4 * SMALLEST_SCALE):
                 raise GsqflowError(
                     f"{key} in the new GGUF file differs from the packed layer, so the export is "
                     "discarded. The layers are kept."
                 )
-            rounded += int((actual != expected).count_nonzero()) if key in self.types else 0
-        if rounded:
-            logger.warning(
-                "%d weights have scales too small for float16, and differ slightly in the GGUF "
-                "file. `quant: {scale_type: float16}` trains scales that it holds exactly.",
-                rounded,
-            )
 
     def _read(self, key: str) -> Tensor:
         checkpoint, name = self.sources[key]

@@ -209,13 +209,13 @@ def _loading(offer: Offer) -> str:
     if export.engine:
         return f"This model answers after latent thoughts, which {export.engine} can't give it."
     stock = facts.metrics_of(work, "export").get("stock_loader", {})
-    misread = stock.get(export.path, {}).get("problem")
+    is_refused = stock.get(export.path, {}).get("refusal")
     if work.plan.spec.model.shape.latents:
         note, code = "This model answers after latent thoughts, so load it with gsqflow.", OURS
+    elif is_refused:
+        note, code = "Stock transformers doesn't read this export, so load it with gsqflow.", OURS
     elif not export.is_quantized:
         note, code = "These weights are dequantized, and so as large as unquantized ones.", STOCK
-    elif misread or not method_of(work.plan.config).stock_loaders_read_it:
-        note, code = "Stock transformers doesn't read this export, so load it with gsqflow.", OURS
     else:
         note, code = "This needs the compressed-tensors package.", STOCK
     if offer.path:
