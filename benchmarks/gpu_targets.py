@@ -36,7 +36,7 @@ SMALL = {
     "device": "auto",
     "max_layers": 1,
     "data": {"sequences": 4, "length": 32},
-    "gumbel": {"steps": 2, "batch": 2, "hessian_steps": 2},
+    "gumbel": {"steps": 2, "batch": 2},
     "eval": {"windows": 1, "length": 32},
 }
 AUTHORS_PERPLEXITY = 74.2  # of their code, with those settings
@@ -57,7 +57,9 @@ def perplexity(output: Path) -> float:
     return json.loads((output / "metrics.json").read_text())["perplexity"]
 
 
-def workflow_targets(config: dict[str, Any], distill: dict[str, int], folder: Path) -> list[Row]:
+def workflow_targets(
+    config: dict[str, Any], distill: dict[str, int], paper_recipe: dict[str, Any], folder: Path
+) -> list[Row]:
     first, timed, paper = (folder / name for name in ("first", "timed", "paper"))
     run_workflow(config, first, first / FIRST_LAYER)  # this downloads the model, and compiles
     taken, stages = run_workflow(config, timed), usage_by_stage(timed)
@@ -68,7 +70,7 @@ def workflow_targets(config: dict[str, Any], distill: dict[str, int], folder: Pa
     )
     # So small a model leaves the GPU mostly idle, and these two aren't timed.
     with ThreadPoolExecutor() as threads:
-        runs = (config | {"distill": distill}, with_changes(config, PAPER))
+        runs = (config | {"distill": distill}, with_changes(config, paper_recipe))
         list(threads.map(run_workflow, runs, (timed, paper)))
     distilled, papers = perplexity(timed), perplexity(paper)
     return [
@@ -110,10 +112,11 @@ def main() -> int:
     texts = {"data": {"source": options.calibration}, "eval": {"source": options.wikitext}}
     config = with_changes(with_changes(RECIPE, texts), SMALL if options.small else {})
     distill = {"steps": 2 if options.small else 300}
+    paper = with_changes(PAPER, {"gumbel": {"hessian_steps": 2}} if options.small else {})
     with TemporaryDirectory() as name:
         rows = layer_targets(options.small, Path(name))
         write_table(rows, options.table)  # in case a later run fails
-        rows += workflow_targets(config | {"model": options.model}, distill, Path(name))
+        rows += workflow_targets(config | {"model": options.model}, distill, paper, Path(name))
     taken = time.monotonic() - started
     write_table(
         [*rows, ("All this takes under 600 s", f"{taken:.0f} s", taken < 600)], options.table
