@@ -225,7 +225,9 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
     recipe = recipe_values(project_of(folder, configs[-1]).survey().plan.config, hub=())
     assert recipe["train"] and recipe["distill"] and SECRET not in str(recipe)
 
-    get_peft_model(original, LoraConfig(r=2, target_modules=["v_proj"])).save_pretrained(model)
+    get_peft_model(original, LoraConfig(r=2, target_modules=["v_proj"])).save_pretrained(folder)
+    for path in folder.glob("adapter_*"):
+        path.rename(model / path.name)
     edit_json(model / "adapter_config.json", base_model_name_or_path=PATH)
     check(config_of(folder, "adapted", adapter="merge", quant={"bits": 4}))
 
