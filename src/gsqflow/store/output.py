@@ -12,6 +12,7 @@ from gsqflow.files import is_locked, locked
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.store.adoption import adoption_table
 from gsqflow.store.history import last_plan, read_history
+from gsqflow.store.idle_keys import refuse_idle_keys
 from gsqflow.store.layout import Layout, is_sweep
 from gsqflow.store.migrations.sizes import with_begun_sizes
 from gsqflow.store.survey import FOR_A_PLAN, FOR_A_RUN, Purpose, Siblings, resurvey, survey
@@ -24,6 +25,12 @@ def survey_all(
     sweep: Sweep, purpose: Purpose = FOR_A_RUN, variant: str | None = None
 ) -> dict[str, Worklist]:
     """Survey each variant or the one that is named, or under no name a config that has none."""
+    works = _surveyed(sweep, purpose, variant)
+    refuse_idle_keys(sweep.configs.values(), layouts_in(sweep.root).values())
+    return works
+
+
+def _surveyed(sweep: Sweep, purpose: Purpose, variant: str | None) -> dict[str, Worklist]:
     chosen = _chosen(sweep.configs, variant)
     if not sweep.has_variants:
         return {"": survey(chosen[""], purpose)}
