@@ -39,7 +39,8 @@ def text_keys(schema, definitions, key=()):
     """Yield the keys that take any text, with `*` for a name that the user chooses."""
     if "$ref" in schema:
         schema = definitions[schema["$ref"].rpartition("/")[2]]
-    inner = [(option, key) for option in [*schema.get("anyOf", ()), schema.get("items")]]
+    forms = [*schema.get("anyOf", ()), *schema.get("oneOf", ()), schema.get("items")]
+    inner = [(form, key) for form in forms]
     inner += [(value, (*key, name)) for name, value in schema.get("properties", {}).items()]
     inner.append((schema.get("additionalProperties"), (*key, "*")))
     for value, name in inner:
