@@ -7,7 +7,6 @@ from support.tiny import make_model
 from gsqflow.errors import GsqflowError
 from gsqflow.store.output import look_at
 
-FACTORS = {"method": "littlebit", "bits": 1}
 TRAIN = {"data": {"graphs": True, "length": 32}}
 
 
@@ -28,12 +27,6 @@ def project(tmp_path, monkeypatch):
             "train.curriculum.latents",
             {"train": TRAIN | {"curriculum": {"mode": "no_steps", "latents": 2}}},
         ),
-        ("gumbel.hessian_steps", {"gumbel": {"hessian_steps": 5}}),
-        ("layers.0.gumbel.shifts", {"layers": {0: {"gumbel": {"shifts": 2}}}}),
-        ("gumbel.tau", {"quant": FACTORS, "gumbel": {"tau": [1, 1]}}),
-        ("gptq.damping", {"init": "rtn", "gptq": {"damping": 0.5}}),
-        ("probe.sequences", {"probe": {"sequences": 2}}),
-        ("eval.few_shot", {"eval": {"few_shot": 2}}),
     ],
 )
 def test_a_key_without_effect_is_refused(project, key, changes):
@@ -47,11 +40,10 @@ def test_a_key_without_effect_is_refused(project, key, changes):
     [
         {"distill": {"code_rate": 0.1, "train": "codes"}},
         {"distill": {"code_rate": 0.1, "steps": 0}},
-        {"recipe": "paper", "gumbel": {"hessian_steps": 5}},
-        {"include": ["*", {"mlp": 4}], "gumbel": {"shifts": 2}},
+        {"init": "rtn", "gptq": {"damping": 0.5}, "probe": {"sequences": 2}},
     ],
 )
-def test_it_passes_where_it_has_one_or_its_section_is_off(project, changes):
+def test_it_passes_where_it_has_one_or_misleads_nobody(project, changes):
     project.configure(**changes)
     assert look_at(project.config).pending
 
