@@ -16,7 +16,7 @@ import pytest
 from support import llama_cpp
 from support.gguf_files import around
 from support.llama_cpp import make_wide_model
-from support.tiny import rewrite
+from support.tiny import make_text, rewrite
 from tokenizers import normalizers, processors
 
 from gsqflow.errors import GsqflowError
@@ -232,7 +232,7 @@ def test_a_model_that_8_bit_activations_move_is_no_false_alarm(tmp_path, monkeyp
     tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
     tokenizer.save_pretrained(tmp_path / "model")
     project = around(tmp_path, init="rtn", gumbel={"steps": 0}, quant={"format": "q2_k", "bits": 2})
-    (tmp_path / "evaluation.txt").write_text("Cafe\u0301 au lait, 12 e\u0301clairs. " * 100)
+    (tmp_path / "evaluation.txt").write_text(make_text("other", 100).replace("e", "e\u0301"))
     checked = project.finish().metrics["llama_cpp"]
     assert checked["kl"] > engine_check.MOST_KL and checked["problem"] is None
 

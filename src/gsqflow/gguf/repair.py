@@ -70,7 +70,9 @@ def _rope(config: Any) -> dict[str, Any]:
 def _rope_values(config: Any) -> dict[str, Any]:
     rope = _rope(config)
     kind = rope.get("rope_type")
-    if kind not in ("default", "linear", "yarn", *ROPE_TENSORS):  # a converter may fold others in
+    # A converter may fold the settings of other kinds into the base.
+    is_known = kind in ("default", "linear", "yarn", *ROPE_TENSORS)
+    if not is_known or not isinstance(rope.get("rope_theta"), int | float):
         return {}
     values: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
     if kind in ("linear", "yarn") and rope.get("factor"):
