@@ -91,7 +91,7 @@ def test_experts_that_get_no_tokens_are_rounded_and_reported(tmp_path):
         values = source[f"{LAYER}.{name}.weight"].float() / weight.scales.float()
         nearest = values.round().clamp(-2, 1)
         assert torch.equal((weight.codes - values).abs(), (nearest - values).abs())  # ties apart
-    assert run.metrics["stock_loader"]["model"]["problem"] is None
+    assert run.metrics["stock_loader"]["model"]["refusal"] is None
 
 
 def test_holding_fewer_experts_at_once_changes_nothing_but_rounding(tmp_path, monkeypatch):
