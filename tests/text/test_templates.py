@@ -10,6 +10,7 @@ from support.templates import SHAPES
 from support.tiny import END, make_model, make_text, make_tokenizer
 
 from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.replies import question_tokens
 from gsqflow.text.chat import apply_template, render_chat
 from gsqflow.text.documents import Passage
 from gsqflow.text.turns import Turns
@@ -173,3 +174,20 @@ def test_text_that_gives_the_same_windows_or_no_answers_is_refused(chats, messag
     with pytest.raises(GsqflowError, match=message):
         project.finish()
     assert project.computed == {"preflight"}
+
+
+@pytest.mark.parametrize(
+    "family, ending",
+    [
+        ("qwen", "<assistant><think>  </think> "),
+        ("gemma", "<|mind>thought <mind|>"),
+        ("gpt_oss", "assistant<on>final<says>"),
+        ("mistral", "Q[/user]"),
+        ("deepseek", "<Bot></think>"),
+        ("glm", "<|assistant|><think></think>"),
+    ],
+)
+def test_a_scored_question_is_answered_at_once_even_by_a_model_that_always_thinks(family, ending):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = SHAPES[family]
+    assert tokenizer.decode(question_tokens(tokenizer, "Q")).endswith(ending)

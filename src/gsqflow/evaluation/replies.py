@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
 from gsqflow.config.evaluation import REPLY_TOKENS
+from gsqflow.errors import GsqflowError
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.generation import continue_prompts, most_rows, ready_to_write
 from gsqflow.models.sources.tokenizer import end_tokens
-from gsqflow.text.chat import apply_template
+from gsqflow.text.chat import apply_template, marks_of
+from gsqflow.text.marks import THINKING, Marks
 
 RUN, REPEATS = 16, 4  # an answer loops if it has the same run of tokens this often
 # Each of these can be answered in far fewer tokens than the limit.
@@ -33,10 +36,22 @@ def questions(count: int) -> list[str]:
 
 
 def question_tokens(tokenizer: Any, text: str) -> list[int]:
-    # Thinking would take all of an answer's tokens.
-    asked = [{"role": "user", "content": text}]
-    chat = apply_template(tokenizer, asked, add_generation_prompt=True, enable_thinking=False)
+    """Return a prompt that the model answers at once, since reasoning would take all its tokens."""
+    asked, options = [{"role": "user", "content": text}], dict.fromkeys(THINKING, False)
+    chat = apply_template(tokenizer, asked, add_generation_prompt=True, **options)
+    with suppress(GsqflowError):  # of a template that takes only a single turn
+        chat += _past_reasoning(chat, marks_of(tokenizer))
     return tokenizer(chat, add_special_tokens=False).input_ids
+
+
+def _past_reasoning(prompt: str, marks: Marks) -> str:
+    """Return what closes or skips the reasoning, under a template that has no switch for it."""
+    begun, reasoning = prompt.rpartition(marks.after_user or prompt)[2], marks.reasoning
+    if begun:
+        is_open = begun.strip() == reasoning.opens.strip()
+        return reasoning.closes + reasoning.before_words if is_open else ""
+    before_words = min(reasoning.empty, key=len)
+    return before_words if before_words.strip() else ""
 
 
 def loops(tokens: Sequence[int]) -> bool:
