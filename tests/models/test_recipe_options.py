@@ -31,7 +31,7 @@ def assert_stock_loads_it(project, run, original):
     expected = with_packed_layers(original, run)(input_ids=tokens).logits
     actual = stock_load(project.output / "model")(input_ids=tokens).logits
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-    assert run.metrics["stock_loader"]["model"]["problem"] is None
+    assert run.metrics["stock_loader"]["model"]["refusal"] is None
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_a_quantized_source_gives_what_its_dequantized_copy_gives(family, quanti
     exports = []
     for name in ("quantized", "dense"):
         project = Direct.around(tmp_path / name, include="experts")
-        assert project.finish().metrics["stock_loader"]["model"]["problem"] is None
+        assert project.finish().metrics["stock_loader"]["model"]["refusal"] is None
         exports.append(project.export())
     assert exports[0] == exports[1]
 
@@ -249,7 +249,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
     project = Direct.around(tmp_path, trust_remote_code=True, exclude="layers.0.widen")
     check_export(project, load(source), load)
     assert (
-        mark.exists() and project.read("metrics.json")["stock_loader"]["model"]["problem"] is None
+        mark.exists() and project.read("metrics.json")["stock_loader"]["model"]["refusal"] is None
     )
     with pytest.raises(GsqflowError, match="trust_remote_code"):
         gsqflow.load(project.output)
