@@ -1,7 +1,9 @@
 """The workflow through a real Slurm, which support/slurm.sh starts for each test."""
 
+import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 
@@ -98,3 +100,16 @@ def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, fini
     for rule in ("preflight", "tokenize", "pack", "export"):
         asked = {(job["Partition"], job.get("TresPerJob")) for job in cluster.jobs(rule)}
         assert asked == {("plain", None)}
+
+
+def test_a_signal_cancels_the_jobs_without_waiting_for_the_next_check(cluster, tmp_path):
+    cluster.call("scontrol", "update", "partition=plain", "state=down")  # so that the job waits
+    project = Project.create(tmp_path, layers=1)
+    flags = "--profile=slurm", FLAGS[0], "--slurm-init-seconds-before-status-checks=1000"
+    run = project.start(*cluster.enter, BIN / "gsqflow", "run", project.config, *flags)
+    while not cluster.call("squeue", "--noheader"):
+        assert run.poll() is None, run.communicate()[0]
+        time.sleep(0.2)
+    os.killpg(run.pid, signal.SIGTERM)
+    assert "The same command goes on" in run.communicate(timeout=120)[0]
+    assert not cluster.call("squeue", "--noheader")

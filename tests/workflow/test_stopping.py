@@ -4,13 +4,20 @@ import os
 import signal
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
+from support.direct import Direct
 from support.moments import EVERY_STEP, paused
 from support.project import Project
 
 from gsqflow.driver.stopping import ECHO_SECONDS
+from gsqflow.jobs.running import RunningJob
+from gsqflow.jobs.signals import StopSignals
+from gsqflow.store.manifest import require_manifest
+from gsqflow.store.status import JobStatus
 
 FIRST_JOB = {"path": r"logs/preflight\.json$"}
 NO_JOB_YET = {"path": r"manifest\.json$"}
@@ -70,3 +77,25 @@ def test_a_second_ctrl_c_gives_up_on_a_checkpoint(tmp_path):
     moment = {"path": "checkpoints/layers-000-gumbel", "hang_in": "a program"}
     with paused(project, moment) as (run, _):
         stop(run, os.killpg, signal.SIGINT, signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_put_off"), [("preflight", False), ("layers/000/gumbel", True)]
+)
+def test_only_training_puts_off_a_stop_and_other_work_is_saved_at_each_step(
+    name, is_put_off, tmp_path, monkeypatch
+):
+    """The next step of other work may never end, as when a server stalls."""
+    monkeypatch.chdir(tmp_path)
+    (project := Direct.create(tmp_path, layers=1)).finish("layers/000/gptq")
+    work, deferred = project.survey(), []
+    job, signals = work.plan.jobs[name], StopSignals(lambda: deferred.append(True))
+    status = JobStatus(key=job.key, attempt=1)
+    running = RunningJob(require_manifest(work.layout), job, work.layout, status, signals)
+    state = SimpleNamespace(
+        steps=2, steps_done=1, gather=lambda: {"steps_done": torch.tensor(1)}, own_parts=dict
+    )
+    running.resume(state)
+    assert not deferred
+    running.after_step(state)
+    assert bool(deferred) == is_put_off != work.layout.checkpoints(job)[0].exists()
