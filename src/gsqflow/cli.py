@@ -163,9 +163,7 @@ def status(
     """Show which stages of which layers are done, with losses and the time left."""
     works = look_at_all(config, verify, variant, _parsed(overrides))
     in_release = release_damage(next(iter(works.values())).layout.shared, verify)
-    gathered = {name: overview(work) for name, work in works.items()}
-    for state in gathered.values():
-        state["release_damage"] = in_release
+    gathered = {name: overview(work, in_release) for name, work in works.items()}
     _print_each(gathered, variant, watching.show, as_json)
     altered = any(
         state["edited"] or state["manifest_damage"] or (state["published"] or {}).get("damage")

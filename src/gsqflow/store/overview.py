@@ -1,5 +1,6 @@
 """The state of each job of an output, as `gsqflow status` and the report show it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from gsqflow.config.pins import differing, dotted
@@ -13,7 +14,8 @@ from gsqflow.store.timing import seconds_left
 from gsqflow.store.worklist import Worklist
 
 
-def overview(work: Worklist) -> dict[str, Any]:
+def overview(work: Worklist, release_damage: Sequence[str] = ()) -> dict[str, Any]:
+    """`release_damage` is given, since a sweep's variants share one release."""
     manifest, active = read_manifest(work.layout), is_in_use(work.layout)
     attempt = manifest.attempt if manifest else 0
     statuses = {
@@ -44,6 +46,7 @@ def overview(work: Worklist) -> dict[str, Any]:
         "edited": list(map(str, work.publisher.edited())),
         "published": _published(work),
         "manifest_damage": manifest_damage(work.layout),
+        "release_damage": list(release_damage),
         "metrics": scored.metrics if scored else None,
     }
 
