@@ -13,7 +13,7 @@ def run(settings: CompareSettings, io: JobIO) -> Metrics:
     if not refined < file:
         logger.warning(
             "Refining didn't lower the KL on held-out text (%.4g, from %.4g), so the export is a "
-            "copy of the file. More calibration text may help.",
+            "copy of its weights. More calibration text may help.",
             *(refined, file),
         )
     return {"file_kl": file, "refined_kl": refined, "kept": "refined" if refined < file else "file"}
