@@ -12,8 +12,8 @@ def run(settings: CompareSettings, io: JobIO) -> Metrics:
     refined, file = (score(model, original, windows, io.report)["kl"] for model in models)
     if not refined < file:
         logger.warning(
-            "Refining didn't lower the KL on held-out text (%.4g, from %.4g), so the export is a "
-            "copy of its weights. More calibration text may help.",
+            "Refining didn't lower the KL on held-out text (%.4g, from %.4g), so the export "
+            "keeps the file's weights. More calibration text may help.",
             *(refined, file),
         )
     return {"file_kl": file, "refined_kl": refined, "kept": "refined" if refined < file else "file"}
