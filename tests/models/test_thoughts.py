@@ -36,6 +36,7 @@ from gsqflow.methods.train.trainer import summed_loss
 from gsqflow.models.reasoning import Reasoning
 from gsqflow.models.thoughts import thinking_forward
 from gsqflow.planning.notices import notices
+from gsqflow.report.card import card_of
 from gsqflow.report.release import write_release
 
 LATENT = 256
@@ -142,7 +143,7 @@ def test_an_example_ends_as_the_template_ends_an_answer(tmp_path):
     assert tokenizer.decode(row.tokens[row.reply_at :]) == "a<|end|>"
 
 
-def test_a_gguf_file_of_a_model_with_latents_is_not_offered_to_engines(tmp_path):
+def test_a_gguf_file_of_a_model_with_latents_is_not_released(tmp_path):
     make_wide_model(tmp_path / "model", layers=1)
     rows = (f"Why {n}?,So.,yes" for n in range(30))
     (tmp_path / "qa.csv").write_text("\n".join(["question,steps,answer", *rows]))
@@ -155,9 +156,9 @@ def test_a_gguf_file_of_a_model_with_latents_is_not_offered_to_engines(tmp_path)
     assert run.metrics["windows"] == 3 and set(run.tasks()["questions"]) == {1}
     with chdir(tmp_path):
         write_release(project.output, {"": project.survey()})
-    card = (project.output / "release/README.md").read_text()
+    card = card_of(project.survey(), "gguf")
     assert "llama.cpp can't give it" in card and "ollama" not in card
-    assert not (project.output / "release/Modelfile").exists()
+    assert not (project.output / "release").exists()
 
 
 @pytest.fixture(scope="module")

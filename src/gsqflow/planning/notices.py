@@ -41,7 +41,8 @@ def notices(plan: Plan) -> list[str]:
     if shape.latents:
         found.append(
             "This model answers after latent thoughts, which only `gsqflow.load` gives it. Stock "
-            "transformers won't load it, and vLLM and llama.cpp would answer wrongly."
+            "transformers won't load it, and vLLM and llama.cpp would answer wrongly, so a "
+            "GGUF file of it isn't released."
         )
     if shape.latents and not config.data.share_of(TRAIN_EXAMPLES):
         found.append(

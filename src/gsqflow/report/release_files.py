@@ -60,7 +60,8 @@ def offers_of(works: Mapping[str, Worklist]) -> list[Offer]:
         (work, variant, export)
         for variant, work in works.items()
         for export in exports_of(work.plan.config.export)
-        if export.is_quantized
+        # Only `gsqflow.load`, which opens folders, runs latent thoughts as they were scored.
+        if export.is_quantized and (export.is_folder or not work.plan.spec.model.shape.latents)
     ]
     folders = sum(export.is_folder for _, _, export in planned)
     scored = [(w, v, export) for w, v, export in planned if w.plan.jobs["evaluate"] in w.finished]
