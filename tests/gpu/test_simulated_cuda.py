@@ -132,7 +132,7 @@ def test_a_model_that_bfloat16_spoils_gets_the_results_of_a_cpu_in_float32(simul
     on_device, on_cpu = simulation.project("spoilt"), Project(tmp_path)
     for job, loss in (("layers/000/gumbel", "gptq_loss"), ("distill", "packed_loss")):
         actual, expected = (p.read(f"{job}/result.json")["figures"] for p in (on_device, on_cpu))
-        assert actual[loss] == pytest.approx(expected[loss], rel=0.02)
+        assert actual[loss] == pytest.approx(expected[loss], rel=1e-3)
     assert simulation.count("dense", "matmuls in torch.bfloat16") > 0
     assert simulation.count("spoilt", "matmuls in torch.bfloat16") == 0
 
