@@ -80,6 +80,8 @@ def test_an_old_output_retrains_nothing_and_a_new_one_takes_the_default(project,
 def test_an_output_of_the_last_release_survives_such_changes_too(tmp_path, upgrade):
     project = Stored(4, "default").unpack(tmp_path)
     packed = packed_layers(project.output)
+    project.finish()
+    assert project.computed == {"export", "evaluate"}  # their versions were raised
     for spelling, better in ("first", BETTER), ("second", {"gptq": {"order": "column"}}):
         upgrade(spelling, better)
         project.finish()
@@ -299,14 +301,14 @@ def test_a_new_variant_takes_nothing_that_a_sibling_of_the_last_release_stated(t
 def test_stating_the_old_default_for_the_two_tables_retrains_nothing(tmp_path):
     project = Stored(4, "single-type").unpack(tmp_path)
     project.config.write_text(project.config.read_text() + "exclude: [embed_tokens, lm_head]\n")
-    assert {job.stage for job in project.survey().pending} <= {"preflight"}
+    assert {job.stage for job in project.survey().pending} <= {"preflight", "export", "evaluate"}
 
 
 def test_each_key_is_pinned_unless_it_is_known_to_need_no_pin():
     empty_by_default = {
         *("model", "revision", "adapter", "effort", "recipe_name", "target_bits", "target_size"),
         *("allocation", "formats", "layers", "include", "exclude", "start_layer", "max_layers"),
-        *("gguf", "self_chat", "baseline", "variants", "trust_remote_code"),
+        *("self_chat", "baseline", "variants", "trust_remote_code"),
     }
     shape_no_result = {
         *("output", "device", "threads", "gpus", "cuda", "hardware", "slurm", "wandb"),

@@ -12,7 +12,7 @@ from gsqflow.config.schema import TABLES, CompletedConfig, Config
 # The keys that shape results and have a default. Any other says where or how a run works.
 RECIPE_KEYS = {"init", "phases", "hessian", "gptq", "gumbel"}
 RUN_KEYS = {
-    *("quant", "seed", "streams", "schedule", "experts", "probe", *TABLES, "export"),
+    *("quant", "seed", "streams", "schedule", "experts", "probe", *TABLES, "export", "gguf"),
     *("data", "eval", "train", "distill", "activation_type", "cpu_precision"),
 }
 MOST_DESCRIBED = 8

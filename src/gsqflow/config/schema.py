@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -110,9 +110,16 @@ class Cuda(Section):
     )
 
 
+RareType = Literal["q1_0", "tq1_0", "q2_0"]
+
+
+def _avoided(value: Any) -> Any:
+    return list(get_args(RareType)) if value is None else as_list(value)
+
+
 class Gguf(Section):
-    avoid: Annotated[list[Literal["q1_0", "tq1_0", "q2_0"]], BeforeValidator(as_list)] = Field(
-        ["q1_0", "tq1_0", "q2_0"],
+    avoid: Annotated[list[RareType], BeforeValidator(_avoided)] = Field(
+        list(get_args(RareType)),
         description="Types that your engine lacks, as most do. The next larger one is written.",
     )
     projector: Location | None = Field(None, description="The vision projector, for release/.")

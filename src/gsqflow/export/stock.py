@@ -59,7 +59,11 @@ def bar_stock_loading(export: BlockModel, reason: str) -> bool:
     """
     folder = export.folder
     message = f"{NO_WEIGHTS}transformers can't run this model: {reason}. Use gsqflow.load."
-    write_model_config(folder, read_model_config(folder) | {NAMED_WEIGHTS: message})
+    config = read_model_config(folder)
+    # `AutoModelForCausalLM` may go by the text's section alone.
+    for section in filter(None, (config, config.get("text_config"))):
+        section[NAMED_WEIGHTS] = message
+    write_model_config(folder, config)
     try:
         _load_stock(export, folder, [])
     except Exception:  # of whichever type this version raises

@@ -28,7 +28,8 @@ PREFLIGHT = Stage(name="preflight", settings=PreflightSettings, inputs=("match",
 
 
 def suits_bfloat16(preflight_metrics: Mapping[str, Any]) -> bool:
-    return bool(preflight_metrics.get(BFLOAT16_KL, 0) <= MOST_BFLOAT16_KL)
+    kl = preflight_metrics.get(BFLOAT16_KL, 0)  # None where it isn't finite
+    return kl is not None and kl <= MOST_BFLOAT16_KL
 
 
 def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job:
