@@ -38,7 +38,7 @@ def questions(count: int) -> list[str]:
 def question_tokens(tokenizer: Any, text: str) -> list[int]:
     """Return a prompt that the model answers at once, since reasoning would take all its tokens."""
     asked, options = [{"role": "user", "content": text}], dict.fromkeys(THINKING, False)
-    chat = apply_template(tokenizer, asked, add_generation_prompt=True, **options)
+    chat = apply_template(tokenizer, asked, None, add_generation_prompt=True, **options)
     with suppress(GsqflowError):  # of a template that takes only a single turn
         chat += _past_reasoning(chat, marks_of(tokenizer))
     return tokenizer(chat, add_special_tokens=False).input_ids
