@@ -18,7 +18,7 @@ from gsqflow.planning.graph.result_files import CONVERSATIONS
 from gsqflow.planning.graph.texts import ConverseSettings
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
-from gsqflow.text.prompts import read_prompts
+from gsqflow.text.prompts import chat_prompts
 
 SERVER_BATCH = 64
 SCORED_ONE_IN = 5  # one in so many of the user's prompts is kept for the scores
@@ -52,7 +52,7 @@ def prompts_of(settings: ConverseSettings, io: JobIO) -> list[str]:
     """Return the prompts of the job's split, shuffled. Scores get none that training gets."""
     if not io.sources.chat_prompts:
         return []
-    prompts = read_prompts(io.sources.chat_prompts)
+    prompts = chat_prompts(io.sources.chat_prompts)
     order = np.random.default_rng(derive_seed(settings.seed, "prompts")).permutation(len(prompts))
     count = max(1, len(prompts) // SCORED_ONE_IN)
     is_scored = settings.split.startswith("evaluation")

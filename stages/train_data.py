@@ -100,7 +100,7 @@ def write_rows(settings: TrainDataSettings, io: JobIO, tokenizer: Any, seed: int
     with TemporaryFile(dir=io.folder) as file:
         for number, (part, set_aside, most) in enumerate(parts):
             paths, workdir = io.sources.text_files[part.source], io.sources.workdir
-            corpus = Corpus(part, paths, workdir, tokenizer, settings.length, is_trained=True)
+            corpus = Corpus(part, paths, workdir, tokenizer, settings.length, learns_marks=True)
             name = part.source
             passages = corpus.passages("calibration", derive_seed(seed, number))
             rows = stored_rows(passages, name, io, tokenizer, settings.length, set_aside + most)

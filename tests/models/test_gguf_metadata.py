@@ -155,6 +155,38 @@ def test_a_header_that_misdescribes_the_model_is_refused(tmp_path, values, witho
         repaired(tmp_path / "base.gguf", BlockModel(tmp_path / "model", CPU))
 
 
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("of_base", "of_model", "refusal"),
+    [
+        (LLAMA3, PLAIN_ROPE, "it has rope_freqs"),
+        (LLAMA3, LLAMA3 | {"factor": 2.0}, "of other rotary settings"),
+        (PLAIN_ROPE, LLAMA3, "it lacks rope_freqs"),
+        (PLAIN_ROPE, PLAIN_ROPE | {"partial_rotary_factor": 0.5}, "dimension_count is 32"),
+    ],
+)
+def test_a_base_with_other_rotary_settings_is_refused(tmp_path, of_base, of_model, refusal):
+    with_base(tmp_path, rope_parameters=of_base)
+    repaired(tmp_path / "base.gguf", BlockModel(tmp_path / "model", CPU))
+    config = tmp_path / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_parameters": of_model}))
+    with pytest.raises(GsqflowError, match=refusal):
+        repaired(tmp_path / "base.gguf", BlockModel(tmp_path / "model", CPU))
+
+
+def test_a_base_that_numbers_the_tokens_otherwise_is_refused(tmp_path):
+    with_base(tmp_path)
+    tokens = (file := own_file(tmp_path)).value("tokenizer.ggml.tokens")
+    tokens[50], tokens[51] = tokens[51], tokens[50]
+    file.with_values({"tokenizer.ggml.tokens": tokens}).write(tmp_path / "base.gguf")
+    with pytest.raises(GsqflowError, match=r"isn't number 5[01]"):
+        repaired(tmp_path / "base.gguf", BlockModel(tmp_path / "model", CPU))
+
+
 @pytest.mark.parametrize("route", ["base", "refined"])
 def test_a_file_is_held_to_the_model_without_llama_cpp_too(tmp_path, route, monkeypatch):
     with_base(tmp_path)

@@ -89,7 +89,7 @@ def test_a_server_gets_one_start_token_and_its_replies_keep_their_marks(kind, tm
     with serving(model, tokenizer, kind) as (url, requests):
         project = chatting(tmp_path, url)
         assert len(project.finish("tokens/calibration").tokens()) == 8
-    for *_, body in requests[2:]:
+    for *_, body in requests[3:]:  # behind the probes
         assert body["prompt"][0] == tokenizer.bos_token_id != body["prompt"][1]
     chats = written(project)
     assert any("tools" in chat for chat in chats)
@@ -103,7 +103,10 @@ def test_a_server_gets_one_start_token_and_its_replies_keep_their_marks(kind, tm
 
 @pytest.mark.parametrize(
     "bad",
-    [UNPARSED, refusal(400, "Too long"), choosing("spoilt", "abort"), choosing("", "stop"), DROP],
+    [
+        *(UNPARSED, refusal(400, "Too long"), refusal(429, "Slow down", Retry_After="1.5")),
+        *(choosing("spoilt", "abort"), choosing("", "stop"), DROP),
+    ],
 )
 def test_one_bad_reply_costs_one_conversation(bad, tokenizer, tmp_path, waits):
     failing = {}
@@ -132,9 +135,36 @@ def test_a_server_that_is_of_no_use_ends_the_job_early_with_the_cause(tokenizer,
         with serving(**{"model": words, "tokenizer": tokenizer} | options) as (url, requests):
             with pytest.raises(GsqflowError, match=cause):
                 chatting(tmp_path, url).finish()
-            assert len(requests) <= 2 + 9  # the checks, and one batch
+            assert len(requests) <= 4 + 9  # the checks, and one batch
     with pytest.raises(GsqflowError, match="can't be reached"):
         chatting(tmp_path, url).finish()
+
+
+def test_a_strict_server_and_a_probe_that_fails_once_cost_nothing(tokenizer, tmp_path):
+    standard, faults = {"model", "prompt", "max_tokens", "temperature", "top_p", "seed"}, [500]
+
+    def strict(body):
+        status = faults.pop() if faults else 400 if body.keys() - standard else None
+        return status and refusal(status, "Not permitted")
+
+    with serving(words, tokenizer, fault=strict) as (url, _):
+        (project := chatting(tmp_path, url)).finish("tokens/calibration")
+    assert not project.read(f"{CONVERSE}/result.json")["warnings"]
+
+
+def test_a_lone_stalled_request_is_a_bad_reply(monkeypatch):
+    monkeypatch.setattr(servers, "STRAGGLER_SECONDS", 1)
+    over = threading.Event()
+
+    def stall(body):
+        return body["seed"] == 2 and over.wait() and DROP
+
+    with serving(words, make_tokenizer(), fault=stall) as (url, _):
+        choices = Client(Server(url=url, model="m")).choices(
+            [ASKED | {"seed": n} for n in range(4)]
+        )
+        over.set()
+    assert [isinstance(each, servers.BadReply) for each in choices] == [False, False, True, False]
 
 
 def test_a_dropped_connection_is_retried_and_so_is_a_busy_server_when_it_says(waits):

@@ -71,3 +71,23 @@ def test_a_title_is_no_prompt(title, table, tmp_path):
     path.write_text(f"{title}\n{table}")
     with pytest.raises(GsqflowError, match="first row must be its header"):
         read_prompts(path)
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({"messages": [{"role": "system", "content": "S"}, *ASKED, *ANSWERED]}, "S\n\nQ"),
+        ({"system": "S", "messages": ASKED}, "S\n\nQ"),
+        ({"system": "S", "text": "Q"}, "S\n\nQ"),
+        ({"context": "C", "input": "Q"}, "C\n\nQ"),
+        ({"system_prompt": "S", "question": "Q", "choices": ["a", "b"]}, "S\n\nQ\na\nb"),
+    ],
+)
+def test_a_prompt_keeps_all_its_parts(record, prompt, tmp_path):
+    assert read_prompts(saved(tmp_path, record)) == [prompt]
+
+
+@pytest.mark.parametrize("header", ["Prompt (en)", "user_prompt"])
+def test_a_header_that_names_prompts_is_no_prompt(header, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"{header}\none?\ntwo")
+    assert read_prompts(path) == ["one?", "two"]

@@ -14,7 +14,7 @@ from gsqflow.evaluation.replies import question_tokens
 from gsqflow.text.chat import apply_template, render_chat
 from gsqflow.text.documents import Passage
 from gsqflow.text.turns import Turns
-from gsqflow.text.windows import cut_windows, window_tokens
+from gsqflow.text.windows import cut_windows, window_tokens, without_boilerplate
 
 TOOLS = [{"type": "function", "function": {"name": "find"}}]
 # Each family's text of `conversation`, with what the model itself writes in « ».
@@ -133,6 +133,23 @@ def test_a_long_opening_leaves_every_window_room_for_answers(family, long, tmp_p
         assert len(re.findall(r"\d", scored)) == len(re.findall(r"\d", text)) >= 70
         assert "kind" not in scored and text.count("kind") <= 8
     assert window_tokens(texts[0], tokenizer, Turns(tokenizer), 256) < 256
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_fixed_instructions_give_way_to_the_text_between_them(family, tmp_path):
+    tokenizer, fixed = chat_tokenizer(tmp_path, SHAPES[family]), make_text("instructions", 200)
+    items = [f"<{make_text(n, 4)}>" for n in range(12)]
+    chats = (
+        [{"role": "user", "content": fixed + item + fixed}, {"role": "assistant", "content": "1"}]
+        for item in items
+    )
+    passages = (
+        Passage(render_chat(tokenizer, c, {}), n, is_chat=True) for n, c in enumerate(chats)
+    )
+    shortened = list(without_boilerplate(passages, tokenizer, 700))
+    texts = [tokenizer.decode(w.tokens) for w in cut_windows(shortened[1:], tokenizer, 700)]
+    assert len(texts) > 2 and all(any(item in text for item in items) for text in texts)
+    assert all(len(Turns(tokenizer).answer_spans(each.text)) == 1 for each in shortened)
 
 
 @pytest.fixture

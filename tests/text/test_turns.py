@@ -12,8 +12,9 @@ from transformers import ByT5Tokenizer
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.self_chat.transcript import windows_of
 from gsqflow.text.chat import apply_template, render_chat
+from gsqflow.text.marks import ASKED
 from gsqflow.text.prompts import read_prompts
-from gsqflow.text.turns import ASKED, Turns
+from gsqflow.text.turns import Turns
 
 
 def conversation(source, turns):
@@ -69,8 +70,8 @@ def test_reasoning_is_told_from_the_answer(template, written, reasoning, content
                 json.dumps(
                     {
                         "messages": [
-                            {"role": "system", "content": "S"},
                             {"role": "user", "content": each},
+                            {"role": "assistant", "content": "A"},
                         ]
                     }
                 )

@@ -158,3 +158,18 @@ def test_an_older_ollama_refuses_a_thinking_model_and_runs_joined_parts(tmp_path
             lacking("the ollama on PATH isn't 0.24")
         server.create("joined", folder / "joined")
         assert "needs Ollama 0.30.11 or later" in server.chat("joined", HELLO)["error"]
+
+
+@pytest.mark.parametrize("start", ["{{ bos_token }}", "<s>"])
+def test_only_the_start_token_that_ollama_adds_is_left_out_of_a_translation(start):
+    each_turn = "{% for m in messages %}{% if m.role == 'user' %}START[{{ m.content }}]"
+    source = (each_turn + "{% else %}{{ m.content }}.{% endif %}{% endfor %}").replace(
+        "START", start
+    )
+    translated = go_template(source, {"bos_token": "<s>"}, added_start="<s>")
+    assert '{{- else }}{{ "[" }}' in translated and '{{ ".<s>[" }}' in translated
+
+
+def test_the_word_in_a_system_prompt_is_no_thinking():
+    assert not ollama.THINKING.search("I think you should give your reasoning." + PLAIN)
+    assert all(map(ollama.THINKING.search, [THINKING, CHANNELS, "[THINK]", "{% if thinking %}"]))

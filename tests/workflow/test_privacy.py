@@ -80,6 +80,8 @@ def plant_in_model(model):
     """Leave the paths that transformers, Trainer, axolotl and their like leave."""
     places = {"_name_or_path": f"{SECRET}/run", "output_dir": PATH, "runs": [f"~/{SECRET}/a"]}
     edit_json(model / "config.json", **places, trainer={"data": f"../{SECRET}/a.jsonl"})
+    spelled = [f"out/{SECRET}/3", f"data/{SECRET}.jsonl", f"$HOME/{SECRET}/a", f"--data {PATH}"]
+    edit_json(model / "config.json", arguments=[*spelled, f"/{SECRET}"])
     edit_json(model / "generation_config.json", _name_or_path=PATH)
     edit_json(model / "preprocessor_config.json", **places)
     edit_json(
@@ -257,6 +259,8 @@ def test_what_a_loader_needs_stays_in_a_config():
         "extra_special_tokens": ["/a/b"],
         "license_link": "https://example.org/terms/of/use",
         "rule": "/",
+        "targets": [r"re:.*\.q_proj$"],
+        "chat_template": "{{ a }}</s>/b/c",
     }
     assert public_values(needed) == needed
     local = {"auto_map": {"AutoModel": f"{PATH}--modeling.Model"}}

@@ -122,6 +122,7 @@ def test_a_users_files_in_the_model_folder_survive_a_new_export(finished):
     assert "generation_config.json differs" in finished.gsqflow("status", "--verify", ok=False)
     finished.configure(max_layers=2)
     assert finished.run() == FINISH | {"preflight"}
+    assert "generation_config.json differs" in finished.printed
     assert sorted(contents(finished.output / "leftovers").values()) == [b"edited", b"mine"]
     assert not (finished.output / "layers/002").exists()
 

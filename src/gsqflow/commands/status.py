@@ -8,6 +8,7 @@ from gsqflow import display
 from gsqflow.config.pins import describe
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.metrics import describe_losses
+from gsqflow.store.publishing import EDITED
 
 STATES_BY_URGENCY = ("failed", "damaged", "stopped", "running", "waiting")
 
@@ -34,7 +35,7 @@ def show(status: dict[str, Any]) -> None:
         elif row["state"] == "damaged":
             console.print(f"Delete {row['folder']} and run again to recompute it.")
     for path in status["edited"]:
-        console.print(f"{path} differs from what was written. Delete it and run to restore it.")
+        console.print(f"{path} {EDITED}")
     if status["manifest_damage"]:
         console.print(status["manifest_damage"])
     if published := status["published"]:

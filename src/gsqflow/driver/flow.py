@@ -35,6 +35,7 @@ from gsqflow.planning.notices import notices
 from gsqflow.store import comparison
 from gsqflow.store.layout import REPORT, Layout, is_sweep
 from gsqflow.store.output import survey_all
+from gsqflow.store.publishing import EDITED
 from gsqflow.store.release import is_released
 from gsqflow.store.survey import FOR_A_PLAN, FOR_A_RUN
 from gsqflow.store.verdict import memory_problems, time_problems
@@ -216,6 +217,7 @@ class Flow(Rules):
         rerun.announce(self._works, snakemake.is_dry_run)
         said: list[str] = []
         for name, work in self._works.items():
+            said += [f"{path} {EDITED}" for path in work.publisher.edited()]
             if not work.pending:
                 continue
             said += [*work.notices, *notices(work.plan)]

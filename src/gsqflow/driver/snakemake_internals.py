@@ -141,9 +141,10 @@ class Snakemake:
 
     def keep_forceall_from_module(self, commands: Collection[str]) -> None:
         """In a user's workflow, `-F` is meant for their own rules, and must not retrain layers."""
-        if self.is_module and self._workflow.dag_settings.forceall:
-            dag = self._workflow.dag
-            dag.forcerules = {rule for rule in dag.forcerules if rule.shellcmd not in commands}
+        settings, dag = self._workflow.dag_settings, self._workflow.dag
+        if self.is_module and settings.forceall:
+            ours = (rule for rule in dag.forcerules if rule.shellcmd in commands)
+            dag.forcerules -= {rule for rule in ours if rule.name not in settings.forcerun}
 
     def add_target(self, path: str) -> None:
         self._workflow.dag.targetfiles.add(path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing import TimeoutError as NothingCame
 from multiprocessing.pool import ThreadPool
@@ -10,7 +11,7 @@ from urllib.parse import unquote
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
-from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError
+from urllib3.exceptions import HTTPError, InvalidHeader, MaxRetryError, ProtocolError
 
 from gsqflow.config.evaluation import Server
 from gsqflow.errors import GsqflowError
@@ -20,6 +21,7 @@ Choice = dict[str, Any]  # in a reply
 
 REQUESTS_AT_ONCE = 16
 PATIENCE_SECONDS = 1800  # between replies: a server on a CPU may write a few tokens a second
+STRAGGLER_SECONDS = 300  # the least that the last few of a batch are waited for
 PROBE_SECONDS = 300  # for a single token, which leaves time to load the model
 CONNECT_SECONDS = 20
 # For a busy server and a dropped connection. It waits a minute in all, or as Retry-After says.
@@ -56,7 +58,10 @@ class Client:
 
     def probe(self, body: Body) -> dict[str, Any]:
         """Return the whole reply to a small request, without waiting for the server to start."""
-        (reply,) = self._replies([body], RETRY.new(connect=0), PROBE_SECONDS, lambda _: None)
+        for _ in range(TRIES):
+            (reply,) = self._replies([body], RETRY.new(connect=0), PROBE_SECONDS, lambda _: None)
+            if type(reply) is not BadReply:
+                break
         if isinstance(reply, BadReply):
             raise reply
         return reply
@@ -114,18 +119,26 @@ class Client:
                 return number, failure
 
         replies: dict[int, dict[str, Any] | BadReply] = {}
+        began = last_came = time.monotonic()
         # Unlike concurrent.futures, this pool doesn't wait for a stalled request after Ctrl-C.
         with ThreadPool(min(REQUESTS_AT_ONCE, len(bodies)) or 1) as threads:
             arriving = threads.imap_unordered(ask, range(len(bodies)))
-            for _ in bodies:
+            for left in range(len(bodies), 0, -1):
+                # Once most are answered, the server works, and the rest has stalled if it is late.
+                is_mostly_done = 4 * left <= len(bodies)
+                late = max(STRAGGLER_SECONDS, 2 * (last_came - began))
                 try:
-                    number, replies[number] = arriving.next(patience)
+                    number, replies[number] = arriving.next(late if is_mostly_done else patience)
                 except NothingCame:
+                    if is_mostly_done:
+                        break
                     raise GsqflowError(
                         f"{self.server.url} has answered nothing for {patience / 60:.0f} minutes."
                     ) from None
+                last_came = time.monotonic()
                 progress(len(replies) / len(bodies))
-        return [replies[number] for number in range(len(bodies))]
+        stalled = BadReply(f"{self.server.url} leaves a request unanswered.")
+        return [replies.get(number, stalled) for number in range(len(bodies))]
 
     def _post(self, body: Body, retry: urllib3.Retry) -> dict[str, Any]:
         as_chat = "messages" in body
@@ -145,6 +158,8 @@ class Client:
             cause = error.reason if isinstance(error, MaxRetryError) else error
             if isinstance(cause, ProtocolError):
                 raise BadReply(f"{url} drops the connection: {self._quoted(cause)}") from None
+            if isinstance(cause, InvalidHeader):
+                raise BadReply(f"{url} is busy: {self._quoted(cause)}") from None
             raise NotServed(
                 f"{url} can't be reached: {self._quoted(cause)}. Serve the model there as "
                 f"`{self.server.model}`, and run again. Everything else is kept."

@@ -44,6 +44,14 @@ def check_tokens(client: Client, tokenizer: Any) -> None:
         )
 
 
+def accepts(client: Client, fields: Body) -> bool:
+    try:
+        _probe(client, fields | {"prompt": QUESTION})
+    except BadReply:
+        return False
+    return True
+
+
 def check_task(client: Client, tokenizer: Any, asking: Asking, answer_tokens: int) -> None:
     if asking == "chat":
         _probe(client, {"messages": [{"role": "user", "content": QUESTION}]})

@@ -30,9 +30,9 @@ def without_paths(file: GgufFile) -> GgufFile:
         if key.startswith("tokenizer.") or key in FILE_NAMES:
             continue
         if isinstance(value := file.value(key), list):
-            if any(map(_holds_path, value)):
-                changes[key] = [item for item in value if not _holds_path(item)] or None
-        elif _holds_path(value):
+            if any(map(holds_path, value)):
+                changes[key] = [item for item in value if not holds_path(item)] or None
+        elif holds_path(value):
             # llama.cpp knows a few models by their names.
             last_part = re.split(r"[/\\]", value.rstrip("/\\"))[-1]
             changes[key] = last_part if key == "general.name" else None
@@ -61,10 +61,10 @@ def _with_public_sources(file: GgufFile, source: str) -> GgufFile:
 def _is_public(fields: dict[str, str]) -> bool:
     has_address = any(_ADDRESS.match(fields.get(name, "")) for name in ("repo_url", "url"))
     is_nested = "/" in fields.get("name", "")  # which is all that follows a path's first folder
-    return has_address and not is_nested and not any(map(_holds_path, fields.values()))
+    return has_address and not is_nested and not any(map(holds_path, fields.values()))
 
 
-def _holds_path(value: object) -> bool:
+def holds_path(value: object) -> bool:
     if not isinstance(value, str):
         return False
     return bool(_FALSE_ADDRESS.search(value) or _PATH.search(_ADDRESS.sub("", value)))

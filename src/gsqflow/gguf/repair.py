@@ -1,6 +1,6 @@
 """Another program's GGUF file, held to the model: repaired where the right value is clear.
 
-This reads only the header, and needs no llama.cpp.
+This reads only the header and any rotary factors, and needs no llama.cpp.
 """
 
 import math
@@ -11,7 +11,10 @@ from typing import Any
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.assembly import GgufFile
 from gsqflow.gguf.chat import TOKENS, with_chat_settings
+from gsqflow.gguf.checkpoint import values_of
+from gsqflow.gguf.header import read_header
 from gsqflow.gguf.local_paths import without_paths
+from gsqflow.gguf.metadata import rope_factors
 from gsqflow.gguf.names import TABLE_NAMES
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.tokenizer import load_tokenizer
@@ -21,7 +24,15 @@ HYPERPARAMETERS = {
     "embedding_length": "hidden_size",
     "attention.head_count": "num_attention_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_eps",
+    "attention.sliding_window": "sliding_window",
     "expert_used_count": "num_experts_per_tok",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
 }
 USUAL_ROPE_BASE = 10_000.0  # which llama.cpp takes if a file states none
 ROPE_TENSORS = {"llama3": "rope_freqs.weight", "longrope": "rope_factors_long.weight"}
@@ -30,12 +41,17 @@ ROPE_TENSORS = {"llama3": "rope_freqs.weight", "longrope": "rope_factors_long.we
 def repaired(path: Path, model: BlockModel) -> GgufFile:
     """Describe the file with the metadata that an export of it has, or refuse it."""
     file = _with_rope(_without_absent_mtp(GgufFile.open(path)), model.config)
-    if fault := _missing_part(file, len(model.blocks)) or _disagreement(file, model.config):
+    tokenizer = load_tokenizer(model.folder, model.trust_remote_code)
+    if fault := (
+        _missing_part(file, len(model.blocks))
+        or _other_rope_tensors(path, model)
+        or _disagreement(file, model.config)
+        or _moved_token(file, tokenizer)
+    ):
         raise GsqflowError(
             f"llama.cpp wouldn't run {path.name} as transformers runs the model: {fault}. Make the "
             "file with `gguf.converter`, and with a converter that knows this family."
         )
-    tokenizer = load_tokenizer(model.folder, model.trust_remote_code)
     return without_paths(with_chat_settings(file, tokenizer))
 
 
@@ -104,13 +120,40 @@ def _missing_part(file: GgufFile, layers: int) -> str | None:
     return None
 
 
-def _disagreement(file: GgufFile, config: Any) -> str | None:
-    kind = _rope(config).get("rope_type")
-    if kind in ROPE_TENSORS and ROPE_TENSORS[kind] not in file.tensors:
+def _other_rope_tensors(path: Path, model: BlockModel) -> str | None:
+    """These bear on long texts, where no check of the logits would show them."""
+    kind, tensors = _rope(model.config).get("rope_type"), read_header(path).tensors
+    present = [name for name in ROPE_TENSORS.values() if name in tensors]
+    if kind in ("default", "linear", "yarn") and present:
+        return f"it has {present[0]}, which the model's {kind} rotary embedding lacks"
+    if kind in ROPE_TENSORS and ROPE_TENSORS[kind] not in present:
         return f"it lacks {ROPE_TENSORS[kind]}, for the model's {kind} rotary embedding"
-    stated = config.to_dict()
+    if model.config.model_type == "llama" and (ours := rope_factors(model)) is not None:
+        theirs = values_of(tensors[ROPE_TENSORS["llama3"]]).flatten()
+        if theirs.shape != ours.shape or not theirs.allclose(ours, rtol=1e-3):
+            return f"its {ROPE_TENSORS['llama3']} is of other rotary settings"
+    return None
+
+
+def _moved_token(file: GgufFile, tokenizer: Any) -> str | None:
+    """A converter may respell tokens, so only those are compared that both have."""
+    theirs, added = file.value(TOKENS), tokenizer.added_tokens_decoder
+    known = set(theirs)
+    for token, number in tokenizer.get_vocab().items():
+        if token in known and number not in added and theirs[number : number + 1] != [token]:
+            return f"its token {token!r} isn't number {number}, as it is in the model's tokenizer"
+    return None
+
+
+def _disagreement(file: GgufFile, config: Any) -> str | None:
+    rope, stated = _rope(config), config.to_dict()
     expected = {name: stated.get(key) for name, key in HYPERPARAMETERS.items()}
-    expected |= {"rope.scaling.factor": 1.0} if kind == "default" else {}
+    if rope.get("rope_type") == "default":
+        expected["rope.scaling.factor"] = 1.0
+        # Latent attention states its rotary width by itself.
+        if (share := rope.get("partial_rotary_factor")) and "qk_rope_head_dim" not in stated:
+            width = stated.get("head_dim") or config.hidden_size // config.num_attention_heads
+            expected["rope.dimension_count"] = int(share * width)
     for name, ours in (expected | _rope_values(config)).items():
         theirs = file.value(_key(file, name))
         # A list has a number for each layer, and zero stands for none.

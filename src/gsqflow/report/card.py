@@ -80,6 +80,7 @@ def _card(
         "## Sizes and scores",
         *_figures(offers),
         *_measured_on(offers),
+        *_unchecked(offers),
         *comparison,
         "## Running",
         *_running(offers, projectors),
@@ -184,6 +185,12 @@ def _measured_on(offers: list[Offer]) -> list[str]:
         return [_escaped(f"{meaning} {notes.popitem()[1]}")]
     apart = f"{meaning} These were scored on different windows, so their scores don't compare."
     return [apart, "\n".join(f"- {_escaped(f'{name}: {note}')}" for name, note in notes.items())]
+
+
+def _unchecked(offers: list[Offer]) -> list[str]:
+    scores = (facts.metrics_of(offer.work, "evaluate") for offer in offers if offer.export is GGUF)
+    is_checked = all("llama_cpp" in metrics for metrics in scores)
+    return [] if is_checked else ["llama.cpp wasn't there to check the file as it was made."]
 
 
 def _running(offers: list[Offer], projectors: Sequence[str]) -> list[str]:

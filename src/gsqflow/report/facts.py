@@ -124,6 +124,7 @@ def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
             rows.append(("KL before refining", "", f"{scores['start_kl']:.4f}"))
         if is_a_copy(work):
             rows.append(("Refining was no better, so this is", "", "a copy of the file"))
+        rows += _harmful_training_rows(work)
         rows.append((AGREEMENT, "", f"{scores['top1_agreement']:.1%}"))
         if is_scored and (replies := scores.get("replies")):
             for fault, label in FAULTS.items():
@@ -134,6 +135,15 @@ def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
         label = f"{row['task']}: {row['metric']}{count}"
         rows.append((label, *(describe_score(row, subject) for subject in SUBJECTS)))
     return rows
+
+
+def _harmful_training_rows(work: Worklist) -> list[Row]:
+    """A run now stops at such a fine-tune, but an earlier release has quantized it."""
+    metrics = metrics_of(work, "train/stage-0")
+    before, after = metrics.get("initial_loss"), metrics.get("trained_loss")
+    if "is_trained" in metrics or not (before and after and after > before):
+        return []
+    return [("Training raised the held-out loss", f"{before:.4g}", f"{after:.4g}")]
 
 
 def text_rows(work: Worklist) -> list[Row]:

@@ -10,10 +10,11 @@ CONTENT = "\ue000"  # a private-use character, which no template alters
 DATE = "\ue001"  # another, for today's date
 
 
-def go_template(source: str, tokens: Mapping[str, str]) -> str | None:
+def go_template(source: str, tokens: Mapping[str, str], added_start: str = "") -> str | None:
     """Translate a template by what it puts around messages, if it treats all turns alike.
 
     That covers a system prompt and turns of text, but neither thinking nor tools.
+    `added_start` is a token that Ollama puts before every prompt by itself.
     """
     one, three = (around(source, tokens, ["user", *n * ["assistant", "user"]]) for n in (0, 2))
     if not one or not three:
@@ -26,6 +27,7 @@ def go_template(source: str, tokens: Mapping[str, str]) -> str | None:
         system = [opening, "\n\n"]
     elif system[2:] != [after_user, after_assistant, ending]:
         return None
+    opening, system[0] = (text.removeprefix(added_start) for text in (opening, system[0]))
     lines = [
         "{{ if .System }}" + _text(system[0]) + "{{ .System }}" + _text(system[1]),
         "{{- else }}" + _text(opening) + "{{ end }}",

@@ -32,6 +32,11 @@ PARAMETERS = {
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
 }
+# Either word within a mark, a variable or a field. In a sentence of a system prompt it is neither.
+THINKING = re.compile(
+    r"""([<\[|/_.'"]|\b(if|set|not) )(think|reasoning)|(think(ing)?|reasoning)[_>|\]]""",
+    re.IGNORECASE,
+)
 RAW_TEXT = "{{ .Prompt }}"
 # This fails with its message. Without it, an older Ollama would send the model bare text.
 TOO_OLD = '{{ template "This model needs Ollama ' + NEWER + ' or later" . }}'
@@ -95,11 +100,12 @@ def setup_of(offers: list[Offer], projector: str | None) -> Setup | None:
     source = header.values.get("tokenizer.chat_template", "")
     tokens = dict(enumerate(decoded(header.entries["tokenizer.ggml.tokens"])))
     architecture, marks = header.values["general.architecture"], _marks(header, tokens)
-    thinks = bool(re.search("think|reasoning", source, re.IGNORECASE))
+    thinks = bool(THINKING.search(source))
     # Ollama tells by these words whether a Jinja template offers more than a translation.
     has_tools = "tools" in source or "tool_call" in source
     has_think_tags = "<think>" in source and "</think>" in source
-    translated = RAW_TEXT if not source else None if thinks else go_template(source, marks)
+    added = marks["bos_token"] if header.values.get("tokenizer.ggml.add_bos_token") else ""
+    translated = RAW_TEXT if not source else None if thinks else go_template(source, marks, added)
     template = translated or (TOO_OLD if has_tools or has_think_tags else None)
     ends = _end_tokens(header, tokens, loaded[-1].work.plan.spec.model.folder)
     return Setup(
@@ -125,12 +131,10 @@ def _types(offer: Offer) -> set[str]:
 
 
 def _marks(header: Header, tokens: dict[int, str]) -> dict[str, str]:
-    """Return the tokens that a template is given, without a start token that Ollama adds itself."""
-    start, end = (header.values.get(f"tokenizer.ggml.{r}_token_id", -1) for r in ("bos", "eos"))
-    is_added = header.values.get("tokenizer.ggml.add_bos_token")
+    """Return the tokens that a template is given."""
     return {
-        "bos_token": "" if is_added else tokens.get(start, ""),
-        "eos_token": tokens.get(end, ""),
+        f"{role}_token": tokens.get(header.values.get(f"tokenizer.ggml.{role}_token_id", -1), "")
+        for role in ("bos", "eos")
     }
 
 

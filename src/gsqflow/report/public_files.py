@@ -5,10 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from gsqflow.gguf.local_paths import holds_path
+
 # transformers notes under these keys where a model or its tokenizer was loaded from.
 PLACE_KEYS = re.compile(r"(_|\w+_)?name_or_path|(tokenizer|special_tokens_map|vocab|merges)_file")
-# Under other keys, a hub id may be needed, and only what is plainly a path is dropped.
-PATH = re.compile(r"(file:/*|~\w*|\.\.?|/[^/\s]+|[A-Za-z]:|\\\\[^\\\s]+)[/\\]+[\w.][^\n]*")
+# A value with any other character is markup or a pattern, whose slashes mean something else.
+PLAIN = re.compile(r"[\w ./~$=:+@,()-]+|([A-Za-z]:|\\)\\[\w .\\-]+")
+CLASS = re.compile(r"(?P<folder>.+)--(?P<name>\w+\.[A-Z]\w*)")
 TOKEN_KEYS = re.compile(r"content|\w*_tokens?|stop_strings")  # whose text may look like anything
 
 
@@ -39,8 +42,9 @@ def public_values(value: Any) -> Any:
         }
     if isinstance(value, list):
         return [public_values(inner) for inner in value if not _is_path(inner)]
-    # `auto_map` gives a class as FOLDER--module.Class, and the module is released too.
-    return value.rpartition("--")[2] if _is_class_in_folder(value) else value
+    # `auto_map` may give a class behind its folder, and the module is released too.
+    found = CLASS.fullmatch(value) if isinstance(value, str) else None
+    return found["name"] if found and holds_path(found["folder"]) else value
 
 
 def _names_a_place(key: str, value: Any) -> bool:
@@ -50,11 +54,8 @@ def _names_a_place(key: str, value: Any) -> bool:
 
 
 def _is_path(value: Any) -> bool:
-    return isinstance(value, str) and bool(PATH.fullmatch(value)) and not _is_class_in_folder(value)
-
-
-def _is_class_in_folder(value: Any) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch(rf"{PATH.pattern}--\w+\.[A-Z]\w*", value))
+    is_plain = isinstance(value, str) and PLAIN.fullmatch(value) and not CLASS.fullmatch(value)
+    return bool(is_plain) and holds_path(value)
 
 
 def _public_sentencepiece(data: bytes) -> bytes:

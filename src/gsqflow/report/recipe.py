@@ -56,7 +56,7 @@ def _layer_settings(config: Config) -> dict[str, Any]:
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
     values |= {} if config.init_gguf else config.tables
     if config.quant.format and not config.tables and not config.include:
-        values["exclude"] = [*config.exclude, "embed_tokens", "lm_head"]
+        values["exclude"] = list(dict.fromkeys([*config.exclude, "embed_tokens", "lm_head"]))
     values |= {"target_size": size_name(config.target_bytes)} if config.target_bytes else {}
     values = merged(values, _unlike_defaults(config))
     # These are stated even where they are the defaults.

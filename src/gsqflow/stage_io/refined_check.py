@@ -25,9 +25,10 @@ from gsqflow.models.sources.checkpoint import CPU
 
 SHARING_A_SCALE = 16  # consecutive weights, in every type
 SLACK = 1 / 32  # of a step, by which the quantizer's copy of a weight may have differed
-# A file's KL over rounding's: how far so short a text may be off, and where llama-quantize may end
-# in a codebook, which it searches heuristically.
-NOISY_KL, HEURISTIC_KL = 1.25, 2.0
+# A codebook keeps no order, and llama-quantize searches it heuristically. So its error may be this
+# many times that of the nearest entries.
+CODEBOOK_ERROR = 2.0
+NOISY_KL = 1.25  # a file's KL over rounding's, by which so short a text may be off
 WINDOW = 128
 TEXT = """The harbour town grew up around a salt market, and its oldest streets still follow the
 paths along which carts once came down from the hills. In 1874 a railway reached the coast. Trade
@@ -82,29 +83,27 @@ def check_same_fine_tune(
     file: GgufCheckpoint, tokenizer: Any, report: Callable[[int, int], None]
 ) -> None:
     model = file.original
-    searched = {key for key in file.keys if _has_codebook(file.tensors_of(key)[0])}
-    changed = [key for key in file.keys if key not in searched and not _is_rounded(file, key)]
-    if not changed and not searched:
+    rounded = _RoundedModel(file.path, model)
+    if not (changed := [key for key in file.keys if not _is_rounded(file, rounded, key)]):
         return
 
     tokens = torch.tensor(tokenizer(TEXT).input_ids)
     length = min(WINDOW, len(tokens), model.config.max_position_embeddings)
-    windows, rounded = tokens.unfold(0, length, length), _RoundedModel(file.path, model)
+    windows = tokens.unfold(0, length, length)
     theirs, ours = (
         score(BlockModel(model.folder, model.device, checkpoint=each), model, windows, report)["kl"]
         for each in (file, rounded)
     )
     logger.info("The file is at a KL of %.4g, and the model rounded alike at %.4g", theirs, ours)
-    if theirs < (1 if changed else HEURISTIC_KL) * ours:
+    if theirs < ours:
         return
     if theirs < NOISY_KL * ours and _beats_rounding(file, rounded, changed, windows):
         return
-    found = f"Its {changed[0]} isn't the model's, rounded. " if changed else ""
     raise GsqflowError(
         f"init.gguf: {file.path} seems to be of another fine-tune, which refining would undo. "
-        f"{found}It is at a KL of {theirs:.3g} from the model, of which rounding explains "
-        f"{ours:.3g}. Name the model that the file was made from, or quantize this one anew, "
-        "without init.gguf."
+        f"Its {changed[0]} isn't the model's, rounded. It is at a KL of {theirs:.3g} from the "
+        f"model, of which rounding explains {ours:.3g}. Name the model that the file was made "
+        "from, or quantize this one anew, without init.gguf."
     )
 
 
@@ -132,11 +131,15 @@ def _beats_rounding(
     return False
 
 
-def _is_rounded(file: GgufCheckpoint, key: str) -> bool:
+def _is_rounded(file: GgufCheckpoint, rounded: _RoundedModel, key: str) -> bool:
     place, model = file.tensors_of(key)[0], file.original
     ours, theirs = model.checkpoint.read(model.table_key(key)), file.read(key)
     if _is_unquantized(place):
         return torch.equal(theirs, ours.to(compared_as(place)).float())
+    if _has_codebook(place):
+        error, least = ((each - ours).norm() for each in (theirs, rounded.read(key)))
+        logger.info("%s has %.2f times the error of rounding", key, error / least)
+        return bool(error <= CODEBOOK_ERROR * least)
     for rows in portions(*ours.shape):
         weights, stored = (
             each[rows.start : rows.stop].to(model.device).float().view(-1, SHARING_A_SCALE)

@@ -132,8 +132,8 @@ class Splitter:
 
     def _corpus(self, part: Source) -> Corpus:
         paths, workdir = self.sources.text_files[part.source], self.sources.workdir
-        is_trained = "training" in self.sources.texts
-        return Corpus(part, paths, workdir, self.tokenizer, self.text.length, is_trained)
+        learns_marks = "training" in self.sources.texts
+        return Corpus(part, paths, workdir, self.tokenizer, self.text.length, learns_marks)
 
     def _unseen(
         self, part: Source, windows: Iterator[Window], seen: np.ndarray
@@ -181,10 +181,12 @@ class Splitter:
         if part.source in (SELF, TRAIN_EXAMPLES):
             return
         if (share := share_of_new_text(windows[:COMPARED_WINDOWS])) < LEAST_NEW:
+            advice = f"Take out what its documents repeat, or raise {self._section}.length."
+            if part.source == SELF_CHAT and self.sources.chat_prompts:
+                advice = "Give more prompts in self_chat.prompts, or take fewer windows."
             raise GsqflowError(
                 f"{self._section}.source: the windows of {part.source} are nearly identical, with "
-                f"only {share:.0%} of new text in each. Take out what its documents repeat, such "
-                f"as common examples at their start, or raise {self._section}.length."
+                f"only {share:.0%} of new text in each. {advice}"
             )
 
 

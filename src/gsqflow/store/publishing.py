@@ -22,6 +22,7 @@ from gsqflow.store.records import FileEntry, InnerPath, Record, find_damage, rea
 from gsqflow.store.results import Results
 
 FORMAT = 1
+EDITED = "differs from what was written. Delete it and run to restore it."
 
 
 def is_weights(name: str) -> bool:

@@ -17,8 +17,6 @@ from gsqflow.text.messages import (
     with_plain_ids,
 )
 
-__all__ = ["REASONING_FIELDS", "Message", "apply_template", "marks_of", "render_chat"]
-
 TODAY = date(2025, 1, 1)  # for templates that state it, or the tokens would change every day
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Private-use characters, which no template alters.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from gsqflow.text.documents import Passage
 from gsqflow.text.files import format_of, read_records
 from gsqflow.text.sources import PRESETS, location
 from gsqflow.text.splits import documents_of, sample_passages, split_windows, unseen_windows
-from gsqflow.text.turns import Turns
-from gsqflow.text.windows import Window, abridged, cut_windows
+from gsqflow.text.turns import lazy_turns
+from gsqflow.text.windows import Window, abridged, cut_windows, without_boilerplate
 
 # Calibration tokenizes a sample of its source: about four times the text that it needs.
 SAMPLED_CHARACTERS_PER_TOKEN = 16
@@ -40,21 +40,24 @@ class Corpus:
         workdir: Path,
         tokenizer: Any,
         length: int,
-        is_trained: bool = False,
+        learns_marks: bool = False,
     ) -> None:
         """Take the source's local files as `paths`. Its name is relative to `workdir`.
 
-        A model that `is_trained` in this run can learn marks for reasoning that it doesn't know.
+        A model that this run trains `learns_marks` for reasoning, if it knows none.
         """
-        self._render = partial(render_chat if is_trained else render_in_known_marks, tokenizer)
+        self._render = partial(render_chat if learns_marks else render_in_known_marks, tokenizer)
         self._part, self._tokenizer, self._length = part, tokenizer, length
-        self.cut = partial(cut_windows, tokenizer=tokenizer, length=length)
         self._paths = [path for path in paths if format_of(path)]
         self._folder = workdir / location(part.source)
         self._dataset = None if paths else location(part.source)
         if folders.is_dataset_folder(self._folder):
             self._dataset = str(self._folder)
         self._has_named_skipped = False
+
+    def cut(self, passages: Iterable[Passage]) -> Iterator[Window]:
+        sizes = self._tokenizer, self._length
+        return cut_windows(without_boilerplate(passages, *sizes), *sizes)
 
     def calibration(
         self, training: int, held_out: int, seed: int
@@ -116,7 +119,7 @@ class Corpus:
 
     def _abridged(self, passages: Iterable[Passage]) -> Iterator[Passage]:
         """Keep of each conversation what a window can use, so that long ones fill no sample."""
-        turns = cache(partial(Turns, self._tokenizer))  # made on demand, as it needs a template
+        turns = lazy_turns(self._tokenizer)
         for each in passages:
             text = abridged(each.text, turns(), self._length) if each.is_chat else each.text
             yield replace(each, text=text)

@@ -116,7 +116,7 @@ def _texts(records: Records, field: str | None, render: Render) -> Iterator[tupl
             if not is_chat or not value:
                 text = value
             elif render:
-                text = render(_turns(value), record)
+                text = render(turns_of(value), record)
             elif column == PAIR:
                 text, is_chat = "\n\n".join(parsed_message(t)["content"] for t in value), False
             else:
@@ -195,7 +195,7 @@ def _is_chat(value: Any, column: str) -> bool:
     return is_named_so or bool(_JSON_TURNS.match(value))
 
 
-def _turns(value: str | list[Any]) -> list[Any]:
+def turns_of(value: str | list[Any]) -> list[Any]:
     try:
         turns = parse_json(value) if isinstance(value, str) else value
     except ValueError as error:

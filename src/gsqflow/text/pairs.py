@@ -7,7 +7,7 @@ from typing import Any
 from gsqflow.errors import GsqflowError
 
 # A question is those of these that it has, then the first of QUESTION_COLUMNS, then any `input`.
-LEADING_COLUMNS = ("system", "instruction", "context", "passage")
+LEADING_COLUMNS = ("system", "system_prompt", "instruction", "context", "passage")
 QUESTION_COLUMNS = ("question", "prompt", "input", "instruction")
 REPLY_COLUMNS = ("response", "completion")
 ANSWER_COLUMNS = ("answer", "answers", "target", "output", *REPLY_COLUMNS)

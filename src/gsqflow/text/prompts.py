@@ -9,10 +9,10 @@ from typing import Any
 from gsqflow import limits
 from gsqflow.errors import GsqflowError
 from gsqflow.files import open_text
-from gsqflow.text.documents import CHAT_COLUMNS, TEXT_COLUMNS, record_passages
+from gsqflow.text.documents import CHAT_COLUMNS, TEXT_COLUMNS, record_passages, turns_of
 from gsqflow.text.files import SUFFIXES, UNTYPED, format_of, read_records
 from gsqflow.text.messages import parsed_message
-from gsqflow.text.pairs import cells_of, question_in
+from gsqflow.text.pairs import CHOICE_COLUMNS, cells_of, question_in
 from gsqflow.text.records import Records, numbered_lines
 
 ASKING_COLUMNS = ("prompt", "question", "instruction")
@@ -20,6 +20,15 @@ COLUMNS = (*ASKING_COLUMNS, *CHAT_COLUMNS, *TEXT_COLUMNS, "input")
 # What else a table's only column is called. Any other first row is the first prompt.
 OTHER_HEADERS = ("prompts", "questions", "instructions", "query", "queries", "request", "requests")
 TITLE_ROWS = 5  # the most that are looked for above a header
+
+
+def chat_prompts(path: Path) -> list[str]:
+    try:
+        if len(prompts := read_prompts(path)) < 2:
+            raise GsqflowError("give at least two prompts, since the scores need one of their own.")
+    except GsqflowError as error:
+        raise GsqflowError(f"self_chat.prompts: {error}") from None
+    return prompts
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -46,7 +55,7 @@ def _prompt_cells(path: Path) -> Records:
     place, first = next(records, ("", None))
     column = _column(place, first) if isinstance(first, dict) else None
     records = chain([(place, first)], records)
-    if column and column not in (*COLUMNS, *OTHER_HEADERS) and format_of(path) in UNTYPED:
+    if column and not _is_header(column) and format_of(path) in UNTYPED:
         yield from _without_header(records)
         return
     for place, record in records:
@@ -55,13 +64,21 @@ def _prompt_cells(path: Path) -> Records:
             yield place, record
         elif column not in cells:
             raise GsqflowError(f'{place}: there is no "{column}" field.')
-        elif column in ASKING_COLUMNS and not isinstance(cells[column], list):
+        else:
             try:
-                yield place, question_in(cells, [column])
+                yield place, _whole_prompt(cells, column)
             except GsqflowError as error:
                 raise GsqflowError(f"{place}: {error}") from None
-        else:
-            yield place, {"messages" if column in CHAT_COLUMNS else "text": cells[column]}
+
+
+def _whole_prompt(cells: dict[str, Any], column: str) -> str:
+    """Return the prompt in `column`, with what the record's other cells add to it."""
+    if column in CHAT_COLUMNS or isinstance(cells[column], list):
+        cells = cells | {column: _first_message(turns_of(cells[column] or []), cells)}
+    if not (prompt := question_in(cells, [column])):
+        return ""
+    choices: Any = next((cells[name] for name in CHOICE_COLUMNS if cells.get(name)), [])
+    return "\n".join([prompt, *map(str, choices if isinstance(choices, list) else [choices])])
 
 
 def _column(place: str, record: dict[str, Any]) -> str:
@@ -71,6 +88,13 @@ def _column(place: str, record: dict[str, Any]) -> str:
     if len(names) != 1:
         raise _no_header(place)
     return names[0]
+
+
+def _is_header(cell: str) -> bool:
+    """Whether it is a usual name, or one like `user_prompt` or `Prompt (en)`."""
+    words = re.findall("[a-z]+", cell)
+    is_like_one = len(words) <= 2 and any(word in ASKING_COLUMNS for word in words)
+    return is_like_one or cell in (*COLUMNS, *OTHER_HEADERS)
 
 
 def _without_header(records: Records) -> Iterator[tuple[str, str]]:
@@ -92,5 +116,10 @@ def _no_header(place: str) -> GsqflowError:
 
 
 def _first_message(turns: list[Any], _record: dict[str, Any]) -> str:
-    messages = map(parsed_message, turns)
-    return next((message["content"] for message in messages if message["role"] == "user"), "")
+    """Return the user's first message, behind any system prompt, which says what it is for."""
+    texts = []
+    for message in map(parsed_message, turns):
+        texts += [message["content"]] if message["role"] in ("system", "user") else []
+        if message["role"] == "user":
+            return "\n\n".join(filter(None, texts))
+    return ""

@@ -1,14 +1,14 @@
 """Where the parts of a conversation lie, once its chat template has written it."""
 
 import re
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.text.chat import marks_of, render_chat
 from gsqflow.text.marks import ASKED, FIRST
 from gsqflow.text.messages import Message
-
-__all__ = ["ASKED", "Turns"]
 
 
 class Turns:
@@ -60,3 +60,8 @@ class Turns:
         reasoning, _, content = thought.partition(marks.closes.strip())
         content = content.lstrip().removeprefix(marks.before_words)
         return {"role": "assistant", "reasoning": reasoning.strip(), "content": content}
+
+
+def lazy_turns(tokenizer: Any) -> Callable[[], Turns]:
+    """Make them on demand, since plain text needs no chat template."""
+    return cache(partial(Turns, tokenizer))

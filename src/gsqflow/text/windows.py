@@ -1,15 +1,16 @@
 """Cutting passages into windows of tokens."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from os.path import commonprefix
 from typing import Any, TypeVar
 
 import numpy as np
 
 from gsqflow.errors import GsqflowError
 from gsqflow.text.documents import Passage
-from gsqflow.text.turns import Turns
+from gsqflow.text.turns import Turns, lazy_turns
 
 T = TypeVar("T", str, list[int])
 
@@ -18,6 +19,7 @@ CHARACTERS_PER_TOKEN = 10  # more than text has, so that so many fill a window
 # prompt and the tools, which are often the same in all conversations.
 PREAMBLE_SHARE, QUESTION_SHARE = 1 / 4, 1 / 2
 REPEATED_PREAMBLE_TOKENS = 32  # for one that the window holds already
+COMPARED_QUESTIONS, KEPT_BOILERPLATE = 16, 128  # the latter in characters
 MOST_UNANSWERED = 1000  # a source whose first so many conversations have no answer is given up
 
 
@@ -60,7 +62,7 @@ def cut_windows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Ite
     """
     bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
     text_opening = opening = opening_tokens(tokenizer)
-    turns = cache(partial(Turns, tokenizer))  # made on demand, as it needs a chat template
+    turns = lazy_turns(tokenizer)
     draft, lacks_eos = _Draft(), False
     for passage in _answered(passages, turns):
         is_chat, preamble = passage.is_chat, ""
@@ -116,6 +118,39 @@ def _answered(passages: Iterable[Passage], turns: Callable[[], Turns]) -> Iterat
             f"No answer is in any of a text's first {unanswered:,} conversations. To have the "
             "model answer them, name their file as `self_chat.prompts`, with `source: self_chat`."
         )
+
+
+def without_boilerplate(
+    passages: Iterable[Passage], tokenizer: Any, length: int
+) -> Iterator[Passage]:
+    """Shorten the start and the end that a first question shares with a recent one.
+
+    In data sets those are fixed instructions, which would crowd out the text between them.
+    """
+    turns, recent = lazy_turns(tokenizer), deque[str](maxlen=COMPARED_QUESTIONS)
+    for passage in passages:
+        if not passage.is_chat or not turns().are_marked:
+            yield passage
+            continue
+        text, (start, stop) = passage.text, turns().lead_in(passage.text)
+        stop = start + len(text[start:stop].rsplit(turns().marks.opening, 1)[0])
+        question = text[start:stop]
+        # About as many characters as make a quarter of a window.
+        head = _long_shared_start(question, recent, length)
+        rest = question[len(head) :]
+        tail = _long_shared_start(rest[::-1], (other[::-1] for other in recent), length)[::-1]
+        recent.append(question)
+        parts = (
+            _ends(head, KEPT_BOILERPLATE),
+            rest.removesuffix(tail),
+            _ends(tail, KEPT_BOILERPLATE),
+        )
+        yield replace(passage, text=text[:start] + "".join(parts) + text[stop:])
+
+
+def _long_shared_start(text: str, others: Iterable[str], least: int) -> str:
+    starts = (commonprefix([text, other]) for other in others)  # noqa: RUF071, as they are no paths
+    return next((start for start in starts if len(start) >= least), "")
 
 
 def abridged(conversation: str, turns: Turns, length: int) -> str:

@@ -59,7 +59,10 @@ class Dialogue:
         self._tokenizer, self._length = tokenizer, length
         self._turns = Turns(tokenizer)
         self._calls = CallReader(tokenizer, self._turns)
-        offered = apply_template(tokenizer, ASKED, [TOOLS[0].definition])
+        try:
+            offered = apply_template(tokenizer, ASKED, [TOOLS[0].definition])
+        except GsqflowError:  # the template refuses tools
+            offered = ""
         self._takes_tools = TOOLS[0].name in offered
         self._answer_ends = {tokenizer.decode([token]): token for token in end_tokens(tokenizer)}
         # Under many templates no end token follows a user's message, but only the answer's mark.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gsqflow.evaluation.server import BadReply, Client
+from gsqflow.evaluation.server_checks import accepts
 from gsqflow.models.generation import continue_prompts
 
 Progress = Callable[[float], None]  # is told what share of the work is done
@@ -74,18 +75,21 @@ class ServerWriter:
 
     def __init__(self, client: Client, marks: Sequence[str]) -> None:
         self._client = client
-        self._options = {
+        self._extensions = {
             # Sample as the local model does, whatever the server's defaults are.
-            **{"top_p": 1, "top_k": -1, "min_p": 0},
+            **{"top_k": -1, "min_p": 0},
             # Keep the marks in the reply, in vLLM and then in llama-server.
             **{"skip_special_tokens": False, "spaces_between_special_tokens": False},
             "preserved_tokens": list(marks),
         }
+        if not accepts(client, self._extensions):  # it takes only OpenAI's own fields
+            self._extensions = {}
 
     def write(
         self, requests: Sequence[Request], temperature: float, ends: list[int], progress: Progress
     ) -> list[Written | BadReply]:
-        options = self._options | {"temperature": temperature, "stop_token_ids": ends}
+        options = self._extensions and self._extensions | {"stop_token_ids": ends}
+        options = options | {"temperature": temperature, "top_p": 1}
         bodies = [
             options | {"prompt": each.prompt, "max_tokens": each.limit, "seed": each.seed % 2**31}
             for each in requests

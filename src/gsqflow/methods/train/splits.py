@@ -1,7 +1,6 @@
 """Choosing what is trained on, and what is held out."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -12,7 +11,7 @@ from gsqflow.methods.train.examples import Example
 from gsqflow.methods.train.rows import ENCODED_AT_ONCE, NO_LABEL, Encoder, Row
 from gsqflow.models.sources.tokenizer import check_embedded
 from gsqflow.text.documents import Passage
-from gsqflow.text.turns import Turns
+from gsqflow.text.turns import lazy_turns
 from gsqflow.text.windows import CHARACTERS_PER_TOKEN, cut_windows, encoded
 
 MOST_SET_ASIDE = 0.1  # of a short source, for each of the held-out and the test split
@@ -55,7 +54,7 @@ def split_examples(
 
 def text_rows(passages: Iterable[Passage], tokenizer: Any, length: int) -> Iterator[Row]:
     """Yield a row for each window of text, and for each conversation however long it is."""
-    turns = cache(partial(Turns, tokenizer))
+    turns = lazy_turns(tokenizer)
     for is_chat, group in groupby(passages, lambda passage: passage.is_chat):
         if not is_chat:
             for window in cut_windows(group, tokenizer, length):

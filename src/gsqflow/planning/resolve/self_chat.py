@@ -7,7 +7,7 @@ from gsqflow.config.text import SELF_CHAT
 from gsqflow.errors import GsqflowError
 from gsqflow.json_values import read_json_object
 from gsqflow.models.sources import hub
-from gsqflow.text.prompts import read_prompts
+from gsqflow.text.prompts import chat_prompts
 
 TEMPLATE, SETTINGS = "chat_template.jinja", ("tokenizer_config.json", "chat_template.json")
 
@@ -25,7 +25,7 @@ def _holds_template(folder: Path) -> bool:
     return any(path.is_file() and read_json_object(path).get("chat_template") for path in paths)
 
 
-def check_self_chat(config: Config, folder: Path) -> None:
+def check_self_chat(config: Config, folder: Path, earlier: Config | None) -> None:
     own = config.self_chat
     if not any(text.share_of(SELF_CHAT) for text in config.texts.values()):
         if own != SelfChat():
@@ -35,8 +35,6 @@ def check_self_chat(config: Config, folder: Path) -> None:
         raise GsqflowError(
             f"`self_chat` needs a chat template, and {config.model} has none. Use `self`."
         )
-    try:
-        if own.prompts and len(read_prompts(Path(own.prompts))) < 2:
-            raise GsqflowError("give at least two prompts, since the scores need one of their own.")
-    except GsqflowError as error:
-        raise GsqflowError(f"self_chat.prompts: {error}") from None
+    # Those of an earlier run are left to `converse`, so they never block an output that is past it.
+    if own.prompts and not (earlier and earlier.self_chat.prompts == own.prompts):
+        chat_prompts(Path(own.prompts))

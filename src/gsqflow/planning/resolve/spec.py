@@ -107,7 +107,7 @@ def resolve(
     text_files, chats = _texts(config, previous, facts.has_examples)
     tasks = find_tasks(config.eval)
     check_train(config, shape, facts.has_examples)
-    check_self_chat(config, folder)
+    check_self_chat(config, folder, previous.config if previous else None)
     gguf_files = base_files(config)
     check_options(config, shape)
     config, fallbacks = settle_formats(config, shape, folder)
