@@ -37,7 +37,7 @@ def test_shards_run_side_by_side_survive_a_kill_and_can_be_redone_alone(tmp_path
         in (project.output / "logs/layers/001/expert_gumbel-001.log").read_text()
     )
     assert project.export() == serial.export()
-    assert project.printed.count("`gsqflow.load`") == 3  # planning, the export and the summary
+    assert project.printed.count("`gsqflow.load`") == 2  # planning and the summary
     assert not list(project.output.glob("activations/*"))
 
     shard = ["--layer", "0", "--stage", "expert_gumbel", "--shard", "1"]

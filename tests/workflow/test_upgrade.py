@@ -30,7 +30,7 @@ def test_a_run_of_a_finished_project_keeps_its_results_and_its_release(stored, t
         return {path: path.read_bytes() for path in paths if path.parent.name != "probe"}
 
     weights, before = released_weights(project), records()
-    assert not project.run()
+    assert project.run() <= {"export", "evaluate"}  # whose versions were raised
     assert weights and released_weights(project) == weights
     assert before and records() == before
     project.gsqflow("status", "--verify")

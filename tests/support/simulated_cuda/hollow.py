@@ -109,7 +109,10 @@ def _without_values(operation, name, arguments, options, leaves_device):
         _layouts[key] = map_nested(_layout, found)
     if leaves_device:  # untouched pages of the host's cost nothing
         layout = _layouts[key]
-        result = torch.empty(layout.shape, dtype=layout.dtype)
+        # Zeros, since memory that was used before may read as NaN.
+        zeros = np.zeros(max(1, math.prod(layout.shape)) * layout.dtype.itemsize, np.uint8)
+        result = torch.from_numpy(zeros).view(layout.dtype)
+        result = result[: math.prod(layout.shape)].view(layout.shape)
         return result if result.numel() > MOST_REAL else _made_up(name, result)
     return map_nested(
         lambda each: _filled(name, **vars(each)) if isinstance(each, SimpleNamespace) else each,
