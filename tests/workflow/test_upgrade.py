@@ -31,7 +31,8 @@ def test_a_run_of_a_finished_project_keeps_its_results_and_its_release(stored, t
 
     weights, before = released_weights(project), records()
     assert project.run() <= {"export", "evaluate"}  # whose versions were raised
-    assert weights and released_weights(project) == weights
+    # A file with unquantized layers now says so in its name.
+    assert weights and list(released_weights(project).values()) == list(weights.values())
     assert before and records() == before
     project.gsqflow("status", "--verify")
 
