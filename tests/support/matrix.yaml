@@ -144,6 +144,7 @@ run:
   gguf:
     model: wide
     export: [hf, gguf]
+    gguf: {avoid: [q2_0]}
     quant: {group_size: row}
     include: {q_proj: 1, k_proj: ternary, v_proj: 2, o_proj: 2, mlp: 3, down_proj: 4}
     max_layers: 1
@@ -212,3 +213,9 @@ run:
 differs:
   target-bits: &measured target_bits now chooses by the costs that `measure` finds, not by probes
   target-bits-experts: *measured
+  experts-paper: &barred config.json now keeps stock transformers from misreading the folder
+  distill-own-text: *barred
+  littlebit: *barred
+  littlebit-distill: *barred
+  converter-base: the header has the model's chat settings
+  train: the fine-tune is rounded without bias

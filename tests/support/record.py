@@ -186,13 +186,12 @@ def record_inputs(folder):
 
 
 def make_stock_file(folder, model, mix):
-    """Write MODEL-MIX.gguf with llama-quantize, from an export that leaves nearly all as it is."""
-    barely = {"model": model, "export": "gguf", "include": "layers.1.mlp.down_proj"}
-    quant = {"quant": {"bits": 4, "group_size": 32}}
-    project = Named(folder, "source").write(merged(STORED, barely | quant))
+    """Write MODEL-MIX.gguf with llama-quantize, from an unquantized export."""
+    unquantized = {"model": model, "quant": {"format": "bf16"}}
+    project = Named(folder, "source").write(STORED | unquantized)
     project.finish("export")
     files = project.output / "export/model.gguf", folder / f"{model}-{mix}.gguf"
-    llama_cpp.call("llama-quantize", "--allow-requantize", *files, mix, 1)
+    llama_cpp.call("llama-quantize", *files, mix, 1)
     shutil.rmtree(project.output.parent)
     project.config.unlink()
 
