@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 import urllib3
+import yaml
 from support.chats import TEMPLATES, chat_tokenizer, make_chat_model
 from support.direct import Direct
 from support.families import stock_load
@@ -150,6 +151,23 @@ def test_a_strict_server_and_a_probe_that_fails_once_cost_nothing(tokenizer, tmp
     with serving(words, tokenizer, fault=strict) as (url, _):
         (project := chatting(tmp_path, url)).finish("tokens/calibration")
     assert not project.read(f"{CONVERSE}/result.json")["warnings"]
+
+
+def test_prompts_that_are_now_refused_do_not_block_an_output_that_is_past_them(
+    tokenizer, tmp_path, monkeypatch
+):
+    (tmp_path / "prompts.txt").write_text("".join(f"What is {n}?\n" for n in range(20)))
+    with serving(words, tokenizer) as (url, _):
+        project = chatting(tmp_path, url)
+        values = yaml.safe_load(project.config.read_text())
+        values["self_chat"]["prompts"] = "prompts.txt"
+        project.config.write_text(yaml.safe_dump(values))
+        project.finish("tokens/calibration")
+    monkeypatch.setattr("gsqflow.text.prompts.read_prompts", lambda _: [])
+    assert CONVERSE in {job.name for job in project.survey().finished}
+    project.config.write_text(yaml.safe_dump(values | {"output": "new"}))
+    with pytest.raises(GsqflowError, match="at least two prompts"):
+        project.survey()
 
 
 def test_a_lone_stalled_request_is_a_bad_reply(monkeypatch):

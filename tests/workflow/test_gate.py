@@ -7,13 +7,16 @@ from contextlib import chdir
 
 import pytest
 from support.direct import Direct
-from support.llama_cpp import make_wide_model
+from support.llama_cpp import hide, make_wide_model
 from support.project import BIN, contents
+from support.stored import Stored
 
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs.running import RunningJob
+from gsqflow.report.card import card_of
 from gsqflow.report.release import write_release
 from gsqflow.store.layout import Layout
+from gsqflow.store.output import look_at
 from gsqflow.store.release import ReleaseFile, is_released, put_release, release_damage
 
 QUICK = {"gumbel": {"steps": 0}, "init": "rtn", "include": "v_proj"}
@@ -83,6 +86,25 @@ def test_a_file_that_llama_cpp_refuses_exits_1_and_replaces_nothing(tmp_path):
     project.finish()  # with a llama.cpp that is not at fault
     assert project.computed == {"evaluate"}
     assert (project.output / "model.gguf").read_bytes() != before[1]
+
+
+def test_the_card_says_if_llama_cpp_has_not_checked_the_file(tmp_path, monkeypatch):
+    hide(monkeypatch)
+    (project := wide_project(tmp_path, export="gguf")).finish()
+    release(project)
+    assert "been checked in llama.cpp" in (project.output / "release/README.md").read_text()
+
+
+def test_the_card_of_an_earlier_fine_tune_says_if_that_did_harm(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    work = look_at(Stored(4, "trained").unpack(tmp_path).output)
+    metrics = work.finished[work.plan.jobs["train/stage-0"]].metrics
+    for loss, is_said in (
+        (metrics["initial_loss"] - 1, False),
+        (metrics["initial_loss"] + 1, True),
+    ):
+        metrics["trained_loss"] = loss
+        assert ("Training raised the held-out loss" in card_of(work, "hf")) == is_said
 
 
 def test_an_export_that_was_altered_after_its_scores_is_not_released(tmp_path):

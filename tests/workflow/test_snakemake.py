@@ -118,6 +118,8 @@ def test_forcing_all_of_a_users_workflow_retrains_nothing(finished):
     before = contents(finished.output)
     printed = finished.call(BIN / "snakemake", "gather", "--cores", "1", "-F")
     assert "Gathering for the user" in printed and contents(finished.output) == before
+    printed = finished.call(BIN / "snakemake", "gather", "-n", "-F", "-R", "gsq_pack")
+    assert "Would recompute layers/000/pack, layers/001/pack, layers/002/pack." in printed
 
 
 def test_a_users_workflow_takes_results_from_the_module(finished):

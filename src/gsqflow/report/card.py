@@ -190,7 +190,7 @@ def _measured_on(offers: list[Offer]) -> list[str]:
 def _unchecked(offers: list[Offer]) -> list[str]:
     scores = (facts.metrics_of(offer.work, "evaluate") for offer in offers if offer.export is GGUF)
     is_checked = all("llama_cpp" in metrics for metrics in scores)
-    return [] if is_checked else ["llama.cpp wasn't there to check the file as it was made."]
+    return [] if is_checked else ["The GGUF file hasn't been checked in llama.cpp."]
 
 
 def _running(offers: list[Offer], projectors: Sequence[str]) -> list[str]:
