@@ -206,7 +206,7 @@ def test_a_file_that_refining_makes_worse_is_returned_as_it_was(tmp_path):
     project.configure(**NO_QUANT, init={"gguf": "start.gguf"}, **few)
     run = project.finish()
     assert (project.output / "model.gguf").read_bytes() == start.read_bytes()
-    assert "is a copy of the file" in project.read("compare/result.json")["warnings"][0]
+    assert "keeps the file's weights" in project.read("compare/result.json")["warnings"][0]
     assert run.metrics["kl"] == run.metrics["start_kl"]
 
 
