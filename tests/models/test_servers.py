@@ -174,8 +174,9 @@ def test_a_lone_stalled_request_is_a_bad_reply(monkeypatch):
     monkeypatch.setattr(servers, "STRAGGLER_SECONDS", 1)
     over = threading.Event()
 
-    def stall(body):
-        return body["seed"] == 2 and over.wait() and DROP
+    def stall(body):  # it answers in the end, or its retries would outlive the test
+        if body["seed"] == 2:
+            over.wait()
 
     with serving(words, make_tokenizer(), fault=stall) as (url, _):
         choices = Client(Server(url=url, model="m")).choices(
