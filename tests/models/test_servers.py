@@ -369,6 +369,6 @@ def test_the_real_llama_server_writes_conversations_and_is_refused_for_multiple_
         # Forced to write a special token, it shows that only as the writer asks it to.
         client, forced = Client(Server(**server)), {"logit_bias": [[0, 100]]}
         assert client.choices([ASKED | forced])[0]["text"] == ""
-        (writer := ServerWriter(client, [END]))._options |= forced
+        (writer := ServerWriter(client, [END]))._extensions |= forced
         (reply,) = writer.write([Request([1, 2], 4, 0)], 1.0, [], lambda _: None)
         assert reply.text == END
