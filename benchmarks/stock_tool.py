@@ -2,7 +2,7 @@
 
 import json
 import re
-import time
+import resource
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,12 +20,16 @@ def remembered(path: Path, compute: Callable[[], Any]) -> Any:
 
 
 def timed(result: Path, make: Callable[..., object], *arguments: object) -> float:
-    """Call a function that makes `result`, and return its seconds."""
+    """Call a function that makes `result`, and return the CPU seconds of the programs it runs."""
+
+    def used() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
 
     def run() -> float:
-        started = time.monotonic()
+        before = used()
         make(*arguments)
-        return time.monotonic() - started
+        return used() - before
 
     return float(remembered(result.with_suffix(".seconds"), run))
 
@@ -44,10 +48,10 @@ def quantize(
     return measuring + timed(target, stock_files.quantize, original, matrix, recipe, target, 1)
 
 
-def divergence(original: Path, model: Path, text: Path) -> float:
+def divergence(original: Path, model: Path, text: Path, windows: int = SCORED_WINDOWS) -> float:
     """Return the mean KL from `original` to `model`, on the second halves of windows of `text`."""
     logits = original.with_name(f"{text.stem}.logits")
-    sizes = "-c", LENGTH, "-b", LENGTH, "--chunks", SCORED_WINDOWS, "-t", 1
+    sizes = "-c", LENGTH, "-b", LENGTH, "--chunks", windows, "-t", 1
     reading = "-f", text, *sizes, "--kl-divergence-base", logits
     score = partial(llama_cpp.call, "llama-perplexity", *reading)
     timed(logits, score, "-m", original)
