@@ -43,6 +43,13 @@ BY_KIND: dict[Kind, Values] = {
 }
 
 EFFORTS: dict[str, Values] = {
+    "draft": {
+        "data": {"sequences": 32, "held_out": 2, "length": 256},
+        "probe": {"sequences": 8},
+        "gumbel": {"steps": 0},
+        "eval": {"windows": 4, "length": 256, "samples": False},
+        "keep_hessians": False,
+    },
     "quick": {
         "data": {"sequences": 256, "held_out": 8, "length": 1024},
         "gumbel": {"steps": 100, "batch": 8},

@@ -175,7 +175,7 @@ class Config(Recipe):
         "auto", description="Of a CPU's matmuls in calibration and training."
     )
     hardware: Hardware = Hardware()
-    effort: Literal["quick", "standard", "best"] | None = Field(
+    effort: Literal["draft", "quick", "standard", "best"] | None = Field(
         None, description="Sets text, steps and distillation; any other key overrides it."
     )
     gpus: Processes = Field(1, description="GPUs that train one layer or shard together.")
