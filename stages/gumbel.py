@@ -10,6 +10,7 @@ from gsqflow.activations.arrays import ATTENTION_TARGETS
 from gsqflow.activations.sets import targets_array
 from gsqflow.activations.statistics import input_statistics
 from gsqflow.config.groups import MLP, QK, VO, phase_of
+from gsqflow.config.recipe import Quant
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
@@ -24,19 +25,43 @@ from gsqflow.planning.graph.gsq import GumbelSettings
 from gsqflow.planning.graph.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
-from gsqflow.training.layer import INHERITED, ROUNDED, BuildObjective, LayerProblem
+from gsqflow.training.layer import (
+    INHERITED,
+    ROUNDED,
+    BuildObjective,
+    LayerProblem,
+    Outcome,
+    untrained,
+)
 from gsqflow.training.objectives.block import BlockObjective
 from gsqflow.training.objectives.hessian import HessianObjective, LinearTarget
 from gsqflow.training.objectives.logits import LogitError
 
 
 def run(settings: GumbelSettings, io: JobIO) -> Metrics:
-    layer, phase, calibration = settings.layer, settings.phase, settings.calibration
-    from_gptq, from_earlier_phases = io.weights("gptq"), io.weights("earlier")
-    schemes = settings.solving.schemes(io.allocation).chosen(from_gptq.linears, phase)
+    from_gptq, earlier = io.weights("gptq"), io.weights("earlier")
+    schemes = settings.solving.schemes(io.allocation).chosen(from_gptq.linears, settings.phase)
     linears = {name: from_gptq.linears[name] for name in schemes}
-    initial = QuantizedBlock(linears, from_gptq.norms | from_earlier_phases.norms)
-    formats = {name: code_format(schemes[name], linears[name].shape[1]) for name in schemes}
+    initial = QuantizedBlock(linears, from_gptq.norms | earlier.norms)
+    if settings.gumbel.steps or io.init_gguf.file:
+        outcome = best_weights(settings, io, schemes, initial, earlier)
+    else:
+        outcome = untrained(initial)
+    io.save(WEIGHTS, (earlier | outcome.block).tensors())
+    io.save(LOSSES, outcome.curves)
+    return outcome.metrics | ({"loss": "kl"} if io.several("tables") else {})
+
+
+def best_weights(
+    settings: GumbelSettings,
+    io: JobIO,
+    schemes: dict[str, Quant],
+    initial: QuantizedBlock[QuantizedWeight],
+    earlier: QuantizedBlock[QuantizedWeight],
+) -> Outcome[QuantizedWeight]:
+    """Train, and choose among the initial weights, the trained ones and a refined file's."""
+    layer, phase, calibration = settings.layer, settings.phase, settings.calibration
+    formats = {n: code_format(schemes[n], weight.shape[1]) for n, weight in initial.linears.items()}
     in_refined_file = io.init_gguf.weights(layer, schemes)
 
     model = io.model()
@@ -44,9 +69,7 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
         if phase == QK:
             objective = hessian_objective(settings, io, block, formats)
         else:
-            objective = block_objective(
-                settings, io, model, block, schemes, from_earlier_phases, held
-            )
+            objective = block_objective(settings, io, model, block, schemes, earlier, held)
         problem = LayerProblem(
             layer=layer,
             initial=initial,
@@ -56,7 +79,7 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
             baseline=QuantizedBlock(in_refined_file, {}) if in_refined_file else None,
             references=partial(references, block, initial, formats),
         )
-        outcome = train_codes(
+        return train_codes(
             problem,
             formats=formats,
             rates={name: settings.rates(scheme.bits) for name, scheme in schemes.items()},
@@ -65,9 +88,6 @@ def run(settings: GumbelSettings, io: JobIO) -> Metrics:
             seed=derive_seed(calibration.seed, layer, "gumbel", *([phase] if phase else [])),
             runtime=io.runtime,
         )
-    io.save(WEIGHTS, (from_earlier_phases | outcome.block).tensors())
-    io.save(LOSSES, outcome.curves)
-    return outcome.metrics | ({"loss": "kl"} if io.several("tables") else {})
 
 
 def block_objective(

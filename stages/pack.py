@@ -14,6 +14,7 @@ from gsqflow.models.experts.routing import GATE_UP, PROJECTIONS, UNGATED_PROJECT
 from gsqflow.planning.graph.layers import PackSettings
 from gsqflow.planning.graph.result_files import PACKED, packed_shard
 from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.store.metrics import loss_span
 
 
 def run(settings: PackSettings, io: JobIO) -> Metrics:
@@ -67,10 +68,11 @@ def unstacked(
 
 
 def expert_metrics(bits: Width, shards: list[Metrics]) -> Metrics:
+    initial_loss, kept_loss = loss_span(*shards) or (None, None)
     return {
         "expert_bits": bits,
-        "expert_gptq_loss": sum(shard["gptq_loss"] for shard in shards),
-        "expert_loss": sum(shard[f"{shard['kept']}_loss"] for shard in shards),
+        "expert_gptq_loss": initial_loss,
+        "expert_loss": kept_loss,
         "shards": len(shards),
         "shards_trained": sum(shard["kept"] == "trained" for shard in shards),
         "expert_tokens": [count for shard in shards for count in shard["tokens"]],

@@ -95,15 +95,5 @@ def _grid(by_layer: dict[int, dict[str, list[dict[str, Any]]]], on_experts: bool
 
 def _losses(rows: list[dict[str, Any]]) -> str:
     """Describe the last phase's losses, or the sums over the shards once all are done."""
-    metrics = [row.get("figures") for row in rows if row["phase"] == rows[-1]["phase"]]
-    if not metrics or not all(metrics):
-        return ""
-    done: list[Any] = metrics
-    return describe_losses(
-        {
-            "gptq_loss": sum(shard["gptq_loss"] for shard in done),
-            "trained_loss": sum(shard[f"{shard['kept']}_loss"] for shard in done),
-            "kept": next((shard["kept"] for shard in done if shard["kept"] != "gptq"), "gptq"),
-            "file_loss": done[0].get("file_loss"),
-        }
-    )
+    metrics = [row.get("figures", {}) for row in rows if row["phase"] == rows[-1]["phase"]]
+    return describe_losses(*metrics) if metrics and all(metrics) else ""

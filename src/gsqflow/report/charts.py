@@ -51,9 +51,11 @@ def charts(work: Worklist) -> Iterator[tuple[str, bytes]]:
     """Yield the title and the image of each chart for which there are results."""
     packs, scores = (facts.by_layer(work, stage) for stage in ("pack", "score"))
     # A last layer's loss may be the KL, which has no place beside the others' squared errors.
-    errors = {n: loss_span(p) for n, p in packs.items() if "kept" in p and p.get("loss") != "kl"}
+    errors = {n: span for n, p in packs.items() if p.get("loss") != "kl" and (span := loss_span(p))}
     routed = {
-        n: (p["expert_gptq_loss"], p["expert_loss"]) for n, p in packs.items() if "shards" in p
+        n: (p["expert_gptq_loss"], p["expert_loss"])
+        for n, p in packs.items()
+        if p.get("expert_loss")
     }
     if errors:
         yield "Held-out error by layer", _chart("layer", _draw_errors, errors)
@@ -158,8 +160,8 @@ def _curve(work: Worklist, job: Job) -> Curve | None:
 
     part = job.phase or (None if job.shard is None else f"shard {job.shard}")
     title = f"Layer {job.layer}" + (f", {part}" if part else "")
-    outcome = "not kept"
-    if (metrics := work.finished[job].metrics)["kept"] == "trained":
-        start, end = loss_span(metrics)
+    outcome, metrics = "not kept", work.finished[job].metrics
+    if metrics["kept"] == "trained" and (span := loss_span(metrics)):
+        start, end = span
         outcome = f"held-out loss {end / start - 1:+.1%}"
     return Curve(title, len(losses), points(means), points(trend), high, low, outcome)

@@ -20,10 +20,18 @@ TASK_COLUMNS = (
 )
 
 
-def loss_span(metrics: Mapping[str, Any]) -> tuple[float, float]:
-    """Return a training job's held-out loss at its start, and that of what it kept."""
-    initial = (metrics.get(f"{name}_loss") for name in ("initial", "file", "packed", "gptq"))
-    return next(loss for loss in initial if loss is not None), metrics[f"{metrics['kept']}_loss"]
+def loss_span(*jobs: Mapping[str, Any]) -> tuple[float, float] | None:
+    """Return the held-out loss at the start and that of what was kept, summed over the jobs.
+
+    A job that took no steps may have measured neither.
+    """
+    start = end = 0.0
+    for metrics in jobs:
+        losses = (metrics.get(f"{name}_loss") for name in ("initial", "file", "packed", "gptq"))
+        if (first := next((loss for loss in losses if loss is not None), None)) is None:
+            return None
+        start, end = start + first, end + metrics[f"{metrics['kept']}_loss"]
+    return start, end
 
 
 def loss_curves(folder: Path) -> dict[str, Any]:
@@ -51,10 +59,12 @@ def describe_score(row: Mapping[str, Any], subject: str) -> str:
     return "" if value is None else f"{value:.3f}" + ("" if error is None else f" ± {error:.3f}")
 
 
-def describe_losses(metrics: dict[str, Any]) -> str:
-    start, end = loss_span(metrics)
-    return (
-        f"{start:.4g}, {KEPT[metrics['kept']]} kept"
-        if end == start and metrics["kept"] in KEPT
-        else f"{start:.4g} -> {end:.4g}"
-    )
+def describe_losses(*jobs: Mapping[str, Any]) -> str:
+    """Describe a training job's held-out losses, or their sums over a layer's shards."""
+    kept = jobs[0]["kept"]
+    if not (span := loss_span(*jobs)):
+        return f"not taken, {KEPT[kept]} kept"
+    start, end = span
+    if end == start and kept in KEPT:
+        return f"{start:.4g}, {KEPT[kept]} kept"
+    return f"{start:.4g} -> {end:.4g}"

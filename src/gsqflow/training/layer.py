@@ -57,6 +57,12 @@ class Outcome(Generic[AnyWeight]):
     curves: dict[str, Tensor]
 
 
+def untrained(initial: QuantizedBlock[AnyWeight]) -> Outcome[AnyWeight]:
+    """Keep the initial weights. With nothing to choose from, no loss is worth a pass."""
+    losses = dict.fromkeys(f"{name}_loss" for name in (INHERITED, ROUNDED, INITIAL, TRAINED))
+    return Outcome(initial, losses | {"kept": INITIAL, "flipped_share": 0.0}, _no_curves())
+
+
 def train_and_keep_best(
     problem: LayerProblem[AnyWeight],
     make_trainer: Callable[[QuantizedBlock[AnyWeight], Objective, Tuning], LayerTrainer],
@@ -66,10 +72,12 @@ def train_and_keep_best(
 ) -> Outcome[AnyWeight]:
     """Return whichever has the least held-out loss: the initial, the baseline or the trained."""
     initial, held_out = problem.initial, problem.held_out
+    if not gumbel.steps and not problem.baseline:
+        return untrained(initial)
     schedule = Schedule(gumbel, held_out.start, seed)
     tuning = Tuning(runtime, schedule, initial.weight_count, problem.length)
     blocks = {INITIAL: initial} | ({BASELINE: problem.baseline} if problem.baseline else {})
-    curves = {"training_loss": torch.zeros(0), "held_out_loss": torch.zeros(0, 3)}
+    curves = _no_curves()
     with TemporaryDirectory(dir=runtime.scratch) as folder:
         objective = problem.build_objective(tuning.workspace(held_out, Path(folder)))
         losses = {
@@ -104,6 +112,10 @@ def train_and_keep_best(
         "flipped_share": blocks[kept].flipped_share(initial),
     }
     return Outcome(blocks[kept], metrics, curves)
+
+
+def _no_curves() -> dict[str, Tensor]:
+    return {"training_loss": torch.zeros(0), "held_out_loss": torch.zeros(0, 3)}
 
 
 def _validate(trainer: LayerTrainer, held_out: range) -> float:

@@ -84,12 +84,14 @@ def _logits_per_weight(load: Workload, scheme: Quant) -> float:
 
 def gumbel_cost(load: Workload) -> Cost:
     gumbel, through_head = load.settings.gumbel, bool(load.job.inputs("tables"))
+    result = load.quantized + load.sizes.scale_bytes(load.parts)
+    if not gumbel.steps and not load.config.init_gguf:  # it only hands GPTQ's weights on
+        return Cost(memory=2 * result, traffic=SOLVED * load.quantized, result_bytes=result)
     logits = int(sum(part.weights * _logits_per_weight(load, part.scheme) for part in load.parts))
     state = 2 * logits * (BF16 if gumbel.state == "bfloat16" else FP32)  # with their momenta
     is_plain = not load.on_gpu or load.config.cuda.kernels == "plain"
     # The plain path keeps a draw's derivatives, and several draws' gradients are summed.
     working = FP32 * logits * (is_plain + bool(gumbel.noise_batch))
-    result = load.quantized + load.sizes.scale_bytes(load.parts)
     heads = STREAMS * load.figures.weight_bytes * load.head_weights + GIB * load.on_gpu
     cost = _training_cost(load, state, working, result, heads * through_head)
     tokens = gumbel.steps * gumbel.batch * load.config.data.length
