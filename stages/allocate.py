@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 from typing import Any
 
 from gsqflow.config import allocation_file
-from gsqflow.config.schema import Chosen
+from gsqflow.config.schema import HEAD, Chosen
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import REPACKED
 from gsqflow.formats.widths import budget_bits, stored_bits
 from gsqflow.log import logger
 from gsqflow.methods.allocation.choice import (
@@ -35,10 +37,12 @@ def for_size(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Me
     given = io.model(), settings, costs
     sizes = BaseSizeItems(*given, io.places) if io.places else SizeItems(*given)
     items, others = sizes.items, sizes.other_bytes(io.folder)
+    if settings.copies_head:
+        items = list(map(with_copied_head, items))
     if (least := others + least_size(items)) > settings.size:
         raise GsqflowError(too_small(settings.size, least, "whole export takes"))
     if kept := keep_earlier_choice(items, settings.size - others, io):
-        return size_metrics(kept, others)
+        return size_metrics(sizes.items, kept, others)
     taken = choose_options(items, settings.size - others)
     pairs = list(zip(items, taken, strict=True))
     if all(option == item.useful[-1] for item, option in pairs):
@@ -46,7 +50,15 @@ def for_size(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Me
     notes = {place: size_note(item, option) for item, option in pairs for place in item.places}
     chosen = as_chosen(items, taken, "types" if settings.gguf else "bits")
     allocation_file.write_allocation(io.folder / allocation_file.NAME, chosen, notes, for_size=True)
-    return size_metrics(taken, others)
+    return size_metrics(sizes.items, taken, others)
+
+
+def with_copied_head(item: Item) -> Item:
+    """Count a tied head twice in the types of which llama.cpp holds it twice."""
+    if item.places != [(None, HEAD)]:
+        return item
+    options = [replace(o, size=2 * o.size) if o.choice in REPACKED else o for o in item.options]
+    return Item(item.places, options)
 
 
 def keep_earlier_choice(items: list[Item], budget: int, io: JobIO) -> list[Option] | None:
@@ -75,9 +87,12 @@ def choice_at(place: Place, chosen: Chosen) -> str | int | None:
     return (chosen.tables if layer is None else chosen.types.get(layer, {})).get(name)
 
 
-def size_metrics(taken: list[Option], others: int) -> Metrics:
+def size_metrics(items: list[Item], taken: list[Option], others: int) -> Metrics:
+    """`items` have the bytes in the file, without a copy of the head."""
+    pairs = zip(items, taken, strict=True)
+    sizes = (o.size for item, option in pairs for o in item.options if o.choice == option.choice)
     return {
-        "model_bytes": others + sum(option.size for option in taken),
+        "model_bytes": others + sum(sizes),
         "summed_kl": sum(option.kl or 0 for option in taken),
     }
 

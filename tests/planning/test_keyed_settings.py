@@ -11,7 +11,7 @@ import pytest
 from support.tiny import SIZES
 
 from gsqflow.config.recipe import Hessian
-from gsqflow.config.schema import Config
+from gsqflow.config.schema import Config, Fit
 from gsqflow.config.train import Curriculum, Graphs, Train, TrainData
 from gsqflow.config.values import Section, merged
 from gsqflow.errors import GsqflowError
@@ -35,6 +35,7 @@ CONFIGS = [
     {"model": "sparse", "experts": {"shards": 2}, "quant": {"group_size": 32}},
     {"model": "sparse", "include": "experts", "init": "rtn", "data": {"source": "a/b"}},
     {"target_size": "1MB", "model": "adapted", "adapter": "ignore"},
+    {"fit": {"memory": "1GB", "context": 128}},
     {"init": {"gguf": "a.gguf"}},
     {"data": {"source": "self_chat"}},
     {"export": "gguf", "baseline": "llama-quantize"},
@@ -58,6 +59,9 @@ OTHERS = {
     "exclude": "layers.0.mlp",
     "export": "dense",
     "gguf.avoid": "q2_0",
+    "gguf.types": "q4_k",
+    "fit.memory": "2GB",
+    "fit.context": 512,
     "gguf.base": "base.gguf",
     "gguf.converter": "b.csv",
     "gumbel.kappa": [1, 2],
@@ -75,6 +79,7 @@ OTHERS = {
     **{f"{text}.text_field": "answer" for text in TEXTS},
 }
 OPTIONAL = {
+    "fit": Fit,
     "train": Train,
     "train.data": TrainData,
     "train.data.graphs": Graphs,

@@ -99,7 +99,7 @@ def test_null_on_the_command_line_is_never_refused_for_its_type(load):
     for key in _keys(Config):
         first, _, rest = key.partition(".")
         # Within these, one key needs another.
-        if key == "model" or (rest and (first in ("train", "init") or "server" in rest)):
+        if key == "model" or (rest and (first in ("train", "init", "fit") or "server" in rest)):
             continue
         value = yaml.safe_dump(nested(rest, None), default_flow_style=True) if rest else "null"
         ours, usual = load("", f"{first}={value}").model_dump(), default

@@ -50,7 +50,7 @@ def completed(
     """
     pins = pins or Pins()
     presets = [
-        TARGET_SIZE if stated.target_size else {},
+        TARGET_SIZE if stated.is_sized else {},
         EFFORTS[stated.effort] if stated.effort else {},
         implied or {},
         PAPER if stated.recipe_name == "paper" else {},

@@ -28,6 +28,7 @@ ENTRIES: dict[str, type[Section]] = {
 # As pydantic names them.
 LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats", "texts")
 BUDGETS = {"steps", "epochs"}
+SIZES = {"target_size", "fit"}
 NULLS = (None, "null", "Null", "NULL", "~")  # Snakemake leaves those of `--config` as text
 REMOVED_KEYS = {
     "edition": "there are no editions any more. Delete this line: an existing output keeps the "
@@ -78,7 +79,9 @@ def origin_of(paths: Sequence[Path]) -> str:
 
 
 def with_changes(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge deeply. A budget in steps replaces one in epochs, and the other way round."""
+    """Merge deeply. Steps replace epochs, `fit` replaces `target_size`, and the other way round."""
+    if any(map(changes.get, SIZES)):
+        values = {key: value for key, value in values.items() if key not in SIZES - {*changes}}
     result, changed = merged(values, changes), changes.get("gumbel")
     if isinstance(changed, Mapping) and changed.keys() & BUDGETS:
         result["gumbel"] = {
@@ -143,7 +146,9 @@ def _explain(detail: ErrorDetails) -> str:
     elif place in TABLES:
         expected = f"should be 2 to 6 or 8 bits, or one of {', '.join([*TRAINABLE, *UNQUANTIZED])}"
     elif place == "target_size":
-        expected = "expected a size such as 80MB, 3.5GB or 4GiB, or a list of sizes"
+        expected = "expected a size such as 80MB, 3.5GB, 4GiB or 3.2bpw, or a list of sizes"
+    elif place == "fit":
+        expected = "expected keys and values, as in {memory: 12GB, context: 32768}"
     # A check of the whole config, or of a server, whose values may hold a pasted key or password.
     elif not place or place.endswith(("server", "server.url")):
         return detail["msg"].removeprefix("Value error, ")

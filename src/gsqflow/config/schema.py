@@ -33,9 +33,11 @@ from gsqflow.config.values import (
     Pattern,
     Positive,
     Processes,
+    QuantizedType,
     Section,
     Seed,
     Size,
+    SizeOrBpw,
     TypeName,
     TypeOrBits,
     WholeBits,
@@ -70,6 +72,17 @@ class Probe(Section):
         [2, 3, 4], description="The widths to choose among; all of them for a `target_size` in hf."
     )
     sequences: Count = Field(16, description="The most calibration windows to measure on.")
+
+
+class Fit(Section):
+    """The machine that will run the file in llama-server."""
+
+    memory: Size = Field(description="For the weights, the KV cache and the engine's buffers.")
+    context: Count = Field(description="The tokens that the KV cache must hold.")
+
+    @property
+    def name(self) -> str:
+        return f"fit-{size_name(self.memory)}-{self.context}"
 
 
 Allocation = dict[Index, dict[str, Bits]]
@@ -117,7 +130,14 @@ def _avoided(value: Any) -> Any:
     return list(get_args(RareType)) if value is None else as_list(value)
 
 
+def _in_order(names: list[str]) -> list[str]:
+    return sorted(set(names), key=TRAINABLE.index)
+
+
 class Gguf(Section):
+    types: Annotated[list[QuantizedType], BeforeValidator(as_list), AfterValidator(_in_order)] = (
+        Field([], description="The only types that a size may choose. By default any.")
+    )
     avoid: Annotated[list[RareType], BeforeValidator(_avoided)] = Field(
         list(get_args(RareType)),
         description="Types that your engine lacks, as most do. The next larger one is written.",
@@ -187,9 +207,10 @@ class Config(Recipe):
     target_bits: Positive | None = Field(
         None, description="The mean bits of a code to stay within."
     )
-    target_size: Size | list[Size] | None = Field(
-        None, description="The most that the export may take, as in 3.5GB. A list is a sweep."
+    target_size: SizeOrBpw | list[SizeOrBpw] | None = Field(
+        None, description="The most that the export may take: 3.5GB, or 3.2bpw. A list is a sweep."
     )
+    fit: Fit | None = Field(None, description="In place of target_size: what will run the file.")
     embedding: TypeOrBits | None = Field(None, description="Its GGUF type or bits.")
     head: TypeOrBits | None = Field(None, description="The same for the output matrix.")
     probe: Probe = Probe()
@@ -246,22 +267,26 @@ class Config(Recipe):
     @model_validator(mode="after")
     def _sizes_as_variants(self) -> Self:
         if isinstance(sizes := self.target_size, list):
-            variants = {size_name(size): {"target_size": int(size)} for size in sizes}
+            variants = {size_name(size): {"target_size": _plain(size)} for size in sizes}
             if self.variants or not sizes:
                 raise ValueError("a list in target_size needs a size, and can't go with variants")
             self.variants, self.target_size = dict(variants), None
         return self
 
     @property
+    def is_sized(self) -> bool:
+        return bool(self.target_size or self.fit)
+
+    @property
     def target_bytes(self) -> int | None:
-        assert not isinstance(self.target_size, list)
-        return self.target_size and int(self.target_size)
+        """Planning puts bytes in the place of `fit` and of bits for each weight."""
+        return int(self.target_size) if isinstance(self.target_size, int) else None
 
     @property
     def chooses_types(self) -> bool:
         """Whether `target_size` is that of a GGUF file, as it is unless `export` says otherwise."""
         in_gguf = "export" not in self.model_fields_set or "gguf" in self.export
-        return bool(self.target_size) and in_gguf
+        return self.is_sized and in_gguf
 
     @property
     def tables(self) -> dict[str, str | int]:
@@ -321,7 +346,8 @@ class Config(Recipe):
         size = "sweep" if self.variants else bits if bits == TERNARY else f"{bits}bit"
         if not self.variants:
             size = size if self.quant.format in NAMED_BY_BITS else str(self.quant.format)
-            size = size_name(self.target_bytes) if self.target_bytes else size
+            size = size_name(self.target_size) if isinstance(self.target_size, int | str) else size
+            size = self.fit.name if self.fit else size
             size = "refined" if self.init_gguf else size
         return Path(self.output or f"results/{model_name}-{size}")
 
@@ -352,7 +378,7 @@ class Config(Recipe):
         if quant.format or self.init_gguf or self.chooses_types or set(types) & set(TRAINABLE):
             return Kind.GGUF_TYPES
         # A target may choose the narrowest width, whatever its number.
-        is_chosen = (self.target_bits or self.target_size) and quant.bits == self.quant.bits
+        is_chosen = (self.target_bits or self.is_sized) and quant.bits == self.quant.bits
         bits = self.probe.bits[0] if is_chosen else nominal_bits(quant.bits)
         if quant.is_factored or bits > 3:
             return Kind.OTHER
@@ -382,8 +408,14 @@ def split_of(name: str) -> str:
     return f"evaluation-{name}"
 
 
-def size_name(size: int) -> str:
-    """Name a size exactly, for a folder."""
+def _plain(size: int | str) -> int | str:
+    return size if isinstance(size, str) else int(size)
+
+
+def size_name(size: int | str) -> str:
+    """Name a size exactly, for a folder. Bits for each weight are their own name."""
+    if isinstance(size, str):
+        return size
     units = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "GiB": 2**30, "MiB": 2**20, "B": 1}
     fitting = ((unit, Decimal(size) / each) for unit, each in units.items() if size >= each)
     return min((f"{number.normalize():f}{unit}" for unit, number in fitting), key=len)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -24,6 +25,7 @@ from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 GROUP_SIZES = (32, 64, 128)
 LEAST_FACTOR_BITS = 0.1
 ROW = "row"  # the group size for one scale a row
+BPW = "bpw"  # the unit of a size in bits of the whole file for each weight of the model
 BY_LAYER = ("layers", "formats", "allocation", "bits", "types")
 _SIZE = r"(?P<number>(\d[\d_]*\.?\d*|\.\d+)(e\+?\d{1,2})?)\s*(?P<unit>[kmgt]i?b?|b)?"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -61,6 +63,14 @@ def _bytes(value: Any) -> int:
         if unit or number.denominator == 1:
             return int(number * _UNITS[(unit or "").removesuffix("b")])
     raise ValueError("expected a size such as 80MB, 3.5GB or 4GiB")
+
+
+def _bits_per_weight(value: str) -> str:
+    """Spell it in one way, since it names a folder."""
+    found = re.fullmatch(rf"(\d{{1,2}}(\.\d{{0,6}})?|\.\d{{1,6}})\s*{BPW}", value.strip().lower())
+    if not found or not Decimal(found[1]):
+        raise ValueError("expected bits for each weight, such as 3.2bpw")
+    return f"{Decimal(found[1]).normalize():f}{BPW}"
 
 
 def _expanded(path: str) -> str:
@@ -152,10 +162,13 @@ WholeBits = Annotated[Literal[2, 3, 4, 5, 6, 8], BeforeValidator(_digits)]
 GroupSize = Annotated[Literal[32, 64, 128, "row"], BeforeValidator(_digits)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(normalized)]
 Size = Annotated[ByteSize, Field(gt=0, le=limits.BYTES), BeforeValidator(_bytes)]
+SizeOrBpw = Size | Annotated[str, AfterValidator(_bits_per_weight)]
 if TYPE_CHECKING:
+    QuantizedType = str
     TypeName = str
     FormatName = str
 else:
+    QuantizedType = Annotated[Literal[*TRAINABLE], BeforeValidator(_lower)]
     TypeName = Annotated[Literal[*TRAINABLE, *UNQUANTIZED], BeforeValidator(_lower)]
     FormatName = Annotated[Literal[*TRAINABLE, *UNQUANTIZED, *MIXES], BeforeValidator(_lower)]
 TypeOrBits = TypeName | WholeBits

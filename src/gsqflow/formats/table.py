@@ -56,6 +56,8 @@ TYPES = {
 }
 TYPE_NAMES = {kind.number: name for name, kind in TYPES.items()}
 TRAINABLE = tuple(name for name, kind in TYPES.items() if kind.trainable)
+# llama.cpp rearranges a matrix of these types for an x86 CPU, and so copies a tied head.
+REPACKED = ("q2_k", "iq4_nl", "q4_0", "q4_k")
 # The types that hold a tensor unquantized, each with the file type of a whole file of it.
 UNQUANTIZED = {"f16": 1, "bf16": 32}
 
@@ -73,6 +75,18 @@ def types_for(width: int) -> list[str]:
     # Where large blocks fit, they do more in the same bytes than small ones.
     large = [name for name in fitting if TYPES[name].block == TYPES["q6_k"].block]
     return [*large, "q8_0"] if large else fitting
+
+
+def allowed_types(width: int, listed: Collection[str]) -> list[str]:
+    """Return the choice for rows of this width, where `gguf.types` may have `listed` types.
+
+    If none of those fits the rows, each gives way to its fallback.
+    """
+    if not listed:
+        return types_for(width)
+    fitting = [name for name in listed if width % TYPES[name].block == 0]
+    allowed = fitting or [fitting_type(name, width) for name in listed]
+    return [name for name in TRAINABLE if name in allowed]
 
 
 def smallest_type(bits: Width, group_size: int, avoid: Collection[str]) -> str:

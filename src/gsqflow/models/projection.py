@@ -109,7 +109,7 @@ def _is_sparse(config: Values, family: str, layer: int) -> bool:
     )
 
 
-def _has_full_attention(config: Values, layer: int, interval: int) -> bool:
+def has_full_attention(config: Values, layer: int, interval: int) -> bool:
     if kinds := config.get("layer_types"):
         return kinds[layer] == "full_attention"
     return (layer + 1) % config.get("full_attention_interval", interval) == 0
@@ -149,7 +149,7 @@ def _latent_attention(config: Values) -> Linears:
 
 
 def _qwen3_5_mixer(config: Values, layer: int) -> Linears:
-    if _has_full_attention(config, layer, interval=4):
+    if has_full_attention(config, layer, interval=4):
         return _attention(config, query_copies=2)  # the second is an output gate
     width, heads = config["hidden_size"], config["linear_num_value_heads"]
     keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
@@ -167,7 +167,7 @@ def _gemma4(config: Values, layer: int) -> Linears:
     width, inner, depth = (
         config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers")
     )
-    full = _has_full_attention(config, layer, interval=6) or layer == depth - 1
+    full = has_full_attention(config, layer, interval=6) or layer == depth - 1
     values_are_keys = full and config.get("attention_k_eq_v")
     overrides = {"head_dim": config.get("global_head_dim", 512)} if full else {}
     if values_are_keys and (heads := config.get("num_global_key_value_heads")):

@@ -126,12 +126,22 @@ def read_shape(folder: Path) -> ModelShape:
         raise GsqflowError(f"{path} is not a valid model config: {error}") from error
 
 
-def _shape(outer: Values) -> ModelShape:
-    family = text_values(outer)["model_type"].removesuffix("_text")
+def _text_family(outer: Values) -> str:
+    return text_values(outer)["model_type"].removesuffix("_text")
+
+
+def planning_values(outer: Values) -> Values:
+    """Return the language model's settings under the usual names, with its class's defaults."""
+    family = _text_family(outer)
     config = DEFAULTS.get(family, {}) | text_values(outer)
     config |= {name: config[key] for key, name in SYNONYMS.get(family, {}).items() if key in config}
     if family == "nemotron_h":
         config["num_hidden_layers"] = len(nemotron_mixers(config))
+    return config
+
+
+def _shape(outer: Values) -> ModelShape:
+    family, config = _text_family(outer), planning_values(outer)
     if not 0 < config["num_hidden_layers"] <= limits.LAYERS:
         raise ValueError(f"a model may have 1 to {limits.LAYERS:,} layers")
     experts = project_experts(config, family)

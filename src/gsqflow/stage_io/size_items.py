@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gsqflow.config.groups import grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
+from gsqflow.errors import GsqflowError
 from gsqflow.export.gguf_file import gguf_bytes_besides
 from gsqflow.export.hf import hf_bytes_besides, packed_entry_bytes
 from gsqflow.export.packed import table_keys
-from gsqflow.formats.table import TYPES
+from gsqflow.formats.table import TYPES, allowed_types
 from gsqflow.formats.widths import Width, stored_bits
 from gsqflow.gguf.assembly import padded
 from gsqflow.gguf.places import Places
@@ -20,6 +21,16 @@ from gsqflow.methods.allocation.choice import Item, Option, Place
 from gsqflow.models.block import find_linears
 from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.allocation import AllocateSettings
+
+# Where large blocks fit, `measure` leaves these types out. Each then costs a multiple of a measured
+# one: the mean ratio of their squared errors on four matrices of granite-4.0-350m.
+STAND_INS = {
+    "iq4_nl": ("iq4_xs", 0.98),
+    "q4_0": ("iq4_xs", 1.2),
+    "q4_1": ("q4_k", 0.99),
+    "q5_0": ("q5_k", 1.33),
+    "q5_1": ("q5_k", 0.95),
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,22 @@ class _Tensors:
     shapes: list[Sequence[int]]  # in the export
     scheme: Quant
     costs: dict[str, float]  # as measured, by the name of a type or by bits
+
+
+def _limited(tensors: _Tensors, listed: Sequence[str]) -> _Tensors:
+    """Return the module with the costs of just the types that `gguf.types` allows it."""
+    measured = tensors.costs
+    guessed = {
+        n: ratio * measured[like] for n, (like, ratio) in STAND_INS.items() if like in measured
+    }
+    costs = guessed | measured
+    allowed = allowed_types(math.gcd(*(width for _, width in tensors.shapes)), listed)
+    if missing := [name for name in allowed if name not in costs]:
+        raise GsqflowError(
+            f"gguf.types: the stored measurement lacks {missing[0]} for {tensors.keys[0]}. Make it "
+            "again with `gsqflow rerun CONFIG --stage measure`."
+        )
+    return replace(tensors, costs={name: costs[name] for name in allowed})
 
 
 class SizeItems:
@@ -86,6 +113,8 @@ class SizeItems:
 
     def _item(self, places: list[Place], tensors: list[_Tensors], fixed: Width | None) -> Item:
         self._keys |= {key for module in tensors for key in module.keys}
+        if not fixed and self._target.gguf and (listed := self._target.gguf.types):
+            tensors = [_limited(module, listed) for module in tensors]
         measured = [name for name in tensors[0].costs if all(name in t.costs for t in tensors)]
         choices = [fixed] if fixed else [int(n) if n.isdecimal() else n for n in measured]
         return Item(

@@ -1,6 +1,6 @@
-"""Refusing a key of `train` or `distill` that would be ignored, since its switch is off.
+"""Refusing a key that would be ignored, since its switch is off.
 
-Whoever states one expects another training than they would get. Elsewhere an unused key is
+Whoever states one expects another model than they would get. Elsewhere an unused key is
 harmless, as `hessian` is beside `init: rtn`, and lets one config serve several trials.
 """
 
@@ -41,6 +41,7 @@ def _by_key(config: Config, **options: Any) -> dict[str, Any]:
 
 def _switches(config: Config) -> Iterator[tuple[str, bool, str]]:
     """Yield each such key, whether it has an effect, and what that takes."""
+    yield "gguf.types", config.chooses_types, "target_size"
     if config.distill.steps:
         yield "distill.code_rate", config.distill.train == "codes", "distill.train: codes"
     for name, section in (("distill", config.distill), ("train", config.train)):

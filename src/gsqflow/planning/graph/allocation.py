@@ -47,6 +47,7 @@ class AllocateSettings(Settings):
     tied: bool
     quant: Quant  # of the tables
     gguf: GgufSettings | None  # without it, the size is that of the hf export
+    copies_head: bool  # whether the size must also hold llama.cpp's repacked copy of a tied head
     extras: str | None  # the digest of files that the header quotes, if we write it
 
 
@@ -70,6 +71,7 @@ def allocation_jobs(
     if not by_size and not (config.target_bits and any(are_free)):
         return []
     measure = _measure_job(spec, tokens)
+    gguf = GgufSettings(**gguf_settings(config, shape), types=config.gguf.types)
     settings = AllocateSettings(
         target_bits=config.target_bits,
         size=config.target_bytes,
@@ -81,7 +83,8 @@ def allocation_jobs(
         tables=quantized_tables(config, shape) if by_size else {},
         tied=shape.tied,
         quant=config.quant.grouping,
-        gguf=GgufSettings(**gguf_settings(config, shape)) if config.chooses_types else None,
+        gguf=gguf if config.chooses_types else None,
+        copies_head=bool(config.fit) and shape.tied,
         extras=spec.model.extras_digest if by_size and not match else None,
     )
     reads = {"measure": measure} | ({"match": match} if match and by_size else {})

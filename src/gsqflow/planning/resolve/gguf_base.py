@@ -5,7 +5,7 @@ from pathlib import Path
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF
-from gsqflow.formats.table import TYPE_NAMES, TYPES, fitting_type
+from gsqflow.formats.table import TYPE_NAMES, TYPES, allowed_types, fitting_type
 from gsqflow.gguf.header import read_header
 from gsqflow.models.shape import ModelShape, read_model_config, text_values
 from gsqflow.models.sources.model_files import MODEL_CARD, matching
@@ -88,4 +88,6 @@ def _reordered_head(shape: ModelShape, folder: Path) -> int | None:
 def _for_target(config: Config, shape: ModelShape) -> str:
     """Return the first type with at least the file's mean bits. These types aren't measured."""
     bits = 8 * (config.target_bytes or 0) / shape.weights
-    return next((n for n in SMALL_BLOCKS if TYPES[n].bits_per_weight >= bits), SMALL_BLOCKS[-1])
+    listed, block = config.gguf.types, TYPES[SMALL_BLOCKS[0]].block
+    names = allowed_types(block, listed) if listed else SMALL_BLOCKS
+    return next((name for name in names if TYPES[name].bits_per_weight >= bits), names[-1])

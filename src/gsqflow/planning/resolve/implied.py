@@ -70,7 +70,7 @@ class ModelFacts:
             return {"formats": self.refined["formats"]} | tables
         tables = _usual_tables(stated)
         has_dense_head = self.shape.text_family in (*VLLM_DENSE_HEADS, *SGLANG_DENSE_HEADS)
-        if has_dense_head and stated.target_size and _exports_hf(stated):
+        if has_dense_head and stated.is_sized and _exports_hf(stated):
             tables[HEAD] = "bf16"
         return {name: tables.get(name) for name in names}
 

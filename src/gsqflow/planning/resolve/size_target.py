@@ -1,38 +1,72 @@
 """Whether `target_size` can be met, as far as config.json tells."""
 
+from fractions import Fraction
+from pathlib import Path
+
+from pydantic import ByteSize
+
 from gsqflow import display
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
+from gsqflow.config.values import BPW
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import exports_of
 from gsqflow.formats.table import TRAINABLE, TYPES, types_for
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.budget import fixed_bits
+from gsqflow.planning.resolve.engine_memory import engine_memory
 from gsqflow.planning.resolve.gguf_types import quantized_modules
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
 
 def check_target(config: Config) -> None:
-    if not config.target_size:
+    if not config.is_sized:
         return
+    key = "fit" if config.fit else "target_size"
     clashes = {
+        "target_size, since it sets the size": config.fit and config.target_size,
+        "an export other than gguf, since it is for llama.cpp": config.fit
+        and not config.chooses_types,
         "target_bits": config.target_bits,
         "init.gguf, which keeps the file's size": config.init_gguf,
         "quant.format, since it chooses the types": config.quant.format,
     }
     if found := [name for name, clash in clashes.items() if clash]:
-        raise GsqflowError(f"target_size can't go with {found[0]}.")
+        raise GsqflowError(f"{key} can't go with {found[0]}.")
     if sum(export.is_quantized for export in exports_of(config.export)) != 1:
-        raise GsqflowError("target_size is the size of one export: have either gguf or hf in it.")
+        raise GsqflowError(f"{key} is the size of one export: have either gguf or hf in it.")
     untyped = (recipe.quant for recipe in config.recipes if not recipe.quant.format)
     if config.chooses_types and any(quant.bits != Quant().bits for quant in untyped):
         raise GsqflowError(
-            "target_size chooses GGUF types, so leave out quant.bits. To fix a layer, give it a "
+            f"{key} chooses GGUF types, so leave out quant.bits. To fix a layer, give it a "
             "quant.format."
         )
     typed = config.uses_gguf_types or config.head in TRAINABLE
     if not config.chooses_types and typed:
         raise GsqflowError("With target_size and `export: hf`, give bits in place of GGUF types.")
+
+
+def size_in_bytes(config: Config, shape: ModelShape, folder: Path) -> int | None:
+    """Return the most that the export may take, however the config puts that."""
+    if fit := config.fit:
+        engine = engine_memory(shape, folder, fit.context)
+        if engine.total >= fit.memory:
+            raise GsqflowError(
+                f"fit.memory is {display.size(fit.memory)}, but for {fit.context:,} tokens "
+                f"llama-server needs {display.size(engine.total)} besides the weights."
+            )
+        return fit.memory - engine.total
+    if isinstance(config.target_size, str):
+        return max(1, int(Fraction(config.target_size.removesuffix(BPW)) * shape.weights / 8))
+    return config.target_bytes
+
+
+def with_size(config: Config, size: int | None) -> Config:
+    """Put bytes into `target_size`, which is all that the rest of a run reads."""
+    if size == config.target_bytes:
+        return config
+    changes = {"target_size": ByteSize(size or 0), "output": str(config.output_folder)}
+    return config.model_copy(update=changes)
 
 
 def check_reachable(config: Config, shape: ModelShape) -> None:

@@ -26,7 +26,12 @@ from gsqflow.planning.resolve.implied import ModelFacts
 from gsqflow.planning.resolve.model_source import LocalModel, ModelSource, hub_source
 from gsqflow.planning.resolve.options import check_extras, check_options
 from gsqflow.planning.resolve.self_chat import check_self_chat
-from gsqflow.planning.resolve.size_target import check_reachable, check_target
+from gsqflow.planning.resolve.size_target import (
+    check_reachable,
+    check_target,
+    size_in_bytes,
+    with_size,
+)
 from gsqflow.planning.resolve.train_checks import check_train
 from gsqflow.text.documents import holds_conversations
 from gsqflow.text.files import format_of
@@ -104,6 +109,7 @@ def resolve(
     kept = differing(*(c.model_dump(mode="json") for c in (config, completed(stated, implied))))
     check_extras(config)
     check_target(config)
+    config = with_size(config, size_in_bytes(config, shape, folder))
     text_files, chats = _texts(config, previous, facts.has_examples)
     tasks = find_tasks(config.eval)
     check_train(config, shape, facts.has_examples)

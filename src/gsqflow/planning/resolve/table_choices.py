@@ -29,7 +29,7 @@ def wanted_tables(config: Config, shape: ModelShape) -> TableChoices:
                 "differ. Give one of them: `head`, if it is to win over an allocation."
             )
         stated = {HEAD: stated.popitem()[1]}
-    return dict.fromkeys(open_tables(config, shape) if config.target_size else ()) | stated
+    return dict.fromkeys(open_tables(config, shape) if config.is_sized else ()) | stated
 
 
 def stored_tables(config: Config, shape: ModelShape) -> TableChoices:

@@ -1,0 +1,126 @@
+"""What llama-server allocates besides the weights, projected from config.json.
+
+This follows build 9222 with its default flags: a 16-bit cache, flash attention, and four slots
+that share the context.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gsqflow.models.projection import Values, has_full_attention, nemotron_mixers
+from gsqflow.models.shape import ModelShape, planning_values, read_model_config
+
+SLOTS = 4
+BATCH = 512  # the tokens that are computed at once
+CELLS = 256  # a cache holds a multiple of this many tokens
+HALF, FLOAT = 2, 4  # bytes
+# The families whose sliding windows llama.cpp makes use of, and how often a layer sees all tokens
+# unless config.json lists them. In any other family, every layer's cache takes the whole context.
+FULL_ATTENTION_EVERY = {
+    **dict.fromkeys(("gemma2", "gpt_oss"), 2),
+    **dict.fromkeys(("afmoe", "cohere2", "exaone4", "exaone_moe", "llama4", "olmo3"), 4),
+    "gemma3n": 5,
+    **dict.fromkeys(("gemma3", "gemma4"), 6),
+}
+LLAMA4_CHUNK = 8192
+EXPANDS_LATENTS = ("minicpm3", "plm")  # latent attention, of which whole keys and values are kept
+RECURRENT_TYPES = ("mamba", "linear_attention", "conv")  # in `layer_types`
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    cache: int  # keys and values, and the states of recurrent layers
+    buffers: int  # for the computation and its output
+
+    @property
+    def total(self) -> int:
+        return self.cache + self.buffers
+
+
+def engine_memory(shape: ModelShape, folder: Path, context: int) -> EngineMemory:
+    config, family = planning_values(read_model_config(folder)), shape.text_family
+    cells = _padded(context)
+    window = LLAMA4_CHUNK if family == "llama4" else config.get("sliding_window")
+    window = window if family in FULL_ATTENTION_EVERY else None
+    window_cells = min(cells, _padded(SLOTS * window + BATCH)) if window else 0
+
+    cache = state = 0
+    for layer in range(shape.layers):
+        attends, is_recurrent = _mixers(config, family, layer)
+        if attends:
+            slides = window and not has_full_attention(config, layer, FULL_ATTENTION_EVERY[family])
+            tokens = window_cells if slides else cells
+            cache += HALF * tokens * _cached_width(config, shape, layer)
+        if is_recurrent:
+            state = FLOAT * SLOTS * _state_width(config)
+            cache += state
+
+    # The layers and the logits take turns in one buffer. A mask is held in both precisions.
+    masks = (FLOAT + HALF) * BATCH * (cells + window_cells)
+    layers = masks + FLOAT * BATCH * _activation_width(shape) + 2 * state
+    logits = FLOAT * BATCH * (shape.vocabulary + 3 * shape.width)
+    return EngineMemory(cache, max(layers, logits) + FLOAT * SLOTS * shape.vocabulary)
+
+
+def _padded(tokens: int) -> int:
+    return tokens + -tokens % CELLS
+
+
+def _mixers(config: Values, family: str, layer: int) -> tuple[bool, bool]:
+    """Return whether a layer has attention, and whether it has a recurrent state."""
+    if family == "nemotron_h":
+        mixer = nemotron_mixers(config)[layer]
+        return mixer == "attention", mixer == "mamba"
+    if family == "falcon_h1":
+        return True, True
+    if family.startswith(("qwen3_5", "qwen3_next")):
+        attends = has_full_attention(config, layer, interval=4)
+    elif family == "jamba":
+        attends = layer % config.get("attn_layer_period", 8) == config.get("attn_layer_offset", 4)
+    elif kinds := config.get("layer_types"):
+        attends = kinds[layer] not in RECURRENT_TYPES
+    else:
+        attends = layer in (config.get("full_attn_idxs") or [layer])
+    return attends, not attends
+
+
+def _cached_width(config: Values, shape: ModelShape, layer: int) -> int:
+    """Count the numbers that a layer keeps of each token."""
+    if layer >= shape.layers - (config.get("num_kv_shared_layers") or 0):
+        return 0
+    heads = config.get("num_attention_heads") or 1
+    if latent := config.get("kv_lora_rank"):
+        rotary = config["qk_rope_head_dim"]
+        if shape.text_family in EXPANDS_LATENTS:
+            return heads * (config["qk_nope_head_dim"] + rotary + config["v_head_dim"])
+        return latent + rotary
+    if config.get("new_decoder_architecture"):  # Falcon's words for grouped queries
+        return 2 * config["num_kv_heads"] * shape.width // heads
+    if config.get("multi_query"):
+        return 2 * shape.width // heads
+    keys = (rows for name, (rows, _) in shape.linears(layer).items() if name.endswith(".k_proj"))
+    return 2 * next(keys, shape.width)
+
+
+def _state_width(config: Values) -> int:
+    """Count the numbers that a recurrent layer keeps of each slot."""
+
+    def first(*keys: str) -> int:
+        return next(filter(None, map(config.get, keys)), 0)
+
+    if "conv_L_cache" in config:  # LFM2 has only a convolution
+        return config["hidden_size"] * (config["conv_L_cache"] - 1)
+    heads = first("linear_num_value_heads", "mamba_num_heads")
+    inner = heads * first("linear_value_head_dim", "mamba_head_dim") or first("mamba_d_ssm")
+    inner = inner or config.get("mamba_expand", 2) * config["hidden_size"]
+    groups = first("linear_num_key_heads", "n_groups", "mamba_n_groups")
+    state = first("linear_key_head_dim", "ssm_state_size", "mamba_d_state")
+    kernel = first("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv") or 4
+    return (kernel - 1) * (inner + 2 * groups * state) + state * inner
+
+
+def _activation_width(shape: ModelShape) -> int:
+    """Bound the numbers of a token that a block holds at once, by all that its matrices put out."""
+    linears = max(sum(rows for rows, _ in kind.values()) for kind in shape.kinds)
+    routed = sum(rows for rows, _ in shape.expert_linears.values())
+    return 2 * shape.width + linears + 2 * routed * (shape.experts.active if shape.experts else 0)
