@@ -1,10 +1,13 @@
 """Assemble the packed layers into the exports, read those back, and tabulate the layers."""
 
 from gsqflow.export.csv_files import expert_rows, layer_rows, write_table
-from gsqflow.export.declarations import exports_of
+from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.export.exporters import exporter_of
+from gsqflow.export.gguf_extras import write_extras
 from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.files import size_on_disk
+from gsqflow.gguf import type_file
+from gsqflow.gguf.header import read_header
 from gsqflow.models.sources.model_files import weight_files
 from gsqflow.planning.graph.finish import ExportSettings
 from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LAYERS_TABLE, PLACES
@@ -20,6 +23,11 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         sizes[export.name] = exporter.verify(packed, path)
         if checked := exporter.check_in_transformers(packed, path):
             stock[export.path] = checked
+    if GGUF.name in settings.formats:
+        write_extras(packed.original, path := io.folder / GGUF.path, io.places)
+        (io.folder / type_file.NAME).write_text(
+            type_file.type_file_text(read_header(path)), "utf-8"
+        )
     if io.places:  # for the jobs that read the file
         io.places.save(io.folder / PLACES)
 

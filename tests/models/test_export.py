@@ -106,13 +106,6 @@ def test_a_misreading_that_cannot_be_barred_is_a_problem(tmp_path, monkeypatch):
     assert "other values" in verdict["problem"]
 
 
-def test_load_says_what_to_do_with_a_gguf_output(tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    for path in (tmp_path, tmp_path / "model.gguf"):
-        with pytest.raises(GsqflowError, match=r"Run .*model\.gguf in llama\.cpp, or add `dense`"):
-            gsqflow.load(path)
-
-
 def test_a_large_model_is_verified_on_a_slice_with_every_kind_of_layer(tmp_path, monkeypatch):
     monkeypatch.setattr(stock, "STOCK_WEIGHTS", 1)
     monkeypatch.setattr("gsqflow.models.experts.routed.SLICE_WEIGHTS", 3 * 3 * 64 * 32)

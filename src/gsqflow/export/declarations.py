@@ -17,6 +17,7 @@ from gsqflow.models.shape import ModelShape
 
 # The families for whose head an engine's code has no packed form.
 VLLM_DENSE_HEADS, SGLANG_DENSE_HEADS = ("gpt_oss",), ("mixtral", "gpt2")
+GGUF_EXTRAS = "gguf-extras"  # the folder beside model.gguf, with which `gsqflow.load` opens it
 SMALLER_TYPES = {1: "iq1_s", TERNARY: "iq1_m", 2: "q2_k", 3: "q3_k"}  # than Q4_0, for such codes
 
 

@@ -82,6 +82,11 @@ def write_folder(
     target.mkdir()
     carried = (entry_of(key, model.checkpoint, key) for key in packed.carried_keys())
     write_weights(chain(entries, carried), target)
+    write_side_files(model, settings, target)
+
+
+def write_side_files(model: BlockModel, settings: dict[str, Any], target: Path) -> None:
+    """Write config.json with `settings` in it, and copy the tokenizer and the like."""
     config = dense_values(model.folder) | settings
     is_untied = model.table_names[1] in model.model.all_tied_weights_keys and not model.is_tied
     for section in filter(None, (config, config.get("text_config"))):

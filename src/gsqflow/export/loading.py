@@ -7,29 +7,39 @@ import torch
 from transformers import GenerationConfig
 
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import DENSE, GGUF, HF
+from gsqflow.export.declarations import DENSE, GGUF, GGUF_EXTRAS, HF
+from gsqflow.export.gguf_extras import read_with_extras
 from gsqflow.models.factored import placeholder, put_factors
 from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.shape import dtype_name, read_model_config
 from gsqflow.models.skeleton import Skeleton
 from gsqflow.models.sources import hub, model_files
-from gsqflow.models.sources.checkpoint import CPU
+from gsqflow.models.sources.checkpoint import CPU, Checkpoint
 from gsqflow.models.thoughts import make_thinking
 
 
 def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any) -> Any:
-    folder = _folder(source, trust_remote_code)
+    folder, gguf = _locate(source, trust_remote_code), None
+    if folder.suffix == ".gguf" and not folder.is_dir():
+        folder, gguf = _extras_of(folder), read_with_extras(folder, trust_remote_code)
     if (folder / model_files.ADAPTER_CONFIG).exists():
         raise GsqflowError(f"{folder} holds an adapter, which gsqflow.load wouldn't apply.")
-    model = load_weights(folder, dtype, trust_remote_code, **options)
+    model = load_weights(folder, dtype, trust_remote_code, gguf, **options)
     if reasoning := read_reasoning(folder):
         make_thinking(model, reasoning)
     return model
 
 
-def load_weights(folder: Path, dtype: Any, trust_remote_code: bool, **options: Any) -> Any:
+def load_weights(
+    folder: Path,
+    dtype: Any,
+    trust_remote_code: bool,
+    gguf: Checkpoint | None = None,
+    **options: Any,
+) -> Any:
+    """`gguf` takes the place of the folder's weights, and has only those that text needs."""
     dtype = _dtype(dtype or options.pop("torch_dtype", None), folder)
-    skeleton = Skeleton(folder, CPU, trust_remote_code, all_towers=True)
+    skeleton = Skeleton(folder, CPU, trust_remote_code, all_towers=not gguf, checkpoint=gguf)
     checkpoint = skeleton.checkpoint
 
     weights: dict[str, torch.Tensor] = {}
@@ -89,22 +99,29 @@ def _dtype(asked: Any, folder: Path) -> torch.dtype:
     return dtype
 
 
-def _local_folder(source: Path) -> Path:
-    for folder in (source, source / HF.path, source / DENSE.path):
+def _extras_of(file: Path) -> Path:
+    if not file.is_file():
+        raise GsqflowError(f"There is no file {file.absolute()}.")
+    if not (folder := file.with_name(GGUF_EXTRAS)).is_dir():
+        raise GsqflowError(
+            f"gsqflow.load needs the folder {GGUF_EXTRAS}/ beside {file}, as an output has it "
+            f"beside its {GGUF.path}. If the output is of an earlier gsqflow, `gsqflow rerun "
+            "CONFIG --stage export` adds it, and retrains nothing."
+        )
+    return folder
+
+
+def _locate(source: str, with_code: bool) -> Path:
+    """Return a model's folder, or a GGUF file."""
+    path = Path(source)
+    if path.suffix == ".gguf" and not path.is_dir():
+        return path
+    if not path.is_file() and hub.is_hub_id(source):
+        folder = hub.hub_snapshot(source, None)
+        hub.download_small_files(source, folder, with_code, with_adapter=False)
+        hub.download_weights(source, folder)
+        return folder
+    for folder in (path, path / HF.path, path / DENSE.path):
         if (folder / model_files.CONFIG).exists():
             return folder
-    if file := source if source.suffix == ".gguf" else next(source.glob("*.gguf"), None):
-        raise GsqflowError(
-            f"gsqflow.load can't open GGUF files. Run {file} in {GGUF.engine}, or add `dense` to "
-            "`export` and run the config again, which retrains nothing."
-        )
-    return source
-
-
-def _folder(source: str, with_code: bool) -> Path:
-    if Path(source).is_file() or not hub.is_hub_id(source):
-        return _local_folder(Path(source))
-    folder = hub.hub_snapshot(source, None)
-    hub.download_small_files(source, folder, with_code, with_adapter=False)
-    hub.download_weights(source, folder)
-    return folder
+    return path / GGUF.path if (path / GGUF.path).exists() else next(path.glob("*.gguf"), path)

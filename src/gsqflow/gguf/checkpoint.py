@@ -106,7 +106,7 @@ class GgufCheckpoint(Checkpoint):
         else:
             weight = torch.empty(self.shape(key))
             if self.held_rows(key) != slice(None):
-                weight.copy_(self.original.checkpoint.read(self.original.table_key(key)))
+                weight[first.piece.count :] = self.cut_rows(key)
             for stored in self._pieces[key]:
                 weight[stored.piece.rows] = self._values(stored)
         return (weight[rows.start : rows.stop] if rows else weight).to(device)
@@ -129,6 +129,11 @@ class GgufCheckpoint(Checkpoint):
         pieces = (stored.piece for stored in self._pieces[key])
         rows = {row for piece in pieces for row in piece.order or range(piece.count)}
         return slice(None) if len(rows) == self.shape(key)[0] else sorted(rows)
+
+    def cut_rows(self, key: str) -> Tensor:
+        """Return the last rows of a table, which the file lacks, as the model has them."""
+        rows = range(self._pieces[key][0].piece.count, self.shape(key)[0])
+        return self.original.read_rows(self.original.table_key(key), rows).cpu()
 
     def _values(self, stored: _StoredPiece) -> Tensor:
         tensor, rows, placed, piece = stored

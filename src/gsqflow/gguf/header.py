@@ -71,6 +71,14 @@ def decoded(entry: bytes) -> Any:
     return _value(file, _number(file, "I"))
 
 
+def type_name(tensor: TensorPlace) -> str:
+    """Name a tensor's type, by our table first, which has one that the library lacks."""
+    from gguf import GGMLQuantizationType  # late, for it imports numpy
+
+    number = tensor.type_number
+    return TYPE_NAMES[number].upper() if number in TYPE_NAMES else GGMLQuantizationType(number).name
+
+
 def _part_paths(path: Path, first: Header) -> list[Path]:
     count = first.values.get("split.count", 1)
     if not isinstance(count, int) or count < 2:

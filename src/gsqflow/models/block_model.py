@@ -4,7 +4,7 @@ Nothing here knows a model family. What happens around the blocks is learnt by r
 model's own forward pass with the blocks stubbed out.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -115,6 +115,10 @@ class BlockModel:
     def end_keys(self) -> list[str]:
         """Return the checkpoint's keys for all of the language model but its blocks."""
         return self._skeleton.loadable_keys(self._is_end)
+
+    def keys_besides(self, names: Collection[str]) -> list[str]:
+        """Return the checkpoint's keys for all but these parameters and the routed experts."""
+        return self._skeleton.loadable_keys(lambda name: name not in names)
 
     def read_rows(self, key: str, rows: range) -> Tensor:
         """Read some rows of a matrix in float32. A quantized source's scales may span rows."""

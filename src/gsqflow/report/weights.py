@@ -9,13 +9,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from gguf import GGMLQuantizationType, LlamaFileType
+from gguf import LlamaFileType
 from safetensors import safe_open
 
 from gsqflow.export.declarations import GGUF
 from gsqflow.formats.mixes import MIXES
-from gsqflow.formats.table import TYPE_NAMES
-from gsqflow.gguf.header import Header, TensorPlace, read_header
+from gsqflow.gguf.header import Header, TensorPlace, read_header, type_name
 from gsqflow.models.experts.joint import usual_keys
 from gsqflow.store.worklist import Worklist
 
@@ -41,12 +40,6 @@ def exported_header(work: Worklist) -> Header:
 def _header(path: Path, _digest: str) -> Header:
     """Read a header once, since a large vocabulary takes a second to pass over."""
     return read_header(path)
-
-
-def type_name(tensor: TensorPlace) -> str:
-    """Name a tensor's type, by our table first, which has one that the library lacks."""
-    number = tensor.type_number
-    return TYPE_NAMES[number].upper() if number in TYPE_NAMES else GGMLQuantizationType(number).name
 
 
 def bits_per_weight(tensors: Iterable[TensorPlace]) -> float:

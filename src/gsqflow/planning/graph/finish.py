@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from gsqflow.config.evaluation import CALIBRATION
 from gsqflow.config.schema import split_of
-from gsqflow.export.declarations import EXPORTS, GGUF
+from gsqflow.export.declarations import EXPORTS, GGUF, GGUF_EXTRAS
+from gsqflow.gguf import type_file
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.packed import PackedModel
 from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LAYERS_TABLE, METRICS, SAMPLES
@@ -44,7 +45,10 @@ EXPORT = Stage(
     settings=ExportSettings,
     inputs=("packs", "tables", "distill", "compare", "convert", "match"),
     files=(LAYERS_TABLE,),
-    published=(*(export.path for export in EXPORTS.values()), LAYERS_TABLE, EXPERTS_TABLE),
+    published=(
+        *(export.path for export in EXPORTS.values()),
+        *(GGUF_EXTRAS, type_file.NAME, LAYERS_TABLE, EXPERTS_TABLE),
+    ),
     holds_a_model=True,
     uses_gpu=never,
 )
