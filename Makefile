@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-CONVERTER := .converter/convert_hf_to_gguf.py
 
-.PHONY: setup converter demo test test-long lint benchmark schema
+.PHONY: setup demo test test-long lint benchmark schema
 
 setup: $(READY)
 
@@ -13,16 +12,6 @@ $(READY): requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet --requirement requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
-
-# llama.cpp's makers don't package their converter, but this package's source has it. Later
-# versions write files that llama.cpp 9222, which .ci/run installs, can't read.
-converter: $(CONVERTER)
-
-$(CONVERTER): | $(READY)
-	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .converter llama-cpp-python==0.3.24
-	tar --extract --file .converter/llama_cpp_python-0.3.24.tar.gz --directory .converter --strip-components 3 \
-		$(addprefix llama_cpp_python-0.3.24/vendor/llama.cpp/,conversion gguf-py convert_hf_to_gguf.py)
-	rm .converter/llama_cpp_python-0.3.24.tar.gz
 
 demo: $(READY)
 	$(BIN)/snakemake --cores all

@@ -1,6 +1,6 @@
 """A model that needs llama.cpp's converter, at the size of a stock file and beside it.
 
-It needs llama.cpp's programs on PATH, and `make converter`. It exits 1 unless our KL is the lower.
+It needs llama.cpp's programs on PATH. It exits 1 unless our KL is the lower.
 """
 
 import argparse
@@ -16,7 +16,6 @@ from pipeline import usage_by_stage
 from gsqflow import display
 from gsqflow.evaluation.stock_files import StockRecipe
 
-CONVERTER = Path(__file__).parents[1] / ".converter/convert_hf_to_gguf.py"
 LENGTH, MB = 256, 10**6
 IMPORTANCE_WINDOWS = 32  # of 512, which is as many tokens as 64 of our windows
 
@@ -29,7 +28,6 @@ def run_ours(options: argparse.Namespace, size: int | str, *flags: str) -> None:
         "device": "cpu",
         "threads": 1,
         "target_size": size,
-        "gguf": {"converter": str(CONVERTER)},
         "data": text,
         "probe": {"sequences": 8},
         "gumbel": {"steps": options.steps, "batch": 4},

@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+from dataclasses import replace
 
 # Before anything imports the libraries that read them.
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
@@ -16,7 +17,10 @@ from support.project import Project
 
 from gsqflow.device import set_cpu_precision
 from gsqflow.files import locked
+from gsqflow.gguf import pinned_converter
 
+# No test downloads the converter by accident.
+pinned_converter.PIN = replace(pinned_converter.PIN, url="file:///no/network/in/tests")
 gc.set_threshold(50_000)  # the many small tensors of tiny models would set off a collection often
 collect_ignore = [] if sys.platform == "linux" else ["kernels"]  # as is Triton
 

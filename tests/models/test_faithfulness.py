@@ -131,7 +131,6 @@ def test_llama_cpp_stops_and_samples_as_transformers_does(file, tmp_path):
             "with mscale",
         ),
         ("config", {"rope_scaling": YARN | {"attention_factor": 1.5}}, "with attention_factor"),
-        ("config", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic rotary"),
         ("config", {"is_causal": False}, "causal attention"),
         ("config", {"configuration_files": ["config.5.0.json"]}, "choose among"),
         ("generation_config", {"suppress_tokens": [3]}, "generates with suppress_tokens"),

@@ -1,5 +1,7 @@
 """GGUF files through the real stages, read by the gguf library and run by llama.cpp."""
 
+import shutil
+
 import pytest
 import torch
 from support import llama_cpp
@@ -144,13 +146,12 @@ def test_a_file_of_another_model_is_refused(tmp_path):
 
 
 def test_what_gguf_cannot_hold_is_refused_before_any_layer(tmp_path):
-    make_family(tmp_path / "model", "qwen3_moe")
+    make_family(tmp_path / "model", "qwen3")
     project = around(tmp_path, export="gguf")
-    with pytest.raises(GsqflowError, match="this one is qwen3_moe"):
+    with pytest.raises(GsqflowError, match="a qwen3 file has no sliding window"):
         project.survey()
-    make_wide_model(tmp_path / "model", splitter="unknown", layers=1)
-    with pytest.raises(GsqflowError, match="is none of these"):
-        project.finish("preflight")
+    shutil.rmtree(tmp_path / "model")
+    make_wide_model(tmp_path / "model", layers=1)
     for changes, message in [
         ({"quant": {"format": "q2_k"}, "export": "hf"}, "hf has no Q2_K"),
         ({"quant": {"format": "q3_k"}}, "sets the bits"),

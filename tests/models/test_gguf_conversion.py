@@ -8,7 +8,6 @@ from support import converter, llama_cpp
 from support.families import make_family
 from support.gguf_files import around
 from support.llama_cpp import VOCABULARY, byte_level, make_wide_model
-from support.needs import lacking
 from support.tiny import make_model
 
 from gsqflow.gguf.repair import repaired
@@ -21,8 +20,7 @@ pytestmark = pytest.mark.long
 
 def converted(folder, until="match"):
     """Run up to `match`, which refuses a file that llama.cpp runs otherwise than transformers."""
-    if not converter.SCRIPT.exists():
-        lacking("llama.cpp's converter isn't there: run `make converter`")
+    converter.require()
     llama_cpp.call("llama-perplexity", "--version")
     stated = {"quant": {"format": "q8_0", "bits": 8}, "gumbel": {"steps": 0}}
     (project := around(folder, **stated, gguf={"converter": converter.__file__})).finish(until)

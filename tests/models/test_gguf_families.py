@@ -10,7 +10,6 @@ from support import converter
 from support.direct import Direct
 from support.families import FAMILIES, edit_config, make_family, stock_load
 from support.llama_cpp import VOCABULARY, byte_level, log_chances
-from support.needs import lacking
 from support.project import NO_QUANT
 from support.tiny import make_model, rewrite
 
@@ -58,8 +57,7 @@ def with_multi_token_head(tensors):
 
 
 def through_converter(folder, family, **config):
-    if not converter.SCRIPT.exists():
-        lacking("llama.cpp's converter isn't there: run `make converter`")
+    converter.require()
     make = make_family if family in FAMILIES else partial(make_model, layers=2)
     make(model := folder / "model", family, vocab_size=VOCABULARY, **CHANGES.get(family, {}))
     tokenizer = byte_level("gpt-2")

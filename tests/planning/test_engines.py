@@ -107,6 +107,7 @@ def init(model, *words):
     [
         (LLAMA, ["--for", "llama.cpp"], "gguf", 64),
         (LLAMA, ["--for", "vllm", "--tensor-parallel-size", "8"], "hf", 64),
+        (QWEN, ["--for", "llama.cpp"], "gguf", 64),
         (QWEN, ["--for", "vllm"], "hf", 64),
         (QWEN, ["--for", "vllm", "--tensor-parallel-size", "8"], "hf", 32),
         ("odd", ["--for", "vllm"], "hf", 32),
@@ -127,7 +128,6 @@ def test_init_writes_a_config_for_the_engine(model, words, export, group_size, t
         (LLAMA, ["export=gguf", "--for", "vllm"], "needs `hf`"),
         (LLAMA, ["--tensor-parallel-size", "2"], "goes with `--for vllm`"),
         (QWEN, ["--for", "vllm", "--tensor-parallel-size", "16"], "over 16 GPUs"),
-        (QWEN, ["--for", "llama.cpp"], "converter"),
         ("gpt_oss", ["head=8", "--for", "vllm"], "can't load gpt_oss's head"),
     ],
 )

@@ -1,4 +1,4 @@
-"""llama.cpp's converter, as `make converter` fetches it. As a script, it takes our tiny models.
+"""llama.cpp's converter, from the cache. As a script, it takes our tiny models.
 
 The converter knows a tokenizer by a hash of a real one's output, so it is told to write a tiny
 one as GPT-2's. All that it does to weights and settings is its own.
@@ -6,10 +6,19 @@ one as GPT-2's. All that it does to weights and settings is its own.
 
 import runpy
 import sys
-from pathlib import Path
 
-FOLDER = Path(__file__).parents[2] / ".converter"
-SCRIPT = FOLDER / "convert_hf_to_gguf.py"
+from gsqflow.gguf import pinned_converter
+
+FOLDER = pinned_converter.cache_folder()
+SCRIPT = FOLDER / pinned_converter.SCRIPT
+
+
+def require():
+    from support.needs import lacking  # which a script doesn't find
+
+    if not pinned_converter.is_cached():
+        lacking("llama.cpp's converter isn't there: run `gsqflow fetch-converter`")
+
 
 if __name__ == "__main__":
     sys.path[:1] = [str(FOLDER), str(FOLDER / "gguf-py")]

@@ -3,8 +3,9 @@
 PYTHONPATH=src:tests python -m support.record projects  writes format-N.tar.gz
 PYTHONPATH=src:tests python -m support.record inputs    writes inputs.tar.gz
 
-Both need llama-quantize on PATH, and the inputs `make converter` too. Set MKL_CBWR=COMPATIBLE, as
-the test of the losses does. Describe a new archive's projects in stored.py, and keep the old ones.
+Both need llama-quantize on PATH, and the inputs `gsqflow fetch-converter` too. Set
+MKL_CBWR=COMPATIBLE, as the test of the losses does. Describe a new archive's projects in stored.py,
+and keep the old ones.
 """
 
 import gc

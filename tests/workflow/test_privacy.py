@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from support import converter, llama_cpp
 from support.direct import Direct
 from support.families import stock_load
-from support.needs import lacking
 from support.project import contents
 from support.server import serving
 from support.tasks import write_tasks
@@ -152,8 +151,7 @@ def released(folder, config):
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_no_planted_path_is_in_any_released_byte(tmp_path):
-    if not converter.SCRIPT.exists():
-        lacking("`make converter` hasn't been run")
+    converter.require()
     folder = tmp_path / SECRET
     tokenizer = llama_cpp.make_wide_model(model := folder / "model", layers=1)
     original = stock_load(model)

@@ -75,7 +75,8 @@ def _paired_recipes(
 
 
 def _values(recipe: Recipe, keys: set[str]) -> Values:
-    return recipe.model_dump(mode="json", include=keys)
+    # Unless the user names a converter, planning decides by the model whether one is needed.
+    return recipe.model_dump(mode="json", include=keys, exclude={"gguf": {"converter"}})
 
 
 def _without(values: Values, stated: Mapping[str, Any]) -> Values:

@@ -12,7 +12,8 @@ from gguf import TokenType
 
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.assembly import GgufFile, Signed
-from gsqflow.gguf.vocabulary import SPACE, SPLITTERS, splitter_of
+from gsqflow.gguf.splitters import SPLITTERS, splitter_of
+from gsqflow.gguf.vocabulary import SPACE
 from gsqflow.models.sources.tokenizer import end_tokens, generation_settings
 
 Values = dict[str, Any]  # by their keys in a file

@@ -3,10 +3,7 @@
 import re
 
 FAMILIES = ("llama", "qwen3")  # which are also their architectures' names in a file
-BASE_ROUTE = (
-    "If llama.cpp's converter takes the model, set `gguf: {converter: PATH}` to its "
-    "convert_hf_to_gguf.py, or `gguf: {base: FILE}` to the 16-bit file that it makes."
-)
+BASE_ROUTE = "To have llama.cpp's converter write the file, set `gguf: {converter: pinned}`."
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ENDS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 # The embedding's and the head's names in transformers, and then in a file.

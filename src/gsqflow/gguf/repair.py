@@ -49,8 +49,8 @@ def repaired(path: Path, model: BlockModel) -> GgufFile:
         or _moved_token(file, tokenizer)
     ):
         raise GsqflowError(
-            f"llama.cpp wouldn't run {path.name} as transformers runs the model: {fault}. Make the "
-            "file with `gguf.converter`, and with a converter that knows this family."
+            f"llama.cpp wouldn't run {path.name} as transformers runs the model: {fault}. Name a "
+            "converter that knows this family as `gguf.converter`."
         )
     return without_paths(with_chat_settings(file, tokenizer))
 

@@ -15,7 +15,7 @@ from gsqflow.models.block_model import BlockModel
 def check_base_file(path: Path, repaired: GgufFile, model: BlockModel, scratch: Path) -> None:
     """Try the converter's file, or the one to refine. `model` has its weights."""
     checked = check_in_llama_cpp(path, model, scratch, repaired)
-    advice = "Use a llama.cpp and a converter of one age, which know this family."
+    advice = "Use a llama.cpp that knows this family, and a converter of about its age."
     _require(checked, path.name, advice)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gsqflow.evaluation.tasks import servers_of
+from gsqflow.gguf import pinned_converter
 from gsqflow.planning.resolve.spec import Spec
 
 
@@ -16,7 +17,7 @@ class UserFiles:
         self.workdir = spec.workdir  # what the config's relative paths start from
         self.init_gguf = spec.init_gguf  # the GGUF file that the run refines
         self.base_gguf = spec.workdir / gguf.base if gguf.base else None
-        self.converter = spec.workdir / gguf.converter if gguf.converter else None
+        self._converter = gguf.converter
         self.chat_prompts = spec.workdir / chat.prompts if chat.prompts else None
         self.chat_server, self.task_servers = chat.server, servers_of(config.eval)
         # `train_data` tries the later texts, and refuses by these. No result depends on them.
@@ -31,6 +32,13 @@ class UserFiles:
         self.task_files = {
             task: [spec.workdir / name for name in names] for task, names in spec.tasks.items()
         }
+
+    @property
+    def converter(self) -> Path:
+        """llama.cpp's script. The pinned one is in its cache by now, unless that was cleared."""
+        if self._converter == pinned_converter.PINNED:
+            return pinned_converter.fetch()
+        return self.workdir / str(self._converter)
 
     def task_file(self, task: str) -> Path | None:
         return next(iter(self.task_files[task]), None)

@@ -1,6 +1,7 @@
 """The stages that get a converter's GGUF file of the model, and find the weights in it."""
 
 from gsqflow.files import digest_of
+from gsqflow.gguf import pinned_converter
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES
 from gsqflow.planning.graph.settings import Settings
@@ -10,7 +11,7 @@ from gsqflow.planning.resolve.spec import Spec
 
 class ConvertSettings(Settings):
     model: list[str]  # digests, of its weights and of its other files
-    converter: str  # a digest of its code, and of the model's card
+    converter: str  # a digest of its code or its pin, and of the model's card
     name: str
     trust_remote_code: bool
     projector: bool  # whether to convert the vision tower too
@@ -44,6 +45,8 @@ def base_jobs(spec: Spec) -> dict[str, Job]:
         return {"match": make_job(MATCH, matching)}
     if not config.gguf.converter:
         return {}
+    if config.gguf.converter == pinned_converter.PINNED:
+        digests.append(pinned_converter.PIN.sha256)
     settings = ConvertSettings(
         model=[model.digest, model.extras_digest],
         converter=digest_of(*digests),

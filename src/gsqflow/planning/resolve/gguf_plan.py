@@ -8,22 +8,18 @@ from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPES, UNQUANTIZED
-from gsqflow.gguf.names import BASE_ROUTE, TABLE_PARAMETERS
+from gsqflow.gguf.names import TABLE_PARAMETERS
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import projected_names
 from gsqflow.planning.resolve.gguf_base import with_reshaped
 from gsqflow.planning.resolve.gguf_types import Fallbacks, quantized_modules, with_types
-from gsqflow.planning.resolve.own_writer import beyond_own_writer
+from gsqflow.planning.resolve.own_writer import with_converter
 from gsqflow.planning.resolve.table_choices import quantized_tables, stored_tables
 
 
 def settle_formats(config: Config, shape: ModelShape, folder: Path) -> tuple[Config, list[str]]:
     """Give each tensor a type that fits it. Return that config, and a notice of each fallback."""
-    is_own = GGUF.name in config.export and not (config.gguf.from_converter or config.init_gguf)
-    if is_own and (problem := beyond_own_writer(shape, folder)):
-        raise GsqflowError(
-            f"gsqflow can't write this model's GGUF file alone: {problem}. {BASE_ROUTE}"
-        )
+    config = with_converter(config, shape, folder)
     if not config.uses_gguf_types:
         return config, []
     _check_settings(config, shape)
