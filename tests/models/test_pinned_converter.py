@@ -187,6 +187,7 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_thet
 def test_a_llama_goes_to_it_only_if_our_writer_would_refuse(tmp_path, changes, is_converted):
     make_wide_model(tmp_path / "model", layers=1, **changes)
     assert ("convert" in keys(around(tmp_path, **TYPED))) == is_converted
+    assert "convert" in keys(around(tmp_path, **TYPED, gguf={"converter": "pinned"}))
 
 
 def test_a_unigram_tokenizer_goes_to_it(tmp_path):

@@ -3,6 +3,7 @@
 import re
 
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
@@ -28,8 +29,19 @@ def stock_scores(export, source, windows, with_spread=False):
     )
     actual, expected = (torch.distributions.Categorical(logits=x.logits) for x in (ours, theirs))
     kls = torch.distributions.kl_divergence(expected, actual)
+
+    def error(values):
+        return float(values.mean(1).std()) / len(values) ** 0.5
+
+    def perplexity_error(output):
+        losses = cross_entropy(output.logits[:, :-1].mT, windows[:, 1:], reduction="none")
+        return float(output.loss.exp()) * error(losses)
+
     spread = {
-        "kl_stderr": float(kls.mean(1).std()) / len(kls) ** 0.5,
+        "kl_stderr": error(kls),
+        "perplexity_stderr": perplexity_error(ours),
+        "base_perplexity_stderr": perplexity_error(theirs),
+        "top1_agreement_stderr": error((actual.mode == expected.mode).float()),
         "kl_p99": float(kls.quantile(0.99)),
         "kl_p999": float(kls.quantile(0.999)),
         "tokens": kls.numel(),

@@ -63,6 +63,10 @@ def logged(folder):
     return rows
 
 
+def perplexity_of(metrics):
+    return f"{metrics['perplexity']:.2f} ± {metrics['perplexity_stderr']:.2f}"
+
+
 def test_a_stopped_and_a_finished_run_are_reported_and_logged_as_one(tmp_path):
     original = stock_load(make_model(tmp_path / "model", layers=2))
     (tmp_path / "model/README.md").write_text("---\nlicense: apache-2.0\n---\nA model.")
@@ -90,7 +94,7 @@ def test_a_stopped_and_a_finished_run_are_reported_and_logged_as_one(tmp_path):
     assert len(page.addresses) == 5 and {"Layer 0", "Layer 1", "2-bit codes"} <= {*page.texts}
     for address in page.addresses:
         ElementTree.fromstring(base64.b64decode(address.removeprefix("data:image/svg+xml;base64,")))
-    assert f"{run.metrics['perplexity']:.2f}" in page.texts and len(run.tasks()) == 3
+    assert perplexity_of(run.metrics) in page.texts and len(run.tasks()) == 3
     card = ModelCard.load(project.output / "model/README.md")
     for row in run.tasks().itertuples():
         label = f"{row.task}: {row.metric}, {row.questions} questions"
@@ -127,7 +131,7 @@ def test_a_card_follows_its_export_unless_it_was_edited(finished):
 def test_a_changed_config_leaves_the_report_that_of_the_results(finished):
     assert "has changed since" in finished.gsqflow("report", "--config", "seed=1")
     texts = Page(finished.output / "report.html").texts
-    assert f"{finished.read('metrics.json')['perplexity']:.2f}" in texts
+    assert perplexity_of(finished.read("metrics.json")) in texts
 
 
 def test_samples_go_through_the_chat_template(tmp_path):

@@ -57,25 +57,27 @@ def _summary(measures: Tensor, mask: Tensor) -> dict[str, Any]:
         raise GsqflowError("The logits on the evaluation text hold NaN or infinite values.")
     losses, base_losses, kls, agreements = measures
 
-    def perplexity(token_losses: Tensor) -> float:
-        # A window's last position has no label.
-        mean = float(token_losses[:, :-1].sum()) / max(1, int(mask[:, :-1].sum()))
-        return math.exp(min(mean, LARGEST_LOSS))
+    def perplexity(name: str, token_losses: Tensor) -> dict[str, float | None]:
+        sums, counts = token_losses[:, :-1].sum(1), mask[:, :-1].sum(1)  # the last has no label
+        value = math.exp(min(float(sums.sum()) / max(1, int(counts.sum())), LARGEST_LOSS))
+        error = standard_error(sums, counts)  # of its logarithm, and so a relative one
+        return {name: value, f"{name}_stderr": error and value * error}
 
     high, highest = np.percentile(kls[mask].numpy(), [99, 99.9]).tolist()
     return {
-        "perplexity": perplexity(losses),
-        "base_perplexity": perplexity(base_losses),
+        **perplexity("perplexity", losses),
+        **perplexity("base_perplexity", base_losses),
         "kl": float(kls[mask].mean()),
-        "kl_stderr": _standard_error(kls.sum(1), mask.sum(1)),
+        "kl_stderr": standard_error(kls.sum(1), mask.sum(1)),
         "kl_p99": high,
         "kl_p999": highest,
         "top1_agreement": float(agreements[mask].mean()),
+        "top1_agreement_stderr": standard_error(agreements.sum(1), mask.sum(1)),
         "tokens": int(mask.sum()),
     }
 
 
-def _standard_error(sums: Tensor, counts: Tensor) -> float | None:
+def standard_error(sums: Tensor, counts: Tensor) -> float | None:
     """Return the mean's standard error, clustered by window, whose tokens are correlated."""
     if (windows := int(counts.count_nonzero())) < 2:
         return None

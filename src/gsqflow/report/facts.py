@@ -23,6 +23,12 @@ Row = tuple[str, ...]
 SIZE, BITS, PERPLEXITY = "Size", "Bits per quantized weight", "Perplexity"
 KL, AGREEMENT = "KL divergence", "Top-1 agreement"
 MAIN = (SIZE, BITS, PERPLEXITY, KL, AGREEMENT)  # the figures by which exports are compared
+SCORE_FORMATS = {
+    "kl": ".4f",
+    "perplexity": ".2f",
+    "base_perplexity": ".2f",
+    "top1_agreement": ".1%",
+}
 TEXT_COLUMNS = ("text", "tokens", "mean KL", "99th percentile", "99.9th", "top-1 agreement")
 FAULTS = {"looping": "Answers that loop", "unstopped": "Answers that don't stop"}
 NOT_KEPT = {
@@ -53,10 +59,14 @@ def reference_name(work: Worklist) -> str:
     return "merged model" if work.plan.config.adapter == "merge" else ORIGINAL
 
 
+def describe(scores: dict[str, Any], name: str) -> str:
+    """Give a score with its standard error, which a single window or an old result lacks."""
+    numbers = (scores[name], scores.get(f"{name}_stderr"))
+    return " ± ".join(format(each, SCORE_FORMATS[name]) for each in numbers if each is not None)
+
+
 def describe_kl(scores: dict[str, Any]) -> str:
-    """Give it with its standard error, which a single window doesn't have."""
-    error = scores.get("kl_stderr")
-    return f"{scores['kl']:.4f}" + ("" if error is None else f" ± {error:.4f}")
+    return describe(scores, "kl")
 
 
 def export_sizes(work: Worklist, export: Export) -> dict[str, Any]:
@@ -114,7 +124,9 @@ def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
     rows, shown = _size_rows(work, export), export or scored_export(work)
     is_scored = shown is scored_export(work)  # only that one answers questions and runs tasks
     if scores := export_scores(work, shown):
-        rows.append((PERPLEXITY, f"{scores['base_perplexity']:.2f}", f"{scores['perplexity']:.2f}"))
+        rows.append(
+            (PERPLEXITY, describe(scores, "base_perplexity"), describe(scores, "perplexity"))
+        )
         rows.append((KL, "", describe_kl(scores)))
         for name, other in scores.get("exports", {}).items():
             if not export and name != shown.name:
@@ -125,7 +137,7 @@ def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
         if is_a_copy(work):
             rows.append(("Refining was no better, so this is", "", "a copy of the file"))
         rows += _harmful_training_rows(work)
-        rows.append((AGREEMENT, "", f"{scores['top1_agreement']:.1%}"))
+        rows.append((AGREEMENT, "", describe(scores, "top1_agreement")))
         if is_scored and (replies := scores.get("replies")):
             for fault, label in FAULTS.items():
                 counts = (f"{replies[who][fault]} of {replies['count']}" for who in SUBJECTS)
@@ -161,7 +173,7 @@ def text_rows(work: Worklist) -> list[Row]:
                 f"{scores['tokens']:,}",
                 describe_kl(scores),
                 *(f"{scores[key]:.3f}" for key in ("kl_p99", "kl_p999")),
-                f"{scores['top1_agreement']:.1%}",
+                describe(scores, "top1_agreement"),
             )
         )
     return rows

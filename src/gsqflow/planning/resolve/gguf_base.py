@@ -7,6 +7,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF
 from gsqflow.formats.table import TYPE_NAMES, TYPES, allowed_types, fitting_type
 from gsqflow.gguf.header import read_header
+from gsqflow.gguf.pinned_converter import PINNED
 from gsqflow.models.shape import ModelShape, read_model_config, text_values
 from gsqflow.models.sources.model_files import MODEL_CARD, matching
 from gsqflow.planning.resolve.gguf_types import Formats, quantized_modules, with_formats
@@ -31,6 +32,8 @@ def base_files(config: Config) -> list[str]:
     if gguf.base:
         _check_unquantized(Path(gguf.base))
         return list(map(str, read_header(Path(gguf.base)).parts))
+    if gguf.converter == PINNED:
+        return []
     if not Path(str(gguf.converter)).is_file():
         raise GsqflowError(
             f"{key}: there is no file {gguf.converter}. Name llama.cpp's convert_hf_to_gguf.py."
