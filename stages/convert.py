@@ -1,19 +1,20 @@
 """Have llama.cpp's converter write the original model as a 16-bit GGUF file."""
 
 import json
-import subprocess
-import sys
+import os
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gsqflow.errors import GsqflowError
+from gsqflow.gguf.converting import become_converter
+from gsqflow.jobs.protocol import fork
 from gsqflow.log import logger
 from gsqflow.models.shape import dtype_name, read_model_config
 from gsqflow.planning.graph.base_file import ConvertSettings
 from gsqflow.planning.graph.result_files import BASE_GGUF, PROJECTOR
 from gsqflow.stage_io.io import JobIO, Metrics
 
-LAUNCHER = "gsqflow.gguf.converting"
 # The converter guesses these from the model's folder, which in the hub's cache is a hash.
 GUESSED = ("basename", "finetune", "version", "organization", "size_label")
 
@@ -24,24 +25,33 @@ def run(settings: ConvertSettings, io: JobIO) -> Metrics:
     with TemporaryDirectory(dir=io.folder) as scratch:
         names = {"general.name": settings.name} | {f"general.{key}": None for key in GUESSED}
         (metadata := Path(scratch, "metadata.json")).write_text(json.dumps(names), "utf-8")
-        converter = [sys.executable, "-P", "-m", LAUNCHER, str(settings.trust_remote_code)]
-        command = [*converter, str(io.sources.converter), str(io.sources.model.absolute())]
-        command += ["--outtype", kind, "--metadata", str(metadata)]
-        if error := convert([*command, "--outfile", str(io.folder / BASE_GGUF)]):
+        convert = partial(convert_in_a_fork, settings, io, Path(scratch, "log"))
+        flags = ["--outtype", kind, "--metadata", str(metadata)]
+        if error := convert([*flags, "--outfile", str(io.folder / BASE_GGUF)]):
             raise GsqflowError(
                 f"llama.cpp's converter failed: {error}. The job's log has all it said."
             )
         target = io.folder / PROJECTOR
-        if settings.projector and (error := convert([*command, "--mmproj", f"--outfile={target}"])):
+        if settings.projector and (error := convert([*flags, "--mmproj", f"--outfile={target}"])):
             target.unlink(missing_ok=True)
             logger.warning("The converter made no vision projector of this model: %s", error)
     return {"bytes": (io.folder / BASE_GGUF).stat().st_size}
 
 
-def convert(command: list[str]) -> str | None:
-    """Return the last line of the converter's complaint, if it has one. The log has all."""
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    logger.info("%s", done.stderr)
-    if not done.returncode:
+def convert_in_a_fork(
+    settings: ConvertSettings, io: JobIO, log: Path, flags: list[str]
+) -> str | None:
+    """Return the last line of the converter's complaint, if it has one. The job's log has all.
+
+    A fork has torch and transformers imported already, and what the converter changes ends with it.
+    """
+    script, arguments = io.sources.converter, [str(io.sources.model.absolute()), *flags]
+    assert script
+    child = fork(partial(become_converter, script, arguments, settings.trust_remote_code, log))
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    logger.info("%s", said := log.read_text("utf-8", "replace"))
+    if code < 0:
+        return f"it was killed by signal {-code}"
+    if not code:
         return None
-    return done.stderr.strip().rpartition("\n")[2].rstrip(".") or f"exit status {done.returncode}"
+    return said.strip().rpartition("\n")[2].rstrip(".") or f"exit status {code}"

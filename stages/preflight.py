@@ -28,9 +28,11 @@ def run(settings: PreflightSettings, io: JobIO) -> Metrics:
     earlier = (
         record.metrics for record in io.superseded() if record.settings["model"] == settings.model
     )
-    metrics = next(earlier, None) or {"replay_error": check_replay(model)}
+    metrics = next(earlier, {})
     if BFLOAT16_KL not in metrics:
-        metrics = metrics | {BFLOAT16_KL: bfloat16_kl(model)}
+        with model.ends():  # which the model's own pass holds throughout in any case
+            metrics = metrics or {"replay_error": check_replay(model)}
+            metrics = metrics | {BFLOAT16_KL: bfloat16_kl(model)}
     io.rehearse(model)
     return metrics
 

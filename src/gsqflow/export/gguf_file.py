@@ -25,8 +25,8 @@ from gsqflow.formats.packing import unpack_weight
 from gsqflow.formats.table import TYPE_NAMES, TYPES
 from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.gguf.assembly import FileTensor, GgufFile, padded
-from gsqflow.gguf.checkpoint import GgufCheckpoint, placed_by_name
-from gsqflow.gguf.header import read_header
+from gsqflow.gguf.checkpoint import GgufCheckpoint, placed_by_name, stored_rows, values_of
+from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.names import gguf_name
 from gsqflow.gguf.places import Placed, Places
 from gsqflow.gguf.repair import repaired
@@ -38,6 +38,8 @@ from gsqflow.gguf.writer import (
 )
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint, Overlay
+
+LIBRARY_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -166,8 +168,10 @@ class _PackedTensors:
                 expected, actual = expected[rows], file.read(key)[rows]
             else:  # a norm that has no place in a converter's file, and so must be as it was
                 actual = self._original.checkpoint.read(self._original.source_keys[key]).float()
-            # A gain is rounded when one is added to it.
-            if not torch.allclose(actual, expected, rtol=0, atol=4 * SMALLEST_SCALE):
+            is_alike = _is_alike(actual, expected)
+            if key in in_file and key in self.types:
+                is_alike &= all(map(_library_agrees, file.tensors_of(key)))
+            if not is_alike:
                 raise GsqflowError(
                     f"{key} in the new GGUF file differs from the packed layer, so the export is "
                     "discarded. The layers are kept."
@@ -181,6 +185,19 @@ class _PackedTensors:
         """Return `[rows, bytes]` of a matrix in its type."""
         checkpoint, name = self.sources[key]
         return gguf_format(self.types[key]).encode(unpack_weight(checkpoint.read_parts(name)))
+
+
+def _is_alike(actual: Tensor, expected: Tensor) -> bool:
+    """A gain is rounded when one is added to it. Most tensors pass the quicker test."""
+    most = 4 * SMALLEST_SCALE
+    return torch.equal(actual, expected) or torch.allclose(actual, expected, rtol=0, atol=most)
+
+
+def _library_agrees(tensor: TensorPlace) -> bool:
+    """Hold our decoding of a tensor's first rows to that of llama.cpp's library, which is slow."""
+    rows = range(min(tensor.rows, LIBRARY_ROWS))
+    theirs = gguf_format(TYPE_NAMES[tensor.type_number]).dequantize(stored_rows(tensor, rows))
+    return _is_alike(values_of(tensor, rows), theirs)
 
 
 def _over_original(file: GgufCheckpoint, places: Places) -> Checkpoint:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from gguf import quants
 from torch import Tensor
@@ -16,6 +17,15 @@ from gsqflow.formats.scaling import Scaling, SubScales
 from gsqflow.formats.weight import QuantizedWeight
 
 LEVELS = LookupGrid(quants.IQ4_NL.kvalues)
+# A byte holds the signs of eight weights, with a bit for each minus. Where a file stores only
+# seven, the eighth makes the number of minuses even.
+_MINUSES = torch.arange(256).unsqueeze(1) >> torch.arange(8) & 1
+_EVEN_MINUSES = _MINUSES[torch.arange(128) + 128 * (_MINUSES[:128].sum(1) % 2)]
+# For each such number, its eight factors as the bytes of one word, which is quick to look up.
+_FACTORS = {
+    signs: (1 - 2 * minuses).to(torch.int8).view(torch.int64).flatten()
+    for signs, minuses in (("free", _MINUSES), ("even", _EVEN_MINUSES))
+}
 
 
 class IQ4_NL(GgufFormat):
@@ -53,8 +63,10 @@ class CodebookFormat(GgufFormat):
     def own_grid(cls) -> Codebook:
         return Codebook(_entries(cls.__name__), cls.SIGNS, cls.PARTS)
 
-    def with_signs(self, indices: Tensor, minuses: Tensor) -> Tensor:
-        return self.grid.at(indices) * (1 - 2 * minuses.to(torch.int8))
+    def with_signs(self, indices: Tensor, signs: Tensor) -> Tensor:
+        """Return the codes, given one number for the stored signs of each eight."""
+        factors = _FACTORS[self.SIGNS].index_select(0, signs.int().flatten())
+        return self.grid.at(indices) * factors.view(torch.int8).view(len(signs), -1)
 
 
 def _entries(name: str) -> Tensor:
@@ -63,14 +75,13 @@ def _entries(name: str) -> Tensor:
     return torch.tensor(table.grid).view(table.grid_shape)
 
 
+def _eight_signs(codes: Tensor) -> Tensor:
+    minuses = np.packbits(codes.numpy() < 0, bitorder="little")
+    return torch.from_numpy(minuses).view(len(codes), -1)
+
+
 def _seven_signs(codes: Tensor) -> Tensor:
-    """Return the signs that a file holds. A vector's eighth makes the number of minuses even."""
-    return (codes < 0).view(len(codes), -1, 8)[..., :7]
-
-
-def _eight_signs(stored: Tensor) -> Tensor:
-    seven = stored.view(len(stored), -1, 7)
-    return torch.cat([seven, seven.sum(-1, keepdim=True) % 2], -1).flatten(1)
+    return _eight_signs(codes) & 127
 
 
 class IQ2_XXS(CodebookFormat):
@@ -78,29 +89,26 @@ class IQ2_XXS(CodebookFormat):
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         indices = self.grid.indices(blocks.codes).view(-1, 8, 4)
-        signs = _seven_signs(blocks.codes).reshape(-1, 8, 28)
-        words = join_words([(indices, 8), (signs, 1), (self.stored_sub_scales(blocks), 4)])
+        signs = _seven_signs(blocks.codes).view(-1, 8, 4)
+        words = join_words([(indices, 8), (signs, 7), (self.stored_sub_scales(blocks), 4)])
         return [blocks.scales, words]
 
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
-        indices, signs, scales = split_words(data[:, 2:], [(4, 8), (28, 1), (1, 4)])
-        return self.with_sub_scales(
-            self.with_signs(indices, _eight_signs(signs)), data[:, :2], scales
-        )
+        indices, signs, scales = split_words(data[:, 2:], [(4, 8), (4, 7), (1, 4)])
+        return self.with_sub_scales(self.with_signs(indices, signs), data[:, :2], scales)
 
 
 class IQ2_XS(CodebookFormat):
     SCALING, SIGNS = Scaling(16, SubScales(16, 1 / 8, 1 / 4)), "even"
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
-        words = join_words([(self.grid.indices(blocks.codes), 9), (_seven_signs(blocks.codes), 1)])
+        words = join_words([(self.grid.indices(blocks.codes), 9), (_seven_signs(blocks.codes), 7)])
         return [blocks.scales, words, join_bits(self.stored_sub_scales(blocks), 4, 1)]
 
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
         d, words, scales = data.split([2, 64, 8], 1)
-        indices, signs = split_words(words, [(1, 9), (7, 1)])
-        codes = self.with_signs(indices, _eight_signs(signs))
-        return self.with_sub_scales(codes, d, split_bits(scales, 4, 1))
+        indices, signs = split_words(words, [(1, 9), (1, 7)])
+        return self.with_sub_scales(self.with_signs(indices, signs), d, split_bits(scales, 4, 1))
 
 
 class IQ2_S(CodebookFormat):
@@ -109,13 +117,13 @@ class IQ2_S(CodebookFormat):
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         indices = self.grid.indices(blocks.codes)
         return [
-            *(blocks.scales, join_bits(indices & 255, 8, 1), join_bits(blocks.codes < 0, 1, 1)),
+            *(blocks.scales, join_bits(indices & 255, 8, 1), _eight_signs(blocks.codes)),
             *(join_bits(indices >> 8, 2, 1), join_bits(self.stored_sub_scales(blocks), 4, 1)),
         ]
 
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
         d, low, signs, high, scales = data.split([2, 32, 32, 8, 8], 1)
-        codes = self.with_signs(256 * split_bits(high, 2, 1).long() + low, split_bits(signs, 1, 1))
+        codes = self.with_signs(256 * split_bits(high, 2, 1).long() + low, signs)
         return self.with_sub_scales(codes, d, split_bits(scales, 4, 1))
 
 
@@ -125,14 +133,14 @@ class IQ3_XXS(CodebookFormat):
     SCALING, SIGNS, PARTS = Scaling(32, SubScales(16, 1 / 4, 1 / 2)), "even", 2
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
-        signs = _seven_signs(blocks.codes).reshape(-1, 8, 28)
-        words = join_words([(signs, 1), (self.stored_sub_scales(blocks), 4)])
+        signs = _seven_signs(blocks.codes).view(-1, 8, 4)
+        words = join_words([(signs, 7), (self.stored_sub_scales(blocks), 4)])
         return [blocks.scales, join_bits(self.grid.indices(blocks.codes), 8, 1), words]
 
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
         d, indices, words = data.split([2, 64, 32], 1)
-        signs, scales = split_words(words, [(28, 1), (1, 4)])
-        return self.with_sub_scales(self.with_signs(indices, _eight_signs(signs)), d, scales)
+        signs, scales = split_words(words, [(4, 7), (1, 4)])
+        return self.with_sub_scales(self.with_signs(indices, signs), d, scales)
 
 
 class IQ3_S(CodebookFormat):
@@ -142,12 +150,12 @@ class IQ3_S(CodebookFormat):
         indices = self.grid.indices(blocks.codes)
         return [
             *(blocks.scales, join_bits(indices & 255, 8, 1), join_bits(indices >> 8, 1, 1)),
-            *(join_bits(blocks.codes < 0, 1, 1), join_bits(self.stored_sub_scales(blocks), 4, 1)),
+            *(_eight_signs(blocks.codes), join_bits(self.stored_sub_scales(blocks), 4, 1)),
         ]
 
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
         d, low, high, signs, scales = data.split([2, 64, 8, 32, 4], 1)
-        codes = self.with_signs(256 * split_bits(high, 1, 1).long() + low, split_bits(signs, 1, 1))
+        codes = self.with_signs(256 * split_bits(high, 1, 1).long() + low, signs)
         return self.with_sub_scales(codes, d, split_bits(scales, 4, 1))
 
 

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from gsqflow.formats.base import CodeFormat, GgufFormat, WeightFormat, library_dequantize
 from gsqflow.formats.binary_factors import BinaryFactors
+from gsqflow.formats.chunks import cache_sized
 from gsqflow.formats.grid import Grid, UniformGrid
 from gsqflow.formats.table import TYPE_NAMES, TYPES
 from gsqflow.formats.uniform import Uniform
 from gsqflow.formats.widths import Width
+
+FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}  # by GGUF's numbers
 
 
 class Scheme(Protocol):
@@ -61,6 +64,13 @@ def gguf_format(name: str) -> GgufFormat:
 
 def dequantize_gguf(data: Tensor, type_number: int) -> Tensor:
     """Return the float32 weights of `[rows, bytes]` of any type, ours or not."""
-    if type_number in TYPE_NAMES:
-        return gguf_format(TYPE_NAMES[type_number]).dequantize(data)
-    return library_dequantize(data, type_number)
+    if type_number in FLOAT_TYPES:
+        return data.view(FLOAT_TYPES[type_number]).float()
+    if type_number not in TYPE_NAMES:
+        return library_dequantize(data, type_number)
+    # Our own decoding is several times as quick as the library's.
+    kind = gguf_format(TYPE_NAMES[type_number])
+    weights = torch.empty(len(data), data.shape[1] // kind.gguf_type.size * kind.gguf_type.block)
+    for rows in cache_sized(len(data), data.device, weights.shape[1] // 4):
+        weights[rows] = kind.decode(data[rows]).dequantize()
+    return weights

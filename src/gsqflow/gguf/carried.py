@@ -49,7 +49,8 @@ def holds_first_rows(place: TensorPlace, model: BlockModel, key: str) -> bool:
 
 
 def finite_values(place: TensorPlace, rows: range) -> Tensor:
-    if (values := values_of(place, rows)).isinf().any():
+    values = values_of(place, rows)
+    if torch.stack(values.aminmax()).isinf().any():
         raise GsqflowError(
             "The base file holds infinite weights. If the model's are too large for f16, convert "
             "it with `--outtype bf16`, and name that file as gguf.base."

@@ -1,13 +1,16 @@
-"""Run llama.cpp's converter under our transformers: converting.py TRUST SCRIPT MODEL ARGUMENTS...
+"""Run llama.cpp's converter under our transformers.
 
 It expects config.json's keys as they were first published. From transformers 5 on, `AutoConfig`
 drops some of those, and a fine-tune is saved without them.
-For some families it also runs the model's own code unasked, which needs a TRUST of `True` here.
+For some families it also runs the model's own code unasked, which needs `trust_remote_code` here.
 """
 
 import json
+import logging
+import os
 import runpy
 import sys
+import traceback
 from pathlib import Path
 from typing import IO, Any
 from unittest.mock import patch
@@ -17,6 +20,30 @@ from transformers import AutoConfig, AutoTokenizer
 from gsqflow.models.shape import read_model_config
 
 MAMBA_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
+
+
+def become_converter(script: Path, arguments: list[str], trust_remote_code: bool, log: Path) -> int:
+    """Run the converter as if this process, a fork, were its own, and return its exit code."""
+    # These stay open until the process ends.
+    output = log.open("w", buffering=1, encoding="utf-8", errors="replace")
+    nothing = Path(os.devnull).open(encoding="utf-8")  # noqa: SIM115
+    for number, file in enumerate((nothing, output, output)):
+        os.dup2(file.fileno(), number)
+    sys.stdin, sys.stdout, sys.stderr = nothing, output, output
+    logging.root.handlers.clear()
+    # It brings its own version of the gguf library.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+        del sys.modules[name]
+    try:
+        run_converter(script, arguments, trust_remote_code)
+    except SystemExit as ending:
+        if isinstance(ending.code, str):
+            print(ending.code)
+        return int(bool(ending.code))
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
 
 
 def run_converter(script: Path, arguments: list[str], trust_remote_code: bool) -> None:
@@ -92,7 +119,3 @@ def _published_keys(model: Path) -> dict[str, Any]:
         values["global_head_dim"] = own.get("head_dim", resolved["head_dim"])
         values["num_global_key_value_heads"] = own.get("num_key_value_heads")
     return values
-
-
-if __name__ == "__main__":
-    run_converter(Path(sys.argv[2]), sys.argv[3:], sys.argv[1] == "True")

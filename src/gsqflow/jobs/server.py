@@ -42,6 +42,8 @@ ENVIRONMENT = {
     # A thread that spins for long keeps the core from the one that it waits for, whenever another
     # program has taken that one's core.
     "GOMP_SPINCOUNT": "3000",
+    # transformers would start threads for each block that it loads, each with a heap of its own.
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",
 }
 
 
@@ -83,10 +85,17 @@ def serve(listener: socket.socket, stages: Path, family: str) -> None:
         return
     for number, gpu in enumerate(os.environ.get(SHARED_GPUS, "").split()):
         _start_gpu_worker(listener, folder, number, gpu)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the jobs
+    signal.signal(signal.SIGCHLD, _reap)
     for connection in connections(listener):
         fork(partial(_become_job, listener, connection, folder))
     shutil.rmtree(folder, ignore_errors=True)  # the run was killed, and couldn't do this
+
+
+def _reap(*_: object) -> None:
+    """Wait for the jobs that have ended. With SIGCHLD ignored, `time` would miss their CPU time."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def _start_gpu_worker(server: socket.socket, folder: Path, number: int, gpu: str) -> None:
@@ -111,11 +120,13 @@ def _preload(stages: Path, family: str) -> bool:
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
     import gsqflow.jobs.gpu_worker  # noqa: F401
+    from gsqflow.models.skeleton import compile_renamings
 
     for script in stages.glob("*.py"):
         runpy.run_path(str(script))
     with suppress(KeyError):  # the first job explains an unknown family
         MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[family]]
+    compile_renamings(family)
     if os.environ.get(SHARED_GPUS):
         with suppress(ImportError):  # each job would hash Triton's files, for most of a second
             from triton.runtime.cache import triton_key

@@ -7,7 +7,10 @@ wait for a thread that is stuck. So SIGALRM follows, on which the kernel ends th
 import signal
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+
+TYPE_CHECKING = False  # every job's client imports this module, and `typing` is slow to import
+if TYPE_CHECKING:
+    from psutil import Process
 
 GRACE_SECONDS = 3  # for a job to clean up
 
@@ -78,7 +81,7 @@ def kill_descendants() -> None:
     _kill(psutil.Process().children(recursive=True))
 
 
-def _kill(processes: Iterable[Any]) -> None:
+def _kill(processes: "Iterable[Process]") -> None:
     import psutil
 
     for process in processes:

@@ -3,23 +3,26 @@
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from gsqflow.device import free_bytes, matmul_type, portions
 from gsqflow.errors import GsqflowError
 from gsqflow.log import logger
+from gsqflow.models.block import find_linears
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.building import cache_argument
 from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.cpu_linear import FEW_ROWS
+from gsqflow.models.packed_linears import packed_linears
 from gsqflow.models.sources.tokenizer import end_tokens
 from gsqflow.seeds import derive_seed
 
@@ -28,6 +31,7 @@ DROPPED_TOKENS = 16
 ACTIVE_FRACTION = 0.75  # once no more rows than this are writing, the others leave the cache
 LEAST_SHARED = 128  # tokens at the start of all prompts that are worth reading only once
 LOADING_BYTES = 6  # for each weight of the block that is being read: as stored, and in float32
+TOKENS_PER_RANGE = 256
 
 
 class _PreallocatedLayer(DynamicLayer):
@@ -80,7 +84,8 @@ def most_rows(model: BlockModel, steps: int) -> int:
     return min(FEW_ROWS, max(1, fitting))
 
 
-def ready_to_write(model: BlockModel, rows: int, steps: int) -> AbstractContextManager[Any]:
+@contextmanager
+def ready_to_write(model: BlockModel, rows: int, steps: int) -> Iterator[Any]:
     """Yield the whole model. Every token needs every block, so as many as fit stay in memory."""
     resident = resident_blocks(model, rows * steps * _cache_bytes_per_token(model))
     if left := len(model.blocks) - resident:
@@ -89,7 +94,12 @@ def ready_to_write(model: BlockModel, rows: int, steps: int) -> AbstractContextM
             "A text file as `source` would be far quicker.",
             left,
         )
-    return model.runnable(resident, matmul_type(model.device))
+    linears = [linear for block in model.blocks for linear in find_linears(block).values()]
+    with (
+        model.runnable(resident, matmul_type(model.device)) as whole,
+        packed_linears([*linears, model.head_module]),
+    ):
+        yield whole
 
 
 def generate_windows(
@@ -125,13 +135,29 @@ def sample_tokens(model: Any, start_token: int, draws: Tensor) -> Iterator[Tenso
 
 
 def _sample(logits: Tensor, draws: Tensor) -> Tensor:
-    # On the host, because CUDA has no deterministic cumulative sum.
-    cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
-    if cumulative[:, -1].isnan().any():
+    """Invert the distribution in two steps, to a range of tokens and to one within that.
+
+    The cumulative sums are then short. They run on the host, since CUDA's aren't deterministic.
+    """
+    padded = pad(logits, (0, -logits.shape[1] % TOKENS_PER_RANGE), value=-math.inf)
+    ranges = padded.softmax(-1, dtype=torch.float32).unflatten(1, (-1, TOKENS_PER_RANGE))
+    if (totals := ranges.sum(-1).cpu()).isnan().any():
         raise GsqflowError(
             "The model can't write text, since its logits aren't finite. Check its weights."
         )
-    return torch.searchsorted(cumulative, draws.cpu().float().unsqueeze(1) * cumulative[:, -1:])
+    chosen, fractions = _invert(totals, draws.cpu().unsqueeze(1))
+    rows = torch.arange(len(ranges), device=ranges.device)
+    within, _ = _invert(ranges[rows, chosen[:, 0].to(ranges.device)].cpu(), fractions)
+    return chosen * TOKENS_PER_RANGE + within
+
+
+def _invert(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the item on which each row's uniform draw falls, and how far into that item."""
+    ends = weights.double().cumsum(-1)
+    wanted = draws * ends[:, -1:]
+    items = torch.searchsorted(ends, wanted)
+    fractions = 1 - (ends.gather(1, items) - wanted) / weights.gather(1, items)
+    return items, fractions.nan_to_num(0).clamp(0, 1)
 
 
 @torch.no_grad()

@@ -88,7 +88,8 @@ def _distance(actual: Tensor, expected: Tensor) -> float:
 
 def _check_finite(tensors: Iterable[tuple[str, Tensor]], owner: str) -> None:
     for name, tensor in tensors:
-        if not tensor.is_meta and not tensor.isfinite().all():
+        # NaN spreads to both extremes, which are far quicker to find than `isfinite` is.
+        if not tensor.is_meta and not torch.stack(tensor.aminmax()).isfinite().all():
             raise GsqflowError(f"{owner}'s {name} holds NaN or infinite values.")
 
 

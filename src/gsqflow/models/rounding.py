@@ -12,8 +12,10 @@ from torch.overrides import TorchFunctionMode
 from gsqflow.device import precision
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.cpu_attention import BAND
+from gsqflow.models.cpu_linear import linear
 
 TOKENS = BAND  # the fewest whose attention a CPU computes as it does a window's
+ROUNDED_AT_ONCE = 1 << 20  # weights
 
 
 @torch.no_grad()
@@ -61,6 +63,13 @@ class _LinearsInFloat32(TorchFunctionMode):
         options = kwargs or {}
         if function is not torch.nn.functional.linear or not torch.is_autocast_enabled("cpu"):
             return function(*args, **options)
-        rounded = [tensor if tensor is None else tensor.bfloat16().float() for tensor in args]
         with torch.autocast("cpu", enabled=False):
-            return function(*rounded, **options).bfloat16()
+            return _rounded_linear(*args, **options)
+
+
+def _rounded_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Round some rows of the weight at a time, since a head is large."""
+    inputs = inputs.bfloat16().float()
+    parts = weight.split(max(1, ROUNDED_AT_ONCE // weight.shape[1]))
+    outputs = torch.cat([linear(inputs, part.bfloat16().float(), None) for part in parts], -1)
+    return (outputs if bias is None else outputs + bias.bfloat16()).bfloat16()

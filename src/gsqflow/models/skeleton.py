@@ -12,7 +12,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    get_model_conversion_mapping,
+)
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
@@ -40,6 +43,11 @@ _STACKING = {GATE_UP: [_MERGING, ("Concatenate", 1)], UP: [_MERGING], DOWN: [_ME
 def no_dispatch() -> AbstractContextManager[Any]:
     """Have `from_pretrained` leave a partly empty model as it is, and not ready it for running."""
     return patch("transformers.modeling_utils.accelerate_dispatch")
+
+
+def compile_renamings(family: str) -> None:
+    """Have transformers build its table of all families' keys now, and not in each forked job."""
+    get_checkpoint_conversion_mapping(family)
 
 
 class Skeleton:
