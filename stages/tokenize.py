@@ -28,8 +28,13 @@ GENERATION_ROUNDS = 4  # further rounds replace windows that repeat calibration 
 
 
 def run(settings: TokenizeSettings, io: JobIO) -> Metrics:
-    split, tokenizer = settings.split, io.tokenizer()
+    split = settings.split
     text = Text(source=io.sources.texts[split], length=settings.length)
+    if settings.is_held_out:
+        tensors, count = io.inputs["calibration"].load(TOKENS), settings.windows
+        io.save(TOKENS, {n: tensors[n][-count:] for n in ("tokens", "scored") if n in tensors})
+        return {"text": text_name(text), "windows": count, "length": text.length}
+    tokenizer = io.tokenizer()
     writer = Writer(io, tokenizer, text.length, split_seed(settings.seed, split))
     examples = None
     if "examples" in io.inputs and (reasoning := read_reasoning(io.sources.model)):

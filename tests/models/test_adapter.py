@@ -4,6 +4,7 @@ from support.families import make_family
 from support.tiny import VOCABULARY, make_model, rewrite
 from transformers import AutoModelForCausalLM
 
+from gsqflow.device import set_cpu_precision
 from gsqflow.errors import GsqflowError
 from gsqflow.models import generation
 from gsqflow.models.block_model import BlockModel
@@ -86,6 +87,36 @@ def test_generation_matches_sampling_without_a_cache(family, resident, tmp_path)
     with BlockModel(folder, CPU).runnable(resident) as model:
         actual = torch.cat(list(generation.sample_tokens(model, 0, draws)), 1)
     assert torch.equal(actual, sampled_without_a_cache(stock(folder), draws))
+
+
+@pytest.mark.parametrize("vocabulary", [5, 256, 1000])
+def test_sampling_by_ranges_inverts_the_whole_distribution(vocabulary):
+    logits = 3 * torch.randn(200, vocabulary)
+    logits[:, 1::3] = -torch.inf
+    draws = torch.rand(200, dtype=torch.float64)
+    draws[:2] = torch.tensor([0, 1])
+    tokens = generation._sample(logits, draws)
+    probabilities = logits.double().softmax(-1)
+    own, end = (
+        probabilities.gather(1, tokens)[:, 0],
+        probabilities.cumsum(-1).gather(1, tokens)[:, 0],
+    )
+    assert (own > 0).all() and (end - own - 1e-6 <= draws).all() and (draws <= end + 1e-6).all()
+
+
+@torch.no_grad()
+def test_packed_linears_compute_what_autocast_does_wherever_the_blocks_are(tmp_path, monkeypatch):
+    set_cpu_precision("bfloat16")
+    model, tokens = BlockModel(make_model(tmp_path, attention_bias=True), CPU), torch.arange(9)
+    with model.runnable(99, torch.bfloat16) as whole:
+        expected = whole(tokens.view(3, 3)).logits
+    logits = []
+    for free in (10**8, 10**5):
+        monkeypatch.setattr(generation, "free_bytes", lambda _, free=free: free)
+        with generation.ready_to_write(model, 3, 3) as whole:
+            logits.append(whole(tokens.view(3, 3)).logits)
+    assert torch.equal(*logits)
+    torch.testing.assert_close(logits[0], expected, rtol=0, atol=0.02 * expected.abs().max())
 
 
 def test_a_generated_window_depends_on_its_number_and_not_on_its_batch(tmp_path, monkeypatch):

@@ -66,7 +66,8 @@ def check_in_llama_cpp(
         cause = [*llama_cpp.CAUSE.findall(str(error)), str(error).splitlines()[0]][0]
         problem = f"it didn't run: {cause.replace(str(path), path.name).rstrip('.:')}"
     else:
-        ours = _our_log_probabilities(model, tokens, theirs.shape[1], depth)
+        with model.keeping_tied_table():
+            ours = _our_log_probabilities(model, tokens, theirs.shape[1], depth)
         if (kl := _divergence(ours, theirs)) is None:
             problem = "its logits aren't finite"
         elif kl > MOST_KL and kl > ROUNDING_MARGIN * _rounding_kl(file, model, tokens, ours, depth):

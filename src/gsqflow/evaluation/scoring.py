@@ -1,16 +1,19 @@
 """Perplexity, KL and top-1 agreement of a quantized model against its original."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gsqflow.device import windows_per_round
+from gsqflow.device import precision, windows_per_round
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.chunks import cache_sized
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.patching import with_parameters
 
 POSITIONS_PER_SLICE = 128  # bounds the logits, which are far wider than the hidden states
 LARGEST_LOSS = 700  # of a ruined model, whose perplexity would otherwise overflow
@@ -24,32 +27,48 @@ def score(
     report: Callable[[int, int], None],
     depth: int | None = None,
     scored: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> dict[str, Any]:
     """Compare the two models' predictions on the windows.
 
     With `depth`, both are cut short after so many blocks. `scored` is a mask of the positions
-    that count, by default all.
+    that count, by default all. `dtype` is that of the matmuls.
     """
     count, length = windows.shape
     mask = torch.ones(count, length, dtype=torch.bool) if scored is None else scored.cpu()
     by_window: list[Tensor] = []  # for each window, a row for each measure of `_compare`
     # A round holds both models' states.
-    for tokens in windows.split(windows_per_round(length, 2 * original.width, original.device)):
-        actual, expected = (model.final_hidden(tokens, depth) for model in (quantized, original))
-        with quantized.head(), original.head():
-            for row, labels in enumerate(tokens.to(original.device).roll(-1, 1)):
-                measures = torch.zeros(4, length, dtype=torch.float64)
-                positions = mask[len(by_window)].nonzero()[:, 0]
-                for part in positions.split(POSITIONS_PER_SLICE) if len(positions) else ():
-                    on_device = part.to(original.device)
-                    measures[:, part] = _compare(
-                        quantized.logits(actual[row, on_device][None])[0],
-                        original.logits(expected[row, on_device][None])[0],
-                        labels[on_device],
-                    )
-                by_window.append(measures)
-                report(len(by_window), count)
+    rounds = windows.split(windows_per_round(length, 2 * original.width, original.device))
+    with quantized.keeping_tied_table(), original.keeping_tied_table():
+        for tokens in rounds:
+            actual = quantized.final_hidden(tokens, depth, dtype)
+            expected = original.final_hidden(tokens, depth, dtype)
+            with _head(quantized, dtype), _head(original, dtype):
+                for row, labels in enumerate(tokens.to(original.device).roll(-1, 1)):
+                    measures = torch.zeros(4, length, dtype=torch.float64)
+                    positions = mask[len(by_window)].nonzero()[:, 0]
+                    for part in positions.split(POSITIONS_PER_SLICE) if len(positions) else ():
+                        on_device = part.to(original.device)
+                        measures[:, part] = _compare_in_chunks(
+                            quantized.logits(actual[row, on_device][None])[0],
+                            original.logits(expected[row, on_device][None])[0],
+                            labels[on_device],
+                        )
+                    by_window.append(measures)
+                    report(len(by_window), count)
     return _summary(torch.stack(by_window, 1), mask)
+
+
+@contextmanager
+def _head(model: BlockModel, dtype: torch.dtype) -> Iterator[None]:
+    """Hold the head in `dtype`, to which autocast would otherwise cast it for each slice."""
+    head = model.head_module
+    with (
+        model.head(),
+        with_parameters(head, {"weight": head.get_parameter("weight").to(dtype)}),
+        precision(model.device, dtype),
+    ):
+        yield
 
 
 def _summary(measures: Tensor, mask: Tensor) -> dict[str, Any]:
@@ -85,6 +104,12 @@ def standard_error(sums: Tensor, counts: Tensor) -> float | None:
     return math.sqrt(windows / (windows - 1) * residuals.square().sum()) / int(counts.sum())
 
 
+def _compare_in_chunks(logits: Tensor, base_logits: Tensor, labels: Tensor) -> Tensor:
+    chunks = cache_sized(len(labels), labels.device, math.ceil(logits.shape[1] / 4))
+    compared = [_compare(logits[c].float(), base_logits[c].float(), labels[c]) for c in chunks]
+    return torch.cat(compared, 1).cpu()
+
+
 def _compare(logits: Tensor, base_logits: Tensor, labels: Tensor) -> Tensor:
     """Return for each position both models' losses, the KL, and whether the top tokens agree."""
     actual, expected = logits.log_softmax(-1), base_logits.log_softmax(-1)
@@ -95,4 +120,4 @@ def _compare(logits: Tensor, base_logits: Tensor, labels: Tensor) -> Tensor:
         (expected - actual).mul_(expected.exp()).sum(-1),
         actual.argmax(-1) == expected.argmax(-1),
     ]
-    return torch.stack([row.double() for row in rows]).cpu()
+    return torch.stack([row.double() for row in rows])

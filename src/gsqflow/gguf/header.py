@@ -13,7 +13,8 @@ from gsqflow.formats.table import TYPE_NAMES, TYPES
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
-READ_AT_ONCE = 1 << 26
+_LENGTH = struct.Struct("<Q")
+READ_AT_ONCE = 1 << 23  # larger buffers come straight from the system, which is slow
 LONGEST_STRING = 1 << 26
 VERSION = 3
 ALIGNMENT = 32  # of a header's end and of each tensor, unless a file says otherwise
@@ -150,7 +151,7 @@ def _number(file: BinaryIO, code: str) -> Any:
 
 
 def _string(file: BinaryIO, errors: str = "replace") -> str:
-    if (length := _number(file, "Q")) > LONGEST_STRING:
+    if (length := _LENGTH.unpack(file.read(8))[0]) > LONGEST_STRING:
         raise ValueError("a text in it has an impossible length")
     return file.read(length).decode(errors=errors)
 
@@ -163,4 +164,9 @@ def _value(file: BinaryIO, kind: int) -> Any:
     inner, count = _number(file, "I"), _number(file, "Q")
     if inner == _STRING:  # a token needn't be whole characters, and may have to be written again
         return [_string(file, "surrogateescape") for _ in range(count)]
-    return [_value(file, inner) for _ in range(count)]
+    if inner == _ARRAY:
+        return [_value(file, inner) for _ in range(count)]
+    if count > LONGEST_STRING:
+        raise ValueError("a list in it has an impossible length")
+    numbers = struct.Struct(f"<{count}{_NUMBERS[inner]}")
+    return list(numbers.unpack(file.read(numbers.size)))

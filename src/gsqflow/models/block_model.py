@@ -5,7 +5,7 @@ model's own forward pass with the blocks stubbed out.
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -147,6 +147,10 @@ class BlockModel:
         """Hold all of the language model but its blocks in memory, as `embed` needs."""
         return self._skeleton.loaded(self._is_end)
 
+    def keeping_tied_table(self) -> AbstractContextManager[None]:
+        """Hold a table that passes would read at both ends, unless it would take a GPU's memory."""
+        return self.ends() if self.device.type == "cpu" and self.is_tied else nullcontext()
+
     @contextmanager
     def head(self) -> Iterator[None]:
         """Hold what `logits` needs: the ends, without any other tables of tokens."""
@@ -250,13 +254,15 @@ class BlockModel:
                 for number, outputs in enumerate(block.run(batches)):
                     batches[number] = batches[number].after(layer, outputs)
 
-    def final_hidden(self, tokens: Tensor, depth: int | None = None) -> Tensor:
+    def final_hidden(
+        self, tokens: Tensor, depth: int | None = None, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
         """Return the last block's output, as if there were only `depth` blocks.
 
-        It is in float32 on every device, since bfloat16 alone adds about the KL of 8 bits.
+        `dtype` is that of the matmuls. bfloat16 alone adds about the KL of 8 bits.
         """
         batches = self.embed_in_batches(tokens)
-        with precision(self.device, torch.float32):
+        with precision(self.device, dtype):
             self.advance(batches, range(len(self.blocks))[:depth])
         return torch.cat([states.hidden for states in batches])
 

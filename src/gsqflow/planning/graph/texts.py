@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from gsqflow.config.schema import split_of
+from gsqflow.config.schema import Config, split_of
 from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, TRAIN_EXAMPLES, Reading, Text
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import CONVERSATIONS, TOKENS
@@ -57,9 +57,12 @@ class TokenizeSettings(Settings):
     own_held_out: int  # of distillation's text; its `held_out` windows are calibration's
     windows: int = 0
     parts: list[TextPart]
+    is_held_out: bool = False  # whether the windows to score are calibration's held-out ones
 
     @property
     def generated_share(self) -> float:
+        if self.is_held_out:
+            return 0
         generated = sum(part.weight for part in self.parts if part.source == SELF)
         return generated / sum(part.weight for part in self.parts)
 
@@ -83,7 +86,8 @@ def token_jobs(spec: Spec, preflight: Job, examples: Job | None) -> dict[str, Jo
     for split, text in config.splits.items():
         apart = ["calibration"] if split in roles else jobs  # scored texts may overlap each other
         reads = {roles.get(other, other): jobs[other] for other in apart}
-        if text.share_of(SELF_CHAT):
+        is_held_out = split == "evaluation" and _scores_held_out(config)
+        if text.share_of(SELF_CHAT) and not is_held_out:
             reads["conversations"] = _converse_job(spec, split, text, preflight)
         if examples and text.share_of(TRAIN_EXAMPLES):
             reads["examples"] = examples
@@ -96,6 +100,7 @@ def token_jobs(spec: Spec, preflight: Job, examples: Job | None) -> dict[str, Jo
             length=text.length,
             own_held_out=config.distill_held_out if split == "distillation" else 0,
             parts=text_parts(spec, text),
+            is_held_out=is_held_out,
         )
         lineage = None
         if split == "distillation":
@@ -106,6 +111,21 @@ def token_jobs(spec: Spec, preflight: Job, examples: Job | None) -> dict[str, Jo
             TOKENIZE, settings, name=name, reads=reads, after=(preflight,), lineage=lineage
         )
     return jobs
+
+
+def _scores_held_out(config: Config) -> bool:
+    """Whether a draft can do without a second batch of its own text, which takes nearly as long.
+
+    Held-out windows serve as well as new ones, as long as no training is judged by them.
+    """
+    data, scored = config.data, config.eval
+    is_alike = (scored.parts, scored.length) == (data.parts, data.length)
+    is_written = all(part.source in (SELF, SELF_CHAT) for part in data.parts)
+    trains = any(recipe.gumbel.steps for recipe in config.recipes) or config.distill.steps
+    # The user's prompts are split between the two texts.
+    is_unseen = not (trains or config.init_gguf or config.self_chat.prompts)
+    is_enough = data.held_out >= scored.windows
+    return config.effort == "draft" and is_alike and is_written and is_unseen and is_enough
 
 
 def calibration_of(tokens: Mapping[str, Job]) -> Calibration:
