@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gsqflow.errors import GsqflowError
+from gsqflow.export.dense import DenseExporter
 from gsqflow.gguf.converting import become_converter
 from gsqflow.jobs.protocol import fork
 from gsqflow.log import logger
@@ -25,9 +26,12 @@ def run(settings: ConvertSettings, io: JobIO) -> Metrics:
     with TemporaryDirectory(dir=io.folder) as scratch:
         names = {"general.name": settings.name} | {f"general.{key}": None for key in GUESSED}
         (metadata := Path(scratch, "metadata.json")).write_text(json.dumps(names), "utf-8")
+        model = io.sources.model
+        if io.sources.merges_adapter:  # which the converter would pass over
+            DenseExporter().write(io.packed_parts([]), model := Path(scratch, "merged"))
         convert = partial(convert_in_a_fork, settings, io, Path(scratch, "log"))
-        flags = ["--outtype", kind, "--metadata", str(metadata)]
-        if error := convert([*flags, "--outfile", str(io.folder / BASE_GGUF)]):
+        flags = [str(model.absolute()), "--outtype", kind, "--metadata", str(metadata)]
+        if error := convert([*flags, *settings.flags, "--outfile", str(io.folder / BASE_GGUF)]):
             raise GsqflowError(
                 f"llama.cpp's converter failed: {error}. The job's log has all it said."
             )
@@ -39,14 +43,13 @@ def run(settings: ConvertSettings, io: JobIO) -> Metrics:
 
 
 def convert_in_a_fork(
-    settings: ConvertSettings, io: JobIO, log: Path, flags: list[str]
+    settings: ConvertSettings, io: JobIO, log: Path, arguments: list[str]
 ) -> str | None:
     """Return the last line of the converter's complaint, if it has one. The job's log has all.
 
     A fork has torch and transformers imported already, and what the converter changes ends with it.
     """
-    script, arguments = io.sources.converter, [str(io.sources.model.absolute()), *flags]
-    assert script
+    script = io.sources.converter
     child = fork(partial(become_converter, script, arguments, settings.trust_remote_code, log))
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     logger.info("%s", said := log.read_text("utf-8", "replace"))

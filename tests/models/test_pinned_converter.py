@@ -11,11 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from gguf import GGUFReader, dequantize
+from peft import LoraConfig, get_peft_model
 from support import converter, llama_cpp
-from support.families import edit_config, make_family
+from support.families import edit_config, make_family, stock_load
 from support.gguf_files import around
 from support.llama_cpp import make_wide_model
 
@@ -211,9 +214,18 @@ def test_the_list_of_architectures_is_the_pinned_converters():
 
 
 @pytest.mark.long
-def test_a_llama_that_our_writer_refuses_runs_in_llama_cpp(tmp_path, monkeypatch):
+def test_a_llama_that_our_writer_refuses_runs_in_llama_cpp_with_its_adapter(tmp_path, monkeypatch):
     converter.require()
     llama_cpp.call("llama-perplexity", "--version")
-    monkeypatch.setattr(pinned_converter, "fetch", lambda: converter.__file__)
-    make_wide_model(tmp_path / "model", splitter="gpt-2", layers=1, **DYNAMIC)
-    assert around(tmp_path, **TYPED).finish().metrics["llama_cpp"]["problem"] is None
+    monkeypatch.setattr(pinned_converter, "fetch", lambda: Path(converter.__file__))
+    make_wide_model(model := tmp_path / "model", splitter="gpt-2", layers=1, **DYNAMIC)
+    lora = LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    (adapted := get_peft_model(stock_load(model), lora)).save_pretrained(tmp_path / "adapter")
+    for path in (tmp_path / "adapter").glob("adapter_*"):
+        path.rename(model / path.name)
+    project = around(tmp_path, **TYPED, adapter="merge")
+    assert project.finish().metrics["llama_cpp"]["problem"] is None
+    tensors = GGUFReader(project.output / "convert/base.gguf").tensors
+    (stored,) = (each for each in tensors if each.name == "blk.0.attn_v.weight")
+    merged = adapted.merge_and_unload().model.layers[0].self_attn.v_proj.weight.detach()
+    assert dequantize(stored.data, stored.tensor_type) == pytest.approx(merged.numpy(), rel=0.01)

@@ -58,6 +58,11 @@ def unknown_architecture(model_config: dict[str, Any]) -> str | None:
     return named[0] if named and architectures().isdisjoint(named) else None
 
 
+def flags_for(family: str) -> list[str]:
+    """llama.cpp 9222 would run Step-3.5's layers for multi-token prediction as ordinary ones."""
+    return ["--no-mtp"] if family.startswith("step3p") else []
+
+
 def cache_folder() -> Path:
     stated = Path(os.environ.get("XDG_CACHE_HOME", ""))
     caches = stated if stated.is_absolute() else Path.home() / ".cache"  # as the standard says

@@ -15,6 +15,7 @@ class ConvertSettings(Settings):
     name: str
     trust_remote_code: bool
     projector: bool  # whether to convert the vision tower too
+    flags: list[str]  # further ones, for the language model
 
 
 CONVERT = Stage(name="convert", settings=ConvertSettings, files=(BASE_GGUF,), uses_gpu=never)
@@ -45,7 +46,7 @@ def base_jobs(spec: Spec) -> dict[str, Job]:
         return {"match": make_job(MATCH, matching)}
     if not config.gguf.converter:
         return {}
-    if config.gguf.converter == pinned_converter.PINNED:
+    if is_pinned := config.gguf.converter == pinned_converter.PINNED:
         digests.append(pinned_converter.PIN.sha256)
     settings = ConvertSettings(
         model=[model.digest, model.extras_digest],
@@ -53,6 +54,7 @@ def base_jobs(spec: Spec) -> dict[str, Job]:
         name=spec.model_name.rpartition("/")[2],
         trust_remote_code=config.trust_remote_code,
         projector=model.shape.family != model.shape.text_family,
+        flags=pinned_converter.flags_for(model.shape.family) if is_pinned else [],
     )
     reads = {"convert": make_job(CONVERT, settings)}
     return reads | {"match": make_job(MATCH, matching, reads=reads)}

@@ -38,11 +38,6 @@ def base_files(config: Config) -> list[str]:
         raise GsqflowError(
             f"{key}: there is no file {gguf.converter}. Name llama.cpp's convert_hf_to_gguf.py."
         )
-    if config.adapter == "merge":
-        raise GsqflowError(
-            f"{key} wouldn't merge the adapter. Convert a merged model, and name that file as "
-            "gguf.base."
-        )
     packages = matching(Path(str(gguf.converter)).resolve().parent, CONVERTER_PACKAGES)
     card = matching(Path(config.model), [MODEL_CARD])  # a hub model's goes by its commit
     return [str(gguf.converter), *map(str, packages + card)]

@@ -35,11 +35,6 @@ def with_converter(config: Config, shape: ModelShape, folder: Path) -> Config:
             f"llama.cpp's converter, as of llama-cpp-python {PIN.version}, doesn't know {unknown}. "
             "Name a newer convert_hf_to_gguf.py as `gguf: {converter: PATH}`, or set `export: hf`."
         )
-    if config.adapter == "merge":
-        raise GsqflowError(
-            "llama.cpp's converter wouldn't merge the adapter. Convert a merged model, and name "
-            "that file as gguf.base."
-        )
     return config.model_copy(update={"gguf": gguf.model_copy(update={"converter": PINNED})})
 
 
