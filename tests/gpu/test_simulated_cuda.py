@@ -154,10 +154,11 @@ def test_each_trainer_resumes_from_a_checkpoint(simulation, name):
 
 
 def test_the_kernels_train_as_they_do_on_a_cpu(simulation, tmp_path):
-    expected = one_linear(tmp_path, "cpu", kernels="triton").finish(TRAINING).losses(0)["loss"]
-    assert simulation.count("graph", "Triton launches") > 0
-    assert list(simulation.run("graph").losses(0)["loss"]) == pytest.approx(
-        list(expected), rel=0.02
+    """In bfloat16, rounding alone tips the sign of some step, and the losses part for good."""
+    on_cpu = one_linear(tmp_path, "cpu", kernels="triton", precision="float32").finish(TRAINING)
+    assert simulation.count("float32", "Triton launches") > 0
+    assert list(simulation.run("float32").losses(0)["loss"]) == pytest.approx(
+        list(on_cpu.losses(0)["loss"]), rel=1e-3
     )
 
 

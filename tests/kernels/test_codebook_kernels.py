@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.kernel_noise import kernel_noise
+from support.plain_path import without_cpu_kernels
 from support.reference import COOLING, FIRST, assert_trains_as_the_reference, matrix
 from support.steps import FixedNoise, codes_of, start, step_with
 
@@ -12,6 +13,7 @@ from gsqflow.methods.gsq.listed_kernels import FusedListedCodes
 
 
 @pytest.mark.parametrize(("name", "count"), [("iq2_xxs", 131), ("iq3_xxs", 1), ("iq3_s", 33)])
+@without_cpu_kernels()
 def test_the_search_matches_the_plain_one(name, count):
     grid = gguf_format(name).grid
     vectors = grid.root_mean_square * torch.randn(2, grid.vector, count)

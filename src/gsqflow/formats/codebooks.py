@@ -3,14 +3,18 @@
 The search keeps vectors along the last dimension, so that each step is one long, simple loop.
 """
 
+from functools import cached_property
+from types import ModuleType
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from gsqflow.formats.chunks import tiles
+from gsqflow.formats.compiled import as_array, cpu_kernels
 from gsqflow.formats.entry_search import class_minima, least
 from gsqflow.formats.grid import Grid, Listed, Unrounded
+from gsqflow.formats.near_entries import NearEntries
 from gsqflow.formats.widths import Shifts
 
 CANDIDATES = 4  # for each vector in training
@@ -18,6 +22,8 @@ CANDIDATES = 4  # for each vector in training
 SHORTLISTED = {1: 6, 2: 3}
 WORK_PER_VECTOR = 64  # makes tiles whose temporaries stay in a CPU's cache
 FARTHEST = 1e6  # keeps squared distances finite
+# How many of a cell's near entries a CPU tries, by the weights in an entry.
+TRIED_FOR_SCALES, TRIED_FOR_CODES = {4: 8, 8: 16}, {4: 16, 8: 32}
 
 
 class Codebook(Grid):
@@ -46,7 +52,13 @@ class Codebook(Grid):
     def candidates(
         self, codes: Tensor, unrounded: Unrounded, shifts: Shifts, fused: bool = False
     ) -> Listed:
-        return self._listed(unrounded, CANDIDATES, fused)
+        listed = self._listed(unrounded, CANDIDATES, fused)
+        # Training starts at `codes`, for whose errors GPTQ has made up. So they take first place
+        # even where this search ranks a near tie otherwise.
+        first, found = codes.reshape(-1, self.vector).T.to(torch.int8)[None], listed.choices
+        is_past = (found[:-1] == first).all(1, keepdim=True).cumsum(0) > 0
+        others = torch.where(is_past, found[1:], found[:-1])
+        return Listed(torch.cat([first, others]).contiguous(), listed.costs)
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         count = shape.numel() // self.entries.shape[1]
@@ -64,8 +76,13 @@ class Codebook(Grid):
         return values.clamp_(4 * self.low, 4 * self.high)
 
     def errors(self, values: Tensor, importance: Tensor, fused: bool = False) -> Tensor:
-        """Return the errors with free signs. Few scales change what even signs would add."""
         size, columns = self.entries.shape[1], values.shape[-1]
+        if kernels := cpu_kernels(values, fused):
+            metric = importance.sqrt().expand(values.shape[:-1]).reshape(-1, self.vector)
+            vectors, depth = values.reshape(-1, self.vector, columns), TRIED_FOR_SCALES[size]
+            _, costs = self._search_cells(kernels, vectors, metric.diag_embed(), depth)
+            return costs.view(*values.shape[:-2], -1, columns).sum(-2)
+        # Signs count as free here. Few scales change what even signs would add.
         targets = values.clamp_(-FARTHEST, FARTHEST).reshape(-1, size, columns)
         targets = targets if self._signs == "fixed" else targets.abs()
         weights = importance.expand(values.shape[:-1]).reshape(-1, size)
@@ -77,8 +94,12 @@ class Codebook(Grid):
     ) -> tuple[Tensor, Tensor]:
         """Return the best `[sets, count, size, n]` codes for `[sets, size, n]`, and their costs.
 
-        A miss `e` costs the squared length of `metric @ e`, with one metric for each set.
+        A miss `e` costs the squared length of `metric @ e`. Each set's is lower triangular.
         """
+        if count == 1 and (kernels := cpu_kernels(vectors, fused)):
+            depth = TRIED_FOR_CODES[self.entries.shape[1]]
+            codes, costs = self._search_cells(kernels, vectors, metric, depth)
+            return codes.unsqueeze(1), costs.unsqueeze(1)
         (sets, size, n), device = vectors.shape, vectors.device
         codes = torch.empty(sets, count, size, n, dtype=torch.int8, device=device)
         costs = vectors.new_empty(sets, count, n)
@@ -109,6 +130,20 @@ class Codebook(Grid):
         """Read each entry's bytes as one integer."""
         integer = {4: torch.int32, 8: torch.int64}[entries.shape[-1]]
         return entries.to(torch.int8).contiguous().view(integer).squeeze(-1)
+
+    @cached_property
+    def _near(self) -> NearEntries:
+        return NearEntries(self.entries.to(torch.int8).numpy())
+
+    def _search_cells(
+        self, kernels: ModuleType, vectors: Tensor, metric: Tensor, depth: int
+    ) -> tuple[Tensor, Tensor]:
+        codes = torch.empty(vectors.shape, dtype=torch.int8)
+        costs = torch.empty(len(vectors), vectors.shape[2])
+        arrays = codes.numpy(), costs.numpy(), as_array(vectors), as_array(metric)
+        signs = self._signs != "fixed", self._signs == "even"
+        kernels.search_codebook(*arrays, self._near.lists, self._near.centres, depth, *signs)
+        return codes, costs
 
     def _listed(self, unrounded: Unrounded, count: int, fused: bool) -> Listed:
         values, metric, size = unrounded.values.float(), unrounded.metric, self.vector

@@ -3,13 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from gsqflow.formats.chunks import tiles
+from gsqflow.formats.compiled import as_array, cpu_kernels
 from gsqflow.formats.widths import CODES, NEAREST, Shifts, Width, stored_bits
 
 MOST_WHOLE_LEVELS = 4  # a larger grid is trained as shifts from the initial code
+UNEVEN_LEVELS = 16  # the most that a grid with gaps may have, as in `cpu_kernels.LEVELS`
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Unrounded:
         metric = {} if self.metric is None else {f"{linear}.metric": self.metric.clone()}
         # Over the tiny scale of a group of zeros, an error that is fed back would overflow.
         most = torch.finfo(torch.float16).max
-        return {linear: self.values.clamp(-most, most).half()} | metric
+        return {linear: self.values.half().clamp(-most, most).contiguous()} | metric
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], linear: str) -> "Unrounded":
@@ -117,6 +123,40 @@ class Grid(ABC):
     @abstractmethod
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """Return values on the host that round to each code with the same probability."""
+
+    def best_trials(
+        self,
+        values: Tensor,
+        importance: Tensor,
+        steps: Tensor,
+        offsets: Tensor | None,
+        fused: bool = False,
+    ) -> Tensor:
+        """Return the `[sets, 1, rows]` numbers of the trials that round with the least error.
+
+        `values` is `[sets, weights, rows]`, and `importance` is `[sets, weights]`. A trial rounds
+        `(values - offset) / step`, and `steps` and `offsets` are `[sets, trials, rows]`.
+        """
+        if self.vector == 1 and (kernels := cpu_kernels(values, fused)):
+            best = torch.empty(len(values), values.shape[2], dtype=torch.long)
+            given = values, importance, steps, steps[:, :0] if offsets is None else offsets
+            kernels.best_trials(best.numpy(), *map(as_array, given), *self.levels)
+            return best.unsqueeze(1)
+        errors = torch.empty_like(steps)
+        for some, rows in tiles(len(values), values.shape[2], values.device, steps.shape[1] * 4):
+            tile = values[some, None, :, rows]
+            tile = tile if offsets is None else tile - offsets[some, :, None, rows]
+            tile = tile / steps[some, :, None, rows]
+            errors[some, :, rows] = self.errors(tile, importance[some, None], fused)
+        return errors.mul_(steps.square()).min(1, keepdim=True).indices
+
+    @cached_property
+    def levels(self) -> tuple[NDArray[np.float32], bool]:
+        """For the CPU's kernels: the codes, and whether they are all integers between the ends."""
+        if self.spacing == 1:
+            return np.array(self.codes, np.float32), True
+        missing = UNEVEN_LEVELS - len(self.codes)
+        return np.pad(np.array(self.codes, np.float32), (0, missing), "edge"), False
 
     def errors(self, values: Tensor, importance: Tensor, fused: bool = False) -> Tensor:
         """Return the weighted squared error of rounding each column of `[..., weights, columns]`.

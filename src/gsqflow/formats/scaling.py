@@ -6,17 +6,16 @@ its small integer scale, and its minimum is `dmin` times its min.
 Sub-blocks are `[sets, weights, rows]` here, and the sub-blocks of a set share their importance.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from gsqflow.formats.chunks import tiles
 from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.grid import Grid
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
 
-NEARLY_ZERO = 1e-12  # stands for a step of zero, and leaves squared quotients finite
+NEARLY_ZERO = 1e-14  # stands for a step of zero, and leaves squared quotients finite
 # How far beyond an end of the grid the outermost weight may lie, in steps between codes.
 OVERHANGS = (-0.9, -0.6, -0.35, -0.15, 0.0, 0.15, 0.3, 0.5, 0.7, 0.95, 1.25, 1.6)
 TWO_ENDED_OVERHANGS = (-0.3, 0.0, 0.25, 0.55, 0.9)
@@ -37,15 +36,23 @@ class SubScales:
     def extreme(self) -> float:
         return max(self.first, self.first + self.step * (self.count - 1), key=abs)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        whole = isinstance(self.first, int) and isinstance(self.step, int)
+        return torch.int8 if whole else torch.float16
+
     def indices(self, values: Tensor) -> Tensor:
-        return ((values.float() - self.first) / self.step).round().clamp(0, self.count - 1).long()
+        return self._round(values.float() - self.first).long()
 
     def at(self, indices: Tensor) -> Tensor:
-        whole = isinstance(self.first, int) and isinstance(self.step, int)
-        return (indices.float() * self.step + self.first).to(torch.int8 if whole else torch.float16)
+        return (indices.float() * self.step + self.first).to(self.dtype)
 
     def nearest(self, values: Tensor) -> Tensor:
-        return self.at(self.indices(values))
+        """Round float32 `values` in place."""
+        return self._round(values.sub_(self.first)).mul_(self.step).add_(self.first)
+
+    def _round(self, above_first: Tensor) -> Tensor:
+        return above_first.mul_(1 / self.step).round_().clamp_(0, self.count - 1)
 
 
 @dataclass(frozen=True)
@@ -77,16 +84,47 @@ class Scaling:
         fused: bool = False,
     ) -> QuantizedWeight:
         """Return the best `[sets, 1, rows]` parts under the result of `block_scales`."""
-        trials = self._stored(grid, *self._trials(grid, values, importance), d_and_dmin)
-        steps, offsets = divisors(trials.fine_scales), trials.offsets
-        errors = torch.empty_like(steps)
-        for some, rows in tiles(len(values), values.shape[2], values.device, steps.shape[1] * 8):
-            tile = values[some, None, :, rows]
-            tile = tile if offsets is None else tile - offsets[some, :, None, rows]
-            tile = tile / steps[some, :, None, rows]
-            errors[some, :, rows] = grid.errors(tile, importance[some, None], fused)
-        best = errors.mul_(steps.square()).min(1, keepdim=True).indices
-        return trials.map(lambda part: part.gather(1, best))
+        trials = self.trials(grid, values, importance, d_and_dmin)
+        steps = divisors(trials.fine_scales)
+        return self.chosen(
+            trials, grid.best_trials(values, importance, steps, trials.offsets, fused)
+        )
+
+    def trials(
+        self, grid: Grid, values: Tensor, importance: Tensor, d_and_dmin: Tensor
+    ) -> QuantizedWeight:
+        """Return the `[sets, trials, rows]` parts to choose among, as the type can hold them.
+
+        Each is a block of its own, with a dummy code. They are in float32 until they are `chosen`.
+        """
+        steps, minimums = self._wanted(grid, values, importance)
+        codes = steps.new_zeros((), dtype=torch.int8).expand_as(steps)
+        d, dmin = (part.expand_as(steps) for part in d_and_dmin.float().split(1, 1))
+        if self.sub_scales:
+            trials = QuantizedWeight(codes, d, self.sub_scales.nearest(steps.div_(d)))
+        else:
+            trials = QuantizedWeight(codes, storable_scales(steps, torch.float16).float())
+        if minimums is not None:
+            trials = replace(trials, lift=torch.tensor(-grid.low, device=steps.device))
+            if not self.sub_scales:
+                return replace(trials, min_scales=storable_scales(minimums, torch.float16).float())
+            mins = self.sub_scales.nearest(minimums.div_(dmin))
+            return replace(trials, mins=mins, min_scales=dmin)
+        if self.code_offsets:
+            offsets = steps.new_tensor(self.code_offsets).repeat_interleave(len(CODEBOOK_FACTORS))
+            return replace(trials, lift=offsets.unsqueeze(1).expand_as(steps))
+        return trials
+
+    def chosen(self, trials: QuantizedWeight, best: Tensor) -> QuantizedWeight:
+        """Return the trials that have these `[sets, 1, rows]` numbers, in their stored types."""
+        types = {"codes": torch.int8}
+        if self.sub_scales:
+            types |= dict.fromkeys(("multipliers", "mins"), self.sub_scales.dtype)
+        parts = {
+            name: part.gather(1, best).to(types.get(name, torch.float16)) if part.ndim else part
+            for name, part in trials.parts().items()
+        }
+        return QuantizedWeight(**parts)
 
     def _nominal(self, grid: Grid, values: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
         """Return about the largest step and minimum that each sub-block may want."""
@@ -98,60 +136,38 @@ class Scaling:
             return (high - low) / (grid.high - grid.low), -low
         return torch.where(high > -low, high, low) / grid.low, torch.zeros_like(low)
 
-    def _trials(self, grid: Grid, values: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `[sets, trials, rows]` steps and minimums."""
+    def _wanted(
+        self, grid: Grid, values: Tensor, importance: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return `[sets, trials, rows]` steps, and minimums if the type has them."""
 
         def along_trials(numbers: tuple[float, ...]) -> Tensor:
             return values.new_tensor(numbers).unsqueeze(1)
 
         if isinstance(grid, Codebook):
             steps = _typical_step(grid, values, importance) * along_trials(CODEBOOK_FACTORS)
-            steps = steps.repeat(1, len(self.code_offsets) or 1, 1)
-            return steps, torch.zeros_like(steps)
+            return steps.repeat(1, len(self.code_offsets) or 1, 1), None
         low, high = self._ends(values)
         if self.minimums:
             overhangs = along_trials(TWO_ENDED_OVERHANGS)
             below, above = torch.cartesian_prod(*[overhangs[:, 0]] * 2).T.unsqueeze(-1)
             steps = (high - low) / (grid.high - grid.low + below + above)
-            return steps, -low - below * steps
+            return steps, torch.addcmul(-low, below, steps, value=-1)
         # Where a grid is lopsided, the outermost weight may go to either of its ends.
         outermost = torch.where(high > -low, high, low)
         overhangs = grid.spacing * along_trials(OVERHANGS)
         ends = [grid.low - overhangs] + [grid.high + overhangs] * (not grid.is_symmetric)
-        steps = outermost / torch.cat(ends)
-        return steps, torch.zeros_like(steps)
+        return outermost / torch.cat(ends), None
 
     def _ends(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the lowest and highest values. An unsigned min can't put the lowest above zero."""
         low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
         return low.clamp_max(0) if self.sub_scales else low, high
 
-    def _stored(
-        self, grid: Grid, steps: Tensor, minimums: Tensor, d_and_dmin: Tensor
-    ) -> QuantizedWeight:
-        """Round trials to what the type holds. Each is a block of its own, with a dummy code."""
-        codes = torch.zeros_like(steps, dtype=torch.int8)
-        scales = mins = None
-        if self.sub_scales:
-            d, dmin = (part.expand_as(steps) for part in d_and_dmin.split(1, 1))
-            scales = self.sub_scales.nearest(steps / d)
-            mins = self.sub_scales.nearest(minimums / dmin)
-        else:
-            d = storable_scales(steps, torch.float16)
-            dmin = storable_scales(minimums, torch.float16)
-        if self.minimums:
-            offset = torch.tensor(-grid.low, device=steps.device)
-            return QuantizedWeight(codes, d, scales, mins, dmin, lift=offset)
-        if self.code_offsets:
-            offsets = steps.new_tensor(self.code_offsets).repeat_interleave(len(CODEBOOK_FACTORS))
-            offsets = offsets.half().unsqueeze(1).expand_as(steps)
-            return QuantizedWeight(codes, d, scales, lift=offsets)
-        return QuantizedWeight(codes, d, scales)
-
 
 def divisors(steps: Tensor) -> Tensor:
     """Return steps that can be divided by."""
-    return torch.where(steps == 0, NEARLY_ZERO, steps)
+    return steps + NEARLY_ZERO  # far quicker than a comparison
 
 
 def _typical_step(grid: Codebook, values: Tensor, importance: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ def _resume(folder, device):
 # A context manager made by `contextmanager` or `patch` also decorates a function.
 ONE_LINEAR = {
     "graph": _train,
+    "float32": partial(_train, precision="float32"),
     "no graph": partial(_train, graphs=False),
     "two draws, graph": partial(_train, noise_batch=1),
     "two draws, no graph": partial(_train, noise_batch=1, graphs=False),

@@ -141,6 +141,7 @@ def one_linear(folder, device, noise_batch=None, **cuda):
     # The rates are high, so that a wrong or missing update shows in the next step's loss.
     gumbel = {"steps": STEPS, "logit_rate": 3e-3, "scale_rate": 0.05, "noise_batch": noise_batch}
     changes = settings(device, cuda=cuda, gumbel=gumbel, include="v_proj")
+    changes["cpu_precision"] = cuda.get("precision", "bfloat16")
     return Direct.around(folder, **changes)
 
 

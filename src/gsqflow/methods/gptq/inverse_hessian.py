@@ -15,34 +15,28 @@ from gsqflow.device import drift_type
 from gsqflow.formats.base import CodeFormat, GgufFormat
 
 DAMPING_STEPS = (1, 10, 100)
-ROWS_AT_ONCE = 2048  # of a float64 matrix, of which a whole copy may take gigabytes
+SMALL_TRIANGLE = 256  # larger ones are split, so that their zeros take no work
 
 
 @dataclass(frozen=True)
 class InverseHessian:
     order: Tensor  # in which the columns are rounded
-    cholesky: Tensor  # `U`, in float64 and in that order
+    cholesky: Tensor  # `U`, in that order
     damping: float | None  # None: no Hessian is used, and GPTQ rounds to nearest
 
     @classmethod
     def identity(cls, width: int, device: torch.device) -> Self:
         """Return the inverse under which GPTQ rounds to nearest."""
-        cholesky = torch.eye(width, dtype=torch.float64, device=device)
-        return cls(torch.arange(width, device=device), cholesky, None)
+        return cls(torch.arange(width, device=device), torch.eye(width, device=device), None)
 
     def importance(self) -> Tensor:
         """Return what a squared error costs in each column, in the matrix's order of columns."""
         diagonal = self.cholesky.diagonal()
-        return (diagonal.min() / diagonal).square().float()[self.order.argsort()]
+        return (diagonal.min() / diagonal).square()[self.order.argsort()]
 
     def error_feedback(self) -> Tensor:
         """Return, at `[j, i]` in `order`, the fraction of column i's error to take from j."""
-        diagonal = self.cholesky.diagonal()
-        feedback = torch.empty_like(self.cholesky, dtype=torch.float32)
-        for start in range(0, len(feedback), ROWS_AT_ONCE):
-            rows = slice(start, start + ROWS_AT_ONCE)
-            feedback[rows] = self.cholesky[rows] / diagonal[rows].unsqueeze(1)
-        return feedback.T
+        return (self.cholesky / self.cholesky.diagonal().unsqueeze(1)).T
 
 
 class KeptTogether(NamedTuple):
@@ -81,18 +75,33 @@ def invert_hessian(
     order = torch.arange(len(hessian), device=hessian.device)
     if by_importance:
         order = _largest_first(hessian.diagonal(), together)
+    # With its rows and columns reversed, `H` has a lower Cholesky factor that is `U⁻¹` reversed.
+    # So `H⁻¹` itself is never formed, and float32 is exact enough.
+    backward = order.flip(0)
     for step in DAMPING_STEPS:
-        # One name for each form in turn, since a 70B model's takes 7 GB.
-        matrix = hessian[order][:, order].double()
+        # One name for each form in turn, since a 70B model's takes 3 GB.
+        matrix = hessian.index_select(0, backward).float()
+        matrix = matrix.gather(1, backward.expand_as(matrix))
         matrix.diagonal().add_(step * damping * matrix.diagonal().mean())
-        matrix, failed = torch.linalg.cholesky_ex(matrix)
+        matrix, failed = torch.linalg.cholesky_ex(matrix.T)
         if not failed:
-            matrix = torch.cholesky_inverse(matrix)
-            matrix, failed = torch.linalg.cholesky_ex(matrix, upper=True)
-        if not failed and matrix.sum().isfinite():
-            return InverseHessian(order, matrix, step * damping)
+            _invert_triangle(matrix)
+            if matrix.sum().isfinite():
+                return InverseHessian(order, matrix.flip(0, 1), step * damping)
         del matrix
     return InverseHessian.identity(len(hessian), hessian.device)
+
+
+def _invert_triangle(lower: Tensor) -> None:
+    """Invert a lower triangular matrix in place."""
+    solve, half = torch.linalg.solve_triangular, len(lower) // 2
+    if len(lower) <= SMALL_TRIANGLE:
+        lower.copy_(solve(lower, torch.eye(len(lower), device=lower.device), upper=False))
+        return
+    first, corner, second = lower[:half, :half], lower[half:, :half], lower[half:, half:]
+    corner.copy_(solve(second, solve(first, corner, upper=False, left=False), upper=False).neg_())
+    _invert_triangle(first)
+    _invert_triangle(second)
 
 
 def _largest_first(diagonal: Tensor, together: KeptTogether) -> Tensor:
@@ -117,9 +126,10 @@ def correct_drift(
     """
     if inverse.damping is None or not fraction:
         return weight
-    pull = weight @ drift if lag is None else weight @ drift + lag
-    # A drift that was taken in bfloat16 has no digits that float64 would save.
-    exact = drift_type(weight.device) == torch.float32
-    cholesky = inverse.cholesky if exact else inverse.cholesky.float()
-    step = pull[:, inverse.order].to(cholesky.dtype) @ cholesky.T @ cholesky
-    return weight + fraction * step.float()[:, inverse.order.argsort()]
+    # A drift that was taken in bfloat16 has no digits that float32 would save.
+    dtype, order = drift_type(weight.device), inverse.order
+    pull = weight.to(dtype) @ drift.to(dtype)
+    pull = pull if lag is None else pull.add_(lag)
+    cholesky = inverse.cholesky.to(dtype)
+    step = pull.gather(1, order.expand_as(pull)) @ cholesky.T @ cholesky
+    return weight.add(step.gather(1, order.argsort().expand_as(step)), alpha=fraction)

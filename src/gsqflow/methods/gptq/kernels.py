@@ -52,7 +52,7 @@ def scale_kernel(
 
 @triton.jit
 def column_kernel(
-    unrounded, errors, columns, scales, feedback, start, count, rows,
+    unrounded, errors, columns, scales, feedback, count, rows,
     LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -60,11 +60,11 @@ def column_kernel(
     matrix = tl.program_id(1).to(tl.int64)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     offset = tl.arange(0, BLOCK)
-    first, present = matrix * count + start, start + offset < count
+    first, present = matrix * count, offset < count
     inside = present[None, :] & (row < rows)[:, None]
     values = tl.load(columns + (first + offset)[None, :] * rows + row[:, None], inside, 0.0)
     for index in range(BLOCK):
-        used = row < tl.where(start + index < count, rows, 0)
+        used = row < tl.where(index < count, rows, 0)
         column = tl.sum(tl.where(offset[None, :] == index, values, 0.0), 1)
         scale = tl.load(scales + (first + index) * rows + row, used, 1.0)
         value = tl.div_rn(column, scale)
@@ -95,23 +95,17 @@ def best_scales(
 
 
 def round_columns(
-    unrounded: Tensor,
-    columns: Tensor,
-    scales: Tensor,
-    feedback: Tensor,
-    block: range,
-    grid: UniformGrid,
-) -> Tensor:
-    """Fill `unrounded` for a block of `[matrices, columns, rows]`, and return its errors."""
+    columns: Tensor, scales: Tensor, feedback: Tensor, grid: UniformGrid
+) -> tuple[Tensor, Tensor]:
+    """Return the unrounded values and the errors of a block of `[matrices, columns, rows]`."""
+    columns, scales = columns.contiguous(), scales.expand_as(columns).contiguous()
     matrices, count, rows = columns.shape
-    size = triton.next_power_of_2(len(block))
-    assert len(block) == size or block.stop == count
-    errors = columns.new_empty(matrices, size, rows)
-    within = feedback[:, block.start : block.stop, block.start : block.stop].mT
-    within = torch.nn.functional.pad(within, (0, size - len(block)) * 2).contiguous()
+    size = triton.next_power_of_2(count)
+    unrounded, errors = torch.empty_like(columns), columns.new_empty(matrices, size, rows)
+    within = torch.nn.functional.pad(feedback.mT, (0, size - count) * 2).contiguous()
     per_program = max(1, WEIGHTS_PER_PROGRAM // size)
     column_kernel[(triton.cdiv(rows, per_program), matrices)](
-        unrounded, errors, columns, scales, within, block.start, count, rows,
+        unrounded, errors, columns, scales, within, count, rows,
         *_rounding(grid), size, per_program,
     )  # fmt: skip
-    return errors[:, : len(block)]
+    return unrounded, errors[:, :count]

@@ -5,7 +5,7 @@ each group. A GGUF type fits each sub-block's when its turn comes. Both take a b
 at a time, and update all later columns only after it, in one matrix product.
 
 The loops hold `[matrices, columns, rows]`, so that the column at hand is contiguous, and have the
-columns in the order of rounding.
+columns in the order of rounding. A column that is done holds its unrounded values.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from torch import Tensor
 from gsqflow.config.recipe import Gptq
 from gsqflow.formats.base import CodeFormat, GgufFormat
 from gsqflow.formats.codebooks import Codebook
+from gsqflow.formats.compiled import as_array, cpu_kernels
 from gsqflow.formats.grid import Grid, UniformGrid, Unrounded
 from gsqflow.formats.scaling import divisors
 from gsqflow.formats.weight import QuantizedWeight
@@ -103,7 +104,7 @@ def _gptq_uniform(
     columns = _ordered_columns(weights, inverses)
     feedback = _stack([inverse.error_feedback() for inverse in inverses])
     importances = [inverse.importance() for inverse in inverses]
-    scales, unrounded = torch.empty_like(columns), torch.empty_like(columns)
+    scales = torch.empty_like(columns)
 
     # A group's scale can wait for its block only if all its columns are in that block.
     search_first = solver.by_importance or COLUMNS_PER_BLOCK % group_size != 0
@@ -119,14 +120,16 @@ def _gptq_uniform(
                 values = columns[matrix, start:stop].T
                 by_group = solver.search_scales(values, importance[start:stop], weight_format)
                 scales[matrix, start:stop] = by_group.float().T.repeat_interleave(group_size, 0)
-        block = range(start, stop)
-        errors = _round_columns(unrounded, columns, scales, feedback, block, grid, solver.fused)
-        columns[:, stop:].baddbmm_(feedback[:, stop:, start:stop], errors, alpha=-1)
+        block = slice(start, stop)
+        columns[:, block], errors = _round_columns(
+            columns[:, block], scales[:, block], feedback[:, block, block], grid, solver.fused
+        )
+        columns[:, stop:].baddbmm_(feedback[:, stop:, block], errors, alpha=-1)
 
     results = []
     for matrix, inverse in enumerate(inverses):
         positions = inverse.order.argsort()
-        values = unrounded[matrix, positions].T.contiguous()
+        values = columns[matrix].index_select(0, positions).T.contiguous()
         stored = scales[matrix, positions[::group_size]].T.to(weight_format.dtype).contiguous()
         weight = QuantizedWeight(grid.nearest(values).to(torch.int8), stored)
         results.append(GptqResult(weight, grid.confine(values)))
@@ -139,54 +142,39 @@ def _gptq_gguf(
     weight_format: GgufFormat,
     solver: Solver,
 ) -> list[GptqResult]:
-    grid, scaling, width = weight_format.grid, weight_format.SCALING, weights[0].shape[1]
-    size = scaling.sub_block
+    grid, size, width = weight_format.grid, weight_format.SCALING.sub_block, weights[0].shape[1]
     feedback = _stack([inverse.error_feedback() for inverse in inverses])
     importance = torch.stack([inverse.importance()[inverse.order] for inverse in inverses])
     vectors = None
     if isinstance(grid, Codebook):
-        vectors = VectorRounder(grid, feedback, importance, solver.fused)
+        vectors = VectorRounder(grid, size, feedback, importance, solver.fused)
         importance = vectors.importance
-    columns = _ordered_columns(weights, inverses)
-    unrounded = torch.empty_like(columns)
 
     # `d` and `dmin` are settled first, since the sub-blocks that share them come up far apart.
-    by_matrix = []
+    columns, by_matrix = feedback.new_empty(len(weights), width, len(weights[0])), []
     for matrix, inverse in enumerate(inverses):
+        transposed = weights[matrix].T.contiguous()
+        torch.index_select(transposed, 0, inverse.order, out=columns[matrix])
         unsorted = importance[matrix, inverse.order.argsort()]
-        by_sub_block = weight_format.block_scales(weights[matrix], unsorted)
+        by_sub_block = weight_format.block_scales(transposed.T, unsorted)
         by_matrix.append(by_sub_block[inverse.order[::size] // size])
+        del transposed
     block_scales = torch.stack(by_matrix)
 
-    sub_blocks: list[QuantizedWeight] = []
+    rounder = _BlockRounder(weight_format, feedback, importance, vectors, solver.fused)
+    blocks: list[QuantizedWeight] = []
     for start in range(0, width, COLUMNS_PER_BLOCK):
         stop = min(start + COLUMNS_PER_BLOCK, width)
-        errors = torch.empty_like(columns[:, start:stop])
-        for first in range(start, stop, size):
-            here, done = slice(first, first + size), first - start
-            # Fit the sub-block's scale and min to its weights as the earlier errors left them.
-            values = columns[:, here] - feedback[:, here, start:first] @ errors[:, :done]
-            d_and_dmin = block_scales[:, first // size]
-            fitted = scaling.fit(grid, values, importance[:, here], d_and_dmin, solver.fused)
-            values = values if fitted.offsets is None else values - fitted.offsets
-            steps = divisors(fitted.fine_scales)
-            if vectors:
-                codes, scaled, new_errors = vectors.round(values, steps, first)
-            else:
-                scaled, steps = torch.empty_like(values), steps.expand_as(values).contiguous()
-                new_errors = _round_columns(
-                    scaled, values, steps, feedback[:, here, here], range(size), grid, solver.fused
-                )
-                codes = grid.nearest(scaled)
-            unrounded[:, here], errors[:, done : done + size] = scaled, new_errors
-            sub_blocks.append(replace(fitted, codes=codes.to(torch.int8)))
+        d_and_dmin = block_scales[:, start // size : stop // size]
+        block, errors = rounder.round(columns[:, start:stop], d_and_dmin, start)
+        blocks.append(block)
         columns[:, stop:].baddbmm_(feedback[:, stop:, start:stop], errors, alpha=-1)
 
-    solved, results = QuantizedWeight.joined(sub_blocks, 1), []
+    solved, results = QuantizedWeight.joined(blocks, 1), []
     for matrix, inverse in enumerate(inverses):
         positions = inverse.order.argsort()
         weight = _as_stored(solved.rows(matrix), positions, weight_format.group_size // size)
-        values = grid.confine(unrounded[matrix, positions].T.contiguous())
+        values = grid.confine(columns[matrix].index_select(0, positions)).T
         metric = None
         if vectors:
             metric = vectors.metric[matrix, positions[:: grid.vector] // grid.vector]
@@ -194,27 +182,76 @@ def _gptq_gguf(
     return results
 
 
+@dataclass(frozen=True)
+class _BlockRounder:
+    """Takes a block of columns through a GGUF type's sub-blocks."""
+
+    weight_format: GgufFormat
+    feedback: Tensor
+    importance: Tensor
+    vectors: VectorRounder | None
+    fused: bool
+
+    def round(
+        self, columns: Tensor, d_and_dmin: Tensor, start: int
+    ) -> tuple[QuantizedWeight, Tensor]:
+        """Return the weight and the errors of `columns`, the first of which is number `start`."""
+        grid, scaling = self.weight_format.grid, self.weight_format.SCALING
+        (matrices, width, rows), size = columns.shape, scaling.sub_block
+        block = slice(start, start + width)
+        feedback, importance = self.feedback[:, block, block], self.importance[:, block]
+        # The errors within a block move its weights too little to call for other trials.
+        sub_blocks = columns.reshape(-1, size, rows), importance.reshape(-1, size)
+        trials = scaling.trials(grid, *sub_blocks, d_and_dmin.flatten(0, 1))
+        by_sub_block = matrices, width // size, -1, rows
+        all_steps, all_offsets = divisors(trials.fine_scales).view(by_sub_block), trials.offsets
+
+        errors, chosen, codes = torch.empty_like(columns), [], []
+        for number, first in enumerate(range(0, width, size)):
+            here, steps = slice(first, first + size), all_steps[:, number]
+            offsets = None if all_offsets is None else all_offsets.view(by_sub_block)[:, number]
+            # Fit the sub-block's scale and min to its weights as the earlier errors left them.
+            values = columns[:, here].baddbmm(
+                feedback[:, here, :first], errors[:, :first], alpha=-1
+            )
+            best = grid.best_trials(values, importance[:, here], steps, offsets, self.fused)
+            values = values if offsets is None else values.sub_(offsets.gather(1, best))
+            chosen.append(best)
+            if self.vectors:
+                found, columns[:, here], errors[:, here] = self.vectors.round(
+                    values, steps.gather(1, best), start + first
+                )
+                codes.append(found)
+            else:
+                columns[:, here], errors[:, here] = _round_columns(
+                    values, steps.gather(1, best), feedback[:, here, here], grid, self.fused
+                )
+        fitted = scaling.chosen(trials, torch.cat(chosen, 1).view(-1, 1, rows))
+        fitted = fitted.map(lambda part: part.view(matrices, -1, rows))
+        rounded = torch.cat(codes, 1) if codes else grid.nearest(columns).to(torch.int8)
+        return replace(fitted, codes=rounded), errors
+
+
 def _round_columns(
-    unrounded: Tensor,
-    columns: Tensor,
-    scales: Tensor,
-    feedback: Tensor,
-    block: range,
-    grid: Grid,
-    fused: bool,
-) -> Tensor:
-    """Round the columns of `block` in turn, filling in `unrounded`. Return their errors."""
+    columns: Tensor, scales: Tensor, feedback: Tensor, grid: Grid, fused: bool
+) -> tuple[Tensor, Tensor]:
+    """Round columns in turn, under `scales` for each or all. Return unrounded values and errors."""
     if fused and isinstance(grid, UniformGrid):
         from gsqflow.methods.gptq import kernels  # late, since Triton may be absent
 
-        return kernels.round_columns(unrounded, columns, scales, feedback, block, grid)
-    errors = torch.empty_like(columns[:, block.start : block.stop])
-    for done, index in enumerate(block):
-        correction = _times(feedback[:, index, block.start : index], errors[:, :done])
-        column = columns[:, index] - correction
+        return kernels.round_columns(columns, scales, feedback, grid)
+    unrounded = columns.clone(memory_format=torch.contiguous_format)
+    errors = torch.empty_like(unrounded)
+    if compiled := cpu_kernels(columns, fused):
+        arrays = unrounded.numpy(), errors.numpy(), as_array(scales), feedback.numpy()
+        compiled.round_columns(*arrays, *grid.levels)
+        return unrounded, errors
+    scales = scales.expand_as(columns)
+    for index in range(columns.shape[1]):
+        column = columns[:, index] - _times(feedback[:, index, :index], errors[:, :index])
         unrounded[:, index] = column / scales[:, index]
-        errors[:, done] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
-    return errors
+        errors[:, index] = column - grid.nearest(unrounded[:, index]) * scales[:, index]
+    return unrounded, errors
 
 
 def with_random_codes(solved: GptqResult, grid: Grid, seed: int) -> GptqResult:
@@ -227,7 +264,7 @@ def with_random_codes(solved: GptqResult, grid: Grid, seed: int) -> GptqResult:
 
 def _ordered_columns(weights: Sequence[Tensor], inverses: Sequence[InverseHessian]) -> Tensor:
     pairs = zip(weights, inverses, strict=True)
-    return _stack([weight.T[inverse.order].contiguous() for weight, inverse in pairs])
+    return _stack([weight.T.contiguous().index_select(0, each.order) for weight, each in pairs])
 
 
 def _as_stored(solved: QuantizedWeight, positions: Tensor, per_block: int) -> QuantizedWeight:
@@ -235,7 +272,7 @@ def _as_stored(solved: QuantizedWeight, positions: Tensor, per_block: int) -> Qu
 
     def unsorted(part: Tensor) -> Tensor:
         size = len(positions) // len(part)
-        return part[positions[::size] // size].T.contiguous()
+        return part.index_select(0, positions[::size] // size).T.contiguous()
 
     weight = solved.map(unsorted)
     d, dmin = weight.scales, weight.min_scales
