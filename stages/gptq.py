@@ -1,21 +1,31 @@
 """Find each linear's initial codes and scales."""
 
+import shutil
+
 import torch
 
-from gsqflow.formats.block import QuantizedBlock
+from gsqflow.log import logger
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
-from gsqflow.methods.gptq.solver import Solver, with_random_codes
+from gsqflow.methods.gptq.solver import GptqResult, Solver, with_random_codes
 from gsqflow.planning.graph.gsq import GptqSettings
 from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.solutions import save_solutions
 
 
 @torch.no_grad()
 def run(settings: GptqSettings, io: JobIO) -> Metrics:
+    hessian = io.inputs.get("hessian")
+    if hessian and WEIGHTS in hessian.record.files:  # a sequential pass has solved them all
+        for name in (WEIGHTS, UNROUNDED):
+            shutil.copyfile(hessian.folder / name, io.folder / name)
+        for warning in hessian.record.warnings:
+            logger.warning("%s", warning)
+        return {"damping": hessian.metrics["damping"]}
+
     model, layer, by_gptq = io.model(), settings.layer, settings.init == "gptq"
-    linears = {}
-    unrounded: dict[str, torch.Tensor] = {}
+    solved: dict[str, GptqResult] = {}
     dampings: dict[str, float | None] = {}
     with model.block(layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
@@ -34,12 +44,9 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
                 if settings.init == "random":
                     seed = derive_seed(settings.calibration.seed, layer, "init", name, 0)
                     result = with_random_codes(result, formats[name].grid, seed)
-                linears[name] = result.weight
-                unrounded |= result.unrounded_tensors(name)
-            io.report(len(linears), len(schemes))
-        norms = {} if io.init_gguf.file else model.stored_norms(block)  # a file keeps its own
-    io.save(WEIGHTS, QuantizedBlock(linears, norms).tensors())
-    io.save(UNROUNDED, unrounded)
+                solved[name] = result
+            io.report(len(solved), len(schemes))
+        save_solutions(io, model, block, solved)
     return {"damping": dampings}
 
 

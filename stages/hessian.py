@@ -1,27 +1,75 @@
-"""Take the statistics of each distinct input of a layer's linears."""
+"""Take the statistics of each distinct input of a layer's linears.
 
-from gsqflow.methods.gptq.calibration import joint_statistics, sequential_statistics
+A sequential pass solves each linear on its way, so its result also holds what `gptq` then stores.
+"""
+
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from gsqflow.methods.gptq.calibration import LockStep, joint_statistics
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
-from gsqflow.methods.gptq.solver import Solver
+from gsqflow.methods.gptq.solver import GptqResult, Solver
+from gsqflow.models.block import Block, Parameters
+from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.gsq import HessianSettings
 from gsqflow.planning.graph.result_files import STATISTICS
 from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.solutions import save_solutions
 
 
+@torch.no_grad()
 def run(settings: HessianSettings, io: JobIO) -> Metrics:
     model, layer, hessian = io.model(), settings.layer, settings.hessian
-    activations = io.inputs["activations"].activations()
+    tokens = {"tokens": hessian.sequences * settings.calibration.length}
     with model.block(layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
         fixed = io.weights("earlier").parameters() | io.init_gguf.fixed(block, schemes)
         if hessian.sequential:
             formats = code_formats(model, block, schemes)
             solver = LayerSolver(block.weights, formats, Solver(settings.gptq, io.runtime.fused))
-            sums = sequential_statistics(block, solver, activations, fixed, hessian, io.report)
-        else:
-            sums = [joint_statistics(block, schemes, activations, fixed, hessian, io.report)]
-    io.save(STATISTICS, {name: t for taken in sums for name, t in taken.tensors(layer).items()})
-    return {
-        "shared_inputs": [names for taken in sums for names in taken.shared_inputs],
-        "tokens": hessian.sequences * settings.calibration.length,
-    }
+            return solve_in_turn(settings, io, model, block, solver, fixed) | tokens
+        activations = io.inputs["activations"].activations()
+        sums = joint_statistics(block, schemes, activations, fixed, hessian, io.report)
+    io.save(STATISTICS, sums.tensors(layer))
+    return {"shared_inputs": sums.shared_inputs} | tokens
+
+
+def solve_in_turn(
+    settings: HessianSettings,
+    io: JobIO,
+    model: BlockModel,
+    block: Block,
+    solver: LayerSolver,
+    fixed: Parameters,
+) -> Metrics:
+    """Take each input behind what GPTQ makes of the linears before it."""
+    # If GPTQ's result is kept, its outputs are the next layer's inputs. They cost only the last
+    # linear here, as long as the statistics take all windows and that result is the whole layer.
+    takes_all = settings.hessian.sequences == settings.calibration.sequences
+    writes_outputs = takes_all and not settings.phase and not block.experts
+
+    activations, shrinkage = io.inputs["activations"].activations(), settings.gptq.shrinkage
+    passes = LockStep(block, activations, fixed, settings.hessian, shrinkage, io.report)
+    chosen = ([n for n in names if n in solver.formats] for names in passes.wiring.shared_inputs)
+    shared_inputs = list(filter(None, chosen))
+    results: dict[str, GptqResult] = {}
+    dampings: dict[str, float | None] = {}
+    kept: dict[str, Tensor] = {}
+    with closing(passes):
+        for names in shared_inputs:
+            statistics = passes.statistics(names[0])
+            solved, damping = solver.solve(names, statistics)
+            results |= solved
+            dampings |= dict.fromkeys(names, damping)
+            kept |= {name: tensor.cpu() for name, tensor in statistics.items()}
+            del statistics
+            for name, result in solved.items():
+                passes.substitute(result.weight.parameters(name))
+        weights = save_solutions(io, model, block, results)
+        passes.write_targets()
+        if writes_outputs:
+            passes.write_outputs(weights.digest())
+    io.save(STATISTICS, kept)
+    return {"shared_inputs": shared_inputs, "damping": dampings}

@@ -18,10 +18,11 @@ from gsqflow.formats.block import QuantizedBlock
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.graph.registry import STAGES
-from gsqflow.planning.graph.result_files import LOSSES, distilled_folder
+from gsqflow.planning.graph.result_files import LOSSES, STATISTICS, distilled_folder
 from gsqflow.planning.graph.selection import Selection, select
 from gsqflow.store.metrics import TASK_COLUMNS, task_rows
 from gsqflow.store.records import Record
+from gsqflow.store.results import not_kept
 from gsqflow.store.worklist import Worklist
 from gsqflow.tensor_files import load_tensors
 
@@ -110,7 +111,13 @@ class Run:
         stages = [name for name, each in STAGES.items() if each.holds_layer_tensors]
         if stage not in stages:
             raise GsqflowError(f"{stage} has no tensors; {', '.join(stages)} do.")
-        return self._load(self._plan.at(layer, stage, shard, phase))
+        job = self._plan.at(layer, stage, shard, phase)
+        if stage != "hessian":
+            return self._load(job)
+        # Its other files are the ones that `gptq` has copied.
+        if not (statistics := self._load(job, STATISTICS)):
+            raise not_kept(job, self._folder(job))
+        return statistics
 
     def block(
         self, layer: int, stage: str = "pack", shard: int | None = None, phase: str | None = None

@@ -1,6 +1,8 @@
 """Second moments of a linear's input, on the quantized and the original stream."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -11,7 +13,10 @@ from gsqflow.models.experts.routing import Dispatch
 
 OUTLIER_NORM = 4.0  # in medians; longer tokens are scaled down to this length
 MEDIAN_SEQUENCES = 32
-BANDS = 6
+BANDS, BAND_MULTIPLE = 8, 32
+# A product in bfloat16 is rounded by 2⁻⁹ of each entry, which may leave `H` indefinite. Shrinkage
+# adds its fraction of the diagonal, and from here on that is far more.
+SHRINKAGE_FOR_BFLOAT16 = 0.2
 
 
 class _TokenWeights:
@@ -23,8 +28,8 @@ class _TokenWeights:
 
     def __call__(self, inputs: Tensor, sequences: int) -> Tensor:
         if not self._limited:
-            return torch.ones_like(inputs[:, :1])
-        norms = inputs.norm(dim=1)
+            return torch.ones_like(inputs[:, :1], dtype=torch.float32)
+        norms = torch.linalg.vector_norm(inputs, dim=1, dtype=torch.float32)
         # A running median settles within a batch, and spares a first pass over the data.
         if self._sequences < MEDIAN_SEQUENCES:
             self._norms = torch.cat([self._norms, norms])
@@ -36,8 +41,11 @@ class _TokenWeights:
 class InputStatistics:
     """Accumulates `H = mean(u'u)` and `D = mean((u_original - u)'u)` over weighted tokens."""
 
-    def __init__(self, width: int, device: torch.device, limit_outliers: bool = True) -> None:
-        self._drift_type = drift_type(device)  # only D's: rounding could make H indefinite
+    def __init__(
+        self, width: int, device: torch.device, limit_outliers: bool = True, shrinkage: float = 0.0
+    ) -> None:
+        """`shrinkage` is that which `H` is going to get before it is factorized."""
+        self._type, self._hessian_type = drift_type(device), _hessian_type(device, shrinkage)
         self._hessian = torch.zeros(width, width, device=device)
         self._drift: Tensor | None = None
         self._lag: Tensor | None = None
@@ -47,32 +55,27 @@ class InputStatistics:
     def add(self, quantized: Tensor, original: Tensor | None, lag: Tensor | None = None) -> None:
         """Add `[sequences, ..., width]` inputs. Without `original`, the streams are equal.
 
-        `lag` is what the quantized residual stream lacks, where the linear's output is added to it.
+        `lag` is what the quantized residual stream lacks, in units of the linear's output.
         """
-        inputs = quantized.flatten(0, -2).float()
+        inputs = quantized.flatten(0, -2)
         weights = self._weigh(inputs, len(quantized))
-        weighted = inputs * weights
+        weighted = _scaled(inputs, weights, self._hessian_type)
         # H is symmetric, so only the bands that reach its upper triangle are computed.
-        band = math.ceil(inputs.shape[1] / BANDS)
-        for start in range(0, inputs.shape[1], band):
-            right = weighted[:, start:]
-            self._hessian[start : start + band, start:].addmm_(right[:, :band].T, right)
+        with _quick_float32(weighted.device):
+            for band in _bands(inputs.shape[1]):
+                right = weighted[:, band.start :]
+                _add_product(self._hessian[band, band.start :], weighted[:, band], right)
+        weighted = weighted.to(self._type)
         if original is not None:
-            difference = (original.flatten(0, -2).float() - inputs).mul_(weights)
             if self._drift is None:
                 self._drift = torch.zeros_like(self._hessian)
-            self._add_product(self._drift, difference, weighted)
+            difference = _difference(original.flatten(0, -2), inputs, self._type)
+            _add_product(self._drift, _scaled(difference, weights, self._type), weighted)
         if lag is not None:
             if self._lag is None:
-                self._lag = inputs.new_zeros(lag.shape[-1], inputs.shape[1])
-            self._add_product(self._lag, lag.flatten(0, -2) * weights, weighted)
+                self._lag = self._hessian.new_zeros(lag.shape[-1], inputs.shape[1])
+            _add_product(self._lag, _scaled(lag.flatten(0, -2), weights, self._type), weighted)
         self.tokens += len(inputs)
-
-    def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        if self._drift_type == torch.float32:
-            total.addmm_(left.T, right)
-        else:
-            total += left.to(self._drift_type).T @ right.to(self._drift_type)
 
     @property
     def lag(self) -> Tensor | None:
@@ -80,7 +83,12 @@ class InputStatistics:
 
     @property
     def hessian(self) -> Tensor:
-        return self._hessian.triu().add_(self._hessian.triu(1).T).div_(self.tokens)
+        hessian = self._hessian / self.tokens
+        for band in _bands(len(hessian)):  # several times quicker than one transposition
+            corner = hessian[band, band]
+            corner.copy_(corner.triu() + corner.triu(1).T)
+            hessian[band.stop :, band] = hessian[band, band.stop :].contiguous().T
+        return hessian
 
     @property
     def drift(self) -> Tensor:
@@ -108,3 +116,44 @@ class ExpertStatistics:
         if original is not None:
             difference = (original.float() - inputs).mul_(weights)
             self.drifts += grouped_mm(difference.T, weighted, offs=dispatch.ends)
+
+
+def _hessian_type(device: torch.device, shrinkage: float) -> torch.dtype:
+    return drift_type(device) if shrinkage >= SHRINKAGE_FOR_BFLOAT16 else torch.float32
+
+
+def _bands(width: int) -> list[slice]:
+    size = BAND_MULTIPLE * math.ceil(width / BANDS / BAND_MULTIPLE)
+    return [slice(start, start + size) for start in range(0, width, size)]
+
+
+def _scaled(rows: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    return rows.to(dtype) * weights.to(dtype)
+
+
+def _difference(original: Tensor, quantized: Tensor, dtype: torch.dtype) -> Tensor:
+    """Subtract before rounding to `dtype`, since the two are close."""
+    return original.to(torch.promote_types(original.dtype, dtype)) - quantized
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left.T, right)
+    else:
+        total += left.T @ right
+
+
+@contextmanager
+def _quick_float32(device: torch.device) -> Iterator[None]:
+    """On a CPU that computes in bfloat16, let oneDNN take float32 matmuls from MKL.
+
+    That halves their time on AMD's. It may round the factors, but not the sums, so `H` stays
+    positive semidefinite.
+    """
+    matmul = torch.backends.mkldnn.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "bf16" if drift_type(device) == torch.bfloat16 else before
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

@@ -1,6 +1,5 @@
 """A layer's inputs and targets on disk."""
 
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -10,18 +9,19 @@ import torch
 import zarr
 from torch import Tensor
 
-from gsqflow.activations.arrays import LINEAR_TARGETS, ORIGINAL, QUANTIZED, SIDE, TARGETS
+from gsqflow.activations.arrays import LINEAR_TARGETS, ORIGINAL, QUANTIZED, SIDE, SOLVED, TARGETS
 from gsqflow.activations.chunks import side_arrays
 from gsqflow.activations.overlap import read_ahead
 from gsqflow.activations.stream import Stream
 from gsqflow.device import block_precision
-from gsqflow.files import link_tree, locked
+from gsqflow.files import link_tree, locked, remove
 from gsqflow.models.block import Block
 from gsqflow.models.states import States, is_read_by, outlasts
 from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 
 RunBlock = Callable[[Iterable[States]], Iterable[States]]  # a block, from batches to batches
 PARTIAL = ".partial"
+WEIGHTS_DIGEST = "weights"  # an attribute of the array of solved outputs
 
 
 def targets_array(block: Block) -> str:
@@ -113,6 +113,7 @@ class ActivationSet:
             StateStream(folder / QUANTIZED, device) if streams_differ else self.original
         )
         self.targets_name = f"Layer {layer}'s original output"
+        self.outputs_name = f"Layer {layer}'s quantized output"
 
     @contextmanager
     def writing_targets(self, array: str = TARGETS) -> Iterator[StateStream | None]:
@@ -122,14 +123,44 @@ class ActivationSet:
             if path.exists():
                 yield None
                 return
-            unfinished = path.with_suffix(PARTIAL)
-            try:
-                stream = self.original.create_alike(unfinished)
+            with self._writing(self.original, path) as stream:
                 yield stream
-                self.original.pass_side_on(stream, self._layer)
-                unfinished.rename(path)
-            finally:
-                shutil.rmtree(unfinished, ignore_errors=True)
+
+    @contextmanager
+    def writing_solved(self, digest: str) -> Iterator[StateStream]:
+        """Yield a stream to fill with the layer's outputs under the weights of this digest."""
+        path = self._folder / SOLVED
+        with locked(path.with_suffix(".lock")):
+            remove(path)
+            with self._writing(self.quantized, path) as stream:
+                yield stream
+                zarr.open_array(stream.path, mode="r+").attrs[WEIGHTS_DIGEST] = digest
+
+    def take_solved(self, digest: Callable[[], str], target: Path) -> bool:
+        """Move those outputs to `target` if they are of these weights, and else delete them."""
+        path = self._folder / SOLVED
+        with locked(path.with_suffix(".lock")):
+            if not path.exists():
+                return False
+            # First out of the way, so that a kill never leaves a part of them here.
+            path.rename(target)
+        attributes = zarr.open_array(target, mode="r+").attrs
+        if attributes.pop(WEIGHTS_DIGEST) != digest():
+            remove(target)
+        return target.exists()
+
+    @contextmanager
+    def _writing(self, inputs: StateStream, path: Path) -> Iterator[StateStream]:
+        """Yield a stream for what the layer makes of `inputs`. It appears whole or not at all."""
+        unfinished = path.with_suffix(PARTIAL)
+        try:
+            stream = inputs.create_alike(unfinished)
+            with stream.writing():
+                yield stream
+            inputs.pass_side_on(stream, self._layer)
+            unfinished.rename(path)
+        finally:
+            remove(unfinished)
 
     def targets(
         self, run: RunBlock, array: str = TARGETS, group: ProcessGroup = SINGLE_PROCESS

@@ -23,14 +23,7 @@ class BlockStatistics:
     def shared_inputs(self) -> list[tuple[str, ...]]:
         return list(self._sums)
 
-    def add(
-        self,
-        inputs: Inputs,
-        drifted: Inputs | None,
-        sequences: int,
-        used: int,
-        lag: Tensor | None = None,
-    ) -> None:
+    def add(self, inputs: Inputs, drifted: Inputs | None, sequences: int, used: int) -> None:
         """Add the first `used` of a batch's sequences. Without `drifted`, the streams are equal."""
         for readers, values in inputs.items():
             if not (names := tuple(name for name in readers if name in self._linears)):
@@ -42,7 +35,7 @@ class BlockStatistics:
             if drifted is None:
                 sums.add(clean[:used], None)
             else:
-                sums.add(drifted[readers].reshape(clean.shape)[:used], clean[:used], lag)
+                sums.add(drifted[readers].reshape(clean.shape)[:used], clean[:used])
 
     def hessians(self) -> dict[str, Tensor]:
         """Return each input's Hessian, under the first of the linears that read it."""
@@ -52,13 +45,19 @@ class BlockStatistics:
         """Return each input's matrices, under the first of the linears that read it."""
         tensors: dict[str, Tensor] = {}
         for names, sums in self._sums.items():
-            tensors |= {f"{names[0]}.hessian": sums.hessian, f"{names[0]}.drift": sums.drift}
-            if (lag := sums.lag) is not None:
-                tensors[f"{names[0]}.lag"] = lag
-        for name, tensor in tensors.items():
-            if not torch.stack(tensor.aminmax()).isfinite().all():  # which copies nothing
-                raise GsqflowError(f"Layer {layer}'s {name} holds NaN or infinite values.")
+            tensors |= named_statistics(sums, names[0], layer)
         return tensors
+
+
+def named_statistics(sums: InputStatistics, linear: str, layer: int) -> dict[str, Tensor]:
+    """Return one input's matrices as they are stored, and refuse any that aren't finite."""
+    tensors = {f"{linear}.hessian": sums.hessian, f"{linear}.drift": sums.drift}
+    if (lag := sums.lag) is not None:
+        tensors[f"{linear}.lag"] = lag
+    for name, tensor in tensors.items():
+        if not torch.stack(tensor.aminmax()).isfinite().all():  # which copies nothing
+            raise GsqflowError(f"Layer {layer}'s {name} holds NaN or infinite values.")
+    return tensors
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import weight_format
 from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.result_files import STATISTICS
 from gsqflow.planning.graph.selection import Selection, select
 from gsqflow.planning.graph.stage import ROUTED_TOKENS
 from gsqflow.store.results import is_dropped
@@ -42,7 +43,8 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     details: dict[str, Any] = {}
     if job.declaration.output == ROUTED_TOKENS:
         raise GsqflowError("Routed tokens aren't kept. `--stage expert_gptq` counts each expert's.")
-    if job in work.finished and is_dropped(folder := work.layout.folder(job)):
+    folder = work.layout.folder(job)
+    if job.stage == "hessian" and job in work.finished and not _has_statistics(work, job):
         kept = work.finished[job].model_dump()
         kept["warnings"] += ["Its files were not kept, because `keep_hessians` is false."]
         return {"path": str(folder), "record": kept, "details": details}
@@ -72,6 +74,10 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     record = run.job_record(job)
     folder, _ = work.results.require(job, verify=not details)
     return {"path": str(folder), "record": record.model_dump(), "details": details}
+
+
+def _has_statistics(work: Worklist, job: Job) -> bool:
+    return STATISTICS in work.finished[job].files and not is_dropped(work.layout.folder(job))
 
 
 def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, Any]:

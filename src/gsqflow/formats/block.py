@@ -1,10 +1,12 @@
 """A block's quantized weights, and their layouts as named tensors."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
+from safetensors.torch import save
 from torch import Tensor
 
 from gsqflow.formats.base import WeightFormat
@@ -36,6 +38,10 @@ class QuantizedBlock(Generic[AnyWeight]):
 
     def tensors(self) -> dict[str, Tensor]:
         return self._named({name: weight.parts() for name, weight in self.linears.items()})
+
+    def digest(self) -> str:
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors().items()}
+        return hashlib.sha256(save(tensors)).hexdigest()
 
     def packed(self, formats: Mapping[str, WeightFormat[AnyWeight]]) -> dict[str, Tensor]:
         return self._named({name: formats[name].pack(w) for name, w in self.linears.items()})

@@ -110,23 +110,47 @@ class Block:
         self, states: States, parameters: Parameters | None = None, routed: Routed | None = None
     ) -> States:
         """Run the block, with `parameters` and `routed` standing in for its own and its experts."""
-        template = self._arguments(states.hidden.shape[:2])
-        arguments = filled(template, self.layer, states.side)
-        args = [value for slot, value in arguments.items() if isinstance(slot, int)]
-        kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
         call = self._training_call if torch.is_grad_enabled() else functional_call
         parameters = dict(parameters or {})
-        with ExitStack() as stack:
-            if self.experts:
-                stack.enter_context(forwarding(*self.experts.stand_in(routed or _no_output)))
+        with self.running(states, routed), ExitStack() as stack:
             for name, linear in self.linears.items():
                 if f"{name}.{THIN_IN}" in parameters:
                     thin = (parameters.pop(f"{name}.{part}") for part in (THIN_IN, THIN_OUT))
                     stack.enter_context(forwarding(linear, partial(_low_rank, linear, *thin)))
+            return self.forward(states, parameters, call)
+
+    @contextmanager
+    def running(self, states: States, routed: Routed | None = None) -> Iterator[None]:
+        """Have attention take its quickest way, and `routed` stand in for the experts."""
+        with ExitStack() as stack:
+            if self.experts:
+                stack.enter_context(forwarding(*self.experts.stand_in(routed or _no_output)))
             stack.enter_context(quick_attention(states.hidden))
             stack.enter_context(fused_attention(states.hidden.device))
-            output = call(self.module, parameters, (states.hidden, *args), kwargs)
+            yield
+
+    def forward(
+        self,
+        states: States,
+        parameters: Parameters | None = None,
+        call: Callable[..., Any] = functional_call,
+    ) -> States:
+        """Call the module with the arguments that the model gives it. It must be `running`."""
+        template = self._arguments(states.hidden.shape[:2])
+        arguments = filled(template, self.layer, states.side)
+        args = [value for slot, value in arguments.items() if isinstance(slot, int)]
+        kwargs = {slot: value for slot, value in arguments.items() if isinstance(slot, str)}
+        output = call(self.module, parameters or {}, (states.hidden, *args), kwargs)
         return States(hidden_of(output).float(), left_behind(template, arguments, states.side))
+
+    def cast(self, parameters: Parameters) -> Parameters:
+        """Add the other linears' weights, and cast all as autocast would for every batch anew."""
+        cast = dict(parameters)
+        for name, linear in self.linears.items():
+            weight = parameters.get(f"{name}.weight", linear.weight)
+            if torch.is_autocast_enabled(weight.device.type) and not torch.is_grad_enabled():
+                cast[f"{name}.weight"] = weight.to(torch.get_autocast_dtype(weight.device.type))
+        return cast
 
     def run(
         self,
@@ -135,6 +159,7 @@ class Block:
         read_experts: ReadExperts | None = None,
     ) -> Iterator[States]:
         """Run the whole block on each batch, holding one slice of its experts at a time."""
+        parameters = self.cast(parameters or {})
         if not (experts := self.experts):
             yield from (self(states, parameters) for states in batches)
             return

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from gsqflow.activations.arrays import ORIGINAL, QUANTIZED, TARGETS
+from gsqflow.activations.arrays import ORIGINAL, QUANTIZED, SOLVED, TARGETS
 from gsqflow.activations.chunks import find_chunk_damage
 from gsqflow.errors import GsqflowError
 from gsqflow.files import file_digest, flush_to_disk, remove
@@ -50,10 +50,7 @@ class Results:
             )
         folder, record = result
         if verify and is_dropped(folder):
-            raise GsqflowError(
-                f"The files in {folder} were not kept. To make them again, set `keep_hessians: "
-                f"true` and run `gsqflow rerun CONFIG --layer {job.layer} --stage {job.stage}`."
-            )
+            raise not_kept(job, folder)
         if verify and (damage := find_damage(folder, record.files, thorough=True)):
             raise GsqflowError(f"{damage}. Delete {folder} and run again to recompute it.")
         return result
@@ -155,6 +152,13 @@ def is_dropped(folder: Path) -> bool:
     return (folder / DROPPED).exists()
 
 
+def not_kept(job: Job, folder: Path) -> GsqflowError:
+    return GsqflowError(
+        f"The files in {folder} were not kept. To make them again, set `keep_hessians: "
+        f"true` and run `gsqflow rerun CONFIG --layer {job.layer} --stage {job.stage}`."
+    )
+
+
 def _move(path: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     path.rename(target)
@@ -164,5 +168,5 @@ def _move(path: Path, target: Path) -> None:
 
 def _activation_damage(folder: Path, record: Record, thorough: bool) -> str | None:
     inputs = [folder / name for name in (ORIGINAL, QUANTIZED)[: record.metrics["streams"]]]
-    arrays = [*inputs, *folder.glob(f"*{TARGETS}")]
+    arrays = [*inputs, *folder.glob(f"*{TARGETS}"), *folder.glob(SOLVED)]
     return next(filter(None, (find_chunk_damage(path, thorough) for path in arrays)), None)

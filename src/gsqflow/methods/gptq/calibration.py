@@ -3,24 +3,24 @@
 `fixed` holds the parameters that the quantized stream already meets in place of the block's own.
 """
 
-from collections.abc import Collection
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from gsqflow.activations.sets import ActivationSet, targets_array
-from gsqflow.activations.statistics import BlockStatistics
+from gsqflow.activations.hessian import InputStatistics
+from gsqflow.activations.sets import ActivationSet, StateStream, targets_array
+from gsqflow.activations.statistics import BlockStatistics, named_statistics
 from gsqflow.config.recipe import Hessian
-from gsqflow.device import block_precision
-from gsqflow.methods.gptq.layer import LayerSolver
+from gsqflow.device import block_precision, free_bytes, matmul_type, portions
 from gsqflow.models.block import Block, Parameters
+from gsqflow.models.paused import PausedPass, Wiring
 from gsqflow.models.states import States
 from gsqflow.training.runtime import Report
 
-TOLERANCE = 0.02  # of a linear's output, for it to count as added unchanged
+SOLVING_BYTES = 32  # left free for each entry of the largest Hessian and of the largest matrix
 
 
 @torch.no_grad()
@@ -38,10 +38,10 @@ def joint_statistics(
     every = range(original.shape[0])
     clean = original.batches(every, block.layer)
     behind = quantized.batches(every, block.layer)
-    with (
-        activations.writing_targets(targets_array(block)) as targets,
-        targets.writing() if targets else nullcontext(),
-    ):
+    with block_precision(original.device):
+        weights = block.cast({})
+        fixed = block.cast(weights | fixed) if fixed else {}
+    with activations.writing_targets(targets_array(block)) as targets, block.holding(weights):
         for sequences in original.passes():
             used = len([sequence for sequence in sequences if sequence < settings.sequences])
             if not used and targets is None:
@@ -61,79 +61,126 @@ def joint_statistics(
     return statistics
 
 
-@dataclass(frozen=True)
-class Tap:
-    """Looks at one input of a block's linears, and at the residual stream that they add to."""
+class LockStep:
+    """Takes both streams through a block once, with a pause before each distinct input.
 
-    block: Block
-    readers: tuple[str, ...]
-    later: tuple[str, ...]  # the linears that run after them
-    adds_to_stream: bool = False
+    While they wait, the caller solves the linears that read it, and `substitute`s the result.
+    """
 
-    @classmethod
-    def all_of(cls, block: Block, example: States) -> list[Self]:
-        """Return a tap for each distinct input, in the order in which the block reads them."""
-        groups = list(block.inputs(example))
-        taps = [
-            cls(block, readers, tuple(name for later in groups[n + 1 :] for name in later))
-            for n, readers in enumerate(groups)
-        ]
-        return [replace(tap, adds_to_stream=tap._is_added(example)) for tap in taps]
+    def __init__(
+        self,
+        block: Block,
+        activations: ActivationSet,
+        fixed: Parameters,
+        settings: Hessian,
+        shrinkage: float,
+        report: Report,
+    ) -> None:
+        self._block, self._activations, self._report = block, activations, report
+        self._settings, self._shrinkage = settings, shrinkage
+        original = activations.original
+        self._device, self._batches = original.device, original.passes()
+        self._used = [batch for batch in self._batches if batch[0] < settings.sequences]
+        with block_precision(self._device):
+            self.wiring = Wiring.of(block, original.read_states([0], block.layer))
+            weights = block.cast({})
+            fixed = block.cast(weights | fixed)
+        kept = min(len(self._used), _pausable_batches(block, original))
+        self._clean = _StreamPasses(block, original, weights, self.wiring, kept)
+        self._drifted = _StreamPasses(block, activations.quantized, fixed, self.wiring, kept)
+        self._steps_done = 0
 
-    def __call__(self, states: States) -> tuple[Tensor, Tensor | None]:
-        """Return the input and, if the reader adds to the residual stream, that stream."""
-        if not self.adds_to_stream:
-            return self.block.inputs(states, self.readers)[self.readers], None
-        return self._with_stream(states)
+    def statistics(self, linear: str) -> dict[str, Tensor]:
+        """Go on to this linear, and return the statistics of its input."""
+        width, factor = self._block.linears[linear].in_features, self.wiring.factors.get(linear)
+        sums = InputStatistics(width, self._device, self._settings.limit_outliers, self._shrinkage)
+        streams = (passes.inputs(linear, self._used) for passes in (self._clean, self._drifted))
+        for batch, (clean, stream), (drifted, behind) in zip(self._used, *streams, strict=True):
+            used, shape = self._settings.sequences - batch[0], (len(batch), -1, width)
+            lag = (stream[:used] - behind[:used]).div_(factor) if factor else None
+            sums.add(drifted.reshape(shape)[:used], clean.reshape(shape)[:used], lag)
+            self._count_step()
+        return named_statistics(sums, linear, self._block.layer)
 
-    def _with_stream(self, states: States) -> tuple[Tensor, Tensor]:
-        with self.block.silencing([*self.readers, *self.later]):
-            outputs, inputs = self.block.trace(states)
-        return inputs[self.readers], outputs.hidden
+    def substitute(self, parameters: Parameters) -> None:
+        """Have the quantized stream meet these parameters from now on."""
+        with block_precision(self._device):
+            self._drifted.parameters = self._block.cast(self._drifted.parameters | parameters)
 
-    def _is_added(self, example: States) -> bool:
-        """Try whether the output is added unchanged. Some families put a norm or factor first."""
-        linear, *others = (self.block.linears[name] for name in self.readers)
-        if others or linear.out_features != example.hidden.shape[-1]:
-            return False
-        inputs, before = self._with_stream(example)
-        with self.block.silencing(self.later):
-            change = self.block(example).hidden - before
-        output = linear(inputs).reshape(change.shape)
-        return bool((change - output).norm() < TOLERANCE * output.norm())
+    def write_targets(self) -> None:
+        """Take the original stream to the block's end, unless some job has."""
+        with self._activations.writing_targets(targets_array(self._block)) as targets:
+            if targets:
+                self._write(self._clean, targets, self._activations.targets_name)
+
+    def write_outputs(self, digest: str) -> None:
+        """Take the quantized stream to the block's end. `digest` names the weights that it met."""
+        with self._activations.writing_solved(digest) as outputs:
+            self._write(self._drifted, outputs, self._activations.outputs_name)
+
+    def close(self) -> None:
+        for paused in (*self._clean.kept, *self._drifted.kept):
+            paused.close()
+
+    def _write(self, passes: "_StreamPasses", stream: StateStream, name: str) -> None:
+        for batch, states in zip(self._batches, passes.outputs(self._batches), strict=True):
+            stream.write_states(batch, states, name)
+            self._count_step()
+
+    def _count_step(self) -> None:
+        self._steps_done += 1
+        steps = len(self.wiring.shared_inputs) * len(self._used) + len(self._batches)
+        self._report(min(self._steps_done, steps), steps)
 
 
-@torch.no_grad()
-def sequential_statistics(
-    block: Block,
-    solver: LayerSolver,
-    activations: ActivationSet,
-    fixed: Parameters,
-    settings: Hessian,
-    report: Report,
-) -> list[BlockStatistics]:
-    """Take a pass for each input, behind what GPTQ makes of the linears before it."""
-    original, quantized, layer = activations.original, activations.quantized, block.layer
-    taken, done, results = range(settings.sequences), dict(fixed), []
-    passes = original.passes(taken)
-    with block_precision(original.device):
-        taps = Tap.all_of(block, original.read_states([0], layer))
-    taps = [tap for tap in taps if solver.formats.keys() & tap.readers]
-    for number, tap in enumerate(taps):
-        sums = BlockStatistics(solver.formats, original.device, settings.limit_outliers)
-        streams = original.batches(taken, layer), quantized.batches(taken, layer)
-        for passed, sequences in enumerate(passes, 1):
-            with block_precision(original.device):
-                clean, stream = tap(next(streams[0]))
-                with block.holding(done):
-                    drifted, behind = tap(next(streams[1]))
-            lag = None if stream is None or behind is None else stream - behind
-            count = len(sequences)
-            sums.add({tap.readers: clean}, {tap.readers: drifted}, count, count, lag)
-            report(number * len(passes) + passed, len(taps) * len(passes))
-        results.append(sums)
-        if tap is not taps[-1]:
-            solved, _ = solver.solve(sums.shared_inputs[0], sums.tensors(layer))
-            for name, result in solved.items():
-                done |= result.weight.parameters(name)
-    return results
+class _StreamPasses:
+    """One stream's batches. The first `room` stay paused, and any others start over each time."""
+
+    def __init__(
+        self, block: Block, stream: StateStream, parameters: Parameters, wiring: Wiring, room: int
+    ) -> None:
+        self._block, self._stream, self._wiring, self._room = block, stream, wiring, room
+        self.parameters = parameters
+        self.kept: list[PausedPass] = []
+
+    def inputs(self, linear: str, batches: list[Sequence[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each batch's input to the linear, and its residual stream at that point."""
+        for paused in self._passes(batches):
+            with self._computing():
+                inputs = paused.until(linear)
+            yield inputs, paused.residual
+
+    def outputs(self, batches: list[Sequence[int]]) -> Iterator[States]:
+        for paused in self._passes(batches):
+            with self._computing():
+                outputs = paused.finish()
+            yield outputs
+
+    def _passes(self, batches: list[Sequence[int]]) -> Iterator[PausedPass]:
+        others = list(chain.from_iterable(batches[len(self.kept) :]))
+        yield from list(self.kept)
+        for states in self._stream.batches(others, self._block.layer):
+            paused = PausedPass(self._block, states, self._wiring.factors)
+            if len(self.kept) < self._room:
+                self.kept.append(paused)
+                yield paused
+            else:
+                with closing(paused):
+                    yield paused
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with block_precision(self._stream.device), self._block.holding(self.parameters):
+            yield
+
+
+def _pausable_batches(block: Block, stream: StateStream) -> int:
+    """Return how many batches of each stream may wait in memory. That changes only the speed."""
+    device, (_, length, *_, width) = stream.device, stream.shape
+    widest = max(linear.in_features for linear in block.linears.values())
+    largest = max(weight.numel() for weight in block.weights.values())
+    spare = free_bytes(device) - SOLVING_BYTES * (widest**2 + largest)
+    room = min(portions(device).round, spare // 4)  # for each stream
+    # A few float32 copies of the hidden states, and the inside of an MLP.
+    token = 4 * 4 * width + 3 * matmul_type(device).itemsize * widest
+    return max(0, room // (token * length * len(stream.passes()[0])))

@@ -22,7 +22,7 @@ from gsqflow.planning.cost.workload import (
 from gsqflow.portions import PEAK_OVER_SAVED, POOL_VISITS, pool_size
 
 STREAMS = 2  # the original model's activations, and the quantized one's
-SEQUENTIAL_PASSES = 4  # of a sequential Hessian job, which goes a part of the way for each input
+RESTARTED_PASSES = 1.3  # more for a batch that can't stay paused, and starts over for each input
 TRAINING_RESERVE = 88  # bytes for each trained weight, before windows are kept on a GPU
 
 
@@ -37,23 +37,36 @@ def capture_cost(load: Workload) -> Cost:
 
 
 def hessian_cost(load: Workload) -> Cost:
-    tokens, width, block = load.hessian_tokens, load.shape.width, FP32 * load.held
+    """Both kinds of pass also make the targets."""
+    tokens, block = load.hessian_tokens, (FP32 + load.figures.weight_bytes) * load.held
     taking = block + load.pass_tokens() * load.token_bytes(per_widest=20, per_width=24)
-    solving, result = 0.0, load.hessian_bytes
-    if load.settings.hessian.sequential:
-        taking += SOLVED * load.held
-        passes = SEQUENTIAL_PASSES * tokens
-        moved = STREAMS * passes
-        solving = load.solving_operations(load.held - load.largest) / 2
-        result += FP32 * width * (width + load.widest)  # the residual stream's lag
-    else:  # it also makes the targets
-        passes, moved = tokens + load.tokens, tokens + STREAMS * load.tokens
-    return Cost(
+    joint = Cost(
         memory=max(taking, block + load.hessian_bytes) + load.hessian_bytes,
         host_memory=load.hessian_bytes,
-        operations=load.forward_operations * passes + load.statistics_operations(tokens) + solving,
-        traffic=moved / load.tokens * load.stream_bytes + load.stored_block_bytes,
-        result_bytes=result,
+        operations=load.forward_operations * (tokens + load.tokens)
+        + load.statistics_operations(tokens),
+        traffic=(tokens / load.tokens + STREAMS) * load.stream_bytes + load.stored_block_bytes,
+        result_bytes=load.hessian_bytes,
+    )
+    if not load.settings.hessian.sequential:
+        return joint
+    wanted = STREAMS * tokens * load.token_bytes(per_widest=6 * load.widening, per_width=16)
+    paused = min(wanted, STREAMS * load.portions.round)
+    restarted = STREAMS * tokens * (1 - paused / wanted)
+    solving, width = _solving_cost(load), load.shape.width
+    lags = FP32 * width * (width + load.widest)
+    statistics = (load.hessian_bytes + lags) * load.config.keep_hessians
+    memory = max(taking + 3 * FP32 * load.widest**2 + SOLVED * load.held, solving.memory)
+    memory += load.figures.weight_bytes * load.held
+    return Cost(
+        memory=memory + (0 if load.on_gpu else paused + statistics),
+        spare_memory=min(paused, load.room(memory) // 2),
+        host_memory=statistics + solving.host_memory,
+        operations=joint.operations
+        + solving.operations
+        + load.forward_operations * RESTARTED_PASSES * restarted,
+        traffic=joint.traffic + (1 + 4 * restarted / load.tokens) * load.stream_bytes,
+        result_bytes=statistics + solving.result_bytes,
     )
 
 
@@ -63,6 +76,13 @@ def _solving_bytes(load: Workload) -> int:
 
 
 def gptq_cost(load: Workload) -> Cost:
+    cost, hessian = _solving_cost(load), load.job.reads.get("hessian")
+    if hessian and hessian.settings.hessian.sequential:  # which has solved, so this only copies
+        return Cost(traffic=2 * cost.result_bytes, result_bytes=cost.result_bytes)
+    return cost
+
+
+def _solving_cost(load: Workload) -> Cost:
     return Cost(
         memory=_solving_bytes(load),
         host_memory=max(FP32 * load.widest**2, SOLVED * load.quantized),
@@ -96,8 +116,7 @@ def gumbel_cost(load: Workload) -> Cost:
     cost = _training_cost(load, state, working, result, heads * through_head)
     tokens = gumbel.steps * gumbel.batch * load.config.data.length
     operations = cost.operations + TRAINING_PASSES * load.head_operations * tokens * through_head
-    hessian = load.job.reads["gptq"].reads.get("hessian")
-    if load.job.shard is not None or (hessian and not hessian.settings.hessian.sequential):
+    if load.job.shard is not None or load.job.reads["gptq"].inputs("hessian"):
         return replace(cost, operations=operations)
     # This job makes the targets: it reads one stream and writes another.
     operations += load.forward_operations * load.tokens
@@ -118,14 +137,27 @@ def pack_cost(load: Workload) -> Cost:
     )
 
 
+def _is_solved_already(load: Workload) -> bool:
+    """Whether the layer's `hessian` job is sure to have written its outputs."""
+    if not (pack := load.job.reads.get("pack")) or load.routed_bytes:
+        return False
+    assert load.job.layer is not None
+    recipe, linears = load.config.recipe(load.job.layer), pack.reads["linears"]
+    is_whole = recipe.hessian.sequences >= load.config.data.sequences and not linears.phase
+    solves = recipe.hessian.sequential and recipe.solves and not recipe.quant.is_factored
+    return solves and is_whole and not recipe.gumbel.steps
+
+
 def propagate_cost(load: Workload) -> Cost:
+    if _is_solved_already(load):
+        return Cost(memory=SOLVED * load.held, traffic=load.held)
     # Behind routed experts, no earlier job has made the original's outputs.
     streams, experts = STREAMS if load.routed_bytes else 1, load.kept_experts_bytes
     states = 3 * load.tokens  # the block's and the experts' inputs, and their outputs
     held = load.round_bytes(states) if load.routed_bytes else 0
     again = (load.rounds(states) - 1) * (load.routed_bytes - experts) * load.on_gpu
     return Cost(
-        memory=load.two_blocks_bytes + load.pass_bytes() + experts + held,
+        memory=load.two_blocks_bytes + BF16 * load.held + load.pass_bytes() + experts + held,
         operations=streams * load.forward_operations * load.tokens,
         traffic=streams * (2 * load.stream_bytes + load.routed_bytes + again) + SOLVED * load.held,
     )
@@ -148,7 +180,7 @@ def expert_gptq_cost(load: Workload) -> Cost:
         STREAMS * load.forward_operations * tokens + load.statistics_operations(pairs) / experts
     )
     inputs = STREAMS * load.met_share * load.stream_bytes * tokens / load.tokens
-    solving, hessians = gptq_cost(load), load.hessian_bytes + LOADED * load.hessian_entries
+    solving, hessians = _solving_cost(load), load.hessian_bytes + LOADED * load.hessian_entries
     return replace(
         solving,
         memory=3 * FP32 * load.quantized + hessians + STREAMS * load.pass_bytes(),

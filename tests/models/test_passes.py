@@ -1,0 +1,125 @@
+"""A layer's passes: each stream goes through a block once, and each linear is solved once."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from support.direct import Direct
+from support.families import make_family, stock_load
+from support.project import contents
+from support.tiny import make_model
+
+from gsqflow.activations.hessian import InputStatistics
+from gsqflow.device import set_cpu_precision
+from gsqflow.methods.gptq import calibration
+from gsqflow.methods.gptq.layer import LayerSolver
+from gsqflow.models import cpu_linear
+from gsqflow.stage_io.io import JobIO
+
+# Two passes and a part of a third, which also holds the held-out windows.
+DATA = {"sequences": 70, "held_out": 2, "length": 32}
+UNTRAINED = {"gumbel": {"steps": 0}, "data": DATA, "keep_activations": "all"}
+
+
+def arrays(project, layer):
+    (folder,) = project.output.glob(f"activations/{layer:03d}-*")
+    return [contents(folder / name) for name in ("original.zarr", "quantized.zarr")]
+
+
+def test_an_untrained_layer_takes_one_pass_of_each_stream_and_one_solution(tmp_path, monkeypatch):
+    make_model(tmp_path / "model", layers=3)
+    project = Direct.around(tmp_path, **UNTRAINED)
+    project.finish("layers/000/propagate")
+    tokens, solved, opened = Counter(), [], []
+    forward, solve, model = cpu_linear._forward, LayerSolver.solve, JobIO.model
+
+    def counting(linear, inputs):
+        tokens[linear] += inputs[..., 0].numel()
+        return forward(linear, inputs)
+
+    monkeypatch.setattr(cpu_linear, "_forward", counting)
+    monkeypatch.setattr(LayerSolver, "solve", lambda *a: solved.extend(a[1]) or solve(*a))
+    monkeypatch.setattr(JobIO, "model", lambda io: opened.append(io) or model(io))
+    project.finish("layers/001/propagate")
+    assert list(tokens.values()) == [2 * 72 * 32] * 7
+    assert len(solved) == len(set(solved)) == 7
+    assert len(opened) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"), [("llama", "bfloat16"), ("gemma4", "float32"), ("gpt_neox", "float32")]
+)
+def test_pausing_starting_over_and_replaying_give_the_same_bytes(
+    family, precision, tmp_path, monkeypatch
+):
+    make_family(tmp_path / "model", family)
+    project = Direct.around(tmp_path, **UNTRAINED, cpu_precision=precision)
+    project.finish("layers/000/propagate")
+    results = project.output / "layers/000"
+    paused, statistics = arrays(project, 1), contents(results / "hessian")
+
+    next(project.output.glob("activations/001-*")).rename(tmp_path / "set aside")
+    project.finish("layers/000/propagate")
+    assert project.computed == {"layers/000/propagate"} and arrays(project, 1) == paused
+
+    project.output.rename(tmp_path / "first")
+    monkeypatch.setattr(calibration, "_pausable_batches", lambda *_: 1)
+    project.finish("layers/000/propagate")
+    again = contents(results / "hessian")
+    assert all(again[name] == data for name, data in statistics.items() if name != "result.json")
+    assert arrays(project, 1) == paused
+
+
+@torch.no_grad()
+def test_outputs_of_gptq_are_not_taken_for_those_of_a_trained_layer(tmp_path):
+    make_model(tmp_path / "model", layers=2, dtype=torch.float32)
+    # So much damping makes GPTQ a poor start.
+    poor = {"gptq": {"damping": 1000, "scale_search": "paper"}, "gumbel": {"steps": 40}}
+    project = Direct.around(tmp_path, **poor, keep_activations="all")
+    run = project.finish()
+    assert run.record(0, "gumbel").metrics["kept"] == "trained"
+    outputs = stock_load(project.output / "model")(run.tokens().long(), output_hidden_states=True)
+    torch.testing.assert_close(run.activations(1), outputs.hidden_states[1], atol=1e-4, rtol=1e-4)
+    assert not list(project.output.glob("activations/000-*/solved.zarr"))
+
+
+@torch.no_grad()
+def test_the_lag_is_in_units_of_an_output_that_is_scaled_before_it_is_added(tmp_path):
+    make_model(tmp_path / "model", layers=2, dtype=torch.float32)
+    llama = transformers.AutoConfig.from_pretrained(tmp_path / "model").to_dict()
+    values = {key: llama[key] for key in llama.keys() - {"model_type", "architectures"}}
+    config = transformers.GraniteConfig(**values, residual_multiplier=0.25)
+    config.architectures = ["GraniteForCausalLM"]
+    config.save_pretrained(tmp_path / "model")
+    project = Direct.around(tmp_path, gumbel={"steps": 0}, hessian={"limit_outliers": False})
+    run, seen = project.finish(), []
+    for folder in (tmp_path / "model", project.output / "model"):
+        model = stock_load(folder)
+        for name in ("post_attention_layernorm", "mlp.down_proj"):
+            module = model.model.layers[1].get_submodule(name)
+            module.register_forward_pre_hook(lambda _, args: seen.append(args[0].flatten(0, 1)))
+        model(run.tokens().long()[:16])
+    stream, _, behind, inputs = seen
+    expected = ((stream - behind) / 0.25).T @ inputs / len(inputs)
+    actual = run.tensors(1, "hessian")["mlp.down_proj.lag"]
+    assert (actual - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("shrinkage", [0.0, 0.2])
+def test_a_hessian_from_bfloat16_stays_definite_where_loud_channels_go_together(shrinkage):
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(1, 256, 512, generator=generator)
+    inputs[..., :32] += 300 * torch.randn(1, 256, 1, generator=generator)
+    inputs = inputs.bfloat16()
+    set_cpu_precision("bfloat16")
+    try:
+        sums = InputStatistics(512, torch.device("cpu"), False, shrinkage)
+        sums.add(inputs, None)
+    finally:
+        set_cpu_precision("float32")
+    hessian, exact = sums.hessian.double(), inputs[0].double().T @ inputs[0].double() / 256
+    assert torch.equal(hessian, hessian.T)
+    error = (hessian - exact) / exact.diagonal().outer(exact.diagonal()).sqrt()
+    # Shrinkage adds as much to each eigenvalue of the matrix with a diagonal of ones.
+    assert torch.linalg.matrix_norm(error, 2) < max(shrinkage / 4, 1e-4)
