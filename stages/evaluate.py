@@ -20,6 +20,7 @@ from gsqflow.models.reasoning import read_reasoning
 from gsqflow.planning.cost.final_costs import MOST_SAMPLED_WEIGHTS
 from gsqflow.planning.graph.finish import EvaluateSettings
 from gsqflow.planning.graph.result_files import METRICS, SAMPLES
+from gsqflow.stage_io.contest import contest
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.stage_io.overlap import training_overlap
 
@@ -79,7 +80,8 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         io.folder / SAMPLES,
         {"format": SAMPLES_FORMAT} | samples(settings, io, models),
     )
-    return metrics
+    # Not in metrics.json, which is the same whatever the output held before.
+    return metrics | contest(io, scores["kl"], models["quantized"], models["original"])
 
 
 def further_scores(

@@ -7,6 +7,7 @@ from rich.table import Table
 from gsqflow import display
 from gsqflow.config.pins import describe
 from gsqflow.planning.graph.registry import STAGES
+from gsqflow.store.contest import describe_loss
 from gsqflow.store.metrics import describe_losses
 from gsqflow.store.publishing import EDITED
 
@@ -39,7 +40,7 @@ def show(status: dict[str, Any]) -> None:
     if status["manifest_damage"]:
         console.print(status["manifest_damage"])
     if published := status["published"]:
-        console.print(_published_line(published))
+        console.print(_published_line(published, status["output"]))
         if published["damage"]:
             remedy = " A run restores it." if published["is_current"] else ""
             console.print(f"{published['damage']}, so don't use that model.{remedy}")
@@ -58,14 +59,16 @@ def show(status: dict[str, Any]) -> None:
     console.print(line)
 
 
-def _published_line(published: dict[str, Any]) -> str:
+def _published_line(published: dict[str, Any], output: str) -> str:
     paths = " and ".join(published["paths"])
     if published["is_current"]:
         return f"The model in {paths} is of this config."
     differences = describe(published["differences"])
     origin = f"an earlier config ({differences})" if differences else "an earlier run"
     outlook = "The next run puts this config's model in its place."
-    if published["is_held_back"]:
+    if published["lost_contest"]:
+        outlook = describe_loss(published["lost_contest"], output)
+    elif published["is_held_back"]:
         outlook = "It stays until its successor is finished and scored."
     return f"The model in {paths} is of {origin}, made in attempt {published['attempt']}. {outlook}"
 

@@ -9,24 +9,29 @@ from gsqflow.driver.progress import Progress
 from gsqflow.driver.tracking import Tracker
 from gsqflow.errors import GsqflowError
 from gsqflow.files import remove
+from gsqflow.gguf import pinned_converter
 from gsqflow.jobs.logs import full_disk
 from gsqflow.models.sources import hub
+from gsqflow.planning.graph.base_file import CONVERT
 from gsqflow.planning.graph.texts import hub_sources
 from gsqflow.store.history import begin_attempt, next_attempt
 from gsqflow.store.layout import RECORD
 from gsqflow.store.manifest import AttemptStatus, manifest_damage
 from gsqflow.store.output import exclusive
 from gsqflow.store.ownership import check_overwrites
+from gsqflow.store.timing import Forecast
 from gsqflow.store.worklist import Worklist
 from gsqflow.text.sources import location
 
 
 class Attempt:
-    def __init__(self, work: Worklist, variant: str, number: int, has_terminal: bool) -> None:
+    def __init__(
+        self, work: Worklist, variant: str, number: int, forecast: Forecast, has_terminal: bool
+    ) -> None:
         self._work, self._layout = work, work.layout
         self.number = number
         self._tracker = Tracker(work)
-        self.progress = Progress(work, self.number, variant, self._tracker.log, has_terminal)
+        self.progress = Progress(work, number, variant, forecast, self._tracker.log, has_terminal)
         self._console = display.console(stderr=True)
 
     @contextmanager
@@ -46,6 +51,9 @@ class Attempt:
             return
         for part in (part for job in self._work.pending for part in hub_sources(job)):
             hub.check_dataset(location(str(part.source)), part.revision)
+        converts = any(job.declaration is CONVERT for job in self._work.pending)
+        if converts and spec.config.gguf.converter == pinned_converter.PINNED:
+            pinned_converter.fetch()
         spec.model.fetch(spec.config)
 
     def begin(self) -> None:

@@ -12,7 +12,7 @@ from gsqflow.planning.graph.job import Job
 from gsqflow.store.metrics import describe_losses
 from gsqflow.store.records import Record, read_record
 from gsqflow.store.status import JobStatus, read_status
-from gsqflow.store.timing import seconds_left
+from gsqflow.store.timing import Forecast
 from gsqflow.store.worklist import Worklist
 
 POLL_SECONDS = 0.5
@@ -25,6 +25,7 @@ class Progress:
         work: Worklist,
         attempt: int,
         variant: str,
+        forecast: Forecast,
         on_result: Callable[[Job, Record], None],
         has_terminal: bool,
     ) -> None:
@@ -35,7 +36,7 @@ class Progress:
         self._redraws = self._console.is_terminal and has_terminal and not variant
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._remaining = dict.fromkeys(work.pending)
-        self._seconds = {job: record.usage.seconds for job, record in work.finished.items()}
+        self._forecast = forecast
         self._statuses: dict[Job, JobStatus] = {}
         self._reported: set[tuple[Job, str | None]] = set()
         self._label_width = max((len(self.label(job)) + 2 for job in work.pending), default=0)
@@ -106,6 +107,7 @@ class Progress:
     def _poll(self) -> None:
         self._statuses = self._read_statuses()
         for job, status in self._statuses.items():
+            self._forecast.note(job, status)
             for warning in status.warnings:
                 if (job, warning) not in self._reported:
                     self._reported.add((job, warning))
@@ -128,22 +130,23 @@ class Progress:
             )
             self._print(f"{label} {how}")
             return
-        self._seconds[job] = status.usage.seconds
         parts = [f"{label}{display.duration(status.usage.seconds):>7}"]
         if record and job.declaration.trains:
-            parts += [f"held-out loss {describe_losses(record.metrics)}", self._time_left()]
+            parts.append(f"held-out loss {describe_losses(record.metrics)}")
         elif record and job.stage == "score":
             parts.append(f"perplexity {record.metrics['perplexity']:.2f}")
+        if job.layer is None or job.declaration.trains:
+            parts.append(self._time_left())
         self._print("  ".join(parts).rstrip())
 
     def _running_line(self, job: Job, status: JobStatus) -> str:
         parts = [f"{self.label(job):<{self._label_width}}{status.describe():>7}"]
         if status.seconds_left:
             parts.append(f"{display.duration(status.seconds_left)} to go")
-        return "  ".join([*parts, self._time_left() if job.layer is not None else ""]).rstrip()
+        return "  ".join([*parts, self._time_left()]).rstrip()
 
     def _time_left(self) -> str:
-        left = seconds_left(self._remaining, self._seconds, self.running())
+        left = self._forecast.seconds_left()
         return f"about {display.duration(left)} left" if left else ""
 
     def _print(self, line: str, style: str | None = None) -> None:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from gsqflow import display
 from gsqflow.config.variants import FOLDER
 from gsqflow.driver.attempt import Attempt
-from gsqflow.driver.summary import print_summary
+from gsqflow.driver.summary import print_contest, print_summary
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.server import fork_server
@@ -22,6 +22,7 @@ from gsqflow.store import comparison
 from gsqflow.store.layout import CARD, REPORT, SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive
 from gsqflow.store.ownership import check_report
+from gsqflow.store.timing import Forecast
 from gsqflow.store.verdict import disk_needs
 from gsqflow.store.worklist import Worklist
 
@@ -40,8 +41,9 @@ class WholeRun:
         `attempts` numbers those that begin, and `reported` have a job that writes their report.
         """
         self._root, self._works, self._is_sweep = root, works, "" not in works
+        self._forecast = Forecast(works.values())
         self._attempts = {
-            name: Attempt(works[name], name, number, has_terminal)
+            name: Attempt(works[name], name, number, self._forecast, has_terminal)
             for name, number in attempts.items()
         }
         self._reported = reported
@@ -72,6 +74,8 @@ class WholeRun:
                 attempt.fetch()
             for attempt in self._attempts.values():
                 attempt.begin()
+            if left := self._forecast.seconds_left():
+                display.console(stderr=True).print(f"About {display.duration(left)} left")
             self._held = held.pop_all()
 
     def end(self, succeeded: bool, interrupted: bool) -> bool:
@@ -127,7 +131,7 @@ class WholeRun:
         from gsqflow.report.release import write_release  # late, for it imports matplotlib
 
         folder, notices = Layout(self._root).release, write_release(self._root, self._works)
-        is_outdated = any(work.is_held_back for work in self._works.values())
+        is_outdated = any(w.is_held_back and not w.lost_contest for w in self._works.values())
         if (folder / CARD).exists() and not is_outdated:
             display.console().print(f"What there is to upload is in {folder}")
         for notice in notices:
@@ -140,6 +144,7 @@ class WholeRun:
         for name, work in self._works.items():
             if checked := in_llama_cpp(work):
                 display.console().print(f"{name}: {checked}")
+            print_contest(work, f"{name}: ")
         comparison.write_comparison(self._root, rows)
         display.console().print(f"The table is in {self._root / comparison.NAME}")
 

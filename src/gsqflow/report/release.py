@@ -8,6 +8,7 @@ from gsqflow.config import allocation_file
 from gsqflow.models.sources.model_files import LEGAL_FILES, carried_files
 from gsqflow.report.card import release_card
 from gsqflow.report.release_files import Offer, files_of, offers_of, projector_files
+from gsqflow.store.contest import released_works
 from gsqflow.store.layout import Layout
 from gsqflow.store.release import ReleaseFile, put_release, release_signature, takes_weights_away
 from gsqflow.store.worklist import Worklist
@@ -15,16 +16,21 @@ from gsqflow.store.worklist import Worklist
 
 def write_release(root: Path, works: Mapping[str, Worklist]) -> list[str]:
     """Bring the folder up to date, and return what its user should know before uploading it."""
-    offers, notices = offers_of(works), []
+    released = released_works(works)
+    offers, notices = offers_of(released), []
     if len({offer.work.plan.model_digest for offer in offers}) > 1:
         offers, notices = [], ["There is no release, since the variants are of different models."]
     if offers and any(work.pending for work in works.values()):
         notices.append("Jobs are left, so the release has only what is scored so far.")
     files, layout = _files(offers) if offers else {}, Layout(root)
-    is_finished = all(work.is_in_place(work.plan.jobs["evaluate"]) for work in works.values())
-    if not is_finished and takes_weights_away(layout, files):
+    if not all(map(_is_published, released.values())) and takes_weights_away(layout, files):
         return [f"{layout.release} stays as it was, until all that replaces it is finished."]
     return notices + put_release(layout, files, release_signature(works))
+
+
+def _is_published(work: Worklist) -> bool:
+    scores = work.finished.get(work.plan.jobs["evaluate"])
+    return scores is not None and work.publisher.is_whole(scores)
 
 
 def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:

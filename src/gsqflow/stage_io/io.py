@@ -54,12 +54,10 @@ class JobIO:
     """A job's files. The config stays private, so no stage can use a setting that its key lacks."""
 
     def __init__(self, spec: Spec, job: Job, layout: Layout, runtime: Runtime) -> None:
-        self._config, self._job, self._results = spec.config, job, Results(layout)
+        self._config, self._job, self.results = spec.config, job, Results(layout)
         self.sources, self.folder = UserFiles(spec, self._trained_folder()), layout.scratch(job)
         self.runtime, self.device, self.report = runtime, runtime.device, runtime.supervisor.report
-        self.inputs = {
-            role: Input(up, self._results, self.device) for role, up in job.reads.items()
-        }
+        self.inputs = {role: Input(up, self.results, self.device) for role, up in job.reads.items()}
         self._models: list[BlockModel] = []
 
     def _trained_folder(self) -> Path | None:
@@ -67,7 +65,7 @@ class JobIO:
         if not (job := next((j for j in self._job.after if j.declaration is TRAINED), None)):
             return None
         is_first = self._job.upstream == (job,)
-        return self._results.require(job, verify=is_first)[0] / TRAINED_MODEL
+        return self.results.require(job, verify=is_first)[0] / TRAINED_MODEL
 
     def several(self, role: str) -> list[Input]:
         return [result for name, result in self.inputs.items() if name.startswith(f"{role}/")]
@@ -81,7 +79,7 @@ class JobIO:
         """What a target chose, if the job waits for that."""
         if not (job := self._job.allocation):
             return Chosen()
-        return allocation_file.read_allocation(self._results.require(job)[0] / allocation_file.NAME)
+        return allocation_file.read_allocation(self.results.require(job)[0] / allocation_file.NAME)
 
     def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
         """Open the original model, or the one in `folder`, or either with other weights."""
@@ -200,11 +198,11 @@ class JobIO:
 
     def earlier_result(self) -> tuple[Path, Record] | None:
         """Return what the job made under this key before one of its inputs changed."""
-        return self._results.find(self._job)
+        return self.results.find(self._job)
 
     def superseded(self) -> list[Record]:
         """Return the job's records under other configs, unless it has been asked to run again."""
-        records = self._results.superseded(self._job)
+        records = self.results.superseded(self._job)
         return [] if any(record.key == self._job.key for record in records) else records
 
     @property

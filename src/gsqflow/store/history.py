@@ -52,14 +52,15 @@ def begin_attempt(work: Worklist, number: int) -> Manifest:
     if layout.manifest.exists() and not read_manifest(layout):
         work.results.leave_over(layout.manifest)
     write_tickets(layout, work.pending)
-    manifest = _new_manifest(plan, number, previous.attempts if previous else [])
+    manifest = _new_manifest(work, number, previous.attempts if previous else [])
     manifest.save(layout.manifest)
     manifest.save(layout.manifest_copy(number))
     _forget_unused(work, number)
     return manifest
 
 
-def _new_manifest(plan: Plan, number: int, attempts: list[AttemptRecord]) -> Manifest:
+def _new_manifest(work: Worklist, number: int, attempts: list[AttemptRecord]) -> Manifest:
+    plan, estimates = work.plan, work.estimates()
     for attempt in attempts:
         if attempt.status == "running":
             attempt.status = "interrupted"
@@ -80,7 +81,7 @@ def _new_manifest(plan: Plan, number: int, attempts: list[AttemptRecord]) -> Man
         versions=attempt.versions,
         git_commit=attempt.git_commit,
         attempts=[*attempts, attempt],
-        jobs=list(map(StoredJob.of, plan.jobs.values())),
+        jobs=[StoredJob.of(job, round(estimates.seconds(job), 3)) for job in plan.jobs.values()],
     )
 
 

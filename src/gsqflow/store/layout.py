@@ -40,6 +40,7 @@ class Layout:
         self.manifest_copies = self.work / "manifests"
         self.published_ledger = self.work / "published.json"
         self.release_ledger = self.work / "release.json"
+        self.choice = self.work / "quantize.json"  # what that command chose by itself
         self.publishing = self.work / "publishing"  # holds files while they are being swapped
         self.tickets = self.work / "tickets"
         self.run_lock = self.work / "locks" / "run"

@@ -63,9 +63,10 @@ class StoredJob(BaseModel):
     after: list[str] = []
     depends: list[str] = []
     unread: list[str] = []
+    seconds: float | None = None  # as projected when the attempt began
 
     @classmethod
-    def of(cls, job: Job) -> Self:
+    def of(cls, job: Job, seconds: float | None = None) -> Self:
         plain = ("name", "stage", "version", "key", "layer", "shard", "phase")
         return cls(
             **{name: getattr(job, name) for name in plain},
@@ -73,6 +74,7 @@ class StoredJob(BaseModel):
             after=[earlier.name for earlier in job.after],
             depends=[earlier.name for earlier in job.depends],
             unread=sorted(job.unread),
+            seconds=seconds,
         )
 
     def linked(self, jobs: Mapping[str, Job]) -> Job:

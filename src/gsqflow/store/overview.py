@@ -10,7 +10,7 @@ from gsqflow.store.history import manifest_with
 from gsqflow.store.manifest import manifest_damage, read_manifest
 from gsqflow.store.output import is_in_use
 from gsqflow.store.status import JobStatus, read_status
-from gsqflow.store.timing import seconds_left
+from gsqflow.store.timing import Forecast
 from gsqflow.store.worklist import Worklist
 
 
@@ -29,9 +29,10 @@ def overview(work: Worklist, release_damage: Sequence[str] = ()) -> dict[str, An
         _describe(work, job, job in pending, latest.get(job), seconds.get(job), active)
         for job in shown
     ]
-    running = {
-        job: latest[job] for job, row in zip(shown, jobs, strict=True) if row["state"] == "running"
-    }
+    forecast = Forecast([work])
+    for job, row in zip(shown, jobs, strict=True):
+        if row["state"] == "running":
+            forecast.note(job, latest[job])
     if not pending:
         state = "finished"
     else:
@@ -41,7 +42,7 @@ def overview(work: Worklist, release_damage: Sequence[str] = ()) -> dict[str, An
         "output": str(work.layout.root),
         "state": state,
         "jobs_left": len(pending),
-        "seconds_left": seconds_left(work.pending, seconds, running),
+        "seconds_left": forecast.seconds_left(),
         "jobs": jobs,
         "edited": list(map(str, work.publisher.edited())),
         "published": _published(work),
@@ -65,6 +66,7 @@ def _published(work: Worklist) -> dict[str, Any] | None:
         "paths": list(map(str, paths)),
         "is_current": is_current,
         "is_held_back": work.is_held_back,
+        "lost_contest": work.lost_contest,
         "damage": next(iter(work.publisher.altered_weights(work.is_thorough).values()), None),
         "attempt": entry.attempt,
         "config": config,

@@ -1,13 +1,14 @@
 """The files at the top of an output folder, such as model.gguf, and which results they are of.
 
 They are copies, so that no edit reaches a result. They stay when their result is set aside, until
-a successor takes their place. For an export, that is once its successor has been scored.
+a successor takes their place. For an export, that is once its successor has been scored, and has
+not lost the contest that store/contest.py describes.
 """
 
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -22,6 +23,7 @@ from gsqflow.store.records import FileEntry, InnerPath, Record, find_damage, rea
 from gsqflow.store.results import Results
 
 FORMAT = 1
+CONTEST = "contest"  # among the metrics of `evaluate`
 EDITED = "differs from what was written. Delete it and run to restore it."
 
 
@@ -95,23 +97,36 @@ class Publisher:
         return is_there and EVALUATE.name in ledger.results
 
     def holds_back(self, export: Record, evaluate: Record | None) -> bool:
-        """Whether an export has to wait behind the last finished model, because it is unscored."""
-        return evaluate is None and not self.is_published(export) and self.has_finished_model()
+        """Whether an export has to wait behind the last finished model: unscored, or beaten."""
+        is_behind = evaluate is None or self.lost_contest(evaluate) is not None
+        return is_behind and not self.is_published(export) and self.has_finished_model()
 
-    def publish(self, records: Mapping[Job, Record], stages: Collection[str]) -> None:
+    def lost_contest(self, evaluate: Record) -> dict[str, Any] | None:
+        """Return the contest in which the published model scored better, if there was one."""
+        if not (contest := evaluate.metrics.get(CONTEST)) or contest["kl"] <= contest["rival_kl"]:
+            return None
+        published = self.published(EXPORT.name) if self.has_finished_model() else None
+        return contest if published and published.key == contest["rival"] else None
+
+    def publish(
+        self, records: Mapping[Job, Record], stages: Collection[str], by_force: bool = False
+    ) -> None:
         """Put these results' files at the top of the folder, or restore those that are missing.
 
-        `stages` are all that the run has.
+        `stages` are all that the run has. `by_force` publishes an export that is held back.
         """
         with locked(self._lock):  # a job of a killed run may be publishing too
             self._finish_replacing()
-            self._stage(records, stages)
+            self._stage(records, stages, by_force)
             self._finish_replacing()
 
-    def _stage(self, records: Mapping[Job, Record], stages: Collection[str]) -> None:
+    def _stage(
+        self, records: Mapping[Job, Record], stages: Collection[str], by_force: bool
+    ) -> None:
         by_stage = {job.stage: job for job in records if job.declaration.published}
         export, evaluate = (by_stage.get(stage.name) for stage in (EXPORT, EVALUATE))
-        if export and self.holds_back(records[export], records[evaluate] if evaluate else None):
+        scores = records[evaluate] if evaluate else None
+        if export and not by_force and self.holds_back(records[export], scores):
             by_stage = {n: job for n, job in by_stage.items() if job not in (export, evaluate)}
         ledger = self._read()
         for stage, job in by_stage.items():

@@ -13,6 +13,7 @@ from gsqflow.files import digest_of, file_digest, remove, replacing, write_json
 from gsqflow.gguf.assembly import Data
 from gsqflow.models.sources.model_files import MODEL_CARD
 from gsqflow.planning.graph.result_files import PROJECTOR
+from gsqflow.store.contest import released_works
 from gsqflow.store.layout import Layout
 from gsqflow.store.publishing import is_weights
 from gsqflow.store.records import InnerPath, read_as
@@ -64,7 +65,7 @@ class _Ledger(BaseModel):
 def release_signature(works: Mapping[str, Worklist]) -> str:
     """Return a digest of all that a release is made from."""
     parts = []
-    for variant, work in works.items():
+    for variant, work in released_works(works).items():
         spec = work.plan.spec
         results = [
             (job.key, record.digest)

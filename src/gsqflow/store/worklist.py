@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from copy import copy
 from pathlib import Path
+from typing import Any
 
 from gsqflow.files import remove
 from gsqflow.planning.cost.estimates import Estimates
@@ -115,6 +116,12 @@ class Worklist:
         if export is None:
             return self.publisher.has_finished_model()
         return self.publisher.holds_back(export, evaluate)
+
+    @property
+    def lost_contest(self) -> dict[str, Any] | None:
+        """Both scores, if the export is held back because the published model has the better."""
+        evaluate = self.finished.get(self.plan.jobs["evaluate"])
+        return self.publisher.lost_contest(evaluate) if evaluate else None
 
     def is_in_place(self, job: Job) -> bool:
         """Whether the job is finished, and its files are at all their paths."""
