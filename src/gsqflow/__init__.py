@@ -2,6 +2,7 @@
 
 TYPE_CHECKING = False  # every job imports this package first, so it imports nothing
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from os import PathLike
     from typing import Any
 
@@ -13,6 +14,27 @@ def snakefile() -> str:
     from gsqflow.jobs.scripts import workflow_folder
 
     return str(workflow_folder() / "Snakefile")
+
+
+def plan(
+    config: "str | PathLike[str] | Mapping[str, Any]", variant: str | None = None
+) -> "dict[str, Any]":
+    """Return what `gsqflow plan --json` prints, for a config's file or its keys and values."""
+    from gsqflow.commands import from_python
+
+    return from_python.plan(config, variant)
+
+
+def run(config: "str | PathLike[str] | Mapping[str, Any]") -> "Run | dict[str, Run]":
+    """Run a config or go on with it, and return the opened run, or a sweep's by their names.
+
+    A run that fails raises GsqflowError.
+    """
+    from gsqflow.commands import from_python
+
+    sweep = from_python.run(config)
+    runs = {name: open_run(each.output_folder) for name, each in sweep.configs.items()}
+    return runs if sweep.has_variants else runs[""]
 
 
 def open_run(path: "str | PathLike[str]", variant: str | None = None) -> "Run":

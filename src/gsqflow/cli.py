@@ -15,6 +15,8 @@ from gsqflow import display
 from gsqflow.commands import clean as cleaning
 from gsqflow.commands import init as starting
 from gsqflow.commands import plan as planning
+from gsqflow.commands import publish as publishing
+from gsqflow.commands import quantize as quantizing
 from gsqflow.commands import status as watching
 from gsqflow.config.groups import PHASES
 from gsqflow.config.loading import read_values
@@ -23,6 +25,7 @@ from gsqflow.driver.launch import launch
 from gsqflow.driver.snakemake_internals import keeping_text, parse_config
 from gsqflow.driver.stopping import ending_at_once
 from gsqflow.errors import GsqflowError
+from gsqflow.gguf import pinned_converter
 from gsqflow.planning.graph.selection import SELECTABLE, Selection
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.output import exclusive, look_at, look_at_all, plan_all
@@ -49,6 +52,19 @@ Variant = Annotated[str | None, typer.Option(help="One of a sweep's variants.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-n", help="Change nothing.")]
 OVERRIDE_FLAGS = ("--config", "-C")
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+SIZE_FLAG = "--size"
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option(
+        SIZE_FLAG,
+        metavar="SIZE...",
+        help="The most that the result may take, as in 3.5GB or 3.2bpw. Several give a file each.",
+    ),
+]
+# What a further value of a flag looks like.
+FURTHER_VALUES = dict.fromkeys(OVERRIDE_FLAGS, r"\w[\w.-]*=.*")
+FURTHER_VALUES[SIZE_FLAG] = r"[\d.]+ ?([kmgt]i?b|bpw),?"
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
@@ -60,18 +76,18 @@ Overrides = Annotated[
 
 
 class WithOverrides(TyperCommand):
-    """Lets one `--config` take several values, as Snakemake's does."""
+    """Lets one `--config` take several values, as Snakemake's does, and one `--size` too."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words: list[str] = []
         for word in args:
             flag, _, value = word.partition("=")
-            if flag in OVERRIDE_FLAGS and value:
+            if flag in FURTHER_VALUES and value:
                 words += [flag, value]
                 continue
-            follows_a_value = len(words) > 1 and words[-2] in OVERRIDE_FLAGS
-            if follows_a_value and re.match(r"\w[\w.-]*=", word):
-                words.append(OVERRIDE_FLAGS[0])
+            further = FURTHER_VALUES.get(words[-2]) if len(words) > 1 else None
+            if further and re.fullmatch(further, word, re.IGNORECASE | re.DOTALL):
+                words.append(words[-2])
             words.append(word)
         return super().parse_args(ctx, words)
 
@@ -95,9 +111,33 @@ def options(
 
 
 @app.command(cls=WithOverrides)
+def quantize(
+    model: Model,
+    sizes: Sizes = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="DIR", help="By default results/<model>-<size>.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(help="Take the most effort that fits this time, as in 8h.")
+    ] = None,
+    dry_run: DryRun = False,
+    overrides: Overrides = None,
+) -> None:
+    """Shrink the model to a GGUF file of that size: a draft, unless it is given more effort."""
+    seconds = None if time is None else quantizing.parse_time(time)
+    prepared = quantizing.prepare(_typed(model, sizes, output, overrides), seconds)
+    quantizing.show_plan(prepared, dry_run)
+    if not dry_run:
+        prepared.save()
+        print(prepared.describe())
+        launch(prepared.file, [], [])
+        quantizing.show_next_steps(prepared)
+
+
+@app.command(cls=WithOverrides)
 def init(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
-    size: Annotated[str, typer.Option(help="The most that the result may take, as in 3.5GB.")],
+    model: Model,
+    sizes: Sizes = None,
     file: Annotated[Path, typer.Option(help="The config to write.")] = Path("gsqflow.yaml"),
     engine: Annotated[
         starting.Engine | None, typer.Option("--for", help="The engine that is to run the result.")
@@ -108,10 +148,9 @@ def init(
     overrides: Overrides = None,
 ) -> None:
     """Write a short config for this machine, which shrinks the model to that size."""
-    wanted = {"model": model, "target_size": size}
-    changes = read_values([], _parsed(overrides))
-    plan = starting.write_config(file, wanted, changes, engine, tensor_parallel_size)
-    planning.show(plan)
+    typed = read_values([], _typed(model, sizes, None, overrides))
+    for projected in starting.write_config(file, typed, engine, tensor_parallel_size).projections:
+        planning.show(projected)
     print(f"Wrote {file}. Start it with: gsqflow run {shlex.quote(str(file))}")
 
 
@@ -236,6 +275,40 @@ def clean(
     _print(entries, lambda rows: cleaning.show(rows, verb, spared), as_json)
     if dry_run and not yes and (refusal := cleaning.refusal(config, work, entries)):
         display.warn(refusal)
+
+
+@app.command()
+def publish(
+    output: Annotated[Path, typer.Argument(help="An output folder.")], variant: Variant = None
+) -> None:
+    """Publish the last run's model, although the earlier one has scored better."""
+    for path in publishing.publish_beaten(output, variant):
+        print(f"The model in {path} is now that of the last run.")
+
+
+@app.command()
+def fetch_converter(
+    archive: Annotated[
+        Path | None, typer.Option(help="A downloaded copy of its archive, to use in place of PyPI.")
+    ] = None,
+) -> None:
+    """Put llama.cpp's converter into the cache ahead of a run, and print its path."""
+    print(pinned_converter.fetch(archive))
+
+
+def _typed(
+    model: str, sizes: list[str] | None, output: str | None, overrides: list[str] | None
+) -> dict[str, Any]:
+    """Return the config keys that a command line states."""
+    # A comma after a unit parts two sizes, and that of 3,5GB doesn't.
+    parts = (part for size in sizes or () for part in re.split(r"(?<=[a-zA-Z]),", size))
+    listed = list(dict.fromkeys(part.strip() for part in parts if part))
+    size = listed[0] if len(listed) == 1 else listed
+    flags = {"model": model, "target_size": size, "output": output}
+    typed, changes = {key: value for key, value in flags.items() if value}, _parsed(overrides)
+    if twice := typed.keys() & changes.keys():
+        raise GsqflowError(f"`{twice.pop()}` is given twice: as an argument, and in --config.")
+    return typed | changes
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, Any]:

@@ -82,7 +82,6 @@ def _run_command(command, folder, environment, output):
     server.subprocess = SimpleNamespace(Popen=_WaitingServer().start, PIPE=subprocess.PIPE)
     if Path(command[0]).name == "snakemake":
         _run_snakemake(command)
-    os.execve = _exec_snakemake
     sys.argv = command
     cli.main()
 
@@ -90,11 +89,6 @@ def _run_command(command, folder, environment, output):
 def _set_environment(environment):
     os.environ.clear()
     os.environ.update(environment)
-
-
-def _exec_snakemake(_python, command, environment):
-    _set_environment(environment)
-    _run_snakemake(command[command.index("snakemake") :])
 
 
 def _run_snakemake(command):

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
 import yaml
 
@@ -17,23 +16,31 @@ CONFIG_VARIABLE = "GSQFLOW_CONFIG"
 _USERS_TMPDIR = "GSQFLOW_TMPDIR"
 
 
-def launch(config: Path, overrides: Sequence[str], flags: list[str]) -> NoReturn:
-    """Become Snakemake, so that signals and the exit code need no passing on."""
+def launch(config: Path, overrides: Sequence[str], flags: list[str]) -> None:
+    """Run Snakemake in this process, so that signals need no passing on. Exit if it fails."""
+    from snakemake import cli  # late, for it takes a second
+
     folder = workflow_folder()
-    command = [sys.executable, "-P", "-m", "snakemake"]
+    command = ["snakemake"]
     if overrides:
         command += ["--config", *overrides]
     if not any(flag.startswith("--workflow-profile") for flag in flags):
         command += _as_flags(folder / "profiles" / "default" / "config.yaml")
     command += ["--snakefile", str(folder / "Snakefile"), *_with_shipped_profiles(flags, folder)]
     sys.stdout.flush()
-    environment = os.environ | {CONFIG_VARIABLE: str(config.absolute())}
+    os.environ[CONFIG_VARIABLE] = str(config.absolute())
     # Until it has read the Snakefile, Snakemake keeps its temporary folder beside its logs.
     with suppress(OSError):
         SNAKEMAKE_FOLDER.mkdir(exist_ok=True)
-        environment[_USERS_TMPDIR] = os.environ.get("TMPDIR", "")
-        environment["TMPDIR"] = str(SNAKEMAKE_FOLDER.absolute())
-    os.execve(sys.executable, command, environment)
+        os.environ[_USERS_TMPDIR] = os.environ.get("TMPDIR", "")
+        os.environ["TMPDIR"] = str(SNAKEMAKE_FOLDER.absolute())
+        tempfile.tempdir = None
+    sys.argv = command
+    try:
+        cli.main()
+    except SystemExit as ending:
+        if ending.code:
+            raise
 
 
 def restore_temporary_folder() -> None:
