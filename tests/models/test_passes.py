@@ -14,6 +14,7 @@ from gsqflow.activations.hessian import InputStatistics
 from gsqflow.device import set_cpu_precision
 from gsqflow.methods.gptq import calibration
 from gsqflow.methods.gptq.layer import LayerSolver
+from gsqflow.methods.gptq.solver import with_random_codes
 from gsqflow.models import cpu_linear
 from gsqflow.stage_io.io import JobIO
 
@@ -72,11 +73,17 @@ def test_pausing_starting_over_and_replaying_give_the_same_bytes(
 
 
 @torch.no_grad()
-def test_outputs_of_gptq_are_not_taken_for_those_of_a_trained_layer(tmp_path):
+def test_outputs_of_gptq_are_not_taken_for_those_of_a_trained_layer(tmp_path, monkeypatch):
     make_model(tmp_path / "model", layers=2, dtype=torch.float32)
-    # So much damping makes GPTQ a poor start.
-    poor = {"gptq": {"damping": 1000, "scale_search": "paper"}, "gumbel": {"steps": 40}}
-    project = Direct.around(tmp_path, **poor, keep_activations="all")
+    solve = LayerSolver.solve
+
+    def solve_badly(solver, names, statistics):  # so that training is sure to do better
+        results, damping = solve(solver, names, statistics)
+        grids = {name: solver.formats[name].grid for name in names}
+        return {name: with_random_codes(results[name], grids[name], 0) for name in names}, damping
+
+    monkeypatch.setattr(LayerSolver, "solve", solve_badly)
+    project = Direct.around(tmp_path, gumbel={"steps": 12}, keep_activations="all")
     run = project.finish()
     assert run.record(0, "gumbel").metrics["kept"] == "trained"
     outputs = stock_load(project.output / "model")(run.tokens().long(), output_hidden_states=True)
