@@ -54,6 +54,7 @@ OTHERS = {
     "head": "q4_0",
     "allocation": {0: {"mlp.down_proj": 4}},
     "formats": {0: {"mlp.down_proj": "q3_k"}},
+    "tensor_types": {"ffn_down": "q3_k"},
     "layers": {0: {"quant": {"bits": 4}}},
     "include": {"mlp": 4},
     "exclude": "layers.0.mlp",

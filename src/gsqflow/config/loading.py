@@ -104,6 +104,8 @@ def validated(values: Mapping[str, Any], origin: str) -> Config:
 
 def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
+        if name == "tensor_types":  # which users state within `formats`
+            continue
         yield prefix + (field.alias or name)
         for inner in () if name in ENTRIES else _sections_in(field.annotation):
             yield from _keys(inner, f"{prefix}{name}.")
@@ -118,7 +120,7 @@ def _sections_in(annotation: Any) -> list[type[Section]]:
 
 def _place(detail: ErrorDetails) -> str:
     """Return the dotted key, without the names that pydantic adds for union members."""
-    parts = detail["loc"]
+    parts = ["formats" if part == "tensor_types" else part for part in detail["loc"]]
     sections: list[type[Section]] = [Config, *ENTRIES.values()]
     names = {key.rpartition(".")[2] for section in sections for key in _keys(section)}
     mistyped = len(parts) - 1 if detail["type"] == "extra_forbidden" else None
@@ -147,6 +149,8 @@ def _explain(detail: ErrorDetails) -> str:
         expected = f"should be 2 to 6 or 8 bits, or one of {', '.join([*TRAINABLE, *UNQUANTIZED])}"
     elif place == "target_size":
         expected = "expected a size such as 80MB, 3.5GB, 4GiB or 3.2bpw, or a list of sizes"
+    elif place == "baseline":
+        expected = "expected llama-quantize, a GGUF file, or a list of those"
     elif place == "fit":
         expected = "expected keys and values, as in {memory: 12GB, context: 32768}"
     # A check of the whole config, or of a server, whose values may hold a pasted key or password.

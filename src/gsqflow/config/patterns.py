@@ -3,6 +3,7 @@
 import math
 import re
 from fnmatch import fnmatchcase
+from functools import cache
 
 import regex
 
@@ -16,6 +17,7 @@ TOO_SLOW = "takes too long to match: avoid a repeat within a repeat, as in (.*)*
 NEVER_QUANTIZED = re.compile(
     r"lm_head|embed|norm|router|gate(?!_)|vis(ion|ual)|audio|projector|mtp"
 )
+_compiled = cache(regex.compile)  # the package's own cache is smaller than a list of all tensors
 
 
 def normalized(pattern: str) -> str:
@@ -49,14 +51,17 @@ def matches(pattern: str, layer: int, module: str) -> bool:
     """A glob matches any run of whole parts of the name, so `mlp` takes in all that is below it."""
     name = full_name(layer, module)
     if pattern.startswith(REGEX):
-        try:
-            return any(
-                regex.search(pattern.removeprefix(REGEX), spelling, timeout=limits.PATTERN_SECONDS)
-                for spelling in (name, f"model.{name}")
-            )
-        except TimeoutError:
-            raise GsqflowError(f"The pattern `{pattern}` {TOO_SLOW}.") from None
+        expression = pattern.removeprefix(REGEX)
+        return searches(expression, name) or searches(expression, f"model.{name}")
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def searches(expression: str, name: str) -> bool:
+    """Whether a regular expression matches anywhere in the name."""
+    try:
+        return bool(_compiled(expression).search(name, timeout=limits.PATTERN_SECONDS))
+    except TimeoutError:
+        raise GsqflowError(f"The pattern `{expression}` {TOO_SLOW}.") from None
 
 
 def concerns(pattern: str, layer: int) -> bool:

@@ -1,5 +1,6 @@
 """Every config key, with its type and plain default. Larger sections have their own modules."""
 
+from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -14,6 +15,7 @@ from pydantic import (
     Tag,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from gsqflow import limits
 from gsqflow.config.defaults import Kind
@@ -21,6 +23,7 @@ from gsqflow.config.distill import Distill
 from gsqflow.config.evaluation import Eval, Server
 from gsqflow.config.hardware import Hardware, Slurm
 from gsqflow.config.recipe import FileInit, Quant, Recipe
+from gsqflow.config.tensor_types import Entry, NamedTypes, TensorPattern, entries_for
 from gsqflow.config.text import Data, Text
 from gsqflow.config.train import Train
 from gsqflow.config.values import (
@@ -86,6 +89,8 @@ class Fit(Section):
 
 
 Allocation = dict[Index, dict[str, Bits]]
+LayerTypes = dict[str, TypeName | None]
+STOCK_TOOL = "llama-quantize"  # in `baseline`, where any other entry is a file
 EMBEDDING, HEAD = TABLES = ("embedding", "head")  # the matrices that have a row for each token
 NAMED_BY_BITS = (None, "q2_k", "q3_k", "q4_0")  # in the name of a default output
 
@@ -229,12 +234,19 @@ class Config(Recipe):
         ["hf"], min_length=1, description="Formats to write; `gguf` with a GGUF type, file or size."
     )
     gguf: Gguf = Gguf()
-    baseline: Literal["llama-quantize"] | None = Field(
-        None, description="Also make and score that tool's files of the nearest sizes."
+    baseline: Location | list[Location] | None = Field(
+        None, description="GGUF files to score too. `llama-quantize` makes some of a like size."
     )
-    formats: dict[Index, dict[str, TypeName | None]] = Field(
-        {}, description="GGUF types by layer and linear; null leaves one out. Planning adds to it."
+    formats: Annotated[
+        dict[Index, LayerTypes],
+        BeforeValidator(lambda value: value or {}, dict[str, LayerTypes | TypeName | None]),
+    ] = Field(
+        {},
+        description="GGUF types by layer and linear, or by patterns of GGUF's names. null leaves "
+        "one out. Planning adds to it.",
     )
+    # The entries of `formats` that are patterns, in their order.
+    tensor_types: SkipJsonSchema[dict[TensorPattern, TypeName | None]] = {}
     distill: Distill = Distill()
     wandb: Wandb = Wandb()
     layers: Annotated[dict[Index, Override], BeforeValidator(lambda value: value or {})] = Field(
@@ -263,6 +275,16 @@ class Config(Recipe):
     checkpoint_minutes: Positive = Field(10.0, description="Time between training checkpoints.")
     validation_steps: Count = Field(100, description="Steps between logged held-out losses.")
     slurm: Slurm = Slurm()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _patterns_apart(cls, values: Any) -> Any:
+        formats = values.get("formats") if isinstance(values, Mapping) else None
+        if not isinstance(formats, Mapping):
+            return values
+        by_layer = {key: types for key, types in formats.items() if str(key).isdecimal()}
+        patterns = {key: name for key, name in formats.items() if key not in by_layer}
+        return {**values, "formats": by_layer} | ({"tensor_types": patterns} if patterns else {})
 
     @model_validator(mode="after")
     def _sizes_as_variants(self) -> Self:
@@ -303,7 +325,28 @@ class Config(Recipe):
         # An hf export leaves out what it can't hold of the tables, so they decide nothing there.
         if "export" not in self.model_fields_set or "hf" not in self.export:
             named = named or any(choice in TRAINABLE for choice in self.tables.values())
-        return bool(named or self.formats or self.init_gguf or self.chooses_types)
+        named = named or bool(self.formats or self.tensor_types)
+        return bool(named or self.init_gguf or self.chooses_types)
+
+    @property
+    def named_entries(self) -> tuple[Entry, ...]:
+        return tuple(map(Entry._make, self.tensor_types.items()))
+
+    def named_types(self, layer: int) -> NamedTypes | None:
+        entries = entries_for(self.named_entries, layer) if self.tensor_types else []
+        has_experts = bool(self.experts.shards)  # which planning sets if the model has any
+        return NamedTypes(entries=entries, has_experts=has_experts) if entries else None
+
+    @property
+    def baselines(self) -> list[str]:
+        return list(dict.fromkeys(as_list(self.baseline)))
+
+    @property
+    def baseline_files(self) -> dict[str, str]:
+        """Their paths by their names, which are the whole paths where two would be alike."""
+        paths = [path for path in self.baselines if path != STOCK_TOOL]
+        names = [Path(path).name for path in paths]
+        return {n if names.count(n) == 1 else p: p for n, p in zip(names, paths, strict=True)}
 
     @property
     def init_gguf(self) -> str | None:

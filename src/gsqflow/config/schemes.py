@@ -8,6 +8,7 @@ from gsqflow.config.groups import group_of, in_part
 from gsqflow.config.patterns import matches
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen, Config, Include
+from gsqflow.config.tensor_types import NamedTypes
 from gsqflow.config.values import Bits, Section
 from gsqflow.formats.table import TRAINABLE
 from gsqflow.formats.widths import Width
@@ -19,6 +20,7 @@ class Patterns(Section):
     include: list[Include] = []
     exclude: list[str] = []
     formats: dict[str, str | None] = {}
+    named: NamedTypes | None = None
     allocation: dict[str, Bits] = {}
 
 
@@ -34,6 +36,7 @@ class Schemes:
             include=config.include,
             exclude=config.exclude,
             formats=config.formats.get(layer, {}),
+            named=config.named_types(layer),
             allocation=config.allocated.get(layer, {}),
         )
         quant = config.recipe(layer).quant
@@ -52,6 +55,8 @@ class Schemes:
             return None
         if module in patterns.formats:
             return quant.stored_as(name) if (name := patterns.formats[module]) else None
+        if entry := patterns.named and patterns.named.entry_of(self.layer, module):
+            return quant.stored_as(entry.type) if entry.type else None
         bits = patterns.allocation.get(group_of(module))
         return quant.model_copy(update={"bits": bits}) if bits else quant
 

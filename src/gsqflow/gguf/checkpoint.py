@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +49,13 @@ def compared_as(place: TensorPlace) -> torch.dtype:
     return HALF_TYPES.get(place.type_number, torch.float32)
 
 
+def in_shape(place: TensorPlace | None, shape: list[int]) -> TensorPlace | None:
+    """Return a tensor if it has this shape. llama-quantize drops the leading sides of length 1."""
+    if place is None or [1] * (len(shape) - len(place.shape)) + place.shape != shape:
+        return None
+    return replace(place, shape=shape)
+
+
 def portions(rows: int, width: int) -> list[range]:
     size = max(1, WEIGHTS_AT_ONCE // width)
     return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
@@ -79,20 +87,21 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, original: BlockModel, places: Places | None = None) -> None:
         """A file with a converter's tensors needs `places`. Any other is read by their names."""
         super().__init__([])
-        self.path, self.original, stored = path, original, read_header(path).tensors
+        self.path, self.original, self.places = path, original, places
+        stored = read_header(path).tensors
         self._pieces: dict[str, list[_StoredPiece]] = defaultdict(list)
         self._shapes: dict[str, list[int]] = {}
         placements = places.tensors if places else placed_by_name(original, stored)
         for name, placed in placements.items():
-            if name not in stored or stored[name].shape != placed.shape:
+            if not (tensor := in_shape(stored.get(name), placed.shape)):
                 raise GsqflowError(f"{path} lacks the base file's {name}, in its shape.")
             start = 0
             for piece in placed.pieces:
                 shape = places.weights[piece.weight].shape if places else placed.shape
                 # A norm in groups is stored with a row for each.
-                count = stored[name].rows if len(shape) == 1 else piece.count
+                count = tensor.rows if len(shape) == 1 else piece.count
                 rows = range(start, start := start + count)
-                self._pieces[piece.weight].append(_StoredPiece(stored[name], rows, placed, piece))
+                self._pieces[piece.weight].append(_StoredPiece(tensor, rows, placed, piece))
                 self._shapes[piece.weight] = shape
         self.keys = sorted(self._pieces)
 
@@ -144,16 +153,23 @@ class GgufCheckpoint(Checkpoint):
 
 
 def check_same_model(file: GgufCheckpoint, model: BlockModel) -> None:
-    """Refuse a file with other tensors or other weights, or with a type that can't be read."""
+    if fault := other_weights(file, model, LEAST_COSINE):
+        raise GsqflowError(f"init.gguf: {file.path} is of another model: {fault}.")
+
+
+def other_weights(file: GgufCheckpoint, model: BlockModel, least_cosine: float) -> str | None:
+    """Name a weight that the file lacks or has otherwise. It tries one of each kind and type."""
     tried, in_file = set(), set(file.keys)
     for key, stored in model.source_keys.items():
-        if key == "lm_head.weight" and key not in in_file and model.is_tied:
+        is_optional = file.places or (key == model.table_names[1] and model.is_tied)
+        if key not in in_file and is_optional:
             continue
         if key not in in_file or file.shape(key) != model.checkpoint.shape(stored):
-            raise GsqflowError(f"init.gguf: {file.path} lacks the model's {key}, in its shape.")
+            return f"it lacks the model's {key}, in its shape"
         kind = file.tensors_of(key)[0].type_number, re.sub(r"\d+", "", key)
         if kind not in tried and len(file.shape(key)) > 1:
             tried.add(kind)
             pair = file.read(key).flatten(), model.checkpoint.read(stored).float().flatten()
-            if torch.cosine_similarity(*pair, dim=0) < LEAST_COSINE:
-                raise GsqflowError(f"init.gguf: {file.path} is of another model: {key} differs.")
+            if torch.cosine_similarity(*pair, dim=0) < least_cosine:
+                return f"{key} differs"
+    return None

@@ -34,25 +34,39 @@ HYPERPARAMETERS = {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
 }
+MOST_RESPELLED = 0.05  # of a tokenizer's tokens, by a converter
 USUAL_ROPE_BASE = 10_000.0  # which llama.cpp takes if a file states none
 ROPE_TENSORS = {"llama3": "rope_freqs.weight", "longrope": "rope_factors_long.weight"}
 
 
 def repaired(path: Path, model: BlockModel) -> GgufFile:
     """Describe the file with the metadata that an export of it has, or refuse it."""
-    file = _with_rope(_without_absent_mtp(GgufFile.open(path)), model.config)
-    tokenizer = load_tokenizer(model.folder, model.trust_remote_code)
-    if fault := (
-        _missing_part(file, len(model.blocks))
-        or _other_rope_tensors(path, model)
-        or _disagreement(file, model.config)
-        or _moved_token(file, tokenizer)
-    ):
+    file, tokenizer = _completed(path, model), load_tokenizer(model.folder, model.trust_remote_code)
+    if fault := _fault(path, file, model, tokenizer):
         raise GsqflowError(
             f"llama.cpp wouldn't run {path.name} as transformers runs the model: {fault}. Name a "
             "converter that knows this family as `gguf.converter`."
         )
     return without_paths(with_chat_settings(file, tokenizer))
+
+
+def other_metadata(path: Path, model: BlockModel) -> str | None:
+    """Say how a file's layers, settings or tokens differ from the model's, if they do."""
+    file, tokenizer = _completed(path, model), load_tokenizer(model.folder, model.trust_remote_code)
+    return _fault(path, file, model, tokenizer) or _lacking_tokens(file, tokenizer)
+
+
+def _completed(path: Path, model: BlockModel) -> GgufFile:
+    return _with_rope(_without_absent_mtp(GgufFile.open(path)), model.config)
+
+
+def _fault(path: Path, file: GgufFile, model: BlockModel, tokenizer: Any) -> str | None:
+    return (
+        _missing_part(file, len(model.blocks))
+        or _other_rope_tensors(path, model)
+        or _disagreement(file, model.config)
+        or _moved_token(file, tokenizer)
+    )
 
 
 def _key(file: GgufFile, name: str) -> str:
@@ -142,6 +156,13 @@ def _moved_token(file: GgufFile, tokenizer: Any) -> str | None:
     for token, number in tokenizer.get_vocab().items():
         if token in known and number not in added and theirs[number : number + 1] != [token]:
             return f"its token {token!r} isn't number {number}, as it is in the model's tokenizer"
+    return None
+
+
+def _lacking_tokens(file: GgufFile, tokenizer: Any) -> str | None:
+    ours = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+    if len(lacking := ours - set(file.value(TOKENS))) > MOST_RESPELLED * len(ours):
+        return f"it lacks {len(lacking):,} of the tokens of the model's tokenizer"
     return None
 
 

@@ -5,9 +5,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gsqflow.config import allocation_file
+from gsqflow.export.declarations import GGUF
+from gsqflow.gguf.type_file import type_file_text
 from gsqflow.models.sources.model_files import LEGAL_FILES, carried_files
 from gsqflow.report.card import release_card
 from gsqflow.report.release_files import Offer, files_of, offers_of, projector_files
+from gsqflow.report.weights import exported_header
 from gsqflow.store.contest import released_works
 from gsqflow.store.layout import Layout
 from gsqflow.store.release import ReleaseFile, put_release, release_signature, takes_weights_away
@@ -43,6 +46,9 @@ def _files(offers: list[Offer]) -> dict[str, ReleaseFile]:
     files: dict[str, ReleaseFile] = {}
     for offer in offers:
         files |= files_of(offer)
+        if offer.export is GGUF:
+            types = type_file_text(exported_header(offer.work))
+            files[f"tensor-types/{offer.stem}.txt"] = ReleaseFile.of(types)
         if job := offer.work.plan.jobs.get("allocate"):
             path = offer.work.results.require(job)[0] / allocation_file.NAME
             files[f"allocations/{offer.stem}.yaml"] = ReleaseFile.of(path.read_bytes())

@@ -10,6 +10,7 @@ from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.budget import check_allocation
 from gsqflow.planning.resolve.checks import check_group_sizes
 from gsqflow.planning.resolve.choice import check_patterns, choose_layers
+from gsqflow.planning.resolve.gguf_plan import check_formats
 
 
 def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> None:
@@ -24,6 +25,8 @@ def check_structure(model: BlockModel, config: Config, shape: ModelShape) -> Non
             names[layer].append(experts.module)
     check_patterns(config, names)
     check_allocation(config, names)
+    # Planning itself lists types under the names that it has guessed.
+    check_formats(config, {n: [*names[n], *shape.linears(n)] for n in layers})
     if config.tables or config.target_size:
         _check_tables(model, shape)
 

@@ -18,6 +18,7 @@ class UserFiles:
         self.init_gguf = spec.init_gguf  # the GGUF file that the run refines
         self.base_gguf = spec.workdir / gguf.base if gguf.base else None
         self._converter = gguf.converter
+        self.baseline_files = {n: spec.workdir / path for n, path in config.baseline_files.items()}
         self.chat_prompts = spec.workdir / chat.prompts if chat.prompts else None
         self.chat_server, self.task_servers = chat.server, servers_of(config.eval)
         # `train_data` tries the later texts, and refuses by these. No result depends on them.

@@ -101,6 +101,7 @@ def _inputs(config: Config) -> Iterator[tuple[str, str]]:
     if isinstance(config.allocation, str):
         single["allocation"] = config.allocation
     named = [*single.items(), *(("eval.tasks", task) for task in config.eval.tasks)]
+    named += [("baseline", path) for path in config.baseline_files.values()]
     yield from ((key, name) for key, name in named if name and Path(name).exists())
     for key, text in config.texts.items():
         for name in (location(part.source) for part in text.parts if part.source not in GENERATED):

@@ -39,6 +39,7 @@ def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job
         config.model_dump(include={"include", "exclude", "trust_remote_code"}),
         sorted({group for groups in config.allocated.values() for group in groups}),
         spec.refined_digest,
+        config.named_entries,
         GGUF.name in config.export,
         bool(config.tables or config.target_size),  # whether the embedding or the head has a say
         _changed_weights(spec, layers) if match else None,

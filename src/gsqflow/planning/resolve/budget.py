@@ -10,6 +10,7 @@ from gsqflow.config.schema import Chosen, Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.widths import Width, budget_bits, stored_bits
+from gsqflow.gguf.type_file import read_type_file
 from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers, projected_names
@@ -30,6 +31,12 @@ def with_allocation_file(config: Config) -> Config:
     """Put what the file says into the keys that say the same."""
     if not isinstance(config.allocation, str):
         return config
+    if (entries := read_type_file(Path(config.allocation))) is not None:
+        later = {
+            pattern: entries[pattern] for pattern in entries if pattern not in config.tensor_types
+        }
+        changes = {"allocation": None, "tensor_types": config.tensor_types | later}
+        return config.model_copy(update=changes)
     chosen = allocation_file.read_allocation(Path(config.allocation))
     return config.model_copy(update={"allocation": None}).with_allocation(chosen)
 

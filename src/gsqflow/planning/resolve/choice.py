@@ -28,6 +28,7 @@ def patterns_of(config: Config, layer: int, with_bits: bool = True) -> Patterns:
         include=[rule if with_bits else Include(pattern=rule.pattern) for rule in rules],
         exclude=sorted(pattern for pattern in excluded if concerns(pattern, layer)),
         formats=config.formats.get(layer, {}),
+        named=config.named_types(layer),
         allocation=config.allocated.get(layer, {}) if with_bits else {},
     )
 

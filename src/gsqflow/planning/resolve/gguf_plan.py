@@ -1,5 +1,6 @@
 """What a run in GGUF's types will hold, and whether it can, settled before any job starts."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPES, UNQUANTIZED
 from gsqflow.gguf.names import TABLE_PARAMETERS
+from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import projected_names
 from gsqflow.planning.resolve.gguf_base import with_reshaped
@@ -95,8 +97,14 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
             raise GsqflowError("init.gguf trains each block at once. Leave out staged phases.")
     if config.chooses_types and any(isinstance(each, int) for each in config.tables.values()):
         raise GsqflowError("With target_size, give `embedding` and `head` GGUF types, not bits.")
+    if shape.text_family in LISTED:  # `preflight` knows the linears of any other
+        check_formats(config, projected_names(shape))
+
+
+def check_formats(config: Config, names: Mapping[int, Collection[str]]) -> None:
+    """Refuse an entry that names nothing, given each layer's modules."""
     for layer, entries in config.formats.items():
-        if unknown := sorted(entries.keys() - set(projected_names(shape).get(layer, ()))):
+        if unknown := sorted(entries.keys() - set(names.get(layer, ()))):
             raise GsqflowError(
                 f"formats or allocation: the model has no layer {layer} with a linear {unknown[0]}."
             )

@@ -9,6 +9,7 @@ from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPES, UNQUANTIZED, fitting_type
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers, projected_names
+from gsqflow.planning.resolve.named_types import check_named_types
 
 Formats = dict[int, dict[str, str | None]]
 Fallbacks = dict[tuple[str, str], list[int]]  # the rows' widths, by the type wanted and taken
@@ -17,6 +18,7 @@ NARROW_VALUES = 4  # heads that share their values, from which on a mix gives th
 
 def with_types(config: Config, shape: ModelShape) -> tuple[Config, Fallbacks]:
     """Put what doesn't follow from a layer's own type into `formats`."""
+    check_named_types(config, shape)
     config = _spelled_out(config, shape)
     fallbacks: Fallbacks = {}
     table: Formats = {}

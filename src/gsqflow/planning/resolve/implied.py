@@ -16,6 +16,7 @@ from gsqflow.formats.mixes import MIXES, table_types
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 from gsqflow.models.shape import ModelShape, read_shape
 from gsqflow.models.sources import hub, model_files
+from gsqflow.planning.resolve.named_types import named_formats, named_tables
 from gsqflow.planning.resolve.refined_file import file_types
 from gsqflow.planning.resolve.self_chat import has_chat_template
 from gsqflow.planning.resolve.table_choices import open_tables
@@ -72,7 +73,11 @@ class ModelFacts:
         has_dense_head = self.shape.text_family in (*VLLM_DENSE_HEADS, *SGLANG_DENSE_HEADS)
         if has_dense_head and stated.is_sized and _exports_hf(stated):
             tables[HEAD] = "bf16"
-        return {name: tables.get(name) for name in names}
+        tables |= named_tables(stated, self.shape)
+        formats = named_formats(stated, self.shape)
+        return {name: tables.get(name) for name in names} | (
+            {"formats": formats} if formats else {}
+        )
 
 
 def _exports_hf(stated: Config) -> bool:

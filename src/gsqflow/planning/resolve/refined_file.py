@@ -51,7 +51,8 @@ def _check(stated: Config, shape: ModelShape, folder: Path, path: Path) -> None:
         raise GsqflowError(
             f"init.gguf: {path} lies in the output folder, where a run may replace it."
         )
-    if stated.formats or stated.tables or any(recipe.quant.format for recipe in stated.recipes):
+    has_types = stated.formats or stated.tensor_types or stated.tables
+    if has_types or any(recipe.quant.format for recipe in stated.recipes):
         raise GsqflowError(
             "init.gguf keeps the file's types. Leave out quant.format, formats, embedding and head."
         )
