@@ -8,6 +8,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
+from gsqflow.config.groups import ATTENTION
 from gsqflow.methods.gptq.calibration import LockStep, joint_statistics
 from gsqflow.methods.gptq.layer import LayerSolver, code_formats
 from gsqflow.methods.gptq.solver import GptqResult, Solver
@@ -45,10 +46,12 @@ def solve_in_turn(
     fixed: Parameters,
 ) -> Metrics:
     """Take each input behind what GPTQ makes of the linears before it."""
+    # Only the attention's phases train on the statistics. Any others are there to be looked at.
+    keeps_statistics = io.keeps_hessians or settings.phase == ATTENTION
     # If GPTQ's result is kept, its outputs are the next layer's inputs. They cost only the last
     # linear here, as long as the statistics take all windows and that result is the whole layer.
     takes_all = settings.hessian.sequences == settings.calibration.sequences
-    writes_outputs = takes_all and not settings.phase and not block.experts
+    writes_outputs = io.propagates_packs and takes_all and not settings.phase and not block.experts
 
     activations, shrinkage = io.inputs["activations"].activations(), settings.gptq.shrinkage
     passes = LockStep(block, activations, fixed, settings.hessian, shrinkage, io.report)
@@ -63,7 +66,8 @@ def solve_in_turn(
             solved, damping = solver.solve(names, statistics)
             results |= solved
             dampings |= dict.fromkeys(names, damping)
-            kept |= {name: tensor.cpu() for name, tensor in statistics.items()}
+            if keeps_statistics:
+                kept |= {name: tensor.cpu() for name, tensor in statistics.items()}
             del statistics
             for name, result in solved.items():
                 passes.substitute(result.weight.parameters(name))
@@ -71,5 +75,6 @@ def solve_in_turn(
         passes.write_targets()
         if writes_outputs:
             passes.write_outputs(weights.digest())
-    io.save(STATISTICS, kept)
+    if kept:
+        io.save(STATISTICS, kept)
     return {"shared_inputs": shared_inputs, "damping": dampings}

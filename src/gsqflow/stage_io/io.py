@@ -67,6 +67,16 @@ class JobIO:
         is_first = self._job.upstream == (job,)
         return self.results.require(job, verify=is_first)[0] / TRAINED_MODEL
 
+    @property
+    def keeps_hessians(self) -> bool:
+        """Whether statistics that no job reads are to be written. No weight depends on it."""
+        return self._config.keep_hessians
+
+    @property
+    def propagates_packs(self) -> bool:
+        """Whether a layer's inputs are the outputs of the quantized layer before it."""
+        return self._config.schedule == "sequential"
+
     def several(self, role: str) -> list[Input]:
         return [result for name, result in self.inputs.items() if name.startswith(f"{role}/")]
 
