@@ -119,7 +119,8 @@ def test_the_cpus_attention_has_the_values_and_gradients_of_torchs(length, group
     pull = torch.randn(2, 4, length, 16)
 
     def run(**options):
-        outputs = scaled_dot_product_attention(*inputs, enable_gqa=True, scale=0.3, **options)
+        attend = torch.nn.functional.scaled_dot_product_attention  # as transformers finds it
+        outputs = attend(*inputs, enable_gqa=True, scale=0.3, **options)
         return outputs, *torch.autograd.grad((outputs * pull).sum(), inputs)
 
     for options in ({"is_causal": True}, {"is_causal": False}):
@@ -135,5 +136,7 @@ def test_the_cpus_attention_for_one_new_token_is_torchs():
     queries, keys, values = torch.randn(3, 6, 1, 16), *torch.randn(2, 3, 2, 9, 16)
     expected = scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
     with torch.autocast("cpu", torch.bfloat16), quick_attention(torch.empty(3, 1)):
-        actual = scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
+        actual = torch.nn.functional.scaled_dot_product_attention(
+            queries, keys, values, enable_gqa=True
+        )
     assert (actual - expected).norm() < 0.02 * expected.norm()

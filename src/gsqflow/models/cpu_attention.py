@@ -3,14 +3,13 @@
 A window goes through plain matmuls, a band of queries at a time, in under half the time.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.overrides import TorchFunctionMode
 
 BAND = 128  # queries, which skip all keys after the last of them
 LENGTHS = range(BAND, 2048 + 1)  # longer windows would keep too many scores for the gradient
@@ -22,7 +21,10 @@ def quick_attention(hidden: Tensor) -> AbstractContextManager[object]:
     applies = (
         hidden.is_cpu and torch.is_autocast_enabled("cpu") and (length == 1 or length in LENGTHS)
     )
-    return _QuickAttention() if applies and not torch.compiler.is_compiling() else nullcontext()
+    if not applies or torch.compiler.is_compiling():
+        return nullcontext()
+    # A TorchFunctionMode would slow down every other operation, which adds up in generation.
+    return patch.object(torch.nn.functional, "scaled_dot_product_attention", _attention)
 
 
 def banded_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
@@ -43,19 +45,16 @@ def banded_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float
     return torch.cat(outputs, 2)
 
 
-class _QuickAttention(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        options = kwargs or {}
-        has_more = options.get("attn_mask") is not None or options.get("dropout_p")
-        if function is not scaled_dot_product_attention or len(args) != 3 or has_more:
-            return function(*args, **options)
-        (queries, keys, values), scale = args, options.get("scale")
-        if options.get("is_causal") and queries.shape[2] == keys.shape[2]:
-            return banded_attention(queries, keys, values, scale)
-        if not options.get("is_causal") and queries.shape[2] == 1:
-            # As the queries of one head, those that share their keys have them read once.
-            grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[-1])
-            return function(grouped, keys, values, scale=scale).reshape(*queries.shape[:3], -1)
-        return function(*args, **options)
+def _attention(*args: Any, **options: Any) -> Tensor:
+    has_more = options.get("attn_mask") is not None or options.get("dropout_p")
+    if len(args) != 3 or has_more:
+        return scaled_dot_product_attention(*args, **options)
+    (queries, keys, values), scale = args, options.get("scale")
+    if options.get("is_causal") and queries.shape[2] == keys.shape[2]:
+        return banded_attention(queries, keys, values, scale)
+    if not options.get("is_causal") and queries.shape[2] == 1:
+        # As the queries of one head, those that share their keys have them read once.
+        grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[-1])
+        outputs = scaled_dot_product_attention(grouped, keys, values, scale=scale)
+        return outputs.reshape(*queries.shape[:3], -1)
+    return scaled_dot_product_attention(*args, **options)

@@ -28,8 +28,8 @@ from gsqflow.seeds import derive_seed
 
 # All samples open alike, and calibrating on those openings ruins low-bit models.
 DROPPED_TOKENS = 16
-ACTIVE_FRACTION = 0.75  # once no more rows than this are writing, the others leave the cache
-LEAST_SHARED = 128  # tokens at the start of all prompts that are worth reading only once
+ACTIVE_FRACTION = 0.85  # once no more rows than this are writing, the others leave the cache
+LEAST_SHARED = 16  # tokens at the start of all prompts that are worth reading only once
 LOADING_BYTES = 6  # for each weight of the block that is being read: as stored, and in float32
 TOKENS_PER_RANGE = 256
 
@@ -58,10 +58,16 @@ class _PreallocatedLayer(DynamicLayer):
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self._buffers:
-            self._buffers = [buffer[beam_idx.to(buffer.device)] for buffer in self._buffers]
-            length = self.get_seq_length()
-            self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
+        """Copy only what has been written, and into the same memory unless rows are added."""
+        if not self._buffers:
+            return
+        count, length = len(beam_idx), self.get_seq_length()
+        for number, buffer in enumerate(self._buffers):
+            kept = buffer[:, :, :length].index_select(0, beam_idx.to(buffer.device))
+            room = buffer if count <= len(buffer) else buffer.new_empty(count, *buffer.shape[1:])
+            room[:count, :, :length] = kept
+            self._buffers[number] = room[:count]
+        self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
 
 
 def resident_blocks(model: BlockModel, cache_bytes: int = 0) -> int:
@@ -183,7 +189,7 @@ def continue_prompts(
     streams = [np.random.default_rng(seed) for seed in seeds]
     rows, writing = list(range(len(prompts))), set(range(len(prompts)))
     position, shared = min(map(len, prompts)), _shared_tokens(prompts)
-    if shared >= max(LEAST_SHARED, 0.75 * position):  # a long system prompt
+    if shared >= max(LEAST_SHARED, 0.75 * position):  # a system prompt
         advance(torch.tensor([prompts[0][: shared - 1]], device=device))
         advance.keep([0] * len(prompts))
         position, fed = shared, [text[shared - 1 : shared] for text in texts]

@@ -94,7 +94,8 @@ def _check_finite(tensors: Iterable[tuple[str, Tensor]], owner: str) -> None:
 
 
 def _check_linears_run_once(block: Block, states: States) -> None:
-    calls = [name for names in block.trace(states)[1] for name in names]
+    with block.silencing(block.linears):
+        calls = [name for names in block.trace(states)[1] for name in names]
     for name in block.linears:
         if calls.count(name) != 1:
             raise GsqflowError(

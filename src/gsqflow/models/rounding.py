@@ -43,8 +43,11 @@ def bfloat16_kl(model: BlockModel) -> float:
 
 def median_kl(expected_logits: Tensor, logits: Tensor) -> float:
     """Take the median, since rounding can tip a router's choice at a single position."""
-    expected, actual = expected_logits.float().log_softmax(-1), logits.float().log_softmax(-1)
-    return float((expected.exp() * (expected - actual)).sum(-1).median())
+    kls = []
+    for rows in zip(expected_logits.flatten(0, -2), logits.flatten(0, -2), strict=True):
+        expected, actual = (row.float().log_softmax(-1) for row in rows)
+        kls.append((expected.exp() * (expected - actual)).sum())
+    return float(torch.stack(kls).median())
 
 
 @contextmanager

@@ -23,7 +23,9 @@ PROMPT_TOKENS = 64
 # Prompts should vary, and answers should be as people sample them.
 PROMPT_TEMPERATURE, ANSWER_TEMPERATURE = 1.0, 0.7
 LEAST_ANSWER_TOKENS = 16  # even behind a prompt that fills the window
-LEAST_ROOM = 96  # the tokens that a window must have left for a second turn
+# The tokens that a window must have left for a second turn. With fewer, only a few conversations
+# would go on, in a batch that takes long for little text.
+LEAST_ROOM = 192
 _WHOLE_SENTENCES = re.compile(r".*[.?!\u3002\uff1f]", re.DOTALL)
 
 

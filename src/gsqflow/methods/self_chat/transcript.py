@@ -24,6 +24,7 @@ from gsqflow.text.windows import Window, cut_windows
 from gsqflow.training.runtime import Supervisor
 
 LEAST_BATCH = 8  # fewer would take about as long
+FIRST_GUESS = 1.75  # conversations in a window. Spare ones cost less than a second batch
 MOST_LOST = 0.75  # of LEAST_BATCH conversations or more
 PARTS = 1000
 WHOLE = 1 << 30  # characters in a passage, so that no conversation is split
@@ -59,7 +60,7 @@ class Transcript:
         supervisor.resume(self)
         losses, progress = _Losses(), _Progress(supervisor, self.steps)
         while (missing := self.steps - self.steps_done) > 0:
-            per_window = (self._begun + 1) / (self.steps_done + 1)
+            per_window = (self._begun + FIRST_GUESS) / (self.steps_done + 1)
             count = min(batch_size, max(LEAST_BATCH, math.ceil(per_window * missing)))
             batch = [begin(self._begun + number, prompts, seed) for number in range(count)]
             # No conversation fills more than one window, and most fill about half of one.
