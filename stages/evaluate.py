@@ -5,7 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
+from gsqflow.device import matmul_type
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.evaluation.gate import require_releasable
 from gsqflow.evaluation.replies import count_faults, question_tokens
@@ -44,12 +47,6 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     windows = io.inputs["tokens"].tokens()
     exported = {kind: io.exported_model(kind) for kind in io.exports()}
     checks, export = {}, io.inputs["export"]
-    if path := io.exports().get(GGUF):
-        checks = check_in_llama_cpp(path, exported[GGUF], io.folder)
-    require_releasable(
-        export.metrics | checks, export.record.settings["target_size"], export.folder
-    )
-
     first, *others = exported
     models = {"original": io.model(), "quantized": exported[first]}
     scoring = partial(
@@ -58,8 +55,15 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         windows=windows,
         report=io.report,
         scored=io.inputs["tokens"].scored(),
+        dtype=scoring_type(settings, io),
     )
-    scores: Metrics = scoring(models["quantized"])
+    with models["quantized"].keeping_tied_table():
+        if path := io.exports().get(GGUF):
+            checks = check_in_llama_cpp(path, exported[GGUF], io.folder)
+        require_releasable(
+            export.metrics | checks, export.record.settings["target_size"], export.folder
+        )
+        scores: Metrics = scoring(models["quantized"])
     if others:
         scores["exports"] = {first.name: dict(scores)} | {
             kind.name: scoring(exported[kind]) for kind in others
@@ -84,16 +88,20 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     return metrics | contest(io, scores["kl"], models["quantized"], models["original"])
 
 
+def scoring_type(settings: EvaluateSettings, io: JobIO) -> torch.dtype:
+    return matmul_type(io.device) if settings.precision == "auto" else torch.float32
+
+
 def further_scores(
     settings: EvaluateSettings, io: JobIO, models: dict[str, BlockModel]
 ) -> dict[str, Metrics]:
-    by_text = {}
+    by_text, dtype = {}, scoring_type(settings, io)
     for name, text in zip(settings.texts, io.several("texts"), strict=True):
         rows = slice(settings.calibration.sequences if name == CALIBRATION else 0, None)
         windows, scored = text.tokens()[rows], text.scored()
         if scored is None or (scored := scored[rows]).any():
             scores = score(
-                models["quantized"], models["original"], windows, io.report, scored=scored
+                models["quantized"], models["original"], windows, io.report, None, scored, dtype
             )
             scores |= training_overlap(io, windows, scored)
             by_text[name] = scores | {"windows": len(windows), "length": windows.shape[1]}

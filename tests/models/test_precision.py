@@ -47,6 +47,18 @@ def test_a_stated_precision_holds(tmp_path):
     assert matmul_type(CPU) == matmul_type(GPU) == torch.bfloat16
 
 
+def test_scores_take_the_layers_precision_only_if_asked_to(tmp_path):
+    make_model(tmp_path / "model", layers=1)
+    project, kl = Direct.around(tmp_path), {}
+    for precision in ("float32", "auto"):
+        project.configure(
+            cpu_precision="bfloat16", gumbel={"steps": 0}, eval={"precision": precision}
+        )
+        kl[precision] = project.finish().metrics["kl"]
+    assert project.computed == {"evaluate"}
+    assert kl["auto"] != kl["float32"] and kl["auto"] == pytest.approx(kl["float32"], rel=0.05)
+
+
 def test_huge_logits_count_as_spoiling_and_the_emulation_rounds_as_autocast_does(tmp_path):
     """As in GPT-2, all logits share a large offset, which changes no probability."""
 

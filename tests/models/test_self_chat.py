@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.chats import TEMPLATES, THINKING, chat_tokenizer, make_chat_model
 from support.direct import Direct
 from support.families import make_family, stock_load
@@ -315,7 +316,7 @@ def test_behind_a_system_prompt_longer_than_a_window_the_model_answers_and_progr
     monkeypatch.setattr(RunningJob, "report", lambda _, done, total: shown.append(done / total))
     project = Direct.around(tmp_path, data=CHAT, **UNTRAINED)
     project.finish("conversations/calibration")
-    assert len(written(project)) == 8  # so all of this was within one batch
+    assert len(written(project)) == 14  # for eight windows, so all this was within one batch
     assert shown == sorted(shown) and len(set(shown)) > 50 and shown[-1] <= 1
     assert max(len(each["messages"][-1]["content"]) for each in written(project)) > 24
     windows = project.finish("tokens/calibration").tokens()
@@ -337,6 +338,26 @@ def test_a_model_whose_logits_are_not_finite_is_named_as_the_cause(tmp_path):
     model.lm_head.weight.data[3] = torch.nan
     with pytest.raises(GsqflowError, match="logits aren't finite"):
         generation.continue_prompts(model, [[1]], [4], [], 1.0, [0])
+
+
+@pytest.mark.parametrize("source", ["self", "self_chat"])
+def test_a_draft_scores_the_held_out_windows_of_its_own_text(tmp_path, source):
+    make_chat_model(tmp_path / "model")
+    text = {"source": source, "length": 64}
+    draft = {"effort": "draft", "data": text | {"sequences": 3, "held_out": 3}}
+    project = Direct.around(tmp_path, **draft, eval=text | {"windows": 2}, gumbel={"steps": 0})
+    project.finish(until="tokens/evaluation")
+    calibration, scored = (
+        load_file(project.output / "tokens" / split / "tokens.safetensors")
+        for split in ("calibration", "evaluation")
+    )
+    assert "conversations/evaluation" not in project.survey().plan.jobs
+    assert scored.keys() == calibration.keys() - {"documents"}
+    assert all(torch.equal(scored[name], calibration[name][4:]) for name in scored)
+    # Training chooses its best weights by those windows, and more than there are can't be had.
+    for windows, steps in ((2, 1), (4, 0)):
+        project.configure(**draft, eval=text | {"windows": windows}, gumbel={"steps": steps})
+        assert not project.survey().plan.jobs["tokens/evaluation"].settings.is_held_out
 
 
 def test_effort_chats_only_with_a_chat_model_and_bad_settings_are_refused(tmp_path):

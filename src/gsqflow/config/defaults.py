@@ -47,7 +47,7 @@ EFFORTS: dict[str, Values] = {
         "data": {"sequences": 32, "held_out": 2, "length": 256},
         "probe": {"sequences": 8},
         "gumbel": {"steps": 0},
-        "eval": {"windows": 4, "length": 256, "samples": False},
+        "eval": {"windows": 4, "length": 256, "samples": False, "precision": "auto"},
         "keep_hessians": False,
     },
     "quick": {
@@ -77,6 +77,9 @@ CHAT_EFFORT: Values = {
     "data": {"source": "self_chat"},
     "eval": {"source": "self_chat", "replies": 32},
 }
+# A draft has no time for those replies. Of its own text it scores the held-out windows.
+DRAFT: Values = {"eval": {"replies": 0}}
+SELF_WRITTEN_DRAFT: Values = {"data": {"held_out": EFFORTS["draft"]["eval"]["windows"]}}
 
 PAPER: Values = {
     "streams": 1,

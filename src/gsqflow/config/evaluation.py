@@ -2,7 +2,7 @@
 
 import re
 from ipaddress import ip_address
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -78,6 +78,9 @@ class Eval(ScoredText):
     )
     replies: int = Field(
         0, ge=0, le=MOST_REPLIES, description="Answers in which to count loops, of a chat model."
+    )
+    precision: Literal["float32", "auto"] = Field(
+        "float32", description="Of the scores. `auto` is that of the layers, which may be quicker."
     )
     every: Count | None = Field(None, description="Also score after every Nth quantized layer.")
     samples: bool = Field(True, description="Let both models go on from a few prompts.")

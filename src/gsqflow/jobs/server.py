@@ -119,6 +119,7 @@ def _preload(stages: Path, family: str) -> bool:
     import torch
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
+    import gsqflow.formats.cpu_kernels
     import gsqflow.jobs.gpu_worker  # noqa: F401
     from gsqflow.models.skeleton import compile_renamings
 

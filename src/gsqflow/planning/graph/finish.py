@@ -59,6 +59,7 @@ class EvaluateSettings(Settings):
     prompts: list[str]
     samples: bool
     replies: int
+    precision: str
     texts: list[str]  # the names of the further ones
     calibration: Calibration
 
@@ -117,6 +118,7 @@ def evaluate_job(model: PackedModel, export: Job, training_data: Job | None) -> 
         prompts=config.eval.prompts,
         samples=config.eval.samples,
         replies=config.eval.replies,
+        precision=config.eval.precision,
         texts=list(texts),
         calibration=calibration_of(tokens),
     )
