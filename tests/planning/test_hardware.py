@@ -174,7 +174,11 @@ def test_init_adapts_to_the_model_or_writes_nothing(nvidia_smi, tmp_path):
     roomy = "--config", "hardware={disk: 1TB, host_memory: 64GB}"
     assert command("init", "gemma-3-27b", "--size", "14GB", *roomy).exit_code == 0
     config = look_at(tmp_path / "gsqflow.yaml").plan.config
-    assert (config.export, config.data.source, config.data.length) == (["hf"], "fineweb_edu", 1024)
+    assert (config.export, config.data.source, config.data.length) == (
+        ["gguf"],
+        "fineweb_edu",
+        1024,
+    )
     for model, size, message in (
         ("llama-3.1-70b", "30GB", "No config fits"),
         ("llama-3.1-8b", "1MB", "at least"),

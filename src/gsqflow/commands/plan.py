@@ -83,10 +83,11 @@ def show(plan: dict[str, Any]) -> None:
         f"{plan['quantized_layers']} of {plan['layers']} layers, "
         f"{plan['jobs_to_run']} jobs to run\n"
     )
-    headings = "stage", "jobs", "to run", "hours", "GPU memory", "host memory", "new on disk"
+    headings = "stage", "jobs", "to run", "time", "GPU memory", "host memory", "new on disk"
     table = display.table(*headings)
     for row in plan["stages"]:
-        counts = str(row["jobs"]), str(row["to_run"]), f"{row['seconds'] / 3600:.2f}"
+        time = display.duration(row["seconds"]) if row["to_run"] else ""
+        counts = str(row["jobs"]), str(row["to_run"]), time
         sizes = row["gpu_memory_bytes"], row["host_memory_bytes"], row["disk_bytes"]
         table.add_row(row["stage"], *counts, *(size(each) if each else "" for each in sizes))
     for name, label in PASSING.items():

@@ -8,6 +8,7 @@ import math
 import re
 import shlex
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -108,7 +109,8 @@ def prepare(typed: Values, seconds: float | None) -> Prepared:
     else:
         efforts = list(reversed(EFFORTS)) if seconds else ["draft"]
     stated.pop("effort", None)
-    hardware = {} if is_changed(*DEVICE_KEYS) else last.chosen.get("hardware", {})
+    is_measured = "tflops" in (earlier.get("hardware") or {}) and not is_changed(*DEVICE_KEYS)
+    hardware = last.chosen.get("hardware", {}) if is_measured else {}
     candidate = _chosen(efforts, stated, hardware, seconds)
     choice = Choice(seconds=seconds, chosen=_without(as_read(candidate.values), stated))
     return Prepared(file, earlier, candidate, choice)
@@ -202,16 +204,21 @@ def show_next_steps(prepared: Prepared) -> None:
             console.print(f"  {line}")
     if GGUF.name in config.export and not shutil.which("llama-server"):
         console.print("These programs come with llama.cpp: https://github.com/ggml-org/llama.cpp")
-    efforts = list(EFFORTS)
-    if better := efforts[efforts.index(config.effort or "draft") + 1 :]:
-        command = shlex.join(
-            ["gsqflow", "quantize", config.model, "--output", str(prepared.file.parent)]
-        )
-        console.print(
-            "For a better model of this size, give it more effort, or the time that you have. "
-            f"This one stays until it is beaten.\n  {command} --config effort={better[0]}\n"
-            f"  {command} --time 8h"
-        )
+    _show_better(config.model, str(prepared.file.parent), config.effort or "draft")
+
+
+def _show_better(model: str, output: str, effort: str) -> None:
+    if not (higher := list(EFFORTS)[list(EFFORTS).index(effort) + 1 :]):
+        return
+    command, cost = shlex.join(["gsqflow", "quantize", model, "--output", output]), ""
+    with suppress(GsqflowError):  # that command will say why it doesn't fit
+        better = prepare({"model": model, "output": output, "effort": higher[0]}, None)
+        cost = f"  # about {duration(better.candidate.seconds)}"
+    display.console().print(
+        "For a better model of this size, give it more effort, or the time that you have. This "
+        f"one stays until it is beaten.\n  {command} --config effort={higher[0]}{cost}\n"
+        f"  {command} --time 8h"
+    )
 
 
 def _chat_commands(layout: Layout) -> list[str]:

@@ -7,7 +7,7 @@ jobs record on a CPU: see docs/figures.md.
 import math
 from dataclasses import dataclass, replace
 
-from gsqflow.planning.cost.hardware import Machine
+from gsqflow.planning.cost.hardware import THREAD_FLOPS, Machine
 from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.graph.job import Job
 from gsqflow.portions import CPU_PORTIONS, PROFILES, USABLE_SHARE, Portions
@@ -88,6 +88,13 @@ CPU_FIGURES = DeviceFigures(
 )
 
 
+def _cpu_figures(machine: Machine, in_float32: bool) -> DeviceFigures:
+    """A CPU that beats the assumed one does so in bfloat16, which only a block's matmuls take."""
+    gain = max(1.0, machine.speed(0) / (THREAD_FLOPS * machine.threads))
+    unaided = ["float32", "float64", "sampling", "rounding", "fitting", *["block"] * in_float32]
+    return replace(CPU_FIGURES, **{name: gain * getattr(CPU_FIGURES, name) for name in unaided})
+
+
 class Workload:
     """A job of the whole model is measured by the largest layer."""
 
@@ -101,7 +108,7 @@ class Workload:
         self.on_gpu = machine.on_gpu and job.uses_gpu
         self.device = "cuda" if self.on_gpu else "cpu"
         self.portions = Portions.of_gpu(machine.planned_gpu_memory) if self.on_gpu else CPU_PORTIONS
-        self.figures = GPU_FIGURES if self.on_gpu else CPU_FIGURES
+        self.figures = GPU_FIGURES if self.on_gpu else _cpu_figures(machine, in_float32)
         self.widening = 1  # of a pass's activations, over those that the formulas are fitted to
         if self.on_gpu and (in_float32 or sizes.gpu_precision == "float32"):
             self.figures, self.widening = FLOAT32_GPU_FIGURES, FP32 // BF16
