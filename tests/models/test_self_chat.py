@@ -386,6 +386,13 @@ def test_effort_chats_only_with_a_chat_model_and_bad_settings_are_refused(tmp_pa
         project.configure(**unnamed, **changes)
         config = project.survey().plan.config
         assert config.data.source == config.eval.source == source
+    project.configure(
+        effort="draft",
+        data={"source": LEFT_OUT, "held_out": LEFT_OUT},
+        eval={"source": LEFT_OUT, "windows": LEFT_OUT},
+    )
+    config = project.survey().plan.config
+    assert config.eval.replies == 0 and config.data.held_out == config.eval.windows
     project.configure(data={"source": "self_chat"}, self_chat={"prompts": "evaluation.txt"})
     with pytest.raises(GsqflowError, match="at least two prompts"):
         project.survey()

@@ -22,7 +22,7 @@ from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import CPU, Checkpoint
 
 HALF_TYPES = {1: torch.float16, 30: torch.bfloat16}
-WEIGHTS_AT_ONCE = 1 << 24
+WEIGHTS_AT_ONCE = 1 << 21  # larger tensors come straight from the system, which is slow
 LEAST_COSINE = 0.7  # between a matrix and its quantization; even one bit a weight keeps 0.8
 
 

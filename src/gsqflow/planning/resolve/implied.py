@@ -54,6 +54,9 @@ class ModelFacts:
         parts = [self._shards(), self._types(stated)]
         if stated.effort and self.is_for_chat:
             parts.append(defaults.CHAT_EFFORT)
+        if stated.effort == "draft":
+            names_text = "source" in stated.data.model_fields_set | stated.eval.model_fields_set
+            parts += [defaults.DRAFT, {} if names_text else defaults.SELF_WRITTEN_DRAFT]
         if stated.train and self.has_examples:
             parts.append(example_texts(stated, stated.train))
         return reduce(with_changes, parts, {})
