@@ -85,7 +85,7 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         {"format": SAMPLES_FORMAT} | samples(settings, io, models),
     )
     # Not in metrics.json, which is the same whatever the output held before.
-    return metrics | contest(io, scores["kl"], models["quantized"], models["original"])
+    return metrics | contest(io, scoring, models["quantized"], scores["kl"])
 
 
 def scoring_type(settings: EvaluateSettings, io: JobIO) -> torch.dtype:

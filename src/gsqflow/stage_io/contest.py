@@ -1,6 +1,7 @@
 """Scoring the published model beside the export that is to replace it."""
 
-from gsqflow.evaluation.scoring import score
+from collections.abc import Callable
+
 from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.finish import EXPORT
 from gsqflow.planning.graph.plan import Plan
@@ -14,10 +15,11 @@ from gsqflow.text.splits import unseen_windows
 from gsqflow.text.windows import Window
 
 
-def contest(io: JobIO, kl: float, exported: BlockModel, original: BlockModel) -> Metrics:
-    """Return both models' KL on the same windows, if the export has a rival. `kl` is the export's.
+def contest(io: JobIO, scoring: Callable[..., Metrics], exported: BlockModel, kl: float) -> Metrics:
+    """Return both models' KL on the same windows, if the export has a rival.
 
-    The rival's own score won't do, since each effort has its own evaluation windows.
+    `scoring` gave the export its `kl`. The rival's own score won't do, since each effort has its
+    own windows and precision.
     """
     if not (rival := rival_in(io.results.layout)):
         return {}
@@ -27,7 +29,7 @@ def contest(io: JobIO, kl: float, exported: BlockModel, original: BlockModel) ->
 
     def kl_of(model: BlockModel) -> float:
         mask = None if scored is None else scored[rows]
-        return score(model, original, windows[rows], io.report, scored=mask)["kl"]
+        return scoring(model, windows=windows[rows], scored=mask)["kl"]
 
     path = io.results.require(job, verify=False)[0] / kind.path
     return {
