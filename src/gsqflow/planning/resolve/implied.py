@@ -10,6 +10,7 @@ from gsqflow.config import defaults
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import with_changes
 from gsqflow.config.schema import EMBEDDING, HEAD, Config
+from gsqflow.config.text import Text
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import HF, SGLANG_DENSE_HEADS, VLLM_DENSE_HEADS
 from gsqflow.formats.mixes import MIXES, table_types
@@ -51,7 +52,7 @@ class ModelFacts:
         return has_chat_template(self.name, self.folder)
 
     def implied(self, stated: Config) -> Values:
-        parts = [self._shards(), self._types(stated)]
+        parts = [self._windows(stated), self._shards(), self._types(stated)]
         if stated.effort and self.is_for_chat:
             parts.append(defaults.CHAT_EFFORT)
         if stated.effort == "draft":
@@ -60,6 +61,15 @@ class ModelFacts:
         if stated.train and self.has_examples:
             parts.append(example_texts(stated, stated.train))
         return reduce(with_changes, parts, {})
+
+    def _windows(self, stated: Config) -> Values:
+        """Shorten the default windows to what the model takes."""
+        effort, positions = defaults.EFFORTS.get(stated.effort or "", {}), self.shape.positions
+        return {
+            key: {"length": positions}
+            for key in ("data", "eval")
+            if positions and effort.get(key, {}).get("length", Text().length) > positions
+        }
 
     def _shards(self) -> Values:
         if not self.shape.experts:
