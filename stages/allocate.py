@@ -21,7 +21,6 @@ from gsqflow.methods.allocation.choice import (
 )
 from gsqflow.planning.graph.allocation import AllocateSettings
 from gsqflow.planning.graph.result_files import COSTS
-from gsqflow.planning.resolve.size_target import too_small
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.stage_io.size_items import BaseSizeItems, CodeBitItems, SizeItems
 from gsqflow.store.records import find_damage
@@ -40,7 +39,10 @@ def for_size(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Me
     if settings.copies_head:
         items = list(map(with_copied_head, items))
     if (least := others + least_size(items)) > settings.size:
-        raise GsqflowError(too_small(settings.size, least, "whole export takes"))
+        raise GsqflowError(
+            f"The export may take {settings.size:,} bytes, but with this config it takes at least "
+            f"{least:,}."
+        )
     if kept := keep_earlier_choice(items, settings.size - others, io):
         return size_metrics(sizes.items, kept, others)
     taken = choose_options(items, settings.size - others)

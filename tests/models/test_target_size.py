@@ -135,7 +135,7 @@ def test_a_list_of_sizes_shares_one_measurement(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"target_size": "100kB"}, "weights alone take at least"),
+        ({"target_size": "100kB"}, "the export takes at least"),
         ({"target_size": "much"}, "target_size"),
         ({"target_size": []}, "needs a size"),
         ({"target_bits": 3}, "can't go with target_bits"),

@@ -9,6 +9,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 
 from gsqflow.config.values import ROW
 from gsqflow.export.folder import FolderExporter, entry_of, write_folder
+from gsqflow.export.hf_sizes import OPENING_BYTES, entry_bytes
 from gsqflow.export.module_patterns import module_patterns
 from gsqflow.export.packed import TABLE_WEIGHT, PackedParts
 from gsqflow.export.writer import Entry, exported_entries
@@ -16,7 +17,6 @@ from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import FACTOR_FORMAT, FACTOR_METHOD
 
 FORMAT = "pack-quantized"
-ENTRY_BYTES = 128  # the most that a tensor takes in a file's header, besides its key
 
 
 class HfExporter(FolderExporter):
@@ -36,15 +36,10 @@ class HfExporter(FolderExporter):
 
 def hf_bytes_besides(model: BlockModel, keys: Collection[str]) -> int:
     """Return the most that the weight files take, without the source's tensors of these keys."""
-    source, total = model.checkpoint, ENTRY_BYTES * 64  # for the opening of each file
+    source, total = model.checkpoint, OPENING_BYTES
     for key in set(source.keys) - set(keys):
-        total += entry_of(key, source, key).size + len(key) + ENTRY_BYTES
+        total += entry_of(key, source, key).size + entry_bytes(key)
     return total
-
-
-def packed_entry_bytes(key: str) -> int:
-    """Return the most that a packed matrix takes, besides its codes and scales."""
-    return 3 * (len(key) + ENTRY_BYTES) + 16
 
 
 def _describe(packed: PackedParts) -> dict[str, Any]:

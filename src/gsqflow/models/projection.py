@@ -27,6 +27,8 @@ EXPERTS_MODULES = {
     "llama4": "feed_forward.experts",
     "nemotron_h": "mixer.experts",
 }
+# The modules of a block with routed experts that choose or weigh those, and are never quantized.
+ROUTER_NAMES = {"router", "gate", "shared_expert_gate", "fc1_latent_proj", "fc2_latent_proj"}
 # What a block of Nemotron-H consists of, by the names that config.json may have for it.
 NEMOTRON_MIXERS = {
     **dict.fromkeys(("M", "mamba", "linear_attention"), "mamba"),

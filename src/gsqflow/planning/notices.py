@@ -9,6 +9,7 @@ from gsqflow.planning.engines import vllm_refusals
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.resolve.gguf_plan import export_notices
+from gsqflow.planning.resolve.size_target import size_notices
 from gsqflow.planning.resolve.table_choices import table_notices
 
 # Their experts are stored as one tensor, for which transformers has no packed form.
@@ -38,6 +39,8 @@ def notices(plan: Plan) -> list[str]:
     config, shape = plan.config, plan.spec.model.shape
     found = [*plan.spec.fallbacks, *table_notices(config, shape), *export_notices(config, shape)]
     found += _factor_notices(plan) + vllm_refusals(plan)
+    if sizes := plan.spec.size_range:
+        found += size_notices(config, shape, sizes)
     if shape.latents:
         found.append(
             "This model answers after latent thoughts, which only `gsqflow.load` gives it. Stock "

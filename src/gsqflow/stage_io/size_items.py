@@ -11,7 +11,8 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
 from gsqflow.errors import GsqflowError
 from gsqflow.export.gguf_file import gguf_bytes_besides
-from gsqflow.export.hf import hf_bytes_besides, packed_entry_bytes
+from gsqflow.export.hf import hf_bytes_besides
+from gsqflow.export.hf_sizes import packed_entry_bytes
 from gsqflow.export.packed import table_keys
 from gsqflow.formats.table import TYPES, allowed_types
 from gsqflow.formats.widths import Width, stored_bits

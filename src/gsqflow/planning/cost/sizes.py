@@ -8,6 +8,7 @@ from gsqflow.formats.table import TRAINABLE
 from gsqflow.models.shape import SLICE_WEIGHTS
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
+from gsqflow.planning.resolve.size_range import file_bytes
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
 INT8_BYTES = 1 + 2 / 32  # of an activation, with its share of a scale
@@ -40,10 +41,10 @@ class Sizes:
         sizes[HF] = packed + self.packed_bytes(tables)  # also those of the packed layers
         scored = next(iter(sizes))
         unquantized = self.base_model_bytes - weights * shape.bytes_per_weight
-        if config.target_bytes:
-            # Until they are chosen, the types are the largest, and the bits the config's own.
-            most = sizes[scored] if config.chooses_types else weights + self.scale_bytes(chosen)
-            sizes = dict.fromkeys(sizes, min(most, config.target_bytes - unquantized))
+        if most := config.target_bytes:
+            if plan.spec.size_range:
+                most = min(most, file_bytes(plan.spec.size_range.greatest))
+            sizes = dict.fromkeys(sizes, most - unquantized)
         sizes[DENSE] = self._bytes_in(DENSE, chosen)
         self.export_bytes = {export.name: unquantized + size for export, size in sizes.items()}
         if refined_parts:

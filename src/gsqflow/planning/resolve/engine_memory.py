@@ -56,9 +56,12 @@ def engine_memory(shape: ModelShape, folder: Path, context: int) -> EngineMemory
             cache += state
 
     # The layers and the logits take turns in one buffer. A mask is held in both precisions.
-    masks = (FLOAT + HALF) * BATCH * (cells + window_cells)
-    layers = masks + FLOAT * BATCH * _activation_width(shape) + 2 * state
-    logits = FLOAT * BATCH * (shape.vocabulary + 3 * shape.width)
+    activations = FLOAT * BATCH * _activation_width(shape)
+    layers = (FLOAT + HALF) * BATCH * (cells + window_cells) + activations + 2 * state
+    # The logits go behind the last layer's output, wherever the allocator has left that. Recurrent
+    # layers may have put it behind the mask, which waits for the first layer with attention.
+    gap = activations + (FLOAT * BATCH * cells if state else 0)
+    logits = gap + FLOAT * BATCH * (shape.width + shape.vocabulary)
     return EngineMemory(cache, max(layers, logits) + FLOAT * SLOTS * shape.vocabulary)
 
 
@@ -120,7 +123,9 @@ def _state_width(config: Values) -> int:
 
 
 def _activation_width(shape: ModelShape) -> int:
-    """Bound the numbers of a token that a block holds at once, by all that its matrices put out."""
-    linears = max(sum(rows for rows, _ in kind.values()) for kind in shape.kinds)
-    routed = sum(rows for rows, _ in shape.expert_linears.values())
-    return 2 * shape.width + linears + 2 * routed * (shape.experts.active if shape.experts else 0)
+    """Bound the numbers of a token that a block holds at once. An MLP holds three of its width."""
+    linears = [sides for kind in shape.kinds for sides in kind.values()]
+    widest = 3 * max(max(sides) for sides in linears)
+    if experts := shape.experts:
+        widest = max(widest, experts.active * (3 * experts.width + shape.width))
+    return widest + 5 * shape.width

@@ -1,5 +1,6 @@
-"""Whether `target_size` can be met, as far as config.json tells."""
+"""What `target_size` or `fit` asks for in bytes, and whether that can be met."""
 
+import math
 from fractions import Fraction
 from pathlib import Path
 
@@ -11,12 +12,10 @@ from gsqflow.config.schema import Config
 from gsqflow.config.values import BPW
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import exports_of
-from gsqflow.formats.table import TRAINABLE, TYPES, types_for
+from gsqflow.formats.table import TRAINABLE
 from gsqflow.models.shape import ModelShape
-from gsqflow.planning.resolve.budget import fixed_bits
 from gsqflow.planning.resolve.engine_memory import engine_memory
-from gsqflow.planning.resolve.gguf_types import quantized_modules
-from gsqflow.planning.resolve.table_choices import quantized_tables
+from gsqflow.planning.resolve.size_range import Parts, SizeRange, file_bytes
 
 
 def check_target(config: Config) -> None:
@@ -46,66 +45,86 @@ def check_target(config: Config) -> None:
         raise GsqflowError("With target_size and `export: hf`, give bits in place of GGUF types.")
 
 
-def size_in_bytes(config: Config, shape: ModelShape, folder: Path) -> int | None:
-    """Return the most that the export may take, however the config puts that."""
+def size_in_bytes(config: Config, shape: ModelShape, weights: int, folder: Path) -> int:
+    """Return the most that an export of so many `weights` may take, however the config puts it."""
     if fit := config.fit:
-        engine = engine_memory(shape, folder, fit.context)
-        if engine.total >= fit.memory:
-            raise GsqflowError(
-                f"fit.memory is {display.size(fit.memory)}, but for {fit.context:,} tokens "
-                f"llama-server needs {display.size(engine.total)} besides the weights."
-            )
-        return fit.memory - engine.total
+        return fit.memory - engine_memory(shape, folder, fit.context).total
     if isinstance(config.target_size, str):
-        return max(1, int(Fraction(config.target_size.removesuffix(BPW)) * shape.weights / 8))
+        return max(1, int(Fraction(config.target_size.removesuffix(BPW)) * weights / 8))
+    assert config.target_bytes
     return config.target_bytes
 
 
-def with_size(config: Config, size: int | None) -> Config:
+def with_size(config: Config, size: int) -> Config:
     """Put bytes into `target_size`, which is all that the rest of a run reads."""
     if size == config.target_bytes:
         return config
-    changes = {"target_size": ByteSize(size or 0), "output": str(config.output_folder)}
+    changes = {"target_size": ByteSize(max(1, size)), "output": str(config.output_folder)}
     return config.model_copy(update=changes)
 
 
-def check_reachable(config: Config, shape: ModelShape) -> None:
-    """This leaves out the header and the norms, which the job `allocate` counts too."""
-    if not config.target_bytes:
+def check_reachable(config: Config, size: int, sizes: SizeRange) -> None:
+    least = sizes.least_bytes
+    if size >= least:
         return
-    rest, least = shape.weights, 0.0
-    for layer, name, scheme, widths in quantized_modules(config, shape):
-        if shape.experts and name == shape.experts.module:
-            weights = shape.experts.count * shape.expert_weights
-        else:
-            weights = shape.linears(layer)[name][0] * widths[0]
-        if config.chooses_types:
-            fixed = config.recipe(layer).quant.format or name in config.formats.get(layer, {})
-        else:
-            fixed = bool(fixed_bits(config, layer, [name]))
-        least += weights * _least_bytes(config, scheme if fixed else None, widths[0], shape)
-        rest -= weights
-    for choice in quantized_tables(config, shape).values():
-        own, weights = choice and config.quant.stored_as(choice), shape.vocabulary * shape.width
-        least += weights * _least_bytes(config, own or None, shape.width, shape)
-        rest -= weights
-    least += rest * (2 if config.chooses_types else shape.bytes_per_weight)
-    if config.target_bytes < least:
-        raise GsqflowError(too_small(config.target_bytes, int(least), "weights alone take"))
-
-
-def too_small(target: int, least: int, what: str) -> str:
-    return (
-        f"target_size is {display.size(target)}, but with this config the {what} at least "
-        f"{display.size(least)} ({least:,} bytes)."
+    reason = f"{_in_full(least, sizes)}: {_described(sizes.least)}."
+    if not (fit := config.fit):
+        raise GsqflowError(
+            f"target_size is {display.size(size)}, but with this config the export takes at "
+            f"least {reason}"
+        )
+    engine = fit.memory - size
+    raise GsqflowError(
+        f"fit.memory is {display.size(fit.memory)}, but this needs {engine + least:,} bytes. For "
+        f"{fit.context:,} tokens, llama-server's cache and buffers take {display.size(engine)}. "
+        f"The file takes at least {reason}"
     )
 
 
-def _least_bytes(config: Config, fixed: Quant | None, width: int, shape: ModelShape) -> float:
-    """Return those of one weight."""
-    if config.chooses_types:
-        name = fixed.gguf_type(width, config.gguf.avoid) if fixed else types_for(width)[0]
-        return TYPES[name].bits_per_weight / 8
-    scheme = fixed or config.quant.stored_as(config.probe.bits[0])
-    assert scheme
-    return scheme.packed_bytes(1, width, shape.bytes_per_weight) / width
+def size_lines(config: Config, sizes: SizeRange) -> list[str]:
+    """Say what the size comes to, and between which others it may lie."""
+    assert config.target_bytes
+    lines = [f"Size: at most {_in_full(config.target_bytes, sizes)}"]
+    if fit := config.fit:
+        lines[0] += (
+            f", since of {display.size(fit.memory)}, llama-server's cache and buffers take "
+            f"{display.size(fit.memory - config.target_bytes)} for {fit.context:,} tokens"
+        )
+    lines.append(f"  The least is {_in_full(sizes.least_bytes, sizes)}: {_described(sizes.least)}")
+    greatest = f"{_in_full(sizes.greatest_bytes, sizes)}: {_described(sizes.greatest)}"
+    lines.append(f"  The greatest is {greatest}")
+    if not sizes.is_listed:
+        lines.append("  These two go by config.json alone, since the weight files can't be read")
+    return lines
+
+
+def size_notices(config: Config, shape: ModelShape, sizes: SizeRange) -> list[str]:
+    assert config.target_bytes
+    notices = []
+    if config.target_bytes > sizes.greatest_bytes:
+        notices.append(
+            f"{'fit leaves' if config.fit else 'target_size allows'} "
+            f"{display.size(config.target_bytes)}, which is more than the greatest export needs. "
+            f"The run makes that one, of up to {display.size(file_bytes(sizes.greatest))}."
+        )
+    if sizes.fallbacks:
+        notices.append(
+            "None of gguf.types fits the rows of some matrices, so those are stored as "
+            f"{' or '.join(map(str.upper, sizes.fallbacks))}. To choose for them, list a type "
+            "with blocks of 32."
+        )
+    if config.fit and shape.positions and config.fit.context > shape.positions:
+        notices.append(
+            f"fit.context is {config.fit.context:,}, but llama-server gives one conversation no "
+            f"more than the model's {shape.positions:,} tokens."
+        )
+    return notices
+
+
+def _in_full(size: int, sizes: SizeRange) -> str:
+    bits = math.ceil(800 * size / sizes.weights) / 100  # up, so that it is a size which holds this
+    return f"{display.size(size)} ({size:,} bytes, {bits:g}{BPW})"
+
+
+def _described(parts: Parts) -> str:
+    return ", ".join(f"{display.size(size)} of {label}" for label, size in parts.items())

@@ -15,9 +15,12 @@ from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.files import digest_of
 from gsqflow.gguf.header import read_header
+from gsqflow.models.shape import ModelShape
 from gsqflow.models.sources import hub
+from gsqflow.models.sources.listing import listed_tensors
 from gsqflow.planning.resolve.budget import settle_allocation
 from gsqflow.planning.resolve.checks import check_baseline, check_fit, check_projector
+from gsqflow.planning.resolve.contents import Contents, contents_of
 from gsqflow.planning.resolve.datasets import asked_for, find_commits, hub_parts
 from gsqflow.planning.resolve.fingerprints import Fingerprints, digest_in, fingerprints
 from gsqflow.planning.resolve.gguf_base import base_files
@@ -26,6 +29,7 @@ from gsqflow.planning.resolve.implied import ModelFacts
 from gsqflow.planning.resolve.model_source import LocalModel, ModelSource, hub_source
 from gsqflow.planning.resolve.options import check_extras, check_options
 from gsqflow.planning.resolve.self_chat import check_self_chat
+from gsqflow.planning.resolve.size_range import SizeRange, size_range
 from gsqflow.planning.resolve.size_target import (
     check_reachable,
     check_target,
@@ -37,6 +41,8 @@ from gsqflow.text.documents import holds_conversations
 from gsqflow.text.files import format_of
 from gsqflow.text.folders import is_dataset_folder
 from gsqflow.text.sources import find_files, location
+
+SIZE_KEYS = ("model", "revision", "target_size", "fit", "export")
 
 
 class Spec(BaseModel):
@@ -55,6 +61,7 @@ class Spec(BaseModel):
     gguf_files: list[str] = []  # the parts of the base or of the file to refine, or the converter
     fallbacks: list[str] = []  # notices of the types that rows don't fit
     trains_on_examples: bool = False  # whether `train` has questions and answers, and not text
+    size_range: SizeRange | None = None  # with `target_size` or `fit`
 
     def text_paths(self, source: str) -> list[Path]:
         return [self.workdir / name for name in self.text_files[source]]
@@ -109,7 +116,10 @@ def resolve(
     kept = differing(*(c.model_dump(mode="json") for c in (config, completed(stated, implied))))
     check_extras(config)
     check_target(config)
-    config = with_size(config, size_in_bytes(config, shape, folder))
+    begun = _begun_size(stated, shape, previous)
+    if contents := _contents(config, facts):
+        size = begun or size_in_bytes(config, shape, contents.weights, folder)
+        config = with_size(config, size)
     text_files, chats = _texts(config, previous, facts.has_examples)
     tasks = find_tasks(config.eval)
     check_train(config, shape, facts.has_examples)
@@ -120,7 +130,10 @@ def resolve(
     check_fit(config, shape)
     config = settle_allocation(config, shape)
     check_exports(config, shape)
-    check_reachable(config, shape)
+    sizes = size_range(config, shape, contents, folder) if contents else None
+    # The least size errs high, and so must not stop an output that has begun with a smaller one.
+    if sizes and not (begun and previous and previous.stated == stated_values(stated)):
+        check_reachable(config, size, sizes)
     check_projector(config)
     check_baseline(config)
 
@@ -148,7 +161,24 @@ def resolve(
         gguf_files=gguf_files,
         fallbacks=fallbacks,
         trains_on_examples=facts.has_examples,
+        size_range=sizes,
     )
+
+
+def _contents(config: Config, facts: ModelFacts) -> Contents | None:
+    if not config.is_sized:
+        return None
+    listing = listed_tensors(config.model, facts.folder)
+    return contents_of(facts.shape, listing, in_gguf=config.chooses_types)
+
+
+def _begun_size(stated: Config, shape: ModelShape, previous: Spec | None) -> int | None:
+    """Stay with the bytes that a size first came to, as others would retrain all layers."""
+    if not previous or previous.model.shape != shape:
+        return None
+    values = stated_values(stated)
+    is_same = all(values.get(key) == previous.stated.get(key) for key in SIZE_KEYS)
+    return previous.config.target_bytes if is_same else None
 
 
 def _texts(

@@ -1,0 +1,185 @@
+"""The least and the greatest size of an export, known before the weights are downloaded.
+
+Whatever can't be counted exactly is counted high, so `allocate` reaches any size from the least on.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from gsqflow.config.groups import group_of
+from gsqflow.config.recipe import Quant
+from gsqflow.config.schema import HEAD, Config
+from gsqflow.config.schemes import Schemes
+from gsqflow.errors import GsqflowError
+from gsqflow.export import hf_sizes
+from gsqflow.formats.table import REPACKED, TYPES, UNQUANTIZED, allowed_types
+from gsqflow.gguf.assembly import padded
+from gsqflow.gguf.header import read_header
+from gsqflow.gguf.names import TABLE_NAMES
+from gsqflow.models.shape import ModelShape
+from gsqflow.planning.resolve.budget import fixed_bits
+from gsqflow.planning.resolve.choice import choose_layers
+from gsqflow.planning.resolve.contents import Contents, Module
+from gsqflow.planning.resolve.gguf_metadata_size import SETTINGS_BYTES, metadata_bytes
+from gsqflow.planning.resolve.table_choices import stored_tables
+
+Parts = dict[str, int]  # bytes, by what takes them
+HEADER, KEPT, HEAD_COPY = "header", "unquantized tensors", "llama.cpp's copy of the tied head"
+LARGE_BLOCK = TYPES["q6_k"].block
+TENSOR_BYTES = 128  # in a GGUF header and as padding, also where the converter makes two of one
+# Besides vectors, the converter keeps these in float32.
+FLOAT32 = re.compile(
+    r"\.(router|gate|shared_expert_gate|weights_proj|altup)\.|conv\.weight|conv1d|wpe|position"
+    r"|bias$|A_log"
+)
+
+
+class SizeRange(BaseModel):
+    least: Parts
+    greatest: Parts
+    weights: int  # of the model, as far as the export holds it
+    is_listed: bool  # whether the weight files' headers were read, and not only config.json
+    fallbacks: list[str] = []  # the types that rows take since none of `gguf.types` fits them
+
+    @property
+    def least_bytes(self) -> int:
+        return sum(self.least.values())
+
+    @property
+    def greatest_bytes(self) -> int:
+        return sum(self.greatest.values())
+
+
+def file_bytes(parts: Parts) -> int:
+    """Leave out what only `fit` counts."""
+    return sum(parts.values()) - parts.get(HEAD_COPY, 0)
+
+
+def size_range(config: Config, shape: ModelShape, contents: Contents, folder: Path) -> SizeRange:
+    counter = (_GgufBytes if config.chooses_types else _HfBytes)(config, shape, contents, folder)
+    least, greatest = Counter(counter.besides_modules()), Counter(counter.besides_modules())
+    for module in contents.modules:
+        options = counter.options(module)
+        least.update(min(options, key=lambda parts: sum(parts.values())))
+        greatest.update(max(options, key=file_bytes))
+    return SizeRange(
+        least=dict((+least).most_common()),
+        greatest=dict((+greatest).most_common()),
+        weights=contents.weights,
+        is_listed=contents.is_listed,
+        fallbacks=sorted(counter.fallbacks),
+    )
+
+
+class _ExportBytes(ABC):
+    def __init__(self, config: Config, shape: ModelShape, contents: Contents, folder: Path) -> None:
+        self.config, self.shape, self.contents, self.folder = config, shape, contents, folder
+        self.tables = stored_tables(config, shape)
+        self.schemes = {n: Schemes.of_layer(config, n) for n in choose_layers(config, shape)}
+        self.fallbacks: set[str] = set()
+
+    @abstractmethod
+    def besides_modules(self) -> Parts:
+        """Count what no choice changes."""
+
+    @abstractmethod
+    def options(self, module: Module) -> list[Parts]:
+        """Count each way in which the module may be stored."""
+
+    def scheme_of(self, module: Module) -> Quant | None:
+        if module.layer is None:
+            is_kept = module.name not in self.tables or self.tables[module.name] in UNQUANTIZED
+            return None if is_kept else self.config.quant.grouping
+        return self.schemes[module.layer].of(module.name) if module.layer in self.schemes else None
+
+
+class _GgufBytes(_ExportBytes):
+    def __init__(self, config: Config, shape: ModelShape, contents: Contents, folder: Path) -> None:
+        super().__init__(config, shape, contents, folder)
+        self.metadata = metadata_bytes(shape, folder)
+        self.weight_bytes = 2 if config.gguf.from_converter else contents.weight_bytes
+        self.has_two_heads = contents.has_spare_head and config.gguf.from_converter
+        if config.gguf.base:  # which may have been made with other options, or another card
+            base = read_header(Path(config.gguf.base))
+            stored = sum(len(key) + len(value) for key, value in base.entries.items())
+            self.metadata = max(self.metadata, stored + SETTINGS_BYTES)
+            self.has_two_heads = shape.tied and TABLE_NAMES[HEAD] in base.tensors
+            if all(tensor.type_number == 0 for tensor in base.tensors.values()):  # float32
+                self.weight_bytes = 4
+
+    def besides_modules(self) -> Parts:
+        contents, kept = self.contents, 0
+        for key, tensor in contents.others.items():
+            is_float32 = len(tensor.shape) < 2 or FLOAT32.search(key)
+            kept += tensor.weights * (4 if is_float32 else self.weight_bytes)
+        tensors = len(contents.others) + sum(len(module.shapes) for module in contents.modules)
+        return {HEADER: self.metadata + TENSOR_BYTES * tensors, KEPT: kept}
+
+    def options(self, module: Module) -> list[Parts]:
+        is_head = module.name == HEAD
+        weights = module.weights * (2 if is_head and self.has_two_heads else 1)
+        stated = self._stated_type(module)
+        if not self.scheme_of(module):
+            is_narrowed = stated in UNQUANTIZED and not self.config.gguf.from_converter
+            return [{KEPT: weights * (2 if is_narrowed else self.weight_bytes)}]
+        options = []
+        for name, note in [(stated, " that is fixed")] if stated else self._open_types(module):
+            size = padded(TYPES[name].bytes_for(weights))
+            is_copied = is_head and self.shape.tied and self.config.fit and name in REPACKED
+            options.append({name.upper() + note: size, HEAD_COPY: size if is_copied else 0})
+        return options
+
+    def _stated_type(self, module: Module) -> str | None:
+        if module.layer is None:
+            return str(choice) if (choice := self.tables.get(module.name)) else None
+        own = self.config.formats.get(module.layer, {}).get(module.name)
+        return own or self.config.recipe(module.layer).quant.format
+
+    def _open_types(self, module: Module) -> Iterator[tuple[str, str]]:
+        listed = self.config.gguf.types
+        if not (names := allowed_types(module.width, listed)):
+            remedy = f"{module.name}: f16" if module.layer is None else f"exclude: {module.name}"
+            raise GsqflowError(
+                f"No GGUF type fits the rows of {module.name}, which are {module.width} wide. "
+                f"Leave it unquantized with `{remedy}`."
+            )
+        self.fallbacks |= {name for name in names if listed and name not in listed}
+        is_limited = module.width % LARGE_BLOCK and names != allowed_types(LARGE_BLOCK, listed)
+        for name in names:
+            yield name, f" in rows that aren't whole {LARGE_BLOCK}s" if is_limited else ""
+
+
+class _HfBytes(_ExportBytes):
+    def besides_modules(self) -> Parts:
+        contents, table = self.contents, self.shape.vocabulary * self.shape.width
+        kept = sum(tensor.weights * tensor.item_bytes for tensor in contents.others.values())
+        header = sum(map(hf_sizes.entry_bytes, [*contents.others, contents.longest_key]))
+        spare = contents.has_spare_head * table * contents.weight_bytes
+        return {HEADER: hf_sizes.OPENING_BYTES + header, KEPT: kept + spare}
+
+    def options(self, module: Module) -> list[Parts]:
+        key, weight_bytes = self.contents.longest_key, self.contents.weight_bytes
+        matrices = module.count * len(module.shapes)
+        if not (scheme := self.scheme_of(module)):
+            header = matrices * hf_sizes.entry_bytes(key)
+            return [{KEPT: module.weights * weight_bytes, HEADER: header}]
+        options = []
+        for bits in [stated] if (stated := self._stated_bits(module)) else self.config.probe.bits:
+            packed = scheme.model_copy(update={"bits": bits})
+            size = sum(packed.packed_bytes(*sides, weight_bytes) for sides in module.shapes)
+            label = f"codes and scales at `bits: {bits}`"
+            header = matrices * hf_sizes.packed_entry_bytes(key)
+            options.append({label: module.count * size, HEADER: header})
+        return options
+
+    def _stated_bits(self, module: Module) -> float | str | None:
+        if module.layer is None:
+            return self.tables[module.name]
+        in_layer = (each.name for each in self.contents.modules if each.layer == module.layer)
+        group = [name for name in in_layer if group_of(name) == group_of(module.name)]
+        return fixed_bits(self.config, module.layer, group)
