@@ -14,6 +14,7 @@ from support.llama_cpp import call, make_wide_model
 from support.project import NO_QUANT
 from support.sizes import UNTRAINED, assert_the_range_is_true, exported_bytes, resize
 
+from gsqflow.commands import plan as plan_command
 from gsqflow.config.schema import Config
 from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
@@ -106,7 +107,10 @@ def test_the_range_of_an_hf_export_is_true(family, tmp_path):
 def test_the_least_size_is_exported_and_a_byte_less_is_refused_with_the_reason(tmp_path, capsys):
     make_wide_model(tmp_path / "model", layers=1, intermediate_size=96)
     project = sized(tmp_path, target_size="1GB")
-    least = project.survey().plan.spec.size_range.least_bytes
+    plan = plan_command.gather(project.survey())
+    plan_command.show(plan)
+    least, printed = plan["size_range"]["least_bytes"], capsys.readouterr().out
+    assert f"({least:,} bytes" in printed and "more than the greatest export needs" in printed
     resize(project, target_size=least - 1)
     with pytest.raises(
         GsqflowError, match=r"of IQ1_S, .* of IQ4_NL in rows that aren't whole 256s"

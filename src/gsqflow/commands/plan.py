@@ -9,6 +9,8 @@ from gsqflow.planning.engines import engine_limits
 from gsqflow.planning.graph.baseline import check_baseline_programs
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.notices import notices
+from gsqflow.planning.resolve.size_target import size_lines
+from gsqflow.planning.resolve.spec import Spec
 from gsqflow.store.verdict import disk_needs, disk_problems, memory_problems, time_problems
 from gsqflow.store.worklist import Worklist
 
@@ -71,8 +73,20 @@ def gather(work: Worklist) -> dict[str, Any]:
         "model_bytes": estimates.sizes.model_bytes,
         "export_bytes": {n: estimates.sizes.export_bytes[n] for n in work.plan.config.export},
         "bits_per_weight": estimates.sizes.bits_per_weight,
+        "size_range": _size_range(work.plan.spec),
         "notice": "\n".join(said) or None,
         "engine_limits": engine_limits(work.plan),
+    }
+
+
+def _size_range(spec: Spec) -> dict[str, Any] | None:
+    if not (sizes := spec.size_range):
+        return None
+    return {
+        "target_bytes": spec.config.target_bytes,
+        "least_bytes": sizes.least_bytes,
+        "greatest_bytes": sizes.greatest_bytes,
+        "lines": size_lines(spec.config, sizes),
     }
 
 
@@ -104,6 +118,8 @@ def show(plan: dict[str, Any]) -> None:
         f"Exports: {exports}\n"
         "These are projections from the model's config.json. `hardware` describes another machine."
     )
+    if plan["size_range"]:
+        console.print("\n".join(plan["size_range"]["lines"]))
     for limit in plan["engine_limits"]:
         console.print(limit)
     if plan["notice"]:

@@ -55,7 +55,8 @@ class Contents:
 
     @property
     def weights(self) -> int:
-        return sum(each.weights for each in (*self.modules, *self.others.values()))
+        others = sum(tensor.weights for tensor in self.others.values())
+        return others + sum(module.weights for module in self.modules)
 
 
 def contents_of(shape: ModelShape, listing: Mapping[str, Listed], in_gguf: bool) -> Contents:
