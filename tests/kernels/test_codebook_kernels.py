@@ -16,7 +16,7 @@ from gsqflow.methods.gsq.listed_kernels import FusedListedCodes
 @without_cpu_kernels()
 def test_the_search_matches_the_plain_one(name, count):
     grid = gguf_format(name).grid
-    vectors = grid.root_mean_square * torch.randn(2, grid.vector, count)
+    vectors = grid.typical_code * torch.randn(2, grid.vector, count)
     metric = torch.eye(grid.vector) + 0.2 * torch.randn(2, grid.vector, grid.vector).tril()
     fused, plain = (grid.ranked(vectors, metric, 1, each) for each in (True, False))
     assert torch.equal(fused[0], plain[0])

@@ -54,7 +54,7 @@ def test_a_codebook_loses_next_to_nothing_by_trying_near_entries_only(name):
 @pytest.mark.parametrize("name", CODEBOOKS)
 def test_the_search_returns_valid_vectors_with_their_true_costs(name):
     grid, rows = gguf_format(name).grid, 2 * cpu_kernels.TILE + 3
-    vectors = grid.root_mean_square * torch.randn(2, grid.vector, rows)
+    vectors = grid.typical_code * torch.randn(2, grid.vector, rows)
     vectors[:, :3, 0], vectors[:, :, 1] = 0, 1e3 * vectors[:, :, 1]
     metric = torch.eye(grid.vector) + 0.1 * torch.randn(2, grid.vector, grid.vector).tril()
     codes, costs = (each[:, 0] for each in grid.ranked(vectors, metric, 1))
@@ -77,7 +77,7 @@ def test_values_that_are_not_finite_still_get_an_entry(name):
 @pytest.mark.parametrize("name", CODEBOOKS)
 def test_training_starts_at_the_given_codes_and_has_no_candidate_twice(name):
     grid = gguf_format(name).grid
-    values = grid.root_mean_square * torch.randn(20, 64)
+    values = grid.typical_code * torch.randn(20, 64)
     codes = grid.nearest(values + 0.2 * grid.spacing * torch.randn(20, 64))
     listed = grid.candidates(codes, Unrounded(values), 1)
     assert torch.equal(listed.pick(listed.costs.argmin(0)), codes.flatten())

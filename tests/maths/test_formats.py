@@ -164,7 +164,7 @@ def every_vector(name):
 @pytest.mark.parametrize("name", ["iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_s"])
 def test_the_search_in_a_codebook_is_nearly_as_good_as_trying_every_vector(name):
     grid, vectors = gguf_format(name).grid, every_vector(name)
-    values = grid.root_mean_square * torch.randn(100, grid.vector)
+    values = grid.typical_code * torch.randn(100, grid.vector)
     metric = torch.eye(grid.vector) + 0.1 * torch.randn(grid.vector, grid.vector).tril()
     least = torch.cdist(values @ metric.T, vectors @ metric.T).amin(1).square()
     codes, costs = grid.ranked(values.T[None], metric[None], 4)

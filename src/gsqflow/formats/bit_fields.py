@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,8 +10,12 @@ from torch import Tensor
 def join_bits(values: Tensor, bits: int, run: int) -> Tensor:
     """Pack each block's values. Of `8 / bits` runs in a row, a byte holds one value of each."""
     runs = values.to(torch.uint8).reshape(len(values), -1, 8 // bits, run)
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8).unsqueeze(1)
-    return (runs << shifts).sum(2, dtype=torch.uint8).flatten(1)
+    if bits == run == 1:
+        return torch.from_numpy(np.packbits(runs.flatten(1).numpy(), 1, "little"))
+    packed = runs[:, :, 0]
+    for place in range(1, 8 // bits):
+        packed = packed.add(runs[:, :, place], alpha=1 << place * bits)
+    return packed.flatten(1)
 
 
 def split_bits(data: Tensor, bits: int, run: int) -> Tensor:
@@ -28,7 +33,7 @@ def join_words(fields: Sequence[tuple[Tensor, int]]) -> Tensor:
     for values, bits in fields:
         for value in values.long().reshape(*words.shape, -1).unbind(-1):
             words, used = words | value << used, used + bits
-    return (words.unsqueeze(-1) >> torch.arange(0, used, 8) & 255).to(torch.uint8).flatten(1)
+    return words.unsqueeze(-1).view(torch.uint8)[..., : used // 8].flatten(1)
 
 
 def split_words(data: Tensor, fields: Sequence[tuple[int, int]]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 The search keeps vectors along the last dimension, so that each step is one long, simple loop.
 """
 
+import itertools
 from functools import cached_property
 from types import ModuleType
 from typing import Literal
@@ -43,7 +44,7 @@ class Codebook(Grid):
         levels = entries.flatten() if signs == "fixed" else torch.cat([entries, -entries])
         super().__init__(levels.int().unique().tolist())
         self.vector, self.spacing = parts * entries.shape[1], spacing or self.spacing
-        self.root_mean_square = float(self.entries.square().mean().sqrt())
+        self.typical_code = float(self.entries.pow(4).mean()) ** 0.25
 
     def nearest(self, values: Tensor) -> Tensor:
         best = self._listed(Unrounded(values), 1, fused=False).choices[0]
@@ -117,13 +118,23 @@ class Codebook(Grid):
     def indices(self, codes: Tensor) -> Tensor:
         """Return the index of each entry in `[rows, weights]` codes, as a file stores it."""
         entries = codes.reshape(len(codes), -1, self.entries.shape[1])
-        known, order = self._numbers(self.entries).sort()
         wanted = self._numbers(entries if self._signs == "fixed" else entries.abs())
-        return order[torch.searchsorted(known, wanted)]
+        table = self._indices_by_remainder
+        return table.index_select(0, wanted.flatten() % len(table)).view(wanted.shape)
 
     def at(self, indices: Tensor) -> Tensor:
         """Return the entries at these indices, without any free signs."""
         return self.entries.to(torch.int8)[indices.long()].flatten(1)
+
+    @cached_property
+    def _indices_by_remainder(self) -> Tensor:
+        """A hash table of the entries, of a size at which no two of them collide."""
+        numbers, count = self._numbers(self.entries), len(self.entries)
+        sizes = itertools.count(count**2 // 4 + 1, 2)
+        size = next(size for size in sizes if len((numbers % size).unique()) == count)
+        table = torch.zeros(size, dtype=torch.int16)
+        table[numbers % size] = torch.arange(count, dtype=torch.int16)
+        return table
 
     @staticmethod
     def _numbers(entries: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gsqflow.formats.chunks import tiles
 from gsqflow.formats.compiled import as_array, cpu_kernels
+from gsqflow.formats.entry_search import least
 from gsqflow.formats.widths import CODES, NEAREST, Shifts, Width, stored_bits
 
 MOST_WHOLE_LEVELS = 4  # a larger grid is trained as shifts from the initial code
@@ -148,7 +149,7 @@ class Grid(ABC):
             tile = tile if offsets is None else tile - offsets[some, :, None, rows]
             tile = tile / steps[some, :, None, rows]
             errors[some, :, rows] = self.errors(tile, importance[some, None], fused)
-        return errors.mul_(steps.square()).min(1, keepdim=True).indices
+        return least(errors.mul_(steps.square()), 1, 1)
 
     @cached_property
     def levels(self) -> tuple[NDArray[np.float32], bool]:

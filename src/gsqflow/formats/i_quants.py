@@ -130,7 +130,7 @@ class IQ2_S(CodebookFormat):
 class IQ3_XXS(CodebookFormat):
     """Entries of four weights, with signs that are stored for eight at a time."""
 
-    SCALING, SIGNS, PARTS = Scaling(32, SubScales(16, 1 / 4, 1 / 2)), "even", 2
+    SCALING, SIGNS, PARTS = Scaling(32, SubScales(16, 1 / 4, 1 / 2), stretch=1.12), "even", 2
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         signs = _seven_signs(blocks.codes).view(-1, 8, 4)
@@ -144,7 +144,7 @@ class IQ3_XXS(CodebookFormat):
 
 
 class IQ3_S(CodebookFormat):
-    SCALING, SIGNS = Scaling(32, SubScales(16, 1, 2)), "free"
+    SCALING, SIGNS = Scaling(32, SubScales(16, 1, 2), stretch=1.12), "free"
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         indices = self.grid.indices(blocks.codes)
@@ -162,7 +162,8 @@ class IQ3_S(CodebookFormat):
 class IQ1_S(CodebookFormat):
     """Ternary entries, which each sub-block offsets by plus or minus an eighth."""
 
-    SCALING, SIGNS = Scaling(32, SubScales(8, 1, 2), code_offsets=(1 / 8, -1 / 8)), "fixed"
+    SCALING = Scaling(32, SubScales(8, 1, 2), code_offsets=(1 / 8, -1 / 8), stretch=0.85)
+    SIGNS = "fixed"
 
     def encode_blocks(self, blocks: QuantizedWeight) -> list[Tensor]:
         assert blocks.lift is not None
@@ -180,7 +181,7 @@ class IQ1_S(CodebookFormat):
 class IQ1_M(CodebookFormat):
     """Each vector has its own offset. So codes count in eighths, and each entry comes twice."""
 
-    SCALING = Scaling(16, SubScales(8, 1 / 8, 1 / 4))
+    SCALING = Scaling(16, SubScales(8, 1 / 8, 1 / 4), stretch=0.85)
 
     @classmethod
     @cache

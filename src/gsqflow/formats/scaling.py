@@ -19,9 +19,11 @@ NEARLY_ZERO = 1e-14  # stands for a step of zero, and leaves squared quotients f
 # How far beyond an end of the grid the outermost weight may lie, in steps between codes.
 OVERHANGS = (-0.9, -0.6, -0.35, -0.15, 0.0, 0.15, 0.3, 0.5, 0.7, 0.95, 1.25, 1.6)
 TWO_ENDED_OVERHANGS = (-0.3, 0.0, 0.25, 0.55, 0.9)
-# A codebook's step, as a multiple of the one that gives its entries the weights' mean square.
-CODEBOOK_FACTORS = (0.85, 1.0, 1.15, 1.35, 1.6)
-CODEBOOK_HEADROOM = 1.25  # the factor that a block's largest sub-scale leaves room for
+# A codebook's step, as a multiple of the typical one.
+CODEBOOK_FACTORS = (0.83, 0.91, 1.0, 1.1, 1.21)
+CODEBOOK_HEADROOM = 1.15  # the factor that a block's largest sub-scale leaves room for
+# The power of the importance in a typical step. At 1, a few columns would have the others clipped.
+IMPORTANCE_POWER = 0.6
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Scaling:
     sub_scales: SubScales | None = None  # without them, a sub-block is a whole block
     minimums: bool = False  # with sub-scales, each sub-block has a min of the same range
     code_offsets: tuple[float, ...] = ()  # of which each sub-block adds one to its codes
+    stretch: float = 1.0  # of a codebook's typical step, found by trial on real weights
 
     def block_scales(
         self, grid: Grid, values: Tensor, importance: Tensor, per_block: int
@@ -71,7 +74,8 @@ class Scaling:
         """
         nominal = torch.cat(self._nominal(grid, values, importance), 1)
         by_block = nominal.unflatten(0, (-1, per_block))
-        largest = by_block.gather(1, by_block.abs().argmax(1, keepdim=True))
+        low, high = by_block.amin(1, keepdim=True), by_block.amax(1, keepdim=True)
+        largest = torch.where(high > -low, high, low)
         scales = largest / (self.sub_scales.extreme if self.sub_scales else 1)
         return storable_scales(scales, torch.float16).expand_as(by_block).flatten(0, 1)
 
@@ -129,7 +133,7 @@ class Scaling:
     def _nominal(self, grid: Grid, values: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
         """Return about the largest step and minimum that each sub-block may want."""
         if isinstance(grid, Codebook):
-            step = CODEBOOK_HEADROOM * _typical_step(grid, values, importance)
+            step = CODEBOOK_HEADROOM * self._typical_step(grid, values, importance)
             return step, torch.zeros_like(step)
         low, high = self._ends(values)
         if self.minimums:
@@ -145,7 +149,7 @@ class Scaling:
             return values.new_tensor(numbers).unsqueeze(1)
 
         if isinstance(grid, Codebook):
-            steps = _typical_step(grid, values, importance) * along_trials(CODEBOOK_FACTORS)
+            steps = self._typical_step(grid, values, importance) * along_trials(CODEBOOK_FACTORS)
             return steps.repeat(1, len(self.code_offsets) or 1, 1), None
         low, high = self._ends(values)
         if self.minimums:
@@ -159,6 +163,15 @@ class Scaling:
         ends = [grid.low - overhangs] + [grid.high + overhangs] * (not grid.is_symmetric)
         return outermost / torch.cat(ends), None
 
+    def _typical_step(self, grid: Codebook, values: Tensor, importance: Tensor) -> Tensor:
+        """Return about the step that gives the entries the weights' mean fourth power.
+
+        That heeds the largest weights, which a step from the mean square would often clip.
+        """
+        fractions = importance**IMPORTANCE_POWER
+        fractions *= (self.stretch / grid.typical_code) ** 4 / fractions.sum(1, keepdim=True)
+        return fractions.unsqueeze(1).bmm(values.square().square_()).sqrt_().sqrt_()
+
     def _ends(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the lowest and highest values. An unsigned min can't put the lowest above zero."""
         low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
@@ -168,8 +181,3 @@ class Scaling:
 def divisors(steps: Tensor) -> Tensor:
     """Return steps that can be divided by."""
     return steps + NEARLY_ZERO  # far quicker than a comparison
-
-
-def _typical_step(grid: Codebook, values: Tensor, importance: Tensor) -> Tensor:
-    fractions = (importance / importance.sum(1, keepdim=True)).unsqueeze(-1)
-    return (values.square() * fractions).sum(1, keepdim=True).sqrt() / grid.root_mean_square

@@ -21,22 +21,23 @@ SMALL_TRIANGLE = 256  # larger ones are split, so that their zeros take no work
 @dataclass(frozen=True)
 class InverseHessian:
     order: Tensor  # in which the columns are rounded
-    cholesky: Tensor  # `U`, in that order
+    diagonal: Tensor  # of `U`, in that order
+    fractions: Tensor  # `U`, with each row divided by its entry of the diagonal
     damping: float | None  # None: no Hessian is used, and GPTQ rounds to nearest
 
     @classmethod
     def identity(cls, width: int, device: torch.device) -> Self:
         """Return the inverse under which GPTQ rounds to nearest."""
-        return cls(torch.arange(width, device=device), torch.eye(width, device=device), None)
+        identity = torch.eye(width, device=device)
+        return cls(torch.arange(width, device=device), identity.diagonal(), identity, None)
 
     def importance(self) -> Tensor:
         """Return what a squared error costs in each column, in the matrix's order of columns."""
-        diagonal = self.cholesky.diagonal()
-        return (diagonal.min() / diagonal).square()[self.order.argsort()]
+        return (self.diagonal.min() / self.diagonal).square()[self.order.argsort()]
 
     def error_feedback(self) -> Tensor:
         """Return, at `[j, i]` in `order`, the fraction of column i's error to take from j."""
-        return (self.cholesky / self.cholesky.diagonal().unsqueeze(1)).T
+        return self.fractions.T
 
 
 class KeptTogether(NamedTuple):
@@ -87,7 +88,11 @@ def invert_hessian(
         if not failed:
             _invert_triangle(matrix)
             if matrix.sum().isfinite():
-                return InverseHessian(order, matrix.flip(0, 1), step * damping)
+                matrix = matrix.flip(0, 1)
+                diagonal = matrix.diagonal().clone()
+                return InverseHessian(
+                    order, diagonal, matrix.div_(diagonal[:, None]), step * damping
+                )
         del matrix
     return InverseHessian.identity(len(hessian), hessian.device)
 
@@ -127,9 +132,11 @@ def correct_drift(
     if inverse.damping is None or not fraction:
         return weight
     # A drift that was taken in bfloat16 has no digits that float32 would save.
-    dtype, order = drift_type(weight.device), inverse.order
-    pull = weight.to(dtype) @ drift.to(dtype)
-    pull = pull if lag is None else pull.add_(lag)
-    cholesky = inverse.cholesky.to(dtype)
-    step = pull.gather(1, order.expand_as(pull)) @ cholesky.T @ cholesky
-    return weight.add(step.gather(1, order.argsort().expand_as(step)), alpha=fraction)
+    dtype, positions = drift_type(weight.device), inverse.order.argsort()
+    # The transpose of `U`, with its rows in the matrix's own order.
+    factor = inverse.error_feedback().index_select(0, positions).mul_(inverse.diagonal).to(dtype)
+    pull = [weight.to(dtype), drift.to(dtype)]
+    if lag is not None:
+        pull = [torch.mm(*pull).add_(lag)]
+    step = torch.linalg.multi_dot([*pull, factor, factor.T])  # in the order that takes least work
+    return weight.add(step, alpha=fraction)

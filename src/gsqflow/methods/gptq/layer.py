@@ -41,12 +41,13 @@ class LayerSolver:
         """Return each linear's result, and the damping that the Hessian took."""
         hessian = statistics[f"{names[0]}.hessian"]
         results: dict[str, GptqResult] = {}
+        targets: dict[str, Tensor] = {}
         by_order = defaultdict(list)  # each order of columns has a Cholesky factor of its own
         for name in names:
             by_order[KeptTogether.of(self.formats[name])].append(name)
         for together, alike in by_order.items():
             inverse = self.solver.invert(", ".join(names), hessian, together)
-            targets = self.targets(names, statistics, inverse)
+            targets = targets or self.targets(names, statistics, inverse)  # alike in any order
             results |= self.round({name: targets[name] for name in alike}, inverse)
         return results, inverse.damping
 

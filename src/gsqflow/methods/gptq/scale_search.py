@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.formats.base import CodeFormat
-from gsqflow.formats.chunks import cache_sized
+from gsqflow.formats.chunks import tiles
 from gsqflow.formats.grid import Grid
 from gsqflow.formats.weight import storable_scales
 
@@ -22,10 +22,13 @@ def best_scales(
     groups: Tensor, importance: Tensor, candidates: Tensor, grid: Grid, power: float
 ) -> Tensor:
     """Choose among `[candidates, rows, groups]` scales for `[rows, groups, size]` weights."""
+    if power == 2:
+        by_group = groups.permute(1, 2, 0), importance, candidates.permute(2, 0, 1)
+        return candidates.gather(0, grid.best_trials(*by_group, None).permute(1, 2, 0))[0]
 
     def error(scale: Tensor) -> Tensor:
         miss = grid.nearest(groups / scale).mul_(scale).sub_(groups)
-        return (miss.square_() if power == 2 else miss.abs_().pow_(power)).mul_(importance).sum(-1)
+        return miss.abs_().pow_(power).mul_(importance).sum(-1)
 
     errors = torch.stack([error(scale) for scale in candidates.unsqueeze(-1)])
     return candidates.gather(0, errors.argmin(0, keepdim=True))[0]
@@ -47,10 +50,11 @@ def search_scales(
     )
     best = torch.empty(groups.shape[:2], dtype=dtype, device=weight.device)
     factors = _factors(grid, size, weight_format.signed, search).to(weight.device).view(-1, 1, 1)
-    for rows in cache_sized(len(weight), weight.device, weight.shape[1]):
-        widest = 2 * groups[rows].abs().amax(-1) / (grid.high - grid.low)
+    for some, rows in tiles(groups.shape[1], len(weight), weight.device, size):
+        tile = groups[rows, some]
+        widest = 2 * tile.abs().amax(-1) / (grid.high - grid.low)
         candidates = storable_scales(factors * widest, dtype).float()
-        best[rows] = choose(groups[rows], importance, candidates, grid, POWERS[search])
+        best[rows, some] = choose(tile, importance[some], candidates, grid, POWERS[search])
     return best
 
 

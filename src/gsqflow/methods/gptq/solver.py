@@ -2,19 +2,20 @@
 
 There are two loops, which differ in how they get their scales. Evenly spaced codes search one for
 each group. A GGUF type fits each sub-block's when its turn comes. Both take a block of 128 columns
-at a time, and update all later columns only after it, in one matrix product.
+at a time, and pass it the errors of all earlier blocks in one matrix product.
 
 The loops hold `[matrices, columns, rows]`, so that the column at hand is contiguous, and have the
 columns in the order of rounding. A column that is done holds its unrounded values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gsqflow.config.recipe import Gptq
+from gsqflow.device import drift_type
 from gsqflow.formats.base import CodeFormat, GgufFormat
 from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.compiled import as_array, cpu_kernels
@@ -100,7 +101,7 @@ def _gptq_uniform(
     weight_format: CodeFormat,
     solver: Solver,
 ) -> list[GptqResult]:
-    grid, group_size, width = weight_format.grid, weight_format.group_size, weights[0].shape[1]
+    grid, group_size = weight_format.grid, weight_format.group_size
     columns = _ordered_columns(weights, inverses)
     feedback = _stack([inverse.error_feedback() for inverse in inverses])
     importances = [inverse.importance() for inverse in inverses]
@@ -113,18 +114,15 @@ def _gptq_uniform(
             by_group = solver.search_scales(weights[matrix], importances[matrix], weight_format)
             scales[matrix] = by_group.float().T[inverse.order // group_size]
 
-    for start in range(0, width, COLUMNS_PER_BLOCK):
-        stop = min(start + COLUMNS_PER_BLOCK, width)
+    for block, errors in _blocks(columns, feedback, inverses):
         if not search_first:
             for matrix, importance in enumerate(importances):
-                values = columns[matrix, start:stop].T
-                by_group = solver.search_scales(values, importance[start:stop], weight_format)
-                scales[matrix, start:stop] = by_group.float().T.repeat_interleave(group_size, 0)
-        block = slice(start, stop)
-        columns[:, block], errors = _round_columns(
+                values = columns[matrix, block].T
+                by_group = solver.search_scales(values, importance[block], weight_format)
+                scales[matrix, block] = by_group.float().T.repeat_interleave(group_size, 0)
+        columns[:, block], errors[:] = _round_columns(
             columns[:, block], scales[:, block], feedback[:, block, block], grid, solver.fused
         )
-        columns[:, stop:].baddbmm_(feedback[:, stop:, block], errors, alpha=-1)
 
     results = []
     for matrix, inverse in enumerate(inverses):
@@ -163,12 +161,10 @@ def _gptq_gguf(
 
     rounder = _BlockRounder(weight_format, feedback, importance, vectors, solver.fused)
     blocks: list[QuantizedWeight] = []
-    for start in range(0, width, COLUMNS_PER_BLOCK):
-        stop = min(start + COLUMNS_PER_BLOCK, width)
-        d_and_dmin = block_scales[:, start // size : stop // size]
-        block, errors = rounder.round(columns[:, start:stop], d_and_dmin, start)
-        blocks.append(block)
-        columns[:, stop:].baddbmm_(feedback[:, stop:, start:stop], errors, alpha=-1)
+    for block, errors in _blocks(columns, feedback, inverses):
+        d_and_dmin = block_scales[:, block.start // size : block.stop // size]
+        weight, errors[:] = rounder.round(columns[:, block], d_and_dmin, block.start)
+        blocks.append(weight)
 
     solved, results = QuantizedWeight.joined(blocks, 1), []
     for matrix, inverse in enumerate(inverses):
@@ -180,6 +176,20 @@ def _gptq_gguf(
             metric = vectors.metric[matrix, positions[:: grid.vector] // grid.vector]
         results.append(GptqResult(weight, values, metric))
     return results
+
+
+def _blocks(
+    columns: Tensor, feedback: Tensor, inverses: Sequence[InverseHessian]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each block once it has made up for the earlier ones, and the place for its errors."""
+    has_hessian = any(inverse.damping is not None for inverse in inverses)
+    # Errors need few digits, and a CPU that has bfloat16 multiplies it four times as fast.
+    errors = torch.empty_like(columns, dtype=drift_type(columns.device))
+    for start in range(0, columns.shape[1], COLUMNS_PER_BLOCK):
+        block = slice(start, start + COLUMNS_PER_BLOCK)
+        if start and has_hessian:
+            columns[:, block] -= feedback[:, block, :start].to(errors.dtype) @ errors[:, :start]
+        yield block, errors[:, block]
 
 
 @dataclass(frozen=True)
