@@ -55,9 +55,12 @@ def engine_memory(shape: ModelShape, folder: Path, context: int) -> EngineMemory
             state = FLOAT * SLOTS * _state_width(config)
             cache += state
 
-    # The layers and the logits take turns in one buffer. A mask is held in both precisions.
+    # The layers and the logits take turns in one buffer. A mask is held in both precisions, though
+    # the narrow one of all tokens may fit where the wide one of a window has been.
+    masks = (FLOAT + HALF) * window_cells + FLOAT * cells
+    masks += HALF * cells if HALF * cells >= FLOAT * window_cells else 0
     activations = FLOAT * BATCH * _activation_width(shape)
-    layers = (FLOAT + HALF) * BATCH * (cells + window_cells) + activations + 2 * state
+    layers = BATCH * masks + activations + 2 * state
     # The logits go behind the last layer's output, wherever the allocator has left that. Recurrent
     # layers may have put it behind the mask, which waits for the first layer with attention.
     gap = activations + (FLOAT * BATCH * cells if state else 0)
