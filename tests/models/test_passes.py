@@ -4,7 +4,6 @@ from collections import Counter
 
 import pytest
 import torch
-import transformers
 from support.direct import Direct
 from support.families import make_family, stock_load
 from support.project import contents
@@ -89,28 +88,6 @@ def test_outputs_of_gptq_are_not_taken_for_those_of_a_trained_layer(tmp_path, mo
     outputs = stock_load(project.output / "model")(run.tokens().long(), output_hidden_states=True)
     torch.testing.assert_close(run.activations(1), outputs.hidden_states[1], atol=1e-4, rtol=1e-4)
     assert not list(project.output.glob("activations/000-*/solved.zarr"))
-
-
-@torch.no_grad()
-def test_the_lag_is_in_units_of_an_output_that_is_scaled_before_it_is_added(tmp_path):
-    make_model(tmp_path / "model", layers=2, dtype=torch.float32)
-    llama = transformers.AutoConfig.from_pretrained(tmp_path / "model").to_dict()
-    values = {key: llama[key] for key in llama.keys() - {"model_type", "architectures"}}
-    config = transformers.GraniteConfig(**values, residual_multiplier=0.25)
-    config.architectures = ["GraniteForCausalLM"]
-    config.save_pretrained(tmp_path / "model")
-    project = Direct.around(tmp_path, gumbel={"steps": 0}, hessian={"limit_outliers": False})
-    run, seen = project.finish(), []
-    for folder in (tmp_path / "model", project.output / "model"):
-        model = stock_load(folder)
-        for name in ("post_attention_layernorm", "mlp.down_proj"):
-            module = model.model.layers[1].get_submodule(name)
-            module.register_forward_pre_hook(lambda _, args: seen.append(args[0].flatten(0, 1)))
-        model(run.tokens().long()[:16])
-    stream, _, behind, inputs = seen
-    expected = ((stream - behind) / 0.25).T @ inputs / len(inputs)
-    actual = run.tensors(1, "hessian")["mlp.down_proj.lag"]
-    assert (actual - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("shrinkage", [0.0, 0.2])

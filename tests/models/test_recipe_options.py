@@ -206,7 +206,7 @@ def test_sequential_statistics_are_those_behind_the_gptq_result(tmp_path):
         ("qwen3_5", ["linear_attn.out_proj", "mlp.down_proj"]),
         ("deepseek_v3", ["mlp.down_proj", "self_attn.o_proj"]),
         ("gemma4", []),
-        ("granitemoe", ["self_attn.o_proj"]),
+        ("granitemoe", []),
     ],
 )
 def test_only_linears_that_add_to_the_stream_get_its_lag(family, lagging, tmp_path):

@@ -55,7 +55,7 @@ class InputStatistics:
     def add(self, quantized: Tensor, original: Tensor | None, lag: Tensor | None = None) -> None:
         """Add `[sequences, ..., width]` inputs. Without `original`, the streams are equal.
 
-        `lag` is what the quantized residual stream lacks, in units of the linear's output.
+        `lag` is what the quantized residual stream lacks, where the linear's output is added to it.
         """
         inputs = quantized.flatten(0, -2)
         weights = self._weigh(inputs, len(quantized))

@@ -92,12 +92,12 @@ class LockStep:
 
     def statistics(self, linear: str) -> dict[str, Tensor]:
         """Go on to this linear, and return the statistics of its input."""
-        width, factor = self._block.linears[linear].in_features, self.wiring.factors.get(linear)
+        width = self._block.linears[linear].in_features
         sums = InputStatistics(width, self._device, self._settings.limit_outliers, self._shrinkage)
         streams = (passes.inputs(linear, self._used) for passes in (self._clean, self._drifted))
         for batch, (clean, stream), (drifted, behind) in zip(self._used, *streams, strict=True):
             used, shape = self._settings.sequences - batch[0], (len(batch), -1, width)
-            lag = (stream[:used] - behind[:used]).div_(factor) if factor else None
+            lag = stream[:used] - behind[:used] if linear in self.wiring.adding else None
             sums.add(drifted.reshape(shape)[:used], clean.reshape(shape)[:used], lag)
             self._count_step()
         return named_statistics(sums, linear, self._block.layer)
@@ -160,7 +160,7 @@ class _StreamPasses:
         others = list(chain.from_iterable(batches[len(self.kept) :]))
         yield from list(self.kept)
         for states in self._stream.batches(others, self._block.layer):
-            paused = PausedPass(self._block, states, self._wiring.factors)
+            paused = PausedPass(self._block, states, self._wiring.adding)
             if len(self.kept) < self._room:
                 self.kept.append(paused)
                 yield paused
