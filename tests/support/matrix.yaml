@@ -219,3 +219,41 @@ differs:
   littlebit-distill: *barred
   converter-base: the header has the model's chat settings
   train: the fine-tune is rounded without bias
+  3-bit: &factored GPTQ factors a Hessian in float32, which tips near ties
+  2-bit: *factored
+  ternary: *factored
+  1-bit: *factored
+  optimizer: *factored
+  bfloat16: *factored
+  overrides: *factored
+  patterns: *factored
+  paper: *factored
+  paper-ternary: *factored
+  staged: *factored
+  self-text: *factored
+  mixture: *factored
+  conversations: *factored
+  effort: *factored
+  task: *factored
+  side-inputs: *factored
+  experts: *factored
+  experts-only: *factored
+  experts-own-bits: *factored
+  allocation-file: *factored
+  target-size-gguf: *factored
+  target-size-hf: *factored
+  q2_k: *factored
+  q3_k: *factored
+  iq2_xs: *factored
+  mix: *factored
+  paper-q2_k: *factored
+  type-in-one-layer: *factored
+  embedding-and-head: *factored
+  hf-head: *factored
+  gguf: *factored
+  gguf-avoid: *factored
+  refine: *factored
+  distill-scales: *factored
+  distill-codes-cached: *factored
+  distill-q2_k: *factored
+  sweep: *factored

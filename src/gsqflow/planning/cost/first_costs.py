@@ -96,7 +96,7 @@ def head_cost(load: Workload) -> Cost:
     weights, width = load.head_weights, load.shape.width
     solving = 7 * FP32 * min(weights, PROFILES[load.device].table_weights)
     packing = FP32 * weights  # on the host
-    per_entry = FACTORING if load.job.inputs("hessian") else 2 * FP32  # an identity, in float64
+    per_entry = FACTORING if load.job.inputs("hessian") else FP32  # an identity
     return Cost(
         memory=per_entry * width**2 + solving + packing * (not load.on_gpu),
         host_memory=packing,

@@ -191,9 +191,10 @@ def expert_gptq_cost(load: Workload) -> Cost:
 
 def factorize_cost(load: Workload) -> Cost:
     signs = 8 * load.sizes.packed_bytes(load.parts)
+    decomposing = 8 * load.figures.float64 * load.widest * load.held
     return Cost(
         memory=_solving_bytes(load),
-        operations=2 * load.solving_operations(load.held),  # one for each path
+        operations=2 * decomposing,  # once for each path
         traffic=load.stream_bytes,
         result_bytes=FP32 * signs,
     )

@@ -79,8 +79,8 @@ CPU_FIGURES = DeviceFigures(
     float32=1,
     float64=3,
     sampling=2e3,
-    rounding=3e4,
-    fitting=3e5,
+    rounding=3e3,
+    fitting=4e3,
     memory_speed=2e10,
     weight_bytes=FP32,
     resident_bytes=2 * FP32,
@@ -185,10 +185,10 @@ class Workload:
         )
 
     def solving_operations(self, weights: int) -> float:
-        factoring, error_feedback = 1.3 * self.widest, 2.4 * self.widest  # for an entry, a weight
-        in_float64 = factoring * self.hessian_entries + error_feedback * weights
+        # For each entry of a Hessian, and for each weight's drift and error feedback.
+        products = self.widest * (1.5 * self.hessian_entries + 2 * weights)
         rounding = self.figures.fitting if self.config.uses_gguf_types else self.figures.rounding
-        return self.figures.float64 * in_float64 + rounding * weights
+        return self.figures.float32 * products + rounding * weights
 
     def statistics_operations(self, tokens: int) -> float:
         per_entry = 3.2  # for the Hessian and its drift
