@@ -38,3 +38,24 @@ rule baseline:
         own_log=flow.own_log,
     shell:
         flow.command("baseline")
+
+
+rule baseline_file:
+    """Score a GGUF file that the user has named."""
+    input:
+        tokens=flow.reads("tokens"),
+        texts=flow.reads("texts"),
+        convert=flow.reads("convert"),
+        match=flow.reads("match"),
+        after=flow.waits_for,
+    output:
+        flow.path("baseline_files/{name}/{key}.done"),
+    log:
+        flow.log("baseline_file-{name}-{key}"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    params:
+        own_log=flow.own_log,
+    shell:
+        flow.command("baseline_file")

@@ -232,6 +232,22 @@ def inspect(
 
 
 @app.command(cls=WithOverrides)
+def compare(
+    model: Model,
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="GGUF files of that model.")
+    ],
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Score GGUF files of any tool against their original, on the same texts."""
+    from gsqflow.commands import compare as comparing  # imports matplotlib
+
+    changes = read_values([], _parsed(overrides))
+    _print(comparing.compare(model, files, changes), comparing.show, as_json)
+
+
+@app.command(cls=WithOverrides)
 def report(config: Source, variant: Variant = None, overrides: Overrides = None) -> None:
     """Write report.html and the model card from the results so far. A run ends with this too."""
     from gsqflow.report.writing import write_report  # imports matplotlib

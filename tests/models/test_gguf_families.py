@@ -1,19 +1,23 @@
 """Every family through llama.cpp's converter and our pipeline, and then in llama.cpp."""
 
 import re
+import shutil
 from functools import partial
 
 import pytest
 import torch
+import yaml
 from gguf import GGUFReader, LlamaFileType
 from support import converter
 from support.direct import Direct
 from support.families import FAMILIES, edit_config, make_family, stock_load
-from support.llama_cpp import VOCABULARY, byte_level, log_chances
+from support.llama_cpp import VOCABULARY, byte_level, call, log_chances
 from support.project import NO_QUANT
 from support.tiny import make_model, rewrite
 
+import gsqflow
 from gsqflow.models.shape import read_model_config
+from gsqflow.report.baseline import named_files
 
 pytestmark = pytest.mark.long
 
@@ -29,6 +33,15 @@ MAMBA = {"mamba_num_heads": 2, "mamba_head_dim": 64}
 NEMOTRON = {"num_hidden_layers": 3, "hybrid_override_pattern": "ME*"}
 # llama.cpp takes these for granted, since the family's real models all have them.
 CHANGES = {
+    "granitemoehybrid": {
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 8,
+    },
+    "phi3": {"original_max_position_embeddings": 128},
     "qwen3": {"use_sliding_window": False, "sliding_window": None, "layer_types": None},
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_5": QWEN3_5,
@@ -109,6 +122,47 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
     # The converter is told that the tokenizer splits as GPT-2's, which Qwen's classes overrule.
     assert differing <= {"general.file_type", "GGUF.kv_count", "tokenizer.ggml.pre"}
     assert ours.fields["general.file_type"].contents() == LlamaFileType.MOSTLY_Q4_0
+
+
+# What llama-quantize quantizes, and `match` has no place for.
+UNSCORED = r"per_layer_token_embd|attn_[kv]_b|ffn_latent_"
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "granitemoehybrid", "phi3"])
+def test_a_file_loads_and_its_types_and_llama_quantizes_file_come_back_in(tmp_path, family):
+    """Planning only guesses the linears of the last two families."""
+    formats = {"ffn_down": "q5_0", r"blk\.1\.(attn|ffn)_(q|up|gate)": "q8_0"}
+    config = {"quant": NO_QUANT["quant"] | {"format": "q4_0"}, "export": "gguf", "formats": formats}
+    project = through_converter(tmp_path, family, init="rtn", gumbel={"steps": 0}, **config)
+    run, path = project.finish(), project.output / "model.gguf"
+    ours = {each.name: each.tensor_type.name for each in GGUFReader(path).tensors}
+    for name, kind in ours.items():
+        if re.fullmatch(r"blk\.[01]\.ffn_down(_shexp)?\.weight", name):
+            assert kind == "Q5_0"
+        elif re.fullmatch(r"blk\.[01]\.(attn_q(kv)?|ffn_up(_shexp)?)\.weight", name):
+            assert kind == ("Q8_0" if name.startswith("blk.1") else "Q4_0")
+
+    windows, model = run.tokens("evaluation").long(), gsqflow.load(project.output, "float32")
+    with torch.no_grad():
+        logits = model(input_ids=windows).logits[:, :-1]
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+    assert float(loss.exp()) == pytest.approx(run.metrics["perplexity"], rel=1e-4)
+    assert model.generate(windows[:1, :4], min_new_tokens=3, max_new_tokens=3).shape == (1, 7)
+
+    types = shutil.copy(project.output / "tensor-types.txt", tmp_path)
+    base, stock = project.output / "convert/base.gguf", tmp_path / "stock.gguf"
+    call("llama-quantize", "--tensor-type-file", types, base, stock, "Q8_0", 1)
+    assert {each.name: each.tensor_type.name for each in GGUFReader(stock).tensors} == ours
+
+    call("llama-quantize", base, stock, "Q6_K", 1)  # which rows of any width fall back from
+    values = yaml.safe_load(project.config.read_text())
+    values |= {"formats": {}, "allocation": types, "baseline": str(stock)}
+    project.config.write_text(yaml.safe_dump(values))
+    project.finish()
+    assert {each.name: each.tensor_type.name for each in GGUFReader(path).tensors} == ours
+    (scores,) = named_files(project.survey())
+    assert 0 < scores["kl"] < run.metrics["kl"] / 5
+    assert all(re.search(UNSCORED, name) for name in scores["unscored"])
 
 
 def planned_bytes(project):

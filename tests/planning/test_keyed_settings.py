@@ -38,7 +38,7 @@ CONFIGS = [
     {"fit": {"memory": "1GB", "context": 128}},
     {"init": {"gguf": "a.gguf"}},
     {"data": {"source": "self_chat"}},
-    {"export": "gguf", "baseline": "llama-quantize"},
+    {"export": "gguf", "baseline": ["llama-quantize", "base.gguf"]},
     {"export": "gguf", "gguf": {"converter": "a.csv"}},
     {"quant": {"bits": 1}, "eval": {"source": "a/b"}, "distill": {"data": {"source": "a/b"}}},
     {"train": {"data": {"source": "a/b", "length": 64}, "decay": "cosine_restarts"}},
@@ -54,6 +54,7 @@ OTHERS = {
     "head": "q4_0",
     "allocation": {0: {"mlp.down_proj": 4}},
     "formats": {0: {"mlp.down_proj": "q3_k"}},
+    "baseline": "a.gguf",
     "tensor_types": {"ffn_down": "q3_k"},
     "layers": {0: {"quant": {"bits": 4}}},
     "include": {"mlp": 4},
@@ -145,6 +146,7 @@ def write_empty_gguf(path, shape, type_name):
     writer, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[type_name]
     for name, each in sizes.items():
         writer.add_tensor(name, gguf.quantize(np.zeros(each, np.float32), kind), raw_dtype=kind)
+    writer.add_block_count(shape.layers)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -103,6 +103,7 @@ def test_a_ladder_with_a_baseline_gives_one_release(tmp_path):
         "params",
         "kl-against-size.png",
         "allocations",
+        "tensor-types",
     }
     assert {path.name for path in folder.iterdir()} == expected | {path.name for path in files}
     card = (folder / "README.md").read_text()

@@ -75,7 +75,8 @@ class Progress:
         layers = self._work.plan.layers
         if job.layer is None:
             which = (
-                getattr(job.settings, key, None) for key in ("split", "task", "subject", "phase")
+                getattr(job.settings, key, None)
+                for key in ("split", "task", "subject", "phase", "file")
             )
             return self._prefix + " ".join([job.stage, *filter(None, which)])
         place = f" ({layers.index(job.layer) + 1} of {len(layers)})" if job.layer in layers else ""

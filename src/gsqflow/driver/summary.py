@@ -2,6 +2,7 @@
 
 from gsqflow import display
 from gsqflow.export.declarations import exports_of
+from gsqflow.planning.graph.baseline import BASELINE_FILE
 from gsqflow.report.facts import (
     TEXT_COLUMNS,
     in_llama_cpp,
@@ -26,6 +27,10 @@ def print_summary(work: Worklist) -> None:
     for each in (each for each in stock_files(work) if each["file"]):
         size = display.size(each["bytes"])
         console.print(f"llama-quantize's {each['name']} takes {size}, at a KL of {each['kl']:.4f}.")
+    for job in (job for job in work.finished if job.declaration is BASELINE_FILE):
+        if "kl" in (each := work.finished[job].metrics):
+            size = display.size(each["bytes"])
+            console.print(f"{each['name']} takes {size}, at a KL of {each['kl']:.4f}.")
     folder = work.layout.folder(work.plan.jobs["export"]) if work.lost_contest else work.layout.root
     for export in exports_of(work.plan.config.export):
         console.print(f"{export.title} is in {folder / export.path}")

@@ -1,7 +1,8 @@
-"""Our GGUF files beside those of llama-quantize, for the report and a release's card."""
+"""GGUF files side by side, for the report, a release's card and `gsqflow compare`."""
 
 import io
 from collections.abc import Iterable
+from itertools import cycle
 from operator import itemgetter
 from typing import Any
 
@@ -11,26 +12,44 @@ from matplotlib.ticker import FuncFormatter, LogLocator
 
 from gsqflow import display
 from gsqflow.export.declarations import GGUF
+from gsqflow.planning.graph.baseline import BASELINE_FILE
 from gsqflow.report import facts
 from gsqflow.report.charts import AFTER, STYLE
 from gsqflow.store.worklist import Worklist
 
 TITLE = "KL against size"
+CHART = "kl-against-size.png"
 STOCK = "#6b7580"
+NAMED_STYLES = [(f"C{1 + n % 9}", marker) for n, marker in enumerate(3 * "D^vP*")]
 COLUMNS = ("", "Size", "Perplexity", "KL", "Top-1 agreement")
-METHOD = (
-    "llama-quantize had an importance matrix from the same calibration text, and its files were "
-    "scored in the same way."
-)
+METHOD = "All files were scored on the same windows, and in the same way."
+STOCK_METHOD = "llama-quantize had an importance matrix from the same calibration text."
+
+# Its `name`, its `bytes` and its scores. One that the user has named also has its mix as `label`.
+File = dict[str, Any]
 
 
-File = dict[str, Any]  # its `name`, its `bytes` and its scores
+def named_files(work: Worklist) -> list[File]:
+    """Return the files that the user has named. One without scores has a `problem`."""
+    jobs = (job for job in work.plan.jobs.values() if job.declaration is BASELINE_FILE)
+    return [work.finished[job].metrics for job in jobs if job in work.finished]
+
+
+def with_scores(files: list[File]) -> list[File]:
+    return [file for file in files if "problem" not in file]
+
+
+def other_files(work: Worklist) -> list[File]:
+    return facts.stock_files(work) + with_scores(named_files(work))
 
 
 def stock_scores(works: Iterable[Worklist]) -> list[File]:
-    """Return the stock files' scores, once for a file that several variants have come to."""
-    files = {(f["bytes"], f["kl"]): f for work in works for f in facts.stock_files(work)}
-    return [files[key] for key in sorted(files)]
+    """Return them for a card: without local names, and once where several variants have one."""
+    files = {(f["bytes"], f["kl"]): f for work in works for f in other_files(work)}
+    return [
+        file | {"name": f"Another {file['label']} file"} if _is_named(file) else file
+        for _, file in sorted(files.items())
+    ]
 
 
 def our_scores(work: Worklist, name: str) -> File:
@@ -38,30 +57,42 @@ def our_scores(work: Worklist, name: str) -> File:
     return facts.export_scores(work, GGUF) | {"name": name, "bytes": size}
 
 
+def _is_named(file: File) -> bool:
+    return "label" in file
+
+
+def heading(others: list[File]) -> str:
+    return "Against other files" if any(map(_is_named, others)) else "Against llama-quantize"
+
+
+def method(others: list[File]) -> str:
+    return METHOD if all(map(_is_named, others)) else f"{METHOD} {STOCK_METHOD}"
+
+
 def stock_name(file: File) -> str:
-    """Name a stock file, and say if its scores lack some of its error, and so flatter it."""
+    """Name another's file, and say if its scores lack some of its error, and so flatter it."""
+    name = file["name"] if _is_named(file) else f"llama-quantize {file['name']}"
     left_out = len(file.get("unscored", ()))
-    return f"llama-quantize {file['name']}" + f" ({left_out} tensors unscored)" * bool(left_out)
+    return name + f" ({left_out} tensors unscored)" * bool(left_out)
 
 
-def rows(ours: list[File], stock: list[File]) -> list[facts.Row]:
-    named = [file | {"name": stock_name(file)} for file in stock]
+def rows(ours: list[File], others: list[File]) -> list[facts.Row]:
+    named = [file | {"name": stock_name(file)} for file in others]
     return [
         (
             file["name"],
             display.size(file["bytes"]),
-            f"{file['perplexity']:.2f}",
-            facts.describe_kl(file),
-            f"{file['top1_agreement']:.1%}",
+            *(facts.describe(file, name) for name in ("perplexity", "kl", "top1_agreement")),
         )
         for file in sorted([*ours, *named], key=lambda file: file["bytes"])
     ]
 
 
-def chart(ours: list[File], stock: list[File], kind: str) -> bytes:
+def chart(ours: list[File], others: list[File], kind: str) -> bytes:
     """Draw as `svg` or `png`. The stock line joins the files that no smaller one beats."""
     point = itemgetter("bytes", "kl")
-    sizes, divergences = zip(*map(point, ours + stock), strict=True)
+    sizes, divergences = zip(*map(point, ours + others), strict=True)
+    stock = [file for file in others if not _is_named(file)]
     best = [
         file
         for file in sorted(stock, key=point)
@@ -78,6 +109,12 @@ def chart(ours: list[File], stock: list[File], kind: str) -> bytes:
             if files:
                 across, up = zip(*map(point, files), strict=True)
                 axes.plot(across, up, style, color=colour, label=label, markersize=5)
+        # The user's files are told apart in the legend, since their sizes are often alike.
+        theirs = sorted(filter(_is_named, others), key=point)
+        for file, (colour, marker) in zip(theirs, cycle(NAMED_STYLES)):
+            label = file["name"].replace("$", r"\$").lstrip("_")  # or matplotlib would read it
+            (size, kl), error = point(file), file.get("kl_stderr")
+            axes.errorbar(size, kl, error, fmt=marker, color=colour, capsize=2, label=label)
         # A name too close to the last would cover it, and the table has them all.
         room, named = (max(sizes) - min(sizes)) / 8, None
         for file in best:
@@ -93,9 +130,13 @@ def chart(ours: list[File], stock: list[File], kind: str) -> bytes:
             axes.minorticks_off()
         else:  # from zero, or a small difference would look large
             axes.set_ylim(0, 1.3 * max(divergences) or 1)
-        unit, name = (1e9, "GB") if max(file["bytes"] for file in stock) >= 1e9 else (1e6, "MB")
+        unit, name = (1e9, "GB") if max(sizes) >= 1e9 else (1e6, "MB")
+        axes.locator_params(axis="x", nbins=6)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size / unit:g} {name}"))
-        axes.legend()
+        if theirs:  # whose names may be long
+            figure.legend(loc="outside lower center", ncols=2)
+        else:
+            axes.legend()
         metadata = {"Date": None} if kind == "svg" else {"Software": None}
         figure.savefig(image := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
     return image.getvalue()

@@ -19,7 +19,6 @@ from gsqflow.report.release_files import Offer
 from gsqflow.store.layout import CARD
 from gsqflow.store.worklist import Worklist
 
-CHART = "kl-against-size.png"
 LICENCE_KEYS = ("license", "license_name", "license_link")
 TRAINED = {
     "pretrained": "trained further and then ",
@@ -47,12 +46,12 @@ def release_card(offers: list[Offer], projectors: Sequence[str]) -> dict[str, by
     comparison = []
     if stock and _share_their_text(ggufs):
         ours = [baseline.our_scores(offer.work, offer.path) for offer in ggufs]
-        files[CHART] = baseline.chart(ours, stock, "png")
+        files[baseline.CHART] = baseline.chart(ours, stock, "png")
         comparison = [
-            "## Against llama-quantize",
-            f"![{baseline.TITLE}]({CHART})",
+            f"## {baseline.heading(stock)}",
+            f"![{baseline.TITLE}]({baseline.CHART})",
             _table([baseline.COLUMNS, *baseline.rows(ours, stock)]),
-            baseline.METHOD,
+            baseline.method(stock),
         ]
     card = _card(offers, comparison, projectors, in_ollama)
     return {CARD: card.encode(errors="replace")} | files

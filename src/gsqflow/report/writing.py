@@ -31,7 +31,7 @@ def write_report(work: Worklist) -> Path:
 def _page(work: Worklist) -> str:
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
-    stock = facts.stock_files(work)
+    stock, is_scored = baseline.other_files(work), bool(facts.metrics_of(work, "evaluate"))
     return template.render(
         model=work.plan.config.model,
         jobs_left=len(work.pending),
@@ -48,7 +48,7 @@ def _page(work: Worklist) -> str:
         base64=b64encode,
         baseline=baseline,
         stock=stock,
-        ours=[baseline.our_scores(work, GGUF.path)] if stock else [],
+        ours=[baseline.our_scores(work, GGUF.path)] if stock and is_scored else [],
         curves=training_curves(work),
         generated=facts.samples(work),
         stages=facts.stage_rows(work),

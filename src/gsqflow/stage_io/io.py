@@ -35,6 +35,7 @@ from gsqflow.planning.graph.settings import SchemeSettings
 from gsqflow.planning.graph.train import TRAINED
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.stage_io.base_check import check_base
+from gsqflow.stage_io.file_check import check_file
 from gsqflow.stage_io.gguf_check import check_base_file, check_own_file
 from gsqflow.stage_io.inputs import Input
 from gsqflow.stage_io.refined_check import check_same_fine_tune
@@ -193,6 +194,8 @@ class JobIO:
         if file := self.init_gguf.file:
             check_same_model(file, model)
             check_same_fine_tune(file, self.tokenizer(), self.report)
+        for path in self.sources.baseline_files.values():
+            check_file(path, model, self.places)
 
     def rehearse(self, model: BlockModel) -> None:
         """Refuse a model that can't be exported and scored. `match` tries a converter's file."""

@@ -49,10 +49,14 @@ def export_cost(load: Workload) -> Cost:
     return replace(preflight_cost(load), traffic=size + copies, result_bytes=copies)
 
 
-def evaluate_cost(load: Workload) -> Cost:
+def _scoring_all_texts(load: Workload) -> Cost:
     texts = [load.config.eval, *load.config.eval.named.values()]
     length, tokens = max(text.length for text in texts), sum(t.windows * t.length for t in texts)
-    scoring = _scoring(load, math.ceil(tokens / length), length)
+    return _scoring(load, math.ceil(tokens / length), length)
+
+
+def evaluate_cost(load: Workload) -> Cost:
+    scoring = _scoring_all_texts(load)
     least, held, missing = load.resident(0)
     is_small = load.on_gpu or load.sizes.model_weights <= MOST_SAMPLED_WEIGHTS
     replies = load.settings.replies
@@ -92,6 +96,11 @@ def imatrix_cost(load: Workload) -> Cost:
         traffic=3 * original,  # read, written as GGUF, and read again
         cache_bytes=original,
     )
+
+
+def baseline_file_cost(load: Workload) -> Cost:
+    scoring = _scoring_all_texts(load)
+    return replace(scoring, host_memory=scoring.host_memory + load.table_bytes)
 
 
 def baseline_cost(load: Workload) -> Cost:

@@ -3,7 +3,7 @@
 from gsqflow.config.schema import TABLES
 from gsqflow.planning.graph.allocation import allocation_jobs
 from gsqflow.planning.graph.base_file import base_jobs
-from gsqflow.planning.graph.baseline import baseline_jobs
+from gsqflow.planning.graph.baseline import baseline_jobs, file_jobs
 from gsqflow.planning.graph.distill import distill_jobs
 from gsqflow.planning.graph.finish import evaluate_job, export_jobs, score_jobs
 from gsqflow.planning.graph.job import Job
@@ -54,4 +54,6 @@ def _quantizing_jobs(spec: Spec, training_data: Job | None) -> list[Job]:
     export = jobs[-1]
     evaluate = evaluate_job(model, export, training_data)
     jobs += [evaluate, *task_jobs(spec, export, evaluate, examples)]
-    return jobs + baseline_jobs(spec, tokens, base, export, evaluate)
+    return (
+        jobs + file_jobs(spec, tokens, base) + baseline_jobs(spec, tokens, base, export, evaluate)
+    )

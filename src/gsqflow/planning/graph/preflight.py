@@ -40,6 +40,7 @@ def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job
         sorted({group for groups in config.allocated.values() for group in groups}),
         spec.refined_digest,
         config.named_entries,
+        [spec.digest_of_file(part) for parts in spec.baseline_files.values() for part in parts],
         GGUF.name in config.export,
         bool(config.tables or config.target_size),  # whether the embedding or the head has a say
         _changed_weights(spec, layers) if match else None,

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Config
+from gsqflow.config.schema import STOCK_TOOL, Config
 from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF
@@ -23,11 +23,28 @@ def check_output(config: Config) -> None:
         )
 
 
-def check_baseline(config: Config) -> None:
+def baseline_parts(config: Config, shape: ModelShape) -> dict[str, list[str]]:
+    """Return the parts of each file in `baseline`, by its name. `preflight` looks closer."""
     if config.baseline and GGUF.name not in config.export:
         raise GsqflowError(
             "baseline compares GGUF files. Add `gguf` to `export`, which retrains nothing."
         )
+    parts = {}
+    for name, path in config.baseline_files.items():
+        if not Path(path).is_file():
+            raise GsqflowError(f"baseline: `{path}` is neither a file nor {STOCK_TOOL}.")
+        header = read_header(Path(path))
+        count, mtp, width = (
+            header.values.get(f"{header.values.get('general.architecture')}.{key}", 0)
+            for key in ("block_count", "nextn_predict_layers", "embedding_length")
+        )
+        if (count - mtp, width or shape.width) != (shape.layers, shape.width):
+            raise GsqflowError(
+                f"{path} is of another model: it has {count - mtp} layers that are {width} wide, "
+                f"and {config.model} has {shape.layers} that are {shape.width} wide."
+            )
+        parts[name] = list(map(str, header.parts))
+    return parts
 
 
 def check_projector(config: Config) -> None:

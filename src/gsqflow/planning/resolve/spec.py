@@ -19,7 +19,7 @@ from gsqflow.models.shape import ModelShape
 from gsqflow.models.sources import hub
 from gsqflow.models.sources.listing import listed_tensors
 from gsqflow.planning.resolve.budget import settle_allocation
-from gsqflow.planning.resolve.checks import check_baseline, check_fit, check_projector
+from gsqflow.planning.resolve.checks import baseline_parts, check_fit, check_projector
 from gsqflow.planning.resolve.contents import Contents, contents_of
 from gsqflow.planning.resolve.datasets import asked_for, find_commits, hub_parts
 from gsqflow.planning.resolve.fingerprints import Fingerprints, digest_in, fingerprints
@@ -59,6 +59,7 @@ class Spec(BaseModel):
     tasks: dict[str, list[str]] = {}  # the local files of each, of which a built-in one has none
     chats: list[str] = []  # the sources whose first file holds conversations
     gguf_files: list[str] = []  # the parts of the base or of the file to refine, or the converter
+    baseline_files: dict[str, list[str]] = {}  # the parts of each, by its name
     fallbacks: list[str] = []  # notices of the types that rows don't fit
     trains_on_examples: bool = False  # whether `train` has questions and answers, and not text
     size_range: SizeRange | None = None  # with `target_size` or `fit`
@@ -135,13 +136,14 @@ def resolve(
     if sizes and not (begun and previous and previous.stated == stated_values(stated)):
         check_reachable(config, size, sizes)
     check_projector(config)
-    check_baseline(config)
+    baseline_files = baseline_parts(config, shape)
 
     local = None if hub.is_hub_id(config.model) else LocalModel.of(config, folder)
     names = [name for files in (*text_files.values(), *tasks.values()) for name in files]
     if config.init_gguf:
         gguf_files = [config.init_gguf, *map(str, read_header(Path(config.init_gguf)).parts[1:])]
     names += [*gguf_files, *filter(None, [config.self_chat.prompts])]
+    names += [part for parts in baseline_files.values() for part in parts]
     paths = [*(local.paths if local else ()), *(workdir / name for name in names)]
     files = fingerprints(paths, previous.files if previous else {}) if read_contents else {}
     known = _known_commits([*filter(None, [previous]), *related])
@@ -159,6 +161,7 @@ def resolve(
         tasks=tasks,
         chats=chats,
         gguf_files=gguf_files,
+        baseline_files=baseline_files,
         fallbacks=fallbacks,
         trains_on_examples=facts.has_examples,
         size_range=sizes,
