@@ -19,7 +19,7 @@ from gsqflow.config.writing import as_read, write_values
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs import speed
 from gsqflow.store.layout import Layout
-from gsqflow.store.output import exclusive
+from gsqflow.store.output import exclusive, look_at
 
 SMALL = {"num_hidden_layers": 2, "vocab_size": 1024}
 ROOMY = "hardware={disk: 1TB, host_memory: 1TB}"
@@ -227,3 +227,13 @@ def test_plan_from_python_is_what_the_command_prints():
         for function in (gsqflow.plan, gsqflow.run):
             with pytest.raises(GsqflowError):
                 function(wrong)
+
+
+def test_a_better_run_shares_the_drafts_conversion_match_and_preflight():
+    Path("gemma").mkdir()
+    Path("gemma/config.json").write_text(json.dumps(SHAPES["gemma-3-27b"]))
+    keys = []
+    for effort in ("draft", "quick"):
+        typed("--size", "14GB", "--output", "out", "--config", f"effort={effort}", model="gemma")
+        keys.append({(job.name, job.key) for job in look_at(FILE).plan.jobs.values()})
+    assert {name for name, _ in keys[0] & keys[1]} == {"convert", "match", "preflight"}
