@@ -95,7 +95,7 @@ def _copy_of_an_earlier(plan, job, io):
     if job.makes_activations:
         return io.inputs["activations"].metrics
     earlier = plan.at(REAL_LAYERS - 1, job.stage, job.shard)
-    folder, record = io._results.find(earlier)
+    folder, record = io.results.find(earlier)
     for name in record.files:
         if (folder / name).exists():
             (io.folder / name).hardlink_to(folder / name)
