@@ -39,6 +39,18 @@ def test_progress_and_the_summary_are_printed(baseline):
     assert "Step 12 of 12" in (baseline.output / "logs/layers/001/gumbel.log").read_text()
 
 
+def test_the_jobs_of_layers_share_a_process_and_each_has_its_own_log(baseline):
+    def process_of(job):
+        log = (baseline.output / f"logs/{job}.log").read_text()
+        (process,) = re.findall(r"in process (\d+)", log)
+        assert log.count("Finished in") == 1
+        return process
+
+    stages = ("hessian", "gptq", "gumbel", "pack")
+    assert len({process_of(f"layers/00{n}/{stage}") for n in range(3) for stage in stages}) == 1
+    assert len(set(map(process_of, ("preflight", "layers/000/pack", "evaluate")))) == 3
+
+
 def test_training_is_kept_where_it_helps(baseline):
     with (baseline.output / "layers.csv").open() as file:
         rows = list(csv.DictReader(file))

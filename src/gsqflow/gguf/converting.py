@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 from unittest.mock import patch
 
+import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from gsqflow.models.shape import read_model_config
@@ -31,6 +32,7 @@ def become_converter(script: Path, arguments: list[str], trust_remote_code: bool
         os.dup2(file.fileno(), number)
     sys.stdin, sys.stdout, sys.stderr = nothing, output, output
     logging.root.handlers.clear()
+    torch.set_num_threads(1)  # a fork would wait for ever for any threads of an earlier job
     # It brings its own version of the gguf library.
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]

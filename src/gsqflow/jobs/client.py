@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from gsqflow.jobs.imports import long_imports
 from gsqflow.jobs.protocol import (
+    IDLE,
     SOCKET_VARIABLE,
     fork,
     send_exit_code,
@@ -28,10 +29,16 @@ def main() -> int:
         os.symlink(os.path.relpath(log, os.path.dirname(link)), link)  # noqa: PTH120, PTH211
     address = os.environ.get(SOCKET_VARIABLE)
     try:
-        code = send_job(address, arguments) if address else None
+        code = _send_to_the_server(address, arguments) if address else None
     except KeyboardInterrupt:
         return 1
     return _run_in_a_fork(arguments) if code is None else code
+
+
+def _send_to_the_server(address: str, arguments: list[str]) -> int | None:
+    """Try first the process that the last job has left, which spares the server a fork."""
+    code = send_job(os.path.join(os.path.dirname(address), IDLE), arguments)  # noqa: PTH118, PTH120
+    return send_job(address, arguments) if code is None else code
 
 
 def _run_in_a_fork(arguments: list[str]) -> int:

@@ -5,24 +5,17 @@ The kernels that it has compiled and loaded stay too. After any failure it is re
 
 import os
 import socket
-import sys
-from contextlib import suppress
 from pathlib import Path
 
-import torch
-
-from gsqflow.device import release_host_memory
 from gsqflow.jobs.execute import execute, parse
 from gsqflow.jobs.gpus import SHARED_GPUS, claim_gpus
 from gsqflow.jobs.protocol import (
-    LIFELINE,
     connections,
     receive_job,
     send_exit_code,
     send_job,
-    stoppable_by,
 )
-from gsqflow.log import logger
+from gsqflow.jobs.reuse import forget_the_job, one_job
 from gsqflow.machine import VISIBLE
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
@@ -50,31 +43,13 @@ def run_job(arguments: list[str], folder: Path) -> int:
 def work(listener: socket.socket, gpu: str) -> int:
     """Run jobs until one fails or the run ends."""
     os.environ.update({VISIBLE: gpu, SHARED_GPUS: ""})  # whoever sends a job has claimed the GPU
-    stderr = os.dup(sys.stderr.fileno())  # which each job points at its log
     for connection in connections(listener):
         if (arguments := receive_job(connection)) is None:
             continue
-        with stoppable_by(connection, LIFELINE):
+        with one_job(connection):
             code = execute(arguments)
-        os.dup2(stderr, sys.stderr.fileno())
         send_exit_code(connection, code)
-        _forget_the_job()  # while Snakemake starts the next
+        forget_the_job()  # while Snakemake starts the next
         if code:  # an error of CUDA's may have spoilt this process
             return code
     return 0
-
-
-def _forget_the_job() -> None:
-    """Leave nothing that would bear on the next job's log, figures or bytes."""
-    logger.handlers.clear()
-    # Compiled blocks come back from the compiler's cache on disk.
-    torch.compiler.reset()
-    release_host_memory()
-    with suppress(OSError):  # has Linux forget the peak of the host's memory
-        Path("/proc/self/clear_refs").write_text("5")
-    if torch.cuda.is_initialized():
-        with suppress(AttributeError):  # the one is private, and the other recent
-            torch._C._cuda_clearCublasWorkspaces()
-            torch.accelerator.empty_host_cache()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()

@@ -20,6 +20,7 @@ SOCKET_VARIABLE = "GSQFLOW_SERVER"
 # A receiver's stdin is a pipe from the run. It closes when the run ends, however it ends.
 LIFELINE = 0
 PID_BYTES = 4
+IDLE = "idle"  # beside the server's socket, that of a process which has finished its job
 
 
 def send_job(address: str, arguments: list[str]) -> int | None:

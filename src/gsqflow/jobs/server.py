@@ -1,7 +1,7 @@
-"""A fork server: it imports torch and transformers once, and forks a process for each job.
+"""A fork server: it imports torch and transformers once, and forks processes for the jobs.
 
-A fresh process gives a job an exact peak of memory, and nothing left over from another job. Only
-on a GPU, where starting is slow, do jobs share a process: see gpu_worker.py.
+A fork takes longer than many of a layer's jobs do, so a process that has finished one of those
+runs the next job too. A GPU's jobs share a process of their own: see gpu_worker.py.
 
 The server itself must only import. After one parallel tensor operation, forks would hang.
 """
@@ -18,17 +18,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from select import select
 
 from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.imports import long_imports
 from gsqflow.jobs.protocol import (
+    IDLE,
     LIFELINE,
     SOCKET_VARIABLE,
     connections,
     fork,
     receive_job,
     send_exit_code,
-    stoppable_by,
 )
 from gsqflow.jobs.scripts import SNAKEMAKE_FOLDER
 from gsqflow.jobs.signals import handle_stop_signals
@@ -138,17 +139,51 @@ def _preload(stages: Path, family: str) -> bool:
 
 
 def _become_job(listener: socket.socket, connection: socket.socket, folder: Path) -> int:
-    """Run the job that a client sends, and tell the client how it ended."""
+    """Run the job that a client sends, and after a layer's job the next one too."""
     from gsqflow.jobs.gpu_worker import run_job
+    from gsqflow.jobs.reuse import forget_the_job, one_job
 
     listener.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a job waits for the programs that it starts
-    if (arguments := receive_job(connection)) is None:
-        return 1
-    with stoppable_by(connection, LIFELINE):
-        code = run_job(arguments, folder)
-    send_exit_code(connection, code)
-    return code
+    while (arguments := receive_job(connection)) is not None:
+        with one_job(connection):
+            code = run_job(arguments, folder)
+        # Before the exit code is sent, or the next client could come too early.
+        idle = _listen(folder / IDLE) if not code and _may_go_on(arguments) else None
+        with connection:
+            send_exit_code(connection, code)
+        if not idle:
+            return code
+        forget_the_job()
+        with idle:
+            if LIFELINE in select([idle.fileno(), LIFELINE], [], [])[0]:
+                return 0
+            connection = idle.accept()[0]
+            (folder / IDLE).unlink(missing_ok=True)  # any further client turns to the server
+    return 1
+
+
+def _may_go_on(arguments: list[str]) -> bool:
+    """A layer's jobs are many and alike. Others may change the process, as claiming a GPU does."""
+    from gsqflow.jobs.execute import parse
+    from gsqflow.store.layout import Layout
+    from gsqflow.store.tickets import read_ticket
+
+    options = parse(arguments)
+    job = read_ticket(Layout(options.output), options.key)
+    return job is not None and job.layer is not None and not os.environ.get(SHARED_GPUS)
+
+
+def _listen(address: Path) -> socket.socket | None:
+    """Return nothing if the address is taken, since one idle process is enough."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(str(address))
+        listener.listen()
+    except OSError:
+        listener.close()
+        return None
+    return listener
 
 
 if __name__ == "__main__":
