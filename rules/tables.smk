@@ -2,6 +2,7 @@ rule head_hessian:
     """Take the statistics of the head's inputs."""
     input:
         tokens=flow.reads("tokens"),
+        measure=flow.reads("measure"),
         after=flow.waits_for,
     output:
         flow.path("head_hessian/{key}.done"),

@@ -11,6 +11,7 @@ from gsqflow.activations.sets import targets_array
 from gsqflow.activations.statistics import input_statistics
 from gsqflow.config.groups import MLP, QK, VO, phase_of
 from gsqflow.config.recipe import Quant
+from gsqflow.device import matmul_type
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
@@ -121,7 +122,7 @@ def logit_error(io: JobIO, held: ExitStack) -> LogitError:
     quantized, original = io.quantized_model(), io.model()
     for model in (quantized, original):
         held.enter_context(model.head())
-        model.cast(model.model)
+        model.cast(model.head_module, matmul_type(io.device))
     return LogitError(quantized, original)
 
 

@@ -4,6 +4,7 @@ Under it, a row's error counts by its effect on that token's logit.
 """
 
 import torch
+from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.device import block_precision, windows_per_round
@@ -13,10 +14,25 @@ from gsqflow.planning.graph.tables import HeadHessianSettings
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
-@torch.no_grad()
 def run(settings: HeadHessianSettings, io: JobIO) -> Metrics:
-    model, tokens = io.model(), io.inputs["tokens"].tokens()[: settings.hessian.sequences]
-    sums = InputStatistics(model.width, model.device, settings.hessian.limit_outliers)
+    tokens = io.inputs["tokens"].tokens()[: settings.hessian.sequences]
+    total, done = torch.zeros((), device=io.device), 0
+    # An earlier release's `measure` kept no Hessian.
+    if (measured := io.inputs.get("measure")) and STATISTICS in measured.record.files:
+        done = measured.metrics["tokens"] // tokens.shape[1]
+        total = done * measured.load(STATISTICS)["hessian"]
+    if len(rest := tokens[done:]):
+        total = total + len(rest) * hessian_of(rest, settings.hessian.limit_outliers, io)
+    if not total.isfinite().all():
+        raise GsqflowError("The Hessian of the head holds NaN or infinite values.")
+    io.save(STATISTICS, {"hessian": total / len(tokens)})
+    return {"tokens": tokens.numel()}
+
+
+@torch.no_grad()
+def hessian_of(tokens: Tensor, limit_outliers: bool, io: JobIO) -> Tensor:
+    model = io.model()
+    sums = InputStatistics(model.width, model.device, limit_outliers)
     layers = len(model.blocks)
     rounds = tokens.split(windows_per_round(tokens.shape[1], model.width, model.device))
     for number, windows in enumerate(rounds):
@@ -28,7 +44,4 @@ def run(settings: HeadHessianSettings, io: JobIO) -> Metrics:
         with model.head():
             for states in batches:
                 sums.add(model.head_inputs(states.hidden), None)
-    if not sums.hessian.isfinite().all():
-        raise GsqflowError("The Hessian of the head holds NaN or infinite values.")
-    io.save(STATISTICS, {"hessian": sums.hessian})
-    return {"tokens": tokens.numel()}
+    return sums.hessian

@@ -13,7 +13,7 @@ from gsqflow.formats.table import types_for
 from gsqflow.methods.allocation.measuring import Measurer
 from gsqflow.methods.gptq.solver import Solver
 from gsqflow.planning.graph.allocation import COSTS_FORMAT, MeasureSettings
-from gsqflow.planning.graph.result_files import COSTS
+from gsqflow.planning.graph.result_files import COSTS, STATISTICS
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
 
@@ -33,14 +33,16 @@ def run(settings: MeasureSettings, io: JobIO) -> Metrics:
         report=io.report,
     )
     with TemporaryDirectory(dir=io.folder) as folder:
-        layers, tables = measurer.measure(keys, Path(folder))
-    write_json(io.folder / COSTS, {"format": COSTS_FORMAT, "tables": tables, "layers": layers})
+        measured = measurer.measure(keys, Path(folder))
+    costs = {"format": COSTS_FORMAT, "tables": measured.tables, "layers": measured.layers}
+    write_json(io.folder / COSTS, costs)
+    io.save(STATISTICS, {"hessian": measured.head_hessian})
     return {"tokens": tokens.numel()}
 
 
-def candidates(settings: MeasureSettings, width: int) -> dict[str, CodeFormat]:
+def candidates(settings: MeasureSettings, width: int, divisor: int) -> dict[str, CodeFormat]:
     if not settings.widths:
-        return {name: gguf_format(name) for name in types_for(width)}
+        return {name: gguf_format(name) for name in types_for(divisor)}
     # A matrix that the usual groups don't fit has groups of its own, or is left out.
     quant = settings.quant
     fitting = {"group_size": "row"} if width % quant.group_within(width) else {}

@@ -18,7 +18,7 @@ class DeviceProfile:
     tokens_per_pass: int  # through one block
     whole_model_tokens: int  # in a training pass through the whole model
     distilled_logits: int  # computed at once in a distillation
-    layer_logits: int  # likewise, while the last layer trains through the head
+    head_positions: int  # that go through the head together, in `measure` and the last layer
     table_weights: int  # of an embedding or a head, solved at once
     hessian_entries: int  # of experts' Hessians, factored at once in float64
     weights_per_chunk: int  # of elementwise work
@@ -30,7 +30,7 @@ PROFILES = {
         tokens_per_pass=1024,
         whole_model_tokens=256,
         distilled_logits=1 << 24,
-        layer_logits=7 << 20,  # larger tensors come straight from the system, which is slow
+        head_positions=256,
         table_weights=1 << 22,
         hessian_entries=1 << 25,
         weights_per_chunk=1 << 17,
@@ -40,7 +40,7 @@ PROFILES = {
         tokens_per_pass=8192,
         whole_model_tokens=2048,
         distilled_logits=1 << 27,
-        layer_logits=1 << 27,
+        head_positions=1024,
         table_weights=1 << 26,
         hessian_entries=1 << 28,
         weights_per_chunk=1 << 24,

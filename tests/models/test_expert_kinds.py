@@ -54,7 +54,7 @@ def test_one_expert_at_a_time_gives_the_stock_logits_and_gradients(family, tmp_p
     stock(input_ids=TOKENS)
     upstream, own = torch.randn_like(inputs), inputs.detach().requires_grad_()
     with model.block(LAYER) as block:
-        outputs = block(States(own), routed=RoutedSensitivity(block.experts, CPU, False)).hidden
+        outputs = block(States(own), routed=RoutedSensitivity(block.experts, 1, CPU, False)).hidden
         torch.testing.assert_close(
             torch.autograd.grad(outputs, own, upstream),
             torch.autograd.grad(seen[-1], seen[0], upstream),

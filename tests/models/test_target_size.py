@@ -23,8 +23,8 @@ from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.methods.allocation.choice import Item, Option, choose_options
+from gsqflow.methods.allocation.rounding import format_costs
 from gsqflow.methods.allocation.sensitivity import Sensitivity
-from gsqflow.methods.gptq.inverse_hessian import InverseHessian
 from gsqflow.methods.gptq.solver import Solver
 from gsqflow.models.block import Block
 from gsqflow.store.output import survey_all
@@ -118,7 +118,7 @@ def test_measuring_runs_each_block_as_often_at_any_depth(tmp_path, monkeypatch):
         calls.clear()
         project.finish("measure")
         counts.append(len(calls))
-    assert counts[1] == 3 * counts[0] > 0
+    assert counts == [2 * 2, 2 * 6]  # once on the way forward, and once for the way back
 
 
 def test_a_list_of_sizes_shares_one_measurement(tmp_path, monkeypatch):
@@ -167,15 +167,19 @@ def test_the_choice_is_the_best_of_all_that_fit(seed):
 
 def test_one_huge_weight_in_any_row_leaves_the_types_costs_in_proportion():
     """A trained model has a few such weights, which make its attention sinks."""
-    sensitivity, weight = Sensitivity((48, 256), torch.device("cpu")), torch.randn(48, 256)
+    sensitivity, weight = Sensitivity((48, 256), 999, torch.device("cpu")), torch.randn(48, 256)
     sensitivity.add(torch.randn(999, 256), torch.ones(999, 48))
     formats = {name: gguf_format(name) for name in ("q3_k", "iq3_s")}
-    solving = InverseHessian.identity(256, torch.device("cpu")), formats, Solver(Gptq())
-    usual = sensitivity.costs(weight.__getitem__, *solving)
+
+    def costs_of(matrix):
+        sample = sensitivity.sample(matrix.__getitem__, None, 0)
+        return format_costs([sample], formats, Solver(Gptq()))[0]
+
+    usual = costs_of(weight)
     for row in range(4):
         spiked = weight.clone()
         spiked[row, 0] = 1000
-        costs = sensitivity.costs(spiked.__getitem__, *solving)
+        costs = costs_of(spiked)
         # At worst the rest of that row is lost, which costs about as much as all others do.
         assert usual["q3_k"] < costs["q3_k"] < 3 * usual["q3_k"]
         assert costs["iq3_s"] > usual["iq3_s"]

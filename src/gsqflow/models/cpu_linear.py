@@ -16,6 +16,7 @@ FEW_ROWS = 256
 ONE_LAYOUT = torch.backends.cpu.get_cpu_capability() != "AVX512"
 # With AVX2, one layout serves all multiples of this. Padding the rows to one changes no result.
 ROW_MULTIPLE = 4
+GEOMETRY = [0, 0], [1, 1], [1, 1], 1  # padding, stride, dilation, groups
 _PACKED = WeakIdKeyDictionary()
 
 
@@ -29,21 +30,22 @@ def _as_rows(image: Tensor) -> Tensor:
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.T`."""
-    return _as_rows(nn.functional.conv2d(_as_image(left), right[:, :, None, None]))
+    # On one thread, `conv2d` would hand so small a kernel back to MKL.
+    kernel = right[:, :, None, None]
+    return _as_rows(torch.mkldnn_convolution(_as_image(left), kernel, None, *GEOMETRY))
 
 
 def _times_packed(rows: Tensor, weight: Tensor) -> Tensor:
     """Return `rows @ weight.T`, repacking a weight only once for as long as it lives."""
-    geometry = [0, 0], [1, 1], [1, 1], 1  # padding, stride, dilation, groups
     if weight not in _PACKED:
         # The layout is chosen for a fixed shape, so that no earlier call decides the rounding.
         kernel, shape = weight[:, :, None, None], [1, weight.shape[1], FEW_ROWS, 1]
-        _PACKED[weight] = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, shape)
+        _PACKED[weight] = torch.ops.mkldnn._reorder_convolution_weight(kernel, *GEOMETRY, shape)
     convolve = torch.ops.mkldnn._convolution_pointwise
     count = len(rows)
     if missing := -count % ROW_MULTIPLE:
         rows = nn.functional.pad(rows, (0, 0, 0, missing))
-    image = convolve(_as_image(rows), _PACKED[weight], None, *geometry, "none", [], "")
+    image = convolve(_as_image(rows), _PACKED[weight], None, *GEOMETRY, "none", [], "")
     return _as_rows(image)[:count]
 
 
@@ -58,8 +60,9 @@ class _Linear(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         rows, weight = context.saved_tensors
         needs_grad_rows, needs_grad_weight = context.needs_input_grad
+        # A convolution would need the weight transposed, and that copy can take the longer.
         return (
-            _times_transposed(gradient, weight.T) if needs_grad_rows else None,
+            gradient @ weight if needs_grad_rows else None,
             gradient.T @ rows if needs_grad_weight else None,
         )
 

@@ -1,189 +1,176 @@
-"""One pass through the model and one back, which give what every format costs every matrix."""
+"""What every format costs every matrix, from what a probe shows on its way back."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
-from gsqflow.activations.statistics import input_statistics
 from gsqflow.config.schema import EMBEDDING, HEAD
-from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.base import CodeFormat
+from gsqflow.methods.allocation.probe import Call, Probe
+from gsqflow.methods.allocation.rounding import Sample, format_costs
 from gsqflow.methods.allocation.routed import RoutedSensitivity
-from gsqflow.methods.allocation.sensitivity import Sensitivity
-from gsqflow.methods.gptq.inverse_hessian import InverseHessian, KeptTogether
+from gsqflow.methods.allocation.sensitivity import BandHessians, Feedback, Sensitivity
 from gsqflow.methods.gptq.solver import Solver
-from gsqflow.models.block import Block
+from gsqflow.models.block import Block, Inputs
 from gsqflow.models.block_model import BlockModel
-from gsqflow.models.states import States, is_shared
-from gsqflow.tensor_files import load_tensors, save_tensors
-from gsqflow.training.objectives.logits import positions_per_slice
 from gsqflow.training.runtime import Report
 
 Costs = dict[str, float]  # the KL that each format adds, by its name
-Gradients = dict[str, Tensor]  # by a block's hidden states, and by what blocks share
-HIDDEN = "hidden"
-SUB_BLOCK = 32
 MEDIAN_FRACTION = 0.1  # of a module's cost is replaced by its median over the layers
+
+
+@dataclass(frozen=True)
+class Measurement:
+    layers: dict[int, dict[str, Costs]]  # by module
+    tables: dict[str, Costs]  # a tied one is the head
+    head_hessian: Tensor
 
 
 @dataclass(frozen=True)
 class Measurer:
     model: BlockModel
     tokens: Tensor
-    formats_for: Callable[[int], Mapping[str, CodeFormat]]  # given the width of a row
+    # Given the width of a row, and a divisor of it that a type's blocks must fit.
+    formats_for: Callable[[int, int], Mapping[str, CodeFormat]]
     solver: Solver
     limit_outliers: bool
     stored_type: torch.dtype  # of the layers' inputs
     seed: int
     report: Report
 
-    def measure(
-        self, table_keys: Mapping[str, str], folder: Path
-    ) -> tuple[dict[int, dict[str, Costs]], dict[str, Costs]]:
-        """Return the costs by layer and module, and those of the tables. A tied one is the head.
-
-        Each layer's inputs wait in `folder`, so that only one block is ever in memory.
-        """
+    def measure(self, table_keys: Mapping[str, str], folder: Path) -> Measurement:
+        """The layers' inputs wait in `folder`."""
         model, count = self.model, len(self.model.blocks)
-        with torch.no_grad():
-            batches = model.embed_in_batches(self.tokens)
-            for layer in range(count):
-                for number, states in enumerate(batches):
-                    stored = {HIDDEN: states.hidden.to(self.stored_type)} | states.side
-                    # Copied, since a file can't hold views, or one tensor under two names.
-                    copies = {name: tensor.clone() for name, tensor in stored.items()}
-                    save_tensors(folder / f"{layer}-{number}", copies)
-                with block_precision(model.device):
-                    model.advance(batches, range(layer, layer + 1))
-                self.report(layer + 1, 5 * count)
+        probe = Probe(model, self.tokens, folder, self.stored_type)
+        for layer in range(count):
+            probe.forward(layer)
+            self.report(layer + 1, 5 * count)
 
-        gradients, head, head_inverse = self._through_head(batches, table_keys[HEAD])
-        del batches
+        head = self._sensitivity(model.checkpoint.shape(table_keys[HEAD]))
+        bands = self._hessians(model.width)
+        whole = InputStatistics(model.width, model.device, self.limit_outliers)
+        with model.head():
+            for states in probe.batches:
+                bands.add(inputs := model.head_inputs(states.hidden))
+                whole.add(inputs, None)
+            for call, rows in probe.back_through_head(self.seed):
+                assert call.gradient is not None
+                head.add(call.inputs, call.gradient, rows)
+        head_hessian = whole.hessian.cpu()
+        del whole
+
         layers = {}
         for layer in reversed(range(count)):
-            paths = [folder / f"{layer}-{number}" for number in range(len(gradients))]
             with model.block(layer) as block:
-                layers[layer] = self._through_block(block, list(map(self._load, paths)), gradients)
+                layers[layer] = self._block_costs(block, probe)
             self.report(5 * count - 4 * layer, 5 * count)
 
-        tables = {HEAD: self._costs(head, partial(self._rows, table_keys[HEAD]), head_inverse)}
-        first = torch.cat([batch[HIDDEN] for batch in gradients])
-        # An embedding that is projected to another width, as in OPT, is quantized by no export.
-        if first.shape[-1] == model.width:
-            key = table_keys.get(EMBEDDING, table_keys[HEAD])
-            embedding = Sensitivity(model.checkpoint.shape(key), model.device)
-            embedding.add_lookups(self.tokens.to(model.device), first)
-            if EMBEDDING in table_keys:
-                identity = InverseHessian.identity(model.width, model.device)
-                tables[EMBEDDING] = self._costs(embedding, partial(self._rows, key), identity)
-            else:
-                as_input = self._costs(embedding, partial(self._rows, key), head_inverse)
-                tables[HEAD] = {name: kl + as_input[name] for name, kl in tables[HEAD].items()}
-        return _toward_medians(dict(sorted(layers.items()))), tables
+        tables = self._table_costs(table_keys, head, bands, probe.gradient)
+        return Measurement(_toward_medians(dict(sorted(layers.items()))), tables, head_hessian)
 
-    def _through_head(
-        self, batches: list[States], key: str
-    ) -> tuple[list[Gradients], Sensitivity, InverseHessian]:
-        model, device = self.model, self.model.device
-        head = Sensitivity(model.checkpoint.shape(key), device)
-        sums = InputStatistics(model.width, device, self.limit_outliers)
-        random, gradients = torch.Generator(device).manual_seed(self.seed), []
-        with model.head():
-            for states in batches:
-                sums.add(model.head_inputs(states.hidden), None)
-                parts = []
-                for hidden in states.hidden.flatten(0, 1).split(positions_per_slice(model)):
-                    # A sequence for each token, since a slice may exceed the model's positions.
-                    leaf = hidden[:, None].detach().requires_grad_()
-                    with _watching({model.head_module: head}), block_precision(device):
-                        logits = model.logits(leaf)
-                    noise = _fisher_noise(logits.detach(), random).to(logits.dtype)
-                    parts.append(torch.autograd.grad(logits, leaf, noise)[0])
-                gradients.append({HIDDEN: torch.cat(parts).view_as(states.hidden)})
-        return gradients, head, self._inverse(key, sums.hessian)
+    def _block_costs(self, block: Block, probe: Probe) -> dict[str, Costs]:
+        weights, experts, routed = block.weights, block.experts, None
+        if experts:
+            tokens, device = self.tokens.numel(), self.model.device
+            routed = RoutedSensitivity(experts, tokens, device, self.limit_outliers)
+        sensitivities = {name: self._sensitivity(weight.shape) for name, weight in weights.items()}
+        hessians: dict[tuple[str, ...], BandHessians] = {}  # by the linears that share an input
+        for calls in probe.back_through(block, routed):
+            for names, inputs in _distinct_inputs(calls).items():
+                if names not in hessians:
+                    hessians[names] = self._hessians(inputs.shape[-1])
+                hessians[names].add(inputs)
+            while calls:  # which frees them before the next batch
+                if (call := calls.pop()).gradient is not None:
+                    sensitivities[call.name].add(call.inputs, call.gradient)
 
-    def _through_block(
-        self, block: Block, inputs: list[States], gradients: list[Gradients]
-    ) -> dict[str, Costs]:
-        """Turn the `gradients` by the block's outputs into those by its inputs, in place."""
-        device, linears = self.model.device, block.linears
-        sensitivities = {
-            name: Sensitivity(linear.weight.shape, device) for name, linear in linears.items()
-        }
-        experts = block.experts
-        routed = RoutedSensitivity(experts, device, self.limit_outliers) if experts else None
-        for number, states in enumerate(inputs):
-            leaves = {n: t.requires_grad_() for n, t in _differentiable(states).items()}
-            with (
-                _watching({linears[n]: sensitivities[n] for n in linears}),
-                block_precision(device),
-            ):
-                outputs = block(states, routed=routed)
-            following = _differentiable(states.after(block.layer, outputs))
-            upstream = gradients[number]
-            by_leaf = torch.autograd.grad(
-                [following[name] for name in upstream],
-                list(leaves.values()),
-                list(upstream.values()),
-                materialize_grads=True,
+        samples = {}
+        for names in list(hessians):
+            feedback = hessians.pop(names).feedback(
+                f"layer {block.layer}'s {names[0]}", self.solver
             )
-            gradients[number] = dict(zip(leaves, by_leaf, strict=True))
-
-        sums = input_statistics(block, linears, inputs, device, self.limit_outliers)
-        costs, hessians, shared = {}, sums.hessians(), sums.shared_inputs
-        del sums
-        inputs.clear()
-        for names in shared:
-            inverse = self._inverse(f"layer {block.layer}'s {names[0]}", hessians.pop(names[0]))
             for name in names:
-                rows = linears[name].weight.__getitem__
-                costs[name] = self._costs(sensitivities.pop(name), rows, inverse)
-        costs = {name: costs[name] for name in linears if name in costs}
-        if routed and block.experts:
-            by_stack = []
-            for stack, sensitivity in routed.sensitivities.items():
-                inverse = self._inverse(f"the experts' {stack}", routed.inputs[stack].hessian)
-                by_stack.append(self._costs(sensitivity, partial(routed.read_rows, stack), inverse))
-            first, second = by_stack
-            both = {name: kl + second[name] for name, kl in first.items() if name in second}
-            costs[block.experts.local_name] = both
+                rows = weights[name].__getitem__
+                samples[name] = self._sample(sensitivities[name], rows, feedback)
+        costs = self._costs({name: samples[name] for name in weights if name in samples})
+        if experts and routed:
+            costs[experts.local_name] = self._expert_costs(routed)
         return costs
 
-    @torch.no_grad()
-    def _costs(
+    def _expert_costs(self, routed: RoutedSensitivity) -> Costs:
+        samples = {}
+        for stack, sensitivity in routed.sensitivities.items():
+            feedback = routed.inputs[stack].feedback(f"the experts' {stack}", self.solver)
+            samples[stack] = self._sample(sensitivity, partial(routed.read_rows, stack), feedback)
+        first, second = self._costs(samples, alike=True).values()
+        return {name: kl + second[name] for name, kl in first.items()}
+
+    def _table_costs(
+        self, keys: Mapping[str, str], head: Sensitivity, bands: BandHessians, gradient: Tensor
+    ) -> dict[str, Costs]:
+        """`gradient` is that by the first block's inputs."""
+        feedback, is_tied = bands.feedback(keys[HEAD], self.solver), EMBEDDING not in keys
+        samples = {HEAD: self._sample(head, partial(self._rows, keys[HEAD]), feedback)}
+        # An embedding that is projected to another width, as in OPT, is quantized by no export.
+        if gradient.shape[-1] == self.model.width:
+            key = keys[HEAD if is_tied else EMBEDDING]
+            embedding = self._sensitivity(self.model.checkpoint.shape(key))
+            embedding.add_lookups(self.tokens.to(self.model.device), gradient)
+            rows = partial(self._rows, key)
+            samples[EMBEDDING] = self._sample(embedding, rows, feedback if is_tied else None)
+        costs = self._costs(samples)
+        if is_tied and (as_input := costs.pop(EMBEDDING, None)):
+            costs[HEAD] = {name: kl + as_input[name] for name, kl in costs[HEAD].items()}
+        return costs
+
+    def _costs(self, samples: dict[str, Sample], alike: bool = False) -> dict[str, Costs]:
+        """Return each matrix's costs. If they must be stored `alike`, formats must fit them all."""
+        widths = {name: len(sample.prices) for name, sample in samples.items()}
+        by_formats = defaultdict(list)
+        for name, width in widths.items():
+            fitting = math.gcd(*widths.values()) if alike else width
+            by_formats[*self.formats_for(width, fitting).items()].append(name)
+        costs: dict[str, Costs] = {name: {} for name in samples}
+        for formats, names in by_formats.items():
+            sums = format_costs([samples[name] for name in names], dict(formats), self.solver)
+            for name, by_format in zip(names, sums, strict=True):
+                if not all(map(math.isfinite, by_format.values())):
+                    raise GsqflowError("The model's gradients hold NaN or infinite values.")
+                costs[name] = {choice: kl / self.tokens.numel() for choice, kl in by_format.items()}
+        return costs
+
+    def _sensitivity(self, shape: Sequence[int]) -> Sensitivity:
+        return Sensitivity(shape, self.tokens.numel(), self.model.device)
+
+    def _hessians(self, width: int) -> BandHessians:
+        return BandHessians(width, self.tokens.numel(), self.model.device, self.limit_outliers)
+
+    def _sample(
         self,
         sensitivity: Sensitivity,
         read_rows: Callable[[list[int]], Tensor],
-        inverse: InverseHessian,
-    ) -> Costs:
-        formats = self.formats_for(len(sensitivity.moments))
-        sums = sensitivity.costs(read_rows, inverse, formats, self.solver)
-        if not all(map(math.isfinite, sums.values())):
-            raise GsqflowError("The model's gradients hold NaN or infinite values.")
-        return {name: total / self.tokens.numel() for name, total in sums.items()}
-
-    def _inverse(self, name: str, hessian: Tensor) -> InverseHessian:
-        together = KeptTogether(sub_block=math.gcd(SUB_BLOCK, len(hessian)))
-        return self.solver.invert(name, hessian, together)
+        feedback: Feedback | None,
+    ) -> Sample:
+        return sensitivity.sample(read_rows, feedback, self.solver.settings.shrinkage)
 
     def _rows(self, key: str, rows: list[int]) -> Tensor:
         return torch.cat([self.model.read_rows(key, range(row, row + 1)) for row in rows])
 
-    def _load(self, path: Path) -> States:
-        side = load_tensors(path, self.model.device)
-        path.unlink()
-        return States(side.pop(HIDDEN).float(), side)
+
+def _distinct_inputs(calls: list[Call]) -> Inputs:
+    readers = defaultdict(list)
+    for call in calls:
+        readers[call.inputs].append(call.name)
+    return {tuple(names): inputs for inputs, names in readers.items()}
 
 
 def _toward_medians(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, Costs]]:
@@ -203,29 +190,3 @@ def _toward_medians(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, 
         }
         for layer, modules in layers.items()
     }
-
-
-def _differentiable(states: States) -> Gradients:
-    return {HIDDEN: states.hidden} | {n: t for n, t in states.side.items() if is_shared(n)}
-
-
-def _fisher_noise(logits: Tensor, random: torch.Generator) -> Tensor:
-    """Return noise of the covariance `diag(p) - pp'`. It varies less than sampled tokens would."""
-    probabilities = logits.float().softmax(-1)
-    signs = torch.empty_like(probabilities).uniform_(-1, 1, generator=random)
-    noise = probabilities.sqrt().copysign_(signs)
-    return noise.sub_(probabilities.mul_(noise.sum(-1, keepdim=True)))
-
-
-@contextmanager
-def _watching(sensitivities: Mapping[nn.Module, Sensitivity]) -> Iterator[None]:
-    """Have each module's calls added to its sensitivity, once their gradients are known."""
-
-    def note(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        if output.requires_grad:
-            output.register_hook(partial(sensitivities[module].add, args[0].detach()))
-
-    with ExitStack() as hooks:
-        for module in sensitivities:
-            hooks.enter_context(module.register_forward_hook(note))
-        yield

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsqflow.activations.hessian import InputStatistics
 from gsqflow.device import block_precision
-from gsqflow.methods.allocation.sensitivity import Sensitivity
+from gsqflow.methods.allocation.sensitivity import BandHessians, Sensitivity
 from gsqflow.models.experts.routed import Experts
 from gsqflow.models.experts.routing import DOWN, Dispatch, first_stack
 
@@ -17,13 +16,18 @@ from gsqflow.models.experts.routing import DOWN, Dispatch, first_stack
 class RoutedSensitivity:
     """Stands in for the experts in both passes, and holds one slice of them at a time."""
 
-    def __init__(self, experts: Experts, device: torch.device, limit_outliers: bool) -> None:
+    def __init__(
+        self, experts: Experts, tokens: int, device: torch.device, limit_outliers: bool
+    ) -> None:
         self._experts, shapes = experts, experts.shapes
         self.sensitivities = {
-            stack: Sensitivity((count * rows, width), device)
+            stack: Sensitivity((count * rows, width), tokens, device)
             for stack, (count, rows, width) in shapes.items()
         }
-        self.inputs = {n: InputStatistics(s[2], device, limit_outliers) for n, s in shapes.items()}
+        self.inputs = {
+            stack: BandHessians(width, tokens, device, limit_outliers)
+            for stack, (_, _, width) in shapes.items()
+        }
 
     def __call__(self, inputs: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
         return _Routed.apply(inputs, chosen, gates, self)
@@ -71,7 +75,7 @@ class RoutedSensitivity:
     def _add(
         self, stack: str, numbers: range, dispatch: Dispatch, inputs: Tensor, gradient: Tensor
     ) -> None:
-        self.inputs[stack].add((inputs * dispatch.gates.detach())[None], None)
+        self.inputs[stack].add((inputs * dispatch.gates.detach())[None])
         spans, count = pairwise([0, *dispatch.ends.tolist()]), gradient.shape[1]
         for expert, (start, stop) in zip(numbers, spans, strict=True):
             rows = slice(expert * count, (expert + 1) * count)

@@ -14,6 +14,9 @@ from gsqflow.planning.graph.stage import Stage
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
+# The head needs more text than the choice of types does, but each window is a pass of the model.
+WINDOWS_PER_MEASURED = 4
+
 
 class HeadHessianSettings(Settings):
     hessian: Hessian
@@ -22,7 +25,7 @@ class HeadHessianSettings(Settings):
 HEAD_HESSIAN = Stage(
     name="head_hessian",
     settings=HeadHessianSettings,
-    inputs=("tokens",),
+    inputs=("tokens", "measure"),
     files=(STATISTICS,),
 )
 
@@ -45,8 +48,8 @@ def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> l
         stage, reads, lineage = EMBEDDING, {}, spec.model.digest
         if name == schema.HEAD:
             hessian = recipe.hessian.for_job(config.data.sequences, sequential=False)
-            text = {"tokens": tokens["calibration"]}
-            jobs.append(make_job(HEAD_HESSIAN, HeadHessianSettings(hessian=hessian), reads=text))
+            measure = allocate.reads["measure"] if allocate else None
+            jobs.append(_head_hessian_job(hessian, tokens["calibration"], measure))
             stage, reads, lineage = HEAD, {"hessian": jobs[-1]}, jobs[-1].key
         after = (tokens["evaluation"], *([allocate] if allocate and not choice else []))
         settings = TableSettings(
@@ -54,3 +57,14 @@ def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> l
         )
         jobs.append(make_job(stage, settings, reads=reads, after=after, lineage=lineage))
     return jobs
+
+
+def _head_hessian_job(hessian: Hessian, text: Job, measure: Job | None) -> Job:
+    """Go on from the windows that `measure` has taken through the model, if they suit."""
+    reads = {"tokens": text}
+    if measure:
+        measured = measure.settings.hessian
+        hessian = hessian.for_job(WINDOWS_PER_MEASURED * measured.sequences, sequential=False)
+        if measured == hessian.for_job(measured.sequences, sequential=False):
+            reads["measure"] = measure
+    return make_job(HEAD_HESSIAN, HeadHessianSettings(hessian=hessian), reads=reads)

@@ -3,32 +3,25 @@
 import torch
 from torch import Tensor
 
-from gsqflow.device import block_precision
 from gsqflow.models.block_model import BlockModel
-from gsqflow.portions import PROFILES
-
-
-def positions_per_slice(model: BlockModel) -> int:
-    return max(1, PROFILES[model.device.type].layer_logits // int(model.config.vocab_size))
+from gsqflow.models.likely_tokens import likely_tokens, logits_of, slices
 
 
 class LogitError:
-    """The mean KL, from one slice's logits at a time. Both models must hold their heads."""
+    """The mean KL among the original's likely tokens. Both models must hold their heads."""
 
     def __init__(self, quantized: BlockModel, original: BlockModel) -> None:
         self._quantized, self._original = quantized, original
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        hidden, total = outputs.flatten(0, 1), outputs.new_zeros(())
-        size = positions_per_slice(self._original)
-        slices = hidden.split(size), targets.flatten(0, 1).split(size)
-        for output, target in zip(*slices, strict=True):
+        total = outputs.new_zeros(())
+        for output, target in zip(slices(outputs), slices(targets), strict=True):
+            tokens = likely_tokens(self._original, target)
+            with torch.no_grad():
+                expected = logits_of(self._original, target, tokens).float().log_softmax(-1)
+            # Going back through each slice at once frees its logits before the next are made.
             leaf = output.detach().requires_grad_(output.requires_grad)
-            with block_precision(output.device):
-                logits = self._quantized.logits(leaf[None])
-                with torch.no_grad():
-                    expected = self._original.logits(target[None].float())
-            expected = expected.float().log_softmax(-1)
+            logits = logits_of(self._quantized, leaf, tokens)
             actual, probabilities = logits.detach().float().log_softmax(-1), expected.exp()
             total = total + expected.sub_(actual).mul_(probabilities).sum()
             if output.requires_grad:
@@ -36,4 +29,4 @@ class LogitError:
                 (gradient,) = torch.autograd.grad(logits, leaf, grad_logits)
                 # This adds nothing to the value, and has the slice's gradient.
                 total = total + ((output - output.detach()) * gradient).sum()
-        return total / len(hidden)
+        return total / outputs.shape[:2].numel()
