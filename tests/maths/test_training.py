@@ -20,8 +20,10 @@ from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
 from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.cpu_linear import linear
 from gsqflow.process_group import ProcessGroup
+from gsqflow.training.layer import LayerProblem, train_and_keep_best
 from gsqflow.training.loss import error_named
 from gsqflow.training.objectives.base import mean_loss
+from gsqflow.training.runtime import Runtime
 from gsqflow.training.schedule import Schedule, batch_at
 
 
@@ -63,6 +65,26 @@ class Toy:
 
     def trainer(self, schedule=SCHEDULE, **engine):
         return BlockTrainer(self.start, self.linears, self, schedule, Engine(**engine))
+
+
+@pytest.mark.parametrize(
+    ("rate", "kappa", "steps"),
+    [(2e-3, 1e6, 40), (1e-7, 1e6, 10), (1e-7, 10, 40)],
+    ids=["gaining", "standing still", "noisy"],
+)
+def test_training_ends_early_only_if_it_moves_no_held_out_loss(rate, kappa, steps):
+    toy = Toy()
+    toy.describe = str
+    toy.linears = {"linear": replace(toy.linears["linear"], logit_lr=rate / 10, scale_lr=rate)}
+    outcome = train_and_keep_best(
+        LayerProblem(0, toy.start, lambda _: toy, held_out=range(8, 12), length=32),
+        lambda _initial, _objective, tuning: toy.trainer(tuning.schedule),
+        Gumbel(steps=40, scale_rate=rate, kappa=(kappa, kappa)),
+        seed=0,
+        runtime=Runtime(),
+    )
+    assert len(outcome.curves["training_loss"]) == steps
+    assert outcome.curves["held_out_loss"][:, 0].tolist() == [steps]
 
 
 def train(trainer, until):

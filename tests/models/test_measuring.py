@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 def test_the_kl_among_likely_tokens_is_near_that_among_all(tmp_path):
     make_family(tmp_path, "llama", torch.float32, vocab_size=20_000, tie_word_embeddings=False)
     # As sure of itself as a trained model.
-    rewrite(tmp_path, lambda tensors: tensors["lm_head.weight"].normal_(std=0.5))
+    rewrite(tmp_path, lambda tensors: tensors["lm_head.weight"].normal_(std=0.75))
     stock, model = AutoModelForCausalLM.from_pretrained(tmp_path), BlockModel(tmp_path, CPU)
     targets = torch.randn(3, 100, model.width)
     outputs = (targets + 0.1 * torch.randn_like(targets)).requires_grad_()

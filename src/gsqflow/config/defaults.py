@@ -45,7 +45,7 @@ BY_KIND: dict[Kind, Values] = {
 EFFORTS: dict[str, Values] = {
     "draft": {
         "data": {"sequences": 32, "held_out": 2, "length": 256},
-        "probe": {"sequences": 8},
+        "probe": {"sequences": 4},
         "gumbel": {"steps": 0},
         "eval": {"windows": 4, "length": 256, "samples": False, "precision": "auto"},
         "keep_hessians": False,

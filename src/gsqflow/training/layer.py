@@ -16,6 +16,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import AnyWeight, QuantizedBlock
 from gsqflow.log import logger
 from gsqflow.models.block import Parameters
+from gsqflow.process_group import ProcessGroup
 from gsqflow.training.loop import Trainer, train
 from gsqflow.training.objectives.base import Objective, Workspace, mean_loss
 from gsqflow.training.runtime import Runtime
@@ -27,6 +28,8 @@ BuildObjective = Callable[[Workspace], Objective]
 INITIAL, BASELINE, TRAINED = "gptq", "file", "trained"
 # And these, for the original weights behind the quantized layers, and for plain rounding.
 INHERITED, ROUNDED = "inherited", "rounded"
+# Training ends early if so many steps haven't moved the held-out loss by this fraction.
+FEWEST_TELLING_STEPS, LEAST_MOVEMENT = 10, 0.005
 
 
 class LayerTrainer(Trainer, Protocol):
@@ -96,9 +99,10 @@ def train_and_keep_best(
             logger.info("Micro-batches of %d, %s", objective.micro_batch, objective.describe())
             trained = initial if gumbel.train_norms else QuantizedBlock(initial.linears, {})
             trainer = make_trainer(trained, objective, tuning)
-            validate = partial(_validate, trainer, held_out)
-            train(trainer, runtime.supervisor, runtime.validation_steps, validate)
-            losses[TRAINED] = validate()
+            checks = _HeldOut(trainer, held_out)
+            gives_up = partial(checks.shows_nothing, losses[INITIAL], gumbel, runtime.process_group)
+            train(trainer, runtime.supervisor, runtime.validation_steps, checks.losses, gives_up)
+            losses[TRAINED] = checks.losses()[1]
             blocks[TRAINED], curves = initial | trainer.result(), trainer.state.curves()
             if not math.isfinite(losses[TRAINED]):
                 logger.warning("Training diverged, so its start is kept. Lower the rates.")
@@ -118,9 +122,32 @@ def _no_curves() -> dict[str, Tensor]:
     return {"training_loss": torch.zeros(0), "held_out_loss": torch.zeros(0, 3)}
 
 
-def _validate(trainer: LayerTrainer, held_out: range) -> float:
-    """Log both held-out losses, and return that of the hard codes."""
-    soft, hard = trainer.validate(held_out)
-    steps = trainer.state.steps_done
-    logger.info("Held-out loss after %d steps: soft %.6g, hard %.6g", steps, soft, hard)
-    return hard
+class _HeldOut:
+    """A trainer's held-out losses, taken at most once for each step."""
+
+    def __init__(self, trainer: LayerTrainer, windows: range) -> None:
+        self._trainer, self._windows = trainer, windows
+        self._by_step: dict[int, tuple[float, float]] = {}
+
+    def losses(self) -> tuple[float, float]:
+        """Return the loss of a soft draw, and that of the hard codes."""
+        if (step := self._trainer.state.steps_done) not in self._by_step:
+            soft, hard = self._by_step[step] = self._trainer.validate(self._windows)
+            logger.info("Held-out loss after %d steps: soft %.6g, hard %.6g", step, soft, hard)
+        return self._by_step[step]
+
+    def shows_nothing(self, start: float, gumbel: Gumbel, process_group: ProcessGroup) -> bool:
+        """Whether a quarter of the steps has just passed, and left both losses at the `start`.
+
+        A worse loss is no reason to stop: at low bits, the hard codes lose first and win later.
+        """
+        state = self._trainer.state
+        done, scheduled = state.steps_done, state.validations
+        if done != gumbel.steps // 4 or done < gumbel.warmup + FEWEST_TELLING_STEPS:
+            return False
+        is_still = all(abs(loss - start) < LEAST_MOVEMENT * start for loss in self.losses())
+        if not process_group.any(is_still)[0]:
+            state.validations = scheduled  # the curve keeps to its intervals
+            return False
+        logger.info("Training has hardly moved the held-out loss, and so ends here.")
+        return True

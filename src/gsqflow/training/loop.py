@@ -25,9 +25,16 @@ class Trainer(Protocol):
 
 
 def train(
-    trainer: Trainer, supervisor: Supervisor, every: int, validate: Callable[[], object]
+    trainer: Trainer,
+    supervisor: Supervisor,
+    every: int,
+    validate: Callable[[], object],
+    gives_up: Callable[[], bool] = bool,
 ) -> None:
-    """Take the remaining steps, and `validate` after `every` so many, but not after the last."""
+    """Take the remaining steps, and `validate` after `every` so many, but not after the last.
+
+    `gives_up` is asked before a step is saved, so a resumed run can't slip past it.
+    """
     state = trainer.state
     # A loss is reported only once a GPU has come that far, so that it never stands idle.
     unreported: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
@@ -50,6 +57,8 @@ def train(
             report_all_but(0 if copied is None else STEPS_IN_FLIGHT)
             if state.steps_done % every == 0 and state.steps_done < state.steps:
                 validate()
+            if gives_up():
+                break
             supervisor.after_step(state)
     finally:
         report_all_but(0)

@@ -48,13 +48,11 @@ def format_costs(
     # Rows differ greatly, so the first scalar format tells how a codebook's few stand for all.
     first = next(iter(scalar.values()))
     factor = first.mean(1) / first[:, CODEBOOK_ROWS].sum(1).clamp_min(NEARLY_ZERO)
-    costs = [
-        scalar[name].mean(1)
-        if name in scalar
-        else factor * by_row(code_format, CODEBOOK_ROWS).sum(1)
-        for name, code_format in formats.items()
-    ]
-    return [dict(zip(formats, kls, strict=True)) for kls in torch.stack(costs, 1).tolist()]
+    costs = {name: row_costs.mean(1) for name, row_costs in scalar.items()}
+    for name in formats.keys() - scalar.keys():
+        costs[name] = factor * by_row(formats[name], CODEBOOK_ROWS).sum(1)
+    by_matrix = torch.stack([costs[name] for name in formats], 1).tolist()
+    return [dict(zip(formats, kls, strict=True)) for kls in by_matrix]
 
 
 def rounding_errors(
