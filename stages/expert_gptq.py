@@ -9,7 +9,8 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.log import logger
-from gsqflow.methods.gptq.experts import expert_statistics, solve_stack
+from gsqflow.methods.gptq.calibration import expert_statistics
+from gsqflow.methods.gptq.experts import solve_stack
 from gsqflow.methods.gptq.solver import Solver, with_random_codes
 from gsqflow.planning.graph.experts import ExpertGptqSettings
 from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
@@ -23,8 +24,9 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
     experts = io.model().experts(layer)
     assert experts
     stacks, routed = experts.read_finite(numbers, f"Layer {layer}"), io.inputs["routed"].routed()
+    function = experts.function(numbers)
     statistics, tokens = expert_statistics(
-        stacks, experts.function(numbers), routed, numbers, settings.hessian, io.report
+        stacks, function, routed, numbers, settings.hessian, settings.gptq, io.report
     )
     if idle := [number for number, count in zip(numbers, tokens, strict=True) if not count]:
         logger.warning(

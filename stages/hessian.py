@@ -48,13 +48,16 @@ def solve_in_turn(
     """Take each input behind what GPTQ makes of the linears before it."""
     # Only the attention's phases train on the statistics. Any others are there to be looked at.
     keeps_statistics = io.keeps_hessians or settings.phase == ATTENTION
+    with_original = keeps_statistics or bool(settings.gptq.drift_correction)
     # If GPTQ's result is kept, its outputs are the next layer's inputs. They cost only the last
     # linear here, as long as the statistics take all windows and that result is the whole layer.
     takes_all = settings.hessian.sequences == settings.calibration.sequences
     writes_outputs = io.propagates_packs and takes_all and not settings.phase and not block.experts
 
     activations, shrinkage = io.inputs["activations"].activations(), settings.gptq.shrinkage
-    passes = LockStep(block, activations, fixed, settings.hessian, shrinkage, io.report)
+    passes = LockStep(
+        block, activations, fixed, settings.hessian, shrinkage, with_original, io.report
+    )
     chosen = ([n for n in names if n in solver.formats] for names in passes.wiring.shared_inputs)
     shared_inputs = list(filter(None, chosen))
     results: dict[str, GptqResult] = {}
@@ -72,7 +75,8 @@ def solve_in_turn(
             for name, result in solved.items():
                 passes.substitute(result.weight.parameters(name))
         weights = save_solutions(io, model, block, results)
-        passes.write_targets()
+        if with_original:
+            passes.write_targets()
         if writes_outputs:
             passes.write_outputs(weights.digest())
     if kept:

@@ -21,10 +21,13 @@ def run(settings: LayerSettings, io: JobIO) -> Metrics:
         every = range(routed.sequences)
         clean = activations.original.batches(every, settings.layer)
         drifted = activations.quantized.batches(every, settings.layer)
+        with block_precision(io.device):
+            weights = block.cast({})
+            parameters = block.cast(weights | parameters)
         with routed.writing():
             for sequences, states in zip(activations.original.passes(), clean, strict=True):
                 with block_precision(io.device):
-                    original = block.routing(states)
+                    original = block.routing(states, weights)
                     quantized = block.routing(next(drifted), parameters) if differ else original
                 name = f"The input of layer {settings.layer}'s experts"
                 routed.write(sequences, states.hidden, original, quantized, name)

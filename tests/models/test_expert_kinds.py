@@ -16,10 +16,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import gsqflow
 from gsqflow.activations.routed import RoutedTokens
-from gsqflow.config.recipe import Hessian
+from gsqflow.config.recipe import Gptq, Hessian
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.allocation.routed import RoutedSensitivity
-from gsqflow.methods.gptq.experts import expert_statistics
+from gsqflow.methods.gptq.calibration import expert_statistics
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.experts import routed as experts_module
 from gsqflow.models.preflight import check_replay
@@ -101,7 +101,13 @@ def test_hessians_are_of_the_gated_inputs_where_the_router_weighs_those(tmp_path
     routed = RoutedTokens.open(next(project.output.glob("activations/001-routed-*/")), CPU, False)
     settings, every = Hessian(sequences=16, limit_outliers=False), range(4)
     statistics, _ = expert_statistics(
-        experts.read(every), experts.function(every), routed, every, settings, lambda *_: None
+        experts.read(every),
+        experts.function(every),
+        routed,
+        every,
+        settings,
+        Gptq(),
+        lambda *_: None,
     )
     for stack, rows in (("gate_up_proj", seen[0]), ("down_proj", up * module.act_fn(gate))):
         torch.testing.assert_close(statistics[stack].hessians, rows.mT @ rows, atol=1e-2, rtol=1e-3)

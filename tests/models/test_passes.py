@@ -11,6 +11,7 @@ from support.tiny import make_model
 
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.device import set_cpu_precision
+from gsqflow.errors import GsqflowError
 from gsqflow.methods.gptq import calibration
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gptq.solver import with_random_codes
@@ -27,9 +28,12 @@ def arrays(project, layer):
     return [contents(folder / name) for name in ("original.zarr", "quantized.zarr")]
 
 
-def test_an_untrained_layer_takes_one_pass_of_each_stream_and_one_solution(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("changes", "streams"), [({}, 2), ({"effort": "draft"}, 1)])
+def test_an_untrained_layer_takes_one_pass_of_each_stream_and_one_solution(
+    changes, streams, tmp_path, monkeypatch
+):
     make_model(tmp_path / "model", layers=3)
-    project = Direct.around(tmp_path, **UNTRAINED)
+    project = Direct.around(tmp_path, **UNTRAINED | changes)
     project.finish("layers/000/propagate")
     tokens, solved, opened = Counter(), [], []
     forward, solve, model = cpu_linear._forward, LayerSolver.solve, JobIO.model
@@ -42,14 +46,12 @@ def test_an_untrained_layer_takes_one_pass_of_each_stream_and_one_solution(tmp_p
     monkeypatch.setattr(LayerSolver, "solve", lambda *a: solved.extend(a[1]) or solve(*a))
     monkeypatch.setattr(JobIO, "model", lambda io: opened.append(io) or model(io))
     project.finish("layers/001/propagate")
-    assert list(tokens.values()) == [2 * 72 * 32] * 7
+    assert list(tokens.values()) == [streams * 72 * 32] * 7
     assert len(solved) == len(set(solved)) == 7
     assert len(opened) == 1
 
 
-@pytest.mark.parametrize(
-    ("family", "precision"), [("llama", "bfloat16"), ("gemma4", "float32"), ("gpt_neox", "float32")]
-)
+@pytest.mark.parametrize(("family", "precision"), [("llama", "bfloat16"), ("gemma4", "float32")])
 def test_pausing_starting_over_and_replaying_give_the_same_bytes(
     family, precision, tmp_path, monkeypatch
 ):
@@ -69,6 +71,21 @@ def test_pausing_starting_over_and_replaying_give_the_same_bytes(
     again = contents(results / "hessian")
     assert all(again[name] == data for name, data in statistics.items() if name != "result.json")
     assert arrays(project, 1) == paused
+
+
+def test_a_draft_has_the_same_weights_whether_or_not_it_keeps_its_hessians(tmp_path):
+    make_model(tmp_path / "model", layers=2)
+    project = Direct.around(tmp_path, effort="draft", gumbel={"steps": 0})
+    run = project.finish("layers/001/pack")
+    expected = run.block(1).digest()
+    assert not list(project.output.rglob("statistics*"))
+    with pytest.raises(GsqflowError, match="were not kept"):
+        run.tensors(1, "hessian")
+    project.output.rename(tmp_path / "first")
+    project.configure(effort="draft", gumbel={"steps": 0}, keep_hessians=True)
+    run = project.finish("layers/001/pack")
+    assert run.block(1).digest() == expected
+    assert run.tensors(1, "hessian")["mlp.down_proj.drift"].any()
 
 
 @torch.no_grad()

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm
 
 from gsqflow.device import drift_type
 from gsqflow.models.experts.routing import Dispatch
@@ -99,8 +99,14 @@ class ExpertStatistics:
     """Accumulates `H` and `D` as sums over each expert's tokens, weighted by their gates too."""
 
     def __init__(
-        self, experts: int, width: int, device: torch.device, limit_outliers: bool = True
+        self,
+        experts: int,
+        width: int,
+        device: torch.device,
+        limit_outliers: bool = True,
+        shrinkage: float = 0.0,
     ) -> None:
+        self._type, self._hessian_type = drift_type(device), _hessian_type(device, shrinkage)
         self.hessians = torch.zeros(experts, width, width, device=device)
         self.drifts = torch.zeros_like(self.hessians)
         self._weigh = _TokenWeights(device, limit_outliers)
@@ -109,13 +115,19 @@ class ExpertStatistics:
         self, quantized: Tensor, original: Tensor | None, dispatch: Dispatch, sequences: int
     ) -> None:
         """Add inputs with one row for each of the dispatch's pairs."""
-        inputs = quantized.float()
-        weights = self._weigh(inputs, sequences) * dispatch.gates
-        weighted = inputs * weights
-        self.hessians += grouped_mm(weighted.T, weighted, offs=dispatch.ends)
-        if original is not None:
-            difference = (original.float() - inputs).mul_(weights)
-            self.drifts += grouped_mm(difference.T, weighted, offs=dispatch.ends)
+        weights = self._weigh(quantized, sequences) * dispatch.gates
+        # An expert at a time, since a product for all at once would be as large as the sums.
+        for expert, (start, end) in enumerate(pairwise([0, *dispatch.ends.tolist()])):
+            if start == end:
+                continue
+            inputs, weight = quantized[start:end], weights[start:end]
+            weighted = _scaled(inputs, weight, self._hessian_type)
+            with _quick_float32(weighted.device):
+                _add_product(self.hessians[expert], weighted, weighted)
+            if original is not None:
+                difference = _difference(original[start:end], inputs, self._type)
+                scaled = _scaled(difference, weight, self._type)
+                _add_product(self.drifts[expert], scaled, weighted.to(self._type))
 
 
 def _hessian_type(device: torch.device, shrinkage: float) -> torch.dtype:

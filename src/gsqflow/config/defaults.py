@@ -44,7 +44,11 @@ BY_KIND: dict[Kind, Values] = {
 
 EFFORTS: dict[str, Values] = {
     "draft": {
-        "data": {"sequences": 32, "held_out": 2, "length": 256},
+        "data": {"sequences": 24, "held_out": 2, "length": 256},
+        # So few tokens fit the drift's noise, and without it the original's stream isn't needed.
+        "streams": 1,
+        "hessian": {"sequential": True},
+        "gptq": {"drift_correction": 0},
         "probe": {"sequences": 4},
         "gumbel": {"steps": 0},
         "eval": {"windows": 4, "length": 256, "samples": False, "precision": "auto"},

@@ -19,14 +19,12 @@ from gsqflow.models.experts.routed import Experts, ReadExperts, Routed
 from gsqflow.models.experts.routing import Dispatch
 from gsqflow.models.gpu_attention import fused_attention
 from gsqflow.models.patching import forwarding, with_parameters
+from gsqflow.models.projection import ROUTER_NAMES
 from gsqflow.models.states import Arguments, States, filled, left_behind
 
 # Each distinct input, under the names of the linears that read it.
 Inputs = dict[tuple[str, ...], Tensor]
 Parameters = dict[str, Tensor]
-# The last two lead into and out of experts that are narrower than the model. They stay dense as
-# routers do, since linears are trained while the experts put out zeros.
-ROUTER_NAMES = {"router", "gate", "shared_expert_gate", "fc1_latent_proj", "fc2_latent_proj"}
 
 
 class Reached(Exception):
@@ -43,7 +41,11 @@ class Routing:
 
 
 def router_names(block: nn.Module) -> set[str]:
-    """Return the modules that choose or weigh experts, with all that is inside them."""
+    """Return the modules that choose or weigh experts, with all that is inside them.
+
+    They include the linears into and out of experts that are narrower than the model. Those stay
+    dense too, since linears are trained while the experts put out zeros.
+    """
     if not any(map(is_experts, block.modules())):
         return set()
     return {name for name, _ in block.named_modules() if ROUTER_NAMES & set(name.split("."))}

@@ -3,19 +3,21 @@
 `fixed` holds the parameters that the quantized stream already meets in place of the block's own.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from gsqflow.activations.hessian import InputStatistics
+from gsqflow.activations.hessian import ExpertStatistics, InputStatistics
+from gsqflow.activations.routed import RoutedTokens
 from gsqflow.activations.sets import ActivationSet, StateStream, targets_array
 from gsqflow.activations.statistics import BlockStatistics, named_statistics
-from gsqflow.config.recipe import Hessian
+from gsqflow.config.recipe import Gptq, Hessian
 from gsqflow.device import block_precision, free_bytes, matmul_type, portions
 from gsqflow.models.block import Block, Parameters
+from gsqflow.models.experts.routing import ExpertFunction, Stacks, first_stack
 from gsqflow.models.paused import PausedPass, Wiring
 from gsqflow.models.states import States
 from gsqflow.training.runtime import Report
@@ -61,6 +63,38 @@ def joint_statistics(
     return statistics
 
 
+@torch.no_grad()
+def expert_statistics(
+    stacks: Stacks,
+    function: ExpertFunction,
+    routed: RoutedTokens,
+    experts: range,
+    settings: Hessian,
+    gptq: Gptq,
+    report: Report,
+) -> tuple[dict[str, ExpertStatistics], list[int]]:
+    """Return the statistics of each stack, and the number of tokens of each expert."""
+    first = first_stack(stacks)  # the only one that is multiplied with here
+    device, limited = stacks[first].device, settings.limit_outliers
+    statistics = {
+        name: ExpertStatistics(len(experts), stack.shape[-1], device, limited, gptq.shrinkage)
+        for name, stack in stacks.items()
+    }
+    cast = {first: stacks[first].to(matmul_type(device))}
+    tokens = torch.zeros(len(experts), dtype=torch.long, device=device)
+    for batch in routed.batches(range(settings.sequences), experts):
+        clean: Stacks = {}
+        with block_precision(device):
+            drifted, dispatch = function.stack_inputs(batch.quantized, batch.dispatch, cast)
+            if routed.streams_differ and gptq.drift_correction:
+                clean, _ = function.stack_inputs(batch.original, batch.dispatch, cast)
+        for name, sums in statistics.items():
+            sums.add(drifted[name], clean.get(name), dispatch, len(batch.sequences))
+        tokens += batch.dispatch.counts
+        report(batch.sequences[-1] + 1, settings.sequences)
+    return statistics, tokens.tolist()
+
+
 class LockStep:
     """Takes both streams through a block once, with a pause before each distinct input.
 
@@ -74,8 +108,10 @@ class LockStep:
         fixed: Parameters,
         settings: Hessian,
         shrinkage: float,
+        with_original: bool,
         report: Report,
     ) -> None:
+        """Unless `with_original`, that stream stays where it is, and there is no drift."""
         self._block, self._activations, self._report = block, activations, report
         self._settings, self._shrinkage = settings, shrinkage
         original = activations.original
@@ -86,20 +122,28 @@ class LockStep:
             weights = block.cast({})
             fixed = block.cast(weights | fixed)
         kept = min(len(self._used), _pausable_batches(block, original))
-        self._clean = _StreamPasses(block, original, weights, self.wiring, kept)
-        self._drifted = _StreamPasses(block, activations.quantized, fixed, self.wiring, kept)
+        adding = self.wiring.adding if with_original else []
+        self._clean = _StreamPasses(block, original, weights, adding, kept)
+        self._drifted = _StreamPasses(block, activations.quantized, fixed, adding, kept)
+        self._with_original = with_original
         self._steps_done = 0
 
     def statistics(self, linear: str) -> dict[str, Tensor]:
         """Go on to this linear, and return the statistics of its input."""
         width = self._block.linears[linear].in_features
         sums = InputStatistics(width, self._device, self._settings.limit_outliers, self._shrinkage)
-        streams = (passes.inputs(linear, self._used) for passes in (self._clean, self._drifted))
-        for batch, (clean, stream), (drifted, behind) in zip(self._used, *streams, strict=True):
+        originals = self._clean.inputs(linear, self._used)
+        inputs = self._drifted.inputs(linear, self._used)
+        for batch, (drifted, behind) in zip(self._used, inputs, strict=True):
             used, shape = self._settings.sequences - batch[0], (len(batch), -1, width)
-            lag = stream[:used] - behind[:used] if linear in self.wiring.adding else None
-            sums.add(drifted.reshape(shape)[:used], clean.reshape(shape)[:used], lag)
+            clean = lag = None
+            if self._with_original:
+                clean, stream = next(originals)
+                clean = clean.reshape(shape)[:used]
+                lag = stream[:used] - behind[:used] if linear in self.wiring.adding else None
+            sums.add(drifted.reshape(shape)[:used], clean, lag)
             self._count_step()
+        originals.close()
         return named_statistics(sums, linear, self._block.layer)
 
     def substitute(self, parameters: Parameters) -> None:
@@ -137,13 +181,18 @@ class _StreamPasses:
     """One stream's batches. The first `room` stay paused, and any others start over each time."""
 
     def __init__(
-        self, block: Block, stream: StateStream, parameters: Parameters, wiring: Wiring, room: int
+        self,
+        block: Block,
+        stream: StateStream,
+        parameters: Parameters,
+        adding: list[str],
+        room: int,
     ) -> None:
-        self._block, self._stream, self._wiring, self._room = block, stream, wiring, room
+        self._block, self._stream, self._adding, self._room = block, stream, adding, room
         self.parameters = parameters
         self.kept: list[PausedPass] = []
 
-    def inputs(self, linear: str, batches: list[Sequence[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+    def inputs(self, linear: str, batches: list[Sequence[int]]) -> Generator[tuple[Tensor, Tensor]]:
         """Yield each batch's input to the linear, and its residual stream at that point."""
         for paused in self._passes(batches):
             with self._computing():
@@ -160,7 +209,7 @@ class _StreamPasses:
         others = list(chain.from_iterable(batches[len(self.kept) :]))
         yield from list(self.kept)
         for states in self._stream.batches(others, self._block.layer):
-            paused = PausedPass(self._block, states, self._wiring.adding)
+            paused = PausedPass(self._block, states, self._adding)
             if len(self.kept) < self._room:
                 self.kept.append(paused)
                 yield paused

@@ -120,19 +120,22 @@ class Experts:
         return ExpertFunction(self._activate, self._read_biases(experts), self.layout.gates_inputs)
 
     def keeping(self, read: ReadExperts) -> ReadExperts:
-        """Return a reader that, on a GPU, keeps as many slices as a portion of its memory holds."""
-        if self._device.type == "cpu" or torch.is_grad_enabled():
+        """Return a reader that casts as autocast would, once for all batches.
+
+        On a GPU it also keeps as many slices as a portion of its memory holds.
+        """
+        if torch.is_grad_enabled():
             return read
         kept: dict[range, Stacks] = {}
+        room = 0 if self._device.type == "cpu" else portions(self._device).round
 
         def read_once(experts: range) -> Stacks:
             if experts in kept:
                 return kept[experts]
             stacks = read(experts)
-            if torch.is_autocast_enabled("cuda"):
+            if torch.is_autocast_enabled(self._device.type):
                 stacks = {name: stack.bfloat16() for name, stack in stacks.items()}
-            size = sum(stack.nbytes for stack in stacks.values())
-            if (len(kept) + 1) * size <= portions(self._device).round:
+            if (len(kept) + 1) * sum(stack.nbytes for stack in stacks.values()) <= room:
                 kept[experts] = stacks
             return stacks
 
