@@ -38,13 +38,15 @@ def for_size(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Me
     items, others = sizes.items, sizes.other_bytes(io.folder)
     if settings.copies_head:
         items = list(map(with_copied_head, items))
+    if kept := keep_earlier_choice(items, settings.size - others, io):
+        return size_metrics(sizes.items, kept, others)
+    # Only a new choice makes room for the licence and the base model, which are worth no layer.
+    others += io.sources.origin.most_bytes if settings.gguf else 0
     if (least := others + least_size(items)) > settings.size:
         raise GsqflowError(
             f"The export may take {settings.size:,} bytes, but with this config it takes at least "
             f"{least:,}."
         )
-    if kept := keep_earlier_choice(items, settings.size - others, io):
-        return size_metrics(sizes.items, kept, others)
     taken = choose_options(items, settings.size - others)
     pairs = list(zip(items, taken, strict=True))
     if all(option == item.useful[-1] for item, option in pairs):

@@ -63,4 +63,6 @@ def gguf_options(settings: ExportSettings, io: JobIO) -> GgufOptions:
         avoid=settings.gguf.avoid,
         name=settings.gguf.name,
         plain=settings.gguf.plain,
+        origin=io.sources.origin,
+        most_bytes=settings.target_size,
     )

@@ -21,7 +21,9 @@ from support import converter, llama_cpp
 from support.families import edit_config, make_family, stock_load
 from support.gguf_files import around
 from support.llama_cpp import make_wide_model
+from typer.testing import CliRunner
 
+from gsqflow.cli import app
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf import pinned_converter
 from gsqflow.gguf.pinned_converter import SCRIPT, cache_folder, fetch, is_cached
@@ -138,7 +140,8 @@ def test_a_machine_without_a_network_takes_the_archive_as_a_file(served, tmp_pat
         fetch()
     with pytest.raises(GsqflowError, match="No such file"):
         fetch(tmp_path / "absent.tar.gz")
-    assert fetch(carried) == fetch() and is_cached() and len(served.requests) == 1
+    outcome = CliRunner().invoke(app, ["fetch-converter", "--archive", str(carried)])
+    assert outcome.stdout == f"{fetch()}\n" and is_cached() and len(served.requests) == 1
 
 
 def test_a_cache_that_cannot_be_written_is_explained(served, tmp_path):

@@ -60,6 +60,7 @@ OTHERS = {
     "include": {"mlp": 4},
     "exclude": "layers.0.mlp",
     "export": "dense",
+    "card.base_model": "a/b",
     "gguf.avoid": "q2_0",
     "gguf.types": "q4_k",
     "fit.memory": "2GB",
@@ -91,7 +92,7 @@ OPTIONAL = {
 UNKEYED = {
     *("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda", "slurm", "wandb"),
     *("max_activation_sets", "keep_activations", "checkpoint_minutes", "validation_steps"),
-    *("hardware", "keep_hessians", "gguf.projector", "gguf.split_size"),
+    *("hardware", "keep_hessians", "gguf.projector", "gguf.split_size", "card.repo", "card.texts"),
     *(
         f"{section}.{key}"
         for section in ("distill", "train")

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+from huggingface_hub import constants
+
 DATASET, COMMIT = "someone/text", "a" * 40
 
 
@@ -71,3 +73,14 @@ def local_hub(files=None):
             }
         finally:
             server.shutdown()
+
+
+def point_at(environment, monkeypatch, folder):
+    """Point this process's hub client, which has read the environment already, at a stand-in."""
+    address = environment["HF_ENDPOINT"]
+    monkeypatch.setenv("no_proxy", environment["no_proxy"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "cache"))
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

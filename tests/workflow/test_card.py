@@ -1,11 +1,16 @@
 """The card says what was done and measured, and names nothing private."""
 
+import hashlib
 import json
+import re
+import shutil
 from contextlib import chdir
+from unittest.mock import patch
 
 import pytest
 import torch
 import yaml
+from huggingface_hub import ModelCard
 from support import llama_cpp
 from support.direct import Direct
 from support.gguf_files import around
@@ -14,15 +19,23 @@ from support.tiny import make_model, make_text
 
 from gsqflow.config.completion import completed
 from gsqflow.config.schema import Config
-from gsqflow.config.text import Text
+from gsqflow.config.variants import load_sweep
+from gsqflow.errors import GsqflowError
+from gsqflow.evaluation.llama_cpp import build_of
 from gsqflow.report import baseline as comparison
 from gsqflow.report import facts, recipe
 from gsqflow.report.card import card_of
-from gsqflow.report.recipe import as_yaml, public_text_name, recipe_values
+from gsqflow.report.recipe import as_yaml, public_text_name, recipe_values, runnable_recipe
 from gsqflow.report.release import write_release
 from gsqflow.stage_io.overlap import count_seen
+from gsqflow.store.idle_keys import refuse_idle_keys
+from gsqflow.store.survey import survey
 
 QUICK = {"gumbel": {"steps": 0}, "init": "rtn"}
+CHAT = (
+    "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 SECRET = "/home/secret/x.txt"
 
 
@@ -95,9 +108,134 @@ def test_a_stock_file_whose_score_lacks_tensors_says_so():
     assert [row[0] for row in rows] == names
 
 
-def test_a_text_is_named_if_it_is_public_and_isnt_called_anyones_own():
-    text = Text(source=["wikitext2", "owner/set", "data/mine", "wikitext2-test.txt"])
-    assert public_text_name(text, {"owner/set"}) == "wikitext2 + owner/set + a local text"
+def test_a_text_is_named_by_its_data_set_by_its_hash_or_as_the_publisher_says(tmp_path):
+    make_model(tmp_path / "model", layers=1)
+    (tmp_path / "notes").mkdir()
+    for name in ("notes/a.txt", "notes/b.txt", "named.txt"):
+        (tmp_path / name).write_text(make_text(name, 100))
+    sources = ["wikitext2", "owner/set", "notes", "evaluation.txt", "named.txt"]
+    stated = {"data": {"source": sources}, "card": {"texts": {"named.txt": "My notes"}}}
+    project = Direct.around(tmp_path, **stated)
+    with patch("gsqflow.models.sources.hub.check_dataset", return_value="0" * 40):
+        spec = project.survey().plan.spec
+    digest = hashlib.sha256((tmp_path / "evaluation.txt").read_bytes()).hexdigest()
+    assert public_text_name(spec.config.data, spec).split(" + ") == [
+        *("Salesforce/wikitext (wikitext-2-raw-v1)", "owner/set", "2 text files"),
+        *(f"a text file (SHA-256 {digest[:12]}…)", "My notes"),
+    ]
+    mistyped = Config(model="m", card={"texts": {"name.txt": "My notes"}})
+    with pytest.raises(GsqflowError, match=r"card\.texts\.name\.txt has no effect"):
+        refuse_idle_keys([mistyped], [])
+
+
+def planned_recipe(folder, values):
+    """Plan it as a reader would, who has the model and nothing else."""
+    (elsewhere := folder / "reader").mkdir()
+    (elsewhere / "model").symlink_to(folder / "model")
+    (elsewhere / "recipe.yaml").write_text(values)
+    with chdir(elsewhere):
+        configs = load_sweep([elsewhere / "recipe.yaml"]).configs
+        return [survey(config).plan.config for config in configs.values()]
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"effort": "draft", "target_size": "4.5bpw", "gguf": {"types": ["q3_k", "q8_0"]}},
+        {"fit": {"memory": "1GB", "context": 64}, "gguf": {"converter": "evaluation.txt"}},
+        {"quant": {"format": "q4_k_m"}, "formats": {0: {"mlp.up_proj": "q8_0"}}},
+        {"quant": {"format": "q4_0"}, "formats": {"blk.1.ffn_up": "q5_0", "ffn_": "q8_0"}},
+        {"quant": {"format": "bf16"}, "layers": {1: {"quant": {"format": "q5_k_m"}}}},
+        {"quant": {"bits": 4}, "distill": {"steps": 3, "data": {"source": "evaluation.txt"}}},
+        {"data": {"source": {"self": 3, "calibration.jsonl": 1}, "text_field": "text"}},
+    ],
+)
+def test_a_cards_recipe_plans_as_it_is_and_gives_the_runs_settings(tmp_path, stated):
+    llama_cpp.make_wide_model(tmp_path / "model", layers=2)
+    quant = NO_QUANT["quant"] | stated.get("quant", {})
+    spec = Direct.around(tmp_path, **stated | {"quant": quant}).survey().plan.spec
+    values, notes = runnable_recipe(spec)
+    (again,) = planned_recipe(tmp_path, as_yaml(values))
+    shaping = {
+        *recipe.SHAPING,
+        "formats",
+        "layers",
+        "target_size",
+        "fit",
+        "embedding",
+        "head",
+        "export",
+    }
+    assert again.model_dump(include=shaping) == spec.config.model_dump(include=shaping)
+    assert (again.gguf.types, again.distill.steps) == (
+        spec.config.gguf.types,
+        spec.config.distill.steps,
+    )
+    assert "leaves out the run's own text files" in notes[0]
+
+
+@pytest.mark.long
+def test_a_list_of_sizes_has_a_card_to_upload_as_it_is(tmp_path):
+    tokenizer = llama_cpp.make_wide_model(tmp_path / "model", layers=1)
+    tokenizer.chat_template = CHAT
+    tokenizer.save_pretrained(tmp_path / "model")
+    (tmp_path / "model/README.md").write_text("---\nlicense: mit\n---\n")
+    (tmp_path / "code.txt").write_text(make_text("code", 100))
+    card = {"repo": "me/model-GGUF", "texts": {"evaluation.txt": "Essays", "code.txt": "Code"}}
+    stated = NO_QUANT | QUICK | {"card": card, "probe": {"sequences": 2}}
+    stated |= {"eval": {"texts": {"code": "code.txt"}}}
+    works = {}
+    for size in ("400kB", "600kB"):
+        project = around(tmp_path, **stated, target_size=size, output=size)
+        project.output = tmp_path / size
+        project.finish()
+        works[size] = project.survey()
+    with chdir(tmp_path):
+        (tmp_path / "sweep").mkdir()
+        write_release(tmp_path / "sweep", works)
+    text = ModelCard.load(tmp_path / "sweep/release/README.md").text
+
+    files = sorted(path.name for path in (tmp_path / "sweep/release").glob("*.gguf"))
+    offered = re.findall(r"^\| `(\S+)` \|.*-hf me/model-GGUF:(\S+)` \|$", text, re.MULTILINE)
+    assert sorted(name for name, _ in offered) == files and len(files) == 2
+    for name, tag in offered:  # as llama.cpp looks for it
+        assert [n for n in files if re.search(f"{tag}[.-]", n, re.IGNORECASE)] == [name]
+    assert f"llama-server -hf me/model-GGUF:{offered[-1][1]}\n" in text and "USER" not in text
+    messages = [
+        {"role": "system", "content": "{system_prompt}"},
+        {"role": "user", "content": "{prompt}"},
+    ]
+    assert (
+        tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) in text
+    )
+    assert "Measured on Essays" in text and ".txt" not in text and ".jsonl" not in text
+    for work in works.values():
+        scores = facts.metrics_of(work, "evaluate")
+        assert f"{scores['perplexity']:.2f} ± {scores['perplexity_stderr']:.2f}" in text
+        assert f"{scores['top1_agreement']:.1%} ± {scores['top1_agreement_stderr']:.1%}" in text
+        assert re.search(rf"\| Code \|.* {scores['texts']['code']['kl']:.4f} ± ", text)
+    if shutil.which("llama-perplexity"):
+        assert "Each file was checked in llama.cpp" in text
+    (values,) = re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)
+    assert [each.target_bytes for each in planned_recipe(tmp_path, values)] == [400_000, 600_000]
+
+
+@pytest.mark.parametrize(
+    ("printed", "package", "build"),
+    [
+        ("version: 9300 (0a1b2c3)", "llama.cpp-9222-cpu_0.json", "b9300 (0a1b2c3)"),
+        ("version: 1 (3c585b3)", "llama.cpp-9222-cpu_0.json", "b9222"),
+        ("version: 0 (unknown)", "other-1-0.json", None),
+    ],
+)
+def test_a_build_is_named_only_by_its_true_number(tmp_path, monkeypatch, printed, package, build):
+    for name in ("bin", "conda-meta"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "conda-meta" / package).touch()
+    (program := tmp_path / "bin/llama-perplexity").write_text(f"#!/bin/sh\necho '{printed}' >&2\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent))
+    assert build_of(program.name) == build
 
 
 @pytest.mark.parametrize(

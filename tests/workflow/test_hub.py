@@ -1,13 +1,13 @@
 """Models and text from elsewhere. `Project.call` fails on any traceback."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import save_file
 from support.direct import Direct
-from support.hub import DATASET, local_hub
+from support.hub import DATASET, local_hub, point_at
 from support.project import Project
 from support.tiny import make_model, read_weights
 
@@ -16,18 +16,7 @@ from gsqflow.errors import GsqflowError
 
 @pytest.fixture
 def reach(monkeypatch, tmp_path):
-    """Point this process's hub client, which has read the environment already, at a stand-in."""
-
-    def reach(environment):
-        address = environment["HF_ENDPOINT"]
-        monkeypatch.setenv("no_proxy", environment["no_proxy"])
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-
-    return reach
+    return partial(point_at, monkeypatch=monkeypatch, folder=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from gsqflow.report.release import write_release
 SECRET = "confidential"
 PATH = f"/srv/{SECRET}/step-900"
 # These hold no path: a hub must know their values, or the environment that of the last.
-NAMES = ("revision", "subset", "split", "api_key_env")
+NAMES = ("revision", "subset", "split", "api_key_env", "repo", "base_model")
 CHAT = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -123,6 +123,7 @@ def config_of(folder, name, mixed=False, **changes):
     config["eval"] = texts(folder, 1, mixed) | {"windows": 2, "length": 32, "samples": False}
     config["eval"] |= {"texts": {"more": texts(folder, 2, mixed)}, "prompts": [PATH]}
     config["eval"] |= changes.pop("eval", {})
+    config["card"] = {"texts": {texts(folder, 1, mixed=False)["source"]: "A public name"}}
     return config | changes
 
 
@@ -213,7 +214,7 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
     noted = [f"quantize.imatrix.{key}=str:{PATH}" for key in ("file", "dataset")]
     overrides = (word for each in noted for word in ("--override-kv", each))
     llama_cpp.call("llama-quantize", *overrides, base, stock, "Q4_0", 1)
-    check(config_of(folder, "refined", init={"gguf": str(stock)}))
+    check(config_of(folder, "refined", init={"gguf": str(stock)}, baseline=str(stock)))
 
     trained_sentencepiece(folder).rename(model / "spare.model")
     for mixed in (False, True):
@@ -234,6 +235,8 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
 
     schema = Config.model_json_schema()
     keys = {key for key in text_keys(schema, schema["$defs"]) if key[-1] not in NAMES}
+    keys.remove(("card", "texts", "*"))  # which is written for the card, and whose key is planted
+    keys.discard(("target_size",))  # which is refused unless it is a number with its unit
     keys.remove(("layers", "*", "init", "gguf"))  # which is refused within `layers`
     assert not keys - {key for config in configs for key in planted_keys(config)}
 

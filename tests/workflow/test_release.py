@@ -73,6 +73,7 @@ def test_a_gguf_release_has_the_usual_files(tmp_path):
 
     files, name = contents(folder), "My-Model-Q4_0.gguf"
     own = {name, "mmproj-My-Model-F16.gguf", "Modelfile", "template", "params", "README.md"}
+    own.add("tensor-types/My-Model-Q4_0.txt")
     assert files.keys() == own | project.export().keys() and not notices
     assert files[name] == (project.output / "model.gguf").read_bytes()
     assert files["mmproj-My-Model-F16.gguf"] == (tmp_path / "secret.gguf").read_bytes()

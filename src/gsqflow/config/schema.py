@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from gsqflow import limits
+from gsqflow.config.card import Card
 from gsqflow.config.defaults import Kind
 from gsqflow.config.distill import Distill
 from gsqflow.config.evaluation import Eval, Server
@@ -155,7 +156,7 @@ class Gguf(Section):
         None, description="The 16-bit file that llama.cpp's converter makes of the model."
     )
     converter: Location | None = Field(
-        None, description="llama.cpp's convert_hf_to_gguf.py, with which the run makes that file."
+        None, description="A convert_hf_to_gguf.py to make that file with, or `pinned` for ours."
     )
 
     @model_validator(mode="after")
@@ -248,6 +249,7 @@ class Config(Recipe):
     # The entries of `formats` that are patterns, in their order.
     tensor_types: SkipJsonSchema[dict[TensorPattern, TypeName | None]] = {}
     distill: Distill = Distill()
+    card: Card = Card()
     wandb: Wandb = Wandb()
     layers: Annotated[dict[Index, Override], BeforeValidator(lambda value: value or {})] = Field(
         {}, description="Overrides by layer number, from 0."

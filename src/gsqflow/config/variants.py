@@ -15,7 +15,7 @@ T = TypeVar("T")
 FOLDER = "variants"
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 # Results are shared by key, and these decide bytes or paths without being part of one.
-COMMON_KEYS = ("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda")
+COMMON_KEYS = ("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda", "card")
 LEAST_PART = 100_000  # bytes. A smaller `gguf.split_size` has lost its unit
 
 

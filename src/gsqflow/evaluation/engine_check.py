@@ -74,7 +74,7 @@ def check_in_llama_cpp(
             problem = f"its logits are at a KL of {kl:.2g} from ours"
         elif not _splits_alike(tokens.tolist(), text, tokenizer):
             problem = "it splits text into other tokens than the model's tokenizer does"
-    return {"llama_cpp": {"kl": kl, "problem": problem}}
+    return {"llama_cpp": {"kl": kl, "problem": problem, "build": llama_cpp.build_of(PROGRAM)}}
 
 
 def _overrides(stored: GgufFile, file: GgufFile) -> list[str]:

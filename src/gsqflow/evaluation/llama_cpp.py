@@ -26,6 +26,20 @@ def require(programs: Iterable[str], needed_by: str) -> None:
         )
 
 
+def build_of(program: str) -> str | None:
+    """Name the build that a program on PATH is of, as llama.cpp's releases are named."""
+    try:
+        stated = re.search(r"version: (\d+) \((\w+)\)", call(program, "--version").stderr)
+    except GsqflowError:
+        return None
+    # The number counts commits, so a build without git's history has none, as conda-forge's.
+    if stated and int(stated[1]) > 1:
+        return f"b{stated[1]} ({stated[2]})"
+    prefix = Path(shutil.which(program) or program).resolve().parents[1]
+    packages = (path.name.split("-")[1] for path in prefix.glob("conda-meta/llama.cpp-[0-9]*"))
+    return next((f"b{number}" for number in packages), None)
+
+
 def call(
     program: str, *arguments: object, folder: Path | None = None
 ) -> subprocess.CompletedProcess[str]:

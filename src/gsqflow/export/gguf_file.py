@@ -28,6 +28,7 @@ from gsqflow.gguf.assembly import FileTensor, GgufFile, padded
 from gsqflow.gguf.checkpoint import GgufCheckpoint, placed_by_name, stored_rows, values_of
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.names import gguf_name
+from gsqflow.gguf.origin import Origin, with_origin
 from gsqflow.gguf.places import Placed, Places
 from gsqflow.gguf.repair import repaired
 from gsqflow.gguf.writer import (
@@ -52,6 +53,8 @@ class GgufOptions:
     avoid: Collection[str] = ()  # types
     name: str = ""  # of the model, for a base of our own
     plain: Mapping[str, str] = field(default_factory=dict)  # 16-bit types by parameter, likewise
+    origin: Origin = field(default_factory=Origin)
+    most_bytes: int | None = None
 
 
 class GgufExporter(Exporter):
@@ -67,7 +70,7 @@ class GgufExporter(Exporter):
         for name, placed in placements.items():
             if not options.keeps_base and any(p.weight in ours.sources for p in placed.pieces):
                 tensors[name] = ours.file_tensor(name, placed)
-        replace(base, tensors=tensors).write(path)
+        with_origin(replace(base, tensors=tensors), options.origin, options.most_bytes).write(path)
 
     def _base(self, model: BlockModel, types: Mapping[str, str], scratch: Path) -> GgufFile:
         """Return the base, with the metadata of an export whose tensors have these `types`."""

@@ -1,25 +1,27 @@
 """The model card, which describes one export in the output folder, or all those of a release."""
 
-import re
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 import yaml
 
-from gsqflow.config.schema import size_name
+from gsqflow.config.schema import split_of
+from gsqflow.config.values import as_list
 from gsqflow.config.yaml_files import front_matter
 from gsqflow.export.declarations import EXPORTS, GGUF
+from gsqflow.gguf.origin import HUB, Origin
 from gsqflow.models.sources.model_files import MODEL_CARD, matching
 from gsqflow.planning.graph.methods import method_of
+from gsqflow.planning.resolve.origin import origin_of
 from gsqflow.planning.resolve.spec import Spec
-from gsqflow.report import baseline, facts, ollama
-from gsqflow.report.public_files import public_values
-from gsqflow.report.recipe import as_yaml, hub_sources, recipe_values
-from gsqflow.report.release_files import Offer
+from gsqflow.report import baseline, facts, ollama, running
+from gsqflow.report.markdown import escaped, fenced, table
+from gsqflow.report.recipe import as_yaml, public_text_name, runnable_recipe
+from gsqflow.report.release_files import ANY_REPO, Offer
 from gsqflow.store.layout import CARD
 from gsqflow.store.worklist import Worklist
 
-LICENCE_KEYS = ("license", "license_name", "license_link")
 TRAINED = {
     "pretrained": "trained further and then ",
     "random": "trained from random weights and then ",
@@ -50,7 +52,7 @@ def release_card(offers: list[Offer], projectors: Sequence[str]) -> dict[str, by
         comparison = [
             f"## {baseline.heading(stock)}",
             f"![{baseline.TITLE}]({baseline.CHART})",
-            _table([baseline.COLUMNS, *baseline.rows(ours, stock)]),
+            table([baseline.COLUMNS, *baseline.rows(ours, stock)]),
             baseline.method(stock),
         ]
     card = _card(offers, comparison, projectors, in_ollama)
@@ -64,7 +66,11 @@ def _card(
     in_ollama: ollama.Setup | None,
 ) -> str:
     """`offers` are of one base model, and go from the smallest to the largest."""
-    spec, name = offers[0].work.plan.spec, _escaped(offers[0].work.plan.spec.model_name)
+    spec, name = offers[0].work.plan.spec, escaped(offers[0].work.plan.spec.model_name)
+    linked = f"[{escaped(model)}]({HUB}{model})" if (model := _origin(spec).model) else name
+    ggufs = [offer for offer in offers if offer.export is GGUF]
+    released = [offer for offer in ggufs if offer.is_released]
+    repo = spec.config.card.repo
     commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
     trained = TRAINED[spec.config.train.init] if spec.config.train else ""
     adapted = "with its LoRA adapter merged, " if spec.config.adapter == "merge" else ""
@@ -74,16 +80,20 @@ def _card(
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {name}, {'trained and ' if trained else ''}quantized",
-        f"This is {name}{commit}, {adapted}{trained}{made}.",
+        " ".join([f"This is {linked}{commit}, {adapted}{trained}{made}.", *_calibrated_on(offers)]),
         _terms(spec),
+        *(running.which_file(released, _share_their_text(released)) if released else ()),
         "## Sizes and scores",
         *_figures(offers),
         *_measured_on(offers),
-        *_unchecked(offers),
+        *_further_texts(offers),
+        *([running.checks(ggufs)] if ggufs else ()),
         *comparison,
         "## Running",
-        *_running(offers, projectors),
+        *_running(offers, ggufs, projectors),
         *(_in_ollama(in_ollama) if in_ollama else ()),
+        *([f"{ANY_REPO} stands for this repository's name."] if released and not repo else ()),
+        *(running.prompt_format(released[-1]) if released else ()),
         "## Recipe",
         *_recipes(offers),
     ]
@@ -92,16 +102,16 @@ def _card(
 
 def _hub_metadata(offers: list[Offer], projectors: Sequence[str]) -> dict[str, Any]:
     spec = offers[0].work.plan.spec
-    header = _licence(spec)
+    origin = _origin(spec)
+    header = dict(origin.licence)
     header["pipeline_tag"] = "image-text-to-text" if projectors else "text-generation"
     if languages := front_matter(spec.model.folder / MODEL_CARD).get("language"):
         header["language"] = languages
     tags = (tag for offer in offers if offer.runs_in_engine for tag in offer.export.hub_tags)
     header["tags"] = ["gsqflow", "quantized", *dict.fromkeys(tags)]
-    train = spec.config.train
-    if spec.model.revision and not (train and train.init == "random"):
-        relation = "finetune" if train else "quantized"
-        header |= {"base_model": spec.model_name, "base_model_relation": relation}
+    if origin.model:
+        relation = "finetune" if spec.config.train else "quantized"
+        header |= {"base_model": origin.model, "base_model_relation": relation}
     return header
 
 
@@ -127,19 +137,19 @@ def _credit(work: Worklist) -> str:
     return f"{method} and distillation" if config.distill.steps else method
 
 
-def _licence(spec: Spec) -> dict[str, Any]:
-    """Return what the base model's own card states."""
-    values = front_matter(spec.model.folder / MODEL_CARD)
-    return public_values({key: values[key] for key in LICENCE_KEYS if key in values})
+def _origin(spec: Spec) -> Origin:
+    return origin_of(spec.config, spec.model.folder, spec.model.revision)
 
 
 def _terms(spec: Spec) -> str:
-    licence = _licence(spec)
-    if stated := licence.get("license_name") or licence.get("license"):
-        return f"It is under the base model's licence, {_escaped(str(stated))}."
+    origin = _origin(spec)
+    if stated := origin.licence.get("license_name") or origin.licence.get("license"):
+        return f"It is under the base model's licence, {escaped(' or '.join(as_list(stated)))}."
     if files := matching(spec.model.folder, ["LICENSE*"]):
-        return f"It is under the base model's licence: see its {_escaped(files[0].name)}."
-    return "The base model's files state no licence. Find out its terms before you share this."
+        return f"It is under the base model's licence: see its {escaped(files[0].name)}."
+    if origin.model:
+        return f"It is under the terms that [the base model's page]({HUB}{origin.model}) gives."
+    return "The base model's files state no licence, so ask its makers before you pass this on."
 
 
 def _figures(offers: list[Offer]) -> list[str]:
@@ -162,7 +172,7 @@ def _figures(offers: list[Offer]) -> list[str]:
     main = [("", *names), *((label, *cells.pop(label)) for label in facts.MAIN if label in cells)]
     further = [("", *names), *((label, *row) for label, row in cells.items())]
     by_export = [*zip(*main, strict=True)]
-    return [_table(by_export), _table(further)] if len(main) > 1 else [_table(further)]
+    return [table(by_export), table(further)] if len(main) > 1 else [table(further)]
 
 
 def _share_their_text(offers: list[Offer]) -> bool:
@@ -181,18 +191,35 @@ def _measured_on(offers: list[Offer]) -> list[str]:
     if not all(notes.values()):
         return ["It hasn't been scored yet."]
     if _share_their_text(offers):
-        return [_escaped(f"{meaning} {notes.popitem()[1]}")]
+        return [escaped(f"{meaning} {notes.popitem()[1]}")]
     apart = f"{meaning} These were scored on different windows, so their scores don't compare."
-    return [apart, "\n".join(f"- {_escaped(f'{name}: {note}')}" for name, note in notes.items())]
+    return [apart, "\n".join(f"- {escaped(f'{name}: {note}')}" for name, note in notes.items())]
 
 
-def _unchecked(offers: list[Offer]) -> list[str]:
-    scores = (facts.metrics_of(offer.work, "evaluate") for offer in offers if offer.export is GGUF)
-    is_checked = all("llama_cpp" in metrics for metrics in scores)
-    return [] if is_checked else ["The GGUF file hasn't been checked in llama.cpp."]
+def _further_texts(offers: list[Offer]) -> list[str]:
+    """Return a table of the KL on each of `eval.texts`."""
+    cells: dict[tuple[str, str], dict[str, str]] = {}
+    for offer in offers:
+        plan, scored = offer.work.plan, facts.metrics_of(offer.work, "evaluate").get("texts", {})
+        for name, text in plan.config.eval.named.items():
+            if name in scored and offer.export is facts.scored_export(offer.work):
+                seen = " (seen in training)" * bool(scored[name].get("seen_in_training"))
+                label = public_text_name(text, plan.spec) + seen
+                row = cells.setdefault((plan.jobs[f"tokens/{split_of(name)}"].key, label), {})
+                row[offer.name] = facts.describe(scored[name], "kl")
+    names = [offer.name for offer in offers]
+    rows = [(label, *(row.get(name, "") for name in names)) for (_, label), row in cells.items()]
+    return [table([("KL on other text", *names), *rows])] if rows else []
 
 
-def _running(offers: list[Offer], projectors: Sequence[str]) -> list[str]:
+def _calibrated_on(offers: list[Offer]) -> list[str]:
+    plans = [offer.work.plan for offer in offers]
+    names = dict.fromkeys(public_text_name(plan.config.data, plan.spec) for plan in plans)
+    text = " or ".join(names).replace("original model", facts.reference_name(offers[0].work))
+    return [escaped(f"It was calibrated on {text}.")] if any(plan.layers for plan in plans) else []
+
+
+def _running(offers: list[Offer], ggufs: list[Offer], projectors: Sequence[str]) -> list[str]:
     """Return each engine's commands for its largest export, and how to load the other exports."""
     sections = []
     largest = {offer.export: offer for offer in offers if offer.runs_in_engine}
@@ -200,14 +227,17 @@ def _running(offers: list[Offer], projectors: Sequence[str]) -> list[str]:
         commands = export.command.format(path=offer.entry_point)
         if export is GGUF and projectors:
             commands += f" --mmproj {projectors[0]}"
-        sections.append(_fenced("sh", commands + "\n"))
+        if export is GGUF and offer.is_released:
+            from_hub = f"llama-server {running.hub_flags(offer, ggufs)}"
+            commands = f"{from_hub}\n# Or, with the file on your disk:\n{commands}"
+        sections.append(fenced("sh", commands + "\n"))
     sections += dict.fromkeys(_loading(offer) for offer in offers if not offer.runs_in_engine)
     return sections
 
 
 def _in_ollama(setup: ollama.Setup) -> list[str]:
     version = f" {ollama.NEWER} or later" if setup.needs_newer else ""
-    return [f"With Ollama{version}:", _fenced("sh", "\n".join(setup.commands()) + "\n")]
+    return [f"With Ollama{version}:", fenced("sh", "\n".join(setup.commands()) + "\n")]
 
 
 def _loading(offer: Offer) -> str:
@@ -226,43 +256,28 @@ def _loading(offer: Offer) -> str:
         note, code = "This needs the compressed-tensors package.", STOCK
     if offer.path:
         code += f'"PATH/{offer.path}")  # once it is downloaded\n'
+    elif offer.is_released and work.plan.config.card.repo:
+        code += f'"{offer.repo}")\n'
     else:
         code += '"PATH")  # this folder, or its name on the hub\n'
-    return f"{note}\n\n{_fenced('python', code)}"
+    return f"{note}\n\n{fenced('python', code)}"
 
 
 def _recipes(offers: list[Offer]) -> list[str]:
     """Return each variant's recipe, or one for all if they differ only in their size."""
     plans = {offer.variant: offer.work.plan for offer in offers}
-    note = "Other settings that shape the weights had gsqflow's defaults."
-    if any(plan.config.layers for plan in plans.values()):
-        note += " Some layers had settings of their own."
-    recipes = {n: recipe_values(plan.config, hub_sources(plan.spec)) for n, plan in plans.items()}
-    sizes = [plan.config.target_bytes for plan in plans.values()]
-    ladder = {"target_size": [size_name(size) for size in sizes if size]}
-    merged = {as_yaml(values | ladder) for values in recipes.values()}
+    made = {name: runnable_recipe(plan.spec) for name, plan in plans.items()}
+    recipes = {name: values for name, (values, _) in made.items()}
+    notes = [*dict.fromkeys(note for _, own in made.values() for note in own)]
+    opening = f"This config is for gsqflow {version('gsqflow')}, to run with `gsqflow run FILE`."
+    sections = [f"{opening} {escaped(' '.join(notes))}".strip()]
+    sizes = [values.get("target_size") for values in recipes.values()]
+    merged = {as_yaml(values | {"target_size": sizes}) for values in recipes.values()}
     if len(plans) > 1 and all(sizes) and len(merged) == 1:
-        return [note, _fenced("yaml", merged.pop())]
-    sections = [note]
+        return [*sections, fenced("yaml", merged.pop())]
     for variant, values in recipes.items():
         if len(plans) > 1:
             names = " and ".join(offer.name for offer in offers if offer.variant == variant)
-            sections.append(_escaped(f"For {names}:"))
-        sections.append(_fenced("yaml", as_yaml(values)))
+            sections.append(escaped(f"For {names}:"))
+        sections.append(fenced("yaml", as_yaml(values)))
     return sections
-
-
-def _table(rows: Sequence[facts.Row]) -> str:
-    heading, *lines = ("| " + " | ".join(map(_escaped, row)) + " |" for row in rows)
-    return "\n".join([heading, "|---" * len(rows[0]) + "|", *lines])
-
-
-def _fenced(language: str, text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}{fence}"
-
-
-def _escaped(value: str) -> str:
-    """Keep text from being read as Markdown or HTML. An underscore within a word is safe."""
-    special = r"([\\`*\[\]<>|#&~]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))"
-    return re.sub(special, r"\\\1", " ".join(value.split()))

@@ -14,7 +14,7 @@ from gsqflow.planning.graph.result_files import SAMPLES
 from gsqflow.planning.notices import notices
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.report import weights
-from gsqflow.report.recipe import hub_sources, public_text_name
+from gsqflow.report.recipe import public_text_name
 from gsqflow.store.metrics import describe_score, task_rows
 from gsqflow.store.overview import overview
 from gsqflow.store.worklist import Worklist
@@ -237,7 +237,7 @@ def measured_on(work: Worklist, public: bool = False) -> str:
     windows = f"{count} window{'' if count == 1 else 's'} of {length} tokens"
     text = metrics["text"]
     if public:
-        text = public_text_name(work.plan.config.eval, hub_sources(work.plan.spec))
+        text = public_text_name(work.plan.config.eval, work.plan.spec)
     if (reference := reference_name(work)) != ORIGINAL:  # which also wrote any generated text
         text = text.replace("original model", reference)
     is_part = metrics.get("tokens", count * length) < count * length
@@ -279,7 +279,13 @@ def in_llama_cpp(work: Worklist) -> str | None:
         )
     if checked["problem"]:
         return f"The file failed its check in llama.cpp: {checked['problem']}."
-    return f"Checked in llama.cpp: its logits agree with ours, at a KL of {checked['kl']:.1g}."
+    engine = engine_name(checked)
+    return f"Checked in {engine}: its logits agree with ours, at a KL of {checked['kl']:.1g}."
+
+
+def engine_name(checked: dict[str, Any]) -> str:
+    """Name the llama.cpp of a check, with its build if that is known."""
+    return f"llama.cpp {checked.get('build') or ''}".strip()
 
 
 def stage_rows(work: Worklist) -> list[Row]:

@@ -7,6 +7,7 @@ has a Go template that offers as much by way of tools and thinking.
 import json
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from gsqflow.report import weights
 from gsqflow.report.go_template import around, go_template
 from gsqflow.report.release_files import Offer, model_stem
 
-MODELFILE = "Modelfile"
+MODELFILE, TOKENS = "Modelfile", "tokenizer.ggml.tokens"
 # 0.30 brought Jinja, split files and llama.cpp's own loader, and this took Jinja to /api/generate.
 NEWER = "0.30.11"
 OLDER_ARCHITECTURES = ("llama", "qwen3")  # which ran in 0.24
@@ -62,7 +63,8 @@ class Setup:
         # The hub serves Ollama no split file.
         tags = [o.path for o in self.offers if not o.parts and len(o.path) <= LONGEST_NAME]
         if tags and self.runs_from_hub:
-            commands.append(f"ollama run hf.co/USER/REPO:{tags[-1]}  # or straight from the hub")
+            address = f"hf.co/{self.offers[0].repo}:{tags[-1]}"
+            commands.append(f"ollama run {address}  # or straight from the hub")
         return commands
 
     def _modelfile(self) -> str:
@@ -98,8 +100,8 @@ def setup_of(offers: list[Offer], projector: str | None) -> Setup | None:
         return None
     header = weights.exported_header(loaded[-1].work)
     source = header.values.get("tokenizer.chat_template", "")
-    tokens = dict(enumerate(decoded(header.entries["tokenizer.ggml.tokens"])))
-    architecture, marks = header.values["general.architecture"], _marks(header, tokens)
+    tokens = _tokens(header.entries[TOKENS])
+    architecture, marks = header.values["general.architecture"], marks_of(header)
     thinks = bool(THINKING.search(source))
     # Ollama tells by these words whether a Jinja template offers more than a translation.
     has_tools = "tools" in source or "tool_call" in source
@@ -130,8 +132,14 @@ def _types(offer: Offer) -> set[str]:
     return set(map(weights.type_name, weights.exported_header(offer.work).tensors.values()))
 
 
-def _marks(header: Header, tokens: dict[int, str]) -> dict[str, str]:
+@lru_cache(maxsize=1)
+def _tokens(entry: bytes) -> dict[int, str]:
+    return dict(enumerate(decoded(entry)))
+
+
+def marks_of(header: Header) -> dict[str, str]:
     """Return the tokens that a template is given."""
+    tokens = _tokens(header.entries[TOKENS])
     return {
         f"{role}_token": tokens.get(header.values.get(f"tokenizer.ggml.{role}_token_id", -1), "")
         for role in ("bos", "eos")

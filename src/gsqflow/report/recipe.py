@@ -7,16 +7,20 @@ from typing import Any
 import yaml
 
 from gsqflow.config.completion import completed
+from gsqflow.config.distill import DistillData
+from gsqflow.config.loading import validated
 from gsqflow.config.pins import differing
 from gsqflow.config.recipe import Recipe
-from gsqflow.config.schema import Config, size_name
-from gsqflow.config.text import GENERATED, SELF_CHAT, Data, Text
+from gsqflow.config.schema import Config, SelfChat, size_name
+from gsqflow.config.text import GENERATED, SELF, SELF_CHAT, Data, Reading, Source, Text
 from gsqflow.config.values import merged
 from gsqflow.config.whole_model import UNKEYED
+from gsqflow.gguf.pinned_converter import PINNED
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.text.sources import PRESETS
 
-PRIVATE, LOCAL_TEXT = "(a local name)", "a local text"
+PRIVATE, HASH_DIGITS = "(a local name)", 12
+TO_REFINE, TO_TRAIN_ON = "quantized.gguf", "training.jsonl"  # in place of the user's own names
 # The keys that decide which defaults the others take.
 DECIDING = {"recipe_name", "quant", "init", "target_bits", "target_size", "probe", "export"}
 SHAPING = {
@@ -30,34 +34,109 @@ def hub_sources(spec: Spec) -> set[str]:
     return {source for source, files in spec.text_files.items() if not files}
 
 
-def public_text_name(text: Text, hub: Collection[str]) -> str:
-    """Name a text by its presets and its `hub` data sets. Other names are the user's own affair."""
-    sources = (part.source for part in text.parts)
-    names = (s if s in hub or s in PRESETS else GENERATED.get(s, LOCAL_TEXT) for s in sources)
-    return " + ".join(dict.fromkeys(names))
+def public_text_name(text: Text, spec: Spec) -> str:
+    return " + ".join(dict.fromkeys(_public_name(part.source, spec) for part in text.parts))
+
+
+def _public_name(source: str, spec: Spec) -> str:
+    """A file's own name may be private, so unless `card.texts` has another, it goes by its hash."""
+    if name := spec.config.card.texts.get(source) or GENERATED.get(source):
+        return name
+    if preset := PRESETS.get(source):
+        return f"{preset.dataset} ({preset.subset})"
+    if len(files := spec.text_files[source]) == 1:
+        return f"a text file (SHA-256 {spec.digest_of_file(files[0])[:HASH_DIGITS]}…)"
+    return f"{len(files)} text files" if files else source
+
+
+def runnable_recipe(spec: Spec) -> tuple[dict[str, Any], list[str]]:
+    """Return a config that a card's reader can run, and how it departs from the run's own."""
+    config, hub = spec.config, hub_sources(spec)
+    public = {*hub, *PRESETS, *GENERATED}
+    stated = validated(spec.stated, "The run's config")
+    changes = {
+        "data": _with_public_parts(config.data, public, SELF),
+        "eval": _with_public_parts(config.eval, public, SELF),
+        "self_chat": SelfChat(),
+        "gguf": config.gguf.model_copy(update={"base": None, "converter": None}),
+        # Planning has spelled out any mix, and will again.
+        "quant": config.quant.model_copy(update={"format": stated.quant.format}),
+        "formats": stated.formats,
+    }
+    notes, shared = [], config.model_copy(update=changes)
+    if config.distill.data.source and (text := config.distill_text):
+        parts = _with_public_parts(text, public, None).model_dump(include={*Source.model_fields})
+        data = DistillData(**parts, sequences=config.distill.data.sequences)
+        shared.distill = config.distill.model_copy(update={"data": data})
+    if config.self_chat.prompts or not _is_public(config, public):
+        notes.append("It leaves out the run's own text files, so its results will differ a little.")
+    if config.gguf.base or config.gguf.converter not in (None, PINNED):
+        notes.append("The run had a converter, or a converted file, of its own.")
+
+    values = _model_settings(spec) | recipe_values(shared, hub)
+    more = {"layers": spec.stated["layers"]} if stated.layers else {}
+    more["eval"] = _text_settings(shared.eval, "windows")
+    values |= _censored(more, _public_words(shared, hub))
+    if values["model"] == spec.model_name and not spec.model.revision:
+        notes.append(f"It needs the model in a folder {spec.model_name}.")
+    if config.init_gguf:
+        values["init"] = {"gguf": TO_REFINE}
+        notes.append(f"It needs the file that was refined, as {TO_REFINE}.")
+    if (taught := config.texts.get("train.data")) and {p.source for p in taught.parts} - public:
+        data_values = {k: v for k, v in values["train"]["data"].items() if v != PRIVATE}
+        values["train"]["data"] = data_values | {"source": TO_TRAIN_ON}
+        notes.append(f"It needs the data to train on, as {TO_TRAIN_ON}.")
+    return values, notes
+
+
+def _is_public(config: Config, public: Collection[str]) -> bool:
+    texts = [config.data, config.eval, *filter(None, [config.distill_text])]
+    return all(part.source in public for text in texts for part in text.parts)
+
+
+def _with_public_parts(text: Text, public: Collection[str], otherwise: str | None) -> Text:
+    if (parts := [part for part in text.parts if part.source in public]) == text.parts:
+        return text
+    changes = dict.fromkeys(Reading.model_fields) | {"source": parts or otherwise}
+    return text.model_copy(update=changes)
+
+
+def _model_settings(spec: Spec) -> dict[str, Any]:
+    config, commit = spec.config, spec.model.revision
+    values = {"model": config.model if commit else config.card.base_model or spec.model_name}
+    more = {"revision": commit, "trust_remote_code": config.trust_remote_code}
+    return values | {key: value for key, value in more.items() if value}
 
 
 def recipe_values(config: Config, hub: Collection[str]) -> dict[str, Any]:
     """Return the settings that shape the weights, with no text but what is known to be public."""
     values = _layer_settings(config) | _whole_model_settings(config)
-    values["data"] = _text_settings(config.data)
+    values["data"] = _text_settings(config.data, "sequences")
     if config.self_chat.prompts and any(text.share_of(SELF_CHAT) for text in config.texts.values()):
         values["self_chat"] = {"prompts": config.self_chat.prompts}
     if gguf := config.gguf.model_dump(
-        include={"avoid", "base", "converter"}, exclude_defaults=True
+        include={"types", "avoid", "base", "converter"}, exclude_defaults=True
     ):
         values["gguf"] = gguf
-    public = {*_config_words(), *GENERATED, *PRESETS, *hub, *_own_words(config, hub)}
-    return _censored(values, public)
+    return _censored(values, _public_words(config, hub))
+
+
+def _public_words(config: Config, hub: Collection[str]) -> set[str]:
+    return {*_config_words(), *GENERATED, *PRESETS, PINNED, *hub, *_own_words(config, hub)}
 
 
 def _layer_settings(config: Config) -> dict[str, Any]:
     shaping = SHAPING if config.init_gguf else SHAPING | {"formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
+    if config.tensor_types:  # the entries of `formats` that are patterns
+        values["formats"] = values.get("formats", {}) | config.tensor_types
     values |= {} if config.init_gguf else config.tables
     if config.quant.format and not config.tables and not config.include:
         values["exclude"] = list(dict.fromkeys([*config.exclude, "embed_tokens", "lm_head"]))
-    values |= {"target_size": size_name(config.target_bytes)} if config.target_bytes else {}
+    if config.fit:  # from which planning works the size out again
+        values["fit"] = {"memory": size_name(config.fit.memory), "context": config.fit.context}
+    elif config.target_bytes:
+        values["target_size"] = size_name(config.target_bytes)
     values = merged(values, _unlike_defaults(config))
     # These are stated even where they are the defaults.
     grid = config.quant.model_dump(include={"bits", "group_size"})
@@ -83,9 +162,11 @@ def _whole_model_settings(config: Config) -> dict[str, Any]:
     return values
 
 
-def _text_settings(text: Data) -> dict[str, Any]:
-    stated = text.model_dump(mode="json", include={"source", "sequences", "length"})
-    return stated | text.model_dump(mode="json", exclude_defaults=True)
+def _text_settings(text: Text, count: str) -> dict[str, Any]:
+    """Return how a text is read and cut. `count` is the key for its number of windows."""
+    stated = text.model_dump(mode="json", include={"source", count, "length"})
+    keys = {*Data.model_fields, count, "precision"}
+    return stated | text.model_dump(mode="json", include=keys, exclude_defaults=True)
 
 
 def _unlike_defaults(config: Config) -> dict[str, Any]:
@@ -112,8 +193,9 @@ def _config_words() -> set[str]:
 def _own_words(config: Config, hub: Collection[str]) -> set[str]:
     """Return those that name parts of the model or of a public data set, or the size."""
     words = {"embed_tokens", "lm_head", *config.exclude, *(e.pattern for e in config.include)}
-    words.update(*config.formats.values(), *config.allocated.values())
-    words |= {size_name(config.target_bytes)} if config.target_bytes else set()
+    words.update(*config.formats.values(), *config.allocated.values(), config.tensor_types)
+    sizes = (config.target_bytes, config.fit.memory if config.fit else None)
+    words.update(size_name(size) for size in sizes if size)
     for part in (part for text in config.texts.values() for part in text.parts):
         if part.source in hub:
             words.update(filter(None, [part.subset, part.split, part.revision, part.text_field]))

@@ -16,6 +16,8 @@ from gsqflow.store.publishing import is_weights
 from gsqflow.store.release import ReleaseFile, projector_of
 from gsqflow.store.worklist import Worklist
 
+ANY_REPO = "USER/REPO"
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -34,6 +36,14 @@ class Offer:
     @property
     def name(self) -> str:
         return self.path or "safetensors"
+
+    @property
+    def is_released(self) -> bool:
+        return bool(self.stem)
+
+    @property
+    def repo(self) -> str:
+        return self.work.plan.config.card.repo or ANY_REPO
 
     @property
     def runs_in_engine(self) -> bool:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gsqflow.evaluation.tasks import servers_of
 from gsqflow.gguf import pinned_converter
+from gsqflow.planning.resolve.origin import origin_of
 from gsqflow.planning.resolve.spec import Spec
 
 
@@ -14,6 +15,7 @@ class UserFiles:
         self.model, self.shape = trained or spec.model.folder, spec.model.shape
         self.trust_remote_code = config.trust_remote_code
         self.merges_adapter = config.adapter == "merge"
+        self.origin = origin_of(config, spec.model.folder, spec.model.revision)
         self.workdir = spec.workdir  # what the config's relative paths start from
         self.init_gguf = spec.init_gguf  # the GGUF file that the run refines
         self.base_gguf = spec.workdir / gguf.base if gguf.base else None

@@ -42,6 +42,9 @@ def _by_key(config: Config, **options: Any) -> dict[str, Any]:
 def _switches(config: Config) -> Iterator[tuple[str, bool, str]]:
     """Yield each such key, whether it has an effect, and what that takes."""
     yield "gguf.types", config.chooses_types, "target_size"
+    sources = {part.source for text in config.texts.values() for part in text.parts}
+    for source in config.card.texts:
+        yield f"card.texts.{source}", source in sources, f"source: {source}"
     if config.distill.steps:
         yield "distill.code_rate", config.distill.train == "codes", "distill.train: codes"
     for name, section in (("distill", config.distill), ("train", config.train)):

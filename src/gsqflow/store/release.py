@@ -77,7 +77,8 @@ def release_signature(works: Mapping[str, Worklist]) -> str:
         projector = projector_of(work)
         stat = projector.stat() if projector and projector.is_file() else None
         stamp = stat and (stat.st_size, stat.st_mtime_ns)
-        parts.append([variant, results, licence, stamp, int(spec.config.gguf.split_size)])
+        settings = int(spec.config.gguf.split_size), spec.config.card.model_dump()
+        parts.append([variant, results, licence, stamp, *settings])
     return digest_of(parts)
 
 

@@ -36,6 +36,7 @@ class ExportSettings(PackedLayers):
     trust_remote_code: bool
     gguf: GgufSettings
     target_size: int | None
+    origin: list[str | None]  # what decides a GGUF file's licence and base model, but for a commit
 
 
 EXPORT = Stage(
@@ -104,6 +105,7 @@ def export_jobs(model: PackedModel, distill: Job | None, base: dict[str, Job]) -
         trust_remote_code=config.trust_remote_code,
         gguf=GgufSettings(**gguf),
         target_size=config.target_bytes,
+        origin=[spec.model.card_digest, config.card.base_model] if gguf else [],
     )
     return [*jobs, model.job(EXPORT, settings, reads | base)]
 

@@ -12,6 +12,7 @@ from gsqflow.models.shape import ModelShape
 from gsqflow.models.sources import hub, model_files
 from gsqflow.models.sources.model_files import CONFIG, INDEX
 from gsqflow.planning.resolve.fingerprints import Fingerprints, digest_in
+from gsqflow.planning.resolve.origin import card_values
 
 
 class ModelSource(BaseModel):
@@ -20,6 +21,7 @@ class ModelSource(BaseModel):
     digest: str  # of the weights, config and tokenizer
     extras_digest: str  # of the files that are copied into the export
     template_digest: str | None = None  # of the chat template, which is among those
+    card_digest: str | None = None  # of the licence and base models that a folder's card states
     shape: ModelShape
 
     def fetch(self, config: Config) -> None:
@@ -83,6 +85,7 @@ class LocalModel:
             digest=self.digest([*self.core, *self.further], files),
             extras_digest=self.digest(self.extras, files),
             template_digest=self.digest(templates, files),
+            card_digest=digest_of(stated) if (stated := card_values(self.folder)) else None,
             shape=shape,
         )
 
