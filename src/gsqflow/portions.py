@@ -20,7 +20,7 @@ class DeviceProfile:
     distilled_logits: int  # computed at once in a distillation
     head_positions: int  # that go through the head together, in `measure` and the last layer
     table_weights: int  # of an embedding or a head, solved at once
-    hessian_entries: int  # of experts' Hessians, factored at once in float64
+    hessian_entries: int  # of experts' Hessians, solved at once
     weights_per_chunk: int  # of elementwise work
     batches_ahead: int  # that threads read while a step runs
 
@@ -32,7 +32,7 @@ PROFILES = {
         distilled_logits=1 << 24,
         head_positions=256,
         table_weights=1 << 22,
-        hessian_entries=1 << 25,
+        hessian_entries=1 << 23,
         weights_per_chunk=1 << 17,
         batches_ahead=0,  # the step itself needs the cores
     ),

@@ -124,7 +124,8 @@ class Codebook(Grid):
 
     def at(self, indices: Tensor) -> Tensor:
         """Return the entries at these indices, without any free signs."""
-        return self.entries.to(torch.int8)[indices.long()].flatten(1)
+        found = self._numbers(self.entries).index_select(0, indices.int().flatten())
+        return found.view(torch.int8).view(len(indices), -1)
 
     @cached_property
     def _indices_by_remainder(self) -> Tensor:

@@ -6,16 +6,11 @@ import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import ExpertStatistics
-from gsqflow.activations.routed import RoutedTokens
-from gsqflow.config.recipe import Hessian
-from gsqflow.device import block_precision
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.inverse_hessian import InverseHessian, KeptTogether, correct_drift
 from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq_together
-from gsqflow.models.experts.routing import DOWN, ExpertFunction, Stacks
 from gsqflow.portions import PROFILES
-from gsqflow.training.runtime import Report
 
 # A Hessian from few tokens is mostly noise. The damping grows by this, times inputs per token.
 SCARCITY_DAMPING = 0.3
@@ -51,32 +46,3 @@ def solve_stack(
     unrounded = torch.stack([result.unrounded for result in results])
     metric = torch.stack(metrics) if metrics else None
     return GptqResult(QuantizedWeight.joined(weights), unrounded, metric)
-
-
-@torch.no_grad()
-def expert_statistics(
-    stacks: Stacks,
-    function: ExpertFunction,
-    routed: RoutedTokens,
-    experts: range,
-    settings: Hessian,
-    report: Report,
-) -> tuple[dict[str, ExpertStatistics], list[int]]:
-    """Return the statistics of each stack, and the number of tokens of each expert."""
-    device = stacks[DOWN].device
-    statistics = {
-        name: ExpertStatistics(len(experts), stack.shape[-1], device, settings.limit_outliers)
-        for name, stack in stacks.items()
-    }
-    tokens = torch.zeros(len(experts), dtype=torch.long, device=device)
-    for batch in routed.batches(range(settings.sequences), experts):
-        clean: Stacks = {}
-        with block_precision(device):
-            drifted, dispatch = function.stack_inputs(batch.quantized, batch.dispatch, stacks)
-            if routed.streams_differ:
-                clean, _ = function.stack_inputs(batch.original, batch.dispatch, stacks)
-        for name, sums in statistics.items():
-            sums.add(drifted[name], clean.get(name), dispatch, len(batch.sequences))
-        tokens += batch.dispatch.counts
-        report(batch.sequences[-1] + 1, settings.sequences)
-    return statistics, tokens.tolist()
