@@ -48,7 +48,8 @@ class Candidate:
     def of(cls, values: Values) -> "Candidate":
         validated(values, ORIGIN)
         works = survey_all(with_begun_sizes(load_sweep([], values)), FOR_A_PLAN).values()
-        seconds, writing = {}, set()  # by key, since variants share results
+        seconds: dict[str, float] = {}  # by key, since variants share results
+        writing: set[str] = set()
         for work in works:
             estimates = work.estimates()
             seconds |= {job.key: estimates.seconds(job) for job in work.pending}
