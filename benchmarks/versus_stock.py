@@ -14,7 +14,7 @@ import sysconfig
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import stock_tool
 import torch
@@ -35,6 +35,7 @@ WINDOWS = {"sequences": 64, "length": 256, "held_out": 4}
 SIZES = {"IQ2_XS": 0.5, "IQ2_M": 0.6, "IQ3_XXS": 0.6, "Q3_K_M": 0.6, "Q4_K_M": 0.8}
 # Our name for a type, and the name under which llama-quantize's `--pure` writes it.
 PURE = {"q2_k": "Q2_K", "q4_k": "Q4_K_S", "iq2_s": "IQ2_M"}
+TEXT_CHARACTERS = 400_000  # more than llama-imatrix uses, which tokenizes all that it is given
 CHAT_BYTES = 80_000_000
 # At this model's own width, no file of llama-quantize's defaults is that small. These spend what
 # IQ4_NL leaves in different ways: the embedding's type, and then those of some linears.
@@ -57,6 +58,7 @@ class Bench:
     folder: Path
     calibration: Path
     texts: dict[str, Path]  # `importance`, and those that are scored
+    scored_windows: ClassVar = dict.fromkeys(("wikitext", "code"), stock_tool.SCORED_WINDOWS)
 
     @property
     def original(self) -> Path:
@@ -90,7 +92,8 @@ class Bench:
         path = row["path"]
         digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
         for text in ("wikitext", *texts):
-            score = partial(stock_tool.divergence, self.original, path, self.texts[text])
+            reading = self.texts[text], self.scored_windows[text]
+            score = partial(stock_tool.divergence, self.original, path, *reading)
             row[text] = stock_tool.remembered(self.folder / f"{digest}-{text}.score", score)
         print(row, flush=True)
         return row | {"bytes": path.stat().st_size}
@@ -129,7 +132,7 @@ def write_texts(calibration: Path, wikitext: Path, folder: Path) -> dict[str, Pa
     code = [each[len(each) // 2 :][:2000] for each in sources if len(each) > 40_000]
     for path, parts in zip(texts.values(), (documents, code), strict=True):
         if not path.exists():
-            path.write_text("\n\n".join(parts))
+            path.write_text("\n\n".join(parts)[:TEXT_CHARACTERS])
     return texts | {"wikitext": wikitext}
 
 
