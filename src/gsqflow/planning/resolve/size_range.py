@@ -138,7 +138,9 @@ class _GgufBytes(_ExportBytes):
         if module.layer is None:
             return str(choice) if (choice := self.tables.get(module.name)) else None
         own = self.config.formats.get(module.layer, {}).get(module.name)
-        return own or self.config.recipe(module.layer).quant.format
+        named = self.config.named_types(module.layer)
+        entry = named.entry_of(module.layer, module.name) if named else None
+        return own or (entry.type if entry else self.config.recipe(module.layer).quant.format)
 
     def _open_types(self, module: Module) -> Iterator[tuple[str, str]]:
         listed = self.config.gguf.types
