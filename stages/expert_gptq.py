@@ -5,6 +5,7 @@ The Hessians are not kept: for a large mixture they would be several times the s
 
 import torch
 
+from gsqflow.activations.statistics import is_finite
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
@@ -40,7 +41,7 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
     scheme = settings.schemes(io.allocation).of_packed(experts.local_name, None)
     for name, stack in stacks.items():
         sums = statistics.pop(name)
-        if not (sums.hessians.isfinite().all() and sums.drifts.isfinite().all()):
+        if not (is_finite(sums.hessians) and is_finite(sums.drifts)):
             raise GsqflowError(
                 f"The Hessian of layer {layer}'s experts' {name} holds NaN or infinite values."
             )

@@ -49,13 +49,17 @@ class BlockStatistics:
         return tensors
 
 
+def is_finite(tensor: Tensor) -> bool:
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())  # which copies nothing
+
+
 def named_statistics(sums: InputStatistics, linear: str, layer: int) -> dict[str, Tensor]:
     """Return one input's matrices as they are stored, and refuse any that aren't finite."""
     tensors = {f"{linear}.hessian": sums.hessian, f"{linear}.drift": sums.drift}
     if (lag := sums.lag) is not None:
         tensors[f"{linear}.lag"] = lag
     for name, tensor in tensors.items():
-        if not torch.stack(tensor.aminmax()).isfinite().all():  # which copies nothing
+        if not is_finite(tensor):
             raise GsqflowError(f"Layer {layer}'s {name} holds NaN or infinite values.")
     return tensors
 

@@ -151,7 +151,9 @@ class Experts:
         stacks = self.read(experts)
         biases = {stack + BIAS: bias for stack, bias in self._read_biases(experts).items()}
         for name, stack in (stacks | biases).items():
-            if places := (~stack.isfinite().flatten(1).all(1)).nonzero()[:, 0].tolist():
+            rows = stack.flatten(1)  # whose extremes show any such value, and copy nothing
+            is_finite = rows.amin(1).isfinite() & rows.amax(1).isfinite()
+            if places := (~is_finite).nonzero()[:, 0].tolist():
                 raise GsqflowError(
                     f"{owner}'s {name} of expert {experts[places[0]]} holds NaN or infinite values."
                 )
