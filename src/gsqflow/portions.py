@@ -4,10 +4,12 @@ They follow from the kind of device, and never from what is free at the moment: 
 decides the rounding, and so the bytes.
 """
 
+import math
 from dataclasses import dataclass
 
 PEAK_OVER_SAVED = 1.25  # for the gradients that exist beside a training pass's saved activations
 POOL_VISITS = 2  # how often each window enters a layer's pool
+BAND_MULTIPLE, TOKENS_PER_COLUMN = 256, 2  # of the bands of columns in `measure`
 USABLE_SHARE = 0.9  # of a GPU's memory; CUDA itself and the allocator's gaps take the rest
 
 
@@ -74,3 +76,13 @@ def usual_micro_batch(device: str, length: int) -> int:
 def pool_size(pool: int | None, uses: int, sequences: int) -> int | None:
     """Return the size of the pool, or None where a full shuffle would read no more than it."""
     return pool if pool and pool < sequences and uses > POOL_VISITS * sequences else None
+
+
+def column_bands(width: int, tokens: int) -> list[int]:
+    """Return the widths of the bands of columns within which `measure` passes errors on.
+
+    The Hessian of a wider band would mostly be these tokens' noise, at a cubic cost.
+    """
+    count = math.ceil(width / max(BAND_MULTIPLE, tokens // TOKENS_PER_COLUMN))
+    size = BAND_MULTIPLE * math.ceil(width / count / BAND_MULTIPLE)
+    return [min(size, width - start) for start in range(0, width, size)]

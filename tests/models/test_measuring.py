@@ -11,11 +11,12 @@ from support.tiny import rewrite
 from transformers import AutoModelForCausalLM
 
 from gsqflow.config.recipe import Gptq
-from gsqflow.methods.allocation.sensitivity import BandHessians, Sensitivity, column_bands
+from gsqflow.methods.allocation.sensitivity import BandHessians, Sensitivity
 from gsqflow.methods.gptq.solver import Solver
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.likely_tokens import likely_tokens
+from gsqflow.portions import column_bands
 from gsqflow.tensor_files import load_tensors
 from gsqflow.training.objectives.logits import LogitError
 

@@ -18,21 +18,10 @@ from gsqflow.activations.hessian import InputStatistics
 from gsqflow.methods.allocation.rounding import Sample
 from gsqflow.methods.gptq.inverse_hessian import KeptTogether, shrunk
 from gsqflow.methods.gptq.solver import Solver
+from gsqflow.portions import column_bands
 
 SAMPLED_ROWS = 48
 SUB_BLOCK = 32
-BAND_MULTIPLE = 256
-TOKENS_PER_COLUMN = 2
-
-
-def column_bands(width: int, tokens: int) -> list[int]:
-    """Return the widths of the bands of columns within which errors are taken to be passed on.
-
-    The Hessian of a wider band would mostly be these tokens' noise, at a cubic cost.
-    """
-    count = math.ceil(width / max(BAND_MULTIPLE, tokens // TOKENS_PER_COLUMN))
-    size = BAND_MULTIPLE * math.ceil(width / count / BAND_MULTIPLE)
-    return [min(size, width - start) for start in range(0, width, size)]
 
 
 @dataclass(frozen=True)

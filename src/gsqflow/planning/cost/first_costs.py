@@ -7,18 +7,20 @@ from gsqflow.planning.cost.workload import (
     BF16,
     FACTORING,
     FP32,
+    HEAD_PASSES,
     INT64,
     LOADED,
     TRAINING_PASSES,
     Cost,
     Workload,
 )
-from gsqflow.portions import PROFILES
+from gsqflow.portions import PROFILES, column_bands
 
 TOKENIZED_PER_SECOND = 1e6
 # For each generated token: launching a block's kernels, and reading weights and cache from memory.
 SECONDS_PER_BLOCK = 3e-4
 UPLOAD_SPEED = 4e9  # of the blocks that don't fit, from the page cache
+ROUNDED_ROWS = 420  # of each matrix that `measure` samples, summed over the formats
 MOST_GENERATED_ROWS = 256
 
 
@@ -75,21 +77,29 @@ def measure_cost(load: Workload) -> Cost:
     tokens, shape = load.hessian_tokens, load.shape
     inputs = shape.layers * tokens * shape.width * load.sizes.activation_bytes
     states_and_gradients = 2 * FP32 * tokens * shape.width
-    solving = FP32 * load.held + load.hessian_bytes + FACTORING * load.widest**2
-    backward = LOADED * (load.held + load.hessian_entries) + TRAINING_PASSES * load.pass_bytes()
-    statistics = load.statistics_operations(tokens) + load.solving_operations(0)
+    band = max(column_bands(load.widest, tokens))
+    entries = min(load.hessian_entries, band * (load.widest + 3 * shape.width))
+    solving = FP32 * load.held + 2 * FP32 * entries + FACTORING * band**2
+    backward = LOADED * (load.held + entries) + TRAINING_PASSES * load.pass_bytes()
+    head = load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes)
+    # Twice forward, and back to the inputs alone. Each entry has a Hessian, moments and a price.
+    passes = 3 * shape.layers * load.forward_operations + HEAD_PASSES * load.head_operations
+    statistics = load.figures.float32 * entries * (4 * tokens + 5 * band)
+    rounding = load.figures.fitting * ROUNDED_ROWS * (load.widest + 5 * shape.width)
     return Cost(
-        memory=max(solving, backward, load.table_bytes) + states_and_gradients,
+        memory=max(solving, backward, head) + states_and_gradients,
         host_memory=load.stored_table_bytes,
-        operations=2
-        * (TRAINING_PASSES * load.model_operations * tokens + shape.layers * statistics),
+        operations=passes * tokens + shape.layers * (statistics + rounding),
         traffic=2 * (load.sizes.base_model_bytes + inputs),  # on the way forward, and back
         cache_bytes=inputs,
+        result_bytes=FP32 * shape.width**2,
     )
 
 
 def head_hessian_cost(load: Workload) -> Cost:
-    return replace(load.forward(load.hessian_tokens), result_bytes=FP32 * load.shape.width**2)
+    measured = sum(job.settings.hessian.sequences for job in load.job.inputs("measure"))
+    tokens = load.hessian_tokens - measured * load.config.data.length
+    return replace(load.forward(tokens), result_bytes=FP32 * load.shape.width**2)
 
 
 def head_cost(load: Workload) -> Cost:

@@ -11,6 +11,7 @@ from gsqflow.planning.cost.workload import (
     FACTORING,
     FP32,
     GIB,
+    HEAD_PASSES,
     INT64,
     LOADED,
     MULTIPLY_ADD,
@@ -115,7 +116,7 @@ def gumbel_cost(load: Workload) -> Cost:
     heads = STREAMS * load.figures.weight_bytes * load.head_weights + GIB * load.on_gpu
     cost = _training_cost(load, state, working, result, heads * through_head)
     tokens = gumbel.steps * gumbel.batch * load.config.data.length
-    operations = cost.operations + TRAINING_PASSES * load.head_operations * tokens * through_head
+    operations = cost.operations + HEAD_PASSES * load.head_operations * tokens * through_head
     if load.job.shard is not None or load.job.reads["gptq"].inputs("hessian"):
         return replace(cost, operations=operations)
     # This job makes the targets: it reads one stream and writes another.

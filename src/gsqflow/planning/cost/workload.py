@@ -24,6 +24,7 @@ FACTORING = 5 * FP32  # a Hessian's entry, with its drift and their factor
 SCORED_LOGIT = 5 * FP32  # of both models, with their probabilities
 # In forward passes: one with the gradients of both its inputs and its weights.
 TRAINING_PASSES = 3
+HEAD_PASSES = 1.5  # one through the whole head, and a few through its likely tokens' rows
 MULTIPLY_ADD = 2  # the operations for each weight that a token meets
 # Endings of the linears that need no Hessian of their own.
 _SHARE_AN_EARLIER_INPUT = ("k_proj", "v_proj", "up_proj", "_with_mqa", "_z", "proj_a", "proj_b")
