@@ -162,7 +162,7 @@ def _quick_float32(device: torch.device) -> Iterator[None]:
     That halves their time on AMD's. It may round the factors, but not the sums, so `H` stays
     positive semidefinite.
     """
-    matmul = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = matmul.fp32_precision
     matmul.fp32_precision = "bf16" if drift_type(device) == torch.bfloat16 else before
     try:
