@@ -7,7 +7,7 @@ from functools import partial
 from typing import Self
 
 import torch
-from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
+from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from gsqflow.models.block import Block
