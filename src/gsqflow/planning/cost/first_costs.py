@@ -104,7 +104,7 @@ def head_hessian_cost(load: Workload) -> Cost:
 
 def head_cost(load: Workload) -> Cost:
     weights, width = load.head_weights, load.shape.width
-    solving = 7 * FP32 * min(weights, PROFILES[load.device].table_weights)
+    solving = 5 * FP32 * min(weights, PROFILES[load.device].table_weights)
     packing = FP32 * weights  # on the host
     per_entry = FACTORING if load.job.inputs("hessian") else FP32  # an identity
     return Cost(

@@ -72,7 +72,7 @@ def hessian_cost(load: Workload) -> Cost:
 
 
 def _solving_bytes(load: Workload) -> int:
-    one_matrix = 6 * FP32 * load.largest
+    one_matrix = 5 * FP32 * load.largest
     return (LOADED + SOLVED) * load.held + FACTORING * load.widest**2 + one_matrix
 
 
