@@ -63,9 +63,11 @@ class Original(BlockModel):
     def _known(self) -> dict[bytes, Tensor]:
         return {}
 
-    def final_hidden(self, tokens: Tensor, depth: int | None = None) -> Tensor:
+    def final_hidden(
+        self, tokens: Tensor, depth: int | None = None, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
         if (key := tokens.numpy().tobytes()) not in self._known:
-            self._known[key] = super().final_hidden(tokens, depth)
+            self._known[key] = super().final_hidden(tokens, depth, dtype)
         return self._known[key]
 
 

@@ -1,5 +1,6 @@
 """Running one job after another in the same process."""
 
+import gc
 import os
 import socket
 import sys
@@ -7,11 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from gsqflow.device import release_host_memory
 from gsqflow.jobs.protocol import LIFELINE, stoppable_by
 from gsqflow.log import logger
+
+MOST_KEPT_BYTES = 1 << 30
 
 
 @contextmanager
@@ -27,11 +31,15 @@ def one_job(connection: socket.socket) -> Iterator[None]:
 
 
 def forget_the_job() -> None:
-    """Leave nothing that would bear on the next job's log, figures or bytes."""
+    """Leave nothing that would bear on the next job's log or bytes, and little memory."""
     logger.handlers.clear()
     # Compiled blocks come back from the compiler's cache on disk.
     torch.compiler.reset()
-    release_host_memory()
+    # A small heap stays, since the next job would only fault the same pages in again.
+    if psutil.Process().memory_info().rss > MOST_KEPT_BYTES:
+        release_host_memory()
+    else:
+        gc.collect()
     with suppress(OSError):  # has Linux forget the peak of the host's memory
         Path("/proc/self/clear_refs").write_text("5")
     if torch.cuda.is_initialized():

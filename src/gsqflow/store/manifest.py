@@ -59,10 +59,11 @@ class StoredJob(BaseModel):
     layer: int | None = None
     shard: int | None = None
     phase: str | None = None
-    reads: dict[str, str] = {}
-    after: list[str] = []
-    depends: list[str] = []
-    unread: list[str] = []
+    # pydantic would deep-copy plain defaults, which slows down the start of every job.
+    reads: dict[str, str] = Field(default_factory=dict)
+    after: list[str] = Field(default_factory=list)
+    depends: list[str] = Field(default_factory=list)
+    unread: list[str] = Field(default_factory=list)
     seconds: float | None = None  # as projected when the attempt began
 
     @classmethod

@@ -19,12 +19,14 @@ SCORED_TOKENS = 128  # whose logits exist at once
 MODELS = 2  # that are scored together: the original and the quantized one
 
 
-def _scoring(load: Workload, windows: int, length: int) -> Cost:
-    load = Workload(load.job, load.sizes, load.machine, in_float32=True)
+def _scoring(load: Workload, windows: int, length: int, is_exact: bool = True) -> Cost:
+    if is_exact:
+        load = Workload(load.job, load.sizes, load.machine, in_float32=True)
     tokens = MODELS * windows * length
     blocks, logits = load.forward(tokens, length), SCORED_TOKENS * load.shape.vocabulary
     heads = load.round_bytes(tokens) + load.two_heads_bytes + SCORED_LOGIT * logits
-    in_float32 = load.head_operations * (load.figures.float32 - 1)  # beyond the usual type's
+    # What the head takes beyond the usual type's time.
+    in_float32 = load.head_operations * (load.figures.float32 - 1) if is_exact else 0
     return replace(
         blocks,
         memory=max(blocks.memory, heads),
@@ -49,14 +51,14 @@ def export_cost(load: Workload) -> Cost:
     return replace(preflight_cost(load), traffic=size + copies, result_bytes=copies)
 
 
-def _scoring_all_texts(load: Workload) -> Cost:
+def _scoring_all_texts(load: Workload, is_exact: bool = True) -> Cost:
     texts = [load.config.eval, *load.config.eval.named.values()]
     length, tokens = max(text.length for text in texts), sum(t.windows * t.length for t in texts)
-    return _scoring(load, math.ceil(tokens / length), length)
+    return _scoring(load, math.ceil(tokens / length), length, is_exact)
 
 
 def evaluate_cost(load: Workload) -> Cost:
-    scoring = _scoring_all_texts(load)
+    scoring = _scoring_all_texts(load, load.config.eval.precision == "float32")
     least, held, missing = load.resident(0)
     is_small = load.on_gpu or load.sizes.model_weights <= MOST_SAMPLED_WEIGHTS
     replies = load.settings.replies
