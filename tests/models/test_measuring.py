@@ -17,6 +17,7 @@ from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.likely_tokens import likely_tokens
 from gsqflow.portions import column_bands
+from gsqflow.stage_io.io import JobIO
 from gsqflow.tensor_files import load_tensors
 from gsqflow.training.objectives.logits import LogitError
 
@@ -88,3 +89,16 @@ def test_the_heads_hessian_goes_on_from_the_measured_windows(
     inputs = stock.model(windows).last_hidden_state.flatten(0, 1)
     hessian = load_tensors(project.output / "head_hessian/statistics.safetensors")["hessian"]
     torch.testing.assert_close(hessian, inputs.T @ inputs / len(inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_the_heads_hessian_does_without_one_that_an_earlier_measure_lacks(tmp_path, monkeypatch):
+    make_family(tmp_path / "model", "llama", torch.float32, tie_word_embeddings=False)
+    project = around(tmp_path, quant={"bits": LEFT_OUT}, target_size="1GB", export="hf")
+    project.finish("tokens/evaluation")
+    with monkeypatch.context() as patched:
+        patched.setattr(JobIO, "save", lambda *_: None)
+        project.finish("measure")
+    project.finish("head_hessian")
+    assert not (project.output / "measure/statistics.safetensors").exists()
+    hessian = load_tensors(project.output / "head_hessian/statistics.safetensors")["hessian"]
+    assert hessian.diagonal().min() > 0

@@ -25,7 +25,7 @@ def slices(hidden: Tensor) -> tuple[Tensor, ...]:
 def likely_tokens(model: BlockModel, hidden: Tensor) -> Tensor:
     """Return the tokens that come nearest to being the first choice at any position of a slice."""
     count = TOKENS_PER_POSITION * PROFILES[hidden.device.type].head_positions
-    if (vocabulary := len(model.head_module.weight)) <= count:
+    if (vocabulary := len(model.head_module.get_parameter("weight"))) <= count:
         return torch.arange(vocabulary, device=hidden.device)
     logits = _logits(model, hidden)
     nearest = logits.sub_(logits.amax(1, keepdim=True)).amax(0)
