@@ -20,6 +20,7 @@ from gsqflow.planning.cost.workload import (
     Cost,
     Workload,
 )
+from gsqflow.planning.graph.job import Job
 from gsqflow.portions import PEAK_OVER_SAVED, POOL_VISITS, pool_size
 
 STREAMS = 2  # the original model's activations, and the quantized one's
@@ -38,7 +39,7 @@ def capture_cost(load: Workload) -> Cost:
 
 
 def hessian_cost(load: Workload) -> Cost:
-    """Both kinds of pass also make the targets."""
+    """A pass that takes the original stream also makes the targets."""
     tokens, block = load.hessian_tokens, (FP32 + load.figures.weight_bytes) * load.held
     taking = block + load.pass_tokens() * load.token_bytes(per_widest=20, per_width=24)
     joint = Cost(
@@ -51,9 +52,10 @@ def hessian_cost(load: Workload) -> Cost:
     )
     if not load.settings.hessian.sequential:
         return joint
-    wanted = STREAMS * tokens * load.token_bytes(per_widest=6 * load.widening, per_width=16)
-    paused = min(wanted, STREAMS * load.portions.round)
-    restarted = STREAMS * tokens * (1 - paused / wanted)
+    streams = STREAMS if _takes_original(load.job, load) else 1
+    wanted = streams * tokens * load.token_bytes(per_widest=6 * load.widening, per_width=16)
+    paused = min(wanted, streams * load.portions.round)
+    restarted = streams * tokens * (1 - paused / wanted)
     solving, width = _solving_cost(load), load.shape.width
     lags = FP32 * width * (width + load.widest)
     statistics = (load.hessian_bytes + lags) * load.config.keep_hessians
@@ -63,12 +65,18 @@ def hessian_cost(load: Workload) -> Cost:
         memory=memory + (0 if load.on_gpu else paused + statistics),
         spare_memory=min(paused, load.room(memory) // 2),
         host_memory=statistics + solving.host_memory,
-        operations=joint.operations
+        operations=joint.operations * streams / STREAMS
         + solving.operations
         + load.forward_operations * RESTARTED_PASSES * restarted,
         traffic=joint.traffic + (1 + 4 * restarted / load.tokens) * load.stream_bytes,
         result_bytes=statistics + solving.result_bytes,
     )
+
+
+def _takes_original(hessian: Job, load: Workload) -> bool:
+    settings = hessian.settings
+    has_drift = settings.gptq.drift_correction or load.config.keep_hessians
+    return bool(has_drift) or not settings.hessian.sequential
 
 
 def _solving_bytes(load: Workload) -> int:
@@ -117,7 +125,8 @@ def gumbel_cost(load: Workload) -> Cost:
     cost = _training_cost(load, state, working, result, heads * through_head)
     tokens = gumbel.steps * gumbel.batch * load.config.data.length
     operations = cost.operations + HEAD_PASSES * load.head_operations * tokens * through_head
-    if load.job.shard is not None or load.job.reads["gptq"].inputs("hessian"):
+    hessian = load.job.reads["gptq"].reads.get("hessian")
+    if load.job.shard is not None or (hessian and _takes_original(hessian, load)):
         return replace(cost, operations=operations)
     # This job makes the targets: it reads one stream and writes another.
     operations += load.forward_operations * load.tokens
@@ -139,21 +148,24 @@ def pack_cost(load: Workload) -> Cost:
 
 
 def _is_solved_already(load: Workload) -> bool:
-    """Whether the layer's `hessian` job is sure to have written its outputs."""
+    """Whether the layer's `hessian` job is sure to have written the next layer's inputs."""
     if not (pack := load.job.reads.get("pack")) or load.routed_bytes:
         return False
     assert load.job.layer is not None
     recipe, linears = load.config.recipe(load.job.layer), pack.reads["linears"]
     is_whole = recipe.hessian.sequences >= load.config.data.sequences and not linears.phase
     solves = recipe.hessian.sequential and recipe.solves and not recipe.quant.is_factored
-    return solves and is_whole and not recipe.gumbel.steps
+    if not solves or not is_whole or recipe.gumbel.steps:
+        return False
+    hessian = linears.reads["gptq"].reads["hessian"]
+    return load.config.streams == 1 or _takes_original(hessian, load)
 
 
 def propagate_cost(load: Workload) -> Cost:
     if _is_solved_already(load):
         return Cost(memory=SOLVED * load.held, traffic=load.held)
     # Behind routed experts, no earlier job has made the original's outputs.
-    streams, experts = STREAMS if load.routed_bytes else 1, load.kept_experts_bytes
+    streams, experts = load.settings.streams if load.routed_bytes else 1, load.kept_experts_bytes
     states = 3 * load.tokens  # the block's and the experts' inputs, and their outputs
     held = load.round_bytes(states) if load.routed_bytes else 0
     again = (load.rounds(states) - 1) * (load.routed_bytes - experts) * load.on_gpu
