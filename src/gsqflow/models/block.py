@@ -149,6 +149,8 @@ class Block:
         """Add the other linears' weights, and cast all as autocast would for every batch anew."""
         cast = dict(parameters)
         for name, linear in self.linears.items():
+            if f"{name}.{THIN_IN}" in parameters:  # its own weight is unused, and may not be loaded
+                continue
             weight = parameters.get(f"{name}.weight", linear.weight)
             if torch.is_autocast_enabled(weight.device.type) and not torch.is_grad_enabled():
                 cast[f"{name}.weight"] = weight.to(torch.get_autocast_dtype(weight.device.type))
