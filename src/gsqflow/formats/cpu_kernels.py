@@ -1,8 +1,8 @@
 """The innermost loops of rounding, compiled by numba. They are to a CPU what Triton's are to a GPU.
 
 Every innermost loop runs along the rows of a matrix, which are independent, so LLVM vectorizes it
-without reordering any sum. Importing this module compiles it, or loads it from numba's cache. That
-cache notices changes to this file alone, so the kernels use nothing from other modules.
+without reordering any sum. Importing this module compiles it, in about three seconds. numba's cache
+is left off, since it is made of pickles.
 """
 
 from collections.abc import Callable
@@ -22,15 +22,7 @@ FARTHEST = float32(1e6)  # keeps squared distances finite
 
 def _kernel(arguments: str) -> Callable[[Callable[..., None]], Any]:
     """Compile for these types, in which `::1` marks a contiguous array."""
-    options: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}}
-
-    def compiled(function: Callable[..., None]) -> Any:
-        try:
-            return numba.njit(f"void({arguments})", cache=True, **options)(function)
-        except (RuntimeError, OSError):  # no folder can take the cache
-            return numba.njit(f"void({arguments})", **options)(function)
-
-    return compiled
+    return numba.njit(f"void({arguments})", error_model="numpy", fastmath={"contract"})
 
 
 @numba.njit(inline="always")
