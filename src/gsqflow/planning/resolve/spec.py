@@ -117,8 +117,8 @@ def resolve(
     kept = differing(*(c.model_dump(mode="json") for c in (config, completed(stated, implied))))
     check_extras(config)
     check_target(config)
-    begun = _begun_size(stated, shape, previous)
     if contents := _contents(config, facts):
+        begun = _begun_size(stated, shape, previous)
         size = begun or size_in_bytes(config, shape, contents.weights, folder)
         config = with_size(config, size)
     text_files, chats = _texts(config, previous, facts.has_examples)
@@ -132,8 +132,7 @@ def resolve(
     config = settle_allocation(config, shape)
     check_exports(config, shape)
     sizes = size_range(config, shape, contents, folder) if contents else None
-    # The least size errs high, and so must not stop an output that has begun with a smaller one.
-    if sizes and not (begun and previous and previous.stated == stated_values(stated)):
+    if sizes and not _was_accepted(size, sizes, previous):
         check_reachable(config, size, sizes)
     check_projector(config)
     baseline_files = baseline_parts(config, shape)
@@ -182,6 +181,13 @@ def _begun_size(stated: Config, shape: ModelShape, previous: Spec | None) -> int
     values = stated_values(stated)
     is_same = all(values.get(key) == previous.stated.get(key) for key in SIZE_KEYS)
     return previous.config.target_bytes if is_same else None
+
+
+def _was_accepted(size: int, sizes: SizeRange, previous: Spec | None) -> bool:
+    """The least size errs high, so it stops an output that has begun only once it has grown."""
+    if not previous or previous.config.target_bytes != size:
+        return False
+    return not previous.size_range or sizes.least_bytes <= previous.size_range.least_bytes
 
 
 def _texts(
