@@ -20,9 +20,8 @@ from gsqflow.models.block import Block, Parameters
 from gsqflow.models.experts.routing import ExpertFunction, Stacks, first_stack
 from gsqflow.models.paused import PausedPass, Wiring
 from gsqflow.models.states import States
+from gsqflow.portions import SOLVING_RESERVE
 from gsqflow.training.runtime import Report
-
-SOLVING_BYTES = 32  # left free for each entry of the largest Hessian and of the largest matrix
 
 
 @torch.no_grad()
@@ -228,7 +227,7 @@ def _pausable_batches(block: Block, stream: StateStream) -> int:
     device, (_, length, *_, width) = stream.device, stream.shape
     widest = max(linear.in_features for linear in block.linears.values())
     largest = max(weight.numel() for weight in block.weights.values())
-    spare = free_bytes(device) - SOLVING_BYTES * (widest**2 + largest)
+    spare = free_bytes(device) - SOLVING_RESERVE * (widest**2 + largest)
     room = min(portions(device).round, spare // 4)  # for each stream
     # A few float32 copies of the hidden states, and the inside of an MLP.
     token = 4 * 4 * width + 3 * matmul_type(device).itemsize * widest

@@ -21,7 +21,7 @@ from gsqflow.planning.cost.workload import (
     Workload,
 )
 from gsqflow.planning.graph.job import Job
-from gsqflow.portions import PEAK_OVER_SAVED, POOL_VISITS, pool_size
+from gsqflow.portions import PEAK_OVER_SAVED, POOL_VISITS, SOLVING_RESERVE, pool_size
 
 STREAMS = 2  # the original model's activations, and the quantized one's
 RESTARTED_PASSES = 1.3  # more for a batch that can't stay paused, and starts over for each input
@@ -61,9 +61,11 @@ def hessian_cost(load: Workload) -> Cost:
     statistics = (load.hessian_bytes + lags) * load.config.keep_hessians
     memory = max(taking + 3 * FP32 * load.widest**2 + SOLVED * load.held, solving.memory)
     memory += load.figures.weight_bytes * load.held
+    spare = load.room(block + SOLVING_RESERVE * (load.widest**2 + load.largest))
     return Cost(
         memory=memory + (0 if load.on_gpu else paused + statistics),
-        spare_memory=min(paused, load.room(memory) // 2),
+        # Room is set aside for the MLP that holds the most, and a usual one takes half of it.
+        spare_memory=min(paused, spare // 2) // 2,
         host_memory=statistics + solving.host_memory,
         operations=joint.operations * streams / STREAMS
         + solving.operations
