@@ -9,7 +9,10 @@ from support.direct import Direct
 from support.families import make_family, stock_load
 from support.tiny import make_model, read_weights
 
+from gsqflow.device import precision
 from gsqflow.errors import GsqflowError
+from gsqflow.models.block_model import BlockModel
+from gsqflow.models.sources.lora import merge_adapter
 
 QUICK = {"gumbel": {"steps": 0}, "init": "rtn", "include": "down_proj", "export": "dense"}
 
@@ -50,6 +53,16 @@ def test_a_merged_adapter_gives_what_the_merged_model_gives(family, options, tmp
     assert ours.finish().metrics["kl"] == pytest.approx(theirs.finish().metrics["kl"], rel=1e-2)
     exports = (stock_load(each.output / "model-dense").state_dict() for each in (ours, theirs))
     torch.testing.assert_close(*exports)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_merged_weights_are_the_same_when_a_pass_in_bfloat16_reads_them(tmp_path):
+    source = make_model(tmp_path / "model", layers=1, dtype=torch.float32)
+    merged = add_adapter(source, stock_load(source), target_modules=["q_proj"])
+    merge_adapter(model := BlockModel(source, torch.device("cpu")))
+    with precision(model.device, torch.bfloat16), model.block(0) as block:
+        weight = block.weights["self_attn.q_proj"]
+    torch.testing.assert_close(weight, merged.model.layers[0].self_attn.q_proj.weight)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -5,8 +5,10 @@ import re
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from gsqflow.device import precision
 from gsqflow.errors import GsqflowError
 from gsqflow.json_values import read_json_object
 from gsqflow.models.block_model import BlockModel
@@ -61,7 +63,8 @@ def _merged(
         first, second = (adapter.read(key).float() for key in factors[:2])
         if "lora_embedding_" in factors[0]:
             first, second = second.T, first.T
-        weights = weights + factors[2] * (second[rows] @ first)
+        with precision(first.device, torch.float32):  # a pass in bfloat16 may be reading them
+            weights = weights + factors[2] * (second[rows] @ first)
     return weights.to(stored.dtype)
 
 
