@@ -73,6 +73,15 @@ def test_pausing_starting_over_and_replaying_give_the_same_bytes(
     assert arrays(project, 1) == paused
 
 
+def test_a_pass_pauses_for_an_input_whose_first_reader_stays_dense(tmp_path):
+    # q_b_proj runs between the two readers of the block's input.
+    make_family(tmp_path / "model", "deepseek_v3")
+    values = {"effort": "draft", "gumbel": {"steps": 0}, "exclude": "q_a_proj"}
+    run = Direct.around(tmp_path, **values).finish("layers/000/gptq")
+    first, second, *_ = run.record(0, "hessian").metrics["shared_inputs"]
+    assert (first, second) == (["self_attn.kv_a_proj_with_mqa"], ["self_attn.q_b_proj"])
+
+
 def test_a_draft_has_the_same_weights_whether_or_not_it_keeps_its_hessians(tmp_path):
     make_model(tmp_path / "model", layers=2)
     project = Direct.around(tmp_path, effort="draft", gumbel={"steps": 0})

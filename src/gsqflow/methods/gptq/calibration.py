@@ -128,11 +128,13 @@ class LockStep:
         self._steps_done = 0
 
     def statistics(self, linear: str) -> dict[str, Tensor]:
-        """Go on to this linear, and return the statistics of its input."""
+        """Go on to this linear's input, and return its statistics."""
         width = self._block.linears[linear].in_features
         sums = InputStatistics(width, self._device, self._settings.limit_outliers, self._shrinkage)
-        originals = self._clean.inputs(linear, self._used)
-        inputs = self._drifted.inputs(linear, self._used)
+        # At a later reader, the pass might be beyond linears that have yet to be solved.
+        first = next(readers[0] for readers in self.wiring.shared_inputs if linear in readers)
+        originals = self._clean.inputs(first, self._used)
+        inputs = self._drifted.inputs(first, self._used)
         for batch, (drifted, behind) in zip(self._used, inputs, strict=True):
             used, shape = self._settings.sequences - batch[0], (len(batch), -1, width)
             clean = lag = None
