@@ -37,10 +37,6 @@ class BlockStatistics:
             else:
                 sums.add(drifted[readers].reshape(clean.shape)[:used], clean[:used])
 
-    def hessians(self) -> dict[str, Tensor]:
-        """Return each input's Hessian, under the first of the linears that read it."""
-        return {names[0]: sums.hessian for names, sums in self._sums.items()}
-
     def tensors(self, layer: int) -> dict[str, Tensor]:
         """Return each input's matrices, under the first of the linears that read it."""
         tensors: dict[str, Tensor] = {}

@@ -212,9 +212,9 @@ class Block:
             output = self(states)
         return output, inputs
 
-    def inputs(self, states: States, last: Collection[str] | None = None) -> Inputs:
-        """Return the linears' inputs, running only until those of `last`, or of all, are known."""
-        with self._recording(last or self.linears) as inputs, suppress(Reached):
+    def inputs(self, states: States) -> Inputs:
+        """Return the linears' inputs, running only until all are known."""
+        with self._recording(last=self.linears) as inputs, suppress(Reached):
             self(states)
         return inputs
 
