@@ -124,6 +124,14 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
     assert ours.fields["general.file_type"].contents() == LlamaFileType.MOSTLY_Q4_0
 
 
+def test_an_unquantized_file_is_made_where_planning_only_guesses_the_linears(tmp_path):
+    quant = NO_QUANT["quant"] | {"format": "bf16"}
+    project = through_converter(tmp_path, "granitemoehybrid", quant=quant, export="gguf")
+    project.finish()
+    tensors = GGUFReader(project.output / "model.gguf").tensors
+    assert {each.tensor_type.name for each in tensors} == {"BF16", "F32"}
+
+
 # What llama-quantize quantizes, and `match` has no place for.
 UNSCORED = r"per_layer_token_embd|attn_[kv]_b|ffn_latent_"
 

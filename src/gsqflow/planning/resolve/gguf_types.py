@@ -7,6 +7,7 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config, merged_by_layer
 from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TYPES, UNQUANTIZED, fitting_type
+from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers, projected_names
 from gsqflow.planning.resolve.named_types import check_named_types
@@ -64,6 +65,10 @@ def _spelled_out(config: Config, shape: ModelShape) -> Config:
     is_replaced = config.quant.format in (*MIXES, *UNQUANTIZED)
     output = {"output": str(config.output_folder)} if is_replaced else {}
     config = config.model_copy(update=output, deep=True)
+    is_plain = all(recipe.quant.format in UNQUANTIZED for recipe in config.recipes)
+    # The table goes by guessed names in these families, and so may miss some of the linears.
+    if is_plain and shape.text_family not in LISTED and not (config.formats or config.tensor_types):
+        config.exclude = list(dict.fromkeys([*config.exclude, "layers"]))
     for quant in (recipe.quant for recipe in config.recipes):
         if quant.format in UNQUANTIZED:
             quant.format = None
