@@ -95,6 +95,16 @@ def test_a_gguf_release_has_the_usual_files(tmp_path):
         project.survey()
 
 
+def test_a_file_is_named_after_the_mix_that_the_config_names(tmp_path):
+    llama_cpp.make_wide_model(tmp_path / "model", layers=1)
+    quant = NO_QUANT["quant"] | {"format": "q3_k_m"}
+    project = around(tmp_path, **QUICK, quant=quant, formats={"ffn_": "q5_0"})
+    project.finish("export")
+    assert weights.type_label(read_header(project.output / "model.gguf")) != "Q3_K_M"
+    with chdir(project.folder):
+        assert weights.export_label(project.survey()) == "Q3_K_M"
+
+
 def test_a_users_files_outlast_every_change(tmp_path):
     layout, source = Layout(tmp_path), tmp_path / "weights"
     source.write_bytes(b"weights")

@@ -65,10 +65,6 @@ def describe(scores: dict[str, Any], name: str) -> str:
     return " ± ".join(format(each, SCORE_FORMATS[name]) for each in numbers if each is not None)
 
 
-def describe_kl(scores: dict[str, Any]) -> str:
-    return describe(scores, "kl")
-
-
 def export_sizes(work: Worklist, export: Export) -> dict[str, Any]:
     """Return an export's metrics. A refined file counts whole, beyond what the run made of it."""
     metrics = metrics_of(work, "export")
@@ -127,10 +123,10 @@ def quality_rows(work: Worklist, export: Export | None = None) -> list[Row]:
         rows.append(
             (PERPLEXITY, describe(scores, "base_perplexity"), describe(scores, "perplexity"))
         )
-        rows.append((KL, "", describe_kl(scores)))
+        rows.append((KL, "", describe(scores, "kl")))
         for name, other in scores.get("exports", {}).items():
             if not export and name != shown.name:
-                rows.append((f"KL of {EXPORTS[name].path}", "", describe_kl(other)))
+                rows.append((f"KL of {EXPORTS[name].path}", "", describe(other, "kl")))
         if "start_kl" in scores:
             rows.append(("Perplexity before refining", "", f"{scores['start_perplexity']:.2f}"))
             rows.append(("KL before refining", "", f"{scores['start_kl']:.4f}"))
@@ -171,7 +167,7 @@ def text_rows(work: Worklist) -> list[Row]:
             (
                 label + " (answers)" * is_part + " (seen in training)" * is_seen,
                 f"{scores['tokens']:,}",
-                describe_kl(scores),
+                describe(scores, "kl"),
                 *(f"{scores[key]:.3f}" for key in ("kl_p99", "kl_p999")),
                 describe(scores, "top1_agreement"),
             )

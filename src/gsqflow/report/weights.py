@@ -69,11 +69,12 @@ def export_label(work: Worklist) -> str:
     config, header = work.plan.config, exported_header(work)
     if config.init_gguf:
         return stated_label(header) or type_label(header)
-    if config.quant.format in MIXES:
+    # Planning has put the mix's main type into the config.
+    if (mix := work.plan.spec.stated.get("quant", {}).get("format")) in MIXES:
         tensors = _layer_matrices(header)
         left = [each for each in tensors if bits_per_weight([each]) >= LEAST_UNQUANTIZED_BITS]
         if _weight_count(left) <= MOST_UNQUANTIZED * _weight_count(tensors):
-            return str(config.quant.format).upper()
+            return str(mix).upper()
     return type_label(header)
 
 
