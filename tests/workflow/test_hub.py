@@ -45,7 +45,7 @@ def test_a_data_set_that_the_hub_lacks_is_named_before_any_job(tmp_path):
     assert "source: someone/mistyped is not a folder" in printed and not project.statuses()
 
 
-def test_a_hub_models_shards_are_fetched_whatever_their_names(reach, tmp_path):
+def test_a_hub_models_shards_are_fetched_whatever_their_names(reach, tmp_path, capsys):
     source = make_model(tmp_path / "model", layers=1)
     extra, tensors = {"mtp.fc.weight": torch.ones(2, 2)}, read_weights(source)
     save_file(extra, source / "mtp[0].safetensors")
@@ -64,6 +64,9 @@ def test_a_hub_models_shards_are_fetched_whatever_their_names(reach, tmp_path):
             spec.model.fetch(spec.config.model_copy(update={"adapter": None}))
         assert not list(spec.model.folder.glob("*.safetensors"))
         spec.model.fetch(spec.config)
+        capsys.readouterr()
+        spec.model.fetch(spec.config)
+        assert "Fetching" not in capsys.readouterr().err
     assert not (spec.model.folder / "consolidated.safetensors").exists()
     project.finish()
     assert "mtp.fc.weight" in read_weights(project.output / "model")

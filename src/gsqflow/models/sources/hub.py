@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub  # which loads its parts only as they are used
 
@@ -36,22 +37,38 @@ def download_small_files(model: str, folder: Path, with_code: bool, with_adapter
     patterns += model_files.TOKENIZER_FILES + model_files.EXTRA_FILES
     patterns += model_files.CODE_FILES if with_code else ()
     patterns += [model_files.ADAPTER_WEIGHTS] if with_adapter else ()
-    download(model, folder, patterns)
+    lacks_adapter = with_adapter and not (folder / model_files.ADAPTER_WEIGHTS).exists()
+    download(model, folder, patterns, shows_progress=lacks_adapter)
 
 
 def download_weights(model: str, folder: Path) -> None:
     first = model_files.named_weights(folder) or model_files.MODEL_FILE
-    download(model, folder, [glob.escape(first)])
+    if not (folder / first).exists():  # which a model in shards doesn't have
+        download(model, folder, [glob.escape(first)], shows_progress=not (folder / INDEX).exists())
     missing = [name for name in model_files.weight_names(folder) if not (folder / name).exists()]
     if missing:
-        download(model, folder, map(glob.escape, missing))
+        download(model, folder, map(glob.escape, missing), shows_progress=True)
 
 
-def download(model: str, folder: Path, patterns: Iterable[str]) -> None:
+def download(
+    model: str, folder: Path, patterns: Iterable[str], shows_progress: bool = False
+) -> None:
     """Fetch the commit's files that match the patterns."""
+    from huggingface_hub.utils.tqdm import tqdm  # late, as the client's other parts are
+
+    class NoBar(tqdm):
+        """The client would show its bars even for files that are in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
     with hub_errors("model", model):
         huggingface_hub.snapshot_download(
-            model, revision=folder.name, allow_patterns=[*patterns], ignore_patterns="original/*"
+            model,
+            revision=folder.name,
+            allow_patterns=[*patterns],
+            ignore_patterns="original/*",
+            tqdm_class=None if shows_progress else NoBar,
         )
 
 
