@@ -17,7 +17,7 @@ from gsqflow.store.worklist import Worklist
 PASSING = {
     "activation_bytes": "activations at their peak",
     "checkpoint_bytes": "checkpoints at their peak",
-    "cache_bytes": "one training job's cache",
+    "cache_bytes": "one job's cache",
 }
 
 

@@ -28,7 +28,8 @@ def convert_cost(load: Workload) -> Cost:
     size = BF16 * load.sizes.model_weights
     stack = load.sizes.routed_weights(load.sizes.largest_layer) // 3  # gate, up or down
     memory = (LOADED + 2 * FP32) * max(load.head_weights, stack)
-    return Cost(memory=memory, traffic=2 * size, result_bytes=size)
+    merged = size if load.config.adapter == "merge" else 0  # a copy, for the converter to read
+    return Cost(memory=memory, traffic=2 * (size + merged), result_bytes=size, cache_bytes=merged)
 
 
 def match_cost(load: Workload) -> Cost:
