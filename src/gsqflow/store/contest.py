@@ -16,7 +16,7 @@ from gsqflow.store.worklist import Worklist
 # Whoever changes one of these asks for another file, and not for a better one.
 DEFINING_KEYS = {
     *("target_size", "target_bits", "allocation", "quant", "formats", "embedding", "head"),
-    *("include", "exclude", "start_layer", "max_layers", "export", "gguf"),
+    *("include", "exclude", "start_layer", "max_layers", "export", "gguf", "tensor_types"),
 }
 
 
