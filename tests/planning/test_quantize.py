@@ -18,7 +18,7 @@ from gsqflow.config.variants import load_sweep
 from gsqflow.config.writing import as_read, write_values
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs import speed
-from gsqflow.store.layout import Layout
+from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive, look_at
 
 SMALL = {"num_hidden_layers": 2, "vocab_size": 1024}
@@ -152,6 +152,14 @@ def test_the_config_stays_as_it_is_for_another_model_a_bad_size_or_a_run_in_prog
     with exclusive(Layout(FILE.parent)), pytest.raises(GsqflowError, match="Another run"):
         into_out(size="250MB")
     assert FILE.read_text() == before
+
+
+def test_a_sweep_that_run_began_isnt_replaced_by_drafts():
+    Path("out/variants").mkdir(parents=True)
+    Path("out/variants", SWEEP_MARK).touch()
+    with pytest.raises(GsqflowError, match="holds a sweep that `gsqflow run` began"):
+        typed("--size", "200MB", "250MB", "--output", "out")
+    assert not FILE.exists()
 
 
 def test_time_picks_the_most_effort_that_fits_and_keeps_to_it(measurements):

@@ -10,14 +10,12 @@ from gsqflow.commands.plan import gather
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import validated, with_changes
 from gsqflow.config.text import SELF_CHAT
-from gsqflow.config.variants import load_sweep
 from gsqflow.errors import GsqflowError
 from gsqflow.machine import first_gpu
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.graph.texts import WINDOW_COUNTS
-from gsqflow.store.migrations.sizes import with_begun_sizes
-from gsqflow.store.output import survey_all
+from gsqflow.store.output import open_sweep, survey_all
 from gsqflow.store.survey import FOR_A_PLAN
 
 ORIGIN = "The command line"
@@ -47,7 +45,7 @@ class Candidate:
     @classmethod
     def of(cls, values: Values) -> "Candidate":
         validated(values, ORIGIN)
-        works = survey_all(with_begun_sizes(load_sweep([], values)), FOR_A_PLAN).values()
+        works = survey_all(open_sweep([], values), FOR_A_PLAN).values()
         seconds: dict[str, float] = {}  # by key, since variants share results
         writing: set[str] = set()
         for work in works:

@@ -15,10 +15,9 @@ import yaml
 
 from gsqflow.commands.plan import gather
 from gsqflow.config.loading import read_values
-from gsqflow.config.variants import Sweep, load_sweep
+from gsqflow.config.variants import Sweep
 from gsqflow.errors import GsqflowError
-from gsqflow.store.migrations.sizes import with_begun_sizes
-from gsqflow.store.output import plan_all, survey_all
+from gsqflow.store.output import open_sweep, plan_all, survey_all
 from gsqflow.store.survey import FOR_A_PLAN
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any]
@@ -27,7 +26,7 @@ QUOTED_LINES = 20  # of a failed run's output, in its error
 
 def plan(config: ConfigSource, variant: str | None) -> dict[str, Any]:
     if isinstance(config, Mapping):
-        works = survey_all(with_begun_sizes(load_sweep([], _plain(config))), FOR_A_PLAN, variant)
+        works = survey_all(open_sweep([], _plain(config)), FOR_A_PLAN, variant)
     else:
         works = plan_all(Path(config), variant)
     plans = {name: gather(work) for name, work in works.items()}
@@ -39,11 +38,11 @@ def run(config: ConfigSource) -> Sweep:
     if not isinstance(config, Mapping):
         if Path(config).is_dir():
             raise GsqflowError(f"{config} is a folder, and a run needs its config file.")
-        sweep = with_begun_sizes(load_sweep([Path(config)]))
+        sweep = open_sweep([Path(config)])
         _run_command(Path(config))
         return sweep
     values = read_values([], _plain(config))
-    sweep = with_begun_sizes(load_sweep([], values))
+    sweep = open_sweep([], values)
     with TemporaryDirectory() as folder:
         file = Path(folder, "config.yaml")
         file.write_text(yaml.safe_dump(values, sort_keys=False), "utf-8")

@@ -27,15 +27,13 @@ from gsqflow.commands.plan import duration, show
 from gsqflow.config.defaults import EFFORTS, Values
 from gsqflow.config.loading import read_values, validated, with_changes
 from gsqflow.config.pins import describe, differing
-from gsqflow.config.variants import load_sweep
 from gsqflow.config.writing import as_read, write_values
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.files import write_json
-from gsqflow.store.layout import Layout
+from gsqflow.store.layout import Layout, is_sweep
 from gsqflow.store.manifest import read_manifest, require_manifest
-from gsqflow.store.migrations.sizes import with_begun_sizes
-from gsqflow.store.output import exclusive
+from gsqflow.store.output import exclusive, open_sweep
 from gsqflow.store.records import read_as
 
 FORMAT = 1
@@ -100,10 +98,10 @@ def prepare(typed: Values, seconds: float | None) -> Prepared:
         candidate = Candidate.of(values)
         still_fits = not candidate.problems and candidate.seconds <= (seconds or math.inf)
         if values == earlier or still_fits:
-            choice = Choice(seconds=last.seconds, chosen=_without(last.chosen, typed))
+            choice = Choice(seconds=last.seconds, chosen=differing(last.chosen, typed))
             return Prepared(file, earlier, candidate, choice)
 
-    stated = _merged(_without(earlier, last.chosen), typed)
+    stated = _merged(differing(earlier, last.chosen), typed)
     if "effort" in typed or (earlier and not seconds):
         efforts = [values.get("effort")]
     else:
@@ -112,7 +110,7 @@ def prepare(typed: Values, seconds: float | None) -> Prepared:
     is_measured = "tflops" in (earlier.get("hardware") or {}) and not is_changed(*DEVICE_KEYS)
     hardware = last.chosen.get("hardware", {}) if is_measured else {}
     candidate = _chosen(efforts, stated, hardware, seconds)
-    choice = Choice(seconds=seconds, chosen=_without(as_read(candidate.values), stated))
+    choice = Choice(seconds=seconds, chosen=differing(as_read(candidate.values), stated))
     return Prepared(file, earlier, candidate, choice)
 
 
@@ -149,7 +147,14 @@ def _earlier_values(file: Path, layout: Layout) -> Values:
     """An output that `gsqflow run` began goes on too, and isn't replaced by a draft."""
     if file.exists():
         return as_read(read_values([file], None))
-    manifest = None if layout.choice.exists() else read_manifest(layout)
+    if layout.choice.exists():
+        return {}
+    if is_sweep(layout.root):  # whose variants' manifests don't hold the whole config
+        raise GsqflowError(
+            f"{layout.root} holds a sweep that `gsqflow run` began. Go on with that command, copy "
+            f"its config to {file}, or choose another folder with --output."
+        )
+    manifest = read_manifest(layout)
     return as_read(manifest.stated) if manifest else {}
 
 
@@ -170,18 +175,6 @@ def _merged(values: Values, typed: Values) -> Values:
     return as_read(read_values([], with_changes(values, typed)))
 
 
-def _without(values: Values, others: Values) -> Values:
-    """Leave out each value that `others` has too."""
-    left = {}
-    for key, value in values.items():
-        if value and isinstance(value, dict) and isinstance(others.get(key), dict):
-            if inner := _without(value, others[key]):
-                left[key] = inner
-        elif key not in others or others[key] != value:
-            left[key] = value
-    return left
-
-
 def show_plan(prepared: Prepared, is_dry_run: bool) -> None:
     candidate, console = prepared.candidate, display.console()
     if not (candidate.seconds or is_dry_run):
@@ -199,7 +192,7 @@ def show_next_steps(prepared: Prepared) -> None:
     """Say how to chat with the result, and how to get a better one."""
     console, config = display.console(), prepared.candidate.plan.config
     console.print("\nTo chat with the model:")
-    for variant in with_begun_sizes(load_sweep([], prepared.candidate.values)).configs.values():
+    for variant in open_sweep([], prepared.candidate.values).configs.values():
         for line in _chat_commands(Layout(variant.output_folder)):
             console.print(f"  {line}")
     if GGUF.name in config.export and not shutil.which("llama-server"):

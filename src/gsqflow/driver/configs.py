@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.config.schema import Config
-from gsqflow.config.variants import Sweep, load_sweep
+from gsqflow.config.variants import Sweep
 from gsqflow.display import warn
 from gsqflow.driver.launch import CONFIG_VARIABLE
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.errors import GsqflowError
-from gsqflow.store.migrations.sizes import with_begun_sizes
+from gsqflow.store.output import open_sweep
 
 
 def read_sweep(snakemake: Snakemake, config: dict[str, Any]) -> Sweep:
@@ -22,10 +22,10 @@ def read_sweep(snakemake: Snakemake, config: dict[str, Any]) -> Sweep:
         paths = [Path(os.environ[CONFIG_VARIABLE])] if CONFIG_VARIABLE in os.environ else []
         paths += snakemake.config_files
         demo = snakemake.folder / "config" / "config.yaml"
-        return with_begun_sizes(load_sweep(paths or [demo], snakemake.config_values))
+        return open_sweep(paths or [demo], snakemake.config_values)
     if snakemake.is_callers_whole_config(config):
         config = _without_callers_keys(config, speaks=snakemake.is_main_process)
-    sweep = with_begun_sizes(load_sweep([], config))
+    sweep = open_sweep([], config)
     if snakemake.moves_path(sweep.root):
         raise GsqflowError(
             "The gsqflow module can't take a `prefix:` or a storage provider. "

@@ -1,7 +1,7 @@
 """Opening an output folder, or each of a sweep's: for a run, or only to read it."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +19,11 @@ from gsqflow.store.survey import FOR_A_PLAN, FOR_A_RUN, Purpose, Siblings, resur
 from gsqflow.store.worklist import Worklist
 
 T = TypeVar("T")
+
+
+def open_sweep(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Sweep:
+    """Load a config, with the sizes and folders that its outputs began with."""
+    return with_begun_sizes(load_sweep(paths, overrides))
 
 
 def survey_all(
@@ -83,7 +88,7 @@ def look_at_all(
     """Do as `look_at` does for each variant of a sweep, or only for the one that is named."""
     if not path.is_dir():
         purpose = Purpose(reads_contents=False, is_thorough=thorough, takes_wrong_results=True)
-        return survey_all(with_begun_sizes(load_sweep([path], overrides)), purpose, variant)
+        return survey_all(open_sweep([path], overrides), purpose, variant)
     layouts = _outputs_in(path, variant, overrides)
     return {name: Worklist(last_plan(layout), layout, thorough) for name, layout in layouts.items()}
 
@@ -93,7 +98,7 @@ def plan_all(
 ) -> dict[str, Worklist]:
     """Return what a run would do, of a config file or of an output folder's last config."""
     if not path.is_dir():
-        return survey_all(with_begun_sizes(load_sweep([path], overrides)), FOR_A_PLAN, variant)
+        return survey_all(open_sweep([path], overrides), FOR_A_PLAN, variant)
     return {
         name: resurvey(layout) for name, layout in _outputs_in(path, variant, overrides).items()
     }
