@@ -40,6 +40,8 @@ ENVIRONMENT = {
     # glibc otherwise returns each large tensor's pages, and faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    # Larger ones come from the system, and in huge pages take an eighth of the time to fill.
+    "THP_MEM_ALLOC_ENABLE": "1",
     # A thread that spins for long keeps the core from the one that it waits for, whenever another
     # program has taken that one's core.
     "GOMP_SPINCOUNT": "3000",
