@@ -44,7 +44,7 @@ BY_KIND: dict[Kind, Values] = {
 
 EFFORTS: dict[str, Values] = {
     "draft": {
-        "data": {"sequences": 24, "held_out": 2, "length": 256},
+        "data": {"sequences": 16, "held_out": 2, "length": 256},
         # So few tokens fit the drift's noise, and without it the original's stream isn't needed.
         "streams": 1,
         "hessian": {"sequential": True},
@@ -83,6 +83,7 @@ CHAT_EFFORT: Values = {
 }
 # A draft has no time for those replies. Of its own text it scores the held-out windows.
 DRAFT: Values = {"eval": {"replies": 0}}
+DRAFT_WITH_EXPERTS: Values = {"data": {"sequences": 64}}  # each of which meets few of the tokens
 SELF_WRITTEN_DRAFT: Values = {"data": {"held_out": EFFORTS["draft"]["eval"]["windows"]}}
 
 PAPER: Values = {
