@@ -145,6 +145,7 @@ def planned_recipe(folder, values):
         {"fit": {"memory": "1GB", "context": 64}, "gguf": {"converter": "evaluation.txt"}},
         {"quant": {"format": "q4_k_m"}, "formats": {0: {"mlp.up_proj": "q8_0"}}},
         {"quant": {"format": "q4_0"}, "formats": {"blk.1.ffn_up": "q5_0", "ffn_": "q8_0"}},
+        {"formats": {"blk.1.ffn_up": "q5_k", "token_embd": "q8_0"}, "gptq": {"damping": 0.2}},
         {"quant": {"format": "bf16"}, "layers": {1: {"quant": {"format": "q5_k_m"}}}},
         {"quant": {"bits": 4}, "distill": {"steps": 3, "data": {"source": "evaluation.txt"}}},
         {"data": {"source": {"self": 3, "calibration.jsonl": 1}, "text_field": "text"}},
@@ -158,6 +159,7 @@ def test_a_cards_recipe_plans_as_it_is_and_gives_the_runs_settings(tmp_path, sta
     (again,) = planned_recipe(tmp_path, as_yaml(values))
     shaping = {
         *recipe.SHAPING,
+        "typed_recipe",
         "formats",
         "layers",
         "target_size",
@@ -172,6 +174,18 @@ def test_a_cards_recipe_plans_as_it_is_and_gives_the_runs_settings(tmp_path, sta
         spec.config.distill.steps,
     )
     assert "leaves out the run's own text files" in notes[0]
+
+
+def test_the_commands_for_a_file_that_fits_a_memory_keep_to_its_context(tmp_path):
+    llama_cpp.make_wide_model(tmp_path / "model", layers=1, hidden_size=64, intermediate_size=64)
+    stated = NO_QUANT | QUICK | {"fit": {"memory": "1GB", "context": 64}, "probe": {"sequences": 1}}
+    (project := around(tmp_path, **stated)).finish()
+    with chdir(tmp_path):
+        write_release(project.output, {"": project.survey()})
+    card = (project.output / "release/README.md").read_text()
+    commands = re.findall(r"^llama-server .*", card, re.MULTILINE)
+    assert len(commands) == 2 and all(each.endswith(" --ctx-size 64") for each in commands)
+    assert "not llama-quantize's mix" in card
 
 
 @pytest.mark.long

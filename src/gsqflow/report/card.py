@@ -224,11 +224,12 @@ def _running(offers: list[Offer], ggufs: list[Offer], projectors: Sequence[str])
     sections = []
     largest = {offer.export: offer for offer in offers if offer.runs_in_engine}
     for export, offer in largest.items():
-        commands = export.command.format(path=offer.entry_point)
+        context = running.context_flag(offer) if export is GGUF else ""
+        commands = export.command.format(path=offer.entry_point) + context
         if export is GGUF and projectors:
             commands += f" --mmproj {projectors[0]}"
         if export is GGUF and offer.is_released:
-            from_hub = f"llama-server {running.hub_flags(offer, ggufs)}"
+            from_hub = f"llama-server {running.hub_flags(offer, ggufs)}{context}"
             commands = f"{from_hub}\n# Or, with the file on your disk:\n{commands}"
         sections.append(fenced("sh", commands + "\n"))
     sections += dict.fromkeys(_loading(offer) for offer in offers if not offer.runs_in_engine)

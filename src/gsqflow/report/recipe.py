@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from gsqflow.config.completion import completed
+from gsqflow.config.defaults import Kind
 from gsqflow.config.distill import DistillData
 from gsqflow.config.loading import validated
 from gsqflow.config.pins import differing
@@ -128,6 +129,7 @@ def _public_words(config: Config, hub: Collection[str]) -> set[str]:
 def _layer_settings(config: Config) -> dict[str, Any]:
     shaping = SHAPING if config.init_gguf else SHAPING | {"formats"}
     values = config.model_dump(mode="json", include=shaping, exclude_defaults=True)
+    values = _without_defaults_by_kind(values, config)
     if config.tensor_types:  # the entries of `formats` that are patterns
         values["formats"] = values.get("formats", {}) | config.tensor_types
     values |= {} if config.init_gguf else config.tables
@@ -151,6 +153,15 @@ def _layer_settings(config: Config) -> dict[str, Any]:
     if config.chooses_types or config.init_gguf:
         del values["quant"]
     return values
+
+
+def _without_defaults_by_kind(values: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Leave out what the layers in GGUF types don't share. Stated, it would reach them too."""
+    typed = config.usual_recipe(Kind.GGUF_TYPES)
+    dumped = (
+        each.model_dump(mode="json", include={*Recipe.model_fields}) for each in (config, typed)
+    )
+    return differing(values, differing(*dumped))
 
 
 def _whole_model_settings(config: Config) -> dict[str, Any]:

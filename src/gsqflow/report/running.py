@@ -34,6 +34,11 @@ def which_file(ggufs: list[Offer], are_comparable: bool) -> list[str]:
     if beaten := [offer.name for offer in _beaten(ggufs) if are_comparable]:
         advice += f" Pass over {' and '.join(beaten)}, since a smaller file has a lower KL."
     note = f"The memory is projected for `llama-server --ctx-size {context}`."
+    if any(offer.work.plan.config.chooses_types for offer in ggufs):
+        note += (
+            " gsqflow chose each tensor's type for the size, so a name's type gives only the class "
+            "of size, and not llama-quantize's mix."
+        )
     return ["## Which file to take", escaped(advice), table(rows), note]
 
 
@@ -57,6 +62,12 @@ def hub_flags(offer: Offer, ggufs: list[Offer]) -> str:
     if len(found) > 1:
         return f"-hf {offer.repo} --hf-file {offer.entry_point}"
     return f"-hf {offer.repo}:{tag}"
+
+
+def context_flag(offer: Offer) -> str:
+    """Without it, llama.cpp may take a longer context than `fit` has left room for."""
+    fit = offer.work.plan.config.fit
+    return f" --ctx-size {fit.context}" if fit else ""
 
 
 def checks(ggufs: list[Offer]) -> str:
