@@ -172,7 +172,8 @@ def test_the_command_prints_a_table_or_json_and_scores_no_file_twice(folder):
     output = folder / "results/model-compare"
     records = {path: path.read_bytes() for path in output.glob("baseline_files/*/result.json")}
     assert len(records) == 2 and not (output / "export").exists()
-    assert names[0] in (output / "report.html").read_text()
+    page = (output / "report.html").read_text()
+    assert names[0] in page and "is unfinished" not in page and "scored yet" not in page
     assert (output / "kl-against-size.png").read_bytes().startswith(b"\x89PNG")
 
     done = subprocess.run([*command, "--json"], capture_output=True, check=True, cwd=folder)

@@ -22,7 +22,6 @@ from gsqflow.store.manifest import read_manifest
 from gsqflow.store.output import look_at
 from gsqflow.text.sources import text_name
 
-NOTHING_QUANTIZED = {"export": ["gguf"], "exclude": ["layers"], "head": "bf16"}
 # A run keeps its scored windows apart from its calibration text, of which this is the least.
 NO_CALIBRATION = {"data": {"sequences": 1, "held_out": 1, "length": 16}}
 KEYS = (
@@ -38,7 +37,7 @@ def compare(model: str, files: Sequence[Path], changes: Mapping[str, Any]) -> di
     config = validated(values, "The config of the comparison")
     layout = Layout(config.output_folder)
     manifest = read_manifest(layout)
-    if manifest and any(manifest.stated.get(k) != v for k, v in NOTHING_QUANTIZED.items()):
+    if manifest and not baseline.is_comparison(manifest.stated):
         raise GsqflowError(
             f"output: {layout.root} holds a run of its own. Choose another folder, or add the "
             "files to that run's `baseline`."
@@ -62,7 +61,8 @@ def _values(model: str, files: Sequence[Path], changes: Mapping[str, Any]) -> di
             raise GsqflowError(f"There is no file {file.absolute()}.")
     usual = {"output": f"results/{Path(model).resolve().name}-compare"}
     values = with_changes(usual | ({} if "data" in changes else NO_CALIBRATION), changes)
-    return values | NOTHING_QUANTIZED | {"model": model, "baseline": list(map(str, files))}
+    named = {"model": model, "baseline": list(map(str, files))}
+    return values | baseline.NOTHING_QUANTIZED | named
 
 
 def _gathered(config: Config) -> dict[str, Any]:

@@ -24,9 +24,15 @@ NAMED_STYLES = [(f"C{1 + n % 9}", marker) for n, marker in enumerate(3 * "D^vP*"
 COLUMNS = ("", "Size", "Perplexity", "KL", "Top-1 agreement")
 METHOD = "All files were scored on the same windows, and in the same way."
 STOCK_METHOD = "llama-quantize had an importance matrix from the same calibration text."
+# `gsqflow compare` is a run with these keys, which stops before its export.
+NOTHING_QUANTIZED = {"export": ["gguf"], "exclude": ["layers"], "head": "bf16"}
 
 # Its `name`, its `bytes` and its scores. One that the user has named also has its mix as `label`.
 File = dict[str, Any]
+
+
+def is_comparison(stated: dict[str, Any]) -> bool:
+    return all(stated.get(key) == value for key, value in NOTHING_QUANTIZED.items())
 
 
 def named_files(work: Worklist) -> list[File]:

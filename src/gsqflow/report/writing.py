@@ -32,9 +32,12 @@ def _page(work: Worklist) -> str:
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
     stock, is_scored = baseline.other_files(work), bool(facts.metrics_of(work, "evaluate"))
+    only_compares = baseline.is_comparison(work.plan.spec.stated) and not is_scored
+    unasked = ("export", "evaluate") if only_compares else ()
     return template.render(
         model=work.plan.config.model,
-        jobs_left=len(work.pending),
+        jobs_left=sum(job.stage not in unasked for job in work.pending),
+        only_compares=only_compares,
         reference=facts.reference_name(work),
         quality=facts.quality_rows(work),
         measured_on=facts.measured_on(work),
@@ -51,7 +54,7 @@ def _page(work: Worklist) -> str:
         ours=[baseline.our_scores(work, GGUF.path)] if stock and is_scored else [],
         curves=training_curves(work),
         generated=facts.samples(work),
-        stages=facts.stage_rows(work),
+        stages=[row for row in facts.stage_rows(work) if row[0] not in unasked],
         remarks=facts.remarks(work),
         config=as_yaml(work.plan.config.model_dump(mode="json", exclude_defaults=True)),
     )
