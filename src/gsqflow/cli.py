@@ -64,7 +64,7 @@ Sizes = Annotated[
 ]
 # What a further value of a flag looks like.
 FURTHER_VALUES = dict.fromkeys(OVERRIDE_FLAGS, r"\w[\w.-]*=.*")
-FURTHER_VALUES[SIZE_FLAG] = r"[\d.]+ ?([kmgt]i?b|bpw),?"
+FURTHER_VALUES[SIZE_FLAG] = r"[\d.]+ ?([kmgt]i?b?|bpw),?"
 Overrides = Annotated[
     list[str] | None,
     typer.Option(

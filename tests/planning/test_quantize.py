@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,12 +13,13 @@ from typer.testing import CliRunner
 
 import gsqflow
 from gsqflow import cli
-from gsqflow.commands import quantize
+from gsqflow.commands import choosing, quantize
 from gsqflow.config.loading import read_values
 from gsqflow.config.variants import load_sweep
 from gsqflow.config.writing import as_read, write_values
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs import speed
+from gsqflow.jobs.server import ENVIRONMENT
 from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive, look_at
 
@@ -83,6 +85,7 @@ def test_it_writes_a_draft_and_shows_its_plan_without_any_weights(launched):
     [
         (["--size", "200MB", "3.2bpw"], "sweep", {"200MB", "3.2bpw"}),
         (["--size=200MB,0.3GB", "--size", "200MB"], "sweep", {"200MB", "300MB"}),
+        (["--size", "200M", "0.3G"], "sweep", {"200MB", "300MB"}),
         (["--size", "3.2bpw"], "3.2bpw", {""}),
         (["--config", "fit={memory: 1GB, context: 4096}"], "fit-1GB-4096", {""}),
     ],
@@ -98,6 +101,7 @@ def test_a_size_is_given_in_the_users_terms(words, folder, sizes, launched):
     [
         ([], "Say how large"),
         (["--size", "3,5GB"], "expected a size"),
+        (["--size", "Q4_K_M"], "add --config 'quant={format: q4_k_m}'"),
         (["--size", "1MB"], "least"),
         (["--size", "200MB", "--time", "8"], "--time takes"),
         (["--size", "200MB", "--time", "0h"], "--time takes"),
@@ -223,6 +227,22 @@ def test_the_measured_speed_is_the_matmuls_operations_over_their_time(monkeypatc
     monkeypatch.setattr(speed.time, "perf_counter", lambda: 0.1 * len(calls))
     flops = 1e12 * speed.measure_tflops(torch.device("cpu"), 64)
     assert flops == pytest.approx(2 * 1024 * 64 * 64 / 0.1)
+
+
+def test_the_speed_is_measured_in_the_environment_of_a_job(monkeypatch):
+    def run(command, env, **_):
+        return SimpleNamespace(returncode=0, stdout=env["GOMP_SPINCOUNT"])
+
+    plan = choosing.Candidate.of({"model": "model", "device": "cpu"}).plan
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    monkeypatch.setattr(choosing, "subprocess", SimpleNamespace(run=run))
+    assert choosing.measured_tflops(plan) == float(ENVIRONMENT["GOMP_SPINCOUNT"])
+
+
+def test_a_gguf_file_in_the_models_place_is_told_what_belongs_there():
+    Path("model-f16.gguf").touch()
+    with pytest.raises(GsqflowError, match=r"is a file\. Name the original model"):
+        typed("--size", "200MB", model="model-f16.gguf")
 
 
 def test_plan_from_python_is_what_the_command_prints():

@@ -1,5 +1,6 @@
 """Finding the config with the most effort that fits a machine and a time."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from gsqflow.config.defaults import Values
 from gsqflow.config.loading import validated, with_changes
 from gsqflow.config.text import SELF_CHAT
 from gsqflow.errors import GsqflowError
+from gsqflow.jobs.server import ENVIRONMENT
 from gsqflow.machine import first_gpu
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.graph.plan import Plan
@@ -130,7 +132,8 @@ def measured_tflops(plan: Plan) -> float | None:
     arguments = "cuda" if on_gpu else "cpu", config.cpu_precision, str(threads), str(width)
     # In a process of its own, since this one must not take a GPU's memory.
     command = [sys.executable, "-P", "-m", "gsqflow.jobs.speed", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # With a job's environment, or one busy core makes the machine seem several times as slow.
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | os.environ)
     if done.returncode:
         raise GsqflowError(f"The device's speed can't be measured. {done.stderr.strip()[-1000:]}")
     return float(f"{float(done.stdout.split()[-1]):.3g}")

@@ -16,6 +16,7 @@ from gsqflow.config.text import Source
 from gsqflow.config.values import Section, merged
 from gsqflow.config.yaml_files import TOO_MUCH, is_within_limits, read_yaml
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.mixes import MIXES
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 
 # The keys whose values are numbered entries, and what an entry holds.
@@ -139,6 +140,11 @@ def _explain(detail: ErrorDetails) -> str:
         return "required: a hub id or a folder"
     if detail["type"] == "missing" and not place.endswith(("kappa", "tau")):
         return "required"
+    if place == "target_size" and (name := str(detail["input"]).lower()) in (*TRAINABLE, *MIXES):
+        return (
+            f"expected a size such as 3.5GB or 3.2bpw, and {name.upper()} names types. For those, "
+            f"leave out the size and add --config 'quant={{format: {name}}}'"
+        )
     if place == "keep_activations":
         expected = "expected false, all, or a number N for every Nth layer"
     elif place in ("cuda.compile", "cuda.graphs"):

@@ -17,6 +17,11 @@ from gsqflow.models.sources.model_files import ADAPTER_CONFIG, CONFIG, INDEX, MO
 def is_hub_id(model: str) -> bool:
     if Path(model).is_dir():
         return False
+    if Path(model).is_file():
+        raise GsqflowError(
+            f"model: {model} is a file. Name the original model, as a hub id or as a folder with "
+            "its config.json and safetensors."
+        )
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or Path(model).exists():
         raise GsqflowError(f"model: there is no folder {Path(model).absolute()}.")
     return True
