@@ -9,7 +9,7 @@ from rich.text import Text
 
 from gsqflow import display
 from gsqflow.planning.graph.job import Job
-from gsqflow.store.metrics import describe_losses
+from gsqflow.store.metrics import describe_losses, loss_span
 from gsqflow.store.records import Record, read_record
 from gsqflow.store.status import JobStatus, read_status
 from gsqflow.store.timing import Forecast
@@ -132,7 +132,7 @@ class Progress:
             self._print(f"{label} {how}")
             return
         parts = [f"{label}{display.duration(status.usage.seconds):>7}"]
-        if record and job.declaration.trains:
+        if record and job.declaration.trains and loss_span(record.metrics):
             parts.append(f"held-out loss {describe_losses(record.metrics)}")
         elif record and job.stage == "score":
             parts.append(f"perplexity {record.metrics['perplexity']:.2f}")
