@@ -21,7 +21,8 @@ from gsqflow.store.output import open_sweep, survey_all
 from gsqflow.store.survey import FOR_A_PLAN
 
 ORIGIN = "The command line"
-SIZE_KEYS = ("target_size", "fit", "quant", "variants")  # any of which says how small to make it
+# Any of these says how small to make the model.
+SIZE_KEYS = ("target_size", "fit", "target_bits", "quant", "init", "variants")
 NIGHT_SECONDS = 10 * 3600
 GENERATING_SHARE = 0.25  # of the time, above which text is taken from the hub
 WRITING = ("tokenize", "converse")  # the stages in which the model writes text
