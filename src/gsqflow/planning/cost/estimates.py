@@ -13,7 +13,7 @@ from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.graph.stage import LAYER_INPUTS, ROUTED_TOKENS
 
-JOB_SECONDS = 1.0  # to start a job, and to check its inputs
+JOB_SECONDS = 0.3  # to start a job, and to check its inputs
 # A stage's formula is the function STAGE_cost of one of these modules. Without one, it is free.
 FORMULAS = {
     stage: getattr(module, f"{stage}_cost")
