@@ -132,7 +132,7 @@ def resolve(
     config = settle_allocation(config, shape)
     check_exports(config, shape)
     sizes = size_range(config, shape, contents, folder) if contents else None
-    if sizes and not _was_accepted(size, sizes, previous):
+    if sizes and not _was_accepted(stated, size, sizes, previous):
         check_reachable(config, size, sizes)
     check_projector(config)
     baseline_files = baseline_parts(config, shape)
@@ -183,11 +183,12 @@ def _begun_size(stated: Config, shape: ModelShape, previous: Spec | None) -> int
     return previous.config.target_bytes if is_same else None
 
 
-def _was_accepted(size: int, sizes: SizeRange, previous: Spec | None) -> bool:
-    """The least size errs high, so it stops an output that has begun only once it has grown."""
+def _was_accepted(stated: Config, size: int, sizes: SizeRange, previous: Spec | None) -> bool:
+    """The least size errs high, so it stops an output that has begun only if an edit raised it."""
     if not previous or previous.config.target_bytes != size:
         return False
-    return not previous.size_range or sizes.least_bytes <= previous.size_range.least_bytes
+    has_grown = previous.size_range and sizes.least_bytes > previous.size_range.least_bytes
+    return not has_grown or previous.stated == stated_values(stated)
 
 
 def _texts(
