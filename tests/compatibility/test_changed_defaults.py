@@ -309,6 +309,7 @@ def test_each_key_is_pinned_unless_it_is_known_to_need_no_pin():
         *("model", "revision", "adapter", "effort", "recipe_name", "target_bits", "target_size"),
         *("allocation", "formats", "layers", "include", "exclude", "start_layer", "max_layers"),
         *("self_chat", "baseline", "tensor_types", "fit", "variants", "trust_remote_code"),
+        "card",
     }
     shape_no_result = {
         *("output", "device", "threads", "gpus", "cuda", "hardware", "slurm", "wandb"),

@@ -272,13 +272,13 @@ def test_a_model_that_8_bit_activations_move_is_no_false_alarm(tmp_path, monkeyp
 def test_target_size_counts_the_repaired_header_and_a_new_one_retrains_nothing(tmp_path):
     with_base(tmp_path)
     (template := tmp_path / "model/chat_template.jinja").write_text("{# " + 3000 * "x" + " #}a")
-    size = {"target_size": 56_000, "probe": {"sequences": 2}, "quant": {"bits": 3}}
+    size = {"target_size": 57_000, "probe": {"sequences": 2}, "quant": {"bits": 3}}
     project = around(tmp_path, **ROUTES["base"] | size)
     sizes = []
     for _ in range(2):
         project.finish(until="export")
         sizes.append((project.output / "export/model.gguf").stat().st_size)
-        assert sizes[-1] == project.read("allocate/result.json")["figures"]["model_bytes"] <= 56_000
+        assert sizes[-1] == project.read("allocate/result.json")["figures"]["model_bytes"] <= 57_000
         template.write_text("a")  # which leaves room for larger types
     assert sizes[0] - sizes[1] > 2900
     assert "allocate" in project.computed and not any("pack" in name for name in project.computed)

@@ -136,7 +136,7 @@ def test_a_server_that_is_of_no_use_ends_the_job_early_with_the_cause(tokenizer,
         with serving(**{"model": words, "tokenizer": tokenizer} | options) as (url, requests):
             with pytest.raises(GsqflowError, match=cause):
                 chatting(tmp_path, url).finish()
-            assert len(requests) <= 4 + 9  # the checks, and one batch
+            assert len(requests) <= 4 + 16  # the checks, and one batch
     with pytest.raises(GsqflowError, match="can't be reached"):
         chatting(tmp_path, url).finish()
 

@@ -91,12 +91,13 @@ def factors(folder, device, until=None):
 
 
 def k_quant(folder, device, until=None):
-    """A GGUF file is written, and then refined."""
+    """A GGUF file is written, and then refined and scored beside the result."""
     make_wide_model(folder / "model", layers=1)
     project = Direct.around(folder, **settings(device, quant={"format": "q2_k"}, include="v_proj"))
     project.finish("export")
     shutil.copy(project.output / "model.gguf", folder / "start.gguf")
-    project.configure(**settings(device, init={"gguf": "start.gguf"}, include="v_proj"))
+    refining = {"init": {"gguf": "start.gguf"}, "baseline": ["start.gguf"]}
+    project.configure(**settings(device, **refining, include="v_proj"))
     return project.finish(until)
 
 
