@@ -19,6 +19,7 @@ TEXT = {"source": "text.txt"}
 STANDARD = {
     "effort": "standard",
     "data": TEXT | {"sequences": 8, "held_out": 1},
+    "hessian": {"sequences": 7},  # not all, as in the effort, so `propagate` has to run the block
     "gumbel": {"steps": 2, "batch": 8},
     "eval": TEXT | {"windows": 4},
     "quant": {"bits": 2, "group_size": 128},

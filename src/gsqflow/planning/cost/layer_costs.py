@@ -60,7 +60,8 @@ def hessian_cost(load: Workload) -> Cost:
     lags = FP32 * width * (width + load.widest)
     statistics = (load.hessian_bytes + lags) * load.config.keep_hessians
     memory = max(taking + 3 * FP32 * load.widest**2 + SOLVED * load.held, solving.memory)
-    memory += load.figures.weight_bytes * load.held
+    if load.widening == 1:  # a GPU in float32 needs no cast copy of the weights
+        memory += load.figures.weight_bytes * load.held
     spare = load.room(block + SOLVING_RESERVE * (load.widest**2 + load.largest))
     return Cost(
         memory=memory + (0 if load.on_gpu else paused + statistics),
