@@ -112,6 +112,12 @@ def _beats_rounding(
 ) -> bool:
     """Compare the outputs of the first changed linears, which make up for the least drift."""
     model = file.original
+
+    def error_ratio(key: str, inputs: Tensor, weight: Tensor) -> float:
+        weights = (each.read(key, device=model.device) for each in (file, rounded))
+        theirs, ours = ((inputs @ (each - weight).T).norm() for each in weights)
+        return float(theirs / ours)
+
     batches = model.embed_in_batches(windows)
     for layer in range(len(model.blocks)):
         with model.block(layer) as block:
@@ -119,16 +125,17 @@ def _beats_rounding(
             for names, inputs in block.inputs(batches[0]).items():
                 for name in names:
                     if (key := f"{model.prefix(layer)}{name}.weight") in changed:
-                        weights = (each.read(key, device=model.device) for each in (file, rounded))
-                        theirs, ours = (
-                            (inputs @ (w - block.weights[name]).T).norm() for w in weights
-                        )
-                        ratios.append(float(theirs / ours))
+                        ratios.append(error_ratio(key, inputs, block.weights[name]))
         if ratios:
             logger.info("The errors of layer %d's linears, over rounding's: %s", layer, ratios)
             return median(ratios) < 1
         model.advance(batches, range(layer, layer + 1))
-    return False
+    embedding, head = model.table_names
+    if changed != [embedding if model.is_tied else head]:
+        return False
+    with model.head():
+        inputs = model.head_inputs(batches[0].hidden)
+        return error_ratio(changed[0], inputs, model.head_module.get_parameter("weight")) < 1
 
 
 def _is_rounded(file: GgufCheckpoint, rounded: _RoundedModel, key: str) -> bool:
