@@ -60,8 +60,7 @@ def hessian_cost(load: Workload) -> Cost:
     lags = FP32 * width * (width + load.widest)
     statistics = (load.hessian_bytes + lags) * load.config.keep_hessians
     memory = max(taking + 3 * FP32 * load.widest**2 + SOLVED * load.held, solving.memory)
-    if load.widening == 1:  # a GPU in float32 needs no cast copy of the weights
-        memory += load.figures.weight_bytes * load.held
+    memory += load.cast_bytes
     spare = load.room(block + SOLVING_RESERVE * (load.widest**2 + load.largest))
     return Cost(
         memory=memory + (0 if load.on_gpu else paused + statistics),
@@ -173,7 +172,7 @@ def propagate_cost(load: Workload) -> Cost:
     held = load.round_bytes(states) if load.routed_bytes else 0
     again = (load.rounds(states) - 1) * (load.routed_bytes - experts) * load.on_gpu
     return Cost(
-        memory=load.two_blocks_bytes + BF16 * load.held + load.pass_bytes() + experts + held,
+        memory=load.two_blocks_bytes + load.cast_bytes + load.pass_bytes() + experts + held,
         operations=streams * load.forward_operations * load.tokens,
         traffic=streams * (2 * load.stream_bytes + load.routed_bytes + again) + SOLVED * load.held,
     )

@@ -140,6 +140,7 @@ class Workload:
         self.stored_block_bytes = BF16 * self.held
         self.stored_table_bytes = BF16 * sizes.table_weights  # which a GPU's job keeps on the host
         self.two_blocks_bytes = 2 * FP32 * self.held  # the original and the quantized one
+        self.cast_bytes = BF16 * self.held if self.widening == 1 else 0  # none in float32
         self.two_heads_bytes = (LOADED + FP32) * self.head_weights  # likewise
         self.hessian_bytes = 2 * FP32 * self.hessian_entries  # with their drifts
         self.routed_bytes = shape.bytes_per_weight * sizes.routed_weights(layer)
