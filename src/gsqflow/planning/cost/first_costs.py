@@ -107,9 +107,10 @@ def head_cost(load: Workload) -> Cost:
     weights, width = load.head_weights, load.shape.width
     solving = 5 * FP32 * min(weights, PROFILES[load.device].table_weights)
     packing = FP32 * weights  # on the host
-    per_entry = FACTORING if load.job.inputs("hessian") else FP32  # an identity
+    factoring = FACTORING * width**2 if load.job.inputs("hessian") else 0
+    factors = (2 if factoring else 1) * FP32 * width**2  # with error feedback, or an identity
     return Cost(
-        memory=per_entry * width**2 + solving + packing * (not load.on_gpu),
+        memory=max(factoring, factors + solving) + packing * (not load.on_gpu),
         host_memory=packing,
         operations=weights * (load.figures.float32 * width + load.figures.fitting),
         traffic=BF16 * weights,
