@@ -13,7 +13,8 @@ from gsqflow.models.shape import read_shape
 from gsqflow.planning.resolve.engine_memory import engine_memory
 
 pytestmark = pytest.mark.long
-LAYERS, HEAD, KEY_HEADS = 8, 128, 8
+# Few layers, for a model that exceeds the memory makes the program exit before its log is written.
+LAYERS, HEAD, KEY_HEADS = 3, 128, 8
 # The family, the widths of the model and of an MLP, heads, vocabulary, experts and active ones.
 MODELS = {
     "Llama 3 8B": ("llama", 4096, 14336, 32, 128256, 0, 0),
@@ -75,7 +76,6 @@ def test_the_buffers_are_never_counted_low_and_at_most_250_mb_high(name, tmp_pat
     write_hollow(tmp_path, *MODELS[name])
     for context in (512, 8192, 32768, 40960, 65536, 131072):
         command = f"llama-fit-params -m model.gguf -c {context} -ngl 0 -lv 4".split()
-        # It fails where the model wouldn't fit this machine, but only after its report.
         printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
         real = float(re.findall(r"compute buffer size = +([\d.]+) MiB", printed)[0]) * 2**20
         assert 0 <= engine_memory(read_shape(tmp_path), tmp_path, context).buffers - real <= 250e6
