@@ -12,7 +12,6 @@ import torch
 from support.direct import Direct
 from support.families import make_family
 from support.moments import EVERY_STEP
-from support.plain_path import without_cpu_kernels
 from support.project import BIN, CHECKOUT, Project, contents
 from support.stopping import killed_after
 from support.tiny import make_model
@@ -81,7 +80,6 @@ def test_the_server_keeps_pythons_warning_about_threads_from_the_user(monkeypatc
     assert server.fork(int) == 2
 
 
-@without_cpu_kernels()  # which a GPU never meets
 def test_the_check_passes_right_kernels_and_fails_a_wrong_one(monkeypatch):
     assert len(check_device(CPU, "triton")) == 7
     update = kernels.FusedCodes.update

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from support.kernel_noise import kernel_noise
-from support.plain_path import without_cpu_kernels
 from support.reference import COOLING, FIRST, assert_trains_as_the_reference, matrix
 from support.steps import FixedNoise, codes_of, start, step_with
 
+from gsqflow.formats.compiled import without_cpu_kernels
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.methods.gsq.listed import ListedCodes
 from gsqflow.methods.gsq.listed_kernels import FusedListedCodes

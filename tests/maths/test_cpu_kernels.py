@@ -4,10 +4,10 @@ import numba
 import numpy as np
 import pytest
 import torch
-from support.plain_path import without_cpu_kernels
 
 from gsqflow.config.recipe import Gptq
 from gsqflow.formats import cpu_kernels
+from gsqflow.formats.compiled import without_cpu_kernels
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.table import TRAINABLE

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gsqflow.config.recipe import Gptq, Gumbel
 from gsqflow.formats.base import CodeFormat
+from gsqflow.formats.compiled import without_cpu_kernels
 from gsqflow.formats.grid import UniformGrid, Unrounded
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.uniform import Uniform
@@ -21,6 +22,7 @@ TOLERANCE = 0.02  # a near tie may be rounded the other way; a wrong kernel is o
 KAPPA, TAU = 1e7, 1e5
 
 
+@without_cpu_kernels()
 def kernel_errors(device: torch.device) -> dict[str, float]:
     """Return how far each kernel's result is from the plain one, relative to its size."""
     random = torch.Generator().manual_seed(0)
