@@ -114,8 +114,9 @@ def _published_keys(model: Path) -> dict[str, Any]:
         values["num_hidden_layers"] = config.num_hidden_layers
         values["hybrid_override_pattern"] = config.hybrid_override_pattern
         values["norm_eps"] = config.layer_norm_epsilon
-        if "E" not in config.hybrid_override_pattern:  # by this key, it would expect experts
-            values["num_experts_per_tok"] = None
+        if "E" not in config.hybrid_override_pattern:  # by these keys, it would expect experts
+            keys = ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
+            values |= dict.fromkeys(keys)
     elif family.startswith("gemma4"):
         own: dict[str, int] = next(iter((resolved.get("per_layer_config") or {}).values()), {})
         values["global_head_dim"] = own.get("head_dim", resolved["head_dim"])
