@@ -11,6 +11,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from support.tiny import SIZES, make_tokenizer, rewrite, roughen
 
@@ -180,8 +181,11 @@ PUBLISHED_KEYS = {
 
 
 def make_family(folder, name, dtype=torch.bfloat16, shard="100KB", **changes):
-    """Save the model under the keys of the family's published checkpoints, and return it."""
-    model_type, text, around = FAMILIES[name]
+    """Save the model under the keys of the family's published checkpoints, and return it.
+
+    A name that isn't listed is a model type.
+    """
+    model_type, text, around = FAMILIES.get(name, (name, {}, None))
     text = SIZES | {"num_hidden_layers": 2} | text | changes
     torch.manual_seed(0)
     config = AutoConfig.for_model(
@@ -232,3 +236,20 @@ def edit_config(folder, change):
     values = json.loads((folder / "config.json").read_text())
     change(values)
     (folder / "config.json").write_text(json.dumps(values))
+
+
+def to_mxfp4(folder):
+    """Put random blocks in the experts' place, and return them as transformers decodes them."""
+    dense = {}
+
+    def change(tensors):
+        for key in [key for key in tensors if key.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(key).shape
+            codes = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, codes.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{key}_blocks": codes, f"{key}_scales": scales}
+            dense[key] = convert_moe_packed_tensors(codes, scales)
+
+    rewrite(folder, change)
+    edit_config(folder, lambda values: values.update(quantization_config={"quant_method": "mxfp4"}))
+    return dense
