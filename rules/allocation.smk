@@ -20,6 +20,7 @@ rule allocate:
     """Choose bits or types, within `target_bits` or `target_size`."""
     input:
         measure=flow.reads("measure"),
+        convert=flow.reads("convert"),
         match=flow.reads("match"),
         after=flow.waits_for,
     output:

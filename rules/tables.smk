@@ -34,6 +34,23 @@ rule embedding:
         flow.command("embedding")
 
 
+rule per_layer_embedding:
+    """Quantize Gemma 4's embedding by layer."""
+    input:
+        after=flow.waits_for,
+    output:
+        flow.path("per_layer_embedding/{key}.done"),
+    log:
+        flow.log("per_layer_embedding-{key}"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    params:
+        own_log=flow.own_log,
+    shell:
+        flow.command("per_layer_embedding")
+
+
 rule head:
     """Quantize the head."""
     input:

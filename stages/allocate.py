@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gsqflow.config import allocation_file
-from gsqflow.config.schema import HEAD, Chosen
+from gsqflow.config.schema import HEAD, MULTI_TOKEN, Chosen
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import REPACKED
 from gsqflow.formats.widths import budget_bits, stored_bits
@@ -22,7 +22,7 @@ from gsqflow.methods.allocation.choice import (
 from gsqflow.planning.graph.allocation import AllocateSettings
 from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.stage_io.io import JobIO, Metrics
-from gsqflow.stage_io.size_items import BaseSizeItems, CodeBitItems, SizeItems
+from gsqflow.stage_io.size_items import UNROUNDED, BaseSizeItems, CodeBitItems, SizeItems
 from gsqflow.store.records import find_damage
 
 
@@ -34,7 +34,7 @@ def run(settings: AllocateSettings, io: JobIO) -> Metrics:
 def for_size(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Metrics:
     assert settings.size
     given = io.model(), settings, costs
-    sizes = BaseSizeItems(*given, io.places) if io.places else SizeItems(*given)
+    sizes = BaseSizeItems(*given, io.places, io.base_gguf()) if io.places else SizeItems(*given)
     items, others = sizes.items, sizes.other_bytes(io.folder)
     if settings.copies_head:
         items = list(map(with_copied_head, items))
@@ -88,17 +88,16 @@ def keep_earlier_choice(items: list[Item], budget: int, io: JobIO) -> list[Optio
 
 def choice_at(place: Place, chosen: Chosen) -> str | int | None:
     layer, name = place
-    return (chosen.tables if layer is None else chosen.types.get(layer, {})).get(name)
+    outside = {MULTI_TOKEN: UNROUNDED, **chosen.outside_layers}
+    return (outside if layer is None else chosen.types.get(layer, {})).get(name)
 
 
 def size_metrics(items: list[Item], taken: list[Option], others: int) -> Metrics:
     """`items` have the bytes in the file, without a copy of the head."""
-    pairs = zip(items, taken, strict=True)
+    pairs = list(zip(items, taken, strict=True))
     sizes = (o.size for item, option in pairs for o in item.options if o.choice == option.choice)
-    return {
-        "model_bytes": others + sum(sizes),
-        "summed_kl": sum(option.kl or 0 for option in taken),
-    }
+    scored = (option for item, option in pairs if (None, MULTI_TOKEN) not in item.places)
+    return {"model_bytes": others + sum(sizes), "summed_kl": sum(o.kl or 0 for o in scored)}
 
 
 def for_bits(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Metrics:

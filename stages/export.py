@@ -63,6 +63,8 @@ def gguf_options(settings: ExportSettings, io: JobIO) -> GgufOptions:
         avoid=settings.gguf.avoid,
         name=settings.gguf.name,
         plain=settings.gguf.plain,
+        multi_token=settings.gguf.multi_token or io.allocation.multi_token,
+        patterns=settings.gguf.patterns,
         origin=io.sources.origin,
         most_bytes=settings.target_size,
     )

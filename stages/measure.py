@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gsqflow.config.schema import HEAD, TABLES
+from gsqflow.config.schema import HEAD, PER_LAYER, TABLES
 from gsqflow.export.packed import table_keys
 from gsqflow.files import write_json
 from gsqflow.formats.base import CodeFormat
@@ -20,7 +20,7 @@ from gsqflow.stage_io.io import JobIO, Metrics
 
 def run(settings: MeasureSettings, io: JobIO) -> Metrics:
     model, tokens = io.model(), io.inputs["tokens"].tokens()[: settings.hessian.sequences]
-    names = [HEAD] if settings.tied else TABLES
+    names = [*([HEAD] if settings.tied else TABLES), *([PER_LAYER] if settings.per_layer else [])]
     keys = {name: table_keys(model, name, settings.tied)[0] for name in names}
     measurer = Measurer(
         model=model,

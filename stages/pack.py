@@ -14,7 +14,7 @@ from gsqflow.models.experts.routing import GATE_UP, PROJECTIONS, UNGATED_PROJECT
 from gsqflow.planning.graph.layers import PackSettings
 from gsqflow.planning.graph.result_files import PACKED, packed_shard
 from gsqflow.stage_io.io import JobIO, Metrics
-from gsqflow.store.metrics import loss_span
+from gsqflow.store.metrics import SOURCE, loss_span
 
 
 def run(settings: PackSettings, io: JobIO) -> Metrics:
@@ -37,7 +37,7 @@ def run(settings: PackSettings, io: JobIO) -> Metrics:
     if linears := io.inputs.get("linears"):
         save(PACKED, linears.weights(), None)
         training |= linears.metrics
-    if shards := io.several("shards"):
+    if shards := [shard for shard in io.several("shards") if shard.metrics["kept"] != SOURCE]:
         for number, shard in enumerate(shards):
             module, experts = shard.metrics["module"], range(*shard.record.settings["experts"])
             save(packed_shard(number), unstacked(shard.weights(), module, experts), module)

@@ -26,6 +26,7 @@ TEXT = {"source": "a.csv", "length": 64}
 SHAPES = {
     "dense": {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256},
     "sparse": {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 64},
+    "gemma": {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"]},
 }
 DISTILLING = {"steps": 9, "train": "codes", "decay": "wsd", "teacher": "cached"}
 CONFIGS = [
@@ -35,6 +36,7 @@ CONFIGS = [
     {"model": "sparse", "experts": {"shards": 2}, "quant": {"group_size": 32}},
     {"model": "sparse", "include": "experts", "init": "rtn", "data": {"source": "a/b"}},
     {"target_size": "1MB", "model": "adapted", "adapter": "ignore"},
+    {"target_size": "9MB", "model": "gemma"},
     {"fit": {"memory": "1GB", "context": 128}},
     {"init": {"gguf": "a.gguf"}},
     {"data": {"source": "self_chat"}},

@@ -6,13 +6,14 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from gsqflow.config.schema import Chosen
+from gsqflow.config.schema import TABLES, Chosen
 from gsqflow.config.values import merged
 from gsqflow.config.yaml_files import read_yaml
 from gsqflow.errors import GsqflowError
+from gsqflow.formats.table import MXFP4
 
 NAME = "allocation.yaml"
-FORMAT = 2  # which adds `types`, `embedding` and `head`
+FORMAT = 3  # 2 adds `types`, `embedding` and `head`; 3 `per_layer_embedding`, `multi_token`, MXFP4
 BITS_HEADING = """\
 # The bits of each group of linears, by layer. A comment gives the group's weights, and an
 # estimate of what it adds to the whole model's KL at each width.
@@ -23,11 +24,11 @@ SIZE_HEADING = """\
 """
 REUSE = "# To change or reuse this, copy it out of the output folder and set `allocation: COPY`.\n"
 
-Notes = Mapping[tuple[int | None, str], str]  # by layer and name; the two tables are in no layer
+Notes = Mapping[tuple[int | None, str], str]  # by layer and name; tables are in no layer
 
 
 class _Contents(Chosen):
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
 
 
 def read_allocation(path: Path) -> Chosen:
@@ -48,9 +49,10 @@ def read_allocation(path: Path) -> Chosen:
 
 
 def write_allocation(path: Path, chosen: Chosen, notes: Notes, for_size: bool) -> None:
-    """Write the choice with its notes as comments. Bits alone need only the first format."""
-    lines = [f"format: {FORMAT if for_size else 1}"]
-    lines += [f"{name}: {width}  # {notes[None, name]}" for name, width in chosen.tables.items()]
+    """Write the choice with its notes as comments."""
+    lines = [f"format: {_earliest_format(chosen) if for_size else 1}"]
+    for name, choice in chosen.outside_layers.items():
+        lines.append(f"{name}: {choice}  # {notes[None, name]}")
     for key, table in (("bits", chosen.bits), ("types", chosen.types)):
         lines += [f"{key}:"] if table else []
         for layer, entries in table.items():
@@ -59,3 +61,8 @@ def write_allocation(path: Path, chosen: Chosen, notes: Notes, for_size: bool) -
                 lines.append(f"    {name}: {width}  # {notes[layer, name]}")
     heading = SIZE_HEADING if for_size else BITS_HEADING
     path.write_text(heading + REUSE + "\n".join(lines) + "\n", "utf-8")
+
+
+def _earliest_format(chosen: Chosen) -> int:
+    keeps_mxfp4 = any(MXFP4 in types.values() for types in chosen.types.values())
+    return 3 if keeps_mxfp4 or chosen.outside_layers.keys() - set(TABLES) else 2

@@ -10,7 +10,7 @@ from functools import reduce
 from gsqflow.config.defaults import BY_KIND, EFFORTS, PAPER, TARGET_SIZE, Kind, Values
 from gsqflow.config.loading import with_changes
 from gsqflow.config.recipe import Recipe
-from gsqflow.config.schema import TABLES, CompletedConfig, Config, Override
+from gsqflow.config.schema import ALL_TABLES, MULTI_TOKEN, CompletedConfig, Config, Override
 from gsqflow.config.values import Section, merged
 from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
 
@@ -80,7 +80,8 @@ def completed(
 
 def _without_open_tables(values: Values) -> Values:
     """`embedding: null` says nothing, and so leaves the table to the defaults."""
-    return {key: value for key, value in values.items() if value or key not in TABLES}
+    choices = (*ALL_TABLES, MULTI_TOKEN)
+    return {key: value for key, value in values.items() if value or key not in choices}
 
 
 def _distill_steps(stated: Config, defaults: list[Values]) -> int:

@@ -7,12 +7,13 @@ from typing import Any
 from gsqflow.config.completion import Pins, completed, stated_values
 from gsqflow.config.defaults import Kind, Values
 from gsqflow.config.recipe import Recipe
-from gsqflow.config.schema import TABLES, CompletedConfig, Config
+from gsqflow.config.schema import ALL_TABLES, MULTI_TOKEN, CompletedConfig, Config
 
 # The keys that shape results and have a default. Any other says where or how a run works.
 RECIPE_KEYS = {"init", "phases", "hessian", "gptq", "gumbel"}
 RUN_KEYS = {
-    *("quant", "seed", "streams", "schedule", "experts", "probe", *TABLES, "export", "gguf"),
+    *("quant", "seed", "streams", "schedule", "experts", "probe", "export", "gguf"),
+    *(*ALL_TABLES, MULTI_TOKEN),
     *("data", "eval", "train", "distill", "activation_type", "cpu_precision"),
 }
 MOST_DESCRIBED = 8

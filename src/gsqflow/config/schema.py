@@ -32,6 +32,7 @@ from gsqflow.config.values import (
     Count,
     GroupSize,
     Index,
+    LayerType,
     Location,
     OneOrTwo,
     Pattern,
@@ -90,9 +91,12 @@ class Fit(Section):
 
 
 Allocation = dict[Index, dict[str, Bits]]
-LayerTypes = dict[str, TypeName | None]
+LayerTypes = dict[str, LayerType | None]
 STOCK_TOOL = "llama-quantize"  # in `baseline`, where any other entry is a file
 EMBEDDING, HEAD = TABLES = ("embedding", "head")  # the matrices that have a row for each token
+PER_LAYER = "per_layer_embedding"  # Gemma 4's third such matrix
+ALL_TABLES = (*TABLES, PER_LAYER)
+MULTI_TOKEN = "multi_token"  # the blocks that predict further tokens, which only a GGUF file runs
 NAMED_BY_BITS = (None, "q2_k", "q3_k", "q4_0")  # in the name of a default output
 
 
@@ -105,13 +109,19 @@ class Chosen(Section):
     """What a target has chosen, or what an allocation's file says."""
 
     bits: Annotated[Allocation, BeforeValidator(_without_empty_layers)] = {}
-    types: Annotated[dict[Index, dict[str, TypeName]], BeforeValidator(_without_empty_layers)] = {}
+    types: Annotated[dict[Index, dict[str, LayerType]], BeforeValidator(_without_empty_layers)] = {}
     embedding: TypeOrBits | None = None
     head: TypeOrBits | None = None
+    per_layer_embedding: TypeName | None = None
+    multi_token: TypeName | None = None
 
     @property
     def tables(self) -> dict[str, str | int]:
-        return {name: choice for name in TABLES if (choice := getattr(self, name))}
+        return {name: choice for name in ALL_TABLES if (choice := getattr(self, name))}
+
+    @property
+    def outside_layers(self) -> dict[str, str | int]:
+        return self.tables | ({MULTI_TOKEN: self.multi_token} if self.multi_token else {})
 
 
 class Override(Recipe):
@@ -147,6 +157,9 @@ class Gguf(Section):
     avoid: Annotated[list[RareType], BeforeValidator(_avoided)] = Field(
         list(get_args(RareType)),
         description="Types that your engine lacks, as most do. The next larger one is written.",
+    )
+    keep_mxfp4: bool = Field(
+        True, description="Keep a source's MXFP4 experts as they are, unless a smaller type pays."
     )
     projector: Location | None = Field(None, description="The vision projector, for release/.")
     split_size: Size = Field(
@@ -219,6 +232,10 @@ class Config(Recipe):
     fit: Fit | None = Field(None, description="In place of target_size: what will run the file.")
     embedding: TypeOrBits | None = Field(None, description="Its GGUF type or bits.")
     head: TypeOrBits | None = Field(None, description="The same for the output matrix.")
+    per_layer_embedding: TypeName | None = Field(None, description="Its type, in Gemma 4.")
+    multi_token: TypeName | None = Field(
+        None, description="The GGUF type of the blocks that predict further tokens."
+    )
     probe: Probe = Probe()
     allocation: Annotated[
         Annotated[Location | None, Tag("file")] | Annotated[Allocation, Tag("table")],
@@ -314,7 +331,7 @@ class Config(Recipe):
 
     @property
     def tables(self) -> dict[str, str | int]:
-        return Chosen(embedding=self.embedding, head=self.head).tables
+        return {name: choice for name in ALL_TABLES if (choice := getattr(self, name))}
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -403,7 +420,9 @@ class Config(Recipe):
 
     def with_allocation(self, more: Chosen) -> Self:
         """Return this config with what `more` says of all that it leaves open."""
-        changes: dict[str, Any] = more.tables | self.tables
+        changes: dict[str, Any] = {
+            name: getattr(self, name) or choice for name, choice in more.outside_layers.items()
+        }
         if "bits" in more.model_fields_set:
             changes["allocation"] = merged_by_layer(more.bits, self.allocated)
         if more.types:

@@ -10,7 +10,7 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen, Config, Include
 from gsqflow.config.tensor_types import NamedTypes
 from gsqflow.config.values import Bits, Section
-from gsqflow.formats.table import TRAINABLE
+from gsqflow.formats.table import TRAINABLE, TYPES
 from gsqflow.formats.widths import Width
 
 
@@ -54,7 +54,7 @@ class Schemes:
         elif patterns.include:
             return None
         if module in patterns.formats:
-            return quant.stored_as(name) if (name := patterns.formats[module]) else None
+            return quant.stored_as(name) if (name := patterns.formats[module]) in TYPES else None
         if entry := patterns.named and patterns.named.entry_of(self.layer, module):
             return quant.stored_as(entry.type) if entry.type else None
         bits = patterns.allocation.get(group_of(module))

@@ -20,7 +20,7 @@ from pydantic import (
 from gsqflow import limits
 from gsqflow.config.patterns import normalized
 from gsqflow.formats.mixes import MIXES
-from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
+from gsqflow.formats.table import MXFP4, TRAINABLE, UNQUANTIZED
 
 GROUP_SIZES = (32, 64, 128)
 LEAST_FACTOR_BITS = 0.1
@@ -166,9 +166,11 @@ SizeOrBpw = Size | Annotated[str, AfterValidator(_bits_per_weight)]
 if TYPE_CHECKING:
     QuantizedType = str
     TypeName = str
+    LayerType = str
     FormatName = str
 else:
     QuantizedType = Annotated[Literal[*TRAINABLE], BeforeValidator(_lower)]
     TypeName = Annotated[Literal[*TRAINABLE, *UNQUANTIZED], BeforeValidator(_lower)]
+    LayerType = Annotated[Literal[*TRAINABLE, *UNQUANTIZED, MXFP4], BeforeValidator(_lower)]
     FormatName = Annotated[Literal[*TRAINABLE, *UNQUANTIZED, *MIXES], BeforeValidator(_lower)]
 TypeOrBits = TypeName | WholeBits

@@ -83,10 +83,7 @@ def _read_layout(path: Path) -> _Layout:
 
 
 def _with_further_tables(model: BlockModel, path: Path, places: Places) -> Places:
-    """Add the matrices outside the layers that the file has unchanged, to spare a copy of them.
-
-    Gemma 4's embeddings by layer are half of the model.
-    """
+    """Add the matrices outside the layers that the file has unchanged, to spare a copy."""
     weights, tensors, ends = dict(places.weights), dict(places.tensors), set(model.end_keys())
     unplaced = {n: place for n, place in read_header(path).tensors.items() if n not in tensors}
     for weight, key in model.source_keys.items():

@@ -2,12 +2,12 @@
 
 The base is llama.cpp's converter's file, a quantized file to refine, or else one from
 gguf/writer.py. Its metadata is copied with its repairs, and so is every tensor that a run
-hasn't made.
+hasn't made, except that blocks which predict further tokens may be rounded.
 """
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -17,9 +17,11 @@ from torch import Tensor
 
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schemes import Patterns, Schemes
+from gsqflow.config.tensor_types import Entry
 from gsqflow.errors import GsqflowError
 from gsqflow.export.interface import Exporter, Metrics
 from gsqflow.export.packed import TABLE_WEIGHT, PackedLayer, PackedParts
+from gsqflow.export.rounding import rounded_tensor
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.packing import unpack_weight
 from gsqflow.formats.table import TYPE_NAMES, TYPES
@@ -27,7 +29,8 @@ from gsqflow.formats.weight import SMALLEST_SCALE
 from gsqflow.gguf.assembly import FileTensor, GgufFile, padded
 from gsqflow.gguf.checkpoint import GgufCheckpoint, placed_by_name, stored_rows, values_of
 from gsqflow.gguf.header import TensorPlace, read_header
-from gsqflow.gguf.names import gguf_name
+from gsqflow.gguf.multi_token import multi_token_matrices, multi_token_types
+from gsqflow.gguf.names import gguf_name, per_layer_parameter
 from gsqflow.gguf.origin import Origin, with_origin
 from gsqflow.gguf.places import Placed, Places
 from gsqflow.gguf.repair import repaired
@@ -53,6 +56,8 @@ class GgufOptions:
     avoid: Collection[str] = ()  # types
     name: str = ""  # of the model, for a base of our own
     plain: Mapping[str, str] = field(default_factory=dict)  # 16-bit types by parameter, likewise
+    multi_token: str | None = None  # the type of a converter's blocks that predict further tokens
+    patterns: Sequence[Entry] = ()  # which may give their matrices other types
     origin: Origin = field(default_factory=Origin)
     most_bytes: int | None = None
 
@@ -70,7 +75,16 @@ class GgufExporter(Exporter):
         for name, placed in placements.items():
             if not options.keeps_base and any(p.weight in ours.sources for p in placed.pieces):
                 tensors[name] = ours.file_tensor(name, placed)
+        tensors |= self._multi_token(len(packed.original.blocks))
         with_origin(replace(base, tensors=tensors), options.origin, options.most_bytes).write(path)
+
+    def _multi_token(self, layers: int) -> dict[str, FileTensor]:
+        options = self._options
+        if not (options.base and options.places):
+            return {}
+        matrices = multi_token_matrices(read_header(options.base).tensors, layers)
+        types = multi_token_types(matrices, options.multi_token, options.patterns)
+        return {name: rounded_tensor(matrices[name], taken) for name, taken in types.items()}
 
     def _base(self, model: BlockModel, types: Mapping[str, str], scratch: Path) -> GgufFile:
         """Return the base, with the metadata of an export whose tensors have these `types`."""
@@ -214,6 +228,8 @@ def _over_original(file: GgufCheckpoint, places: Places) -> Checkpoint:
         layers.append(PackedLayer(model, schemes, Overlay(file, file.keys, named)))
     embedding, head = model.table_names
     tables = {embedding: embedding, head: embedding if model.is_tied else head}
+    if per_layer := per_layer_parameter(model.source_keys):
+        tables[per_layer] = per_layer
     added = {
         model.source_keys[name]: (file, key)
         for name, key in tables.items()

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import TABLES
+from gsqflow.config.schema import PER_LAYER, TABLES
 from gsqflow.config.schemes import Schemes
+from gsqflow.gguf.names import per_layer_parameter
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.experts.routed import Experts, expert_name
 from gsqflow.models.sources.checkpoint import Checkpoint, Overlay
@@ -81,6 +82,8 @@ class PackedTable:
 
 
 def table_parameters(model: BlockModel, name: str, tied: bool) -> list[str]:
+    if name == PER_LAYER:
+        return [*filter(None, [per_layer_parameter(model.source_keys)])]
     pairs = zip(TABLES, model.table_names, strict=True)
     return [parameter for table, parameter in pairs if tied or table == name]
 

@@ -60,6 +60,10 @@ TRAINABLE = tuple(name for name, kind in TYPES.items() if kind.trainable)
 REPACKED = ("q2_k", "iq4_nl", "q4_0", "q4_k")
 # The types that hold a tensor unquantized, each with the file type of a whole file of it.
 UNQUANTIZED = {"f16": 1, "bf16": 32}
+# gpt-oss's experts are published in this type. gsqflow can keep it, but doesn't make it.
+MXFP4, MXFP4_BITS = "mxfp4", 4.25
+# The types for weights that no text calibrates. A codebook needs to know what matters.
+ROUNDED_TYPES = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0")
 
 
 def fitting_type(name: str, width: int) -> str:

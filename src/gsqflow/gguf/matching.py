@@ -16,13 +16,13 @@ import torch
 from gguf import MODEL_ARCH_NAMES, TensorNameMap
 from torch import Tensor
 
-from gsqflow.config.schema import HEAD, TABLES
+from gsqflow.config.schema import EMBEDDING, HEAD, PER_LAYER, TABLES
 from gsqflow.errors import GsqflowError
 from gsqflow.gguf.assembly import GgufFile
 from gsqflow.gguf.carried import check_carried, finite_values, holds_first_rows
 from gsqflow.gguf.checkpoint import HALF_TYPES, compared_as, portions, values_of
 from gsqflow.gguf.header import TensorPlace, read_header
-from gsqflow.gguf.names import TABLE_NAMES
+from gsqflow.gguf.names import PER_LAYER_NAME, TABLE_NAMES, per_layer_parameter
 from gsqflow.gguf.places import Piece, Placed, Places, Weight
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
@@ -126,20 +126,25 @@ def _block_matrices(model: BlockModel, block: Block) -> Iterator[tuple[str, Tens
 
 def _table_weights(model: BlockModel) -> dict[str, Weight]:
     """Describe the tables. A tied one counts as the head, under the embedding's name."""
-    modules = (HEAD,) if model.is_tied else TABLES
+    modules = dict(zip(model.table_names, (HEAD,) if model.is_tied else TABLES, strict=False))
+    if per_layer := per_layer_parameter(model.source_keys):
+        modules[per_layer] = PER_LAYER
     return {
         name: Weight(layer=None, module=module, shape=[*model.model.get_parameter(name).shape])
-        for name, module in zip(model.table_names, modules, strict=False)
+        for name, module in modules.items()
     }
 
 
 def _find_tables(model: BlockModel, stored: Mapping[str, TensorPlace]) -> dict[str, Placed]:
     """A table's row belongs to a token and can't move, but a converter may cut unused ones."""
     embedding, head = model.table_names
-    weights = embedding, embedding if model.is_tied else head
+    weights = {TABLE_NAMES[EMBEDDING]: embedding}
+    weights[TABLE_NAMES[HEAD]] = embedding if model.is_tied else head
+    if per_layer := per_layer_parameter(model.source_keys):
+        weights[PER_LAYER_NAME] = per_layer
     return {
         name: _placed(place, [Piece(weight=weight, count=place.rows)])
-        for name, weight in zip(TABLE_NAMES.values(), weights, strict=True)
+        for name, weight in weights.items()
         if (place := stored.get(name)) and holds_first_rows(place, model, model.table_key(weight))
     }
 

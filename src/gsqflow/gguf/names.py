@@ -1,6 +1,7 @@
 """What GGUF calls the tensors of the families that it is written for."""
 
 import re
+from collections.abc import Iterable
 
 FAMILIES = ("llama", "qwen3")  # which are also their architectures' names in a file
 BASE_ROUTE = "To have llama.cpp's converter write the file, set `gguf: {converter: pinned}`."
@@ -9,6 +10,7 @@ _ENDS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_he
 # The embedding's and the head's names in transformers, and then in a file.
 TABLE_PARAMETERS = {"embedding": "model.embed_tokens.weight", "head": "lm_head.weight"}
 TABLE_NAMES = {"embedding": "token_embd.weight", "head": "output.weight"}
+PER_LAYER_NAME = "per_layer_token_embd.weight"
 TENSOR_NAMES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -22,6 +24,11 @@ TENSOR_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+
+
+def per_layer_parameter(names: Iterable[str]) -> str | None:
+    """Find Gemma 4's embedding by layer among a model's parameters, or a checkpoint's keys."""
+    return next((name for name in names if name.endswith("embed_tokens_per_layer.weight")), None)
 
 
 def weight_name(layer: int, module: str) -> str:

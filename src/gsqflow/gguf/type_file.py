@@ -11,10 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 from gsqflow.config.tensor_types import TensorPattern
 from gsqflow.errors import GsqflowError
 from gsqflow.files import open_text
-from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
+from gsqflow.formats.table import MXFP4, TRAINABLE, UNQUANTIZED
 from gsqflow.gguf.header import Header, type_name
 
 NAME = "tensor-types.txt"
+LEFT_AS_IS = ("f32", MXFP4)
 _PATTERN = TypeAdapter[str](TensorPattern)
 
 
@@ -49,11 +50,11 @@ def _parsed(entry: str, place: str) -> tuple[str, str | None]:
         raise GsqflowError(
             f"{place}: expected PATTERN=TYPE, as in attn_v=q6_k; got {entry!r:.200}."
         )
-    if name not in (*TRAINABLE, *UNQUANTIZED, "f32"):
-        known = ", ".join([*TRAINABLE, *UNQUANTIZED, "f32"])
+    if name not in (*TRAINABLE, *UNQUANTIZED, *LEFT_AS_IS):
+        known = ", ".join([*TRAINABLE, *UNQUANTIZED, *LEFT_AS_IS])
         raise GsqflowError(f"{place}: gsqflow makes no type {name!r:.200}, only {known}.")
     try:
-        return _PATTERN.validate_python(pattern), None if name == "f32" else name
+        return _PATTERN.validate_python(pattern), None if name in LEFT_AS_IS else name
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise GsqflowError(f"{place}: {pattern!r:.200}: {problem}.") from None

@@ -24,6 +24,7 @@ from gsqflow.process_group import SINGLE_PROCESS, ProcessGroup
 from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import Manifest
+from gsqflow.store.metrics import SOURCE
 from gsqflow.store.records import Usage, read_record
 from gsqflow.store.results import Results
 from gsqflow.store.status import JobStatus
@@ -97,7 +98,8 @@ class RunningJob(Supervisor):
             check_collective(self._process_group, device)
         # A GPU's state is saved from a copy on the host, while training goes on.
         with Background(device) as self._saving:
-            metrics = runpy.run_path(str(script))["run"](self.job.settings, io)
+            run = runpy.run_path(str(script))["run"]
+            metrics = {"kept": SOURCE} if io.is_idle else run(self.job.settings, io)
         on_gpu, unit = device.type == "cuda", 1 if sys.platform == "darwin" else 1024
         return metrics, Usage(
             seconds=round(self.seconds, 3),

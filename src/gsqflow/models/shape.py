@@ -67,8 +67,13 @@ class ModelShape(BaseModel):
         return self.experts if self.experts and layer in self.experts.layers else None
 
     @property
+    def per_layer_width(self) -> int:
+        """That of Gemma 4's second embedding, which has a part for each layer. Otherwise 0."""
+        return self.layers * self.linears(0).get("per_layer_input_gate", (0, 0))[0]
+
+    @property
     def table_weights(self) -> int:
-        return self.vocabulary * self.width * (1 if self.tied else 2)
+        return self.vocabulary * (self.width * (1 if self.tied else 2) + self.per_layer_width)
 
     @property
     def weights(self) -> int:
@@ -111,6 +116,12 @@ def dtype_name(outer: Values) -> str:
     sections = text_values(outer), outer
     stated = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
     return next(filter(None, stated), "bfloat16")
+
+
+def multi_token_layers(outer: Values) -> int:
+    """Return how many blocks for predicting further tokens config.json declares."""
+    values = text_values(outer)
+    return values.get("num_nextn_predict_layers") or values.get("mtp_num_hidden_layers") or 0
 
 
 def read_shape(folder: Path) -> ModelShape:

@@ -27,7 +27,7 @@ DECIDING = {"recipe_name", "quant", "init", "target_bits", "target_size", "probe
 SHAPING = {
     *(*Recipe.model_fields, "recipe_name", "streams", "seed", "target_bits", "adapter"),
     *("include", "exclude", "start_layer", "max_layers", "schedule", "probe", "experts"),
-    *("allocation", "activation_type"),
+    *("allocation", "activation_type", "multi_token"),
 }
 
 
@@ -116,7 +116,7 @@ def recipe_values(config: Config, hub: Collection[str]) -> dict[str, Any]:
     if config.self_chat.prompts and any(text.share_of(SELF_CHAT) for text in config.texts.values()):
         values["self_chat"] = {"prompts": config.self_chat.prompts}
     if gguf := config.gguf.model_dump(
-        include={"types", "avoid", "base", "converter"}, exclude_defaults=True
+        include={"types", "avoid", "keep_mxfp4", "base", "converter"}, exclude_defaults=True
     ):
         values["gguf"] = gguf
     return _censored(values, _public_words(config, hub))

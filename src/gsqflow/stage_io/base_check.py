@@ -11,7 +11,7 @@ from gsqflow.gguf.places import Module, Places
 from gsqflow.log import logger
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers
-from gsqflow.planning.resolve.named_types import require_matches
+from gsqflow.planning.resolve.named_types import multi_token_names, require_matches
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
 
@@ -76,7 +76,8 @@ def _check_named_types(places: Places, config: Config, shape: ModelShape) -> Non
     for weight in places.missing:
         if weight.layer is not None:
             every_name += tensor_names(weight.layer, weight.module, bool(shape.experts))
-    require_matches([entry for entry in config.named_entries if entry.type in TYPES], every_name)
+    quantizing = [entry for entry in config.named_entries if entry.type in TYPES]
+    require_matches(quantizing, every_name, multi_token_names(shape))
 
     widened = {}
     for (layer, module), tensors in names.items():

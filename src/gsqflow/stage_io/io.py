@@ -18,6 +18,7 @@ from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.export.packed import PackedLayer, PackedParts, PackedTable
 from gsqflow.export.rehearsal import rehearse
 from gsqflow.formats.block import QuantizedBlock
+from gsqflow.formats.table import MXFP4
 from gsqflow.gguf.checkpoint import GgufCheckpoint, check_same_model
 from gsqflow.gguf.matching import find_places
 from gsqflow.gguf.places import Places
@@ -91,6 +92,14 @@ class JobIO:
         if not (job := self._job.allocation):
             return Chosen()
         return allocation_file.read_allocation(self.results.require(job)[0] / allocation_file.NAME)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the job is for experts that a size has left in the source's own type."""
+        job = self._job
+        if job.layer is None or not job.declaration.on_experts:
+            return False
+        return MXFP4 in self.allocation.types.get(job.layer, {}).values()
 
     def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
         """Open the original model, or the one in `folder`, or either with other weights."""

@@ -1,4 +1,4 @@
-"""What the scripts of the stages `embedding` and `head` share."""
+"""What the scripts of the tables' stages share."""
 
 import torch
 from torch import Tensor

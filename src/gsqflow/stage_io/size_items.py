@@ -1,28 +1,31 @@
 """What a target has to choose among, with the size and the measured KL of each choice."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gsqflow.config.groups import grouped
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import Chosen
+from gsqflow.config.schema import MULTI_TOKEN, Chosen
 from gsqflow.errors import GsqflowError
 from gsqflow.export.gguf_file import gguf_bytes_besides
 from gsqflow.export.hf import hf_bytes_besides
 from gsqflow.export.hf_sizes import packed_entry_bytes
 from gsqflow.export.packed import table_keys
-from gsqflow.formats.table import TYPES, allowed_types
+from gsqflow.formats.table import MXFP4, MXFP4_BITS, ROUNDED_TYPES, TYPES, allowed_types
 from gsqflow.formats.widths import Width, stored_bits
 from gsqflow.gguf.assembly import padded
+from gsqflow.gguf.header import TensorPlace, read_header
+from gsqflow.gguf.multi_token import multi_token_matrices, multi_token_types
 from gsqflow.gguf.places import Places
 from gsqflow.methods.allocation.choice import Item, Option, Place
 from gsqflow.models.block import find_linears
 from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.allocation import AllocateSettings
 
+UNROUNDED = "bf16"  # which leaves a base file's tensors as they are
 # Where large blocks fit, `measure` leaves these types out. Each then costs a multiple of a measured
 # one: the mean ratio of their squared errors on four matrices of granite-4.0-350m.
 STAND_INS = {
@@ -44,13 +47,16 @@ class _Tensors:
     costs: dict[str, float]  # as measured, by the name of a type or by bits
 
 
-def _limited(tensors: _Tensors, listed: Sequence[str]) -> _Tensors:
-    """Return the module with the costs of just the types that `gguf.types` allows it."""
-    measured = tensors.costs
+def _with_stand_ins(measured: dict[str, float]) -> dict[str, float]:
     guessed = {
         n: ratio * measured[like] for n, (like, ratio) in STAND_INS.items() if like in measured
     }
-    costs = guessed | measured
+    return guessed | measured
+
+
+def _limited(tensors: _Tensors, listed: Sequence[str]) -> _Tensors:
+    """Return the module with the costs of just the types that `gguf.types` allows it."""
+    costs = _with_stand_ins(tensors.costs)
     allowed = allowed_types(math.gcd(*(width for _, width in tensors.shapes)), listed)
     if missing := [name for name in allowed if name not in costs]:
         raise GsqflowError(
@@ -66,6 +72,7 @@ class SizeItems:
     def __init__(self, model: BlockModel, target: AllocateSettings, costs: dict[str, Any]) -> None:
         self._model, self._target, self._costs = model, target, costs
         self._keys: set[str] = set()
+        self._fixed: set[Place] = set()  # where the config leaves no choice
         self.items = [*self._tables(), *self._layers()]
 
     def other_bytes(self, scratch: Path) -> int:
@@ -114,6 +121,7 @@ class SizeItems:
 
     def _item(self, places: list[Place], tensors: list[_Tensors], fixed: Width | None) -> Item:
         self._keys |= {key for module in tensors for key in module.keys}
+        self._fixed.update(places if fixed else ())
         if not fixed and self._target.gguf and (listed := self._target.gguf.types):
             tensors = [_limited(module, listed) for module in tensors]
         measured = [name for name in tensors[0].costs if all(name in t.costs for t in tensors)]
@@ -152,9 +160,15 @@ class BaseSizeItems(SizeItems):
     """The items of `target_size` for a converter's file, whose tensors decide the bytes."""
 
     def __init__(
-        self, model: BlockModel, target: AllocateSettings, costs: dict[str, Any], places: Places
+        self,
+        model: BlockModel,
+        target: AllocateSettings,
+        costs: dict[str, Any],
+        places: Places,
+        base: Path,
     ) -> None:
         super().__init__(model, target, costs)
+        assert target.gguf
         singles = {item.places[0]: item for item in self.items}
         self._other_bytes, self.items = places.file_bytes, []
         for modules, tensors in places.joined():
@@ -171,8 +185,42 @@ class BaseSizeItems(SizeItems):
                 size = sum(padded(kind.bytes_for(tensor.weights)) for tensor in tensors)
                 kls = [kl for by_choice in costs_by_module if (kl := by_choice[choice]) is not None]
                 options.append(Option(choice, size, sum(kls) if kls else None))
+            stored = sum(padded(tensor.size) for tensor in tensors)
+            is_mxfp4 = all(8 * tensor.size == MXFP4_BITS * tensor.weights for tensor in tensors)
+            if is_mxfp4 and target.gguf.keep_mxfp4 and modules[0] not in self._fixed:
+                options.append(Option(MXFP4, stored, 0.0))
             self.items.append(Item([*modules], options))
-            self._other_bytes -= sum(padded(tensor.size) for tensor in tensors)
+            self._other_bytes -= stored
+        if matrices := multi_token_matrices(read_header(base).tensors, len(model.blocks)):
+            self.items.append(self._multi_token(matrices))
+            self._other_bytes -= sum(padded(place.size) for place in matrices.values())
 
     def other_bytes(self, scratch: Path) -> int:
         return self._other_bytes
+
+    def _multi_token(self, matrices: Mapping[str, TensorPlace]) -> Item:
+        """These blocks change no logits, and can't be measured. They count as a mean layer."""
+        gguf = self._target.gguf
+        assert gguf
+
+        def size(choice: str) -> int:
+            types = multi_token_types(matrices, choice, gguf.patterns)
+            sizes = {name: place.size for name, place in matrices.items()}
+            sizes |= {n: TYPES[types[n]].bytes_for(math.prod(matrices[n].shape)) for n in types}
+            return sum(map(padded, sizes.values()))
+
+        if fixed := gguf.multi_token:
+            return Item([(None, MULTI_TOKEN)], [Option(fixed, size(fixed), None)])
+        options = [Option(n, size(n), self._mean_layer_kl(n)) for n in gguf.types or ROUNDED_TYPES]
+        # No size chooses this one, but an earlier allocation may have it.
+        options.append(Option(UNROUNDED, size(UNROUNDED), options[-1].kl))
+        return Item([(None, MULTI_TOKEN)], options)
+
+    def _mean_layer_kl(self, choice: str) -> float:
+        layers, total = self._costs["layers"].values(), 0.0
+        for costs in (_with_stand_ins(costs) for layer in layers for costs in layer.values()):
+            name = choice
+            while name in TYPES and name not in costs:
+                name = TYPES[name].fallback
+            total += costs.get(name, 0)
+        return total / len(layers)

@@ -9,6 +9,8 @@ from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.store.records import Record
 
 KEPT = {"gptq": "GPTQ", "file": "the file's", "packed": "the packed model", "initial": "the start"}
+SOURCE = "source"  # is kept by the jobs of experts that stay in its own type
+KEPT[SOURCE] = "the source's"
 TASK_COLUMNS = (
     "task",
     "metric",

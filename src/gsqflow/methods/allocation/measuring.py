@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
-from gsqflow.config.schema import EMBEDDING, HEAD
+from gsqflow.config.schema import EMBEDDING, HEAD, PER_LAYER
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.base import CodeFormat
+from gsqflow.gguf.names import per_layer_parameter
+from gsqflow.methods.allocation.lookups import lookup_gradients
 from gsqflow.methods.allocation.probe import Call, Probe
 from gsqflow.methods.allocation.rounding import Sample, format_costs
 from gsqflow.methods.allocation.routed import RoutedSensitivity
@@ -74,7 +76,7 @@ class Measurer:
                 layers[layer] = self._block_costs(block, probe)
             self.report(5 * count - 4 * layer, 5 * count)
 
-        tables = self._table_costs(table_keys, head, bands, probe.gradient)
+        tables = self._table_costs(table_keys, head, bands, probe)
         return Measurement(_toward_medians(dict(sorted(layers.items()))), tables, head_hessian)
 
     def _block_costs(self, block: Block, probe: Probe) -> dict[str, Costs]:
@@ -115,18 +117,21 @@ class Measurer:
         return {name: kl + second[name] for name, kl in first.items()}
 
     def _table_costs(
-        self, keys: Mapping[str, str], head: Sensitivity, bands: BandHessians, gradient: Tensor
+        self, keys: Mapping[str, str], head: Sensitivity, bands: BandHessians, probe: Probe
     ) -> dict[str, Costs]:
-        """`gradient` is that by the first block's inputs."""
+        """The probe has come back to the first block's inputs."""
         feedback, is_tied = bands.feedback(keys[HEAD], self.solver), EMBEDDING not in keys
         samples = {HEAD: self._sample(head, partial(self._rows, keys[HEAD]), feedback)}
-        # An embedding that is projected to another width, as in OPT, is quantized by no export.
-        if gradient.shape[-1] == self.model.width:
-            key = keys[HEAD if is_tied else EMBEDDING]
-            embedding = self._sensitivity(self.model.checkpoint.shape(key))
-            embedding.add_lookups(self.tokens.to(self.model.device), gradient)
-            rows = partial(self._rows, key)
-            samples[EMBEDDING] = self._sample(embedding, rows, feedback if is_tied else None)
+        model, keys = self.model, {EMBEDDING: keys[HEAD], **keys}
+        parameters = {EMBEDDING: model.table_names[0]}
+        if PER_LAYER in keys:
+            parameters[PER_LAYER] = str(per_layer_parameter(model.source_keys))
+        looked_up = {n: self._sensitivity(model.checkpoint.shape(keys[n])) for n in parameters}
+        for name, *lookups in lookup_gradients(model, parameters, self.tokens, probe.gradients):
+            looked_up[name].add_lookups(*lookups)
+        for name, sensitivity in looked_up.items():
+            own = feedback if is_tied and name == EMBEDDING else None
+            samples[name] = self._sample(sensitivity, partial(self._rows, keys[name]), own)
         costs = self._costs(samples)
         if is_tied and (as_input := costs.pop(EMBEDDING, None)):
             costs[HEAD] = {name: kl + as_input[name] for name, kl in costs[HEAD].items()}

@@ -19,7 +19,7 @@ from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.experts.routed import Routed
 from gsqflow.models.likely_tokens import likely_tokens, logits_of, slices
-from gsqflow.models.states import States, is_shared
+from gsqflow.models.states import States
 from gsqflow.tensor_files import load_tensors, save_tensors
 
 HIDDEN = "hidden"
@@ -46,7 +46,7 @@ class Probe:
         self._model, self._folder, self._stored_type = model, folder, stored_type
         with torch.no_grad():
             self.batches = model.embed_in_batches(tokens)  # as far as they have come
-        # For each batch, by the hidden states and by what blocks share.
+        # For each batch, by the hidden states and by all else that blocks are given.
         self._gradients: list[dict[str, Tensor]] = []
 
     @torch.no_grad()
@@ -94,9 +94,12 @@ class Probe:
             yield calls
 
     @property
-    def gradient(self) -> Tensor:
-        """The gradient by the hidden states, as far back as it has come."""
-        return torch.cat([batch[HIDDEN] for batch in self._gradients])
+    def gradients(self) -> list[States]:
+        """Each batch's gradient by its states, as far back as it has come."""
+        return [
+            States(batch[HIDDEN], {name: batch[name] for name in batch if name != HIDDEN})
+            for batch in self._gradients
+        ]
 
     def _load(self, path: Path) -> States:
         side = load_tensors(path, self._model.device)
@@ -105,7 +108,7 @@ class Probe:
 
 
 def _differentiable(states: States) -> dict[str, Tensor]:
-    return {HIDDEN: states.hidden} | {n: t for n, t in states.side.items() if is_shared(n)}
+    return {HIDDEN: states.hidden} | {n: t for n, t in states.side.items() if t.is_floating_point()}
 
 
 def _fisher_noise(logits: Tensor, random: torch.Generator) -> Tensor:

@@ -14,6 +14,7 @@ from gsqflow.planning.cost.workload import (
     Cost,
     Workload,
 )
+from gsqflow.planning.resolve.table_choices import table_width
 from gsqflow.portions import PROFILES, column_bands
 
 TOKENIZED_PER_SECOND = 1e6
@@ -104,7 +105,8 @@ def head_hessian_cost(load: Workload) -> Cost:
 
 
 def head_cost(load: Workload) -> Cost:
-    weights, width = load.head_weights, load.shape.width
+    width = table_width(load.job.stage, load.shape)
+    weights = load.shape.vocabulary * width
     solving = 5 * FP32 * min(weights, PROFILES[load.device].table_weights)
     packing = FP32 * weights  # on the host
     factoring = FACTORING * width**2 if load.job.inputs("hessian") else 0
@@ -118,4 +120,4 @@ def head_cost(load: Workload) -> Cost:
     )
 
 
-embedding_cost = head_cost
+embedding_cost = per_layer_embedding_cost = head_cost

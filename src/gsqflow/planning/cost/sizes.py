@@ -4,12 +4,12 @@ from functools import cached_property
 
 from gsqflow.config.groups import in_part
 from gsqflow.export.declarations import DENSE, GGUF, HF, Export, Part, exports_of
-from gsqflow.formats.table import TRAINABLE
+from gsqflow.formats.table import MXFP4, MXFP4_BITS, TRAINABLE
 from gsqflow.models.shape import SLICE_WEIGHTS
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.resolve.size_range import file_bytes
-from gsqflow.planning.resolve.table_choices import quantized_tables
+from gsqflow.planning.resolve.table_choices import quantized_tables, table_width
 
 INT8_BYTES = 1 + 2 / 32  # of an activation, with its share of a scale
 
@@ -28,7 +28,7 @@ class Sizes:
         self.table_weights, self.model_weights = shape.table_weights, shape.weights
         self.base_model_bytes = self.model_weights * shape.bytes_per_weight
         chosen = [part for layer in choices for part in self.whole_layer(layer)]
-        tables = [self._table(choice) for choice in quantized_tables(config, shape).values()]
+        tables = [self._table(*table) for table in quantized_tables(config, shape).items()]
         weights, packed = sum(part.weights for part in chosen), self.packed_bytes(chosen)
         if allocates and (target := config.target_bits):
             bits = min(target, config.probe.bits[-1])
@@ -41,11 +41,14 @@ class Sizes:
         sizes[HF] = packed + self.packed_bytes(tables)  # also those of the packed layers
         scored = next(iter(sizes))
         unquantized = self.base_model_bytes - weights * shape.bytes_per_weight
+        in_mxfp4 = (layer for layer, types in config.formats.items() if MXFP4 in types.values())
+        kept = sum(map(self.routed_weights, in_mxfp4))
+        unquantized -= int(kept * (shape.bytes_per_weight - MXFP4_BITS / 8))
         if most := config.target_bytes:
             if plan.spec.size_range:
                 most = min(most, file_bytes(plan.spec.size_range.greatest))
             sizes = dict.fromkeys(sizes, most - unquantized)
-        sizes[DENSE] = self._bytes_in(DENSE, chosen)
+        sizes[DENSE] = self.base_model_bytes - unquantized
         self.export_bytes = {export.name: unquantized + size for export, size in sizes.items()}
         if refined_parts:
             refined = sum(path.stat().st_size for path in refined_parts if path.exists())
@@ -95,11 +98,12 @@ class Sizes:
     def _bytes_in(self, export: Export, parts: list[Part]) -> int:
         return sum(export.projected_bytes(part, self.config, self.shape) for part in parts)
 
-    def _table(self, choice: str | int | None) -> Part:
+    def _table(self, name: str, choice: str | int | None) -> Part:
         largest = TRAINABLE[-1] if self.config.chooses_types else 8
         scheme = self.config.quant.stored_as(choice or largest)
         assert scheme
-        return Part(self.shape.vocabulary * self.shape.width, self.shape.width, scheme)
+        width = table_width(name, self.shape)
+        return Part(self.shape.vocabulary * width, width, scheme)
 
     def whole_layer(self, layer: int) -> list[Part]:
         experts = self.shape.experts.count if self.shape.experts else 0

@@ -135,13 +135,14 @@ class Workload:
             self.hessian_entries = sum(inputs[name] ** 2 for name in distinct)
         self.widest = max(widths)  # of the inputs
         self.head_weights = shape.vocabulary * shape.width
+        widest_table = shape.vocabulary * max(shape.width, shape.per_layer_width)
 
         self.block_bytes, self.table_bytes = LOADED * self.held, LOADED * sizes.table_weights
         self.stored_block_bytes = BF16 * self.held
         self.stored_table_bytes = BF16 * sizes.table_weights  # which a GPU's job keeps on the host
         self.two_blocks_bytes = 2 * FP32 * self.held  # the original and the quantized one
         self.cast_bytes = BF16 * self.held if self.widening == 1 else 0  # none in float32
-        self.two_heads_bytes = (LOADED + FP32) * self.head_weights  # likewise
+        self.two_heads_bytes = (LOADED + FP32) * widest_table  # likewise
         self.hessian_bytes = 2 * FP32 * self.hessian_entries  # with their drifts
         self.routed_bytes = shape.bytes_per_weight * sizes.routed_weights(layer)
         self.kept_experts_bytes = min(self.routed_bytes, self.portions.round) if self.on_gpu else 0

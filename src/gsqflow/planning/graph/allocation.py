@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from gsqflow.config import allocation_file
 from gsqflow.config.groups import grouped
 from gsqflow.config.recipe import Gptq, Hessian, Quant
+from gsqflow.config.schema import PER_LAYER
 from gsqflow.config.values import TypeOrBits
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import COSTS
@@ -23,6 +24,7 @@ COSTS_FORMAT = 1
 class MeasureSettings(Settings):
     widths: list[int]  # none where GGUF's types are measured
     tied: bool
+    per_layer: bool  # whether Gemma 4's embedding by layer is measured
     quant: Quant
     hessian: Hessian
     gptq: Gptq
@@ -54,7 +56,7 @@ class AllocateSettings(Settings):
 ALLOCATE = Stage(
     name="allocate",
     settings=AllocateSettings,
-    inputs=("measure", "match"),
+    inputs=("measure", "convert", "match"),
     files=(allocation_file.NAME,),
     published=(allocation_file.NAME,),
     uses_gpu=never,
@@ -62,7 +64,7 @@ ALLOCATE = Stage(
 
 
 def allocation_jobs(
-    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job], match: Job | None
+    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job], base: dict[str, Job]
 ) -> list[Job]:
     """Return the job that measures and the one that chooses, if a target leaves a choice."""
     config, shape, by_size = spec.config, spec.model.shape, bool(spec.config.target_size)
@@ -71,7 +73,8 @@ def allocation_jobs(
     if not by_size and not (config.target_bits and any(are_free)):
         return []
     measure = _measure_job(spec, tokens)
-    gguf = GgufSettings(**gguf_settings(config, shape), types=config.gguf.types)
+    choosing = config.gguf.model_dump(include={"types", "keep_mxfp4"})
+    gguf = GgufSettings(**gguf_settings(config, shape), **choosing)
     settings = AllocateSettings(
         target_bits=config.target_bits,
         size=config.target_bytes,
@@ -85,9 +88,9 @@ def allocation_jobs(
         quant=config.quant.grouping,
         gguf=gguf if config.chooses_types else None,
         copies_head=bool(config.fit) and shape.tied,
-        extras=spec.model.extras_digest if by_size and not match else None,
+        extras=spec.model.extras_digest if by_size and not base else None,
     )
-    reads = {"measure": measure} | ({"match": match} if match and by_size else {})
+    reads = {"measure": measure} | (base if by_size else {})
     # Another base file has the choice made again, and the layers redone only if that differs.
     return [measure, make_job(ALLOCATE, settings, reads=reads, lineage=measure.key)]
 
@@ -99,6 +102,7 @@ def _measure_job(spec: Spec, tokens: Mapping[str, Job]) -> Job:
     settings = MeasureSettings(
         widths=[] if config.chooses_types else config.probe.bits,
         tied=spec.model.shape.tied,
+        per_layer=PER_LAYER in quantized_tables(config, spec.model.shape),
         quant=config.quant.grouping,
         hessian=Hessian(sequences=sequences, limit_outliers=config.hessian.limit_outliers),
         gptq=config.gptq,

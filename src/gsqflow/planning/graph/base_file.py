@@ -1,5 +1,6 @@
 """The stages that get a converter's GGUF file of the model, and find the weights in it."""
 
+from gsqflow.config.schema import PER_LAYER
 from gsqflow.files import digest_of
 from gsqflow.gguf import pinned_converter
 from gsqflow.planning.graph.job import Job, make_job
@@ -7,6 +8,7 @@ from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES
 from gsqflow.planning.graph.settings import Settings
 from gsqflow.planning.graph.stage import Stage, never
 from gsqflow.planning.resolve.spec import Spec
+from gsqflow.planning.resolve.table_choices import quantized_tables
 
 
 class ConvertSettings(Settings):
@@ -25,6 +27,7 @@ class MatchSettings(Settings):
     model: str
     extras: str  # the digest of the files by which the header is repaired
     base: list[str] = []  # the digests of its parts, unless a job makes it
+    per_layer: bool = False  # whether that table must be found, which earlier results haven't done
 
 
 MATCH = Stage(
@@ -41,7 +44,12 @@ def base_jobs(spec: Spec) -> dict[str, Job]:
     config, model = spec.config, spec.model
     digests = list(map(spec.digest_of_file, spec.gguf_files))
     base = digests if config.gguf.base else []
-    matching = MatchSettings(model=model.digest, extras=model.extras_digest, base=base)
+    matching = MatchSettings(
+        model=model.digest,
+        extras=model.extras_digest,
+        base=base,
+        per_layer=PER_LAYER in quantized_tables(config, model.shape),
+    )
     if config.gguf.base:
         return {"match": make_job(MATCH, matching)}
     if not config.gguf.converter:

@@ -1,6 +1,6 @@
 """The graph of all jobs for a spec, feature by feature."""
 
-from gsqflow.config.schema import TABLES
+from gsqflow.config.schema import ALL_TABLES
 from gsqflow.planning.graph.allocation import allocation_jobs
 from gsqflow.planning.graph.base_file import base_jobs
 from gsqflow.planning.graph.baseline import baseline_jobs, file_jobs
@@ -38,10 +38,10 @@ def _quantizing_jobs(spec: Spec, training_data: Job | None) -> list[Job]:
     for job in tokens.values():
         jobs += [*job.inputs("conversations"), job]
 
-    choosing = allocation_jobs(spec, choices, tokens, base.get("match"))
+    choosing = allocation_jobs(spec, choices, tokens, base)
     allocate = choosing[-1] if choosing else None
     jobs += choosing + table_jobs(spec, tokens, allocate)
-    tables = {job.stage: job for job in jobs if job.stage in TABLES}
+    tables = {job.stage: job for job in jobs if job.stage in ALL_TABLES}
     if choices:
         method = method_of(spec.config)
         jobs += layer_jobs(spec, method, choices, preflight, tokens, tables, allocate)

@@ -5,6 +5,7 @@ from pydantic import BaseModel, ConfigDict
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen, Gguf
 from gsqflow.config.schemes import Patterns, Schemes
+from gsqflow.config.tensor_types import Entry
 
 
 class Settings(BaseModel):
@@ -48,3 +49,5 @@ class PackedLayers(Settings):
 class GgufSettings(Gguf):
     name: str = ""  # of the model
     plain: dict[str, str] = {}  # the unquantized types that are asked for, by parameter
+    multi_token: str | None = None  # None leaves the choice to a size, if there is one
+    patterns: list[Entry] = []  # those of `formats` that may bear on such blocks

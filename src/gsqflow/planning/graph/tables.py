@@ -1,4 +1,4 @@
-"""The stages that quantize the embedding and the head."""
+"""The stages that quantize the embedding, the head and any embedding by layer."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -39,13 +39,15 @@ class TableSettings(Settings):
 
 EMBEDDING = Stage(name="embedding", settings=TableSettings, files=(PACKED,))
 HEAD = replace(EMBEDDING, name="head", inputs=("hessian",))
+PER_LAYER = replace(EMBEDDING, name=schema.PER_LAYER)
 
 
 def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> list[Job]:
     config, shape, jobs = spec.config, spec.model.shape, []
     for name, choice in quantized_tables(config, shape).items():
         recipe = config.usual_recipe(Kind.GGUF_TYPES) if isinstance(choice, str) else config
-        stage, reads, lineage = EMBEDDING, {}, spec.model.digest
+        stage = PER_LAYER if name == schema.PER_LAYER else EMBEDDING
+        reads, lineage = {}, spec.model.digest
         if name == schema.HEAD:
             hessian = recipe.hessian.for_job(config.data.sequences, sequential=False)
             measure = allocate.reads["measure"] if allocate else None

@@ -11,7 +11,7 @@ from gsqflow.export.declarations import GGUF
 from gsqflow.gguf.header import read_header
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers
-from gsqflow.planning.resolve.table_choices import quantized_tables
+from gsqflow.planning.resolve.table_choices import quantized_tables, table_width
 
 
 def check_output(config: Config) -> None:
@@ -111,9 +111,9 @@ def _check_tables(config: Config, shape: ModelShape) -> None:
     for name, choice in quantized_tables(config, shape).items():
         has_groups = isinstance(choice, int) or (choice is None and not config.chooses_types)
         size = config.quant.model_copy(update={"format": None}).group_within(0) or GROUP_SIZES[0]
-        if shape.width % (size if has_groups else GROUP_SIZES[0]):
+        if (width := table_width(name, shape)) % (size if has_groups else GROUP_SIZES[0]):
             raise GsqflowError(
-                f"The {name} is {shape.width} wide, which its groups don't divide. Choose another "
+                f"The {name} is {width} wide, which its groups don't divide. Choose another "
                 f"quant.group_size, or set `{name}: bf16`."
             )
 

@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gsqflow.config.schema import HEAD, TABLES
+from gsqflow.config.schema import MULTI_TOKEN
+from gsqflow.gguf.names import per_layer_parameter
 from gsqflow.models.projection import LISTED, ROUTER_NAMES, Linears
 from gsqflow.models.reasoning import LATENT_TOKENS
 from gsqflow.models.shape import ModelShape
 from gsqflow.models.sources.listing import Listed
+from gsqflow.planning.resolve.table_choices import table_names, table_width
 
 IN_BLOCK = re.compile(r"(?:^|\.)(?:layers|blocks|h)\.(\d+)\.(.*)")
 # What a GGUF file of the language model leaves out: the parts for images and sound,
@@ -22,6 +24,12 @@ DROP_MTP = (
 # A quantized source's codes, whose shapes aren't those of its matrices, and what goes with them.
 CODES = re.compile(r"_(packed|blocks)$")
 BESIDE_CODES = re.compile(r"(weight|proj)_(scale|scales|scale_inv|shape|zero_point)$")
+# Besides vectors, the converter keeps these in float32.
+FLOAT32 = re.compile(
+    r"\.(router|gate|shared_expert_gate|weights_proj|altup)\.|conv\.weight|conv1d|wpe|position"
+    r"|bias$|A_log"
+)
+SMALL_BLOCK = 32
 NORMS_OF_A_BLOCK = 8  # at most
 
 
@@ -29,7 +37,7 @@ NORMS_OF_A_BLOCK = 8  # at most
 class Module:
     """Matrices that are stored alike, and that a run may quantize."""
 
-    layer: int | None  # the embedding and the head are in none
+    layer: int | None  # the tables and the blocks that predict further tokens are in none
     name: str
     shapes: list[tuple[int, int]]  # outputs and inputs
     count: int = 1  # of each, as there are of routed experts
@@ -59,16 +67,25 @@ class Contents:
         return others + sum(module.weights for module in self.modules)
 
 
-def contents_of(shape: ModelShape, listing: Mapping[str, Listed], in_gguf: bool) -> Contents:
-    """Sort the `listing` of the source's tensors, which may be empty."""
+def contents_of(
+    shape: ModelShape, listing: Mapping[str, Listed], in_gguf: bool, multi_token_layers: int = 0
+) -> Contents:
+    """Sort the `listing` of the source's tensors. Only an empty one needs `multi_token_layers`."""
     linears: dict[int, Linears] = {layer: {} for layer in range(shape.layers)}
     tables, others, keys = [], {}, [""]
+    has_mtp = in_gguf and shape.text_family not in DROP_MTP
+    multi_token = _projected_mtp(shape) * multi_token_layers if has_mtp and not listing else []
+    per_layer = per_layer_parameter(listing) if shape.per_layer_width else None
     for key, tensor in listing.items():
         found = IN_BLOCK.search(key)
         is_mtp = "mtp" in key or bool(found and int(found[1]) >= shape.layers)
-        if BESIDE_CODES.search(key):
+        if BESIDE_CODES.search(key) or key == per_layer:
             continue
-        if TOWERS.search(key) or is_mtp:
+        if is_mtp and has_mtp and len(tensor.shape) > 1 and not FLOAT32.search(key):
+            # Half of latent attention's kv_b_proj is transposed, into rows that may be short.
+            width = SMALL_BLOCK if "kv_b_proj" in key else tensor.shape[-1]
+            multi_token.append((tensor.weights // width, width))
+        elif TOWERS.search(key) or is_mtp:
             if not (in_gguf and (TOWERS.search(key) or shape.text_family in DROP_MTP)):
                 others[key] = tensor
         elif found and _is_quantizable(found[2], tensor, shape, int(found[1])):
@@ -85,8 +102,9 @@ def contents_of(shape: ModelShape, listing: Mapping[str, Listed], in_gguf: bool)
     # In a listed family, the projection is exact, and has the names by which a config goes.
     if shape.text_family in LISTED or not listing or any(map(CODES.search, listing)):
         linears = {layer: shape.linears(layer) for layer in linears}
+    further = [Module(None, MULTI_TOKEN, multi_token)] if multi_token else []
     return Contents(
-        modules=[*_modules(shape, linears)],
+        modules=[*_modules(shape, linears), *further],
         others=others if listing else _projected_others(shape),
         weight_bytes=tables[0].item_bytes if tables else shape.bytes_per_weight,
         longest_key=max(keys, key=len) + ".000.down_proj",  # as stacked experts get when packed
@@ -112,12 +130,20 @@ def _is_table(key: str, tensor: Listed, shape: ModelShape) -> bool:
 
 
 def _modules(shape: ModelShape, linears: Mapping[int, Linears]) -> Iterator[Module]:
-    for name in [HEAD] if shape.tied else TABLES:
-        yield Module(None, name, [(shape.vocabulary, shape.width)])
+    for name in table_names(shape):
+        yield Module(None, name, [(shape.vocabulary, table_width(name, shape))])
     for layer, shapes in linears.items():
         yield from (Module(layer, name, [sides]) for name, sides in shapes.items())
         if experts := shape.experts_of(layer):
             yield Module(layer, experts.module, [*shape.expert_linears.values()], experts.count)
+
+
+def _projected_mtp(shape: ModelShape) -> list[tuple[int, int]]:
+    """A block that predicts a further token is like the last one, behind a matrix of its own."""
+    last = shape.layers - 1
+    count = experts.count if (experts := shape.experts_of(last)) else 0
+    stacks = [(count * rows, inputs) for rows, inputs in shape.expert_linears.values() if count]
+    return [(shape.width, 2 * shape.width), *shape.linears(last).values(), *stacks]
 
 
 def _projected_others(shape: ModelShape) -> dict[str, Listed]:
@@ -128,4 +154,6 @@ def _projected_others(shape: ModelShape) -> dict[str, Listed]:
         routed = experts.count if (experts := shape.experts_of(layer)) else 0
         count = biases + (NORMS_OF_A_BLOCK + routed) * shape.width
         others[f"layers.{layer}"] = Listed([count], shape.bytes_per_weight)
+    if width := shape.per_layer_width:
+        others["per_layer_model_projection"] = Listed([width, shape.width], shape.bytes_per_weight)
     return others

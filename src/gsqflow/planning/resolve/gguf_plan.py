@@ -15,7 +15,9 @@ from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import projected_names
 from gsqflow.planning.resolve.gguf_base import with_reshaped
 from gsqflow.planning.resolve.gguf_types import Fallbacks, quantized_modules, with_types
+from gsqflow.planning.resolve.named_types import multi_token_patterns
 from gsqflow.planning.resolve.own_writer import with_converter
+from gsqflow.planning.resolve.source_types import with_mxfp4
 from gsqflow.planning.resolve.table_choices import quantized_tables, stored_tables
 
 
@@ -25,18 +27,21 @@ def settle_formats(config: Config, shape: ModelShape, folder: Path) -> tuple[Con
     if not config.uses_gguf_types:
         return config, []
     _check_settings(config, shape)
+    config, kept = with_mxfp4(config, shape, folder)
     config, fallbacks = with_types(config, shape)
     notices = _fallback_notices(fallbacks, len(list(quantized_modules(config, shape))))
     if not config.gguf.from_converter:
         return config, notices
     config, reshaped = with_reshaped(config, shape, folder)
-    return config, notices + reshaped
+    return config, notices + reshaped + kept
 
 
 def gguf_settings(config: Config, shape: ModelShape) -> dict[str, Any]:
     """Return all that decides a file, besides the tensors that jobs make."""
     if config.gguf.from_converter:  # whose file has the name, and all that isn't quantized
-        return {"avoid": sorted(config.gguf.avoid)}
+        patterns = multi_token_patterns(config, shape)
+        further = {"multi_token": config.multi_token, "patterns": patterns}
+        return {"avoid": sorted(config.gguf.avoid)} | further
     plain: dict[str, Any] = {
         f"model.layers.{layer}.{name}.weight": choice
         for layer, entries in config.formats.items()

@@ -9,13 +9,13 @@ from typing import Self
 from gsqflow.config import defaults
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import with_changes
-from gsqflow.config.schema import EMBEDDING, HEAD, Config
+from gsqflow.config.schema import EMBEDDING, HEAD, MULTI_TOKEN, PER_LAYER, Config
 from gsqflow.config.text import Text
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import HF, SGLANG_DENSE_HEADS, VLLM_DENSE_HEADS
 from gsqflow.formats.mixes import MIXES, table_types
-from gsqflow.formats.table import TRAINABLE, UNQUANTIZED
-from gsqflow.models.shape import ModelShape, read_shape
+from gsqflow.formats.table import ROUNDED_TYPES, TRAINABLE, TYPES, UNQUANTIZED
+from gsqflow.models.shape import ModelShape, multi_token_layers, read_model_config, read_shape
 from gsqflow.models.sources import hub, model_files
 from gsqflow.planning.resolve.named_types import named_formats, named_tables
 from gsqflow.planning.resolve.refined_file import file_types
@@ -84,14 +84,17 @@ class ModelFacts:
             tables = {name: self.refined.get(name) for name in names}
             return {"formats": self.refined["formats"]} | tables
         tables = _usual_tables(stated)
+        tables[PER_LAYER] = tables.get(HEAD if self.shape.tied else EMBEDDING)  # as llama-quantize
         has_dense_head = self.shape.text_family in (*VLLM_DENSE_HEADS, *SGLANG_DENSE_HEADS)
         if has_dense_head and stated.is_sized and _exports_hf(stated):
             tables[HEAD] = "bf16"
         tables |= named_tables(stated, self.shape)
-        formats = named_formats(stated, self.shape)
-        return {name: tables.get(name) for name in names} | (
-            {"formats": formats} if formats else {}
-        )
+        values: Values = {name: tables.get(name) for name in names}
+        if formats := named_formats(stated, self.shape):
+            values["formats"] = formats
+        if multi_token_layers(read_model_config(self.folder)):
+            values[MULTI_TOKEN] = _usual_multi_token(stated)
+        return values
 
 
 def _exports_hf(stated: Config) -> bool:
@@ -107,3 +110,16 @@ def _usual_tables(stated: Config) -> dict[str, str | None]:
     if name in MIXES or (name in TRAINABLE and not stated.include and not _exports_hf(stated)):
         return dict(zip((EMBEDDING, HEAD), table_types(str(name)), strict=True))
     return {}
+
+
+def _usual_multi_token(stated: Config) -> str | None:
+    """Return the type that blocks for further tokens take beside `quant.format`."""
+    if any("mtp" in pattern for pattern in stated.exclude):
+        return "bf16"
+    name = MIXES[mix].base if (mix := str(stated.quant.format)) in MIXES else mix
+    if name not in TYPES or (stated.include and mix not in MIXES):
+        return None
+    if not name.startswith(("iq1", "iq2", "iq3")):  # which are the codebooks
+        return name
+    bits = TYPES[name].bits_per_weight
+    return next(each for each in ROUNDED_TYPES if TYPES[each].bits_per_weight >= bits)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gsqflow.config.schema import EMBEDDING, HEAD, Config
+from gsqflow.config.schema import EMBEDDING, HEAD, PER_LAYER, Config
 from gsqflow.config.tensor_types import (
     Entry,
     entries_for,
@@ -14,12 +14,13 @@ from gsqflow.config.tensor_types import (
 )
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TYPES
-from gsqflow.gguf.names import TABLE_NAMES
+from gsqflow.gguf.names import PER_LAYER_NAME, TABLE_NAMES
 from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import projected_names
 
 MOST_MTP_LAYERS = 4  # which follow the model's own in a file, and predict further tokens
+MTP_TENSORS = [f"nextn.{name}.weight" for name in ("eh_proj", "embed_tokens", "shared_head_head")]
 
 
 def named_formats(config: Config, shape: ModelShape) -> dict[int, dict[str, Any]]:
@@ -38,6 +39,21 @@ def named_tables(config: Config, shape: ModelShape) -> dict[str, str]:
     return {table: entry.type or "bf16" for table, entry in entries.items() if entry}
 
 
+def multi_token_patterns(config: Config, shape: ModelShape) -> list[Entry]:
+    """Return those that could match in the blocks that predict further tokens."""
+    if not (config.tensor_types and config.gguf.from_converter):
+        return []
+    return matching(config.named_entries, multi_token_names(shape))
+
+
+def multi_token_names(shape: ModelShape) -> list[str]:
+    """Return the names that their matrices may have: those of a layer's, and a few of their own."""
+    names = (name for tensors in _layer_tensors(shape).values() for name in tensors)
+    endings = [*dict.fromkeys(name.split(".", 2)[2] for name in names), *MTP_TENSORS]
+    layers = range(shape.layers, shape.layers + MOST_MTP_LAYERS)
+    return [f"blk.{layer}.{ending}" for layer in layers for ending in endings]
+
+
 def check_named_types(config: Config, shape: ModelShape) -> None:
     """Refuse a pattern that matches nothing. `preflight` does that with a file's real names."""
     if not config.tensor_types:
@@ -46,7 +62,8 @@ def check_named_types(config: Config, shape: ModelShape) -> None:
     ours += _tables(shape).values()
     quantizing = [entry for entry in config.named_entries if entry.type in TYPES]
     if shape.text_family in LISTED:
-        require_matches(quantizing, ours)
+        further = multi_token_names(shape) if config.gguf.from_converter else ()
+        require_matches(quantizing, ours, further)
     # A list of a converter's whole file also names routers and the like, to leave them as they are.
     carried = _any_familys_names(shape) if config.gguf.from_converter else ()
     require_matches([e for e in config.named_entries if e.type not in TYPES], ours, carried)
@@ -76,7 +93,8 @@ def _layer_tensors(shape: ModelShape) -> dict[tuple[int, str], list[str]]:
 
 def _tables(shape: ModelShape) -> dict[str, str]:
     """A tied matrix counts as the head here, and a file has it as the embedding."""
-    return {HEAD: TABLE_NAMES[EMBEDDING]} if shape.tied else TABLE_NAMES
+    names = {HEAD: TABLE_NAMES[EMBEDDING]} if shape.tied else TABLE_NAMES
+    return names | ({PER_LAYER: PER_LAYER_NAME} if shape.per_layer_width else {})
 
 
 def _any_familys_names(shape: ModelShape) -> Iterable[str]:

@@ -3,7 +3,6 @@
 Whatever can't be counted exactly is counted high, so `allocate` reaches any size from the least on.
 """
 
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -13,30 +12,36 @@ from pydantic import BaseModel
 
 from gsqflow.config.groups import group_of
 from gsqflow.config.recipe import Quant
-from gsqflow.config.schema import HEAD, Config
+from gsqflow.config.schema import HEAD, MULTI_TOKEN, Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.export import hf_sizes
-from gsqflow.formats.table import REPACKED, TYPES, UNQUANTIZED, allowed_types
+from gsqflow.formats.table import (
+    MXFP4_BITS,
+    REPACKED,
+    ROUNDED_TYPES,
+    TYPES,
+    UNQUANTIZED,
+    allowed_types,
+    fitting_type,
+)
 from gsqflow.gguf.assembly import padded
 from gsqflow.gguf.header import read_header
 from gsqflow.gguf.names import TABLE_NAMES
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.budget import fixed_bits
 from gsqflow.planning.resolve.choice import choose_layers
-from gsqflow.planning.resolve.contents import Contents, Module
+from gsqflow.planning.resolve.contents import FLOAT32, Contents, Module
 from gsqflow.planning.resolve.gguf_metadata_size import SETTINGS_BYTES, metadata_bytes
+from gsqflow.planning.resolve.named_types import multi_token_patterns
+from gsqflow.planning.resolve.source_types import has_mxfp4
 from gsqflow.planning.resolve.table_choices import stored_tables
 
 Parts = dict[str, int]  # bytes, by what takes them
 HEADER, KEPT, HEAD_COPY = "header", "unquantized tensors", "llama.cpp's copy of the tied head"
 LARGE_BLOCK = TYPES["q6_k"].block
 TENSOR_BYTES = 128  # in a GGUF header and as padding, also where the converter makes two of one
-# Besides vectors, the converter keeps these in float32.
-FLOAT32 = re.compile(
-    r"\.(router|gate|shared_expert_gate|weights_proj|altup)\.|conv\.weight|conv1d|wpe|position"
-    r"|bias$|A_log"
-)
+OWN_MXFP4, MTP_BLOCKS = "the source's MXFP4", "blocks that predict further tokens"
 
 
 class SizeRange(BaseModel):
@@ -104,6 +109,7 @@ class _GgufBytes(_ExportBytes):
         self.metadata = metadata_bytes(shape, folder)
         self.weight_bytes = 2 if config.gguf.from_converter else contents.weight_bytes
         self.has_two_heads = contents.has_spare_head and config.gguf.from_converter
+        self.has_mxfp4 = has_mxfp4(config, folder)
         if config.gguf.base:  # which may have been made with other options, or another card
             base = read_header(Path(config.gguf.base))
             stored = sum(len(key) + len(value) for key, value in base.entries.items())
@@ -121,6 +127,34 @@ class _GgufBytes(_ExportBytes):
         return {HEADER: self.metadata + TENSOR_BYTES * tensors, KEPT: kept}
 
     def options(self, module: Module) -> list[Parts]:
+        if module.name == MULTI_TOKEN:
+            return self._multi_token_options(module)
+        if not (self.has_mxfp4 and self.shape.experts and module.name == self.shape.experts.module):
+            return self._typed_options(module)
+        size = int(module.weights * MXFP4_BITS / 8)
+        if not self.scheme_of(module):
+            return [{OWN_MXFP4: size}]
+        options = self._typed_options(module)
+        if self._stated_type(module) or not self.config.gguf.keep_mxfp4:
+            return options
+        return [*(parts for parts in options if file_bytes(parts) < size), {OWN_MXFP4: size}]
+
+    def _multi_token_options(self, module: Module) -> list[Parts]:
+        """Their names in the file aren't known yet, so a pattern is taken to match them all."""
+
+        def size(name: str | None, rows: int, inputs: int) -> int:
+            kind = TYPES.get(fitting_type(str(name), inputs))
+            return kind.bytes_for(rows * inputs) if kind else rows * inputs * self.weight_bytes
+
+        config = self.config
+        named = [entry.type for entry in multi_token_patterns(config, self.shape)]
+        choices = [config.multi_token] if config.multi_token else config.gguf.types or ROUNDED_TYPES
+        return [
+            {MTP_BLOCKS: sum(max(size(n, *each) for n in (name, *named)) for each in module.shapes)}
+            for name in choices
+        ]
+
+    def _typed_options(self, module: Module) -> list[Parts]:
         is_head = module.name == HEAD
         weights = module.weights * (2 if is_head and self.has_two_heads else 1)
         stated = self._stated_type(module)

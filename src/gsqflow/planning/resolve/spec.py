@@ -15,7 +15,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.files import digest_of
 from gsqflow.gguf.header import read_header
-from gsqflow.models.shape import ModelShape
+from gsqflow.models.shape import ModelShape, multi_token_layers, read_model_config
 from gsqflow.models.sources import hub
 from gsqflow.models.sources.listing import listed_tensors
 from gsqflow.planning.resolve.budget import settle_allocation
@@ -171,7 +171,8 @@ def _contents(config: Config, facts: ModelFacts) -> Contents | None:
     if not config.is_sized:
         return None
     listing = listed_tensors(config.model, facts.folder)
-    return contents_of(facts.shape, listing, in_gguf=config.chooses_types)
+    declared = multi_token_layers(read_model_config(facts.folder))
+    return contents_of(facts.shape, listing, config.chooses_types, declared)
 
 
 def _begun_size(stated: Config, shape: ModelShape, previous: Spec | None) -> int | None:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from gsqflow.config.defaults import Kind
 from gsqflow.config.recipe import Recipe
-from gsqflow.config.schema import CompletedConfig
+from gsqflow.config.schema import PER_LAYER, CompletedConfig
 from gsqflow.config.text import SELF
 from gsqflow.models.projection import Values, project_linears
 from gsqflow.models.shape import ModelShape
@@ -26,7 +26,17 @@ def upgraded_manifest(values: Values) -> Values:
     for version, migrate in _MANIFESTS.items():
         if values["format"] == version:
             values = migrate(values) | {"format": version + 1}
-    return values
+    return values | {"config": _with_later_keys(values)}
+
+
+def _with_later_keys(values: Values) -> CompletedConfig:
+    """Say what a run did before there were keys for it, so that the output pins that."""
+    config = CompletedConfig.model_validate(values["config"])
+    if "gguf" in config.export and PER_LAYER not in config.model_fields_set:
+        shape = ModelShape.model_validate(values["model"]["shape"])
+        config.per_layer_embedding = "bf16" if shape.per_layer_width else None
+        config.gguf = config.gguf.model_copy(update={"keep_mxfp4": shape.text_family != "gpt_oss"})
+    return config
 
 
 def _from_format_1(values: Values) -> Values:
