@@ -127,15 +127,13 @@ class Workloads:
             )
             objective: Objective
             if block.experts:
-                routed = RoutedTokens.open(
-                    self.folder / "routed", self.device, streams_differ=False
-                )
+                routed = RoutedTokens.open(self.folder / "routed", self.device, False, shares={})
                 objective = ExpertObjective(block.experts, self._shard, routed, workspace)
             else:
                 inputs, targets = (
                     StateStream(self.folder / n, self.device) for n in ("inputs", "targets")
                 )
-                objective = BlockObjective(block, weights, inputs, targets, workspace)
+                objective = BlockObjective(block, weights, inputs, targets, {}, workspace)
             norms = {
                 name: norm.data.bfloat16() for name, norm in block.norms.items() if part != MLP
             }

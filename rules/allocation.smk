@@ -2,6 +2,7 @@ rule measure:
     """Estimate what each type or width would cost each matrix."""
     input:
         tokens=flow.reads("tokens"),
+        fisher=flow.reads("fisher"),
         after=flow.waits_for,
     output:
         flow.path("measure/{key}.done"),

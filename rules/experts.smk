@@ -22,6 +22,7 @@ rule expert_gptq:
     input:
         routed=flow.reads("routed"),
         gumbel=flow.reads("gumbel"),
+        fisher=flow.reads("fisher"),
         after=flow.waits_for,
     output:
         flow.path("layers/{layer}/expert_gptq-{shard}/{key}.done"),
@@ -42,6 +43,7 @@ rule expert_gumbel:
         gptq=flow.reads("gptq"),
         routed=flow.reads("routed"),
         gumbel=flow.reads("gumbel"),
+        fisher=flow.reads("fisher"),
         after=flow.waits_for,
     output:
         flow.path("layers/{layer}/expert_gumbel-{shard}/{key}.done"),

@@ -21,6 +21,7 @@ rule factor_train:
     input:
         factorize=flow.reads("factorize"),
         activations=flow.reads("activations"),
+        fisher=flow.reads("fisher"),
         after=flow.waits_for,
     output:
         flow.path("layers/{layer}/factor_train/{key}.done"),

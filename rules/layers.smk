@@ -3,6 +3,7 @@ rule hessian:
     input:
         activations=flow.reads("activations"),
         earlier=flow.reads("earlier"),
+        fisher=flow.reads("fisher"),
         after=flow.waits_for,
     output:
         flow.path("layers/{layer}/hessian{phase}/{key}.done"),
@@ -43,6 +44,7 @@ rule gumbel:
         tables=flow.reads("tables"),
         activations=flow.reads("activations"),
         earlier=flow.reads("earlier"),
+        fisher=flow.reads("fisher"),
         after=flow.waits_for,
     output:
         flow.path("layers/{layer}/gumbel{phase}/{key}.done"),

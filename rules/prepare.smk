@@ -104,3 +104,21 @@ rule capture:
         own_log=flow.own_log,
     shell:
         flow.command("capture")
+
+
+rule fisher:
+    """Weigh the calibration tokens by what they do to the whole model."""
+    input:
+        tokens=flow.reads("tokens"),
+        after=flow.waits_for,
+    output:
+        flow.path("fisher/{key}.done"),
+    log:
+        flow.log("fisher-{key}"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    params:
+        own_log=flow.own_log,
+    shell:
+        flow.command("fisher")

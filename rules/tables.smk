@@ -1,22 +1,3 @@
-rule head_hessian:
-    """Take the statistics of the head's inputs."""
-    input:
-        tokens=flow.reads("tokens"),
-        measure=flow.reads("measure"),
-        after=flow.waits_for,
-    output:
-        flow.path("head_hessian/{key}.done"),
-    log:
-        flow.log("head_hessian-{key}"),
-    threads: flow.threads
-    resources:
-        **flow.resources,
-    params:
-        own_log=flow.own_log,
-    shell:
-        flow.command("head_hessian")
-
-
 rule embedding:
     """Quantize an embedding that isn't tied to the head."""
     input:
@@ -54,7 +35,7 @@ rule per_layer_embedding:
 rule head:
     """Quantize the head."""
     input:
-        hessian=flow.reads("hessian"),
+        fisher=flow.reads("fisher"),
         after=flow.waits_for,
     output:
         flow.path("head/{key}.done"),

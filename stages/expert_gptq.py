@@ -24,7 +24,10 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
     layer, numbers = settings.layer, range(*settings.experts)
     experts = io.model().experts(layer)
     assert experts
-    stacks, routed = experts.read_finite(numbers, f"Layer {layer}"), io.inputs["routed"].routed()
+    stacks, routed = (
+        experts.read_finite(numbers, f"Layer {layer}"),
+        io.inputs["routed"].routed(io.shares()),
+    )
     function = experts.function(numbers)
     statistics, tokens = expert_statistics(
         stacks, function, routed, numbers, settings.hessian, settings.gptq, io.report

@@ -16,7 +16,7 @@ def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
     layer, numbers, text = settings.layer, range(*settings.experts), settings.calibration
     solved, experts = io.inputs["gptq"], io.model().experts(layer)
     assert experts
-    initial, routed = solved.weights(), io.inputs["routed"].routed()
+    initial, routed = solved.weights(), io.inputs["routed"].routed(io.shares())
     objective = partial(ExpertObjective, experts, numbers, routed)
     quant = settings.solving.schemes(io.allocation).of_packed(experts.local_name, None)
     outcome = train_codes(

@@ -17,7 +17,8 @@ def run(settings: FactorTrainSettings, io: JobIO) -> Metrics:
     initial, activations = io.weights("factorize"), io.inputs["activations"].activations()
     with io.model().block(layer) as block:
         targets = activations.targets(partial(map, block), targets_array(block))
-        objective = partial(BlockObjective, block, initial.linears, activations.quantized, targets)
+        inputs, shares = activations.quantized, io.shares()
+        objective = partial(BlockObjective, block, initial.linears, inputs, targets, shares)
         problem = LayerProblem(layer, initial, objective, text.held_out_windows, text.length)
         seed = derive_seed(text.seed, layer, "factor_train")
         outcome = train_factors(problem, settings.gumbel, settings.sign_gradient, seed, io.runtime)

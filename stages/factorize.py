@@ -12,8 +12,8 @@ def run(settings: FactorizeSettings, io: JobIO) -> Metrics:
     model, stream = io.model(), io.inputs["activations"].activations().quantized
     with model.block(settings.layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears)
-        batches = stream.batches(range(settings.sequences), settings.layer)
-        statistics = input_statistics(block, schemes, batches, io.device, limit_outliers=True)
+        windows = range(settings.sequences)
+        statistics = input_statistics(block, schemes, stream, windows, weighted=True, shares={})
         linears = factorize_linears(block, schemes, statistics, io.report)
         norms = model.stored_norms(block)
     io.save(WEIGHTS, QuantizedBlock(linears, norms).tensors())

@@ -114,7 +114,8 @@ def block_objective(
     held.enter_context(block.holding(earlier.parameters() | io.init_gguf.fixed(block, trained)))
 
     error = logit_error(io, held) if io.several("tables") else None
-    return partial(BlockObjective, block, trained, activations.quantized, targets, error=error)
+    inputs, shares = activations.quantized, io.shares()
+    return partial(BlockObjective, block, trained, inputs, targets, shares, error=error)
 
 
 def logit_error(io: JobIO, held: ExitStack) -> LogitError:
@@ -144,8 +145,8 @@ def hessian_objective(
 ) -> BuildObjective:
     """Aim at the targets of GPTQ, under the Hessians of the training and held-out windows."""
     stream = io.inputs["activations"].activations().quantized
-    batches = stream.batches(settings.calibration.held_out_windows, block.layer)
-    statistics = input_statistics(block, formats, batches, io.device, settings.limit_outliers)
+    windows, shares = settings.calibration.held_out_windows, io.shares()
+    statistics = input_statistics(block, formats, stream, windows, settings.weighted, shares)
     training, held_out = io.inputs["hessian"].load(STATISTICS), statistics.tensors(block.layer)
     layer = LayerSolver(block.weights, formats, Solver(settings.solving.gptq))
     targets: dict[str, LinearTarget] = {}

@@ -8,4 +8,4 @@ from gsqflow.stage_io.quantize_table import pack_table
 
 
 def run(settings: TableSettings, io: JobIO) -> Metrics:
-    return pack_table(HEAD, io.inputs["hessian"].load(STATISTICS)["hessian"], settings, io)
+    return pack_table(HEAD, io.inputs["fisher"].load(STATISTICS)["hessian"], settings, io)

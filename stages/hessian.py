@@ -32,7 +32,7 @@ def run(settings: HessianSettings, io: JobIO) -> Metrics:
             solver = LayerSolver(block.weights, formats, Solver(settings.gptq, io.runtime.fused))
             return solve_in_turn(settings, io, model, block, solver, fixed) | tokens
         activations = io.inputs["activations"].activations()
-        sums = joint_statistics(block, schemes, activations, fixed, hessian, io.report)
+        sums = joint_statistics(block, schemes, activations, fixed, hessian, io.shares(), io.report)
     io.save(STATISTICS, sums.tensors(layer))
     return {"shared_inputs": sums.shared_inputs} | tokens
 
@@ -56,7 +56,14 @@ def solve_in_turn(
 
     activations, shrinkage = io.inputs["activations"].activations(), settings.gptq.shrinkage
     passes = LockStep(
-        block, activations, fixed, settings.hessian, shrinkage, with_original, io.report
+        block,
+        activations,
+        fixed,
+        settings.hessian,
+        io.shares(),
+        shrinkage,
+        with_original,
+        io.report,
     )
     chosen = ([n for n in names if n in solver.formats] for names in passes.wiring.shared_inputs)
     shared_inputs = list(filter(None, chosen))

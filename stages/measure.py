@@ -13,7 +13,7 @@ from gsqflow.formats.table import types_for
 from gsqflow.methods.allocation.measuring import Measurer
 from gsqflow.methods.gptq.solver import Solver
 from gsqflow.planning.graph.allocation import COSTS_FORMAT, MeasureSettings
-from gsqflow.planning.graph.result_files import COSTS, STATISTICS
+from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
 
@@ -27,7 +27,8 @@ def run(settings: MeasureSettings, io: JobIO) -> Metrics:
         tokens=tokens,
         formats_for=partial(candidates, settings),
         solver=Solver(settings.gptq, io.runtime.fused),
-        limit_outliers=settings.hessian.limit_outliers,
+        weighted=settings.hessian.weighted,
+        shares=io.shares,
         stored_type=io.runtime.activation_type(model.weight_type),
         seed=derive_seed(settings.calibration.seed, "measure"),
         report=io.report,
@@ -36,7 +37,6 @@ def run(settings: MeasureSettings, io: JobIO) -> Metrics:
         measured = measurer.measure(keys, Path(folder))
     costs = {"format": COSTS_FORMAT, "tables": measured.tables, "layers": measured.layers}
     write_json(io.folder / COSTS, costs)
-    io.save(STATISTICS, {"hessian": measured.head_hessian})
     return {"tokens": tokens.numel()}
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 PEAK_OVER_SAVED = 1.25  # for the gradients that exist beside a training pass's saved activations
 POOL_VISITS = 2  # how often each window enters a layer's pool
 BAND_MULTIPLE, TOKENS_PER_COLUMN = 256, 2  # of the bands of columns in `measure`
+PROBED_TOKENS = 1 << 15  # at once, as every layer's inputs wait on disk for the way back
 SOLVING_RESERVE = 32  # bytes that paused passes leave for each entry of a Hessian and a matrix
 USABLE_SHARE = 0.9  # of a GPU's memory; CUDA itself and the allocator's gaps take the rest
 
@@ -63,6 +64,10 @@ class Portions:
     @classmethod
     def of_gpu(cls, memory: int) -> "Portions":
         return cls(min(12 << 30, memory // 8), memory // 6, min(8 << 30, memory // 6))
+
+    def probed_windows(self, length: int, width: int) -> int:
+        """Return how many windows go through the model and back together."""
+        return max(1, min(PROBED_TOKENS, self.round // (4 * width)) // length)
 
 
 # A CPU's passes go by tokens, and it has the page cache for what is read again.

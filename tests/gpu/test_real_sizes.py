@@ -18,7 +18,7 @@ from gsqflow.store.output import look_at
 
 pytestmark = pytest.mark.long
 STAGES = {"calibration", "capture", "hessian", "gptq", "gumbel", "propagate", "teacher", "distill"}
-STAGES |= {"evaluate", "measure", "head_hessian", "head"}
+STAGES |= {"evaluate", "measure", "fisher", "head"}
 
 
 def counted(folder, *cases):

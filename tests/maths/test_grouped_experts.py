@@ -54,11 +54,11 @@ def test_shards_add_up_to_a_loop_over_tokens_and_so_do_their_gradients(seed):
 
 
 def statistics_of(inputs, clean, chosen, gates, experts):
-    statistics = ExpertStatistics(len(experts), inputs.shape[1], torch.device("cpu"))
+    statistics = ExpertStatistics(len(experts), inputs.shape[1], torch.device("cpu"), False)
     for rows in torch.arange(len(inputs)).chunk(2):
         dispatch = Dispatch.of(chosen[rows], gates[rows], experts)
         pairs = rows[dispatch.tokens][dispatch.rows]
-        statistics.add(inputs[pairs], clean[pairs], dispatch, 1)
+        statistics.add(inputs[pairs], clean[pairs], dispatch)
     return statistics
 
 

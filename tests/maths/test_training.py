@@ -189,25 +189,14 @@ def test_the_loss_matches_its_definition():
     power = targets.square().mean(-1, keepdim=True)
     channel_rms = (targets / power.sqrt()).square().mean((0, 1)).sqrt()
     by_token = ((outputs - targets) ** 2 / power / channel_rms).mean(-1)
+    shares = torch.rand(4, 5)
     expected = {
         "plain": torch.nn.functional.mse_loss(outputs, targets),
-        "normalized": by_token.mean(),
-        "robust": (1 + by_token).log().mean(),
+        "normalized": (shares * by_token).mean(),
     }
     for name, value in expected.items():
         error = error_named(name, map(channel_power, targets.split(3)))
-        torch.testing.assert_close(error(outputs, targets), value)
-
-
-@pytest.mark.parametrize(("name", "keeps_sinks"), [("normalized", False), ("robust", True)])
-def test_one_false_attention_sink_does_not_outweigh_the_true_ones(name, keeps_sinks):
-    without_sinks = torch.randn(32, 64, 16)
-    targets = without_sinks.clone()
-    targets[:, 0, 3] += 500
-    one_too_many = targets.clone()
-    one_too_many[5, 9, 3] += 500
-    error = error_named(name, [channel_power(targets)])
-    assert bool(error(one_too_many, targets) < error(without_sinks, targets)) == keeps_sinks
+        torch.testing.assert_close(error(outputs, targets, shares), value)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 32), (2, 9, 33), (3, 100, 64)])

@@ -98,8 +98,10 @@ def test_hessians_are_of_the_gated_inputs_where_the_router_weighs_those(tmp_path
     gate, up = (seen[0] @ module.gate_up_proj).chunk(2, -1)
 
     experts = BlockModel(tmp_path / "model", CPU).experts(LAYER)
-    routed = RoutedTokens.open(next(project.output.glob("activations/001-routed-*/")), CPU, False)
-    settings, every = Hessian(sequences=16, limit_outliers=False), range(4)
+    routed = RoutedTokens.open(
+        next(project.output.glob("activations/001-routed-*/")), CPU, False, {}
+    )
+    settings, every = Hessian(sequences=16, weighted=False), range(4)
     statistics, _ = expert_statistics(
         experts.read(every),
         experts.function(every),

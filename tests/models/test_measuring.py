@@ -5,20 +5,15 @@ import random
 import pytest
 import torch
 from support.families import make_family
-from support.gguf_files import around
-from support.project import LEFT_OUT
 from support.tiny import rewrite
 from transformers import AutoModelForCausalLM
 
 from gsqflow.config.recipe import Gptq
 from gsqflow.methods.allocation.sensitivity import BandHessians, Sensitivity
 from gsqflow.methods.gptq.solver import Solver
-from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.likely_tokens import likely_tokens
 from gsqflow.portions import column_bands
-from gsqflow.stage_io.io import JobIO
-from gsqflow.tensor_files import load_tensors
 from gsqflow.training.objectives.logits import LogitError
 
 CPU = torch.device("cpu")
@@ -63,42 +58,3 @@ def test_a_columns_price_is_what_later_columns_of_its_band_cannot_make_up_for():
         later, own = inputs[:, column + 1 : end], inputs[:, column : column + 1]
         left = own - later @ torch.linalg.lstsq(later, own).solution
         assert float(prices[column]) == pytest.approx(float(left.square().sum()) / 2, rel=0.01)
-
-
-@pytest.mark.parametrize(("measured", "taken"), [(1, 4), (3, 6), (6, 6)])
-@torch.no_grad()
-def test_the_heads_hessian_goes_on_from_the_measured_windows(
-    measured, taken, tmp_path, monkeypatch
-):
-    make_family(tmp_path / "model", "llama", torch.float32, tie_word_embeddings=False)
-    text = {"data": {"sequences": 6}, "probe": {"sequences": measured}}
-    target = {"quant": {"bits": LEFT_OUT}, "target_size": "1GB", "export": "hf"}
-    project = around(tmp_path, hessian={"limit_outliers": False}, **text | target)
-    with torch.enable_grad():
-        project.finish("allocate")
-    passed, call = [], Block.__call__
-
-    def counted(block, states, *others):
-        passed.extend(states.hidden if block.layer == 0 else ())
-        return call(block, states, *others)
-
-    monkeypatch.setattr(Block, "__call__", counted)
-    windows = project.finish("head_hessian").tokens().long()[:taken]
-    assert len(passed) == taken - measured
-    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    inputs = stock.model(windows).last_hidden_state.flatten(0, 1)
-    hessian = load_tensors(project.output / "head_hessian/statistics.safetensors")["hessian"]
-    torch.testing.assert_close(hessian, inputs.T @ inputs / len(inputs), atol=1e-4, rtol=1e-4)
-
-
-def test_the_heads_hessian_does_without_one_that_an_earlier_measure_lacks(tmp_path, monkeypatch):
-    make_family(tmp_path / "model", "llama", torch.float32, tie_word_embeddings=False)
-    project = around(tmp_path, quant={"bits": LEFT_OUT}, target_size="1GB", export="hf")
-    project.finish("tokens/evaluation")
-    with monkeypatch.context() as patched:
-        patched.setattr(JobIO, "save", lambda *_: None)
-        project.finish("measure")
-    project.finish("head_hessian")
-    assert not (project.output / "measure/statistics.safetensors").exists()
-    hessian = load_tensors(project.output / "head_hessian/statistics.safetensors")["hessian"]
-    assert hessian.diagonal().min() > 0

@@ -10,6 +10,7 @@ from support.direct import Direct
 from support.families import FAMILIES, make_family
 from support.oracles import with_packed_layers
 from support.profiles import change_cpu_profile
+from support.shares import stored_shares
 from support.steps import needs_triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -77,7 +78,7 @@ def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp
     monkeypatch.setitem(FAMILIES, "cohere", ("cohere", {}, None))
     model, calls = make_family(tmp_path / "model", family, torch.float32), []
     attend = torch.nn.functional.scaled_dot_product_attention
-    gumbel = {"steps": 30, "batch": 4, "tau": [0.5, 0.5], "logit_rate": 2e-5}
+    gumbel = {"steps": 30, "batch": 4, "tau": [0.5, 0.5], "logit_rate": 2e-5, "scale_rate": 3e-4}
     at_once = {"sequential": False}  # so that the targets are there before training
     project = Direct.around(tmp_path, include="mlp", max_layers=1, gumbel=gumbel, hessian=at_once)
     project.finish(until="layers/000/gptq")
@@ -98,7 +99,7 @@ def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp
     power = target.square().mean(-1, keepdim=True)
     channels = (target.square() / power)[:16].mean((0, 1)).sqrt()
     by_token = ((actual.hidden_states[1] - target).square() / power / channels).mean(-1)
-    expected = torch.log(1 + by_token[16:]).mean()  # the robust loss, as these are 2-bit codes
+    expected = (by_token * stored_shares(project, 0)["block_output"])[16:].mean()
     norms = (run.block(0, stage).norms["input_layernorm.weight"] for stage in ("gptq", "gumbel"))
     assert torch.equal(*norms)
     figures = run.record(0, "gumbel").figures

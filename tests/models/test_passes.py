@@ -87,7 +87,7 @@ def test_a_draft_has_the_same_weights_whether_or_not_it_keeps_its_hessians(tmp_p
     project = Direct.around(tmp_path, effort="draft", gumbel={"steps": 0})
     run = project.finish("layers/001/pack")
     expected = run.block(1).digest()
-    assert not list(project.output.rglob("statistics*"))
+    assert not list(project.output.glob("layers/**/statistics*"))
     with pytest.raises(GsqflowError, match="were not kept"):
         run.tensors(1, "hessian")
     project.output.rename(tmp_path / "first")

@@ -8,6 +8,7 @@ import torch
 from support.direct import Direct
 from support.families import make_family
 from support.oracles import dense_weight, with_packed_layers
+from support.shares import stored_shares
 from support.tiny import make_model, read_weights, rewrite
 
 from gsqflow.activations.stream import Stream
@@ -46,12 +47,11 @@ def test_a_shard_reads_only_its_own_experts_and_tokens(tmp_path, monkeypatch):
     assert [int(row["tokens"]) for row in table(project.output / "experts.csv")] == counts
 
 
-@pytest.mark.parametrize("loss", ["normalized", "robust"])
-def test_a_shard_is_judged_on_its_router_weighted_output(tmp_path, loss):
+def test_a_shard_is_judged_on_its_router_weighted_output(tmp_path):
     """The figure is recomputed with transformers' own experts module."""
     model = make_family(tmp_path / "model", "mixtral", torch.float32, num_hidden_layers=1)
     project = Direct.around(
-        tmp_path, experts={"shards": 2}, include="experts", gumbel={"steps": 100, "loss": loss}
+        tmp_path, experts={"shards": 2}, include="experts", gumbel={"steps": 100}
     )
     run, seen = project.finish(), []
     experts = model.model.layers[0].mlp.experts
@@ -68,7 +68,7 @@ def test_a_shard_is_judged_on_its_router_weighted_output(tmp_path, loss):
     figures = run.record(0, "expert_gumbel", 1).figures
     assert figures["kept"] == "trained"
     by_token = (error.square() / loudness / channels).mean(-1)
-    expected = torch.log(1 + by_token) if loss == "robust" else by_token
+    expected = by_token * stored_shares(project, 0)["block_output"][16:].flatten()
     assert figures["trained_loss"] == pytest.approx(float(expected.mean()), rel=1e-3)
 
 
@@ -223,8 +223,12 @@ def test_an_overflow_stops_the_stage_that_met_it_and_earlier_layers_are_kept(tmp
         project.finish()
     # As if only some rare text overflowed, which the first check doesn't meet.
     monkeypatch.setattr("gsqflow.models.preflight.check_replay", lambda _: 0.0)
+    with pytest.raises(GsqflowError, match="Layer 1's output overflows"):
+        project.finish()
+    assert project.survey().pending[0].name == "fisher"
     for sequential, tensor in ((True, "mlp.down_proj.hessian"), (False, "original output")):
-        project.configure(gumbel={"steps": 2}, hessian={"sequential": sequential})
+        hessian = {"sequential": sequential, "weighted": False}
+        project.configure(gumbel={"steps": 2, "loss": "plain"}, hessian=hessian)
         with pytest.raises(GsqflowError, match=f"Layer 1's {tensor} holds NaN or infinite"):
             project.finish()
         assert project.survey().pending[0].name == "layers/001/hessian"
@@ -265,14 +269,15 @@ def test_the_replay_is_not_repeated_for_the_same_model(tmp_path, monkeypatch):
         project.finish(until="preflight")
 
 
-def test_an_expert_that_the_first_check_leaves_out_is_named_by_its_shard(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("weighted", "stage"), [(True, "fisher"), (False, "expert_gptq")])
+def test_an_expert_that_the_first_check_leaves_out_is_named(weighted, stage, tmp_path, monkeypatch):
     monkeypatch.setattr("gsqflow.models.experts.routed.SLICE_WEIGHTS", 1)
     make_family(tmp_path / "model", "qwen3_moe")
     rewrite(
         tmp_path / "model",
         lambda t: t["model.layers.0.mlp.experts.3.up_proj.weight"].fill_(torch.nan),
     )
-    project = Direct.around(tmp_path)
+    project = Direct.around(tmp_path, hessian={"weighted": weighted}, gumbel={"steps": 0})
     with pytest.raises(GsqflowError, match="Layer 0's gate_up_proj of expert 3 holds NaN"):
         project.finish()
-    assert project.survey().pending[0].stage == "expert_gptq"
+    assert project.survey().pending[0].stage == stage

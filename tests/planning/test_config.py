@@ -230,9 +230,10 @@ def test_a_cards_recipe_gives_the_same_settings_in_a_new_output(stated):
     assert again.model_dump(exclude={"data"}) == config.model_dump(exclude={"data"})
 
 
-def test_the_loss_is_robust_below_3_bits(load):
-    config = load("layers: {1: {quant: {bits: ternary}}}")
-    assert [config.recipe(layer).gumbel.loss for layer in (0, 1)] == ["normalized", "robust"]
+def test_the_weights_of_tokens_keep_their_other_names(load):
+    config = load("hessian: {limit_outliers: false}\nlayers: {1: {gumbel: {loss: robust}}}")
+    assert not config.recipe(1).hessian.weighted
+    assert config.recipe(1).gumbel.loss == "normalized"
 
 
 def test_a_variant_may_be_called_off(tmp_path):

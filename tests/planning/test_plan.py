@@ -47,7 +47,7 @@ def differing(before, after):
         ({"gumbel": {"logit_rate": 7e-5}, "layers": {1: {}}, "hessian": {"sequences": 99}}, set()),
         ({"eval": {"windows": 3}}, {"tokens/evaluation", "evaluate"}),
         ({"max_layers": 2}, FINISH | {"preflight"}),
-        ({"seed": 1}, TOKENS | layer_jobs(ALL) | FINISH),
+        ({"seed": 1}, TOKENS | {"fisher"} | layer_jobs(ALL) | FINISH),
         (
             {"gumbel": {"steps": 9}},
             layer_jobs([0], LAYER_STAGES[2:]) | layer_jobs([1, 2, 3]) | FINISH,
@@ -107,7 +107,7 @@ def test_a_gguf_type_in_one_layer_or_in_an_untied_head_leaves_the_earlier_layers
         {"formats": {2: {"mlp.down_proj": "q4_0"}}},
     ):
         assert differing(usual, keys(**typed)) == layer_jobs([2, 3]) | FINISH
-    head = {"preflight", "head_hessian", "head"} | layer_jobs([3], LAYER_STAGES[2:])
+    head = {"preflight", "head"} | layer_jobs([3], LAYER_STAGES[2:])
     assert differing(usual, keys(head="q8_0")) == head | FINISH
 
 

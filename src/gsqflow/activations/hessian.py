@@ -8,57 +8,44 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from gsqflow.activations.shares import token_weights
 from gsqflow.device import drift_type
 from gsqflow.models.experts.routing import Dispatch
 
-OUTLIER_NORM = 4.0  # in medians; longer tokens are scaled down to this length
-MEDIAN_SEQUENCES = 32
 BANDS, BAND_MULTIPLE = 8, 32
 # A product in bfloat16 is rounded by 2⁻⁹ of each entry, which may leave `H` indefinite. Shrinkage
 # adds its fraction of the diagonal, and from here on that is far more.
 SHRINKAGE_FOR_BFLOAT16 = 0.2
 
 
-class _TokenWeights:
-    """Scales down outliers such as attention sinks, whose huge norms would dominate `H`."""
-
-    def __init__(self, device: torch.device, limited: bool) -> None:
-        self._norms, self._limited = torch.empty(0, device=device), limited
-        self._sequences = 0
-
-    def __call__(self, inputs: Tensor, sequences: int) -> Tensor:
-        if not self._limited:
-            return torch.ones_like(inputs[:, :1], dtype=torch.float32)
-        norms = torch.linalg.vector_norm(inputs, dim=1, dtype=torch.float32)
-        # A running median settles within a batch, and spares a first pass over the data.
-        if self._sequences < MEDIAN_SEQUENCES:
-            self._norms = torch.cat([self._norms, norms])
-        self._sequences += sequences
-        limit = OUTLIER_NORM * self._norms.median()
-        return torch.where(norms > limit, limit / norms, 1.0).unsqueeze(1)
-
-
 class InputStatistics:
     """Accumulates `H = mean(u'u)` and `D = mean((u_original - u)'u)` over weighted tokens."""
 
     def __init__(
-        self, width: int, device: torch.device, limit_outliers: bool = True, shrinkage: float = 0.0
+        self, width: int, device: torch.device, weighted: bool = True, shrinkage: float = 0.0
     ) -> None:
         """`shrinkage` is that which `H` is going to get before it is factorized."""
         self._type, self._hessian_type = drift_type(device), _hessian_type(device, shrinkage)
         self._hessian = torch.zeros(width, width, device=device)
         self._drift: Tensor | None = None
         self._lag: Tensor | None = None
-        self._weigh = _TokenWeights(device, limit_outliers)
+        self._weighted = weighted
         self.tokens = 0
 
-    def add(self, quantized: Tensor, original: Tensor | None, lag: Tensor | None = None) -> None:
-        """Add `[sequences, ..., width]` inputs. Without `original`, the streams are equal.
+    def add(
+        self,
+        quantized: Tensor,
+        original: Tensor | None,
+        shares: Tensor | None = None,
+        lag: Tensor | None = None,
+    ) -> None:
+        """Add `[sequences, tokens, width]` inputs. Without `original`, the streams are equal.
 
+        Without `shares`, all tokens have the same.
         `lag` is what the quantized residual stream lacks, where the linear's output is added to it.
         """
         inputs = quantized.flatten(0, -2)
-        weights = self._weigh(inputs, len(quantized))
+        weights = _weights(quantized, shares, self._weighted)
         weighted = _scaled(inputs, weights, self._hessian_type)
         # H is symmetric, so only the bands that reach its upper triangle are computed.
         with _quick_float32(weighted.device):
@@ -103,19 +90,23 @@ class ExpertStatistics:
         experts: int,
         width: int,
         device: torch.device,
-        limit_outliers: bool = True,
+        weighted: bool = True,
         shrinkage: float = 0.0,
     ) -> None:
         self._type, self._hessian_type = drift_type(device), _hessian_type(device, shrinkage)
         self.hessians = torch.zeros(experts, width, width, device=device)
         self.drifts = torch.zeros_like(self.hessians)
-        self._weigh = _TokenWeights(device, limit_outliers)
+        self._weighted = weighted
 
     def add(
-        self, quantized: Tensor, original: Tensor | None, dispatch: Dispatch, sequences: int
+        self,
+        quantized: Tensor,
+        original: Tensor | None,
+        dispatch: Dispatch,
+        shares: Tensor | None = None,
     ) -> None:
-        """Add inputs with one row for each of the dispatch's pairs."""
-        weights = self._weigh(quantized, sequences) * dispatch.gates
+        """Add inputs with one row, and one of the `shares`, for each of the dispatch's pairs."""
+        weights = _weights(quantized, shares, self._weighted) * dispatch.gates
         # An expert at a time, since a product for all at once would be as large as the sums.
         for expert, (start, end) in enumerate(pairwise([0, *dispatch.ends.tolist()])):
             if start == end:
@@ -128,6 +119,12 @@ class ExpertStatistics:
                 difference = _difference(original[start:end], inputs, self._type)
                 scaled = _scaled(difference, weight, self._type)
                 _add_product(self.drifts[expert], scaled, weighted.to(self._type))
+
+
+def _weights(inputs: Tensor, shares: Tensor | None, weighted: bool) -> Tensor:
+    if weighted:
+        return token_weights(inputs, shares)
+    return torch.ones(inputs.shape[:-1].numel(), 1, device=inputs.device)
 
 
 def _hessian_type(device: torch.device, shrinkage: float) -> torch.dtype:

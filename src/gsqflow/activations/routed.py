@@ -12,6 +12,7 @@ from torch import Tensor
 from gsqflow.activations.arrays import ORIGINAL, QUANTIZED
 from gsqflow.activations.power import channel_power, token_power
 from gsqflow.activations.sets import StateStream
+from gsqflow.activations.shares import BLOCK_OUTPUT, Shares, shares_at
 from gsqflow.models.block import Routing
 from gsqflow.models.experts.routing import Dispatch
 
@@ -27,6 +28,7 @@ class ShardBatch:
     quantized: Tensor  # the inputs of the dispatch's tokens
     original: Tensor
     power: Tensor  # of those tokens in the residual stream, to which the experts add
+    shares: Tensor  # theirs, of what the layer's output does to the model
     chosen: Tensor  # and the router's choices for them
     gates: Tensor
 
@@ -34,12 +36,12 @@ class ShardBatch:
 class RoutedTokens:
     """Both streams' inputs, routed as on the quantized one, as the finished model will do."""
 
-    def __init__(self, streams: list[StateStream]) -> None:
+    def __init__(self, streams: list[StateStream], shares: Shares) -> None:
         """The original stream comes first, and has the routing. Equal streams are stored once."""
         self._streams, self._original = streams, streams[0]
         self.streams_differ = len(streams) > 1
         self.sequences, self.length = self._original.shape[:2]
-        self.dtype = self._original.dtype
+        self.dtype, self._shares = self._original.dtype, shares
 
     @property
     def choices(self) -> int:
@@ -47,12 +49,12 @@ class RoutedTokens:
         return self._original.side[CHOSEN].shape[-1]
 
     @classmethod
-    def open(cls, folder: Path, device: torch.device, streams_differ: bool) -> Self:
-        return cls([StateStream(path, device) for path in _paths(folder, streams_differ)])
+    def open(cls, folder: Path, device: torch.device, streams_differ: bool, shares: Shares) -> Self:
+        return cls([StateStream(path, device) for path in _paths(folder, streams_differ)], shares)
 
     @classmethod
     def create(cls, folder: Path, like: StateStream, width: int, streams_differ: bool) -> Self:
-        return cls([like.create_alike(path, width) for path in _paths(folder, streams_differ)])
+        return cls([like.create_alike(path, width) for path in _paths(folder, streams_differ)], {})
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -97,6 +99,8 @@ class RoutedTokens:
                 self._original.side[name].read(taken).flatten(0, 1)
                 for name in (CHOSEN, GATES, POWER)
             )
+            shares = shares_at(self._shares, BLOCK_OUTPUT, taken)
+            shares = torch.ones_like(power) if shares is None else shares
             dispatch = Dispatch.of(chosen.long(), gates, experts)
             if len(tokens := dispatch.tokens):
                 inputs = [self._rows(stream, taken, tokens) for stream in self._streams]
@@ -106,6 +110,7 @@ class RoutedTokens:
                     quantized=inputs[-1],
                     original=inputs[0],
                     power=power[tokens],
+                    shares=shares.flatten()[tokens],
                     chosen=chosen[tokens].long(),
                     gates=gates[tokens],
                 )

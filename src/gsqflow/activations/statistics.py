@@ -1,41 +1,46 @@
 """The statistics of each distinct input of a block's linears."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
+from gsqflow.activations.sets import StateStream
+from gsqflow.activations.shares import Shares, shares_at
 from gsqflow.device import block_precision
 from gsqflow.errors import GsqflowError
 from gsqflow.models.block import Block, Inputs
-from gsqflow.models.states import States
 
 
 class BlockStatistics:
     def __init__(
-        self, linears: Collection[str], device: torch.device, limit_outliers: bool
+        self, linears: Collection[str], device: torch.device, weighted: bool, shares: Shares
     ) -> None:
-        self._linears, self._device, self._limit_outliers = linears, device, limit_outliers
+        self._linears, self._device = linears, device
+        self._weighted, self._shares = weighted, shares
         self._sums: dict[tuple[str, ...], InputStatistics] = {}
 
     @property
     def shared_inputs(self) -> list[tuple[str, ...]]:
         return list(self._sums)
 
-    def add(self, inputs: Inputs, drifted: Inputs | None, sequences: int, used: int) -> None:
+    def add(
+        self, inputs: Inputs, drifted: Inputs | None, sequences: Sequence[int], used: int
+    ) -> None:
         """Add the first `used` of a batch's sequences. Without `drifted`, the streams are equal."""
         for readers, values in inputs.items():
             if not (names := tuple(name for name in readers if name in self._linears)):
                 continue
             width = values.shape[-1]
             if names not in self._sums:
-                self._sums[names] = InputStatistics(width, self._device, self._limit_outliers)
-            sums, clean = self._sums[names], values.reshape(sequences, -1, width)
+                self._sums[names] = InputStatistics(width, self._device, self._weighted)
+            sums, clean = self._sums[names], values.reshape(len(sequences), -1, width)
+            shares = shares_at(self._shares, readers[0], sequences[:used])
             if drifted is None:
-                sums.add(clean[:used], None)
+                sums.add(clean[:used], None, shares)
             else:
-                sums.add(drifted[readers].reshape(clean.shape)[:used], clean[:used])
+                sums.add(drifted[readers].reshape(clean.shape)[:used], clean[:used], shares)
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
         """Return each input's matrices, under the first of the linears that read it."""
@@ -64,14 +69,16 @@ def named_statistics(sums: InputStatistics, linear: str, layer: int) -> dict[str
 def input_statistics(
     block: Block,
     linears: Collection[str],
-    batches: Iterable[States],
-    device: torch.device,
-    limit_outliers: bool,
+    stream: StateStream,
+    windows: range,
+    weighted: bool,
+    shares: Shares,
 ) -> BlockStatistics:
     """Return the statistics of one stream alone, which have no drift."""
-    statistics = BlockStatistics(linears, device, limit_outliers)
-    for states in batches:
-        with block_precision(device):
+    statistics = BlockStatistics(linears, stream.device, weighted, shares)
+    batches = stream.batches(windows, block.layer)
+    for sequences, states in zip(stream.passes(windows), batches, strict=True):
+        with block_precision(stream.device):
             inputs = block.inputs(states)
-        statistics.add(inputs, None, len(states.hidden), len(states.hidden))
+        statistics.add(inputs, None, sequences, len(sequences))
     return statistics

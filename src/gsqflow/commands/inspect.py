@@ -10,7 +10,6 @@ from rich.console import Console
 from torch import Tensor
 
 from gsqflow import display
-from gsqflow.activations.hessian import OUTLIER_NORM
 from gsqflow.api import Run
 from gsqflow.config.groups import in_part
 from gsqflow.config.schemes import Schemes
@@ -25,6 +24,7 @@ from gsqflow.store.worklist import Worklist
 
 SAMPLED_SEQUENCES = 32
 LOUDEST_CHANNELS = 3
+OUTLIER_NORM = 4.0  # in medians
 CURVE_POINTS = 60
 BARS = "▁▂▃▄▅▆▇█"
 

@@ -28,12 +28,11 @@ BY_KIND: dict[Kind, Values] = {
     Kind.GGUF_TYPES: {
         "hessian": {"sequential": True},
         "gptq": {"damping": 0.1, "shrinkage": 0.4},
-        "gumbel": {"loss": "robust", "kappa": (2000, 4000)},
+        "gumbel": {"kappa": (2000, 4000)},
     },
     Kind.BELOW_3_BITS: {
         "hessian": {"sequential": True},
         "gptq": {"damping": 0.1},
-        "gumbel": {"loss": "robust"},
     },
     Kind.THREE_BITS: {
         "hessian": {"sequential": True},
@@ -89,7 +88,7 @@ SELF_WRITTEN_DRAFT: Values = {"data": {"held_out": EFFORTS["draft"]["eval"]["win
 PAPER: Values = {
     "streams": 1,
     "phases": "staged",
-    "hessian": {"sequences": 512, "sequential": False, "limit_outliers": False},
+    "hessian": {"sequences": 512, "sequential": False, "weighted": False},
     "gptq": {
         "damping": 0.01,
         "shrinkage": 0,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from gsqflow import limits
 from gsqflow.config import defaults
@@ -116,7 +116,11 @@ class Hessian(Section):
     sequential: bool = Field(
         False, description="Take each input behind the linears before it. On up to 3 bits."
     )
-    limit_outliers: bool = Field(True, description="Scale down tokens with very large inputs.")
+    weighted: bool = Field(
+        True,
+        validation_alias=AliasChoices("weighted", "limit_outliers"),
+        description="Weigh tokens by what they do to the whole model.",
+    )
 
     def for_job(self, available: int, sequential: bool) -> Self:
         """Return the settings of a job that has so many windows."""
@@ -124,9 +128,9 @@ class Hessian(Section):
         return self.model_copy(update={"sequences": sequences, "sequential": sequential})
 
 
-def _fitted_as_weighted(value: Any) -> Any:
-    """Read `fitted` as the search that goes with it: a GGUF type's scales are always fitted."""
-    return "weighted" if value == "fitted" else value
+def _reading(other_name: str, value: str) -> BeforeValidator:
+    """Accept another name for a value."""
+    return BeforeValidator(lambda stated: value if stated == other_name else stated)
 
 
 class Gptq(Section):
@@ -140,8 +144,8 @@ class Gptq(Section):
     order: Literal["importance", "column"] = Field(
         "importance", description="The order in which columns are rounded."
     )
-    scale_search: Annotated[Literal["weighted", "paper"], BeforeValidator(_fitted_as_weighted)] = (
-        Field("weighted", description="How the scale of evenly spaced codes is chosen.")
+    scale_search: Annotated[Literal["weighted", "paper"], _reading("fitted", "weighted")] = Field(
+        "weighted", description="How the scale of evenly spaced codes is chosen."
     )
 
 
@@ -179,8 +183,8 @@ class Gumbel(Section):
     ternary: Literal["three_logits", "mask_and_sign"] = Field(
         "three_logits", description="How a ternary code is trained."
     )
-    loss: Literal["normalized", "robust", "plain"] = Field(
-        "normalized", description="How a block's error is weighted. robust below 3 bits."
+    loss: Annotated[Literal["normalized", "plain"], _reading("robust", "normalized")] = Field(
+        "normalized", description="normalized: weigh tokens by what they do to the whole model."
     )
     train_norms: bool = Field(True, description="Train the block's norm weights too.")
     state: Literal["float32", "bfloat16"] = Field(

@@ -1,6 +1,6 @@
 """A pass through a block that pauses before a linear, and goes on once that has been quantized."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ from gsqflow.models.block import Block
 from gsqflow.models.patching import forwarding
 from gsqflow.models.states import States
 
-TOLERANCE = 0.02  # of a linear's output, for it to count as added unchanged
+TOLERANCE = 0.02  # of a linear's output, for it to count as added
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Wiring:
     """How a block's linears are connected."""
 
     shared_inputs: list[tuple[str, ...]]  # the readers of each input, in the order of first use
-    adding: list[str]  # the linears whose outputs are added unchanged to the residual stream
+    adding: dict[str, float]  # the factors by which linears add to the residual stream
 
     @classmethod
     def of(cls, block: Block, example: States) -> Self:
@@ -36,19 +36,22 @@ class Wiring:
             silent, inputs = block.trace(example)
             hooks.close()
             alone = (name for name, *others in inputs if not others)
-            adding = [name for name in alone if _is_added(block, name, example, silent.hidden)]
+            factors = {name: _added_by(block, name, example, silent.hidden) for name in alone}
+        adding = {name: factor for name, factor in factors.items() if factor}
         return cls(sorted(inputs, key=lambda readers: order.index(readers[0])), adding)
 
 
-def _is_added(block: Block, name: str, example: States, silent: Tensor) -> bool:
-    """Try whether its output is added unchanged. Some families put a norm or factor first."""
+def _added_by(block: Block, name: str, example: States, silent: Tensor) -> float:
+    """Try by what factor its output is added, and return 0 if something else comes between."""
     linear = block.linears[name]
     if linear.out_features != silent.shape[-1]:
-        return False
-    probe = 4 * torch.arange(silent.numel(), device=silent.device, dtype=torch.float32).sin()
+        return 0
+    places = torch.arange(silent.numel(), device=silent.device, dtype=torch.float32)
+    probe = places.sin() * (2 + 4 * places / len(places))  # a norm would flatten this slope
     with forwarding(linear, lambda inputs: probe.view(*inputs.shape[:-1], -1).clone()):
         change = (block(example).hidden - silent).flatten()
-    return bool((change - probe).norm() < TOLERANCE * probe.norm())
+    factor = float((change * probe).sum() / probe.square().sum())
+    return factor if (change - factor * probe).norm() < TOLERANCE * change.norm() else 0
 
 
 class PausedPass:
@@ -57,7 +60,7 @@ class PausedPass:
     The block's own `forward` runs as a coroutine, so no family's code is repeated here.
     """
 
-    def __init__(self, block: Block, states: States, adding: Collection[str]) -> None:
+    def __init__(self, block: Block, states: States, adding: Mapping[str, float]) -> None:
         self._block, self._states, self._adding = block, states, adding
         self._coroutine = greenlet(partial(block.forward, states))
         self.residual = states.hidden  # with all that the `adding` linears have added so far
@@ -70,8 +73,9 @@ class PausedPass:
             caller.switch(args[0])
 
         with self._block.linears[linear].register_forward_pre_hook(pause), ExitStack() as hooks:
-            for name in self._adding:
-                hooks.enter_context(self._block.linears[name].register_forward_hook(self._add))
+            for name, factor in self._adding.items():
+                add = partial(self._add, factor)
+                hooks.enter_context(self._block.linears[name].register_forward_hook(add))
             with self._block.running(self._states):
                 return self._coroutine.switch()
 
@@ -83,5 +87,5 @@ class PausedPass:
         """Free what an unfinished pass holds."""
         self._coroutine.throw()
 
-    def _add(self, _module: object, _args: object, output: Tensor) -> None:
-        self.residual = self.residual + output.reshape(self.residual.shape)
+    def _add(self, factor: float, _module: object, _args: object, output: Tensor) -> None:
+        self.residual = self.residual.add(output.reshape(self.residual.shape), alpha=factor)

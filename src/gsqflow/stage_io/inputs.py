@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.activations.sets import ActivationSet
+from gsqflow.activations.shares import Shares
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.planning.graph.job import Job
@@ -30,7 +31,9 @@ class Input:
         return self._results.require(self._job)[0]
 
     def load(self, name: str) -> dict[str, Tensor]:
-        return load_tensors(self.folder / name, self._device)
+        """Check and read one file. The others may be many times as large."""
+        folder = self._results.require(self._job, only=name)[0]
+        return load_tensors(folder / name, self._device)
 
     def open(self) -> Checkpoint:
         """Open all of its tensors, which are read as they are needed."""
@@ -49,8 +52,8 @@ class Input:
     def activations(self) -> ActivationSet:
         return ActivationSet(self.folder, self._job.feeds_layer, self._device, self._streams_differ)
 
-    def routed(self) -> RoutedTokens:
-        return RoutedTokens.open(self.folder, self._device, self._streams_differ)
+    def routed(self, shares: Shares) -> RoutedTokens:
+        return RoutedTokens.open(self.folder, self._device, self._streams_differ, shares)
 
     @property
     def _streams_differ(self) -> bool:

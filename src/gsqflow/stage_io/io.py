@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gsqflow.activations.shares import Shares
 from gsqflow.config import allocation_file
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
@@ -31,7 +32,13 @@ from gsqflow.models.sources.lora import merge_adapter
 from gsqflow.models.sources.tokenizer import load_tokenizer
 from gsqflow.planning.graph.finish import EXPORT
 from gsqflow.planning.graph.job import Job
-from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES, TRAINED_MODEL, distilled_folder
+from gsqflow.planning.graph.result_files import (
+    BASE_GGUF,
+    PLACES,
+    TRAINED_MODEL,
+    distilled_folder,
+    shares_file,
+)
 from gsqflow.planning.graph.settings import SchemeSettings
 from gsqflow.planning.graph.train import TRAINED
 from gsqflow.planning.resolve.spec import Spec
@@ -85,6 +92,12 @@ class JobIO:
     def weights(self, role: str) -> QuantizedBlock[Any]:
         """Return the weights of a result: none, if the job reads no such one."""
         return self.inputs[role].weights() if role in self.inputs else QuantizedBlock({}, {})
+
+    def shares(self, layer: int | None = None) -> Shares:
+        """Return the tokens' shares in a layer, by default the job's: none, if it reads none."""
+        layer = self._job.layer if layer is None else layer
+        assert layer is not None
+        return self.inputs["fisher"].load(shares_file(layer)) if "fisher" in self.inputs else {}
 
     @cached_property
     def allocation(self) -> Chosen:

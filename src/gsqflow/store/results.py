@@ -41,8 +41,10 @@ class Results:
                 return folder, record
         return None
 
-    def require(self, job: Job, verify: bool = True) -> tuple[Path, Record]:
-        """Return the job's result, once every byte of it has been checked."""
+    def require(
+        self, job: Job, verify: bool = True, only: str | None = None
+    ) -> tuple[Path, Record]:
+        """Return the job's result, once every byte of it, or of `only` one file, is checked."""
         result = self.find(job)
         if result is None:
             raise GsqflowError(
@@ -51,7 +53,8 @@ class Results:
         folder, record = result
         if verify and is_dropped(folder):
             raise not_kept(job, folder)
-        if verify and (damage := find_damage(folder, record.files, thorough=True)):
+        files = {name: entry for name, entry in record.files.items() if only in (None, name)}
+        if verify and (damage := find_damage(folder, files, thorough=True)):
             raise GsqflowError(f"{damage}. Delete {folder} and run again to recompute it.")
         return result
 

@@ -11,18 +11,19 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from gsqflow.activations.hessian import InputStatistics
+from gsqflow.activations.shares import Shares, shares_at
 from gsqflow.config.schema import EMBEDDING, HEAD, PER_LAYER
+from gsqflow.device import passes
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.base import CodeFormat
 from gsqflow.gguf.names import per_layer_parameter
 from gsqflow.methods.allocation.lookups import lookup_gradients
-from gsqflow.methods.allocation.probe import Call, Probe
 from gsqflow.methods.allocation.rounding import Sample, format_costs
 from gsqflow.methods.allocation.routed import RoutedSensitivity
 from gsqflow.methods.allocation.sensitivity import BandHessians, Feedback, Sensitivity
+from gsqflow.methods.fisher.probe import Probe, distinct_inputs
 from gsqflow.methods.gptq.solver import Solver
-from gsqflow.models.block import Block, Inputs
+from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.training.runtime import Report
 
@@ -34,7 +35,6 @@ MEDIAN_FRACTION = 0.1  # of a module's cost is replaced by its median over the l
 class Measurement:
     layers: dict[int, dict[str, Costs]]  # by module
     tables: dict[str, Costs]  # a tied one is the head
-    head_hessian: Tensor
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Measurer:
     # Given the width of a row, and a divisor of it that a type's blocks must fit.
     formats_for: Callable[[int, int], Mapping[str, CodeFormat]]
     solver: Solver
-    limit_outliers: bool
+    weighted: bool  # whether the Hessians are
+    shares: Callable[[int], Shares]  # given a layer
     stored_type: torch.dtype  # of the layers' inputs
     seed: int
     report: Report
@@ -59,16 +60,12 @@ class Measurer:
 
         head = self._sensitivity(model.checkpoint.shape(table_keys[HEAD]))
         bands = self._hessians(model.width)
-        whole = InputStatistics(model.width, model.device, self.limit_outliers)
         with model.head():
             for states in probe.batches:
-                bands.add(inputs := model.head_inputs(states.hidden))
-                whole.add(inputs, None)
+                bands.add(model.head_inputs(states.hidden))
             for call, rows in probe.back_through_head(self.seed):
                 assert call.gradient is not None
                 head.add(call.inputs, call.gradient, rows)
-        head_hessian = whole.hessian.cpu()
-        del whole
 
         layers = {}
         for layer in reversed(range(count)):
@@ -77,20 +74,24 @@ class Measurer:
             self.report(5 * count - 4 * layer, 5 * count)
 
         tables = self._table_costs(table_keys, head, bands, probe)
-        return Measurement(_toward_medians(dict(sorted(layers.items()))), tables, head_hessian)
+        return Measurement(_toward_medians(dict(sorted(layers.items()))), tables)
 
     def _block_costs(self, block: Block, probe: Probe) -> dict[str, Costs]:
         weights, experts, routed = block.weights, block.experts, None
         if experts:
             tokens, device = self.tokens.numel(), self.model.device
-            routed = RoutedSensitivity(experts, tokens, device, self.limit_outliers)
+            routed = RoutedSensitivity(experts, tokens, device, self.weighted)
         sensitivities = {name: self._sensitivity(weight.shape) for name, weight in weights.items()}
         hessians: dict[tuple[str, ...], BandHessians] = {}  # by the linears that share an input
-        for calls in probe.back_through(block, routed):
-            for names, inputs in _distinct_inputs(calls).items():
+        shares = self.shares(block.layer)
+        batches = passes(range(len(self.tokens)), self.tokens.shape[1], self.model.device)
+        for windows, calls in zip(batches, probe.back_through(block, routed), strict=True):
+            for readers in distinct_inputs(calls):
+                names, width = tuple(call.name for call in readers), readers[0].inputs.shape[-1]
                 if names not in hessians:
-                    hessians[names] = self._hessians(inputs.shape[-1])
-                hessians[names].add(inputs)
+                    hessians[names] = self._hessians(width)
+                inputs = readers[0].inputs.reshape(len(windows), -1, width)
+                hessians[names].add(inputs, shares_at(shares, names[0], windows))
             while calls:  # which frees them before the next batch
                 if (call := calls.pop()).gradient is not None:
                     sensitivities[call.name].add(call.inputs, call.gradient)
@@ -157,7 +158,7 @@ class Measurer:
         return Sensitivity(shape, self.tokens.numel(), self.model.device)
 
     def _hessians(self, width: int) -> BandHessians:
-        return BandHessians(width, self.tokens.numel(), self.model.device, self.limit_outliers)
+        return BandHessians(width, self.tokens.numel(), self.model.device, self.weighted)
 
     def _sample(
         self,
@@ -169,13 +170,6 @@ class Measurer:
 
     def _rows(self, key: str, rows: list[int]) -> Tensor:
         return torch.cat([self.model.read_rows(key, range(row, row + 1)) for row in rows])
-
-
-def _distinct_inputs(calls: list[Call]) -> Inputs:
-    readers = defaultdict(list)
-    for call in calls:
-        readers[call.inputs].append(call.name)
-    return {tuple(names): inputs for inputs, names in readers.items()}
 
 
 def _toward_medians(layers: dict[int, dict[str, Costs]]) -> dict[int, dict[str, Costs]]:

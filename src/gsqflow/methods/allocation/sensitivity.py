@@ -35,13 +35,14 @@ class Feedback:
 class BandHessians:
     """The Hessian of each band of one input."""
 
-    def __init__(self, width: int, tokens: int, device: torch.device, limit_outliers: bool) -> None:
+    def __init__(self, width: int, tokens: int, device: torch.device, weighted: bool) -> None:
         self._bands = column_bands(width, tokens)
-        self._sums = [InputStatistics(size, device, limit_outliers) for size in self._bands]
+        self._sums = [InputStatistics(size, device, weighted) for size in self._bands]
 
-    def add(self, inputs: Tensor) -> None:
+    def add(self, inputs: Tensor, shares: Tensor | None = None) -> None:
+        """Add `[sequences, tokens, width]`."""
         for sums, band in zip(self._sums, inputs.split(self._bands, -1), strict=True):
-            sums.add(band, None)
+            sums.add(band, None, shares)
 
     def feedback(self, name: str, solver: Solver) -> Feedback:
         together = KeptTogether(sub_block=math.gcd(SUB_BLOCK, *self._bands))

@@ -3,7 +3,7 @@
 `fixed` holds the parameters that the quantized stream already meets in place of the block's own.
 """
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from gsqflow.activations.hessian import ExpertStatistics, InputStatistics
 from gsqflow.activations.routed import RoutedTokens
 from gsqflow.activations.sets import ActivationSet, StateStream, targets_array
+from gsqflow.activations.shares import Shares, relative_sizes, shares_at
 from gsqflow.activations.statistics import BlockStatistics, named_statistics
 from gsqflow.config.recipe import Gptq, Hessian
 from gsqflow.device import block_precision, free_bytes, matmul_type, portions
@@ -31,11 +32,12 @@ def joint_statistics(
     activations: ActivationSet,
     fixed: Parameters,
     settings: Hessian,
+    shares: Shares,
     report: Report,
 ) -> BlockStatistics:
     """Take one pass for all inputs. The original's outputs fall out of it, and become targets."""
     original, quantized = activations.original, activations.quantized
-    statistics = BlockStatistics(linears, original.device, settings.limit_outliers)
+    statistics = BlockStatistics(linears, original.device, settings.weighted, shares)
     every = range(original.shape[0])
     clean = original.batches(every, block.layer)
     behind = quantized.batches(every, block.layer)
@@ -56,7 +58,7 @@ def joint_statistics(
             if targets is not None:
                 targets.write_states(sequences, outputs, activations.targets_name)
             if used:
-                statistics.add(inputs, drifted, len(sequences), used)
+                statistics.add(inputs, drifted, sequences, used)
             del outputs, inputs, drifted  # or they would last through the next pass
             report(sequences[-1] + 1, original.shape[0])
     return statistics
@@ -74,9 +76,9 @@ def expert_statistics(
 ) -> tuple[dict[str, ExpertStatistics], list[int]]:
     """Return the statistics of each stack, and the number of tokens of each expert."""
     first = first_stack(stacks)  # the only one that is multiplied with here
-    device, limited = stacks[first].device, settings.limit_outliers
+    device, weighted = stacks[first].device, settings.weighted
     statistics = {
-        name: ExpertStatistics(len(experts), stack.shape[-1], device, limited, gptq.shrinkage)
+        name: ExpertStatistics(len(experts), stack.shape[-1], device, weighted, gptq.shrinkage)
         for name, stack in stacks.items()
     }
     cast = {first: stacks[first].to(matmul_type(device))}
@@ -88,7 +90,7 @@ def expert_statistics(
             if routed.streams_differ and gptq.drift_correction:
                 clean, _ = function.stack_inputs(batch.original, batch.dispatch, cast)
         for name, sums in statistics.items():
-            sums.add(drifted[name], clean.get(name), dispatch, len(batch.sequences))
+            sums.add(drifted[name], clean.get(name), dispatch, batch.shares[dispatch.rows])
         tokens += batch.dispatch.counts
         report(batch.sequences[-1] + 1, settings.sequences)
     return statistics, tokens.tolist()
@@ -106,13 +108,14 @@ class LockStep:
         activations: ActivationSet,
         fixed: Parameters,
         settings: Hessian,
+        shares: Shares,
         shrinkage: float,
         with_original: bool,
         report: Report,
     ) -> None:
         """Unless `with_original`, that stream stays where it is, and there is no drift."""
         self._block, self._activations, self._report = block, activations, report
-        self._settings, self._shrinkage = settings, shrinkage
+        self._settings, self._shares, self._shrinkage = settings, shares, shrinkage
         original = activations.original
         self._device, self._batches = original.device, original.passes()
         self._used = [batch for batch in self._batches if batch[0] < settings.sequences]
@@ -121,7 +124,7 @@ class LockStep:
             weights = block.cast({})
             fixed = block.cast(weights | fixed)
         kept = min(len(self._used), _pausable_batches(block, original))
-        adding = self.wiring.adding if with_original else []
+        adding = self.wiring.adding if with_original else {}
         self._clean = _StreamPasses(block, original, weights, adding, kept)
         self._drifted = _StreamPasses(block, activations.quantized, fixed, adding, kept)
         self._with_original = with_original
@@ -130,7 +133,7 @@ class LockStep:
     def statistics(self, linear: str) -> dict[str, Tensor]:
         """Go on to this linear's input, and return its statistics."""
         width = self._block.linears[linear].in_features
-        sums = InputStatistics(width, self._device, self._settings.limit_outliers, self._shrinkage)
+        sums = InputStatistics(width, self._device, self._settings.weighted, self._shrinkage)
         # At a later reader, the pass might be beyond linears that have yet to be solved.
         first = next(readers[0] for readers in self.wiring.shared_inputs if linear in readers)
         originals = self._clean.inputs(first, self._used)
@@ -141,8 +144,12 @@ class LockStep:
             if self._with_original:
                 clean, stream = next(originals)
                 clean = clean.reshape(shape)[:used]
-                lag = stream[:used] - behind[:used] if linear in self.wiring.adding else None
-            sums.add(drifted.reshape(shape)[:used], clean, lag)
+                if factor := self.wiring.adding.get(linear):
+                    # An attention sink's error is small for its size, and would swamp the others'.
+                    divisor = factor * relative_sizes(stream[:used]).unsqueeze(-1)
+                    lag = (stream[:used] - behind[:used]) / divisor
+            shares = shares_at(self._shares, first, batch[:used])
+            sums.add(drifted.reshape(shape)[:used], clean, shares, lag)
             self._count_step()
         originals.close()
         return named_statistics(sums, linear, self._block.layer)
@@ -186,7 +193,7 @@ class _StreamPasses:
         block: Block,
         stream: StateStream,
         parameters: Parameters,
-        adding: list[str],
+        adding: Mapping[str, float],
         room: int,
     ) -> None:
         self._block, self._stream, self._adding, self._room = block, stream, adding, room

@@ -1,7 +1,6 @@
 """What the jobs ahead of the first layer cost."""
 
 import math
-from dataclasses import replace
 
 from gsqflow.planning.cost.workload import (
     BF16,
@@ -22,6 +21,7 @@ TOKENIZED_PER_SECOND = 1e6
 SECONDS_PER_BLOCK = 3e-4
 UPLOAD_SPEED = 4e9  # of the blocks that don't fit, from the page cache
 ROUNDED_ROWS = 420  # of each matrix that `measure` samples, summed over the formats
+SHARES_PER_LAYER = 5  # of each token: for four distinct inputs, and for the output
 MOST_GENERATED_ROWS = 256
 
 
@@ -75,6 +75,27 @@ def converse_cost(load: Workload) -> Cost:
     return cost if load.job.uses_gpu else Cost(waiting_seconds=cost.waiting_seconds)
 
 
+def fisher_cost(load: Workload) -> Cost:
+    shape, length = load.shape, load.config.data.length
+    at_once = min(load.tokens, length * load.portions.probed_windows(length, shape.width))
+    inputs = shape.layers * shape.width * load.sizes.activation_bytes  # of one token
+    shares = BF16 * SHARES_PER_LAYER * shape.layers * load.tokens
+    hessian, states = FP32 * shape.width**2, FP32 * at_once * shape.width
+    backward = LOADED * load.held + load.kept_experts_bytes + TRAINING_PASSES * load.pass_bytes()
+    head = load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes)
+    # Twice forward, and back to the inputs alone.
+    passes = 3 * shape.layers * load.forward_operations + HEAD_PASSES * load.head_operations
+    rounds = math.ceil(load.tokens / at_once)
+    return Cost(
+        memory=max(backward, head) + states + hessian + shares * (not load.on_gpu),
+        host_memory=load.stored_table_bytes + shares,
+        operations=passes * load.tokens,
+        traffic=2 * (rounds * load.sizes.base_model_bytes + inputs * load.tokens),
+        cache_bytes=inputs * at_once,
+        result_bytes=hessian + shares,
+    )
+
+
 def measure_cost(load: Workload) -> Cost:
     tokens, shape = load.hessian_tokens, load.shape
     inputs = shape.layers * tokens * shape.width * load.sizes.activation_bytes
@@ -94,14 +115,7 @@ def measure_cost(load: Workload) -> Cost:
         operations=passes * tokens + shape.layers * (statistics + rounding),
         traffic=2 * (load.sizes.base_model_bytes + inputs),  # on the way forward, and back
         cache_bytes=inputs,
-        result_bytes=FP32 * shape.width**2,
     )
-
-
-def head_hessian_cost(load: Workload) -> Cost:
-    measured = sum(job.settings.hessian.sequences for job in load.job.inputs("measure"))
-    tokens = load.hessian_tokens - measured * load.config.data.length
-    return replace(load.forward(tokens), result_bytes=FP32 * load.shape.width**2)
 
 
 def head_cost(load: Workload) -> Cost:
@@ -109,7 +123,7 @@ def head_cost(load: Workload) -> Cost:
     weights = load.shape.vocabulary * width
     solving = 5 * FP32 * min(weights, PROFILES[load.device].table_weights)
     packing = FP32 * weights  # on the host
-    factoring = FACTORING * width**2 if load.job.inputs("hessian") else 0
+    factoring = FACTORING * width**2 if load.job.inputs("fisher") else 0
     factors = (2 if factoring else 1) * FP32 * width**2  # with error feedback, or an identity
     return Cost(
         memory=max(factoring, factors + solving) + packing * (not load.on_gpu),

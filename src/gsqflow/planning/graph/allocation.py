@@ -34,7 +34,7 @@ class MeasureSettings(Settings):
 MEASURE = Stage(
     name="measure",
     settings=MeasureSettings,
-    inputs=("tokens",),
+    inputs=("tokens", "fisher"),
     files=(COSTS,),
     to_save_memory="Lower `probe.sequences` or `data.length`.",
 )
@@ -64,7 +64,11 @@ ALLOCATE = Stage(
 
 
 def allocation_jobs(
-    spec: Spec, choices: Mapping[int, LayerChoice], tokens: Mapping[str, Job], base: dict[str, Job]
+    spec: Spec,
+    choices: Mapping[int, LayerChoice],
+    tokens: Mapping[str, Job],
+    fisher: Job,
+    base: dict[str, Job],
 ) -> list[Job]:
     """Return the job that measures and the one that chooses, if a target leaves a choice."""
     config, shape, by_size = spec.config, spec.model.shape, bool(spec.config.target_size)
@@ -72,7 +76,7 @@ def allocation_jobs(
     are_free = (fixed_bits(config, layer, group) is None for layer, group in groups)
     if not by_size and not (config.target_bits and any(are_free)):
         return []
-    measure = _measure_job(spec, tokens)
+    measure = _measure_job(spec, tokens, fisher)
     choosing = config.gguf.model_dump(include={"types", "keep_mxfp4"})
     gguf = GgufSettings(**gguf_settings(config, shape), **choosing)
     settings = AllocateSettings(
@@ -95,7 +99,7 @@ def allocation_jobs(
     return [measure, make_job(ALLOCATE, settings, reads=reads, lineage=measure.key)]
 
 
-def _measure_job(spec: Spec, tokens: Mapping[str, Job]) -> Job:
+def _measure_job(spec: Spec, tokens: Mapping[str, Job], fisher: Job) -> Job:
     """All matrices are measured whatever the config chooses, so that other targets share that."""
     config = spec.config
     sequences = min(config.probe.sequences, config.data.sequences)
@@ -104,9 +108,11 @@ def _measure_job(spec: Spec, tokens: Mapping[str, Job]) -> Job:
         tied=spec.model.shape.tied,
         per_layer=PER_LAYER in quantized_tables(config, spec.model.shape),
         quant=config.quant.grouping,
-        hessian=Hessian(sequences=sequences, limit_outliers=config.hessian.limit_outliers),
+        hessian=Hessian(sequences=sequences, weighted=config.hessian.weighted),
         gptq=config.gptq,
         calibration=calibration_of(tokens),
     )
-    reads = {"tokens": tokens["calibration"]}
+    reads = {"tokens": tokens["calibration"]} | (
+        {"fisher": fisher} if config.hessian.weighted else {}
+    )
     return make_job(MEASURE, settings, reads=reads, after=(tokens["evaluation"],))

@@ -6,6 +6,7 @@ from gsqflow.planning.graph.base_file import base_jobs
 from gsqflow.planning.graph.baseline import baseline_jobs, file_jobs
 from gsqflow.planning.graph.distill import distill_jobs
 from gsqflow.planning.graph.finish import evaluate_job, export_jobs, score_jobs
+from gsqflow.planning.graph.fisher import fisher_job
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.layers import PACK, layer_jobs
 from gsqflow.planning.graph.methods import method_of
@@ -38,13 +39,17 @@ def _quantizing_jobs(spec: Spec, training_data: Job | None) -> list[Job]:
     for job in tokens.values():
         jobs += [*job.inputs("conversations"), job]
 
-    choosing = allocation_jobs(spec, choices, tokens, base)
+    fisher = fisher_job(tokens)
+    choosing = allocation_jobs(spec, choices, tokens, fisher, base)
     allocate = choosing[-1] if choosing else None
-    jobs += choosing + table_jobs(spec, tokens, allocate)
-    tables = {job.stage: job for job in jobs if job.stage in ALL_TABLES}
+    quantizing = choosing + table_jobs(spec, tokens, fisher, allocate)
+    tables = {job.stage: job for job in quantizing if job.stage in ALL_TABLES}
     if choices:
         method = method_of(spec.config)
-        jobs += layer_jobs(spec, method, choices, preflight, tokens, tables, allocate)
+        quantizing += layer_jobs(spec, method, choices, preflight, tokens, fisher, tables, allocate)
+    if any("fisher" in job.reads for job in quantizing):
+        jobs.append(fisher)
+    jobs += quantizing
 
     packs = dict(zip(choices, (job for job in jobs if job.declaration is PACK), strict=True))
     model = PackedModel(spec, packs, tables, tokens, allocate)

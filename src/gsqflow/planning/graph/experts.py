@@ -31,7 +31,7 @@ class ExpertGptqSettings(gsq.GptqSettings):
 EXPERT_GPTQ = Stage(
     name="expert_gptq",
     settings=ExpertGptqSettings,
-    inputs=("routed", "gumbel"),
+    inputs=("routed", "gumbel", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, UNROUNDED),
     to_save_memory="Raise `experts.shards`.",
@@ -46,7 +46,7 @@ class ExpertGumbelSettings(gsq.GumbelSettings):
 EXPERT_GUMBEL = Stage(
     name="expert_gumbel",
     settings=ExpertGumbelSettings,
-    inputs=("gptq", "routed", "gumbel"),
+    inputs=("gptq", "routed", "gumbel", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
     launch=gsq.on_all_gpus,
@@ -74,7 +74,7 @@ def expert_jobs(place: LayerJobs, scheme: Quant, linears: Job | None) -> list[Jo
     for shard, experts in enumerate(expert_shards(place.config, place.shape)):
         job, span = partial(place.job, part=shard, needs_bits=waits), (experts.start, experts.stop)
         first = ExpertGptqSettings(**dict(solving), shard=shard, experts=span, hessian=hessian)
-        initial.append(job(EXPERT_GPTQ, first, reads, lineage=lineage))
+        initial.append(job(EXPERT_GPTQ, first, reads | place.for_hessians, lineage=lineage))
         second = ExpertGumbelSettings(**dict(training), experts=span)
-        results.append(job(EXPERT_GUMBEL, second, {"gptq": initial[-1]} | reads))
+        results.append(job(EXPERT_GUMBEL, second, {"gptq": initial[-1]} | reads | place.for_loss))
     return [route, *initial, *results]

@@ -32,7 +32,7 @@ class FactorTrainSettings(LayerSettings):
 FACTOR_TRAIN = Stage(
     name="factor_train",
     settings=FactorTrainSettings,
-    inputs=("factorize", "activations"),
+    inputs=("factorize", "activations", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
     launch=lambda settings, config: Launch(config.gpus if settings.gumbel.steps else 1),
@@ -58,7 +58,7 @@ def factor_jobs(place: LayerJobs) -> list[Job]:
         sign_gradient=gradient,
         calibration=place.calibration,
     )
-    trained = place.job(FACTOR_TRAIN, training, {"factorize": initial} | inputs)
+    trained = place.job(FACTOR_TRAIN, training, {"factorize": initial} | inputs | place.for_loss)
     quant = ranks.model_copy(update={"sign_gradient": gradient})
     stored = SchemeSettings(layer=layer, quant=quant, patterns=patterns)
     pack = place.job(PACK, PackSettings(bits=None, stored=stored), {"linears": trained})

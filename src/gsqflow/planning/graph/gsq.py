@@ -34,7 +34,7 @@ class GumbelSettings(LayerSettings):
     learning_rates: dict[str, tuple[float, float]]  # by each width that the job may meet
     phase: str | None
     solving: GptqSettings
-    limit_outliers: bool  # of the Hessians, in the phase that trains on them
+    weighted: bool  # of the Hessians, in the phase that trains on them
     calibration: Calibration
 
     def rates(self, bits: Width) -> tuple[float, float]:
@@ -50,7 +50,7 @@ def on_all_gpus(settings: GumbelSettings, config: Config) -> Launch:
 HESSIAN = Stage(
     name="hessian",
     settings=HessianSettings,
-    inputs=("activations", "earlier"),
+    inputs=("activations", "earlier", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(STATISTICS,),
 )
@@ -64,7 +64,7 @@ GPTQ = Stage(
 GUMBEL = Stage(
     name="gumbel",
     settings=GumbelSettings,
-    inputs=("hessian", "gptq", "activations", "earlier", "tables"),
+    inputs=("hessian", "gptq", "activations", "earlier", "tables", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
     launch=on_all_gpus,
@@ -112,7 +112,8 @@ def _initial_jobs(
     if not sequential:  # so that other bits and other GPTQ settings share the Hessians
         patterns = place.patterns(with_bits=False)
         values |= {"quant": Quant(), "patterns": patterns, "gptq": Gptq(), "init": "gptq"}
-    reads, settings = {"activations": place.activations} | earlier, HessianSettings(**values)
+    reads = {"activations": place.activations} | earlier | place.for_hessians
+    settings = HessianSettings(**values)
     hessian = place.job(
         HESSIAN, settings, reads, part=suffix, lineage=lineage, needs_bits=sequential
     )
@@ -127,7 +128,9 @@ def _training_job(
     initial: dict[str, Job],
     earlier: dict[str, Job],
 ) -> Job:
-    reads = dict(initial) if phase == QK else {"gptq": initial["gptq"]}
+    reads = (
+        initial | place.for_hessians if phase == QK else {"gptq": initial["gptq"]} | place.for_loss
+    )
     # The head sees the whole block's output, of which routed experts are trained apart.
     if place.head and phase in (None, MLP) and not place.shape.experts_of(place.layer):
         reads["tables/head"] = place.head
@@ -170,7 +173,7 @@ def training_settings(
         learning_rates=rates,
         phase=phase,
         solving=solving,
-        limit_outliers=recipe.hessian.limit_outliers or phase != QK,
+        weighted=recipe.hessian.weighted or phase != QK,
         calibration=place.calibration,
     )
 

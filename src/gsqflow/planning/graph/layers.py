@@ -60,6 +60,7 @@ class LayerJobs:
     lineage: str  # stands for the earlier layers in this one's keys
     activations: Job
     preflight: Job
+    fisher: Job
     allocate: Job | None
     head: Job | None  # the quantized one, if this layer is the model's last
     calibration: Calibration
@@ -79,6 +80,18 @@ class LayerJobs:
         return make_job(
             stage, settings, layer=self.layer, part=part, reads=reads, after=after, lineage=lineage
         )
+
+    @property
+    def for_hessians(self) -> dict[str, Job]:
+        """What a job reads to weigh the tokens in its Hessians."""
+        return {"fisher": self.fisher} if self.recipe.hessian.weighted else {}
+
+    @property
+    def for_loss(self) -> dict[str, Job]:
+        """What a job reads to weigh the tokens in its loss, if it takes any."""
+        gumbel = self.recipe.gumbel
+        takes_loss = gumbel.steps or self.config.init_gguf
+        return {"fisher": self.fisher} if takes_loss and gumbel.loss != "plain" else {}
 
     def patterns(self, with_bits: bool = True) -> Patterns:
         return patterns_of(self.config, self.layer, with_bits)
@@ -100,6 +113,7 @@ def layer_jobs(
     choices: Mapping[int, LayerChoice],
     preflight: Job,
     tokens: Mapping[str, Job],
+    fisher: Job,
     tables: Mapping[str, Job],
     allocate: Job | None,
 ) -> list[Job]:
@@ -121,6 +135,7 @@ def layer_jobs(
                 lineage=lineage,
                 activations=activations,
                 preflight=preflight,
+                fisher=fisher,
                 allocate=allocate,
                 head=tables.get(HEAD) if layer == shape.layers - 1 else None,
                 calibration=calibration_of(tokens),

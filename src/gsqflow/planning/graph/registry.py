@@ -9,6 +9,7 @@ from gsqflow.planning.graph import (
     experts,
     factors,
     finish,
+    fisher,
     gsq,
     layers,
     preflight,
@@ -20,7 +21,7 @@ from gsqflow.planning.graph import (
 from gsqflow.planning.graph.stage import Stage
 
 _MODULES = (
-    *(train, base_file, preflight, texts, allocation, tables, capture),
+    *(train, base_file, preflight, texts, fisher, allocation, tables, capture),
     *(gsq, layers, experts, factors, distill, finish, tasks, baseline),
 )
 # In the order in which tables list them.

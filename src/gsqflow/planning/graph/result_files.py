@@ -19,6 +19,10 @@ def packed_shard(shard: int) -> str:
     return f"experts-{shard:03d}.safetensors"
 
 
+def shares_file(layer: int) -> str:
+    return f"shares-{layer:03d}.safetensors"
+
+
 def teacher_array(layer: int) -> str:
     return f"{layer:03d}.zarr"
 

@@ -5,29 +5,14 @@ from dataclasses import replace
 
 from gsqflow.config import schema
 from gsqflow.config.defaults import Kind
-from gsqflow.config.recipe import Gptq, Hessian, Quant
+from gsqflow.config.recipe import Gptq, Quant
 from gsqflow.config.values import TypeOrBits
 from gsqflow.planning.graph.job import Job, make_job
-from gsqflow.planning.graph.result_files import PACKED, STATISTICS
+from gsqflow.planning.graph.result_files import PACKED
 from gsqflow.planning.graph.settings import Settings
 from gsqflow.planning.graph.stage import Stage
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.planning.resolve.table_choices import quantized_tables
-
-# The head needs more text than the choice of types does, but each window is a pass of the model.
-WINDOWS_PER_MEASURED = 4
-
-
-class HeadHessianSettings(Settings):
-    hessian: Hessian
-
-
-HEAD_HESSIAN = Stage(
-    name="head_hessian",
-    settings=HeadHessianSettings,
-    inputs=("tokens", "measure"),
-    files=(STATISTICS,),
-)
 
 
 class TableSettings(Settings):
@@ -38,35 +23,23 @@ class TableSettings(Settings):
 
 
 EMBEDDING = Stage(name="embedding", settings=TableSettings, files=(PACKED,))
-HEAD = replace(EMBEDDING, name="head", inputs=("hessian",))
+HEAD = replace(EMBEDDING, name="head", inputs=("fisher",))
 PER_LAYER = replace(EMBEDDING, name=schema.PER_LAYER)
 
 
-def table_jobs(spec: Spec, tokens: Mapping[str, Job], allocate: Job | None) -> list[Job]:
+def table_jobs(
+    spec: Spec, tokens: Mapping[str, Job], fisher: Job, allocate: Job | None
+) -> list[Job]:
     config, shape, jobs = spec.config, spec.model.shape, []
     for name, choice in quantized_tables(config, shape).items():
         recipe = config.usual_recipe(Kind.GGUF_TYPES) if isinstance(choice, str) else config
         stage = PER_LAYER if name == schema.PER_LAYER else EMBEDDING
         reads, lineage = {}, spec.model.digest
         if name == schema.HEAD:
-            hessian = recipe.hessian.for_job(config.data.sequences, sequential=False)
-            measure = allocate.reads["measure"] if allocate else None
-            jobs.append(_head_hessian_job(hessian, tokens["calibration"], measure))
-            stage, reads, lineage = HEAD, {"hessian": jobs[-1]}, jobs[-1].key
+            stage, reads, lineage = HEAD, {"fisher": fisher}, fisher.key
         after = (tokens["evaluation"], *([allocate] if allocate and not choice else []))
         settings = TableSettings(
             choice=choice, tied=shape.tied, quant=config.quant.grouping, gptq=recipe.gptq
         )
         jobs.append(make_job(stage, settings, reads=reads, after=after, lineage=lineage))
     return jobs
-
-
-def _head_hessian_job(hessian: Hessian, text: Job, measure: Job | None) -> Job:
-    """Go on from the windows that `measure` has taken through the model, if they suit."""
-    reads = {"tokens": text}
-    if measure:
-        measured = measure.settings.hessian
-        hessian = hessian.for_job(WINDOWS_PER_MEASURED * measured.sequences, sequential=False)
-        if measured == hessian.for_job(measured.sequences, sequential=False):
-            reads["measure"] = measure
-    return make_job(HEAD_HESSIAN, HeadHessianSettings(hessian=hessian), reads=reads)

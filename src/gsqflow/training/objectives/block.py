@@ -12,6 +12,7 @@ from gsqflow.activations.pool import Pool, joined, numbered
 from gsqflow.activations.power import channel_power
 from gsqflow.activations.prefetch import Prefetcher, Tensors
 from gsqflow.activations.sets import StateStream
+from gsqflow.activations.shares import BLOCK_OUTPUT, Shares
 from gsqflow.activations.stream import Stream
 from gsqflow.device import block_precision, matmul_type, micro_batch
 from gsqflow.models.block import Block
@@ -31,6 +32,7 @@ class BlockObjective:
         trained: Collection[str],
         inputs: StateStream,
         targets: Stream,
+        shares: Shares,
         workspace: Workspace,
         error: LogitError | None = None,
     ) -> None:
@@ -39,6 +41,8 @@ class BlockObjective:
         measured = targets.passes(range(workspace.training)[:CHANNEL_SEQUENCES])
         powers = map(channel_power, map(targets.read, measured))
         self._error = error or error_named(workspace.loss, powers)
+        equal = torch.ones(inputs.shape[0], 1, device=self._device)
+        self._shares = shares.get(BLOCK_OUTPUT, equal)
         self._side = [name for name in inputs.side if is_read_by(name, block.layer)]
         self._streams: dict[str, Stream] = {INPUTS: inputs, TARGETS: targets}
         self._streams |= {name: inputs.side[name] for name in self._side}
@@ -115,7 +119,7 @@ class BlockObjective:
             else:
                 outputs = self._block(states, self._constants | parameters).hidden
         error = self._training_error if torch.is_grad_enabled() else self._error
-        return error(outputs, data[TARGETS])
+        return error(outputs, data[TARGETS], self._shares[on_device])
 
     def _read(self, sequence: int) -> Tensors:
         return {name: stream.read_stored([sequence]) for name, stream in self._streams.items()}

@@ -18,7 +18,7 @@ from gsqflow.tensor_files import load_tensors, save_tensors
 from gsqflow.training.loss import CHANNEL_SEQUENCES, error_named
 from gsqflow.training.objectives.base import Workspace
 
-ROWS = ("inputs", "targets", "power")  # for each token; these go to the device
+ROWS = ("inputs", "targets", "shares", "power")  # for each token; these go to the device
 ROUTING = ("chosen", "gates")  # these stay on the host, which sorts the tokens without a wait
 
 
@@ -69,12 +69,13 @@ class ExpertObjective:
         if not (data := self._feed(sequences)):
             return torch.zeros((), device=self._device)
         dispatch = Dispatch(*(data[field.name] for field in fields(Dispatch)))
-        inputs, targets, power = joined(data, ROWS).values()
+        inputs, targets, shares, power = joined(data, ROWS).values()
         stacks = {name: parameters[f"{name}.weight"] for name in self._stacks}
         with block_precision(self._device):
             outputs = self._function(inputs, dispatch, stacks)
         # The other tokens count as zeros, so that the shards' losses add up.
-        return self._error(outputs, targets, power) * len(outputs) / (len(sequences) * self._length)
+        error = self._error(outputs, targets, shares, power)
+        return error * len(outputs) / (len(sequences) * self._length)
 
     def _path(self, sequence: int) -> Path:
         return self._folder / f"{sequence}.safetensors"
@@ -112,8 +113,8 @@ class ExpertObjective:
         for batch in routed.batches(sequences, self._numbers):
             with block_precision(self._device):
                 targets = self._function(batch.original, batch.dispatch, originals)
-            rows = batch.quantized.to(routed.dtype), targets.to(routed.dtype), batch.power
-            tensors = (*rows, batch.chosen.cpu(), batch.gates.cpu())
+            rows = batch.quantized.to(routed.dtype), targets.to(routed.dtype)
+            tensors = (*rows, batch.shares, batch.power, batch.chosen.cpu(), batch.gates.cpu())
             counts = (batch.dispatch.tokens // self._length).bincount(
                 minlength=len(batch.sequences)
             )

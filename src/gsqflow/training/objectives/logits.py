@@ -13,7 +13,8 @@ class LogitError:
     def __init__(self, quantized: BlockModel, original: BlockModel) -> None:
         self._quantized, self._original = quantized, original
 
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, outputs: Tensor, targets: Tensor, *_shares: Tensor) -> Tensor:
+        """The KL itself says how much each token matters, so it takes no shares."""
         total = outputs.new_zeros(())
         for output, target in zip(slices(outputs), slices(targets), strict=True):
             tokens = likely_tokens(self._original, target)

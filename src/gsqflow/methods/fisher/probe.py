@@ -3,6 +3,7 @@
 The way back shows what every linear was given, and the probe's gradient by what it put out.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gsqflow.activations.statistics import is_finite
 from gsqflow.config.schema import HEAD
 from gsqflow.device import block_precision, matmul_type
+from gsqflow.errors import GsqflowError
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.experts.routed import Routed
@@ -32,6 +35,14 @@ class Call:
     name: str
     inputs: Tensor  # the same object for linears that share them
     gradient: Tensor | None = None  # by the output, if that affects the logits
+
+
+def distinct_inputs(calls: list[Call]) -> list[list[Call]]:
+    """Group the calls that read the same input."""
+    readers = defaultdict(list)
+    for call in calls:
+        readers[call.inputs].append(call)
+    return list(readers.values())
 
 
 class Probe:
@@ -58,6 +69,11 @@ class Probe:
             save_tensors(self._folder / f"{layer}-{number}", copies)
         with block_precision(self._model.device):
             self._model.advance(self.batches, range(layer, layer + 1))
+        if not all(is_finite(states.hidden) for states in self.batches):
+            if experts := self._model.experts(layer):  # of which `preflight` has seen only some
+                for numbers in experts.slices:
+                    experts.read_finite(numbers, f"Layer {layer}")
+            raise GsqflowError(f"Layer {layer}'s output overflows to NaN or infinite values.")
 
     def back_through_head(self, seed: int) -> Iterator[tuple[Call, Tensor]]:
         """Yield each call of the head, with the rows that it used. The model must hold its head."""

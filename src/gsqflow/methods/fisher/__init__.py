@@ -1,0 +1,1 @@
+"""What each token of the calibration text does to the whole model's predictions."""
