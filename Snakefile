@@ -31,6 +31,7 @@ rule allocation:
 include: "rules/train.smk"
 include: "rules/base_file.smk"
 include: "rules/prepare.smk"
+include: "rules/rewrite.smk"
 include: "rules/allocation.smk"
 include: "rules/tables.smk"
 include: "rules/layers.smk"

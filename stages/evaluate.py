@@ -48,7 +48,7 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     exported = {kind: io.exported_model(kind) for kind in io.exports()}
     checks, export = {}, io.inputs["export"]
     first, *others = exported
-    models = {"original": io.model(), "quantized": exported[first]}
+    models = {"original": io.original_model(), "quantized": exported[first]}
     scoring = partial(
         score,
         original=models["original"],

@@ -23,6 +23,8 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         sizes[export.name] = exporter.verify(packed, path)
         if checked := exporter.check_in_transformers(packed, path):
             stock[export.path] = checked
+    if GGUF.name in sizes:  # a padded file's bits count for the weights of the user's own model
+        sizes[GGUF.name]["bits_per_weight"] *= io.sources.growth
     if GGUF.name in settings.formats:
         write_extras(packed.original, path := io.folder / GGUF.path, io.places)
         (io.folder / type_file.NAME).write_text(
@@ -42,6 +44,7 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
     # Layers that were packed before there was a narrower grid don't state it.
     least_bytes = sum(part.get("least_bytes") or part["packed_bytes"] for part in parts)
     packed_bytes, scored = sum(part["packed_bytes"] for part in parts), next(iter(sizes.values()))
+    weights = round(weights / io.sources.growth)
     bits, least = (8 * size / weights if weights else 16.0 for size in (packed_bytes, least_bytes))
     return {
         "bits_per_weight": scored.get("bits_per_weight", bits),
@@ -50,7 +53,7 @@ def run(settings: ExportSettings, io: JobIO) -> Metrics:
         "quantized_layers": len(rows),
         "layers": len(packed.original.blocks),
         "model_bytes": scored["model_bytes"],
-        "base_model_bytes": sum(map(size_on_disk, weight_files(packed.original.folder))),
+        "base_model_bytes": sum(map(size_on_disk, weight_files(io.sources.original_model))),
         "stock_loader": stock,
     } | {name: size for name, size in sizes.items() if "bits_per_weight" in size}
 

@@ -12,11 +12,14 @@ from gsqflow.models.rounding import bfloat16_kl
 from gsqflow.models.sources.tokenizer import check_embedded
 from gsqflow.planning.graph.preflight import BFLOAT16_KL, PreflightSettings
 from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.other_files import check_baseline_files
 
 
 def run(settings: PreflightSettings, io: JobIO) -> Metrics:
     model = io.model()
-    io.check_plan(model)
+    if not settings.is_rewritten:
+        io.check_plan(model)
+    check_baseline_files(io, model)
     tokenizer = io.tokenizer()
     with chdir(io.sources.workdir):
         for name in settings.tasks:

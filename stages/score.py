@@ -8,4 +8,4 @@ from gsqflow.stage_io.io import JobIO, Metrics
 def run(settings: PackedLayers, io: JobIO) -> Metrics:
     so_far = io.quantized_model(settings.layers)
     text = io.inputs["tokens"]
-    return score(so_far, io.model(), text.tokens(), io.report, scored=text.scored())
+    return score(so_far, io.original_model(), text.tokens(), io.report, scored=text.scored())

@@ -69,7 +69,7 @@ def gather(work: Worklist) -> dict[str, Any]:
             "disk_speed": machine.disk_speed,
         },
         "memory_bytes": max(stage["memory_bytes"] for stage in stages),
-        "base_model_bytes": estimates.sizes.base_model_bytes,
+        "base_model_bytes": estimates.sizes.original_bytes,
         "model_bytes": estimates.sizes.model_bytes,
         "export_bytes": {n: estimates.sizes.export_bytes[n] for n in work.plan.config.export},
         "bits_per_weight": estimates.sizes.bits_per_weight,

@@ -13,7 +13,7 @@ from gsqflow.config.schema import ALL_TABLES, MULTI_TOKEN, CompletedConfig, Conf
 RECIPE_KEYS = {"init", "phases", "hessian", "gptq", "gumbel"}
 RUN_KEYS = {
     *("quant", "seed", "streams", "schedule", "experts", "probe", "export", "gguf"),
-    *(*ALL_TABLES, MULTI_TOKEN),
+    *(*ALL_TABLES, MULTI_TOKEN, "rewrite"),
     *("data", "eval", "train", "distill", "activation_type", "cpu_precision"),
 }
 MOST_DESCRIBED = 8

@@ -124,6 +124,13 @@ class Chosen(Section):
         return self.tables | ({MULTI_TOKEN: self.multi_token} if self.multi_token else {})
 
 
+PaddedWidths = Annotated[
+    list[Literal["hidden", "mlp", "experts", "shared_experts"]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    AfterValidator(lambda names: sorted(set(names))),
+]
+
+
 class Override(Recipe):
     keep_later: bool = Field(False, description="Redo this layer alone, not the later ones.")
 
@@ -230,6 +237,9 @@ class Config(Recipe):
         None, description="The most that the export may take: 3.5GB, or 3.2bpw. A list is a sweep."
     )
     fit: Fit | None = Field(None, description="In place of target_size: what will run the file.")
+    rewrite: bool | PaddedWidths = Field(
+        True, description="Whether a size may pad widths to whole blocks, or the widths to pad."
+    )
     embedding: TypeOrBits | None = Field(None, description="Its GGUF type or bits.")
     head: TypeOrBits | None = Field(None, description="The same for the output matrix.")
     per_layer_embedding: TypeName | None = Field(None, description="Its type, in Gemma 4.")

@@ -12,7 +12,7 @@ from gsqflow.files import remove
 from gsqflow.gguf import pinned_converter
 from gsqflow.jobs.logs import full_disk
 from gsqflow.models.sources import hub
-from gsqflow.planning.graph.base_file import CONVERT
+from gsqflow.planning.graph.base_file import CONVERT, ORIGINAL_GGUF
 from gsqflow.planning.graph.texts import hub_sources
 from gsqflow.store.history import begin_attempt, next_attempt
 from gsqflow.store.layout import RECORD
@@ -51,7 +51,7 @@ class Attempt:
             return
         for part in (part for job in self._work.pending for part in hub_sources(job)):
             hub.check_dataset(location(str(part.source)), part.revision)
-        converts = any(job.declaration is CONVERT for job in self._work.pending)
+        converts = any(job.declaration in (CONVERT, ORIGINAL_GGUF) for job in self._work.pending)
         if converts and spec.config.gguf.converter == pinned_converter.PINNED:
             pinned_converter.fetch()
         spec.model.fetch(spec.config)

@@ -7,6 +7,7 @@ from gguf import GGUFWriter, RopeScalingType
 from torch import Tensor
 
 from gsqflow.errors import GsqflowError
+from gsqflow.gguf.names import architecture_of
 from gsqflow.models.block_model import BlockModel
 
 HELD_OF_ROPE = ("rope_type", "rope_theta", "factor", "original_max_position_embeddings")
@@ -60,7 +61,8 @@ def _is_rope_held(model: BlockModel) -> bool:
     rope, rotary = model.config.rope_parameters, model.model.model.rotary_emb
     if rope["rope_type"] == "llama3":  # its frequencies are a tensor, which only Llama's files have
         return (
-            model.config.model_type == "llama" and 2 * len(rotary.inv_freq) == model.config.head_dim
+            architecture_of(model.config.model_type) == "llama"
+            and 2 * len(rotary.inv_freq) == model.config.head_dim
         )
     if rope["rope_type"] != "default" and not rope.get("factor"):
         return False

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 FAMILIES = ("llama", "qwen3")  # which are also their architectures' names in a file
+REWRITTEN_FAMILIES = {"mistral": "llama"}  # what padding may make of one of those
 BASE_ROUTE = "To have llama.cpp's converter write the file, set `gguf: {converter: pinned}`."
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ENDS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
@@ -24,6 +25,10 @@ TENSOR_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+
+
+def architecture_of(family: str) -> str:
+    return REWRITTEN_FAMILIES.get(family, family)
 
 
 def per_layer_parameter(names: Iterable[str]) -> str | None:
@@ -48,7 +53,7 @@ def row_order(family: str, name: str, rows: int, head_width: int) -> list[int] |
 
     transformers rotates a head's two halves against each other, and llama.cpp's Llama its pairs.
     """
-    if family != "llama" or not re.search(r"\.attn_[qk]\.", name):
+    if architecture_of(family) != "llama" or not re.search(r"\.attn_[qk]\.", name):
         return None
     places = (divmod(row, head_width) for row in range(rows))
     return [head * head_width + n // 2 + n % 2 * (head_width // 2) for head, n in places]

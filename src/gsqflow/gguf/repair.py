@@ -16,6 +16,7 @@ from gsqflow.gguf.header import read_header
 from gsqflow.gguf.local_paths import without_paths
 from gsqflow.gguf.metadata import rope_factors
 from gsqflow.gguf.names import TABLE_NAMES
+from gsqflow.gguf.rewrite_note import with_rewrite_note
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.tokenizer import load_tokenizer
 
@@ -47,7 +48,7 @@ def repaired(path: Path, model: BlockModel) -> GgufFile:
             f"llama.cpp wouldn't run {path.name} as transformers runs the model: {fault}. Name a "
             "converter that knows this family as `gguf.converter`."
         )
-    return without_paths(with_chat_settings(file, tokenizer))
+    return with_rewrite_note(without_paths(with_chat_settings(file, tokenizer)), model.folder)
 
 
 def other_metadata(path: Path, model: BlockModel) -> str | None:

@@ -17,7 +17,8 @@ from gsqflow.gguf.assembly import FileTensor, GgufFile
 from gsqflow.gguf.chat import with_chat_settings
 from gsqflow.gguf.header import read_header
 from gsqflow.gguf.metadata import rope_factors, write_metadata
-from gsqflow.gguf.names import gguf_name, row_order
+from gsqflow.gguf.names import architecture_of, gguf_name, row_order
+from gsqflow.gguf.rewrite_note import with_rewrite_note
 from gsqflow.gguf.vocabulary import Vocabulary
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.tokenizer import load_tokenizer
@@ -42,7 +43,9 @@ def unquantized_file(
         tensors["rope_freqs.weight"] = float32_tensor(factors, [*factors.shape])
     tokenizer = load_tokenizer(model.folder, model.trust_remote_code)
     entries = _entries(model, tokenizer, name, commonest_file_type(types.values()), scratch)
-    return with_chat_settings(GgufFile(entries, tensors), tokenizer)
+    return with_rewrite_note(
+        with_chat_settings(GgufFile(entries, tensors), tokenizer), model.folder
+    )
 
 
 def stored_parameters(model: BlockModel) -> dict[str, str]:
@@ -91,7 +94,7 @@ def _entries(
     """Encode the metadata, which the library does only into a file."""
     with TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "metadata.gguf")
-        with closing(GGUFWriter(path, model.config.model_type)) as writer:
+        with closing(GGUFWriter(path, architecture_of(model.config.model_type))) as writer:
             writer.add_name(name)
             writer.add_quantization_version(GGML_QUANT_VERSION)
             if file_type:

@@ -128,7 +128,7 @@ def read_shape(folder: Path) -> ModelShape:
     path, outer = folder / "config.json", read_model_config(folder)
     try:
         _check_quantization(folder, text_values(outer).get("quantization_config"))
-        return _shape(outer)
+        return shape_of(outer)
     except KeyError as error:
         raise GsqflowError(
             f"{path} has no {error}; this kind of model is not supported."
@@ -151,7 +151,7 @@ def planning_values(outer: Values) -> Values:
     return config
 
 
-def _shape(outer: Values) -> ModelShape:
+def shape_of(outer: Values) -> ModelShape:
     family, config = _text_family(outer), planning_values(outer)
     if not 0 < config["num_hidden_layers"] <= limits.LAYERS:
         raise ValueError(f"a model may have 1 to {limits.LAYERS:,} layers")

@@ -9,6 +9,7 @@ from gsqflow.planning.engines import vllm_refusals
 from gsqflow.planning.graph.methods import method_of
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.resolve.gguf_plan import export_notices
+from gsqflow.planning.resolve.padding import described
 from gsqflow.planning.resolve.size_target import size_notices
 from gsqflow.planning.resolve.table_choices import table_notices
 
@@ -39,6 +40,11 @@ def notices(plan: Plan) -> list[str]:
     config, shape = plan.config, plan.spec.model.shape
     found = [*plan.spec.fallbacks, *table_notices(config, shape), *export_notices(config, shape)]
     found += _factor_notices(plan) + vllm_refusals(plan)
+    if (rewriting := plan.spec.rewriting) and rewriting.widths:
+        found.append(
+            "So that smaller types fit its rows, the model is rewritten into an equivalent one, "
+            f"which pads {described(rewriting.widths)}. `rewrite: false` turns that off."
+        )
     if sizes := plan.spec.size_range:
         found += size_notices(config, shape, sizes)
     if shape.latents:

@@ -1,5 +1,6 @@
 """The model card, which describes one export in the output folder, or all those of a release."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
@@ -13,7 +14,9 @@ from gsqflow.export.declarations import EXPORTS, GGUF
 from gsqflow.gguf.origin import HUB, Origin
 from gsqflow.models.sources.model_files import MODEL_CARD, matching
 from gsqflow.planning.graph.methods import method_of
+from gsqflow.planning.graph.rewrite import IS_PROVED, REWRITE
 from gsqflow.planning.resolve.origin import origin_of
+from gsqflow.planning.resolve.padding import described
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.report import baseline, facts, ollama, running
 from gsqflow.report.markdown import escaped, fenced, table
@@ -81,6 +84,7 @@ def _card(
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {name}, {'trained and ' if trained else ''}quantized",
         " ".join([f"This is {linked}{commit}, {adapted}{trained}{made}.", *_calibrated_on(offers)]),
+        *_padding(offers),
         _terms(spec),
         *(running.which_file(released, _share_their_text(released)) if released else ()),
         "## Sizes and scores",
@@ -135,6 +139,24 @@ def _credit(work: Worklist) -> str:
     else:
         method = "GPTQ" if any(each.solves for each in recipes) else "plain rounding"
     return f"{method} and distillation" if config.distill.steps else method
+
+
+def _padding(offers: list[Offer]) -> list[str]:
+    """Say which files have other widths than the base model."""
+    names = defaultdict(list)
+    for offer in offers:
+        rewriting, proof = (
+            offer.work.plan.spec.rewriting,
+            facts.metrics_of(offer.work, REWRITE.folders),
+        )
+        if rewriting and rewriting.widths and proof.get(IS_PROVED):
+            names[described(rewriting.widths)].append(escaped(offer.name))
+    return [
+        f"For {' and '.join(files)}, the model was first rewritten into an equivalent one, which "
+        f"pads {widths} so that smaller types fit its rows. Stock llama.cpp runs it, and all "
+        "scores are against the unchanged model. A LoRA adapter for that model won't fit it."
+        for widths, files in names.items()
+    ]
 
 
 def _origin(spec: Spec) -> Origin:

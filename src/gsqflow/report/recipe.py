@@ -76,6 +76,8 @@ def runnable_recipe(spec: Spec) -> tuple[dict[str, Any], list[str]]:
 
     values = _model_settings(spec) | recipe_values(shared, hub)
     more = {"layers": spec.stated["layers"]} if stated.layers else {}
+    if not spec.rewriting and (stated.rewrite is False or "rewrite" in spec.pins):
+        more["rewrite"] = False
     more["eval"] = _text_settings(shared.eval, "windows")
     values |= _censored(more, _public_words(shared, hub))
     if values["model"] == spec.model_name and not spec.model.revision:
@@ -132,6 +134,8 @@ def _layer_settings(config: Config) -> dict[str, Any]:
     values = _without_defaults_by_kind(values, config)
     if config.tensor_types:  # the entries of `formats` that are patterns
         values["formats"] = values.get("formats", {}) | config.tensor_types
+    if isinstance(config.rewrite, list):
+        values["rewrite"] = config.rewrite
     values |= {} if config.init_gguf else config.tables
     if config.quant.format and not config.tables and not config.include:
         values["exclude"] = list(dict.fromkeys([*config.exclude, "embed_tokens", "lm_head"]))

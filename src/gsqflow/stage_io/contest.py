@@ -32,11 +32,13 @@ def contest(io: JobIO, scoring: Callable[..., Metrics], exported: BlockModel, kl
         return scoring(model, windows=windows[rows], scored=mask)["kl"]
 
     path = io.results.require(job, verify=False)[0] / kind.path
+    # Each run rewrites the model on its own text, and a file leaves some weights to that model.
+    opened = io.model_with_extras(path) if rival.spec.rewriting else io.exported_model(kind, path)
     return {
         CONTEST: {
             "rival": job.key,
             "rival_effort": rival.config.effort,
-            "rival_kl": kl_of(io.exported_model(kind, path)),
+            "rival_kl": kl_of(opened),
             "kl": kl if len(rows) == len(windows) else kl_of(exported),
             "windows": len(rows),
         }

@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from gsqflow.evaluation.scoring import score
-from gsqflow.export.declarations import GGUF
 from gsqflow.formats.table import TYPE_NAMES
 from gsqflow.gguf.carried import FROM_CONFIG
 from gsqflow.gguf.checkpoint import in_shape, portions, values_of
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.stage_io.inputs import Input
 from gsqflow.stage_io.io import JobIO, Metrics
+from gsqflow.stage_io.other_files import is_rewritten, opened_file
 
 HALF_ROUNDING = 2**-7  # how far bf16 and f16 may be apart
 
@@ -26,16 +26,17 @@ def score_file(
     path: Path, io: JobIO, report: Callable[[int, int], None], texts: Sequence[str] = ()
 ) -> Metrics:
     """Score a file on the job's `tokens`, and on its further `texts`, which have these names."""
-    file, original = io.exported_model(GGUF, path), io.model()
+    original, parts = io.model(), read_header(path).parts
+    with opened_file(path, io, original) as file:
 
-    def on(text: Input) -> Metrics:
-        return score(file, original, text.tokens(), report, scored=text.scored())
+        def on(text: Input) -> Metrics:
+            return score(file, original, text.tokens(), report, scored=text.scored())
 
-    parts = read_header(path).parts
-    scores = {"bytes": sum(part.stat().st_size for part in parts)} | on(io.inputs["tokens"])
-    if texts:
-        scores["texts"] = dict(zip(texts, map(on, io.several("texts")), strict=True))
-    return scores | {"unscored": _unscored(path, len(original.blocks), io)}
+        scores = {"bytes": sum(part.stat().st_size for part in parts)} | on(io.inputs["tokens"])
+        if texts:
+            scores["texts"] = dict(zip(texts, map(on, io.several("texts")), strict=True))
+    is_whole = is_rewritten(path, original)
+    return scores | {"unscored": [] if is_whole else _unscored(path, len(original.blocks), io)}
 
 
 def _unscored(path: Path, layers: int, io: JobIO) -> list[str]:

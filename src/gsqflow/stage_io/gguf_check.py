@@ -7,7 +7,7 @@ from typing import Any
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.gguf.assembly import GgufFile
-from gsqflow.gguf.names import BASE_ROUTE
+from gsqflow.gguf.names import BASE_ROUTE, architecture_of
 from gsqflow.gguf.writer import unquantized_file
 from gsqflow.models.block_model import BlockModel
 
@@ -28,7 +28,7 @@ def check_own_file(model: BlockModel, scratch: Path) -> None:
         if name.startswith("blk.0.") or not name.startswith("blk.")
     }
     trial = replace(file, tensors=tensors).with_values(
-        {f"{model.config.model_type}.block_count": 1}
+        {f"{architecture_of(model.config.model_type)}.block_count": 1}
     )
     trial.write(path := scratch / "trial.gguf")
     checked = check_in_llama_cpp(path, model, scratch, depth=1)

@@ -13,8 +13,9 @@ from gsqflow.activations.shares import Shares
 from gsqflow.config import allocation_file
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen
-from gsqflow.export.declarations import EXPORTS, GGUF, Export, exports_of
+from gsqflow.export.declarations import EXPORTS, GGUF, GGUF_EXTRAS, Export, exports_of
 from gsqflow.export.exporters import exporter_of
+from gsqflow.export.gguf_extras import read_with_extras
 from gsqflow.export.gguf_file import GgufOptions
 from gsqflow.export.packed import PackedLayer, PackedParts, PackedTable
 from gsqflow.export.rehearsal import rehearse
@@ -30,20 +31,23 @@ from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.models.sources.lora import merge_adapter
 from gsqflow.models.sources.tokenizer import load_tokenizer
+from gsqflow.planning.graph.base_file import ORIGINAL_GGUF
 from gsqflow.planning.graph.finish import EXPORT
 from gsqflow.planning.graph.job import Job
+from gsqflow.planning.graph.preflight import RECHECK
 from gsqflow.planning.graph.result_files import (
     BASE_GGUF,
     PLACES,
+    REWRITTEN_MODEL,
     TRAINED_MODEL,
     distilled_folder,
     shares_file,
 )
+from gsqflow.planning.graph.rewrite import IS_PROVED, REWRITTEN
 from gsqflow.planning.graph.settings import SchemeSettings
 from gsqflow.planning.graph.train import TRAINED
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.stage_io.base_check import check_base
-from gsqflow.stage_io.file_check import check_file
 from gsqflow.stage_io.gguf_check import check_base_file, check_own_file
 from gsqflow.stage_io.inputs import Input
 from gsqflow.stage_io.refined_check import check_same_fine_tune
@@ -64,7 +68,8 @@ class JobIO:
 
     def __init__(self, spec: Spec, job: Job, layout: Layout, runtime: Runtime) -> None:
         self._config, self._job, self.results = spec.config, job, Results(layout)
-        self.sources, self.folder = UserFiles(spec, self._trained_folder()), layout.scratch(job)
+        self.sources = UserFiles(spec, self._trained_folder(), self._rewritten_folder())
+        self.folder = layout.scratch(job)
         self.runtime, self.device, self.report = runtime, runtime.device, runtime.supervisor.report
         self.inputs = {role: Input(up, self.results, self.device) for role, up in job.reads.items()}
         self._models: list[BlockModel] = []
@@ -75,6 +80,13 @@ class JobIO:
             return None
         is_first = self._job.upstream == (job,)
         return self.results.require(job, verify=is_first)[0] / TRAINED_MODEL
+
+    def _rewritten_folder(self) -> Path | None:
+        """Return the rewritten model's folder, if the job works on one. `recheck` checks it."""
+        if not (job := next((j for j in self._job.after if j.declaration is REWRITTEN), None)):
+            return None
+        folder, record = self.results.require(job, verify=self._job.declaration is RECHECK)
+        return folder / REWRITTEN_MODEL if record.metrics[IS_PROVED] else None
 
     @property
     def keeps_hessians(self) -> bool:
@@ -115,11 +127,18 @@ class JobIO:
         return MXFP4 in self.allocation.types.get(job.layer, {}).values()
 
     def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
-        """Open the original model, or the one in `folder`, or either with other weights."""
+        """Open the model to quantize, or the one in `folder`, or either with other weights."""
         trust = self.sources.trust_remote_code
         model = BlockModel(folder or self.sources.model, self.device, trust, checkpoint)
         self._models.append(model)
         if self.sources.merges_adapter and not folder and not checkpoint:
+            merge_adapter(model)
+        return model
+
+    def original_model(self) -> BlockModel:
+        """Open the user's own model, where `model` may open its rewritten equivalent."""
+        model = self.model(self.sources.original_model)
+        if self._config.adapter == "merge":
             merge_adapter(model)
         return model
 
@@ -162,13 +181,20 @@ class JobIO:
         weights = exporter_of(export, GgufOptions(self.places)).read(path, self.model())
         return self.model(path if export.is_folder else None, weights)
 
+    def model_with_extras(self, path: Path) -> BlockModel:
+        """Open a GGUF export of any run, from the file and the folder that lies beside it."""
+        weights = read_with_extras(path, self.sources.trust_remote_code)
+        return self.model(path.with_name(GGUF_EXTRAS), weights)
+
     @cached_property
     def places(self) -> Places | None:
         """Where the converter's file has the weights, if the run starts from one.
 
         An export keeps a copy, for the jobs that read its file.
         """
-        folders = (self.inputs[role].folder for role in ("export", "match") if role in self.inputs)
+        is_original = any(job.declaration is ORIGINAL_GGUF for job in self._job.inputs("match"))
+        roles = ("match",) if is_original else ("export", "match")
+        folders = (self.inputs[role].folder for role in roles if role in self.inputs)
         path = next((folder / PLACES for folder in folders if (folder / PLACES).exists()), None)
         places = Places.load(path) if path else None
         # Layers are keyed by an older match, which is therefore mended here and not run again.
@@ -216,12 +242,10 @@ class JobIO:
         if file := self.init_gguf.file:
             check_same_model(file, model)
             check_same_fine_tune(file, self.tokenizer(), self.report)
-        for path in self.sources.baseline_files.values():
-            check_file(path, model, self.places)
 
     def rehearse(self, model: BlockModel) -> None:
         """Refuse a model that can't be exported and scored. `match` tries a converter's file."""
-        is_copied = self.sources.init_gguf or self.places
+        is_copied = self.sources.init_gguf or self._config.gguf.from_converter
         exports = [e for e in exports_of(self._config.export) if e is not GGUF or not is_copied]
         with TemporaryDirectory(dir=self.folder) as folder:
             rehearse(model, exports, Path(folder))

@@ -9,12 +9,15 @@ from gsqflow.planning.resolve.spec import Spec
 
 
 class UserFiles:
-    def __init__(self, spec: Spec, trained: Path | None) -> None:
-        """`trained` is the folder that `train` has made, for the jobs that follow it."""
+    def __init__(self, spec: Spec, trained: Path | None, rewritten: Path | None = None) -> None:
+        """`trained` and `rewritten` are the folders of those stages, for the jobs behind them."""
         config, gguf, chat = spec.config, spec.config.gguf, spec.config.self_chat
-        self.model, self.shape = trained or spec.model.folder, spec.model.shape
+        self.original_model = trained or spec.model.folder  # which the scores go by
+        self.model = rewritten or self.original_model
+        self.shape = spec.model.shape if rewritten else spec.original_shape
+        self.growth = self.shape.weights / spec.original_shape.weights  # by padding
         self.trust_remote_code = config.trust_remote_code
-        self.merges_adapter = config.adapter == "merge"
+        self.merges_adapter = config.adapter == "merge" and not rewritten
         self.origin = origin_of(config, spec.model.folder, spec.model.revision)
         self.workdir = spec.workdir  # what the config's relative paths start from
         self.init_gguf = spec.init_gguf  # the GGUF file that the run refines

@@ -17,7 +17,7 @@ from gsqflow.store.worklist import Worklist
 DEFINING_KEYS = {
     *("target_size", "target_bits", "allocation", "quant", "formats", "embedding", "head"),
     *("include", "exclude", "start_layer", "max_layers", "export", "gguf", "tensor_types"),
-    *("per_layer_embedding", "multi_token"),
+    *("per_layer_embedding", "multi_token", "rewrite"),
 }
 
 

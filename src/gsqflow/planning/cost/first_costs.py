@@ -1,6 +1,7 @@
 """What the jobs ahead of the first layer cost."""
 
 import math
+from dataclasses import replace
 
 from gsqflow.planning.cost.workload import (
     BF16,
@@ -23,6 +24,7 @@ UPLOAD_SPEED = 4e9  # of the blocks that don't fit, from the page cache
 ROUNDED_ROWS = 420  # of each matrix that `measure` samples, summed over the formats
 SHARES_PER_LAYER = 5  # of each token: for four distinct inputs, and for the output
 MOST_GENERATED_ROWS = 256
+REWRITING_TOKENS = 8192  # to measure on, and the proof's in float32 through both models
 
 
 def convert_cost(load: Workload) -> Cost:
@@ -33,6 +35,15 @@ def convert_cost(load: Workload) -> Cost:
     return Cost(memory=memory, traffic=2 * (size + merged), result_bytes=size, cache_bytes=merged)
 
 
+original_gguf_cost = convert_cost
+
+
+def rewrite_cost(load: Workload) -> Cost:
+    size, passes = load.sizes.base_model_bytes, load.forward(REWRITING_TOKENS)
+    memory = max(passes.memory, load.table_bytes + load.two_heads_bytes)
+    return replace(passes, memory=memory, traffic=6 * size, result_bytes=size)
+
+
 def match_cost(load: Workload) -> Cost:
     return Cost(memory=(LOADED + FP32) * load.held, traffic=2 * load.sizes.base_model_bytes)
 
@@ -40,6 +51,9 @@ def match_cost(load: Workload) -> Cost:
 def preflight_cost(load: Workload) -> Cost:
     memory = max(load.table_bytes, load.two_heads_bytes) + load.two_blocks_bytes
     return Cost(memory=memory, traffic=load.sizes.base_model_bytes)
+
+
+recheck_cost = preflight_cost
 
 
 def tokenize_cost(load: Workload) -> Cost:

@@ -55,7 +55,10 @@ class Sizes:
             self.export_bytes[GGUF.name] = refined
         self.model_bytes, self.packed_model_bytes = self.export_bytes[scored.name], sizes[HF]
         self.quantized_weights = weights
-        self.bits_per_weight = 8 * sizes[scored] / weights if weights else 16.0
+        # What is shown goes by the user's own model, which has no padding.
+        self.original_bytes = plan.spec.original_shape.weights * shape.bytes_per_weight
+        growth = self.base_model_bytes / self.original_bytes
+        self.bits_per_weight = 8 * growth * sizes[scored] / weights if weights else 16.0
 
     def linear_weights(self, layer: int) -> int:
         """The weights of a block other than its routed experts, quantized or not."""

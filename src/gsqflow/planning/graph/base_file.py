@@ -1,5 +1,7 @@
 """The stages that get a converter's GGUF file of the model, and find the weights in it."""
 
+from dataclasses import replace
+
 from gsqflow.config.schema import PER_LAYER
 from gsqflow.files import digest_of
 from gsqflow.gguf import pinned_converter
@@ -37,6 +39,20 @@ MATCH = Stage(
     files=(PLACES,),
     uses_gpu=never,
 )
+
+
+# For the baselines of a run that rewrites the model. It does the work of both stages above.
+ORIGINAL_GGUF = replace(
+    CONVERT, name="original_gguf", job_names="rewrite/original", files=(BASE_GGUF, PLACES)
+)
+
+
+def original_jobs(base: dict[str, Job]) -> dict[str, Job]:
+    """Return what stands in for `base_jobs` where the user's own model is needed."""
+    if not base:
+        return {}
+    settings = base["convert"].settings.model_copy(update={"projector": False})
+    return dict.fromkeys(base, make_job(ORIGINAL_GGUF, settings, name=ORIGINAL_GGUF.folders))
 
 
 def base_jobs(spec: Spec) -> dict[str, Job]:

@@ -21,10 +21,25 @@ class PreflightSettings(Settings):
     model: str
     tasks: dict[str, list[str]]
     served: ServedTasks | None = None
+    is_rewritten: bool = False  # in which case `recheck` holds the plan to the rewritten model
     plan: str  # a digest of what is checked against the model, which is done again if that changes
 
 
 PREFLIGHT = Stage(name="preflight", settings=PreflightSettings, inputs=("match",), uses_gpu=never)
+
+
+class RecheckSettings(Settings):
+    plan: str
+    extras: str  # the digest of the files that go into a GGUF file's header
+
+
+RECHECK = Stage(
+    name="recheck",
+    settings=RecheckSettings,
+    inputs=("match",),
+    job_names="rewrite/check",
+    uses_gpu=never,
+)
 
 
 def suits_bfloat16(preflight_metrics: Mapping[str, Any]) -> bool:
@@ -34,7 +49,27 @@ def suits_bfloat16(preflight_metrics: Mapping[str, Any]) -> bool:
 
 def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job:
     config = spec.config
-    plan = digest_of(
+    tasks = {task: list(map(spec.digest_of_file, files)) for task, files in spec.tasks.items()}
+    settings = PreflightSettings(
+        model=spec.model.digest,
+        tasks=tasks,
+        served=served_tasks(config.eval, only_gguf=set(config.export) == {GGUF.name}),
+        is_rewritten=bool(spec.rewriting),
+        plan=_plan_digest(spec, layers, match),
+    )
+    return make_job(PREFLIGHT, settings, reads={"match": match} if match else {})
+
+
+def recheck_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job:
+    plan = _plan_digest(spec, layers, match)
+    settings = RecheckSettings(plan=plan, extras=spec.model.extras_digest)
+    reads = {"match": match} if match else {}
+    return make_job(RECHECK, settings, name=RECHECK.folders, reads=reads)
+
+
+def _plan_digest(spec: Spec, layers: Collection[int], match: Job | None) -> str:
+    config = spec.config
+    return digest_of(
         {n: [config.recipe(n).quant.group_size, config.recipe(n).phases] for n in layers},
         config.model_dump(include={"include", "exclude", "trust_remote_code"}),
         sorted({group for groups in config.allocated.values() for group in groups}),
@@ -45,10 +80,6 @@ def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job
         bool(config.tables or config.target_size),  # whether the embedding or the head has a say
         _changed_weights(spec, layers) if match else None,
     )
-    tasks = {task: list(map(spec.digest_of_file, files)) for task, files in spec.tasks.items()}
-    served = served_tasks(config.eval, only_gguf=set(config.export) == {GGUF.name})
-    settings = PreflightSettings(model=spec.model.digest, tasks=tasks, served=served, plan=plan)
-    return make_job(PREFLIGHT, settings, reads={"match": match} if match else {})
 
 
 def _changed_weights(spec: Spec, layers: Collection[int]) -> str:

@@ -13,6 +13,7 @@ from gsqflow.planning.graph import (
     gsq,
     layers,
     preflight,
+    rewrite,
     tables,
     tasks,
     texts,
@@ -21,7 +22,7 @@ from gsqflow.planning.graph import (
 from gsqflow.planning.graph.stage import Stage
 
 _MODULES = (
-    *(train, base_file, preflight, texts, fisher, allocation, tables, capture),
+    *(train, base_file, preflight, texts, rewrite, fisher, allocation, tables, capture),
     *(gsq, layers, experts, factors, distill, finish, tasks, baseline),
 )
 # In the order in which tables list them.

@@ -10,6 +10,7 @@ LOSSES = "losses.safetensors"
 METRICS, SAMPLES, ANSWERS = "metrics.json", "samples.json", "answers.jsonl"
 BASE_GGUF, PROJECTOR, PLACES = "base.gguf", "mmproj.gguf", "places.json"
 STAGE_MODEL, TRAINED_MODEL = "model", "trained"  # the folders of a stage of training, and the last
+REWRITTEN_MODEL = "model"
 EXAMPLES = {split: f"{split}.jsonl" for split in ("training", "held_out", "test")}
 COSTS = "costs.json"
 LAYERS_TABLE, EXPERTS_TABLE = "layers.csv", "experts.csv"

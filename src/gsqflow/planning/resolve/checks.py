@@ -9,7 +9,9 @@ from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF
 from gsqflow.gguf.header import read_header
-from gsqflow.models.shape import ModelShape
+from gsqflow.gguf.rewrite_note import rewritten_widths
+from gsqflow.models.rewrite.widths import odd_widths
+from gsqflow.models.shape import ModelShape, read_model_config
 from gsqflow.planning.resolve.choice import choose_layers
 from gsqflow.planning.resolve.table_choices import quantized_tables, table_width
 
@@ -23,7 +25,7 @@ def check_output(config: Config) -> None:
         )
 
 
-def baseline_parts(config: Config, shape: ModelShape) -> dict[str, list[str]]:
+def baseline_parts(config: Config, shape: ModelShape, folder: Path) -> dict[str, list[str]]:
     """Return the parts of each file in `baseline`, by its name. `preflight` looks closer."""
     if config.baseline and GGUF.name not in config.export:
         raise GsqflowError(
@@ -38,7 +40,10 @@ def baseline_parts(config: Config, shape: ModelShape) -> dict[str, list[str]]:
             header.values.get(f"{header.values.get('general.architecture')}.{key}", 0)
             for key in ("block_count", "nextn_predict_layers", "embedding_length")
         )
-        if (count - mtp, width or shape.width) != (shape.layers, shape.width):
+        padded = rewritten_widths(header, folder) or []
+        odd = odd_widths(read_model_config(folder))
+        expected = odd["hidden"][1] if "hidden" in padded and "hidden" in odd else shape.width
+        if (count - mtp, width or expected) != (shape.layers, expected) or set(padded) - set(odd):
             raise GsqflowError(
                 f"{path} is of another model: it has {count - mtp} layers that are {width} wide, "
                 f"and {config.model} has {shape.layers} that are {shape.width} wide."

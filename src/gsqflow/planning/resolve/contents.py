@@ -68,9 +68,16 @@ class Contents:
 
 
 def contents_of(
-    shape: ModelShape, listing: Mapping[str, Listed], in_gguf: bool, multi_token_layers: int = 0
+    shape: ModelShape,
+    listing: Mapping[str, Listed],
+    in_gguf: bool,
+    multi_token_layers: int = 0,
+    is_projected: bool = False,
 ) -> Contents:
-    """Sort the `listing` of the source's tensors. Only an empty one needs `multi_token_layers`."""
+    """Sort the `listing` of the source's tensors. Only an empty one needs `multi_token_layers`.
+
+    `is_projected` takes the layers' linears from `shape`, whatever the family.
+    """
     linears: dict[int, Linears] = {layer: {} for layer in range(shape.layers)}
     tables, others, keys = [], {}, [""]
     has_mtp = in_gguf and shape.text_family not in DROP_MTP
@@ -100,7 +107,12 @@ def contents_of(
             others[key] = tensor
 
     # In a listed family, the projection is exact, and has the names by which a config goes.
-    if shape.text_family in LISTED or not listing or any(map(CODES.search, listing)):
+    if (
+        is_projected
+        or shape.text_family in LISTED
+        or not listing
+        or any(map(CODES.search, listing))
+    ):
         linears = {layer: shape.linears(layer) for layer in linears}
     further = [Module(None, MULTI_TOKEN, multi_token)] if multi_token else []
     return Contents(

@@ -1,12 +1,13 @@
 """The defaults that follow from the model, and from the files that a config names."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Self
 
 from gsqflow.config import defaults
+from gsqflow.config.completion import completed
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import with_changes
 from gsqflow.config.schema import EMBEDDING, HEAD, MULTI_TOKEN, PER_LAYER, Config
@@ -18,6 +19,7 @@ from gsqflow.formats.table import ROUNDED_TYPES, TRAINABLE, TYPES, UNQUANTIZED
 from gsqflow.models.shape import ModelShape, multi_token_layers, read_model_config, read_shape
 from gsqflow.models.sources import hub, model_files
 from gsqflow.planning.resolve.named_types import named_formats, named_tables
+from gsqflow.planning.resolve.padding import Candidate, best_widths, candidates
 from gsqflow.planning.resolve.refined_file import file_types
 from gsqflow.planning.resolve.self_chat import has_chat_template
 from gsqflow.planning.resolve.table_choices import open_tables
@@ -31,6 +33,7 @@ class ModelFacts:
     shape: ModelShape  # once any training is done
     has_examples: bool  # whether `train` has questions and answers, and not text
     refined: Values  # the types of the file that `init.gguf` names
+    _candidates: dict[str, list[Candidate]] = field(default_factory=dict)  # by the stated config
 
     @classmethod
     def of(cls, stated: Config, revision: str | None) -> Self:
@@ -52,6 +55,18 @@ class ModelFacts:
         return has_chat_template(self.name, self.folder)
 
     def implied(self, stated: Config) -> Values:
+        return self._settings(stated) | {"rewrite": best_widths(self.paddings(stated)) or False}
+
+    def paddings(self, stated: Config) -> list[Candidate]:
+        """Return the choices of widths that a size has."""
+        if not stated.chooses_types:
+            return []
+        if (key := stated.model_dump_json(exclude_unset=True)) not in self._candidates:
+            config = completed(stated, self._settings(stated))
+            self._candidates[key] = candidates(config, self.shape, self.folder)
+        return self._candidates[key]
+
+    def _settings(self, stated: Config) -> Values:
         parts = [self._windows(stated), self._shards(), self._types(stated)]
         if stated.effort and self.is_for_chat:
             parts.append(defaults.CHAT_EFFORT)

@@ -8,6 +8,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import TRAINABLE, TYPE_NAMES
 from gsqflow.gguf.header import read_header
 from gsqflow.gguf.names import TABLE_NAMES, weight_name
+from gsqflow.gguf.rewrite_note import rewritten_widths
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.own_writer import beyond_own_writer
 
@@ -50,6 +51,11 @@ def _check(stated: Config, shape: ModelShape, folder: Path, path: Path) -> None:
     if path.resolve().is_relative_to(stated.output_folder.resolve()):
         raise GsqflowError(
             f"init.gguf: {path} lies in the output folder, where a run may replace it."
+        )
+    if rewritten_widths(read_header(path), folder) is not None:
+        raise GsqflowError(
+            f"init.gguf: gsqflow made {path} of a rewritten model, so its weights aren't this "
+            "model's one by one. To improve it, raise the `effort` of the run that made it."
         )
     has_types = stated.formats or stated.tensor_types or stated.tables
     if has_types or any(recipe.quant.format for recipe in stated.recipes):

@@ -32,6 +32,7 @@ from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.budget import fixed_bits
 from gsqflow.planning.resolve.choice import choose_layers
 from gsqflow.planning.resolve.contents import FLOAT32, Contents, Module
+from gsqflow.planning.resolve.distortion import Matrices
 from gsqflow.planning.resolve.gguf_metadata_size import SETTINGS_BYTES, metadata_bytes
 from gsqflow.planning.resolve.named_types import multi_token_patterns
 from gsqflow.planning.resolve.source_types import has_mxfp4
@@ -41,6 +42,8 @@ Parts = dict[str, int]  # bytes, by what takes them
 HEADER, KEPT, HEAD_COPY = "header", "unquantized tensors", "llama.cpp's copy of the tied head"
 LARGE_BLOCK = TYPES["q6_k"].block
 TENSOR_BYTES = 128  # in a GGUF header and as padding, also where the converter makes two of one
+FINEST_BITS = 8  # beyond which no error is worth a rewrite, which rounds the weights again itself
+SMALL_BLOCK_BITS = 0.2  # what types with blocks of 32 spend more for the same error
 OWN_MXFP4, MTP_BLOCKS = "the source's MXFP4", "blocks that predict further tokens"
 
 
@@ -50,6 +53,7 @@ class SizeRange(BaseModel):
     weights: int  # of the model, as far as the export holds it
     is_listed: bool  # whether the weight files' headers were read, and not only config.json
     fallbacks: list[str] = []  # the types that rows take since none of `gguf.types` fits them
+    least_padding: str = ""  # the widths that are padded for the least size, in words
 
     @property
     def least_bytes(self) -> int:
@@ -79,6 +83,22 @@ def size_range(config: Config, shape: ModelShape, contents: Contents, folder: Pa
         is_listed=contents.is_listed,
         fallbacks=sorted(counter.fallbacks),
     )
+
+
+def stored_matrices(
+    config: Config, shape: ModelShape, contents: Contents, original: Contents, folder: Path
+) -> Iterator[Matrices]:
+    """Yield each module's choices in a GGUF file. `original` is `contents` without any padding."""
+    counter, experts = _GgufBytes(config, shape, contents, folder), shape.experts
+    weights = {(module.layer, module.name): module.weights for module in original.modules}
+    for module in contents.modules:
+        options, wasted = [], SMALL_BLOCK_BITS if module.width % LARGE_BLOCK else 0
+        for parts in counter.options(module):
+            bits = min(8 * file_bytes(parts) / module.weights - wasted, FINEST_BITS)
+            options.append((sum(parts.values()), FINEST_BITS if OWN_MXFP4 in parts else bits))
+        met = experts.active / experts.count if experts and module.name == experts.module else 1
+        own = weights.get((module.layer, module.name), module.weights)
+        yield Matrices(met * own, tuple(options))
 
 
 class _ExportBytes(ABC):

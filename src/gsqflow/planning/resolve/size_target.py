@@ -67,7 +67,7 @@ def check_reachable(config: Config, size: int, sizes: SizeRange) -> None:
     least = sizes.least_bytes
     if size >= least:
         return
-    reason = f"{_in_full(least, sizes)}: {_described(sizes.least)}."
+    reason = f"{_least(sizes)}."
     if not (fit := config.fit):
         raise GsqflowError(
             f"target_size is {display.size(size)}, but with this config the export takes at "
@@ -90,7 +90,7 @@ def size_lines(config: Config, sizes: SizeRange) -> list[str]:
             f", since of {display.size(fit.memory)}, llama-server's cache and buffers take "
             f"{display.size(fit.memory - config.target_bytes)} for {fit.context:,} tokens"
         )
-    lines.append(f"  The least is {_in_full(sizes.least_bytes, sizes)}: {_described(sizes.least)}")
+    lines.append(f"  The least is {_least(sizes)}")
     greatest = f"{_in_full(sizes.greatest_bytes, sizes)}: {_described(sizes.greatest)}"
     lines.append(f"  The greatest is {greatest}")
     if not sizes.is_listed:
@@ -119,6 +119,11 @@ def size_notices(config: Config, shape: ModelShape, sizes: SizeRange) -> list[st
             f"more than the model's {shape.positions:,} tokens."
         )
     return notices
+
+
+def _least(sizes: SizeRange) -> str:
+    padding = f", by padding {sizes.least_padding}" if sizes.least_padding else ""
+    return f"{_in_full(sizes.least_bytes, sizes)}{padding}: {_described(sizes.least)}"
 
 
 def _in_full(size: int, sizes: SizeRange) -> str:

@@ -15,12 +15,10 @@ from gsqflow.errors import GsqflowError
 from gsqflow.evaluation.tasks import find_tasks
 from gsqflow.files import digest_of
 from gsqflow.gguf.header import read_header
-from gsqflow.models.shape import ModelShape, multi_token_layers, read_model_config
+from gsqflow.models.shape import ModelShape
 from gsqflow.models.sources import hub
-from gsqflow.models.sources.listing import listed_tensors
 from gsqflow.planning.resolve.budget import settle_allocation
 from gsqflow.planning.resolve.checks import baseline_parts, check_fit, check_projector
-from gsqflow.planning.resolve.contents import Contents, contents_of
 from gsqflow.planning.resolve.datasets import asked_for, find_commits, hub_parts
 from gsqflow.planning.resolve.fingerprints import Fingerprints, digest_in, fingerprints
 from gsqflow.planning.resolve.gguf_base import base_files
@@ -28,6 +26,15 @@ from gsqflow.planning.resolve.gguf_plan import check_exports, settle_formats
 from gsqflow.planning.resolve.implied import ModelFacts
 from gsqflow.planning.resolve.model_source import LocalModel, ModelSource, hub_source
 from gsqflow.planning.resolve.options import check_extras, check_options
+from gsqflow.planning.resolve.padding import (
+    Candidate,
+    Rewriting,
+    described,
+    padded_contents,
+    padded_shape,
+    stated_widths,
+    whole_range,
+)
 from gsqflow.planning.resolve.self_chat import check_self_chat
 from gsqflow.planning.resolve.size_range import SizeRange, size_range
 from gsqflow.planning.resolve.size_target import (
@@ -63,6 +70,11 @@ class Spec(BaseModel):
     fallbacks: list[str] = []  # notices of the types that rows don't fit
     trains_on_examples: bool = False  # whether `train` has questions and answers, and not text
     size_range: SizeRange | None = None  # with `target_size` or `fit`
+    rewriting: Rewriting | None = None  # if there is any, `model.shape` is the rewritten model's
+
+    @property
+    def original_shape(self) -> ModelShape:
+        return self.rewriting.original if self.rewriting else self.model.shape
 
     def text_paths(self, source: str) -> list[Path]:
         return [self.workdir / name for name in self.text_files[source]]
@@ -112,14 +124,19 @@ def resolve(
     `read_contents=False` skips hashing, for a look at a run that has no results to match.
     `related` are the output's earlier configs and other variants, whose data sets it stays on.
     """
-    implied, shape, folder, workdir = facts.implied(stated), facts.shape, facts.folder, Path.cwd()
+    implied, folder, workdir = facts.implied(stated), facts.folder, Path.cwd()
     config: Config = completed(stated, implied, pins)
     kept = differing(*(c.model_dump(mode="json") for c in (config, completed(stated, implied))))
     check_extras(config)
     check_target(config)
-    if contents := _contents(config, facts):
-        begun = _begun_size(stated, shape, previous)
-        size = begun or size_in_bytes(config, shape, contents.weights, folder)
+    if config.rewrite is True:
+        config.rewrite = implied["rewrite"]
+    rewriting = _rewriting(config, facts, facts.paddings(stated))
+    widths = rewriting.widths if rewriting else {}
+    shape = padded_shape(facts.shape, folder, widths)
+    if config.is_sized:
+        weights = padded_contents(config, facts.shape, folder, {}).weights
+        size = _begun_size(stated, shape, previous) or size_in_bytes(config, shape, weights, folder)
         config = with_size(config, size)
     text_files, chats = _texts(config, previous, facts.has_examples)
     tasks = find_tasks(config.eval)
@@ -131,11 +148,18 @@ def resolve(
     check_fit(config, shape)
     config = settle_allocation(config, shape)
     check_exports(config, shape)
-    sizes = size_range(config, shape, contents, folder) if contents else None
-    if sizes and not _was_accepted(stated, size, sizes, previous):
-        check_reachable(config, size, sizes)
+    sizes = None
+    if config.is_sized:
+        contents = padded_contents(config, facts.shape, folder, widths)
+        sizes = size_range(config, shape, contents, folder)
+        sizes.weights, sizes.least_padding = weights, described(widths)
+        is_free = stated.rewrite is True and config.rewrite == implied["rewrite"]
+        if is_free and (paddings := facts.paddings(stated)):
+            sizes = whole_range(paddings, sizes)
+        if not _was_accepted(stated, size, sizes, previous):
+            check_reachable(config, size, sizes)
     check_projector(config)
-    baseline_files = baseline_parts(config, shape)
+    baseline_files = baseline_parts(config, facts.shape, folder)
 
     local = None if hub.is_hub_id(config.model) else LocalModel.of(config, folder)
     names = [name for files in (*text_files.values(), *tasks.values()) for name in files]
@@ -164,15 +188,18 @@ def resolve(
         fallbacks=fallbacks,
         trains_on_examples=facts.has_examples,
         size_range=sizes,
+        rewriting=rewriting,
     )
 
 
-def _contents(config: Config, facts: ModelFacts) -> Contents | None:
-    if not config.is_sized:
+def _rewriting(config: Config, facts: ModelFacts, paddings: list[Candidate]) -> Rewriting | None:
+    if isinstance(config.rewrite, bool):
         return None
-    listing = listed_tensors(config.model, facts.folder)
-    declared = multi_token_layers(read_model_config(facts.folder))
-    return contents_of(facts.shape, listing, config.chooses_types, declared)
+    return Rewriting(
+        widths=stated_widths(config.rewrite, config, facts.shape, facts.folder),
+        original=facts.shape,
+        is_needed=any(not each.widths and each.distortion is None for each in paddings),
+    )
 
 
 def _begun_size(stated: Config, shape: ModelShape, previous: Spec | None) -> int | None:

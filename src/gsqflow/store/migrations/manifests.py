@@ -32,6 +32,8 @@ def upgraded_manifest(values: Values) -> Values:
 def _with_later_keys(values: Values) -> CompletedConfig:
     """Say what a run did before there were keys for it, so that the output pins that."""
     config = CompletedConfig.model_validate(values["config"])
+    if "rewrite" not in config.model_fields_set:
+        config.rewrite = False
     if "gguf" in config.export and PER_LAYER not in config.model_fields_set:
         shape = ModelShape.model_validate(values["model"]["shape"])
         config.per_layer_embedding = "bf16" if shape.per_layer_width else None
