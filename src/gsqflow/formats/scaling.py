@@ -24,6 +24,10 @@ CODEBOOK_FACTORS = (0.83, 0.91, 1.0, 1.1, 1.21)
 CODEBOOK_HEADROOM = 1.15  # the factor that a block's largest sub-scale leaves room for
 # The power of the importance in a typical step. At 1, a few columns would have the others clipped.
 IMPORTANCE_POWER = 0.6
+# A column that matters so many times as much as all others of its sub-block together is worth
+# giving them up for. The neuron that makes an attention sink is one. Its trials cover all steps.
+DOMINANCE = 8
+DOMINATED_FACTORS = (1.0, 1.5, 0.67, 0.45, 0.3, 0.2, 0.13, 0.08, 0.03)
 
 
 @dataclass(frozen=True)
@@ -88,20 +92,31 @@ class Scaling:
         fused: bool = False,
     ) -> QuantizedWeight:
         """Return the best `[sets, 1, rows]` parts under the result of `block_scales`."""
-        trials = self.trials(grid, values, importance, d_and_dmin)
-        steps = divisors(trials.fine_scales)
-        return self.chosen(
-            trials, grid.best_trials(values, importance, steps, trials.offsets, fused)
-        )
+
+        def best_of(sets: slice | Tensor, wide: bool) -> QuantizedWeight:
+            sub_blocks = values[sets], importance[sets]
+            trials = self.trials(grid, *sub_blocks, d_and_dmin[sets], wide)
+            steps = divisors(trials.fine_scales)
+            return self.chosen(trials, grid.best_trials(*sub_blocks, steps, trials.offsets, fused))
+
+        fitted, dominated = best_of(slice(None), wide=False), is_dominated(importance)
+        if dominated.any():
+            for name, part in best_of(dominated, wide=True).parts().items():
+                if part.ndim:
+                    fitted.parts()[name][dominated] = part
+        return fitted
 
     def trials(
-        self, grid: Grid, values: Tensor, importance: Tensor, d_and_dmin: Tensor
+        self, grid: Grid, values: Tensor, importance: Tensor, d_and_dmin: Tensor, wide: bool
     ) -> QuantizedWeight:
         """Return the `[sets, trials, rows]` parts to choose among, as the type can hold them.
 
         Each is a block of its own, with a dummy code. They are in float32 until they are `chosen`.
+        A `wide` choice is for sub-blocks that `is_dominated` marks.
         """
         steps, minimums = self._wanted(grid, values, importance)
+        if wide:
+            steps, minimums = _widened(steps), None if minimums is None else _widened(minimums)
         codes = steps.new_zeros((), dtype=torch.int8).expand_as(steps)
         d, dmin = (part.expand_as(steps) for part in d_and_dmin.float().split(1, 1))
         if self.sub_scales:
@@ -116,6 +131,7 @@ class Scaling:
             return replace(trials, mins=mins, min_scales=dmin)
         if self.code_offsets:
             offsets = steps.new_tensor(self.code_offsets).repeat_interleave(len(CODEBOOK_FACTORS))
+            offsets = offsets.repeat(steps.shape[1] // len(offsets))
             return replace(trials, lift=offsets.unsqueeze(1).expand_as(steps))
         return trials
 
@@ -176,6 +192,16 @@ class Scaling:
         """Return the lowest and highest values. An unsigned min can't put the lowest above zero."""
         low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
         return low.clamp_max(0) if self.sub_scales else low, high
+
+
+def is_dominated(importance: Tensor) -> Tensor:
+    """Mark the sub-blocks of `[..., weights]` in which one column is nearly all that matters."""
+    largest = importance.amax(-1)
+    return largest > DOMINANCE * (importance.sum(-1) - largest)
+
+
+def _widened(trials: Tensor) -> Tensor:
+    return torch.cat([trials * factor for factor in DOMINATED_FACTORS], 1)
 
 
 def divisors(steps: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from gsqflow.formats.base import CodeFormat, GgufFormat
 from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.compiled import as_array, cpu_kernels
 from gsqflow.formats.grid import Grid, UniformGrid, Unrounded
-from gsqflow.formats.scaling import divisors
+from gsqflow.formats.scaling import divisors, is_dominated
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.log import logger
 from gsqflow.methods.gptq.inverse_hessian import (
@@ -160,10 +160,12 @@ def _gptq_gguf(
     block_scales = torch.stack(by_matrix)
 
     rounder = _BlockRounder(weight_format, feedback, importance, vectors, solver.fused)
+    dominated = is_dominated(importance.unflatten(1, (-1, size))).any(0).tolist()
     blocks: list[QuantizedWeight] = []
     for block, errors in _blocks(columns, feedback, inverses):
-        d_and_dmin = block_scales[:, block.start // size : block.stop // size]
-        weight, errors[:] = rounder.round(columns[:, block], d_and_dmin, block.start)
+        sub_blocks = slice(block.start // size, block.stop // size)
+        d_and_dmin, wide = block_scales[:, sub_blocks], any(dominated[sub_blocks])
+        weight, errors[:] = rounder.round(columns[:, block], d_and_dmin, block.start, wide)
         blocks.append(weight)
 
     solved, results = QuantizedWeight.joined(blocks, 1), []
@@ -203,7 +205,7 @@ class _BlockRounder:
     fused: bool
 
     def round(
-        self, columns: Tensor, d_and_dmin: Tensor, start: int
+        self, columns: Tensor, d_and_dmin: Tensor, start: int, wide: bool
     ) -> tuple[QuantizedWeight, Tensor]:
         """Return the weight and the errors of `columns`, the first of which is number `start`."""
         grid, scaling = self.weight_format.grid, self.weight_format.SCALING
@@ -212,7 +214,7 @@ class _BlockRounder:
         feedback, importance = self.feedback[:, block, block], self.importance[:, block]
         # The errors within a block move its weights too little to call for other trials.
         sub_blocks = columns.reshape(-1, size, rows), importance.reshape(-1, size)
-        trials = scaling.trials(grid, *sub_blocks, d_and_dmin.flatten(0, 1))
+        trials = scaling.trials(grid, *sub_blocks, d_and_dmin.flatten(0, 1), wide)
         by_sub_block = matrices, width // size, -1, rows
         all_steps, all_offsets = divisors(trials.fine_scales).view(by_sub_block), trials.offsets
 
