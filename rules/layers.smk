@@ -22,6 +22,7 @@ rule gptq:
     """Find a layer's initial codes and scales."""
     input:
         hessian=flow.reads("hessian"),
+        fisher=flow.reads("fisher"),
         after=flow.waits_for,
     output:
         flow.path("layers/{layer}/gptq{phase}/{key}.done"),

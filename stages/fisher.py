@@ -11,7 +11,7 @@ from gsqflow.device import portions
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.fisher.information import Information
 from gsqflow.planning.graph.fisher import FisherSettings
-from gsqflow.planning.graph.result_files import STATISTICS, shares_file
+from gsqflow.planning.graph.result_files import STATISTICS, outputs_file, shares_file
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
 
@@ -35,4 +35,5 @@ def run(settings: FisherSettings, io: JobIO) -> Metrics:
     io.save(STATISTICS, {"hessian": hessian})
     for layer in range(len(model.blocks)):
         io.save(shares_file(layer), information.shares(layer))
+        io.save(outputs_file(layer), information.output_costs(layer))
     return {"tokens": tokens.numel()}

@@ -30,7 +30,8 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
     with model.block(layer) as block:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
         formats = code_formats(model, block, schemes)
-        solver = LayerSolver(block.weights, formats, Solver(settings.gptq, io.runtime.fused))
+        by_matrix = Solver(settings.gptq, io.runtime.fused)
+        solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs())
         shared = (
             io.inputs["hessian"].metrics["shared_inputs"] if by_gptq else [[n] for n in schemes]
         )

@@ -29,7 +29,8 @@ def run(settings: HessianSettings, io: JobIO) -> Metrics:
         fixed = io.weights("earlier").parameters() | io.init_gguf.fixed(block, schemes)
         if hessian.sequential:
             formats = code_formats(model, block, schemes)
-            solver = LayerSolver(block.weights, formats, Solver(settings.gptq, io.runtime.fused))
+            by_matrix = Solver(settings.gptq, io.runtime.fused)
+            solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs())
             return solve_in_turn(settings, io, model, block, solver, fixed) | tokens
         activations = io.inputs["activations"].activations()
         sums = joint_statistics(block, schemes, activations, fixed, hessian, io.shares(), io.report)

@@ -87,7 +87,8 @@ def test_a_hessian_gives_each_token_its_share(sequential, tmp_path):
 
 def test_a_recipe_that_weighs_nothing_takes_no_backward_pass(tmp_path):
     make_family(tmp_path / "model", "llama")
-    project = Direct.around(tmp_path, hessian={"weighted": False}, gumbel={"loss": "plain"})
+    plain = {"hessian": {"weighted": False}, "gptq": {"row_tiles": 1}, "gumbel": {"loss": "plain"}}
+    project = Direct.around(tmp_path, **plain)
     project.finish("layers/000/pack")
     assert "layers/000/pack" in project.computed and "fisher" not in project.computed
 

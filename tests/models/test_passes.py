@@ -21,6 +21,7 @@ from gsqflow.stage_io.io import JobIO
 # Two passes and a part of a third, which also holds the held-out windows.
 DATA = {"sequences": 70, "held_out": 2, "length": 32}
 UNTRAINED = {"gumbel": {"steps": 0}, "data": DATA, "keep_activations": "all"}
+ONE_STREAM = {"effort": "draft", "streams": 1, "gptq": {"drift_correction": 0}}
 
 
 def arrays(project, layer):
@@ -28,7 +29,7 @@ def arrays(project, layer):
     return [contents(folder / name) for name in ("original.zarr", "quantized.zarr")]
 
 
-@pytest.mark.parametrize(("changes", "streams"), [({}, 2), ({"effort": "draft"}, 1)])
+@pytest.mark.parametrize(("changes", "streams"), [({}, 2), (ONE_STREAM, 1)])
 def test_an_untrained_layer_takes_one_pass_of_each_stream_and_one_solution(
     changes, streams, tmp_path, monkeypatch
 ):
@@ -82,16 +83,16 @@ def test_a_pass_pauses_for_an_input_whose_first_reader_stays_dense(tmp_path):
     assert (first, second) == (["self_attn.kv_a_proj_with_mqa"], ["self_attn.q_b_proj"])
 
 
-def test_a_draft_has_the_same_weights_whether_or_not_it_keeps_its_hessians(tmp_path):
+def test_one_stream_gives_the_same_weights_whether_or_not_it_keeps_its_hessians(tmp_path):
     make_model(tmp_path / "model", layers=2)
-    project = Direct.around(tmp_path, effort="draft", gumbel={"steps": 0})
+    project = Direct.around(tmp_path, **ONE_STREAM, gumbel={"steps": 0})
     run = project.finish("layers/001/pack")
     expected = run.block(1).digest()
     assert not list(project.output.glob("layers/**/statistics*"))
     with pytest.raises(GsqflowError, match="were not kept"):
         run.tensors(1, "hessian")
     project.output.rename(tmp_path / "first")
-    project.configure(effort="draft", gumbel={"steps": 0}, keep_hessians=True)
+    project.configure(**ONE_STREAM, gumbel={"steps": 0}, keep_hessians=True)
     run = project.finish("layers/001/pack")
     assert run.block(1).digest() == expected
     assert run.tensors(1, "hessian")["mlp.down_proj.drift"].any()

@@ -228,7 +228,9 @@ def test_an_overflow_stops_the_stage_that_met_it_and_earlier_layers_are_kept(tmp
     assert project.survey().pending[0].name == "fisher"
     for sequential, tensor in ((True, "mlp.down_proj.hessian"), (False, "original output")):
         hessian = {"sequential": sequential, "weighted": False}
-        project.configure(gumbel={"steps": 2, "loss": "plain"}, hessian=hessian)
+        project.configure(
+            gumbel={"steps": 2, "loss": "plain"}, hessian=hessian, gptq={"row_tiles": 1}
+        )
         with pytest.raises(GsqflowError, match=f"Layer 1's {tensor} holds NaN or infinite"):
             project.finish()
         assert project.survey().pending[0].name == "layers/001/hessian"
@@ -277,7 +279,8 @@ def test_an_expert_that_the_first_check_leaves_out_is_named(weighted, stage, tmp
         tmp_path / "model",
         lambda t: t["model.layers.0.mlp.experts.3.up_proj.weight"].fill_(torch.nan),
     )
-    project = Direct.around(tmp_path, hessian={"weighted": weighted}, gumbel={"steps": 0})
+    untrained = {"gptq": {"row_tiles": 1}, "gumbel": {"steps": 0}}
+    project = Direct.around(tmp_path, hessian={"weighted": weighted}, **untrained)
     with pytest.raises(GsqflowError, match="Layer 0's gate_up_proj of expert 3 holds NaN"):
         project.finish()
     assert project.survey().pending[0].stage == stage

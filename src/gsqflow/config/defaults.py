@@ -44,10 +44,8 @@ BY_KIND: dict[Kind, Values] = {
 EFFORTS: dict[str, Values] = {
     "draft": {
         "data": {"sequences": 16, "held_out": 2, "length": 256},
-        # So few tokens fit the drift's noise, and without it the original's stream isn't needed.
-        "streams": 1,
         "hessian": {"sequential": True},
-        "gptq": {"drift_correction": 0},
+        "gptq": {"row_tiles": 1},
         "probe": {"sequences": 4},
         "gumbel": {"steps": 0},
         "eval": {"windows": 4, "length": 256, "samples": False, "precision": "auto"},
@@ -93,6 +91,7 @@ PAPER: Values = {
         "damping": 0.01,
         "shrinkage": 0,
         "drift_correction": 0,
+        "row_tiles": 1,
         "order": "column",
         "scale_search": "paper",
     },

@@ -141,6 +141,7 @@ class Gptq(Section):
         0.0, description="How far the Hessian is drawn toward its diagonal. 0.4 with GGUF types."
     )
     drift_correction: Share = Field(0.5, description="How much of earlier layers' error to undo.")
+    row_tiles: Count = Field(8, description="In how many turns rows make up for each other.")
     order: Literal["importance", "column"] = Field(
         "importance", description="The order in which columns are rounded."
     )

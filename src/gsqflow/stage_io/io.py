@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gsqflow.activations.outputs import OutputCosts
 from gsqflow.activations.shares import Shares
 from gsqflow.config import allocation_file
 from gsqflow.config.recipe import Quant
@@ -41,6 +42,7 @@ from gsqflow.planning.graph.result_files import (
     REWRITTEN_MODEL,
     TRAINED_MODEL,
     distilled_folder,
+    outputs_file,
     shares_file,
 )
 from gsqflow.planning.graph.rewrite import IS_PROVED, REWRITTEN
@@ -110,6 +112,12 @@ class JobIO:
         layer = self._job.layer if layer is None else layer
         assert layer is not None
         return self.inputs["fisher"].load(shares_file(layer)) if "fisher" in self.inputs else {}
+
+    def output_costs(self) -> dict[str, OutputCosts]:
+        """Return those of the linears in the job's layer: none, if it reads none."""
+        if "fisher" not in self.inputs or self._job.layer is None:
+            return {}
+        return OutputCosts.by_linear(self.inputs["fisher"].load(outputs_file(self._job.layer)))
 
     @cached_property
     def allocation(self) -> Chosen:

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
+from gsqflow.activations.outputs import OutputCosts
 from gsqflow.config.recipe import Quant
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format
 from gsqflow.methods.gptq.inverse_hessian import InverseHessian, KeptTogether, correct_drift
+from gsqflow.methods.gptq.rows import RowTiles
 from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
@@ -34,6 +37,7 @@ class LayerSolver:
     weights: Mapping[str, Tensor]  # the original ones, by linear
     formats: Mapping[str, CodeFormat]  # of the linears to quantize
     solver: Solver
+    output_costs: Mapping[str, OutputCosts] = field(default_factory=dict)
 
     def solve(
         self, names: Sequence[str], statistics: Mapping[str, Tensor]
@@ -69,14 +73,20 @@ class LayerSolver:
     def round(
         self, targets: Mapping[str, Tensor], inverse: InverseHessian
     ) -> dict[str, GptqResult]:
-        """Run GPTQ. Rows are independent, so linears of one format share a loop over columns."""
-        by_format, results = defaultdict(list), {}
-        for name in targets:
-            by_format[self.formats[name]].append(name)
-        for weight_format, names in by_format.items():
-            rows = torch.cat([targets[name] for name in names])
-            joint, start = gptq(rows, inverse, weight_format, self.solver), 0
-            for name in names:
-                stop = start + len(targets[name])
-                results[name], start = joint.rows(slice(start, stop)), stop
-        return results
+        """Run GPTQ a tile of rows at a time. Linears of one format share a loop over columns."""
+        count, costs = self.solver.settings.row_tiles, self.output_costs
+        tiles = {name: RowTiles(rows, costs.get(name), count) for name, rows in targets.items()}
+        for turn in zip_longest(*(linear.targets() for linear in tiles.values())):
+            by_format: dict[CodeFormat, dict[str, Tensor]] = defaultdict(dict)
+            for name, rows in zip(tiles, turn, strict=True):
+                if rows is not None:
+                    by_format[self.formats[name]][name] = rows
+            for weight_format, alike in by_format.items():
+                joint, start = (
+                    gptq(torch.cat([*alike.values()]), inverse, weight_format, self.solver),
+                    0,
+                )
+                for name, rows in alike.items():
+                    tiles[name].add(joint.rows(slice(start, start + len(rows))))
+                    start += len(rows)
+        return {name: linear.result() for name, linear in tiles.items()}

@@ -10,12 +10,13 @@ from gsqflow.planning.cost.workload import (
     HEAD_PASSES,
     INT64,
     LOADED,
+    MULTIPLY_ADD,
     TRAINING_PASSES,
     Cost,
     Workload,
 )
 from gsqflow.planning.resolve.table_choices import table_width
-from gsqflow.portions import PROFILES, column_bands
+from gsqflow.portions import OUTPUT_DIRECTIONS, PROFILES, column_bands
 
 TOKENIZED_PER_SECOND = 1e6
 # For each generated token: launching a block's kernels, and reading weights and cache from memory.
@@ -94,19 +95,23 @@ def fisher_cost(load: Workload) -> Cost:
     at_once = min(load.tokens, length * load.portions.probed_windows(length, shape.width))
     inputs = shape.layers * shape.width * load.sizes.activation_bytes  # of one token
     shares = BF16 * SHARES_PER_LAYER * shape.layers * load.tokens
+    rows = sum(count for count, _ in shape.linears(load.sizes.largest_layer).values())
+    sketch = FP32 * rows * OUTPUT_DIRECTIONS  # of one layer
+    held = shares + shape.layers * sketch
     hessian, states = FP32 * shape.width**2, FP32 * at_once * shape.width
     backward = LOADED * load.held + load.kept_experts_bytes + TRAINING_PASSES * load.pass_bytes()
     head = load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes)
     # Twice forward, and back to the inputs alone.
     passes = 3 * shape.layers * load.forward_operations + HEAD_PASSES * load.head_operations
+    passes += shape.layers * 2 * MULTIPLY_ADD * rows * OUTPUT_DIRECTIONS
     rounds = math.ceil(load.tokens / at_once)
     return Cost(
-        memory=max(backward, head) + states + hessian + shares * (not load.on_gpu),
-        host_memory=load.stored_table_bytes + shares,
+        memory=max(backward, head) + states + hessian + sketch + held * (not load.on_gpu),
+        host_memory=load.stored_table_bytes + held,
         operations=passes * load.tokens,
         traffic=2 * (rounds * load.sizes.base_model_bytes + inputs * load.tokens),
         cache_bytes=inputs * at_once,
-        result_bytes=hessian + shares,
+        result_bytes=hessian + shares + shape.layers * sketch * BF16 // FP32,
     )
 
 

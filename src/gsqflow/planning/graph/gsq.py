@@ -57,7 +57,7 @@ HESSIAN = Stage(
 GPTQ = Stage(
     name="gptq",
     settings=GptqSettings,
-    inputs=("hessian",),
+    inputs=("hessian", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, UNROUNDED),
 )
@@ -113,11 +113,19 @@ def _initial_jobs(
         patterns = place.patterns(with_bits=False)
         values |= {"quant": Quant(), "patterns": patterns, "gptq": Gptq(), "init": "gptq"}
     reads = {"activations": place.activations} | earlier | place.for_hessians
+    for_rows = {"fisher": place.fisher} if recipe.solves and recipe.gptq.row_tiles > 1 else {}
+    reads |= for_rows if sequential else {}
     settings = HessianSettings(**values)
     hessian = place.job(
         HESSIAN, settings, reads, part=suffix, lineage=lineage, needs_bits=sequential
     )
-    gptq = place.job(GPTQ, solving, {"hessian": hessian}, part=suffix, needs_bits=True)
+    gptq = place.job(
+        GPTQ,
+        solving,
+        {"hessian": hessian} | ({} if sequential else for_rows),
+        part=suffix,
+        needs_bits=True,
+    )
     return {"hessian": hessian, "gptq": gptq}
 
 

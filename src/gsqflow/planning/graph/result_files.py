@@ -24,6 +24,10 @@ def shares_file(layer: int) -> str:
     return f"shares-{layer:03d}.safetensors"
 
 
+def outputs_file(layer: int) -> str:
+    return f"outputs-{layer:03d}.safetensors"
+
+
 def teacher_array(layer: int) -> str:
     return f"{layer:03d}.zarr"
 
