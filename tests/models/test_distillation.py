@@ -1,6 +1,7 @@
 """Whole-model distillation, against stock transformers' models and torch's own optimizer."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -21,6 +22,7 @@ from gsqflow.commands import inspect, plan
 from gsqflow.config.distill import Distill
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.lookup import gguf_format
+from gsqflow.methods.distill.rate import choose_rate
 from gsqflow.methods.distill.weights import offset_codes
 from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.planning.graph.selection import Selection
@@ -107,7 +109,6 @@ def test_a_file_of_a_target_size_is_distilled_behind_its_quantized_tables(tmp_pa
     assert project.computed <= {"distill", "export", "evaluate"}
     assert distilled.stat().st_size == path.stat().st_size
     assert_it_holds_and_runs_our_weights(project, run)
-    assert project.read("distill/result.json")["settings"]["distill"]["rate"] == 1e-3
     figures = project.read("distill/result.json")["figures"]
     before, after = (file_kl(each, tmp_path / "model", held_out) for each in (path, distilled))
     assert [figures["packed_loss"], figures["distilled_loss"]] == pytest.approx(
@@ -220,6 +221,40 @@ def test_steps_are_those_of_adam_on_a_stock_model(tmp_path):
     torch.testing.assert_close(
         run.block(1, "distill").linears["mlp.up_proj"].scales, expected, rtol=1e-4, atol=0
     )
+
+
+@pytest.mark.parametrize(
+    ("losses", "chosen"),
+    [
+        ({8: 0.7, 4: 0.8}, 8),
+        ({8: 0.9, 4: 0.7, 2: 0.8}, 4),
+        ({8: 9.0, 4: 9.5, 2: 0.9, 1: 0.95}, 2),  # of two ruined models, either may be the better
+        ({8: math.nan, 4: math.inf, 2: 1.2}, 1),
+    ],
+)
+def test_rates_are_tried_once_each_until_a_lower_one_is_no_better(losses, chosen):
+    untried = dict(losses)
+    assert choose_rate((8, 4, 2, 1), untried.pop, start=1.0) == chosen
+    assert not untried
+
+
+def test_trials_pass_over_ruinous_rates_and_leave_no_trace(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("gsqflow.methods.distill.trainer.TRIAL_RATES", (1e30, 50.0, 2e-3))
+    make_model(tmp_path / "model", layers=1)
+    distill = {"steps": 10, "batch": 4, "train": "codes"}
+    project = Direct.around(tmp_path, distill=distill, **UNTRAINED, **EVERY_STEP)
+    with killed_after("distill", 2):
+        project.finish()
+    with caplog.at_level("INFO", "gsqflow"):
+        caplog.clear()
+        curve = project.finish("export").distillation()
+    assert "Resuming after step 2" in caplog.text and "trial steps" not in caplog.text
+    figures, tried = project.read("distill/result.json")["figures"], project.export()
+    assert (figures["rate"], figures["kept"]) == (2e-3, "distilled")
+
+    project.configure(distill=distill | {"rate": 2e-3}, **UNTRAINED)
+    assert project.finish("export").distillation().equals(curve)
+    assert "distill" in project.computed and project.export() == tried
 
 
 def test_a_kill_changes_no_byte_and_a_bad_rate_keeps_the_packed_layers(

@@ -65,7 +65,7 @@ run:
     init: random
     gumbel: {steps: 0}
     max_layers: 1
-    distill: {steps: 4, batch: 2}
+    distill: {steps: 4, batch: 2, rate: 0.001}
   self-text:
     data: {source: self}
     eval: {source: self}

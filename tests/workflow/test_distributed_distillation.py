@@ -69,7 +69,10 @@ def test_two_workers_match_one_through_a_kill(launcher, family, changes, tmp_pat
     actual = gsqflow.open_run(project.output)
     curves = (torch.tensor(each.distillation().to_numpy()) for each in (actual, expected))
     torch.testing.assert_close(*curves, rtol=1e-4, atol=0, equal_nan=True)
-    assert project.read("distill/result.json")["figures"]["kept"] == "distilled"
+    ours, alone = (
+        Direct(tmp_path / name).read("distill/result.json")["figures"] for name in ("two", "one")
+    )
+    assert (ours["kept"], ours["rate"]) == ("distilled", alone["rate"])
     for layer in (0, 1):
         blocks = (each.block(layer, "distill").tensors() for each in (actual, expected))
         torch.testing.assert_close(*blocks, rtol=1e-3, atol=0)

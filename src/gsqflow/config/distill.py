@@ -13,7 +13,10 @@ from gsqflow.config.values import Count, Index, NotNegative, Positive, Section, 
 from gsqflow.config.whole_model import WholeModelTraining
 
 USUAL_STEPS, MOST_WARMUP = 300, 10
-RATE, LOW_BIT_RATE = 1e-3, 3e-3  # Adam's, for scales and norms
+# Adam's, for scales and norms. Models of 135M weights do best at the first even at 6 bits, and
+# others report needing the last at 27B.
+TRIAL_RATES = (3e-3, 1e-3, 3e-4, 1e-4)
+MOST_TRIAL_STEPS = 8
 SIGN_RATE = 3e-4  # for the values behind binary factors
 # For the offsets of codes. Divided by the root of the steps, it lets noise alone carry an offset
 # equally far in a run of any length.
@@ -51,7 +54,7 @@ class Distill(WholeModelTraining):
         "live", description="cached: an earlier job stores the original's outputs."
     )
     data: DistillData = DistillData()
-    rate: Positive | None = Field(None, description="For scales and norms; by default by bits.")
+    rate: Positive | None = Field(None, description="For scales and norms; by default by trial.")
     code_rate: Positive | None = Field(None, description="For codes or signs; by default by steps.")
     warmup: Index | None = Field(None, description="By default a fifth of the steps, up to 10.")
 
@@ -73,15 +76,19 @@ class Distill(WholeModelTraining):
     def warmup_steps(self) -> int:
         return min(MOST_WARMUP, self.steps // 5) if self.warmup is None else self.warmup
 
+    @property
+    def trial_steps(self) -> int:
+        """The steps for which each of `TRIAL_RATES` is tried."""
+        return 0 if self.rate else min(MOST_TRIAL_STEPS, math.ceil(self.steps / 8))
+
     def usual_code_rate(self, quant: Quant) -> float:
         return SIGN_RATE if quant.is_factored else round(OFFSET_RATE / math.sqrt(self.steps), 6)
 
-    def for_job(self, bits: float, quant: Quant) -> Self:
-        """Return the settings with all that was left unsaid filled in, for codes of this width."""
+    def for_job(self, quant: Quant) -> Self:
+        """Return the settings with all that was left unsaid filled in, except for `rate`."""
         code_rate = self.code_rate if self.train == "codes" else None
         return self.as_keyed(
             data=DistillData(),
-            rate=self.rate or (LOW_BIT_RATE if bits < 3 else RATE),
             code_rate=code_rate or self.usual_code_rate(quant),
             warmup=self.warmup_steps,
         )

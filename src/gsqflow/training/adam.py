@@ -18,7 +18,7 @@ class Adam:
     ) -> None:
         """`groups` pairs a learning rate with its parameters. Only matrices decay."""
         self.parameters = {name: tensor for _, group in groups for name, tensor in group.items()}
-        self._learning_rates = [lr for lr, group in groups for _ in group]
+        self.learning_rates = {name: lr for lr, group in groups for name in group}
         settings = [
             {"params": [tensor], "weight_decay": weight_decay if tensor.ndim > 1 else 0.0}
             for tensor in self.parameters.values()
@@ -32,10 +32,16 @@ class Adam:
     def step(self, lr_fraction: float, clip: float | None) -> None:
         if clip:
             torch.nn.utils.clip_grad_norm_(self.parameters.values(), clip, foreach=False)
-        for group, lr in zip(self._adam.param_groups, self._learning_rates, strict=True):
+        for group, lr in zip(self._adam.param_groups, self.learning_rates.values(), strict=True):
             group["lr"] = lr * lr_fraction
         self._adam.step()
         self._adam.zero_grad()
+
+    def reset(self) -> None:
+        """Forget all steps so far. The parameters stay as they are."""
+        for state in self._adam.state.values():
+            for tensor in state.values():
+                tensor.zero_()
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the parameters and their state themselves, to read or to overwrite."""

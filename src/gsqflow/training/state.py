@@ -55,7 +55,7 @@ class Resumable(Protocol):
 
 
 class TrainState:
-    """What a checkpoint holds. Noise, batches and learning rates follow from the step alone."""
+    """What a checkpoint holds. Noise, batches and the schedule follow from the step alone."""
 
     def __init__(
         self,
@@ -71,6 +71,7 @@ class TrainState:
         self.steps, self.steps_done = steps, 0
         self.losses = torch.zeros(steps, device=device)
         self.validations = validations  # a row holds a step's number, and its held-out losses
+        self.rate: float | None = None  # the learning rate, if trials have chosen it
 
     def finish_step(self, loss: Tensor) -> None:
         """Record a step's loss, without waiting for the device."""
@@ -91,6 +92,8 @@ class TrainState:
             "losses": self.losses.cpu(),
             "validations": self.validations,
         }
+        if self.rate:
+            saved["rate"] = torch.tensor(self.rate, dtype=torch.float64)
         for name, tensor in self._tensors.items():
             whole = tensor.detach() if isinstance(tensor, Tensor) else tensor.gather()
             if self._process_group.is_rank_zero:
@@ -119,4 +122,5 @@ class TrainState:
                 tensor.restore(saved[name])
         self.losses.copy_(saved["losses"])
         self.validations = saved.get("validations", self.validations)  # the oldest have none
+        self.rate = float(saved["rate"]) if "rate" in saved else None
         self.steps_done = int(saved["steps_done"])

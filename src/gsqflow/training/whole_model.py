@@ -88,9 +88,7 @@ class WholeModelTrainer(ABC):
             if not (self._best_validation().step or self._may_diverge_at_once):
                 raise GsqflowError(problem) from None
             logger.warning(problem)
-        with torch.no_grad():
-            for name, parameter in self._adam.parameters.items():
-                parameter.copy_(self._best[name])
+        self._return_to_best()
         return self._validations()[0], self._best_validation()
 
     def begin(self) -> None:
@@ -99,12 +97,21 @@ class WholeModelTrainer(ABC):
 
     def step(self) -> None:
         step = self.state.steps_done
+        self.state.finish_step(self._descend(step, lr_fraction(self._optimizing, step)))
+
+    def _descend(self, step: int, fraction: float) -> Tensor:
+        """Learn from a step's batch at this fraction of the rates, and return its loss."""
         total = torch.zeros((), device=self._runtime.device)
         for loss in self.micro_batch_losses(step):
             loss.backward()
             total += loss.detach()
-        self._adam.step(lr_fraction(self._optimizing, step), self._optimizing.clip)
-        self.state.finish_step(self._process_group.sum(total) / self._process_group.size)
+        self._adam.step(fraction, self._optimizing.clip)
+        return self._process_group.sum(total) / self._process_group.size
+
+    @torch.no_grad()
+    def _return_to_best(self) -> None:
+        for name, parameter in self._adam.parameters.items():
+            parameter.copy_(self._best[name])
 
     @torch.no_grad()
     def _validate(self) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsqflow.config.distill import Distill
+from gsqflow.config.distill import TRIAL_RATES, Distill
 from gsqflow.device import block_precision, unused_bytes
 from gsqflow.log import logger
 from gsqflow.methods.distill.layers import Chain, original_layer
 from gsqflow.methods.distill.loss import DistillationLoss
+from gsqflow.methods.distill.rate import choose_rate
 from gsqflow.models.block_model import BlockModel
 from gsqflow.training.adam import Adam
 from gsqflow.training.objectives.base import micro_batches
@@ -22,6 +23,7 @@ from gsqflow.training.whole_model import WholeModelTrainer, sum_over_batches
 
 # Given windows' numbers and their tokens, returns the original's outputs.
 Teacher = Callable[[Sequence[int], Tensor], list[Tensor]]
+EARLIER_RATE = 1e-3  # for a checkpoint of a release that made no trials
 
 
 class LiveTeacher:
@@ -66,8 +68,8 @@ class Distiller(WholeModelTrainer):
         named = dict(student.named_parameters())
         gains = {name: named[name] for name in named if name.endswith(".gains")}
         latents = {name: named[name] for name in named if name.endswith(".latents")}
-        assert settings.rate
-        groups, lr_keys = [(settings.rate, gains)], "distill.rate"
+        self._gains = list(gains)
+        groups, lr_keys = [(0.0, gains)], "distill.rate"  # `begin` sets that rate
         if latents:
             assert settings.code_rate
             groups.append((settings.code_rate, latents))
@@ -92,16 +94,44 @@ class Distiller(WholeModelTrainer):
             "packed_loss": packed.loss,
             "distilled_loss": best.loss,
             "best_step": best.step,
+            "rate": self._rate,
             "kept": "distilled" if best.step else "packed",
         }
 
-    def step(self) -> None:
-        super().step()
+    @property
+    def _rate(self) -> float:
+        return self._settings.rate or self.state.rate or EARLIER_RATE
+
+    def begin(self) -> None:
+        super().begin()
+        if self._settings.trial_steps and not self.state.steps_done:
+            self.state.rate = choose_rate(TRIAL_RATES, self._trial, self._validations()[0].loss)
+            logger.info("Distilling at the rate %g", self.state.rate)
+        self._adam.learning_rates |= dict.fromkeys(self._gains, self._rate)
+
+    def _trial(self, rate: float) -> float:
+        """Return the held-out loss after the first few steps at this rate, and take them back."""
+        steps, usual = self._settings.trial_steps, self._adam.learning_rates
+        # Codes stay, since they have a rate of their own.
+        self._adam.learning_rates = {name: rate * (name in self._gains) for name in usual}
+        for step in range(steps):
+            self._descend(step, min(1.0, (step + 1) / (steps // 4 + 1)))
+        with torch.no_grad():
+            loss = self.held_out_loss()
+        logger.info("Held-out loss after %d trial steps at the rate %g: %.6g", steps, rate, loss)
+        self._return_to_best()
+        self._adam.reset()
+        self._adam.learning_rates = usual
+        return loss
+
+    def _descend(self, step: int, fraction: float) -> Tensor:
+        loss = super()._descend(step, fraction)
         if not self._is_settled:  # the first step has shown how much memory a step takes
             self._is_settled = True
             room = self._student.settle(unused_bytes(self._student.device))
             if isinstance(self._data.teacher, LiveTeacher):
                 self._data.teacher.chain.settle(room)
+        return loss
 
     def micro_batch_losses(self, step: int) -> Iterator[Tensor]:
         batch = batch_at(step, self._settings.batch, self._data.held_out.start, self._data.seed)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from gsqflow.config.distill import TRIAL_RATES
 from gsqflow.planning.cost.first_costs import TOKENIZED_PER_SECOND
 from gsqflow.planning.cost.workload import (
     BF16,
@@ -37,10 +38,12 @@ def distill_cost(load: Workload) -> Cost:
         trained += signs if config.quant.is_factored else latents
     checkpoint = STATE_BYTES * trained
     held_out = config.data.held_out + config.distill_held_out
-    checks = (2 + distill.steps // distill.validation_steps) * held_out
+    trials = 0 if distill.rate else len(TRIAL_RATES)  # at most
+    steps = distill.steps + trials * distill.trial_steps
+    checks = (2 + trials + distill.steps // distill.validation_steps) * held_out
     live = distill.teacher == "live" and distill.losses.needs_teacher
     # In forward passes. A step runs the student again for its gradients.
-    windows = (TRAINING_PASSES + 1 + live) * distill.steps * distill.batch + (1 + live) * checks
+    windows = (TRAINING_PASSES + 1 + live) * steps * distill.batch + (1 + live) * checks
     processes, frozen = distill.gpus or config.gpus, _frozen_bytes(load, live)
     two_sets = bool(load.job.inputs("tables") or config.init_gguf)  # the student's own tables
     tables = load.figures.weight_bytes * sizes.table_weights * (1 + two_sets)
@@ -49,7 +52,7 @@ def distill_cost(load: Workload) -> Cost:
     offloads = load.on_gpu and processes == 1
     needed += 0 if offloads else frozen // processes
     spare = min(frozen, load.room(needed + load.portions.training_pass // 2)) * offloads
-    passes = 2 * distill.steps * math.ceil(distill.batch / _micro_batch(load)) + checks
+    passes = 2 * steps * math.ceil(distill.batch / _micro_batch(load)) + checks
     starting = load.table_bytes + tables // 2 * two_sets + 3 * FP32 * trained // processes
     return Cost(
         memory=max(needed, starting),

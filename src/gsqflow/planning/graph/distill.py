@@ -1,17 +1,12 @@
 """The stages that train the whole quantized model against the original."""
 
-from collections.abc import Iterable
-from statistics import mean
-
 from gsqflow.config.distill import Distill
-from gsqflow.formats.widths import nominal_bits
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.packed import PackedModel
 from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.planning.graph.settings import Calibration, PackedLayers, Settings
 from gsqflow.planning.graph.stage import Stage, whole_model_launch
 from gsqflow.planning.graph.texts import calibration_of
-from gsqflow.planning.resolve.choice import LayerChoice
 
 
 class TeacherSettings(Settings):
@@ -22,7 +17,7 @@ TEACHER = Stage(name="teacher", settings=TeacherSettings, inputs=("tokens",))
 
 
 class DistillSettings(PackedLayers):
-    distill: Distill  # with the rates and the warm-up filled in
+    distill: Distill  # with `code_rate` and the warm-up filled in
     calibration: Calibration
 
 
@@ -40,7 +35,7 @@ DISTILL = Stage(
 )
 
 
-def distill_jobs(model: PackedModel, choices: Iterable[LayerChoice]) -> list[Job]:
+def distill_jobs(model: PackedModel, _choices: object = None) -> list[Job]:
     config, distill, jobs = model.spec.config, model.spec.config.distill, list[Job]()
     if not distill.steps:
         return []
@@ -49,12 +44,9 @@ def distill_jobs(model: PackedModel, choices: Iterable[LayerChoice]) -> list[Job
         caching = TeacherSettings(all_layers=bool(distill.losses.hidden))
         jobs.append(make_job(TEACHER, caching, reads=reads))
         reads = reads | {"teacher": jobs[0]}
-    schemes = [s for choice in choices for s in (*choice.linears.values(), choice.experts) if s]
-    # A target size chooses its types later. Until then they count as 3 bits: the lower rate.
-    bits = config.target_bits or mean(nominal_bits(scheme.bits) for scheme in schemes)
     settings = DistillSettings(
         layers=model.layers,
-        distill=distill.for_job(bits, config.quant),
+        distill=distill.for_job(config.quant),
         calibration=calibration_of(model.tokens),
     )
     return [*jobs, model.job(DISTILL, settings, reads)]
