@@ -4,8 +4,9 @@ from gsqflow.planning.graph.preflight import RecheckSettings
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
-def run(_settings: RecheckSettings, io: JobIO) -> Metrics:
+def run(settings: RecheckSettings, io: JobIO) -> Metrics:
     model = io.model()
     io.check_plan(model)
-    io.rehearse(model)
+    if settings.is_padded:
+        io.rehearse(model)
     return {}

@@ -13,7 +13,7 @@ from gsqflow.planning.graph.rewrite import IS_PROVED, RewriteSettings
 from gsqflow.stage_io.io import JobIO, Metrics
 
 LONGEST_WINDOW = 512
-MEASURED_TOKENS, PROVED_TOKENS = 4096, 1024
+MEASURED_TOKENS, PROVED_TOKENS = 2048, 512
 
 
 def run(settings: RewriteSettings, io: JobIO) -> Metrics:

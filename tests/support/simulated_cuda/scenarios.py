@@ -93,7 +93,8 @@ def factors(folder, device, until=None):
 def k_quant(folder, device, until=None):
     """A GGUF file is written, and then refined and scored beside the result."""
     make_wide_model(folder / "model", layers=1)
-    project = Direct.around(folder, **settings(device, quant={"format": "q2_k"}, include="v_proj"))
+    typed = settings(device, quant={"format": "q2_k"}, include="v_proj", rewrite=False)
+    project = Direct.around(folder, **typed)
     project.finish("export")
     shutil.copy(project.output / "model.gguf", folder / "start.gguf")
     refining = {"init": {"gguf": "start.gguf"}, "baseline": ["start.gguf"]}
@@ -104,7 +105,7 @@ def k_quant(folder, device, until=None):
 def sized(folder, device, until=None):
     """A target size, which chooses codebooks, and types for the embedding and the head.
 
-    It is distilled behind those, and also scored on conversations.
+    It is rewritten, distilled behind those, and also scored on conversations.
     """
     make_wide_model(folder / "model", layers=1)
     (folder / "prompts.txt").write_text("a\nb")
@@ -112,6 +113,7 @@ def sized(folder, device, until=None):
     changes = settings(
         device,
         target_size="690kB",
+        rewrite=[],
         include=["v_proj", "up_proj"],
         formats=formats,
         distill={"steps": 2, "batch": 2},

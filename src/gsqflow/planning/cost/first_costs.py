@@ -25,7 +25,7 @@ UPLOAD_SPEED = 4e9  # of the blocks that don't fit, from the page cache
 ROUNDED_ROWS = 420  # of each matrix that `measure` samples, summed over the formats
 SHARES_PER_LAYER = 5  # of each token: for four distinct inputs, and for the output
 MOST_GENERATED_ROWS = 256
-REWRITING_TOKENS = 8192  # to measure on, and the proof's in float32 through both models
+REWRITING_TOKENS = 4096  # to measure on, and the proof's in float32 through both models
 
 
 def convert_cost(load: Workload) -> Cost:
