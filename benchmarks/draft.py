@@ -11,7 +11,6 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 import stock_tool
 from huggingface_hub import snapshot_download
@@ -19,6 +18,7 @@ from training import report
 from versus_stock import Bench, Row, write_texts
 
 from gsqflow import display
+from gsqflow.report.baseline import chart
 
 MODELS = {"granite": "ibm-granite/granite-4.0-350m", "smol": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 # At the size of each stock file, the most that our time and our KL may be of stock's.
@@ -31,8 +31,6 @@ Checks = dict[str, bool]
 
 
 class Race(Bench):
-    scored_windows: ClassVar = {"wikitext": 8, "code": 4}
-
     def quantize(self, name: str, sizes: list[int]) -> float:
         """Return the CPU seconds of the whole command, from the model's files to the release."""
         output, text = self.folder / name, json.dumps({"source": str(self.calibration)})
@@ -69,6 +67,17 @@ def as_list(race: Race, pairs: list[tuple[Row, Row]]) -> Checks:
     return {target: further <= FURTHER_SIZE}
 
 
+def draw(pairs: dict[str, tuple[Row, Row]], path: Path) -> None:
+    stock, ours = (
+        [
+            {"name": kind, "bytes": row["bytes"], "kl": row["wikitext"]}
+            for kind, row in zip(pairs, rows, strict=True)
+        ]
+        for rows in zip(*pairs.values(), strict=True)
+    )
+    path.write_bytes(chart(ours, stock, "svg"))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for argument in ("calibration", "wikitext", "folder"):
@@ -90,6 +99,7 @@ def main() -> int:
             checks |= against_stock(kind, *pairs[-1], *targets)
         if len(pairs) > 1:
             checks |= as_list(race, pairs)
+            draw(dict(zip(TARGETS[name], pairs, strict=True)), race.folder / "kl-against-bytes.svg")
         for row in (row for pair in pairs for row in pair):
             scores = f"{row['wikitext']:.4f}", f"{row['code']:.4f}"
             table.add_row(name, row["name"], f"{row['bytes']:,}", *scores, f"{row['seconds']:.0f}")

@@ -257,3 +257,7 @@ differs:
   distill-codes-cached: *factored
   distill-q2_k: *factored
   sweep: *factored
+  4-bit-rtn-parallel: &weighted the loss weighs tokens by what they do to the whole model
+  random-one-stream: *weighted
+  1-bit-from-random: *weighted
+  q2_k-from-random: *weighted

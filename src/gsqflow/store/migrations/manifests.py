@@ -86,6 +86,8 @@ def _from_format_4(values: Values) -> Values:
     )
     old["probe"] = {key: value for key, value in old.get("probe", {}).items() if key != "windows"}
     config = CompletedConfig.model_validate(old)
+    for recipe in config.recipes:
+        recipe.gptq = recipe.gptq.model_copy(update={"row_tiles": 1})
     distill = config.distill
     is_used = distill.steps and distill.train == "codes"
     if not is_used or distill.code_rate == distill.usual_code_rate(config.quant):
