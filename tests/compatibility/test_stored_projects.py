@@ -82,7 +82,7 @@ def test_it_opens_through_status_and_the_api(stored, source, tmp_path, monkeypat
         status = json.loads(command(project, "status", path, "--verify", "--json", *chosen))
         run = gsqflow.open_run(path, variant.variant or None)
         results = records(variant.output)
-        gone = {name for name in results if name.endswith("/probe")}  # a deleted stage
+        gone = {name for name in results if name.endswith(("/probe", "head_hessian"))}  # deleted
         if stored.starts_again and stored.killed == LAST_LAYER:
             gone = {"layers/001/hessian", "layers/001/gptq"}
         assert set(run.jobs()["name"]) == set(results) - gone

@@ -167,7 +167,7 @@ def test_hessians_that_are_not_kept_come_back_only_for_a_job_that_reads_them(tmp
     shutil.rmtree(project.output)
     project.configure(gumbel={"steps": 2}, keep_hessians=False)
     run = project.finish()
-    assert project.export() == expected and not list(project.output.rglob("statistics*"))
+    assert project.export() == expected and not list(project.output.glob("layers/**/statistics*"))
     assert not project.survey().pending and not project.survey().damage
     with pytest.raises(GsqflowError, match="were not kept"):
         run.tensors(1, "hessian")
@@ -184,7 +184,7 @@ def test_hessians_that_are_not_kept_come_back_only_for_a_job_that_reads_them(tmp
         "layers/001/gptq",
     }
     assert project.export() == expected and not project.survey().pending
-    assert not list(project.output.rglob("statistics*"))
+    assert not list(project.output.glob("layers/**/statistics*"))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

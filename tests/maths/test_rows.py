@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gsqflow.activations import outputs
-from gsqflow.activations.outputs import OutputCosts, OutputSketch
+from gsqflow.activations.outputs import OutputCosts, output_costs, sketch
 from gsqflow.config.recipe import Gptq
 from gsqflow.formats import scaling
 from gsqflow.formats.lookup import gguf_format
@@ -25,30 +25,31 @@ def _seeded():
 def test_the_sketch_finds_a_matrix_of_few_directions(monkeypatch):
     monkeypatch.setattr(outputs, "OUTPUT_DIRECTIONS", 32)
     gradient = torch.randn(2, 300, 8).sign() @ torch.randn(8, 100)
-    inputs, sketch = 1 + torch.rand(2, 300, 5), OutputSketch(100, CPU)
-    for batch in range(2):
-        sketch.add(inputs[batch], gradient[batch])
+    inputs = 1 + torch.rand(2, 300, 5)
+    first, second = (sketch(inputs[[batch]], gradient[[batch]]) for batch in range(2))
     weighted = (gradient * inputs.norm(dim=-1, keepdim=True)).flatten(0, 1)
     expected = weighted.T @ weighted / weighted.square().sum(0).mean()
-    costs = sketch.costs()
+    costs = output_costs({name: first[name] + second[name] for name in first}, tokens=3072)
     assert costs.directions.shape == (100, 32)
     torch.testing.assert_close(costs.diagonal, expected.diagonal())
-    torch.testing.assert_close(costs.directions @ costs.directions.T, expected, atol=0.02, rtol=0)
-    assert OutputSketch(100, CPU).costs() is None
+    torch.testing.assert_close(
+        costs.directions @ costs.directions.T, 0.75 * expected, atol=0.02, rtol=0
+    )
+    assert output_costs(sketch(inputs, 0 * gradient), tokens=600) is None
 
 
-def output_costs(count):
+def random_costs(count):
     directions = torch.randn(count, 6) * torch.rand(count, 1)
     return OutputCosts(directions, directions.square().sum(1) + 0.1 * torch.rand(count))
 
 
 def whole(costs):
-    matrix = (1 - rows.SHRINKAGE) * costs.directions @ costs.directions.T
+    matrix = costs.directions @ costs.directions.T
     return matrix.diagonal_scatter(costs.diagonal + rows.DAMPING)
 
 
 def test_each_tile_aims_at_the_best_weights_given_the_finished_rows():
-    weight, costs = torch.randn(50, 32), output_costs(50)
+    weight, costs = torch.randn(50, 32), random_costs(50)
     tiles, matrix = rows.RowTiles(weight, costs, 4), whole(costs)
     order = (matrix.diagonal() * weight.square().mean(1)).argsort(descending=True)
     matrix, inverse = matrix[order][:, order], InverseHessian.identity(32, CPU)
@@ -66,7 +67,7 @@ def test_each_tile_aims_at_the_best_weights_given_the_finished_rows():
 @pytest.mark.parametrize("name", ["iq2_s", "q2_k"])
 def test_tiles_lower_the_cost_in_the_outputs_of_linears_that_share_an_input(name):
     weights = {"q": torch.randn(128, 256), "k": torch.randn(5, 256), "v": torch.randn(16, 256)}
-    costs = {"q": output_costs(128), "k": output_costs(5)}
+    costs = {"q": random_costs(128), "k": random_costs(5)}
     statistics = {"q.hessian": torch.eye(256), "q.drift": torch.zeros(256, 256)}
 
     def errors(tiles):

@@ -10,6 +10,7 @@ from support.shares import stored_shares
 from gsqflow import portions
 from gsqflow.activations.shares import as_shares
 from gsqflow.methods.fisher import probe
+from gsqflow.methods.fisher.information import Information
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.paused import Wiring
 
@@ -64,6 +65,31 @@ def test_shares_are_half_equal_and_half_the_whole_models_gradient(
     inputs = (inputs / sizes(inputs).sqrt().unsqueeze(-1)).flatten(0, 1)
     hessian = load_file(project.output / "fisher/statistics.safetensors")["hessian"]
     torch.testing.assert_close(hessian, inputs.T @ inputs / len(inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_a_killed_pass_goes_on_from_its_checkpoint_to_the_same_bytes(tmp_path, monkeypatch):
+    make_family(tmp_path / "model", "llama")
+    monkeypatch.setattr(portions, "PROBED_TOKENS", 3 * 32)
+    project = Direct.around(tmp_path, data=DATA, checkpoint_minutes=1e-9)
+    project.finish("fisher")
+    expected = {
+        path.name: path.read_bytes() for path in project.output.glob("fisher/*.safetensors")
+    }
+    project.output.rename(tmp_path / "first")
+    rounds, add = [], Information.add
+
+    def dying_once(information, *arguments):
+        rounds.append(information.steps_done)
+        if len(rounds) == 3:
+            raise KeyboardInterrupt
+        add(information, *arguments)
+
+    monkeypatch.setattr(Information, "add", dying_once)
+    with pytest.raises(KeyboardInterrupt):
+        project.finish("fisher")
+    project.finish("fisher")
+    assert rounds == [0, 1, 2, 2] and len(expected) > 2
+    assert {name: (project.output / "fisher" / name).read_bytes() for name in expected} == expected
 
 
 def test_tokens_that_no_logit_depends_on_count_alike():

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from gsqflow.activations.power import EPSILON
+from gsqflow.activations.shares import window_medians
 from gsqflow.portions import OUTPUT_DIRECTIONS
 
 LARGEST_TOKEN = 4.0  # in medians; an attention sink would otherwise be all of `G`
+HALF_TRUSTED_TOKENS = 1024  # directions from so few are half noise, and count half
 RIDGE = 1e-3  # keeps directions that are only rounding noise from being magnified
 
 
@@ -36,40 +38,34 @@ class OutputCosts:
         return {n: cls(tensors[f"{n}.directions"], tensors[f"{n}.diagonal"]) for n in linears}
 
 
-class OutputSketch:
-    """Accumulates what `OutputCosts` are made from."""
+def sketch(inputs: Tensor, gradient: Tensor) -> dict[str, Tensor]:
+    """Return the sketch of `[windows, tokens, width]` inputs and the outputs' gradient.
 
-    def __init__(self, outputs: int, device: torch.device) -> None:
-        rank = min(outputs, OUTPUT_DIRECTIONS)
-        self._product = torch.zeros(outputs, rank, device=device)  # of `G` and the signs
-        self._core = torch.zeros(rank, rank, device=device)  # with the signs on both sides
-        self._diagonal = torch.zeros(outputs, device=device)
+    Those of several batches add up.
+    """
+    lengths = torch.linalg.vector_norm(inputs, dim=-1, dtype=torch.float32)
+    sizes = lengths * torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32)
+    limits = (LARGEST_TOKEN * window_medians(sizes) / sizes.clamp_min(EPSILON)).clamp_max(1)
+    rows = (gradient * (lengths * limits).unsqueeze(-1).to(gradient.dtype)).flatten(0, 1)
+    outputs = rows.shape[1]
+    projected = rows @ _signs(outputs, min(outputs, OUTPUT_DIRECTIONS), rows.dtype, rows.device)
+    return {
+        "product": (rows.T @ projected).float(),  # of `G` and the signs
+        "core": projected.float().T @ projected.float(),  # with the signs on both sides
+        "diagonal": rows.square().sum(0, dtype=torch.float32),
+    }
 
-    def move_to(self, device: torch.device) -> None:
-        for name, sums in vars(self).items():
-            setattr(self, name, sums.to(device))
 
-    def add(self, inputs: Tensor, gradient: Tensor) -> None:
-        """Add a linear's inputs, and the gradient by its outputs."""
-        rows = gradient.flatten(0, -2)
-        lengths = torch.linalg.vector_norm(inputs.flatten(0, -2), dim=1, dtype=torch.float32)
-        sizes = lengths * torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
-        limits = (LARGEST_TOKEN * sizes.median() / sizes.clamp_min(EPSILON)).clamp_max(1)
-        rows = rows * (lengths * limits).unsqueeze(1).to(rows.dtype)
-        projected = rows @ _signs(*self._product.shape, rows.dtype, rows.device)
-        self._product += rows.T @ projected
-        self._core.addmm_(projected.float().T, projected.float())
-        self._diagonal += rows.square().sum(0, dtype=torch.float32)
-
-    def costs(self) -> OutputCosts | None:
-        """Return None if no logit depends on these outputs."""
-        if not (scale := self._diagonal.mean()) > 0:
-            return None
-        core = self._core / scale
-        core.diagonal().add_(RIDGE * core.diagonal().mean() + EPSILON)
-        root = torch.linalg.cholesky(core, upper=True)
-        directions = torch.linalg.solve_triangular(root, self._product, upper=True, left=False)
-        return OutputCosts(directions.contiguous() / scale, self._diagonal / scale)
+def output_costs(parts: Mapping[str, Tensor], tokens: int) -> OutputCosts | None:
+    """Return what a sketch of so many tokens shows, or None if no logit depends on the outputs."""
+    if not (scale := parts["diagonal"].mean()) > 0:
+        return None
+    core = parts["core"] / scale
+    core.diagonal().add_(RIDGE * core.diagonal().mean() + EPSILON)
+    root = torch.linalg.cholesky(core, upper=True)
+    directions = torch.linalg.solve_triangular(root, parts["product"], upper=True, left=False)
+    trust = tokens / (tokens + HALF_TRUSTED_TOKENS)
+    return OutputCosts(directions.contiguous() * trust**0.5 / scale, parts["diagonal"] / scale)
 
 
 @lru_cache(maxsize=8)

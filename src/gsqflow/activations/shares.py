@@ -17,16 +17,19 @@ BLOCK_OUTPUT = "block_output"
 FISHER_FRACTION = 0.5  # the gradients of a short text are too noisy to go by alone
 
 
+def window_medians(values: Tensor) -> Tensor:
+    """Take them along the last dimension. torch's own median has no deterministic form on a GPU."""
+    middle = values.shape[-1] // 2
+    return values.sort(-1).values[..., middle : middle + 1]
+
+
 def relative_sizes(vectors: Tensor) -> Tensor:
     """Return the squared lengths of `[..., tokens, width]`, in medians of their window.
 
     Short vectors count as of median length, so that dividing by this never magnifies one.
     """
     squares = torch.linalg.vector_norm(vectors, dim=-1, dtype=torch.float32).square()
-    middle = squares.shape[-1] // 2
-    # torch's own median has no deterministic form on a GPU.
-    median = squares.sort(-1).values[..., middle : middle + 1]
-    return (squares / median.clamp_min(EPSILON)).clamp_min(1)
+    return (squares / window_medians(squares).clamp_min(EPSILON)).clamp_min(1)
 
 
 def as_shares(information: Tensor) -> Tensor:

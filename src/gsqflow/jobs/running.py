@@ -53,8 +53,10 @@ class RunningJob(Supervisor):
             for upstream in (*job.depends, *job.reads.values())
         }
         main, parts = layout.checkpoints(job)
-        self._checkpoint = CheckpointFile(main, self.input_digests)
-        self._parts = CheckpointParts(parts, self.input_digests, process_group)
+        # An earlier release's checkpoint knows only of the inputs that its job had.
+        known = {name: each for name, each in self.input_digests.items() if name not in job.unread}
+        self._checkpoint = CheckpointFile(main, known)
+        self._parts = CheckpointParts(parts, known, process_group)
         self.earlier_seconds = 0.0  # spent by attempts whose checkpoint this one resumes
         self._started = self._last_report = time.monotonic()
         self._first_report: tuple[float, int] | None = None
@@ -125,9 +127,8 @@ class RunningJob(Supervisor):
         if self.job.declaration.trains:
             # A signal now ends in a checkpoint or, after the last step, in the finished result.
             self.signals.defer()
-            due = self.seconds - self._saved_at >= 60 * self.spec.config.checkpoint_minutes
-        else:  # its state is small, and its next step may never end, as when a server stalls
-            due = True
+        due = self.seconds - self._saved_at >= 60 * self.spec.config.checkpoint_minutes
+        due |= self.job.declaration.saves_each_step
         is_late = state.steps_done < state.steps and slurm.is_out_of_time()
         due, stopping = self._process_group.any(due, self.signals.received or is_late)
         if due or stopping:

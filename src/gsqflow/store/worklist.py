@@ -69,10 +69,13 @@ class Worklist:
     def _bypassed(self) -> set[Job]:
         """Return the jobs that only serve results which an earlier release made without them."""
         unread = {name for job in self.finished for name in job.unread}
-        waiting = (job for job in self.plan.jobs.values() if job not in self.finished)
-        read = {up.name for job in waiting if not job.makes_activations for up in job.depends}
-        jobs = (self.plan.jobs.get(name) for name in unread - read)
-        return {job for job in jobs if job and job not in self._stored}
+        bypassed, read = set(), set()
+        for job in reversed(self.plan.jobs.values()):
+            if job.name in unread and job not in read and job not in self._stored:
+                bypassed.add(job)
+            elif job not in self.finished and not job.makes_activations:
+                read.update(job.depends)
+        return bypassed
 
     def redoing(self, redo: Collection[Job], wanted: Collection[Job]) -> "Worklist":
         work = Worklist(self.plan, self.layout, redo=redo, wanted=wanted)

@@ -4,16 +4,17 @@ With `g` the probe's gradient by a linear's output, an error `E` in its matrix a
 to the KL. So a token matters in proportion to `‖g‖²·‖x‖²`.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
-from gsqflow.activations.outputs import OutputSketch
+from gsqflow.activations.outputs import output_costs, sketch
 from gsqflow.activations.shares import BLOCK_OUTPUT, as_shares, relative_sizes
+from gsqflow.activations.statistics import is_finite
+from gsqflow.config.schema import HEAD
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.fisher.probe import Call, Probe, distinct_inputs
 from gsqflow.methods.fisher.routed import DifferentiableExperts
@@ -23,79 +24,118 @@ from gsqflow.training.runtime import Report
 
 
 class Information:
-    """Collects it over rounds of windows, with the outputs' costs and the head's Hessian."""
+    """Collects it over rounds of windows, with the outputs' costs and the head's Hessian.
 
-    def __init__(self, model: BlockModel, stored_type: torch.dtype) -> None:
+    It is `Resumable`, with a round as its step.
+    """
+
+    def __init__(self, model: BlockModel, rounds: int, stored_type: torch.dtype) -> None:
         """`stored_type` is that of the layers' inputs."""
-        self.model, self.stored_type = model, stored_type
-        self.head = InputStatistics(model.width, model.device)
-        # For each layer and place, the `[windows, tokens]` of each batch.
-        self._batches: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in model.blocks]
-        self._sketches: list[dict[str, OutputSketch]] = [{} for _ in model.blocks]
+        self._model, self._stored_type = model, stored_type
+        self.steps, self.steps_done = rounds, 0
+        # On the host, by `LAYER/PLACE`. Each token's information is `[windows, tokens]`.
+        self._by_token: dict[str, Tensor] = {}
+        # By `LAYER/LINEAR/PART` for the sketches of the outputs, and by `HEAD`.
+        self._sums: dict[str, Tensor] = {}
 
     def add(self, tokens: Tensor, seed: int, folder: Path, report: Report) -> None:
-        """Take some windows through the model and back. The layers' inputs wait in `folder`."""
-        model, count = self.model, len(self.model.blocks)
-        probe, output_sizes = Probe(model, tokens, folder, self.stored_type), []
+        """Take a round through the model and back. The layers' inputs wait in `folder`."""
+        model, count = self._model, len(self._model.blocks)
+        probe, output_sizes = Probe(model, tokens, folder, self._stored_type), []
+        done, total = 3 * count * self.steps_done, 3 * count * self.steps
         for layer in range(count):
             probe.forward(layer)
             output_sizes.append([relative_sizes(states.hidden) for states in probe.batches])
-            report(layer + 1, 3 * count)
+            report(done := done + 1, total)
 
         with model.head():
+            head = InputStatistics(model.width, model.device)
             for states in probe.batches:
-                self.head.add(model.head_inputs(states.hidden), None)
+                head.add(model.head_inputs(states.hidden), None)
+            _add_up(self._sums, {HEAD: (head.hessian * head.tokens).cpu()})
+            del head
             for _ in probe.back_through_head(seed):
                 pass
 
         for layer in reversed(range(count)):
             for sizes, gradient in zip(output_sizes.pop(), probe.gradients, strict=True):
-                self._note(layer, BLOCK_OUTPUT, sizes * _squared_lengths(gradient.hidden))
+                self._append(layer, BLOCK_OUTPUT, sizes * _squared_lengths(gradient.hidden))
             with model.block(layer) as block:
                 self._go_back_through(block, probe)
-            report(3 * count - 2 * layer, 3 * count)
+            report(done := done + 2, total)
+        self.steps_done += 1
+
+    def head_hessian(self) -> Tensor:
+        if not is_finite(self._sums[HEAD]):
+            raise GsqflowError("The Hessian of the head holds NaN or infinite values.")
+        return self._sums[HEAD] / self._tokens
 
     def shares(self, layer: int) -> dict[str, Tensor]:
-        by_place = {
-            place: torch.cat(parts).float() for place, parts in self._batches[layer].items()
-        }
-        if not all(information.isfinite().all() for information in by_place.values()):
+        by_place = _within(self._by_token, f"{layer}/")
+        if not all(map(is_finite, by_place.values())):
             raise GsqflowError(f"The gradients in layer {layer} hold NaN or infinite values.")
-        return {place: as_shares(information).bfloat16() for place, information in by_place.items()}
+        return {place: as_shares(each.float()).bfloat16() for place, each in by_place.items()}
 
     def output_costs(self, layer: int) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for name, sketch in self._sketches[layer].items():
-            if costs := sketch.costs():
-                tensors |= costs.tensors(name)
+        sketches, tensors = _within(self._sums, f"{layer}/"), {}
+        for linear in {key.partition("/")[0] for key in sketches}:
+            if costs := output_costs(_within(sketches, f"{linear}/"), self._tokens):
+                tensors.update(costs.tensors(linear))
         return tensors
 
+    def gather(self) -> dict[str, Tensor]:
+        state = {f"by_token/{key}": tensor for key, tensor in self._by_token.items()}
+        state |= {f"sums/{key}": tensor for key, tensor in self._sums.items()}
+        return state | {"steps_done": torch.tensor(self.steps_done)}
+
+    def own_parts(self) -> dict[str, Tensor]:
+        return {}
+
+    def restore(self, saved: Mapping[str, Tensor], parts: Sequence[Mapping[str, Tensor]]) -> None:
+        self._by_token, self._sums = _within(saved, "by_token/"), _within(saved, "sums/")
+        self.steps_done = int(saved["steps_done"])
+
+    @property
+    def _tokens(self) -> int:
+        return self._by_token[f"0/{BLOCK_OUTPUT}"].numel()
+
     def _go_back_through(self, block: Block, probe: Probe) -> None:
-        device, sketches = self.model.device, self._sketches[block.layer]
-        for name, linear in block.linears.items():
-            if name not in sketches:
-                sketches[name] = OutputSketch(linear.out_features, device)
-            sketches[name].move_to(device)
         windows = [len(gradient.hidden) for gradient in probe.gradients]
         routed = DifferentiableExperts(block.experts) if block.experts else None
+        sketches: dict[str, Tensor] = {}
         for count, calls in zip(windows, probe.back_through(block, routed), strict=True):
             for place, information in _at_inputs(calls, count):
-                self._note(block.layer, place, information)
+                self._append(block.layer, place, information)
             while calls:  # which frees them before the next batch
                 if (call := calls.pop()).gradient is not None:
-                    sketches[call.name].add(call.inputs, call.gradient)
-        for sketch in sketches.values():  # those of all layers would crowd a GPU
-            sketch.move_to(torch.device("cpu"))
+                    parts = sketch(_by_window(call.inputs, count), _by_window(call.gradient, count))
+                    _add_up(sketches, {f"{call.name}/{name}": parts[name] for name in parts})
+        _add_up(self._sums, {f"{block.layer}/{key}": part.cpu() for key, part in sketches.items()})
 
-    def _note(self, layer: int, place: str, information: Tensor) -> None:
-        self._batches[layer][place].append(information.bfloat16().cpu())
+    def _append(self, layer: int, place: str, information: Tensor) -> None:
+        key, rows = f"{layer}/{place}", information.bfloat16().cpu()
+        self._by_token[key] = torch.cat([self._by_token.get(key, rows[:0]), rows])
+
+
+def _add_up(sums: dict[str, Tensor], terms: Mapping[str, Tensor]) -> None:
+    """Leave the earlier tensors unchanged, since a checkpoint may still be writing them."""
+    for key, term in terms.items():
+        sums[key] = sums[key] + term if key in sums else term
+
+
+def _within(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}
+
+
+def _by_window(vectors: Tensor, windows: int) -> Tensor:
+    """Some families flatten the windows before a linear."""
+    return vectors.reshape(windows, -1, vectors.shape[-1])
 
 
 def _at_inputs(calls: list[Call], windows: int) -> Iterator[tuple[str, Tensor]]:
     """Yield the first reader of each distinct input, and the information of all its readers."""
     for readers in distinct_inputs(calls):
-        inputs = readers[0].inputs
-        sizes = relative_sizes(inputs.reshape(windows, -1, inputs.shape[-1]))
+        sizes = relative_sizes(_by_window(readers[0].inputs, windows))
         squares = (_squared_lengths(c.gradient) for c in readers if c.gradient is not None)
         yield readers[0].name, sizes * sum(each.view_as(sizes) for each in squares)
 

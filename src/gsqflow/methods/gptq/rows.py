@@ -14,7 +14,7 @@ from gsqflow.activations.outputs import OutputCosts
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.solver import GptqResult
 
-SHRINKAGE, DAMPING = 0.2, 0.1  # of `G`, as for a Hessian
+DAMPING = 0.1  # of `G`, as for a Hessian
 
 
 class RowTiles:
@@ -33,7 +33,7 @@ class RowTiles:
         if not self._costs:
             yield self._weight
             return
-        directions = self._costs.directions.float() * (1 - SHRINKAGE) ** 0.5
+        directions = self._costs.directions.float()
         own = (self._costs.diagonal - directions.square().sum(1)).clamp_min(0) + DAMPING
         scaled = directions / own.unsqueeze(1)
         remaining = directions.T @ scaled

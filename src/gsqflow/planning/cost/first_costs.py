@@ -111,6 +111,7 @@ def fisher_cost(load: Workload) -> Cost:
         operations=passes * load.tokens,
         traffic=2 * (rounds * load.sizes.base_model_bytes + inputs * load.tokens),
         cache_bytes=inputs * at_once,
+        checkpoint_bytes=held * (rounds > 1),
         result_bytes=hessian + shares + shape.layers * sketch * BF16 // FP32,
     )
 

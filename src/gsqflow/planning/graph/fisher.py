@@ -18,6 +18,7 @@ FISHER = Stage(
     settings=FisherSettings,
     inputs=("tokens",),
     files=(STATISTICS,),
+    resumes=True,
     to_save_memory="Lower `data.length`.",
 )
 

@@ -64,6 +64,7 @@ class Stage:
     launch: Callable[[Any, Config], Launch] = lambda _settings, _config: Launch()
     trains: bool = False  # whether it has `steps`, checkpoints and held-out losses
     resumes: bool = False  # whether it has checkpoints, though it doesn't train
+    saves_each_step: bool = False  # for a small state, whose next step may never end
     initialized_by: str | None = None  # the role of the weights that it trains
     on_experts: bool = False  # whether it works on a layer's routed experts
     to_save_memory: str = "It needs a machine that has more."  # said if its jobs don't fit

@@ -35,6 +35,7 @@ CONVERSE = Stage(
     files=(CONVERSATIONS,),
     uses_gpu=lambda settings: not settings.served_as,
     resumes=True,
+    saves_each_step=True,  # since a server may stall
     reads_text=True,
     to_save_memory="Name a `self_chat.server`, or another `source`.",
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gsqflow.planning.graph.build import make_plan
+from gsqflow.planning.graph.fisher import FISHER
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.resolve.fingerprints import digest_in
@@ -66,7 +67,11 @@ def with_jobs(manifest: Manifest, layout: Layout) -> Manifest:
 
 def _stored(job: Job, key: str, record: Record | None) -> StoredJob:
     is_mended = job.stage in _MENDED_STAGES and (record is None or record.checksum)
-    unread = [up.name for up in job.depends if record and up.name not in record.inputs]
+    unread = [
+        up.name
+        for up in job.depends
+        if up.declaration is FISHER or (record and up.name not in record.inputs)
+    ]
     changes = {"key": key, "version": 2 if is_mended else 1, "unread": unread}
     return StoredJob.of(job).model_copy(update=changes)
 
