@@ -140,7 +140,7 @@ def test_a_killed_project_goes_on_from_its_checkpoint(stored, tmp_path):
     project = stored.unpack(tmp_path)
     results, packed = records(project.output), packed_layers(project.output)
     assert finish_counting_steps(project, stored.killed) == stored.steps - SAVED
-    assert project.computed == {stored.killed}
+    assert project.computed - {"fisher"} == {stored.killed}  # a stage that no release had
     assert len(training_losses(project.output, stored.killed)) == stored.steps
 
     project.finish()
