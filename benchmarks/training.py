@@ -24,7 +24,6 @@ import torch.distributed as distributed
 from workloads import BLOCK, EXPERTS, FULL, GRID, MLP, NORMED_MLP, SMALL, Workloads
 
 from gsqflow import display
-from gsqflow.activations.hessian import ExpertStatistics
 from gsqflow.config.recipe import Gptq
 from gsqflow.device import choose_device, matmul_type
 from gsqflow.formats.uniform import Uniform
@@ -135,8 +134,7 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
     for name, weight in weights.items():
         count, width = len(weight) if part == EXPERTS else 1, weight.shape[-1]
         inputs = torch.randn(count, 2 * width, width, device=work.device)
-        sums[name] = ExpertStatistics(count, width, work.device)
-        sums[name].hessians += inputs.mT @ inputs
+        sums[name] = inputs.mT @ inputs
 
     def run() -> None:
         for name, weight in weights.items():
@@ -147,8 +145,8 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
                     weight, own, len(weight) * [10**6], scheme, solver, len(weight) * [name]
                 )
             else:
-                inverse = invert_hessian(own.hessians[0], 0.01)
-                target = correct_drift(weight, own.drifts[0], inverse, 0.5)
+                inverse = invert_hessian(own[0], 0.01)
+                target = correct_drift(weight, torch.zeros_like(own[0]), inverse, 0.5)
                 gptq(target, inverse, scheme, solver)
 
     return seconds(run, work.device)

@@ -10,8 +10,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
 from gsqflow.log import logger
-from gsqflow.methods.gptq.calibration import expert_statistics
-from gsqflow.methods.gptq.experts import solve_stack
+from gsqflow.methods.gptq.experts import expert_hessians, solve_stack
 from gsqflow.methods.gptq.solver import Solver, with_random_codes
 from gsqflow.planning.graph.experts import ExpertGptqSettings
 from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
@@ -29,7 +28,7 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
         io.inputs["routed"].routed(io.shares()),
     )
     function = experts.function(numbers)
-    statistics, tokens = expert_statistics(
+    hessians, tokens = expert_hessians(
         stacks, function, routed, numbers, settings.hessian, settings.gptq, io.report
     )
     if idle := [number for number, count in zip(numbers, tokens, strict=True) if not count]:
@@ -43,14 +42,13 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
     unrounded: dict[str, torch.Tensor] = {}
     scheme = settings.schemes(io.allocation).of_packed(experts.local_name, None)
     for name, stack in stacks.items():
-        sums = statistics.pop(name)
-        if not (is_finite(sums.hessians) and is_finite(sums.drifts)):
+        if not is_finite(hessians[name]):
             raise GsqflowError(
                 f"The Hessian of layer {layer}'s experts' {name} holds NaN or infinite values."
             )
         stored_as = code_format(scheme, stack.shape[-1], experts.dtype)
         names = [f"expert {number}'s {name}" for number in numbers]
-        result = solve_stack(stack, sums, counted, stored_as, solver, names)
+        result = solve_stack(stack, hessians.pop(name), counted, stored_as, solver, names)
         if settings.init == "random":
             seed = derive_seed(settings.calibration.seed, layer, "init", name, settings.shard)
             result = with_random_codes(result, stored_as.grid, seed)

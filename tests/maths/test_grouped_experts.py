@@ -1,14 +1,16 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import silu
 
 from gsqflow.activations.hessian import ExpertStatistics
-from gsqflow.config.recipe import Gptq
+from gsqflow.activations.routed import ShardBatch
+from gsqflow.config.recipe import Gptq, Hessian
 from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.uniform import Uniform
-from gsqflow.methods.gptq.experts import solve_stack
+from gsqflow.methods.gptq.experts import expert_hessians, solve_stack
 from gsqflow.methods.gptq.inverse_hessian import invert_hessian
 from gsqflow.methods.gptq.solver import Solver, gptq, gptq_together
 from gsqflow.models.experts.routing import DOWN, GATE_UP, Dispatch, ExpertFunction
@@ -53,25 +55,38 @@ def test_shards_add_up_to_a_loop_over_tokens_and_so_do_their_gradients(seed):
     )
 
 
-def statistics_of(inputs, clean, chosen, gates, experts):
+def hessians_of(inputs, chosen, gates, experts):
     statistics = ExpertStatistics(len(experts), inputs.shape[1], torch.device("cpu"), False)
     for rows in torch.arange(len(inputs)).chunk(2):
         dispatch = Dispatch.of(chosen[rows], gates[rows], experts)
         pairs = rows[dispatch.tokens][dispatch.rows]
-        statistics.add(inputs[pairs], clean[pairs], dispatch)
-    return statistics
+        statistics.add(inputs[pairs], dispatch)
+    return statistics.hessians
 
 
 def test_each_hessian_comes_from_its_experts_tokens_weighted_by_their_gates():
-    inputs, clean, (chosen, gates) = torch.randn(50, 32), torch.randn(50, 32), routing(50, 6, 2)
-    statistics = statistics_of(inputs, clean, chosen, gates, range(2, 5))
+    inputs, (chosen, gates) = torch.randn(50, 32), routing(50, 6, 2)
+    hessians = hessians_of(inputs, chosen, gates, range(2, 5))
     for place, expert in enumerate(range(2, 5)):
         weights = (gates * (chosen == expert)).sum(1, keepdim=True)
         weighted = weights * inputs
-        torch.testing.assert_close(statistics.hessians[place], weighted.T @ weighted)
-        torch.testing.assert_close(
-            statistics.drifts[place], (weights * (clean - inputs)).T @ weighted
-        )
+        torch.testing.assert_close(hessians[place], weighted.T @ weighted)
+
+
+@pytest.mark.parametrize(("power", "expected"), [(1, 1e4), (1e6, 1e-2)])
+def test_an_attention_sink_counts_where_it_is_made_and_not_where_it_passes(power, expected):
+    """The first token has nearly all of the layer's share, and the inputs are one-hot."""
+    chosen, gates, every = torch.zeros(16, 1, dtype=torch.long), torch.ones(16, 1), range(1)
+    powers, shares = torch.ones(16, 1), torch.ones(16)
+    powers[0], shares[0] = power, 1e4
+    dispatch = Dispatch.of(chosen, gates, every)
+    batch = ShardBatch([0], dispatch, torch.eye(16), None, powers, shares, chosen, gates)
+    routed = SimpleNamespace(batches=lambda *_, **__: [batch])
+    stacks = {GATE_UP: torch.randn(1, 16, 16), DOWN: torch.randn(1, 16, 8)}
+    hessians, _ = expert_hessians(
+        stacks, ExpertFunction(swiglu), routed, every, Hessian(sequences=1), Gptq(), lambda *_: None
+    )
+    assert hessians[GATE_UP][0].diagonal().tolist() == pytest.approx([expected] + 15 * [1])
 
 
 def test_matrices_solved_together_get_the_codes_they_get_alone():
@@ -88,10 +103,10 @@ def test_matrices_solved_together_get_the_codes_they_get_alone():
 def test_an_expert_with_no_tokens_is_rounded_to_nearest(caplog):
     inputs, stack = torch.randn(60, 32) @ torch.randn(32, 32), torch.randn(2, 8, 32)
     chosen, gates = torch.zeros(60, 1, dtype=torch.long), torch.ones(60, 1)
-    statistics = statistics_of(inputs, inputs, chosen, gates, range(2))
+    hessians = hessians_of(inputs, chosen, gates, range(2))
     result = solve_stack(
         stack,
-        statistics,
+        hessians,
         [60, 0],
         Uniform(UniformGrid(3), 32, torch.float32),
         Solver(Gptq()),

@@ -19,7 +19,7 @@ from gsqflow.activations.routed import RoutedTokens
 from gsqflow.config.recipe import Gptq, Hessian
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.allocation.routed import RoutedSensitivity
-from gsqflow.methods.gptq.calibration import expert_statistics
+from gsqflow.methods.gptq.experts import expert_hessians
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.experts import routed as experts_module
 from gsqflow.models.preflight import check_replay
@@ -102,7 +102,7 @@ def test_hessians_are_of_the_gated_inputs_where_the_router_weighs_those(tmp_path
         next(project.output.glob("activations/001-routed-*/")), CPU, False, {}
     )
     settings, every = Hessian(sequences=16, weighted=False), range(4)
-    statistics, _ = expert_statistics(
+    hessians, _ = expert_hessians(
         experts.read(every),
         experts.function(every),
         routed,
@@ -112,7 +112,7 @@ def test_hessians_are_of_the_gated_inputs_where_the_router_weighs_those(tmp_path
         lambda *_: None,
     )
     for stack, rows in (("gate_up_proj", seen[0]), ("down_proj", up * module.act_fn(gate))):
-        torch.testing.assert_close(statistics[stack].hessians, rows.mT @ rows, atol=1e-2, rtol=1e-3)
+        torch.testing.assert_close(hessians[stack], rows.mT @ rows, atol=1e-2, rtol=1e-3)
 
 
 BIASES = "model.layers.1.mlp.experts.down_proj_bias"

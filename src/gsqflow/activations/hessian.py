@@ -83,7 +83,7 @@ class InputStatistics:
 
 
 class ExpertStatistics:
-    """Accumulates `H` and `D` as sums over each expert's tokens, weighted by their gates too."""
+    """Accumulates `H` as a sum over each expert's tokens, weighted by their gates too."""
 
     def __init__(
         self,
@@ -93,32 +93,18 @@ class ExpertStatistics:
         weighted: bool = True,
         shrinkage: float = 0.0,
     ) -> None:
-        self._type, self._hessian_type = drift_type(device), _hessian_type(device, shrinkage)
+        self._type, self._weighted = _hessian_type(device, shrinkage), weighted
         self.hessians = torch.zeros(experts, width, width, device=device)
-        self.drifts = torch.zeros_like(self.hessians)
-        self._weighted = weighted
 
-    def add(
-        self,
-        quantized: Tensor,
-        original: Tensor | None,
-        dispatch: Dispatch,
-        shares: Tensor | None = None,
-    ) -> None:
+    def add(self, inputs: Tensor, dispatch: Dispatch, shares: Tensor | None = None) -> None:
         """Add inputs with one row, and one of the `shares`, for each of the dispatch's pairs."""
-        weights = _weights(quantized, shares, self._weighted) * dispatch.gates
+        weights = _weights(inputs, shares, self._weighted) * dispatch.gates
         # An expert at a time, since a product for all at once would be as large as the sums.
         for expert, (start, end) in enumerate(pairwise([0, *dispatch.ends.tolist()])):
-            if start == end:
-                continue
-            inputs, weight = quantized[start:end], weights[start:end]
-            weighted = _scaled(inputs, weight, self._hessian_type)
-            with _quick_float32(weighted.device):
-                _add_product(self.hessians[expert], weighted, weighted)
-            if original is not None:
-                difference = _difference(original[start:end], inputs, self._type)
-                scaled = _scaled(difference, weight, self._type)
-                _add_product(self.drifts[expert], scaled, weighted.to(self._type))
+            if start < end:
+                weighted = _scaled(inputs[start:end], weights[start:end], self._type)
+                with _quick_float32(weighted.device):
+                    _add_product(self.hessians[expert], weighted, weighted)
 
 
 def _weights(inputs: Tensor, shares: Tensor | None, weighted: bool) -> Tensor:

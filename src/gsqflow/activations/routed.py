@@ -26,7 +26,7 @@ class ShardBatch:
     sequences: Sequence[int]
     dispatch: Dispatch
     quantized: Tensor  # the inputs of the dispatch's tokens
-    original: Tensor
+    original: Tensor | None
     power: Tensor  # of those tokens in the residual stream, to which the experts add
     shares: Tensor  # theirs, of what the layer's output does to the model
     chosen: Tensor  # and the router's choices for them
@@ -92,8 +92,11 @@ class RoutedTokens:
     def channel_powers(self, sequences: Sequence[int]) -> Tensor:
         return self._original.side[CHANNELS].read(sequences)
 
-    def batches(self, sequences: Sequence[int], experts: range) -> Iterator[ShardBatch]:
+    def batches(
+        self, sequences: Sequence[int], experts: range, with_original: bool = True
+    ) -> Iterator[ShardBatch]:
         """Yield the experts' tokens a pass at a time, leaving out passes that have none."""
+        streams = self._streams if with_original else self._streams[-1:]
         for taken in self._original.passes(sequences):
             chosen, gates, power = (
                 self._original.side[name].read(taken).flatten(0, 1)
@@ -103,12 +106,12 @@ class RoutedTokens:
             shares = torch.ones_like(power) if shares is None else shares
             dispatch = Dispatch.of(chosen.long(), gates, experts)
             if len(tokens := dispatch.tokens):
-                inputs = [self._rows(stream, taken, tokens) for stream in self._streams]
+                inputs = [self._rows(stream, taken, tokens) for stream in streams]
                 yield ShardBatch(
                     taken,
                     dispatch,
                     quantized=inputs[-1],
-                    original=inputs[0],
+                    original=inputs[0] if with_original else None,
                     power=power[tokens],
                     shares=shares.flatten()[tokens],
                     chosen=chosen[tokens].long(),

@@ -1,10 +1,12 @@
-"""The sensitivity of a layer's routed experts, which share a format and so are measured as one."""
+"""The sensitivity of a layer's routed experts. Each of their two stacks counts as one matrix."""
 
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from gsqflow.activations.shares import FISHER_FRACTION, relative_sizes
+from gsqflow.methods.allocation.rounding import NEARLY_ZERO
 from gsqflow.methods.allocation.sensitivity import BandHessians, Sensitivity
 from gsqflow.methods.fisher.routed import DifferentiableExperts
 from gsqflow.models.experts.routed import Experts
@@ -32,7 +34,12 @@ class RoutedSensitivity(DifferentiableExperts):
     def observe(
         self, stack: str, numbers: range, dispatch: Dispatch, inputs: Tensor, gradient: Tensor
     ) -> None:
-        self.inputs[stack].add(inputs[None], dispatch.gates.detach().square().T)
+        # As in the Hessians that GPTQ will get, or a sink that experts make would seem unprotected.
+        gates = dispatch.gates.detach().square().flatten()
+        squares = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32).square()
+        information = (squares * relative_sizes(inputs)).clamp_min(NEARLY_ZERO)
+        fisher = information * (gates.sum() / information.sum())
+        self.inputs[stack].add(inputs[None], gates.lerp(fisher, FISHER_FRACTION)[None])
         spans, count = pairwise([0, *dispatch.ends.tolist()]), gradient.shape[1]
         for expert, (start, stop) in zip(numbers, spans, strict=True):
             rows = slice(expert * count, (expert + 1) * count)

@@ -10,15 +10,13 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from gsqflow.activations.hessian import ExpertStatistics, InputStatistics
-from gsqflow.activations.routed import RoutedTokens
+from gsqflow.activations.hessian import InputStatistics
 from gsqflow.activations.sets import ActivationSet, StateStream, targets_array
 from gsqflow.activations.shares import Shares, relative_sizes, shares_at
 from gsqflow.activations.statistics import BlockStatistics, named_statistics
-from gsqflow.config.recipe import Gptq, Hessian
+from gsqflow.config.recipe import Hessian
 from gsqflow.device import block_precision, free_bytes, matmul_type, portions
 from gsqflow.models.block import Block, Parameters
-from gsqflow.models.experts.routing import ExpertFunction, Stacks, first_stack
 from gsqflow.models.paused import PausedPass, Wiring
 from gsqflow.models.states import States
 from gsqflow.portions import SOLVING_RESERVE
@@ -62,38 +60,6 @@ def joint_statistics(
             del outputs, inputs, drifted  # or they would last through the next pass
             report(sequences[-1] + 1, original.shape[0])
     return statistics
-
-
-@torch.no_grad()
-def expert_statistics(
-    stacks: Stacks,
-    function: ExpertFunction,
-    routed: RoutedTokens,
-    experts: range,
-    settings: Hessian,
-    gptq: Gptq,
-    report: Report,
-) -> tuple[dict[str, ExpertStatistics], list[int]]:
-    """Return the statistics of each stack, and the number of tokens of each expert."""
-    first = first_stack(stacks)  # the only one that is multiplied with here
-    device, weighted = stacks[first].device, settings.weighted
-    statistics = {
-        name: ExpertStatistics(len(experts), stack.shape[-1], device, weighted, gptq.shrinkage)
-        for name, stack in stacks.items()
-    }
-    cast = {first: stacks[first].to(matmul_type(device))}
-    tokens = torch.zeros(len(experts), dtype=torch.long, device=device)
-    for batch in routed.batches(range(settings.sequences), experts):
-        clean: Stacks = {}
-        with block_precision(device):
-            drifted, dispatch = function.stack_inputs(batch.quantized, batch.dispatch, cast)
-            if routed.streams_differ and gptq.drift_correction:
-                clean, _ = function.stack_inputs(batch.original, batch.dispatch, cast)
-        for name, sums in statistics.items():
-            sums.add(drifted[name], clean.get(name), dispatch, batch.shares[dispatch.rows])
-        tokens += batch.dispatch.counts
-        report(batch.sequences[-1] + 1, settings.sequences)
-    return statistics, tokens.tolist()
 
 
 class LockStep:

@@ -191,14 +191,13 @@ def route_cost(load: Workload) -> Cost:
 def expert_gptq_cost(load: Workload) -> Cost:
     tokens, experts = load.hessian_tokens, len(range(*load.settings.experts))
     pairs = tokens * load.per_token * experts // load.quantized  # of a token and an expert
-    taking = (
-        STREAMS * load.forward_operations * tokens + load.statistics_operations(pairs) / experts
-    )
-    inputs = STREAMS * load.met_share * load.stream_bytes * tokens / load.tokens
-    solving, hessians = _solving_cost(load), load.hessian_bytes + LOADED * load.hessian_entries
+    summing = MULTIPLY_ADD * load.figures.float32 * load.hessian_entries * pairs / experts
+    taking = load.forward_operations * tokens + summing
+    inputs = load.met_share * load.stream_bytes * tokens / load.tokens
+    solving, hessians = _solving_cost(load), (FP32 + LOADED) * load.hessian_entries
     return replace(
         solving,
-        memory=3 * FP32 * load.quantized + hessians + STREAMS * load.pass_bytes(),
+        memory=3 * FP32 * load.quantized + hessians + load.pass_bytes(),
         operations=solving.operations + taking,
         traffic=inputs + load.stored_block_bytes,
     )

@@ -111,6 +111,7 @@ class ExpertObjective:
     def _examples(self, sequences: Sequence[int]) -> Iterator[tuple[int, Tensors]]:
         routed, originals = self._routed, self._originals
         for batch in routed.batches(sequences, self._numbers):
+            assert batch.original is not None
             with block_precision(self._device):
                 targets = self._function(batch.original, batch.dispatch, originals)
             rows = batch.quantized.to(routed.dtype), targets.to(routed.dtype)
