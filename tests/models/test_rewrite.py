@@ -136,6 +136,14 @@ def test_an_fp8_source_is_written_dense(tmp_path):
     assert proof_of(folder, padded).holds
 
 
+def test_weights_that_config_json_names_are_written_under_the_usual_name(tmp_path):
+    original = make_odd_model(folder := tmp_path / "model", "qwen3", torch.float32)
+    rewrite(folder, lambda tensors: None)
+    (folder / "model.safetensors").rename(folder / "other.safetensors")
+    edit_config(folder, lambda values: values.update(transformers_weights="other.safetensors"))
+    assert_same_logits(original, rewritten(folder))
+
+
 def test_dead_channels_stay_finite(tmp_path):
     make_odd_model(folder := tmp_path / "model", "qwen3", torch.float32)
 

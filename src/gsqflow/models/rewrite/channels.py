@@ -60,6 +60,10 @@ class Channels:
             shares[split] = shares[twins] = 0.5**0.5
         return cls(sources, shares, torch.ones(new_width))
 
+    @classmethod
+    def unpadded(cls, scales: Tensor) -> Self:
+        return cls(torch.arange(len(scales)), torch.ones(len(scales)), scales)
+
     def scaled(self, scales: Tensor | float) -> "Channels":
         """Return these channels with one scale for all, or one for each original channel."""
         scales = torch.as_tensor(scales)

@@ -103,9 +103,9 @@ class Rewrite:
     def _readers(self) -> dict[Space, list[Place]]:
         readers = defaultdict(list)
         for key, role in self.roles.items():
-            for expert in self._experts(key) if role.reads else ():
-                assert role.reads
-                readers[role.reads.of_expert(expert)].append((key, expert))
+            if role.reads:
+                for expert in self._experts(key):
+                    readers[role.reads.of_expert(expert)].append((key, expert))
         return readers
 
     def _usages(
@@ -143,6 +143,7 @@ class Rewrite:
     def _block_channels(
         self, space: Space, width: int, usage: Usage | None
     ) -> dict[Space, Channels]:
+        """Return the channels of a space within a block, and of any that must match it."""
         scales = usage.scales if usage else torch.ones(width)
         if space.kind == "normed":
             channels = self._channels[RESIDUAL].scaled(scales)
@@ -152,13 +153,9 @@ class Rewrite:
             heads, sets = config.num_attention_heads, config.num_key_value_heads
             # The heads that share their values must share their scales.
             shared = scales.view(sets, heads // sets, -1).log().mean(1, keepdim=True).exp()
-            by_space = {
-                replace(space, kind="values"): shared,
-                space: shared.repeat(1, heads // sets, 1),
-            }
             return {
-                each: Channels.padded(scales.numel(), scales.numel(), None).scaled(scales.flatten())
-                for each, scales in by_space.items()
+                replace(space, kind="values"): Channels.unpadded(shared.flatten()),
+                space: Channels.unpadded(shared.repeat(1, heads // sets, 1).flatten()),
             }
         costs = usage.costs if usage else None
         return {space: Channels.padded(width, self._grown(space.kind, width), costs).scaled(scales)}

@@ -8,6 +8,7 @@ from gsqflow.models.projection import Values, project_experts, project_linears
 from gsqflow.models.reasoning import reasoning_in
 from gsqflow.models.rewrite.families import FAMILIES, Width, family_name, family_of
 from gsqflow.models.shape import planning_values
+from gsqflow.models.sources.model_files import NAMED_WEIGHTS
 
 BLOCK = 256  # the weights of a row that K-quants and i-quants store together
 MULTI_TOKEN_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
@@ -27,7 +28,7 @@ def odd_widths(config: Values) -> dict[Width, tuple[int, int]]:
         return {}
     values, odd = planning_values(config), {}
     for name, key in family_of(config).width_keys.items():
-        if _has(config, name) and values[key] % BLOCK:
+        if _has(config, name) and values.get(key, 0) % BLOCK:
             odd[name] = values[key], BLOCK * math.ceil(values[key] / BLOCK)
     if "hidden" in odd and not _can_widen(config, odd["hidden"][1]):
         del odd["hidden"]
@@ -38,6 +39,7 @@ def rewritten_config(config: Values, widths: Collection[Width]) -> Values:
     """Return config.json of the model with these of its `odd_widths` padded."""
     family, odd, values = family_of(config), odd_widths(config), planning_values(config)
     rewritten = deepcopy(config)
+    rewritten.pop(NAMED_WEIGHTS, None)  # the weights are written under the usual names
     text = rewritten.get("text_config") or rewritten
     for section in (rewritten, text):
         if (section.get("quantization_config") or {}).get("quant_method") != "mxfp4":
