@@ -1,1 +1,1 @@
-"""Rewriting a model into an equivalent one that quantizes better. docs/rewriting.md explains it."""
+"""Rewriting a model into an equivalent one, as docs/rewriting.md explains."""
