@@ -4,9 +4,8 @@ from gsqflow.planning.graph.preflight import RecheckSettings
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
-def run(settings: RecheckSettings, io: JobIO) -> Metrics:
+def run(_settings: RecheckSettings, io: JobIO) -> Metrics:
     model = io.model()
     io.check_plan(model)
-    if settings.is_padded:
-        io.rehearse(model)
+    io.rehearse(model)
     return {}

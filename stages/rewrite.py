@@ -1,4 +1,4 @@
-"""Write an equivalent of the model that quantizes better, and prove on text that it is one."""
+"""Write an equivalent of the model with padded widths, and prove on text that it is one."""
 
 import math
 import shutil

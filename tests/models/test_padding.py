@@ -68,28 +68,12 @@ def test_widths_are_padded_only_where_a_size_gains(tmp_path, model, config, widt
     assert padded(planned(tmp_path, model, **config)) == widths
 
 
-@pytest.mark.parametrize(
-    ("config", "is_rewritten"),
-    [
-        ({"target_size": "3.9bpw"}, True),
-        ({"quant": {"format": "q3_k_m"}, "export": "dense"}, True),
-        ({"target_size": "4.1bpw"}, False),
-        ({"quant": {"format": "q4_k"}}, False),
-        ({"quant": {"bits": 2}, "export": "gguf"}, False),
-    ],
-)
-def test_column_scales_are_for_few_bits_in_ggufs_types(tmp_path, config, is_rewritten):
-    plan = planned(
-        tmp_path, SMOLLM2_135M | {"hidden_size": 768, "num_attention_heads": 12}, **config
-    )
-    assert ("rewrite/weights" in plan.jobs) == is_rewritten and not padded(plan)
-
-
 def test_a_family_that_cannot_be_proved_goes_without(tmp_path):
     family = SMOLLM2_135M | {"model_type": "olmo2", "architectures": ["Olmo2ForCausalLM"]}
-    assert "rewrite/weights" not in planned(tmp_path, family, quant={"format": "iq2_s"}).jobs
+    with pytest.raises(GsqflowError, match=r"the export takes at least [67]\d"):
+        planned(tmp_path, family, target_size="60MB")
     with pytest.raises(GsqflowError, match="can't prove a rewrite of olmo2 models"):
-        planned(tmp_path, family, target_size="4.5bpw", rewrite=["hidden"])
+        planned(tmp_path, family, target_size="60MB", rewrite=["hidden"])
 
 
 def test_the_least_size_is_that_with_padding_unless_that_is_ruled_out(tmp_path):

@@ -78,8 +78,7 @@ def test_a_fine_tune_with_the_same_norms_is_refused(folder, name, fine_tune):
 
 
 def test_a_file_that_beats_rounding_is_taken_though_its_norms_were_trained(folder):
-    quant = {"format": "q2_k", "bits": 2}
-    project = around(folder, quant=quant, data={"sequences": 48}, rewrite=False)
+    project = around(folder, quant={"format": "q2_k", "bits": 2}, data={"sequences": 48})
     lines = (json.dumps({"text": each[:400]}) + "\n" for each in topics.values())
     (folder / "calibration.jsonl").write_text("".join(lines))  # English, as real calibration is
     project.finish(until="export")

@@ -53,7 +53,7 @@ def test_bits_per_weight_count_each_parameter_of_the_model_once(tied, tmp_path, 
     monkeypatch.chdir(tmp_path)
     make_wide_model(tmp_path / "model", tie_word_embeddings=tied)
     weights = stock_load(tmp_path / "model").num_parameters()
-    project = sized(tmp_path, target_size=["3.2bpw", "4.50bpw", "1MB"], output=None, rewrite=False)
+    project = sized(tmp_path, target_size=["3.2bpw", "4.50bpw", "1MB"], output=None)
     works = survey_all(load_sweep([project.config]))
     assert {name: work.plan.config.target_bytes for name, work in works.items()} == {
         "3.2bpw": weights * 32 // 80,
@@ -149,7 +149,7 @@ def test_a_hub_models_range_is_known_without_its_weights(tmp_path, monkeypatch):
 
 def test_gguf_types_limit_the_choice_and_reuse_the_measurement(tmp_path):
     make_wide_model(tmp_path / "model", layers=1, intermediate_size=96)
-    project = sized(tmp_path, target_size="4.1bpw", rewrite=False)
+    project = sized(tmp_path, target_size="4.1bpw")
     free = project.survey().plan.spec.size_range
     project.finish("allocate")
 

@@ -124,9 +124,9 @@ def test_measuring_runs_each_block_as_often_at_any_depth(tmp_path, monkeypatch):
 def test_a_list_of_sizes_shares_one_measurement(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_wide_model(tmp_path / "model")
-    project = around(tmp_path, **NO_QUANT, target_size=["0.4MB", "0.45MB"])
+    project = around(tmp_path, **NO_QUANT, target_size=["0.4MB", 1_500_000])
     works = survey_all(load_sweep([project.config]))
-    assert list(works) == ["400kB", "450kB"]
+    assert list(works) == ["400kB", "1.5MB"]
     small, large = (work.plan.jobs for work in works.values())
     assert small["measure"].key == large["measure"].key
     assert small["allocate"].key != large["allocate"].key

@@ -37,7 +37,7 @@ CONFIGS = [
     {"model": "sparse", "include": "experts", "init": "rtn", "data": {"source": "a/b"}},
     {"target_size": "1MB", "model": "adapted", "adapter": "ignore"},
     {"target_size": "9MB", "model": "gemma"},
-    {"model": "gemma", "rewrite": "mlp", "head": "q8_0", "baseline": "llama-quantize"},
+    {"model": "gemma", "rewrite": "mlp", "export": "gguf", "baseline": "llama-quantize"},
     {"fit": {"memory": "1GB", "context": 128}},
     {"init": {"gguf": "a.gguf"}},
     {"data": {"source": "self_chat"}},

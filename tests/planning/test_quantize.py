@@ -262,6 +262,6 @@ def test_a_better_run_shares_the_drafts_conversion_match_and_preflight():
     Path("gemma/config.json").write_text(json.dumps(SHAPES["gemma-3-27b"]))
     keys = []
     for effort in ("draft", "quick"):
-        typed("--size", "18GB", "--output", "out", "--config", f"effort={effort}", model="gemma")
+        typed("--size", "14GB", "--output", "out", "--config", f"effort={effort}", model="gemma")
         keys.append({(job.name, job.key) for job in look_at(FILE).plan.jobs.values()})
     assert {name for name, _ in keys[0] & keys[1]} == {"convert", "match", "preflight"}

@@ -238,7 +238,7 @@ class Config(Recipe):
     )
     fit: Fit | None = Field(None, description="In place of target_size: what will run the file.")
     rewrite: bool | PaddedWidths = Field(
-        True, description="Whether the model is rewritten where that pays, or the widths to pad."
+        True, description="Whether a size may pad widths to whole blocks, or the widths to pad."
     )
     embedding: TypeOrBits | None = Field(None, description="Its GGUF type or bits.")
     head: TypeOrBits | None = Field(None, description="The same for the output matrix.")

@@ -40,7 +40,7 @@ def notices(plan: Plan) -> list[str]:
     config, shape = plan.config, plan.spec.model.shape
     found = [*plan.spec.fallbacks, *table_notices(config, shape), *export_notices(config, shape)]
     found += _factor_notices(plan) + vllm_refusals(plan)
-    if (rewriting := plan.spec.rewriting) and rewriting.widths:
+    if rewriting := plan.spec.rewriting:
         found.append(
             "So that smaller types fit its rows, the model is rewritten into an equivalent one, "
             f"which pads {described(rewriting.widths)}. `rewrite: false` turns that off."

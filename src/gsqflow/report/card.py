@@ -84,7 +84,7 @@ def _card(
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {name}, {'trained and ' if trained else ''}quantized",
         " ".join([f"This is {linked}{commit}, {adapted}{trained}{made}.", *_calibrated_on(offers)]),
-        *_rewritten(offers),
+        *_padding(offers),
         _terms(spec),
         *(running.which_file(released, _share_their_text(released)) if released else ()),
         "## Sizes and scores",
@@ -141,21 +141,22 @@ def _credit(work: Worklist) -> str:
     return f"{method} and distillation" if config.distill.steps else method
 
 
-def _rewritten(offers: list[Offer]) -> list[str]:
-    """Say which files are of a rewritten model, and what it pads."""
+def _padding(offers: list[Offer]) -> list[str]:
+    """Say which files have other widths than the base model."""
     names = defaultdict(list)
     for offer in offers:
-        rewriting = offer.work.plan.spec.rewriting
-        if rewriting and facts.metrics_of(offer.work, REWRITE.folders).get(IS_PROVED):
-            padding = f" and pads {described(rewriting.widths)}" if rewriting.widths else ""
-            names[padding].append(escaped(offer.name))
-    sentences = [
+        rewriting, proof = (
+            offer.work.plan.spec.rewriting,
+            facts.metrics_of(offer.work, REWRITE.folders),
+        )
+        if rewriting and proof.get(IS_PROVED):
+            names[described(rewriting.widths)].append(escaped(offer.name))
+    return [
         f"For {' and '.join(files)}, the model was first rewritten into an equivalent one, which "
-        f"rescales its channels{padding}."
-        for padding, files in names.items()
+        f"pads {widths} so that smaller types fit its rows. Stock llama.cpp runs it, and all "
+        "scores are against the unchanged model. A LoRA adapter for that model won't fit it."
+        for widths, files in names.items()
     ]
-    caveat = "All scores are against the unchanged model, whose LoRA adapters don't fit a rewrite."
-    return [" ".join([*sentences, caveat])] if sentences else []
 
 
 def _origin(spec: Spec) -> Origin:

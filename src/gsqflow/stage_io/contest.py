@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from gsqflow.export.declarations import GGUF
 from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.finish import EXPORT
 from gsqflow.planning.graph.plan import Plan
@@ -34,8 +33,7 @@ def contest(io: JobIO, scoring: Callable[..., Metrics], exported: BlockModel, kl
 
     path = io.results.require(job, verify=False)[0] / kind.path
     # Each run rewrites the model on its own text, and a file leaves some weights to that model.
-    stands_alone = kind is GGUF and rival.spec.rewriting
-    opened = io.model_with_extras(path) if stands_alone else io.exported_model(kind, path)
+    opened = io.model_with_extras(path) if rival.spec.rewriting else io.exported_model(kind, path)
     return {
         CONTEST: {
             "rival": job.key,

@@ -93,8 +93,7 @@ def factors(folder, device, until=None):
 def k_quant(folder, device, until=None):
     """A GGUF file is written, and then refined and scored beside the result."""
     make_wide_model(folder / "model", layers=1)
-    typed = settings(device, quant={"format": "q2_k"}, include="v_proj", rewrite=False)
-    project = Direct.around(folder, **typed)
+    project = Direct.around(folder, **settings(device, quant={"format": "q2_k"}, include="v_proj"))
     project.finish("export")
     shutil.copy(project.output / "model.gguf", folder / "start.gguf")
     refining = {"init": {"gguf": "start.gguf"}, "baseline": ["start.gguf"]}
@@ -105,15 +104,15 @@ def k_quant(folder, device, until=None):
 def sized(folder, device, until=None):
     """A target size, which chooses codebooks, and types for the embedding and the head.
 
-    It is rewritten, distilled behind those, and also scored on conversations.
+    It is padded, distilled behind those, and also scored on conversations.
     """
-    make_wide_model(folder / "model", layers=1)
+    make_wide_model(folder / "model", layers=1, intermediate_size=224)
     (folder / "prompts.txt").write_text("a\nb")
     formats = {0: {"mlp.up_proj": "iq4_xs"}}
     changes = settings(
         device,
         target_size="690kB",
-        rewrite=[],
+        rewrite=["mlp"],
         include=["v_proj", "up_proj"],
         formats=formats,
         distill={"steps": 2, "batch": 2},

@@ -29,7 +29,7 @@ GENERATED = {"data": STANDARD["data"] | {"source": "self"}}
 MEASURED = {"target_size": "1TB", "export": "hf", "distill": False, "probe": {"bits": [2, 4]}}
 MEASURED |= {"data": TEXT | {"sequences": 16, "held_out": 1}}
 # The last layer trains against a quantized head, and so does distillation.
-TYPED = {"quant": {"format": "q2_k"}, "head": "q6_k", "export": "dense", "rewrite": False}
+TYPED = {"quant": {"format": "q2_k"}, "head": "q6_k", "export": "dense"}
 TYPED |= {"gumbel": {"steps": 1, "batch": 4}}
 GPUS = {"llama-3.1-8b": "24GB", "gemma-3-27b": "24GB", "llama-3.1-70b": "48GB"}
 FEWER = 32  # times the windows of a recipe whose traffic is counted

@@ -31,7 +31,6 @@ PREFLIGHT = Stage(name="preflight", settings=PreflightSettings, inputs=("match",
 class RecheckSettings(Settings):
     plan: str
     extras: str  # the digest of the files that go into a GGUF file's header
-    is_padded: bool  # if not, the exports are as `preflight` has tried them
 
 
 RECHECK = Stage(
@@ -62,8 +61,8 @@ def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job
 
 
 def recheck_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job:
-    plan, is_padded = _plan_digest(spec, layers, match), spec.model.shape != spec.original_shape
-    settings = RecheckSettings(plan=plan, extras=spec.model.extras_digest, is_padded=is_padded)
+    plan = _plan_digest(spec, layers, match)
+    settings = RecheckSettings(plan=plan, extras=spec.model.extras_digest)
     reads = {"match": match} if match else {}
     return make_job(RECHECK, settings, name=RECHECK.folders, reads=reads)
 

@@ -19,7 +19,7 @@ from gsqflow.formats.table import ROUNDED_TYPES, TRAINABLE, TYPES, UNQUANTIZED
 from gsqflow.models.shape import ModelShape, multi_token_layers, read_model_config, read_shape
 from gsqflow.models.sources import hub, model_files
 from gsqflow.planning.resolve.named_types import named_formats, named_tables
-from gsqflow.planning.resolve.padding import Candidate, best_widths, candidates, scales_pay
+from gsqflow.planning.resolve.padding import Candidate, best_widths, candidates
 from gsqflow.planning.resolve.refined_file import file_types
 from gsqflow.planning.resolve.self_chat import has_chat_template
 from gsqflow.planning.resolve.table_choices import open_tables
@@ -55,9 +55,7 @@ class ModelFacts:
         return has_chat_template(self.name, self.folder)
 
     def implied(self, stated: Config) -> Values:
-        values, widths = self._settings(stated), best_widths(self.paddings(stated))
-        is_rewritten = widths or scales_pay(completed(stated, values), self.shape, self.folder)
-        return values | {"rewrite": widths if is_rewritten else False}
+        return self._settings(stated) | {"rewrite": best_widths(self.paddings(stated)) or False}
 
     def paddings(self, stated: Config) -> list[Candidate]:
         """Return the choices of widths that a size has."""

@@ -1,4 +1,4 @@
-"""Whether a model is rewritten, and which widths are padded so that small GGUF types fit them."""
+"""Which widths are padded to whole blocks, so that the small GGUF types fit their rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +9,7 @@ from pydantic import BaseModel
 
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import HF
-from gsqflow.formats.mixes import MIXES
-from gsqflow.formats.table import TYPES
+from gsqflow.export.declarations import GGUF, HF
 from gsqflow.models.rewrite.families import Width
 from gsqflow.models.rewrite.widths import can_rewrite, odd_widths, rewritten_config
 from gsqflow.models.shape import ModelShape, multi_token_layers, read_model_config, shape_of
@@ -24,7 +22,6 @@ from gsqflow.planning.resolve.size_target import size_in_bytes, with_size
 
 Widths = dict[Width, tuple[int, int]]  # each as it is, and once it is padded
 WORTHWHILE = 0.95  # the most that a further padded width may leave of the estimated error
-SCALED_BELOW = 4  # bits a weight. From there on, column scales lose as often as they gain
 LABELS = {
     "hidden": "hidden width",
     "mlp": "MLP's width",
@@ -56,8 +53,8 @@ def described(widths: Widths) -> str:
 
 
 def rewrite_obstacle(config: Config, shape: ModelShape, folder: Path) -> str | None:
-    if not config.uses_gguf_types or HF.name in config.export:
-        return "it is for a run in GGUF's types that doesn't export hf"
+    if GGUF.name not in config.export or HF.name in config.export:
+        return "it is for a run that exports gguf, and not hf"
     if config.gguf.base or config.init_gguf:
         return "gguf.base and init.gguf name files of the model as it is"
     if not can_rewrite(read_model_config(folder)):
@@ -144,18 +141,6 @@ def candidates(config: Config, shape: ModelShape, folder: Path) -> list[Candidat
             distortion = least_distortion(matrices, size - sizes.least_bytes)
         found.append(Candidate(widths, sizes, distortion))
     return found
-
-
-def scales_pay(config: Config, shape: ModelShape, folder: Path) -> bool:
-    """Whether the model is worth rewriting for its column scales alone."""
-    if rewrite_obstacle(config, shape, folder):
-        return False
-    if config.is_sized:
-        size = size_in_bytes(config, shape, shape.weights, folder)
-        return 8 * size < SCALED_BELOW * shape.weights
-    name = str(config.quant.format)
-    kind = TYPES.get(MIXES[name].base if name in MIXES else name)
-    return kind is not None and kind.bits_per_weight < SCALED_BELOW
 
 
 def best_widths(found: Sequence[Candidate]) -> list[Width]:

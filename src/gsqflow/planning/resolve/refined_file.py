@@ -55,8 +55,7 @@ def _check(stated: Config, shape: ModelShape, folder: Path, path: Path) -> None:
     if rewritten_widths(read_header(path), folder) is not None:
         raise GsqflowError(
             f"init.gguf: gsqflow made {path} of a rewritten model, so its weights aren't this "
-            "model's one by one. Raise the `effort` of the run that made it, or give that run "
-            "`rewrite: false`."
+            "model's one by one. To improve it, raise the `effort` of the run that made it."
         )
     has_types = stated.formats or stated.tensor_types or stated.tables
     if has_types or any(recipe.quant.format for recipe in stated.recipes):

@@ -193,7 +193,7 @@ def resolve(
 
 
 def _rewriting(config: Config, facts: ModelFacts, paddings: list[Candidate]) -> Rewriting | None:
-    if isinstance(config.rewrite, bool):
+    if isinstance(config.rewrite, bool) or not config.rewrite:
         return None
     return Rewriting(
         widths=stated_widths(config.rewrite, config, facts.shape, facts.folder),
