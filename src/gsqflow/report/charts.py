@@ -79,7 +79,9 @@ def _bits_by_layer(work: Worklist, packs: dict[int, dict[str, Any]]) -> dict[int
     if work.plan.config.init_gguf and work.plan.jobs["export"] in work.finished:
         layers = weights.matrices_by_layer(weights.exported_header(work))
         return {layer: weights.bits_per_weight(tensors) for layer, tensors in layers.items()}
-    return {layer: 8 * pack["packed_bytes"] / pack["weights"] for layer, pack in packs.items()}
+    # A layer whose experts stay in MXFP4 may have packed nothing.
+    filled = {layer: pack for layer, pack in packs.items() if pack["weights"]}
+    return {layer: 8 * pack["packed_bytes"] / pack["weights"] for layer, pack in filled.items()}
 
 
 def _losses(work: Worklist, job: Job) -> dict[str, Any]:
