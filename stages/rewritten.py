@@ -5,6 +5,7 @@ import shutil
 from gsqflow.errors import GsqflowError
 from gsqflow.files import link_tree
 from gsqflow.log import logger
+from gsqflow.models.shape import read_model_config
 from gsqflow.models.sources.model_files import MODEL_CARD, carried_files, matching
 from gsqflow.planning.graph.result_files import REWRITTEN_MODEL
 from gsqflow.planning.graph.rewrite import IS_PROVED, RewrittenSettings
@@ -33,4 +34,8 @@ def run(settings: RewrittenSettings, io: JobIO) -> Metrics:
     ):
         (copy := target / path.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
+    # transformers goes by the model's type in choosing a tokenizer's class, which may split text
+    # otherwise than tokenizer.json says.
+    if read_model_config(target)["model_type"] != read_model_config(source)["model_type"]:
+        io.tokenizer().backend_tokenizer.save(str(target / "tokenizer.json"))
     return {IS_PROVED: True}

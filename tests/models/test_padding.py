@@ -15,6 +15,7 @@ from support.project import NO_QUANT
 from support.sizes import UNTRAINED, assert_the_range_is_true, exported_bytes, resize
 from support.tiny import rewrite
 from test_every_byte import GPT_OSS_20B, planned
+from transformers import AutoTokenizer
 
 import gsqflow
 from gsqflow.commands import plan as plan_command
@@ -133,6 +134,18 @@ def test_a_padded_file_runs_in_llama_cpp_and_speaks_of_the_users_model(project):
     resize(project, init={"gguf": "model.gguf"})
     with pytest.raises(GsqflowError, match="of a rewritten model"):
         project.survey()
+
+
+def test_a_llama_that_becomes_a_mistral_splits_text_as_before(project):
+    """As in SmolLM2, the stated class leaves out what tokenizer.json does with digits."""
+    source = project.folder / "model"
+    llama_cpp.byte_level("smollm").save_pretrained(source)
+    settings = json.loads((path := source / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"tokenizer_class": "GPT2Tokenizer"}))
+    project.finish("rewrite/result")
+    folders = source, project.output / "rewrite/result/model"
+    original, rewritten = (AutoTokenizer.from_pretrained(folder) for folder in folders)
+    assert original.tokenize("in 2024  12") == rewritten.tokenize("in 2024  12")
 
 
 def test_without_a_proof_the_model_is_quantized_as_it_is_if_the_size_allows(project, monkeypatch):
