@@ -104,10 +104,12 @@ def test_statistics_match_their_definition(width):
     original = torch.randn(3, 11, width)
     quantized = original + 0.1 * torch.randn_like(original)
     quantized[0, 0] *= 1000
+    original[1, 0] *= 1000
     statistics = InputStatistics(width, CPU)
     statistics.add(quantized, original, shares := torch.rand(3, 11))
-    norms = quantized.norm(dim=-1)
-    weights = shares * (norms.median(1, keepdim=True).values / norms).clamp(max=1) ** 2 / 33
+    norms = torch.stack([quantized, original]).norm(dim=-1)
+    limits = (norms.median(-1, keepdim=True).values / norms).clamp(max=1).amin(0)
+    weights = shares * limits**2 / 33
     hessian = torch.einsum("st,sti,stj->ij", weights, quantized, quantized)
     drift = torch.einsum("st,sti,stj->ij", weights, original - quantized, quantized)
     torch.testing.assert_close(statistics.hessian, hessian)

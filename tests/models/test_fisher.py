@@ -1,5 +1,7 @@
 """The tokens' shares, against autograd through stock transformers, and what they are used for."""
 
+from contextlib import closing
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,12 +10,16 @@ from support.families import make_family
 from support.shares import stored_shares
 
 from gsqflow import portions
+from gsqflow.activations.sets import ActivationSet, StateStream
 from gsqflow.activations.shares import as_shares
+from gsqflow.config.recipe import Hessian
 from gsqflow.methods.fisher import probe
 from gsqflow.methods.fisher.information import Information
+from gsqflow.methods.gptq.calibration import LockStep
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.paused import Wiring
 
+CPU = torch.device("cpu")
 DATA = {"sequences": 6, "held_out": 2, "length": 32}
 
 
@@ -111,6 +117,31 @@ def test_a_hessian_gives_each_token_its_share(sequential, tmp_path):
     torch.testing.assert_close(stored, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("stream", ["original", "quantized"])
+@torch.no_grad()
+def test_a_sink_in_one_stream_alone_swamps_no_correction(stream, tmp_path):
+    make_family(tmp_path / "model", "llama", torch.float32)
+    project = Direct.around(tmp_path, data=DATA, gumbel={"steps": 0}, keep_activations="all")
+    project.finish("layers/000/propagate")
+    (folder,), model = project.output.glob("activations/001-*"), BlockModel(tmp_path / "model", CPU)
+
+    def lags():
+        with model.block(1) as block:
+            streams = ActivationSet(folder, 1, CPU, streams_differ=True)
+            passes = LockStep(
+                block, streams, {}, Hessian(sequences=6), {}, 0, True, lambda *_: None
+            )
+            with closing(passes):
+                names = "self_attn.o_proj", "mlp.down_proj"
+                return torch.stack([passes.statistics(n)[f"{n}.lag"].norm() for n in names])
+
+    before, spoilt = lags(), StateStream(folder / f"{stream}.zarr", CPU)
+    window = spoilt.read([0])
+    window[0, -1, 3] = 1000 * window.norm(dim=-1).median()
+    spoilt.write([0], window, "A sink")
+    assert (before > 0).all() and (lags() < 1.2 * before).all()
+
+
 def test_a_recipe_that_weighs_nothing_takes_no_backward_pass(tmp_path):
     make_family(tmp_path / "model", "llama")
     plain = {"hessian": {"weighted": False}, "gptq": {"row_tiles": 1}, "gumbel": {"loss": "plain"}}
@@ -128,7 +159,7 @@ def test_the_factor_between_a_linear_and_the_residual_stream_is_found(
     family, changes, factor, tmp_path
 ):
     make_family(tmp_path, family, torch.float32, **changes)
-    model = BlockModel(tmp_path, torch.device("cpu"))
+    model = BlockModel(tmp_path, CPU)
     (states,) = model.embed_in_batches(torch.arange(16)[None])
     with model.block(0) as block:
         adding = Wiring.of(block, states).adding

@@ -45,7 +45,7 @@ class InputStatistics:
         `lag` is what the quantized residual stream lacks, where the linear's output is added to it.
         """
         inputs = quantized.flatten(0, -2)
-        weights = _weights(quantized, shares, self._weighted)
+        weights = _weights(quantized, original, shares, self._weighted)
         weighted = _scaled(inputs, weights, self._hessian_type)
         # H is symmetric, so only the bands that reach its upper triangle are computed.
         with _quick_float32(weighted.device):
@@ -107,9 +107,11 @@ class ExpertStatistics:
                     _add_product(self.hessians[expert], weighted, weighted)
 
 
-def _weights(inputs: Tensor, shares: Tensor | None, weighted: bool) -> Tensor:
+def _weights(
+    inputs: Tensor, original: Tensor | None, shares: Tensor | None, weighted: bool
+) -> Tensor:
     if weighted:
-        return token_weights(inputs, shares)
+        return token_weights(inputs, original, shares)
     return torch.ones(inputs.shape[:-1].numel(), 1, device=inputs.device)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.activations.sets import ActivationSet, StateStream, targets_array
-from gsqflow.activations.shares import Shares, relative_sizes, shares_at
+from gsqflow.activations.shares import Shares, larger_sizes, shares_at
 from gsqflow.activations.statistics import BlockStatistics, named_statistics
 from gsqflow.config.recipe import Hessian
 from gsqflow.device import block_precision, free_bytes, matmul_type, portions
@@ -112,7 +112,7 @@ class LockStep:
                 clean = clean.reshape(shape)[:used]
                 if factor := self.wiring.adding.get(linear):
                     # An attention sink's error is small for its size, and would swamp the others'.
-                    divisor = factor * relative_sizes(stream[:used]).unsqueeze(-1)
+                    divisor = factor * larger_sizes(behind[:used], stream[:used]).unsqueeze(-1)
                     lag = (stream[:used] - behind[:used]) / divisor
             shares = shares_at(self._shares, first, batch[:used])
             sums.add(drifted.reshape(shape)[:used], clean, shares, lag)
