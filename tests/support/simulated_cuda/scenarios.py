@@ -30,6 +30,7 @@ SMALL = {
     "cpu_precision": "bfloat16",  # so that a run on the CPU rounds much as the device does
     **EVERY_STEP,
 }
+STEADY = {"held_out": 12}  # or a few tokens with large shares would be most of a loss
 
 
 def settings(device, **changes):
@@ -53,6 +54,7 @@ def dense(folder, device, until=None):
         judging["tasks"] = ["tasks/pick.yaml"]
     changes = settings(
         device,
+        data=STEADY,
         include=["v_proj", "down_proj"],
         target_bits=3,
         probe={"bits": [2, 4]},
@@ -111,6 +113,7 @@ def sized(folder, device, until=None):
     formats = {0: {"mlp.up_proj": "iq4_xs"}}
     changes = settings(
         device,
+        data=STEADY,
         target_size="690kB",
         rewrite=["mlp"],
         include=["v_proj", "up_proj"],
@@ -133,7 +136,15 @@ def thinking(folder, device, until=None):
     return finish_after_a_kill(reasoning_project(folder, **changes), "train", until)
 
 
-RUNS = dense, staged, experts, factors, k_quant, sized, thinking
+def per_layer(folder, device, until=None):
+    """Gemma 4's embedding by layer is quantized."""
+    make_family(folder / "model", "gemma4", hidden_size_per_layer_input=32)
+    only = {"include": "q_proj", "max_layers": 1, "export": "dense"}
+    changes = settings(device, data=STEADY, per_layer_embedding="q8_0", **only)
+    return Direct.around(folder, **changes).finish(until or "export")
+
+
+RUNS = dense, staged, experts, factors, k_quant, sized, thinking, per_layer
 WHOLE_RUNS = {run.__name__: run for run in RUNS}
 
 
