@@ -40,12 +40,13 @@ def run(settings: ExpertGptqSettings, io: JobIO) -> Metrics:
 
     linears, solver = {}, Solver(settings.gptq, io.runtime.fused)
     unrounded: dict[str, torch.Tensor] = {}
-    scheme = settings.schemes(io.allocation).of_packed(experts.local_name, None)
+    schemes = settings.schemes(io.allocation)
     for name, stack in stacks.items():
         if not is_finite(hessians[name]):
             raise GsqflowError(
                 f"The Hessian of layer {layer}'s experts' {name} holds NaN or infinite values."
             )
+        scheme = schemes.of_projection(experts.local_name, name)
         stored_as = code_format(scheme, stack.shape[-1], experts.dtype)
         names = [f"expert {number}'s {name}" for number in numbers]
         result = solve_stack(stack, hessians.pop(name), counted, stored_as, solver, names)

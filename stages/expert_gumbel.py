@@ -18,13 +18,15 @@ def run(settings: ExpertGumbelSettings, io: JobIO) -> Metrics:
     assert experts
     initial, routed = solved.weights(), io.inputs["routed"].routed(io.shares())
     objective = partial(ExpertObjective, experts, numbers, routed)
-    quant = settings.solving.schemes(io.allocation).of_packed(experts.local_name, None)
+    schemes = settings.solving.schemes(io.allocation)
+    quants = {name: schemes.of_projection(experts.local_name, name) for name in initial.linears}
     outcome = train_codes(
         LayerProblem(layer, initial, objective, text.held_out_windows, text.length),
         formats={
-            name: code_format(quant, stack.shape[-1]) for name, stack in initial.linears.items()
+            name: code_format(quants[name], stack.shape[-1])
+            for name, stack in initial.linears.items()
         },
-        rates=dict.fromkeys(initial.linears, settings.rates(quant.bits)),
+        rates={name: settings.rates(quant.bits) for name, quant in quants.items()},
         load_unrounded=partial(solved.load, UNROUNDED),
         gumbel=settings.gumbel,
         seed=derive_seed(text.seed, layer, "expert_gumbel", numbers.start),

@@ -89,7 +89,8 @@ def test_the_measured_cost_is_near_the_kl_of_that_tensor_alone(family, modules, 
         windows = project.finish("export").tokens().long()
         real = stock_scores(project.output / "model-dense", tmp_path / "model", windows)["kl"]
         layer, name = module.split(".", 1)
-        assert costs[layer][name][str(bits)] == pytest.approx(real, rel=0.4)
+        parts = (by_bits for part, by_bits in costs[layer].items() if part.startswith(name))
+        assert sum(by_bits[str(bits)] for by_bits in parts) == pytest.approx(real, rel=0.4)
 
 
 def test_a_layer_that_hardly_matters_gets_fewer_bits(tmp_path):

@@ -7,6 +7,7 @@ QK, VO, MLP = PHASES = ("qk", "vo", "mlp")
 ATTENTION = "attention"  # the two phases that share their Hessians and their GPTQ
 ATTENTION_MODULES = ("self_attn", "linear_attn", "attn", "attention", "self_attention")
 QUERY_AND_KEY = ("q_proj", "k_proj", "q_a_proj", "q_b_proj")
+EXPERTS_DOWN = "down_proj"
 # vLLM runs each of these as one matrix, so its parts must share a scheme.
 FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -39,6 +40,11 @@ def group_of(module: str) -> str:
     """Return the name of the linears that get their bits together with this one."""
     parent, dot, name = module.rpartition(".")
     return parent + dot + _FUSED_INTO.get(name, name)
+
+
+def down_of(experts: str) -> str:
+    """Return the name under which routed experts' down projections may get a type of their own."""
+    return f"{experts}.{EXPERTS_DOWN}"
 
 
 def grouped(modules: Iterable[str]) -> dict[str, list[str]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from gsqflow.config.groups import group_of, in_part
+from gsqflow.config.groups import EXPERTS_DOWN, down_of, group_of, in_part
 from gsqflow.config.patterns import matches
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen, Config, Include
@@ -67,7 +67,17 @@ class Schemes:
 
     def of_packed(self, linear: str, experts: str | None) -> Quant:
         """Return the scheme of a packed linear, which may be below the module of the `experts`."""
-        scheme = self.of(experts if experts and linear.startswith(f"{experts}.") else linear)
+        if experts and linear.startswith(f"{experts}."):
+            return self.of_projection(experts, linear.rpartition(".")[2])
+        scheme = self.of(linear)
+        assert scheme
+        return scheme
+
+    def of_projection(self, experts: str, projection: str) -> Quant:
+        """Return the scheme of one of the quantized `experts`' projections, or of a stack."""
+        scheme, own_type = self.of(experts), self.patterns.formats.get(down_of(experts))
+        if scheme and own_type and projection == EXPERTS_DOWN:
+            scheme = scheme.stored_as(own_type)
         assert scheme
         return scheme
 

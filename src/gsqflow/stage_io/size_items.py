@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gsqflow.config.groups import grouped
+from gsqflow.config.groups import EXPERTS_DOWN, down_of, grouped
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import MULTI_TOKEN, Chosen
 from gsqflow.errors import GsqflowError
@@ -19,7 +19,7 @@ from gsqflow.formats.widths import Width, stored_bits
 from gsqflow.gguf.assembly import padded
 from gsqflow.gguf.header import TensorPlace, read_header
 from gsqflow.gguf.multi_token import multi_token_matrices, multi_token_types
-from gsqflow.gguf.places import Places
+from gsqflow.gguf.places import Placed, Places
 from gsqflow.methods.allocation.choice import Item, Option, Place
 from gsqflow.models.block import find_linears
 from gsqflow.models.block_model import BlockModel
@@ -115,9 +115,15 @@ class SizeItems:
     def _tensors(self, layer: int, name: str, scheme: Quant) -> _Tensors:
         model, costs = self._model, self._costs["layers"][str(layer)][name]
         if (experts := model.experts(layer)) and name == experts.local_name:
+            down = self._down_costs(layer, name)
+            costs = {choice: kl + down.get(choice, 0) for choice, kl in costs.items()}
             return _Tensors(experts.keys, [*experts.linear_shapes.values()], scheme, costs)
         key = model.source_key(layer, f"{name}.weight")
         return _Tensors([key], [model.checkpoint.shape(key)], scheme, costs)
+
+    def _down_costs(self, layer: int | None, experts: str) -> dict[str, float]:
+        """Return nothing for other modules, or if the measurement has all projections in one."""
+        return self._costs["layers"].get(str(layer), {}).get(down_of(experts), {})
 
     def _item(self, places: list[Place], tensors: list[_Tensors], fixed: Width | None) -> Item:
         self._keys |= {key for module in tensors for key in module.keys}
@@ -188,8 +194,9 @@ class BaseSizeItems(SizeItems):
             stored = sum(padded(tensor.size) for tensor in tensors)
             is_mxfp4 = all(8 * tensor.size == MXFP4_BITS * tensor.weights for tensor in tensors)
             if is_mxfp4 and target.gguf.keep_mxfp4 and modules[0] not in self._fixed:
-                options.append(Option(MXFP4, stored, 0.0))
-            self.items.append(Item([*modules], options))
+                self.items.append(Item([*modules], [*options, Option(MXFP4, stored, 0.0)]))
+            else:
+                self.items += self._with_down_apart(Item([*modules], options), tensors)
             self._other_bytes -= stored
         if matrices := multi_token_matrices(read_header(base).tensors, len(model.blocks)):
             self.items.append(self._multi_token(matrices))
@@ -197,6 +204,20 @@ class BaseSizeItems(SizeItems):
 
     def other_bytes(self, scratch: Path) -> int:
         return self._other_bytes
+
+    def _with_down_apart(self, item: Item, tensors: list[Placed]) -> list[Item]:
+        """Give routed experts' down projections, which are a tensor, a choice of their own."""
+        layer, name = place = item.places[0]
+        if place in self._fixed or not (costs := _with_stand_ins(self._down_costs(layer, name))):
+            return [item]
+        down = [t for t in tensors if t.pieces[0].weight.endswith(f".{EXPERTS_DOWN}.weight")]
+        others, own = [], []
+        for option in item.options:
+            kind, kl = TYPES[str(option.choice)], costs[str(option.choice)]
+            size = sum(padded(kind.bytes_for(tensor.weights)) for tensor in down)
+            own.append(Option(option.choice, size, kl))
+            others.append(Option(option.choice, option.size - size, (option.kl or 0) - kl))
+        return [Item([place], others), Item([(layer, down_of(name))], own)]
 
     def _multi_token(self, matrices: Mapping[str, TensorPlace]) -> Item:
         """These blocks change no logits, and can't be measured. They count as a mean layer."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.activations.shares import Shares, shares_at
+from gsqflow.config.groups import down_of
 from gsqflow.config.schema import EMBEDDING, HEAD, PER_LAYER
 from gsqflow.device import passes
 from gsqflow.errors import GsqflowError
@@ -106,16 +107,17 @@ class Measurer:
                 samples[name] = self._sample(sensitivities[name], rows, feedback)
         costs = self._costs({name: samples[name] for name in weights if name in samples})
         if experts and routed:
-            costs[experts.local_name] = self._expert_costs(routed)
+            names = experts.local_name, down_of(experts.local_name)
+            costs |= zip(names, self._expert_costs(routed), strict=True)
         return costs
 
-    def _expert_costs(self, routed: RoutedSensitivity) -> Costs:
+    def _expert_costs(self, routed: RoutedSensitivity) -> list[Costs]:
+        """Return the costs of the gate and up, and those of down."""
         samples = {}
         for stack, sensitivity in routed.sensitivities.items():
             feedback = routed.inputs[stack].feedback(f"the experts' {stack}", self.solver)
             samples[stack] = self._sample(sensitivity, partial(routed.read_rows, stack), feedback)
-        first, second = self._costs(samples, alike=True).values()
-        return {name: kl + second[name] for name, kl in first.items()}
+        return list(self._costs(samples, alike=True).values())
 
     def _table_costs(
         self, keys: Mapping[str, str], head: Sensitivity, bands: BandHessians, probe: Probe

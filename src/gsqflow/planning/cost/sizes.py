@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from gsqflow.config.groups import in_part
+from gsqflow.config.schemes import Schemes
 from gsqflow.export.declarations import DENSE, GGUF, HF, Export, Part, exports_of
 from gsqflow.formats.table import MXFP4, MXFP4_BITS, TRAINABLE
 from gsqflow.models.shape import SLICE_WEIGHTS
@@ -121,7 +122,10 @@ class Sizes:
         ]
 
     def _experts(self, layer: int, count: int) -> list[Part]:
-        if not (scheme := self.choices[layer].experts):
+        if not (self.choices[layer].experts and (experts := self.shape.experts)):
             return []
-        shapes = self.shape.expert_linears.values()
-        return [Part(count * rows * columns, columns, scheme) for rows, columns in shapes]
+        schemes = Schemes.of_layer(self.config, layer)
+        return [
+            Part(count * rows * columns, columns, schemes.of_projection(experts.module, name))
+            for name, (rows, columns) in self.shape.expert_linears.items()
+        ]

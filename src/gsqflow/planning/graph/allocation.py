@@ -18,7 +18,7 @@ from gsqflow.planning.resolve.gguf_plan import gguf_settings
 from gsqflow.planning.resolve.spec import Spec
 from gsqflow.planning.resolve.table_choices import quantized_tables
 
-COSTS_FORMAT = 1
+COSTS_FORMAT = 2  # in 1, the experts' costs include those of their down projections
 
 
 class MeasureSettings(Settings):

@@ -2,8 +2,10 @@
 
 from functools import partial
 
+from gsqflow.config.groups import down_of
 from gsqflow.config.recipe import Hessian, Quant
 from gsqflow.config.schemes import Patterns
+from gsqflow.formats.table import TYPES
 from gsqflow.planning.graph import gsq
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.layers import LayerJobs
@@ -66,9 +68,11 @@ def expert_jobs(place: LayerJobs, scheme: Quant, linears: Job | None) -> list[Jo
     reads, lineage = {"routed": route} | trained, linears.key if linears else place.lineage
     # `target_bits` settles the experts' bits while planning, and `target_size` in its job.
     waits = bool(place.config.target_size)
-    widths = {scheme.bits, *(gsq.choosable_widths(place) if waits else ())}
+    down_type = _down_type(place)
+    widths = {scheme.bits, *(TYPES[name].bits for name in down_type.values())}
+    widths |= gsq.choosable_widths(place) if waits else set()
     hessian = place.recipe.hessian.for_job(place.calibration.sequences, sequential=False)
-    solving = gsq.solving_settings(place, scheme, Patterns(), None)
+    solving = gsq.solving_settings(place, scheme, Patterns(formats={**down_type}), None)
     training = gsq.training_settings(place, None, solving, widths)
     initial, results = [], []
     for shard, experts in enumerate(expert_shards(place.config, place.shape)):
@@ -78,3 +82,11 @@ def expert_jobs(place: LayerJobs, scheme: Quant, linears: Job | None) -> list[Jo
         second = ExpertGumbelSettings(**dict(training), experts=span)
         results.append(job(EXPERT_GUMBEL, second, {"gptq": initial[-1]} | reads | place.for_loss))
     return [route, *initial, *results]
+
+
+def _down_type(place: LayerJobs) -> dict[str, str]:
+    """Return the entry of `formats` for the experts' down projections, if they have one."""
+    assert place.shape.experts
+    down = down_of(place.shape.experts.module)
+    name = place.config.formats.get(place.layer, {}).get(down)
+    return {down: name} if name else {}

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from gsqflow.config.groups import down_of
 from gsqflow.config.schema import EMBEDDING, Config
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF, exports_of
@@ -109,7 +110,9 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
 def check_formats(config: Config, names: Mapping[int, Collection[str]]) -> None:
     """Refuse an entry that names nothing, given each layer's modules."""
     for layer, entries in config.formats.items():
-        if unknown := sorted(entries.keys() - set(names.get(layer, ()))):
+        known = {*names.get(layer, ())}
+        known |= {down_of(name) for name in known if name.endswith("experts")}
+        if unknown := sorted(entries.keys() - known):
             raise GsqflowError(
                 f"formats or allocation: the model has no layer {layer} with a linear {unknown[0]}."
             )

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from functools import reduce
 
+from gsqflow.config.groups import down_of
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config, merged_by_layer
+from gsqflow.config.schemes import Schemes
+from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import HF
 from gsqflow.formats.mixes import MIXES
-from gsqflow.formats.table import TYPES, UNQUANTIZED, fitting_type
+from gsqflow.formats.table import TRAINABLE, TYPES, UNQUANTIZED, fitting_type
 from gsqflow.models.projection import LISTED
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.choice import choose_layers, projected_names
@@ -29,7 +33,28 @@ def with_types(config: Config, shape: ModelShape) -> tuple[Config, Fallbacks]:
             table.setdefault(layer, {})[name] = taken
             width = next(each for each in widths if each % TYPES[wanted].block)
             fallbacks.setdefault((wanted, taken), []).append(width)
+    _check_down_types(config, shape)
     return with_formats(config, config.formats, table), fallbacks
+
+
+def _check_down_types(config: Config, shape: ModelShape) -> None:
+    """Refuse a type for the experts' down projections that they can't have beside the others."""
+    if not (experts := shape.experts):
+        return
+    down = down_of(experts.module)
+    for layer, types in config.formats.items():
+        if down not in types:
+            continue
+        name, scheme = types[down], Schemes.of_layer(config, layer).of(experts.module)
+        if name not in TRAINABLE or not (scheme and scheme.format):
+            problem = f"it and {experts.module} must both have quantized GGUF types"
+        elif experts.width % TYPES[name].block:
+            problem = f"{name.upper()} doesn't fit rows that are {experts.width} wide"
+        elif HF.name in config.export:
+            problem = "an hf export needs one type for all of an expert's projections"
+        else:
+            continue
+        raise GsqflowError(f"formats or allocation: layer {layer}'s {down}: {problem}.")
 
 
 def quantized_modules(
