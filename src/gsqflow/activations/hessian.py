@@ -98,7 +98,7 @@ class ExpertStatistics:
 
     def add(self, inputs: Tensor, dispatch: Dispatch, shares: Tensor | None = None) -> None:
         """Add inputs with one row, and one of the `shares`, for each of the dispatch's pairs."""
-        weights = _weights(inputs, shares, self._weighted) * dispatch.gates
+        weights = _weights(inputs, None, shares, self._weighted) * dispatch.gates
         # An expert at a time, since a product for all at once would be as large as the sums.
         for expert, (start, end) in enumerate(pairwise([0, *dispatch.ends.tolist()])):
             if start < end:

@@ -69,7 +69,8 @@ class Worklist:
     def _bypassed(self) -> set[Job]:
         """Return the jobs that only serve results which an earlier release made without them."""
         unread = {name for job in self.finished for name in job.unread}
-        bypassed, read = set(), set()
+        bypassed: set[Job] = set()
+        read: set[Job] = set()  # by the jobs that are still to run
         for job in reversed(self.plan.jobs.values()):
             if job.name in unread and job not in read and job not in self._stored:
                 bypassed.add(job)
