@@ -16,14 +16,15 @@ from gsqflow.stage_io.io import JobIO, Metrics
 @torch.enable_grad()
 def run(settings: FisherSettings, io: JobIO) -> Metrics:
     model, tokens = io.model(), io.inputs["tokens"].tokens()
-    rounds = tokens.split(portions(io.device).probed_windows(tokens.shape[1], model.width))
-    information = Information(model, len(rounds), io.runtime.activation_type(model.weight_type))
+    stored_type = io.runtime.activation_type(model.weight_type)
+    information = Information(model, len(tokens), settings.calibration.sequences, stored_type)
     io.runtime.supervisor.resume(information)
-    for number in range(information.steps_done, len(rounds)):
-        seed = derive_seed(settings.calibration.seed, "fisher", number)
+    at_once = portions(io.device).probed_windows(tokens.shape[1], model.width)
+    for first in range(information.steps_done, len(tokens), at_once):
+        seed = derive_seed(settings.calibration.seed, "fisher", first)
         with TemporaryDirectory(dir=io.folder) as folder:
-            information.add(rounds[number], seed, Path(folder), io.report)
-        if number + 1 < len(rounds):
+            information.add(tokens[first : first + at_once], seed, Path(folder), io.report)
+        if information.steps_done < information.steps:
             io.runtime.supervisor.after_step(information)
 
     io.save(STATISTICS, {"hessian": information.head_hessian()})

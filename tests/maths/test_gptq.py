@@ -108,10 +108,9 @@ def test_statistics_match_their_definition(width):
     statistics = InputStatistics(width, CPU)
     statistics.add(quantized, original, shares := torch.rand(3, 11))
     norms = torch.stack([quantized, original]).norm(dim=-1)
-    limits = (norms.median(-1, keepdim=True).values / norms).clamp(max=1).amin(0)
-    weights = shares * limits**2 / 33
-    hessian = torch.einsum("st,sti,stj->ij", weights, quantized, quantized)
-    drift = torch.einsum("st,sti,stj->ij", weights, original - quantized, quantized)
+    limits = (norms.median(-1, keepdim=True).values / norms).clamp(max=1) ** 2 / 33
+    hessian = torch.einsum("st,sti,stj->ij", shares * limits[0], quantized, quantized)
+    drift = torch.einsum("st,sti,stj->ij", shares * limits.amin(0), original - quantized, quantized)
     torch.testing.assert_close(statistics.hessian, hessian)
     torch.testing.assert_close(statistics.drift, drift)
 

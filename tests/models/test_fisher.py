@@ -67,7 +67,7 @@ def test_shares_are_half_equal_and_half_the_whole_models_gradient(
         wanted = (1 + information / information.mean()) / 2
         torch.testing.assert_close(shares[name], wanted, rtol=0.02, atol=0)
 
-    inputs = seen[model.lm_head][0].detach()
+    inputs = seen[model.lm_head][0].detach()[:6]  # without the held-out windows
     inputs = (inputs / sizes(inputs).sqrt().unsqueeze(-1)).flatten(0, 1)
     hessian = load_file(project.output / "fisher/statistics.safetensors")["hessian"]
     torch.testing.assert_close(hessian, inputs.T @ inputs / len(inputs), atol=1e-4, rtol=1e-4)
@@ -94,7 +94,7 @@ def test_a_killed_pass_goes_on_from_its_checkpoint_to_the_same_bytes(tmp_path, m
     with pytest.raises(KeyboardInterrupt):
         project.finish("fisher")
     project.finish("fisher")
-    assert rounds == [0, 1, 2, 2] and len(expected) > 2
+    assert rounds == [0, 3, 6, 6] and len(expected) > 2
     assert {name: (project.output / "fisher" / name).read_bytes() for name in expected} == expected
 
 

@@ -193,7 +193,10 @@ def test_sequential_statistics_are_those_behind_the_gptq_result(tmp_path):
         model(run.tokens().long()[:16])
         seen.append((found["mlp.down_proj"], found["post_attention_layernorm"]))
     (clean, stream), (drifted, behind) = seen
-    expected = {"hessian": drifted, "drift": clean - drifted, "lag": stream - behind}
+    squares = torch.stack([stream, behind]).square().sum(-1).view(2, 16, -1)
+    upper_medians = -(-squares).median(-1, keepdim=True).values
+    sizes = (squares / upper_medians).amax(0).clamp_min(1).view(-1, 1)
+    expected = {"hessian": drifted, "drift": clean - drifted, "lag": (stream - behind) / sizes}
     tensors = run.tensors(1, "hessian")
     for name, left in expected.items():
         actual = tensors[f"mlp.down_proj.{name}"]
@@ -206,7 +209,7 @@ def test_sequential_statistics_are_those_behind_the_gptq_result(tmp_path):
         ("qwen3_5", ["linear_attn.out_proj", "mlp.down_proj"]),
         ("deepseek_v3", ["mlp.down_proj", "self_attn.o_proj"]),
         ("gemma4", []),
-        ("granitemoe", []),
+        ("granitemoe", ["self_attn.o_proj"]),
     ],
 )
 def test_only_linears_that_add_to_the_stream_get_its_lag(family, lagging, tmp_path):

@@ -37,7 +37,8 @@ def test_plan_predicts_the_run_from_config_json_alone(baseline, tmp_path, monkey
     # The rest is the files' headers, which only a tiny model notices.
     assert plan["model_bytes"] == pytest.approx(metrics["model_bytes"], rel=0.1)
     layers = sum(row["disk_bytes"] for row in plan["stages"] if row["stage"] != "export")
-    assert layers == pytest.approx(size_on_disk(baseline.output / "layers"), rel=0.1)
+    stored = sum(size_on_disk(baseline.output / name) for name in ("layers", "fisher"))
+    assert layers == pytest.approx(stored, rel=0.1)
     assert "2.500 bits" in call("plan", project.config)
     assert report("status", project.config)["state"] == "not started"
     assert not project.output.exists()

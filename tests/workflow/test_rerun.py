@@ -94,6 +94,7 @@ def test_changed_contents_invalidate_what_depends_on_them(finished):
     everything = (
         replay(2) | layer_jobs(range(3)) | FINISH | {"tokens/calibration", "tokens/evaluation"}
     )
+    everything |= {"fisher"}
     make_jsonl(finished.folder / "calibration.jsonl", seed=1)
     assert finished.run() == everything
 

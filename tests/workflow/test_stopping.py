@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -16,6 +17,7 @@ from support.project import Project
 from gsqflow.driver.stopping import ECHO_SECONDS
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import StopSignals
+from gsqflow.planning.graph.texts import CONVERSE
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.status import JobStatus
 
@@ -80,16 +82,17 @@ def test_a_second_ctrl_c_gives_up_on_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "is_put_off"), [("preflight", False), ("layers/000/gumbel", True)]
+    ("name", "is_put_off"), [("conversations/calibration", False), ("layers/000/gumbel", True)]
 )
-def test_only_training_puts_off_a_stop_and_other_work_is_saved_at_each_step(
+def test_only_training_puts_off_a_stop_and_conversations_are_saved_at_each_step(
     name, is_put_off, tmp_path, monkeypatch
 ):
-    """The next step of other work may never end, as when a server stalls."""
+    """Their next step may never end, as when a server stalls."""
     monkeypatch.chdir(tmp_path)
     (project := Direct.create(tmp_path, layers=1)).finish("layers/000/gptq")
     work, deferred = project.survey(), []
-    job, signals = work.plan.jobs[name], StopSignals(lambda: deferred.append(True))
+    job = work.plan.jobs.get(name) or replace(work.plan.jobs["preflight"], declaration=CONVERSE)
+    signals = StopSignals(lambda: deferred.append(True))
     status = JobStatus(key=job.key, attempt=1)
     running = RunningJob(require_manifest(work.layout), job, work.layout, status, signals)
     state = SimpleNamespace(

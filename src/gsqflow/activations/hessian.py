@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from gsqflow.activations.shares import token_weights
+from gsqflow.activations.shares import larger_sizes, relative_sizes, token_weights
 from gsqflow.device import drift_type
 from gsqflow.models.experts.routing import Dispatch
 
@@ -45,7 +45,7 @@ class InputStatistics:
         `lag` is what the quantized residual stream lacks, where the linear's output is added to it.
         """
         inputs = quantized.flatten(0, -2)
-        weights = _weights(quantized, original, shares, self._weighted)
+        weights = _weights(quantized, shares, self._weighted)
         weighted = _scaled(inputs, weights, self._hessian_type)
         # H is symmetric, so only the bands that reach its upper triangle are computed.
         with _quick_float32(weighted.device):
@@ -57,7 +57,11 @@ class InputStatistics:
             if self._drift is None:
                 self._drift = torch.zeros_like(self._hessian)
             difference = _difference(original.flatten(0, -2), inputs, self._type)
-            _add_product(self._drift, _scaled(difference, weights, self._type), weighted)
+            limited = weights
+            if self._weighted:
+                fractions = relative_sizes(quantized) / larger_sizes(quantized, original)
+                limited = weights * fractions.view(-1, 1)
+            _add_product(self._drift, _scaled(difference, limited, self._type), weighted)
         if lag is not None:
             if self._lag is None:
                 self._lag = self._hessian.new_zeros(lag.shape[-1], inputs.shape[1])
@@ -98,7 +102,7 @@ class ExpertStatistics:
 
     def add(self, inputs: Tensor, dispatch: Dispatch, shares: Tensor | None = None) -> None:
         """Add inputs with one row, and one of the `shares`, for each of the dispatch's pairs."""
-        weights = _weights(inputs, None, shares, self._weighted) * dispatch.gates
+        weights = _weights(inputs, shares, self._weighted) * dispatch.gates
         # An expert at a time, since a product for all at once would be as large as the sums.
         for expert, (start, end) in enumerate(pairwise([0, *dispatch.ends.tolist()])):
             if start < end:
@@ -107,11 +111,9 @@ class ExpertStatistics:
                     _add_product(self.hessians[expert], weighted, weighted)
 
 
-def _weights(
-    inputs: Tensor, original: Tensor | None, shares: Tensor | None, weighted: bool
-) -> Tensor:
+def _weights(inputs: Tensor, shares: Tensor | None, weighted: bool) -> Tensor:
     if weighted:
-        return token_weights(inputs, original, shares)
+        return token_weights(inputs, shares)
     return torch.ones(inputs.shape[:-1].numel(), 1, device=inputs.device)
 
 

@@ -48,7 +48,7 @@ def sketch(inputs: Tensor, gradient: Tensor) -> dict[str, Tensor]:
     limits = (LARGEST_TOKEN * window_medians(sizes) / sizes.clamp_min(EPSILON)).clamp_max(1)
     rows = (gradient * (lengths * limits).unsqueeze(-1).to(gradient.dtype)).flatten(0, 1)
     outputs = rows.shape[1]
-    projected = rows @ _signs(outputs, min(outputs, OUTPUT_DIRECTIONS), rows.dtype, rows.device)
+    projected = rows @ _signs(outputs, rows.dtype).to(rows.device)
     return {
         "product": (rows.T @ projected).float(),  # of `G` and the signs
         "core": projected.float().T @ projected.float(),  # with the signs on both sides
@@ -69,6 +69,8 @@ def output_costs(parts: Mapping[str, Tensor], tokens: int) -> OutputCosts | None
 
 
 @lru_cache(maxsize=8)
-def _signs(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    bits = torch.randint(2, (rows, columns), generator=torch.Generator().manual_seed(0))
-    return (2 * bits - 1).to(device, dtype)
+def _signs(outputs: int, dtype: torch.dtype) -> Tensor:
+    """They are kept on the host, or they would outlast the job on its GPU."""
+    shape = outputs, min(outputs, OUTPUT_DIRECTIONS)
+    bits = torch.randint(2, shape, generator=torch.Generator().manual_seed(0))
+    return (2 * bits - 1).to(dtype)

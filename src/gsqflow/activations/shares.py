@@ -43,20 +43,18 @@ def shares_at(shares: Shares, place: str, windows: Sequence[int]) -> Tensor | No
     return shares[place][list(windows)].float() if place in shares else None
 
 
-def larger_sizes(quantized: Tensor, original: Tensor | None) -> Tensor:
+def larger_sizes(quantized: Tensor, original: Tensor) -> Tensor:
     """Return each token's `relative_sizes` in the stream where that is the greater.
 
     Rounding can give a token an attention sink or take one away. No linear can repair that, and the
     difference between the streams would swamp those of all other tokens.
     """
-    sizes = relative_sizes(quantized)
-    return sizes if original is None else sizes.maximum(relative_sizes(original))
+    return relative_sizes(quantized).maximum(relative_sizes(original))
 
 
-def token_weights(quantized: Tensor, original: Tensor | None, shares: Tensor | None) -> Tensor:
+def token_weights(inputs: Tensor, shares: Tensor | None) -> Tensor:
     """Return the factors by which `[..., tokens, width]` inputs get their shares of a Hessian.
 
     An attention sink is a thousand times as long as other tokens, and would otherwise be all of it.
     """
-    sizes = larger_sizes(quantized, original)
-    return ((1 if shares is None else shares) / sizes).sqrt().view(-1, 1)
+    return ((1 if shares is None else shares) / relative_sizes(inputs)).sqrt().view(-1, 1)

@@ -15,6 +15,7 @@ from gsqflow.activations.outputs import output_costs, sketch
 from gsqflow.activations.shares import BLOCK_OUTPUT, as_shares, relative_sizes
 from gsqflow.activations.statistics import is_finite
 from gsqflow.config.schema import HEAD
+from gsqflow.device import passes
 from gsqflow.errors import GsqflowError
 from gsqflow.methods.fisher.probe import Call, Probe, distinct_inputs
 from gsqflow.methods.fisher.routed import DifferentiableExperts
@@ -26,13 +27,18 @@ from gsqflow.training.runtime import Report
 class Information:
     """Collects it over rounds of windows, with the outputs' costs and the head's Hessian.
 
-    It is `Resumable`, with a round as its step.
+    It is `Resumable`, with a window as its step.
     """
 
-    def __init__(self, model: BlockModel, rounds: int, stored_type: torch.dtype) -> None:
-        """`stored_type` is that of the layers' inputs."""
+    def __init__(
+        self, model: BlockModel, windows: int, training: int, stored_type: torch.dtype
+    ) -> None:
+        """Windows after the `training` ones are held out: they get shares, and enter no sum.
+
+        `stored_type` is that of the layers' inputs.
+        """
         self._model, self._stored_type = model, stored_type
-        self.steps, self.steps_done = rounds, 0
+        self.steps, self.steps_done, self._training = windows, 0, training
         # On the host, by `LAYER/PLACE`. Each token's information is `[windows, tokens]`.
         self._by_token: dict[str, Tensor] = {}
         # By `LAYER/LINEAR/PART` for the sketches of the outputs, and by `HEAD`.
@@ -43,16 +49,21 @@ class Information:
         model, count = self._model, len(self._model.blocks)
         probe, output_sizes = Probe(model, tokens, folder, self._stored_type), []
         done, total = 3 * count * self.steps_done, 3 * count * self.steps
+        numbers = range(self.steps_done, self.steps_done + len(tokens))
+        batches = passes(numbers, tokens.shape[1], model.device)
+        used = [sum(window < self._training for window in batch) for batch in batches]
         for layer in range(count):
             probe.forward(layer)
             output_sizes.append([relative_sizes(states.hidden) for states in probe.batches])
-            report(done := done + 1, total)
+            report(done := done + len(tokens), total)
 
         with model.head():
             head = InputStatistics(model.width, model.device)
-            for states in probe.batches:
-                head.add(model.head_inputs(states.hidden), None)
-            _add_up(self._sums, {HEAD: (head.hessian * head.tokens).cpu()})
+            for states, taken in zip(probe.batches, used, strict=True):
+                if taken:
+                    head.add(model.head_inputs(states.hidden[:taken]), None)
+            if head.tokens:
+                _add_up(self._sums, {HEAD: (head.hessian * head.tokens).cpu()})
             del head
             for _ in probe.back_through_head(seed):
                 pass
@@ -61,9 +72,9 @@ class Information:
             for sizes, gradient in zip(output_sizes.pop(), probe.gradients, strict=True):
                 self._append(layer, BLOCK_OUTPUT, sizes * _squared_lengths(gradient.hidden))
             with model.block(layer) as block:
-                self._go_back_through(block, probe)
-            report(done := done + 2, total)
-        self.steps_done += 1
+                self._go_back_through(block, probe, used)
+            report(done := done + 2 * len(tokens), total)
+        self.steps_done += len(tokens)
 
     def head_hessian(self) -> Tensor:
         if not is_finite(self._sums[HEAD]):
@@ -97,18 +108,23 @@ class Information:
 
     @property
     def _tokens(self) -> int:
-        return self._by_token[f"0/{BLOCK_OUTPUT}"].numel()
+        return self._by_token[f"0/{BLOCK_OUTPUT}"][: self._training].numel()
 
-    def _go_back_through(self, block: Block, probe: Probe) -> None:
+    def _go_back_through(self, block: Block, probe: Probe, used: list[int]) -> None:
+        """`used` says how many of each batch's windows aren't held out."""
         windows = [len(gradient.hidden) for gradient in probe.gradients]
         routed = DifferentiableExperts(block.experts) if block.experts else None
         sketches: dict[str, Tensor] = {}
-        for count, calls in zip(windows, probe.back_through(block, routed), strict=True):
+        for count, taken, calls in zip(
+            windows, used, probe.back_through(block, routed), strict=True
+        ):
             for place, information in _at_inputs(calls, count):
                 self._append(block.layer, place, information)
             while calls:  # which frees them before the next batch
-                if (call := calls.pop()).gradient is not None:
-                    parts = sketch(_by_window(call.inputs, count), _by_window(call.gradient, count))
+                if (call := calls.pop()).gradient is not None and taken:
+                    parts = sketch(
+                        *(_by_window(x, count)[:taken] for x in (call.inputs, call.gradient))
+                    )
                     _add_up(sketches, {f"{call.name}/{name}": parts[name] for name in parts})
         _add_up(self._sums, {f"{block.layer}/{key}": part.cpu() for key, part in sketches.items()})
 

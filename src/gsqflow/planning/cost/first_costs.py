@@ -95,15 +95,16 @@ def fisher_cost(load: Workload) -> Cost:
     at_once = min(load.tokens, length * load.portions.probed_windows(length, shape.width))
     inputs = shape.layers * shape.width * load.sizes.activation_bytes  # of one token
     shares = BF16 * SHARES_PER_LAYER * shape.layers * load.tokens
-    rows = sum(count for count, _ in shape.linears(load.sizes.largest_layer).values())
-    sketch = FP32 * rows * OUTPUT_DIRECTIONS  # of one layer
+    outputs = (rows for rows, _ in shape.linears(load.sizes.largest_layer).values())
+    sketched = sum(rows * min(rows, OUTPUT_DIRECTIONS) for rows in outputs)  # in one layer
+    sketch = FP32 * sketched
     held = shares + shape.layers * sketch
     hessian, states = FP32 * shape.width**2, FP32 * at_once * shape.width
     backward = LOADED * load.held + load.kept_experts_bytes + TRAINING_PASSES * load.pass_bytes()
     head = load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes)
     # Twice forward, and back to the inputs alone.
     passes = 3 * shape.layers * load.forward_operations + HEAD_PASSES * load.head_operations
-    passes += shape.layers * 2 * MULTIPLY_ADD * rows * OUTPUT_DIRECTIONS
+    passes += shape.layers * 2 * MULTIPLY_ADD * sketched
     rounds = math.ceil(load.tokens / at_once)
     return Cost(
         memory=max(backward, head) + states + hessian + sketch + held * (not load.on_gpu),

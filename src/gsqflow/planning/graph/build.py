@@ -76,7 +76,7 @@ def _quantizing_jobs(
 
     packs = dict(zip(choices, (job for job in jobs if job.declaration is PACK), strict=True))
     model = PackedModel(spec, packs, tables, tokens, allocate)
-    distilling = distill_jobs(model, choices.values())
+    distilling = distill_jobs(model)
     jobs += score_jobs(model) + distilling
     jobs += export_jobs(model, distilling[-1] if distilling else None, base)
     return [*jobs, evaluate_job(model, jobs[-1], training_data)]

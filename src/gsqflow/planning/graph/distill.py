@@ -35,7 +35,7 @@ DISTILL = Stage(
 )
 
 
-def distill_jobs(model: PackedModel, _choices: object = None) -> list[Job]:
+def distill_jobs(model: PackedModel) -> list[Job]:
     config, distill, jobs = model.spec.config, model.spec.config.distill, list[Job]()
     if not distill.steps:
         return []

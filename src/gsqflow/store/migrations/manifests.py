@@ -32,6 +32,9 @@ def upgraded_manifest(values: Values) -> Values:
 def _with_later_keys(values: Values) -> CompletedConfig:
     """Say what a run did before there were keys for it, so that the output pins that."""
     config = CompletedConfig.model_validate(values["config"])
+    for recipe in config.recipes:
+        if "row_tiles" not in recipe.gptq.model_fields_set:
+            recipe.gptq = recipe.gptq.model_copy(update={"row_tiles": 1})
     if "rewrite" not in config.model_fields_set:
         config.rewrite = False
     if "gguf" in config.export and PER_LAYER not in config.model_fields_set:
@@ -86,8 +89,6 @@ def _from_format_4(values: Values) -> Values:
     )
     old["probe"] = {key: value for key, value in old.get("probe", {}).items() if key != "windows"}
     config = CompletedConfig.model_validate(old)
-    for recipe in config.recipes:
-        recipe.gptq = recipe.gptq.model_copy(update={"row_tiles": 1})
     distill = config.distill
     is_used = distill.steps and distill.train == "codes"
     if not is_used or distill.code_rate == distill.usual_code_rate(config.quant):
