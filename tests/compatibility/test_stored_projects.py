@@ -34,13 +34,27 @@ from gsqflow.jobs.running import RunningJob
 
 RESUMING = [stored for stored in HALF_FINISHED if not stored.starts_again]
 STARTING_AGAIN = [stored for stored in HALF_FINISHED if stored.starts_again]
+# Training goes on under the release's own loss here, so that its figures can be compared.
 RESUME = """
+import json
 from pathlib import Path
 from support.stored import HALF_FINISHED
 from support.matrix import Named
+from gsqflow.activations.power import token_power
+from gsqflow.training.loss import NormalizedError
+
+def released_error(error, outputs, targets, _shares, background=0.0):
+    weights = error._channel_weights / (token_power(targets.float()) + background)
+    errors = (outputs - targets.float()).square() * weights
+    return errors.mean(-1).log1p().mean() if is_robust else errors.mean()
+
+NormalizedError.__call__ = released_error
 for stored in HALF_FINISHED:
     if not stored.starts_again:
-        Named(Path.cwd() / str(stored), stored.name).finish(stored.killed)
+        project = Named(Path.cwd() / str(stored), stored.name)
+        config = json.loads((project.output / "manifest.json").read_text())["config"]
+        is_robust = config["gumbel"].get("loss") == "robust"
+        project.finish(stored.killed)
 """
 
 

@@ -68,7 +68,8 @@ def test_gptq_is_kept_without_training_or_after_a_bad_one(gumbel, finished):
         finished.output / "layers/000" / s / "weights.safetensors" for s in ("gptq", "gumbel")
     )
     assert result.read_bytes() == start.read_bytes()
-    assert "GPTQ kept" in finished.printed
+    # A layer that isn't trained takes no loss, and so has no choice to report.
+    assert ("GPTQ kept" in finished.printed) == (gumbel != {"steps": 0})
 
 
 def test_a_second_run_does_nothing(finished):

@@ -20,7 +20,7 @@ def tally_job(model):
     return model.job(TALLY, TallySettings(layers=model.layers, unit="ones"), {})
 """
 # In place of the first, the graph gets the second.
-JOBS = "jobs += [evaluate, ", "jobs += [evaluate, tally_job(model), "
+JOBS = "jobs += score_jobs(model)", "jobs += [tally_job(model)] + score_jobs(model)"
 JOBS_IMPORT = "from gsqflow.planning.graph.finish import tally_job\n"
 COST = "def tally_cost(load): return Cost(memory=123 << 30)\n"
 RULE = """
