@@ -19,7 +19,7 @@ def run(settings: RewrittenSettings, io: JobIO) -> Metrics:
         fault = "doesn't run" if kl is None else f"is at a KL of {kl:.2g}, where {limit:.2g} passes"
         if settings.is_needed:
             raise GsqflowError(
-                f"This size needs padded widths, but the rewritten model {fault}. Set `rewrite: "
+                f"This run needs padded widths, but the rewritten model {fault}. Set `rewrite: "
                 "false`, with which `gsqflow plan` gives the least size of the model as it is."
             )
         logger.warning("The rewritten model %s, so the model is quantized as it is.", fault)

@@ -100,7 +100,9 @@ def fisher_cost(load: Workload) -> Cost:
     sketch = FP32 * sketched
     held = shares + shape.layers * sketch
     hessian, states = FP32 * shape.width**2, FP32 * at_once * shape.width
-    backward = LOADED * load.held + load.kept_experts_bytes + TRAINING_PASSES * load.pass_bytes()
+    # Part of what the way back needs is in float32 whatever the precision.
+    saved = (TRAINING_PASSES - 1 + load.widening) * load.pass_bytes() // load.widening
+    backward = LOADED * load.held + load.kept_experts_bytes + saved
     head = load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes)
     # Twice forward, and back to the inputs alone.
     passes = 3 * shape.layers * load.forward_operations + HEAD_PASSES * load.head_operations

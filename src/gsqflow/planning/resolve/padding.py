@@ -35,7 +35,7 @@ class Rewriting(BaseModel):
 
     widths: Widths
     original: ModelShape
-    is_needed: bool = False  # whether the size is out of reach without it
+    is_needed: bool = False  # whether the size, or the stated types, are out of reach without it
 
 
 @dataclass(frozen=True)

@@ -198,7 +198,8 @@ def _rewriting(config: Config, facts: ModelFacts, paddings: list[Candidate]) -> 
     return Rewriting(
         widths=stated_widths(config.rewrite, config, facts.shape, facts.folder),
         original=facts.shape,
-        is_needed=any(not each.widths and each.distortion is None for each in paddings),
+        is_needed=not config.chooses_types
+        or any(not each.widths and each.distortion is None for each in paddings),
     )
 
 
