@@ -7,12 +7,11 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from safetensors.torch import save_file
 from support.direct import Direct
-from support.families import edit_config, make_family, stock_load
+from support.families import make_family, stock_load, to_mxfp4
 from support.oracles import expert_matrices, stock_scores, with_packed_layers
 from support.project import LEFT_OUT
 from support.tiny import VOCABULARY, make_model, read_weights, rewrite
 from transformers import AutoModelForCausalLM
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import gsqflow
 from gsqflow.activations.routed import RoutedTokens
@@ -131,23 +130,6 @@ def test_bad_biases_are_named(change, message, tmp_path):
     rewrite(tmp_path, change)
     with pytest.raises(GsqflowError, match=message):
         check_replay(BlockModel(tmp_path, CPU))
-
-
-def to_mxfp4(folder):
-    """Put random blocks in the experts' place, and return them as transformers decodes them."""
-    dense = {}
-
-    def change(tensors):
-        for key in [key for key in tensors if key.endswith("_proj")]:
-            experts, inputs, outputs = tensors.pop(key).shape
-            codes = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(120, 124, codes.shape[:-1], dtype=torch.uint8)
-            tensors |= {f"{key}_blocks": codes, f"{key}_scales": scales}
-            dense[key] = convert_moe_packed_tensors(codes, scales)
-
-    rewrite(folder, change)
-    edit_config(folder, lambda values: values.update(quantization_config={"quant_method": "mxfp4"}))
-    return dense
 
 
 def test_mxfp4_is_read_as_transformers_reads_it(tmp_path):

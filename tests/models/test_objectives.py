@@ -80,7 +80,9 @@ def test_frozen_attention_runs_once_and_the_loss_is_still_the_blocks(family, tmp
     attend = torch.nn.functional.scaled_dot_product_attention
     gumbel = {"steps": 30, "batch": 4, "tau": [0.5, 0.5], "logit_rate": 2e-5, "scale_rate": 3e-4}
     at_once = {"sequential": False}  # so that the targets are there before training
-    project = Direct.around(tmp_path, include="mlp", max_layers=1, gumbel=gumbel, hessian=at_once)
+    plain = {"shrinkage": 1, "row_tiles": 1}  # a start that training is sure to beat
+    only = {"include": "mlp", "max_layers": 1}
+    project = Direct.around(tmp_path, **only, gumbel=gumbel, hessian=at_once, gptq=plain)
     project.finish(until="layers/000/gptq")
     with monkeypatch.context() as patch:
         patch.setattr(
