@@ -31,7 +31,7 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
         formats = code_formats(model, block, schemes)
         by_matrix = Solver(settings.gptq, io.runtime.fused)
-        solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs())
+        solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs(layer))
         shared = (
             io.inputs["hessian"].metrics["shared_inputs"] if by_gptq else [[n] for n in schemes]
         )

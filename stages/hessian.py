@@ -30,7 +30,7 @@ def run(settings: HessianSettings, io: JobIO) -> Metrics:
         if hessian.sequential:
             formats = code_formats(model, block, schemes)
             by_matrix = Solver(settings.gptq, io.runtime.fused)
-            solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs())
+            solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs(layer))
             return solve_in_turn(settings, io, model, block, solver, fixed) | tokens
         activations = io.inputs["activations"].activations()
         sums = joint_statistics(block, schemes, activations, fixed, hessian, io.shares(), io.report)

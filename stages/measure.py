@@ -29,6 +29,7 @@ def run(settings: MeasureSettings, io: JobIO) -> Metrics:
         solver=Solver(settings.gptq, io.runtime.fused),
         weighted=settings.hessian.weighted,
         shares=io.shares,
+        output_costs=io.output_costs,
         stored_type=io.runtime.activation_type(model.weight_type),
         seed=derive_seed(settings.calibration.seed, "measure"),
         report=io.report,

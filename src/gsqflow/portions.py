@@ -11,7 +11,7 @@ PEAK_OVER_SAVED = 1.25  # for the gradients that exist beside a training pass's 
 POOL_VISITS = 2  # how often each window enters a layer's pool
 BAND_MULTIPLE, TOKENS_PER_COLUMN = 256, 2  # of the bands of columns in `measure`
 PROBED_TOKENS = 1 << 15  # at once, as every layer's inputs wait on disk for the way back
-OUTPUT_DIRECTIONS = 256  # of each linear, along which rows make up for each other
+OUTPUT_BAND = 256  # the most adjacent rows of a linear that make up for each other
 SOLVING_RESERVE = 32  # bytes that paused passes leave for each entry of a Hessian and a matrix
 USABLE_SHARE = 0.9  # of a GPU's memory; CUDA itself and the allocator's gaps take the rest
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gsqflow.activations import outputs
-from gsqflow.activations.outputs import OutputCosts, output_costs, sketch
+from gsqflow.activations.outputs import cost_left, output_costs, output_moments
 from gsqflow.config.recipe import Gptq
 from gsqflow.formats import scaling
 from gsqflow.formats.lookup import gguf_format
@@ -22,36 +22,35 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def test_the_sketch_finds_a_matrix_of_few_directions(monkeypatch):
-    monkeypatch.setattr(outputs, "OUTPUT_DIRECTIONS", 32)
-    gradient = torch.randn(2, 300, 8).sign() @ torch.randn(8, 100)
+def correlated(bands, size):
+    """Return the bands of a `G` with a few strong directions in each, as a head's queries have."""
+    directions = torch.randn(bands, size, 3) * torch.rand(bands, size, 1)
+    return directions @ directions.mT + 0.1 * torch.eye(size)
+
+
+def test_the_outputs_costs_are_the_bands_of_their_weighted_covariance(monkeypatch):
+    monkeypatch.setattr(outputs, "OUTPUT_BAND", 32)
+    gradient = torch.randn(2, 300, 8).sign() @ torch.randn(8, 96)
     inputs = 1 + torch.rand(2, 300, 5)
-    first, second = (sketch(inputs[[batch]], gradient[[batch]]) for batch in range(2))
+    moments = sum(output_moments(inputs[[batch]], gradient[[batch]]) for batch in range(2))
     weighted = (gradient * inputs.norm(dim=-1, keepdim=True)).flatten(0, 1)
-    expected = weighted.T @ weighted / weighted.square().sum(0).mean()
-    costs = output_costs({name: first[name] + second[name] for name in first}, tokens=3072)
-    assert costs.directions.shape == (100, 32)
-    torch.testing.assert_close(costs.diagonal, expected.diagonal())
-    torch.testing.assert_close(
-        costs.directions @ costs.directions.T, 0.75 * expected, atol=0.02, rtol=0
-    )
-    assert output_costs(sketch(inputs, 0 * gradient), tokens=600) is None
+    whole = weighted.T @ weighted / weighted.square().sum(0).mean()
+    whole = (0.75 * whole).diagonal_scatter(whole.diagonal() + outputs.DAMPING)
+    expected = torch.stack([whole[n : n + 32, n : n + 32] for n in (0, 32, 64)])
+    torch.testing.assert_close(output_costs(moments, tokens=3072), expected)
 
 
-def random_costs(count):
-    directions = torch.randn(count, 6) * torch.rand(count, 1)
-    return OutputCosts(directions, directions.square().sum(1) + 0.1 * torch.rand(count))
-
-
-def whole(costs):
-    matrix = costs.directions @ costs.directions.T
-    return matrix.diagonal_scatter(costs.diagonal + rows.DAMPING)
+@pytest.mark.parametrize("size", [0, 1])
+def test_outputs_that_are_unused_or_independent_have_no_costs(size):
+    moments = output_moments(torch.ones(8, 512, 5), size * torch.randn(8, 512, 256))
+    assert output_costs(moments, tokens=4096) is None
 
 
 def test_each_tile_aims_at_the_best_weights_given_the_finished_rows():
-    weight, costs = torch.randn(50, 32), random_costs(50)
-    tiles, matrix = rows.RowTiles(weight, costs, 4), whole(costs)
-    order = (matrix.diagonal() * weight.square().mean(1)).argsort(descending=True)
+    weight, costs = torch.randn(50, 32), correlated(2, 25)
+    tiles, matrix = rows.RowTiles(weight, costs, 4), torch.block_diag(*costs)
+    order = (matrix.diagonal() * weight.square().mean(1)).view(2, 25).argsort(descending=True)
+    order = torch.cat([tile.flatten() for tile in (order + torch.tensor([[0], [25]])).chunk(4, 1)])
     matrix, inverse = matrix[order][:, order], InverseHessian.identity(32, CPU)
     errors = torch.zeros(0, 32)
     for target in tiles.targets():
@@ -67,7 +66,7 @@ def test_each_tile_aims_at_the_best_weights_given_the_finished_rows():
 @pytest.mark.parametrize("name", ["iq2_s", "q2_k"])
 def test_tiles_lower_the_cost_in_the_outputs_of_linears_that_share_an_input(name):
     weights = {"q": torch.randn(128, 256), "k": torch.randn(5, 256), "v": torch.randn(16, 256)}
-    costs = {"q": random_costs(128), "k": random_costs(5)}
+    costs = {"q": correlated(2, 64), "k": correlated(1, 5)}
     statistics = {"q.hessian": torch.eye(256), "q.drift": torch.zeros(256, 256)}
 
     def errors(tiles):
@@ -75,11 +74,10 @@ def test_tiles_lower_the_cost_in_the_outputs_of_linears_that_share_an_input(name
         results, _ = LayerSolver(weights, formats, solver, costs).solve([*weights], statistics)
         return {linear: results[linear].weight.dequantize() - weights[linear] for linear in weights}
 
-    alone, tiled = errors(1), errors(8)
-    before, after = (
-        (each["q"].T @ whole(costs["q"]) @ each["q"]).trace() for each in (alone, tiled)
-    )
+    alone, tiled, whole = errors(1), errors(8), torch.block_diag(*costs["q"])
+    before, after = ((each["q"].T @ whole @ each["q"]).trace() for each in (alone, tiled))
     assert after < 0.6 * before
+    assert float(after / before) == pytest.approx(cost_left(costs["q"], 8), abs=0.1)
     assert torch.equal(alone["v"], tiled["v"])
 
 

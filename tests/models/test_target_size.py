@@ -81,7 +81,6 @@ def test_an_hf_export_stays_within_its_size_and_loads(family, tmp_path):
 def test_the_measured_cost_is_near_the_kl_of_that_tensor_alone(family, modules, tmp_path):
     make_family(tmp_path / "model", family, num_hidden_layers=2)
     text = {"data": {"sequences": 64}, "probe": {"sequences": 64}, "gumbel": {"steps": 0}}
-    text["gptq"] = {"row_tiles": 1}  # the estimate leaves out feedback between rows
     project = around(tmp_path, quant={"bits": LEFT_OUT}, target_size="1GB", export="hf", **text)
     project.finish("measure")
     costs = project.read("measure/costs.json")["layers"]

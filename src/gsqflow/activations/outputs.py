@@ -1,76 +1,56 @@
 """Which errors in a linear's outputs the whole model minds most.
 
 With `g` the probe's gradient by the outputs, an error `e` in them costs about `e·G·e`, where
-`G = mean(‖x‖²·g'g)`. The whole of `G` would be larger than the model, and mostly noise. Its few
-main directions are found in one pass, from its product with random signs (Nyström's method).
+`G = mean(‖x‖²·g'g)`. Only within an attention head's queries or keys is `G` far from diagonal. So
+it is kept as `[bands, size, size]`, for bands of adjacent outputs that hold whole heads.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Self
+import math
 
 import torch
 from torch import Tensor
 
 from gsqflow.activations.power import EPSILON
 from gsqflow.activations.shares import window_medians
-from gsqflow.portions import OUTPUT_DIRECTIONS
+from gsqflow.portions import OUTPUT_BAND
 
 LARGEST_TOKEN = 4.0  # in medians; an attention sink would otherwise be all of `G`
-HALF_TRUSTED_TOKENS = 1024  # directions from so few are half noise, and count half
-RIDGE = 1e-3  # keeps directions that are only rounding noise from being magnified
+HALF_TRUSTED_TOKENS = 1024  # correlations from so few are half noise, and count half
+MOST_TRUST = 0.85  # since other text has other correlations
+DAMPING = 0.05  # as for a Hessian
+# Where feedback between rows seems to leave more of the cost than this, it only fits the text.
+MOST_LEFT = 0.75
 
 
-@dataclass(frozen=True)
-class OutputCosts:
-    """`G` is about `directions @ directions.T`, and its diagonal has a mean of 1."""
-
-    directions: Tensor  # [outputs, rank]
-    diagonal: Tensor  # of the whole of `G`
-
-    def tensors(self, linear: str) -> dict[str, Tensor]:
-        return {f"{linear}.{name}": part.bfloat16() for name, part in vars(self).items()}
-
-    @classmethod
-    def by_linear(cls, tensors: Mapping[str, Tensor]) -> dict[str, Self]:
-        linears = (key.removesuffix(".diagonal") for key in tensors if key.endswith(".diagonal"))
-        return {n: cls(tensors[f"{n}.directions"], tensors[f"{n}.diagonal"]) for n in linears}
-
-
-def sketch(inputs: Tensor, gradient: Tensor) -> dict[str, Tensor]:
-    """Return the sketch of `[windows, tokens, width]` inputs and the outputs' gradient.
-
-    Those of several batches add up.
-    """
+def output_moments(inputs: Tensor, gradient: Tensor) -> Tensor:
+    """Sum the bands of `G` over `[windows, tokens, width]` inputs and the outputs' gradient."""
     lengths = torch.linalg.vector_norm(inputs, dim=-1, dtype=torch.float32)
     sizes = lengths * torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32)
     limits = (LARGEST_TOKEN * window_medians(sizes) / sizes.clamp_min(EPSILON)).clamp_max(1)
     rows = (gradient * (lengths * limits).unsqueeze(-1).to(gradient.dtype)).flatten(0, 1)
-    outputs = rows.shape[1]
-    projected = rows @ _signs(outputs, rows.dtype).to(rows.device)
-    return {
-        "product": (rows.T @ projected).float(),  # of `G` and the signs
-        "core": projected.float().T @ projected.float(),  # with the signs on both sides
-        "diagonal": rows.square().sum(0, dtype=torch.float32),
-    }
+    bands = rows.unflatten(1, (-1, math.gcd(rows.shape[1], OUTPUT_BAND))).transpose(0, 1)
+    return (bands.mT @ bands).float()
 
 
-def output_costs(parts: Mapping[str, Tensor], tokens: int) -> OutputCosts | None:
-    """Return what a sketch of so many tokens shows, or None if no logit depends on the outputs."""
-    if not (scale := parts["diagonal"].mean()) > 0:
+def output_costs(moments: Tensor, tokens: int) -> Tensor | None:
+    """Return the bands of `G`, shrunk and damped, or None if rows can't make up for each other."""
+    diagonal = moments.diagonal(dim1=1, dim2=2)
+    if not (scale := diagonal.mean()) > 0:  # no logit depends on these outputs
         return None
-    core = parts["core"] / scale
-    core.diagonal().add_(RIDGE * core.diagonal().mean() + EPSILON)
-    root = torch.linalg.cholesky(core, upper=True)
-    directions = torch.linalg.solve_triangular(root, parts["product"], upper=True, left=False)
-    trust = tokens / (tokens + HALF_TRUSTED_TOKENS)
-    return OutputCosts(directions.contiguous() * trust**0.5 / scale, parts["diagonal"] / scale)
+    trust = min(MOST_TRUST, tokens / (tokens + HALF_TRUSTED_TOKENS))
+    costs = (trust * moments / scale).diagonal_scatter(diagonal / scale + DAMPING, dim1=1, dim2=2)
+    return costs if cost_left(costs, costs.shape[1]) <= MOST_LEFT else None
 
 
-@lru_cache(maxsize=8)
-def _signs(outputs: int, dtype: torch.dtype) -> Tensor:
-    """They are kept on the host, or they would outlast the job on its GPU."""
-    shape = outputs, min(outputs, OUTPUT_DIRECTIONS)
-    bits = torch.randint(2, shape, generator=torch.Generator().manual_seed(0))
-    return (2 * bits - 1).to(dtype)
+def sorted_bands(costs: Tensor, order: Tensor) -> Tensor:
+    """Put each band's rows and columns into its own `[bands, size]` order."""
+    return costs.take_along_dim(order.unsqueeze(2), 1).take_along_dim(order.unsqueeze(1), 2)
+
+
+def cost_left(costs: Tensor, tiles: int) -> float:
+    """Estimate what fraction of an even error's cost is left by feedback in so many turns."""
+    diagonal = costs.diagonal(dim1=1, dim2=2)
+    # A row's error costs only what the cheaper rows, which come later, can't make up for.
+    factors = torch.linalg.cholesky(sorted_bands(costs, diagonal.argsort(stable=True)))
+    least = float(factors.diagonal(dim1=1, dim2=2).square().sum() / diagonal.sum())
+    return least + (1 - least) / tiles

@@ -45,6 +45,7 @@ EFFORTS: dict[str, Values] = {
     "draft": {
         "data": {"sequences": 16, "held_out": 2, "length": 256},
         "hessian": {"sequential": True},
+        "gptq": {"row_tiles": 4},
         "probe": {"sequences": 4},
         "gumbel": {"steps": 0},
         "eval": {"windows": 4, "length": 256, "samples": False, "precision": "auto"},
@@ -80,9 +81,9 @@ CHAT_EFFORT: Values = {
 # A draft has no time for those replies. Of its own text it scores the held-out windows.
 DRAFT: Values = {"eval": {"replies": 0}}
 DRAFT_WITH_EXPERTS: Values = {"data": {"sequences": 64}}  # each of which meets few of the tokens
-# Each tile of rows repeats the loop over the columns, which is most of the time of a small matrix.
-NARROW_DRAFT: Values = {"gptq": {"row_tiles": 1}}
-NARROW_BELOW = 2048  # the width of the model
+# Larger Hessians need more text, and beside larger matrices a further tile's loop costs little.
+WIDE_DRAFT: Values = {"data": {"sequences": 24}, "gptq": {"row_tiles": 8}}
+WIDE_FROM = 2048  # the width of the model
 SELF_WRITTEN_DRAFT: Values = {"data": {"held_out": EFFORTS["draft"]["eval"]["windows"]}}
 
 PAPER: Values = {

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from gsqflow.activations.outputs import OutputCosts
 from gsqflow.activations.shares import Shares
 from gsqflow.config import allocation_file
 from gsqflow.config.recipe import Quant
@@ -113,11 +112,9 @@ class JobIO:
         assert layer is not None
         return self.inputs["fisher"].load(shares_file(layer)) if "fisher" in self.inputs else {}
 
-    def output_costs(self) -> dict[str, OutputCosts]:
-        """Return those of the linears in the job's layer: none, if it reads none."""
-        if "fisher" not in self.inputs or self._job.layer is None:
-            return {}
-        return OutputCosts.by_linear(self.inputs["fisher"].load(outputs_file(self._job.layer)))
+    def output_costs(self, layer: int) -> dict[str, Tensor]:
+        """Return those of the linears in a layer that have any: none, if the job reads none."""
+        return self.inputs["fisher"].load(outputs_file(layer)) if "fisher" in self.inputs else {}
 
     @cached_property
     def allocation(self) -> Chosen:

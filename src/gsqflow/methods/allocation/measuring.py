@@ -11,6 +11,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from gsqflow.activations.outputs import cost_left
 from gsqflow.activations.shares import Shares, shares_at
 from gsqflow.config.groups import down_of
 from gsqflow.config.schema import EMBEDDING, HEAD, PER_LAYER
@@ -47,6 +48,7 @@ class Measurer:
     solver: Solver
     weighted: bool  # whether the Hessians are
     shares: Callable[[int], Shares]  # given a layer
+    output_costs: Callable[[int], Mapping[str, Tensor]]  # likewise
     stored_type: torch.dtype  # of the layers' inputs
     seed: int
     report: Report
@@ -106,6 +108,9 @@ class Measurer:
                 rows = weights[name].__getitem__
                 samples[name] = self._sample(sensitivities[name], rows, feedback)
         costs = self._costs({name: samples[name] for name in weights if name in samples})
+        for name, bands in self.output_costs(block.layer).items():
+            left = cost_left(bands, self.solver.settings.row_tiles)
+            costs[name] = {choice: left * kl for choice, kl in costs[name].items()}
         if experts and routed:
             names = experts.local_name, down_of(experts.local_name)
             costs |= zip(names, self._expert_costs(routed), strict=True)

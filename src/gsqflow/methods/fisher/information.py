@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
-from gsqflow.activations.outputs import output_costs, sketch
+from gsqflow.activations.outputs import output_costs, output_moments
 from gsqflow.activations.shares import BLOCK_OUTPUT, as_shares, relative_sizes
 from gsqflow.activations.statistics import is_finite
 from gsqflow.config.schema import HEAD
@@ -41,7 +41,7 @@ class Information:
         self.steps, self.steps_done, self._training = windows, 0, training
         # On the host, by `LAYER/PLACE`. Each token's information is `[windows, tokens]`.
         self._by_token: dict[str, Tensor] = {}
-        # By `LAYER/LINEAR/PART` for the sketches of the outputs, and by `HEAD`.
+        # By `LAYER/LINEAR` for the moments of the outputs, and by `HEAD`.
         self._sums: dict[str, Tensor] = {}
 
     def add(self, tokens: Tensor, seed: int, folder: Path, report: Report) -> None:
@@ -88,11 +88,9 @@ class Information:
         return {place: as_shares(each.float()).bfloat16() for place, each in by_place.items()}
 
     def output_costs(self, layer: int) -> dict[str, Tensor]:
-        sketches, tensors = _within(self._sums, f"{layer}/"), {}
-        for linear in {key.partition("/")[0] for key in sketches}:
-            if costs := output_costs(_within(sketches, f"{linear}/"), self._tokens):
-                tensors.update(costs.tensors(linear))
-        return tensors
+        moments = _within(self._sums, f"{layer}/")
+        costs = {linear: output_costs(sums, self._tokens) for linear, sums in moments.items()}
+        return {linear: bands for linear, bands in costs.items() if bands is not None}
 
     def gather(self) -> dict[str, Tensor]:
         state = {f"by_token/{key}": tensor for key, tensor in self._by_token.items()}
@@ -114,7 +112,7 @@ class Information:
         """`used` says how many of each batch's windows aren't held out."""
         windows = [len(gradient.hidden) for gradient in probe.gradients]
         routed = DifferentiableExperts(block.experts) if block.experts else None
-        sketches: dict[str, Tensor] = {}
+        moments: dict[str, Tensor] = {}
         for count, taken, calls in zip(
             windows, used, probe.back_through(block, routed), strict=True
         ):
@@ -122,11 +120,9 @@ class Information:
                 self._append(block.layer, place, information)
             while calls:  # which frees them before the next batch
                 if (call := calls.pop()).gradient is not None and taken:
-                    parts = sketch(
-                        *(_by_window(x, count)[:taken] for x in (call.inputs, call.gradient))
-                    )
-                    _add_up(sketches, {f"{call.name}/{name}": parts[name] for name in parts})
-        _add_up(self._sums, {f"{block.layer}/{key}": part.cpu() for key, part in sketches.items()})
+                    both = (_by_window(x, count)[:taken] for x in (call.inputs, call.gradient))
+                    _add_up(moments, {call.name: output_moments(*both)})
+        _add_up(self._sums, {f"{block.layer}/{name}": sums.cpu() for name, sums in moments.items()})
 
     def _append(self, layer: int, place: str, information: Tensor) -> None:
         key, rows = f"{layer}/{place}", information.bfloat16().cpu()

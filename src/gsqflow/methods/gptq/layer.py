@@ -8,7 +8,6 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from gsqflow.activations.outputs import OutputCosts
 from gsqflow.config.recipe import Quant
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format
@@ -37,7 +36,7 @@ class LayerSolver:
     weights: Mapping[str, Tensor]  # the original ones, by linear
     formats: Mapping[str, CodeFormat]  # of the linears to quantize
     solver: Solver
-    output_costs: Mapping[str, OutputCosts] = field(default_factory=dict)
+    output_costs: Mapping[str, Tensor] = field(default_factory=dict)  # of some linears
 
     def solve(
         self, names: Sequence[str], statistics: Mapping[str, Tensor]

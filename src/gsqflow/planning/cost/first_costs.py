@@ -16,7 +16,7 @@ from gsqflow.planning.cost.workload import (
     Workload,
 )
 from gsqflow.planning.resolve.table_choices import table_width
-from gsqflow.portions import OUTPUT_DIRECTIONS, PROFILES, column_bands
+from gsqflow.portions import OUTPUT_BAND, PROFILES, column_bands
 
 TOKENIZED_PER_SECOND = 1e6
 # For each generated token: launching a block's kernels, and reading weights and cache from memory.
@@ -96,9 +96,9 @@ def fisher_cost(load: Workload) -> Cost:
     inputs = shape.layers * shape.width * load.sizes.activation_bytes  # of one token
     shares = BF16 * SHARES_PER_LAYER * shape.layers * load.tokens
     outputs = (rows for rows, _ in shape.linears(load.sizes.largest_layer).values())
-    sketched = sum(rows * min(rows, OUTPUT_DIRECTIONS) for rows in outputs)  # in one layer
-    sketch = FP32 * sketched
-    held = shares + shape.layers * sketch
+    banded = sum(rows * math.gcd(rows, OUTPUT_BAND) for rows in outputs)  # in one layer
+    moments = FP32 * banded
+    held = shares + shape.layers * moments
     hessian, states = FP32 * shape.width**2, FP32 * at_once * shape.width
     # Part of what the way back needs is in float32 whatever the precision.
     saved = (TRAINING_PASSES - 1 + load.widening) * load.pass_bytes() // load.widening
@@ -106,16 +106,16 @@ def fisher_cost(load: Workload) -> Cost:
     head = load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes)
     # Twice forward, and back to the inputs alone.
     passes = 3 * shape.layers * load.forward_operations + HEAD_PASSES * load.head_operations
-    passes += shape.layers * 2 * MULTIPLY_ADD * sketched
+    passes += shape.layers * MULTIPLY_ADD * banded
     rounds = math.ceil(load.tokens / at_once)
     return Cost(
-        memory=max(backward, head) + states + hessian + sketch + held * (not load.on_gpu),
+        memory=max(backward, head) + states + hessian + moments + held * (not load.on_gpu),
         host_memory=load.stored_table_bytes + held,
         operations=passes * load.tokens,
         traffic=2 * (rounds * load.sizes.base_model_bytes + inputs * load.tokens),
         cache_bytes=inputs * at_once,
         checkpoint_bytes=held * (rounds > 1),
-        result_bytes=hessian + shares + shape.layers * sketch * BF16 // FP32,
+        result_bytes=hessian + shares + shape.layers * FP32 * 2 * shape.width * OUTPUT_BAND,
     )
 
 

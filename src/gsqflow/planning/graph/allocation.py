@@ -112,7 +112,7 @@ def _measure_job(spec: Spec, tokens: Mapping[str, Job], fisher: Job) -> Job:
         gptq=config.gptq,
         calibration=calibration_of(tokens),
     )
-    reads = {"tokens": tokens["calibration"]} | (
-        {"fisher": fisher} if config.hessian.weighted else {}
-    )
+    reads = {"tokens": tokens["calibration"]}
+    if config.hessian.weighted or config.gptq.row_tiles > 1:
+        reads["fisher"] = fisher
     return make_job(MEASURE, settings, reads=reads, after=(tokens["evaluation"],))

@@ -73,8 +73,8 @@ class ModelFacts:
         if stated.effort == "draft":
             names_text = "source" in stated.data.model_fields_set | stated.eval.model_fields_set
             parts += [defaults.DRAFT, {} if names_text else defaults.SELF_WRITTEN_DRAFT]
+            parts += [defaults.WIDE_DRAFT] if self.shape.width >= defaults.WIDE_FROM else []
             parts += [defaults.DRAFT_WITH_EXPERTS] if self.shape.experts else []
-            parts += [defaults.NARROW_DRAFT] if self.shape.width < defaults.NARROW_BELOW else []
         if stated.train and self.has_examples:
             parts.append(example_texts(stated, stated.train))
         return reduce(with_changes, parts, {})
