@@ -29,7 +29,7 @@ from gsqflow.device import choose_device, matmul_type
 from gsqflow.formats.uniform import Uniform
 from gsqflow.jobs.meeting import ENVIRONMENT
 from gsqflow.methods.gptq.experts import solve_stack
-from gsqflow.methods.gptq.inverse_hessian import correct_drift, invert_hessian
+from gsqflow.methods.gptq.inverse_hessian import correct_drift, invert_hessian, pull_of
 from gsqflow.methods.gptq.solver import Solver, gptq
 from gsqflow.methods.gsq.step import Step
 from gsqflow.methods.gsq.trained_linear import Engine, TrainedLinear
@@ -146,8 +146,8 @@ def time_gptq(work: Workloads, part: str, fused: bool) -> float:
                 )
             else:
                 inverse = invert_hessian(own[0], 0.01)
-                target = correct_drift(weight, torch.zeros_like(own[0]), inverse, 0.5)
-                gptq(target, inverse, scheme, solver)
+                pull = pull_of(weight, torch.zeros_like(own[0]))
+                gptq(correct_drift(weight, pull, inverse, 0.5), inverse, scheme, solver)
 
     return seconds(run, work.device)
 

@@ -14,5 +14,4 @@ hessian: {sequences: 1024} # an expert sees one token in 48
 quant: {bits: 2, group_size: 128}
 gumbel: {steps: 640, batch: 64, pool: 512}
 activation_type: int8
-keep_hessians: false
 eval: {source: wikitext2, windows: 32, length: 4096}

@@ -5,5 +5,4 @@ data: {source: fineweb_edu, sequences: 4096, held_out: 32, length: 4096}
 quant: {bits: 2, group_size: 128}
 gumbel: {steps: 640, batch: 64, pool: 512}
 activation_type: int8
-keep_hessians: false
 eval: {source: wikitext2, windows: 64, length: 4096}

@@ -12,5 +12,4 @@ hessian: {sequences: 512} # an expert sees one token in 16
 quant: {bits: 2, group_size: 128}
 gumbel: {steps: 640, batch: 64, pool: 512}
 activation_type: int8
-keep_hessians: false
 eval: {source: wikitext2, windows: 64, length: 4096}

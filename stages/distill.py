@@ -15,7 +15,7 @@ from gsqflow.methods.distill.trainer import DistillationData, Distiller, LiveTea
 from gsqflow.methods.distill.weights import LayerWeights
 from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.distill import DistillSettings
-from gsqflow.planning.graph.result_files import LOSSES, distilled_folder, teacher_array
+from gsqflow.planning.graph.result_files import LOSSES, PACKED, distilled_folder, teacher_array
 from gsqflow.portions import usual_micro_batch
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.inputs import Input
@@ -93,11 +93,8 @@ def teacher_of(losses: Losses, io: JobIO, model: BlockModel) -> Teacher:
 
 
 def write_layers(io: JobIO, student: Chain, packs: dict[int, Input]) -> None:
-    """Write each layer in the files that its `pack` has."""
-    for number, pack in packs.items():
+    """Write the tensors that take the place of the packed ones."""
+    for number in packs:
         layer = student.layers[number]
         assert isinstance(layer, Layer)
-        tensors, stored = layer.packed(), pack.open().stored
-        for name in pack.record.files:
-            in_file = {key: tensors[key] for key in stored if stored[key].path.name == name}
-            io.save(f"{distilled_folder(number)}/{name}", in_file)
+        io.save(f"{distilled_folder(number)}/{PACKED}", layer.trained())

@@ -45,7 +45,7 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
                 if settings.init == "random":
                     seed = derive_seed(settings.calibration.seed, layer, "init", name, 0)
                     result = with_random_codes(result, formats[name].grid, seed)
-                solved[name] = result
+                solved[name] = result.on_host()
             io.report(len(solved), len(schemes))
         save_solutions(io, model, block, solved)
     return {"damping": dampings}

@@ -9,9 +9,9 @@ import torch
 from gsqflow.activations.arrays import ATTENTION_TARGETS
 from gsqflow.activations.sets import targets_array
 from gsqflow.activations.statistics import input_statistics
+from gsqflow.activations.stream import Stream
 from gsqflow.config.groups import MLP, QK, VO, phase_of
 from gsqflow.config.recipe import Quant
-from gsqflow.device import matmul_type
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
@@ -22,6 +22,7 @@ from gsqflow.methods.gptq.solver import Solver
 from gsqflow.methods.gsq.layer import train_codes
 from gsqflow.models.block import Block, Parameters
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.likely_tokens import common_tokens, narrow_head
 from gsqflow.planning.graph.gsq import GumbelSettings
 from gsqflow.planning.graph.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.seeds import derive_seed
@@ -37,6 +38,8 @@ from gsqflow.training.layer import (
 from gsqflow.training.objectives.block import BlockObjective
 from gsqflow.training.objectives.hessian import HessianObjective, LinearTarget
 from gsqflow.training.objectives.logits import LogitError
+
+SAMPLED_WINDOWS, SAMPLED_POSITIONS = 32, 2048  # that show which tokens are common
 
 
 def run(settings: GumbelSettings, io: JobIO) -> Metrics:
@@ -113,17 +116,21 @@ def block_objective(
     targets = activations.targets(partial(map, block), array, io.runtime.process_group)
     held.enter_context(block.holding(earlier.parameters() | io.init_gguf.fixed(block, trained)))
 
-    error = logit_error(io, held) if io.several("tables") else None
+    error = logit_error(io, targets, held) if io.several("tables") else None
     inputs, shares = activations.quantized, io.shares()
     return partial(BlockObjective, block, trained, inputs, targets, shares, error=error)
 
 
-def logit_error(io: JobIO, held: ExitStack) -> LogitError:
+def logit_error(io: JobIO, targets: Stream, held: ExitStack) -> LogitError:
     """Return the last layer's loss behind the quantized head: the KL to the original's logits."""
     quantized, original = io.quantized_model(), io.model()
+    # Spread over many windows, since each has a subject of its own.
+    windows = range(min(SAMPLED_WINDOWS, targets.shape[0]))
+    step = max(1, len(windows) * targets.shape[1] // SAMPLED_POSITIONS)
+    sample = torch.cat([targets.read([window])[:, ::step] for window in windows])
+    tokens = common_tokens(original, sample)
     for model in (quantized, original):
-        held.enter_context(model.head())
-        model.cast(model.head_module, matmul_type(io.device))
+        held.enter_context(narrow_head(model, tokens))
     return LogitError(quantized, original)
 
 
@@ -153,7 +160,6 @@ def hessian_objective(
     for names in io.inputs["hessian"].metrics["shared_inputs"]:
         if trained := [name for name in names if name in formats]:
             hessians = training[f"{names[0]}.hessian"], held_out[f"{trained[0]}.hessian"]
-            inverse = layer.solver.invert(", ".join(names), hessians[0], KeptTogether())
-            weights = layer.targets(names, training, inverse)
+            _, weights = layer.targets(names, hessians[0], training, KeptTogether())
             targets |= {name: LinearTarget(weights[name], *hessians) for name in trained}
     return partial(HessianObjective, targets)

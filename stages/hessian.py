@@ -74,14 +74,13 @@ def solve_in_turn(
     with closing(passes):
         for names in shared_inputs:
             statistics = passes.statistics(names[0])
-            solved, damping = solver.solve(names, statistics)
-            results |= solved
-            dampings |= dict.fromkeys(names, damping)
             if keeps_statistics:
                 kept |= {name: tensor.cpu() for name, tensor in statistics.items()}
-            del statistics
-            for name, result in solved.items():
-                passes.substitute(result.weight.parameters(name))
+            solved, damping = solver.solve(names, statistics)
+            dampings |= dict.fromkeys(names, damping)
+            for name in list(solved):
+                passes.substitute(solved[name].weight.parameters(name))
+                results[name] = solved.pop(name).on_host()
         weights = save_solutions(io, model, block, results)
         if with_original:
             passes.write_targets()

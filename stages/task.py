@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gsqflow.device import portions
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import harness
 from gsqflow.evaluation.questions import PLAIN_PROMPT, first_line, read_questions
@@ -24,7 +25,6 @@ from gsqflow.models.generation import complete, fits_in_memory
 from gsqflow.models.reasoning import Reasoning, read_reasoning
 from gsqflow.planning.graph.result_files import ANSWERS, EXAMPLES
 from gsqflow.planning.graph.tasks import TaskSettings
-from gsqflow.portions import PROFILES
 from gsqflow.stage_io.io import JobIO, Metrics
 
 
@@ -99,7 +99,7 @@ def example_scores(settings: TaskSettings, io: JobIO, model: Any, tokenizer: Any
     reasoning, length = read_reasoning(io.sources.model), settings.answer_tokens
     assert reasoning
     encoder, rows = Encoder(tokenizer, reasoning), list[Metrics]()
-    size = max(1, PROFILES[io.device.type].tokens_per_pass // length)
+    size = portions(io.device).windows_per_pass(length)
     for start in range(0, len(examples), size):
         batch = examples[start : start + size]
         written = replies(model, encoder, [example.question for example in batch], length)

@@ -9,6 +9,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
 os.environ |= {"TRITON_INTERPRET": "1", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 # As the fork server has them, for the processes that run the tests.
 os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+os.environ["GSQFLOW_MEASURE"] = "0"  # so that no plan depends on how busy the machine is
 os.environ["HF_HOME"] = (_CACHES := tempfile.TemporaryDirectory(prefix="gsqflow-tests-")).name
 
 import pytest

@@ -126,14 +126,12 @@ class Run:
         stages = [*(name for name, each in STAGES.items() if each.holds_layer_weights), "distill"]
         if stage not in stages:
             raise GsqflowError(f"{stage} has no weights; {', '.join(stages)} do.")
-        if stage == "distill" and self.job_record(self._distill_job).metrics["kept"] == "distilled":
-            self._plan.at(layer, "pack")  # refuses a layer that isn't quantized
-            return QuantizedBlock.from_packed(
-                self._load(self._distill_job, distilled_folder(layer))
-            )
-        if stage in ("pack", "distill"):
-            return QuantizedBlock.from_packed(self.tensors(layer, "pack", shard, phase))
-        return QuantizedBlock.from_tensors(self.tensors(layer, stage, shard, phase))
+        if stage not in ("pack", "distill"):
+            return QuantizedBlock.from_tensors(self.tensors(layer, stage, shard, phase))
+        packed = self.tensors(layer, "pack", shard, phase)
+        if stage == "distill":
+            packed |= self._load(self._distill_job, f"{distilled_folder(layer)}/")
+        return QuantizedBlock.from_packed(packed)
 
     def tokens(self, split: str = "calibration") -> Tensor:
         """The `calibration`, `evaluation`, `evaluation-NAME` or `distillation` windows."""
@@ -172,7 +170,7 @@ class Run:
         return stream.read(range(stream.shape[0]) if sequences is None else sequences)
 
     def _curves(self, job: Job) -> pd.DataFrame:
-        tensors = load_tensors(self._folder(job) / LOSSES)
+        tensors = self._losses(job)
         columns = {"loss": dict(enumerate(tensors["training_loss"].tolist(), 1))}
         steps, *scores = tensors["held_out_loss"].T.tolist()
         for name, values in zip(("held_out", "accuracy"), scores, strict=False):
@@ -181,7 +179,13 @@ class Run:
 
     def _training(self, layer: int, shard: int | None, phase: str | None) -> dict[str, Tensor]:
         own = method_of(self._plan.config).training.name
-        return self.tensors(layer, own if shard is None else "expert_gumbel", shard, phase)
+        stage = own if shard is None else "expert_gumbel"
+        return self._losses(self._plan.at(layer, stage, shard, phase))
+
+    def _losses(self, job: Job) -> dict[str, Tensor]:
+        """These outlast the result's other files."""
+        self.job_record(job)
+        return load_tensors(self._results.require(job, only=LOSSES)[0] / LOSSES)
 
     @property
     def _distill_job(self) -> Job:

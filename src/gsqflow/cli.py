@@ -28,7 +28,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.gguf import pinned_converter
 from gsqflow.planning.graph.selection import SELECTABLE, Selection
 from gsqflow.store.manifest import require_manifest
-from gsqflow.store.output import exclusive, look_at, look_at_all, plan_all
+from gsqflow.store.output import exclusive, look_at, look_at_all
 from gsqflow.store.overview import overview
 from gsqflow.store.release import release_damage
 
@@ -149,8 +149,7 @@ def init(
 ) -> None:
     """Write a short config for this machine, which shrinks the model to that size."""
     typed = read_values([], _typed(model, sizes, None, overrides))
-    for projected in starting.write_config(file, typed, engine, tensor_parallel_size).projections:
-        planning.show(projected)
+    planning.show_all(starting.write_config(file, typed, engine, tensor_parallel_size).projections)
     print(f"Wrote {file}. Start it with: gsqflow run {shlex.quote(str(file))}")
 
 
@@ -184,9 +183,8 @@ def plan(
     config: Source, variant: Variant = None, as_json: AsJson = False, overrides: Overrides = None
 ) -> None:
     """Project hours, memory, disk and the final size, without weights. Exit 1 if it won't fit."""
-    works = plan_all(config, variant, _parsed(overrides))
-    plans = {name: planning.gather(work) for name, work in works.items()}
-    _print_each(plans, variant, planning.show, as_json)
+    plans = planning.plan_source(config, _parsed(overrides), variant)
+    _print(plans.get(variant or "", plans), lambda _: planning.show_all([*plans.values()]), as_json)
     if not all(projected["fits"] for projected in plans.values()):
         raise typer.Exit(1)
 
@@ -291,6 +289,18 @@ def clean(
     _print(entries, lambda rows: cleaning.show(rows, verb, spared), as_json)
     if dry_run and not yes and (refusal := cleaning.refusal(config, work, entries)):
         display.warn(refusal)
+
+
+@app.command(cls=WithOverrides)
+def check(
+    report: Annotated[Path, typer.Option(help="The report to write.")] = Path("gsqflow-check.md"),
+    overrides: Overrides = None,
+) -> None:
+    """Test this machine with tiny models and each kernel, and measure its speed."""
+    from gsqflow.commands import check as checking  # imports torch
+
+    if not checking.check(read_values([], _parsed(overrides)), report):
+        raise typer.Exit(1)
 
 
 @app.command()

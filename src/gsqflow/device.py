@@ -14,7 +14,6 @@ from gsqflow.errors import GsqflowError
 from gsqflow.portions import (
     CPU_PORTIONS,
     PEAK_OVER_SAVED,
-    PROFILES,
     USABLE_SHARE,
     Portions,
 )
@@ -118,7 +117,7 @@ def micro_batch(
 ) -> int:
     """Return the sequences in a training pass, given what one saves for the backward pass."""
     if device.type == "cpu":
-        return max(1, PROFILES["cpu"].tokens_per_pass // length)
+        return CPU_PORTIONS.windows_per_pass(length)
     fitting = portions(device).training_pass / (PEAK_OVER_SAVED * saved_bytes())
     return even_size(batch, int(fitting))
 
@@ -134,7 +133,7 @@ def even_size(count: int, limit: int) -> int:
 
 def passes(sequences: Sequence[int], length: int, device: torch.device) -> list[Sequence[int]]:
     """Split sequence numbers into the batches that go through a block together."""
-    size = max(1, PROFILES[device.type].tokens_per_pass // length)
+    size = portions(device).windows_per_pass(length)
     return [sequences[start : start + size] for start in range(0, len(sequences), size)]
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -38,8 +39,19 @@ def driver_fault() -> str | None:
     return next((line for line in _nvidia_smi().splitlines() if "version mismatch" in line), None)
 
 
+def cores() -> int:
+    """Count those that this process may use, as within an allocation."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def host_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def cache_folder() -> Path:
+    stated = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    caches = stated if stated.is_absolute() else Path.home() / ".cache"  # as the standard says
+    return caches / "gsqflow"
 
 
 def _gpu_rows() -> list[list[str]]:

@@ -13,6 +13,10 @@ BAND_MULTIPLE, TOKENS_PER_COLUMN = 256, 2  # of the bands of columns in `measure
 PROBED_TOKENS = 1 << 15  # at once, as every layer's inputs wait on disk for the way back
 OUTPUT_BAND = 256  # the most adjacent rows of a linear that make up for each other
 SOLVING_RESERVE = 32  # bytes that paused passes leave for each entry of a Hessian and a matrix
+LARGE_TABLE = 1 << 26  # the weights of an embedding or a head from which a GPU is spared it
+COMMON_TOKENS = 1 << 14  # over which the last layer's loss is taken
+ROUNDED_BYTES = 5 / 8  # for each weight of that copy of a model which writes its text
+SMALL_CARD = 20 * 10**9
 USABLE_SHARE = 0.9  # of a GPU's memory; CUDA itself and the allocator's gaps take the rest
 
 
@@ -20,7 +24,6 @@ USABLE_SHARE = 0.9  # of a GPU's memory; CUDA itself and the allocator's gaps ta
 class DeviceProfile:
     """The sizes that suit a kind of device. A CPU's fit its caches, and a GPU's save launches."""
 
-    tokens_per_pass: int  # through one block
     whole_model_tokens: int  # in a training pass through the whole model
     distilled_logits: int  # computed at once in a distillation
     head_positions: int  # that go through the head together, in `measure` and the last layer
@@ -32,7 +35,6 @@ class DeviceProfile:
 
 PROFILES = {
     "cpu": DeviceProfile(
-        tokens_per_pass=1024,
         whole_model_tokens=256,
         distilled_logits=1 << 24,
         head_positions=256,
@@ -42,7 +44,6 @@ PROFILES = {
         batches_ahead=0,  # the step itself needs the cores
     ),
     "cuda": DeviceProfile(
-        tokens_per_pass=8192,
         whole_model_tokens=2048,
         distilled_logits=1 << 27,
         head_positions=1024,
@@ -56,15 +57,28 @@ PROFILES = {
 
 @dataclass(frozen=True)
 class Portions:
-    """Bytes for each purpose."""
+    """Those that go by a GPU's memory."""
 
-    training_pass: int  # its activations
-    round: int  # of hidden states, for which the blocks or the experts are read once
-    cache: int  # of keys and values, while text is generated
+    pass_tokens: int  # that go through a block together
+    solved_weights: int  # that GPTQ takes in one loop over their columns
+    training_pass: int  # bytes of its activations
+    round: int  # bytes of hidden states, for which the blocks or the experts are read once
+    cache: int  # bytes of keys and values, while text is generated
+    parks_inputs: bool = False  # each layer's, on the host, until a distillation's backward pass
 
     @classmethod
     def of_gpu(cls, memory: int) -> "Portions":
-        return cls(min(12 << 30, memory // 8), memory // 6, min(8 << 30, memory // 6))
+        return cls(
+            pass_tokens=4096 if memory < SMALL_CARD else 8192,
+            solved_weights=memory // 160,
+            training_pass=min(12 << 30, memory // 8),
+            round=memory // 6,
+            cache=min(8 << 30, memory // 6),
+            parks_inputs=memory < SMALL_CARD,
+        )
+
+    def windows_per_pass(self, length: int) -> int:
+        return max(1, self.pass_tokens // length)
 
     def probed_windows(self, length: int, width: int) -> int:
         """Return how many windows go through the model and back together."""
@@ -72,7 +86,20 @@ class Portions:
 
 
 # A CPU's passes go by tokens, and it has the page cache for what is read again.
-CPU_PORTIONS = Portions(training_pass=0, round=1 << 29, cache=1700 << 20)
+CPU_PORTIONS = Portions(
+    pass_tokens=1024, solved_weights=1 << 27, training_pass=0, round=1 << 29, cache=1700 << 20
+)
+
+
+def outgrows(weights: int, gpu_memory: int) -> bool:
+    """Whether a model in 16 bits leaves a GPU no room to write text."""
+    return 2 * weights > USABLE_SHARE * gpu_memory - Portions.of_gpu(gpu_memory).cache
+
+
+def writes_rounded(weights: int, gpu_memory: int, host_memory: int | None) -> bool:
+    """Whether a 4-bit copy of the model writes its text, as one that the machine can hold."""
+    copy_fits = host_memory is None or ROUNDED_BYTES * weights <= (gpu_memory + host_memory) / 2
+    return outgrows(weights, gpu_memory) and copy_fits
 
 
 def usual_micro_batch(device: str, length: int) -> int:

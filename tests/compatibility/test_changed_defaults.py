@@ -313,7 +313,7 @@ def test_each_key_is_pinned_unless_it_is_known_to_need_no_pin():
     }
     shape_no_result = {
         *("output", "device", "threads", "gpus", "cuda", "hardware", "slurm", "wandb"),
-        *("keep_activations", "keep_hessians", "max_activation_sets", "checkpoint_minutes"),
+        *("keep_activations", "keep_intermediates", "max_activation_sets", "checkpoint_minutes"),
         "validation_steps",
     }
     assert Config.model_fields.keys() - RUN_KEYS - RECIPE_KEYS == empty_by_default | shape_no_result

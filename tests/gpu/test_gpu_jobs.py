@@ -1,4 +1,4 @@
-"""What surrounds a job on a GPU: the check, the worker that stays, Slurm's time, and Hessians."""
+"""What surrounds a job on a GPU: the check, the worker that stays, and Slurm's time."""
 
 import os
 import re
@@ -16,7 +16,6 @@ from support.project import BIN, CHECKOUT, Project, contents
 from support.stopping import killed_after
 from support.tiny import make_model
 
-from gsqflow.commands import inspect
 from gsqflow.device import choose_device
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs import server, slurm
@@ -25,7 +24,6 @@ from gsqflow.jobs.gpu_check import check_device
 from gsqflow.jobs.signals import StopSignals
 from gsqflow.methods.gsq import kernels
 from gsqflow.models.sources.checkpoint import CPU
-from gsqflow.planning.graph.selection import Selection
 
 
 @pytest.fixture
@@ -81,7 +79,7 @@ def test_the_server_keeps_pythons_warning_about_threads_from_the_user(monkeypatc
 
 
 def test_the_check_passes_right_kernels_and_fails_a_wrong_one(monkeypatch):
-    assert len(check_device(CPU, "triton")) == 7
+    assert len(check_device(CPU, "triton")) == 13
     update = kernels.FusedCodes.update
     monkeypatch.setattr(kernels.FusedCodes, "update", lambda own, g, *more: update(own, -g, *more))
     with pytest.raises(GsqflowError, match=r"training uniform codes is wrong.*kernels: plain"):
@@ -156,35 +154,6 @@ def test_a_job_that_is_out_of_slurms_time_saves_and_requeues_itself(program, tmp
     program("squeue", f"echo {now - 3000} {now + 700}")
     slurm._time_to_stop.cache_clear()
     assert not slurm.is_out_of_time()
-
-
-def test_hessians_that_are_not_kept_come_back_only_for_a_job_that_reads_them(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    make_model(tmp_path / "model", layers=2)
-    project = Direct.around(tmp_path)
-    project.finish()
-    expected = project.export()
-    shutil.rmtree(project.output)
-    project.configure(gumbel={"steps": 2}, keep_hessians=False)
-    run = project.finish()
-    assert project.export() == expected and not list(project.output.glob("layers/**/statistics*"))
-    assert not project.survey().pending and not project.survey().damage
-    with pytest.raises(GsqflowError, match="were not kept"):
-        run.tensors(1, "hessian")
-
-    shown = inspect.gather(project.survey(), Selection(1, None, None, None))
-    notes = {each["record"]["stage"]: " ".join(each["record"]["warnings"]) for each in shown}
-    assert list(notes) == ["propagate", "hessian", "gptq", "gumbel", "pack"]
-    assert [stage for stage, text in notes.items() if "not kept" in text] == ["hessian"]
-
-    shutil.rmtree(project.output / "layers/001/gptq")
-    project.finish()
-    assert {job for job in project.computed if "propagate" not in job and job != "capture"} == {
-        "layers/001/hessian",
-        "layers/001/gptq",
-    }
-    assert project.export() == expected and not project.survey().pending
-    assert not list(project.output.glob("layers/**/statistics*"))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

@@ -10,9 +10,10 @@ from recipes import stand_in
 from support.needs import lacking
 from support.project import CHECKOUT
 from support.simulated_cuda.shim import Unavailable, build_shim
-from support.simulated_cuda.sizes import GPUS, layer_traffic, memory_cases
+from support.simulated_cuda.sizes import GPUS, layer_traffic, memory_cases, small_card_cases
 
 from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.cost.workload import TYPED_LAUNCHES
 from gsqflow.portions import USABLE_SHARE
 from gsqflow.store.output import look_at
 
@@ -46,6 +47,23 @@ def test_every_stage_fits_the_card_and_is_projected_within_30_percent(model, mem
             )
             assert counts["planned peak"] == pytest.approx(counts["peak"], rel=0.3), (case, job)
     assert seen >= STAGES
+
+
+@pytest.mark.parametrize("case", small_card_cases())
+def test_a_modest_card_holds_these_and_the_plan_is_within_30_percent(case, tmp_path):
+    (jobs,) = counted(tmp_path, case).values()
+    memory = small_card_cases()[case][2]["hardware"]["gpu_memory"]
+    peak, planned = (max(each[name] for each in jobs.values()) for name in ("peak", "planned peak"))
+    assert peak <= USABLE_SHARE * 1e9 * int(memory.removesuffix("GB"))
+    assert planned == pytest.approx(peak, rel=0.3)
+    for job, counts in jobs.items():
+        if counts["peak"] > 2e9:  # smaller ones decide nothing on these cards
+            assert counts["planned peak"] == pytest.approx(counts["peak"], rel=0.3), job
+
+
+def test_gptq_launches_no_more_kernels_than_the_plan_counts(tmp_path):
+    launches = counted(tmp_path, "--launches", "q8_0", "q4_k", "iq4_xs", "iq2_xxs", "iq3_s")
+    assert 0.7 * TYPED_LAUNCHES < max(launches.values()) <= TYPED_LAUNCHES
 
 
 @pytest.mark.parametrize(("model", "most"), [("llama-3.1-8b", 700e9), ("qwen3-30b-a3b", 1000e9)])

@@ -190,6 +190,13 @@ def test_a_pool_gives_the_same_bytes_on_the_device_and_on_the_host(simulation, f
     )
 
 
+def test_a_small_card_writes_with_a_rounded_copy_and_distils_as_a_large_one(simulation):
+    assert "4-bit copy" in simulation.outcome("small card")["log"]
+    assert "4-bit copy" not in simulation.outcome("large card")["log"]
+    small, large = (held_out_losses(simulation.project(f"{n} card")) for n in ("small", "large"))
+    assert "distill packed_loss" in small and small == pytest.approx(large, rel=0.1)
+
+
 def test_the_device_passes_the_check_at_the_start(simulation):
     assert "passed its check" in simulation.outcome("check")["log"]
 

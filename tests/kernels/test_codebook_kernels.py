@@ -19,7 +19,13 @@ def test_the_search_matches_the_plain_one(name, count):
     vectors = grid.typical_code * torch.randn(2, grid.vector, count)
     metric = torch.eye(grid.vector) + 0.2 * torch.randn(2, grid.vector, grid.vector).tril()
     fused, plain = (grid.ranked(vectors, metric, 1, each) for each in (True, False))
-    assert torch.equal(fused[0], plain[0])
+    # The two rank different shortlists, so the kernel's choice must be a code that costs as little.
+    codes = fused[0].squeeze(1)
+    costs = (metric @ (codes - vectors)).square().sum(1)
+    torch.testing.assert_close(fused[1].squeeze(1), costs, atol=1e-2, rtol=1e-3)
+    assert costs.sum() <= 1.02 * plain[1].sum()
+    exact = torch.eye(grid.vector).expand_as(metric)
+    assert torch.equal(grid.ranked(codes.float(), exact, 1, False)[0], fused[0])
     importance = torch.rand(2, grid.vector)
     errors = [grid.errors(vectors.clone(), importance, each) for each in (True, False)]
     torch.testing.assert_close(*errors, atol=1e-2, rtol=1e-3)

@@ -24,6 +24,7 @@ def test_every_kernel_compiles_for_a_gpu_and_adds_nothing_atomically(architectur
     names = ["sample_kernel", "update_kernel"] * 2 + ["update_kernel"]
     names += ["scale_kernel", "column_kernel"] * 2
     names += ["sample_kernel", "update_kernel"] * 3 + ["update_kernel"] + ["minima_kernel"] * 2
+    names += ["search_kernel"] * 3 + ["trials_kernel"] * 2 + ["column_kernel"]
     assert [each["name"] for each in kernels] == names
     for each in kernels:
         assert each["target"].removeprefix("sm_").startswith(str(architecture))

@@ -212,6 +212,6 @@ def test_shrinkage_lowers_the_error_on_inputs_of_another_kind():
     for shrinkage in (0, 0.4):
         settings = Gptq(shrinkage=shrinkage)
         solver = LayerSolver({"w": seen.weight}, {"w": gguf_format("q4_k")}, Solver(settings))
-        miss = solver.solve(["w"], statistics)[0]["w"].weight.dequantize() - seen.weight
+        miss = solver.solve(["w"], dict(statistics))[0]["w"].weight.dequantize() - seen.weight
         errors.append((other @ miss.T).square().mean())
     assert errors[1] < 0.8 * errors[0]

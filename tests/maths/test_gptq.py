@@ -6,7 +6,12 @@ from gsqflow.activations.hessian import InputStatistics
 from gsqflow.config.recipe import Gptq
 from gsqflow.formats.grid import UniformGrid
 from gsqflow.formats.uniform import Uniform
-from gsqflow.methods.gptq.inverse_hessian import InverseHessian, correct_drift, invert_hessian
+from gsqflow.methods.gptq.inverse_hessian import (
+    InverseHessian,
+    correct_drift,
+    invert_hessian,
+    pull_of,
+)
 from gsqflow.methods.gptq.scale_search import search_scales
 from gsqflow.methods.gptq.solver import Solver, gptq, with_random_codes
 
@@ -94,7 +99,8 @@ def test_full_drift_correction_is_the_least_squares_fit():
     original, weight = correlated(500, 32), torch.randn(6, 32)
     quantized = original + 0.3 * torch.randn_like(original)
     inverse = invert_hessian(quantized.T @ quantized, 1e-9)
-    corrected = correct_drift(weight, (original - quantized).T @ quantized, inverse, 1.0)
+    pull = pull_of(weight, (original - quantized).T @ quantized)
+    corrected = correct_drift(weight, pull, inverse, 1.0)
     expected = torch.linalg.lstsq(quantized, original @ weight.T).solution.T
     torch.testing.assert_close(corrected, expected, atol=1e-3, rtol=1e-3)
 
@@ -166,6 +172,7 @@ def test_positive_scales_and_random_codes(bits):
 def test_with_the_lag_the_fit_is_to_the_original_residual_stream():
     inputs, weight, lag = correlated(500, 32), torch.randn(6, 32), torch.randn(500, 6)
     inverse = invert_hessian(inputs.T @ inputs, 1e-9)
-    corrected = correct_drift(weight, torch.zeros(32, 32), inverse, 1.0, lag.T @ inputs)
+    pull = pull_of(weight, torch.zeros(32, 32), lag.T @ inputs)
+    corrected = correct_drift(weight, pull, inverse, 1.0)
     expected = torch.linalg.lstsq(inputs, inputs @ weight.T + lag).solution.T
     torch.testing.assert_close(corrected, expected, atol=1e-3, rtol=1e-3)

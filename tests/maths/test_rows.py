@@ -71,7 +71,7 @@ def test_tiles_lower_the_cost_in_the_outputs_of_linears_that_share_an_input(name
 
     def errors(tiles):
         formats, solver = dict.fromkeys(weights, gguf_format(name)), Solver(Gptq(row_tiles=tiles))
-        results, _ = LayerSolver(weights, formats, solver, costs).solve([*weights], statistics)
+        results, _ = LayerSolver(weights, formats, solver, costs).solve([*weights], {**statistics})
         return {linear: results[linear].weight.dequantize() - weights[linear] for linear in weights}
 
     alone, tiled, whole = errors(1), errors(8), torch.block_diag(*costs["q"])

@@ -127,7 +127,7 @@ def test_a_generated_window_depends_on_its_number_and_not_on_its_batch(tmp_path,
         return [window.tolist() for window in made]
 
     together = windows(range(4))
-    monkeypatch.setattr(generation, "portions", lambda _: Portions(0, 0, cache=1))
+    monkeypatch.setattr(generation, "portions", lambda _: Portions(0, 0, 0, 0, cache=1))
     assert windows(range(2, 4)) == together[2:]
     assert {len(window) for window in together} == {20} and together[0] != together[1]
 

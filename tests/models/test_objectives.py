@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gsqflow.activations import prefetch
 from gsqflow.methods.gsq.trainer import BlockTrainer
 from gsqflow.models.block_model import BlockModel
+from gsqflow.portions import CPU_PORTIONS
 from gsqflow.training.objectives import block
 from gsqflow.training.tuning import Tuning
 
@@ -44,7 +45,7 @@ def files(records):
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_moe"])
 def test_resident_streamed_and_prefetched_data_give_the_same_bytes(family, tmp_path, monkeypatch):
-    change_cpu_profile(monkeypatch, tokens_per_pass=64)
+    monkeypatch.setattr("gsqflow.device.CPU_PORTIONS", replace(CPU_PORTIONS, pass_tokens=64))
     expected = files(results(tmp_path / "streamed", family, start_layer=1, max_layers=2))
     change_cpu_profile(monkeypatch, batches_ahead=3)
     for room in (50_000, 10**9):  # the first holds only some of the experts' sequences

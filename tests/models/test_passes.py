@@ -22,6 +22,7 @@ from gsqflow.stage_io.io import JobIO
 DATA = {"sequences": 70, "held_out": 2, "length": 32}
 UNTRAINED = {"gumbel": {"steps": 0}, "data": DATA, "keep_activations": "all"}
 ONE_STREAM = {"effort": "draft", "streams": 1, "gptq": {"drift_correction": 0}}
+ONE_STREAM |= {"keep_intermediates": False}
 
 
 def arrays(project, layer):
@@ -92,7 +93,7 @@ def test_one_stream_gives_the_same_weights_whether_or_not_it_keeps_its_hessians(
     with pytest.raises(GsqflowError, match="were not kept"):
         run.tensors(1, "hessian")
     project.output.rename(tmp_path / "first")
-    project.configure(**ONE_STREAM, gumbel={"steps": 0}, keep_hessians=True)
+    project.configure(**ONE_STREAM | {"keep_intermediates": True}, gumbel={"steps": 0})
     run = project.finish("layers/001/pack")
     assert run.block(1).digest() == expected
     assert run.tensors(1, "hessian")["mlp.down_proj.drift"].any()

@@ -28,7 +28,7 @@ def table(path):
 def test_a_shard_reads_only_its_own_experts_and_tokens(tmp_path, monkeypatch):
     model = make_family(tmp_path / "model", "qwen3_moe", torch.float32)
     project = Direct.around(tmp_path, experts={"shards": 4}, include="experts", max_layers=1)
-    project.finish(until="layers/000/expert_gptq-001")
+    project.finish(until="layers/000/expert_gumbel-001")
     keys, rows = [], []
     read_stored, read_rows = Checkpoint.read_stored, Stream.read_rows
     monkeypatch.setattr(

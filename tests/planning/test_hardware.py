@@ -13,7 +13,9 @@ from recipes import SHAPES, stand_in
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
+import gsqflow
 from gsqflow import cli
+from gsqflow.commands.choosing import best_fitting
 from gsqflow.commands.plan import gather
 from gsqflow.config.loading import validated
 from gsqflow.config.variants import load_sweep
@@ -57,7 +59,7 @@ def command(*words):
 @pytest.mark.parametrize("target", [{}, {"target_size": "3.5GB"}])
 def test_an_8b_at_standard_takes_one_night_on_a_consumer_card(target):
     planned = plan(effort="standard", **target)
-    assert planned["fits"] and planned["disk_bytes"] <= 300e9
+    assert planned["fits"] and planned["disk_bytes"] <= 80e9
     assert planned["seconds"] <= 8 * 3600
     # No projection may be shorter than the training's matmuls alone.
     assert planned["seconds"] > 32 * 640 * 16 * 2048 * 6 * 218e6 / 150e12
@@ -90,20 +92,61 @@ def test_a_gpu_run_on_the_defaults_is_told_that_they_are_for_a_trial():
 
 
 @pytest.mark.parametrize(
-    ("hardware", "advice"),
+    ("hardware", "problem", "advice"),
     [
-        ({"gpu_memory": "10GB"}, "gumbel needs .* GPU's memory.*state: bfloat16"),
-        ({"host_memory": "6GB"}, "of the host's memory, and it has 6 GB"),
-        ({"disk": "50GB"}, "of disk, and has 50 GB. Set `keep_hessians: false`"),
+        ({"gpu_memory": "10GB"}, "gumbel needs .* GPU's memory", {"gumbel": {"state": "bfloat16"}}),
+        ({"host_memory": "4GB"}, "of the host's memory, and it has 4 GB", None),
+        ({"disk": "50GB"}, "of disk, and 50 GB is free", {"keep_intermediates": False}),
     ],
 )
-def test_plan_exits_1_and_says_what_to_change(hardware, advice, tmp_path):
+def test_plan_exits_1_and_offers_only_changes_that_fit(hardware, problem, advice, tmp_path):
     values = {"model": "llama-3.1-8b", "quant": {"bits": 2}, "data": {"length": 2048}}
+    values |= {"keep_intermediates": True}
     for stated, code in ((CONSUMER, 0), (CONSUMER | hardware, 1)):
-        (tmp_path / "a.yaml").write_text(yaml.safe_dump(values | {"hardware": stated}))
+        (tmp_path / "a.yaml").write_text(yaml.safe_dump(values := values | {"hardware": stated}))
         outcome = command("plan", "a.yaml")
         assert outcome.exit_code == code and ("The run fits." in outcome.output) == (not code)
-    assert re.search(advice, outcome.output)
+    assert re.search(problem, outcome.output) and ("It fits with" in outcome.output) == bool(advice)
+    assert gsqflow.plan(values)["advice"] == advice
+    assert not advice or gsqflow.plan(values | advice)["fits"]
+
+
+def test_sizes_that_each_fit_the_disk_are_judged_together():
+    one = plan(effort="draft", target_size="4GB")
+    hardware = CONSUMER | {"disk": f"{2 * one['disk_bytes']}B"}
+    values = {"model": "llama-3.1-8b", "effort": "draft", "hardware": hardware}
+    sizes = {size: {"target_size": size} for size in ("3.8GB", "3.9GB", "4GB")}
+    assert gsqflow.plan(values | {"target_size": "4GB"})["fits"]
+    together = gsqflow.plan(values | {"variants": sizes})["4GB"]
+    assert together["disk_bytes"] < 2 * one["disk_bytes"] < together["total"]["disk_bytes"]
+    assert not together["fits"] and "3 variants together" in together["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "effort", "memory"),
+    [
+        ("qwen3-14b", "6GB", "standard", "12GB"),
+        ("gemma-3-12b", "6GB", "standard", "12GB"),
+        ("qwen3-30b-a3b", "12GB", "standard", "12GB"),
+        ("gemma-3-27b", "12GB", "draft", "12GB"),
+        ("gpt-oss-20b", "12GB", "standard", "24GB"),
+        ("gemma-4-e2b", "2.5GB", "standard", "24GB"),
+    ],
+)
+def test_these_fit_a_modest_card_and_write_for_a_tenth_of_the_run(model, size, effort, memory):
+    hardware = CONSUMER | {"gpu_memory": memory, "host_memory": "32GB"}
+    stated = {"model": model, "target_size": size, "hardware": hardware}
+    chosen = best_fitting([{"effort": effort}], stated, 1e9)
+    assert chosen.values.keys() <= {"effort", "data", "eval", *stated}  # so nothing is given up
+    if model != "gemma-4-e2b":  # which fits the card
+        assert of_stage(chosen.projections[0], "tokenize", "seconds") <= chosen.seconds / 10
+
+
+def test_an_8b_draft_takes_a_quarter_of_an_hour_with_its_launches():
+    hardware = CONSUMER | {"disk_speed": "1GB"}
+    draft = work(effort="draft", target_size="4GB", hardware=hardware)
+    assert gather(draft)["seconds"] <= 15 * 60
+    assert sum(map(draft.estimates().launches, draft.pending)) > 32 * 4096
 
 
 @pytest.mark.parametrize(
@@ -115,11 +158,12 @@ def test_plan_exits_1_and_says_what_to_change(hardware, advice, tmp_path):
         ("gumbel", "gpu_memory_bytes", {"gpus": 2}),
         ("gumbel", "seconds", {"gumbel": {"pool": 64}}),
         ("propagate", "seconds", {"activation_type": "int8"}),
-        ("hessian", "disk_bytes", {"keep_hessians": False}),
+        ("hessian", "disk_bytes", {"keep_intermediates": False}),
     ],
 )
 def test_the_figures_follow_the_settings(stage, key, smaller):
     base = {"quant": {"bits": 2}, "data": {"sequences": 1024, "length": 2048}}
+    base |= {"keep_intermediates": True}
     steps = {"gumbel": {"steps": 2000} | smaller.get("gumbel", {})}
     usual, changed = plan(**base, gumbel={"steps": 2000}), plan(**base | smaller | steps)
     assert of_stage(changed, stage, key) < 0.9 * of_stage(usual, stage, key)

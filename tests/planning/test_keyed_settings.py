@@ -96,7 +96,14 @@ OPTIONAL = {
 UNKEYED = {
     *("output", "variants", "device", "threads", "cpu_precision", "gpus", "cuda", "slurm", "wandb"),
     *("max_activation_sets", "keep_activations", "checkpoint_minutes", "validation_steps"),
-    *("hardware", "keep_hessians", "gguf.projector", "gguf.split_size", "card.repo", "card.texts"),
+    *(
+        "hardware",
+        "keep_intermediates",
+        "gguf.projector",
+        "gguf.split_size",
+        "card.repo",
+        "card.texts",
+    ),
     *(
         f"{section}.{key}"
         for section in ("distill", "train")

@@ -13,13 +13,14 @@ from typer.testing import CliRunner
 
 import gsqflow
 from gsqflow import cli
-from gsqflow.commands import choosing, quantize
+from gsqflow.commands import measuring, quantize
 from gsqflow.config.loading import read_values
 from gsqflow.config.variants import load_sweep
 from gsqflow.config.writing import as_read, write_values
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs import speed
 from gsqflow.jobs.server import ENVIRONMENT
+from gsqflow.planning.cost.speeds import SWITCH, Speed
 from gsqflow.store.layout import SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive, look_at
 
@@ -40,15 +41,17 @@ def launched(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def measurements(monkeypatch):
+def measurements(monkeypatch, tmp_path):
     """A device that is found ten times as quick each time that it is measured."""
     found = []
 
-    def measure(_):
+    def measure(*_):
         found.append(10.0 ** len(found))
-        return found[-1]
+        return Speed(flops=1e12 * found[-1], float32_flops=1e12 * found[-1])
 
-    monkeypatch.setattr(quantize, "measured_tflops", measure)
+    monkeypatch.setattr(measuring, "measure_speed", measure)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv(SWITCH)
     return found
 
 
@@ -167,8 +170,8 @@ def test_a_sweep_that_run_began_isnt_replaced_by_drafts():
 
 
 def test_time_picks_the_most_effort_that_fits_and_keeps_to_it(measurements):
-    config, _ = into_out("--time", "1000d")
-    assert (config.effort, config.hardware.tflops) == ("best", 1)
+    config, printed = into_out("--time", "1000d")
+    assert config.effort == "best" and "at 1 TFLOP/s, as measured" in printed
     between = f"{(hours('quick') + hours('standard')) / 2:.2f}h"
     assert into_out("--time", between)[0].effort == "quick"
     chosen = FILE.read_text()
@@ -178,7 +181,12 @@ def test_time_picks_the_most_effort_that_fits_and_keeps_to_it(measurements):
     assert into_out("--time", between, "--config", "seed=1")[0].effort == "quick"
     assert into_out("--config", "effort=draft")[0].effort == "draft"
     assert into_out("--time", between)[0].effort == "quick" and measurements == [1]
-    assert into_out("--time", between, "--config", "threads=64")[0].hardware.tflops == 10
+    assert "at 10 TFLOP/s" in into_out("--time", between, "--config", "threads=64")[1]
+
+
+def test_a_plan_for_another_machine_says_that_it_guesses(measurements):
+    printed = into_out("--time", "1000d", "--config", "slurm={partition: far}")[1]
+    assert "which is a guess" in printed and not measurements
 
 
 def test_time_takes_a_stated_speed_and_no_effort_that_the_text_is_too_short_for(measurements):
@@ -225,18 +233,18 @@ def test_the_measured_speed_is_the_matmuls_operations_over_their_time(monkeypatc
     monkeypatch.setattr(speed, "speed_up_linears", lambda _: None)
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda *a: calls.append(1) or linear(*a))
     monkeypatch.setattr(speed.time, "perf_counter", lambda: 0.1 * len(calls))
-    flops = 1e12 * speed.measure_tflops(torch.device("cpu"), 64)
-    assert flops == pytest.approx(2 * 1024 * 64 * 64 / 0.1)
+    monkeypatch.setitem(speed.SIZES, "cpu", (1024, 64))
+    assert speed.time_matmuls("cpu", "float32", 1).flops == pytest.approx(2 * 1024 * 64 * 64 / 0.1)
 
 
 def test_the_speed_is_measured_in_the_environment_of_a_job(monkeypatch):
     def run(command, env, **_):
-        return SimpleNamespace(returncode=0, stdout=env["GOMP_SPINCOUNT"])
+        found = Speed(flops=env["GOMP_SPINCOUNT"], float32_flops=1)
+        return SimpleNamespace(returncode=0, stdout=found.model_dump_json())
 
-    plan = choosing.Candidate.of({"model": "model", "device": "cpu"}).plan
     monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
-    monkeypatch.setattr(choosing, "subprocess", SimpleNamespace(run=run))
-    assert choosing.measured_tflops(plan) == float(ENVIRONMENT["GOMP_SPINCOUNT"])
+    monkeypatch.setattr(speed, "subprocess", SimpleNamespace(run=run))
+    assert speed.measure_speed("cpu", "auto", 1).flops == float(ENVIRONMENT["GOMP_SPINCOUNT"])
 
 
 def test_a_gguf_file_in_the_models_place_is_told_what_belongs_there():
@@ -250,7 +258,9 @@ def test_plan_from_python_is_what_the_command_prints():
     printed = json.loads(CliRunner().invoke(cli.app, ["plan", str(FILE), "--json"]).stdout)
     values = yaml.safe_load(FILE.read_text()) | {"model": Path("model")}
     assert gsqflow.plan(FILE) == gsqflow.plan(values) == printed
-    assert gsqflow.plan(str(FILE), "250MB") == printed["250MB"]
+    alone = gsqflow.plan(str(FILE), "250MB")
+    assert alone.pop("total")["seconds"] < printed["250MB"].pop("total")["seconds"]
+    assert alone == printed["250MB"]
     for wrong in ({"model": "model", "sed": 1}, {"model": object()}, "none.yaml"):
         for function in (gsqflow.plan, gsqflow.run):
             with pytest.raises(GsqflowError):

@@ -20,6 +20,7 @@ CONFIG = {
     "output": OUTPUT,
     "device": "cpu",
     "threads": 1,
+    "keep_intermediates": True,  # which most tests look into
     "cpu_precision": "float32",  # whatever the processor, so that the oracles' tolerances hold
     "data": {"source": "calibration.jsonl", "sequences": 16, "length": 32},
     "quant": {"bits": 2, "group_size": 32},

@@ -49,7 +49,7 @@ STORED = {
     "gumbel": {"steps": STEPS},
     "eval": {"source": "evaluation.txt", "windows": 2, "length": 16, "samples": False},
     "validation_steps": 2,
-    "keep_hessians": False,
+    "keep_intermediates": False,
 }
 GROUPS = {"quant": {"group_size": 32}}
 DEFAULT_STEPS = {"gumbel": {"steps": None}}
@@ -75,7 +75,7 @@ TRAINED = GROUPS | {
 LAST_LAYER_AT_4_BITS = {"layers": {1: {"quant": {"bits": 4}}}}
 
 FINISHED = {
-    "default": GROUPS | DEFAULT_STEPS | {"keep_hessians": None, "keep_activations": "all"},
+    "default": GROUPS | DEFAULT_STEPS | {"keep_intermediates": True, "keep_activations": "all"},
     "target-size": SIZED,
     "target-bits": BUDGETED,
     "refined": REFINED,

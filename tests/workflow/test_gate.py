@@ -116,7 +116,7 @@ def test_an_export_that_was_altered_after_its_scores_is_not_released(tmp_path):
     assert not (project.output / "release").exists()
 
 
-@pytest.mark.parametrize("name", [f"model/{WEIGHTS}", f"release/{WEIGHTS}", "release/config.json"])
+@pytest.mark.parametrize("name", [f"model/{WEIGHTS}", "release/config.json"])
 def test_an_edit_in_place_reaches_no_other_file_and_is_noticed_and_undone(baseline, finished, name):
     def files():
         found = contents(finished.output).items()
@@ -132,7 +132,21 @@ def test_an_edit_in_place_reaches_no_other_file_and_is_noticed_and_undone(baseli
     assert list(contents(finished.output / "leftovers").values()) == [edited]
 
 
-def test_the_hard_links_of_an_earlier_release_become_copies(tmp_path):
+def test_an_edit_of_the_released_weights_is_undone_by_exporting_again(finished):
+    stored, released = (finished.output / n / WEIGHTS for n in ("export/model", "release"))
+    released.unlink()
+    released.hardlink_to(stored)  # as in the folder that this one is a copy of
+    before = finished.export()
+    flip_last_byte(released)
+    edited = released.read_bytes()
+    assert "was altered" in finished.gsqflow("status", "--verify", ok=False)
+    assert finished.export() == before
+    assert finished.run() <= {"export", "evaluate"}
+    assert released.read_bytes() == stored.read_bytes() == before[WEIGHTS]
+    assert edited in contents(finished.output / "leftovers").values()
+
+
+def test_the_hard_link_at_the_top_of_an_earlier_release_becomes_a_copy(tmp_path):
     project = wide_project(tmp_path, export="gguf")
     project.finish()
     release(project)
@@ -143,7 +157,8 @@ def test_the_hard_links_of_an_earlier_release_become_copies(tmp_path):
     assert stored.stat().st_nlink == 3 and not project.survey().is_tidy()
     project.finish()
     release(project)
-    assert stored.stat().st_nlink == 1 and not (project.output / "leftovers").exists()
+    assert (project.output / "model.gguf").stat().st_nlink == 1
+    assert stored.stat().st_nlink == 2 and not (project.output / "leftovers").exists()
 
 
 def test_a_release_that_cannot_be_written_exits_1_and_calls_the_users_onerror(finished):

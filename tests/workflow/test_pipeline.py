@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from support.direct import Direct
 from support.oracles import stock_scores
 from support.project import BIN, CHECKOUT, Project, contents, layer_jobs
 from support.tiny import make_tokenizer
@@ -51,8 +52,12 @@ def test_the_jobs_of_layers_share_a_process_and_each_has_its_own_log(baseline):
     assert len(set(map(process_of, ("preflight", "layers/000/pack", "evaluate")))) == 3
 
 
-def test_training_is_kept_where_it_helps(baseline):
-    with (baseline.output / "layers.csv").open() as file:
+def test_training_is_kept_where_it_helps(tmp_path):
+    """It does where GPTQ has seen little of the text, which is so in the last layer here."""
+    project = Direct.create(tmp_path)
+    project.configure(layers={2: {"hessian": {"sequences": 1}}})
+    project.finish()
+    with (project.output / "layers.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [row["layer"] for row in rows] == ["0", "1", "2"]
     assert any(row["kept"] == "trained" for row in rows)

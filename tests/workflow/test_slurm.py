@@ -17,7 +17,7 @@ from support.project import BIN, CHECKOUT, Project
 # last, so a shorter first wait only makes the second one miss the job's end.
 FLAGS = ["--slurm-status-command=squeue", "--slurm-init-seconds-before-status-checks=4"]
 AHEAD = ["nice", "--adjustment=-10"]
-ONE_LAYER = {"start_layer": 1, "max_layers": 1}  # every rule, in the fewest jobs
+TWO_LAYERS = {"start_layer": 1, "max_layers": 2}  # so that one remains to be cancelled
 
 pytestmark = pytest.mark.long
 
@@ -29,12 +29,14 @@ class Cluster:
     def call(self, *command):
         return subprocess.check_output([*self.enter, *command], text=True)
 
-    def jobs(self, rule):
-        """Return the rule's submissions in order, as scontrol describes them."""
+    def jobs(self):
+        """Return the submissions in order, as scontrol describes them."""
         lines = self.call("scontrol", "--oneliner", "show", "job").splitlines()
         jobs = [dict(re.findall(r"(\S+?)=(\S*)", line)) for line in lines]
-        chosen = [job for job in jobs if job.get("Comment", "").startswith(f"rule_{rule}_")]
-        return sorted(chosen, key=lambda job: int(job["JobId"]))
+        return sorted((job for job in jobs if "JobId" in job), key=lambda job: int(job["JobId"]))
+
+    def ending_with(self, rule):
+        return [job for job in self.jobs() if job["Comment"].startswith(f"rule_{rule}_")]
 
 
 @pytest.fixture
@@ -58,14 +60,22 @@ def megabytes(job):
     return int(job["MinMemoryNode"][:-1]) * {"M": 1, "G": 1024}[job["MinMemoryNode"][-1]]
 
 
-def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, finished, tmp_path):
-    finished.configure(threads=8, gpus=2, **ONE_LAYER)  # what a job takes on a cluster
+def wait_for(condition, run):
+    while not (found := condition()):
+        assert run.poll() is None, run.communicate()[0]
+        time.sleep(0.2)
+    return found
+
+
+def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
+    cluster, finished, tmp_path
+):
+    finished.configure(threads=8, gpus=2, **TWO_LAYERS)  # what a job takes on a cluster
     finished.run()
 
     slurm = {"partition": "plain", "gpu_partition": "accelerated", "gpu_model": "fake"}
-    project = Project.create(
-        tmp_path, device="auto", threads=None, gpus=2, slurm=slurm, **ONE_LAYER, **EVERY_STEP
-    )
+    settings = {"device": "auto", "threads": None, "gpus": 2, "keep_intermediates": False}
+    project = Project.create(tmp_path, slurm=slurm, **settings, **TWO_LAYERS, **EVERY_STEP)
     # What `snakemake --profile slurm` finds in the checkout.
     for name in ("Snakefile", "rules", "stages", "profiles"):
         copy = shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy
@@ -75,11 +85,9 @@ def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, fini
 
     with paused(project, MID_TRAINING, *cluster.enter, *command) as (run, _):
         project.config.write_text("half: [written")
-        cluster.call("scontrol", "requeue", cluster.jobs("gumbel")[-1]["JobId"])
-    while not (exports := cluster.jobs("export")):
-        assert run.poll() is None, run.communicate()[0]
-        time.sleep(0.2)
-    cluster.call("scancel", exports[0]["JobId"])
+        cluster.call("scontrol", "requeue", group := cluster.jobs()[-1]["JobId"])
+    wait_for((project.output / "layers/001/pack").exists, run)
+    cluster.call("scancel", group)
     printed = run.communicate(timeout=600)[0]
     assert run.returncode == 0, printed
 
@@ -87,19 +95,32 @@ def test_a_run_survives_a_requeue_and_a_retry_with_the_local_bytes(cluster, fini
     assert project.trained_losses() == finished.trained_losses()
     assert project.read("metrics.json") == finished.read("metrics.json")
     assert steps_taken(project, 1) == STEPS
-    assert [job["Restarts"] for job in cluster.jobs("gumbel")] == ["1"]
-    assert cluster.jobs("gumbel")[0]["CPUs/Task"] == "8"
     assert project.read("layers/001/gumbel/result.json")["usage"]["threads"] == 4  # in each process
-    first, retry = cluster.jobs("export")
-    assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1)
+    assert not list(project.output.glob("activations/*"))
+    assert not list(project.output.glob("layers/*/hessian/*.safetensors"))
+
+    first, retry = cluster.ending_with("evaluate")
+    assert len(cluster.jobs()) <= 4 < len(project.statuses()) / 3
+    assert (first["JobId"], first["Restarts"], first["CPUs/Task"]) == (group, "1", "8")
+    assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1) and minutes(first) < 25
     assert megabytes(retry) == pytest.approx(2 * megabytes(first), abs=1)
-    assert {job["NumNodes"] for job in cluster.jobs("gumbel")} == {"1"} and minutes(first) < 20
-    for rule in ("capture", "hessian", "gptq", "gumbel", "propagate", "evaluate"):
-        asked = {(job["Partition"], job["TresPerJob"]) for job in cluster.jobs(rule)}
-        assert asked == {("accelerated", f"gres:gpu:fake:{2 if rule == 'gumbel' else 1}")}
-    for rule in ("preflight", "tokenize", "pack", "export"):
-        asked = {(job["Partition"], job.get("TresPerJob")) for job in cluster.jobs(rule)}
-        assert asked == {("plain", None)}
+    for job in cluster.jobs():
+        asked = ("accelerated", "gres:gpu:fake:2") if job in (first, retry) else ("plain", None)
+        assert (job["Partition"], job.get("TresPerJob")) == asked and job["NumNodes"] == "1"
+
+
+def test_the_manuals_script_goes_on_in_its_next_allocation(cluster, finished, tmp_path):
+    project, page = Project.create(tmp_path, **EVERY_STEP), CHECKOUT / "docs/slurm.md"
+    (script,) = re.findall(r"```sh\n(#!/bin/bash.*?)```", page.read_text(), re.DOTALL)
+    (tmp_path / "run.sh").write_text(script.replace("gsqflow run my", f"{BIN}/gsqflow run config"))
+    command = [*cluster.enter, "sbatch", "--wait", "--mem=8G", "run.sh"]
+    with paused(project, MID_TRAINING, *command) as (run, _):
+        # As Slurm does before the time limit.
+        cluster.call("scancel", "--batch", "--signal=USR1", cluster.jobs()[0]["JobId"])
+    run.communicate(timeout=600)
+    assert run.returncode == 0, [path.read_text() for path in tmp_path.glob("slurm-*.out")]
+    assert [job["Restarts"] for job in cluster.jobs()] == ["1"]
+    assert project.export() == finished.export() and steps_taken(project, 1) == STEPS
 
 
 def test_a_signal_cancels_the_jobs_without_waiting_for_the_next_check(cluster, tmp_path):
@@ -107,9 +128,7 @@ def test_a_signal_cancels_the_jobs_without_waiting_for_the_next_check(cluster, t
     project = Project.create(tmp_path, layers=1)
     flags = "--profile=slurm", FLAGS[0], "--slurm-init-seconds-before-status-checks=1000"
     run = project.start(*cluster.enter, BIN / "gsqflow", "run", project.config, *flags)
-    while not cluster.call("squeue", "--noheader"):
-        assert run.poll() is None, run.communicate()[0]
-        time.sleep(0.2)
+    wait_for(lambda: cluster.call("squeue", "--noheader"), run)
     os.killpg(run.pid, signal.SIGTERM)
     assert "The same command goes on" in run.communicate(timeout=120)[0]
     assert not cluster.call("squeue", "--noheader")

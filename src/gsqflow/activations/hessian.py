@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -68,22 +69,26 @@ class InputStatistics:
             _add_product(self._lag, _scaled(lag.flatten(0, -2), weights, self._type), weighted)
         self.tokens += len(inputs)
 
-    @property
-    def lag(self) -> Tensor | None:
-        return None if self._lag is None else self._lag / self.tokens
+    # These turn the sums into means in place, since each may take gigabytes. Add nothing later.
 
-    @property
+    @cached_property
+    def lag(self) -> Tensor | None:
+        return None if self._lag is None else self._lag.div_(self.tokens)
+
+    @cached_property
     def hessian(self) -> Tensor:
-        hessian = self._hessian / self.tokens
+        hessian = self._hessian.div_(self.tokens)
         for band in _bands(len(hessian)):  # several times quicker than one transposition
             corner = hessian[band, band]
             corner.copy_(corner.triu() + corner.triu(1).T)
             hessian[band.stop :, band] = hessian[band, band.stop :].contiguous().T
         return hessian
 
-    @property
+    @cached_property
     def drift(self) -> Tensor:
-        return torch.zeros_like(self._hessian) if self._drift is None else self._drift / self.tokens
+        if self._drift is None:
+            return torch.zeros_like(self._hessian)
+        return self._drift.div_(self.tokens)
 
 
 class ExpertStatistics:

@@ -1,38 +1,33 @@
 """Finding the config with the most effort that fits a machine and a time."""
 
-import os
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from gsqflow.commands.plan import gather
+from gsqflow.commands.advice import fitting_changes, savings
+from gsqflow.commands.measuring import measure_if_unknown
+from gsqflow.commands.plan import gather_all, pending_seconds
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import validated, with_changes
-from gsqflow.config.text import SELF_CHAT
+from gsqflow.config.text import SELF, SELF_CHAT
 from gsqflow.errors import GsqflowError
-from gsqflow.jobs.server import ENVIRONMENT
-from gsqflow.machine import first_gpu
-from gsqflow.planning.cost.hardware import Machine
+from gsqflow.planning.cost.written_text import MOST_SHARE, outgrown_share, writing_seconds
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.graph.texts import WINDOW_COUNTS
 from gsqflow.store.output import open_sweep, survey_all
 from gsqflow.store.survey import FOR_A_PLAN
+from gsqflow.store.verdict import Problem, problems_of
+from gsqflow.store.worklist import Worklist
 
 ORIGIN = "The command line"
 # Any of these says how small to make the model.
 SIZE_KEYS = ("target_size", "fit", "target_bits", "quant", "init", "variants")
 NIGHT_SECONDS = 10 * 3600
 GENERATING_SHARE = 0.25  # of the time, above which text is taken from the hub
-WRITING = ("tokenize", "converse")  # the stages in which the model writes text
-HUB_TEXT = {"data": {"source": "fineweb_edu"}, "eval": {"source": "wikitext2"}}
-SAVINGS: list[Values] = [
-    {},
-    {"gumbel": {"state": "bfloat16"}},
-    {"activation_type": "int8"},
-    {"distill": False},
-]
+HUB_SOURCE = "fineweb_edu"
+HUB_TEXT = {"data": {"source": HUB_SOURCE}, "eval": {"source": "wikitext2"}}
+HUB_WINDOWS = (3, 15)  # for each that a model writes, where it can't write them all
 BYTES_PER_TOKEN = 4.5  # of English in JSON lines. Other text has fewer, and so more tokens
 PACKED_BYTES_PER_TOKEN, PACKED_SUFFIXES = 2, (".gz", ".parquet")
 
@@ -40,27 +35,40 @@ PACKED_BYTES_PER_TOKEN, PACKED_SUFFIXES = 2, (".gz", ".parquet")
 @dataclass(frozen=True)
 class Candidate:
     values: Values
-    plan: Plan  # of the first variant
-    projections: list[dict[str, Any]]  # as `gsqflow plan` has them, for each variant
-    seconds: float  # of the jobs that are still to run
-    writing_seconds: float  # of those in which the model writes text
+    works: dict[str, Worklist]  # by variant
 
     @classmethod
     def of(cls, values: Values) -> "Candidate":
         validated(values, ORIGIN)
-        works = survey_all(open_sweep([], values), FOR_A_PLAN).values()
-        seconds: dict[str, float] = {}  # by key, since variants share results
-        writing: set[str] = set()
-        for work in works:
-            estimates = work.estimates()
-            seconds |= {job.key: estimates.seconds(job) for job in work.pending}
-            writing |= {job.key for job in work.pending if job.stage in WRITING}
-        plan, total = next(iter(works)).plan, sum(seconds.values())
-        return cls(values, plan, list(map(gather, works)), total, sum(seconds[k] for k in writing))
+        works = survey_all(open_sweep([], values), FOR_A_PLAN)
+        measure_if_unknown(work.plan.config for work in works.values())
+        return cls(values, works)
 
     @property
-    def problems(self) -> list[str]:
-        return list(dict.fromkeys(p for each in self.projections for p in each["problems"]))
+    def first(self) -> Worklist:
+        return next(iter(self.works.values()))
+
+    @property
+    def plan(self) -> Plan:
+        return self.first.plan
+
+    @cached_property
+    def projections(self) -> list[dict[str, Any]]:
+        """As `gsqflow plan` has them, for each variant."""
+        return list(gather_all(self.works).values())
+
+    @cached_property
+    def seconds(self) -> float:
+        """Those of the jobs that are still to run."""
+        return pending_seconds(list(self.works.values()))
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return problems_of(self.works.values())
+
+    @property
+    def outgrown_share(self) -> float:
+        return outgrown_share(self.first.pending, self.first.estimates())
 
 
 def require_a_size(values: Values) -> None:
@@ -86,24 +94,43 @@ def best_fitting(efforts: Sequence[Values], stated: Values, seconds: float) -> C
         fitting.append(candidate)
     if not fitting:
         advice = "These are projections. `--config 'hardware={...}'` states more memory or disk."
-        raise GsqflowError(
-            "\n  ".join(["No config fits this machine:", *candidate.problems]) + f"\n{advice}"
-        )
+        problems = (problem.text for problem in candidate.problems)
+        raise GsqflowError("\n  ".join(["No config fits this machine:", *problems]) + f"\n{advice}")
     return min(fitting, key=lambda candidate: candidate.seconds)
 
 
 def _with_savings(values: Values, stated: Values, seconds: float) -> Candidate:
-    for saving in SAVINGS:
-        values = values | saving
-        candidate = Candidate.of(with_changes(values, stated))
-        is_slow = candidate.writing_seconds > max(3600, GENERATING_SHARE * candidate.seconds)
+    values, candidate = _with_quick_text(values, stated, seconds)
+    if not candidate.problems:
+        return candidate
+
+    def changed(changes: Values) -> Candidate:
+        return Candidate.of(with_changes(with_changes(values, changes), stated))
+
+    options = savings(candidate.plan.config)
+    changes = fitting_changes(candidate.problems, options, lambda each: changed(each).problems)
+    return changed(changes) if changes else candidate
+
+
+def _with_quick_text(values: Values, stated: Values, seconds: float) -> tuple[Values, Candidate]:
+    """Take the hub's text for as much as the model would take too long to write."""
+    candidate = Candidate.of(with_changes(values, stated))
+    source, texts = candidate.plan.config.data.source, [HUB_TEXT]
+    if candidate.outgrown_share > MOST_SHARE:
+        if source in (SELF, SELF_CHAT):
+            mixtures = ({source: 1, HUB_SOURCE: share} for share in HUB_WINDOWS)
+            texts[:0] = (with_changes(HUB_TEXT, {"data": {"source": mix}}) for mix in mixtures)
+    else:
+        writing = writing_seconds(candidate.first.pending, candidate.first.estimates())
+        is_slow = writing > max(3600, GENERATING_SHARE * candidate.seconds)
         # Conversations give a better model than the hub's text, so they may take longer.
-        is_chat = candidate.plan.config.data.source == SELF_CHAT
-        if is_slow and not (is_chat and candidate.seconds <= seconds):
-            candidate = Candidate.of(with_changes(with_changes(values, HUB_TEXT), stated))
-        if not candidate.problems:
+        if not is_slow or (source == SELF_CHAT and candidate.seconds <= seconds):
+            return values, candidate
+    for text in texts:
+        candidate = Candidate.of(with_changes(changed := with_changes(values, text), stated))
+        if candidate.outgrown_share <= MOST_SHARE:
             break
-    return candidate
+    return changed, candidate
 
 
 def _lacks_text(plan: Plan) -> bool:
@@ -119,22 +146,3 @@ def _lacks_text(plan: Plan) -> bool:
             if tokens * text.share_of(source) > available:
                 return True
     return False
-
-
-def measured_tflops(plan: Plan) -> float | None:
-    """Return None if the config is for another machine."""
-    from snakemake.utils import available_cpu_count  # late, for it takes a second
-
-    config, on_gpu = plan.config, Machine.here(plan.config).on_gpu
-    if config.slurm.model_dump(exclude_defaults=True) or (on_gpu and not first_gpu()):
-        return None
-    threads, width = config.threads or available_cpu_count(), plan.spec.model.shape.width
-    # A GPU's projections count in bfloat16, and allow for float32 themselves.
-    arguments = "cuda" if on_gpu else "cpu", config.cpu_precision, str(threads), str(width)
-    # In a process of its own, since this one must not take a GPU's memory.
-    command = [sys.executable, "-P", "-m", "gsqflow.jobs.speed", *arguments]
-    # With a job's environment, or one busy core makes the machine seem several times as slow.
-    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | os.environ)
-    if done.returncode:
-        raise GsqflowError(f"The device's speed can't be measured. {done.stderr.strip()[-1000:]}")
-    return float(f"{float(done.stdout.split()[-1]):.3g}")

@@ -13,12 +13,11 @@ from typing import Any
 
 import yaml
 
-from gsqflow.commands.plan import gather
+from gsqflow.commands.plan import plan_source
 from gsqflow.config.loading import read_values
 from gsqflow.config.variants import Sweep
 from gsqflow.errors import GsqflowError
-from gsqflow.store.output import open_sweep, plan_all, survey_all
-from gsqflow.store.survey import FOR_A_PLAN
+from gsqflow.store.output import open_sweep
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any]
 QUOTED_LINES = 20  # of a failed run's output, in its error
@@ -26,10 +25,9 @@ QUOTED_LINES = 20  # of a failed run's output, in its error
 
 def plan(config: ConfigSource, variant: str | None) -> dict[str, Any]:
     if isinstance(config, Mapping):
-        works = survey_all(open_sweep([], _plain(config)), FOR_A_PLAN, variant)
+        plans = plan_source(None, _plain(config), variant)
     else:
-        works = plan_all(Path(config), variant)
-    plans = {name: gather(work) for name, work in works.items()}
+        plans = plan_source(Path(config), {}, variant)
     return json.loads(json.dumps(plans.get(variant or "", plans)))
 
 

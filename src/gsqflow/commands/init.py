@@ -42,7 +42,7 @@ def write_config(file: Path, typed: Values, engine: Engine | None, gpus: int) ->
         memory = f"{machine.gpu_memory // 10**8 / 10:g}GB"
         typed = with_changes(typed, {"hardware": {"gpu_memory": memory}})
     source = SELF_CHAT if ModelFacts.of(stated, stated.revision).is_for_chat else SELF
-    trial = {"keep_hessians": False, "data": {"source": source}}
+    trial = {"data": {"source": source}}
     efforts: list[Values] = [
         {"effort": "standard"},
         {"effort": "quick"},

@@ -19,7 +19,7 @@ from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.result_files import STATISTICS
 from gsqflow.planning.graph.selection import Selection, select
 from gsqflow.planning.graph.stage import ROUTED_TOKENS
-from gsqflow.store.results import is_dropped
+from gsqflow.store.results import is_dropped, not_kept
 from gsqflow.store.worklist import Worklist
 
 SAMPLED_SEQUENCES = 32
@@ -44,9 +44,11 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     if job.declaration.output == ROUTED_TOKENS:
         raise GsqflowError("Routed tokens aren't kept. `--stage expert_gptq` counts each expert's.")
     folder = work.layout.folder(job)
-    if job.stage == "hessian" and job in work.finished and not _has_statistics(work, job):
+    if job in work.finished and not _has_files(work, job):
         kept = work.finished[job].model_dump()
-        kept["warnings"] += ["Its files were not kept, because `keep_hessians` is false."]
+        kept["warnings"] += [str(not_kept(job, folder))]
+        if job.declaration.trains and job.layer is not None:
+            details = _losses(run, job, job.layer)
         return {"path": str(folder), "record": kept, "details": details}
     if job.makes_activations:
         details["streams"] = {}
@@ -76,8 +78,9 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     return {"path": str(folder), "record": record.model_dump(), "details": details}
 
 
-def _has_statistics(work: Worklist, job: Job) -> bool:
-    return STATISTICS in work.finished[job].files and not is_dropped(work.layout.folder(job))
+def _has_files(work: Worklist, job: Job) -> bool:
+    is_unwritten = job.stage == "hessian" and STATISTICS not in work.finished[job].files
+    return not is_unwritten and not is_dropped(work.layout.folder(job))
 
 
 def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, Any]:
@@ -100,14 +103,18 @@ def _explain_layer(run: Run, work: Worklist, job: Job, layer: int) -> dict[str, 
         linears[name] = weight_format(scheme, weight.shape[-1]).describe(weight)
     if not (role := job.declaration.initialized_by):
         return {"linears": linears}
-    initial = run.block(layer, job.reads[role].stage, job.shard, job.phase)
-    for name in initial.linears:
-        if in_part(name, job.phase):
-            linears[name]["flipped_share"] = block.flipped_share(initial, [name])
+    if not is_dropped(work.layout.folder(job.reads[role])):
+        initial = run.block(layer, job.reads[role].stage, job.shard, job.phase)
+        for name in initial.linears:
+            if in_part(name, job.phase):
+                linears[name]["flipped_share"] = block.flipped_share(initial, [name])
+    return {"linears": linears} | _losses(run, job, layer)
+
+
+def _losses(run: Run, job: Job, layer: int) -> dict[str, Any]:
     losses = run.losses(layer, job.shard, job.phase)["loss"]
     held_out = run.held_out_losses(layer, job.shard, job.phase).itertuples(index=False)
     return {
-        "linears": linears,
         "loss_curve": list(map(_finite, losses)),
         "held_out": {
             f"held-out loss after {step} steps": {"soft": _finite(soft), "hard": _finite(hard)}

@@ -20,10 +20,9 @@ from gsqflow.commands.choosing import (
     ORIGIN,
     Candidate,
     best_fitting,
-    measured_tflops,
     require_a_size,
 )
-from gsqflow.commands.plan import duration, show
+from gsqflow.commands.plan import duration, show_all
 from gsqflow.config.defaults import EFFORTS, Values
 from gsqflow.config.loading import read_values, validated, with_changes
 from gsqflow.config.pins import describe, differing
@@ -107,28 +106,19 @@ def prepare(typed: Values, seconds: float | None) -> Prepared:
     else:
         efforts = list(reversed(EFFORTS)) if seconds else ["draft"]
     stated.pop("effort", None)
-    is_measured = "tflops" in (earlier.get("hardware") or {}) and not is_changed(*DEVICE_KEYS)
-    hardware = last.chosen.get("hardware", {}) if is_measured else {}
-    candidate = _chosen(efforts, stated, hardware, seconds)
+    candidate = _chosen(efforts, stated, seconds)
     choice = Choice(seconds=seconds, chosen=differing(as_read(candidate.values), stated))
     return Prepared(file, earlier, candidate, choice)
 
 
-def _chosen(
-    efforts: list[str | None], stated: Values, hardware: Values, seconds: float | None
-) -> Candidate:
-    """`hardware` holds the speed that an earlier command measured, if that still counts."""
-    if seconds and not hardware and not (stated.get("hardware") or {}).get("tflops"):
-        if tflops := measured_tflops(Candidate.of(stated | {"effort": efforts[-1]}).plan):
-            hardware = {"tflops": tflops}
-        else:
-            display.warn(
-                "The run is for another machine, whose speed can't be measured here. State it with "
-                "--config 'hardware={tflops: N}', or --time goes by a guess."
-            )
-    speed = {"hardware": hardware} if hardware else {}
-    presets: list[Values] = [{"effort": effort, **speed} for effort in efforts]
+def _chosen(efforts: list[str | None], stated: Values, seconds: float | None) -> Candidate:
+    presets: list[Values] = [{"effort": effort} for effort in efforts]
     candidate = best_fitting(presets, stated, seconds or NIGHT_SECONDS)
+    if seconds and candidate.first.estimates().machine.speed_source == "guessed":
+        display.warn(
+            "The speed of the run's machine can't be measured here. State it with "
+            "--config 'hardware={tflops: N}', or --time goes by a guess."
+        )
     if seconds and candidate.seconds > seconds:
         effort = candidate.values["effort"]
         what = "Even a draft" if effort == "draft" else f"`effort: {effort}`"
@@ -179,9 +169,9 @@ def show_plan(prepared: Prepared, is_dry_run: bool) -> None:
     candidate, console = prepared.candidate, display.console()
     if not (candidate.seconds or is_dry_run):
         return
-    for projection in candidate.projections:
-        show(projection if is_dry_run else projection | {"notice": None})  # a run gives its own
-        console.print()
+    quiet = {} if is_dry_run else {"notice": None}  # a run gives its own
+    show_all([projection | quiet for projection in candidate.projections])
+    console.print()
     if effort := candidate.plan.config.effort:
         console.print(
             f"The run has `effort: {effort}`, and takes about {duration(candidate.seconds)}."

@@ -49,19 +49,16 @@ EFFORTS: dict[str, Values] = {
         "probe": {"sequences": 4},
         "gumbel": {"steps": 0},
         "eval": {"windows": 4, "length": 256, "samples": False, "precision": "auto"},
-        "keep_hessians": False,
     },
     "quick": {
         "data": {"sequences": 256, "held_out": 8, "length": 1024},
         "gumbel": {"steps": 100, "batch": 8},
-        "keep_hessians": False,
     },
     "standard": {
         "data": {"sequences": 1024, "held_out": 16, "length": 2048},
         "gumbel": {"steps": 640, "batch": 16, "pool": 256, "state": "bfloat16"},
         "distill": {"steps": 300, "teacher": "cached"},
         "eval": {"length": 2048},
-        "keep_hessians": False,
     },
     "best": {
         "data": {"sequences": 4096, "held_out": 32, "length": 4096},
@@ -70,7 +67,6 @@ EFFORTS: dict[str, Values] = {
         "distill": {"steps": 1000, "teacher": "cached"},
         "eval": {"windows": 64, "length": 4096},
         "activation_type": "int8",
-        "keep_hessians": False,
     },
 }
 # What any `effort` also sets, for a model with a chat template.

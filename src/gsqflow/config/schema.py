@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BeforeValidator,
     ByteSize,
     ConfigDict,
@@ -300,7 +301,11 @@ class Config(Recipe):
     activation_type: Literal["model", "int8"] = Field(
         "model", description="How activations are stored. int8 about halves their disk and traffic."
     )
-    keep_hessians: bool = Field(True, description="Keep a layer's Hessians once it is packed.")
+    keep_intermediates: bool = Field(
+        False,
+        validation_alias=AliasChoices("keep_intermediates", "keep_hessians"),
+        description="Keep a layer's Hessians and unpacked weights, and a teacher's outputs.",
+    )
     checkpoint_minutes: Positive = Field(10.0, description="Time between training checkpoints.")
     validation_steps: Count = Field(100, description="Steps between logged held-out losses.")
     slurm: Slurm = Slurm()

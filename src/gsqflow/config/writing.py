@@ -21,7 +21,6 @@ COMMENTS = {
     "effort": "draft, quick, standard or best: how much text and training",
     "data": "the text to calibrate on",
     "eval": "the text to score on",
-    "keep_hessians": "these would take most of the disk",
     "gumbel": "how each layer is trained",
     "activation_type": "int8 about halves the disk that activations take",
     "distill": "training the whole model at the end",

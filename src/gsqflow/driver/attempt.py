@@ -71,7 +71,7 @@ class Attempt:
         work.tidy()
         # A user's own rule goes by file times, and must see that these replace other results.
         for job in returning:
-            for name in (RECORD, *work.finished[job].files):
+            for name in (*work.finished[job].files, RECORD):
                 with suppress(OSError):  # as for a file of another owner
                     os.utime(layout.folder(job) / name)
         remove(layout.attempt_mark(self.number).parent)

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from gsqflow.config.variants import Sweep
 from gsqflow.display import exit_with, plain_errors, warn
 from gsqflow.driver import real_files, rerun
 from gsqflow.driver.configs import read_sweep
-from gsqflow.driver.graph import RunGraph, TrueGraph
+from gsqflow.driver.graph import GroupedGraph, RunGraph, TrueGraph
+from gsqflow.driver.grouping import grouped_graphs, write_group_tickets
 from gsqflow.driver.launch import restore_temporary_folder
-from gsqflow.driver.rules import NO_MATCH, InputFunction, Rules, processes_here, variant_of
+from gsqflow.driver.rules import NO_MATCH, InputFunction, Rules, processes_here, variant_of, widest
 from gsqflow.driver.slurm_plugin import mend_plugin
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.driver.stopping import Stopper, ending_at_once
@@ -28,6 +29,8 @@ from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import EXPORTS
 from gsqflow.machine import visible_gpus
 from gsqflow.planning.cost.hardware import Machine, trial_notices
+from gsqflow.planning.cost.job_groups import requested_minutes
+from gsqflow.planning.cost.written_text import written_text_notices
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.graph.texts import streaming_jobs
@@ -38,11 +41,10 @@ from gsqflow.store.output import survey_all
 from gsqflow.store.publishing import EDITED
 from gsqflow.store.release import is_released
 from gsqflow.store.survey import FOR_A_PLAN, FOR_A_RUN
-from gsqflow.store.verdict import memory_problems, time_problems
+from gsqflow.store.verdict import memory_problems, time_problems, with_a_pointer
 
 # Tells the Snakefile on a compute node which output to follow in place of the config file.
 OUTPUT_VARIABLE = "GSQFLOW_OUTPUT"
-LEAST_MINUTES, TIME_MARGIN = 15, 1.5  # a request has these minutes, and this times the projection
 FRAMES_PER_JOB = 3  # of Snakemake's recursion from a target to the first job
 REPORTED_SUFFIXES = (".json", ".csv", ".yaml")  # of the published files that `--report` holds
 
@@ -115,8 +117,8 @@ class Flow(Rules):
             return graph.waits_for(job)
         self._require_planned(graph.stamp(job))
         self._snakemake.allow_threads(self.threads(wildcards))
-        first = self._first_stamps[job.key]
-        return [*graph.waits_for(job), *([] if first == graph.stamp(job) else [first])]
+        firsts = {self._first_stamps[member.key] for member in graph.group(job)}
+        return [*graph.waits_for(job), *sorted(firsts - {graph.stamp(job)})]
 
     def targets(self, wildcards: Any) -> list[str]:
         paths = [path for graph in self._graphs.values() for path in graph.everything()]
@@ -155,8 +157,9 @@ class Flow(Rules):
     def file_inputs(self, wildcards: Any) -> list[str]:
         """What must be done before a real file is up to date."""
         graph = self._graph(wildcards)
+        is_target = str(graph.work.layout.root / wildcards.file) in self._snakemake.target_files
         with plain_errors():
-            job = real_files.require_job_of(graph.work, wildcards.file)
+            job = real_files.require_job_of(graph.work, wildcards.file, is_target)
         if not graph.is_in_place(job):
             self._require_planned(graph.mark)
         # A model's folder holds its card, which states the scores and is written with the report.
@@ -178,15 +181,18 @@ class Flow(Rules):
         snakemake.keep_forceall_from_module([*commands, self.report_command])
         with plain_errors():
             self._works = rerun.as_requested(self._works, snakemake, commands)
-        graph_type = RunGraph if snakemake.runs_jobs else TrueGraph
-        self._graphs = {
-            name: graph_type(work, self._is_real_run) for name, work in self._works.items()
-        }
+        if self._is_real_run and not snakemake.runs_locally:
+            self._graphs = {**grouped_graphs(self._works, self._estimates, snakemake.target_files)}
+        else:
+            graph_type = RunGraph if snakemake.runs_jobs else TrueGraph
+            self._graphs = {
+                name: graph_type(work, self._is_real_run) for name, work in self._works.items()
+            }
         for graph in self._graphs.values():
             snakemake.force(graph.mark)
             # Of the jobs with one key, the first variant's computes, and the others share.
             for job in graph.work.pending:
-                self._first_stamps.setdefault(job.key, graph.stamp(job))
+                self._first_stamps.setdefault(job.key, graph.group_stamp(job))
             # A stamp that comes back with its result needs an attempt, and no job.
             targets = snakemake.target_files
             named = (job for job in graph.work.finished if graph.stamp(job) in targets)
@@ -212,7 +218,7 @@ class Flow(Rules):
             work = graph.work
             activations = (job for job in work.plan.jobs.values() if job.makes_activations)
             snakemake.keep_temporary(map(graph.stamp, filter(work.is_lasting, activations)))
-            chosen = {job for job in work.pending if graph.stamp(job) in self._outputs}
+            chosen = {job for job in work.pending if graph.group_stamp(job) in self._outputs}
             self._works[name] = work.narrowed_to(chosen)
         rerun.announce(self._works, snakemake.is_dry_run)
         said: list[str] = []
@@ -223,10 +229,11 @@ class Flow(Rules):
             said += [*work.notices, *notices(work.plan)]
             if snakemake.runs_locally:  # as a warning only, since the projections may be off
                 said += trial_notices(work.plan.config, on_gpu=bool(self._gpus))
-                said += memory_problems(work, work.estimates())
+                said += written_text_notices(work.pending, work.estimates())
+                said += with_a_pointer(memory_problems(work, work.estimates()))
             else:
                 said += trial_notices(work.plan.config, self._estimates[name].machine.on_gpu)
-                said += time_problems(work, self._estimates[name])
+                said += with_a_pointer(time_problems(work, self._estimates[name]))
         for notice in dict.fromkeys(said):
             warn(notice)
 
@@ -244,6 +251,10 @@ class Flow(Rules):
         self._run = run
         if not self._snakemake.runs_locally:
             mend_plugin()
+            for name in attempts:
+                if isinstance(graph := self._graphs[name], GroupedGraph):
+                    threads = partial(self._threads, config=self._config(name))
+                    write_group_tickets(graph, self._works[name], self._estimates[name], threads)
         atexit.register(self._end, succeeded=False)
         self._stopper.watch()
         self._snakemake.drop_default_rate_limit()
@@ -297,6 +308,12 @@ class Flow(Rules):
             exit_with(f"This config has no job with the key {wildcards.key}: see `--summary`.")
         return job
 
+    def _group(self, wildcards: Any) -> list[Job]:
+        return self._graph(wildcards).group(self._job(wildcards))
+
+    def _widest(self, wildcards: Any) -> Job:
+        return widest(self._group(wildcards), self._config(variant_of(wildcards)))
+
     def _config(self, variant: str) -> Config:
         return self._works[variant].plan.config
 
@@ -316,12 +333,10 @@ class Flow(Rules):
     def _megabytes(self, wildcards: Any, attempt: int) -> int:
         """Memory and time double with each retry."""
         name = variant_of(wildcards)
-        needed = 1.25 * self._estimates[name].host_memory_bytes(self._job(wildcards)) / 1e6
+        peak = max(map(self._estimates[name].host_memory_bytes, self._group(wildcards)))
+        needed = 1.25 * peak / 1e6
         return math.ceil(needed * self._config(name).slurm.memory_factor * 2 ** (attempt - 1))
 
     def _minutes(self, wildcards: Any, attempt: int) -> int:
-        name = variant_of(wildcards)
-        slurm = self._config(name).slurm
-        projected = self._estimates[name].seconds(self._job(wildcards)) / 60
-        needed = (LEAST_MINUTES + TIME_MARGIN * projected) * slurm.time_factor * 2 ** (attempt - 1)
-        return math.ceil(min(needed, slurm.max_time or needed))
+        estimates = self._estimates[variant_of(wildcards)]
+        return requested_minutes(self._group(wildcards), estimates, attempt)

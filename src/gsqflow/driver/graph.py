@@ -1,9 +1,9 @@
 """One output's part of Snakemake's DAG: which paths each of its jobs waits for.
 
-Both graphs hang the pending jobs below the attempt's mark, which is always made anew.
+All graphs hang the pending jobs below the attempt's mark, which is always made anew.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from gsqflow.planning.graph.job import Job
@@ -41,9 +41,16 @@ class RunGraph:
     def stamp(self, job: Job) -> str:
         return str(self.work.layout.stamp(job))
 
+    def group(self, job: Job) -> list[Job]:
+        """Return the jobs that Snakemake runs together with this one, and knows by the last."""
+        return [job]
+
+    def group_stamp(self, job: Job) -> str:
+        return self.stamp(self.group(job)[-1])
+
     def stamps(self, jobs: Iterable[Job]) -> list[str]:
         """Leave out the finished results that the attempt has yet to bring back."""
-        return [self.stamp(j) for j in jobs if j in self.pending or self.work.is_stamped(j)]
+        return [self.group_stamp(j) for j in jobs if j in self.pending or self.work.is_stamped(j)]
 
     def reads(self, job: Job, role: str) -> list[str]:
         return self.stamps(job.inputs(role)) if job in self.pending else []
@@ -72,6 +79,40 @@ class RunGraph:
     def _mark_if_first(self, job: Job) -> list[str]:
         is_first = job in self.pending and self.pending.isdisjoint(job.upstream)
         return [self.mark] if is_first else []
+
+
+class GroupedGraph(RunGraph):
+    """For a run on a cluster, where each group of jobs is one job to Snakemake."""
+
+    def __init__(self, work: Worklist, groups: Sequence[list[Job]]) -> None:
+        super().__init__(work, reads_weights=True)
+        self._groups = {job: group for group in groups for job in group}
+
+    def group(self, job: Job) -> list[Job]:
+        return self._groups.get(job, [job])
+
+    def reads(self, job: Job, role: str) -> list[str]:
+        return []  # `waits_for` has those of the whole group
+
+    def waits_for(self, job: Job) -> list[str]:
+        if job not in self.pending:
+            return []
+        members = set(self.group(job))
+        earlier = dict.fromkeys(each for member in self.group(job) for each in member.upstream)
+        # A group frees the activations of an earlier attempt, so a retry mustn't look for them.
+        outside = [
+            each
+            for each in earlier
+            if each not in members and (each in self.pending or not each.makes_activations)
+        ]
+        mark = [self.mark] if self.pending.isdisjoint(outside) else []
+        return list(dict.fromkeys([*mark, *self.stamps(outside)]))
+
+    def freed_by(self, job: Job) -> list[Job]:
+        """Return the activations that the job reads, and that Snakemake won't delete."""
+        sets = (read for read in job.reads.values() if read.makes_activations)
+        passing = (read for read in sets if not self.work.is_lasting(read))
+        return [r for r in passing if r not in self.pending or self.group(r)[-1] is not r]
 
 
 class TrueGraph(RunGraph):

@@ -8,7 +8,7 @@ from gsqflow.export.declarations import EXPORTS
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.graph.registry import STAGES
-from gsqflow.planning.graph.result_files import EXPERTS_TABLE
+from gsqflow.planning.graph.result_files import EXPERTS_TABLE, LOSSES
 from gsqflow.store.layout import RECORD, result_patterns
 from gsqflow.store.worklist import Worklist
 
@@ -31,8 +31,11 @@ def job_of(plan: Plan, file: str) -> Job | None:
     return None
 
 
-def require_job_of(work: Worklist, file: str) -> Job:
-    """Refuse a file that the config doesn't make, for one on disk would be another config's."""
+def require_job_of(work: Worklist, file: str, is_target: bool) -> Job:
+    """Refuse a file that the config doesn't make, for one on disk would be another config's.
+
+    `is_target` says whether the command line names it, and not a rule.
+    """
     path, job = work.layout.root / file, job_of(work.plan, file)
     if job is None:
         raise GsqflowError(f"This config has no job that makes {path}.")
@@ -43,6 +46,9 @@ def require_job_of(work: Worklist, file: str) -> Job:
         each.declaration.on_experts for each in work.plan.jobs.values()
     ):
         raise GsqflowError(f"This config quantizes no experts, so {job.name} makes no {name}.")
+    is_passing = job.declaration.consumer and name not in (RECORD, LOSSES)
+    if is_passing and not (is_target or work.plan.config.keep_intermediates):
+        raise GsqflowError(f"{path} isn't kept. For a rule to read it, set `keep_intermediates`.")
     made = {each.split("/")[0] for each in work.finished[job].files} if job in work.finished else ()
     if made and name not in (RECORD, *made):
         raise GsqflowError(f"With this config, {job.name} makes no {name}.")

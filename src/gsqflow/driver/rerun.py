@@ -34,7 +34,10 @@ def as_requested(
 
     `stages` gives the stage of each rule's command.
     """
-    redo = {name: _forced(work, snakemake, stages) for name, work in works.items()}
+    redo = {
+        name: _forced(work, snakemake, stages) | _dropped_targets(work, snakemake)
+        for name, work in works.items()
+    }
     if _VARIABLE in os.environ:
         variant, *selection = json.loads(os.environ[_VARIABLE])
         jobs = _to_redo(pick(works, variant), Selection(*selection))
@@ -77,6 +80,15 @@ def _forced(work: Worklist, snakemake: Snakemake, stages: Mapping[str, str]) -> 
         or (files and str(work.layout.stamp(job)) in files)
         if work.results.find(job)
     }
+
+
+def _dropped_targets(work: Worklist, snakemake: Snakemake) -> set[Job]:
+    """Return the finished jobs whose intermediate files are targets, and weren't kept."""
+    root = work.layout.root
+    missing = (path for path in map(Path, snakemake.target_files) if not path.exists())
+    inside = (path.relative_to(root).as_posix() for path in missing if path.is_relative_to(root))
+    makers = (job_of(work.plan, file) for file in inside)
+    return {job for job in makers if job and job.declaration.consumer and job in work.finished}
 
 
 def _to_redo(work: Worklist, selection: Selection) -> list[Job]:

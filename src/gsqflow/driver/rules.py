@@ -13,6 +13,7 @@ from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.jobs.scripts import workflow_folder
 from gsqflow.planning.cost.hardware import CLUSTER_THREADS
 from gsqflow.planning.graph.job import Job
+from gsqflow.store.group_tickets import read_group_ticket
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import require_manifest
 from gsqflow.store.tickets import read_ticket
@@ -71,7 +72,7 @@ class Rules:
         return f"{PYTHON} -m gsqflow.cli report -- {self._quoted_output} >{{log:q}}"
 
     def threads(self, wildcards: Any) -> int:
-        return self._threads(self._job(wildcards), self._config(variant_of(wildcards)))
+        return self._threads(self._widest(wildcards), self._config(variant_of(wildcards)))
 
     @property
     def resources(self) -> dict[str, Callable[..., Any]]:
@@ -79,7 +80,7 @@ class Rules:
 
         def asking(name: str) -> Callable[[Any], Any]:
             return lambda wildcards: _request(
-                self._job(wildcards), self._config(variant_of(wildcards))
+                self._widest(wildcards), self._config(variant_of(wildcards))
             ).get(name)
 
         return {name: asking(name) for name in REQUESTED}
@@ -106,6 +107,12 @@ class Rules:
             exit_with(f"Job {wildcards.key} belongs to a config that has been replaced.")
         return job
 
+    def _widest(self, wildcards: Any) -> Job:
+        """The job of this one's group that takes the most GPUs and threads."""
+        layout = self._layout(variant_of(wildcards))
+        group = read_group_ticket(layout, wildcards.key)
+        return (group and read_ticket(layout, group.widest)) or self._job(wildcards)
+
     def _config(self, variant: str) -> Config:
         if variant not in self._configs:
             with plain_errors():
@@ -129,6 +136,10 @@ class Rules:
 def processes_here(job: Job, config: Config) -> int:
     launch = job.launch(config)
     return 1 if launch.ray_address else launch.processes
+
+
+def widest(group: list[Job], config: Config) -> Job:
+    return max(group, key=lambda job: (job.gpus(config), processes_here(job, config)))
 
 
 def _request(job: Job, config: Config) -> dict[str, Any]:

@@ -63,12 +63,11 @@ def score(
 def _head(model: BlockModel, dtype: torch.dtype) -> Iterator[None]:
     """Hold the head in `dtype`, to which autocast would otherwise cast it for each slice."""
     head = model.head_module
-    with (
-        model.head(),
-        with_parameters(head, {"weight": head.get_parameter("weight").to(dtype)}),
-        precision(model.device, dtype),
-    ):
-        yield
+    with model.head():
+        weight = head.get_parameter("weight")
+        cast = {} if model.keeps_type(head, dtype) else {"weight": weight.to(dtype)}
+        with with_parameters(head, cast), precision(model.device, dtype):
+            yield
 
 
 def _summary(measures: Tensor, mask: Tensor) -> dict[str, Any]:

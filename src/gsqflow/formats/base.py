@@ -58,7 +58,7 @@ class CodeFormat(WeightFormat[QuantizedWeight]):
         return replace(given, codes=codes.to(torch.int8))
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        return pack_weight(weight, self.grid.stored_bits)
+        return pack_weight(weight, self.grid)
 
     def describe(self, weight: QuantizedWeight) -> dict[str, Any]:
         counts = {

@@ -4,7 +4,7 @@ The search keeps vectors along the last dimension, so that each step is one long
 """
 
 import itertools
-from functools import cached_property
+from functools import cache, cached_property
 from types import ModuleType
 from typing import Literal
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gsqflow.formats.chunks import tiles
 from gsqflow.formats.compiled import as_array, cpu_kernels
-from gsqflow.formats.entry_search import class_minima, least
+from gsqflow.formats.entry_search import CLASSES, class_minima, least
 from gsqflow.formats.grid import Grid, Listed, Unrounded
 from gsqflow.formats.near_entries import NearEntries
 from gsqflow.formats.widths import Shifts
@@ -44,6 +44,9 @@ class Codebook(Grid):
         levels = entries.flatten() if signs == "fixed" else torch.cat([entries, -entries])
         super().__init__(levels.int().unique().tolist())
         self.vector, self.spacing = parts * entries.shape[1], spacing or self.spacing
+        self._sign_rules = signs != "fixed", signs == "even"  # as the kernels take them
+        # Kept on a GPU, since each upload makes the host wait.
+        self._entries_on = cache(lambda device: self.entries.contiguous().to(device))
         self.typical_code = float(self.entries.pow(4).mean()) ** 0.25
 
     def nearest(self, values: Tensor) -> Tensor:
@@ -87,7 +90,7 @@ class Codebook(Grid):
         targets = values.clamp_(-FARTHEST, FARTHEST).reshape(-1, size, columns)
         targets = targets if self._signs == "fixed" else targets.abs()
         weights = importance.expand(values.shape[:-1]).reshape(-1, size)
-        minima = class_minima(targets, weights, self.entries.to(values.device), False, fused)
+        minima = class_minima(targets, weights, self._entries_on(values.device), False, fused)
         return minima.amin(1).view(*values.shape[:-2], -1, columns).sum(-2)
 
     def ranked(
@@ -100,6 +103,12 @@ class Codebook(Grid):
         if count == 1 and (kernels := cpu_kernels(vectors, fused)):
             depth = TRIED_FOR_CODES[self.entries.shape[1]]
             codes, costs = self._search_cells(kernels, vectors, metric, depth)
+            return codes.unsqueeze(1), costs.unsqueeze(1)
+        if count == 1 and fused:
+            from gsqflow.formats.kernels import search_codebook  # late, since Triton may be absent
+
+            entries, signs = self._entries_on(vectors.device), self._sign_rules
+            codes, costs = search_codebook(vectors, metric, entries, *signs, CLASSES)
             return codes.unsqueeze(1), costs.unsqueeze(1)
         (sets, size, n), device = vectors.shape, vectors.device
         codes = torch.empty(sets, count, size, n, dtype=torch.int8, device=device)
@@ -153,8 +162,8 @@ class Codebook(Grid):
         codes = torch.empty(vectors.shape, dtype=torch.int8)
         costs = torch.empty(len(vectors), vectors.shape[2])
         arrays = codes.numpy(), costs.numpy(), as_array(vectors), as_array(metric)
-        signs = self._signs != "fixed", self._signs == "even"
-        kernels.search_codebook(*arrays, self._near.lists, self._near.centres, depth, *signs)
+        near = self._near.lists, self._near.centres
+        kernels.search_codebook(*arrays, *near, depth, *self._sign_rules)
         return codes, costs
 
     def _listed(self, unrounded: Unrounded, count: int, fused: bool) -> Listed:
@@ -192,7 +201,7 @@ class Codebook(Grid):
 
     def _near_entries(self, targets: Tensor, weights: Tensor, fused: bool) -> Tensor:
         (sets, _, n), size = targets.shape, self.entries.shape[1]
-        entries, count = self.entries.to(targets.device), SHORTLISTED[self._parts]
+        entries, count = self._entries_on(targets.device), SHORTLISTED[self._parts]
         minima = class_minima(
             targets.reshape(-1, size, n), weights.reshape(-1, size), entries, True, fused
         )

@@ -45,6 +45,8 @@ def class_minima(
 
 def least(costs: Tensor, count: int, dim: int) -> Tensor:
     """Return the indices of the `count` least costs along `dim`, the least first."""
+    if count == 1 and costs.is_cuda:  # in one launch
+        return costs.argmin(dim, keepdim=True)
     bits, indices = costs.view(torch.int32).clone(), []
     mask = _write_indices(bits, dim)
     for _ in range(count):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -102,7 +102,6 @@ class Grid(ABC):
     allows them to use Triton kernels.
     """
 
-    stored_bits = 8  # the width of a code in a packed layer
     vector = 1  # the weights that are rounded together
 
     def __init__(self, codes: Sequence[int]) -> None:
@@ -110,6 +109,7 @@ class Grid(ABC):
         self.codes, self.low, self.high = codes, codes[0], codes[-1]
         self.spacing = (self.high - self.low) / (len(codes) - 1)  # the mean between neighbours
         self.is_symmetric = self.low == -self.high
+        self.stored_bits = (len(codes) - 1).bit_length()  # of a code in a packed layer
 
     @abstractmethod
     def nearest(self, values: Tensor) -> Tensor:
@@ -143,6 +143,10 @@ class Grid(ABC):
             given = values, importance, steps, steps[:, :0] if offsets is None else offsets
             kernels.best_trials(best.numpy(), *map(as_array, given), *self.levels)
             return best.unsqueeze(1)
+        if self.vector == 1 and fused:
+            from gsqflow.formats.kernels import best_trials  # late, since Triton may be absent
+
+            return best_trials(self, values, importance, steps, offsets)
         errors = torch.empty_like(steps)
         for some, rows in tiles(len(values), values.shape[2], values.device, steps.shape[1] * 4):
             tile = values[some, None, :, rows]
@@ -150,6 +154,9 @@ class Grid(ABC):
             tile = tile / steps[some, :, None, rows]
             errors[some, :, rows] = self.errors(tile, importance[some, None], fused)
         return least(errors.mul_(steps.square()), 1, 1)
+
+    def levels_on(self, device: torch.device) -> Tensor:
+        return _on_device(tuple(self.codes), device)
 
     @cached_property
     def levels(self) -> tuple[NDArray[np.float32], bool]:
@@ -170,6 +177,12 @@ class Grid(ABC):
     def confine(self, values: Tensor) -> Tensor:
         """Clamp in place to half a step beyond the grid's ends."""
         return values.clamp_(self.low - self.spacing / 2, self.high + self.spacing / 2)
+
+
+@cache
+def _on_device(codes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept there, since each upload makes the host wait."""
+    return torch.tensor(codes, dtype=torch.float32, device=device)
 
 
 @dataclass(unsafe_hash=True)  # formats are compared, and serve as keys

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gsqflow.formats.grid import Grid, UniformGrid
 from gsqflow.formats.weight import OPTIONAL_PARTS, QuantizedWeight
 
 CODES, SCALE, SHAPE = "weight_packed", "weight_scale", "weight_shape"
+LEVELS = "weight_levels"  # of a grid with gaps, whose codes are packed as their places among these
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -25,7 +27,7 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 
 def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     """Return each row's codes, on the device that holds `packed`."""
-    if bits == 8:  # as codebooks' are, which distillation unpacks for every pass
+    if bits == 8:
         return packed.contiguous().view(torch.int8) ^ -128
     used = packed.contiguous().view(torch.uint8).reshape(-1, bits)
     word = torch.int32 if bits <= 4 else torch.int64
@@ -40,18 +42,30 @@ def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     return octets.view(len(packed), -1).add_(-(1 << (bits - 1)))
 
 
-def pack_weight(weight: QuantizedWeight, bits: int) -> dict[str, Tensor]:
-    return {
-        CODES: pack_codes(weight.codes, bits),
-        SCALE: weight.scales,
-        SHAPE: torch.tensor(weight.codes.shape),
-    } | {f"weight_{name}": part for name, part in weight.parts().items() if name in OPTIONAL_PARTS}
+def packed_codes(codes: Tensor, grid: Grid) -> dict[str, Tensor]:
+    if isinstance(grid, UniformGrid):
+        return {CODES: pack_codes(codes, grid.stored_bits)}
+    levels, places = np.array(grid.codes, np.int8), np.zeros(256, np.int8)
+    places[levels] = np.arange(len(levels)) - (1 << (grid.stored_bits - 1))
+    numbered = torch.from_numpy(places.take(codes.cpu().numpy().view(np.uint8)))
+    return {CODES: pack_codes(numbered, grid.stored_bits), LEVELS: torch.from_numpy(levels)}
+
+
+def pack_weight(weight: QuantizedWeight, grid: Grid) -> dict[str, Tensor]:
+    parts = weight.parts().items()
+    optional = {f"weight_{name}": part for name, part in parts if name in OPTIONAL_PARTS}
+    usual = {SCALE: weight.scales, SHAPE: torch.tensor(weight.codes.shape)}
+    return packed_codes(weight.codes, grid) | usual | optional
 
 
 def unpack_weight(parts: dict[str, Tensor]) -> QuantizedWeight:
     bits = 32 * parts[CODES].shape[1] // int(parts[SHAPE][1])
     optional = (parts.get(f"weight_{name}") for name in OPTIONAL_PARTS)
-    return QuantizedWeight(unpack_codes(parts[CODES], bits), parts[SCALE], *optional)
+    codes = unpack_codes(parts[CODES], bits)
+    if LEVELS in parts:
+        places = codes.add_(1 << (bits - 1)).flatten().int()
+        codes = parts[LEVELS].index_select(0, places).view(codes.shape)
+    return QuantizedWeight(codes, parts[SCALE], *optional)
 
 
 def parts_of(tensors: Mapping[str, Tensor], linear: str) -> dict[str, Tensor]:

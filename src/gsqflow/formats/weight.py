@@ -65,11 +65,11 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         scales, minimums = self.fine_scales, self.minimums
         if minimums is None and self.lift is None:
-            return scale_groups(self.codes.float(), scales)
+            return scale_groups(self.codes, scales)  # a gradient then keeps only the small codes
         # In llama.cpp's order, so that the rounding is the same.
         offset = self.code_offset
         offset = offset.unsqueeze(-1) if isinstance(offset, Tensor) else offset
-        values = (self.codes.float().view(*scales.shape, -1) + offset) * scales.unsqueeze(-1)
+        values = (self.codes.reshape(*scales.shape, -1) + offset) * scales.unsqueeze(-1)
         return (values if minimums is None else values - minimums.unsqueeze(-1)).view(self.shape)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:

@@ -110,14 +110,17 @@ class GgufCheckpoint(Checkpoint):
 
     def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
         first, *others = self._pieces[key]
-        if not others and not first.piece.order and first.piece.count == self.shape(key)[0]:
-            weight = self._values(first)  # with no second copy, since a table is large
-        else:
-            weight = torch.empty(self.shape(key))
-            if self.held_rows(key) != slice(None):
-                weight[first.piece.count :] = self.cut_rows(key)
-            for stored in self._pieces[key]:
-                weight[stored.piece.rows] = self._values(stored)
+        if not others and not first.piece.order:  # with no second copy, since a table is large
+            if rows and rows.stop <= first.piece.count and len(self.shape(key)) == 2:
+                first = first._replace(rows=first.rows[rows.start : rows.stop])
+                return self._values(first).to(device)
+            if not rows and first.piece.count == self.shape(key)[0]:
+                return self._values(first).to(device)
+        weight = torch.empty(self.shape(key))
+        if self.held_rows(key) != slice(None):
+            weight[first.piece.count :] = self.cut_rows(key)
+        for stored in self._pieces[key]:
+            weight[stored.piece.rows] = self._values(stored)
         return (weight[rows.start : rows.stop] if rows else weight).to(device)
 
     def read_quantized(self, key: str, device: torch.device) -> QuantizedWeight:

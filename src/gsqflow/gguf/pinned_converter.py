@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.request import urlopen
 
-from gsqflow import display
+from gsqflow import display, machine
 from gsqflow.errors import GsqflowError
 from gsqflow.files import file_digest, locked, remove
 
@@ -64,9 +64,7 @@ def flags_for(family: str) -> list[str]:
 
 
 def cache_folder() -> Path:
-    stated = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    caches = stated if stated.is_absolute() else Path.home() / ".cache"  # as the standard says
-    return caches / "gsqflow" / f"converter-{PIN.version}"
+    return machine.cache_folder() / f"converter-{PIN.version}"
 
 
 def folder_digest(folder: Path) -> str:

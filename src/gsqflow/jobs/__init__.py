@@ -6,3 +6,5 @@ import os
 # on it would send some matmuls to Triton, and die on a node that has no C compiler.
 PLAIN_TORCH = {"TORCH_DISABLE_NATIVE_JIT": "1"}
 os.environ.update(PLAIN_TORCH)
+# Asking whether there is a GPU must not initialize CUDA, which no fork survives.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

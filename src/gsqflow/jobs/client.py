@@ -32,7 +32,12 @@ def main() -> int:
         code = _send_to_the_server(address, arguments) if address else None
     except KeyboardInterrupt:
         return 1
-    return _run_in_a_fork(arguments) if code is None else code
+    if code is not None:
+        return code
+    with long_imports():  # once for all the jobs of a group
+        from gsqflow.jobs.group import run_with_its_group
+
+    return run_with_its_group(arguments, _run_in_a_fork)
 
 
 def _send_to_the_server(address: str, arguments: list[str]) -> int | None:
@@ -43,21 +48,21 @@ def _send_to_the_server(address: str, arguments: list[str]) -> int | None:
 
 def _run_in_a_fork(arguments: list[str]) -> int:
     """Only another process can end a job that is stuck in native code."""
+    from gsqflow.jobs.execute import execute
+
     ours, theirs = socket.socketpair()
 
     def run() -> int:
         ours.close()
         with stoppable_by(theirs):
-            with long_imports():
-                from gsqflow.jobs.execute import execute
-
             code = execute(arguments)
         send_exit_code(theirs, code)
         return code
 
     with theirs:
         pid = fork(run)
-    return supervise(ours, pid)
+    with ours:
+        return supervise(ours, pid)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ from gsqflow.jobs.logs import Warnings, cause_of, log_to
 from gsqflow.jobs.running import RunningJob
 from gsqflow.jobs.signals import Stopped, StopSignals
 from gsqflow.log import logger
+from gsqflow.planning.graph.registry import CONSUMERS
 from gsqflow.planning.resolve.spec import check_unchanged
+from gsqflow.store.intermediates import is_consumed
 from gsqflow.store.layout import Layout
 from gsqflow.store.manifest import now, require_manifest
 from gsqflow.store.publishing import Publisher
@@ -91,7 +93,7 @@ def produce(running: RunningJob, script: Path) -> None:
 
     check_unchanged(running.spec, job.declaration.reads_text)
     remove(folder)
-    if twin := borrow(job, layout, running.input_digests, folder):
+    if twin := borrow(job, running.spec, layout, running.input_digests, folder):
         logger.info("Another variant has this result")
         record = twin.model_copy(update={"attempt": status.attempt})
         status.warnings, status.shared = twin.warnings, True
@@ -102,6 +104,9 @@ def produce(running: RunningJob, script: Path) -> None:
     if layout.ticket(job.key).exists():
         results.install(job, folder)
         _publish(running, results, record)
+        if job.stage in CONSUMERS:  # which spares the others reading the whole plan
+            for intermediate in running.spec.plan().dropped_by(job):
+                results.drop_files(intermediate)
     else:  # a later attempt has another config
         results.move_aside(folder, layout.superseded_path(job.name, job.key))
     for path in layout.checkpoints(job):
@@ -146,8 +151,6 @@ def _publish(running: RunningJob, results: Results, record: Record) -> None:
         stages = {stored.stage for stored in manifest.jobs}
         Publisher(running.layout).publish(exports | {job: record}, stages)
     results.stamp(job)
-    if job.declaration.drops and not manifest.config.keep_hessians:
-        results.drop_files(job, job.declaration.drops)
 
 
 def _standing_result(running: RunningJob) -> Record | None:
@@ -155,7 +158,10 @@ def _standing_result(running: RunningJob) -> Record | None:
     job = running.job
     folder, publisher = running.layout.folder(job), Publisher(running.layout)
     record = read_record(folder)
-    if not record or record.key != job.key or is_dropped(folder):
+    if not record or record.key != job.key:
+        return None
+    results = Results(running.layout)
+    if is_dropped(folder) and not is_consumed(job, running.spec.plan(), results, results):
         return None
     if not record.is_made_from(job, running.input_digests):
         return None

@@ -12,7 +12,7 @@ from gsqflow.device import choose_device, matmul_type
 from gsqflow.errors import GsqflowError
 from gsqflow.jobs.meeting import BACKENDS, ENVIRONMENT
 from gsqflow.log import logger
-from gsqflow.methods.kernel_checks import TOLERANCE, kernel_errors
+from gsqflow.methods.kernel_checks import TOLERANCE, cpu_kernel_errors, kernel_errors
 from gsqflow.process_group import ProcessGroup
 from gsqflow.training.triton_support import uses_triton
 
@@ -38,6 +38,9 @@ def check_device(device: torch.device, kernels: str) -> dict[str, float]:
                 f"A kernel failed on this GPU: {error}. {WITHOUT_KERNELS}"
             ) from error
         _require_small(errors, WITHOUT_KERNELS)
+    elif device.type == "cpu":
+        errors |= cpu_kernel_errors()
+        _require_small(errors, "Try another version of numba.")
     logger.info("The GPU passed its check: %s", errors)
     return errors
 
@@ -51,7 +54,7 @@ def check_collective(group: ProcessGroup, device: torch.device) -> None:
 def _require_small(errors: dict[str, float], remedy: str) -> None:
     for name, error in errors.items():
         if not error <= TOLERANCE:
-            raise GsqflowError(f"On this GPU, {name} is wrong by {error:.0%}. {remedy}")
+            raise GsqflowError(f"On this device, {name} is wrong by {error:.0%}. {remedy}")
 
 
 def _check_one(rank: int, size: int, kernels: str, folder: str) -> None:

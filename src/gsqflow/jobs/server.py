@@ -35,8 +35,6 @@ from gsqflow.jobs.scripts import SNAKEMAKE_FOLDER
 from gsqflow.jobs.signals import handle_stop_signals
 
 ENVIRONMENT = {
-    # Asking whether there is a GPU must not initialize CUDA, which no fork survives.
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # glibc otherwise returns each large tensor's pages, and faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),

@@ -18,10 +18,11 @@ def job_id() -> str | None:
     return None if SHARED_GPUS in os.environ else os.environ.get("SLURM_JOB_ID")
 
 
-def is_out_of_time() -> bool:
+def is_out_of_time(needed_seconds: float = 0) -> bool:
     # Asking anew now and then follows a changed limit, and outlasts a controller that was away.
     job, now = job_id(), time.time()
-    return job is not None and now >= _time_to_stop(job, now // SECONDS_BETWEEN_QUESTIONS)
+    period = now // SECONDS_BETWEEN_QUESTIONS
+    return job is not None and now + needed_seconds >= _time_to_stop(job, period)
 
 
 def requeue() -> None:

@@ -1,4 +1,4 @@
-"""Each Triton kernel beside the plain path, on a matrix small enough for a moment."""
+"""Each kernel beside the plain path, on a matrix small enough for a moment."""
 
 import torch
 from torch import Tensor
@@ -16,32 +16,52 @@ from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 from gsqflow.process_group import SINGLE_PROCESS
 from gsqflow.training.schedule import Schedule
 
-ROWS, COLUMNS = 4, 256
+ROWS, COLUMNS = 16, 256
 TOLERANCE = 0.02  # a near tie may be rounded the other way; a wrong kernel is off by far more
 # The two paths draw different noise, which so high a temperature drowns.
 KAPPA, TAU = 1e7, 1e5
+FORMATS: dict[str, CodeFormat] = {
+    "uniform codes": Uniform(UniformGrid(3), 64, torch.float16),
+    "scales and minimums": gguf_format("q4_k"),
+    "a lookup table": gguf_format("iq4_nl"),
+    "a codebook": gguf_format("iq3_xxs"),
+}
 
 
 @without_cpu_kernels()
 def kernel_errors(device: torch.device) -> dict[str, float]:
-    """Return how far each kernel's result is from the plain one, relative to its size."""
-    random = torch.Generator().manual_seed(0)
-    weight, gradient = torch.randn(2, ROWS, COLUMNS, generator=random).to(device)
-    inputs = torch.randn(2 * COLUMNS, COLUMNS, generator=random).to(device)
-    formats = {
-        "uniform codes": Uniform(UniformGrid(3), 64, torch.float16),
-        "a codebook": gguf_format("iq3_xxs"),
-    }
+    """Return how far each of Triton's results is from the plain one, relative to its size."""
+    gradient = torch.randn(ROWS, COLUMNS, generator=torch.Generator().manual_seed(1)).to(device)
     errors = {}
-    for name, weight_format in formats.items():
-        inverse = invert_hessian(inputs.T @ inputs, 0.01, together=KeptTogether.of(weight_format))
-        solved = [gptq(weight, inverse, weight_format, Solver(Gptq(), on)) for on in (False, True)]
-        losses = (((result.weight.dequantize() - weight) @ inputs.T).norm() for result in solved)
-        errors[f"GPTQ for {name}"] = _distance(*losses)
-        steps = (_stepped(solved[0], weight_format, gradient, fused) for fused in (False, True))
+    for name, weight_format in FORMATS.items():
+        (solved, plain), (_, fused) = (_solved(weight_format, device, on) for on in (False, True))
+        errors[f"GPTQ for {name}"] = _distance(plain, fused)
+        steps = (_stepped(solved, weight_format, gradient, fused) for fused in (False, True))
         for part, *pair in zip(("sampling", "training"), *steps, strict=True):
             errors[f"{part} {name}"] = _distance(*pair)
     return errors
+
+
+def cpu_kernel_errors() -> dict[str, float]:
+    """Return the same for the loops that numba compiles."""
+    errors, cpu = {}, torch.device("cpu")
+    for name, weight_format in FORMATS.items():
+        with without_cpu_kernels():
+            _, plain = _solved(weight_format, cpu, fused=False)
+        errors[f"GPTQ for {name}"] = _distance(plain, _solved(weight_format, cpu, fused=False)[1])
+    return errors
+
+
+def _solved(
+    weight_format: CodeFormat, device: torch.device, fused: bool
+) -> tuple[GptqResult, Tensor]:
+    """Return GPTQ's result for a random matrix, and its loss."""
+    random = torch.Generator().manual_seed(0)
+    weight = torch.randn(ROWS, COLUMNS, generator=random).to(device)
+    inputs = torch.randn(2 * COLUMNS, COLUMNS, generator=random).to(device)
+    inverse = invert_hessian(inputs.T @ inputs, 0.01, together=KeptTogether.of(weight_format))
+    solved = gptq(weight, inverse, weight_format, Solver(Gptq(), fused))
+    return solved, ((solved.weight.dequantize() - weight) @ inputs.T).norm()
 
 
 def _stepped(

@@ -18,6 +18,7 @@ from gsqflow.errors import GsqflowError
 from gsqflow.models.block import Block, Reached, exempt_routers, find_linears, router_names
 from gsqflow.models.experts.routed import Experts
 from gsqflow.models.gpu_attention import fused_attention
+from gsqflow.models.large_tables import holding_tables, is_large
 from gsqflow.models.patching import forwarding
 from gsqflow.models.reasoning import read_reasoning
 from gsqflow.models.skeleton import Skeleton
@@ -121,9 +122,7 @@ class BlockModel:
         return self._skeleton.loadable_keys(lambda name: name not in names)
 
     def read_rows(self, key: str, rows: range) -> Tensor:
-        """Read some rows of a matrix in float32. A quantized source's scales may span rows."""
-        if key in self.checkpoint.quantized:
-            return self.checkpoint.read(key)[rows.start : rows.stop].to(self.device)
+        """Read some rows of a matrix in float32."""
         return self.checkpoint.read(key, rows, self.device).float()
 
     def experts(self, layer: int) -> Experts | None:
@@ -143,9 +142,25 @@ class BlockModel:
             arguments = cache(partial(self._arguments, layer))
             yield Block(layer, self.blocks[layer], arguments, self.experts(layer))
 
-    def ends(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def ends(self) -> Iterator[None]:
         """Hold all of the language model but its blocks in memory, as `embed` needs."""
-        return self._skeleton.loaded(self._is_end)
+        large = {
+            table: self.table_key(name)
+            for name, table in self._tables.items()
+            if is_large(table, self.device) and table.get_parameter("weight").is_meta
+        }
+        with (
+            holding_tables(large, self.checkpoint, self.device),
+            self._skeleton.loaded(self._is_end),
+        ):
+            yield
+
+    @contextmanager
+    def without_tables(self) -> Iterator[None]:
+        """Hold the ends with zeros, which take no memory, for any table that isn't held."""
+        with self._skeleton.meta_as_zeros(self._tables), self.ends():
+            yield
 
     def keeping_tied_table(self) -> AbstractContextManager[None]:
         """Hold a table that passes would read at both ends, unless it would take a GPU's memory."""
@@ -162,10 +177,13 @@ class BlockModel:
             yield
 
     @contextmanager
-    def runnable(self, resident: int, dtype: torch.dtype | None = None) -> Iterator[Any]:
+    def runnable(
+        self, resident: int, dtype: torch.dtype | None = None, are_held: bool = False
+    ) -> Iterator[Any]:
         """Yield the whole model. Blocks after the first `resident` are read anew for each call.
 
-        `dtype` is that of its matmuls, by default `inference_type`.
+        `dtype` is that of its matmuls, by default `inference_type`. If the caller has seen to it
+        that those blocks `are_held`, only their experts are read.
         """
         dtype = dtype or inference_type(self.device)
 
@@ -185,7 +203,8 @@ class BlockModel:
                     if experts:
                         stack.enter_context(experts.holding(range(experts.count)))
                     continue
-                stack.enter_context(forwarding(block, partial(load_and_run, layer)))
+                if not are_held:
+                    stack.enter_context(forwarding(block, partial(load_and_run, layer)))
                 if experts:
                     stack.enter_context(forwarding(experts.module, experts.sliced_forward))
             if self.latent_token is not None:
@@ -198,10 +217,17 @@ class BlockModel:
     def cast(self, module: nn.Module, dtype: torch.dtype | None = None) -> None:
         """Cast the loaded matrices as autocast would, by default to `inference_type`."""
         routers = {block.get_submodule(n) for block in self.blocks for n in router_names(block)}
+        dtype = dtype or inference_type(self.device)
         for child in module.modules():
             is_matrix = isinstance(child, nn.Linear | nn.Embedding) and child not in routers
-            if is_matrix and not child.weight.is_meta:
-                child.weight.data = child.weight.data.to(dtype or inference_type(self.device))
+            if is_matrix and not child.weight.is_meta and not self.keeps_type(child, dtype):
+                child.weight.data = child.weight.data.to(dtype)
+
+    def keeps_type(self, module: nn.Module, dtype: torch.dtype) -> bool:
+        """Whether it is a large table, which is never widened as a whole."""
+        if module not in self._tables.values() or not is_large(module, self.device):
+            return False
+        return module is not self.head_module or dtype == torch.float32
 
     def embed(self, tokens: Tensor) -> States:
         """Return the first block's input, with all else that blocks get from the tokens."""
@@ -321,7 +347,7 @@ class BlockModel:
 
     def _arguments(self, layer: int, shape: torch.Size) -> Arguments:
         """Record this very layer's arguments: masks and rotary tables differ between layers."""
-        with torch.no_grad(), self._skeleton.meta_as_zeros(self._tables), self.ends():
+        with torch.no_grad(), self.without_tables():
             tokens = torch.zeros(shape, dtype=torch.long, device=self.device)
             _, arguments = self._calls(layer, tokens)[-1]
             return arguments

@@ -14,7 +14,8 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from gsqflow.device import free_bytes, matmul_type, portions
+from gsqflow import machine
+from gsqflow.device import free_bytes, gpu_memory, matmul_type, portions
 from gsqflow.errors import GsqflowError
 from gsqflow.log import logger
 from gsqflow.models.block import find_linears
@@ -23,7 +24,9 @@ from gsqflow.models.building import cache_argument
 from gsqflow.models.cpu_attention import quick_attention
 from gsqflow.models.cpu_linear import FEW_ROWS
 from gsqflow.models.packed_linears import packed_linears
+from gsqflow.models.rounded_blocks import rounded_blocks
 from gsqflow.models.sources.tokenizer import end_tokens
+from gsqflow.portions import writes_rounded
 from gsqflow.seeds import derive_seed
 
 # All samples open alike, and calibrating on those openings ruins low-bit models.
@@ -93,7 +96,20 @@ def most_rows(model: BlockModel, steps: int) -> int:
 @contextmanager
 def ready_to_write(model: BlockModel, rows: int, steps: int) -> Iterator[Any]:
     """Yield the whole model. Every token needs every block, so as many as fit stay in memory."""
-    resident = resident_blocks(model, rows * steps * _cache_bytes_per_token(model))
+    cache_bytes, dtype = rows * steps * _cache_bytes_per_token(model), matmul_type(model.device)
+    if model.device.type == "cuda" and writes_rounded(
+        model.checkpoint.weight_count(), gpu_memory(model.device), machine.host_memory()
+    ):
+        logger.info("The model doesn't fit the GPU, so a 4-bit copy of it writes the text.")
+        reserve = cache_bytes + portions(model.device).round
+        with (
+            model.ends(),
+            rounded_blocks(model, dtype, reserve),
+            model.runnable(0, dtype, are_held=True) as whole,
+        ):
+            yield whole
+        return
+    resident = resident_blocks(model, cache_bytes)
     if left := len(model.blocks) - resident:
         logger.warning(
             "The model doesn't fit in memory, so %d of its blocks are read anew for every token. "
@@ -102,7 +118,7 @@ def ready_to_write(model: BlockModel, rows: int, steps: int) -> Iterator[Any]:
         )
     linears = [linear for block in model.blocks for linear in find_linears(block).values()]
     with (
-        model.runnable(resident, matmul_type(model.device)) as whole,
+        model.runnable(resident, dtype) as whole,
         packed_linears([*linears, model.head_module]),
     ):
         yield whole

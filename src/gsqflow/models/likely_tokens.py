@@ -5,13 +5,16 @@ probability on a few thousand tokens. One product with the whole head finds thos
 gradient and a second model's logits then need no other rows.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
-from gsqflow.device import block_precision
+from gsqflow.device import block_precision, matmul_type
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.patching import with_parameters
-from gsqflow.portions import PROFILES
+from gsqflow.portions import COMMON_TOKENS, PROFILES
 
 TOKENS_PER_POSITION = 32
 
@@ -27,7 +30,7 @@ def likely_tokens(model: BlockModel, hidden: Tensor) -> Tensor:
     count = TOKENS_PER_POSITION * PROFILES[hidden.device.type].head_positions
     if (vocabulary := len(model.head_module.get_parameter("weight"))) <= count:
         return torch.arange(vocabulary, device=hidden.device)
-    logits = _logits(model, hidden)
+    logits = logits_for(model, hidden)
     nearest = logits.sub_(logits.amax(1, keepdim=True)).amax(0)
     return nearest.argsort(descending=True, stable=True)[:count]
 
@@ -36,10 +39,30 @@ def logits_of(model: BlockModel, hidden: Tensor, tokens: Tensor) -> Tensor:
     """Return a slice's logits for these tokens, scaled or capped as the model does it."""
     rows = {name: whole[tokens] for name, whole in model.head_module.named_parameters()}
     with with_parameters(model.head_module, rows):
-        return _logits(model, hidden)
+        return logits_for(model, hidden)
 
 
-def _logits(model: BlockModel, hidden: Tensor) -> Tensor:
+@torch.no_grad()
+def common_tokens(model: BlockModel, hidden: Tensor) -> Tensor:
+    """Return the tokens that are the most probable over all these last outputs."""
+    with model.head():
+        model.cast(model.head_module, matmul_type(model.device))
+        totals = sum(logits_for(model, part).softmax(-1).float().sum(0) for part in slices(hidden))
+    return torch.as_tensor(totals).argsort(descending=True, stable=True)[:COMMON_TOKENS]
+
+
+@contextmanager
+def narrow_head(model: BlockModel, tokens: Tensor) -> Iterator[None]:
+    """Hold what the logits of these tokens need, and no other rows of the head."""
+    with model.head():
+        rows = {name: whole[tokens] for name, whole in model.head_module.named_parameters()}
+    rows["weight"] = rows["weight"].to(matmul_type(model.device))
+    with model.without_tables(), with_parameters(model.head_module, rows):
+        yield
+
+
+def logits_for(model: BlockModel, hidden: Tensor) -> Tensor:
+    """Return a slice's logits for the rows that the head holds."""
     # A sequence for each position, since a slice may be longer than the model's context.
     with block_precision(hidden.device):
         return model.logits(hidden[:, None].float())[:, 0]

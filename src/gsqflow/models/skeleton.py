@@ -28,6 +28,7 @@ from transformers.utils.logging import disable_progress_bar
 from gsqflow.errors import GsqflowError
 from gsqflow.models.building import build_empty, replace_transposed_linears
 from gsqflow.models.cpu_linear import speed_up_linears
+from gsqflow.models.eager_attention import bound_eager_attention
 from gsqflow.models.experts.layout import BIAS
 from gsqflow.models.experts.routed import Experts, find_experts
 from gsqflow.models.experts.routing import DOWN, GATE_UP, UP
@@ -71,6 +72,7 @@ class Skeleton:
         transposed = replace_transposed_linears(self.model)
         if device.type == "cpu":
             speed_up_linears(self.model)
+        bound_eager_attention(self.model)
         self.experts = find_experts(self.model, self.checkpoint, device)
 
         self._names = self.model.state_dict()

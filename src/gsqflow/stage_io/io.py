@@ -92,7 +92,9 @@ class JobIO:
     @property
     def keeps_hessians(self) -> bool:
         """Whether statistics that no job reads are to be written. No weight depends on it."""
-        return self._config.keep_hessians
+        job = self._job
+        is_asked_for = self.results.layout.replaced(job.name, job.key).exists()  # by a rerun
+        return self._config.keep_intermediates or is_asked_for
 
     @property
     def propagates_packs(self) -> bool:
@@ -165,8 +167,9 @@ class JobIO:
             names = [
                 n for n in distilled.record.files if n.startswith(f"{distilled_folder(layer)}/")
             ]
-            if names:
-                return Checkpoint(distilled.folder / name for name in sorted(names))
+            # Of the pack's tensors, these hold at least the ones that were trained.
+            trained = [distilled.folder / name for name in sorted(names)]
+            return Checkpoint([*(pack.folder / name for name in pack.record.files), *trained])
         return pack.open()
 
     def quantized_model(self, layers: Sequence[SchemeSettings] = ()) -> BlockModel:

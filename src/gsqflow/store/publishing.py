@@ -18,7 +18,7 @@ from gsqflow.planning.graph.finish import EVALUATE, EXPORT
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.store.checksummed import is_as_written
-from gsqflow.store.layout import CARD, Layout
+from gsqflow.store.layout import CARD, RECORD, Layout
 from gsqflow.store.records import FileEntry, InnerPath, Record, find_damage, read_as, read_record
 from gsqflow.store.results import Results
 
@@ -169,7 +169,11 @@ class Publisher:
         is_waiting = bool(weights) and (
             not self.is_published(record) or find_damage(root, weights, thorough=False) is not None
         )
-        return self._results.damage(job, folder, record, thorough or is_waiting)
+        # An edit in release/ reaches the result, whose weights that folder shares.
+        paths = (folder / name for name in weights if (folder / name).exists())
+        written = (folder / RECORD).stat().st_mtime_ns
+        is_touched = any(path.stat().st_mtime_ns > written for path in paths)
+        return self._results.damage(job, folder, record, thorough or is_waiting or is_touched)
 
     def altered_weights(self, thorough: bool) -> dict[Path, str]:
         """Say what is wrong with each published file of weights that isn't as it was written."""

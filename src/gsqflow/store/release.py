@@ -1,7 +1,6 @@
 """Keeping release/ in step with the results, without losing anything that a user put there."""
 
 import hashlib
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from gsqflow.files import digest_of, file_digest, remove, replacing, write_json
+from gsqflow.files import digest_of, file_digest, link_or_copy, remove, replacing, write_json
 from gsqflow.gguf.assembly import Data
 from gsqflow.models.sources.model_files import MODEL_CARD
 from gsqflow.planning.graph.result_files import PROJECTOR
@@ -25,7 +24,7 @@ FORMAT = 2
 
 @dataclass(frozen=True)
 class ReleaseFile:
-    # Weights to copy, a part of them to write, or any other file's contents.
+    # Weights to link, a part of them to write, or any other file's contents.
     source: Path | Data | bytes
     sha256: str
     is_of_model: bool = True  # False for a text such as the card, which its publisher may edit
@@ -44,7 +43,7 @@ class ReleaseFile:
 
     def write(self, path: Path) -> None:
         if isinstance(self.source, Path):
-            shutil.copyfile(self.source, path)
+            link_or_copy(self.source, path)
         elif isinstance(self.source, bytes):
             path.write_bytes(self.source)
         else:
@@ -190,8 +189,7 @@ def _stays(path: Path, wanted: ReleaseFile, written: str | None) -> bool:
         return False
     if not wanted.is_of_model:
         return wanted.sha256 in (written, file_digest(path))
-    # Earlier releases made hard links, through which an edit would reach the result.
-    return path.stat().st_nlink == 1 and wanted.sha256 == file_digest(path)
+    return wanted.sha256 == file_digest(path)
 
 
 def _added_files(folder: Path, files: Mapping[str, ReleaseFile]) -> list[str]:

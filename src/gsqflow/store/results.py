@@ -13,10 +13,11 @@ from gsqflow.errors import GsqflowError
 from gsqflow.files import file_digest, flush_to_disk, remove
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.store.layout import RECORD, Layout, result_patterns
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
-DROPPED = "dropped"  # an empty file, in a result of which only the record is kept
+DROPPED = "dropped"  # an empty file, in a result of which only the record and the losses are kept
 
 
 def describe_files(folder: Path) -> dict[str, FileEntry]:
@@ -51,7 +52,7 @@ class Results:
                 f"{self.layout.folder(job)} holds no result. Run the pipeline again."
             )
         folder, record = result
-        if verify and is_dropped(folder):
+        if verify and is_dropped(folder) and only != LOSSES:
             raise not_kept(job, folder)
         files = {name: entry for name, entry in record.files.items() if only in (None, name)}
         if verify and (damage := find_damage(folder, files, thorough=True)):
@@ -65,6 +66,7 @@ class Results:
         """Name a damaged file of a result."""
         if job.makes_activations:
             return _activation_damage(folder, record, thorough)
+        # Lost losses aren't worth training a packed layer again.
         return None if is_dropped(folder) else find_damage(folder, record.files, thorough)
 
     def superseded(self, job: Job) -> list[Record]:
@@ -122,13 +124,12 @@ class Results:
                 path.unlink(missing_ok=True)
         self.leave_over(folder)
 
-    def drop_files(self, job: Job, stage: str) -> None:
-        """Keep only the records of that stage in the job's layer, which later results refer to."""
-        for folder in self.layout.folder(job).parent.glob(f"{stage}*"):
-            if record := read_record(folder):
-                (folder / DROPPED).touch()
-                for name in record.files:
-                    (folder / name).unlink(missing_ok=True)
+    def drop_files(self, job: Job) -> None:
+        """Keep of the job's result only its record and its losses."""
+        if record := read_record(folder := self.layout.folder(job)):
+            (folder / DROPPED).touch()
+            for name in record.files.keys() - {LOSSES}:
+                (folder / name).unlink(missing_ok=True)
 
     def leave_over(self, path: Path, name: str | None = None) -> None:
         """Move what no record accounts for, such as a user's edits, to `leftovers/`."""
@@ -156,9 +157,11 @@ def is_dropped(folder: Path) -> bool:
 
 
 def not_kept(job: Job, folder: Path) -> GsqflowError:
+    flags = {"layer": job.layer, "stage": job.stage, "shard": job.shard, "phase": job.phase}
+    named = " ".join(f"--{flag} {value}" for flag, value in flags.items() if value is not None)
     return GsqflowError(
-        f"The files in {folder} were not kept. To make them again, set `keep_hessians: "
-        f"true` and run `gsqflow rerun CONFIG --layer {job.layer} --stage {job.stage}`."
+        f"The files in {folder} were not kept, since `keep_intermediates` is false. "
+        f"`gsqflow rerun CONFIG {named}` makes them again."
     )
 
 

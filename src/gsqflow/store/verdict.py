@@ -1,20 +1,25 @@
-"""Whether the jobs that are still to run fit their machine, and what to change if they don't."""
+"""Whether the jobs that are still to run fit their machine."""
 
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gsqflow import display
 from gsqflow.files import size_on_disk
 from gsqflow.planning.cost.estimates import Estimates
-from gsqflow.planning.graph.gsq import GumbelSettings
 from gsqflow.planning.graph.job import Job
 from gsqflow.portions import USABLE_SHARE
 from gsqflow.store.worklist import Worklist
 
 # Estimates are rough, so only a run that needs clearly more than there is gets refused.
 MARGIN = 0.8
+
+
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    excess: float  # what is needed, over what there is
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,24 @@ def disk_needs(*works: Worklist) -> DiskNeeds:
     return DiskNeeds(needed, shutil.disk_usage(existing).free + sum(map(size_on_disk, freed)))
 
 
-def memory_problems(work: Worklist, estimates: Estimates) -> list[str]:
+def problems_of(works: Collection[Worklist]) -> list[Problem]:
+    """Return all that keeps a run, or a sweep's variants together, from fitting its machine."""
+    problems = [
+        problem
+        for work in works
+        for find in (memory_problems, time_problems)
+        for problem in find(work, work.estimates())
+    ]
+    return list(dict.fromkeys([*problems, *_disk_problems(planned_disk(works), len(works))]))
+
+
+def planned_disk(works: Collection[Worklist]) -> DiskNeeds:
+    """Return `disk_needs` on the machine that the config describes."""
+    disk, config = disk_needs(*works), next(iter(works)).plan.config
+    return replace(disk, free=config.hardware.disk or disk.free)
+
+
+def memory_problems(work: Worklist, estimates: Estimates) -> list[Problem]:
     machine = estimates.machine
 
     def of_a_gpu(job: Job) -> float:
@@ -56,52 +78,48 @@ def memory_problems(work: Worklist, estimates: Estimates) -> list[str]:
     ]
 
 
-def time_problems(work: Worklist, estimates: Estimates) -> list[str]:
+def time_problems(work: Worklist, estimates: Estimates) -> list[Problem]:
     """Name the stages that have no checkpoint, and can't end within Slurm's limit."""
     limit = work.plan.config.slurm.max_time
-    whole = (job for job in work.pending if not (job.declaration.trains or job.declaration.resumes))
+    whole = (job for job in work.pending if not job.declaration.has_checkpoints)
     longest = {
         job.stage: estimates.seconds(job) / 60 for job in sorted(whole, key=estimates.seconds)
     }
     return [
-        f"{stage} takes {minutes:.0f} minutes and has no checkpoint, but "
-        f"slurm.max_time is {limit}. Raise that, or use less text."
+        Problem(
+            f"{stage} takes {minutes:.0f} minutes and has no checkpoint, but "
+            f"slurm.max_time is {limit}.",
+            minutes / limit,
+        )
         for stage, minutes in longest.items()
         if limit and minutes > limit
     ]
 
 
-def disk_problems(work: Worklist, disk: DiskNeeds) -> list[str]:
+def _disk_problems(disk: DiskNeeds, variants: int) -> list[Problem]:
     if disk.needed <= disk.free:
         return []
-    config = work.plan.config
-    changes = {
-        "set `keep_hessians: false`": config.keep_hessians,
-        "set `activation_type: int8`": config.activation_type != "int8",
-        "leave out `keep_activations`": config.keep_activations,
-        "lower `data.sequences`": True,
-    }
-    advice = ", ".join(change for change, helps in changes.items() if helps)
-    return [
-        f"The run needs {display.size(disk.needed)} of disk, and has {display.size(disk.free)}. "
-        f"{advice[0].upper()}{advice[1:]}, or choose another `output`."
-    ]
+    who = f"The {variants} variants together need" if variants > 1 else "The run needs"
+    text = f"{who} {display.size(disk.needed)} of disk, and {display.size(disk.free)} is free."
+    return [Problem(text, disk.needed / max(1, disk.free))]
+
+
+def with_a_pointer(problems: list[Problem]) -> list[str]:
+    """Return them as a run's warnings."""
+    pointer = "`gsqflow plan` looks for changes with which the run fits."
+    return [*(problem.text for problem in problems), *([pointer] if problems else [])]
 
 
 def _too_large(
     work: Worklist, needs: Callable[[Job], float], limit: int | None, owner: str
-) -> list[str]:
-    largest = {job.stage: job for job in sorted(work.pending, key=needs)}
+) -> list[Problem]:
+    largest = {job.stage: needs(job) for job in sorted(work.pending, key=needs)}
     return [
-        f"{job.stage} needs {display.size(int(needs(job)))} of the {owner}'s memory, and it has "
-        f"{display.size(limit)}. {_advice(job)}"
-        for job in largest.values()
-        if limit and needs(job) > limit
+        Problem(
+            f"{stage} needs {display.size(int(needed))} of the {owner}'s memory, and it has "
+            f"{display.size(limit)}.",
+            needed / limit,
+        )
+        for stage, needed in largest.items()
+        if limit and needed > limit
     ]
-
-
-def _advice(job: Job) -> str:
-    has_logits = isinstance(job.settings, GumbelSettings)
-    is_wide = has_logits and job.settings.gumbel.state != "bfloat16"
-    state = "Set `gumbel: {state: bfloat16}`. " if is_wide else ""
-    return state + job.declaration.to_save_memory

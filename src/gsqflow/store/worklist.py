@@ -32,6 +32,7 @@ class Worklist:
         self.plan, self.layout, self.redo, self._wanted = plan, layout, redo, wanted
         self.results, self.publisher = Results(layout), Publisher(layout)
         self.is_thorough = thorough
+        self._estimates: dict[Machine, Estimates] = {}
         self.notices: list[str] = []  # for whoever plans or starts the run
         self._stored = {
             job: result for job in plan.jobs.values() if (result := self.results.find(job))
@@ -99,7 +100,10 @@ class Worklist:
         """Project the costs, in float32 once preflight has found that the model needs that."""
         found = (record for job, record in self.finished.items() if job.declaration is PREFLIGHT)
         is_suited = all(suits_bfloat16(record.metrics) for record in found)
-        return Estimates(self.plan, machine, is_suited)
+        machine = machine or Machine.here(self.plan.config)
+        if machine not in self._estimates:
+            self._estimates[machine] = Estimates(self.plan, machine, is_suited)
+        return self._estimates[machine]
 
     def usages(self) -> dict[Job, Usage]:
         """Return what jobs took. A record outlasts its status, but activations leave none."""

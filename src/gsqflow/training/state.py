@@ -100,7 +100,9 @@ class TrainState:
                 # Adam's counters are on the host, and go on counting while a GPU's state is saved.
                 saved[name] = whole.to("cpu", copy=not whole.ndim)
         if self._process_group.size == 1:
-            saved |= {name: part.values.cpu() for name, part in self._parts.items()}
+            # Copies even of what is on the host, where a GPU's training goes on changing it.
+            is_late = self.losses.is_cuda
+            saved |= {n: part.values.to("cpu", copy=is_late) for n, part in self._parts.items()}
         return saved
 
     def own_parts(self) -> dict[str, Tensor]:

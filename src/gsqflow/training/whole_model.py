@@ -54,7 +54,9 @@ class WholeModelTrainer(ABC):
         self._process_group = runtime.process_group
         self.lr_keys, self._accuracy = lr_keys, accuracy
         self._may_diverge_at_once = may_diverge_at_once
-        self._best = {name: tensor.detach().clone() for name, tensor in adam.parameters.items()}
+        # A lone GPU needs its room for the parameters and their moments.
+        place = "cpu" if self._process_group.size == 1 else runtime.device
+        self._best = {n: p.detach().to(place, copy=True) for n, p in adam.parameters.items()}
 
         saved = adam.tensors() | {f"{name}.best": tensor for name, tensor in self._best.items()}
         counters = {name: tensor for name, tensor in saved.items() if not tensor.ndim}

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 MOST_REAL = 1 << 17  # values in a tensor
 EMPTY = aten.empty.memory_format, aten.empty_strided.default
 MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "_grouped_mm"}
+WITHOUT_A_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
 _layouts = {}  # of results, by an operation and the layouts of its arguments
 _sizes = {}  # of the storages that are alive
 
@@ -29,7 +30,7 @@ def hollow_out(memory):
     HOPPER.total_memory = memory
     tensor.run_kernel = _compute
     tensor.DeviceTensor.untyped_storage = _storage
-    InterpretedFunction.run = lambda *_, **__: None
+    InterpretedFunction.run = lambda *_, **__: state.counts.update(["launches"])
     torch.nn.functional.scaled_dot_product_attention = lambda *tensors, **_: _Attention.apply(
         *(each.bfloat16() if torch.is_autocast_enabled("cuda") else each for each in tensors[:3])
     )
@@ -61,6 +62,7 @@ class _Attention(torch.autograd.Function):
 def _compute(operation, arguments, options, leaves_device):
     name = operation.overloadpacket.__name__
     given = [each for each in flatten((arguments, options)) if isinstance(each, torch.Tensor)]
+    state.counts["launches"] += not operation.is_view and name not in WITHOUT_A_KERNEL
     if name in MATMULS:
         _count_matmul(name, given)
     if operation in EMPTY and math.prod(arguments[0]) > MOST_REAL:
@@ -72,7 +74,8 @@ def _compute(operation, arguments, options, leaves_device):
         if not operation._schema.is_mutable and not leaves_device:
             result = map_nested(_hollow_if_large, result)
     elif operation._schema.is_mutable:
-        return options.get("out", arguments[0])
+        outs = tuple(options[each.name] for each in operation._schema.arguments if each.is_out)
+        return outs if len(outs) > 1 else (*outs, arguments[0])[0]
     else:
         result = _without_values(operation, name, arguments, options, leaves_device)
     if not leaves_device:

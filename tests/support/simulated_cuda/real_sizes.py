@@ -3,13 +3,18 @@
 import gc
 import runpy
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
 import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from gsqflow.config.recipe import Gptq
+from gsqflow.formats.lookup import gguf_format
 from gsqflow.jobs import execute, running
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian
+from gsqflow.methods.gptq.solver import Solver, gptq
 from gsqflow.models import generation
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.graph.result_files import TOKENS
@@ -61,7 +66,8 @@ def measure(folder, shape, config, until=None):
     def script(path):
         def run(settings, io):
             job = io._job
-            if job.layer is not None and job.layer >= REAL_LAYERS and job.stage != "score":
+            is_deep = len(plan.layers) > 2 * REAL_LAYERS and job.stage != "score"
+            if is_deep and job.layer is not None and job.layer >= REAL_LAYERS:
                 copied.add(job.name)
                 return _copy_of_an_earlier(plan, job, io)
             return _stand_in(job, settings, io) or _run_path(path)["run"](settings, io)
@@ -76,6 +82,17 @@ def measure(folder, shape, config, until=None):
     ):
         project.finish(until)
     return jobs
+
+
+def launches_per_column(name):
+    """Count the kernels that GPTQ launches for each column of a matrix in a GGUF type."""
+    hollow_out(10**10)
+    device, stored_as, width = torch.device("cuda", 0), gguf_format(name), 1024
+    inverse = InverseHessian.identity(width, device)
+    weight, solver = torch.empty(4096, width, device=device), Solver(Gptq(), fused=True)
+    state.counts.clear()
+    gptq(weight, replace(inverse, damping=0.1), stored_as, solver)
+    return state.counts["launches"] / width
 
 
 def _stand_in(job, settings, io):

@@ -17,6 +17,7 @@ from support.simulated_cuda.scenarios import (
     TRAINING,
     WHOLE_RUNS,
     finish_after_a_kill,
+    on_a_card,
     one_linear,
     pooled,
     spoilt,
@@ -47,6 +48,10 @@ ONE_LINEAR = {
     "wait in every step": product.wait_in_the_step(only_while_capturing=False)(_train),
     "wait while capturing": product.wait_in_the_step(only_while_capturing=True)(_train),
 }
+_outgrown = patch("gsqflow.portions.outgrows", lambda *_: True)
+_large_tables = patch("gsqflow.portions.LARGE_TABLE", 0)
+ONE_LINEAR["small card"] = _outgrown(_large_tables(partial(on_a_card, "12GB")))
+ONE_LINEAR["large card"] = partial(on_a_card, "80GB")
 for _family in ("llama", "qwen3_moe"):
     _pooled = partial(pooled, _family)
     # With so large a state, there is no room for all the data, but there is for a pool.

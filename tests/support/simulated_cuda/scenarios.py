@@ -95,7 +95,9 @@ def factors(folder, device, until=None):
 def k_quant(folder, device, until=None):
     """A GGUF file is written, and then refined and scored beside the result."""
     make_wide_model(folder / "model", layers=1)
-    project = Direct.around(folder, **settings(device, quant={"format": "q2_k"}, include="v_proj"))
+    # With less text, GPTQ does worse than rounding, and its file is taken for another model's.
+    start = settings(device, quant={"format": "q2_k"}, include="v_proj", data={"sequences": 64})
+    project = Direct.around(folder, **start)
     project.finish("export")
     shutil.copy(project.output / "model.gguf", folder / "start.gguf")
     refining = {"init": {"gguf": "start.gguf"}, "baseline": ["start.gguf"]}
@@ -169,6 +171,23 @@ def spoilt(folder, device):
         distill={"steps": 2, "batch": 2, "teacher": "cached"},
     )
     return Direct.around(folder, **changes | {"cpu_precision": "float32"}).finish()
+
+
+def on_a_card(memory, folder, device):
+    """Both tables are quantized and distilled behind, and the model writes its evaluation text."""
+    make_wide_model(folder / "model", layers=1)
+    changes = settings(
+        device,
+        data=STEADY,
+        hardware={"gpu_memory": memory},
+        quant={"format": "q4_0"},
+        include="v_proj",
+        embedding="q8_0",
+        head="q8_0",
+        distill={"steps": 2, "batch": 2, "rate": 1e-4},
+        eval={"source": "self"},
+    )
+    return Direct.around(folder, **changes).finish()
 
 
 def pooled(family, folder, device):

@@ -49,6 +49,32 @@ def memory_cases(model):
     return cases
 
 
+def small_card_cases():
+    """Few layers show every peak but that of distillation, which also grows with their number."""
+
+    def case(model, memory, changes, config, until=None):
+        return model, changes, STANDARD | {"hardware": {"gpu_memory": memory}} | config, until
+
+    one, two = {"num_hidden_layers": 1}, {"num_hidden_layers": 2}
+    draft = {"effort": "draft", "data": TEXT, "hessian": {}, "gumbel": {}, "distill": False}
+    draft |= {"quant": {"bits": 4}, "eval": TEXT}
+    # With its wider MLP, its wider heads, and keys that an earlier layer has made.
+    shared = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    shared |= {"layer_types": 2 * ["sliding_attention", "full_attention"]}
+    windowed = one | {"layer_types": ["full_attention"]}
+    return {
+        "qwen3-14b": case("qwen3-14b", "12GB", {}, GENERATED),
+        "qwen3-14b measured": case("qwen3-14b", "12GB", one, MEASURED, "measure"),
+        "qwen3-14b in GGUF types": case("qwen3-14b", "12GB", one, TYPED, "distill"),
+        "gemma-3-12b": case("gemma-3-12b", "12GB", two, {"head": "q6_k", "export": "dense"}),
+        "gemma-3-27b draft": case("gemma-3-27b", "12GB", two, draft),
+        "qwen3-30b-a3b": case("qwen3-30b-a3b", "12GB", one, {}),
+        "gpt-oss-20b": case("gpt-oss-20b", "24GB", windowed, {"quant": {"bits": 2}}),
+        "gemma-4-e2b": case("gemma-4-e2b", "24GB", {}, {"max_layers": 1}),
+        "gemma-4-e2b later layers": case("gemma-4-e2b", "24GB", shared, {"start_layer": 3}),
+    }
+
+
 def traffic_case(model):
     """The recipe with a 32nd of its windows, each of which is read and written as often.
 
@@ -70,6 +96,7 @@ def traffic_case(model):
 
 
 CASES = {name: case for model in GPUS for name, case in memory_cases(model).items()}
+CASES |= small_card_cases()
 CASES |= {f"{model} traffic": traffic_case(model) for model in ("llama-3.1-8b", "qwen3-30b-a3b")}
 
 
@@ -83,17 +110,20 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m support.simulated_cuda.sizes")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--json", type=Path, help="also write the counts to this file")
+    parser.add_argument("--launches", nargs="+", metavar="TYPE", help="count GPTQ's instead")
     options = parser.parse_args()
     install()
     from recipes import SHAPES
 
     from support.simulated_cuda.hollow_files import hollow_out_files
-    from support.simulated_cuda.real_sizes import measure
+    from support.simulated_cuda.real_sizes import launches_per_column, measure
 
     gc.freeze()
     hollow_out_files()
-    counts = {}
-    for name in options.cases or CASES:
+    counts = {name: launches_per_column(name) for name in options.launches or ()}
+    for name, launches in counts.items():
+        print(f"{name} takes {launches:.2f} launches a column.")
+    for name in options.cases or (() if counts else CASES):
         model, changes, config, until = CASES[name]
         with TemporaryDirectory() as folder:
             jobs = counts[name] = measure(Path(folder), SHAPES[model] | changes, config, until)

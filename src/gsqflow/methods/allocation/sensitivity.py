@@ -73,8 +73,7 @@ class Sensitivity:
 
     def add_lookups(self, tokens: Tensor, gradient: Tensor) -> None:
         """Add tokens to an embedding, whose rows are themselves the outputs."""
-        gradient = gradient.flatten(0, -2)
-        self._rows.index_add_(0, tokens.flatten(), gradient.square().sum(1))
+        self._rows.index_add_(0, tokens, gradient.square().sum(1))
         self._add_moments(gradient)
 
     def sample(

@@ -1,14 +1,16 @@
 """A whole model's blocks as modules that own their tensors, so that FSDP can shard them."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from gsqflow.device import matmul_type
+from gsqflow.device import matmul_type, portions
 from gsqflow.methods.distill.bundle import Bundle, ByteBundle
 from gsqflow.methods.distill.weights import LayerWeights, Tensors
 from gsqflow.models.block_model import BlockModel
@@ -16,6 +18,8 @@ from gsqflow.models.experts.routed import expert_name, stacks_from
 from gsqflow.models.states import States
 from gsqflow.process_group import ProcessGroup
 from gsqflow.training.whole_model import sharding, whole
+
+PINNED_VALUES = 1 << 22  # of four bytes, in each piece of a layer that waits on the host
 
 
 class Layer(nn.Module):
@@ -45,6 +49,7 @@ class Layer(nn.Module):
         self._block, self._dense, self._device = block, list(dense), model.device
         self._bytes = ByteBundle(stored | dense)
         self.frozen = nn.Parameter(self._bytes.join(stored | dense, model.device), False)
+        self.on_host: list[Tensor] = []
         gains = weights.initial_gains(stored)
         latents = weights.initial_latents(stored, seed) if train_codes else {}
         self._gain_layout, self._latent_layout = Bundle(gains), Bundle(latents)
@@ -54,36 +59,58 @@ class Layer(nn.Module):
     def forward(self, hidden: Tensor, side: Tensors) -> tuple[Tensor, Tensors]:
         """Run the layer. In evaluation mode, it is just as it would be stored."""
         if self._recompute and torch.is_grad_enabled():
-            return checkpoint(self._run, hidden, side, use_reentrant=False)
+            parks = portions(self._device).parks_inputs
+            with save_on_cpu(pin_memory=True) if parks else nullcontext():
+                return checkpoint(self._run, hidden, side, use_reentrant=False)
         return self._run(hidden, side)
 
     @torch.no_grad()
-    def packed(self) -> Tensors:
-        """Return the layer's stored tensors as they now are. Every process must call this."""
+    def trained(self) -> Tensors:
+        """Return the stored tensors that have changed. Every process must call this."""
         stored, _, gains, latents = self._split(
             *map(whole, (self.frozen, self.gains, self.latents))
         )
-        return {n: t.cpu().clone() for n, t in self._weights.packed(stored, gains, latents).items()}
+        trained = self._weights.trained(stored, gains, latents)
+        return {name: tensor.cpu().clone() for name, tensor in trained.items()}
+
+    def move_to_host(self) -> None:
+        """Keep the frozen tensors there, from where each call copies them to the GPU."""
+        # Pinned memory comes in powers of two, so one piece might take twice its size.
+        self.on_host = [piece.cpu().pin_memory() for piece in self.frozen.split(PINNED_VALUES)]
+        self.frozen = nn.Parameter(self.frozen.new_empty(0), False)
+
+    def move_to_device(self) -> None:
+        self.frozen, self.on_host = nn.Parameter(self._uploaded(), False), []
+
+    def _uploaded(self) -> Tensor:
+        flat = torch.empty(sum(map(len, self.on_host)), device=self._device)
+        for place, piece in zip(flat.split(PINNED_VALUES), self.on_host, strict=True):
+            place.copy_(piece, non_blocking=True)
+        return flat
 
     def _split(
         self, frozen: Tensor | None, gains: Tensor | None, latents: Tensor | None
     ) -> tuple[Tensors, Tensors, Tensors, Tensors]:
         assert frozen is not None
-        stored = self._bytes.split(frozen.to(self._device, non_blocking=True))
+        stored = self._bytes.split(self._uploaded() if self.on_host else frozen)
         dense = {name: stored.pop(name) for name in self._dense}
         return stored, dense, self._gain_layout.split(gains), self._latent_layout.split(latents)
 
     def _run(self, hidden: Tensor, side: Tensors) -> tuple[Tensor, Tensors]:
         stored, dense, gains, latents = self._split(self.frozen, self.gains, self.latents)
-        parameters = dense | self._weights.parameters(stored, gains, latents, self.training)
+        weights, experts = self._weights, self._block.experts
+        stored, module = weights.scaled(stored, gains, self.training), None
         read_experts = None
-        if experts := self._block.experts:
-            names = [name for name in parameters if name.startswith(f"{experts.local_name}.")]
-            if routed := {name.removesuffix(".weight"): parameters.pop(name) for name in names}:
-                name_of = partial(expert_name, experts.local_name)
-                read_experts = partial(
-                    stacks_from, experts.projections, lambda *place: routed[name_of(*place)]
-                )
+        if experts and weights.has_experts(experts.local_name):
+            module = experts.local_name
+
+            # A slice at a time, since all of them in float32 would take gigabytes.
+            def expert_weight(expert: int, projection: str) -> Tensor:
+                name = expert_name(experts.local_name, expert, projection)
+                return weights.matrix(stored, latents, name)
+
+            read_experts = partial(stacks_from, experts.projections, expert_weight)
+        parameters = dense | weights.parameters(stored, latents, module)
         states = States(hidden, side)
         (outputs,) = self._block.run([states], parameters, read_experts)
         states = states.after(self.number, outputs)
@@ -112,9 +139,9 @@ class Chain(nn.Module):
     def settle(self, room: int) -> int:
         """Move onto the GPU those of the host's layers that fit `room`, and return what is left."""
         for layer in cast(Iterable[Layer], self.layers):
-            if layer.frozen.device != self.device and layer.frozen.nbytes <= room:
-                room -= layer.frozen.nbytes
-                layer.frozen = nn.Parameter(layer.frozen.to(self.device), False)
+            if 0 < (size := sum(piece.nbytes for piece in layer.on_host)) <= room:
+                room -= size
+                layer.move_to_device()
         return room
 
     def forward(self, hidden: Tensor, side: Tensors, all_layers: bool) -> list[Tensor]:
@@ -127,6 +154,5 @@ class Chain(nn.Module):
 
 
 def _on_host(layer: Layer) -> Layer:
-    """Keep the frozen tensors on the host, from where each call copies them to the GPU."""
-    layer.frozen = nn.Parameter(layer.frozen.cpu().pin_memory(), False)
+    layer.move_to_host()
     return layer

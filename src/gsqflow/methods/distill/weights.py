@@ -17,7 +17,7 @@ from gsqflow.formats.binary_factors import (
 )
 from gsqflow.formats.block import modules_with, norms_in
 from gsqflow.formats.grid import Grid
-from gsqflow.formats.packing import CODES, SCALE, SHAPE, pack_codes, parts_of, unpack_weight
+from gsqflow.formats.packing import CODES, SCALE, SHAPE, packed_codes, parts_of, unpack_weight
 from gsqflow.formats.weight import QuantizedWeight, storable_scales
 from gsqflow.seeds import derive_seed
 from gsqflow.training.lion import LEAST_FRACTION
@@ -60,18 +60,24 @@ class LayerWeights:
                 latents[f"{name}.{part}"] = _with_random_sizes(signs, derive_seed(seed, name, part))
         return latents
 
-    def parameters(
-        self, stored: Tensors, gains: Tensors, latents: Tensors, training: bool
-    ) -> Tensors:
-        """Return the block's parameters. Outside training, scales are rounded as for storing."""
-        stored = stored | (_scaled(stored, gains) if training else self._rounded(stored, gains))
+    def scaled(self, stored: Tensors, gains: Tensors, training: bool) -> Tensors:
+        """Apply the gains. Outside training, scales are rounded as for storing."""
+        return stored | (_scaled(stored, gains) if training else self._rounded(stored, gains))
+
+    def matrix(self, stored: Tensors, latents: Tensors, name: str) -> Tensor:
+        """Return a linear's weight of codes from the `scaled` tensors."""
+        weight = self._unpacked(stored, name)
+        if name in latents:
+            codes = offset_codes(weight.codes, latents[name], self._grids[name])
+            weight = replace(weight, codes=codes)
+        return weight.dequantize()
+
+    def parameters(self, stored: Tensors, latents: Tensors, experts: str | None) -> Tensors:
+        """Return the block's parameters from the `scaled` tensors, but for those of `experts`."""
         parameters = {name: stored[name].float() for name in self._norms}
         for name in self._coded:
-            weight = self._unpacked(stored, name)
-            if name in latents:
-                codes = offset_codes(weight.codes, latents[name], self._grids[name])
-                weight = replace(weight, codes=codes)
-            parameters[f"{name}.weight"] = weight.dequantize()
+            if not name.startswith(f"{experts}."):
+                parameters[f"{name}.weight"] = _as_multiplied(self.matrix(stored, latents, name))
         for name in self._factored:
             signs = {
                 part: trainable_signs(latent, self._sign_gradient)
@@ -81,18 +87,22 @@ class LayerWeights:
             parameters |= factors.thin_parameters(name)
         return parameters
 
-    def packed(self, stored: Tensors, gains: Tensors, latents: Tensors) -> Tensors:
-        """Return the layer as it would now be stored."""
-        result = stored | self._rounded(stored, gains)
+    def has_experts(self, module: str) -> bool:
+        return any(name.startswith(f"{module}.") for name in self._coded)
+
+    def trained(self, stored: Tensors, gains: Tensors, latents: Tensors) -> Tensors:
+        """Return the tensors that training changes, as they would now be stored."""
+        result = self._rounded(stored, gains)
         if not latents:
             return result
         for name in self._coded:
             grid = self._grids[name]
             codes = offset_codes(self._unpacked(stored, name).codes, latents[name], grid)
-            result[f"{name}.{CODES}"] = pack_codes(codes.to(torch.int8), grid.stored_bits)
+            packed = packed_codes(codes.to(torch.int8), grid)
+            result |= {f"{name}.{part}": tensor for part, tensor in packed.items()}
         for name in self._factored:
             factors = replace(
-                Factors.from_packed(parts_of(result, name)), **parts_of(latents, name)
+                Factors.from_packed(parts_of(stored | result, name)), **parts_of(latents, name)
             )
             result |= {f"{name}.{part}": tensor for part, tensor in factors.packed().items()}
         return result
@@ -107,6 +117,11 @@ class LayerWeights:
             is_norm = name in self._norms
             rounded[name] = scaled.to(dtype) if is_norm else storable_scales(scaled, dtype)
         return rounded
+
+
+def _as_multiplied(weight: Tensor) -> Tensor:
+    """Cast at once as autocast would, so that no block is held in float32."""
+    return weight.bfloat16() if torch.is_autocast_enabled(weight.device.type) else weight
 
 
 def _with_random_sizes(signs: Tensor, seed: int) -> Tensor:

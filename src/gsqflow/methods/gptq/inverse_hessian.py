@@ -5,6 +5,7 @@ error `e` in column `i` is best made up for by taking `e·U[i, j] / U[i, i]` fro
 `j`. What is left of it adds `(e / U[i, i])²` to the squared error of the output.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from gsqflow.device import drift_type
 from gsqflow.formats.base import CodeFormat, GgufFormat
+from gsqflow.formats.chunks import cache_sized
 
 DAMPING_STEPS = (1, 10, 100)
 SMALL_TRIANGLE = 256  # larger ones are split, so that their zeros take no work
@@ -38,6 +40,12 @@ class InverseHessian:
     def error_feedback(self) -> Tensor:
         """Return, at `[j, i]` in `order`, the fraction of column i's error to take from j."""
         return self.fractions.T
+
+    def times(self, rows: Tensor) -> Tensor:
+        """Return `rows @ H⁻¹` in their type."""
+        factor = self.fractions.to(rows.dtype)
+        scaled = (rows.index_select(1, self.order) @ factor.T).mul_(self.diagonal.square())
+        return (scaled @ factor).index_select(1, self.order.argsort())
 
 
 class KeptTogether(NamedTuple):
@@ -68,8 +76,9 @@ def invert_hessian(
     damping: float,
     by_importance: bool = True,
     together: KeptTogether = SINGLE_COLUMNS,
+    shrinkage: float = 0.0,
 ) -> InverseHessian:
-    """Invert `hessian`, raising the damping until that works.
+    """Invert `hessian` once it is `shrunk`, raising the damping until that works.
 
     `by_importance` is GPTQ's "act order": the columns with the largest inputs come first.
     """
@@ -79,22 +88,34 @@ def invert_hessian(
     # With its rows and columns reversed, `H` has a lower Cholesky factor that is `U⁻¹` reversed.
     # So `H⁻¹` itself is never formed, and float32 is exact enough.
     backward = order.flip(0)
+    # All is done within one further matrix, since a 70B model's takes 3 GB.
+    memory = torch.empty_like(hessian, dtype=torch.float32, memory_format=torch.contiguous_format)
+    matrix, failed = memory.T, order.new_empty((), dtype=torch.int32)
     for step in DAMPING_STEPS:
-        # One name for each form in turn, since a 70B model's takes 3 GB.
-        matrix = hessian.index_select(0, backward).float()
-        matrix = matrix.gather(1, backward.expand_as(matrix))
-        matrix.diagonal().add_(step * damping * matrix.diagonal().mean())
-        matrix, failed = torch.linalg.cholesky_ex(matrix.T)
+        for part in cache_sized(len(hessian), hessian.device, len(hessian)):
+            rows = hessian.index_select(0, backward[part])
+            memory[part] = rows.gather(1, backward.expand_as(rows)).mul_(1 - shrinkage)
+        diagonal = hessian.diagonal()[backward]
+        matrix.diagonal().copy_(diagonal + step * damping * diagonal.mean())
+        torch.linalg.cholesky_ex(matrix, out=(matrix, failed))
         if not failed:
             _invert_triangle(matrix)
             if matrix.sum().isfinite():
-                matrix = matrix.flip(0, 1)
+                _reverse(memory.view(-1))
                 diagonal = matrix.diagonal().clone()
                 return InverseHessian(
                     order, diagonal, matrix.div_(diagonal[:, None]), step * damping
                 )
-        del matrix
+    del matrix, memory
     return InverseHessian.identity(len(hessian), hessian.device)
+
+
+def _reverse(values: Tensor) -> None:
+    for part in cache_sized(len(values) // 2, values.device):
+        first, last = values[part], values[len(values) - part.stop : len(values) - part.start]
+        flipped = first.flip(0)
+        first.copy_(last.flip(0))
+        last.copy_(flipped)
 
 
 def _invert_triangle(lower: Tensor) -> None:
@@ -104,7 +125,8 @@ def _invert_triangle(lower: Tensor) -> None:
         lower.copy_(solve(lower, torch.eye(len(lower), device=lower.device), upper=False))
         return
     first, corner, second = lower[:half, :half], lower[half:, :half], lower[half:, half:]
-    corner.copy_(solve(second, solve(first, corner, upper=False, left=False), upper=False).neg_())
+    corner.copy_(solve(first, corner, upper=False, left=False))
+    corner.copy_(solve(second, corner, upper=False).neg_())
     _invert_triangle(first)
     _invert_triangle(second)
 
@@ -118,25 +140,25 @@ def _largest_first(diagonal: Tensor, together: KeptTogether) -> Tensor:
     return order[vectors.mean(1).argsort(descending=True, stable=True)].flatten()
 
 
-def correct_drift(
-    weight: Tensor,
-    drift: Tensor,
-    inverse: InverseHessian,
-    fraction: float,
-    lag: Tensor | None = None,
-) -> Tensor:
-    """Move `weight` toward the one that maps quantized inputs to the original outputs.
+def pull_of(weight: Tensor, drift: Tensor, lag: Tensor | None = None) -> list[Tensor]:
+    """Return the factors of `W·D + R`: both if the weight is the larger, and else their product.
 
-    With `lag`, those outputs also make up for what the residual stream lacks.
+    With `lag`, the outputs also make up for what the residual stream lacks.
     """
+    # A drift that was taken in bfloat16 has no digits that float32 would save.
+    dtype = drift_type(weight.device)
+    factors = [weight.to(dtype), drift.to(dtype)]
+    if lag is None and len(weight) > len(drift):
+        return factors
+    return [torch.mm(*factors) if lag is None else torch.mm(*factors).add_(lag)]
+
+
+def correct_drift(
+    weight: Tensor, pull: Sequence[Tensor], inverse: InverseHessian, fraction: float
+) -> Tensor:
+    """Move `weight` toward the one that maps quantized inputs to the original outputs."""
     if inverse.damping is None or not fraction:
         return weight
-    # A drift that was taken in bfloat16 has no digits that float32 would save.
-    dtype, positions = drift_type(weight.device), inverse.order.argsort()
-    # The transpose of `U`, with its rows in the matrix's own order.
-    factor = inverse.error_feedback().index_select(0, positions).mul_(inverse.diagonal).to(dtype)
-    pull = [weight.to(dtype), drift.to(dtype)]
-    if lag is not None:
-        pull = [torch.mm(*pull).add_(lag)]
-    step = torch.linalg.multi_dot([*pull, factor, factor.T])  # in the order that takes least work
-    return weight.add(step, alpha=fraction)
+    *first, last = pull
+    step = inverse.times(last)
+    return weight.add(first[0] @ step if first else step, alpha=fraction)

@@ -5,25 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gsqflow.formats.grid import UniformGrid
-
-WEIGHTS_PER_PROGRAM = 2048
-
-
-@triton.jit
-def _nearest(values, LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr):
-    if SIGNS:
-        return tl.where(values < 0, -1.0, 1.0)
-    else:
-        # Adding 1.5 * 2^23 leaves no bits for a fraction, so it rounds half to even, as torch does.
-        return (tl.minimum(tl.maximum(values, LOW), HIGH) + 12582912.0) - 12582912.0
+from gsqflow.formats.grid import Grid
+from gsqflow.formats.kernels import WEIGHTS_PER_PROGRAM, nearest, rounding_to
 
 
 @triton.jit
 def scale_kernel(
     best, weights, importance, candidates, groups, groups_per_row,
     CANDIDATES: tl.constexpr, GROUP: tl.constexpr, POWER: tl.constexpr,
-    LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr,
+    levels, LOW: tl.constexpr, HIGH: tl.constexpr, LEVELS: tl.constexpr,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
@@ -39,7 +29,7 @@ def scale_kernel(
     least = tl.full((GROUPS,), float("inf"), tl.float32)
     for _ in range(CANDIDATES):
         scale = tl.load(pointers, used, 1.0)
-        miss = _nearest(values / scale[:, None], LOW, HIGH, SIGNS) * scale[:, None] - values
+        miss = nearest(values / scale[:, None], levels, LOW, HIGH, LEVELS) * scale[:, None] - values
         cost = miss * miss
         if POWER != 2:
             cost = tl.exp2(tl.log2(tl.maximum(cost, 1e-30)) * (POWER / 2))
@@ -53,7 +43,7 @@ def scale_kernel(
 @triton.jit
 def column_kernel(
     unrounded, errors, columns, scales, feedback, count, rows,
-    LOW: tl.constexpr, HIGH: tl.constexpr, SIGNS: tl.constexpr,
+    levels, LOW: tl.constexpr, HIGH: tl.constexpr, LEVELS: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Take a few rows through all the block's columns. Rows are independent."""
@@ -68,19 +58,15 @@ def column_kernel(
         column = tl.sum(tl.where(offset[None, :] == index, values, 0.0), 1)
         scale = tl.load(scales + (first + index) * rows + row, used, 1.0)
         value = tl.div_rn(column, scale)
-        error = column - _nearest(value, LOW, HIGH, SIGNS) * scale
+        error = column - nearest(value, levels, LOW, HIGH, LEVELS) * scale
         tl.store(unrounded + (first + index) * rows + row, value, used)
         tl.store(errors + (matrix * BLOCK + index) * rows + row, error, used)
         fractions = tl.load(feedback + (matrix * BLOCK + index) * BLOCK + offset)
         values -= error[:, None] * fractions[None, :]
 
 
-def _rounding(grid: UniformGrid) -> tuple[float, float, bool]:
-    return float(grid.codes[0]), float(grid.codes[-1]), 0 not in grid.codes
-
-
 def best_scales(
-    groups: Tensor, importance: Tensor, candidates: Tensor, grid: UniformGrid, power: float
+    groups: Tensor, importance: Tensor, candidates: Tensor, grid: Grid, power: float
 ) -> Tensor:
     """Choose among `[candidates, rows, groups]` scales for `[rows, groups, size]` weights."""
     best = candidates.new_empty(groups.shape[:2])
@@ -89,13 +75,14 @@ def best_scales(
     tensors = (tensor.contiguous() for tensor in (groups, importance, candidates))
     scale_kernel[(triton.cdiv(best.numel(), per_program),)](
         best, *tensors, best.numel(), best.shape[1],
-        len(candidates), groups.shape[2], power, *_rounding(grid), width, per_program,
+        len(candidates), groups.shape[2], power,
+        *rounding_to(grid, groups.device), width, per_program,
     )  # fmt: skip
     return best
 
 
 def round_columns(
-    columns: Tensor, scales: Tensor, feedback: Tensor, grid: UniformGrid
+    columns: Tensor, scales: Tensor, feedback: Tensor, grid: Grid
 ) -> tuple[Tensor, Tensor]:
     """Return the unrounded values and the errors of a block of `[matrices, columns, rows]`."""
     columns, scales = columns.contiguous(), scales.expand_as(columns).contiguous()
@@ -106,6 +93,6 @@ def round_columns(
     per_program = max(1, WEIGHTS_PER_PROGRAM // size)
     column_kernel[(triton.cdiv(rows, per_program), matrices)](
         unrounded, errors, columns, scales, within, count, rows,
-        *_rounding(grid), size, per_program,
+        *rounding_to(grid, columns.device), size, per_program,
     )  # fmt: skip
     return unrounded, errors[:, :count]

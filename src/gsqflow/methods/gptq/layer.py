@@ -11,7 +11,12 @@ from torch import Tensor
 from gsqflow.config.recipe import Quant
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.lookup import code_format
-from gsqflow.methods.gptq.inverse_hessian import InverseHessian, KeptTogether, correct_drift
+from gsqflow.methods.gptq.inverse_hessian import (
+    InverseHessian,
+    KeptTogether,
+    correct_drift,
+    pull_of,
+)
 from gsqflow.methods.gptq.rows import RowTiles
 from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq
 from gsqflow.models.block import Block
@@ -39,19 +44,24 @@ class LayerSolver:
     output_costs: Mapping[str, Tensor] = field(default_factory=dict)  # of some linears
 
     def solve(
-        self, names: Sequence[str], statistics: Mapping[str, Tensor]
+        self, names: Sequence[str], statistics: dict[str, Tensor]
     ) -> tuple[dict[str, GptqResult], float | None]:
-        """Return each linear's result, and the damping that the Hessian took."""
-        hessian = statistics[f"{names[0]}.hessian"]
-        results: dict[str, GptqResult] = {}
-        targets: dict[str, Tensor] = {}
+        """Return each linear's result, and the damping that the Hessian took.
+
+        `statistics` is emptied, so that each matrix is freed as soon as it has served.
+        """
         by_order = defaultdict(list)  # each order of columns has a Cholesky factor of its own
         for name in names:
             by_order[KeptTogether.of(self.formats[name])].append(name)
-        for together, alike in by_order.items():
-            inverse = self.solver.invert(", ".join(names), hessian, together)
-            targets = targets or self.targets(names, statistics, inverse)  # alike in any order
-            results |= self.round({name: targets[name] for name in alike}, inverse)
+        hessian = statistics.pop(f"{names[0]}.hessian")
+        inverse, targets = self.targets(names, hessian, statistics, next(iter(by_order)))
+        results: dict[str, GptqResult] = {}
+        for number, (together, alike) in enumerate(by_order.items(), 1):
+            if number > 1:
+                inverse = self.solver.invert(", ".join(names), hessian, together)
+            if number == len(by_order):
+                del hessian
+            results |= self.round({name: targets.pop(name) for name in alike}, inverse)
         return results, inverse.damping
 
     def round_to_nearest(self, name: str) -> GptqResult:
@@ -60,14 +70,25 @@ class LayerSolver:
         return gptq(weight, identity, self.formats[name], self.solver)
 
     def targets(
-        self, names: Sequence[str], statistics: Mapping[str, Tensor], inverse: InverseHessian
-    ) -> dict[str, Tensor]:
-        """Return the weights that GPTQ aims at, which make up for some of the earlier errors."""
+        self,
+        names: Sequence[str],
+        hessian: Tensor,
+        statistics: dict[str, Tensor],
+        together: KeptTogether,
+    ) -> tuple[InverseHessian, dict[str, Tensor]]:
+        """Return the inverse, and the weights to aim at, which make up for some earlier errors.
+
+        The drift and the lag are taken out of `statistics`.
+        """
         weights = [self.weights[name] for name in names]
+        joint = torch.cat(weights) if len(weights) > 1 else weights[0]
         fraction = self.solver.settings.drift_correction
-        drift, lag = statistics[f"{names[0]}.drift"], statistics.get(f"{names[0]}.lag")
-        joint = correct_drift(torch.cat(weights), drift, inverse, fraction, lag)
-        return dict(zip(names, joint.split(list(map(len, weights))), strict=True))
+        drift, lag = statistics.pop(f"{names[0]}.drift"), statistics.pop(f"{names[0]}.lag", None)
+        pull = pull_of(joint, drift, lag) if fraction else []
+        del drift, lag
+        inverse = self.solver.invert(", ".join(names), hessian, together)
+        joint = correct_drift(joint, pull, inverse, fraction)
+        return inverse, dict(zip(names, joint.split(list(map(len, weights))), strict=True))
 
     def round(
         self, targets: Mapping[str, Tensor], inverse: InverseHessian
@@ -81,10 +102,10 @@ class LayerSolver:
                 if rows is not None:
                     by_format[self.formats[name]][name] = rows
             for weight_format, alike in by_format.items():
-                joint, start = (
-                    gptq(torch.cat([*alike.values()]), inverse, weight_format, self.solver),
-                    0,
-                )
+                first, *others = alike.values()
+                stacked = torch.cat([first, *others]) if others else first
+                joint, start = gptq(stacked, inverse, weight_format, self.solver), 0
+                del stacked
                 for name, rows in alike.items():
                     tiles[name].add(joint.rows(slice(start, start + len(rows))))
                     start += len(rows)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from gsqflow.activations.outputs import sorted_bands
-from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.solver import GptqResult
 
 
@@ -51,6 +50,6 @@ class RowTiles:
         if self._costs is None:
             return self._results[0]
         places = torch.cat([rows.flatten() for rows in self._tiles]).argsort()
-        weight = QuantizedWeight.joined([result.weight for result in self._results])
-        unrounded = torch.cat([result.unrounded for result in self._results])[places]
-        return GptqResult(weight.map(lambda part: part[places]), unrounded, self._results[0].metric)
+        tiled = GptqResult.joined(self._results)
+        weight = tiled.weight.map(lambda part: part[places])
+        return GptqResult(weight, tiled.unrounded[places], tiled.metric)

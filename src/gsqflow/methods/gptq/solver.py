@@ -8,6 +8,7 @@ The loops hold `[matrices, columns, rows]`, so that the column at hand is contig
 columns in the order of rounding. A column that is done holds its unrounded values.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,20 +16,15 @@ import torch
 from torch import Tensor
 
 from gsqflow.config.recipe import Gptq
-from gsqflow.device import drift_type
+from gsqflow.device import drift_type, portions
 from gsqflow.formats.base import CodeFormat, GgufFormat
 from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.compiled import as_array, cpu_kernels
-from gsqflow.formats.grid import Grid, UniformGrid, Unrounded
+from gsqflow.formats.grid import Grid, Unrounded
 from gsqflow.formats.scaling import divisors, is_dominated
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.log import logger
-from gsqflow.methods.gptq.inverse_hessian import (
-    InverseHessian,
-    KeptTogether,
-    invert_hessian,
-    shrunk,
-)
+from gsqflow.methods.gptq.inverse_hessian import InverseHessian, KeptTogether, invert_hessian
 from gsqflow.methods.gptq.scale_search import search_scales
 from gsqflow.methods.gptq.vectors import VectorRounder
 
@@ -51,9 +47,8 @@ class Solver:
         self, name: str, hessian: Tensor, together: KeptTogether, more_damping: float = 0.0
     ) -> InverseHessian:
         """Shrink and invert the Hessian of `name`, and warn if it is singular."""
-        hessian = shrunk(hessian, self.settings.shrinkage)
-        damping = self.settings.damping + more_damping
-        inverse = invert_hessian(hessian, damping, self.by_importance, together)
+        damping, shrinkage = self.settings.damping + more_damping, self.settings.shrinkage
+        inverse = invert_hessian(hessian, damping, self.by_importance, together, shrinkage)
         if inverse.damping != damping:
             remedy = f"damped by {inverse.damping:g}" if inverse.damping else "not used"
             logger.warning("The Hessian of %s is singular, and was %s.", name, remedy)
@@ -72,6 +67,17 @@ class GptqResult:
     def rows(self, index: slice) -> "GptqResult":
         return GptqResult(self.weight.rows(index), self.unrounded[index], self.metric)
 
+    @classmethod
+    def joined(cls, results: Sequence["GptqResult"]) -> "GptqResult":
+        """Join the results for different rows under one Hessian."""
+        if len(results) == 1:
+            return results[0]
+        weight = QuantizedWeight.joined([result.weight for result in results])
+        return cls(weight, torch.cat([result.unrounded for result in results]), results[0].metric)
+
+    def on_host(self) -> "GptqResult":
+        return GptqResult(self.weight.map(Tensor.cpu), self.unrounded.cpu(), self.metric)
+
     def unrounded_tensors(self, linear: str) -> dict[str, Tensor]:
         return Unrounded(self.unrounded, self.metric).tensors(linear)
 
@@ -80,7 +86,11 @@ def gptq(
     weight: Tensor, inverse: InverseHessian, weight_format: CodeFormat, solver: Solver
 ) -> GptqResult:
     """Quantize one matrix. The order of `inverse` must suit `KeptTogether.of(weight_format)`."""
-    return gptq_together([weight], [inverse], weight_format, solver)[0]
+    count = math.ceil(weight.numel() / portions(weight.device).solved_weights)
+    solved = (
+        gptq_together([rows], [inverse], weight_format, solver) for rows in weight.chunk(count)
+    )
+    return GptqResult.joined([result for (result,) in solved])
 
 
 def gptq_together(
@@ -248,7 +258,7 @@ def _round_columns(
     columns: Tensor, scales: Tensor, feedback: Tensor, grid: Grid, fused: bool
 ) -> tuple[Tensor, Tensor]:
     """Round columns in turn, under `scales` for each or all. Return unrounded values and errors."""
-    if fused and isinstance(grid, UniformGrid):
+    if fused:
         from gsqflow.methods.gptq import kernels  # late, since Triton may be absent
 
         return kernels.round_columns(columns, scales, feedback, grid)

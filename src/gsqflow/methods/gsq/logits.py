@@ -1,6 +1,6 @@
 """The logits that training starts from, and the codes that they stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -68,6 +68,8 @@ def initial_logits(
     logits -= (logits * valid).sum(0) / valid.sum(0)
     if prior.random:
         logits.add_(normal(len(candidates)), alpha=PAPER_STD)
+    if isinstance(candidates, Listed):  # whose costs would take as much memory as the logits
+        candidates = replace(candidates, costs=torch.empty(0))
     # Minus infinity has probability zero, so no gradient, and no step moves it.
     return [Logits(logits.masked_fill_(~valid, -torch.inf), candidates)]
 

@@ -17,6 +17,7 @@ from gsqflow.models.experts.joint import usual_keys
 from gsqflow.models.shape import dtype_name, read_model_config, text_values
 from gsqflow.models.sources.dequantize import (
     FACTOR_SUFFIXES,
+    LEVELS_SUFFIX,
     MXFP4_CODES,
     MXFP4_SCALES,
     PACKED_SUFFIX,
@@ -116,14 +117,24 @@ class Checkpoint:
         self.transposed.add(key)
 
     def read(self, key: str, rows: range | None = None, device: torch.device = CPU) -> Tensor:
-        """Read a tensor, or some `rows` of a stack. A quantized one comes in float32."""
+        """Read a tensor, or some of its `rows`. A quantized one comes in float32."""
         if key not in self.quantized:
             if key in self.transposed:
                 wanted = slice(rows.start, rows.stop) if rows else slice(None)
                 return self.read_stored(key).to(device).t()[wanted].contiguous()
             return self.read_stored(key, rows).to(device)
-        parts = {p.removeprefix(key): self.read_stored(p, rows).to(device) for p in self.parts(key)}
-        return dequantize(key, parts, self._block)
+        if rows is not None and not self._has_parts_by_row(key):
+            return self.read(key)[rows.start : rows.stop].to(device)
+        parts = {
+            part.removeprefix(key): self.read_stored(part, None if _is_common(part) else rows)
+            for part in self.parts(key)
+        }
+        return dequantize(key, {n: part.to(device) for n, part in parts.items()}, self._block)
+
+    def _has_parts_by_row(self, key: str) -> bool:
+        """Not so where scales or zero points span rows."""
+        shapes = (self.stored[part].shape for part in self.parts(key) if not _is_common(part))
+        return key not in self.factored and len({shape[0] for shape in shapes if shape}) == 1
 
     def read_parts(self, key: str) -> dict[str, Tensor]:
         """Read what is stored for a tensor, by the last part of each key."""
@@ -209,6 +220,11 @@ class Overlay(Checkpoint):
     def shape(self, key: str) -> list[int]:
         checkpoint, name = self._sources[key]
         return checkpoint.shape(name)
+
+
+def _is_common(part: str) -> bool:
+    """Whether a part of a quantized tensor holds for all its rows."""
+    return part.endswith((SHAPE_SUFFIX, LEVELS_SUFFIX))
 
 
 def _read_header(path: Path) -> dict[str, Stored]:

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.binary_factors import STORED, Factors
-from gsqflow.formats.packing import CODES, SHAPE, unpack_codes, unpack_weight
+from gsqflow.formats.packing import CODES, LEVELS, SHAPE, unpack_codes, unpack_weight
 from gsqflow.formats.weight import OPTIONAL_PARTS
 
 # What a checkpoint may store in place of, or beside, the tensor whose key these are appended to.
-PACKED_SUFFIX, SHAPE_SUFFIX = (part.removeprefix("weight") for part in (CODES, SHAPE))
+PACKED_SUFFIX, SHAPE_SUFFIX, LEVELS_SUFFIX = (
+    part.removeprefix("weight") for part in (CODES, SHAPE, LEVELS)
+)
 SCALE_SUFFIXES = ("_scale", "_scale_inv")  # the second is DeepSeek's name, and multiplies too
 ZERO_SUFFIX = "_zero_point"
 MXFP4_CODES, MXFP4_SCALES = "_blocks", "_scales"
@@ -20,7 +22,7 @@ FACTOR_SUFFIXES = {part: name.removeprefix("weight") for part, name in STORED.it
 SUFFIXES = (
     *FACTOR_SUFFIXES.values(),  # of which the first is none at all
     *(PACKED_SUFFIX, SHAPE_SUFFIX, ZERO_SUFFIX, *SCALE_SUFFIXES, MXFP4_CODES, MXFP4_SCALES),
-    *(f"_{part}" for part in OPTIONAL_PARTS),
+    *(LEVELS_SUFFIX, *(f"_{part}" for part in OPTIONAL_PARTS)),
 )
 
 
@@ -31,7 +33,7 @@ def dequantize(key: str, parts: dict[str, Tensor], block: list[int] | None) -> T
     named = {f"weight{suffix}": tensor for suffix, tensor in parts.items()}
     if STORED["middle"] in named:
         return Factors.from_packed(named).dequantize()
-    if any(f"weight_{part}" in named for part in OPTIONAL_PARTS):
+    if LEVELS in named or any(f"weight_{part}" in named for part in OPTIONAL_PARTS):
         return unpack_weight(named).dequantize()
     scales = next(parts[suffix] for suffix in SCALE_SUFFIXES if suffix in parts).float()
     if PACKED_SUFFIX in parts:

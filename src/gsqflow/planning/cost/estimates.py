@@ -1,19 +1,22 @@
 """Disk, memory and time that a plan will need, projected from config.json alone."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
 from gsqflow.config.groups import VO
 from gsqflow.planning.cost import final_costs, first_costs, layer_costs, whole_model_costs
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.cost.workload import CUDA_BYTES, PROCESS_BYTES, Cost, Workload
+from gsqflow.planning.graph.gsq import GUMBEL
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.planning.graph.registry import STAGES
 from gsqflow.planning.graph.stage import LAYER_INPUTS, ROUTED_TOKENS
 
 JOB_SECONDS = 0.3  # to start a job, and to check its inputs
+LAUNCH_SECONDS = 1.5e-5  # for Python to launch a small kernel, which no quicker GPU saves
 # A stage's formula is the function STAGE_cost of one of these modules. Without one, it is free.
 FORMULAS = {
     stage: getattr(module, f"{stage}_cost")
@@ -27,57 +30,77 @@ class Estimates:
     def __init__(
         self, plan: Plan, machine: Machine | None = None, suits_bfloat16: bool = True
     ) -> None:
-        self.sizes, self._config = Sizes(plan, suits_bfloat16), plan.config
+        self.sizes, self.config, self._plan = Sizes(plan, suits_bfloat16), plan.config, plan
         self.machine = machine or Machine.here(plan.config)
         self._costs: dict[Job, Cost] = {}
-        is_parallel = plan.config.schedule == "parallel"
-        self._layers_at_once = plan.config.max_activation_sets if is_parallel else 1
+        self._seconds: dict[Job, float] = {}
+        self._is_parallel = plan.config.schedule == "parallel"
+        self._layers_at_once = plan.config.max_activation_sets if self._is_parallel else 1
 
     def activation_bytes(self, jobs: Collection[Job]) -> int:
         """The most that activations take at once while `jobs` run."""
-        made = [job for job in jobs if job.declaration.output == LAYER_INPUTS]
-        kept = sum(self._config.keeps_inputs_of(job.feeds_layer) for job in made)
-        # A set's targets are the next set's original stream, and are stored once.
-        if self._config.schedule == "parallel":
-            streams = min(len(made) + 1, self._config.max_activation_sets + 1 + 2 * kept)
-        else:
-            streams = min(2 * len(made), 4 + 3 * kept)
-        # Experts add their inputs on both streams, and the targets of the rest of the block.
+        if not (made := [job for job in jobs if job.declaration.output == LAYER_INPUTS]):
+            return 0
+        kept = sum(self.config.keeps_inputs_of(job.feeds_layer) for job in made)
         routing = sum(job.declaration.output == ROUTED_TOKENS for job in jobs)
-        routed = min(self._layers_at_once, routing)
-        staged = min(self._layers_at_once, sum(job.phase == VO for job in jobs))  # their targets
-        return (streams * bool(made) + 3 * routed + staged) * self.sizes.stream_bytes
+        # A set's targets are the next set's original stream, and are stored once.
+        if self._is_parallel:
+            streams = min(len(made) + 1, self.config.max_activation_sets + 1 + 2 * kept)
+            # Experts add their inputs on both streams, and the targets of the rest of the block.
+            streams += 3 * min(self._layers_at_once, routing)
+        else:  # where those inputs are gone by the time that the next set is made
+            streams = min(2 * len(made) + 1, 4 + 3 * kept) + bool(routing) * (1 + kept)
+        streams += min(self._layers_at_once, sum(job.phase == VO for job in jobs))  # their targets
+        return streams * self.sizes.stream_bytes + self.sizes.side_bytes
 
     def checkpoint_bytes(self, jobs: Collection[Job]) -> int:
-        """A job in training has one checkpoint, and a second while that is being replaced."""
-        together: Counter[tuple[int, str, str | None]] = Counter()
-        whole_model = 0
-        for job in jobs:
-            size = self._cost(job).checkpoint_bytes
-            if job.layer is None:
-                whole_model = max(whole_model, size)
-            else:
-                together[job.layer, job.stage, job.phase] += size
-        layers = sum(size for _, size in together.most_common(self._layers_at_once))
-        return 2 * max(layers, whole_model)
+        return max(map(self._checkpoints_beside, jobs), default=0)
+
+    def _checkpoints_beside(self, job: Job) -> int:
+        """Those of the job and of the like ones that run beside it."""
+        periods = self._computing_seconds(job) / (60 * self.config.checkpoint_minutes)
+        # There is a second while the first is being replaced. The job may be twice as slow.
+        saved = min(2, int(2 * periods)) * self._cost(job).checkpoint_bytes
+        if job.layer is None:
+            return saved
+        shards = (self.config.experts.shards or 1) if job.shard is not None else 1
+        alike = shards * self._layers_at_once
+        return saved * min(alike, self.machine.jobs_at_once or alike)
 
     def cache_bytes(self, job: Job) -> int:
-        """What a training job computes once and may keep on disk."""
-        return self._cost(job).cache_bytes * job.launch(self._config).processes
+        """What a job computes once and may keep on disk."""
+        return self._cost(job).cache_bytes * job.launch(self.config).processes
 
     def lasting_bytes(self, jobs: Collection[Job]) -> int:
-        """The most that the results of `jobs` take. Hessians that aren't kept go layer by layer."""
-        dropped = set() if self._config.keep_hessians else {s.drops for s in STAGES.values()}
+        """The most that the results of `jobs` take. Intermediates go layer by layer."""
         by_layer: Counter[int | None] = Counter()
         for job in jobs:
-            by_layer[job.layer if job.stage in dropped else None] += self._cost(job).result_bytes
+            by_layer[job.layer if job in self._dropped else None] += self._cost(job).result_bytes
         kept = by_layer.pop(None, 0)
         return kept + sum(size for _, size in by_layer.most_common(self._layers_at_once))
 
-    def disk_bytes(self, jobs: Collection[Job]) -> int:
-        passing = self.activation_bytes(jobs) + self.checkpoint_bytes(jobs)
-        cached = max(map(self.cache_bytes, jobs), default=0)
-        return self.lasting_bytes(jobs) + passing + cached
+    def disk_bytes(self, jobs: Sequence[Job]) -> int:
+        """Follow the jobs in their order, and return the most that is on disk at once."""
+        with_sets = [n for n, job in enumerate(jobs) if _handles_activations(job)]
+        sets, waiting = self.activation_bytes(jobs), set(jobs)
+        last = len(jobs) if self.config.keep_activations else max(with_sets, default=0)
+        held = peak = 0
+        for number, job in enumerate(jobs):
+            held += self._cost(job).result_bytes
+            passing = self.cache_bytes(job) + self._checkpoints_beside(job)
+            if with_sets and with_sets[0] <= number <= last:
+                # A layer is trained before its outputs are written.
+                is_early = job.stage == GUMBEL.name and job.settings.gumbel.steps > 0
+                passing += sets - is_early * self.sizes.stream_bytes
+            dropped = (each for each in self._plan.dropped_by(job) if each in waiting)
+            freed = sum(self._cost(each).result_bytes for each in dropped)
+            peak = max(peak, held + passing + freed * (self._layers_at_once - 1))
+            held -= freed
+        return peak
+
+    @cached_property
+    def _dropped(self) -> set[Job]:
+        return {each for job in self._plan.jobs.values() for each in self._plan.dropped_by(job)}
 
     def gpu_memory_bytes(self, job: Job) -> int:
         """The peak of the tensors on each of the job's GPUs."""
@@ -89,7 +112,7 @@ class Estimates:
 
     def host_memory_bytes(self, job: Job) -> int:
         """The peak of all the job's processes, outside their GPUs."""
-        launch, cost = job.launch(self._config), self._cost(job)
+        launch, cost = job.launch(self.config), self._cost(job)
         launchers = 2 * PROCESS_BYTES * launch.is_distributed
         if launch.ray_address:
             return launchers
@@ -103,17 +126,24 @@ class Estimates:
         return cost.traffic + 2 * cost.result_bytes + self.checkpoint_traffic_bytes(job)
 
     def checkpoint_traffic_bytes(self, job: Job) -> float:
-        saves = self._computing_seconds(job) // (60 * self._config.checkpoint_minutes)
+        saves = self._computing_seconds(job) // (60 * self.config.checkpoint_minutes)
         return saves * self._cost(job).checkpoint_bytes
 
     def seconds(self, job: Job) -> float:
         """Reading and writing count in full, although a GPU computes during most of it."""
-        disk = self.traffic_bytes(job) / self.machine.disk_speed
-        return JOB_SECONDS + self._computing_seconds(job) + disk
+        if job not in self._seconds:
+            disk = self.traffic_bytes(job) / self.machine.disk_speed
+            self._seconds[job] = JOB_SECONDS + self._computing_seconds(job) + disk
+        return self._seconds[job]
+
+    def launches(self, job: Job) -> float:
+        """The kernels of the job's loops over columns, if it has a GPU."""
+        return self._cost(job).launches if self._gpus(job) else 0
 
     def _computing_seconds(self, job: Job) -> float:
         cost = self._cost(job)
-        return cost.operations / self.machine.speed(self._gpus(job)) + cost.waiting_seconds
+        waiting = cost.waiting_seconds + LAUNCH_SECONDS * self.launches(job)
+        return cost.operations / self.machine.speed(self._gpus(job)) + waiting
 
     def _cost(self, job: Job) -> Cost:
         if job not in self._costs:
@@ -122,4 +152,8 @@ class Estimates:
         return self._costs[job]
 
     def _gpus(self, job: Job) -> int:
-        return job.launch(self._config).processes if job.uses_gpu and self.machine.on_gpu else 0
+        return job.launch(self.config).processes if job.uses_gpu and self.machine.on_gpu else 0
+
+
+def _handles_activations(job: Job) -> bool:
+    return job.makes_activations or any(read.makes_activations for read in job.reads.values())

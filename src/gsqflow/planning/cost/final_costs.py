@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from gsqflow.config.evaluation import REPLY_TOKENS
 from gsqflow.evaluation import stock_files
-from gsqflow.export.declarations import GGUF, exports_of
+from gsqflow.export.declarations import GGUF
 from gsqflow.planning.cost.first_costs import generation_cost, preflight_cost
-from gsqflow.planning.cost.workload import FP32, GIB, SCORED_LOGIT, Cost, Workload
+from gsqflow.planning.cost.workload import BF16, FP32, GIB, SCORED_LOGIT, Cost, Workload
 from gsqflow.planning.graph.baseline import KEPT_FILES
 
 MOST_SAMPLED_WEIGHTS = 2e9  # for the report's samples on a CPU, which hold the whole model
@@ -16,6 +16,7 @@ QUESTIONS, TOKENS_PER_QUESTION = 10_000, 500
 SECONDS_PER_WEIGHT = 2e-7  # of llama-quantize on one thread, which is a rough guess
 QUANTIZING_THREADS = 4  # unless `threads` is set
 SCORED_TOKENS = 128  # whose logits exist at once
+EXPERT_LOADING = 4  # further bytes for each weight of a block's experts, while all are being read
 MODELS = 2  # that are scored together: the original and the quantized one
 
 
@@ -45,9 +46,9 @@ def compare_cost(load: Workload) -> Cost:
 
 def export_cost(load: Workload) -> Cost:
     size = sum(load.sizes.export_bytes[name] for name in set(load.settings.formats))
-    released = (e.name for e in exports_of(load.settings.formats) if e.is_quantized)
-    # Besides the result, there is a copy at the top of the folder and one in release/.
-    copies = 2 * size + sum(load.sizes.export_bytes[name] for name in released)
+    # There is a copy at the top of the folder. release/ shares the result's, unless it is split.
+    whole = load.sizes.export_bytes[GGUF.name] if GGUF.name in load.settings.formats else 0
+    copies = 2 * size + whole * (whole > load.config.gguf.split_size)
     return replace(preflight_cost(load), traffic=size + copies, result_bytes=copies)
 
 
@@ -72,7 +73,8 @@ def evaluate_cost(load: Workload) -> Cost:
         )
     if not load.on_gpu:
         return replace(scoring, memory=max(scoring.memory, least + held))
-    return replace(scoring, spare_memory=max(0, least + held - scoring.memory))
+    loading = min(EXPERT_LOADING * load.routed_bytes // BF16, load.room(least + held))
+    return replace(scoring, spare_memory=max(0, least + held + loading - scoring.memory))
 
 
 def task_cost(load: Workload) -> Cost:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from gsqflow.models.shape import SLICE_WEIGHTS
 from gsqflow.planning.cost.workload import (
     BF16,
     FACTORING,
@@ -16,12 +17,14 @@ from gsqflow.planning.cost.workload import (
     Workload,
 )
 from gsqflow.planning.resolve.table_choices import table_width
-from gsqflow.portions import OUTPUT_BAND, PROFILES, column_bands
+from gsqflow.portions import OUTPUT_BAND, PROFILES, ROUNDED_BYTES, column_bands, writes_rounded
 
 TOKENIZED_PER_SECOND = 1e6
 # For each generated token: launching a block's kernels, and reading weights and cache from memory.
 SECONDS_PER_BLOCK = 3e-4
 UPLOAD_SPEED = 4e9  # of the blocks that don't fit, from the page cache
+HOST_SPEED = 8e9  # the same from the host's memory
+UNPACKING_BYTES = 9  # that a GPU moves for each weight of a 4-bit copy
 ROUNDED_ROWS = 420  # of each matrix that `measure` samples, summed over the formats
 SHARES_PER_LAYER = 5  # of each token: for four distinct inputs, and for the output
 MOST_GENERATED_ROWS = 256
@@ -70,17 +73,27 @@ def generation_cost(load: Workload, windows: int, length: int) -> Cost:
     keys_and_values = 2 * linears.get("self_attn.k_proj", (shape.width,))[0]
     cache = load.figures.weight_bytes * shape.layers * keys_and_values * length  # of a window
     batch = max(1, min(windows, MOST_GENERATED_ROWS, load.portions.cache // cache))
-    least, held, missing = load.resident(batch * cache)
-    # On average the cache is half full.
-    read = held * load.figures.weight_bytes / load.figures.resident_bytes + batch * cache / 2
-    step = SECONDS_PER_BLOCK * shape.layers + read / load.figures.memory_speed
+    machine, weights = load.machine, load.sizes.model_weights
+    if load.on_gpu and writes_rounded(weights, machine.planned_gpu_memory, machine.host_memory):
+        least, _, _ = load.resident(batch * cache)
+        blocks = weights - load.sizes.table_weights
+        held = min(int(ROUNDED_BYTES * blocks), load.room(least))
+        on_host = int(ROUNDED_BYTES * blocks) - held
+        read, uploading = UNPACKING_BYTES * blocks, on_host / HOST_SPEED
+        launching = 3 + 2 * load.routed_bytes // (BF16 * SLICE_WEIGHTS)  # blocks' worth
+    else:
+        least, held, missing = load.resident(batch * cache)
+        read = held * load.figures.weight_bytes // load.figures.resident_bytes
+        on_host, uploading, launching = 0, missing / UPLOAD_SPEED, 1
+    read += batch * cache // 2  # on average the cache is half full
+    step = launching * SECONDS_PER_BLOCK * shape.layers + read / load.figures.memory_speed
     return Cost(
         memory=least + held * (not load.on_gpu),
         spare_memory=held,
-        host_memory=load.stored_table_bytes,
+        host_memory=load.stored_table_bytes + on_host,
         operations=load.model_operations * windows * length,
         traffic=load.sizes.base_model_bytes,
-        waiting_seconds=math.ceil(windows / batch) * length * (step + missing / UPLOAD_SPEED),
+        waiting_seconds=math.ceil(windows / batch) * length * (step + uploading),
     )
 
 
@@ -102,12 +115,13 @@ def fisher_cost(load: Workload) -> Cost:
     hessian, states = FP32 * shape.width**2, FP32 * at_once * shape.width
     # Part of what the way back needs is in float32 whatever the precision.
     saved = (TRAINING_PASSES - 1 + load.widening) * load.pass_bytes() // load.widening
-    backward = LOADED * load.held + load.kept_experts_bytes + saved
+    backward = FP32 * load.held + load.kept_experts_bytes + max(BF16 * load.held, saved)
     head = load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes)
     # Twice forward, and back to the inputs alone.
     passes = 3 * shape.layers * load.forward_operations + HEAD_PASSES * load.head_operations
     passes += shape.layers * MULTIPLY_ADD * banded
     rounds = math.ceil(load.tokens / at_once)
+    kept_moments = 2 * shape.width * min(shape.width, OUTPUT_BAND)  # those of queries and keys
     return Cost(
         memory=max(backward, head) + states + hessian + moments + held * (not load.on_gpu),
         host_memory=load.stored_table_bytes + held,
@@ -115,7 +129,7 @@ def fisher_cost(load: Workload) -> Cost:
         traffic=2 * (rounds * load.sizes.base_model_bytes + inputs * load.tokens),
         cache_bytes=inputs * at_once,
         checkpoint_bytes=held * (rounds > 1),
-        result_bytes=hessian + shares + shape.layers * FP32 * 2 * shape.width * OUTPUT_BAND,
+        result_bytes=hessian + shares + shape.layers * FP32 * kept_moments,
     )
 
 
@@ -144,7 +158,8 @@ def measure_cost(load: Workload) -> Cost:
 def head_cost(load: Workload) -> Cost:
     width = table_width(load.job.stage, load.shape)
     weights = load.shape.vocabulary * width
-    solving = 5 * FP32 * min(weights, PROFILES[load.device].table_weights)
+    at_once = min(weights, PROFILES[load.device].table_weights)
+    solving = 5 * FP32 * at_once
     packing = FP32 * weights  # on the host
     factoring = FACTORING * width**2 if load.job.inputs("fisher") else 0
     factors = (2 if factoring else 1) * FP32 * width**2  # with error feedback, or an identity
@@ -152,8 +167,9 @@ def head_cost(load: Workload) -> Cost:
         memory=max(factoring, factors + solving) + packing * (not load.on_gpu),
         host_memory=packing,
         operations=weights * (load.figures.float32 * width + load.figures.fitting),
+        launches=load.solving_launches(width * math.ceil(weights / at_once)),
         traffic=BF16 * weights,
-        result_bytes=weights + weights // 8,  # codes of a byte at most, and their scales
+        result_bytes=weights * 3 // 4,  # as in the types that a size usually gives a table
     )
 
 

@@ -1,10 +1,10 @@
 """The machine that a plan is projected for: what `hardware` says, and else what this one has."""
 
-import os
 from dataclasses import dataclass, replace
 
 from gsqflow import machine
 from gsqflow.config.schema import Config
+from gsqflow.planning.cost.speeds import remembered_speed
 
 # What is assumed unless `hardware` says otherwise: a consumer card, one core with AVX-512, an SSD.
 GPU_FLOPS, THREAD_FLOPS, DISK_SPEED = 150e12, 1e11, 1e9
@@ -21,9 +21,12 @@ class Machine:
     on_gpu: bool
     gpu_memory: int | None  # None where it isn't known
     host_memory: int | None
-    flops: float | None  # of a job, where they are stated
+    flops: float | None  # of a job, where they are stated or measured
     disk_speed: float
     threads: int
+    float32_flops: float | None = None  # where they are measured
+    device: str | None = None  # what is measured here, if this machine has it
+    jobs_at_once: int | None = None  # None on a cluster
 
     @classmethod
     def here(cls, config: Config) -> "Machine":
@@ -33,12 +36,20 @@ class Machine:
             return stated
         gpu = machine.first_gpu() if stated.on_gpu else None
         wants_gpu = config.device == "cuda" or stated.gpu_memory or config.gpus > 1
+        on_gpu, cores = stated.on_gpu and bool(gpu or wants_gpu), machine.cores()
+        threads = config.threads or cores
+        device = gpu.name if gpu else None if on_gpu else f"{threads} {config.cpu_precision}"
+        speed = remembered_speed(device) if device and not stated.flops else None
         return replace(
             stated,
-            on_gpu=stated.on_gpu and bool(gpu or wants_gpu),
+            on_gpu=on_gpu,
             gpu_memory=stated.gpu_memory or (gpu.memory if gpu else None),
             host_memory=stated.host_memory or machine.host_memory(),
-            threads=config.threads or os.cpu_count() or 1,
+            flops=speed.flops if speed else stated.flops,
+            float32_flops=speed.float32_flops if speed else None,
+            threads=threads,
+            device=device,
+            jobs_at_once=max(1, len(machine.visible_gpus()) if on_gpu else cores // threads),
         )
 
     @classmethod
@@ -56,6 +67,10 @@ class Machine:
     @property
     def planned_gpu_memory(self) -> int:
         return self.gpu_memory or UNKNOWN_GPU
+
+    @property
+    def speed_source(self) -> str:
+        return "measured" if self.float32_flops else "stated" if self.flops else "guessed"
 
     def speed(self, gpus: int) -> float:
         """Return the operations a second of a job that has so many GPUs."""

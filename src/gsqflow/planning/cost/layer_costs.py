@@ -8,10 +8,8 @@ from gsqflow.config.recipe import Quant
 from gsqflow.formats.widths import NEAREST, TERNARY
 from gsqflow.planning.cost.workload import (
     BF16,
-    FACTORING,
     FP32,
     GIB,
-    HEAD_PASSES,
     INT64,
     LOADED,
     MULTIPLY_ADD,
@@ -21,18 +19,22 @@ from gsqflow.planning.cost.workload import (
     Workload,
 )
 from gsqflow.planning.graph.job import Job
-from gsqflow.portions import PEAK_OVER_SAVED, POOL_VISITS, SOLVING_RESERVE, pool_size
+from gsqflow.portions import COMMON_TOKENS, PEAK_OVER_SAVED, POOL_VISITS, SOLVING_RESERVE, pool_size
 
 STREAMS = 2  # the original model's activations, and the quantized one's
 RESTARTED_PASSES = 1.3  # more for a batch that can't stay paused, and starts over for each input
+EXPERT_LAUNCHES = 8  # for each expert's Hessians in each pass
 TRAINING_RESERVE = 88  # bytes for each trained weight, before windows are kept on a GPU
 
 
 def capture_cost(load: Workload) -> Cost:
     differ = bool(load.job.inputs("tables"))  # the streams, by a quantized embedding
     token_ids = (INT64 + FP32) * load.tokens
+    tables = (
+        load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes * differ)
+    )
     return Cost(
-        memory=max(load.table_bytes, load.two_heads_bytes * differ) + token_ids,
+        memory=tables + token_ids + load.embedded_bytes,
         host_memory=load.stored_table_bytes,
         traffic=(1 + differ) * (load.stream_bytes + load.stored_table_bytes),
     )
@@ -58,15 +60,15 @@ def hessian_cost(load: Workload) -> Cost:
     restarted = streams * tokens * (1 - paused / wanted)
     solving, width = _solving_cost(load), load.shape.width
     lags = FP32 * width * (width + load.widest)
-    statistics = (load.hessian_bytes + lags) * load.config.keep_hessians
-    memory = max(taking + 3 * FP32 * load.widest**2 + SOLVED * load.held, solving.memory)
-    memory += load.cast_bytes
+    statistics = (load.hessian_bytes + lags) * load.config.keep_intermediates
+    memory = max(taking + 2 * FP32 * load.widest**2, solving.memory)
     spare = load.room(block + SOLVING_RESERVE * (load.widest**2 + load.largest))
     return Cost(
         memory=memory + (0 if load.on_gpu else paused + statistics),
         # Room is set aside for the MLP that holds the most, and a usual one takes half of it.
         spare_memory=min(paused, spare // 2) // 2,
         host_memory=statistics + solving.host_memory,
+        launches=solving.launches,
         operations=joint.operations * streams / STREAMS
         + solving.operations
         + load.forward_operations * RESTARTED_PASSES * restarted,
@@ -77,13 +79,13 @@ def hessian_cost(load: Workload) -> Cost:
 
 def _takes_original(hessian: Job, load: Workload) -> bool:
     settings = hessian.settings
-    has_drift = settings.gptq.drift_correction or load.config.keep_hessians
+    has_drift = settings.gptq.drift_correction or load.config.keep_intermediates
     return bool(has_drift) or not settings.hessian.sequential
 
 
 def _solving_bytes(load: Workload) -> int:
-    one_matrix = 5 * FP32 * load.largest
-    return (LOADED + SOLVED) * load.held + FACTORING * load.widest**2 + one_matrix
+    at_once = min(load.largest, load.portions.solved_weights)
+    return LOADED * load.held + 2 * FP32 * (load.widest**2 + load.largest) + 3 * FP32 * at_once
 
 
 def gptq_cost(load: Workload) -> Cost:
@@ -98,6 +100,7 @@ def _solving_cost(load: Workload) -> Cost:
         memory=_solving_bytes(load),
         host_memory=max(FP32 * load.widest**2, SOLVED * load.quantized),
         operations=load.solving_operations(load.quantized),
+        launches=load.solving_launches(load.looped_columns),
         traffic=2 * load.hessian_bytes + load.stored_block_bytes,  # checked, and then read
         result_bytes=SOLVED * load.quantized + load.sizes.scale_bytes(load.parts),
     )
@@ -117,16 +120,17 @@ def gumbel_cost(load: Workload) -> Cost:
     gumbel, through_head = load.settings.gumbel, bool(load.job.inputs("tables"))
     result = load.quantized + load.sizes.scale_bytes(load.parts)
     if not gumbel.steps and not load.config.init_gguf:  # it only hands GPTQ's weights on
-        return Cost(memory=2 * result, traffic=SOLVED * load.quantized, result_bytes=result)
+        return Cost(memory=result, traffic=SOLVED * load.quantized, result_bytes=result)
     logits = int(sum(part.weights * _logits_per_weight(load, part.scheme) for part in load.parts))
     state = 2 * logits * (BF16 if gumbel.state == "bfloat16" else FP32)  # with their momenta
     is_plain = not load.on_gpu or load.config.cuda.kernels == "plain"
     # The plain path keeps a draw's derivatives, and several draws' gradients are summed.
     working = FP32 * logits * (is_plain + bool(gumbel.noise_batch))
-    heads = STREAMS * load.figures.weight_bytes * load.head_weights + GIB * load.on_gpu
+    common = min(COMMON_TOKENS, load.shape.vocabulary) * load.shape.width
+    heads = STREAMS * load.figures.weight_bytes * common + GIB // 3 * load.on_gpu
     cost = _training_cost(load, state, working, result, heads * through_head)
     tokens = gumbel.steps * gumbel.batch * load.config.data.length
-    operations = cost.operations + HEAD_PASSES * load.head_operations * tokens * through_head
+    operations = cost.operations + TRAINING_PASSES * MULTIPLY_ADD * common * tokens * through_head
     hessian = load.job.reads["gptq"].reads.get("hessian")
     if load.job.shard is not None or (hessian and _takes_original(hessian, load)):
         return replace(cost, operations=operations)
@@ -145,7 +149,7 @@ def pack_cost(load: Workload) -> Cost:
     return Cost(
         memory=SOLVED * largest + INT64 * load.largest,
         traffic=BF16 * sum(part.weights for part in parts),
-        result_bytes=sizes.packed_bytes(parts),
+        result_bytes=sizes.pack_bytes(parts),
     )
 
 
@@ -199,6 +203,7 @@ def expert_gptq_cost(load: Workload) -> Cost:
         solving,
         memory=3 * FP32 * load.quantized + hessians + load.pass_bytes(),
         operations=solving.operations + taking,
+        launches=solving.launches + experts * EXPERT_LAUNCHES * tokens / load.pass_tokens(),
         traffic=inputs + load.stored_block_bytes,
     )
 

@@ -1,6 +1,6 @@
 """Counts of weights, and the size of the result, projected from config.json alone."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 from gsqflow.config.groups import in_part
 from gsqflow.config.schemes import Schemes
@@ -14,18 +14,24 @@ from gsqflow.planning.resolve.table_choices import quantized_tables, table_width
 
 INT8_BYTES = 1 + 2 / 32  # of an activation, with its share of a scale
 
+# A packed layer has each code of a codebook by itself, and whole bytes for a sub-block's scales.
+CODEBOOK_BITS, SUB_SCALE_BITS = 4.4, 0.5
+
 
 class Sizes:
     def __init__(self, plan: Plan, suits_bfloat16: bool = True) -> None:
         config, shape, choices = plan.config, plan.spec.model.shape, plan.choices
         allocates, refined_parts = "allocate" in plan.jobs, plan.spec.refined_parts
         self.config, self.shape, self.choices = config, shape, choices
+        self.whole_layer = cache(self._whole_layer)
         self.tokens = (config.data.sequences + config.data.held_out) * config.data.length
         auto = "bfloat16" if suits_bfloat16 else "float32"
         self.gpu_precision = auto if config.cuda.precision == "auto" else config.cuda.precision
         self.activation_bytes = shape.bytes_per_weight if suits_bfloat16 else 4  # of a stored one
         each = INT8_BYTES if config.activation_type == "int8" else self.activation_bytes
         self.stream_bytes = int(self.tokens * shape.width * each)
+        # Gemma 4's inputs by layer, on both streams.
+        self.side_bytes = 2 * self.tokens * shape.per_layer_width * self.activation_bytes
         self.table_weights, self.model_weights = shape.table_weights, shape.weights
         self.base_model_bytes = self.model_weights * shape.bytes_per_weight
         chosen = [part for layer in choices for part in self.whole_layer(layer)]
@@ -99,6 +105,18 @@ class Sizes:
     def packed_bytes(self, parts: list[Part]) -> int:
         return self._bytes_in(HF, parts)
 
+    def pack_bytes(self, parts: list[Part]) -> int:
+        """What some linears take in their packed layer, which may be more than in an export."""
+        if not self.config.uses_gguf_types:
+            is_chosen = self.config.target_bytes or self.config.target_bits
+            share = sum(part.weights for part in parts) / max(1, self.quantized_weights)
+            return int(share * self.packed_model_bytes) if is_chosen else self.packed_bytes(parts)
+        weights = sum(part.weights for part in parts)
+        exported = self.bits_per_weight * weights / 8
+        if not self.config.target_bytes:
+            exported = self._bytes_in(GGUF, parts) if GGUF.name in self.config.export else exported
+        return int(max(CODEBOOK_BITS * weights / 8, exported + SUB_SCALE_BITS * weights / 8))
+
     def _bytes_in(self, export: Export, parts: list[Part]) -> int:
         return sum(export.projected_bytes(part, self.config, self.shape) for part in parts)
 
@@ -109,7 +127,7 @@ class Sizes:
         width = table_width(name, self.shape)
         return Part(self.shape.vocabulary * width, width, scheme)
 
-    def whole_layer(self, layer: int) -> list[Part]:
+    def _whole_layer(self, layer: int) -> list[Part]:
         experts = self.shape.experts.count if self.shape.experts else 0
         return self._linears(layer, None) + self._experts(layer, experts)
 

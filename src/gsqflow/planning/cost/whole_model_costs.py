@@ -18,7 +18,6 @@ from gsqflow.planning.cost.workload import (
 from gsqflow.portions import PROFILES, usual_micro_batch
 
 STATE_BYTES = 4 * FP32  # of a trained number: its value, Adam's two moments, and its best value
-CODEBOOK_BYTES = 1.07  # for each weight, with its share of the sub-blocks' scales
 PINNED_SPEED = 2e10  # bytes a second, from the host to a GPU
 
 
@@ -46,24 +45,25 @@ def distill_cost(load: Workload) -> Cost:
     windows = (TRAINING_PASSES + 1 + live) * steps * distill.batch + (1 + live) * checks
     processes, frozen = distill.gpus or config.gpus, _frozen_bytes(load, live)
     two_sets = bool(load.job.inputs("tables") or config.init_gguf)  # the student's own tables
-    tables = load.figures.weight_bytes * sizes.table_weights * (1 + two_sets)
-    needed = tables + _step_bytes(load) + (checkpoint + FP32 * trained) // processes
-    # On one GPU, the frozen weights for which there is no room stay on the host.
+    tables = load.held_table_bytes * (1 + two_sets)
+    # One GPU leaves the best values on the host, and the frozen weights for which it has no room.
     offloads = load.on_gpu and processes == 1
+    best = FP32 * trained * offloads
+    needed = tables + _step_bytes(load) + (checkpoint + FP32 * trained - best) // processes
     needed += 0 if offloads else frozen // processes
     spare = min(frozen, load.room(needed + load.portions.training_pass // 2)) * offloads
     passes = 2 * steps * math.ceil(distill.batch / _micro_batch(load)) + checks
     starting = load.table_bytes + tables // 2 * two_sets + 3 * FP32 * trained // processes
+    parked = _input_bytes(load) * load.portions.parks_inputs
     return Cost(
         memory=max(needed, starting),
         spare_memory=spare,
-        # Pinned memory comes in powers of two.
-        host_memory=load.stored_table_bytes + 3 * frozen // 2 * offloads,
+        host_memory=load.stored_table_bytes + (frozen + best) * offloads + parked,
         saving_memory=checkpoint // processes * load.on_gpu,
         operations=load.model_operations * windows * config.data.length,
         traffic=sizes.base_model_bytes * (1 + live) + _packed_bytes(load) + _teacher_traffic(load),
         waiting_seconds=passes * (frozen - spare) * offloads / PINNED_SPEED,
-        result_bytes=_packed_bytes(load),
+        result_bytes=_packed_bytes(load) if distill.train == "codes" else BF16 * trained,
         checkpoint_bytes=checkpoint,
     )
 
@@ -77,14 +77,12 @@ def _weights_per_scale(load: Workload) -> int:
 
 def _frozen_bytes(load: Workload, with_teacher: bool) -> int:
     blocks = load.sizes.model_weights - load.sizes.table_weights
-    unquantized = blocks - load.sizes.quantized_weights + blocks * with_teacher
+    unquantized = max(0, blocks - load.sizes.quantized_weights) + blocks * with_teacher
     return _packed_bytes(load) + load.figures.weight_bytes * unquantized
 
 
 def _packed_bytes(load: Workload) -> int:
-    """A packed layer has a whole byte for each code of a codebook, and a size may choose those."""
-    most = int(CODEBOOK_BYTES * load.sizes.quantized_weights) * load.config.uses_gguf_types
-    return max(load.sizes.packed_model_bytes, most)
+    return sum(load.sizes.pack_bytes(load.sizes.whole_layer(n)) for n in load.sizes.choices)
 
 
 def _micro_batch(load: Workload) -> int:
@@ -104,7 +102,14 @@ def _step_bytes(load: Workload) -> int:
     logits = SCORED_LOGIT * min(tokens * shape.vocabulary, PROFILES[load.device].distilled_logits)
     if not load.config.distill.activation_checkpointing:
         return shape.layers * whole + logits
-    return FP32 * tokens * shape.width * shape.layers + max(whole, logits)
+    return _input_bytes(load) * (not load.portions.parks_inputs) + max(whole, logits)
+
+
+def _input_bytes(load: Workload) -> int:
+    """Return those of all layers' inputs, which wait for the backward pass."""
+    return (
+        FP32 * _micro_batch(load) * load.config.data.length * load.shape.width * load.shape.layers
+    )
 
 
 def _teacher_traffic(load: Workload) -> int:

@@ -6,11 +6,12 @@ jobs record on a CPU: see docs/figures.md.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 from gsqflow.planning.cost.hardware import THREAD_FLOPS, Machine
 from gsqflow.planning.cost.sizes import Sizes
 from gsqflow.planning.graph.job import Job
-from gsqflow.portions import CPU_PORTIONS, PROFILES, USABLE_SHARE, Portions
+from gsqflow.portions import CPU_PORTIONS, LARGE_TABLE, USABLE_SHARE, Portions
 
 GIB = 1 << 30
 PROCESS_BYTES = GIB // 2  # Python with torch and transformers
@@ -24,8 +25,11 @@ FACTORING = 5 * FP32  # a Hessian's entry, with its drift and their factor
 SCORED_LOGIT = 5 * FP32  # of both models, with their probabilities
 # In forward passes: one with the gradients of both its inputs and its weights.
 TRAINING_PASSES = 3
+TABLE_PIECE_BYTES = GIB // 4  # for the rows of a large head that are being read or widened
 HEAD_PASSES = 1.5  # one through the whole head, and a few through its likely tokens' rows
 MULTIPLY_ADD = 2  # the operations for each weight that a token meets
+# For each column in GPTQ: of evenly spaced codes, of the slowest GGUF type, and without Triton.
+LAUNCHES, TYPED_LAUNCHES, PLAIN_LAUNCHES = 0.1, 2.2, 10
 # Endings of the linears that need no Hessian of their own.
 _SHARE_AN_EARLIER_INPUT = ("k_proj", "v_proj", "up_proj", "_with_mqa", "_z", "proj_a", "proj_b")
 
@@ -39,6 +43,7 @@ class Cost:
     operations: float = 0  # of the device's usual matmuls, or as many as would take as long
     traffic: float = 0  # bytes read or written, besides the result and checkpoints
     waiting_seconds: float = 0  # that no faster matmuls would save
+    launches: float = 0  # of small kernels, on a GPU
     result_bytes: int = 0  # of a lasting result
     checkpoint_bytes: int = 0
     cache_bytes: int = 0  # what each of its processes computes once, and may keep on disk
@@ -50,6 +55,7 @@ class DeviceFigures:
 
     block: float  # for each operation of a block's matmuls, with all that lies between them
     float32: float  # for each operation in that type
+    statistics: float  # for each operation of a Hessian's products, or of a correction by it
     float64: float
     sampling: float  # for each trained weight in each step
     rounding: float  # for each weight that GPTQ rounds to evenly spaced codes
@@ -63,10 +69,11 @@ class DeviceFigures:
 GPU_FIGURES = DeviceFigures(
     block=1.3,
     float32=4,
+    statistics=4,
     float64=120,
     sampling=2e4,
-    rounding=1e6,
-    fitting=2e7,
+    rounding=2e5,
+    fitting=4e5,
     memory_speed=8e11,
     weight_bytes=BF16,
     resident_bytes=BF16,
@@ -76,8 +83,9 @@ FLOAT32_GPU_FIGURES = replace(
     GPU_FIGURES, block=4.3, weight_bytes=FP32, resident_bytes=FP32, trained_bytes=15
 )
 CPU_FIGURES = DeviceFigures(
-    block=1.0,
-    float32=1,
+    block=1.25,
+    float32=1.5,
+    statistics=1.5,
     float64=3,
     sampling=2e3,
     rounding=3e3,
@@ -89,9 +97,18 @@ CPU_FIGURES = DeviceFigures(
 )
 
 
-def _cpu_figures(machine: Machine, in_float32: bool) -> DeviceFigures:
-    """A CPU that beats the assumed one does so in bfloat16, which only a block's matmuls take."""
-    gain = max(1.0, machine.speed(0) / (THREAD_FLOPS * machine.threads))
+@cache
+def _figures(machine: Machine, on_gpu: bool, in_float32: bool) -> DeviceFigures:
+    if on_gpu:
+        figures = FLOAT32_GPU_FIGURES if in_float32 else GPU_FIGURES
+        if not machine.float32_flops:
+            return figures
+        ratio = machine.speed(1) / machine.float32_flops
+        block = figures.block - figures.float32 + ratio if in_float32 else figures.block
+        return replace(figures, block=block, float32=ratio, statistics=ratio)
+    # Unless both are measured, a CPU that beats the assumed one is taken to do so in bfloat16.
+    measured = None if machine.on_gpu else machine.float32_flops
+    gain = max(1.0, machine.speed(0) / (measured or THREAD_FLOPS * machine.threads))
     unaided = ["float32", "float64", "sampling", "rounding", "fitting", *["block"] * in_float32]
     return replace(CPU_FIGURES, **{name: gain * getattr(CPU_FIGURES, name) for name in unaided})
 
@@ -109,10 +126,10 @@ class Workload:
         self.on_gpu = machine.on_gpu and job.uses_gpu
         self.device = "cuda" if self.on_gpu else "cpu"
         self.portions = Portions.of_gpu(machine.planned_gpu_memory) if self.on_gpu else CPU_PORTIONS
-        self.figures = GPU_FIGURES if self.on_gpu else _cpu_figures(machine, in_float32)
-        self.widening = 1  # of a pass's activations, over those that the formulas are fitted to
-        if self.on_gpu and (in_float32 or sizes.gpu_precision == "float32"):
-            self.figures, self.widening = FLOAT32_GPU_FIGURES, FP32 // BF16
+        in_float32 |= self.on_gpu and sizes.gpu_precision == "float32"
+        self.figures = _figures(machine, self.on_gpu, in_float32)
+        # Of a pass's activations, over those that the formulas are fitted to.
+        self.widening = FP32 // BF16 if self.on_gpu and in_float32 else 1
 
         shape, layer = sizes.shape, sizes.largest_layer if job.layer is None else job.layer
         active = sizes.routed_weights(layer, active=True)
@@ -124,6 +141,7 @@ class Workload:
             self.largest = 2 * self.quantized // 3  # in one matrix or stack: gate and up
             self.per_token = active * count // experts.count  # weights that a token meets
             self.hessian_entries = count * sum(width**2 for width in widths)
+            self.looped_columns = sum(widths)
             self.met_share = 1 - (1 - count / experts.count) ** experts.active
         else:
             linears = shape.linears(layer)
@@ -133,6 +151,9 @@ class Workload:
             self.largest = max(rows * columns for rows, columns in linears.values())
             self.per_token = sizes.linear_weights(layer) + active
             self.hessian_entries = sum(inputs[name] ** 2 for name in distinct)
+            # Each linear may have a type of its own, and queries and keys go in tiles.
+            tiled = 2 * (self.config.gptq.row_tiles - 1) * shape.width
+            self.looped_columns = sum(widths) + tiled
         self.widest = max(widths)  # of the inputs
         self.head_weights = shape.vocabulary * shape.width
         widest_table = shape.vocabulary * max(shape.width, shape.per_layer_width)
@@ -143,6 +164,11 @@ class Workload:
         self.two_blocks_bytes = 2 * FP32 * self.held  # the original and the quantized one
         self.cast_bytes = BF16 * self.held if self.widening == 1 else 0  # none in float32
         self.two_heads_bytes = (LOADED + FP32) * widest_table  # likewise
+        self.held_table_bytes = self.figures.weight_bytes * sizes.table_weights  # once it is cast
+        if self.on_gpu and self.head_weights > LARGE_TABLE:  # of which it holds only the head
+            self.held_table_bytes = BF16 * self.head_weights
+            self.table_bytes = self.held_table_bytes + TABLE_PIECE_BYTES
+            self.two_heads_bytes = self.table_bytes + self.held_table_bytes
         self.hessian_bytes = 2 * FP32 * self.hessian_entries  # with their drifts
         self.routed_bytes = shape.bytes_per_weight * sizes.routed_weights(layer)
         self.kept_experts_bytes = min(self.routed_bytes, self.portions.round) if self.on_gpu else 0
@@ -163,12 +189,17 @@ class Workload:
 
     def pass_tokens(self, length: int | None = None) -> int:
         length = length or self.config.data.length
-        return max(1, PROFILES[self.device].tokens_per_pass // length) * length
+        return self.portions.windows_per_pass(length) * length
 
     def pass_bytes(self, length: int | None = None) -> int:
         """Return the activations of one pass through a block, without gradients."""
         token = self.token_bytes(per_widest=8, per_width=16)
         return self.widening * token * self.pass_tokens(length)
+
+    @property
+    def embedded_bytes(self) -> int:
+        """Return what embedding one pass takes, with any inputs that later layers get from it."""
+        return 3 * FP32 * self.pass_tokens() * (self.shape.width + self.shape.per_layer_width)
 
     def round_bytes(self, tokens: int) -> int:
         """Return the size of the hidden states that go through all blocks together."""
@@ -181,21 +212,26 @@ class Workload:
         """Return the cost of taking so many tokens through the model, a block at a time."""
         block = self.block_bytes + self.pass_bytes(length) + self.kept_experts_bytes
         return Cost(
-            memory=self.round_bytes(tokens) + max(self.table_bytes, block),
+            memory=self.round_bytes(tokens) + max(self.table_bytes + self.embedded_bytes, block),
             host_memory=self.stored_table_bytes,
             operations=self.model_operations * tokens,
             traffic=self.rounds(tokens) * self.sizes.base_model_bytes,
         )
 
     def solving_operations(self, weights: int) -> float:
-        # For each entry of a Hessian, and for each weight's drift and error feedback.
-        products = self.widest * (1.5 * self.hessian_entries + 2 * weights)
+        factoring = self.figures.float32 * self.widest * 0.8 * self.hessian_entries
+        correcting = self.figures.statistics * self.widest * 2.5 * weights
         rounding = self.figures.fitting if self.config.uses_gguf_types else self.figures.rounding
-        return self.figures.float32 * products + rounding * weights
+        return factoring + correcting + rounding * weights
+
+    def solving_launches(self, columns: float) -> float:
+        """Return the kernels that GPTQ's loops over so many columns launch."""
+        is_plain, is_typed = self.config.cuda.kernels == "plain", self.config.uses_gguf_types
+        return columns * (PLAIN_LAUNCHES if is_plain else TYPED_LAUNCHES if is_typed else LAUNCHES)
 
     def statistics_operations(self, tokens: int) -> float:
         per_entry = 3.2  # for the Hessian and its drift
-        return per_entry * self.figures.float32 * self.hessian_entries * tokens
+        return per_entry * self.figures.statistics * self.hessian_entries * tokens
 
     def room(self, needed: int) -> int:
         """Return what a GPU has left beside so many bytes."""
@@ -205,7 +241,8 @@ class Workload:
     def resident(self, cache_bytes: int) -> tuple[int, int, int]:
         """Return the bytes that generation needs, those of blocks that fit too, and the rest."""
         per_weight, tables = self.figures.resident_bytes, self.sizes.table_weights
-        least = max(self.table_bytes, per_weight * tables + self.block_bytes + cache_bytes)
+        ends = self.held_table_bytes if self.on_gpu else per_weight * tables
+        least = max(self.table_bytes, ends + self.block_bytes + cache_bytes)
         room = self.room(least) if self.on_gpu else max(0, (self.machine.host_memory or 0) - least)
         blocks = per_weight * (self.sizes.model_weights - tables)
         held = min(blocks, room)

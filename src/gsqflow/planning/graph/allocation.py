@@ -36,7 +36,6 @@ MEASURE = Stage(
     settings=MeasureSettings,
     inputs=("tokens", "fisher"),
     files=(COSTS,),
-    to_save_memory="Lower `probe.sequences` or `data.length`.",
 )
 
 

@@ -31,6 +31,7 @@ class ImatrixSettings(OriginalSettings):
 
 IMATRIX = Stage(
     name="imatrix",
+    runs_apart=True,
     settings=ImatrixSettings,
     inputs=("tokens", "convert", "match"),
     files=(IMPORTANCE,),
@@ -39,6 +40,7 @@ IMATRIX = Stage(
 
 BASELINE = Stage(
     name="baseline",
+    runs_apart=True,
     settings=OriginalSettings,
     inputs=("imatrix", "export", "tokens", "convert", "match"),
 )
@@ -53,6 +55,7 @@ class FileSettings(Settings):
 
 BASELINE_FILE = Stage(
     name="baseline_file",
+    runs_apart=True,
     settings=FileSettings,
     inputs=("tokens", "texts", "convert", "match"),
     job_names="baseline_files/*",

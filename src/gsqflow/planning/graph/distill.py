@@ -13,7 +13,7 @@ class TeacherSettings(Settings):
     all_layers: bool
 
 
-TEACHER = Stage(name="teacher", settings=TeacherSettings, inputs=("tokens",))
+TEACHER = Stage(name="teacher", settings=TeacherSettings, inputs=("tokens",), consumer="distill")
 
 
 class DistillSettings(PackedLayers):
@@ -28,10 +28,6 @@ DISTILL = Stage(
     files=(LOSSES,),
     launch=lambda _, config: whole_model_launch(config.distill, config),
     trains=True,
-    to_save_memory=(
-        "Set `distill: {teacher: cached, train: scales}`, raise `quant.group_size` or "
-        "`distill.gpus`, or set `distill: false`."
-    ),
 )
 
 
@@ -42,7 +38,8 @@ def distill_jobs(model: PackedModel) -> list[Job]:
     reads = {"tokens": model.tokens.get("distillation", model.tokens["calibration"])}
     if distill.teacher == "cached" and distill.losses.needs_teacher:
         caching = TeacherSettings(all_layers=bool(distill.losses.hidden))
-        jobs.append(make_job(TEACHER, caching, reads=reads))
+        # Its result is large, so it waits until the layers' activations are gone.
+        jobs.append(make_job(TEACHER, caching, reads=reads, after=tuple(model.packs.values())))
         reads = reads | {"teacher": jobs[0]}
     settings = DistillSettings(
         layers=model.layers,

@@ -8,7 +8,7 @@ from gsqflow.config.schemes import Patterns
 from gsqflow.formats.table import TYPES
 from gsqflow.planning.graph import gsq
 from gsqflow.planning.graph.job import Job
-from gsqflow.planning.graph.layers import LayerJobs
+from gsqflow.planning.graph.layers import PACK, LayerJobs
 from gsqflow.planning.graph.result_files import LOSSES, UNROUNDED, WEIGHTS
 from gsqflow.planning.graph.settings import LayerSettings
 from gsqflow.planning.graph.stage import LAYER_FOLDERS, ROUTED_TOKENS, Stage
@@ -36,7 +36,7 @@ EXPERT_GPTQ = Stage(
     inputs=("routed", "gumbel", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, UNROUNDED),
-    to_save_memory="Raise `experts.shards`.",
+    consumer=PACK.name,
     on_experts=True,
 )
 
@@ -51,10 +51,10 @@ EXPERT_GUMBEL = Stage(
     inputs=("gptq", "routed", "gumbel", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
+    consumer=PACK.name,
     launch=gsq.on_all_gpus,
     trains=True,
     initialized_by="gptq",
-    to_save_memory="Raise `experts.shards`.",
     on_experts=True,
 )
 
@@ -74,14 +74,14 @@ def expert_jobs(place: LayerJobs, scheme: Quant, linears: Job | None) -> list[Jo
     hessian = place.recipe.hessian.for_job(place.calibration.sequences, sequential=False)
     solving = gsq.solving_settings(place, scheme, Patterns(formats={**down_type}), None)
     training = gsq.training_settings(place, None, solving, widths)
-    initial, results = [], []
+    jobs = [route]
     for shard, experts in enumerate(expert_shards(place.config, place.shape)):
         job, span = partial(place.job, part=shard, needs_bits=waits), (experts.start, experts.stop)
         first = ExpertGptqSettings(**dict(solving), shard=shard, experts=span, hessian=hessian)
-        initial.append(job(EXPERT_GPTQ, first, reads | place.for_hessians, lineage=lineage))
+        initial = job(EXPERT_GPTQ, first, reads | place.for_hessians, lineage=lineage)
         second = ExpertGumbelSettings(**dict(training), experts=span)
-        results.append(job(EXPERT_GUMBEL, second, {"gptq": initial[-1]} | reads | place.for_loss))
-    return [route, *initial, *results]
+        jobs += [initial, job(EXPERT_GUMBEL, second, {"gptq": initial} | reads | place.for_loss)]
+    return jobs
 
 
 def _down_type(place: LayerJobs) -> dict[str, str]:

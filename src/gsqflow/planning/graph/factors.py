@@ -20,6 +20,7 @@ FACTORIZE = Stage(
     inputs=("activations",),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS,),
+    consumer=PACK.name,
 )
 
 
@@ -35,6 +36,7 @@ FACTOR_TRAIN = Stage(
     inputs=("factorize", "activations", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
+    consumer=PACK.name,
     launch=lambda settings, config: Launch(config.gpus if settings.gumbel.steps else 1),
     trains=True,
     initialized_by="factorize",

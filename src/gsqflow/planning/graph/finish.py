@@ -17,6 +17,7 @@ from gsqflow.text.sources import text_name
 
 SCORE = Stage(
     name="score",
+    runs_apart=True,
     settings=PackedLayers,
     inputs=("packs", "tables", "tokens"),
     job_names=LAYER_FOLDERS,

@@ -19,7 +19,6 @@ FISHER = Stage(
     inputs=("tokens",),
     files=(STATISTICS,),
     resumes=True,
-    to_save_memory="Lower `data.length`.",
 )
 
 

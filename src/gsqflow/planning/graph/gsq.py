@@ -10,7 +10,7 @@ from gsqflow.config.schemes import Patterns
 from gsqflow.formats.table import TRAINABLE, TYPES
 from gsqflow.formats.widths import Width
 from gsqflow.planning.graph.job import Job
-from gsqflow.planning.graph.layers import LayerJobs
+from gsqflow.planning.graph.layers import PACK, LayerJobs
 from gsqflow.planning.graph.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.planning.graph.settings import Calibration, LayerSettings, SchemeSettings
 from gsqflow.planning.graph.stage import LAYER_FOLDERS, Launch, Stage
@@ -53,6 +53,7 @@ HESSIAN = Stage(
     inputs=("activations", "earlier", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(STATISTICS,),
+    consumer=PACK.name,
 )
 GPTQ = Stage(
     name="gptq",
@@ -60,6 +61,7 @@ GPTQ = Stage(
     inputs=("hessian", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, UNROUNDED),
+    consumer=PACK.name,
 )
 GUMBEL = Stage(
     name="gumbel",
@@ -67,10 +69,10 @@ GUMBEL = Stage(
     inputs=("hessian", "gptq", "activations", "earlier", "tables", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
+    consumer=PACK.name,
     launch=on_all_gpus,
     trains=True,
     initialized_by="gptq",
-    to_save_memory="A lower `data.length` or more `gpus` would help.",
 )
 
 

@@ -30,7 +30,6 @@ PACK = Stage(
     inputs=("linears", "shards"),
     job_names=LAYER_FOLDERS,
     files=(PACKED,),
-    drops="hessian",
     uses_gpu=never,
 )
 

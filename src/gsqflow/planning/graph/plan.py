@@ -7,7 +7,7 @@ from gsqflow.config.groups import ATTENTION, QK, VO
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.layers import PACK
-from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.graph.registry import CONSUMERS, STAGES
 from gsqflow.planning.resolve.choice import LayerChoice, choose_layers
 from gsqflow.planning.resolve.spec import Spec
 
@@ -36,6 +36,31 @@ class Plan:
         """One key for everything that decides the run's results."""
         return self.jobs["evaluate"].key
 
+    def at_layer(self, layer: int | None) -> list[Job]:
+        """Return a layer's jobs, or with None those of the whole model."""
+        return self._by_layer.get(layer, [])
+
+    def steps_to(self, consumer: str, layer: int | None) -> list[Job]:
+        """Return a layer's job of that stage, after those whose results serve only it."""
+        return [j for j in self.at_layer(layer) if consumer in (j.stage, j.declaration.consumer)]
+
+    def dropped_by(self, job: Job) -> list[Job]:
+        """Return the jobs whose files go once this one has its result."""
+        if job.stage not in CONSUMERS or self.config.keep_intermediates:
+            return []
+        # Activations are made again even for jobs whose results then prove to stand.
+        replays = (each for each in self.at_layer(job.layer) if each.makes_activations)
+        read = {upstream for replay in replays for upstream in replay.upstream}
+        steps = self.steps_to(job.stage, job.layer)
+        return [step for step in steps if step.stage != job.stage and step not in read]
+
+    @cached_property
+    def _by_layer(self) -> dict[int | None, list[Job]]:
+        by_layer: dict[int | None, list[Job]] = {}
+        for job in self.jobs.values():
+            by_layer.setdefault(job.layer, []).append(job)
+        return by_layer
+
     def all_at(
         self,
         layer: int,
@@ -46,7 +71,7 @@ class Plan:
         """Return a layer's jobs of one stage, or of all whose results last."""
         if stage is not None and not (stage in STAGES and STAGES[stage].per_layer):
             raise GsqflowError(f"A layer has no stage {stage}.")
-        own = [job for job in self.jobs.values() if job.layer == layer]
+        own = self.at_layer(layer)
         jobs = [
             j for j in own if (j.stage == stage if stage else j.declaration.holds_layer_tensors)
         ]

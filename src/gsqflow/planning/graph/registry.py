@@ -32,3 +32,4 @@ STAGES: dict[str, Stage] = {
     for value in vars(module).values()
     if isinstance(value, Stage)
 }
+CONSUMERS = {stage.consumer for stage in STAGES.values() if stage.consumer}

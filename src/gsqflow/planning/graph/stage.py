@@ -67,8 +67,8 @@ class Stage:
     saves_each_step: bool = False  # for a small state, whose next step may never end
     initialized_by: str | None = None  # the role of the weights that it trains
     on_experts: bool = False  # whether it works on a layer's routed experts
-    to_save_memory: str = "It needs a machine that has more."  # said if its jobs don't fit
-    drops: str | None = None  # the stage whose files it deletes, without `keep_hessians`
+    consumer: str | None = None  # the stage after which its results are needless, but for losses
+    runs_apart: bool = False  # whether each of its jobs has an allocation of its own on a cluster
     reads_text: bool = False  # whether it opens the user's text or task files
 
     @property
@@ -79,6 +79,10 @@ class Stage:
     @property
     def makes_activations(self) -> bool:
         return self.output != RESULT
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.trains or self.resumes
 
     @property
     def per_layer(self) -> bool:

@@ -23,6 +23,7 @@ class TaskSettings(Settings):
 
 TASK = Stage(
     name="task",
+    runs_apart=True,
     version=2,
     mended="servers, and questions with lists, fractions or an instruction, were misread",
     settings=TaskSettings,
@@ -30,7 +31,6 @@ TASK = Stage(
     job_names="tasks/*/*",
     uses_gpu=lambda settings: not settings.server,
     reads_text=True,
-    to_save_memory="Serve the model, and name the server in `eval.server` and `eval.base_server`.",
 )
 
 

@@ -37,7 +37,6 @@ CONVERSE = Stage(
     resumes=True,
     saves_each_step=True,  # since a server may stall
     reads_text=True,
-    to_save_memory="Name a `self_chat.server`, or another `source`.",
 )
 
 
@@ -76,7 +75,6 @@ TOKENIZE = Stage(
     files=(TOKENS,),
     uses_gpu=lambda settings: settings.generated_share > 0,
     reads_text=True,
-    to_save_memory="Name a `data.source` and an `eval.source`, so that no text is generated.",
 )
 
 

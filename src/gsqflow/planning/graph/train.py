@@ -54,10 +54,6 @@ TRAIN = Stage(
     launch=lambda _, config: whole_model_launch(config.train, config),
     trains=True,
     holds_a_model=True,
-    to_save_memory=(
-        "Training takes 20 bytes a weight. Raise `train.gpus`, or lower `train.micro_batch` or "
-        "`train.data.length`."
-    ),
 )
 
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from gsqflow.models.block_model import BlockModel
-from gsqflow.models.likely_tokens import likely_tokens, logits_of, slices
+from gsqflow.models.likely_tokens import logits_for, slices
 
 
 class LogitError:
-    """The mean KL among the original's likely tokens. Both models must hold their heads."""
+    """The mean KL among the tokens for which both models hold the rows of their heads."""
 
     def __init__(self, quantized: BlockModel, original: BlockModel) -> None:
         self._quantized, self._original = quantized, original
@@ -17,12 +17,11 @@ class LogitError:
         """The KL itself says how much each token matters, so it takes no shares."""
         total = outputs.new_zeros(())
         for output, target in zip(slices(outputs), slices(targets), strict=True):
-            tokens = likely_tokens(self._original, target)
             with torch.no_grad():
-                expected = logits_of(self._original, target, tokens).float().log_softmax(-1)
+                expected = logits_for(self._original, target).float().log_softmax(-1)
             # Going back through each slice at once frees its logits before the next are made.
             leaf = output.detach().requires_grad_(output.requires_grad)
-            logits = logits_of(self._quantized, leaf, tokens)
+            logits = logits_for(self._quantized, leaf)
             actual, probabilities = logits.detach().float().log_softmax(-1), expected.exp()
             total = total + expected.sub_(actual).mul_(probabilities).sum()
             if output.requires_grad:
