@@ -224,13 +224,15 @@ def test_init_adapts_to_the_model_or_writes_nothing(nvidia_smi, tmp_path):
         1024,
     )
     for model, size, message in (
-        ("llama-3.1-70b", "30GB", "No config fits"),
         ("llama-3.1-8b", "1MB", "at least"),
         ("llama-3.1-8b", "big", "target_size"),
     ):
         assert message in str(
             command("init", model, "--size", size, "--file", "b", *roomy).exception
         )
+    small = "--config", "hardware={disk: 1TB, host_memory: 64GB, gpu_memory: 8GB}"
+    refused = command("init", "llama-3.1-70b", "--size", "30GB", "--file", "b", *small)
+    assert "No config fits" in str(refused.exception)
     assert not (tmp_path / "b").exists()
 
 

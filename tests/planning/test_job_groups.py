@@ -55,9 +55,12 @@ def test_groups_keep_the_order_and_wait_for_all_that_they_read(case):
 def test_a_group_fits_the_time_limit_and_a_retry_asks_for_twice_as_much():
     work = work_of(slurm={"max_time": "1h"})
     estimates = work.estimates()
-    groups = [group for group in job_groups(work.pending, estimates) if len(group) > 1]
-    assert groups and max(projected_minutes(group, estimates) for group in groups) <= 30
-    assert requested_minutes(groups[1], estimates, attempt=3) == 60
+    groups = job_groups(work.pending, estimates)
+    for group in groups:
+        longest = max(projected_minutes([job], estimates) for job in group)
+        assert projected_minutes(group, estimates) <= max(30, longest + 2)
+    assert min(projected_minutes(group, estimates) for group in groups[:-1]) > 2
+    assert requested_minutes(groups[2], estimates, attempt=3) == 60
     unlimited = work_of().estimates()
     first, second = (requested_minutes(groups[1], unlimited, attempt) for attempt in (1, 2))
     assert second == pytest.approx(2 * first, abs=1)

@@ -230,7 +230,7 @@ def test_a_rewritten_file_holds_the_very_values(tmp_path):
 
 def test_the_measured_speed_is_the_matmuls_operations_over_their_time(monkeypatch):
     calls, linear = [], torch.nn.Linear.forward
-    monkeypatch.setattr(speed, "speed_up_linears", lambda _: None)
+    monkeypatch.setattr("gsqflow.models.cpu_linear.speed_up_linears", lambda _: None)
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda *a: calls.append(1) or linear(*a))
     monkeypatch.setattr(speed.time, "perf_counter", lambda: 0.1 * len(calls))
     monkeypatch.setitem(speed.SIZES, "cpu", (1024, 64))

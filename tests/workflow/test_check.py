@@ -21,7 +21,7 @@ def test_this_machine_passes_with_every_stage_that_takes_a_gpu(tmp_path):
     report = (tmp_path / "gsqflow-check.md").read_text()
     assert "FAILED" not in report and "TFLOP/s" in report and "GPTQ for a codebook" in report
     untried = set(report.partition("These weren't tried: ")[2].strip(".\n").split(", "))
-    assert untried < STAGES.keys() and untried & gpu_stages() == {"baseline_file"}
+    assert untried < STAGES.keys() and untried.isdisjoint(gpu_stages())
     assert len(list(tmp_path.glob("cache/gsqflow/speeds/*.json"))) == 1
 
 

@@ -137,8 +137,7 @@ def test_an_edit_of_the_released_weights_is_undone_by_exporting_again(finished):
     released.unlink()
     released.hardlink_to(stored)  # as in the folder that this one is a copy of
     before = finished.export()
-    flip_last_byte(released)
-    edited = released.read_bytes()
+    released.write_bytes(edited := released.read_bytes()[::-1])
     assert "was altered" in finished.gsqflow("status", "--verify", ok=False)
     assert finished.export() == before
     assert finished.run() <= {"export", "evaluate"}

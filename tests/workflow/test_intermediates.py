@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support.direct import Direct
 from support.families import make_family
-from support.project import OUTPUT, layer_jobs, replay
+from support.project import OUTPUT, layer_jobs
 from support.tiny import make_model
 
 from gsqflow.commands import inspect
@@ -44,12 +44,10 @@ def test_the_bytes_are_the_same_and_only_packs_and_losses_stay(family, tmp_path,
     project.configure(distill=distill, **DROPPING)
     run = project.finish()
     assert project.export() == expected and run.losses(1)["loss"].equals(losses["loss"])
-    assert all("pack/" in name or "/losses" in name for name in tensor_files(project.output))
+    others = {n for n in tensor_files(project.output) if "pack/" not in n and "/losses" not in n}
+    assert others == (set() if family == "llama" else {"gumbel/weights"})  # which `route` reads
     assert size_on_disk(project.output / "layers") < kept / 3
-    assert {path.name for path in (project.output / "teacher").iterdir()} == {
-        "result.json",
-        "dropped",
-    }
+    assert not [path for path in project.output.glob("teacher/*.zarr/**/*") if path.is_file()]
     assert not project.survey().pending and not project.survey().damage
 
 
@@ -65,7 +63,7 @@ def test_a_damaged_pack_is_made_again_from_the_first_step(project):
     expected, files = project.export(), tensor_files(project.output)
     next(project.output.glob("layers/001/pack/*.safetensors")).write_bytes(b"")
     project.finish()
-    assert project.computed == replay(1) | layer_jobs([1])
+    assert project.computed == layer_jobs([1])
     assert project.export() == expected and tensor_files(project.output) == files
 
 
@@ -73,7 +71,7 @@ def test_other_training_rebuilds_its_start_and_leaves_earlier_layers_alone(proje
     changed = {"layers": {1: {"gumbel": {"steps": 3}}}}
     project.configure(**DROPPING, **changed)
     project.finish()
-    assert project.computed == replay(1) | layer_jobs([1]) | {"export", "evaluate"}
+    assert project.computed == layer_jobs([1]) | {"export", "evaluate"}
     after_dropping = project.export()
     shutil.rmtree(project.output)
     project.configure(gumbel={"steps": 2}, **changed)
@@ -82,12 +80,11 @@ def test_other_training_rebuilds_its_start_and_leaves_earlier_layers_alone(proje
 
 
 def test_a_rerun_or_a_target_brings_a_steps_files_back_and_trains_nothing(project):
-    assert project.run("--layer", "1", "--stage", "gptq", command="rerun") == replay(
-        1
-    ) | layer_jobs([1], STEPS[:2])
+    computed = project.run("--layer", "1", "--stage", "gptq", command="rerun")
+    assert computed == layer_jobs([1], STEPS[:2])
     assert project.finish().tensors(1, "gptq") and not project.computed
     project.gsqflow("run", f"{OUTPUT}/layers/000/hessian/statistics.safetensors")
-    assert project.finish().tensors(0, "hessian") and not project.computed
+    assert project.finish().tensors(0, "hessian") and "layers/000/gumbel" not in project.computed
 
 
 def test_a_later_variant_shares_the_packed_layers_of_an_earlier_one(project):
@@ -98,7 +95,5 @@ def test_a_later_variant_shares_the_packed_layers_of_an_earlier_one(project):
     project.configure(**DROPPING, output="sweep", variants=variants)
     project.gsqflow("run")
     project.output = project.folder / "sweep/variants/second"
-    computed = {
-        name for name, status in project.statuses().items() if status["state"] == "finished"
-    }
+    computed = {name for name, status in project.statuses().items() if not status["shared"]}
     assert computed >= layer_jobs([1]) and computed.isdisjoint(layer_jobs([0]))

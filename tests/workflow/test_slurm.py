@@ -17,7 +17,7 @@ from support.project import BIN, CHECKOUT, Project
 # last, so a shorter first wait only makes the second one miss the job's end.
 FLAGS = ["--slurm-status-command=squeue", "--slurm-init-seconds-before-status-checks=4"]
 AHEAD = ["nice", "--adjustment=-10"]
-TWO_LAYERS = {"start_layer": 1, "max_layers": 2}  # so that one remains to be cancelled
+TWO_LAYERS = {"start_layer": 1, "max_layers": 2}
 
 pytestmark = pytest.mark.long
 
@@ -75,6 +75,7 @@ def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
 
     slurm = {"partition": "plain", "gpu_partition": "accelerated", "gpu_model": "fake"}
     settings = {"device": "auto", "threads": None, "gpus": 2, "keep_intermediates": False}
+    settings |= {"hardware": {"tflops": 1e-6}}  # so slow that the run takes four groups
     project = Project.create(tmp_path, slurm=slurm, **settings, **TWO_LAYERS, **EVERY_STEP)
     # What `snakemake --profile slurm` finds in the checkout.
     for name in ("Snakefile", "rules", "stages", "profiles"):
@@ -85,9 +86,9 @@ def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
 
     with paused(project, MID_TRAINING, *cluster.enter, *command) as (run, _):
         project.config.write_text("half: [written")
-        cluster.call("scontrol", "requeue", group := cluster.jobs()[-1]["JobId"])
-    wait_for((project.output / "layers/001/pack").exists, run)
-    cluster.call("scancel", group)
+        cluster.call("scontrol", "requeue", requeued := cluster.jobs()[-1]["JobId"])
+    wait_for((project.output / "layers/002/pack").exists, run)
+    cluster.call("scancel", cluster.jobs()[-1]["JobId"])
     printed = run.communicate(timeout=600)[0]
     assert run.returncode == 0, printed
 
@@ -100,13 +101,14 @@ def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
     assert not list(project.output.glob("layers/*/hessian/*.safetensors"))
 
     first, retry = cluster.ending_with("evaluate")
-    assert len(cluster.jobs()) <= 4 < len(project.statuses()) / 3
-    assert (first["JobId"], first["Restarts"], first["CPUs/Task"]) == (group, "1", "8")
-    assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1) and minutes(first) < 25
+    assert len(cluster.jobs()) == 4 + 1 and len(project.statuses()) > 16
+    assert [job["JobId"] for job in cluster.jobs() if job["Restarts"] != "0"] == [requeued]
+    assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1)
     assert megabytes(retry) == pytest.approx(2 * megabytes(first), abs=1)
     for job in cluster.jobs():
-        asked = ("accelerated", "gres:gpu:fake:2") if job in (first, retry) else ("plain", None)
-        assert (job["Partition"], job.get("TresPerJob")) == asked and job["NumNodes"] == "1"
+        gpus = 2 if job["JobId"] == requeued or job in (first, retry) else 1
+        asked = job["Partition"], job["TresPerJob"], job["NumNodes"], job["CPUs/Task"]
+        assert asked == ("accelerated", f"gres:gpu:fake:{gpus}", "1", "8")
 
 
 def test_the_manuals_script_goes_on_in_its_next_allocation(cluster, finished, tmp_path):

@@ -98,9 +98,9 @@ def _machine() -> str:
 
 def _speed(config: Config) -> str:
     speed, here = measure_here(config), Machine.here(config)
-    device = "the GPU" if here.on_gpu else f"{here.threads} CPU threads"
+    device = "the GPU" if here.on_gpu else f"{here.threads} of the CPU's threads"
     return (
-        f"Matmuls on {device} take {speed.flops / 1e12:.3g} TFLOP/s in the layers' type, and "
+        f"Matmuls on {device} run at {speed.flops / 1e12:.3g} TFLOP/s in the layers' type, and "
         f"{speed.float32_flops / 1e12:.3g} in float32. `gsqflow plan` now goes by that."
     )
 
@@ -125,7 +125,7 @@ def _run(name: str, values: Values, folder: Path, done: set[str]) -> str:
     works = look_at_all(folder / name, False, None).values()
     usages = {job: usage for work in works for job, usage in work.usages().items()}
     done.update(job.stage for job in usages)
-    devices = sorted({usage.device for job, usage in usages.items() if job.uses_gpu})
+    devices = sorted({usage.device for usage in usages.values()})
     seconds = time.monotonic() - started
     return f"{len(usages)} jobs took {seconds:.0f} s, on {' and '.join(devices)}."
 

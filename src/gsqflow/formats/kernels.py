@@ -94,6 +94,16 @@ def minima_kernel(
 
 
 @triton.jit
+def _cost(misses, metric, first_line, SIZE: tl.constexpr):
+    """Return the squared length of the metric times each of `[classes, vectors, size]` misses."""
+    column, cost = tl.arange(0, SIZE)[None, None, :], tl.zeros_like(tl.sum(misses, 2))
+    for row in tl.static_range(SIZE):
+        error = tl.sum(tl.load(metric + (first_line + row) * SIZE + column) * misses, 2)
+        cost += error * error
+    return cost
+
+
+@triton.jit
 def search_kernel(
     codes, costs, vectors, metric, weights, entries, count, programs_per_set,
     ENTRIES: tl.constexpr, PART: tl.constexpr, SIZE: tl.constexpr,
@@ -123,16 +133,18 @@ def search_kernel(
     for part in tl.static_range(SIZE // PART):
         trials = tl.where(column // PART == part, listed, best)
         signed = trials * signs
-        if EVEN:  # an odd number of minuses takes the cheapest flip
+        cost = _cost(signed - values, metric, first_line, SIZE)
+        if EVEN:  # an odd number of minuses takes the best of the three cheapest flips
             is_odd = tl.sum((values < 0).to(tl.int32), 2)[:, :, None] % 2 == 1
             prices = tl.load(weights + first_line + column) * tl.abs(values) * trials
-            is_cheapest = column == tl.argmin(prices, 2)[:, :, None]
-            signed = tl.where(is_odd & is_cheapest, -signed, signed)
-        cost = tl.zeros((CLASSES, TARGETS), tl.float32)
-        for row in tl.static_range(SIZE):
-            factors = tl.load(metric + (first_line + row) * SIZE + column)
-            error = tl.sum(factors * (signed - values), 2)
-            cost += error * error
+            cost += float("inf")
+            for _ in range(3):
+                is_cheapest = column == tl.argmin(prices, 2)[:, :, None]
+                prices = tl.where(is_cheapest, float("inf"), prices)
+                flipped = tl.where(is_odd & is_cheapest, -trials, trials) * signs
+                flipped_cost = _cost(flipped - values, metric, first_line, SIZE)
+                signed = tl.where((flipped_cost < cost)[:, :, None], flipped, signed)
+                cost = tl.minimum(cost, flipped_cost)
         wins = tl.arange(0, CLASSES)[:, None, None] == tl.argmin(cost, 0)[None, :, None]
         best = tl.sum(tl.where(wins, trials, 0.0), 0)[None, :, :]
         if part == SIZE // PART - 1:

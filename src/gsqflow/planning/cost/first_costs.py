@@ -114,7 +114,8 @@ def fisher_cost(load: Workload) -> Cost:
     held = shares + shape.layers * moments
     hessian, states = FP32 * shape.width**2, FP32 * at_once * shape.width
     # Part of what the way back needs is in float32 whatever the precision.
-    saved = (TRAINING_PASSES - 1 + load.widening) * load.pass_bytes() // load.widening
+    token = load.token_bytes(per_widest=22 * load.widening, per_width=24)
+    saved = token * load.pass_tokens()
     backward = FP32 * load.held + load.kept_experts_bytes + max(BF16 * load.held, saved)
     head = load.table_bytes if load.on_gpu else max(load.table_bytes, load.two_heads_bytes)
     # Twice forward, and back to the inputs alone.

@@ -10,6 +10,7 @@ from gsqflow.planning.graph.texts import streaming_jobs
 
 LEAST_MINUTES, TIME_MARGIN = 15, 1.5  # a request has these minutes, and this times the projection
 MOST_MINUTES = 150  # projected, which makes a request of four hours. Longer ones wait far longer
+RIDING_MINUTES = 2  # of other jobs, which may go with one that is too long for a group by itself
 IDLE_MINUTES = 5  # for which a job without a GPU may hold one, rather than queue by itself
 
 
@@ -41,13 +42,17 @@ def job_groups(
         idle = (projected_minutes([job], estimates) for job in group if not job.gpus(config))
         return any(job.gpus(config) for job in group) and max(idle, default=0) > IDLE_MINUTES
 
+    def is_too_long(group: Sequence[Job]) -> bool:
+        longest = max(projected_minutes([job], estimates) for job in group)
+        return projected_minutes(group, estimates) > max(most, longest + RIDING_MINUTES)
+
     groups: list[list[Job]] = []
     group: list[Job] = []
     for job in jobs:
         is_parted = group and (group[-1] in ends or lane(group[-1]) != lane(job))
         if is_parted or wastes_a_gpu([*group, job]):
             groups, group = [*groups, *_split_off_activations(group)], []
-        elif group and projected_minutes([*group, job], estimates) > most:
+        elif is_too_long([*group, job]):
             full, *rest = _split_off_activations(group)
             groups, group = [*groups, full], rest[0] if rest else []
         group.append(job)

@@ -193,8 +193,8 @@ class Workload:
 
     def pass_bytes(self, length: int | None = None) -> int:
         """Return the activations of one pass through a block, without gradients."""
-        token = self.token_bytes(per_widest=8, per_width=16)
-        return self.widening * token * self.pass_tokens(length)
+        per_widest = 8 if self.widening == 1 else 12
+        return self.token_bytes(per_widest=per_widest, per_width=16) * self.pass_tokens(length)
 
     @property
     def embedded_bytes(self) -> int:
@@ -244,6 +244,7 @@ class Workload:
         ends = self.held_table_bytes if self.on_gpu else per_weight * tables
         least = max(self.table_bytes, ends + self.block_bytes + cache_bytes)
         room = self.room(least) if self.on_gpu else max(0, (self.machine.host_memory or 0) - least)
-        blocks = per_weight * (self.sizes.model_weights - tables)
+        # On a GPU, `least` has the last block, while that is being loaded.
+        blocks = per_weight * (self.sizes.model_weights - tables - self.held * self.on_gpu)
         held = min(blocks, room)
         return least, held, (blocks - held) * self.shape.bytes_per_weight // per_weight
