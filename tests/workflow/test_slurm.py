@@ -75,7 +75,8 @@ def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
 
     slurm = {"partition": "plain", "gpu_partition": "accelerated", "gpu_model": "fake"}
     settings = {"device": "auto", "threads": None, "gpus": 2, "keep_intermediates": False}
-    settings |= {"hardware": {"tflops": 1e-6}}  # so slow that the run takes four groups
+    # So slow that each layer takes a group, with a disk on which endless checkpoints cost nothing.
+    settings |= {"hardware": {"tflops": 1.7e-6, "disk_speed": f"{10**9}TB"}}
     project = Project.create(tmp_path, slurm=slurm, **settings, **TWO_LAYERS, **EVERY_STEP)
     # What `snakemake --profile slurm` finds in the checkout.
     for name in ("Snakefile", "rules", "stages", "profiles"):
@@ -87,7 +88,7 @@ def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
     with paused(project, MID_TRAINING, *cluster.enter, *command) as (run, _):
         project.config.write_text("half: [written")
         cluster.call("scontrol", "requeue", requeued := cluster.jobs()[-1]["JobId"])
-    wait_for((project.output / "layers/002/pack").exists, run)
+    wait_for((project.output / "logs/layers/002/gumbel.log").exists, run)
     cluster.call("scancel", cluster.jobs()[-1]["JobId"])
     printed = run.communicate(timeout=600)[0]
     assert run.returncode == 0, printed
@@ -97,18 +98,20 @@ def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
     assert project.read("metrics.json") == finished.read("metrics.json")
     assert steps_taken(project, 1) == STEPS
     assert project.read("layers/001/gumbel/result.json")["usage"]["threads"] == 4  # in each process
+    for layer in ("001", "002"):  # whose groups began anew
+        log = (project.output / f"logs/layers/{layer}/hessian.log").read_text()
+        assert log.count("Finished in") == 1
     assert not list(project.output.glob("activations/*"))
     assert not list(project.output.glob("layers/*/hessian/*.safetensors"))
 
     first, retry = cluster.ending_with("evaluate")
-    assert len(cluster.jobs()) == 4 + 1 and len(project.statuses()) > 16
+    assert len(cluster.jobs()) == 2 + 1 and len(project.statuses()) > 16
     assert [job["JobId"] for job in cluster.jobs() if job["Restarts"] != "0"] == [requeued]
     assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1)
     assert megabytes(retry) == pytest.approx(2 * megabytes(first), abs=1)
     for job in cluster.jobs():
-        gpus = 2 if job["JobId"] == requeued or job in (first, retry) else 1
         asked = job["Partition"], job["TresPerJob"], job["NumNodes"], job["CPUs/Task"]
-        assert asked == ("accelerated", f"gres:gpu:fake:{gpus}", "1", "8")
+        assert asked == ("accelerated", "gres:gpu:fake:2", "1", "8")
 
 
 def test_the_manuals_script_goes_on_in_its_next_allocation(cluster, finished, tmp_path):

@@ -15,6 +15,7 @@ MOST_SAMPLED_WEIGHTS = 2e9  # for the report's samples on a CPU, which hold the 
 QUESTIONS, TOKENS_PER_QUESTION = 10_000, 500
 SECONDS_PER_WEIGHT = 2e-7  # of llama-quantize on one thread, which is a rough guess
 QUANTIZING_THREADS = 4  # unless `threads` is set
+EXPORTED_PER_SECOND = 4e7  # bytes that one thread packs and reads back
 SCORED_TOKENS = 128  # whose logits exist at once
 EXPERT_LOADING = 4  # further bytes for each weight of a block's experts, while all are being read
 MODELS = 2  # that are scored together: the original and the quantized one
@@ -49,7 +50,9 @@ def export_cost(load: Workload) -> Cost:
     # There is a copy at the top of the folder. release/ shares the result's, unless it is split.
     whole = load.sizes.export_bytes[GGUF.name] if GGUF.name in load.settings.formats else 0
     copies = 2 * size + whole * (whole > load.config.gguf.split_size)
-    return replace(preflight_cost(load), traffic=size + copies, result_bytes=copies)
+    opening = preflight_cost(load)
+    waiting = opening.waiting_seconds + size / EXPORTED_PER_SECOND
+    return replace(opening, traffic=size + copies, waiting_seconds=waiting, result_bytes=copies)
 
 
 def _scoring_all_texts(load: Workload, is_exact: bool = True) -> Cost:

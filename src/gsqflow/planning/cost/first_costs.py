@@ -28,6 +28,7 @@ UNPACKING_BYTES = 9  # that a GPU moves for each weight of a 4-bit copy
 ROUNDED_ROWS = 420  # of each matrix that `measure` samples, summed over the formats
 SHARES_PER_LAYER = 5  # of each token: for four distinct inputs, and for the output
 MOST_GENERATED_ROWS = 256
+OPENING_SECONDS = 6  # to build a whole model or a file's vocabulary, and to start other programs
 REWRITING_TOKENS = 4096  # to measure on, and the proof's in float32 through both models
 
 
@@ -36,7 +37,13 @@ def convert_cost(load: Workload) -> Cost:
     stack = load.sizes.routed_weights(load.sizes.largest_layer) // 3  # gate, up or down
     memory = (LOADED + 2 * FP32) * max(load.head_weights, stack)
     merged = size if load.config.adapter == "merge" else 0  # a copy, for the converter to read
-    return Cost(memory=memory, traffic=2 * (size + merged), result_bytes=size, cache_bytes=merged)
+    return Cost(
+        memory=memory,
+        traffic=2 * (size + merged),
+        waiting_seconds=OPENING_SECONDS,
+        result_bytes=size,
+        cache_bytes=merged,
+    )
 
 
 original_gguf_cost = convert_cost
@@ -49,12 +56,16 @@ def rewrite_cost(load: Workload) -> Cost:
 
 
 def match_cost(load: Workload) -> Cost:
-    return Cost(memory=(LOADED + FP32) * load.held, traffic=2 * load.sizes.base_model_bytes)
+    return Cost(
+        memory=(LOADED + FP32) * load.held,
+        traffic=2 * load.sizes.base_model_bytes,
+        waiting_seconds=OPENING_SECONDS,
+    )
 
 
 def preflight_cost(load: Workload) -> Cost:
     memory = max(load.table_bytes, load.two_heads_bytes) + load.two_blocks_bytes
-    return Cost(memory=memory, traffic=load.sizes.base_model_bytes)
+    return Cost(memory=memory, traffic=load.sizes.base_model_bytes, waiting_seconds=OPENING_SECONDS)
 
 
 recheck_cost = preflight_cost
