@@ -116,7 +116,7 @@ class Run:
             return self._load(job)
         # Its other files are the ones that `gptq` has copied.
         if not (statistics := self._load(job, STATISTICS)):
-            raise not_kept(job, self._folder(job))
+            raise not_kept(self._folder(job), self.record(layer, stage, shard, phase))
         return statistics
 
     def block(

@@ -41,6 +41,8 @@ from pathlib import Path
 from support.stored import HALF_FINISHED
 from support.matrix import Named
 from gsqflow.activations.power import token_power
+from gsqflow.device import set_cpu_precision
+from gsqflow.jobs import running
 from gsqflow.training.loss import NormalizedError
 
 def released_error(error, outputs, targets, _shares, background=0.0):
@@ -49,6 +51,8 @@ def released_error(error, outputs, targets, _shares, background=0.0):
     return errors.mean(-1).log1p().mean() if is_robust else errors.mean()
 
 NormalizedError.__call__ = released_error
+# On the processor that recorded them, `auto` meant bfloat16.
+running.set_cpu_precision = lambda name: set_cpu_precision(name.replace("auto", "bfloat16"))
 for stored in HALF_FINISHED:
     if not stored.starts_again:
         project = Named(Path.cwd() / str(stored), stored.name)

@@ -45,7 +45,9 @@ def test_every_stage_fits_the_card_and_is_projected_within_30_percent(model, mem
                 case,
                 job,
             )
-            assert counts["planned peak"] == pytest.approx(counts["peak"], rel=0.3), (case, job)
+            # A job that takes no memory finds a few bytes of earlier jobs' constants.
+            peak = pytest.approx(counts["peak"], rel=0.3, abs=1000)
+            assert counts["planned peak"] == peak, (case, job)
     assert seen >= STAGES
 
 

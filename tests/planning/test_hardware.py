@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from types import SimpleNamespace
 
 import pytest
@@ -109,6 +110,14 @@ def test_plan_exits_1_and_offers_only_changes_that_fit(hardware, problem, advice
     assert re.search(problem, outcome.output) and ("It fits with" in outcome.output) == bool(advice)
     assert gsqflow.plan(values)["advice"] == advice
     assert not advice or gsqflow.plan(values | advice)["fits"]
+
+
+def test_advice_can_be_pasted_and_goes_over_an_effort_and_an_older_name(tmp_path):
+    values = {"model": "llama-3.1-8b", "effort": "standard", "keep_hessians": True}
+    values |= {"data": {"sequences": 4096, "length": 4096}, "hardware": CONSUMER | {"disk": "90GB"}}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(values))
+    flags = shlex.split(command("plan", "a.yaml").output.partition("It fits with ")[2])
+    assert "keep_intermediates=false" in flags and command("plan", "a.yaml", *flags).exit_code == 0
 
 
 def test_sizes_that_each_fit_the_disk_are_judged_together():

@@ -66,6 +66,14 @@ def test_a_group_fits_the_time_limit_and_a_retry_asks_for_twice_as_much():
     assert second == pytest.approx(2 * first, abs=1)
 
 
+def test_a_long_job_on_one_gpu_does_not_hold_eight():
+    work = work_of(gpus=8)
+    (group,) = (
+        g for g in job_groups(work.pending, work.estimates()) if work.plan.jobs["fisher"] in g
+    )
+    assert max(job.gpus(work.plan.config) for job in group) == 1
+
+
 def test_a_target_ends_its_group():
     work = work_of()
     target = work.plan.at(3, "pack")

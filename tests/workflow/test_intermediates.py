@@ -52,7 +52,9 @@ def test_the_bytes_are_the_same_and_only_packs_and_losses_stay(family, tmp_path,
 
 
 def test_inspect_and_python_say_what_is_gone(project):
-    with pytest.raises(GsqflowError, match=r"were not kept.*--layer 1 --stage hessian"):
+    with pytest.raises(
+        GsqflowError, match=r"were not kept.*gsqflow run CONFIG .*layers/001/hessian/"
+    ):
         project.finish().tensors(1, "hessian")
     shown = inspect.gather(project.survey(), Selection(1, None, None, None))
     notes = {each["record"]["stage"]: " ".join(each["record"]["warnings"]) for each in shown}
@@ -79,12 +81,41 @@ def test_other_training_rebuilds_its_start_and_leaves_earlier_layers_alone(proje
     assert project.export() == after_dropping
 
 
-def test_a_rerun_or_a_target_brings_a_steps_files_back_and_trains_nothing(project):
-    computed = project.run("--layer", "1", "--stage", "gptq", command="rerun")
-    assert computed == layer_jobs([1], STEPS[:2])
-    assert project.finish().tensors(1, "gptq") and not project.computed
-    project.gsqflow("run", f"{OUTPUT}/layers/000/hessian/statistics.safetensors")
-    assert project.finish().tensors(0, "hessian") and "layers/000/gumbel" not in project.computed
+def test_a_rerun_rebuilds_its_start_and_drops_it_again(project):
+    expected, files = project.export(), tensor_files(project.output)
+    computed = project.run("--layer", "1", "--stage", "gumbel", command="rerun")
+    assert computed == layer_jobs([1], STEPS)
+    assert project.export() == expected and tensor_files(project.output) == files
+
+
+def test_a_target_brings_files_back_until_clean_and_retrains_nothing_on_any_device(project):
+    expected, files = project.export(), tensor_files(project.output)
+    first = project.read("layers/000/gptq/result.json")["files"]
+    project.configure(**DROPPING, cpu_precision="bfloat16")
+    computed = project.run(f"{OUTPUT}/layers/000/gptq/weights.safetensors")
+    assert computed - {"capture"} == layer_jobs([0], STEPS[:2])
+    assert project.read("layers/000/gptq/result.json")["files"] != first
+    assert not project.survey().pending and project.finish().tensors(0, "gptq")
+    project.gsqflow("clean")
+    assert tensor_files(project.output) == files
+    assert not project.survey().pending and project.export() == expected
+
+
+def test_a_change_on_another_device_is_undone_without_training(project):
+    expected = project.export()
+    project.configure(**DROPPING | {"gumbel": {"steps": 3}}, cpu_precision="bfloat16")
+    project.finish()
+    project.configure(**DROPPING, cpu_precision="bfloat16")
+    project.finish()
+    assert not project.computed and project.export() == expected
+
+
+def test_a_target_that_the_same_run_would_drop_is_refused(tmp_path):
+    project = Direct.create(tmp_path, **DROPPING)
+    targets = (
+        f"{OUTPUT}/{name}" for name in ("layers/000/gptq/weights.safetensors", "metrics.json")
+    )
+    assert "isn't kept" in project.gsqflow("run", *targets, ok=False)
 
 
 def test_a_later_variant_shares_the_packed_layers_of_an_earlier_one(project):

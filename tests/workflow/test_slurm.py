@@ -74,9 +74,10 @@ def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
     finished.run()
 
     slurm = {"partition": "plain", "gpu_partition": "accelerated", "gpu_model": "fake"}
+    slurm |= {"max_time": 37}
     settings = {"device": "auto", "threads": None, "gpus": 2, "keep_intermediates": False}
     # So slow that each layer takes a group, with a disk on which endless checkpoints cost nothing.
-    settings |= {"hardware": {"tflops": 1.7e-6, "disk_speed": f"{10**9}TB"}}
+    settings |= {"hardware": {"tflops": 1.7e-5, "disk_speed": "1000TB"}}
     project = Project.create(tmp_path, slurm=slurm, **settings, **TWO_LAYERS, **EVERY_STEP)
     # What `snakemake --profile slurm` finds in the checkout.
     for name in ("Snakefile", "rules", "stages", "profiles"):
@@ -107,7 +108,7 @@ def test_groups_survive_a_requeue_and_a_cancellation_with_the_local_bytes(
     first, retry = cluster.ending_with("evaluate")
     assert len(cluster.jobs()) == 2 + 1 and len(project.statuses()) > 16
     assert [job["JobId"] for job in cluster.jobs() if job["Restarts"] != "0"] == [requeued]
-    assert minutes(retry) == pytest.approx(2 * minutes(first), abs=1)
+    assert minutes(first) < minutes(retry) == 37
     assert megabytes(retry) == pytest.approx(2 * megabytes(first), abs=1)
     for job in cluster.jobs():
         asked = job["Partition"], job["TresPerJob"], job["NumNodes"], job["CPUs/Task"]

@@ -171,7 +171,7 @@ def test_a_stamp_of_the_summary_is_a_target_of_a_dry_run(tmp_path):
 )
 def test_a_file_that_the_config_does_not_make_is_no_target(file, message, baseline):
     with pytest.raises(GsqflowError, match=message):
-        require_job_of(look_at(baseline.output), file, is_target=True)
+        require_job_of(look_at(baseline.output), file)
 
 
 def test_commands_take_overrides(baseline, monkeypatch):

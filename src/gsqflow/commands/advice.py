@@ -30,12 +30,11 @@ def savings(config: Config) -> list[Values]:
 
 def cuts(config: Config) -> list[Values]:
     """Return the changes that give up text or training, the mildest first."""
-    if config.effort:
-        lower = list(EFFORTS)[: list(EFFORTS).index(config.effort)]
-        return [{"effort": effort} for effort in reversed(lower)]
+    lower = list(EFFORTS)[: list(EFFORTS).index(config.effort)] if config.effort else []
+    efforts = ({"effort": effort} for effort in reversed(lower))
     sequences = ({"sequences": max(1, config.data.sequences // share)} for share in (2, 4, 16))
     texts = [*sequences, {"length": max(32, config.data.length // 2)}]
-    return [*({"data": text} for text in texts), {"gumbel": {"steps": 0}}]
+    return [*efforts, *({"data": text} for text in texts), {"gumbel": {"steps": 0}}]
 
 
 def fitting_changes(

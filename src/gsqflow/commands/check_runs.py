@@ -33,6 +33,7 @@ MODELS: dict[str, Values] = {
     | {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2},
     "gemma4_text": _SIZES
     | {"hidden_size": 64, "intermediate_size": 64, "global_head_dim": 32}
+    | {"layer_types": ["sliding_attention", "full_attention"]}
     | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 258},
 }
 _USUAL: Values = {

@@ -84,19 +84,21 @@ def best_fitting(efforts: Sequence[Values], stated: Values, seconds: float) -> C
 
     `stated` goes over each of them, and over all that is added to make it fit.
     """
+    # Where not even the last and least of them fits, planning the others would only take long.
+    least = _with_savings(efforts[-1], stated, seconds)
+    if least.problems:
+        advice = "These are projections. `--config 'hardware={...}'` states more memory or disk."
+        problems = (problem.text for problem in least.problems)
+        raise GsqflowError("\n  ".join(["No config fits this machine:", *problems]) + f"\n{advice}")
     fitting = []
-    for effort in efforts:
+    for effort in efforts[:-1]:
         candidate = _with_savings(effort, stated, seconds)
-        if candidate.problems or (effort is not efforts[-1] and _lacks_text(candidate.plan)):
+        if candidate.problems or _lacks_text(candidate.plan):
             continue
         if candidate.seconds <= seconds:
             return candidate
         fitting.append(candidate)
-    if not fitting:
-        advice = "These are projections. `--config 'hardware={...}'` states more memory or disk."
-        problems = (problem.text for problem in candidate.problems)
-        raise GsqflowError("\n  ".join(["No config fits this machine:", *problems]) + f"\n{advice}")
-    return min(fitting, key=lambda candidate: candidate.seconds)
+    return min([*fitting, least], key=lambda candidate: candidate.seconds)
 
 
 def _with_savings(values: Values, stated: Values, seconds: float) -> Candidate:

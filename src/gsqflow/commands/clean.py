@@ -8,7 +8,7 @@ from gsqflow.files import remove, size_on_disk
 from gsqflow.store.history import manifest_with
 from gsqflow.store.layout import keyed_entries
 from gsqflow.store.records import read_record
-from gsqflow.store.results import holds_a_model
+from gsqflow.store.results import holds_a_model, is_dropped
 from gsqflow.store.worklist import Worklist
 
 Entries = list[dict[str, Any]]
@@ -44,7 +44,17 @@ def gather(work: Worklist, with_models: bool) -> tuple[Entries, Entries]:
             entries.append(entry)
         else:
             spared.append(entry | {"is_model": is_model})
-    return entries, spared
+    return entries + _intermediates(work), spared
+
+
+def _intermediates(work: Worklist) -> Entries:
+    """Return those that have served, and are still there or there again."""
+    served = (step for job in work.finished for step in work.plan.dropped_by(job))
+    return [
+        {"path": str(folder), "bytes": size_on_disk(folder), "in_place": False, "job": step.name}
+        for step in served
+        if work.is_stamped(step) and not is_dropped(folder := work.layout.folder(step))
+    ]
 
 
 def _sources_of_the_published_model(work: Worklist) -> set[Path]:
@@ -68,7 +78,9 @@ def refusal(config: Path, work: Worklist, entries: Entries) -> str | None:
 def delete(work: Worklist, entries: Entries) -> None:
     for entry in entries:
         path = Path(entry["path"])
-        if entry["in_place"] or path.parent == work.layout.superseded:
+        if "job" in entry:
+            work.results.drop_files(work.plan.jobs[entry["job"]])
+        elif entry["in_place"] or path.parent == work.layout.superseded:
             work.results.discard(path)
         else:
             remove(path)

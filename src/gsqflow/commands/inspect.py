@@ -46,7 +46,7 @@ def _explain(run: Run, work: Worklist, job: Job) -> dict[str, Any]:
     folder = work.layout.folder(job)
     if job in work.finished and not _has_files(work, job):
         kept = work.finished[job].model_dump()
-        kept["warnings"] += [str(not_kept(job, folder))]
+        kept["warnings"] += [str(not_kept(folder, work.finished[job]))]
         if job.declaration.trains and job.layer is not None:
             details = _losses(run, job, job.layer)
         return {"path": str(folder), "record": kept, "details": details}

@@ -1,21 +1,24 @@
 """`gsqflow plan`: what a run will take, before anything is downloaded."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from gsqflow import display
 from gsqflow.commands.advice import cuts, fitting_changes, savings
 from gsqflow.commands.measuring import measure_if_unknown
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import with_changes
-from gsqflow.config.pins import describe
 from gsqflow.planning.cost.hardware import trial_notices
 from gsqflow.planning.cost.job_groups import job_groups, requested_minutes
 from gsqflow.planning.cost.written_text import written_text_notices
 from gsqflow.planning.engines import engine_limits
 from gsqflow.planning.graph.baseline import check_baseline_programs
 from gsqflow.planning.graph.registry import STAGES
+from gsqflow.planning.graph.texts import streaming_jobs
 from gsqflow.planning.notices import notices
 from gsqflow.planning.resolve.size_target import size_lines
 from gsqflow.planning.resolve.spec import Spec
@@ -139,7 +142,8 @@ def _projection(work: Worklist, problems: list[Problem]) -> dict[str, Any]:
 
 def _requests(work: Worklist) -> dict[str, Any]:
     estimates, config = work.estimates(), work.plan.config
-    groups = job_groups(work.pending, estimates)
+    local = set(streaming_jobs(work.pending))
+    groups = [group for group in job_groups(work.pending, estimates) if group[0] not in local]
     minutes = (requested_minutes(g, estimates) * max(j.gpus(config) for j in g) for g in groups)
     return {"allocations": len(groups), "gpu_hours": sum(minutes) / 60}
 
@@ -212,7 +216,14 @@ def show_all(plans: Sequence[dict[str, Any]]) -> None:
         return
     console.print("\n  ".join(["The run doesn't fit:", *last["problems"]]), style="red")
     if last["advice"]:
-        console.print(f"It fits with {describe(last['advice'])}.")
+        pairs = (f"{key}={_in_braces(value)}" for key, value in last["advice"].items())
+        console.print(f"It fits with --config {shlex.join(pairs)}", soft_wrap=True)
+    else:
+        console.print("No saving that was tried is enough.")
+
+
+def _in_braces(value: Any) -> str:
+    return yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
 
 
 def duration(seconds: float) -> str:

@@ -29,6 +29,7 @@ ENTRIES: dict[str, type[Section]] = {
 # As pydantic names them.
 LISTS = ("layers", "include", "exclude", "mixture", "table", "variants", "formats", "texts")
 BUDGETS = {"steps", "epochs"}
+KEEPING = {"keep_intermediates", "keep_hessians"}  # two names of one key
 SIZES = {"target_size", "fit"}
 NULLS = (None, "null", "Null", "NULL", "~")  # Snakemake leaves those of `--config` as text
 REMOVED_KEYS = {
@@ -83,6 +84,8 @@ def with_changes(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str
     """Merge deeply. Steps replace epochs, `fit` replaces `target_size`, and the other way round."""
     if any(map(changes.get, SIZES)):
         values = {key: value for key, value in values.items() if key not in SIZES - {*changes}}
+    if changes.keys() & KEEPING:
+        values = {key: value for key, value in values.items() if key not in KEEPING - {*changes}}
     result, changed = merged(values, changes), changes.get("gumbel")
     if isinstance(changed, Mapping) and changed.keys() & BUDGETS:
         result["gumbel"] = {

@@ -157,9 +157,10 @@ class Flow(Rules):
     def file_inputs(self, wildcards: Any) -> list[str]:
         """What must be done before a real file is up to date."""
         graph = self._graph(wildcards)
-        is_target = str(graph.work.layout.root / wildcards.file) in self._snakemake.target_files
         with plain_errors():
-            job = real_files.require_job_of(graph.work, wildcards.file, is_target)
+            job = real_files.require_job_of(
+                graph.work, wildcards.file, self._snakemake.target_files
+            )
         if not graph.is_in_place(job):
             self._require_planned(graph.mark)
         # A model's folder holds its card, which states the scores and is written with the report.

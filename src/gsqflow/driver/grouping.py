@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 
 from gsqflow.driver.graph import GroupedGraph
-from gsqflow.driver.real_files import job_of
+from gsqflow.driver.real_files import makers_of
 from gsqflow.driver.rules import widest
 from gsqflow.planning.cost.estimates import Estimates
 from gsqflow.planning.cost.job_groups import job_groups
@@ -28,20 +27,10 @@ def grouped_graphs(
 
     return {
         name: GroupedGraph(
-            work, job_groups(work.pending, estimates[name], _ends(work, targets), owners)
+            work, job_groups(work.pending, estimates[name], makers_of(work, targets), owners)
         )
         for name, work in works.items()
     }
-
-
-def _ends(work: Worklist, targets: Collection[str]) -> set[Job]:
-    """Return the jobs at which a run may be asked to stop."""
-    root = work.layout.root
-    inside = (Path(file).relative_to(root) for file in targets if Path(file).is_relative_to(root))
-    makers = (job_of(work.plan, path.as_posix()) for path in inside)
-    stamped = (job for job in work.pending if str(work.layout.stamp(job)) in targets)
-    allocate = work.plan.jobs.get("allocate")  # for the target `allocation`
-    return set(filter(None, [*makers, *stamped, allocate]))
 
 
 def write_group_tickets(

@@ -1,7 +1,8 @@
 """The files of results that work as targets, and the jobs that make them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import EXPORTS
@@ -31,10 +32,21 @@ def job_of(plan: Plan, file: str) -> Job | None:
     return None
 
 
-def require_job_of(work: Worklist, file: str, is_target: bool) -> Job:
+def makers_of(work: Worklist, files: Collection[str]) -> set[Job]:
+    """Return the jobs whose real files or stamps are among these paths."""
+    root = work.layout.root
+    inside = (Path(file).relative_to(root) for file in files if Path(file).is_relative_to(root))
+    makers = (job_of(work.plan, path.as_posix()) for path in inside)
+    stamped = (
+        job for job in work.plan.jobs.values() if files and str(work.layout.stamp(job)) in files
+    )
+    return set(filter(None, [*makers, *stamped]))
+
+
+def require_job_of(work: Worklist, file: str, targets: Collection[str] = ()) -> Job:
     """Refuse a file that the config doesn't make, for one on disk would be another config's.
 
-    `is_target` says whether the command line names it, and not a rule.
+    `targets` are the paths that the command line names.
     """
     path, job = work.layout.root / file, job_of(work.plan, file)
     if job is None:
@@ -47,8 +59,12 @@ def require_job_of(work: Worklist, file: str, is_target: bool) -> Job:
     ):
         raise GsqflowError(f"This config quantizes no experts, so {job.name} makes no {name}.")
     is_passing = job.declaration.consumer and name not in (RECORD, LOSSES)
-    if is_passing and not (is_target or work.plan.config.keep_intermediates):
-        raise GsqflowError(f"{path} isn't kept. For a rule to read it, set `keep_intermediates`.")
+    # On the way to another target, a new result would be made and then dropped.
+    is_spared = str(path) in targets and (len(targets) == 1 or work.results.find(job))
+    if is_passing and not (is_spared or work.plan.config.keep_intermediates):
+        raise GsqflowError(
+            f"{path} isn't kept. Make it the only target, or set `keep_intermediates`."
+        )
     made = {each.split("/")[0] for each in work.finished[job].files} if job in work.finished else ()
     if made and name not in (RECORD, *made):
         raise GsqflowError(f"With this config, {job.name} makes no {name}.")

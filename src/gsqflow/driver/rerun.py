@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gsqflow.config.variants import pick
 from gsqflow.display import console
-from gsqflow.driver.real_files import job_of
+from gsqflow.driver.real_files import makers_of
 from gsqflow.driver.snakemake_internals import Snakemake
 from gsqflow.errors import GsqflowError
 from gsqflow.planning.graph.job import Job
@@ -34,10 +34,7 @@ def as_requested(
 
     `stages` gives the stage of each rule's command.
     """
-    redo = {
-        name: _forced(work, snakemake, stages) | _dropped_targets(work, snakemake)
-        for name, work in works.items()
-    }
+    redo = {name: _forced(work, snakemake, stages) for name, work in works.items()}
     if _VARIABLE in os.environ:
         variant, *selection = json.loads(os.environ[_VARIABLE])
         jobs = _to_redo(pick(works, variant), Selection(*selection))
@@ -47,6 +44,8 @@ def as_requested(
         # Activations are otherwise made only for a job that reads them.
         jobs = [job for job in work.plan.jobs.values() if job.makes_activations]
         wanted = [job for job in jobs if str(work.layout.stamp(job)) in targets]
+        missing = [file for file in targets if not Path(file).exists()]
+        wanted += filter(work.is_dropped, makers_of(work, missing))
         if redo[name] or wanted:
             requested[name] = work.redoing(redo[name], wanted)
     return requested
@@ -55,6 +54,10 @@ def as_requested(
 def announce(works: Mapping[str, Worklist], dry_run: bool) -> None:
     for variant, work in works.items():
         names = [job.name for job in work.pending if job in work.redo]
+        if names:  # a layer's other training is redone too, if its files weren't kept
+            again = (job for job in work.pending if job.declaration.trains and work.is_dropped(job))
+            layers = {job.layer for job in work.redo}
+            names += [job.name for job in again if job.layer in layers and job not in work.redo]
         if len(names) > MOST_NAMES:
             names[MOST_NAMES - 1 :] = [f"and {len(names) - MOST_NAMES + 1} more"]
         if names:
@@ -69,26 +72,9 @@ def _forced(work: Worklist, snakemake: Snakemake, stages: Mapping[str, str]) -> 
         return set()
     commands, files = snakemake.forced
     forced_stages = {stage for command, stage in stages.items() if command in commands}
-    root = work.layout.root
-    inside = (Path(file).relative_to(root) for file in files if Path(file).is_relative_to(root))
-    makers = {job_of(work.plan, path.as_posix()) for path in inside}
-    return {
-        job
-        for job in work.plan.jobs.values()
-        if job.stage in forced_stages
-        or job in makers
-        or (files and str(work.layout.stamp(job)) in files)
-        if work.results.find(job)
-    }
-
-
-def _dropped_targets(work: Worklist, snakemake: Snakemake) -> set[Job]:
-    """Return the finished jobs whose intermediate files are targets, and weren't kept."""
-    root = work.layout.root
-    missing = (path for path in map(Path, snakemake.target_files) if not path.exists())
-    inside = (path.relative_to(root).as_posix() for path in missing if path.is_relative_to(root))
-    makers = (job_of(work.plan, file) for file in inside)
-    return {job for job in makers if job and job.declaration.consumer and job in work.finished}
+    makers = makers_of(work, files)
+    named = (job for job in work.plan.jobs.values() if job.stage in forced_stages or job in makers)
+    return set(filter(work.results.find, named))
 
 
 def _to_redo(work: Worklist, selection: Selection) -> list[Job]:

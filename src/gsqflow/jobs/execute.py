@@ -88,6 +88,7 @@ def produce(running: RunningJob, script: Path) -> None:
     if standing := _standing_result(running):
         logger.info("The inputs are unchanged, so the result stands")
         _publish(running, results, standing)
+        _drop_intermediates(running, results)
         status.state = "unchanged"
         return
 
@@ -99,20 +100,27 @@ def produce(running: RunningJob, script: Path) -> None:
         status.warnings, status.shared = twin.warnings, True
     else:
         record = _compute(running, script)
+    earlier = results.find(job)
+    if earlier and is_dropped(earlier[0]) and earlier[1].is_made_from(job, running.input_digests):
+        record.stands_for = earlier[1].digest
     record.save(folder)
     running.signals.defer()
     if layout.ticket(job.key).exists():
         results.install(job, folder)
         _publish(running, results, record)
-        if job.stage in CONSUMERS:  # which spares the others reading the whole plan
-            for intermediate in running.spec.plan().dropped_by(job):
-                results.drop_files(intermediate)
+        _drop_intermediates(running, results)
     else:  # a later attempt has another config
         results.move_aside(folder, layout.superseded_path(job.name, job.key))
     for path in layout.checkpoints(job):
         remove(path)
     status.state, status.usage = "finished", record.usage
     logger.info("Finished in %.1f s: %s", record.usage.seconds, record.metrics)
+
+
+def _drop_intermediates(running: RunningJob, results: Results) -> None:
+    if running.job.stage in CONSUMERS:  # which spares the others reading the whole plan
+        for intermediate in running.spec.plan().dropped_by(running.job):
+            results.drop_files(intermediate)
 
 
 def _compute(running: RunningJob, script: Path) -> Record:

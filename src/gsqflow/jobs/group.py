@@ -14,6 +14,8 @@ from gsqflow.store.manifest import require_manifest
 from gsqflow.store.status import read_status
 from gsqflow.store.tickets import read_ticket
 
+STEADY = 300  # seconds at the projected pace, so that a slow start says little about long jobs
+
 
 def run_with_its_group(arguments: list[str], run_job: Callable[[list[str]], int]) -> int:
     """Return the exit code. After a requeue or a failure, the group goes on where it was."""
@@ -30,7 +32,7 @@ def run_with_its_group(arguments: list[str], run_job: Callable[[list[str]], int]
             return 1
         # Snakemake has deleted the last job's stamp, which only running it brings back.
         if member is group.members[-1] or not _has_succeeded(member.key, group, layout):
-            pace = max(1.0, (time.monotonic() - started) / projected) if projected else 0.0
+            pace = max(1, (time.monotonic() - started + STEADY) / (projected + STEADY))
             needed = 0 if job.declaration.has_checkpoints else pace * member.seconds
             if projected and slurm.is_out_of_time(needed):
                 slurm.requeue()

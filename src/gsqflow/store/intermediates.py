@@ -7,7 +7,7 @@ them, and a job that needs the files again has them made again.
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.plan import Plan
 from gsqflow.store.records import Record, read_record
-from gsqflow.store.results import Results
+from gsqflow.store.results import Results, is_wanted_back
 
 
 def is_consumed(job: Job, plan: Plan, stored: Results, own: Results) -> bool:
@@ -19,6 +19,8 @@ def is_consumed(job: Job, plan: Plan, stored: Results, own: Results) -> bool:
     records: dict[str, Record] = {}
     for step in plan.steps_to(job.declaration.consumer, job.layer):
         if not (found := stored.find(step)) or stored.damage(step, *found, thorough=True):
+            return False
+        if is_wanted_back(found[0]):
             return False
         inputs = {
             name: records.get(name) or read_record(own.layout.root / name)

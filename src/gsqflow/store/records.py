@@ -58,6 +58,9 @@ class Record(BaseModel):
     attempt: int
     finished: str
     checksum: str | None = None  # older records have none
+    # The digest of a result whose files were dropped, and which this one has made again. Another
+    # device rounds otherwise, and that is no reason to retrain what was made from the first.
+    stands_for: str | None = None
 
     def save(self, folder: Path) -> None:
         checksum = {"checksum": self.expected_checksum}
@@ -65,7 +68,8 @@ class Record(BaseModel):
 
     @property
     def expected_checksum(self) -> str:
-        return digest_of(self.model_dump(mode="json", include=CHECKED_FIELDS))
+        fields = CHECKED_FIELDS | ({"stands_for"} if self.stands_for else set())
+        return digest_of(self.model_dump(mode="json", include=fields))
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -82,7 +86,7 @@ class Record(BaseModel):
     @property
     def digest(self) -> str:
         files = {name: entry.sha256 for name, entry in self.files.items()}
-        return digest_of(files or [self.key, self.inputs])
+        return self.stands_for or digest_of(files or [self.key, self.inputs])
 
 
 def find_damage(folder: Path, files: dict[str, FileEntry], thorough: bool) -> str | None:

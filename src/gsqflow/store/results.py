@@ -3,6 +3,7 @@
 A result is a folder. It appears by one rename, and is never deleted by a run.
 """
 
+import shlex
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -17,7 +18,8 @@ from gsqflow.planning.graph.result_files import LOSSES
 from gsqflow.store.layout import RECORD, Layout, result_patterns
 from gsqflow.store.records import FileEntry, Record, find_damage, read_record
 
-DROPPED = "dropped"  # an empty file, in a result of which only the record and the losses are kept
+DROPPED = "dropped"  # a file in a result of which only the record and the losses are kept
+WANTED = "wanted"  # its text while a run is to bring the result's files back, and otherwise none
 
 
 def describe_files(folder: Path) -> dict[str, FileEntry]:
@@ -53,7 +55,7 @@ class Results:
             )
         folder, record = result
         if verify and is_dropped(folder) and only != LOSSES:
-            raise not_kept(job, folder)
+            raise not_kept(folder, record)
         files = {name: entry for name, entry in record.files.items() if only in (None, name)}
         if verify and (damage := find_damage(folder, files, thorough=True)):
             raise GsqflowError(f"{damage}. Delete {folder} and run again to recompute it.")
@@ -156,12 +158,23 @@ def is_dropped(folder: Path) -> bool:
     return (folder / DROPPED).exists()
 
 
-def not_kept(job: Job, folder: Path) -> GsqflowError:
-    flags = {"layer": job.layer, "stage": job.stage, "shard": job.shard, "phase": job.phase}
-    named = " ".join(f"--{flag} {value}" for flag, value in flags.items() if value is not None)
+def is_wanted_back(folder: Path) -> bool:
+    return is_dropped(folder) and (folder / DROPPED).read_text() == WANTED
+
+
+def want_back(folder: Path, is_wanted: bool) -> None:
+    if is_dropped(folder) and is_wanted != is_wanted_back(folder):
+        (folder / DROPPED).write_text(WANTED if is_wanted else "")
+
+
+def not_kept(folder: Path, record: Record) -> GsqflowError:
+    file = min(record.files.keys() - {LOSSES}, default=RECORD)
+    remedy = f"`gsqflow run CONFIG {shlex.quote(str(folder / file))}` makes them again"
+    if not is_dropped(folder):  # they were never written
+        flags = f"--layer {record.layer} --stage {record.stage}"
+        remedy = f"Set it, and run `gsqflow rerun CONFIG {flags}`"
     return GsqflowError(
-        f"The files in {folder} were not kept, since `keep_intermediates` is false. "
-        f"`gsqflow rerun CONFIG {named}` makes them again."
+        f"The files in {folder} were not kept, since `keep_intermediates` is false. {remedy}."
     )
 
 

@@ -15,7 +15,7 @@ from gsqflow.planning.graph.stage import LAYER_INPUTS
 from gsqflow.store.layout import RECORD, Layout, keyed_entries
 from gsqflow.store.publishing import Publisher
 from gsqflow.store.records import Record, Usage, read_record
-from gsqflow.store.results import Results, is_dropped
+from gsqflow.store.results import Results, is_dropped, want_back
 from gsqflow.store.status import read_status
 
 
@@ -57,15 +57,22 @@ class Worklist:
         # Activations are made only for a job that reads them, or because the config keeps them.
         lasting = set(filter(self.is_lasting, plan.jobs.values()))
         self._needed = (lasting - self.bypassed) | {*wanted}
+        self._need_files_of(wanted)
         for job in reversed(plan.jobs.values()):
             if job in self._needed and job not in self.finished:
                 self._needed.update(job.reads.values())
-                for read in job.reads.values():
-                    if read in self.finished and is_dropped(self._stored[read][0]):
-                        del self.finished[read]
+                self._need_files_of(job.reads.values())
         self.pending = [
             job for job in plan.jobs.values() if job in self._needed and job not in self.finished
         ]
+
+    def _need_files_of(self, jobs: Collection[Job]) -> None:
+        for job in jobs:
+            if job in self.finished and self.is_dropped(job):
+                del self.finished[job]
+
+    def is_dropped(self, job: Job) -> bool:
+        return job in self._stored and is_dropped(self._stored[job][0])
 
     def _bypassed(self) -> set[Job]:
         """Return the jobs that only serve results which an earlier release made without them."""
@@ -175,6 +182,7 @@ class Worklist:
                 continue
             if folder != self.layout.folder(job):
                 self.results.install(job, folder)
+            want_back(self.layout.folder(job), job in self._wanted)
             if job in self.finished:
                 self.results.stamp(job)
             elif job in self.redo:

@@ -39,6 +39,8 @@ class Machine:
         on_gpu, cores = stated.on_gpu and bool(gpu or wants_gpu), machine.cores()
         threads = config.threads or cores
         device = gpu.name if gpu else None if on_gpu else f"{threads} {config.cpu_precision}"
+        if gpu and stated.gpu_memory and abs(stated.gpu_memory / gpu.memory - 1) > 0.2:
+            device = None  # the config describes another card
         speed = remembered_speed(device) if device and not stated.flops else None
         return replace(
             stated,

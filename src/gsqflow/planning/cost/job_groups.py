@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 from gsqflow.config.schema import Config
 from gsqflow.planning.cost.estimates import Estimates
+from gsqflow.planning.graph.allocation import ALLOCATE
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.texts import streaming_jobs
 
 LEAST_MINUTES, TIME_MARGIN = 15, 1.5  # a request has these minutes, and this times the projection
 MOST_MINUTES = 150  # projected, which makes a request of four hours. Longer ones wait far longer
 RIDING_MINUTES = 2  # of other jobs, which may go with one that is too long for a group by itself
-IDLE_MINUTES = 5  # for which a job without a GPU may hold one, rather than queue by itself
+IDLE_MINUTES = 10  # of all the group's GPUs, that a job may waste rather than queue by itself
 
 
 def job_groups(
@@ -27,6 +28,10 @@ def job_groups(
     """
     config, local = estimates.config, set(streaming_jobs(jobs))
     most = _most_minutes(config)
+    ends = {
+        *ends,
+        *(job for job in jobs if job.stage == ALLOCATE.name),
+    }  # for the target `allocation`
 
     def lane(job: Job) -> Hashable:
         """Jobs in different lanes may run side by side."""
@@ -39,8 +44,9 @@ def job_groups(
         return owners(job)
 
     def wastes_a_gpu(group: Sequence[Job]) -> bool:
-        idle = (projected_minutes([job], estimates) for job in group if not job.gpus(config))
-        return any(job.gpus(config) for job in group) and max(idle, default=0) > IDLE_MINUTES
+        held = max(job.gpus(config) for job in group)
+        idle = ((held - job.gpus(config)) * projected_minutes([job], estimates) for job in group)
+        return max(idle) > IDLE_MINUTES * held
 
     def is_too_long(group: Sequence[Job]) -> bool:
         longest = max(projected_minutes([job], estimates) for job in group)
