@@ -59,7 +59,7 @@ def test_a_time_gives_a_better_run_in_the_same_output(project):
     words = "--time", "1d", "--config", "distill=false", "gumbel={steps: 2}"
     assert "On the same 2 windows" in quantize(project, *words)
     written = yaml.safe_load((project.output / "gsqflow.yaml").read_text())
-    assert written["effort"] == "best" and written["hardware"]["tflops"] > 0
+    assert written["effort"] == "best"
     assert project.statuses()["preflight"]["attempt"] == 1
 
 

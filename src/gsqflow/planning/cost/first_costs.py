@@ -88,7 +88,7 @@ def generation_cost(load: Workload, windows: int, length: int) -> Cost:
     if load.on_gpu and writes_rounded(weights, machine.planned_gpu_memory, machine.host_memory):
         least, _, _ = load.resident(batch * cache)
         blocks = weights - load.sizes.table_weights
-        held = min(int(ROUNDED_BYTES * blocks), load.room(least))
+        held = min(int(ROUNDED_BYTES * blocks), load.room(least + load.portions.round))
         on_host = int(ROUNDED_BYTES * blocks) - held
         read, uploading = UNPACKING_BYTES * blocks, on_host / HOST_SPEED
         launching = 3 + 2 * load.routed_bytes // (BF16 * SLICE_WEIGHTS)  # blocks' worth
