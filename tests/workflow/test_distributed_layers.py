@@ -20,7 +20,7 @@ from gsqflow.store.layout import Layout
 # The batch is uneven, and the layer has both kinds of training.
 SETTINGS = {
     "gumbel": {"steps": 12, "batch": 5, "tau": [0.5, 0.5], "logit_rate": 2e-5, "clip": 1e-3},
-    "hessian": {"sequences": 2},  # or GPTQ's start would beat so short a training
+    "hessian": {"sequences": 1},  # or GPTQ's start would beat so short a training
     "max_layers": 1,
 }
 

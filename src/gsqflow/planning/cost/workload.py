@@ -210,7 +210,8 @@ class Workload:
 
     def forward(self, tokens: int, length: int | None = None) -> Cost:
         """Return the cost of taking so many tokens through the model, a block at a time."""
-        block = self.block_bytes + self.pass_bytes(length) + self.kept_experts_bytes
+        running = FP32 * self.held + self.cast_bytes + self.pass_bytes(length)
+        block = max(self.block_bytes, running) + self.kept_experts_bytes
         return Cost(
             memory=self.round_bytes(tokens) + max(self.table_bytes + self.embedded_bytes, block),
             host_memory=self.stored_table_bytes,
