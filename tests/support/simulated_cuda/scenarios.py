@@ -180,7 +180,7 @@ def on_a_card(memory, folder, device):
         device,
         data=STEADY,
         hardware={"gpu_memory": memory},
-        quant={"format": "q4_0"},
+        quant={"format": "q4_0"} | NO_QUANT["quant"],
         include="v_proj",
         embedding="q8_0",
         head="q8_0",
