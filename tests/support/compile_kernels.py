@@ -23,7 +23,6 @@ else:
 from gsqflow.config.recipe import Gptq
 from gsqflow.formats.entry_search import class_minima
 from gsqflow.formats.grid import UniformGrid
-from gsqflow.formats.kernels import best_trials
 from gsqflow.formats.lookup import gguf_format
 from gsqflow.formats.uniform import Uniform
 from gsqflow.methods.gptq.inverse_hessian import invert_hessian
@@ -92,6 +91,6 @@ for name in ("iq2_xxs", "iq3_s", "iq1_m"):
     grid.ranked(torch.ones(2, grid.vector, 48), torch.ones(2, grid.vector, grid.vector), 1, True)
 for name, offsets in (("q4_k", torch.ones(2, 5, 48)), ("iq4_nl", None)):
     grid, values = gguf_format(name).grid, torch.ones(2, 32, 48)
-    best_trials(grid, values, torch.ones(2, 32), torch.ones(2, 5, 48), offsets)
+    grid.best_trials(values, torch.ones(2, 32), torch.ones(2, 5, 48), offsets, True)
 round_columns(torch.ones(2, 32, 48), torch.ones(2, 1, 48), torch.ones(2, 32, 32), grid)
 print(json.dumps(compiled))

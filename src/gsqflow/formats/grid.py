@@ -146,7 +146,7 @@ class Grid(ABC):
         if self.vector == 1 and fused:
             from gsqflow.formats.kernels import best_trials  # late, since Triton may be absent
 
-            return best_trials(self, values, importance, steps, offsets)
+            return best_trials(self.rounding_on(values.device), values, importance, steps, offsets)
         errors = torch.empty_like(steps)
         for some, rows in tiles(len(values), values.shape[2], values.device, steps.shape[1] * 4):
             tile = values[some, None, :, rows]
@@ -157,6 +157,11 @@ class Grid(ABC):
 
     def levels_on(self, device: torch.device) -> Tensor:
         return _on_device(tuple(self.codes), device)
+
+    def rounding_on(self, device: torch.device) -> tuple[Tensor, float, float, int]:
+        """For Triton's kernels: the arguments of `kernels.nearest`."""
+        count = 0 if self.spacing == 1 else len(self.codes)
+        return self.levels_on(device), float(self.low), float(self.high), count
 
     @cached_property
     def levels(self) -> tuple[NDArray[np.float32], bool]:

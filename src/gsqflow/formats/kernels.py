@@ -8,8 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gsqflow.formats.grid import Grid
-
 TARGETS_PER_PROGRAM, VECTORS_PER_PROGRAM, WEIGHTS_PER_PROGRAM = 128, 16, 2048
 
 
@@ -153,16 +151,14 @@ def search_kernel(
             tl.store(costs + first_line // SIZE * count + target, tl.min(cost, 0), used)
 
 
-def rounding_to(grid: Grid, device: torch.device) -> tuple[Tensor, float, float, int]:
-    """Return the arguments of `nearest` for a grid of single weights."""
-    count = 0 if grid.spacing == 1 else len(grid.codes)
-    return grid.levels_on(device), float(grid.low), float(grid.high), count
-
-
 def best_trials(
-    grid: Grid, values: Tensor, importance: Tensor, steps: Tensor, offsets: Tensor | None
+    rounding: tuple[Tensor, float, float, int],
+    values: Tensor,
+    importance: Tensor,
+    steps: Tensor,
+    offsets: Tensor | None,
 ) -> Tensor:
-    """Return what `Grid.best_trials` does."""
+    """Return what `Grid.best_trials` does, for that grid's `rounding_on` the device."""
     sets, size, rows = values.shape
     best = torch.empty(sets, 1, rows, dtype=torch.long, device=values.device)
     per_program = max(1, WEIGHTS_PER_PROGRAM // size)
@@ -170,7 +166,7 @@ def best_trials(
     given = values, importance, steps, steps if offsets is None else offsets
     trials_kernel[(sets * programs,)](
         best, *(tensor.contiguous() for tensor in given), rows, programs,
-        *rounding_to(grid, values.device), steps.shape[1], offsets is not None, size, per_program,
+        *rounding, steps.shape[1], offsets is not None, size, per_program,
     )  # fmt: skip
     return best
 

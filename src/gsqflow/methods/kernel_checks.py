@@ -1,5 +1,7 @@
 """Each kernel beside the plain path, on a matrix small enough for a moment."""
 
+import os
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,9 @@ from gsqflow.methods.gsq.trained_linear import Engine, LinearInit, TrainedLinear
 from gsqflow.process_group import SINGLE_PROCESS
 from gsqflow.training.schedule import Schedule
 
-ROWS, COLUMNS = 16, 256
+# Two right ways to round a codebook part ways, and only many rows even their losses out. Triton's
+# interpreter can't afford those.
+ROWS, COLUMNS = 16 if os.environ.get("TRITON_INTERPRET") == "1" else 256, 256
 TOLERANCE = 0.02  # a near tie may be rounded the other way; a wrong kernel is off by far more
 # The two paths draw different noise, which so high a temperature drowns.
 KAPPA, TAU = 1e7, 1e5

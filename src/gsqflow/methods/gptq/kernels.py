@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gsqflow.formats.grid import Grid
-from gsqflow.formats.kernels import WEIGHTS_PER_PROGRAM, nearest, rounding_to
+from gsqflow.formats.kernels import WEIGHTS_PER_PROGRAM, nearest
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def best_scales(
     scale_kernel[(triton.cdiv(best.numel(), per_program),)](
         best, *tensors, best.numel(), best.shape[1],
         len(candidates), groups.shape[2], power,
-        *rounding_to(grid, groups.device), width, per_program,
+        *grid.rounding_on(groups.device), width, per_program,
     )  # fmt: skip
     return best
 
@@ -93,6 +93,6 @@ def round_columns(
     per_program = max(1, WEIGHTS_PER_PROGRAM // size)
     column_kernel[(triton.cdiv(rows, per_program), matrices)](
         unrounded, errors, columns, scales, within, count, rows,
-        *rounding_to(grid, columns.device), size, per_program,
+        *grid.rounding_on(columns.device), size, per_program,
     )  # fmt: skip
     return unrounded, errors[:, :count]
