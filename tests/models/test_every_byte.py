@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from recipes import SHAPES
 from support.families import make_family, stock_load, to_mxfp4
 from support.gguf_files import around, divergence, tensors_of
 from support.llama_cpp import call, planned_types
@@ -37,18 +38,8 @@ GEMMA4_E2B = {
     "vocab_size": 262144,
     "tie_word_embeddings": True,
 }
-GPT_OSS_20B = {
+GPT_OSS_20B = SHAPES["gpt-oss-20b"] | {
     "architectures": ["GptOssForCausalLM"],
-    "model_type": "gpt_oss",
-    "hidden_size": 2880,
-    "intermediate_size": 2880,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "num_local_experts": 32,
-    "num_experts_per_tok": 4,
-    "vocab_size": 201088,
     "quantization_config": {"quant_method": "mxfp4"},
 }
 PER_LAYER = "per_layer_token_embd.weight"

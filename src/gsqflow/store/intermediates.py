@@ -18,9 +18,9 @@ def is_consumed(job: Job, plan: Plan, stored: Results, own: Results) -> bool:
     assert job.declaration.consumer
     records: dict[str, Record] = {}
     for step in plan.steps_to(job.declaration.consumer, job.layer):
-        if not (found := stored.find(step)) or stored.damage(step, *found, thorough=True):
+        if not (found := stored.find(step)) or is_wanted_back(found[0]):
             return False
-        if is_wanted_back(found[0]):
+        if stored.damage(step, *found, thorough=True):
             return False
         inputs = {
             name: records.get(name) or read_record(own.layout.root / name)
