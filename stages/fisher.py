@@ -1,4 +1,4 @@
-"""Find how much each calibration token matters in each layer, and the Hessian of the head."""
+"""Find how much each calibration token matters in each layer, and what follows from that."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -6,9 +6,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from gsqflow.device import portions
+from gsqflow.methods.fisher.columns import column_scales
 from gsqflow.methods.fisher.information import Information
+from gsqflow.models.column_scales import ColumnScales
 from gsqflow.planning.graph.fisher import FisherSettings
-from gsqflow.planning.graph.result_files import STATISTICS, outputs_file, shares_file
+from gsqflow.planning.graph.result_files import STATISTICS, columns_file, outputs_file, shares_file
 from gsqflow.seeds import derive_seed
 from gsqflow.stage_io.io import JobIO, Metrics
 
@@ -31,4 +33,6 @@ def run(settings: FisherSettings, io: JobIO) -> Metrics:
     for layer in range(len(model.blocks)):
         io.save(shares_file(layer), information.shares(layer))
         io.save(outputs_file(layer), information.output_costs(layer))
+    for layer, parts in enumerate(column_scales(model, tokens, information.input_squares)):
+        io.save(columns_file(layer), ColumnScales.tensors(parts))
     return {"tokens": tokens.numel()}

@@ -31,7 +31,8 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
         schemes = settings.schemes(io.allocation).chosen(block.linears, settings.phase)
         formats = code_formats(model, block, schemes)
         by_matrix = Solver(settings.gptq, io.runtime.fused)
-        solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs(layer))
+        scales = io.column_scales(block, schemes, settings.gptq)
+        solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs(layer), scales)
         shared = (
             io.inputs["hessian"].metrics["shared_inputs"] if by_gptq else [[n] for n in schemes]
         )
@@ -47,7 +48,7 @@ def run(settings: GptqSettings, io: JobIO) -> Metrics:
                     result = with_random_codes(result, formats[name].grid, seed)
                 solved[name] = result.on_host()
             io.report(len(solved), len(schemes))
-        save_solutions(io, model, block, solved)
+        save_solutions(io, model, block, solved, scales.gains)
     return {"damping": dampings}
 
 

@@ -11,7 +11,7 @@ from gsqflow.activations.sets import targets_array
 from gsqflow.activations.statistics import input_statistics
 from gsqflow.activations.stream import Stream
 from gsqflow.config.groups import MLP, QK, VO, phase_of
-from gsqflow.config.recipe import Quant
+from gsqflow.config.recipe import Gptq, Quant
 from gsqflow.formats.base import CodeFormat
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.lookup import code_format
@@ -81,7 +81,7 @@ def best_weights(
             held_out=calibration.held_out_windows,
             length=calibration.length,
             baseline=QuantizedBlock(in_refined_file, {}) if in_refined_file else None,
-            references=partial(references, block, initial, formats),
+            references=partial(references, io, settings.solving.gptq, block, initial, formats),
         )
         return train_codes(
             problem,
@@ -135,11 +135,19 @@ def logit_error(io: JobIO, targets: Stream, held: ExitStack) -> LogitError:
 
 
 def references(
-    block: Block, initial: QuantizedBlock[QuantizedWeight], formats: dict[str, CodeFormat]
+    io: JobIO,
+    gptq: Gptq,
+    block: Block,
+    initial: QuantizedBlock[QuantizedWeight],
+    formats: dict[str, CodeFormat],
 ) -> dict[str, Parameters]:
     """Return the original weights, and these rounded to nearest under the initial scales."""
     weights = {name: block.weights[name].detach() for name in formats}
-    rounded = {n: formats[n].round_under(w.float(), initial.linears[n]) for n, w in weights.items()}
+    scales = io.column_scales(block, formats, gptq)
+    rounded = {
+        name: formats[name].round_under(scales.scaled(name, weight.float()), initial.linears[name])
+        for name, weight in weights.items()
+    }
     return {
         INHERITED: {f"{name}.weight": weight for name, weight in weights.items()},
         ROUNDED: QuantizedBlock(rounded, initial.norms).parameters(),

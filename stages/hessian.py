@@ -30,7 +30,8 @@ def run(settings: HessianSettings, io: JobIO) -> Metrics:
         if hessian.sequential:
             formats = code_formats(model, block, schemes)
             by_matrix = Solver(settings.gptq, io.runtime.fused)
-            solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs(layer))
+            scales = io.column_scales(block, schemes, settings.gptq)
+            solver = LayerSolver(block.weights, formats, by_matrix, io.output_costs(layer), scales)
             return solve_in_turn(settings, io, model, block, solver, fixed) | tokens
         activations = io.inputs["activations"].activations()
         sums = joint_statistics(block, schemes, activations, fixed, hessian, io.shares(), io.report)
@@ -60,6 +61,7 @@ def solve_in_turn(
         block,
         activations,
         fixed,
+        solver.scales,
         settings.hessian,
         io.shares(),
         shrinkage,
@@ -75,13 +77,13 @@ def solve_in_turn(
         for names in shared_inputs:
             statistics = passes.statistics(names[0])
             if keeps_statistics:
-                kept |= {name: tensor.cpu() for name, tensor in statistics.items()}
+                kept |= {name: tensor.to("cpu", copy=True) for name, tensor in statistics.items()}
             solved, damping = solver.solve(names, statistics)
             dampings |= dict.fromkeys(names, damping)
             for name in list(solved):
                 passes.substitute(solved[name].weight.parameters(name))
                 results[name] = solved.pop(name).on_host()
-        weights = save_solutions(io, model, block, results)
+        weights = save_solutions(io, model, block, results, solver.scales.gains)
         if with_original:
             passes.write_targets()
         if writes_outputs:

@@ -91,6 +91,7 @@ PAPER: Values = {
         "shrinkage": 0,
         "drift_correction": 0,
         "row_tiles": 1,
+        "column_scales": False,
         "order": "column",
         "scale_search": "paper",
     },

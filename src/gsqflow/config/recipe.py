@@ -142,6 +142,9 @@ class Gptq(Section):
     )
     drift_correction: Share = Field(0.5, description="How much of earlier layers' error to undo.")
     row_tiles: Count = Field(8, description="In how many turns rows make up for each other.")
+    column_scales: bool = Field(
+        True, description="Even out the columns. A LoRA adapter then no longer fits the export."
+    )
     order: Literal["importance", "column"] = Field(
         "importance", description="The order in which columns are rounded."
     )
@@ -258,3 +261,9 @@ class Recipe(Section):
     def solves(self) -> bool:
         """Whether GPTQ finds the initial codes, as it also does for a file that is refined."""
         return self.init not in ("rtn", "random")
+
+    @property
+    def scales_columns(self) -> bool:
+        """The scales change the norms, and tie linears together that staged phases solve apart."""
+        can = self.init == "gptq" and self.phases == "joint" and self.gumbel.train_norms
+        return can and self.gptq.column_scales

@@ -1,6 +1,6 @@
 """What a stage script is given besides its settings: its inputs, and a folder for its result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gsqflow.activations.shares import Shares
 from gsqflow.config import allocation_file
-from gsqflow.config.recipe import Quant
+from gsqflow.config.recipe import Gptq, Quant
 from gsqflow.config.schema import Chosen
 from gsqflow.export.declarations import EXPORTS, GGUF, GGUF_EXTRAS, Export, exports_of
 from gsqflow.export.exporters import exporter_of
@@ -27,7 +27,9 @@ from gsqflow.gguf.places import Places
 from gsqflow.gguf.repair import repaired
 from gsqflow.gguf.writer import unquantized_file
 from gsqflow.methods.init_gguf import InitGguf
+from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.column_scales import ColumnScales
 from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.models.sources.lora import merge_adapter
 from gsqflow.models.sources.tokenizer import load_tokenizer
@@ -40,6 +42,7 @@ from gsqflow.planning.graph.result_files import (
     PLACES,
     REWRITTEN_MODEL,
     TRAINED_MODEL,
+    columns_file,
     distilled_folder,
     outputs_file,
     shares_file,
@@ -117,6 +120,12 @@ class JobIO:
     def output_costs(self, layer: int) -> dict[str, Tensor]:
         """Return those of the linears in a layer that have any: none, if the job reads none."""
         return self.inputs["fisher"].load(outputs_file(layer)) if "fisher" in self.inputs else {}
+
+    def column_scales(self, block: Block, linears: Collection[str], gptq: Gptq) -> ColumnScales:
+        """Return those under which a job quantizes these linears. A refined file has its own."""
+        if not gptq.column_scales:
+            return self.init_gguf.column_scales(block, linears)
+        return ColumnScales.among(self.inputs["fisher"].load(columns_file(block.layer)), linears)
 
     @cached_property
     def allocation(self) -> Chosen:

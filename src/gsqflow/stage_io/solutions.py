@@ -7,17 +7,17 @@ from torch import Tensor
 from gsqflow.formats.block import QuantizedBlock
 from gsqflow.formats.weight import QuantizedWeight
 from gsqflow.methods.gptq.solver import GptqResult
-from gsqflow.models.block import Block
+from gsqflow.models.block import Block, Parameters
 from gsqflow.models.block_model import BlockModel
 from gsqflow.planning.graph.result_files import UNROUNDED, WEIGHTS
 from gsqflow.stage_io.io import JobIO
 
 
 def save_solutions(
-    io: JobIO, model: BlockModel, block: Block, results: Mapping[str, GptqResult]
+    io: JobIO, model: BlockModel, block: Block, results: Mapping[str, GptqResult], gains: Parameters
 ) -> QuantizedBlock[QuantizedWeight]:
-    """Save the weights and their unrounded values, and return the former."""
-    norms = {} if io.init_gguf.file else model.stored_norms(block)  # a file keeps its own
+    """Save the weights, with some norms' new `gains`, and their unrounded values."""
+    norms = {} if io.init_gguf.file else model.stored_norms(block) | gains  # a file keeps its own
     weights = QuantizedBlock({name: result.weight for name, result in results.items()}, norms)
     unrounded: dict[str, Tensor] = {}
     for name, result in results.items():

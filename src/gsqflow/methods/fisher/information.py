@@ -4,7 +4,7 @@ With `g` the probe's gradient by a linear's output, an error `E` in its matrix a
 to the KL. So a token matters in proportion to `‖g‖²·‖x‖²`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from gsqflow.activations.hessian import InputStatistics
 from gsqflow.activations.outputs import output_costs, output_moments
-from gsqflow.activations.shares import BLOCK_OUTPUT, as_shares, relative_sizes
+from gsqflow.activations.power import EPSILON
+from gsqflow.activations.shares import BLOCK_OUTPUT, FISHER_FRACTION, as_shares, relative_sizes
 from gsqflow.activations.statistics import is_finite
 from gsqflow.config.schema import HEAD
 from gsqflow.device import passes
@@ -22,6 +23,8 @@ from gsqflow.methods.fisher.routed import DifferentiableExperts
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.training.runtime import Report
+
+INPUTS = "inputs"
 
 
 class Information:
@@ -41,7 +44,7 @@ class Information:
         self.steps, self.steps_done, self._training = windows, 0, training
         # On the host, by `LAYER/PLACE`. Each token's information is `[windows, tokens]`.
         self._by_token: dict[str, Tensor] = {}
-        # By `LAYER/LINEAR` for the moments of the outputs, and by `HEAD`.
+        # By `LAYER/LINEAR` for the moments of the outputs, by `INPUTS/LAYER/LINEAR`, and by `HEAD`.
         self._sums: dict[str, Tensor] = {}
 
     def add(self, tokens: Tensor, seed: int, folder: Path, report: Report) -> None:
@@ -92,6 +95,14 @@ class Information:
         costs = {linear: output_costs(sums, self._tokens) for linear, sums in moments.items()}
         return {linear: bands for linear, bands in costs.items() if bands is not None}
 
+    def input_squares(self, layer: int) -> dict[str, Tensor]:
+        """Return the diagonal that each input's Hessian has under the shares, up to a factor."""
+        squares = {}
+        for linear, (even, informed) in _within(self._sums, f"{INPUTS}/{layer}/").items():
+            both = (each / each.mean().clamp_min(EPSILON**2) for each in (even, informed))
+            squares[linear] = torch.lerp(*both, FISHER_FRACTION)
+        return squares
+
     def gather(self) -> dict[str, Tensor]:
         state = {f"by_token/{key}": tensor for key, tensor in self._by_token.items()}
         state |= {f"sums/{key}": tensor for key, tensor in self._sums.items()}
@@ -112,17 +123,20 @@ class Information:
         """`used` says how many of each batch's windows aren't held out."""
         windows = [len(gradient.hidden) for gradient in probe.gradients]
         routed = DifferentiableExperts(block.experts) if block.experts else None
-        moments: dict[str, Tensor] = {}
+        layer, moments = block.layer, dict[str, Tensor]()
         for count, taken, calls in zip(
             windows, used, probe.back_through(block, routed), strict=True
         ):
-            for place, information in _at_inputs(calls, count):
-                self._append(block.layer, place, information)
+            for readers in distinct_inputs(calls):
+                information, squares = _at_input(readers, count, taken)
+                self._append(layer, readers[0].name, information)
+                _add_up(moments, {f"{INPUTS}/{layer}/{readers[0].name}": squares})
+                del readers
             while calls:  # which frees them before the next batch
                 if (call := calls.pop()).gradient is not None and taken:
                     both = (_by_window(x, count)[:taken] for x in (call.inputs, call.gradient))
-                    _add_up(moments, {call.name: output_moments(*both)})
-        _add_up(self._sums, {f"{block.layer}/{name}": sums.cpu() for name, sums in moments.items()})
+                    _add_up(moments, {f"{layer}/{call.name}": output_moments(*both)})
+        _add_up(self._sums, {key: sums.cpu() for key, sums in moments.items()})
 
     def _append(self, layer: int, place: str, information: Tensor) -> None:
         key, rows = f"{layer}/{place}", information.bfloat16().cpu()
@@ -144,12 +158,18 @@ def _by_window(vectors: Tensor, windows: int) -> Tensor:
     return vectors.reshape(windows, -1, vectors.shape[-1])
 
 
-def _at_inputs(calls: list[Call], windows: int) -> Iterator[tuple[str, Tensor]]:
-    """Yield the first reader of each distinct input, and the information of all its readers."""
-    for readers in distinct_inputs(calls):
-        sizes = relative_sizes(_by_window(readers[0].inputs, windows))
-        squares = (_squared_lengths(c.gradient) for c in readers if c.gradient is not None)
-        yield readers[0].name, sizes * sum(each.view_as(sizes) for each in squares)
+def _at_input(readers: list[Call], windows: int, used: int) -> tuple[Tensor, Tensor]:
+    """Return each token's information in all readers of one input, and that input's squares.
+
+    Those are summed over the `used` windows: first with even shares, and then by information.
+    """
+    inputs = _by_window(readers[0].inputs, windows)
+    sizes = relative_sizes(inputs)
+    lengths = (_squared_lengths(c.gradient) for c in readers if c.gradient is not None)
+    gradients = sum((each.view_as(sizes) for each in lengths), torch.zeros_like(sizes))
+    weights = torch.stack([1 / sizes, gradients])[:, :used].flatten(1)
+    squares = inputs[:used].flatten(0, 1).to(torch.float32, copy=True).square_()
+    return sizes * gradients, weights @ squares
 
 
 def _squared_lengths(gradient: Tensor) -> Tensor:

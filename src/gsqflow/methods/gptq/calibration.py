@@ -17,6 +17,7 @@ from gsqflow.activations.statistics import BlockStatistics, named_statistics
 from gsqflow.config.recipe import Hessian
 from gsqflow.device import block_precision, free_bytes, matmul_type, portions
 from gsqflow.models.block import Block, Parameters
+from gsqflow.models.column_scales import ColumnScales
 from gsqflow.models.paused import PausedPass, Wiring
 from gsqflow.models.states import States
 from gsqflow.portions import SOLVING_RESERVE
@@ -73,6 +74,7 @@ class LockStep:
         block: Block,
         activations: ActivationSet,
         fixed: Parameters,
+        scales: ColumnScales,
         settings: Hessian,
         shares: Shares,
         shrinkage: float,
@@ -88,7 +90,8 @@ class LockStep:
         with block_precision(self._device):
             self.wiring = Wiring.of(block, original.read_states([0], block.layer))
             weights = block.cast({})
-            fixed = block.cast(weights | fixed)
+            fixed = block.cast(weights | fixed | {n: g.float() for n, g in scales.gains.items()})
+        self._columns = scales.columns
         kept = min(len(self._used), _pausable_batches(block, original))
         adding = self.wiring.adding if with_original else {}
         self._clean = _StreamPasses(block, original, weights, adding, kept)
@@ -106,6 +109,8 @@ class LockStep:
         inputs = self._drifted.inputs(first, self._used)
         for batch, (drifted, behind) in zip(self._used, inputs, strict=True):
             used, shape = self._settings.sequences - batch[0], (len(batch), -1, width)
+            if linear in self._columns:  # statistics are of the inputs as the original has them
+                drifted = drifted * self._columns[linear]
             clean = lag = None
             if self._with_original:
                 clean, stream = next(originals)

@@ -21,6 +21,7 @@ from gsqflow.methods.gptq.rows import RowTiles
 from gsqflow.methods.gptq.solver import GptqResult, Solver, gptq
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.column_scales import ColumnScales
 
 
 def code_formats(
@@ -42,6 +43,7 @@ class LayerSolver:
     formats: Mapping[str, CodeFormat]  # of the linears to quantize
     solver: Solver
     output_costs: Mapping[str, Tensor] = field(default_factory=dict)  # of some linears
+    scales: ColumnScales = field(default_factory=ColumnScales)  # which the results have folded in
 
     def solve(
         self, names: Sequence[str], statistics: dict[str, Tensor]
@@ -53,6 +55,8 @@ class LayerSolver:
         by_order = defaultdict(list)  # each order of columns has a Cholesky factor of its own
         for name in names:
             by_order[KeptTogether.of(self.formats[name])].append(name)
+        if (columns := self.scales.columns.get(names[0])) is not None:
+            _rescale(statistics, columns)
         hessian = statistics.pop(f"{names[0]}.hessian")
         inverse, targets = self.targets(names, hessian, statistics, next(iter(by_order)))
         results: dict[str, GptqResult] = {}
@@ -80,22 +84,23 @@ class LayerSolver:
 
         The drift and the lag are taken out of `statistics`.
         """
-        weights = [self.weights[name] for name in names]
-        joint = torch.cat(weights) if len(weights) > 1 else weights[0]
+        weights = [self.scales.scaled(name, self.weights[name]) for name in names]
+        joint, counts = torch.cat(weights) if len(names) > 1 else weights[0], [*map(len, weights)]
+        del weights
         fraction = self.solver.settings.drift_correction
         drift, lag = statistics.pop(f"{names[0]}.drift"), statistics.pop(f"{names[0]}.lag", None)
         pull = pull_of(joint, drift, lag) if fraction else []
         del drift, lag
         inverse = self.solver.invert(", ".join(names), hessian, together)
         joint = correct_drift(joint, pull, inverse, fraction)
-        return inverse, dict(zip(names, joint.split(list(map(len, weights))), strict=True))
+        return inverse, dict(zip(names, joint.split(counts), strict=True))
 
     def round(
         self, targets: Mapping[str, Tensor], inverse: InverseHessian
     ) -> dict[str, GptqResult]:
         """Run GPTQ a tile of rows at a time. Linears of one format share a loop over columns."""
-        count, costs = self.solver.settings.row_tiles, self.output_costs
-        tiles = {name: RowTiles(rows, costs.get(name), count) for name, rows in targets.items()}
+        count = self.solver.settings.row_tiles
+        tiles = {name: RowTiles(rows, self._costs(name), count) for name, rows in targets.items()}
         for turn in zip_longest(*(linear.targets() for linear in tiles.values())):
             by_format: dict[CodeFormat, dict[str, Tensor]] = defaultdict(dict)
             for name, rows in zip(tiles, turn, strict=True):
@@ -110,3 +115,18 @@ class LayerSolver:
                     tiles[name].add(joint.rows(slice(start, start + len(rows))))
                     start += len(rows)
         return {name: linear.result() for name, linear in tiles.items()}
+
+    def _costs(self, name: str) -> Tensor | None:
+        costs, rows = self.output_costs.get(name), self.scales.rows.get(name)
+        if costs is None or rows is None:
+            return costs
+        by_band = rows.view(len(costs), 1, -1)
+        return costs / by_band / by_band.mT
+
+
+def _rescale(statistics: Mapping[str, Tensor], columns: Tensor) -> None:
+    """Turn one input's statistics, in place, into those of that input over its columns' scales."""
+    for name, matrix in statistics.items():
+        matrix.div_(columns)
+        if not name.endswith(".lag"):  # whose rows are the linear's outputs
+            matrix.div_(columns.unsqueeze(1))

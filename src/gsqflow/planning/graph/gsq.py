@@ -115,8 +115,9 @@ def _initial_jobs(
         patterns = place.patterns(with_bits=False)
         values |= {"quant": Quant(), "patterns": patterns, "gptq": Gptq(), "init": "gptq"}
     reads = {"activations": place.activations} | earlier | place.for_hessians
-    for_rows = {"fisher": place.fisher} if recipe.solves and recipe.gptq.row_tiles > 1 else {}
-    reads |= for_rows if sequential else {}
+    is_informed = recipe.scales_columns or (recipe.solves and recipe.gptq.row_tiles > 1)
+    for_solving = {"fisher": place.fisher} if is_informed else {}
+    reads |= for_solving if sequential else {}
     settings = HessianSettings(**values)
     hessian = place.job(
         HESSIAN, settings, reads, part=suffix, lineage=lineage, needs_bits=sequential
@@ -124,7 +125,7 @@ def _initial_jobs(
     gptq = place.job(
         GPTQ,
         solving,
-        {"hessian": hessian} | ({} if sequential else for_rows),
+        {"hessian": hessian} | ({} if sequential else for_solving),
         part=suffix,
         needs_bits=True,
     )
@@ -141,6 +142,8 @@ def _training_job(
     reads = (
         initial | place.for_hessians if phase == QK else {"gptq": initial["gptq"]} | place.for_loss
     )
+    if place.recipe.scales_columns and place.recipe.gumbel.steps:
+        reads["fisher"] = place.fisher
     # The head sees the whole block's output, of which routed experts are trained apart.
     if place.head and phase in (None, MLP) and not place.shape.experts_of(place.layer):
         reads["tables/head"] = place.head
@@ -161,7 +164,7 @@ def solving_settings(
         layer=place.layer,
         quant=quant,
         patterns=patterns,
-        gptq=place.recipe.gptq,
+        gptq=place.recipe.gptq.model_copy(update={"column_scales": place.recipe.scales_columns}),
         init="gptq" if place.recipe.solves else place.recipe.init,
         phase=phase,
         calibration=place.calibration,

@@ -28,6 +28,10 @@ def outputs_file(layer: int) -> str:
     return f"outputs-{layer:03d}.safetensors"
 
 
+def columns_file(layer: int) -> str:
+    return f"columns-{layer:03d}.safetensors"
+
+
 def teacher_array(layer: int) -> str:
     return f"{layer:03d}.zarr"
 

@@ -33,8 +33,9 @@ def _with_later_keys(values: Values) -> CompletedConfig:
     """Say what a run did before there were keys for it, so that the output pins that."""
     config = CompletedConfig.model_validate(values["config"])
     for recipe in config.recipes:
-        if "row_tiles" not in recipe.gptq.model_fields_set:
-            recipe.gptq = recipe.gptq.model_copy(update={"row_tiles": 1})
+        before = {"row_tiles": 1, "column_scales": False}
+        lacking = {key: before[key] for key in before.keys() - recipe.gptq.model_fields_set}
+        recipe.gptq = recipe.gptq.model_copy(update=lacking)
     if "rewrite" not in config.model_fields_set:
         config.rewrite = False
     if "gguf" in config.export and PER_LAYER not in config.model_fields_set:
