@@ -7,6 +7,7 @@ from typing import Any
 
 from gsqflow.config import allocation_file
 from gsqflow.config.schema import HEAD, MULTI_TOKEN, Chosen
+from gsqflow.config.values import bits_and_groups
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import REPACKED
 from gsqflow.formats.widths import budget_bits, stored_bits
@@ -122,7 +123,7 @@ def for_bits(settings: AllocateSettings, costs: dict[str, Any], io: JobIO) -> Me
 
 def weights_of(item: Item) -> int:
     """Count the weights of an item whose sizes are code bits."""
-    return item.options[0].size // stored_bits(item.options[0].choice)
+    return item.options[0].size // stored_bits(bits_and_groups(item.options[0].choice)["bits"])
 
 
 def size_note(item: Item, taken: Option) -> str:

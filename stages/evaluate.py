@@ -1,6 +1,7 @@
 """Check the exported files, score them against the original, and let both answer a few prompts."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from gsqflow.config.evaluation import CALIBRATION, REPLY_TOKENS
 from gsqflow.device import matmul_type
 from gsqflow.evaluation.engine_check import check_in_llama_cpp
 from gsqflow.evaluation.gate import require_releasable
+from gsqflow.evaluation.mlx_check import check_in_mlx_lm
 from gsqflow.evaluation.replies import count_faults, question_tokens
 from gsqflow.evaluation.scoring import score
-from gsqflow.export.declarations import GGUF
+from gsqflow.export.declarations import GGUF, MLX, Export
 from gsqflow.files import write_json
 from gsqflow.log import logger
 from gsqflow.methods.train.rows import Encoder
@@ -28,6 +30,10 @@ from gsqflow.stage_io.io import JobIO, Metrics
 from gsqflow.stage_io.overlap import training_overlap
 
 METRICS_FORMAT = SAMPLES_FORMAT = 1
+ENGINE_CHECKS: dict[Export, Callable[..., Metrics]] = {
+    GGUF: check_in_llama_cpp,
+    MLX: check_in_mlx_lm,
+}
 MUCH_WORSE, LEAST_WARNED_KL = 1.5, 0.01  # a text's KL over calibration's, and one that matters
 SAMPLE_TOKENS, CHAT_SAMPLE_TOKENS = 32, 64
 # A model without a chat template goes on from these. None ends a sentence, where it might stop.
@@ -46,7 +52,7 @@ QUESTIONS = (
 def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
     windows = io.inputs["tokens"].tokens()
     exported = {kind: io.exported_model(kind) for kind in io.exports()}
-    checks, export = {}, io.inputs["export"]
+    checks, export = Metrics(), io.inputs["export"]
     first, *others = exported
     models = {"original": io.original_model(), "quantized": exported[first]}
     scoring = partial(
@@ -58,8 +64,8 @@ def run(settings: EvaluateSettings, io: JobIO) -> Metrics:
         dtype=scoring_type(settings, io),
     )
     with models["quantized"].keeping_tied_table():
-        if path := io.exports().get(GGUF):
-            checks = check_in_llama_cpp(path, exported[GGUF], io.folder)
+        for kind, path in io.exports().items():
+            checks |= ENGINE_CHECKS[kind](path, exported[kind], io.folder) if kind.engine else {}
         require_releasable(
             export.metrics | checks, export.record.settings["target_size"], export.folder
         )

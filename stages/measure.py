@@ -4,7 +4,10 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 from gsqflow.config.schema import HEAD, PER_LAYER, TABLES
+from gsqflow.config.values import ROW
 from gsqflow.export.packed import table_keys
 from gsqflow.files import write_json
 from gsqflow.formats.base import CodeFormat
@@ -25,7 +28,7 @@ def run(settings: MeasureSettings, io: JobIO) -> Metrics:
     measurer = Measurer(
         model=model,
         tokens=tokens,
-        formats_for=partial(candidates, settings),
+        formats_for=partial(candidates, settings, model.weight_type),
         solver=Solver(settings.gptq, io.runtime.fused),
         weighted=settings.hessian.weighted,
         shares=io.shares,
@@ -41,13 +44,17 @@ def run(settings: MeasureSettings, io: JobIO) -> Metrics:
     return {"tokens": tokens.numel()}
 
 
-def candidates(settings: MeasureSettings, width: int, divisor: int) -> dict[str, CodeFormat]:
+def candidates(
+    settings: MeasureSettings, dtype: torch.dtype, width: int, divisor: int
+) -> dict[str, CodeFormat]:
     if not settings.widths:
         return {name: gguf_format(name) for name in types_for(divisor)}
-    # A matrix that the usual groups don't fit has groups of its own, or is left out.
-    quant = settings.quant
-    fitting = {"group_size": "row"} if width % quant.group_within(width) else {}
-    return {
-        str(bits): code_format(quant.model_copy(update={"bits": bits} | fitting), width)
-        for bits in settings.widths
-    }
+    formats = {}
+    for choice in settings.widths:
+        scheme = settings.quant.with_bits(choice)
+        if divisor % scheme.group_within(divisor) == 0:
+            formats[str(choice)] = code_format(scheme, width, dtype)
+        elif isinstance(choice, int) and scheme.scales != "affine":
+            # A matrix that the usual groups don't fit has groups of its own, or is left out.
+            formats[str(choice)] = code_format(scheme.model_copy(update={"group_size": ROW}), width)
+    return formats

@@ -62,6 +62,9 @@ Sizes = Annotated[
         help="The most that the result may take, as in 3.5GB or 3.2bpw. Several give a file each.",
     ),
 ]
+Engine = Annotated[
+    starting.Engine | None, typer.Option("--for", help="The engine that is to run the result.")
+]
 # What a further value of a flag looks like.
 FURTHER_VALUES = dict.fromkeys(OVERRIDE_FLAGS, r"\w[\w.-]*=.*")
 FURTHER_VALUES[SIZE_FLAG] = r"[\d.]+ ?([kmgt]i?b?|bpw),?"
@@ -120,12 +123,14 @@ def quantize(
     time: Annotated[
         str | None, typer.Option(help="Take the most effort that fits this time, as in 8h.")
     ] = None,
+    engine: Engine = None,
     dry_run: DryRun = False,
     overrides: Overrides = None,
 ) -> None:
-    """Shrink the model to a GGUF file of that size: a draft, unless it is given more effort."""
+    """Shrink the model to that size: a draft, unless it is given more effort."""
     seconds = None if time is None else quantizing.parse_time(time)
-    prepared = quantizing.prepare(_typed(model, sizes, output, overrides), seconds)
+    typed = _typed(model, sizes, output, overrides)
+    prepared = quantizing.prepare(starting.for_engine(read_values([], typed), engine), seconds)
     quantizing.show_plan(prepared, dry_run)
     if not dry_run:
         prepared.save()
@@ -139,9 +144,7 @@ def init(
     model: Model,
     sizes: Sizes = None,
     file: Annotated[Path, typer.Option(help="The config to write.")] = Path("gsqflow.yaml"),
-    engine: Annotated[
-        starting.Engine | None, typer.Option("--for", help="The engine that is to run the result.")
-    ] = None,
+    engine: Engine = None,
     tensor_parallel_size: Annotated[
         int, typer.Option(min=1, help="The GPUs that vLLM is to split each layer over.")
     ] = 1,

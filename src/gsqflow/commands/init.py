@@ -7,12 +7,11 @@ from gsqflow.commands.choosing import NIGHT_SECONDS, ORIGIN, Candidate, best_fit
 from gsqflow.commands.plan import duration
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import validated, with_changes
-from gsqflow.config.schema import Config
 from gsqflow.config.text import SELF, SELF_CHAT
 from gsqflow.config.values import GROUP_SIZES
 from gsqflow.config.writing import write_values
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import GGUF, HF
+from gsqflow.export.declarations import GGUF, HF, MLX
 from gsqflow.planning.cost.hardware import Machine
 from gsqflow.planning.engines import split_problem, vllm_refusals
 from gsqflow.planning.resolve.implied import ModelFacts
@@ -21,6 +20,10 @@ from gsqflow.planning.resolve.implied import ModelFacts
 class Engine(StrEnum):
     LLAMA_CPP = "llama.cpp"
     VLLM = "vllm"
+    MLX = "mlx"
+
+
+EXPORTS_FOR = {Engine.LLAMA_CPP: GGUF, Engine.VLLM: HF, Engine.MLX: MLX}
 
 
 def write_config(file: Path, typed: Values, engine: Engine | None, gpus: int) -> Candidate:
@@ -34,9 +37,7 @@ def write_config(file: Path, typed: Values, engine: Engine | None, gpus: int) ->
         raise GsqflowError(f"{file} exists already. Name another with --file.")
     require_a_size(typed)
     stated = validated(typed, ORIGIN)
-    typed = with_changes(_export(engine, stated), typed)
-    if engine == Engine.VLLM:
-        typed = _for_vllm(typed, gpus)
+    typed = for_engine(typed, engine, gpus)
     machine = Machine.here(stated)
     if machine.on_gpu and machine.gpu_memory and not stated.hardware.gpu_memory:
         memory = f"{machine.gpu_memory // 10**8 / 10:g}GB"
@@ -54,14 +55,15 @@ def write_config(file: Path, typed: Values, engine: Engine | None, gpus: int) ->
     return chosen
 
 
-def _export(engine: Engine | None, stated: Config) -> Values:
-    """With no engine named, a size implies GGUF."""
+def for_engine(typed: Values, engine: Engine | None, gpus: int = 1) -> Values:
+    """Add what an engine needs. With none named, a size implies GGUF."""
     if engine is None:
-        return {}
-    export = HF.name if engine == Engine.VLLM else GGUF.name
+        return typed
+    export, stated = EXPORTS_FOR[engine].name, validated(typed, ORIGIN)
     if "export" in stated.model_fields_set and export not in stated.export:
         raise GsqflowError(f"--for {engine} needs `{export}` in `export`.")
-    return {"export": export}
+    typed = with_changes({"export": export}, typed)
+    return _for_vllm(typed, gpus) if engine == Engine.VLLM else typed
 
 
 def _for_vllm(typed: Values, gpus: int) -> Values:

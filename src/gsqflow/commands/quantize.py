@@ -28,7 +28,7 @@ from gsqflow.config.loading import read_values, validated, with_changes
 from gsqflow.config.pins import describe, differing
 from gsqflow.config.writing import as_read, write_values
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import GGUF, exports_of
+from gsqflow.export.declarations import GGUF, MLX, exports_of
 from gsqflow.files import write_json
 from gsqflow.store.layout import Layout, is_sweep
 from gsqflow.store.manifest import read_manifest, require_manifest
@@ -206,6 +206,8 @@ def _show_better(model: str, output: str, effort: str) -> None:
 
 def _chat_commands(layout: Layout) -> list[str]:
     manifest = require_manifest(layout)
+    if MLX.name in manifest.config.export:
+        return [MLX.command.format(path=shlex.quote(str(layout.root / MLX.path)))]
     if GGUF.name not in manifest.config.export:
         path = str(layout.root / exports_of(manifest.config.export)[0].path)
         return [f"model = gsqflow.load({path!r})  # in Python"]

@@ -7,13 +7,15 @@ from typing import Literal
 from pydantic import ValidationError
 
 from gsqflow.config.schema import TABLES, Chosen
-from gsqflow.config.values import merged
+from gsqflow.config.values import bits_and_groups, merged
 from gsqflow.config.yaml_files import read_yaml
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.table import MXFP4
 
 NAME = "allocation.yaml"
-FORMAT = 3  # 2 adds `types`, `embedding` and `head`; 3 `per_layer_embedding`, `multi_token`, MXFP4
+# 2 adds `types`, `embedding` and `head`. 3 adds `per_layer_embedding`, `multi_token`, MXFP4, and
+# bits with a group size.
+FORMAT = 3
 BITS_HEADING = """\
 # The bits of each group of linears, by layer. A comment gives the group's weights, and an
 # estimate of what it adds to the whole model's KL at each width.
@@ -65,4 +67,6 @@ def write_allocation(path: Path, chosen: Chosen, notes: Notes, for_size: bool) -
 
 def _earliest_format(chosen: Chosen) -> int:
     keeps_mxfp4 = any(MXFP4 in types.values() for types in chosen.types.values())
-    return 3 if keeps_mxfp4 or chosen.outside_layers.keys() - set(TABLES) else 2
+    widths = [*(bits for own in chosen.bits.values() for bits in own.values()), chosen.head or 0]
+    has_groups = any("group_size" in bits_and_groups(bits) for bits in widths)
+    return 3 if keeps_mxfp4 or has_groups or chosen.outside_layers.keys() - set(TABLES) else 2

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     """What a layer's weights are stored as, as far as its defaults go."""
 
     GGUF_TYPES = "GGUF types"
+    AFFINE = "codes with biases"
     BELOW_3_BITS = "below 3 bits"
     THREE_BITS = "3 bits"
     OTHER = "4 bits or more, or binary factors"
@@ -29,6 +30,10 @@ BY_KIND: dict[Kind, Values] = {
         "hessian": {"sequential": True},
         "gptq": {"damping": 0.1, "shrinkage": 0.4},
         "gumbel": {"kappa": (2000, 4000)},
+    },
+    Kind.AFFINE: {
+        "hessian": {"sequential": True},
+        "gptq": {"damping": 0.1, "shrinkage": 0.4},
     },
     Kind.BELOW_3_BITS: {
         "hessian": {"sequential": True},
@@ -111,6 +116,7 @@ PAPER: Values = {
 }
 
 TARGET_SIZE: Values = {"probe": {"bits": (2, 3, 4, 5, 6, 8)}}
+LEAST_TABLE_BITS = {"embedding": 4, "per_layer_embedding": 4, "head": 6}  # in mlx, without a size
 SHARD_WEIGHTS = 1 << 27  # the most in a shard of experts, which keeps its training near 12 GB
 
 # Lion's learning rates for logits and relative scales, by bits and by the steps of the run that

@@ -22,6 +22,7 @@ from gsqflow.config.values import (
     Section,
     Share,
     Steps,
+    bits_and_groups,
 )
 from gsqflow.errors import GsqflowError
 from gsqflow.formats.mixes import MIXES
@@ -37,8 +38,8 @@ class Quant(Section):
         3, description="Bits in a code, or `ternary`; 0.1 to 1 a weight for littlebit."
     )
     group_size: GroupSize = Field(64, description="Inputs of a row that share a scale, or `row`.")
-    scales: Literal["signed", "positive"] = Field(
-        "signed", description="Whether a scale may be negative."
+    scales: Literal["signed", "positive", "affine"] = Field(
+        "signed", description="Whether a scale may be negative. affine adds MLX's biases."
     )
     scale_type: Literal["model", "float16"] = Field("model", description="How scales are stored.")
     format: FormatName | None = Field(
@@ -78,6 +79,7 @@ class Quant(Section):
     def packed_bytes(self, rows: int, inputs: int, model_bytes: int) -> int:
         """Return those of uniform codes and their scales. `model_bytes` is of one weight."""
         scale_bytes = model_bytes if self.scale_type == "model" else 2
+        scale_bytes *= 2 if self.scales == "affine" else 1
         groups = rows * inputs // self.group_within(inputs)
         return rows * inputs * stored_bits(self.bits) // 8 + groups * scale_bytes
 
@@ -92,12 +94,16 @@ class Quant(Section):
     def gguf_type(self, inputs: int, avoid: Collection[str]) -> str:
         return self.format or smallest_type(self.bits, self.group_within(inputs), avoid)
 
+    def with_bits(self, choice: Width) -> Self:
+        """Return this scheme at some bits, which may come with a group size."""
+        return self.model_copy(update=bits_and_groups(choice))
+
     def stored_as(self, choice: str | int) -> Self | None:
         """Return this scheme in a GGUF type or at some bits. An unquantized type has none."""
-        if isinstance(choice, int):
-            return self.model_copy(update={"format": None, "bits": choice})
         if choice in UNQUANTIZED:
             return None
+        if isinstance(choice, int) or choice not in TYPES:
+            return self.with_bits(choice).model_copy(update={"format": None})
         return self.model_copy(update={"format": choice, "bits": TYPES[choice].bits})
 
 

@@ -31,6 +31,7 @@ from gsqflow.config.train import Train
 from gsqflow.config.values import (
     Bits,
     Count,
+    GroupedBits,
     GroupSize,
     Index,
     LayerType,
@@ -47,9 +48,11 @@ from gsqflow.config.values import (
     TypeName,
     TypeOrBits,
     WholeBits,
+    WholeGroupSize,
     as_entries,
     as_list,
     by_name,
+    grouped_bits,
 )
 from gsqflow.formats.table import TRAINABLE
 from gsqflow.formats.widths import TERNARY, nominal_bits
@@ -77,11 +80,21 @@ class Probe(Section):
     bits: Annotated[list[WholeBits], AfterValidator(_two_or_more)] = Field(
         [2, 3, 4], description="The widths to choose among; all of them for a `target_size` in hf."
     )
+    group_sizes: Annotated[list[WholeGroupSize], AfterValidator(lambda sizes: sorted({*sizes}))] = (
+        Field([], description="Those that a size in mlx chooses among; without any, quant's own.")
+    )
     sequences: Count = Field(16, description="The most calibration windows to measure on.")
+
+    def choices(self, width: int | None = None) -> list[int | str]:
+        """Return the bits to choose among, with each group size that fits rows of this width."""
+        if not self.group_sizes:
+            return list(self.bits)
+        sizes = [size for size in self.group_sizes if not width or width % size == 0]
+        return [grouped_bits(bits, size) for bits in self.bits for size in sizes]
 
 
 class Fit(Section):
-    """The machine that will run the file in llama-server."""
+    """The machine that will run the export, in llama-server or in mlx-lm."""
 
     memory: Size = Field(description="For the weights, the KV cache and the engine's buffers.")
     context: Count = Field(description="The tokens that the KV cache must hold.")
@@ -91,7 +104,7 @@ class Fit(Section):
         return f"fit-{size_name(self.memory)}-{self.context}"
 
 
-Allocation = dict[Index, dict[str, Bits]]
+Allocation = dict[Index, dict[str, Bits | GroupedBits]]
 LayerTypes = dict[str, LayerType | None]
 STOCK_TOOL = "llama-quantize"  # in `baseline`, where any other entry is a file
 EMBEDDING, HEAD = TABLES = ("embedding", "head")  # the matrices that have a row for each token
@@ -113,7 +126,7 @@ class Chosen(Section):
     types: Annotated[dict[Index, dict[str, LayerType]], BeforeValidator(_without_empty_layers)] = {}
     embedding: TypeOrBits | None = None
     head: TypeOrBits | None = None
-    per_layer_embedding: TypeName | None = None
+    per_layer_embedding: TypeOrBits | None = None
     multi_token: TypeName | None = None
 
     @property
@@ -147,6 +160,7 @@ class Cuda(Section):
     )
 
 
+ExportName = Literal["hf", "dense", "gguf", "mlx"]
 RareType = Literal["q1_0", "tq1_0", "q2_0"]
 
 
@@ -243,7 +257,7 @@ class Config(Recipe):
     )
     embedding: TypeOrBits | None = Field(None, description="Its GGUF type or bits.")
     head: TypeOrBits | None = Field(None, description="The same for the output matrix.")
-    per_layer_embedding: TypeName | None = Field(None, description="Its type, in Gemma 4.")
+    per_layer_embedding: TypeOrBits | None = Field(None, description="The same, in Gemma 4.")
     multi_token: TypeName | None = Field(
         None, description="The GGUF type of the blocks that predict further tokens."
     )
@@ -259,7 +273,7 @@ class Config(Recipe):
     data: Data = Data()
     eval: Eval = Eval()
     self_chat: SelfChat = SelfChat()
-    export: Annotated[list[Literal["hf", "dense", "gguf"]], BeforeValidator(as_list)] = Field(
+    export: Annotated[list[ExportName], BeforeValidator(as_list)] = Field(
         ["hf"], min_length=1, description="Formats to write; `gguf` with a GGUF type, file or size."
     )
     gguf: Gguf = Gguf()
@@ -426,6 +440,8 @@ class Config(Recipe):
             size = size_name(self.target_size) if isinstance(self.target_size, int | str) else size
             size = self.fit.name if self.fit else size
             size = "refined" if self.init_gguf else size
+        if self.export == ["mlx"]:  # so that it doesn't take the place of a GGUF file of that size
+            size = f"{size}-mlx"
         return Path(self.output or f"results/{model_name}-{size}")
 
     @property
@@ -456,6 +472,8 @@ class Config(Recipe):
         types = self.formats.get(layer, {}).values() if layer is not None else ()
         if quant.format or self.init_gguf or self.chooses_types or set(types) & set(TRAINABLE):
             return Kind.GGUF_TYPES
+        if quant.scales == "affine":
+            return Kind.AFFINE
         # A target may choose the narrowest width, whatever its number.
         is_chosen = (self.target_bits or self.is_sized) and quant.bits == self.quant.bits
         bits = self.probe.bits[0] if is_chosen else nominal_bits(quant.bits)

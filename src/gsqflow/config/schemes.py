@@ -9,7 +9,7 @@ from gsqflow.config.patterns import matches
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Chosen, Config, Include
 from gsqflow.config.tensor_types import NamedTypes
-from gsqflow.config.values import Bits, Section
+from gsqflow.config.values import Bits, GroupedBits, Section
 from gsqflow.formats.table import TRAINABLE, TYPES
 from gsqflow.formats.widths import Width
 
@@ -21,7 +21,7 @@ class Patterns(Section):
     exclude: list[str] = []
     formats: dict[str, str | None] = {}
     named: NamedTypes | None = None
-    allocation: dict[str, Bits] = {}
+    allocation: dict[str, Bits | GroupedBits] = {}
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,7 @@ class Schemes:
             return quant.stored_as(name) if (name := patterns.formats[module]) in TYPES else None
         if entry := patterns.named and patterns.named.entry_of(self.layer, module):
             return quant.stored_as(entry.type) if entry.type else None
-        bits = patterns.allocation.get(group_of(module))
-        return quant.model_copy(update={"bits": bits}) if bits else quant
+        return quant.with_bits(bits) if (bits := self._allocated(module)) else quant
 
     def chosen(self, modules: Iterable[str], phase: str | None = None) -> dict[str, Quant]:
         """Return the schemes of those modules that are quantized, and in this phase."""
@@ -84,9 +83,9 @@ class Schemes:
     def fixed_bits(self, modules: Iterable[str], whole_layer: bool) -> Width | None:
         """Return a group's bits if they are set for any of its linears, or for the whole layer."""
         for module in modules:
-            rule, allocated = self._last_rule(module), group_of(module) in self.patterns.allocation
+            rule, allocated = self._last_rule(module), self._allocated(module)
             if (allocated or (rule and rule.bits) or whole_layer) and (scheme := self.of(module)):
-                return scheme.bits
+                return allocated or scheme.bits
         return None
 
     def with_allocation(self, chosen: Chosen) -> Self:
@@ -96,6 +95,10 @@ class Schemes:
             "formats": chosen.types.get(self.layer, {}) | self.patterns.formats,
         }
         return replace(self, patterns=self.patterns.model_copy(update=tables))
+
+    def _allocated(self, module: str) -> Width | None:
+        """An entry names the linear itself, or the group that some engines fuse it into."""
+        return self.patterns.allocation.get(module, self.patterns.allocation.get(group_of(module)))
 
     def _last_rule(self, module: str) -> Include | None:
         rules = reversed(self.patterns.include)

@@ -159,6 +159,9 @@ BitsOrFraction = Annotated[
 ]
 OneOrTwo = Annotated[Literal[1, 2], BeforeValidator(_digits)]
 WholeBits = Annotated[Literal[2, 3, 4, 5, 6, 8], BeforeValidator(_digits)]
+WholeGroupSize = Annotated[Literal[32, 64, 128], BeforeValidator(_digits)]
+# Bits with a group size of their own, such as 3g64.
+GroupedBits = Annotated[str, Field(pattern=r"^[234568]g(32|64|128)$")]
 GroupSize = Annotated[Literal[32, 64, 128, "row"], BeforeValidator(_digits)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(normalized)]
 Size = Annotated[ByteSize, Field(gt=0, le=limits.BYTES), BeforeValidator(_bytes)]
@@ -173,4 +176,15 @@ else:
     TypeName = Annotated[Literal[*TRAINABLE, *UNQUANTIZED], BeforeValidator(_lower)]
     LayerType = Annotated[Literal[*TRAINABLE, *UNQUANTIZED, MXFP4], BeforeValidator(_lower)]
     FormatName = Annotated[Literal[*TRAINABLE, *UNQUANTIZED, *MIXES], BeforeValidator(_lower)]
-TypeOrBits = TypeName | WholeBits
+TypeOrBits = TypeName | WholeBits | GroupedBits
+
+
+def grouped_bits(bits: float | str, group_size: int | str) -> str:
+    return f"{bits}g{group_size}"
+
+
+def bits_and_groups(choice: float | str) -> dict[str, Any]:
+    """Return the keys of `quant` that bits stand for, with or without a group size."""
+    if found := re.fullmatch(r"(\d)g(\d+)", str(choice)):
+        return {"bits": int(found[1]), "group_size": int(found[2])}
+    return {"bits": choice}

@@ -5,7 +5,7 @@ from gsqflow.export.declarations import exports_of
 from gsqflow.planning.graph.baseline import BASELINE_FILE
 from gsqflow.report.facts import (
     TEXT_COLUMNS,
-    in_llama_cpp,
+    in_engines,
     measured_on,
     quality_rows,
     reference_name,
@@ -37,7 +37,7 @@ def print_summary(work: Worklist) -> None:
         stock = work.finished[work.plan.jobs["export"]].metrics.get("stock_loader", {})
         if stock.get(export.path, {}).get("refusal"):
             console.print("Stock transformers won't load it. `gsqflow.load` does.")
-    if checked := in_llama_cpp(work):
+    if checked := in_engines(work):
         console.print(checked)
     print_contest(work)
 

@@ -17,7 +17,7 @@ from gsqflow.jobs.gpus import SHARED_GPUS
 from gsqflow.jobs.server import fork_server
 from gsqflow.machine import driver_fault, first_gpu
 from gsqflow.planning.graph.baseline import check_baseline_programs
-from gsqflow.report.facts import in_llama_cpp
+from gsqflow.report.facts import in_engines
 from gsqflow.store import comparison
 from gsqflow.store.layout import CARD, REPORT, SWEEP_MARK, Layout
 from gsqflow.store.output import exclusive
@@ -142,7 +142,7 @@ class WholeRun:
         display.console().print()
         comparison.show_comparison(rows)
         for name, work in self._works.items():
-            if checked := in_llama_cpp(work):
+            if checked := in_engines(work):
                 display.console().print(f"{name}: {checked}")
             print_contest(work, f"{name}: ")
         comparison.write_comparison(self._root, rows)

@@ -67,8 +67,8 @@ def check_in_llama_cpp(
         problem = f"it didn't run: {cause.replace(str(path), path.name).rstrip('.:')}"
     else:
         with model.keeping_tied_table():
-            ours = _our_log_probabilities(model, tokens, theirs.shape[1], depth)
-        if (kl := _divergence(ours, theirs)) is None:
+            ours = our_log_probabilities(model, tokens, theirs.shape[1], depth)
+        if (kl := divergence(ours, theirs)) is None:
             problem = "its logits aren't finite"
         elif kl > MOST_KL and kl > ROUNDING_MARGIN * _rounding_kl(file, model, tokens, ours, depth):
             problem = f"its logits are at a KL of {kl:.2g} from ours"
@@ -112,17 +112,22 @@ def _log_probabilities(
 
 
 @torch.no_grad()
-def _our_log_probabilities(
+def our_log_probabilities(
     model: BlockModel, tokens: Tensor, vocabulary: int, depth: int | None
 ) -> Tensor:
+    """Return those predicted in the second half of a window."""
     hidden = model.final_hidden(tokens[None], depth)[:, len(tokens) // 2 : -1]
     with model.head():
         logits = model.logits(hidden)[0, :, :vocabulary].float().cpu()
-    # Over a large vocabulary, the probabilities that the dump clamps would add to the KL.
+    return clamped(logits)
+
+
+def clamped(logits: Tensor) -> Tensor:
+    """Return log-probabilities as llama.cpp dumps them, or the least would add to the KL."""
     return logits.maximum(logits.amax(-1, keepdim=True) - DUMPED_RANGE).log_softmax(-1)
 
 
-def _divergence(ours: Tensor, theirs: Tensor) -> float | None:
+def divergence(ours: Tensor, theirs: Tensor) -> float | None:
     # The median, since rounding can tip a router's choice at a single position.
     kl = (ours.exp() * (ours - theirs)).sum(-1).median()
     return max(0.0, float(kl)) if kl.isfinite() else None  # rounding can take it below zero
@@ -150,7 +155,7 @@ def _rounding_kl(
     with ExitStack() as hooks:
         for linear in (*linears, model.head_module):
             hooks.enter_context(linear.register_forward_pre_hook(rounded))
-        return _divergence(exact, _our_log_probabilities(model, tokens, exact.shape[1], depth)) or 0
+        return divergence(exact, our_log_probabilities(model, tokens, exact.shape[1], depth)) or 0
 
 
 def _splits_alike(theirs: list[int], text: str, tokenizer: Any) -> bool:

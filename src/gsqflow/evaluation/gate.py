@@ -30,3 +30,8 @@ def _faults(metrics: Mapping[str, Any], target_size: int | None) -> Iterator[str
             f"It failed its check in llama.cpp: {problem}. If that build is at fault, put another "
             "on PATH and run again."
         )
+    if problem := metrics.get("mlx_lm", {}).get("problem"):
+        yield (
+            f"It failed its check in mlx-lm: {problem}. If that version is at fault, upgrade or "
+            "uninstall it and run again."
+        )

@@ -133,21 +133,17 @@ class _PackedTensors:
     """The matrices and norms that a run has made, by their names in the model."""
 
     def __init__(self, packed: PackedParts, avoid: Collection[str]) -> None:
-        self._original = packed.original
-        # The checkpoint that holds each, and its name there.
-        self.sources = {t.parameters[0]: (t.tensors, TABLE_WEIGHT) for t in packed.tables}
+        self._original, self.sources = packed.original, packed.by_name()
         self.types = {  # of the matrices
             table.parameters[0]: table.scheme.gguf_type(table.tensors.shape(TABLE_WEIGHT)[1], avoid)
             for table in packed.tables
         }
         for layer in packed.layers:
             experts = layer.experts.local_name if layer.experts else None
-            for name in layer.tensors.keys:
+            for name in sorted(layer.tensors.quantized):
                 key = packed.original.prefix(layer.number) + name
-                self.sources[key] = layer.tensors, name
-                if name in layer.tensors.quantized:
-                    scheme = layer.schemes.of_packed(name.removesuffix(".weight"), experts)
-                    self.types[key] = scheme.gguf_type(layer.tensors.shape(name)[1], avoid)
+                scheme = layer.schemes.of_packed(name.removesuffix(".weight"), experts)
+                self.types[key] = scheme.gguf_type(layer.tensors.shape(name)[1], avoid)
         # A file's tensor may have the rows of several matrices in turn.
         self._encoded = lru_cache(maxsize=3)(self._encode)
 

@@ -7,11 +7,11 @@ import torch
 from transformers import GenerationConfig
 
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import DENSE, GGUF, GGUF_EXTRAS, HF
+from gsqflow.export.declarations import DENSE, GGUF, GGUF_EXTRAS, HF, MLX
 from gsqflow.export.gguf_extras import read_with_extras
 from gsqflow.models.factored import placeholder, put_factors
 from gsqflow.models.reasoning import read_reasoning
-from gsqflow.models.shape import dtype_name, read_model_config
+from gsqflow.models.shape import MLX_KEY, dtype_name, read_model_config
 from gsqflow.models.skeleton import Skeleton
 from gsqflow.models.sources import hub, model_files
 from gsqflow.models.sources.checkpoint import CPU, Checkpoint
@@ -24,6 +24,11 @@ def load_model(source: str, dtype: Any, trust_remote_code: bool, **options: Any)
         folder, gguf = _extras_of(folder), read_with_extras(folder, trust_remote_code)
     if (folder / model_files.ADAPTER_CONFIG).exists():
         raise GsqflowError(f"{folder} holds an adapter, which gsqflow.load wouldn't apply.")
+    if MLX_KEY in read_model_config(folder):
+        raise GsqflowError(
+            f"{folder} is for MLX, so open it with `mlx_lm.load`. For transformers, add `dense` "
+            "to `export`, which retrains nothing."
+        )
     model = load_weights(folder, dtype, trust_remote_code, gguf, **options)
     if reasoning := read_reasoning(folder):
         make_thinking(model, reasoning)
@@ -124,4 +129,5 @@ def _locate(source: str, with_code: bool) -> Path:
     for folder in (path, path / HF.path, path / DENSE.path):
         if (folder / model_files.CONFIG).exists():
             return folder
-    return path / GGUF.path if (path / GGUF.path).exists() else next(path.glob("*.gguf"), path)
+    others = (path / GGUF.path, *path.glob("*.gguf"), path / MLX.path)
+    return next(filter(Path.exists, others), path)

@@ -107,6 +107,14 @@ class PackedParts:
         parts: list[PackedLayer | PackedTable] = [*self.layers, *self.tables]
         return {key for part in parts for key in part.replaced}
 
+    def by_name(self) -> dict[str, tuple[Checkpoint, str]]:
+        """Return where each matrix and norm is, and its key there, by its name in the model."""
+        sources = {table.parameters[0]: (table.tensors, TABLE_WEIGHT) for table in self.tables}
+        for layer in self.layers:
+            prefix = self.original.prefix(layer.number)
+            sources |= {prefix + name: (layer.tensors, name) for name in layer.tensors.keys}
+        return sources
+
     def carried_keys(self) -> list[str]:
         """Return the source's keys of the tensors that stay as they are."""
         return [key for key in self.original.checkpoint.keys if key not in self.replaced]

@@ -49,6 +49,8 @@ class CodeFormat(WeightFormat[QuantizedWeight]):
     dtype: torch.dtype  # of the stored scales
     signed: bool = True  # whether a scale may be negative
 
+    TRAINS_BIASES: ClassVar[bool] = False  # if not, any minimums grow and shrink with the scales
+
     def round_under(self, weight: Tensor, given: QuantizedWeight) -> QuantizedWeight:
         """Round to nearest under the scales of `given`."""
         steps, offsets = divisors(given.fine_scales).unsqueeze(-1), given.offsets
@@ -71,8 +73,22 @@ class CodeFormat(WeightFormat[QuantizedWeight]):
         }
 
 
+class FittedFormat(CodeFormat):
+    """A format whose sub-blocks GPTQ takes in turn, fitting each one's scale and minimum."""
+
+    @property
+    @abstractmethod
+    def scaling(self) -> Scaling: ...
+
+    def block_scales(self, weight: Tensor, importance: Tensor) -> Tensor:
+        """Return `[sub-blocks of a row, 2, rows]`: the `d` and `dmin` of each one's block."""
+        size = self.scaling.sub_block
+        values, per_block = weight.T.reshape(-1, size, len(weight)), self.group_size // size
+        return self.scaling.block_scales(self.grid, values, importance.view(-1, size), per_block)
+
+
 @dataclass(frozen=True, kw_only=True)
-class GgufFormat(CodeFormat):
+class GgufFormat(FittedFormat):
     """One of llama.cpp's types. It has a subclass of this, and a row in the table."""
 
     gguf_type: GgufType
@@ -92,11 +108,9 @@ class GgufFormat(CodeFormat):
     def decode_blocks(self, data: Tensor) -> QuantizedWeight:
         """Read `[blocks, bytes]`, giving a row for each block."""
 
-    def block_scales(self, weight: Tensor, importance: Tensor) -> Tensor:
-        """Return `[sub-blocks of a row, 2, rows]`: the `d` and `dmin` of each one's block."""
-        size = self.SCALING.sub_block
-        values, per_block = weight.T.reshape(-1, size, len(weight)), self.group_size // size
-        return self.SCALING.block_scales(self.grid, values, importance.view(-1, size), per_block)
+    @property
+    def scaling(self) -> Scaling:
+        return self.SCALING
 
     def size(self, weight: QuantizedWeight) -> int:
         return self.gguf_type.bytes_for(weight.codes.numel())

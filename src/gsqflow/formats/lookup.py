@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from gsqflow.formats.affine import Affine
 from gsqflow.formats.base import CodeFormat, GgufFormat, WeightFormat, library_dequantize
 from gsqflow.formats.binary_factors import BinaryFactors
 from gsqflow.formats.chunks import cache_sized
@@ -48,7 +49,8 @@ def code_format(scheme: Scheme, inputs: int, dtype: torch.dtype = torch.float32)
         return gguf_format(scheme.format)
     dtype = torch.float16 if scheme.scale_type == "float16" else dtype
     grid, size = UniformGrid(scheme.bits), scheme.group_within(inputs)
-    return Uniform(grid, size, dtype, scheme.scales == "signed")
+    kind = Affine if scheme.scales == "affine" else Uniform
+    return kind(grid, size, dtype, scheme.scales == "signed")
 
 
 def code_grid(scheme: Scheme) -> Grid:

@@ -1,7 +1,7 @@
-"""How a GGUF type stores the step and the minimum of each sub-block, and how they are fitted.
+"""How a format stores the step and the minimum of each sub-block, and how they are fitted.
 
-A block has a float16 `d`, and in some types a `dmin`. A sub-block's step between codes is `d` times
-its small integer scale, and its minimum is `dmin` times its min.
+In GGUF's words, a block has a float `d`, and in some types a `dmin`. A sub-block's step between
+codes is `d` times its small integer scale, and its minimum is `dmin` times its min.
 
 Sub-blocks are `[sets, weights, rows]` here, and the sub-blocks of a set share their importance.
 """
@@ -68,6 +68,7 @@ class Scaling:
     minimums: bool = False  # with sub-scales, each sub-block has a min of the same range
     code_offsets: tuple[float, ...] = ()  # of which each sub-block adds one to its codes
     stretch: float = 1.0  # of a codebook's typical step, found by trial on real weights
+    dtype: torch.dtype = torch.float16  # of `d` and `dmin`
 
     def block_scales(
         self, grid: Grid, values: Tensor, importance: Tensor, per_block: int
@@ -81,7 +82,7 @@ class Scaling:
         low, high = by_block.amin(1, keepdim=True), by_block.amax(1, keepdim=True)
         largest = torch.where(high > -low, high, low)
         scales = largest / (self.sub_scales.extreme if self.sub_scales else 1)
-        return storable_scales(scales, torch.float16).expand_as(by_block).flatten(0, 1)
+        return storable_scales(scales, self.dtype).expand_as(by_block).flatten(0, 1)
 
     def fit(
         self,
@@ -122,11 +123,11 @@ class Scaling:
         if self.sub_scales:
             trials = QuantizedWeight(codes, d, self.sub_scales.nearest(steps.div_(d)))
         else:
-            trials = QuantizedWeight(codes, storable_scales(steps, torch.float16).float())
+            trials = QuantizedWeight(codes, storable_scales(steps, self.dtype).float())
         if minimums is not None:
             trials = replace(trials, lift=torch.tensor(-grid.low, device=steps.device))
             if not self.sub_scales:
-                return replace(trials, min_scales=storable_scales(minimums, torch.float16).float())
+                return replace(trials, min_scales=storable_scales(minimums, self.dtype).float())
             mins = self.sub_scales.nearest(minimums.div_(dmin))
             return replace(trials, mins=mins, min_scales=dmin)
         if self.code_offsets:
@@ -137,11 +138,11 @@ class Scaling:
 
     def chosen(self, trials: QuantizedWeight, best: Tensor) -> QuantizedWeight:
         """Return the trials that have these `[sets, 1, rows]` numbers, in their stored types."""
-        types = {"codes": torch.int8}
+        types = {"codes": torch.int8, "lift": torch.float16}
         if self.sub_scales:
             types |= dict.fromkeys(("multipliers", "mins"), self.sub_scales.dtype)
         parts = {
-            name: part.gather(1, best).to(types.get(name, torch.float16)) if part.ndim else part
+            name: part.gather(1, best).to(types.get(name, self.dtype)) if part.ndim else part
             for name, part in trials.parts().items()
         }
         return QuantizedWeight(**parts)

@@ -24,7 +24,8 @@ class Uniform(CodeFormat):
 
 
 def _bytes(weight: QuantizedWeight, bits: float) -> int:
-    return math.ceil(weight.codes.numel() * bits / 8) + weight.scales.nbytes
+    biases = 0 if weight.min_scales is None else weight.min_scales.nbytes
+    return math.ceil(weight.codes.numel() * bits / 8) + weight.scales.nbytes + biases
 
 
 class _UnknownToTheLibrary(GgufFormat):

@@ -69,13 +69,16 @@ class QuantizedWeight:
         # In llama.cpp's order, so that the rounding is the same.
         offset = self.code_offset
         offset = offset.unsqueeze(-1) if isinstance(offset, Tensor) else offset
-        values = (self.codes.reshape(*scales.shape, -1) + offset) * scales.unsqueeze(-1)
+        values = (self.codes.reshape(*scales.shape, -1).float() + offset) * scales.unsqueeze(-1)
         return (values if minimums is None else values - minimums.unsqueeze(-1)).view(self.shape)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Slice or reshape all parts alike. A single number is copied, as files can't share one."""
         parts = self.parts().items()
         return type(self)(**{n: change(part) if part.ndim else part.clone() for n, part in parts})
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(**{name: part.to(device) for name, part in self.parts().items()})
 
     def rows(self, index: slice | int) -> Self:
         """Return a copy of some rows, or of some matrices of a stack."""

@@ -129,8 +129,7 @@ class GgufCheckpoint(Checkpoint):
         data = stored_rows(stored.tensor)
         if stored.piece.order:
             data = data[torch.tensor(stored.piece.order).argsort()]
-        weight = gguf_format(TYPE_NAMES[stored.tensor.type_number]).decode(data)
-        return QuantizedWeight(**{name: part.to(device) for name, part in weight.parts().items()})
+        return gguf_format(TYPE_NAMES[stored.tensor.type_number]).decode(data).to(device)
 
     def tensors_of(self, key: str) -> list[TensorPlace]:
         """Return the file's tensors that hold some of a weight."""

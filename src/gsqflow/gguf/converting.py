@@ -1,8 +1,7 @@
 """Run llama.cpp's converter under our transformers.
 
-It expects config.json's keys as they were first published. From transformers 5 on, `AutoConfig`
-drops some of those, and a fine-tune is saved without them.
-For some families it also runs the model's own code unasked, which needs `trust_remote_code` here.
+It expects config.json's keys as they were first published. For some families it also runs the
+model's own code unasked, which needs `trust_remote_code` here.
 """
 
 import json
@@ -18,9 +17,8 @@ from unittest.mock import patch
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from gsqflow.models.published_keys import published_keys
 from gsqflow.models.shape import read_model_config
-
-MAMBA_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 def become_converter(script: Path, arguments: list[str], trust_remote_code: bool, log: Path) -> int:
@@ -52,7 +50,7 @@ def run_converter(script: Path, arguments: list[str], trust_remote_code: bool) -
     load_config, load_tokenizer = AutoConfig.from_pretrained, AutoTokenizer.from_pretrained
     load_json, distrust = json.load, {} if trust_remote_code else {"trust_remote_code": False}
     model = Path(arguments[0])
-    stored, published = read_model_config(model), _published_keys(model)
+    stored, published = read_model_config(model), published_keys(model)
 
     def restore(values: dict[str, Any]) -> None:
         values.update(published)
@@ -86,39 +84,3 @@ def run_converter(script: Path, arguments: list[str], trust_remote_code: bool) -
         patch.object(json, "load", json_of),
     ):
         runpy.run_path(str(script), run_name="__main__")
-
-
-def _published_keys(model: Path) -> dict[str, Any]:
-    """Return what transformers has resolved, under the converter's keys. None deletes a key."""
-    try:
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
-    except ValueError:  # only the model's own code knows it, and that keeps the published keys
-        return {}
-    resolved = config.to_dict()
-    rope, kinds = resolved.get("rope_parameters") or {}, resolved.get("layer_types") or []
-    lifted = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    values = {key: rope[key] for key in lifted if key in rope}
-    if "partial_rotary_factor" in rope:
-        values["rotary_pct"] = rope["partial_rotary_factor"]
-    if rope.get("rope_type", "default") != "default":
-        values["rope_scaling"] = rope
-
-    family = config.model_type
-    if family == "gpt2":
-        values["n_ctx"] = config.n_positions
-    elif family.startswith(("qwen3_5", "qwen3_next")) and "full_attention" in kinds:
-        values["full_attention_interval"] = kinds.index("full_attention") + 1
-    elif family == "granitemoehybrid":
-        values["layer_types"] = [MAMBA_LAYER_TYPES.get(kind, kind) for kind in kinds]
-    elif family == "nemotron_h":
-        values["num_hidden_layers"] = config.num_hidden_layers
-        values["hybrid_override_pattern"] = config.hybrid_override_pattern
-        values["norm_eps"] = config.layer_norm_epsilon
-        if "E" not in config.hybrid_override_pattern:  # by these keys, it would expect experts
-            keys = ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
-            values |= dict.fromkeys(keys)
-    elif family.startswith("gemma4"):
-        own: dict[str, int] = next(iter((resolved.get("per_layer_config") or {}).values()), {})
-        values["global_head_dim"] = own.get("head_dim", resolved["head_dim"])
-        values["num_global_key_value_heads"] = own.get("num_key_value_heads")
-    return values

@@ -23,6 +23,7 @@ from gsqflow.models.reasoning import reasoning_in
 
 # A job that runs a whole layer holds no more of its experts than this at once, or else one.
 SLICE_WEIGHTS = 1 << 26
+MLX_KEY = "quantization"  # in the config.json of a model that is quantized for MLX
 # The families whose head isn't tied unless config.json says so.
 UNTIED = {*LISTED, "mistral", "qwen2"} - {"gemma3", "gemma4", "gpt2"}
 _LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}

@@ -10,7 +10,7 @@ import yaml
 from gsqflow.config.schema import split_of
 from gsqflow.config.values import as_list
 from gsqflow.config.yaml_files import front_matter
-from gsqflow.export.declarations import EXPORTS, GGUF
+from gsqflow.export.declarations import EXPORTS, GGUF, MLX
 from gsqflow.gguf.origin import HUB, Origin
 from gsqflow.models.sources.model_files import MODEL_CARD, matching
 from gsqflow.planning.graph.methods import method_of
@@ -72,7 +72,9 @@ def _card(
     spec, name = offers[0].work.plan.spec, escaped(offers[0].work.plan.spec.model_name)
     linked = f"[{escaped(model)}]({HUB}{model})" if (model := _origin(spec).model) else name
     ggufs = [offer for offer in offers if offer.export is GGUF]
+    by_export = [[offer for offer in offers if offer.export is each] for each in EXPORTS.values()]
     released = [offer for offer in ggufs if offer.is_released]
+    from_hub = any(offer.is_released and offer.export.engine for offer in offers)
     repo = spec.config.card.repo
     commit = f" at commit {spec.model.revision}" if spec.model.revision else ""
     trained = TRAINED[spec.config.train.init] if spec.config.train else ""
@@ -91,12 +93,12 @@ def _card(
         *_figures(offers),
         *_measured_on(offers),
         *_further_texts(offers),
-        *([running.checks(ggufs)] if ggufs else ()),
+        *(running.checks(alike) for alike in by_export if alike and alike[0].export.engine),
         *comparison,
         "## Running",
         *_running(offers, ggufs, projectors),
         *(_in_ollama(in_ollama) if in_ollama else ()),
-        *([f"{ANY_REPO} stands for this repository's name."] if released and not repo else ()),
+        *([f"{ANY_REPO} stands for this repository's name."] if from_hub and not repo else ()),
         *(running.prompt_format(released[-1]) if released else ()),
         "## Recipe",
         *_recipes(offers),
@@ -109,6 +111,8 @@ def _hub_metadata(offers: list[Offer], projectors: Sequence[str]) -> dict[str, A
     origin = _origin(spec)
     header = dict(origin.licence)
     header["pipeline_tag"] = "image-text-to-text" if projectors else "text-generation"
+    if all(offer.export is MLX for offer in offers):
+        header["library_name"] = "mlx"
     if languages := front_matter(spec.model.folder / MODEL_CARD).get("language"):
         header["language"] = languages
     tags = (tag for offer in offers if offer.runs_in_engine for tag in offer.export.hub_tags)
@@ -248,6 +252,8 @@ def _running(offers: list[Offer], ggufs: list[Offer], projectors: Sequence[str])
     for export, offer in largest.items():
         context = running.context_flag(offer) if export is GGUF else ""
         commands = export.command.format(path=offer.entry_point) + context
+        if export is MLX:
+            commands = "\n".join(running.mlx_commands(offer))
         if export is GGUF and projectors:
             commands += f" --mmproj {projectors[0]}"
         if export is GGUF and offer.is_released:

@@ -264,24 +264,28 @@ def _novelty(work: Worklist, metrics: dict[str, Any]) -> str:
     )
 
 
-def in_llama_cpp(work: Worklist) -> str | None:
-    """Say whether the GGUF file was run there, and how that went."""
-    if not (metrics := metrics_of(work, "evaluate")) or GGUF.name not in work.plan.config.export:
-        return None
-    if not (checked := metrics.get("llama_cpp")):
+def in_engines(work: Worklist) -> str:
+    """Say whether each export was run in its engine, and how that went."""
+    metrics, exports = metrics_of(work, "evaluate"), exports_of(work.plan.config.export)
+    return " ".join(_in_engine(metrics, each) for each in exports if metrics and each.engine)
+
+
+def _in_engine(metrics: dict[str, Any], export: Export) -> str:
+    what = "The folder" if export.is_folder else "The file"
+    if not (checked := metrics.get(export.check)):
         return (
-            "The file wasn't checked in llama.cpp. With llama-perplexity on PATH, "
+            f"{what} wasn't checked in {export.engine}. With {export.checker}, "
             "`gsqflow rerun CONFIG --stage evaluate` does that."
         )
     if checked["problem"]:
-        return f"The file failed its check in llama.cpp: {checked['problem']}."
-    engine = engine_name(checked)
+        return f"{what} failed its check in {export.engine}: {checked['problem']}."
+    engine = engine_name(export, checked)
     return f"Checked in {engine}: its logits agree with ours, at a KL of {checked['kl']:.1g}."
 
 
-def engine_name(checked: dict[str, Any]) -> str:
-    """Name the llama.cpp of a check, with its build if that is known."""
-    return f"llama.cpp {checked.get('build') or ''}".strip()
+def engine_name(export: Export, checked: dict[str, Any]) -> str:
+    """Name the engine of a check, with its build if that is known."""
+    return f"{export.engine} {checked.get('build') or ''}".strip()
 
 
 def stage_rows(work: Worklist) -> list[Row]:

@@ -1,4 +1,4 @@
-"""What a card tells those who will run a GGUF file: which to take, how, and with what prompts."""
+"""What a card tells those who will run an export: which to take, how, and with what prompts."""
 
 import re
 from itertools import chain
@@ -70,17 +70,29 @@ def context_flag(offer: Offer) -> str:
     return f" --ctx-size {fit.context}" if fit else ""
 
 
-def checks(ggufs: list[Offer]) -> str:
-    """Say which builds of llama.cpp have run the files."""
-    checked = [facts.metrics_of(offer.work, "evaluate").get("llama_cpp") for offer in ggufs]
-    if unchecked := [offer.name for offer, check in zip(ggufs, checked, strict=True) if not check]:
+def mlx_commands(offer: Offer) -> list[str]:
+    """mlx-lm fetches a repository's top folder by itself, and no other."""
+    lines, model = ["pip install mlx-lm"], offer.entry_point
+    if offer.is_released and offer.path:
+        lines.append(f"hf download {offer.repo} --include '{offer.path}*' --local-dir .")
+    elif offer.is_released:
+        model = offer.repo
+    generate = f"mlx_lm.generate --model {model} --prompt 'The capital of France is'"
+    return [*lines, generate, offer.export.command.format(path=model)]
+
+
+def checks(offers: list[Offer]) -> str:
+    """Say which builds of their one engine have run these exports."""
+    export, kind = offers[0].export, "folder" if offers[0].export.is_folder else "file"
+    checked = [facts.metrics_of(offer.work, "evaluate").get(export.check) for offer in offers]
+    if unchecked := [offer.name for offer, check in zip(offers, checked, strict=True) if not check]:
         verb = "haven't" if len(unchecked) > 1 else "hasn't"
-        return escaped(f"{' and '.join(unchecked)} {verb} been checked in llama.cpp.")
-    builds = dict.fromkeys(facts.engine_name(check) for check in checked if check)
+        return escaped(f"{' and '.join(unchecked)} {verb} been checked in {export.engine}.")
+    builds = dict.fromkeys(facts.engine_name(export, check) for check in checked if check)
     worst = max(check["kl"] for check in checked if check)
     return escaped(
-        f"{'Each' if len(ggufs) > 1 else 'The'} file was checked in {' or '.join(builds)}, whose "
-        f"logits agree with those that were scored, at a KL of at most {worst:.1g}."
+        f"{'Each' if len(offers) > 1 else 'The'} {kind} was checked in {' or '.join(builds)}, "
+        f"whose logits agree with those that were scored, at a KL of at most {worst:.1g}."
     )
 
 

@@ -16,6 +16,7 @@ from gsqflow.export.declarations import GGUF
 from gsqflow.formats.mixes import MIXES
 from gsqflow.gguf.header import Header, TensorPlace, read_header, type_name
 from gsqflow.models.experts.joint import usual_keys
+from gsqflow.models.shape import MLX_KEY, read_model_config
 from gsqflow.store.worklist import Worklist
 
 METADATA = "metadata"
@@ -130,10 +131,15 @@ def folder_bytes_by_type(folder: Path) -> dict[str, int]:
             shapes = (name for name in tensors.offset_keys() if name.endswith(".weight_shape"))
             widths |= {name: int(tensors.get_tensor(name)[-1]) for name in shapes}
     entries.pop("__metadata__", None)
+    in_mlx = read_model_config(folder).get(MLX_KEY, {})
     for name, entry in entries.items():
         module, _, part = usual_keys(name)[0].rpartition(".")
         if part == "weight_packed":
             kind = f"{32 * entry['shape'][-1] // widths[f'{module}.weight_shape']}-bit codes"
+        elif in_mlx and entry["dtype"] == "U32":
+            kind = f"{in_mlx.get(module, in_mlx)['bits']}-bit codes"
+        elif in_mlx and part in ("scales", "biases"):
+            kind = "scales and biases"
         elif part in ("weight", "weight_right") and f"{module}.weight_right" in entries:
             kind = "signs of binary factors"
         else:

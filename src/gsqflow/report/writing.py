@@ -43,7 +43,7 @@ def _page(work: Worklist) -> str:
         measured_on=facts.measured_on(work),
         texts=facts.text_rows(work),
         text_columns=facts.TEXT_COLUMNS,
-        in_llama_cpp=facts.in_llama_cpp(work),
+        in_engines=facts.in_engines(work),
         gains=facts.gain_rows(work),
         charts=list(charts(work)),
         types=facts.bytes_by_type(work),

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gsqflow.config.groups import EXPERTS_DOWN, down_of, grouped
+from gsqflow.config.groups import EXPERTS_DOWN, down_of
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import MULTI_TOKEN, Chosen
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import EXPORTS, MLX
 from gsqflow.export.gguf_file import gguf_bytes_besides
 from gsqflow.export.hf import hf_bytes_besides
 from gsqflow.export.hf_sizes import packed_entry_bytes
+from gsqflow.export.mlx_layout import unheld_keys
 from gsqflow.export.packed import table_keys
 from gsqflow.formats.table import MXFP4, MXFP4_BITS, ROUNDED_TYPES, TYPES, allowed_types
 from gsqflow.formats.widths import Width, stored_bits
@@ -71,15 +73,17 @@ class SizeItems:
 
     def __init__(self, model: BlockModel, target: AllocateSettings, costs: dict[str, Any]) -> None:
         self._model, self._target, self._costs = model, target, costs
+        self._export = EXPORTS[target.export]
         self._keys: set[str] = set()
         self._fixed: set[Place] = set()  # where the config leaves no choice
         self.items = [*self._tables(), *self._layers()]
 
     def other_bytes(self, scratch: Path) -> int:
-        """Count the rest of the export: exactly for GGUF, and at most for hf."""
+        """Count the rest of the export: exactly for GGUF, and at most for a folder."""
         if gguf := self._target.gguf:
             return gguf_bytes_besides(self._model, self._keys, gguf.plain, gguf.name, scratch)
-        return hf_bytes_besides(self._model, self._keys)
+        left_out = unheld_keys(self._model) if self._export is MLX else set()
+        return hf_bytes_besides(self._model, self._keys | left_out)
 
     def _tables(self) -> Iterator[Item]:
         model, target = self._model, self._target
@@ -89,7 +93,6 @@ class SizeItems:
             yield self._item([(None, name)], [_Tensors(keys, [shape], target.quant, costs)], fixed)
 
     def _layers(self) -> Iterator[Item]:
-        # Stock loaders of an hf export need one width for the routed experts of all layers.
         routed: dict[Place, _Tensors] = {}
         for settings in self._target.layers:
             layer, schemes = settings.layer, settings.schemes(Chosen())
@@ -99,13 +102,13 @@ class SizeItems:
                 *([experts.local_name] if experts else []),
             ]
             chosen = schemes.chosen(names)
-            groups = {name: [name] for name in chosen} if self._target.gguf else grouped(chosen)
+            groups = self._export.stored_alike(chosen)
             for group, modules in groups.items():
                 tensors = [self._tensors(layer, name, chosen[name]) for name in modules]
                 whole_layer = layer in self._target.fixed_layers
                 fixed = chosen[modules[0]].format or schemes.fixed_bits(modules, whole_layer)
                 is_routed = experts and group == experts.local_name
-                if is_routed and not fixed and not self._target.gguf:
+                if is_routed and not fixed and self._export.has_one_width_for_experts:
                     routed[layer, group] = tensors[0]
                 else:
                     yield self._item([(layer, group)], tensors, fixed)
@@ -147,7 +150,7 @@ class SizeItems:
     def _size(self, tensors: _Tensors, choice: Width) -> int:
         if choice in TYPES:
             return sum(padded(TYPES[str(choice)].bytes_for(math.prod(s))) for s in tensors.shapes)
-        scheme, key = tensors.scheme.model_copy(update={"bits": choice}), max(tensors.keys, key=len)
+        scheme, key = tensors.scheme.with_bits(choice), max(tensors.keys, key=len)
         scale_bytes = self._model.checkpoint.dtype(key).itemsize
         return sum(
             scheme.packed_bytes(rows, width, scale_bytes) + packed_entry_bytes(key)
@@ -159,7 +162,9 @@ class CodeBitItems(SizeItems):
     """The items of `target_bits`, which counts the layers' stored codes alone, in bits."""
 
     def _size(self, tensors: _Tensors, choice: Width) -> int:
-        return stored_bits(choice) * sum(map(math.prod, tensors.shapes))
+        return stored_bits(tensors.scheme.with_bits(choice).bits) * sum(
+            map(math.prod, tensors.shapes)
+        )
 
 
 class BaseSizeItems(SizeItems):

@@ -34,9 +34,17 @@ def round_stochastically(values: Tensor, noise: Tensor) -> Tensor:
 class LionParameter:
     """A tensor whose Lion steps are, if `relative`, proportional to its initial magnitude."""
 
-    def __init__(self, initial: Tensor, relative: bool = True, positive: bool = False) -> None:
+    def __init__(
+        self,
+        initial: Tensor,
+        relative: bool = True,
+        positive: bool = False,
+        magnitude: Tensor | None = None,
+    ) -> None:
+        """A `magnitude` takes the place of the tensor's own."""
         self._initial = initial.float()
-        self._magnitude = self._initial.abs() if relative else torch.ones_like(self._initial)
+        magnitude = self._initial.abs() if magnitude is None else magnitude
+        self._magnitude = magnitude if relative else torch.ones_like(self._initial)
         self._least_change = (
             (LEAST_FRACTION - 1) * self._initial / self._magnitude if positive else None
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gsqflow.formats.base import CodeFormat, GgufFormat
+from gsqflow.formats.base import CodeFormat, FittedFormat
 from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.scaling import divisors
 from gsqflow.formats.weight import QuantizedWeight
@@ -59,11 +59,11 @@ def rounding_errors(
     weight: Tensor, importance: Tensor, weight_format: CodeFormat, solver: Solver
 ) -> Tensor:
     """Return the error of each weight, if all are scaled and rounded at once."""
-    if not isinstance(weight_format, GgufFormat):
+    if not isinstance(weight_format, FittedFormat):
         scales = solver.search_scales(weight, importance, weight_format)
         scaled = QuantizedWeight(torch.zeros_like(weight, dtype=torch.int8), scales)
         return weight - weight_format.round_under(weight, scaled).dequantize()
-    grid, scaling = weight_format.grid, weight_format.SCALING
+    grid, scaling = weight_format.grid, weight_format.scaling
     d_and_dmin = weight_format.block_scales(weight, importance)
     values = weight.T.reshape(-1, scaling.sub_block, len(weight))
     fitted = scaling.fit(grid, values, importance.view(len(values), -1), d_and_dmin, solver.fused)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.device import drift_type
-from gsqflow.formats.base import CodeFormat, GgufFormat
+from gsqflow.formats.base import CodeFormat, FittedFormat
 from gsqflow.formats.chunks import cache_sized
 
 DAMPING_STEPS = (1, 10, 100)
@@ -56,8 +56,8 @@ class KeptTogether(NamedTuple):
 
     @classmethod
     def of(cls, weight_format: CodeFormat) -> Self:
-        if isinstance(weight_format, GgufFormat):
-            return cls(weight_format.grid.vector, weight_format.SCALING.sub_block)
+        if isinstance(weight_format, FittedFormat):
+            return cls(weight_format.grid.vector, weight_format.scaling.sub_block)
         return cls()
 
 

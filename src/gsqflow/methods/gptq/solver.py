@@ -1,8 +1,8 @@
 """GPTQ: round column by column, and let the later columns make up for each error.
 
-There are two loops, which differ in how they get their scales. Evenly spaced codes search one for
-each group. A GGUF type fits each sub-block's when its turn comes. Both take a block of 128 columns
-at a time, and pass it the errors of all earlier blocks in one matrix product.
+There are two loops, which differ in how they get their scales. Plain codes search one for each
+group. A GGUF type, or codes with biases, fit each sub-block's when its turn comes. Both take a
+block of 128 columns at a time, and pass it the errors of all earlier blocks in one matrix product.
 
 The loops hold `[matrices, columns, rows]`, so that the column at hand is contiguous, and have the
 columns in the order of rounding. A column that is done holds its unrounded values.
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gsqflow.config.recipe import Gptq
 from gsqflow.device import drift_type, portions
-from gsqflow.formats.base import CodeFormat, GgufFormat
+from gsqflow.formats.base import CodeFormat, FittedFormat
 from gsqflow.formats.codebooks import Codebook
 from gsqflow.formats.compiled import as_array, cpu_kernels
 from gsqflow.formats.grid import Grid, Unrounded
@@ -100,8 +100,8 @@ def gptq_together(
     solver: Solver,
 ) -> list[GptqResult]:
     """Quantize matrices of one shape, such as experts, in a single loop over their columns."""
-    if isinstance(weight_format, GgufFormat):
-        return _gptq_gguf(weights, inverses, weight_format, solver)
+    if isinstance(weight_format, FittedFormat):
+        return _gptq_fitted(weights, inverses, weight_format, solver)
     return _gptq_uniform(weights, inverses, weight_format, solver)
 
 
@@ -144,13 +144,13 @@ def _gptq_uniform(
     return results
 
 
-def _gptq_gguf(
+def _gptq_fitted(
     weights: Sequence[Tensor],
     inverses: Sequence[InverseHessian],
-    weight_format: GgufFormat,
+    weight_format: FittedFormat,
     solver: Solver,
 ) -> list[GptqResult]:
-    grid, size, width = weight_format.grid, weight_format.SCALING.sub_block, weights[0].shape[1]
+    grid, size, width = weight_format.grid, weight_format.scaling.sub_block, weights[0].shape[1]
     feedback = _stack([inverse.error_feedback() for inverse in inverses])
     importance = torch.stack([inverse.importance()[inverse.order] for inverse in inverses])
     vectors = None
@@ -206,9 +206,9 @@ def _blocks(
 
 @dataclass(frozen=True)
 class _BlockRounder:
-    """Takes a block of columns through a GGUF type's sub-blocks."""
+    """Takes a block of columns through a format's sub-blocks."""
 
-    weight_format: GgufFormat
+    weight_format: FittedFormat
     feedback: Tensor
     importance: Tensor
     vectors: VectorRounder | None
@@ -218,7 +218,7 @@ class _BlockRounder:
         self, columns: Tensor, d_and_dmin: Tensor, start: int, wide: bool
     ) -> tuple[QuantizedWeight, Tensor]:
         """Return the weight and the errors of `columns`, the first of which is number `start`."""
-        grid, scaling = self.weight_format.grid, self.weight_format.SCALING
+        grid, scaling = self.weight_format.grid, self.weight_format.scaling
         (matrices, width, rows), size = columns.shape, scaling.sub_block
         block = slice(start, start + width)
         feedback, importance = self.feedback[:, block, block], self.importance[:, block]

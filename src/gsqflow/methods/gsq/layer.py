@@ -51,6 +51,7 @@ def train_codes(
             ),
             relative=gumbel.scale_steps == "relative",
             signed=formats[name].signed,
+            biases=formats[name].TRAINS_BIASES,
         )
 
     def make_trainer(

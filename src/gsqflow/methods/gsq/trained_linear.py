@@ -19,6 +19,7 @@ from gsqflow.training.lion import LionParameter
 from gsqflow.training.state import Shard
 
 FACTOR_NUMBERS = 1 << 50  # keeps the noise of a weight's factors apart
+BIAS_STEP = 2.0  # in scales, so that at one rate it moves as far as a typical weight does
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class LinearInit:
     prior: Prior = field(default_factory=Prior)
     relative: bool = True  # whether a scale's steps are in proportion to it
     signed: bool = True  # whether a scale may be negative
+    biases: bool = False  # whether each group's bias is trained too
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class TrainedLinear:
 
     In a GGUF type, a group is a block, whose sub-blocks have integer scales and minimums of their
     own. Those stay as they are, so both grow and shrink with the block's scale.
+    So does a trained bias, which is then also shifted.
     """
 
     def __init__(
@@ -124,6 +127,11 @@ class TrainedLinear:
             self._code_offsets = local(torch.zeros_like(initial.offsets) + initial.code_offset)
         if initial.minimums is not None:
             self._minimums = local(initial.minimums) / scales.unsqueeze(1)
+        self._shifts = None
+        if linear.biases:
+            steps = BIAS_STEP * scales.float().abs()
+            self._shifts = LionParameter(torch.zeros_like(steps), linear.relative, magnitude=steps)
+            self._grad_shift = torch.zeros_like(steps)
 
     def sample(self, step: Step) -> Tensor:
         """Draw the whole matrix's soft weights."""
@@ -141,6 +149,8 @@ class TrainedLinear:
             offsets = self._code_offsets * scales.view_as(self._code_offsets)
             if self._minimums is not None:
                 offsets = offsets - self._minimums * self._scales.value.unsqueeze(1)
+            if self._shifts:
+                offsets = offsets + self._shifts.value.unsqueeze(1)
             weights = (weights + offsets.view(-1, 1)).to(weights.dtype)
         return self._all_gather(weights)
 
@@ -156,12 +166,16 @@ class TrainedLinear:
             grad_scale = factor.update(grad_factor, self._drawn_scales, step, self._logit_lr)
         grad_scale = self._grad_group_scale(grad_scale, gradient)
         self._scales.update(grad_scale, lr_fraction * self._scale_lr)
+        if self._shifts:
+            self._shifts.update(gradient.sum(-1, dtype=torch.float32), lr_fraction * self._scale_lr)
 
     def accumulate(self, gradient: Tensor, step: Step) -> None:
         """Add the gradient of one of a step's draws."""
         for factor, grad_factor in self._by_factor(gradient):
             grad_scale = factor.accumulate(grad_factor, self._drawn_scales, step)
         self._grad_scale += self._grad_group_scale(grad_scale, gradient)
+        if self._shifts:
+            self._grad_shift += gradient.sum(-1, dtype=torch.float32)
 
     def apply(self, step: Step) -> None:
         """Take a step on the accumulated gradients."""
@@ -169,6 +183,9 @@ class TrainedLinear:
             factor.apply(step, self._logit_lr)
         self._scales.update(self._grad_scale, step.lr_fraction * self._scale_lr)
         self._grad_scale.zero_()
+        if self._shifts:
+            self._shifts.update(self._grad_shift, step.lr_fraction * self._scale_lr)
+            self._grad_shift.zero_()
 
     def result(self) -> QuantizedWeight:
         """Return the hard codes, and the scales as they are stored."""
@@ -180,12 +197,16 @@ class TrainedLinear:
         if initial.min_scales is None:
             return result
         grown = initial.min_scales.float() * (scales.float() / initial.scales.float())
+        if self._shifts:
+            grown -= self._process_group.gather(self._shifts.value, self._groups).view_as(grown)
         return replace(result, min_scales=storable_scales(grown, initial.min_scales.dtype))
 
     def state(self) -> dict[str, Shard]:
         """Return what training changes, by the names that a checkpoint gives it."""
         shard = partial(_GroupShard, process_group=self._process_group, groups=self._groups)
         scales = {"change": self._scales.change, "momentum": self._scales.momentum}
+        if self._shifts:
+            scales |= {"shift": self._shifts.change, "shift_momentum": self._shifts.momentum}
         state: dict[str, Shard] = {
             name: shard(tensor.view(1, len(tensor), 1), self._initial.scales.shape)
             for name, tensor in scales.items()

@@ -7,6 +7,7 @@ from gsqflow.config.groups import grouped
 from gsqflow.config.recipe import Gptq, Hessian, Quant
 from gsqflow.config.schema import PER_LAYER
 from gsqflow.config.values import TypeOrBits
+from gsqflow.export.declarations import exports_of
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import COSTS
 from gsqflow.planning.graph.settings import Calibration, GgufSettings, SchemeSettings, Settings
@@ -22,7 +23,7 @@ COSTS_FORMAT = 2  # in 1, the experts' costs include those of their down project
 
 
 class MeasureSettings(Settings):
-    widths: list[int]  # none where GGUF's types are measured
+    widths: list[int | str]  # none where GGUF's types are measured
     tied: bool
     per_layer: bool  # whether Gemma 4's embedding by layer is measured
     quant: Quant
@@ -47,7 +48,8 @@ class AllocateSettings(Settings):
     tables: dict[str, TypeOrBits | None]
     tied: bool
     quant: Quant  # of the tables
-    gguf: GgufSettings | None  # without it, the size is that of the hf export
+    export: str  # whose size it is
+    gguf: GgufSettings | None
     copies_head: bool  # whether the size must also hold llama.cpp's repacked copy of a tied head
     extras: str | None  # the digest of files that the header quotes, if we write it
 
@@ -89,8 +91,9 @@ def allocation_jobs(
         tables=quantized_tables(config, shape) if by_size else {},
         tied=shape.tied,
         quant=config.quant.grouping,
+        export=exports_of(config.export)[0].name,
         gguf=gguf if config.chooses_types else None,
-        copies_head=bool(config.fit) and shape.tied,
+        copies_head=bool(config.fit) and shape.tied and config.chooses_types,
         extras=spec.model.extras_digest if by_size and not base else None,
     )
     reads = {"measure": measure} | (base if by_size else {})
@@ -103,7 +106,7 @@ def _measure_job(spec: Spec, tokens: Mapping[str, Job], fisher: Job) -> Job:
     config = spec.config
     sequences = min(config.probe.sequences, config.data.sequences)
     settings = MeasureSettings(
-        widths=[] if config.chooses_types else config.probe.bits,
+        widths=[] if config.chooses_types else config.probe.choices(),
         tied=spec.model.shape.tied,
         per_layer=PER_LAYER in quantized_tables(config, spec.model.shape),
         quant=config.quant.grouping,

@@ -150,7 +150,8 @@ def _training_job(
     reads |= {"activations": place.activations} | earlier
 
     patterns = place.patterns()
-    widths = {place.recipe.quant.bits, *patterns.allocation.values(), *choosable_widths(place)}
+    widths = {place.recipe.quant.bits, *choosable_widths(place)}
+    widths |= {place.recipe.quant.with_bits(bits).bits for bits in patterns.allocation.values()}
     widths |= {rule.bits for rule in patterns.include if rule.bits}
     widths |= {TYPES[name].bits for name in patterns.formats.values() if name in TYPES}
     settings = training_settings(place, phase, initial["gptq"].settings, widths)

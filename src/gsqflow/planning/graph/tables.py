@@ -7,6 +7,7 @@ from gsqflow.config import schema
 from gsqflow.config.defaults import Kind
 from gsqflow.config.recipe import Gptq, Quant
 from gsqflow.config.values import TypeOrBits
+from gsqflow.formats.table import TYPES
 from gsqflow.planning.graph.job import Job, make_job
 from gsqflow.planning.graph.result_files import PACKED
 from gsqflow.planning.graph.settings import Settings
@@ -32,7 +33,7 @@ def table_jobs(
 ) -> list[Job]:
     config, shape, jobs = spec.config, spec.model.shape, []
     for name, choice in quantized_tables(config, shape).items():
-        recipe = config.usual_recipe(Kind.GGUF_TYPES) if isinstance(choice, str) else config
+        recipe = config.usual_recipe(Kind.GGUF_TYPES) if choice in TYPES else config
         stage = PER_LAYER if name == schema.PER_LAYER else EMBEDDING
         reads, lineage = {}, spec.model.digest
         if name == schema.HEAD:

@@ -9,6 +9,7 @@ from gsqflow.config.groups import grouped
 from gsqflow.config.schema import Chosen, Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
+from gsqflow.export.declarations import MLX
 from gsqflow.formats.widths import Width, budget_bits, stored_bits
 from gsqflow.gguf.type_file import read_type_file
 from gsqflow.models.projection import LISTED
@@ -54,7 +55,8 @@ def check_allocation(config: Config, names: Mapping[int, Collection[str]]) -> No
         if layer not in names:
             raise GsqflowError(f"allocation: layer {layer}: the layers are 0 to {max(names)}.")
         groups = grouped(names[layer])
-        if unknown := sorted(entries.keys() - groups.keys()):
+        known = groups.keys() | (names[layer] if MLX.name in config.export else ())
+        if unknown := sorted(entries.keys() - known):
             raise GsqflowError(
                 f"allocation: layer {layer} has no group {unknown[0]}. It has {', '.join(groups)}."
             )
@@ -72,7 +74,7 @@ def _with_experts_bits(config: Config, shape: ModelShape, target: float) -> Conf
             count = sum(sizes[module] for module in group)
             weights += count
             if bits := fixed_bits(config, layer, group):
-                spent += count * stored_bits(bits)
+                spent += count * stored_bits(config.quant.with_bits(bits).bits)
             elif shape.experts and name == shape.experts.module:
                 experts[layer] = name
             else:

@@ -8,6 +8,7 @@ from gsqflow.config.schema import STOCK_TOOL, Config
 from gsqflow.config.values import GROUP_SIZES, ROW
 from gsqflow.errors import GsqflowError
 from gsqflow.export.declarations import GGUF
+from gsqflow.formats.table import TYPES
 from gsqflow.gguf.header import read_header
 from gsqflow.gguf.rewrite_note import rewritten_widths
 from gsqflow.models.rewrite.widths import odd_widths
@@ -114,8 +115,9 @@ def check_fit(config: Config, shape: ModelShape) -> None:
 
 def _check_tables(config: Config, shape: ModelShape) -> None:
     for name, choice in quantized_tables(config, shape).items():
-        has_groups = isinstance(choice, int) or (choice is None and not config.chooses_types)
-        size = config.quant.model_copy(update={"format": None}).group_within(0) or GROUP_SIZES[0]
+        has_groups = choice not in TYPES and not config.chooses_types
+        scheme = config.quant.grouping.with_bits(choice or 8)
+        size = scheme.group_within(0) or GROUP_SIZES[0]
         if (width := table_width(name, shape)) % (size if has_groups else GROUP_SIZES[0]):
             raise GsqflowError(
                 f"The {name} is {width} wide, which its groups don't divide. Choose another "

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gsqflow.config.schema import MULTI_TOKEN
+from gsqflow.export.declarations import GGUF, MLX, Export
 from gsqflow.gguf.names import per_layer_parameter
 from gsqflow.models.projection import LISTED, ROUTER_NAMES, Linears
 from gsqflow.models.reasoning import LATENT_TOKENS
@@ -70,7 +71,7 @@ class Contents:
 def contents_of(
     shape: ModelShape,
     listing: Mapping[str, Listed],
-    in_gguf: bool,
+    export: Export,
     multi_token_layers: int = 0,
     is_projected: bool = False,
 ) -> Contents:
@@ -80,7 +81,7 @@ def contents_of(
     """
     linears: dict[int, Linears] = {layer: {} for layer in range(shape.layers)}
     tables, others, keys = [], {}, [""]
-    has_mtp = in_gguf and shape.text_family not in DROP_MTP
+    has_mtp = export is GGUF and shape.text_family not in DROP_MTP
     multi_token = _projected_mtp(shape) * multi_token_layers if has_mtp and not listing else []
     per_layer = per_layer_parameter(listing) if shape.per_layer_width else None
     for key, tensor in listing.items():
@@ -93,7 +94,7 @@ def contents_of(
             width = SMALL_BLOCK if "kv_b_proj" in key else tensor.shape[-1]
             multi_token.append((tensor.weights // width, width))
         elif TOWERS.search(key) or is_mtp:
-            if not (in_gguf and (TOWERS.search(key) or shape.text_family in DROP_MTP)):
+            if export.holds_all_tensors or (has_mtp and not TOWERS.search(key)):
                 others[key] = tensor
         elif found and _is_quantizable(found[2], tensor, shape, int(found[1])):
             keys.append(key)
@@ -103,7 +104,9 @@ def contents_of(
         elif not found and _is_table(key, tensor, shape):
             tables.append(tensor)
             keys.append(key)
-        elif not (in_gguf and len(tensor.shape) == 4):  # an old checkpoint's attention masks
+        elif (
+            export.holds_all_tensors or len(tensor.shape) != 4
+        ):  # an old checkpoint's attention masks
             others[key] = tensor
 
     # In a listed family, the projection is exact, and has the names by which a config goes.
@@ -120,7 +123,7 @@ def contents_of(
         others=others if listing else _projected_others(shape),
         weight_bytes=tables[0].item_bytes if tables else shape.bytes_per_weight,
         longest_key=max(keys, key=len) + ".000.down_proj",  # as stacked experts get when packed
-        has_spare_head=shape.tied and len(tables) > 1,
+        has_spare_head=shape.tied and len(tables) > 1 and export is not MLX,
         is_listed=bool(listing),
     )
 

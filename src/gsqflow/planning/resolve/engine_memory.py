@@ -1,7 +1,7 @@
-"""What llama-server allocates besides the weights, projected from config.json.
+"""What an engine allocates besides the weights, projected from config.json.
 
-This follows build 9222 with its default flags: a 16-bit cache, flash attention, and four slots
-that share the context.
+Both have their default flags and a 16-bit cache. llama-server is build 9222, with flash attention
+and four slots that share the context. mlx-lm holds one conversation.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from gsqflow.models.shape import ModelShape, planning_values, read_model_config
 SLOTS = 4
 BATCH = 512  # the tokens that are computed at once
 CELLS = 256  # a cache holds a multiple of this many tokens
+MLX_BATCH = 2048  # the tokens of a prompt that mlx-lm takes at once
 HALF, FLOAT = 2, 4  # bytes
 # The families whose sliding windows llama.cpp makes use of, and how often a layer sees all tokens
 # unless config.json lists them. In any other family, every layer's cache takes the whole context.
@@ -66,6 +67,23 @@ def engine_memory(shape: ModelShape, folder: Path, context: int) -> EngineMemory
     gap = activations + (FLOAT * BATCH * cells if state else 0)
     logits = gap + FLOAT * BATCH * (shape.width + shape.vocabulary)
     return EngineMemory(cache, max(layers, logits) + FLOAT * SLOTS * shape.vocabulary)
+
+
+def mlx_memory(shape: ModelShape, folder: Path, context: int) -> EngineMemory:
+    config, family = planning_values(read_model_config(folder)), shape.text_family
+    cells, batch = _padded(context), min(context, MLX_BATCH)
+    window = config.get("sliding_window") if family in FULL_ATTENTION_EVERY else None
+    caches = []
+    for layer in range(shape.layers):
+        attends, is_recurrent = _mixers(config, family, layer)
+        slides = window and not has_full_attention(config, layer, FULL_ATTENTION_EVERY[family])
+        tokens = min(cells, window + batch) if window and slides else cells
+        caches.append(attends * HALF * tokens * _cached_width(config, shape, layer))
+        caches.append(is_recurrent * FLOAT * _state_width(config))
+    # A cache is copied when it grows, and attention may hold the scores of all its heads.
+    scores = HALF * (config.get("num_attention_heads") or 1) * batch * cells
+    activations = FLOAT * batch * _activation_width(shape) + FLOAT * shape.vocabulary
+    return EngineMemory(sum(caches), max(caches) + scores + activations)
 
 
 def _padded(tokens: int) -> int:

@@ -25,6 +25,9 @@ from gsqflow.planning.resolve.table_choices import quantized_tables, stored_tabl
 def settle_formats(config: Config, shape: ModelShape, folder: Path) -> tuple[Config, list[str]]:
     """Give each tensor a type that fits it. Return that config, and a notice of each fallback."""
     config = with_converter(config, shape, folder)
+    for export in exports_of(config.export):
+        if kept := export.unquantized_linears(shape):
+            config = config.model_copy(update={"exclude": [*dict.fromkeys(config.exclude + kept)]})
     if not config.uses_gguf_types:
         return config, []
     _check_settings(config, shape)
@@ -101,7 +104,7 @@ def _check_settings(config: Config, shape: ModelShape) -> None:
             raise GsqflowError("GGUF's types have signed scales. Leave out quant.scales.")
         if config.init_gguf and recipe.phases == "staged":
             raise GsqflowError("init.gguf trains each block at once. Leave out staged phases.")
-    if config.chooses_types and any(isinstance(each, int) for each in config.tables.values()):
+    if config.chooses_types and {*config.tables.values()} - {*TYPES, *UNQUANTIZED}:
         raise GsqflowError("With target_size, give `embedding` and `head` GGUF types, not bits.")
     if shape.text_family in LISTED:  # `preflight` knows the linears of any other
         check_formats(config, projected_names(shape))

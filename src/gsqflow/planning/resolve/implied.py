@@ -10,12 +10,15 @@ from gsqflow.config import defaults
 from gsqflow.config.completion import completed
 from gsqflow.config.defaults import Values
 from gsqflow.config.loading import with_changes
+from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import EMBEDDING, HEAD, MULTI_TOKEN, PER_LAYER, Config
 from gsqflow.config.text import Text
+from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import HF, SGLANG_DENSE_HEADS, VLLM_DENSE_HEADS
+from gsqflow.export.declarations import HF, MLX, SGLANG_DENSE_HEADS, VLLM_DENSE_HEADS, exports_of
 from gsqflow.formats.mixes import MIXES, table_types
 from gsqflow.formats.table import ROUNDED_TYPES, TRAINABLE, TYPES, UNQUANTIZED
+from gsqflow.formats.widths import nominal_bits
 from gsqflow.models.shape import ModelShape, multi_token_layers, read_model_config, read_shape
 from gsqflow.models.sources import hub, model_files
 from gsqflow.planning.resolve.named_types import named_formats, named_tables
@@ -67,7 +70,7 @@ class ModelFacts:
         return self._candidates[key]
 
     def _settings(self, stated: Config) -> Values:
-        parts = [self._windows(stated), self._shards(), self._types(stated)]
+        parts = [self._windows(stated), self._shards(), self._types(stated), self._for_mlx(stated)]
         if stated.effort and self.is_for_chat:
             parts.append(defaults.CHAT_EFFORT)
         if stated.effort == "draft":
@@ -93,6 +96,22 @@ class ModelFacts:
             return {}
         fitting = max(1, defaults.SHARD_WEIGHTS // max(1, self.shape.expert_weights))
         return {"experts": {"shards": math.ceil(self.shape.experts.count / fitting)}}
+
+    def _for_mlx(self, stated: Config) -> Values:
+        """Make the most of MLX's format, unless another export has to hold the same codes."""
+        if [export for export in exports_of(stated.export) if export.is_quantized] != [MLX]:
+            return {}
+        widths = [inputs for kind in self.shape.kinds for _, inputs in kind.values()]
+        widths += [inputs for _, inputs in self.shape.expert_linears.values()]
+        usual = Quant().group_within(0)
+        size = GROUP_SIZES[0] if math.gcd(self.shape.width, *widths) % usual else usual
+        values: Values = {"quant": {"scales": "affine", "group_size": size}}
+        if stated.is_sized:
+            is_free = "group_size" not in stated.quant.model_fields_set
+            return values | {"probe": {"group_sizes": list(GROUP_SIZES) if is_free else []}}
+        bits = math.ceil(nominal_bits(stated.quant.bits))
+        tables = () if stated.include else open_tables(stated, self.shape)
+        return values | {name: max(bits, defaults.LEAST_TABLE_BITS[name]) for name in tables}
 
     def _types(self, stated: Config) -> Values:
         names = open_tables(stated, self.shape)

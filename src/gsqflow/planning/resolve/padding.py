@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import GGUF, HF
+from gsqflow.export.declarations import GGUF, exports_of
 from gsqflow.models.rewrite.families import Width
 from gsqflow.models.rewrite.widths import can_rewrite, odd_widths, rewritten_config
 from gsqflow.models.shape import ModelShape, multi_token_layers, read_model_config, shape_of
@@ -53,8 +53,8 @@ def described(widths: Widths) -> str:
 
 
 def rewrite_obstacle(config: Config, shape: ModelShape, folder: Path) -> str | None:
-    if GGUF.name not in config.export or HF.name in config.export:
-        return "it is for a run that exports gguf, and not hf"
+    if [export for export in exports_of(config.export) if export.is_quantized] != [GGUF]:
+        return "it is for a run that exports gguf, and neither hf nor mlx"
     if config.gguf.base or config.init_gguf:
         return "gguf.base and init.gguf name files of the model as it is"
     if not can_rewrite(read_model_config(folder)):
@@ -95,7 +95,7 @@ def padded_contents(config: Config, shape: ModelShape, folder: Path, widths: Wid
     return contents_of(
         padded_shape(shape, folder, widths),
         _padded_listing(listing, shape, widths),
-        in_gguf=config.chooses_types,
+        export=GGUF if config.chooses_types else exports_of(config.export)[0],
         multi_token_layers=multi_token_layers(read_model_config(folder)),
         is_projected=bool(widths),
     )

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from gsqflow.config.groups import group_of
 from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import HEAD, MULTI_TOKEN, Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
 from gsqflow.export import hf_sizes
+from gsqflow.export.declarations import exports_of
 from gsqflow.formats.table import (
     MXFP4_BITS,
     REPACKED,
@@ -70,7 +70,9 @@ def file_bytes(parts: Parts) -> int:
 
 
 def size_range(config: Config, shape: ModelShape, contents: Contents, folder: Path) -> SizeRange:
-    counter = (_GgufBytes if config.chooses_types else _HfBytes)(config, shape, contents, folder)
+    counter = (_GgufBytes if config.chooses_types else _FolderBytes)(
+        config, shape, contents, folder
+    )
     least, greatest = Counter(counter.besides_modules()), Counter(counter.besides_modules())
     for module in contents.modules:
         options = counter.options(module)
@@ -210,7 +212,7 @@ class _GgufBytes(_ExportBytes):
             yield name, f" in rows that aren't whole {LARGE_BLOCK}s" if is_limited else ""
 
 
-class _HfBytes(_ExportBytes):
+class _FolderBytes(_ExportBytes):
     def besides_modules(self) -> Parts:
         contents, table = self.contents, self.shape.vocabulary * self.shape.width
         kept = sum(tensor.weights * tensor.item_bytes for tensor in contents.others.values())
@@ -225,17 +227,26 @@ class _HfBytes(_ExportBytes):
             header = matrices * hf_sizes.entry_bytes(key)
             return [{KEPT: module.weights * weight_bytes, HEADER: header}]
         options = []
-        for bits in [stated] if (stated := self._stated_bits(module)) else self.config.probe.bits:
-            packed = scheme.model_copy(update={"bits": bits})
+        for bits in [stated] if (stated := self._stated_bits(module)) else self._choices(module):
+            packed = scheme.with_bits(bits)
             size = sum(packed.packed_bytes(*sides, weight_bytes) for sides in module.shapes)
-            label = f"codes and scales at `bits: {bits}`"
+            label = f"codes and scales at `bits: {packed.bits}`"
             header = matrices * hf_sizes.packed_entry_bytes(key)
             options.append({label: module.count * size, HEADER: header})
         return options
+
+    def _choices(self, module: Module) -> list[int | str]:
+        if not (choices := self.config.probe.choices(module.width)):
+            raise GsqflowError(
+                f"None of probe.group_sizes divides the rows of {module.name}, which are "
+                f"{module.width} wide."
+            )
+        return choices
 
     def _stated_bits(self, module: Module) -> float | str | None:
         if module.layer is None:
             return self.tables[module.name]
         in_layer = (each.name for each in self.contents.modules if each.layer == module.layer)
-        group = [name for name in in_layer if group_of(name) == group_of(module.name)]
+        groups = exports_of(self.config.export)[0].stored_alike(in_layer).values()
+        group = next(names for names in groups if module.name in names)
         return fixed_bits(self.config, module.layer, group)

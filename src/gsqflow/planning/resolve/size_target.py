@@ -11,10 +11,10 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.values import BPW
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import exports_of
+from gsqflow.export.declarations import MLX, exports_of
 from gsqflow.formats.table import TRAINABLE
 from gsqflow.models.shape import ModelShape
-from gsqflow.planning.resolve.engine_memory import engine_memory
+from gsqflow.planning.resolve.engine_memory import engine_memory, mlx_memory
 from gsqflow.planning.resolve.size_range import Parts, SizeRange, file_bytes
 
 
@@ -24,8 +24,8 @@ def check_target(config: Config) -> None:
     key = "fit" if config.fit else "target_size"
     clashes = {
         "target_size, since it sets the size": config.fit and config.target_size,
-        "an export other than gguf, since it is for llama.cpp": config.fit
-        and not config.chooses_types,
+        "an export other than gguf or mlx, whose engines it knows": config.fit
+        and not (config.chooses_types or MLX.name in config.export),
         "target_bits": config.target_bits,
         "init.gguf, which keeps the file's size": config.init_gguf,
         "quant.format, since it chooses the types": config.quant.format,
@@ -33,7 +33,7 @@ def check_target(config: Config) -> None:
     if found := [name for name, clash in clashes.items() if clash]:
         raise GsqflowError(f"{key} can't go with {found[0]}.")
     if sum(export.is_quantized for export in exports_of(config.export)) != 1:
-        raise GsqflowError(f"{key} is the size of one export: have either gguf or hf in it.")
+        raise GsqflowError(f"{key} is the size of one export: have just one of gguf, hf and mlx.")
     untyped = (recipe.quant for recipe in config.recipes if not recipe.quant.format)
     if config.chooses_types and any(quant.bits != Quant().bits for quant in untyped):
         raise GsqflowError(
@@ -42,13 +42,15 @@ def check_target(config: Config) -> None:
         )
     typed = config.uses_gguf_types or config.head in TRAINABLE
     if not config.chooses_types and typed:
-        raise GsqflowError("With target_size and `export: hf`, give bits in place of GGUF types.")
+        name = exports_of(config.export)[0].name
+        raise GsqflowError(f"With {key} and `export: {name}`, give bits in place of GGUF types.")
 
 
 def size_in_bytes(config: Config, shape: ModelShape, weights: int, folder: Path) -> int:
     """Return the most that an export of so many `weights` may take, however the config puts it."""
     if fit := config.fit:
-        return fit.memory - engine_memory(shape, folder, fit.context).total
+        memory_of = engine_memory if config.chooses_types else mlx_memory
+        return fit.memory - memory_of(shape, folder, fit.context).total
     if isinstance(config.target_size, str):
         return max(1, int(Fraction(config.target_size.removesuffix(BPW)) * weights / 8))
     assert config.target_bytes
@@ -76,8 +78,8 @@ def check_reachable(config: Config, size: int, sizes: SizeRange) -> None:
     engine = fit.memory - size
     raise GsqflowError(
         f"fit.memory is {display.size(fit.memory)}, but this needs {engine + least:,} bytes. For "
-        f"{fit.context:,} tokens, llama-server's cache and buffers take {display.size(engine)}. "
-        f"The file takes at least {reason}"
+        f"{fit.context:,} tokens, {_engine(config)}'s cache and buffers take "
+        f"{display.size(engine)}. The file takes at least {reason}"
     )
 
 
@@ -87,7 +89,7 @@ def size_lines(config: Config, sizes: SizeRange) -> list[str]:
     lines = [f"Size: at most {_in_full(config.target_bytes, sizes)}"]
     if fit := config.fit:
         lines[0] += (
-            f", since of {display.size(fit.memory)}, llama-server's cache and buffers take "
+            f", since of {display.size(fit.memory)}, {_engine(config)}'s cache and buffers take "
             f"{display.size(fit.memory - config.target_bytes)} for {fit.context:,} tokens"
         )
     lines.append(f"  The least is {_least(sizes)}")
@@ -113,12 +115,21 @@ def size_notices(config: Config, shape: ModelShape, sizes: SizeRange) -> list[st
             f"{' or '.join(map(str.upper, sizes.fallbacks))}. To choose for them, list a type "
             "with blocks of 32."
         )
-    if config.fit and shape.positions and config.fit.context > shape.positions:
+    if (
+        config.fit
+        and config.chooses_types
+        and shape.positions
+        and config.fit.context > shape.positions
+    ):
         notices.append(
             f"fit.context is {config.fit.context:,}, but llama-server gives one conversation no "
             f"more than the model's {shape.positions:,} tokens."
         )
     return notices
+
+
+def _engine(config: Config) -> str | None:
+    return "llama-server" if config.chooses_types else MLX.engine
 
 
 def _least(sizes: SizeRange) -> str:
