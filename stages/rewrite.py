@@ -1,12 +1,11 @@
-"""Write an equivalent of the model with padded widths, and prove on text that it is one."""
+"""Choose an equivalent of the model with padded widths, and prove on text that it is one."""
 
 import math
 import shutil
 
 from gsqflow.export.rewritten import write_rewritten
-from gsqflow.gguf.rewrite_note import CONFIG_KEY
+from gsqflow.models.rewrite.checkpoint import RewrittenCheckpoint
 from gsqflow.models.rewrite.proof import prove
-from gsqflow.models.shape import read_model_config, write_model_config
 from gsqflow.models.sources.model_files import carried_files
 from gsqflow.planning.graph.result_files import REWRITTEN_MODEL
 from gsqflow.planning.graph.rewrite import IS_PROVED, RewriteSettings
@@ -24,8 +23,7 @@ def run(settings: RewriteSettings, io: JobIO) -> Metrics:
 
     model, target = io.model(), io.folder / REWRITTEN_MODEL
     write_rewritten(model, settings.widths, measured, target)
-    write_model_config(target, read_model_config(target) | {CONFIG_KEY: settings.widths})
-    proof = prove(model, io.model(target), held_out)
+    proof = prove(model, io.model(target, RewrittenCheckpoint(target, model)), held_out)
     # `rewritten` takes these from the source, so that a new chat template retrains nothing.
     for path in carried_files(target, io.sources.trust_remote_code):
         path.unlink()

@@ -84,26 +84,20 @@ def test_a_stream_that_cant_be_widened_isnt_offered(changes):
     assert can_rewrite(SMOL | changes) == (changes.get("model_type") != "gpt_neox")
 
 
-def test_the_costliest_channels_are_split_and_columns_are_evened_out(tmp_path):
+def test_the_costliest_channels_are_split(tmp_path):
     make_family(folder := tmp_path / "model", "llama", hidden_size=252, vocab_size=VOCABULARY)
-    loud, large = [3, 50, 100, 200], 7
+    loud = [3, 50, 100, 200]
 
     def change(tensors):
         for key, tensor in tensors.items():
             if key.endswith("layernorm.weight"):
                 tensor[loud] *= 20
-            elif key.endswith(("gate_proj.weight", "up_proj.weight")):
-                tensor[:, large] *= 4
 
     rewrite(folder, change)
     weights = read_weights(rewritten(folder, ["hidden"]))
     table = weights["model.embed_tokens.weight"].T
     twins = [n for n in range(252) if any(torch.equal(table[n], twin) for twin in table[252:])]
     assert twins == loud
-    columns = weights["model.layers.0.mlp.up_proj.weight"].float().norm(dim=0)
-    assert columns[large] < 2.5 * columns.median()
-    # What a loud input meets is made larger, and so is rounded more finely.
-    assert columns[loud].square().mean().sqrt() * 2**0.5 > 1.4 * columns.median()
 
 
 def test_mxfp4_experts_keep_their_type_and_their_values(tmp_path):
@@ -191,7 +185,7 @@ def spoil(key, change, tensors):
         ("model.layers.0.self_attn.o_proj.bias", lambda bias: bias[:96]),
         ("model.layers.0.input_layernorm.weight", lambda gains: gains * math.nan),
     ],
-    ids=["gains not shrunk", "twins lost", "scale not undone", "not padded", "not a number"],
+    ids=["gains not shrunk", "twins lost", "rows changed", "not padded", "not a number"],
 )
 def test_the_proof_fails_on_a_wrong_rewrite(pair, key, change):
     rewrite(pair[1], partial(spoil, key, change))

@@ -5,7 +5,9 @@ from functools import partial
 import torch
 
 from gsqflow.export.rewritten import write_rewritten
+from gsqflow.export.writer import stored_entry, write_weights
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.rewrite.checkpoint import SPLITS, RewrittenCheckpoint
 from gsqflow.models.rewrite.widths import odd_widths
 from gsqflow.models.shape import read_model_config
 from gsqflow.models.sources.checkpoint import CPU
@@ -31,14 +33,6 @@ DEEPSEEK_V2 = {
 }
 MAMBA = {"mamba_num_heads": 2, "mamba_head_dim": 64}
 NEMOTRON = MAMBA | EXPERTS | {"num_hidden_layers": 3, "hybrid_override_pattern": "ME*"}
-GRANITE_4 = GRANITE | {
-    "layer_types": ["attention"] * 2,
-    "num_local_experts": 0,
-    "num_experts_per_tok": 0,
-    "shared_intermediate_size": 160,
-    "position_embedding_type": "rope",
-    "mamba_n_heads": 8,
-}
 
 # Name -> the family, its settings, and the widths that can be padded.
 ODD_MODELS = {
@@ -61,7 +55,6 @@ ODD_MODELS = {
     ),
     "granite": ("granite", GRANITE, "mlp"),
     "granitemoe": ("granitemoe", GRANITE, "experts"),
-    "granite_4": ("granitemoehybrid", GRANITE_4, ""),
     "gemma3": ("gemma3_text", GEMMA3 | {"sliding_window": 4}, "hidden mlp"),
     "gemma3_with_vision": ("gemma3", GEMMA3, "mlp"),
     "gemma4": ("gemma4", {"vocab_size_per_layer_input": VOCABULARY}, "mlp"),
@@ -107,8 +100,11 @@ def _add_multi_token_block(source, block, projection, norms, tensors):
 
 
 def rewritten(folder, widths=None):
-    """Rewrite a model, by default with all its odd widths padded, and return the new folder."""
+    """Rewrite a model, by default with all its odd widths padded, into a folder with weights."""
     widths = odd_widths(read_model_config(folder)) if widths is None else widths
     windows, target = torch.randint(1, VOCABULARY, (2, 32)), folder.with_name("rewritten")
-    write_rewritten(BlockModel(folder, CPU), widths, windows, target)
+    write_rewritten(model := BlockModel(folder, CPU), widths, windows, target)
+    weights = RewrittenCheckpoint(target, model)
+    write_weights((stored_entry(key, weights, key) for key in weights.stored), target)
+    (target / SPLITS).unlink()
     return target

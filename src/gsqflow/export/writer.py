@@ -15,11 +15,10 @@ from gsqflow.errors import GsqflowError
 from gsqflow.files import write_json
 from gsqflow.models.experts.joint import joint_key, usual_keys
 from gsqflow.models.experts.routed import Experts
-from gsqflow.models.sources.checkpoint import TYPES, Checkpoint
+from gsqflow.models.sources.checkpoint import TYPE_NAMES, TYPES, Checkpoint
 from gsqflow.models.sources.model_files import INDEX, MODEL_FILE
 
 SHARD_BYTES = 2 << 30
-_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def dense_entry(
     key: str, dtype: torch.dtype, shape: list[int], read: Callable[[], Iterable[Tensor]]
 ) -> Entry:
     """Return an entry of dequantized weights, rounded to `dtype`."""
-    return Entry(key, _TYPE_NAMES[dtype], shape, lambda: map(partial(_rounded, key, dtype), read()))
+    return Entry(key, TYPE_NAMES[dtype], shape, lambda: map(partial(_rounded, key, dtype), read()))
 
 
 def _rounded(key: str, dtype: torch.dtype, weights: Tensor) -> Tensor:

@@ -10,19 +10,35 @@ import os
 import runpy
 import sys
 import traceback
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import AutoConfig, AutoTokenizer
 
 from gsqflow.models.published_keys import published_keys
 from gsqflow.models.shape import read_model_config
+from gsqflow.models.sources.checkpoint import Checkpoint
 
 
-def become_converter(script: Path, arguments: list[str], trust_remote_code: bool, log: Path) -> int:
-    """Run the converter as if this process, a fork, were its own, and return its exit code."""
+def become_converter(
+    script: Path,
+    arguments: list[str],
+    trust_remote_code: bool,
+    log: Path,
+    served: Checkpoint | None = None,
+) -> int:
+    """Run the converter as if this process, a fork, were its own, and return its exit code.
+
+    It is `served` any such weights in place of those in the model's one weight file.
+    """
     # These stay open until the process ends.
     output = log.open("w", buffering=1, encoding="utf-8", errors="replace")
     nothing = Path(os.devnull).open(encoding="utf-8")  # noqa: SIM115
@@ -35,6 +51,8 @@ def become_converter(script: Path, arguments: list[str], trust_remote_code: bool
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]
     try:
+        if served:
+            _serve(served, script)
         run_converter(script, arguments, trust_remote_code)
     except SystemExit as ending:
         if isinstance(ending.code, str):
@@ -44,6 +62,21 @@ def become_converter(script: Path, arguments: list[str], trust_remote_code: bool
         traceback.print_exc()
         return 1
     return 0
+
+
+def _serve(weights: Checkpoint, script: Path) -> None:
+    """Stand in for the pinned converter's reader of safetensors, which reads each when it must."""
+
+    def as_bytes(key: str) -> NDArray[np.uint8]:
+        return weights.read_stored(key).contiguous().flatten().view(torch.uint8).numpy()
+
+    tensors = {
+        key: SimpleNamespace(dtype=t.dtype, shape=tuple(t.shape), mmap_bytes=partial(as_bytes, key))
+        for key, t in sorted(weights.stored.items())
+    }
+    sys.path.insert(0, str(script.parent / "gguf-py"))
+    library: Any = import_module("gguf.utility")
+    library.SafetensorsLocal = lambda _path: nullcontext(tensors)
 
 
 def run_converter(script: Path, arguments: list[str], trust_remote_code: bool) -> None:

@@ -10,13 +10,14 @@ from typing import cast
 from gsqflow.gguf.assembly import GgufFile
 from gsqflow.gguf.header import Header
 from gsqflow.models.rewrite.families import Width
+from gsqflow.models.rewrite.widths import PADDED_KEY
 from gsqflow.models.shape import read_model_config
 
-CONFIG_KEY, FILE_KEY = "gsqflow_rewritten", "gsqflow.rewritten"
+FILE_KEY = "gsqflow.rewritten"
 
 
 def with_rewrite_note(file: GgufFile, folder: Path) -> GgufFile:
-    widths = read_model_config(folder).get(CONFIG_KEY)
+    widths = read_model_config(folder).get(PADDED_KEY)
     return file if widths is None else file.with_values({FILE_KEY: " ".join(widths)})
 
 
@@ -26,4 +27,4 @@ def rewritten_widths(header: Header, folder: Path) -> list[Width] | None:
         return None
     widths = cast(list[Width], str(note).split())
     # A dense export of a rewritten model may itself be the model of a run.
-    return None if widths == read_model_config(folder).get(CONFIG_KEY) else widths
+    return None if widths == read_model_config(folder).get(PADDED_KEY) else widths

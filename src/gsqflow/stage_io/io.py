@@ -30,6 +30,7 @@ from gsqflow.methods.init_gguf import InitGguf
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.column_scales import ColumnScales
+from gsqflow.models.rewrite.checkpoint import RewrittenCheckpoint
 from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.models.sources.lora import merge_adapter
 from gsqflow.models.sources.tokenizer import load_tokenizer
@@ -145,6 +146,8 @@ class JobIO:
     def model(self, folder: Path | None = None, checkpoint: Checkpoint | None = None) -> BlockModel:
         """Open the model to quantize, or the one in `folder`, or either with other weights."""
         trust = self.sources.trust_remote_code
+        if self.sources.is_rewritten and not folder and not checkpoint:
+            checkpoint = RewrittenCheckpoint(self.sources.model, self.original_model())
         model = BlockModel(folder or self.sources.model, self.device, trust, checkpoint)
         self._models.append(model)
         if self.sources.merges_adapter and not folder and not checkpoint:

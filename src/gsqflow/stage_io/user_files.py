@@ -14,6 +14,7 @@ class UserFiles:
         config, gguf, chat = spec.config, spec.config.gguf, spec.config.self_chat
         self.original_model = trained or spec.model.folder  # which the scores go by
         self.model = rewritten or self.original_model
+        self.is_rewritten = bool(rewritten)  # if so, `model` has no weight files
         self.shape = spec.model.shape if rewritten else spec.original_shape
         self.growth = self.shape.weights / spec.original_shape.weights  # by padding
         self.trust_remote_code = config.trust_remote_code
@@ -23,6 +24,7 @@ class UserFiles:
         self.init_gguf = spec.init_gguf  # the GGUF file that the run refines
         self.base_gguf = spec.workdir / gguf.base if gguf.base else None
         self._converter = gguf.converter
+        self.has_pinned_converter = gguf.converter == pinned_converter.PINNED
         self.baseline_files = {n: spec.workdir / path for n, path in config.baseline_files.items()}
         self.chat_prompts = spec.workdir / chat.prompts if chat.prompts else None
         self.chat_server, self.task_servers = chat.server, servers_of(config.eval)
@@ -42,7 +44,7 @@ class UserFiles:
     @property
     def converter(self) -> Path:
         """llama.cpp's script. The pinned one is in its cache by now, unless that was cleared."""
-        if self._converter == pinned_converter.PINNED:
+        if self.has_pinned_converter:
             return pinned_converter.fetch()
         return self.workdir / str(self._converter)
 

@@ -21,7 +21,6 @@ class Family:
     experts_norm: str | None = None  # if it isn't the MLP's
     gain_offset: float = 0.0  # what a norm adds to its stored gain
     embeds_times_root: bool = False  # whether embeddings are multiplied by the root of the width
-    plain_values: bool = True  # whether `o_proj` reads sums of the outputs of `v_proj`
     up_degree: int = 1  # an MLP's channel grows with this power of its row in `up_proj`
     # Whether experts only get zeros. gpt-oss clamps their channels, and stores them in MXFP4.
     keeps_experts: bool = False
@@ -47,15 +46,12 @@ FAMILIES = {
     ),
     "granite": Family(_MLP),
     "granitemoe": Family(_ONLY_EXPERTS),
-    "granitemoehybrid": Family({}),
     "gemma3": replace(_GEMMA, width_keys=_HIDDEN | _MLP, gain_offset=1.0),
-    "gemma4": replace(
-        _GEMMA, width_keys=_MIXTURE, experts_norm="pre_feedforward_layernorm_2", plain_values=False
-    ),
+    "gemma4": replace(_GEMMA, width_keys=_MIXTURE, experts_norm="pre_feedforward_layernorm_2"),
     "gpt_oss": Family(_HIDDEN | _ONLY_EXPERTS, keeps_experts=True),
     "glm4_moe": Family(_HIDDEN | _MIXTURE),
-    "deepseek_v2": Family(_MIXTURE, plain_values=False),
-    "deepseek_v3": Family(_MIXTURE, plain_values=False),
+    "deepseek_v2": Family(_MIXTURE),
+    "deepseek_v3": Family(_MIXTURE),
     "nemotron_h": Family(
         _HIDDEN | _MIXTURE | {"shared_experts": "moe_shared_expert_intermediate_size"},
         attention_norm="norm",

@@ -11,8 +11,8 @@ from gsqflow.models.block_model import BlockModel
 from gsqflow.models.rewrite.families import Family, Width
 
 # "hidden" is the residual stream, and "normed" a norm's output. The other widths are those inside
-# an MLP. "values" are the outputs of `v_proj`, and "heads" their copies that `o_proj` reads.
-Kind = Width | Literal["normed", "final", "values", "heads"]
+# an MLP.
+Kind = Width | Literal["normed", "final"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,15 @@ class Space:
     kind: Kind
     owner: str = ""  # the module, as keys spell it
     expert: int | None = None  # within a stack
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}/{self.owner}/{self.expert}"
+
+    @property
+    def width(self) -> str:
+        """The one that grows these channels."""
+        return "hidden" if self.kind in ("normed", "final") else self.kind
 
     def of_expert(self, expert: int | None) -> "Space":
         return replace(self, expert=expert) if self.kind == "experts" else self
@@ -95,11 +104,9 @@ def _role_in_block(block: str, module: str, family: Family, has_latent: bool) ->
     if _NORM.fullmatch(module):  # Gemma's, between a linear and the stream
         return Role(RESIDUAL, is_gain=True)
     if _ATTENTION_READER.fullmatch(module):
-        is_plain = name == "v_proj" and family.plain_values
-        return Role(Space("values", block) if is_plain else None, normed(family.attention_norm))
+        return Role(reads=normed(family.attention_norm))
     if _WRITER.fullmatch(module):
-        is_plain = name == "o_proj" and family.plain_values
-        return Role(RESIDUAL, Space("heads", block) if is_plain else None)
+        return Role(RESIDUAL)
     if _MLP_READER.fullmatch(module):
         return Role(reads=normed(family.mlp_norm))
     if name not in (*_GATE, *_UP, *_GATE_UP, *_DOWN):

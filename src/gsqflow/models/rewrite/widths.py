@@ -11,6 +11,7 @@ from gsqflow.models.shape import planning_values
 from gsqflow.models.sources.model_files import NAMED_WEIGHTS
 
 BLOCK = 256  # the weights of a row that K-quants and i-quants store together
+PADDED_KEY = "gsqflow_rewritten"  # lists the padded widths, in a rewritten config.json
 MULTI_TOKEN_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 DOWN_PROJECTIONS: dict[Width, tuple[str, ...]] = {
     "mlp": ("mlp.down_proj", "mixer.down_proj"),

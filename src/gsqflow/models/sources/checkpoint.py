@@ -38,6 +38,7 @@ TYPES = FLOAT_TYPES | {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 # A quantized source's settings for activations and caches, which mean nothing without it.
 RUNTIME_PARTS = (".input_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale")
 CPU = torch.device("cpu")
@@ -67,10 +68,14 @@ class Checkpoint:
         paths: Iterable[Path],
         dtype: torch.dtype = torch.float32,
         block: list[int] | None = None,
+        stored: Mapping[str, Stored] | None = None,
     ) -> None:
-        """Read the headers. Quantized tensors stand for `dtype`; an FP8 scale covers `block`."""
+        """Read the headers. Quantized tensors stand for `dtype`; an FP8 scale covers `block`.
+
+        A subclass that reads in its own way describes its tensors in `stored`.
+        """
         self._dtype, self._block = dtype, block
-        self.stored: dict[str, Stored] = {}
+        self.stored = dict(stored or {})
         self.edits: dict[str, Edit] = {}  # as by an adapter
         self.transposed: set[str] = set()
         for path in paths:
@@ -81,8 +86,8 @@ class Checkpoint:
         }
         self.quantized = self.factored | {
             plain
-            for key, stored in self.stored.items()
-            if key.endswith(PACKED_SUFFIX) or stored.dtype.startswith("F8") or stored.dtype == "I8"
+            for key, each in self.stored.items()
+            if key.endswith(PACKED_SUFFIX) or each.dtype.startswith("F8") or each.dtype == "I8"
             for plain in [key.removesuffix(PACKED_SUFFIX)]
             if any(plain + suffix in self.stored for suffix in SCALE_SUFFIXES)
         }

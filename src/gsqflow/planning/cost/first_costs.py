@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from gsqflow.gguf.pinned_converter import PINNED
 from gsqflow.models.shape import SLICE_WEIGHTS
 from gsqflow.planning.cost.workload import (
     BF16,
@@ -36,13 +37,17 @@ def convert_cost(load: Workload) -> Cost:
     size = BF16 * load.sizes.model_weights
     stack = load.sizes.routed_weights(load.sizes.largest_layer) // 3  # gate, up or down
     memory = (LOADED + 2 * FP32) * max(load.head_weights, stack)
-    merged = size if load.config.adapter == "merge" else 0  # a copy, for the converter to read
+    is_padded = isinstance(load.config.rewrite, list) and bool(load.config.rewrite)
+    needs_copy = (
+        load.config.gguf.converter != PINNED if is_padded else load.config.adapter == "merge"
+    )
+    copy = size * needs_copy  # for the converter to read
     return Cost(
         memory=memory,
-        traffic=2 * (size + merged),
+        traffic=2 * (size + copy),
         waiting_seconds=OPENING_SECONDS,
         result_bytes=size,
-        cache_bytes=merged,
+        cache_bytes=copy,
     )
 
 
@@ -52,7 +57,7 @@ original_gguf_cost = convert_cost
 def rewrite_cost(load: Workload) -> Cost:
     size, passes = load.sizes.base_model_bytes, load.forward(REWRITING_TOKENS)
     memory = max(passes.memory, load.table_bytes + load.two_heads_bytes)
-    return replace(passes, memory=memory, traffic=6 * size, result_bytes=size)
+    return replace(passes, memory=memory, traffic=4 * size)
 
 
 def match_cost(load: Workload) -> Cost:

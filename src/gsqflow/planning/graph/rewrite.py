@@ -23,7 +23,11 @@ class RewriteSettings(Settings):
 
 
 REWRITE = Stage(
-    name="rewrite", settings=RewriteSettings, inputs=("tokens",), job_names="rewrite/weights"
+    name="rewrite",
+    version=2,
+    settings=RewriteSettings,
+    inputs=("tokens",),
+    job_names="rewrite/weights",
 )
 
 
@@ -66,7 +70,7 @@ def with_rewrite(
 
 
 def _rewrite_jobs(spec: Spec, tokens: Mapping[str, Job]) -> tuple[Job, Job]:
-    """The first makes the weights. The second adds the other files, which no layer depends on."""
+    """The first decides the weights. The second adds the other files, which no layer depends on."""
     assert spec.rewriting
     widths, text = sorted(spec.rewriting.widths), tokens["calibration"]
     settings = RewriteSettings(widths=widths, calibration=calibration_of(tokens))
