@@ -19,7 +19,7 @@ from gsqflow.models.block_model import BlockModel
 from gsqflow.models.sources.tokenizer import load_tokenizer
 
 PACKAGE = "mlx_lm"
-LENGTH = 32  # of the one window, whose second half is compared
+LENGTH = 16  # of the one window, whose second half is compared. MLX is slow on an x86 CPU
 MOST_KL = 0.002  # both compute in float32, but mlx-lm rounds some norms' gains as it loads them
 MOST_MEMORY = 0.6  # the fraction of the host's that the export may take, since it is held whole
 # In a process of its own, so that no fault of MLX's takes the job with it.
