@@ -6,6 +6,7 @@ BLAS, so name a quick one, as in LD_PRELOAD=libopenblas.so.0.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -58,7 +59,9 @@ class Contest:
         values = config | OURS | {"target_size": sizes, "data": text, "eval": text}
         (path := self.folder / "ours.yaml").write_text(json.dumps(values))
         command = [sys.executable, "-m", "gsqflow.cli", "run", str(path), "--cores", "1"]
-        subprocess.run(command, check=True)
+        subprocess.run(
+            command, check=True, env=os.environ | {"LD_PRELOAD": ""}
+        )  # torch has its own
         return [output / "variants" / size_name(size) for size in sizes]
 
     def scores(self, folder: Path) -> dict[str, float]:

@@ -31,3 +31,22 @@ rule match:
         own_log=flow.own_log,
     shell:
         flow.command("match")
+
+
+rule trim:
+    """Keep of the converter's file only what the model itself doesn't hold."""
+    input:
+        convert=flow.reads("convert"),
+        match=flow.reads("match"),
+        after=flow.waits_for,
+    output:
+        flow.path("trim/{key}.done"),
+    log:
+        flow.log("trim-{key}"),
+    threads: flow.threads
+    resources:
+        **flow.resources,
+    params:
+        own_log=flow.own_log,
+    shell:
+        flow.command("trim")

@@ -92,3 +92,11 @@ def test_scales_that_must_stay_positive_train_as_the_reference(relative):
     initial, linear = matrix(UniformGrid(2))
     linear = replace(linear, scale_lr=0.4, relative=relative, signed=False)
     assert_trains_as_the_reference(replace(initial, scales=initial.scales.abs()), linear)
+
+
+@pytest.mark.parametrize("draws", [1, 2])
+def test_biases_train_as_the_reference(draws):
+    initial, linear = matrix(UniformGrid(3))
+    scales = initial.scales.abs()
+    affine = replace(initial, scales=scales, min_scales=3.3 * scales, lift=torch.tensor(4.0))
+    assert_trains_as_the_reference(affine, replace(linear, biases=True), draws=draws)

@@ -16,7 +16,12 @@ from support.project import NO_QUANT
 from support.tiny import make_model, rewrite
 
 import gsqflow
+from gsqflow.gguf.assembly import GgufFile
+from gsqflow.gguf.places import Places
+from gsqflow.gguf.trimmed import filled
+from gsqflow.models.block_model import BlockModel
 from gsqflow.models.shape import read_model_config
+from gsqflow.models.sources.checkpoint import CPU
 from gsqflow.report.baseline import named_files
 
 pytestmark = pytest.mark.long
@@ -96,6 +101,14 @@ def distances(project):
     return found
 
 
+def assert_that_trimming_loses_nothing(project):
+    whole, short = (project.output / name for name in ("convert/base.gguf", "trim/trimmed.gguf"))
+    places, model = Places.load(short.with_name("places.json")), project.folder / "model"
+    restored = filled(GgufFile.open(short), places, BlockModel(model, CPU))
+    assert short.stat().st_size < whole.stat().st_size
+    assert b"".join(restored.data()) == whole.read_bytes()
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen2", "mistral"])
 def test_llama_cpp_computes_what_was_trained(tmp_path, family):
     quant = NO_QUANT["quant"] | {"format": "q4_0"}
@@ -108,6 +121,7 @@ def test_llama_cpp_computes_what_was_trained(tmp_path, family):
     assert metrics["kl"] == pytest.approx(metrics["exports"]["dense"]["kl"], rel=0.1)
 
     base, ours = (GGUFReader(project.output / n) for n in ("convert/base.gguf", "model.gguf"))
+    assert_that_trimming_loses_nothing(project)
     assert [each.name for each in ours.tensors] == [each.name for each in base.tensors]
     for theirs, own in zip(base.tensors, ours.tensors, strict=True):
         if own.tensor_type == theirs.tensor_type and "norm" not in own.name:
@@ -190,3 +204,15 @@ def test_a_target_size_is_met_with_the_bytes_that_were_planned(tmp_path, family)
     assert not {"convert", "match", "measure"} & project.computed
     from_ours, from_original = distances(project)
     assert from_ours < from_original / 4
+
+
+def test_the_converters_whole_file_goes_early_and_no_later_export_needs_it(tmp_path):
+    changes = {"quant": NO_QUANT["quant"] | {"format": "q4_0"}, "keep_intermediates": False}
+    project = through_converter(tmp_path, "qwen3_moe", **changes, max_layers=1)
+    project.finish("preflight")
+    assert not (project.output / "convert/base.gguf").exists()
+    assert project.finish().metrics["llama_cpp"]["problem"] is None
+    values = yaml.safe_load(project.config.read_text()) | {"max_layers": 2}
+    project.config.write_text(yaml.safe_dump(values))
+    project.finish()
+    assert "export" in project.computed and not {"convert", "trim"} & project.computed

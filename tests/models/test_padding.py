@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from transformers import AutoTokenizer
 import gsqflow
 from gsqflow.commands import plan as plan_command
 from gsqflow.errors import GsqflowError
+from gsqflow.gguf import pinned_converter
+from gsqflow.jobs import conversion
 from gsqflow.models.rewrite import proof
 from gsqflow.report import baseline
 from gsqflow.report.card import card_of
@@ -205,3 +208,28 @@ def test_a_converted_mixture_is_padded_and_its_baselines_are_not(tmp_path):
     assert later.metrics["llama_cpp"]["problem"] is None
     original = tensors_of(project.output / "rewrite/original/base.gguf")
     assert original["token_embd.weight"].shape[0] == 96
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["glm4_moe_with_multi_token", "gpt_oss"])
+def test_the_pinned_converter_gets_the_same_weights_without_a_copy(tmp_path, monkeypatch, name):
+    converter.require()
+    make_odd_model(model := tmp_path / "model", name)
+    if name == "gpt_oss":
+        to_mxfp4(model)
+    llama_cpp.byte_level("gpt-2").save_pretrained(model)
+    monkeypatch.setattr(pinned_converter, "fetch", lambda: Path(converter.__file__))
+    monkeypatch.syspath_prepend(converter.FOLDER / "gguf-py")  # which isn't beside that script
+    written, write = [], conversion.write_weights
+    monkeypatch.setattr(
+        conversion,
+        "write_weights",
+        lambda each, to: written.append([*each]) or write(written[-1], to),
+    )
+    files = []
+    for script in ("pinned", converter.__file__):
+        config = {"gguf": {"converter": script}, "rewrite": ["experts"], "target_size": "1GB"}
+        (project := around(tmp_path, **NO_QUANT | UNTRAINED | config)).finish("convert")
+        files.append((project.output / "convert/base.gguf").read_bytes())
+    assert files[0] == files[1] and not written[0] and written[1]
+    assert sum(path.stat().st_size for path in project.output.glob("rewrite/**/*.safet*")) < 20_000

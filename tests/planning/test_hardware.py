@@ -158,6 +158,12 @@ def test_an_8b_draft_takes_a_quarter_of_an_hour_with_its_launches():
     assert sum(map(draft.estimates().launches, draft.pending)) > 32 * 4096
 
 
+def test_a_padded_mixture_needs_its_16_bit_size_on_disk_only_once():
+    planned = plan("glm-4.5-air", effort="standard", target_size="48GB")
+    converted = of_stage(planned, "convert", "disk_bytes")
+    assert 214e9 < converted <= planned["disk_bytes"] < 1.05 * converted < 400e9
+
+
 @pytest.mark.parametrize(
     ("stage", "key", "smaller"),
     [

@@ -54,13 +54,14 @@ def assert_trains_as_the_reference(initial, linear, fused=False, draws=1, steps=
         if draws > 1:
             ours.apply(step_with(FixedNoise(noise), *settings))
 
-    *factors, (change, momentum) = zip(expected[::2], expected[1::2], strict=True)
+    *factors, (change, momentum), (shift, _) = zip(expected[::2], expected[1::2], strict=True)
     for prefix, (logits, logit_momentum) in zip(prefixes, factors, strict=True):
         assert_close(state[f"{prefix}logit_momentum"].gather(), logit_momentum, **within["momenta"])
         assert_close(state[f"{prefix}logits"].gather(), logits.detach(), atol=1e-7, rtol=0)
     # Ours is of the gradient by the scale itself, whose sign is the same.
     assert_close(state["momentum"].gather(), momentum / reference.unit, **within["scale_momenta"])
     assert_close(state["change"].gather(), change.detach())
+    assert_close(state["shift"].gather() if linear.biases else 0 * shift, shift.detach())
     assert_close(ours.result().parts(), reference.result().parts())
 
 

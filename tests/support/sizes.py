@@ -22,7 +22,7 @@ def resize(project, **changes):
 def exported_bytes(project):
     project.finish("export")
     folder = project.output / "export"
-    paths = [*folder.glob("model.gguf"), *folder.glob("model/*.safetensors")]
+    paths = [*folder.glob("model.gguf"), *folder.glob("model*/*.safetensors")]
     return sum(path.stat().st_size for path in paths)
 
 
@@ -39,7 +39,7 @@ def assert_the_range_is_true(project, slack):
     """Both ends err only upward, and by at most `slack` bytes."""
     resize(project, target_size="1GB")
     greatest = project.survey().plan.spec.size_range.greatest_bytes
-    assert 0 <= greatest - exported_bytes(project) <= slack
+    assert 0 <= (excess := greatest - exported_bytes(project)) <= slack, excess
 
     resize(project, target_size=1000)
     with pytest.raises(GsqflowError, match="the export takes at least") as refusal:

@@ -34,6 +34,7 @@ from gsqflow.gguf.names import gguf_name, per_layer_parameter
 from gsqflow.gguf.origin import Origin, with_origin
 from gsqflow.gguf.places import Placed, Places
 from gsqflow.gguf.repair import repaired
+from gsqflow.gguf.trimmed import filled
 from gsqflow.gguf.writer import (
     commonest_file_type,
     float32_tensor,
@@ -96,7 +97,7 @@ class GgufExporter(Exporter):
             return base
         file_type = commonest_file_type(types.values())
         file_type = file_type or read_header(options.base).values.get("general.file_type", 0)
-        return base.normalized().with_file_type(file_type)
+        return filled(base, options.places, model).normalized().with_file_type(file_type)
 
     def read(self, path: Path, original: BlockModel) -> Checkpoint:
         file = GgufCheckpoint(path, original, places := self._options.places)

@@ -14,6 +14,7 @@ from gsqflow.export.interface import Exporter, Metrics
 from gsqflow.export.mlx_config import Schemes, mlx_config
 from gsqflow.export.mlx_layout import MlxTensor, mlx_tensors
 from gsqflow.export.packed import PackedParts
+from gsqflow.export.stock import is_same
 from gsqflow.export.writer import Entry, dense_entry, write_weights
 from gsqflow.files import size_on_disk
 from gsqflow.formats.affine import MLX_PARTS, from_mlx, to_mlx
@@ -52,7 +53,7 @@ class MlxExporter(Exporter):
     def verify(self, packed: PackedParts, path: Path) -> Metrics:
         export = MlxCheckpoint(path, packed.original)
         for name, (checkpoint, key) in packed.by_name().items():
-            if not torch.equal(export.read(name).float(), checkpoint.read(key).float()):
+            if not is_same(export.read(name), checkpoint.read(key)):
                 raise GsqflowError(
                     f"{name} in the new {path.name}/ differs from the packed layer, so the export "
                     "is discarded. The layers are kept."

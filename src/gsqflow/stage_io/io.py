@@ -25,6 +25,7 @@ from gsqflow.gguf.checkpoint import GgufCheckpoint, check_same_model
 from gsqflow.gguf.matching import find_places
 from gsqflow.gguf.places import Places
 from gsqflow.gguf.repair import repaired
+from gsqflow.gguf.trimmed import filled
 from gsqflow.gguf.writer import unquantized_file
 from gsqflow.methods.init_gguf import InitGguf
 from gsqflow.models.block import Block
@@ -34,7 +35,7 @@ from gsqflow.models.rewrite.checkpoint import RewrittenCheckpoint
 from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.models.sources.lora import merge_adapter
 from gsqflow.models.sources.tokenizer import load_tokenizer
-from gsqflow.planning.graph.base_file import ORIGINAL_GGUF
+from gsqflow.planning.graph.base_file import ORIGINAL_GGUF, TRIM
 from gsqflow.planning.graph.finish import EXPORT
 from gsqflow.planning.graph.job import Job
 from gsqflow.planning.graph.preflight import RECHECK
@@ -43,6 +44,7 @@ from gsqflow.planning.graph.result_files import (
     PLACES,
     REWRITTEN_MODEL,
     TRAINED_MODEL,
+    TRIMMED_GGUF,
     columns_file,
     distilled_folder,
     outputs_file,
@@ -210,15 +212,15 @@ class JobIO:
     def places(self) -> Places | None:
         """Where the converter's file has the weights, if the run starts from one.
 
-        An export keeps a copy, for the jobs that read its file.
+        An export and a trimmed file each keep a copy, for the jobs that read them.
         """
         is_original = any(job.declaration is ORIGINAL_GGUF for job in self._job.inputs("match"))
-        roles = ("match",) if is_original else ("export", "match")
+        roles = ("match",) if is_original else ("export", "convert", "match")
         folders = (self.inputs[role].folder for role in roles if role in self.inputs)
         path = next((folder / PLACES for folder in folders if (folder / PLACES).exists()), None)
         places = Places.load(path) if path else None
         # Layers are keyed by an older match, which is therefore mended here and not run again.
-        if places and places.format == 1 and self._job.declaration is EXPORT:
+        if places and places.format == 1 and self._job.declaration in (TRIM, EXPORT):
             return self.find_places()
         return places
 
@@ -226,7 +228,11 @@ class JobIO:
         return find_places(self.model(), self.base_gguf(), "convert" in self.inputs, self.report)
 
     def base_gguf(self) -> Path:
-        return self.sources.base_gguf or self.inputs["convert"].folder / BASE_GGUF
+        """Return the base file. Any job after `trim` gets it without the layers' matrices."""
+        if self.sources.base_gguf:
+            return self.sources.base_gguf
+        convert = self.inputs["convert"]
+        return convert.folder / (BASE_GGUF if BASE_GGUF in convert.record.files else TRIMMED_GGUF)
 
     @contextmanager
     def original_gguf(self, name: str) -> Iterator[Path]:
@@ -234,7 +240,8 @@ class JobIO:
         with TemporaryDirectory(dir=self.folder) as folder:
             path = Path(folder, "original.gguf")
             if self.places:
-                repaired(self.base_gguf(), self.model()).write(path)
+                model = self.model()
+                filled(repaired(self.base_gguf(), model), self.places, model).write(path)
             else:
                 unquantized_file(self.model(), name, {}, Path(folder)).write(path)
             yield path

@@ -85,7 +85,7 @@ def projector_of(work: Worklist) -> Path | None:
     """Return the vision projector that goes with the run's GGUF file."""
     if name := work.plan.config.gguf.projector:
         return work.plan.spec.workdir / name
-    convert = work.plan.jobs.get("convert")
+    convert = work.plan.jobs.get("trim") or work.plan.jobs.get("convert")  # the latter until a run
     if convert in work.finished and PROJECTOR in work.finished[convert].files:
         return work.layout.folder(convert) / PROJECTOR
     return None

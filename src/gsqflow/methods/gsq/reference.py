@@ -21,7 +21,7 @@ from gsqflow.formats.weight import QuantizedWeight, storable_scales
 from gsqflow.methods.gsq.logits import initial_logits
 from gsqflow.methods.gsq.sampler import WEIGHT_DECAY
 from gsqflow.methods.gsq.step import Step
-from gsqflow.methods.gsq.trained_linear import Engine, LinearInit
+from gsqflow.methods.gsq.trained_linear import BIAS_STEP, Engine, LinearInit
 from gsqflow.training.lion import BETAS, LEAST_FRACTION
 
 
@@ -57,10 +57,13 @@ class ReferenceLinear:
         self.initial_scales = initial.scales.float()
         self.unit = self.initial_scales.abs() if linear.relative else 1.0
         self.scale_change = torch.zeros_like(self.initial_scales, requires_grad=True)
+        # So does a group's bias, in a format that has one.
+        self.shift = torch.zeros_like(self.initial_scales, requires_grad=linear.biases)
+        self.shift_unit = BIAS_STEP * self.unit if linear.relative else 1.0
 
         groups = [
             {"params": self.logits, "weight_decay": WEIGHT_DECAY},
-            {"params": [self.scale_change], "weight_decay": 0.0},
+            {"params": [self.scale_change, self.shift], "weight_decay": 0.0},
         ]
         self.optimizer = Lion(groups, betas=BETAS)
 
@@ -112,7 +115,8 @@ class ReferenceLinear:
         if weight.min_scales is None:
             return weight
         # A GGUF block's minimums grow and shrink with its scale.
-        return replace(weight, min_scales=weight.min_scales * (scales / self.initial_scales))
+        grown = weight.min_scales * (scales / self.initial_scales)
+        return replace(weight, min_scales=grown - self.shift_unit * self.shift)
 
     # The rest is only what a trainer needs besides.
 
@@ -126,7 +130,7 @@ class ReferenceLinear:
     def state(self) -> dict[str, Tensor]:
         """Return what a checkpoint holds: the parameters and their momenta."""
         state: dict[str, Tensor] = {}
-        for number, parameter in enumerate([*self.logits, self.scale_change]):
+        for number, parameter in enumerate([*self.logits, self.scale_change, self.shift]):
             momentum = self.optimizer.state[parameter].setdefault(
                 "exp_avg", torch.zeros_like(parameter)
             )

@@ -54,6 +54,14 @@ def convert_cost(load: Workload) -> Cost:
 original_gguf_cost = convert_cost
 
 
+def trim_cost(load: Workload) -> Cost:
+    sizes = load.sizes
+    layers = range(sizes.shape.layers)
+    in_layers = sum(sizes.linear_weights(layer) + sizes.routed_weights(layer) for layer in layers)
+    kept = BF16 * (sizes.model_weights - in_layers)
+    return Cost(traffic=BF16 * sizes.model_weights, result_bytes=kept)
+
+
 def rewrite_cost(load: Workload) -> Cost:
     size, passes = load.sizes.base_model_bytes, load.forward(REWRITING_TOKENS)
     memory = max(passes.memory, load.table_bytes + load.two_heads_bytes)

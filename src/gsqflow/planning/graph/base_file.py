@@ -6,7 +6,7 @@ from gsqflow.config.schema import PER_LAYER
 from gsqflow.files import digest_of
 from gsqflow.gguf import pinned_converter
 from gsqflow.planning.graph.job import Job, make_job
-from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES
+from gsqflow.planning.graph.result_files import BASE_GGUF, PLACES, TRIMMED_GGUF
 from gsqflow.planning.graph.settings import Settings
 from gsqflow.planning.graph.stage import Stage, never
 from gsqflow.planning.resolve.spec import Spec
@@ -22,7 +22,16 @@ class ConvertSettings(Settings):
     flags: list[str]  # further ones, for the language model
 
 
-CONVERT = Stage(name="convert", settings=ConvertSettings, files=(BASE_GGUF,), uses_gpu=never)
+TRIM = Stage(
+    name="trim",
+    settings=Settings,
+    inputs=("convert", "match"),
+    files=(TRIMMED_GGUF,),
+    uses_gpu=never,
+)
+CONVERT = Stage(
+    name="convert", settings=ConvertSettings, files=(BASE_GGUF,), uses_gpu=never, consumer=TRIM.name
+)
 
 
 class MatchSettings(Settings):
@@ -43,7 +52,11 @@ MATCH = Stage(
 
 # For the baselines of a run that rewrites the model. It does the work of both stages above.
 ORIGINAL_GGUF = replace(
-    CONVERT, name="original_gguf", job_names="rewrite/original", files=(BASE_GGUF, PLACES)
+    CONVERT,
+    name="original_gguf",
+    job_names="rewrite/original",
+    files=(BASE_GGUF, PLACES),
+    consumer=None,
 )
 
 
@@ -52,7 +65,13 @@ def original_jobs(base: dict[str, Job]) -> dict[str, Job]:
     if not base:
         return {}
     settings = base["convert"].settings.model_copy(update={"projector": False})
-    return dict.fromkeys(base, make_job(ORIGINAL_GGUF, settings, name=ORIGINAL_GGUF.folders))
+    job = make_job(ORIGINAL_GGUF, settings, name=ORIGINAL_GGUF.folders)
+    return dict.fromkeys(("convert", "match"), job)
+
+
+def read_of(base: dict[str, Job]) -> dict[str, Job]:
+    """Return what later jobs read of `base_jobs`. To them, a trimmed file is the converter's."""
+    return {"convert": base["trim"], "match": base["match"]} if "trim" in base else base
 
 
 def base_jobs(spec: Spec) -> dict[str, Job]:
@@ -81,4 +100,5 @@ def base_jobs(spec: Spec) -> dict[str, Job]:
         flags=pinned_converter.flags_for(model.shape.family) if is_pinned else [],
     )
     reads = {"convert": make_job(CONVERT, settings)}
-    return reads | {"match": make_job(MATCH, matching, reads=reads)}
+    reads |= {"match": make_job(MATCH, matching, reads=reads)}
+    return reads | {"trim": make_job(TRIM, Settings(), reads=reads)}

@@ -2,7 +2,7 @@
 
 from gsqflow.config.schema import ALL_TABLES
 from gsqflow.planning.graph.allocation import allocation_jobs
-from gsqflow.planning.graph.base_file import base_jobs, original_jobs
+from gsqflow.planning.graph.base_file import base_jobs, original_jobs, read_of
 from gsqflow.planning.graph.baseline import baseline_jobs, file_jobs
 from gsqflow.planning.graph.distill import distill_jobs
 from gsqflow.planning.graph.finish import evaluate_job, export_jobs, score_jobs
@@ -36,20 +36,20 @@ def _all_jobs(spec: Spec, training_data: Job | None) -> list[Job]:
     base = original = base_jobs(spec)  # for the export, and for the baselines
     if spec.rewriting:
         original = original_jobs(base) if spec.config.baseline else {}
-    preflight = preflight_job(spec, choices, original.get("match"))
+    preflight = preflight_job(spec, choices, original.get("match"), original.get("trim"))
     tokens = token_jobs(spec, preflight, examples)
     jobs = [*dict.fromkeys(original.values()), preflight]
     for job in tokens.values():
         jobs += [*job.inputs("conversations"), job]
 
-    quantizing = _quantizing_jobs(spec, choices, preflight, tokens, base, training_data)
+    quantizing = _quantizing_jobs(spec, choices, preflight, tokens, read_of(base), training_data)
     export, evaluate = quantizing[-2:]
     tasks = task_jobs(spec, export, evaluate, examples)
-    stock = baseline_jobs(spec, tokens, original, export, evaluate)
-    jobs += [*quantizing, *tasks, *file_jobs(spec, tokens, original), *stock]
+    stock = baseline_jobs(spec, tokens, read_of(original), export, evaluate)
+    jobs += [*quantizing, *tasks, *file_jobs(spec, tokens, read_of(original)), *stock]
     if not spec.rewriting:
         return jobs
-    checking = [*base.values(), recheck_job(spec, choices, base.get("match"))]
+    checking = [*base.values(), recheck_job(spec, choices, base.get("match"), base.get("trim"))]
     quantizing += [task for task in tasks if task.inputs("export")]
     return with_rewrite(spec, jobs, tokens, checking, quantizing)
 

@@ -47,7 +47,8 @@ def suits_bfloat16(preflight_metrics: Mapping[str, Any]) -> bool:
     return kl is not None and kl <= MOST_BFLOAT16_KL
 
 
-def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job:
+def preflight_job(spec: Spec, layers: Collection[int], match: Job | None, trim: Job | None) -> Job:
+    """It waits for `trim`, so that the converter's whole file is gone before any layer starts."""
     config = spec.config
     tasks = {task: list(map(spec.digest_of_file, files)) for task, files in spec.tasks.items()}
     settings = PreflightSettings(
@@ -57,14 +58,17 @@ def preflight_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job
         is_rewritten=bool(spec.rewriting),
         plan=_plan_digest(spec, layers, match),
     )
-    return make_job(PREFLIGHT, settings, reads={"match": match} if match else {})
+    reads = {"match": match} if match else {}
+    return make_job(PREFLIGHT, settings, reads=reads, after=(trim,) if trim else ())
 
 
-def recheck_job(spec: Spec, layers: Collection[int], match: Job | None) -> Job:
+def recheck_job(spec: Spec, layers: Collection[int], match: Job | None, trim: Job | None) -> Job:
     plan = _plan_digest(spec, layers, match)
     settings = RecheckSettings(plan=plan, extras=spec.model.extras_digest)
     reads = {"match": match} if match else {}
-    return make_job(RECHECK, settings, name=RECHECK.folders, reads=reads)
+    return make_job(
+        RECHECK, settings, name=RECHECK.folders, reads=reads, after=(trim,) if trim else ()
+    )
 
 
 def _plan_digest(spec: Spec, layers: Collection[int], match: Job | None) -> str:

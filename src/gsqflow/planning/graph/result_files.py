@@ -9,6 +9,7 @@ PACKED = "packed.safetensors"
 LOSSES = "losses.safetensors"
 METRICS, SAMPLES, ANSWERS = "metrics.json", "samples.json", "answers.jsonl"
 BASE_GGUF, PROJECTOR, PLACES = "base.gguf", "mmproj.gguf", "places.json"
+TRIMMED_GGUF = "trimmed.gguf"
 STAGE_MODEL, TRAINED_MODEL = "model", "trained"  # the folders of a stage of training, and the last
 REWRITTEN_MODEL = "model"
 EXAMPLES = {split: f"{split}.jsonl" for split in ("training", "held_out", "test")}
