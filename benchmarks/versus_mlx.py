@@ -59,9 +59,8 @@ class Contest:
         values = config | OURS | {"target_size": sizes, "data": text, "eval": text}
         (path := self.folder / "ours.yaml").write_text(json.dumps(values))
         command = [sys.executable, "-m", "gsqflow.cli", "run", str(path), "--cores", "1"]
-        subprocess.run(
-            command, check=True, env=os.environ | {"LD_PRELOAD": ""}
-        )  # torch has its own
+        # torch brings its own BLAS, and crashes on another.
+        subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
         return [output / "variants" / size_name(size) for size in sizes]
 
     def scores(self, folder: Path) -> dict[str, float]:
@@ -123,7 +122,7 @@ def main() -> int:
     for argument in ("calibration", "wikitext", "folder"):
         parser.add_argument(argument, type=lambda name: Path(name).absolute())
     parser.add_argument("--models", nargs="+", default=[*ROUNDED, CALIBRATED])
-    options, checks = parser.parse_args(), {}
+    options, checks = parser.parse_args(), dict[str, bool]()
     options.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     texts = write_texts(options.calibration, options.wikitext, options.folder)

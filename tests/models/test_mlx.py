@@ -95,7 +95,7 @@ def test_a_size_chooses_bits_and_groups_and_mlx_lm_gives_the_score(tmp_path, unc
 @pytest.mark.long
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gemma4", "deepseek_v3"])
 def test_the_plans_range_is_true(tmp_path, family):
-    """Most of the slack is that each expert counts as an entry in a header, though it is stacked."""
+    """Most of the slack is that each expert counts as a header entry, though they are stacked."""
     make_family(tmp_path / "model", family)
     assert_the_range_is_true(Direct.around(tmp_path, **SIZED | UNTRAINED), slack=45_000)
 

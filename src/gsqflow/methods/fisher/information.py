@@ -98,9 +98,9 @@ class Information:
     def input_squares(self, layer: int) -> dict[str, Tensor]:
         """Return the diagonal that each input's Hessian has under the shares, up to a factor."""
         squares = {}
-        for linear, (even, informed) in _within(self._sums, f"{INPUTS}/{layer}/").items():
-            both = (each / each.mean().clamp_min(EPSILON**2) for each in (even, informed))
-            squares[linear] = torch.lerp(*both, FISHER_FRACTION)
+        for linear, sums in _within(self._sums, f"{INPUTS}/{layer}/").items():
+            even, informed = (each / each.mean().clamp_min(EPSILON**2) for each in sums)
+            squares[linear] = torch.lerp(even, informed, FISHER_FRACTION)
         return squares
 
     def gather(self) -> dict[str, Tensor]:
