@@ -41,7 +41,6 @@ def with_uneven_columns(tensors):
         ("nemotron_h", {"hybrid_override_pattern": "-M*-"}, {"up_proj"}),  # which squares it
         ("gpt2", {}, set()),  # whose norms have biases
     ],
-    ids=str,
 )
 @torch.no_grad()
 def test_only_scales_that_keep_the_models_function_are_taken(tmp_path, family, changes, scaled):
@@ -86,7 +85,6 @@ def test_they_lower_the_kl_of_a_model_with_uneven_columns(tmp_path, sequential):
         {"gptq": {"column_scales": False}},
         {"gumbel": {"steps": 0, "train_norms": False}},
     ],
-    ids=str,
 )
 def test_no_norm_changes_that_a_dense_linear_reads_or_that_is_to_stay(tmp_path, changes):
     model = make_model(tmp_path / "model", layers=1)

@@ -100,7 +100,7 @@ def test_the_plans_range_is_true(tmp_path, family):
     assert_the_range_is_true(Direct.around(tmp_path, **SIZED | UNTRAINED), slack=45_000)
 
 
-@pytest.mark.parametrize("changes", [{"gumbel": {"steps": 12}}, {"distill": {"steps": 8}}], ids=str)
+@pytest.mark.parametrize("changes", [{"gumbel": {"steps": 12}}, {"distill": {"steps": 8}}])
 def test_training_and_distillation_move_the_biases_on_their_own(tmp_path, unchecked, changes):
     make_model(tmp_path / "model", layers=1, dtype=torch.float32)
     ratios, start = [], {"export": "mlx", "init": "random", "gumbel": {"steps": 0}}
@@ -136,7 +136,6 @@ def test_adding_mlx_to_an_hf_run_retrains_nothing_and_scores_alike(tmp_path, unc
         ({"target_size": "1MB", "probe": {"group_sizes": [128]}}, "None of probe.group_sizes"),
         ({"target_size": "1MB", "head": "q4_0"}, "give bits in place of GGUF types"),
     ],
-    ids=str,
 )
 def test_planning_refuses_what_mlx_cannot_hold(tmp_path, changes, message):
     make_model(tmp_path / "model", layers=1)
