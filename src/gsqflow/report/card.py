@@ -87,6 +87,7 @@ def _card(
         f"# {name}, {'trained and ' if trained else ''}quantized",
         " ".join([f"This is {linked}{commit}, {adapted}{trained}{made}.", *_calibrated_on(offers)]),
         *_padding(offers),
+        *_adapters(offers),
         _terms(spec),
         *(running.which_file(released, _share_their_text(released)) if released else ()),
         "## Sizes and scores",
@@ -158,9 +159,18 @@ def _padding(offers: list[Offer]) -> list[str]:
     return [
         f"For {' and '.join(files)}, the model was first rewritten into an equivalent one, which "
         f"pads {widths} so that smaller types fit its rows. Stock llama.cpp runs it, and all "
-        "scores are against the unchanged model. A LoRA adapter for that model won't fit it."
+        "scores are against the unchanged model."
         for widths, files in names.items()
     ]
+
+
+def _adapters(offers: list[Offer]) -> list[str]:
+    """An engine applies an adapter to scaled columns without complaint, and answers wrongly."""
+    plans = [offer.work.plan for offer in offers]
+    recipes = (plan.config.recipe(layer) for plan in plans for layer in plan.layers)
+    if _padding(offers) or any(recipe.scales_columns for recipe in recipes):
+        return ["LoRA adapters for the base model don't fit these weights, which are rescaled."]
+    return []
 
 
 def _origin(spec: Spec) -> Origin:
