@@ -130,7 +130,7 @@ def quantize(
     """Shrink the model to that size: a draft, unless it is given more effort."""
     seconds = None if time is None else quantizing.parse_time(time)
     typed = _typed(model, sizes, output, overrides)
-    prepared = quantizing.prepare(starting.for_engine(read_values([], typed), engine), seconds)
+    prepared = quantizing.prepare(starting.for_engine(typed, engine), seconds)
     quantizing.show_plan(prepared, dry_run)
     if not dry_run:
         prepared.save()

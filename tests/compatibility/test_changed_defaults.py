@@ -28,8 +28,8 @@ from gsqflow.store.history import begin_attempt
 from gsqflow.store.output import look_at, survey_all
 from gsqflow.store.overview import overview
 
-BETTER = {"gumbel": {"decay": "linear", "train_norms": False}}
-KEPT = {"gumbel": {"decay": "cosine", "train_norms": True}}
+BETTER = {"gumbel": {"decay": "linear", "tau": [3, 0.5]}}
+KEPT = {"gumbel": {"decay": "cosine", "tau": [4, 0.5]}}
 
 
 @pytest.fixture

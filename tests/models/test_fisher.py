@@ -17,6 +17,7 @@ from gsqflow.methods.fisher import probe
 from gsqflow.methods.fisher.information import Information
 from gsqflow.methods.gptq.calibration import LockStep
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.column_scales import ColumnScales
 from gsqflow.models.paused import Wiring
 
 CPU = torch.device("cpu")
@@ -129,7 +130,15 @@ def test_a_sink_in_one_stream_alone_swamps_no_correction(stream, tmp_path):
         with model.block(1) as block:
             streams = ActivationSet(folder, 1, CPU, streams_differ=True)
             passes = LockStep(
-                block, streams, {}, Hessian(sequences=6), {}, 0, True, lambda *_: None
+                block,
+                streams,
+                {},
+                ColumnScales(),
+                Hessian(sequences=6),
+                {},
+                0,
+                True,
+                lambda *_: None,
             )
             with closing(passes):
                 names = "self_attn.o_proj", "mlp.down_proj"
@@ -144,8 +153,8 @@ def test_a_sink_in_one_stream_alone_swamps_no_correction(stream, tmp_path):
 
 def test_a_recipe_that_weighs_nothing_takes_no_backward_pass(tmp_path):
     make_family(tmp_path / "model", "llama")
-    plain = {"hessian": {"weighted": False}, "gptq": {"row_tiles": 1}, "gumbel": {"loss": "plain"}}
-    project = Direct.around(tmp_path, **plain)
+    plain = {"hessian": {"weighted": False}, "gumbel": {"loss": "plain"}}
+    project = Direct.around(tmp_path, **plain, gptq={"row_tiles": 1, "column_scales": False})
     project.finish("layers/000/pack")
     assert "layers/000/pack" in project.computed and "fisher" not in project.computed
 

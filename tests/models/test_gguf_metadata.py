@@ -299,7 +299,7 @@ def test_the_converter_needs_no_link_and_is_known_by_all_that_it_reads(
         (tmp_path / changed).write_text(text)
         keys.append({name: job.key for name, job in project.survey().plan.jobs.items()})
     moved = {name for name in keys[0] if keys[0][name] != keys[1][name]}
-    assert moved == {"convert", "match", "preflight", "export", "evaluate"}
+    assert moved == {"convert", "match", "trim", "preflight", "export", "evaluate"}
     if changed == "model/README.md":  # once, since the launcher is slow to start
         project.finish(until="convert")
 

@@ -25,6 +25,7 @@ from gsqflow.formats.affine import from_mlx, to_mlx
 from gsqflow.formats.lookup import code_format
 from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gptq.solver import Solver
+from gsqflow.models.shape import read_shape
 from gsqflow.planning.resolve.engine_memory import mlx_memory
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "layers": 2}
@@ -195,3 +196,10 @@ def test_one_command_gives_a_checked_release_that_mlx_lm_generates_from(tmp_path
 
     project.call(BIN / "gsqflow", "init", *words)
     assert yaml.safe_load((tmp_path / "gsqflow.yaml").read_text())["export"] in ("mlx", ["mlx"])
+
+
+@pytest.mark.parametrize(("head_size", "scores"), [(64, 0), (256, 2 * 2 * 4 * 2048 * 32768)])
+def test_fit_counts_attention_scores_only_where_metal_holds_them(tmp_path, head_size, scores):
+    folder = make_model(tmp_path / "model", head_dim=head_size, num_attention_heads=4, layers=1)
+    memory = mlx_memory(read_shape(folder), folder, 32768)
+    assert 0 < memory.total - 2 * memory.cache - scores < 30_000_000

@@ -163,7 +163,7 @@ def test_a_plan_fetches_nothing_and_goes_by_the_pin_alone(served, tmp_path, monk
     assert keys(project) == before
     monkeypatch.setattr(pinned_converter, "PIN", replace(pinned_converter.PIN, sha256="0"))
     moved = {name for name, key in keys(project).items() if key != before[name]}
-    assert moved == {"convert", "match", "preflight", "export", "evaluate"}
+    assert moved == {"convert", "match", "trim", "preflight", "export", "evaluate"}
 
 
 def test_a_run_converts_with_no_further_step(served, tmp_path):

@@ -180,7 +180,8 @@ def test_a_target_for_a_mixture_of_experts_loads_in_stock_transformers(tmp_path)
 
 @torch.no_grad()
 def test_sequential_statistics_are_those_behind_the_gptq_result(tmp_path):
-    project = project_of(tmp_path, gumbel={"steps": 0}, hessian={"weighted": False})
+    plain = {"hessian": {"weighted": False}, "gptq": {"column_scales": False}}
+    project = project_of(tmp_path, gumbel={"steps": 0}, **plain)
     run = project.finish()
     seen = []
     for folder in (tmp_path / "model", project.output / "model"):

@@ -17,6 +17,7 @@ from gsqflow.methods.gptq.inverse_hessian import DAMPING_STEPS
 from gsqflow.models.sources.checkpoint import Checkpoint
 from gsqflow.planning.cost.sizes import Sizes
 
+PLAIN_GPTQ = {"row_tiles": 1, "column_scales": False}  # which needs nothing of `fisher`
 LAYER = "model.layers.1"
 
 
@@ -228,9 +229,7 @@ def test_an_overflow_stops_the_stage_that_met_it_and_earlier_layers_are_kept(tmp
     assert project.survey().pending[0].name == "fisher"
     for sequential, tensor in ((True, "mlp.down_proj.hessian"), (False, "original output")):
         hessian = {"sequential": sequential, "weighted": False}
-        project.configure(
-            gumbel={"steps": 2, "loss": "plain"}, hessian=hessian, gptq={"row_tiles": 1}
-        )
+        project.configure(gumbel={"steps": 2, "loss": "plain"}, hessian=hessian, gptq=PLAIN_GPTQ)
         with pytest.raises(GsqflowError, match=f"Layer 1's {tensor} holds NaN or infinite"):
             project.finish()
         assert project.survey().pending[0].name == "layers/001/hessian"
@@ -279,7 +278,7 @@ def test_an_expert_that_the_first_check_leaves_out_is_named(weighted, stage, tmp
         tmp_path / "model",
         lambda t: t["model.layers.0.mlp.experts.3.up_proj.weight"].fill_(torch.nan),
     )
-    untrained = {"gptq": {"row_tiles": 1}, "gumbel": {"steps": 0}}
+    untrained = {"gptq": PLAIN_GPTQ, "gumbel": {"steps": 0}}
     project = Direct.around(tmp_path, hessian={"weighted": weighted}, **untrained)
     with pytest.raises(GsqflowError, match="Layer 0's gate_up_proj of expert 3 holds NaN"):
         project.finish()

@@ -274,4 +274,4 @@ def test_a_better_run_shares_the_drafts_conversion_match_and_preflight():
     for effort in ("draft", "quick"):
         typed("--size", "14GB", "--output", "out", "--config", f"effort={effort}", model="gemma")
         keys.append({(job.name, job.key) for job in look_at(FILE).plan.jobs.values()})
-    assert {name for name, _ in keys[0] & keys[1]} == {"convert", "match", "preflight"}
+    assert {name for name, _ in keys[0] & keys[1]} == {"convert", "match", "trim", "preflight"}

@@ -34,11 +34,12 @@ def gather(work: Worklist, with_models: bool) -> tuple[Entries, Entries]:
     entries: Entries = []
     spared: Entries = []
     sources = _sources_of_the_published_model(work)
+    current = {each.stage for each in work.finished.values() if work.publisher.is_published(each)}
     for path in paths:
         record = read_record(path)
         is_model = record is not None and holds_a_model(record)
-        if record and is_model and work.publisher.keeps(record):
-            continue  # the published model shares its files, and outlasts any change that fails
+        if record and is_model and record.stage not in current and work.publisher.keeps(record):
+            continue  # the published model is restored from it, and outlasts any change that fails
         entry = {"path": str(path), "bytes": size_on_disk(path), "in_place": path in stale}
         if with_models or not (is_model or path in sources):
             entries.append(entry)

@@ -6,7 +6,7 @@ from pathlib import Path
 from gsqflow.commands.choosing import NIGHT_SECONDS, ORIGIN, Candidate, best_fitting, require_a_size
 from gsqflow.commands.plan import duration
 from gsqflow.config.defaults import Values
-from gsqflow.config.loading import validated, with_changes
+from gsqflow.config.loading import read_values, validated, with_changes
 from gsqflow.config.text import SELF, SELF_CHAT
 from gsqflow.config.values import GROUP_SIZES
 from gsqflow.config.writing import write_values
@@ -59,7 +59,7 @@ def for_engine(typed: Values, engine: Engine | None, gpus: int = 1) -> Values:
     """Add what an engine needs. With none named, a size implies GGUF."""
     if engine is None:
         return typed
-    export, stated = EXPORTS_FOR[engine].name, validated(typed, ORIGIN)
+    export, stated = EXPORTS_FOR[engine].name, validated(read_values([], typed), ORIGIN)
     if "export" in stated.model_fields_set and export not in stated.export:
         raise GsqflowError(f"--for {engine} needs `{export}` in `export`.")
     typed = with_changes({"export": export}, typed)
@@ -70,7 +70,7 @@ def _for_vllm(typed: Values, gpus: int) -> Values:
     """Take smaller groups only where the usual ones don't divide the rows, or their parts."""
     for values in (typed, with_changes({"quant": {"group_size": GROUP_SIZES[0]}}, typed)):
         try:
-            plan = Candidate.of(values).plan
+            plan = Candidate.of(read_values([], values)).plan
         except GsqflowError:
             if values is typed:  # any fault but that of the groups comes up again
                 continue

@@ -14,6 +14,7 @@ SLOTS = 4
 BATCH = 512  # the tokens that are computed at once
 CELLS = 256  # a cache holds a multiple of this many tokens
 MLX_BATCH = 2048  # the tokens of a prompt that mlx-lm takes at once
+MLX_FUSED_HEADS = (64, 80, 128)  # the sizes for which Metal's attention needs no matrix of scores
 HALF, FLOAT = 2, 4  # bytes
 # The families whose sliding windows llama.cpp makes use of, and how often a layer sees all tokens
 # unless config.json lists them. In any other family, every layer's cache takes the whole context.
@@ -80,8 +81,11 @@ def mlx_memory(shape: ModelShape, folder: Path, context: int) -> EngineMemory:
         tokens = min(cells, window + batch) if window and slides else cells
         caches.append(attends * HALF * tokens * _cached_width(config, shape, layer))
         caches.append(is_recurrent * FLOAT * _state_width(config))
-    # A cache is copied when it grows, and attention may hold the scores of all its heads.
-    scores = HALF * (config.get("num_attention_heads") or 1) * batch * cells
+    heads = config.get("num_attention_heads") or 1
+    head_size = config.get("head_dim") or shape.width // heads
+    is_fused = head_size in MLX_FUSED_HEADS and not config.get("kv_lora_rank")
+    # Plain attention holds all heads' scores, and a masked copy. A cache is copied when it grows.
+    scores = 0 if is_fused else 2 * HALF * heads * batch * cells
     activations = FLOAT * batch * _activation_width(shape) + FLOAT * shape.vocabulary
     return EngineMemory(sum(caches), max(caches) + scores + activations)
 
