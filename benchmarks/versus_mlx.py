@@ -105,13 +105,15 @@ def against_calibration(contest: Contest) -> dict[str, bool]:
     by_awq = contest.peer("awq", mlx_peers.by_awq, tokens)
     bits_per_weight = 3.5 * size_of(by_awq) / size_of(stock)
     peers = [
-        stock,
         by_awq,
         contest.peer("dynamic", mlx_peers.by_sensitivity, tokens, bits_per_weight),
         contest.peer("awq-and-dwq", mlx_peers.by_dwq, tokens, by_awq, DWQ_RATE),
     ]
-    theirs, checks = [*map(contest.scores, peers)], {}
-    for text, kl in contest.scores(output / "model-mlx").items():
+    # Their folders are larger than that of plain rounding, so we get the least of their sizes too.
+    outputs = contest.ours([size_of(stock), min(map(size_of, peers))])
+    theirs, checks = [*map(contest.scores, [stock, *peers])], {}
+    _, at_their_size = (contest.scores(each / "model-mlx") for each in outputs)
+    for text, kl in at_their_size.items():
         best = min(scores[text] for scores in theirs)
         checks[f"{contest.model}, {text}: {kl:.3f} against {best:.3f} at best"] = kl < best
     return checks
