@@ -83,7 +83,7 @@ def make_job(
 
     `part` is a shard's number, or a phase other than the layer's last.
     """
-    reads = reads or {}
+    reads = dict(reads or {})  # which the caller may go on to add to
     assert type(settings) is stage.settings, stage.name
     assert all(role.partition("/")[0] in stage.inputs for role in reads), (stage.name, [*reads])
     depends = [job for job in reads.values() if not job.makes_activations]
