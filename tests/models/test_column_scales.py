@@ -17,6 +17,7 @@ from gsqflow.models.block import find_linears
 from gsqflow.models.block_model import BlockModel
 from gsqflow.models.column_scales import ColumnScales
 from gsqflow.models.sources.checkpoint import CPU
+from gsqflow.report.card import card_of
 
 ALL = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 DENSE = {"export": "dense", "gumbel": {"steps": 0}}
@@ -104,7 +105,8 @@ def test_training_starts_from_the_scaled_block(tmp_path):
     stock_load(project.output / "model-dense")
 
 
-def test_a_file_is_refined_under_the_scales_that_it_was_made_with(tmp_path):
+def test_a_file_is_refined_under_the_scales_that_it_was_made_with(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     make_wide_model(model := tmp_path / "model", layers=1)
     rewrite(model, with_uneven_columns)
     typed = {"quant": NO_QUANT["quant"] | {"format": "q4_0"}, "gumbel": {"steps": 0}}
@@ -121,7 +123,9 @@ def test_a_file_is_refined_under_the_scales_that_it_was_made_with(tmp_path):
             assert (ours - theirs).norm() < 0.05 * theirs.norm() < (weight - theirs).norm()
 
     values = yaml.safe_load(project.config.read_text()) | {"init": {"gguf": "start.gguf"}}
+    assert "LoRA adapters for the base model don't fit" in card_of(project.survey(), "gguf")
     project.config.write_text(yaml.safe_dump(values | {"quant": {}}))
     project.finish()
+    assert "fit only if they fit the file that was refined" in card_of(project.survey(), "gguf")
     losses = project.read("layers/000/gumbel/result.json")["figures"]
     assert losses["gptq_loss"] < 1.3 * losses["file_loss"]

@@ -17,6 +17,7 @@ from support.tiny import make_jsonl, make_model
 
 import gsqflow
 from gsqflow.config.recipe import Gptq, Quant
+from gsqflow.config.schema import Config
 from gsqflow.errors import GsqflowError
 from gsqflow.evaluation import mlx_check
 from gsqflow.export import mlx
@@ -27,6 +28,7 @@ from gsqflow.methods.gptq.layer import LayerSolver
 from gsqflow.methods.gptq.solver import Solver
 from gsqflow.models.shape import read_shape
 from gsqflow.planning.resolve.engine_memory import mlx_memory
+from gsqflow.report.release_files import files_of, offers_of
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "layers": 2}
 SIZED = NO_QUANT | {"export": "mlx", "gumbel": {"steps": 0}}
@@ -113,13 +115,24 @@ def test_training_and_distillation_move_the_biases_on_their_own(tmp_path, unchec
     assert ((ratios[1] - ratios[0]).abs() > 1e-4).float().mean() > 0.8
 
 
-def test_adding_mlx_to_an_hf_run_retrains_nothing_and_scores_alike(tmp_path, unchecked):
+def test_adding_mlx_to_an_hf_run_retrains_nothing_and_scores_alike(
+    tmp_path, unchecked, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     make_model(tmp_path / "model", layers=1)
     Direct.around(tmp_path).finish()
     project = Direct.around(tmp_path, export=["hf", "mlx"])
     scores = project.finish().metrics["exports"]
     assert scores["mlx"]["kl"] == pytest.approx(scores["hf"]["kl"], rel=1e-4)
     assert not [name for name in project.computed if name.startswith("layers")]
+    sizes = project.read("export/result.json")["figures"]
+    assert (sizes["bits_per_weight"], sizes["mlx"]["bits_per_weight"]) == (2.5, 3)
+    released = {}
+    for offer in offers_of({"": project.survey()}):
+        released |= files_of(offer)
+    weights = {name: file.sha256 for name, file in released.items() if "safetensors" in name}
+    assert weights.keys() == {"model-hf/model.safetensors", "model-mlx/model.safetensors"}
+    assert len({*weights.values()}) == 2
     with pytest.raises(GsqflowError, match=r"open it with `mlx_lm\.load`"):
         gsqflow.load(project.output / "model-mlx")
 
@@ -203,3 +216,9 @@ def test_fit_counts_attention_scores_only_where_metal_holds_them(tmp_path, head_
     folder = make_model(tmp_path / "model", head_dim=head_size, num_attention_heads=4, layers=1)
     memory = mlx_memory(read_shape(folder), folder, 32768)
     assert 0 < memory.total - 2 * memory.cache - scores < 30_000_000
+
+
+def test_a_dense_copy_leaves_the_default_output_where_it_is():
+    exports = ["mlx"], ["mlx", "dense"], ["dense", "mlx"], ["gguf"]
+    folders = [Config(model="m", target_size="4bpw", export=e).output_folder.name for e in exports]
+    assert folders == ["m-4bpw-mlx"] * 3 + ["m-4bpw"]

@@ -57,6 +57,8 @@ def _values(model: str, files: Sequence[Path], changes: Mapping[str, Any]) -> di
         known = ", ".join([*KEYS[1:], *(f"eval.{key}" for key in EVAL_KEYS)])
         raise GsqflowError(f"compare has no use for `{idle[0]}`. It takes {known}.")
     for file in files:
+        if file.is_dir():
+            raise GsqflowError(f"{file} is a folder, and compare takes only GGUF files.")
         if not file.is_file():
             raise GsqflowError(f"There is no file {file.absolute()}.")
     usual = {"output": f"results/{Path(model).resolve().name}-compare"}

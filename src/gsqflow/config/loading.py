@@ -155,7 +155,8 @@ def _explain(detail: ErrorDetails) -> str:
     elif place.endswith("quant.bits"):
         expected = "should be 1, 'ternary', 2 to 6 or 8, or from 0.1 to 1 with `method: littlebit`"
     elif place in TABLES:
-        expected = f"should be 2 to 6 or 8 bits, or one of {', '.join([*TRAINABLE, *UNQUANTIZED])}"
+        types = ", ".join([*TRAINABLE, *UNQUANTIZED])
+        expected = f"should be 2 to 6 or 8 bits, for mlx also as in 3g64, or one of {types}"
     elif place == "target_size":
         expected = "expected a size such as 80MB, 3.5GB, 4GiB or 3.2bpw, or a list of sizes"
     elif place == "baseline":

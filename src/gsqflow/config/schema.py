@@ -431,6 +431,12 @@ class Config(Recipe):
         return {"calibration": self.data, "evaluation": self.eval, **named, **own}
 
     @property
+    def sole_export(self) -> str | None:
+        """The one quantized export, unless there are several that must hold the same codes."""
+        quantized = {*self.export} - {"dense"}
+        return quantized.pop() if len(quantized) == 1 else None
+
+    @property
     def output_folder(self) -> Path:
         model_name = Path(self.model).resolve().name
         bits = f"{self.target_bits:g}" if self.target_bits else self.quant.bits
@@ -440,7 +446,7 @@ class Config(Recipe):
             size = size_name(self.target_size) if isinstance(self.target_size, int | str) else size
             size = self.fit.name if self.fit else size
             size = "refined" if self.init_gguf else size
-        if self.export == ["mlx"]:  # so that it doesn't take the place of a GGUF file of that size
+        if self.sole_export == "mlx":  # or it would take the place of a GGUF file of that size
             size = f"{size}-mlx"
         return Path(self.output or f"results/{model_name}-{size}")
 

@@ -41,8 +41,10 @@ class Export(ABC):
     is_folder = True
     is_quantized = True  # if not, it is as large as the original, and is never released
     hub_tags: tuple[str, ...] = ()
+    hub_library: str | None = None  # unless the hub tells that by itself
     engine: str | None = None  # the program that runs it, unless that is transformers
     command = ""  # which runs `{path}` in that engine
+    server = ""  # the program whose memory `fit` knows
     check = ""  # the name of the metrics from running it there, which `evaluate` does
     checker = ""  # what that needs
     other_route = ""  # what to do about a model that its exporter refuses
@@ -109,6 +111,7 @@ class Gguf(Export):
     is_folder = False
     hub_tags = ("gguf", "llama.cpp")
     engine, command = "llama.cpp", "llama-server --model {path}"
+    server = "llama-server"
     check, checker = "llama_cpp", "llama-perplexity on PATH"
     other_route = BASE_ROUTE
     holds_all_tensors = False
@@ -133,8 +136,9 @@ class Gguf(Export):
 
 class Mlx(Export):
     name, path, title = "mlx", "model-mlx", "The MLX model"
-    hub_tags = ("mlx",)
+    hub_tags, hub_library = ("mlx",), "mlx"
     engine, command = "mlx-lm", "mlx_lm.chat --model {path}"
+    server = "mlx-lm"
     check, checker = "mlx_lm", "mlx-lm installed"
     holds_all_tensors = False
 
@@ -156,7 +160,10 @@ class Mlx(Export):
             return "mlx-lm can't give a model its latent thoughts. Export hf."
         for scheme in schemes:
             if scheme.format or scheme.is_factored:
-                return "mlx has neither GGUF's types nor binary factors. Give it whole bits."
+                return (
+                    "mlx has neither GGUF's types nor binary factors. Give `quant`, `embedding` "
+                    "and `head` whole bits, and leave out `formats`."
+                )
             if scheme.group_size == ROW:
                 return "mlx needs a group_size of 32, 64 or 128."
             if scheme.scale_type != "model":
@@ -164,8 +171,9 @@ class Mlx(Export):
         return None
 
     def notices(self, linears: Sequence[tuple[Quant, int]], config: Config) -> list[str]:
-        reason = "since mlx-lm would transpose it and round it again"
-        return [f"{LATENT_LINEAR} stays unquantized, {reason}."] * (LATENT_LINEAR in config.exclude)
+        if LATENT_LINEAR not in config.exclude:
+            return []
+        return [f"{LATENT_LINEAR} stays unquantized, since mlx-lm would round it again."]
 
 
 def _without_biases(export: Export, config: Config) -> str | None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from math import prod
 from pathlib import Path
 
 import torch
@@ -58,7 +59,8 @@ class MlxExporter(Exporter):
                     f"{name} in the new {path.name}/ differs from the packed layer, so the export "
                     "is discarded. The layers are kept."
                 )
-        return {"model_bytes": sum(map(size_on_disk, weight_files(path)))}
+        size = sum(map(size_on_disk, weight_files(path)))
+        return {"model_bytes": size, "bits_per_weight": export.bits_per_weight()}
 
 
 class MlxCheckpoint(Checkpoint):
@@ -96,6 +98,17 @@ class MlxCheckpoint(Checkpoint):
             if tensor.experts:
                 values = tensor.experts.layout.to_module(_stack_of(tensor), values)
         return values[rows.start : rows.stop] if rows else values
+
+    def bits_per_weight(self) -> float:
+        """Count the quantized weights' codes, scales and biases. Packed ones may lack biases."""
+        stored = weights = 0
+        for tensor in {t.key: t for pieces in self._pieces.values() for t, _ in pieces}.values():
+            if bits := self._bits(tensor):
+                code_bits, scales = 32 * prod(self._file.shape(tensor.key)), f"{tensor.path}.scales"
+                scale_bits = 8 * self._file.dtype(scales).itemsize * prod(self._file.shape(scales))
+                stored += code_bits + 2 * scale_bits  # there are as many biases
+                weights += code_bits // bits
+        return stored / weights if weights else 16.0
 
     def _bits(self, tensor: MlxTensor) -> int | None:
         if not tensor.key.endswith(".weight") or f"{tensor.path}.scales" not in self._file.stored:

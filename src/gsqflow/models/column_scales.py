@@ -8,9 +8,20 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+import torch
 from torch import Tensor
 
 COLUMNS, ROWS, GAINS = "columns", "rows", "gains"
+QUIET_INPUT = 0.1  # of the mean, added to each input's mean square, since other text may use it
+
+
+def by_mean(values: Tensor) -> Tensor:
+    return values / values.mean().clamp_min(torch.finfo(values.dtype).tiny)
+
+
+def expected_squares(measured: Tensor) -> Tensor:
+    """Return the relative mean squares of a linear's inputs that any text may have."""
+    return by_mean(measured) + QUIET_INPUT
 
 
 @dataclass(frozen=True)

@@ -112,8 +112,9 @@ def _hub_metadata(offers: list[Offer], projectors: Sequence[str]) -> dict[str, A
     origin = _origin(spec)
     header = dict(origin.licence)
     header["pipeline_tag"] = "image-text-to-text" if projectors else "text-generation"
-    if all(offer.export is MLX for offer in offers):
-        header["library_name"] = "mlx"
+    library, *others = {offer.export.hub_library for offer in offers}
+    if library and not others:
+        header["library_name"] = library
     if languages := front_matter(spec.model.folder / MODEL_CARD).get("language"):
         header["language"] = languages
     tags = (tag for offer in offers if offer.runs_in_engine for tag in offer.export.hub_tags)
@@ -170,6 +171,8 @@ def _adapters(offers: list[Offer]) -> list[str]:
     recipes = (plan.config.recipe(layer) for plan in plans for layer in plan.layers)
     if _padding(offers) or any(recipe.scales_columns for recipe in recipes):
         return ["LoRA adapters for the base model don't fit these weights, which are rescaled."]
+    if any(plan.config.init_gguf for plan in plans):  # which keeps any scales of its file
+        return ["LoRA adapters for the base model fit only if they fit the file that was refined."]
     return []
 
 

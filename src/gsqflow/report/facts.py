@@ -91,7 +91,8 @@ def _size_rows(work: Worklist, export: Export | None) -> list[Row]:
         sizes = export_sizes(work, shown)
         rows.append((SIZE, *(display.size(sizes[k]) for k in ("base_model_bytes", "model_bytes"))))
         rows.append((BITS, "", f"{sizes['bits_per_weight']:.3f}"))
-        if (least := sizes.get("least_bits_per_weight")) and least < sizes["bits_per_weight"]:
+        least = sizes.get("least_bits_per_weight")
+        if least and round(least, 3) < round(sizes["bits_per_weight"], 3):
             rows.append(("Bits at the grid's own width", "", f"{least:.3f}"))
     if GGUF.name in metrics and export in (None, GGUF):
         gguf = export_sizes(work, GGUF)

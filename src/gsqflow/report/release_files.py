@@ -1,6 +1,7 @@
 """The weights of a release, each under the name that it is uploaded with."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,7 +36,7 @@ class Offer:
 
     @property
     def name(self) -> str:
-        return self.path or "safetensors"
+        return self.path or self.export.hub_library or "safetensors"
 
     @property
     def is_released(self) -> bool:
@@ -73,7 +74,7 @@ def offers_of(works: Mapping[str, Worklist]) -> list[Offer]:
         # Only `gsqflow.load`, which opens folders, runs latent thoughts as they were scored.
         if export.is_quantized and (export.is_folder or not work.plan.spec.model.shape.latents)
     ]
-    folders = sum(export.is_folder for _, _, export in planned)
+    folders = Counter(variant for _, variant, export in planned if export.is_folder)
     scored = [(w, v, export) for w, v, export in planned if w.plan.jobs["evaluate"] in w.finished]
     labels = {
         variant: weights.export_label(work) for work, variant, export in scored if export is GGUF
@@ -81,9 +82,10 @@ def offers_of(works: Mapping[str, Worklist]) -> list[Offer]:
     offers = []
     for work, variant, export in sorted(scored, key=lambda entry: _size(entry[0], entry[2])):
         if export.is_folder:
-            stem = "-".join(filter(None, [model_stem(work), variant]))
+            kind = export.name if folders[variant] > 1 else ""
+            stem = "-".join(filter(None, [model_stem(work), variant, kind]))
             # Loaders look for a repository's one model at its top.
-            path = "" if folders == 1 else f"{stem}/"
+            path = "" if folders.total() == 1 else f"{stem}/"
         else:
             # The type stays last, where the hub looks for it.
             has_twin = list(labels.values()).count(labels[variant]) > 1

@@ -14,12 +14,11 @@ from torch.func import functional_call
 
 from gsqflow.models.block import Block
 from gsqflow.models.block_model import BlockModel
-from gsqflow.models.column_scales import ColumnScales
+from gsqflow.models.column_scales import ColumnScales, by_mean, expected_squares
 from gsqflow.models.states import States
 
 # A column's scale is `(x·w)^COST_POWER / w^WEIGHT_POWER`, for its input's size x and its own, w.
 COST_POWER, WEIGHT_POWER = 0.2, 0.7
-QUIET_INPUT = 0.1  # of the mean, added to each input's mean square, since other text may use it
 LARGEST_SCALE = 8.0
 # The linears that may feed each of these, within the same module. Of a fused one, `up` comes last.
 FEEDERS = {
@@ -74,14 +73,10 @@ def _evening_scales(weights: list[Tensor], input_squares: Tensor) -> Tensor:
     """Return the factors that even out the columns, and favor those with large inputs."""
     # Over rows of one size, since each row has its own scales.
     squares = torch.stack([nn.functional.normalize(w, dim=1).square_().sum(0) for w in weights])
-    columns = _unit(squares.sum(0)).clamp_min(LARGEST_SCALE**-4).sqrt()
-    inputs = (_unit(input_squares) + QUIET_INPUT).sqrt()
+    columns = by_mean(squares.sum(0)).clamp_min(LARGEST_SCALE**-4).sqrt()
+    inputs = expected_squares(input_squares).sqrt()
     logs = COST_POWER * (inputs * columns).log() - WEIGHT_POWER * columns.log()
     return (logs - logs.mean()).exp().clamp(1 / LARGEST_SCALE, LARGEST_SCALE)
-
-
-def _unit(values: Tensor) -> Tensor:
-    return values / values.mean().clamp_min(torch.finfo(values.dtype).tiny)
 
 
 def _behind_norm(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gsqflow.models.block_model import BlockModel
+from gsqflow.models.column_scales import by_mean, expected_squares
 from gsqflow.models.rewrite.channels import Channels
 from gsqflow.models.rewrite.families import Width, family_of
 from gsqflow.models.rewrite.roles import FINAL, KEPT_EXPERTS, RESIDUAL, Space, end_roles, find_roles
@@ -17,7 +18,6 @@ from gsqflow.models.shape import read_model_config
 from gsqflow.models.sources.dequantize import MXFP4_CODES, MXFP4_SCALES
 
 MXFP4_BLOCK, MXFP4_ONE = 32, 127  # its weights in a block, and the exponent of a scale of one
-QUIET_INPUT = 0.1  # of the mean, added to each input's mean square, since other text may use it
 Splits = Mapping[str, Tensor]  # the channels that get a twin, by the name of their space
 
 
@@ -49,7 +49,7 @@ class Rewrite:
         costs: dict[Space, Tensor] = {}
         for space, places in readers.items():
             columns = torch.stack([self._column_squares(place) for place in places]).sum(0)
-            own = _unit((_unit(squares[places[0]]) + QUIET_INPUT) * columns)
+            own = by_mean(expected_squares(squares[places[0]]) * columns)
             # The residual stream has the same channels in all layers.
             space = RESIDUAL if space.width == "hidden" else space
             costs[space] = costs.get(space, 0) + own
@@ -148,7 +148,3 @@ class Rewrite:
         if expert is None:
             return self.checkpoint.read(key).float()
         return self.checkpoint.read(key, range(expert, expert + 1))[0].float()
-
-
-def _unit(values: Tensor) -> Tensor:
-    return values / values.mean().clamp_min(torch.finfo(values.dtype).tiny)

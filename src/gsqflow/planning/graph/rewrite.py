@@ -25,6 +25,7 @@ class RewriteSettings(Settings):
 REWRITE = Stage(
     name="rewrite",
     version=2,
+    mended="a whole copy of the model was stored",
     settings=RewriteSettings,
     inputs=("tokens",),
     job_names="rewrite/weights",

@@ -9,7 +9,7 @@ from gsqflow.config.groups import grouped
 from gsqflow.config.schema import Chosen, Config
 from gsqflow.config.schemes import Schemes
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import MLX
+from gsqflow.export.declarations import exports_of
 from gsqflow.formats.widths import Width, budget_bits, stored_bits
 from gsqflow.gguf.type_file import read_type_file
 from gsqflow.models.projection import LISTED
@@ -55,8 +55,8 @@ def check_allocation(config: Config, names: Mapping[int, Collection[str]]) -> No
         if layer not in names:
             raise GsqflowError(f"allocation: layer {layer}: the layers are 0 to {max(names)}.")
         groups = grouped(names[layer])
-        known = groups.keys() | (names[layer] if MLX.name in config.export else ())
-        if unknown := sorted(entries.keys() - known):
+        known = exports_of(config.export)[0].stored_alike(names[layer])
+        if unknown := sorted(entries.keys() - groups.keys() - known.keys()):
             raise GsqflowError(
                 f"allocation: layer {layer} has no group {unknown[0]}. It has {', '.join(groups)}."
             )

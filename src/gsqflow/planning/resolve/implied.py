@@ -15,7 +15,7 @@ from gsqflow.config.schema import EMBEDDING, HEAD, MULTI_TOKEN, PER_LAYER, Confi
 from gsqflow.config.text import Text
 from gsqflow.config.values import GROUP_SIZES
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import HF, MLX, SGLANG_DENSE_HEADS, VLLM_DENSE_HEADS, exports_of
+from gsqflow.export.declarations import HF, MLX, SGLANG_DENSE_HEADS, VLLM_DENSE_HEADS
 from gsqflow.formats.mixes import MIXES, table_types
 from gsqflow.formats.table import ROUNDED_TYPES, TRAINABLE, TYPES, UNQUANTIZED
 from gsqflow.formats.widths import nominal_bits
@@ -99,7 +99,7 @@ class ModelFacts:
 
     def _for_mlx(self, stated: Config) -> Values:
         """Make the most of MLX's format, unless another export has to hold the same codes."""
-        if [export for export in exports_of(stated.export) if export.is_quantized] != [MLX]:
+        if stated.sole_export != MLX.name:
             return {}
         widths = [inputs for kind in self.shape.kinds for _, inputs in kind.values()]
         widths += [inputs for _, inputs in self.shape.expert_linears.values()]

@@ -53,7 +53,7 @@ def described(widths: Widths) -> str:
 
 
 def rewrite_obstacle(config: Config, shape: ModelShape, folder: Path) -> str | None:
-    if [export for export in exports_of(config.export) if export.is_quantized] != [GGUF]:
+    if config.sole_export != GGUF.name:
         return "it is for a run that exports gguf, and neither hf nor mlx"
     if config.gguf.base or config.init_gguf:
         return "gguf.base and init.gguf name files of the model as it is"

@@ -11,11 +11,13 @@ from gsqflow.config.recipe import Quant
 from gsqflow.config.schema import Config
 from gsqflow.config.values import BPW
 from gsqflow.errors import GsqflowError
-from gsqflow.export.declarations import MLX, exports_of
+from gsqflow.export.declarations import GGUF, MLX, exports_of
 from gsqflow.formats.table import TRAINABLE
 from gsqflow.models.shape import ModelShape
 from gsqflow.planning.resolve.engine_memory import engine_memory, mlx_memory
 from gsqflow.planning.resolve.size_range import Parts, SizeRange, file_bytes
+
+MEMORY_OF = {GGUF: engine_memory, MLX: mlx_memory}  # what each export's `server` allocates
 
 
 def check_target(config: Config) -> None:
@@ -25,14 +27,14 @@ def check_target(config: Config) -> None:
     clashes = {
         "target_size, since it sets the size": config.fit and config.target_size,
         "an export other than gguf or mlx, whose engines it knows": config.fit
-        and not (config.chooses_types or MLX.name in config.export),
+        and not any(export.server for export in exports_of(config.export)),
         "target_bits": config.target_bits,
         "init.gguf, which keeps the file's size": config.init_gguf,
         "quant.format, since it chooses the types": config.quant.format,
     }
     if found := [name for name, clash in clashes.items() if clash]:
         raise GsqflowError(f"{key} can't go with {found[0]}.")
-    if sum(export.is_quantized for export in exports_of(config.export)) != 1:
+    if not config.sole_export:
         raise GsqflowError(f"{key} is the size of one export: have just one of gguf, hf and mlx.")
     untyped = (recipe.quant for recipe in config.recipes if not recipe.quant.format)
     if config.chooses_types and any(quant.bits != Quant().bits for quant in untyped):
@@ -42,14 +44,14 @@ def check_target(config: Config) -> None:
         )
     typed = config.uses_gguf_types or config.head in TRAINABLE
     if not config.chooses_types and typed:
-        name = exports_of(config.export)[0].name
+        name = config.sole_export
         raise GsqflowError(f"With {key} and `export: {name}`, give bits in place of GGUF types.")
 
 
 def size_in_bytes(config: Config, shape: ModelShape, weights: int, folder: Path) -> int:
     """Return the most that an export of so many `weights` may take, however the config puts it."""
     if fit := config.fit:
-        memory_of = engine_memory if config.chooses_types else mlx_memory
+        memory_of = MEMORY_OF[exports_of(config.export)[0]]
         return fit.memory - memory_of(shape, folder, fit.context).total
     if isinstance(config.target_size, str):
         return max(1, int(Fraction(config.target_size.removesuffix(BPW)) * weights / 8))
@@ -115,21 +117,16 @@ def size_notices(config: Config, shape: ModelShape, sizes: SizeRange) -> list[st
             f"{' or '.join(map(str.upper, sizes.fallbacks))}. To choose for them, list a type "
             "with blocks of 32."
         )
-    if (
-        config.fit
-        and config.chooses_types
-        and shape.positions
-        and config.fit.context > shape.positions
-    ):
+    if config.fit and shape.positions and config.fit.context > shape.positions:
         notices.append(
-            f"fit.context is {config.fit.context:,}, but llama-server gives one conversation no "
+            f"fit.context is {config.fit.context:,}, but one conversation can use no "
             f"more than the model's {shape.positions:,} tokens."
         )
     return notices
 
 
-def _engine(config: Config) -> str | None:
-    return "llama-server" if config.chooses_types else MLX.engine
+def _engine(config: Config) -> str:
+    return exports_of(config.export)[0].server
 
 
 def _least(sizes: SizeRange) -> str:
