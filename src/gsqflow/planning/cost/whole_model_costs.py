@@ -98,7 +98,8 @@ def _saved_bytes(load: Workload, tokens: int) -> int:
 def _step_bytes(load: Workload) -> int:
     """Return those of the activations, of the layer that is being run, and of some logits."""
     tokens, shape = _micro_batch(load) * load.config.data.length, load.shape
-    whole = 3 * FP32 * load.held + _saved_bytes(load, tokens)  # dequantized, with gradients
+    # Its weights are dequantized, cast for the matmuls, and given gradients.
+    whole = (2 * FP32 + BF16) * load.held + _saved_bytes(load, tokens)
     logits = SCORED_LOGIT * min(tokens * shape.vocabulary, PROFILES[load.device].distilled_logits)
     if not load.config.distill.activation_checkpointing:
         return shape.layers * whole + logits
