@@ -26,7 +26,7 @@ from gsqflow.evaluation.stock_files import StockRecipe
 MODEL = "ibm-granite/granite-4.0-350m"
 OURS = {"threads": 1, "device": "cpu"}
 WINDOWS = {"sequences": 48, "length": 256, "held_out": 4}
-MOST_KL = {"IQ2_M": 0.14, "IQ3_XXS": 0.115}  # on WikiText-2, at the size of each of these files
+MOST_KL = {"IQ2_M": 0.137, "IQ3_XXS": 0.115}  # on WikiText-2, at the size of each of these files
 TEXT_CHARACTERS = 400_000  # more than llama-imatrix uses, which tokenizes all that it is given
 Row = dict[str, Any]
 

@@ -22,8 +22,8 @@ def resize(project, **changes):
 def exported_bytes(project):
     project.finish("export")
     folder = project.output / "export"
-    paths = [*folder.glob("model.gguf"), *folder.glob("model*/*.safetensors")]
-    return sum(path.stat().st_size for path in paths)
+    patterns = "model.gguf", "model/*.safetensors", "model-mlx/*.safetensors"
+    return sum(path.stat().st_size for pattern in patterns for path in folder.glob(pattern))
 
 
 def least_of_allocate(project):

@@ -204,6 +204,7 @@ def test_no_planted_path_is_in_any_released_byte(tmp_path):
         check(config_of(folder, "chatting", **chatting))
 
     typed = {"quant": {"format": "q8_0"}, "slurm": {"gres": f"gpu:{SECRET}"}}
+    typed["keep_intermediates"] = True  # for the converter's file
     check(config_of(folder, "converted", gguf={"converter": str(script)}, **typed))
     base = folder / f"{SECRET}-converted/convert/base.gguf"
     assert SECRET.encode() in base.read_bytes().lower()
