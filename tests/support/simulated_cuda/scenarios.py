@@ -1,7 +1,9 @@
 """Tiny runs that between them have every stage that uses a GPU, on a device of one's choice."""
 
 import shutil
+from unittest.mock import patch
 
+from gsqflow.evaluation import mlx_check
 from support.direct import Direct
 from support.families import make_family, stock_load
 from support.llama_cpp import make_wide_model
@@ -146,7 +148,23 @@ def per_layer(folder, device, until=None):
     return Direct.around(folder, **changes).finish(until or "export")
 
 
-RUNS = dense, staged, experts, factors, k_quant, sized, thinking, per_layer
+def for_mlx(folder, device, until=None):
+    """Codes with biases are chosen for a size, trained and distilled."""
+    make_model(folder / "model", layers=1, **NARROW)
+    changes = settings(
+        device,
+        data=STEADY,
+        export="mlx",
+        target_size="1MB",
+        probe={"bits": [2, 3]},
+        include=["v_proj", "down_proj", "o_proj"],
+        distill={"steps": 2, "batch": 2, "rate": 1e-4},
+    )
+    with patch.object(mlx_check, "PACKAGE", "no_such_package"):  # which takes no GPU
+        return Direct.around(folder, **changes | NO_QUANT).finish(until)
+
+
+RUNS = dense, staged, experts, factors, k_quant, sized, thinking, per_layer, for_mlx
 WHOLE_RUNS = {run.__name__: run for run in RUNS}
 
 
