@@ -41,14 +41,16 @@ def time_matmuls(device_name: str, cpu_precision: str, threads: int) -> Speed:
         inputs = torch.randn(tokens, width, device=device, dtype=dtype)
         if device.type == "cpu":
             speed_up_linears(linear)
+        # The result is kept, so the turns of other programs on a CPU must not count.
+        clock = time.thread_time if device.type == "cpu" else time.perf_counter
 
         def seconds_for(times: int) -> float:
-            started = time.perf_counter()
+            started = clock()
             with precision(device, dtype):
                 for _ in range(times):
                     outputs = linear(inputs)
             outputs[0, 0].item()  # waits for a GPU
-            return time.perf_counter() - started
+            return clock() - started
 
         seconds_for(1)  # the first call sets the library up
         times = 1

@@ -22,15 +22,8 @@ class ConvertSettings(Settings):
     flags: list[str]  # further ones, for the language model
 
 
-TRIM = Stage(
-    name="trim",
-    settings=Settings,
-    inputs=("convert", "match"),
-    files=(TRIMMED_GGUF,),
-    uses_gpu=never,
-)
 CONVERT = Stage(
-    name="convert", settings=ConvertSettings, files=(BASE_GGUF,), uses_gpu=never, consumer=TRIM.name
+    name="convert", settings=ConvertSettings, files=(BASE_GGUF,), uses_gpu=never, consumer="trim"
 )
 
 
@@ -46,6 +39,13 @@ MATCH = Stage(
     settings=MatchSettings,
     inputs=("convert",),
     files=(PLACES,),
+    uses_gpu=never,
+)
+TRIM = Stage(
+    name="trim",
+    settings=Settings,
+    inputs=("convert", "match"),
+    files=(TRIMMED_GGUF,),
     uses_gpu=never,
 )
 

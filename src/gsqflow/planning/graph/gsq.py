@@ -10,7 +10,7 @@ from gsqflow.config.schemes import Patterns
 from gsqflow.formats.table import TRAINABLE, TYPES
 from gsqflow.formats.widths import Width
 from gsqflow.planning.graph.job import Job
-from gsqflow.planning.graph.layers import PACK, LayerJobs
+from gsqflow.planning.graph.layers import LayerJobs
 from gsqflow.planning.graph.result_files import LOSSES, STATISTICS, UNROUNDED, WEIGHTS
 from gsqflow.planning.graph.settings import Calibration, LayerSettings, SchemeSettings
 from gsqflow.planning.graph.stage import LAYER_FOLDERS, Launch, Stage
@@ -53,7 +53,7 @@ HESSIAN = Stage(
     inputs=("activations", "earlier", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(STATISTICS,),
-    consumer=PACK.name,
+    consumer="pack",
 )
 GPTQ = Stage(
     name="gptq",
@@ -61,7 +61,7 @@ GPTQ = Stage(
     inputs=("hessian", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, UNROUNDED),
-    consumer=PACK.name,
+    consumer="pack",
 )
 GUMBEL = Stage(
     name="gumbel",
@@ -69,7 +69,7 @@ GUMBEL = Stage(
     inputs=("hessian", "gptq", "activations", "earlier", "tables", "fisher"),
     job_names=LAYER_FOLDERS,
     files=(WEIGHTS, LOSSES),
-    consumer=PACK.name,
+    consumer="pack",
     launch=on_all_gpus,
     trains=True,
     initialized_by="gptq",
