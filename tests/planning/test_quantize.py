@@ -232,7 +232,7 @@ def test_the_measured_speed_is_the_matmuls_operations_over_their_time(monkeypatc
     calls, linear = [], torch.nn.Linear.forward
     monkeypatch.setattr("gsqflow.models.cpu_linear.speed_up_linears", lambda _: None)
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda *a: calls.append(1) or linear(*a))
-    monkeypatch.setattr(speed.time, "perf_counter", lambda: 0.1 * len(calls))
+    monkeypatch.setattr(speed.time, "thread_time", lambda: 0.1 * len(calls))
     monkeypatch.setitem(speed.SIZES, "cpu", (1024, 64))
     assert speed.time_matmuls("cpu", "float32", 1).flops == pytest.approx(2 * 1024 * 64 * 64 / 0.1)
 
