@@ -78,6 +78,7 @@ def test_the_server_keeps_pythons_warning_about_threads_from_the_user(monkeypatc
     assert server.fork(int) == 2
 
 
+@pytest.mark.long
 def test_the_check_passes_right_kernels_and_fails_a_wrong_one(monkeypatch):
     assert len(check_device(CPU, "triton")) == 13
     update = kernels.FusedCodes.update

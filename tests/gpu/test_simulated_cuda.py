@@ -27,6 +27,8 @@ MIXED = "Expected all tensors to be on the same device"
 CAPTURING = "not permitted when stream is capturing"
 RESUMED = "Resuming after step 1"
 
+pytestmark = pytest.mark.long  # all of them wait for the one simulation
+
 
 class Simulation:
     def __init__(self, folder):
