@@ -45,7 +45,8 @@ def text_keys(schema, definitions, key=()):
     for value, name in inner:
         if isinstance(value, dict):
             yield from text_keys(value, definitions, name)
-    is_number = any(digits in schema.get("pattern", "") for digits in (r"\d", "(32|64|128)$"))
+    pattern = schema.get("pattern", "")
+    is_number = r"\d" in pattern or pattern == "^[234568]g(32|64|128)$"
     is_choice = "enum" in schema or "const" in schema or is_number
     if schema.get("type") == "string" and not is_choice:
         yield key
