@@ -50,7 +50,7 @@ TRIM = Stage(
 )
 
 
-# For the baselines of a run that rewrites the model. It does the work of both stages above.
+# For the baselines of a run that rewrites the model. It does the work of `convert` and `match`.
 ORIGINAL_GGUF = replace(
     CONVERT,
     name="original_gguf",
