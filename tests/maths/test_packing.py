@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import pytest
 import torch
@@ -6,8 +7,8 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32,
 from support.oracles import CODES
 
 from gsqflow.formats.block import QuantizedBlock
-from gsqflow.formats.grid import UniformGrid
-from gsqflow.formats.packing import pack_codes, unpack_codes
+from gsqflow.formats.grid import LookupGrid, UniformGrid
+from gsqflow.formats.packing import pack_codes, packed_codes, unpack_codes
 from gsqflow.formats.uniform import Uniform
 from gsqflow.formats.weight import QuantizedWeight
 
@@ -39,3 +40,17 @@ def test_a_gpus_way_of_unpacking_gives_the_same_codes(bits, monkeypatch):
     packed = pack_codes(codes, bits)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     assert torch.equal(unpack_codes(packed, bits), codes)
+
+
+@pytest.mark.parametrize("grid", [UniformGrid(6), LookupGrid([-43, -25, -8, 8, 25, 43])])
+def test_a_large_table_is_packed_without_temporaries_of_its_size(grid):
+    generator, half = torch.Generator().manual_seed(0), 1 << (grid.stored_bits - 1)
+    places = torch.randint(len(grid.codes), (8003, 4096), generator=generator, dtype=torch.int32)
+    codes = torch.tensor(grid.codes, dtype=torch.int8)[places]
+    tracemalloc.start()  # which sees numpy's arrays
+    packed = packed_codes(codes, grid)["weight_packed"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < codes.nbytes
+    expected = pack_to_int32((places[::7] - half).to(torch.int8), grid.stored_bits)
+    assert torch.equal(packed[::7], expected)

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from gsqflow.formats.chunks import cache_sized
 from gsqflow.formats.grid import Grid, UniformGrid
 from gsqflow.formats.weight import OPTIONAL_PARTS, QuantizedWeight
 
@@ -13,9 +15,23 @@ CODES, SCALE, SHAPE = "weight_packed", "weight_scale", "weight_shape"
 LEVELS = "weight_levels"  # of a grid with gaps, whose codes are packed as their places among these
 
 
-def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """Write each row, a multiple of 32 long, as a little-endian bit stream in int32 words."""
-    unsigned = codes.cpu().numpy().astype(np.uint8) + np.uint8(1 << (bits - 1))
+def pack_codes(codes: Tensor, bits: int, places: NDArray[np.int8] | None = None) -> Tensor:
+    """Write each row, a multiple of 32 long, as a little-endian bit stream in int32 words.
+
+    With `places`, each code is first replaced by the entry there for its byte.
+    """
+    codes = codes.cpu().flatten(1)
+    packed = torch.empty(len(codes), codes.shape[1] * bits // 32, dtype=torch.int32)
+    # A few rows at a time, since the temporaries of a whole head would take many gigabytes.
+    for rows in cache_sized(len(codes), codes.device, codes.shape[1] // 8):
+        part = codes[rows].numpy()
+        part = part if places is None else places.take(part.view(np.uint8))
+        packed[rows] = _pack_rows(part, bits)
+    return packed
+
+
+def _pack_rows(codes: NDArray[np.int8], bits: int) -> Tensor:
+    unsigned = codes.astype(np.uint8) + np.uint8(1 << (bits - 1))
     # Eight codes fill `bits` whole bytes.
     octets, word = unsigned.reshape(-1, 8), np.dtype("<u4" if bits <= 4 else "<u8")
     stream = np.zeros(len(octets), word)
@@ -47,8 +63,7 @@ def packed_codes(codes: Tensor, grid: Grid) -> dict[str, Tensor]:
         return {CODES: pack_codes(codes, grid.stored_bits)}
     levels, places = np.array(grid.codes, np.int8), np.zeros(256, np.int8)
     places[levels] = np.arange(len(levels)) - (1 << (grid.stored_bits - 1))
-    numbered = torch.from_numpy(places.take(codes.cpu().numpy().view(np.uint8)))
-    return {CODES: pack_codes(numbered, grid.stored_bits), LEVELS: torch.from_numpy(levels)}
+    return {CODES: pack_codes(codes, grid.stored_bits, places), LEVELS: torch.from_numpy(levels)}
 
 
 def pack_weight(weight: QuantizedWeight, grid: Grid) -> dict[str, Tensor]:

@@ -41,6 +41,7 @@ def pack_table(name: str, hessian: Tensor | None, settings: TableSettings, io: J
         parts.append(QuantizedWeight(**{n: part.cpu() for n, part in solved.parts().items()}))
         io.report(start + len(rows), count)
     weight = QuantizedWeight.joined(parts)
+    del parts  # a second copy of the table
 
     io.save(PACKED, QuantizedBlock({TABLE: weight}, {}).packed({TABLE: stored_as}))
     sizes = {"weights": weight.codes.numel(), "packed_bytes": stored_as.size(weight)}
