@@ -37,8 +37,10 @@ def counted(folder, *cases):
 
 @pytest.mark.parametrize(("model", "memory"), GPUS.items())
 def test_every_stage_fits_the_card_and_is_projected_within_30_percent(model, memory, tmp_path):
-    cases, seen = counted(tmp_path, *memory_cases(model)), set()
-    for case, jobs in cases.items():
+    seen = set()
+    for case in memory_cases(model):
+        # A process for each, or the gigabytes that one case leaves behind would add to the next's.
+        jobs = counted(tmp_path, case)[case]
         for job, counts in jobs.items():
             seen.add(job.rpartition("/")[2])
             assert counts["peak"] <= USABLE_SHARE * 1e9 * int(memory.removesuffix("GB")), (
